@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-e2e test-packaging test-long lint format generate bench clean
+
+demo: $(VENV)/base.done
+	@$(BIN)/python examples/demo.py
+
+test: $(VENV)/test.done
+	$(BIN)/pytest -n auto --maxprocesses 4
+
+test-e2e: $(VENV)/test.done
+	$(BIN)/pytest -m e2e
+
+test-packaging: $(VENV)/test.done
+	$(BIN)/pytest -m packaging
+
+test-long: $(VENV)/test.done
+	$(BIN)/pytest -m long
+
+lint: $(VENV)/test.done $(VENV)/lint.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/device-codegen --check
+
+format: $(VENV)/lint.done
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+generate: $(VENV)/test.done
+	$(BIN)/device-codegen
+
+bench: $(VENV)/test.done
+	$(BIN)/python -m benchmarks
+
+clean:
+	rm -rf $(VENV) dist
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/base.done: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing into $(VENV)"
+	@$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+	@touch $@
+
+$(VENV)/%.done: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	@touch $@

@@ -1,0 +1,3 @@
+"""From the GPU Operator's ClusterPolicy to a DaemonSet."""
+
+__all__: list[str] = []
