@@ -1,0 +1,17 @@
+"""The name by which an object is looked up."""
+
+from typing import NamedTuple
+
+__all__ = ["ObjectKey"]
+
+DEFAULT_NAMESPACE = "default"
+
+
+class ObjectKey(NamedTuple):
+    """Names one object of a kind. Objects that are not namespaced, such as GPUs, are in "default"."""
+
+    name: str
+    namespace: str = DEFAULT_NAMESPACE
+
+    def __str__(self) -> str:
+        return self.name if self.namespace == DEFAULT_NAMESPACE else f"{self.namespace}/{self.name}"

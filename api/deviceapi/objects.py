@@ -1,0 +1,165 @@
+"""What generated dataclasses are built on. Users need only `Object`, to annotate code that takes any kind."""
+
+import dataclasses
+import datetime
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import betterproto2
+from google.protobuf import duration_pb2, timestamp_pb2
+from google.protobuf.message import Message as WireMessage
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
+from deviceapi.runtime import Kind
+
+if TYPE_CHECKING:
+    from deviceapi.v1alpha1 import ObjectMeta
+
+__all__ = ["Object"]
+
+_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+
+Enum = betterproto2.Enum
+blank = object.__new__
+unknown_fields = UnknownFieldSet
+
+
+class Message(betterproto2.Message):
+    """A betterproto2 message that parses through upb and its generated converters, many times faster."""
+
+    _wire_class: ClassVar[type[Any]]
+
+    @classmethod
+    @abstractmethod
+    def _from_wire(cls, wire: Any) -> Any: ...
+
+    @abstractmethod
+    def _to_wire(self, wire: Any) -> None: ...
+
+    @abstractmethod
+    def _copy(self) -> Any: ...
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        parsed: Self = cls._from_wire(cls._wire_class.FromString(data))
+        return parsed
+
+    def __bytes__(self) -> bytes:
+        encoded: bytes = to_wire(self).SerializeToString(deterministic=True)
+        return encoded
+
+    def __deepcopy__(self, _: Any = None) -> Self:
+        copied: Self = self._copy()
+        return copied
+
+    def __copy__(self, _: Any = None) -> Self:
+        copied = blank(type(self))
+        vars(copied).update(vars(self))
+        return copied
+
+
+class Object(Message):
+    """An object of any kind, such as a `Gpu`."""
+
+    _kind: ClassVar[Kind]
+
+    if TYPE_CHECKING:
+        metadata: ObjectMeta
+
+    @staticmethod
+    @abstractmethod
+    def _list_from_wire(wire: Any) -> Any: ...
+
+    @property
+    def key(self) -> ObjectKey:
+        """The name and namespace that look this object up."""
+        return ObjectKey(self.metadata.name, self.metadata.namespace or DEFAULT_NAMESPACE)
+
+
+def to_wire(message: Message) -> Any:
+    wire = message._wire_class()
+    message._to_wire(wire)
+    return wire
+
+
+def message_field(number: int, default_factory: Callable[[], Any]) -> Any:
+    """A field that holds an empty message where betterproto2's own would hold None."""
+    metadata = betterproto2.field(number, betterproto2.TYPE_MESSAGE).metadata
+    return dataclasses.field(default_factory=default_factory, metadata=metadata)
+
+
+def unknown_bytes(wire: WireMessage) -> bytes:
+    rest = type(wire).FromString(wire.SerializeToString())
+    for field, _ in rest.ListFields():
+        rest.ClearField(field.name)
+    return rest.SerializeToString()
+
+
+def check_oneof(group: str, /, **members: object) -> None:
+    if len(given := [name for name, value in members.items() if value is not None]) > 1:
+        raise ValueError(f"{' and '.join(given)} are both set, but {group} takes only one")
+
+
+def read_duration(wire: duration_pb2.Duration) -> datetime.timedelta:
+    return datetime.timedelta(0, wire.seconds, wire.nanos // 1000)
+
+
+def write_duration(value: datetime.timedelta, wire: duration_pb2.Duration) -> None:
+    wire.FromTimedelta(value)
+
+
+def read_timestamp(wire: timestamp_pb2.Timestamp) -> datetime.datetime:
+    return _EPOCH + datetime.timedelta(0, wire.seconds, wire.nanos // 1000)
+
+
+def write_timestamp(value: datetime.datetime, wire: timestamp_pb2.Timestamp) -> None:
+    if value.tzinfo is None:
+        raise ValueError(f"the time {value} has no time zone; use one such as datetime.now(UTC)")
+    since_epoch = value - _EPOCH
+    wire.seconds = since_epoch.days * 86_400 + since_epoch.seconds
+    wire.nanos = since_epoch.microseconds * 1000
+
+
+class _Wrapper:
+    """Lets betterproto2's own `load`, `to_dict` and `from_dict` handle a datetime or timedelta field."""
+
+    _wire_class: ClassVar[type[Any]]
+    _read: ClassVar[Callable[[Any], Any]]
+    _write: ClassVar[Callable[[Any, Any], None]]
+
+    def __init__(self) -> None:
+        self._wire = self._wire_class()
+
+    @classmethod
+    def from_wrapped(cls, value: Any) -> Self:
+        cls._write(value, (new := cls())._wire)
+        return new
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        (new := cls())._wire.ParseFromString(data)
+        return new
+
+    @classmethod
+    def from_dict(cls, text: str, **_: object) -> Self:
+        (new := cls())._wire.FromJsonString(text)
+        return new
+
+    def to_wrapped(self) -> Any:
+        return type(self)._read(self._wire)
+
+    def to_dict(self, **_: object) -> Any:
+        return self._wire.ToJsonString()
+
+    def __bytes__(self) -> bytes:
+        return bytes(self._wire.SerializeToString())
+
+
+class Timestamp(_Wrapper):
+    _wire_class, _read, _write = timestamp_pb2.Timestamp, read_timestamp, write_timestamp
+
+
+class Duration(_Wrapper):
+    _wire_class, _read, _write = duration_pb2.Duration, read_duration, write_duration

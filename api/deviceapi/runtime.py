@@ -1,0 +1,80 @@
+"""What generated wire modules are built on. For generated code only."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from google.protobuf import descriptor_pool, duration_pb2, empty_pb2, message_factory, timestamp_pb2
+
+__all__ = ["Kind", "add_file", "message_class"]
+
+# Not the default pool, where a user's own copy of NVIDIA's or the kubelet's schema would collide with ours.
+POOL = descriptor_pool.DescriptorPool()
+
+
+def add_file(serialized: bytes) -> None:
+    """Adds a serialized FileDescriptorProto to our pool."""
+    POOL.AddSerializedFile(serialized)
+
+
+def message_class(full_name: str) -> type[Any]:
+    """The class of a message in our pool."""
+    return message_factory.GetMessageClass(POOL.FindMessageTypeByName(full_name))
+
+
+for _module in (duration_pb2, empty_pb2, timestamp_pb2):
+    add_file(_module.DESCRIPTOR.serialized_pb)
+
+
+@dataclass(frozen=True)
+class Rpc:
+    service: str
+    name: str
+    request: type[Any]
+    response: type[Any]
+    streams: bool
+
+    @cached_property
+    def path(self) -> str:
+        return f"/{self.service}/{self.name}"
+
+
+def find_rpc(service: str, name: str) -> Rpc:
+    method = POOL.FindServiceByName(service).methods_by_name[name]
+    request, response = (message_class(each.full_name) for each in (method.input_type, method.output_type))
+    return Rpc(service, name, request, response, method.server_streaming)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Kind:
+    """All that the generic client, store and service need to know about one kind."""
+
+    group: str
+    version: str
+    name: str
+    plural: str
+    namespaced: bool
+    has_conditions: bool
+    message: type[Any]
+    field: str
+    """What requests and responses call the object. They call its list `{field}_list`."""
+    service: str
+    rpc_names: Mapping[str, str]
+    """By verb."""
+
+    @cached_property
+    def rpcs(self) -> Mapping[str, Rpc]:
+        return {verb: find_rpc(self.service, name) for verb, name in self.rpc_names.items()}
+
+    @property
+    def api_version(self) -> str:
+        return f"{self.group}/{self.version}"
+
+    @cached_property
+    def resource(self) -> str:
+        """Unique among kinds, and their key on disk: gpus.v1alpha1.device.nvidia.com."""
+        return f"{self.plural}.{self.version}.{self.group}"
+
+    def has_field(self, name: str) -> bool:
+        return name in self.message.DESCRIPTOR.fields_by_name

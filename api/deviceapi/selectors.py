@@ -1,0 +1,136 @@
+"""Label and field selectors, with Kubernetes' grammar."""
+
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import cachetools
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
+
+from deviceapi._descriptors import is_repeated, is_time
+from deviceapi._names import check_label_value, check_qualified_name, quote
+from deviceapi.errors import Invalid
+from deviceapi.runtime import Kind
+
+__all__ = ["matches_labels"]
+
+MAX_SELECTOR_LENGTH = 4096
+
+_LABEL_TERM = re.compile(
+    r"""\s*+(?:
+        !\s*+(?P<absent>[^\s!=<>(),]++)
+      | (?P<key>[^\s!=<>(),]++)
+        (?: \s*+(?P<operator>==?|!=|<|>)\s*+(?P<value>[^\s!=<>(),]*+)
+          | \s++(?P<set_operator>in|notin)\s*+\((?P<values>[^()]*+)\)
+        )?
+    )\s*+(?:,(?!\s*+\Z)|\Z)""",
+    re.VERBOSE,
+)
+_FIELD_TERM = re.compile(r",*+(?P<path>[^!=,]++)(?P<operator>==?+|!=)(?P<value>(?:\\[\\,=]|[^\\,=])*+)(?:,++|\Z)")
+_INTEGER = re.compile(r"-?[0-9]{1,19}")
+_SELECTABLE = {
+    FieldDescriptor.CPPTYPE_STRING,
+    FieldDescriptor.CPPTYPE_BOOL,
+    FieldDescriptor.CPPTYPE_INT32,
+    FieldDescriptor.CPPTYPE_INT64,
+    FieldDescriptor.CPPTYPE_UINT32,
+    FieldDescriptor.CPPTYPE_UINT64,
+}
+
+_LabelTest = Callable[[Mapping[str, str]], bool]
+
+
+def matches_labels(selector: str, labels: Mapping[str, str]) -> bool:
+    """Whether the labels satisfy a selector such as `pool in (a, b),!spare`. A malformed one raises `Invalid`."""
+    return all(test(labels) for test in _parse_labels(selector))
+
+
+@dataclass(frozen=True)
+class _FieldTest:
+    attributes: tuple[str, ...]
+    default: object
+    value: str
+    equal: bool
+
+    def __call__(self, obj: Any) -> bool:
+        for attribute in self.attributes:
+            if (obj := getattr(obj, attribute)) is None:
+                obj = self.default
+                break
+        return ((str(obj).lower() if isinstance(obj, bool) else str(obj)) == self.value) == self.equal
+
+
+class Selector:
+    """Both selectors of a list or watch. It tests dataclasses and wire messages alike."""
+
+    def __init__(self, kind: Kind, labels: str = "", fields: str = "") -> None:
+        self.labels, self.fields = labels, fields
+        self._label_tests = _parse_labels(labels)
+        self._field_tests = _parse_fields(kind, fields)
+        self.selects_all = not (self._label_tests or self._field_tests)
+
+    def matches(self, obj: Any) -> bool:
+        return self.selects_all or (
+            all(test(obj.metadata.labels) for test in self._label_tests)
+            and all(test(obj) for test in self._field_tests)
+        )
+
+
+def _terms(pattern: re.Pattern[str], selector: str, what: str, examples: str) -> Iterator[re.Match[str]]:
+    if len(selector) > MAX_SELECTOR_LENGTH:
+        raise Invalid(f"the {what} has {len(selector)} characters; the limit is {MAX_SELECTOR_LENGTH}")
+    rest = selector.strip()
+    while rest:
+        if not (term := pattern.match(rest)):
+            raise Invalid(f"the {what} cannot be read from {quote(rest)}; terms look like {examples}")
+        yield term
+        rest = rest[term.end() :]
+
+
+@cachetools.cached(cachetools.LRUCache(256), lock=threading.Lock())
+def _parse_labels(selector: str) -> tuple[_LabelTest, ...]:
+    examples = "key=value, key!=value, key in (a,b), key notin (a,b), key>1, key or !key"
+    return tuple(map(_label_test, _terms(_LABEL_TERM, selector, "label selector", examples)))
+
+
+def _label_test(term: re.Match[str]) -> _LabelTest:
+    key, operator = term["key"] or term["absent"], term["operator"] or term["set_operator"]
+    check_qualified_name(key, "the label selector's key")
+    if not operator:
+        wanted = not term["absent"]
+        return lambda labels: (key in labels) == wanted
+    values = {value.strip() for value in (term["value"] or term["values"] or "").split(",")}
+    for value in values:
+        check_label_value(value, "the label selector's value")
+    if operator in ("<", ">"):
+        if not _INTEGER.fullmatch(term["value"]):
+            raise Invalid(f"the label selector's {operator} needs a whole number, not {quote(term['value'])}")
+        bound, sign = int(term["value"]), 1 if operator == ">" else -1
+        return lambda labels: bool(_INTEGER.fullmatch(labels.get(key, ""))) and (int(labels[key]) - bound) * sign > 0
+    among = operator not in ("!=", "notin")
+    return lambda labels: (labels.get(key) in values) == among
+
+
+@cachetools.cached(cachetools.LRUCache(256), lock=threading.Lock())
+def _parse_fields(kind: Kind, selector: str) -> tuple[_FieldTest, ...]:
+    terms = _terms(_FIELD_TERM, selector, "field selector", "metadata.name=value or spec.uuid!=value")
+    return tuple(_field_test(kind, term) for term in terms)
+
+
+def _field_test(kind: Kind, term: re.Match[str]) -> _FieldTest:
+    path = term["path"].strip()
+    holder: Descriptor | None = kind.message.DESCRIPTOR
+    attributes = []
+    for step in path.split("."):
+        field = next((field for field in holder.fields if field.json_name == step), None) if holder else None
+        if field is None or is_repeated(field):
+            raise Invalid(f"the field selector names {quote(path)}, which is not a single field of a {kind.name}")
+        attributes.append(field.name)
+        holder = field.message_type if field.message_type and not is_time(field.message_type) else None
+    assert field is not None
+    if field.cpp_type not in _SELECTABLE or field.type == field.TYPE_BYTES:
+        raise Invalid(f"the field selector names {quote(path)}, which is not a string, an integer or a boolean")
+    value = re.sub(r"\\(.)", r"\1", term["value"])
+    return _FieldTest(tuple(attributes), field.default_value, value, equal=term["operator"] != "!=")

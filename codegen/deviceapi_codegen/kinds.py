@@ -1,0 +1,208 @@
+"""Finds the kinds among a file's messages, and works out the RPCs of each."""
+
+import keyword
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from google.protobuf.descriptor_pb2 import DescriptorProto, FieldDescriptorProto
+
+from deviceapi_codegen.compiler import Place, SourceFile
+from deviceapi_codegen.markers import PACKAGE, Marker, read_markers
+from deviceapi_codegen.names import plural, snake_case
+
+META_PACKAGE = "nvidia.nvsentinel.v1alpha1"
+_VERBS = ("get", "list", "watch", "create", "update", "updateStatus", "patch", "delete")
+_TAKEN_METHOD_NAMES = {
+    *map(snake_case, _VERBS),
+    *("watch_batches", "set_condition", "remove_condition", "wait_for", "kind", "namespace"),
+    *keyword.kwlist,
+}
+
+
+@dataclass(frozen=True)
+class Rpc:
+    verb: str
+    name: str
+    request: str
+    response: str
+    streams: bool = False
+
+
+@dataclass(frozen=True)
+class Method:
+    """A further RPC that acts on one object, from `+genclient:method=Name[,input=Message] What it does.`"""
+
+    name: str
+    input: str
+    description: str
+
+    @property
+    def verb(self) -> str:
+        return snake_case(self.name)
+
+
+@dataclass(frozen=True)
+class Kind:
+    file: SourceFile
+    name: str
+    plural: str
+    group: str
+    namespaced: bool
+    verbs: frozenset[str]
+    has_conditions: bool
+    methods: list[Method]
+    expansions: list[str]
+    """Dotted names of hand-written classes that the typed client also inherits."""
+
+    @property
+    def package(self) -> str:
+        return self.file.descriptor.package
+
+    @property
+    def version(self) -> str:
+        return self.package.rpartition(".")[2]
+
+    @property
+    def field(self) -> str:
+        return snake_case(self.name)
+
+    @property
+    def constant(self) -> str:
+        return f"{self.field.upper()}_KIND"
+
+    @property
+    def attribute(self) -> str:
+        return snake_case(self.plural)
+
+    @property
+    def service_import_name(self) -> str:
+        return Path(self.file.descriptor.name).with_name(f"{self.field}_service.proto").as_posix()
+
+    @property
+    def service_path(self) -> Path:
+        return self.file.path.with_name(f"{self.field}_service.proto")
+
+    @property
+    def rpcs(self) -> list[Rpc]:
+        one, many = self.name, self.plural
+
+        def rpc(verb: str, name: str, response: str = one) -> Rpc:
+            return Rpc(verb, name, f"{name}Request", response)
+
+        status = [rpc("update_status", f"Update{one}Status")]
+        if self.has_conditions:
+            status += [rpc("set_condition", f"Set{one}Condition"), rpc("remove_condition", f"Remove{one}Condition")]
+        by_verb = {
+            "get": [rpc("get", f"Get{one}", f"Get{one}Response")],
+            "list": [rpc("list", f"List{many}", f"List{many}Response")],
+            "watch": [
+                Rpc("watch", f"Watch{many}", f"Watch{many}Request", f"Watch{many}Response", streams=True),
+                Rpc("watch_batches", f"Watch{one}Batches", f"Watch{many}Request", f"{one}EventBatch", streams=True),
+            ],
+            "create": [rpc("create", f"Create{one}")],
+            "update": [rpc("update", f"Update{one}")],
+            "updateStatus": status,
+            "patch": [rpc("patch", f"Patch{one}")],
+            "delete": [rpc("delete", f"Delete{one}", "google.protobuf.Empty")],
+        }
+        further = [Rpc(method.verb, method.name, f"{one}{method.name}Request", one) for method in self.methods]
+        return [rpc for verb in _VERBS if verb in self.verbs for rpc in by_verb[verb]] + further
+
+
+def find_kinds(files: list[SourceFile]) -> list[Kind]:
+    markers = [(file, read_markers(file)) for file in files]
+    groups = [marker for _, found in markers for marker in found.pop(PACKAGE, [])]
+    for marker in groups:
+        if not re.fullmatch(r"[a-z][a-z0-9-]*(\.[a-z0-9-]+)*", marker.value):
+            raise marker.error(f"the group {marker.value!r} must be a DNS name, such as widgets.example.com")
+        if marker.value != groups[0].value:
+            raise marker.error(f"the group is already {groups[0].value}, at {groups[0].origin}")
+    messages = {f".{file.descriptor.package}.{m.name}": m for file in files for m in file.descriptor.message_type}
+    return [
+        _read_kind(file, place, on_message, groups[0].value if groups else "", messages)
+        for file, found in markers
+        for place, on_message in found.items()
+    ]
+
+
+def _read_kind(
+    file: SourceFile, place: Place, markers: list[Marker], group: str, messages: dict[str, DescriptorProto]
+) -> Kind:
+    message = file.descriptor.message_type[place[1]]
+    marked = {marker.name: marker for marker in markers}
+    if "genclient" not in marked:
+        raise markers[0].error(f"+{markers[0].name} needs +genclient beside it")
+    *domain, version = file.descriptor.package.split(".")
+    if not domain or not re.fullmatch(r"v\d+((alpha|beta)\d+)?", version):
+        raise file.error(PACKAGE, "a kind's package must end in its version, such as example.widgets.v1")
+
+    fields = {field.name: field for field in message.field}
+    for index, field in enumerate(message.field):
+        is_one_message = field.type == field.TYPE_MESSAGE and not _repeats(field) and not field.HasField("oneof_index")
+        if field.name not in ("metadata", "spec", "status") or not is_one_message:
+            raise file.error(
+                (*place, DescriptorProto.FIELD_FIELD_NUMBER, index),
+                f"a kind holds only the plain message fields metadata, spec and status; move {field.name} into one",
+            )
+    if "metadata" not in fields or fields["metadata"].type_name != f".{META_PACKAGE}.ObjectMeta":
+        raise file.error(place, f"{message.name} needs the field '{META_PACKAGE}.ObjectMeta metadata'")
+
+    verbs = _read_verbs(marked)
+    if "status" not in fields or "genclient:noStatus" in marked:
+        verbs.discard("updateStatus")
+    status = messages.get(fields["status"].type_name) if "status" in fields else None
+    return Kind(
+        file=file,
+        name=message.name,
+        plural=_read_plural(message.name, marked.get("resourceName")),
+        group=group or ".".join(reversed(domain)).replace("_", "-").lower(),
+        namespaced="genclient:nonNamespaced" not in marked,
+        verbs=frozenset(verbs),
+        has_conditions=status is not None and any(map(_is_conditions, status.field)),
+        methods=[_read_method(marker, file) for marker in markers if marker.name == "genclient:method"],
+        expansions=[_read_expansion(marker) for marker in markers if marker.name == "genclient:expansion"],
+    )
+
+
+def _repeats(field: FieldDescriptorProto) -> bool:
+    return field.label == field.LABEL_REPEATED
+
+
+def _is_conditions(field: FieldDescriptorProto) -> bool:
+    return field.name == "conditions" and field.type_name == f".{META_PACKAGE}.Condition" and _repeats(field)
+
+
+def _read_verbs(marked: dict[str, Marker]) -> set[str]:
+    def listed(marker: Marker) -> set[str]:
+        verbs = {verb.strip() for verb in marker.value.split(",")}
+        if unknown := sorted(verbs.difference(_VERBS)):
+            raise marker.error(f"unknown verb {unknown[0]!r}; the verbs are {', '.join(_VERBS)}")
+        return verbs
+
+    only, skip = marked.get("genclient:onlyVerbs"), marked.get("genclient:skipVerbs")
+    return (listed(only) if only else set(_VERBS)) - (listed(skip) if skip else set())
+
+
+def _read_plural(name: str, marker: Marker | None) -> str:
+    if marker is None:
+        return plural(name)
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9]*", marker.value):
+        raise marker.error(f"the plural {marker.value!r} must be one word, such as Chassis")
+    return marker.value[0].upper() + marker.value[1:]
+
+
+def _read_method(marker: Marker, file: SourceFile) -> Method:
+    signature, _, description = marker.value.partition(" ")
+    name, _, input_name = signature.partition(",input=")
+    if not re.fullmatch(r"[A-Z][A-Za-z0-9]*", name) or snake_case(name) in _TAKEN_METHOD_NAMES:
+        raise marker.error(f"the method {name!r} needs a CamelCase name of its own, such as Reset or Reset,input=Terms")
+    if input_name and input_name not in [message.name for message in file.descriptor.message_type]:
+        raise marker.error(f"the input {input_name!r} is not a top-level message of this file")
+    return Method(name, input_name, description.strip() or f"Calls {name} on one object.")
+
+
+def _read_expansion(marker: Marker) -> str:
+    if "." not in marker.value or not all(part.isidentifier() for part in marker.value.split(".")):
+        raise marker.error(f"the expansion {marker.value!r} must be a class's dotted name, such as mine.extras.Helpers")
+    return marker.value

@@ -1,0 +1,59 @@
+"""What one run of the generator reads, and where it writes."""
+
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from deviceapi_codegen.errors import GeneratorError
+
+
+@dataclass(frozen=True)
+class Target:
+    protos: list[Path]
+    include: list[Path]
+    wire: Path
+    types: Path | None = None
+    client: Path | None = None
+    server: Path | None = None
+
+    @classmethod
+    def in_one_package(cls, protos: list[Path], include: list[Path], package: Path) -> Self:
+        return cls(protos, include, package / "wire.py", package, package / "client.py", package / "server.py")
+
+    def module_name(self, path: Path) -> str:
+        """The name that imports `path`, found by walking up through the packages that hold it."""
+        path = path.resolve()
+        parts = [path.stem]
+        for folder in path.parents:
+            if not (folder / "__init__.py").exists() and not (self.types and folder == self.types.resolve()):
+                break
+            parts.insert(0, folder.name)
+        if not all(part.isidentifier() for part in parts):
+            raise GeneratorError(f"{path}: Python cannot import {'.'.join(parts)!r}; choose another output folder")
+        return ".".join(parts)
+
+
+def read_targets(pyproject: Path) -> list[Target]:
+    try:
+        tables = tomllib.loads(pyproject.read_text("utf-8-sig"))["tool"]["device-codegen"]["targets"]
+    except (FileNotFoundError, KeyError):
+        raise GeneratorError(f"name a .proto file, or list [[tool.device-codegen.targets]] in {pyproject}") from None
+    except ValueError as error:
+        raise GeneratorError(f"{pyproject}: {error}") from None
+
+    targets = []
+    for table in tables:
+        try:
+            protos, include = (list(map(Path, table.pop(key, []))) for key in ("protos", "include"))
+            outputs = {key: Path(value) for key, value in table.items()}
+            if list(outputs) == ["out"]:
+                targets.append(Target.in_one_package(protos, include, outputs["out"]))
+            else:
+                targets.append(Target(protos, include, **outputs))
+        except TypeError:
+            raise GeneratorError(
+                f"{pyproject}: a target has the lists protos and include, and either out, "
+                "or wire with any of types, client and server"
+            ) from None
+    return targets
