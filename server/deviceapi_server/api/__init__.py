@@ -1,0 +1,1 @@
+"""The Device API: one generic service for every kind."""

@@ -1,0 +1,44 @@
+"""Conditions on wire messages."""
+
+from collections.abc import Iterable, MutableSequence
+from datetime import datetime
+
+from deviceapi.wire.device_v1alpha1 import Condition
+
+
+def find(conditions: Iterable[Condition], type: str) -> Condition | None:
+    return next((condition for condition in conditions if condition.type == type), None)
+
+
+def put(conditions: MutableSequence[Condition], new: Condition) -> None:
+    """Adds or replaces one. Its transition time stays if its status does."""
+    old = find(conditions, new.type)
+    if old is None:
+        conditions.append(new)
+        return
+    keeps_time = old.status == new.status and old.HasField("last_transition_time")
+    time = old.last_transition_time.seconds, old.last_transition_time.nanos
+    old.CopyFrom(new)
+    if keeps_time:
+        old.last_transition_time.seconds, old.last_transition_time.nanos = time
+
+
+def remove(conditions: MutableSequence[Condition], *types: str) -> None:
+    for index in reversed(range(len(conditions))):
+        if conditions[index].type in types:
+            del conditions[index]
+
+
+def stamp(previous: Iterable[Condition], conditions: Iterable[Condition], now: datetime) -> None:
+    """Gives a transition time to each condition that lacks one, or whose status changed under its old time."""
+    before = {condition.type: condition for condition in previous}
+    for condition in conditions:
+        old, time = before.get(condition.type), condition.last_transition_time
+        # Python's clients hold microseconds, and must not seem to change a time by reading it and writing it back.
+        repeats_old = old is not None and time.ToMicroseconds() == old.last_transition_time.ToMicroseconds()
+        if condition.HasField("last_transition_time") and not repeats_old:
+            continue
+        if old is not None and old.status == condition.status:
+            time.CopyFrom(old.last_transition_time)
+        else:
+            time.FromDatetime(now)

@@ -1,0 +1,62 @@
+"""Reads the parts that requests share, in either of the API's layouts."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from deviceapi._names import check_name, check_namespace, quote
+from deviceapi.errors import Invalid
+from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
+from deviceapi.runtime import Kind
+from deviceapi.selectors import Selector
+from deviceapi.wire.device_v1alpha1 import FirstLayoutOptions
+
+
+def decode(message: type[Any], data: bytes) -> Any:
+    try:
+        return message.FromString(data)
+    except DecodeError:
+        raise Invalid(f"the request is not a valid {message.DESCRIPTOR.name}") from None
+
+
+def upgrade_layout(request: Any) -> None:
+    """The first layout has its options where the namespace now is. They start with a byte that no namespace does."""
+    if request.namespace.startswith(("\x0a", "\x12")):
+        options = decode(FirstLayoutOptions, request.namespace.encode())
+        request.namespace, request.opts.resource_version = options.namespace, options.resource_version
+
+
+def key_of(named: Any, prefix: str = "") -> ObjectKey:
+    """The key in a request or in an object's metadata."""
+    check_name(named.name, f"{prefix}name")
+    if named.namespace:
+        check_namespace(named.namespace, f"{prefix}namespace")
+    return ObjectKey(named.name, named.namespace or DEFAULT_NAMESPACE)
+
+
+def revision_of(version: str) -> int:
+    if version and not re.fullmatch(r"[0-9]{1,20}", version):
+        raise Invalid(f"resource_version: {quote(version)} is not one that a list or an object gave")
+    return int(version or 0)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The objects that a list or watch is about."""
+
+    kind: Kind
+    namespace: str
+    selector: Selector
+
+    @classmethod
+    def of(cls, kind: Kind, request: Any) -> "Scope":
+        if request.namespace:
+            check_namespace(request.namespace, "namespace")
+        return cls(kind, request.namespace, Selector(kind, request.opts.label_selector, request.opts.field_selector))
+
+    def holds(self, key: ObjectKey, data: bytes) -> bool:
+        if self.namespace and key.namespace != self.namespace:
+            return False
+        return self.selector.selects_all or self.selector.matches(self.kind.message.FromString(data))

@@ -1,0 +1,107 @@
+"""The rules and limits that every object obeys."""
+
+import functools
+from collections.abc import Iterable, Sized
+from typing import Any
+
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
+
+from deviceapi._descriptors import is_repeated, is_time, map_value
+from deviceapi._names import check_label_value, check_qualified_name, quote
+from deviceapi.errors import Invalid
+from deviceapi.runtime import Kind
+from deviceapi.wire.device_v1alpha1 import Condition
+from deviceapi_server.store.transaction import MAX_OBJECT_BYTES
+
+MAX_LABELS = 128
+MAX_ANNOTATIONS = 128
+MAX_CONDITIONS = 128
+MAX_REASON_LENGTH = 1024
+MAX_MESSAGE_LENGTH = 32_768
+# Parsers stop at 100 levels, and a list or a batch of events adds its own.
+MAX_DEPTH = 32
+
+_SECONDS = {
+    "Timestamp": range(-62_135_596_800, 253_402_300_800),  # The years 1 to 9999.
+    "Duration": range(-315_576_000_000, 315_576_000_001),
+}
+
+
+def check_object(kind: Kind, obj: Any) -> None:
+    if (size := obj.ByteSize()) > MAX_OBJECT_BYTES:
+        raise Invalid(f"the {kind.name} would have {size} bytes; the limit is {MAX_OBJECT_BYTES}")
+    labels, annotations = obj.metadata.labels, obj.metadata.annotations
+    _check_count(labels, MAX_LABELS, "metadata.labels")
+    _check_count(annotations, MAX_ANNOTATIONS, "metadata.annotations")
+    for key in labels:
+        check_qualified_name(key, "metadata.labels")
+        check_label_value(labels[key], f"metadata.labels[{key}]")
+    for key in annotations:
+        check_qualified_name(key, "metadata.annotations")
+    if kind.has_conditions:
+        check_condition_count(obj.status.conditions)
+        _check_conditions(obj.status.conditions)
+    check_readable(obj)
+
+
+def check_condition_count(conditions: Sized) -> None:
+    _check_count(conditions, MAX_CONDITIONS, "status.conditions")
+
+
+def _check_count(items: Sized, limit: int, field: str) -> None:
+    if len(items) > limit:
+        raise Invalid(f"{field}: there would be {len(items)}; the limit is {limit}")
+
+
+def _check_conditions(conditions: Iterable[Condition]) -> None:
+    seen = set()
+    for condition in conditions:
+        type = condition.type
+        check_qualified_name(type, "a condition's type")
+        if type in seen:
+            raise Invalid(f"status.conditions: {type} is given twice; keep one")
+        seen.add(type)
+        if condition.status not in ("True", "False", "Unknown"):
+            raise Invalid(
+                f"condition {type}: the status {quote(condition.status)} must be 'True', 'False' or 'Unknown'"
+            )
+        if len(condition.reason) > MAX_REASON_LENGTH:
+            raise Invalid(f"condition {type}: the reason is past the limit of {MAX_REASON_LENGTH} characters")
+        if len(condition.message) > MAX_MESSAGE_LENGTH:
+            raise Invalid(f"condition {type}: the message is past the limit of {MAX_MESSAGE_LENGTH} characters")
+
+
+def check_readable(message: Any, depth: int = 1) -> None:
+    """Refuses what protobuf carries and clients cannot decode. One such object would break every list."""
+    if depth > MAX_DEPTH:
+        raise Invalid(f"the object nests deeper than the limit of {MAX_DEPTH} levels")
+    for field, time, shape in _fields_to_check(message.DESCRIPTOR):
+        if shape == "single":
+            values = (getattr(message, field),) if message.HasField(field) else ()
+        else:
+            values = getattr(message, field).values() if shape == "map" else getattr(message, field)[:]
+        for value in values:
+            if not time:
+                check_readable(value, depth + 1)
+            elif value.seconds not in _SECONDS[time] or not _nanos_fit(time, value.seconds, value.nanos):
+                raise Invalid(f"{field}: {value.seconds} seconds and {value.nanos} nanoseconds is not a valid {time}")
+
+
+def _nanos_fit(time: str, seconds: int, nanos: int) -> bool:
+    return abs(nanos) < 10**9 and (nanos >= 0 if time == "Timestamp" else seconds * nanos >= 0)
+
+
+@functools.cache
+def _fields_to_check(message: Descriptor) -> list[tuple[str, str, str]]:
+    """Each field that is a time or can hold more messages, with the name of its time type and its shape."""
+    fields = []
+    for field in message.fields:
+        held = _held_message(field)
+        if held and (is_time(held) or any(map(_held_message, held.fields))):
+            shape = "map" if map_value(field) else "repeated" if is_repeated(field) else "single"
+            fields.append((field.name, held.name if is_time(held) else "", shape))
+    return fields
+
+
+def _held_message(field: FieldDescriptor) -> Descriptor | None:
+    return (map_value(field) or field).message_type

@@ -1,0 +1,84 @@
+"""What a container needs added, in CDI's terms."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+READ_ONLY = ("ro", "nosuid", "nodev", "rbind", "rprivate")
+SOCKET = ("nosuid", "nodev", "rbind", "rprivate", "noexec")
+
+
+@dataclass(frozen=True)
+class DeviceNode:
+    path: str
+    host_path: str
+    mode: int = 0o666
+    gid: int = 0
+
+
+@dataclass(frozen=True)
+class Mount:
+    path: str
+    host_path: str
+    options: tuple[str, ...] = READ_ONLY
+
+
+@dataclass(frozen=True)
+class Hook:
+    """A run of NVIDIA's hook program as the container is created."""
+
+    name: str
+    arguments: tuple[str, ...] = ()
+
+
+@dataclass
+class Edits:
+    env: list[str] = field(default_factory=list)
+    nodes: list[DeviceNode] = field(default_factory=list)
+    mounts: list[Mount] = field(default_factory=list)
+    hooks: list[Hook] = field(default_factory=list)
+
+    def __add__(self, other: "Edits") -> "Edits":
+        return Edits(
+            *(
+                list(dict.fromkeys(getattr(self, part) + getattr(other, part)))
+                for part in ("env", "nodes", "mounts", "hooks")
+            )
+        )
+
+    def to_json(self, hook_path: str, disabled_hooks: tuple[str, ...]) -> dict[str, Any]:
+        program = hook_path.rpartition("/")[2]
+        command = [program, "hook"] if program == "nvidia-ctk" else [program]
+        parts = {
+            "env": self.env,
+            # With no major and minor numbers the runtime looks them up, so a reloaded module does not outdate the spec.
+            "deviceNodes": [
+                {"path": node.path, "hostPath": node.host_path, "fileMode": node.mode, "permissions": "rwm"}
+                | ({"gid": node.gid} if node.gid else {})
+                for node in self.nodes
+            ],
+            "hooks": [
+                {
+                    "hookName": "createContainer",
+                    "path": hook_path,
+                    "args": [*command, hook.name, *hook.arguments],
+                    "env": ["NVIDIA_CTK_DEBUG=false"],
+                }
+                for hook in self.hooks
+                if not {hook.name, "all"}.intersection(disabled_hooks)
+            ],
+            "mounts": [
+                {"hostPath": mount.host_path, "containerPath": mount.path, "options": mount.options}
+                for mount in self.mounts
+            ],
+        }
+        return {name: items for name, items in parts.items() if items}
+
+
+def repeated_hook(name: str, flag: str, values: list[str]) -> list[Hook]:
+    """A hook that takes one flag many times. With nothing to give it, there is none."""
+    return [Hook(name, tuple(word for value in dict.fromkeys(values) for word in (flag, value)))] if values else []
+
+
+def symlinks_hook(links: list[str]) -> list[Hook]:
+    """Each link is written `target::path`."""
+    return repeated_hook("create-symlinks", "--link", links)

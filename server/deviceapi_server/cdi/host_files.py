@@ -1,0 +1,110 @@
+"""Finds a real driver install's files, in the places where NVIDIA's container toolkit looks."""
+
+import contextlib
+import os
+import posixpath
+import stat
+from pathlib import Path
+
+from deviceapi_server.cdi.edits import SOCKET, DeviceNode, Edits, Hook, Mount, symlinks_hook
+from deviceapi_server.cdi.graphics import graphics_edits
+from deviceapi_server.cdi.node_files import IncompleteSpec
+from deviceapi_server.cdi.root import Root
+from deviceapi_server.config.settings import Settings
+
+_PROGRAM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+_PROGRAMS = ("smi", "debugdump", "persistenced", "cuda-mps-control", "cuda-mps-server", "imex", "imex-ctl")
+_NODE_FOLDERS = ("/dev", "/dev/dri", "/dev/infiniband", "/dev/nvidia-caps", "/dev/nvidia-caps-imex-channels")
+_OWN_ROOT = Root(Path("/"), "/")
+
+
+def driver_root(settings: Settings) -> Root:
+    """With nothing mounted for us we are on the host, where the driver root is at its own path."""
+    mounted = Path(settings.container_driver_root)
+    return Root(mounted if mounted.is_dir() else Path(settings.driver_root), settings.driver_root)
+
+
+class HostFiles:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._root = driver_root(settings)
+        self._host_dev = Root(Path("/"), settings.host_dev_root)
+
+    @property
+    def _dev_root(self) -> Root:
+        # As in NVIDIA's plugin, a driver root with a dev folder of its own settles where CDI's nodes are on the host.
+        is_mounted = self._root.mounted_at == Path(self._settings.container_driver_root)
+        has_own_dev = (is_mounted or not self._settings.dev_root) and self._root.find("/dev")
+        return self._root if has_own_dev else self._host_dev
+
+    def fingerprint(self) -> object:
+        dev_root = self._dev_root
+        return [dev_root.names(folder) for folder in _NODE_FOLDERS], _OWN_ROOT.names("/dev"), self._sockets()
+
+    def device_nodes(self, *patterns: str) -> list[DeviceNode]:
+        root, nodes = self._dev_root, []
+        for path in (path for pattern in patterns for path in root.find(pattern)):
+            with contextlib.suppress(OSError):
+                if stat.S_ISCHR((status := root.seen(path).stat()).st_mode):
+                    host_path = root.host_path(root.resolve(path))
+                    nodes.append(DeviceNode(path, host_path, stat.S_IMODE(status.st_mode), status.st_gid))
+        return nodes
+
+    def has_own_node(self, path: str) -> bool:
+        return Path(path).exists()
+
+    def device_spec_path(self, path: str) -> str:
+        return self._host_dev.host_path(path)
+
+    def driver_edits(self, version: str) -> Edits:
+        from deviceapi_server.cdi import libraries  # Only CDI needs its ELF reader, which is slow to import.
+
+        root, flags = self._root, self._settings.cdi_feature_flags
+        if not (folders := libraries.library_folders(root, version)):
+            raise IncompleteSpec(
+                f"no library of driver {version} is under {root.mounted_at}; "
+                "mount the driver's root at --container-driver-root"
+            )
+        programs = filter(None, (root.first(_PROGRAM_FOLDERS, f"nvidia-{name}") for name in _PROGRAMS))
+        firmware = root.find_in(_firmware_folders(), f"nvidia/{version}/gsp*.bin")
+        sockets = [] if "disable-ipc-discoverer" in flags else self._sockets()
+        mounts = [Mount(path, root.host_path(path), SOCKET) for path in sockets]
+        mounts += [Mount(path, root.host_path(path)) for path in (*programs, *firmware)]
+        return (
+            graphics_edits(root, version, folders)
+            + libraries.library_edits(root, version, folders, explicit="enable-explicit-driver-libraries" in flags)
+            + Edits(mounts=mounts, hooks=[Hook("update-application-profile")])
+        )
+
+    def _sockets(self) -> list[str]:
+        daemons = (
+            self._root.first(("/run", "/var/run"), f"nvidia-{name}/socket")
+            for name in ("persistenced", "fabricmanager")
+        )
+        return [*filter(None, daemons), *self._root.find("/tmp/nvidia-mps")]
+
+    def display_edits(self, pci_address: str) -> Edits:
+        names = _OWN_ROOT.names(f"/sys/bus/pci/devices/{pci_address}/drm")
+        nodes, root, links = self.device_nodes(*(f"/dev/dri/{name}" for name in names)), self._dev_root, []
+        for link in root.find(f"/dev/dri/by-path/pci-{pci_address}-*"):
+            if (target := root.resolve(link)) in [node.path for node in nodes]:
+                links.append(f"{posixpath.relpath(target, '/dev/dri/by-path')}::{link}")
+        return Edits(nodes=nodes, hooks=symlinks_hook(links))
+
+    def gds_mounts(self) -> list[Mount]:
+        paths = (*self._root.find("/run/udev"), *self._root.find("/etc/cufile.json"))
+        return [Mount(path, self._root.host_path(path)) for path in paths]
+
+
+def _firmware_folders() -> list[str]:
+    """Where the kernel looks."""
+    release, folders = os.uname().release, []
+    with contextlib.suppress(OSError):
+        folders += Path("/sys/module/firmware_class/parameters/path").read_text().split()
+    return [
+        *folders,
+        f"/lib/firmware/updates/{release}",
+        "/lib/firmware/updates",
+        f"/lib/firmware/{release}",
+        "/lib/firmware",
+    ]

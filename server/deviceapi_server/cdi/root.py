@@ -1,0 +1,69 @@
+"""A part of the host's file system, as this process sees it."""
+
+import fnmatch
+import os
+import posixpath
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+_ARCHITECTURES = ("x86_64-linux-gnu", "aarch64-linux-gnu")
+LIBRARY_FOLDERS = tuple(
+    f"{prefix}/{folder}"
+    for prefix in ("/usr", "")
+    for folder in (
+        "lib64",
+        *(f"lib/{architecture}" for architecture in _ARCHITECTURES),
+        *(f"lib/{architecture}/nvidia/current" for architecture in _ARCHITECTURES),
+    )
+)
+_MAX_LINKS = 40
+
+
+@dataclass(frozen=True)
+class Root:
+    """Paths given and returned are absolute within the root, which is also where a container will find them."""
+
+    mounted_at: Path
+    on_host: str
+
+    def host_path(self, path: str) -> str:
+        return posixpath.normpath(self.on_host.rstrip("/") + path)
+
+    def seen(self, path: str) -> Path:
+        return self.mounted_at / self.resolve(path).lstrip("/")
+
+    def resolve(self, path: str) -> str:
+        """Follows links as the host would: an absolute one starts again from the root, not from our own."""
+        resolved, pending, links = "/", path.split("/")[::-1], 0
+        while pending:
+            candidate = posixpath.normpath(posixpath.join(resolved, pending.pop()))
+            try:
+                target = os.fspath((self.mounted_at / candidate.lstrip("/")).readlink())
+            except OSError:
+                resolved = candidate
+                continue
+            if (links := links + 1) > _MAX_LINKS:
+                return path
+            resolved = "/" if target.startswith("/") else resolved
+            pending += target.split("/")[::-1]
+        return resolved
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return sorted(os.listdir(self.seen(folder)))  # noqa: PTH208 (polled, and a Path for each entry costs)
+        except OSError:
+            return []
+
+    def find(self, pattern: str) -> list[str]:
+        """The paths that match, and lead to something. Only the last part may hold wildcards."""
+        folder, name = posixpath.split(pattern)
+        names = fnmatch.filter(self.names(folder), name) if "*" in name else [name]
+        paths = (posixpath.join(folder, name) for name in names)
+        return [path for path in paths if os.path.exists(self.seen(path))]  # noqa: PTH110 (Path's raises if forbidden)
+
+    def find_in(self, folders: Iterable[str], pattern: str) -> list[str]:
+        return [path for folder in folders for path in self.find(posixpath.join(folder, pattern))]
+
+    def first(self, folders: Iterable[str], pattern: str) -> str | None:
+        return next((found[0] for folder in folders if (found := self.find(posixpath.join(folder, pattern)))), None)

@@ -1,0 +1,135 @@
+"""The `version: v1` config file of NVIDIA's device plugin."""
+
+import difflib
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import msgspec
+
+from deviceapi._documents import read_documents
+from deviceapi._names import quote
+from deviceapi.errors import Invalid
+from deviceapi_server.config.settings import OPTIONS
+from deviceapi_server.config.sharing import Sharing
+from deviceapi_server.errors import SetupError
+
+_METHODS = ("sharing.timeSlicing", "sharing.mps")
+# NVIDIA's feature discovery reads the same file.
+_FOR_OTHERS = ("flags.gfd", "flags.useNodeFeatureAPI")
+# NVIDIA's plugin declares these, and ignores them too.
+_IGNORED = ("resources", *(f"{method}.resources[].{key}" for method in _METHODS for key in ("rename", "devices")))
+_KEYS = (
+    "version",
+    *(option.key for option in OPTIONS.values() if option.key),
+    *(
+        f"{method}.{key}"
+        for method in _METHODS
+        for key in ("renameByDefault", "failRequestsGreaterThanOne", "resources[].name", "resources[].replicas")
+    ),
+    *_FOR_OTHERS,
+    *_IGNORED,
+)
+_SECTIONS = {key[: dot.start()] for key in _KEYS for dot in re.finditer(r"\.|\[]", key)}
+# Go matches keys whatever their case, so files that work today may spell them any way.
+_SPELLINGS = {key.lower(): key for key in (*_KEYS, *_SECTIONS)}
+
+
+class _Replicated(msgspec.Struct):
+    name: str
+    replicas: Annotated[int, msgspec.Meta(ge=2)]
+
+
+class _Method(msgspec.Struct, rename="camel"):
+    resources: Annotated[list[_Replicated], msgspec.Meta(min_length=1)]
+    rename_by_default: bool = False
+    fail_requests_greater_than_one: bool | None = None
+
+
+@dataclass
+class ConfigFile:
+    path: str
+    values: dict[str, object] = field(default_factory=dict)
+    """By dotted key."""
+    sharing: Sharing = field(default_factory=Sharing)
+    warnings: list[str] = field(default_factory=list)
+
+    def error(self, problem: str) -> SetupError:
+        return SetupError(f"{self.path}: {problem}")
+
+
+def read_config_file(path: str) -> ConfigFile:
+    file = ConfigFile(path)
+    try:
+        documents = read_documents(path, file.warnings.append)
+    except Invalid as error:
+        raise SetupError(f"the config file: {error}") from None
+    if len(documents) > 1:
+        raise file.error(f"it holds {len(documents)} documents; keep one")
+    if documents and isinstance(documents[0], dict) and documents[0].get("kind") == "ConfigMap":
+        raise file.error("it is a whole ConfigMap; give the text of one of its data keys")
+    tree = _read_section(file, documents[0] if documents else {}, "", "")
+    if (version := file.values.get("version") or "v1") != "v1":
+        raise file.error(f"version: {quote(str(version))} is unknown; the only one is v1")
+
+    methods = {name: method for name, method in tree.get("sharing", {}).items() if method}
+    if len(methods) > 1:
+        file.warnings.append(f"{path}: sharing.timeSlicing is ignored, because sharing.mps is set too")
+    for name in sorted(methods, reverse=True):
+        file.sharing = _read_sharing(file, name, methods[name])
+    return file
+
+
+def _read_section(file: ConfigFile, section: object, key: str, shown: str) -> dict[str, Any]:
+    """Returns the known keys of a mapping, spelled as we do, and warns of the rest."""
+    if not isinstance(section, dict):
+        found = "a list" if isinstance(section, list) else quote(str(section))
+        raise file.error(f"{shown or 'the top level'} must be a mapping of 'key: value' lines, not {found}")
+    known: dict[str, Any] = {}
+    for name, value in section.items():
+        place = f"{shown}.{name}".removeprefix(".")
+        child = None if "." in str(name) else _SPELLINGS.get(f"{key}.{name}".removeprefix(".").lower())
+        if child is None:
+            file.warnings.append(
+                f"{file.path}: the key {quote(place)} is unknown and ignored{_suggest(key, str(name))}"
+            )
+            continue
+        if child in _IGNORED and value and value != "all":
+            file.warnings.append(f"{file.path}: {place} is ignored, as it is by NVIDIA's plugin")
+        if value is None or child in _IGNORED:
+            continue
+        if f"{child}[]" in _SECTIONS and isinstance(value, list):
+            value = [_read_section(file, item, f"{child}[]", f"{place}[{n}]") for n, item in enumerate(value)]
+        elif child in _SECTIONS and f"{child}[]" not in _SECTIONS:
+            value = _read_section(file, value, child, place)
+        known[child.rpartition(".")[2]] = file.values[child] = value
+    return known
+
+
+def _suggest(section: str, name: str) -> str:
+    places: dict[str, list[str]] = {}
+    for key in sorted({*_KEYS, *_SECTIONS} - {*_IGNORED}):
+        places.setdefault(key.rpartition(".")[2].lower(), []).append(key)
+    for close in difflib.get_close_matches(name.rpartition(".")[2].lower()[:100], places, n=1, cutoff=0.8):
+        beside = [key for key in places[close] if key.rpartition(".")[0] == section]
+        return f"; did you mean {' or '.join(beside or places[close])}?"
+    return ""
+
+
+def _read_sharing(file: ConfigFile, name: str, section: object) -> Sharing:
+    try:
+        method = msgspec.convert(section, _Method, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at `$")
+        raise file.error(f"sharing.{name}{place.rstrip('`')}: {problem}") from None
+    replicas: dict[str, int] = {}
+    for number, resource in enumerate(method.resources):
+        where = f"sharing.{name}.resources[{number}].name"
+        full_name = f"nvidia.com/{resource.name.strip().removeprefix('nvidia.com/')}"
+        if len(full_name) > 63 or not re.fullmatch(r"nvidia\.com/[a-z0-9]([a-z0-9.-]*[a-z0-9])?", full_name):
+            raise file.error(f"{where}: {quote(resource.name)} is not a resource's name, such as nvidia.com/gpu")
+        if full_name in replicas:
+            file.warnings.append(f"{file.path}: {where}: {full_name} is given twice; the larger count is used")
+        replicas[full_name] = max(resource.replicas, replicas.get(full_name, 0))
+    limit = method.fail_requests_greater_than_one
+    return Sharing(replicas, name == "mps", method.rename_by_default, name == "mps" if limit is None else limit)

@@ -1,0 +1,49 @@
+"""The command line, spelled as a Go program's."""
+
+import argparse
+import re
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+from deviceapi_server.config import values
+from deviceapi_server.config.settings import OPTIONS
+from deviceapi_server.errors import SetupError
+
+_METAVARS: dict[object, str] = {values.boolean: "BOOL", values.absolute_path: "PATH"}
+
+
+class _RaisingParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SetupError(message)
+
+
+def build_parser(
+    program: str, description: str, defaults: Mapping[str, str], *, exits: bool = True
+) -> argparse.ArgumentParser:
+    parser = (argparse.ArgumentParser if exits else _RaisingParser)(
+        prog=program, usage="%(prog)s [FLAG ...]", description=description, allow_abbrev=False
+    )
+    parser.epilog = "A flag beats a variable, and a variable beats the config file."
+    parser.add_argument("--version", "-v", action="store_true", help="print the version and exit")
+    parser.add_argument(
+        "--check-config", action="store_true", help="print each setting with its origin, and fail on any warning"
+    )
+    for name, option in OPTIONS.items():
+        default = defaults.get(name, option.default)
+        notes = [f"default {default}"] * bool(default) + [f"${variable}" for variable in option.variables]
+        is_boolean = option.parse is values.boolean
+        parser.add_argument(
+            *option.flags,
+            dest=name,
+            action="append" if option.repeats else "store",
+            nargs="?" if is_boolean else None,
+            const="true" if is_boolean else None,
+            metavar="LIST" if option.repeats else _METAVARS.get(option.parse, "VALUE"),
+            help=f"{option.help} ({'; '.join(notes)})".replace("%", "%%"),
+        )
+    return parser
+
+
+def with_two_dashes(arguments: Sequence[str]) -> list[str]:
+    """Go takes -flag for --flag."""
+    return [f"-{argument}" if re.match(r"-[a-z]{2}", argument) else argument for argument in arguments]

@@ -1,0 +1,117 @@
+"""Works out each setting: a flag beats a variable, and a variable beats the config file."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from deviceapi._names import quote
+from deviceapi_server.config.settings import CDI_FEATURE_FLAGS, CDI_HOOKS, OPTIONS, Settings
+from deviceapi_server.errors import SetupError
+
+
+@dataclass(frozen=True)
+class Sources:
+    flags: Mapping[str, object]
+    """By setting. None for a flag that was not given."""
+    variables: Mapping[str, str]
+    defaults: Mapping[str, str] = field(default_factory=dict)
+    """Those that differ from device-apiserver's."""
+
+
+@dataclass(frozen=True)
+class Configuration:
+    settings: Settings
+    origins: dict[str, str]
+    warnings: list[str]
+
+    def name(self, setting: str) -> str:
+        return f"{OPTIONS[setting].flags[0]} (from {self.origins[setting]})"
+
+    def describe(self) -> Iterator[tuple[str, str, str]]:
+        """Each setting's name, effective value and origin."""
+        for name, origin in self.origins.items():
+            value = getattr(self.settings, name)
+            if isinstance(value, tuple):
+                value = (":" if name == "metrics_bind_address" else ",").join(map(str, value))
+            elif name == "datastore":
+                value = f"sqlite://{value}" if value else "memory"
+            shown = str(value).lower() if isinstance(value, bool) else "" if value is None else str(value)
+            yield OPTIONS[name].flags[0].removeprefix("--") if name in OPTIONS else name, shown, origin
+
+
+def load(sources: Sources) -> Configuration:
+    in_file: Mapping[str, object] = {}
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    warnings: list[str] = []
+    path, _ = _resolve("config_file", sources, {}, "")
+    if path:
+        from deviceapi_server.config.file import read_config_file  # Only a node with a file pays for YAML at the start.
+
+        file = read_config_file(path)
+        in_file, warnings, values["sharing"] = file.values, file.warnings, file.sharing
+    for name in OPTIONS:
+        values[name], origins[name] = _resolve(name, sources, in_file, path)
+    origins["sharing"] = f"sharing in {path}" if "sharing" in in_file else "the default"
+
+    configuration = Configuration(Settings(**values), origins, warnings)
+    _check_together(configuration)
+    warnings += _doubts(configuration)
+    return configuration
+
+
+def _resolve(name: str, sources: Sources, in_file: Mapping[str, object], path: str) -> tuple[Any, str]:
+    option = OPTIONS[name]
+    default = (sources.defaults.get(name, option.default), "the default")
+    candidates = [
+        (sources.flags.get(name), "the command line"),
+        *((sources.variables.get(variable), f"the variable {variable}") for variable in option.variables),
+        (in_file.get(option.key), f"{option.key} in {path}"),
+    ]
+    # Templates often leave a variable empty. That says nothing, unless emptiness means something for this setting.
+    given = (each for each in candidates if each[0] is not None and (each[0] != "" or option.may_be_empty))
+    value, origin = next(given, default)
+    try:
+        return option.parse(value), origin
+    except ValueError as error:
+        raise SetupError(f"{option.flags[0]} (from {origin}): {error}") from None
+
+
+def _check_together(configuration: Configuration) -> None:
+    settings, name = configuration.settings, configuration.name
+    if not settings.device_list_strategies:
+        raise SetupError(f"{name('device_list_strategies')}: name at least one, or no container would get its GPUs")
+    if settings.discovery_strategy == "tegra":
+        raise SetupError(f"{name('discovery_strategy')}: Tegra is not supported; keep NVIDIA's device plugin there")
+    if settings.sharing.mps and settings.mig_strategy == "mixed":
+        raise SetupError(f"{name('mig_strategy')}: mixed cannot be used with MPS sharing; use none")
+    if settings.sharing.mps and not settings.mps_root:
+        raise SetupError(
+            "sharing.mps needs --mps-root, the host folder of the MPS control daemon, such as /run/nvidia/mps"
+        )
+    if settings.read_only_bind_address == settings.bind_address:
+        raise SetupError(f"{name('read_only_bind_address')}: it is the main socket; give it a folder of its own")
+    if settings.kubelet_socket and settings.kubelet_socket.parent == settings.bind_address.parent:
+        raise SetupError(
+            f"{name('bind_address')}: the kubelet deletes every socket in {settings.bind_address.parent} "
+            "when it starts; use another folder"
+        )
+
+
+def _doubts(configuration: Configuration) -> Iterator[str]:
+    settings, name = configuration.settings, configuration.name
+    for setting in ("disabled_xids", "enabled_xids"):
+        for entry in getattr(settings, setting):
+            if not re.fullmatch(r"[0-9]{1,19}|all|xids", entry.lower()):
+                yield f"{name(setting)}: {quote(entry)} is neither an Xid's number nor all, and is ignored"
+    for setting, known in (("cdi_feature_flags", CDI_FEATURE_FLAGS), ("cdi_disabled_hooks", CDI_HOOKS)):
+        for entry in getattr(settings, setting):
+            if entry not in known:
+                yield f"{name(setting)}: {quote(entry)} is not one of {', '.join(known)}, and is ignored"
+    for auxiliary in settings.auxiliary_resources:
+        if getattr(settings, f"{auxiliary}_enabled"):
+            yield (
+                f"{name(f'{auxiliary}_enabled')} is overridden by {name('auxiliary_resources')}: "
+                f"only pods that request nvidia.com/{auxiliary} get it"
+            )

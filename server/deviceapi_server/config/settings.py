@@ -1,0 +1,224 @@
+"""Every setting, with its flags, variables and place in the config file."""
+
+import dataclasses
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from deviceapi._sockets import DEFAULT_TARGET, TARGET_VARIABLE
+from deviceapi_server.config import values
+from deviceapi_server.config.sharing import Sharing
+
+T = TypeVar("T")
+
+AUXILIARY_NAMES = ("gdrcopy", "gds", "mofed")
+CDI_STRATEGIES = {"cdi-annotations", "cdi-cri"}
+CDI_FEATURE_FLAGS = (
+    "disable-ipc-discoverer",
+    "enable-coherent-annotations",
+    "enable-explicit-driver-libraries",
+    # These three turn off things that we never do.
+    "disable-multiple-csv-devices",
+    "disable-nvsandboxutils",
+    "no-additional-gids-for-device-nodes",
+)
+CDI_HOOKS = (
+    "all",
+    "chmod",
+    "create-symlinks",
+    "disable-device-node-modification",
+    "enable-cuda-compat",
+    "update-application-profile",
+    "update-ldcache",
+)
+
+
+@dataclass(frozen=True)
+class Option:
+    flags: tuple[str, ...]
+    variables: tuple[str, ...]
+    key: str
+    """Its dotted path in the config file, if it has one."""
+    parse: Callable[[object], Any]
+    default: str
+    help: str
+    repeats: bool
+    may_be_empty: bool
+    """Whether an empty value means something. Otherwise it stands for the default."""
+
+
+def _setting(
+    parse: Callable[[object], T],
+    default: str,
+    flags: str,
+    variables: str = "",
+    key: str = "",
+    *,
+    help: str,
+    repeats: bool = False,
+    may_be_empty: bool = False,
+) -> T:
+    names = tuple(f"--{flag}" for flag in flags.split())
+    may_be_empty = may_be_empty or parse is values.boolean
+    option = Option(names, tuple(variables.split()), key, parse, default, help, repeats, may_be_empty)
+    return dataclasses.field(default=parse(default), metadata={"option": option})
+
+
+def _unless_empty(parse: Callable[[object], T]) -> Callable[[object], T | None]:
+    return lambda value: parse(value) if value != "" else None
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    # The Device API.
+    bind_address: Path = _setting(
+        values.socket_address, DEFAULT_TARGET, "bind-address", TARGET_VARIABLE,
+        help="the Device API's Unix socket, mode 0660")
+    socket_group: int | None = _setting(
+        _unless_empty(values.group), "", "socket-group", "DEVICE_API_SOCKET_GROUP",
+        help="the group, by name or number, that may use the main socket")
+    read_only_bind_address: Path | None = _setting(
+        _unless_empty(values.socket_address), "", "read-only-bind-address", "DEVICE_API_READ_ONLY_BIND_ADDRESS",
+        help="a second socket for get, list and watch, mode 0666; give it a folder of its own")
+    datastore: Path | None = _setting(
+        values.datastore, "sqlite:///var/lib/nvidia-device-api/state.db", "datastore-endpoint",
+        "DEVICE_API_DATASTORE_ENDPOINT", help="where state is kept: sqlite:///PATH or memory")
+    kinds: tuple[str, ...] = _setting(
+        values.words, "", "kind", "DEVICE_API_KINDS", repeats=True,
+        help="also serve the kinds of this package, written by device-codegen")
+    metrics_bind_address: tuple[str, int] | None = _setting(
+        values.host_and_port, "", "metrics-bind-address", "DEVICE_API_METRICS_BIND_ADDRESS",
+        help="HOST:PORT or :PORT for /metrics, /healthz and /readyz")
+    log_format: str = _setting(
+        values.one_of("text", "json"), "text", "log-format", "DEVICE_API_LOG_FORMAT", help="text or json")
+    log_level: str = _setting(
+        values.one_of("debug", "info", "warning", "error"), "info", "log-level", "DEVICE_API_LOG_LEVEL",
+        help="debug, info, warning or error")
+    node_name: str = _setting(
+        values.text, "", "node-name", "NODE_NAME", help="the node's name in each Gpu, if not the host name")
+
+    # Health.
+    readiness_gates: tuple[str, ...] = _setting(
+        values.gates, "", "readiness-gates", "DEVICE_API_READINESS_GATES", repeats=True,
+        help="conditions that must be True before a GPU is in service")
+    disabled_xids: tuple[str, ...] = _setting(
+        values.words, "", "disable-healthchecks", "DP_DISABLE_HEALTHCHECKS", "health.disabledXids", repeats=True,
+        help="Xids that leave a GPU in service, or all")
+    enabled_xids: tuple[str, ...] = _setting(
+        values.words, "", "enable-healthchecks", "DP_ENABLE_HEALTHCHECKS", "health.enabledXids", repeats=True,
+        help="Xids that take a GPU out of service whatever else says, or all")
+
+    # Our additions to the device plugin.
+    auxiliary_resources: tuple[str, ...] = _setting(
+        values.some_of(*AUXILIARY_NAMES), "", "auxiliary-resources", "DEVICE_API_AUXILIARY_RESOURCES",
+        "flags.auxiliaryResources", repeats=True,
+        help="offer gds, gdrcopy or mofed as nvidia.com/NAME, and give it only to pods that ask")
+    pod_resources_socket: Path | None = _setting(
+        values.optional_socket, "", "pod-resources-socket", "DEVICE_API_POD_RESOURCES_SOCKET",
+        help="where the kubelet tells who holds each GPU, if not pod-resources/kubelet.sock in its folder")
+    cdi_root: str = _setting(
+        values.absolute_path, "/var/run/cdi", "cdi-root", "CDI_ROOT", help="the folder for CDI specs")
+
+    # NVIDIA's device plugin.
+    kubelet_socket: Path | None = _setting(
+        values.optional_socket, "/var/lib/kubelet/device-plugins/kubelet.sock", "kubelet-socket", "KUBELET_SOCKET",
+        may_be_empty=True, help="the kubelet's registration socket; ours go beside it; empty for no device plugin")
+    config_file: str = _setting(
+        values.text, "", "config-file", "CONFIG_FILE", help="a version v1 config file, read again on SIGHUP")
+    mig_strategy: str = _setting(
+        values.one_of("none", "single", "mixed"), "none", "mig-strategy", "MIG_STRATEGY", "flags.migStrategy",
+        help="how MIG devices are offered: none, single or mixed")
+    fail_on_init_error: bool = _setting(
+        values.boolean, "true", "fail-on-init-error", "FAIL_ON_INIT_ERROR", "flags.failOnInitError",
+        help="exit if the driver cannot be opened at the start, rather than keep trying")
+    driver_root: str = _setting(
+        values.absolute_path, "/", "driver-root nvidia-driver-root", "NVIDIA_DRIVER_ROOT", "flags.nvidiaDriverRoot",
+        help="where the driver is installed on the host")
+    dev_root: str | None = _setting(
+        _unless_empty(values.absolute_path), "", "dev-root nvidia-dev-root", "NVIDIA_DEV_ROOT", "flags.nvidiaDevRoot",
+        help="the folder that holds the driver's dev folder on the host, if not the driver root")
+    container_driver_root: str = _setting(
+        values.absolute_path, "/driver-root", "driver-root-ctr-path container-driver-root",
+        "DRIVER_ROOT_CTR_PATH CONTAINER_DRIVER_ROOT", "flags.plugin.containerDriverRoot",
+        help="where the driver root is mounted for this process")
+    pass_device_specs: bool = _setting(
+        values.boolean, "false", "pass-device-specs", "PASS_DEVICE_SPECS", "flags.plugin.passDeviceSpecs",
+        help="also hand the kubelet the device nodes")
+    device_list_strategies: tuple[str, ...] = _setting(
+        values.some_of("envvar", "volume-mounts", "cdi-annotations", "cdi-cri"), "envvar", "device-list-strategy",
+        "DEVICE_LIST_STRATEGY", "flags.plugin.deviceListStrategy", repeats=True,
+        help="how the runtime learns a container's devices: any of envvar, volume-mounts, cdi-annotations, cdi-cri")
+    device_id_strategy: str = _setting(
+        values.one_of("uuid", "index"), "uuid", "device-id-strategy", "DEVICE_ID_STRATEGY",
+        "flags.plugin.deviceIDStrategy", help="how devices are named to the runtime: uuid or index")
+    gdrcopy_enabled: bool = _setting(
+        values.boolean, "false", "gdrcopy-enabled", "GDRCOPY_ENABLED", "flags.gdrcopyEnabled",
+        help="give GDRCopy to every container that gets a GPU")
+    gds_enabled: bool = _setting(
+        values.boolean, "false", "gds-enabled", "GDS_ENABLED", "flags.gdsEnabled",
+        help="give GPUDirect Storage to every container that gets a GPU")
+    mofed_enabled: bool = _setting(
+        values.boolean, "false", "mofed-enabled", "MOFED_ENABLED", "flags.mofedEnabled",
+        help="give every RDMA device to every container that gets a GPU")
+    cdi_annotation_prefix: str = _setting(
+        values.annotation_prefix, "cdi.k8s.io/", "cdi-annotation-prefix", "CDI_ANNOTATION_PREFIX",
+        "flags.plugin.cdiAnnotationPrefix", help="the prefix of the annotation that names CDI devices")
+    cdi_hook_path: str = _setting(
+        values.absolute_path, "/usr/bin/nvidia-ctk", "nvidia-cdi-hook-path nvidia-ctk-path",
+        "NVIDIA_CDI_HOOK_PATH NVIDIA_CTK_PATH", "flags.plugin.nvidiaCTKPath",
+        help="the host's program for CDI hooks")
+    cdi_feature_flags: tuple[str, ...] = _setting(
+        values.words, "", "cdi-feature-flags", "CDI_FEATURE_FLAGS", repeats=True,
+        help=f"any of {', '.join(CDI_FEATURE_FLAGS[:3])}")
+    cdi_disabled_hooks: tuple[str, ...] = _setting(
+        values.words, "", "cdi-disable-hooks", "CDI_DISABLE_HOOKS", repeats=True,
+        help="hooks to leave out of CDI specs, or all")
+    mps_root: str | None = _setting(
+        _unless_empty(values.absolute_path), "", "mps-root", "MPS_ROOT", "flags.mpsRoot",
+        help="the host folder of NVIDIA's MPS control daemon")
+    allocation_policy: str = _setting(
+        values.one_of("distributed", "packed"), "distributed", "shared-devices-allocation-policy",
+        "SHARED_DEVICES_ALLOCATION_POLICY", "flags.plugin.sharedDevicesAllocationPolicy",
+        help="which replicas to prefer: distributed (the least used GPU) or packed (the most used)")
+    discovery_strategy: str = _setting(
+        values.one_of("auto", "nvml", "tegra"), "auto", "device-discovery-strategy", "DEVICE_DISCOVERY_STRATEGY",
+        "flags.deviceDiscoveryStrategy", help="auto or nvml; tegra is refused")
+    imex_channels: tuple[str, ...] = _setting(
+        values.imex_channels, "", "imex-channel-ids", "IMEX_CHANNEL_IDS", "imex.channelIDs", repeats=True,
+        help="the IMEX channel to give every container: 0, or none")
+    imex_required: bool = _setting(
+        values.boolean, "false", "imex-required", "IMEX_REQUIRED", "imex.required",
+        help="refuse to start without that channel")
+    sharing: Sharing = dataclasses.field(default_factory=Sharing)
+    # fmt: on
+
+    @property
+    def uses_cdi(self) -> bool:
+        return not CDI_STRATEGIES.isdisjoint(self.device_list_strategies)
+
+    @property
+    def host_dev_root(self) -> str:
+        return self.dev_root or self.driver_root
+
+    @property
+    def node(self) -> str:
+        return self.node_name or socket.gethostname()
+
+    @property
+    def holders_socket(self) -> Path | None:
+        beside = self.kubelet_socket and self.kubelet_socket.parent.parent / "pod-resources/kubelet.sock"
+        return self.pod_resources_socket or beside
+
+    @property
+    def bundled_auxiliaries(self) -> list[str]:
+        """Those that every container with a GPU gets."""
+        enabled = (name for name in AUXILIARY_NAMES if getattr(self, f"{name}_enabled"))
+        return [name for name in enabled if name not in self.auxiliary_resources]
+
+
+OPTIONS: dict[str, Option] = {
+    field.name: field.metadata["option"] for field in dataclasses.fields(Settings) if field.metadata
+}

@@ -1,0 +1,118 @@
+"""Parsers for one setting's value, be it text from a flag or variable, or a value from the config file.
+
+Each raises ValueError with a phrase that follows the setting's name and origin.
+"""
+
+import grp
+import re
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+
+from deviceapi._names import check_qualified_name, quote
+from deviceapi._sockets import socket_path
+from deviceapi.errors import Invalid
+from deviceapi_server.hardware.readiness import SERVER_CONDITIONS
+
+_TRUE = ("1", "t", "T", "true", "True", "TRUE")
+_FALSE = ("0", "f", "F", "false", "False", "FALSE", "")
+
+
+def text(value: object) -> str:
+    if isinstance(value, dict | list):
+        raise ValueError(f"needs a single value, not a {'list' if isinstance(value, list) else 'mapping'}")
+    if "\0" in (stripped := str(value).strip()):
+        raise ValueError(f"{quote(stripped)} holds a NUL")
+    return stripped
+
+
+def boolean(value: object) -> bool:
+    """Go's spellings. As in NVIDIA's plugin, a variable that is set and empty is false."""
+    if (word := text(value)) not in _TRUE + _FALSE:
+        raise ValueError(f"{quote(word)} is not true or false (also 1, 0, t, f, True, False, TRUE and FALSE)")
+    return word in _TRUE
+
+
+def words(value: object) -> tuple[str, ...]:
+    items = value if isinstance(value, list) else [value]
+    return tuple(dict.fromkeys(word.strip() for item in items for word in text(item).split(",") if word.strip()))
+
+
+def one_of(*allowed: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if (word := text(value)) not in allowed:
+            raise ValueError(f"{quote(word)} is not one of {', '.join(allowed)}")
+        return word
+
+    return parse
+
+
+def some_of(*allowed: str) -> Callable[[object], tuple[str, ...]]:
+    return lambda value: tuple(map(one_of(*allowed), words(value)))
+
+
+def absolute_path(value: object) -> str:
+    """A path that the kubelet or the runtime will use, where our working folder means nothing."""
+    if not (path := text(value)).startswith("/"):
+        raise ValueError(f"{quote(path)} is not an absolute path")
+    return str(PurePosixPath("/", path.lstrip("/")))
+
+
+def socket_address(value: object) -> Path:
+    return socket_path(text(value))
+
+
+def optional_socket(value: object) -> Path | None:
+    address = text(value)
+    return socket_path(address if ":" in address else f"unix:{address}") if address else None
+
+
+def datastore(value: object) -> Path | None:
+    if (endpoint := text(value)) == "memory":
+        return None
+    if not endpoint.startswith("sqlite://") or endpoint.endswith("/"):
+        raise ValueError(f"{quote(endpoint)} is neither memory nor sqlite:///path/to/state.db")
+    # NVIDIA's server takes SQLite's options after a '?'. Ours are fixed.
+    return Path(endpoint.removeprefix("sqlite://").partition("?")[0]).absolute()
+
+
+def host_and_port(value: object) -> tuple[str, int] | None:
+    if not (address := text(value)):
+        return None
+    host, colon, port = address.rpartition(":")
+    if not colon or not re.fullmatch(r"[0-9]{1,5}", port) or int(port) > 65535:
+        raise ValueError(f"{quote(address)} is not HOST:PORT or :PORT")
+    return host.strip("[]"), int(port)
+
+
+def group(value: object) -> int:
+    name = text(value)
+    try:
+        return int(name) if re.fullmatch(r"[0-9]{1,9}", name) else grp.getgrnam(name).gr_gid
+    except KeyError:
+        raise ValueError(f"there is no group {quote(name)}; give an existing group's name, or a number") from None
+
+
+def annotation_prefix(value: object) -> str:
+    prefix = text(value)
+    try:
+        check_qualified_name(f"{prefix}nvidia-device-plugin_{'0' * 36}", "")
+    except Invalid:
+        raise ValueError(f"{quote(prefix)} makes no valid annotation key; write one like cdi.k8s.io/") from None
+    return prefix
+
+
+def imex_channels(value: object) -> tuple[str, ...]:
+    if (channels := words(value)) not in ((), ("0",)):
+        raise ValueError(f"{quote(','.join(channels))} is not allowed: the only IMEX channel on offer is 0")
+    return channels
+
+
+def gates(value: object) -> tuple[str, ...]:
+    for type in (types := words(value)):
+        try:
+            check_qualified_name(type, "a condition's type")
+        except Invalid as error:
+            raise ValueError(str(error)) from None
+        if type in SERVER_CONDITIONS:
+            raise ValueError(f"{type} is the server's own condition; name one that your agent sets")
+    return types

@@ -1,0 +1,64 @@
+"""The seam between the server and a GPU driver, real or simulated."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from deviceapi.wire.device_v1alpha1 import Hardware
+
+
+class DriverError(Exception):
+    """The driver failed, and may work later. The message gives the cause and the remedy."""
+
+
+@dataclass(frozen=True)
+class Discovery:
+    gpus: Mapping[str, Hardware]
+    """By UUID."""
+    problems: Sequence[str] = ()
+    """One for each GPU that could not be read."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    lost: bool = False
+    """The driver knows the GPU, and cannot reach it."""
+    missing: bool = False
+    """The driver does not know the GPU."""
+    error: str = ""
+    """Any other error that the driver answered with."""
+    recovery_action: int | None = None
+    """What the driver says the GPU needs, by NVML's numbers: 0 for nothing, and None if it cannot say."""
+    reports_xids: bool = True
+
+    @property
+    def answered(self) -> bool:
+        return not (self.lost or self.missing or self.error)
+
+    @property
+    def good(self) -> bool:
+        return self.answered and not self.recovery_action
+
+
+@dataclass(frozen=True)
+class Xid:
+    uuid: str
+    code: int
+    gpu_instance_id: int | None = None
+    compute_instance_id: int | None = None
+
+
+class Driver(Protocol):
+    """Any call may block for ever. `wait_for_xid` has a thread to itself, and the rest share another."""
+
+    def open(self) -> None: ...
+
+    def discover(self) -> Discovery:
+        """Describes every GPU, and subscribes to its Xids."""
+
+    def probe(self, uuid: str) -> Probe: ...
+
+    def wait_for_xid(self, timeout: float) -> Xid | None: ...
+
+    def close(self) -> None:
+        """Lets go of every handle, once a running `wait_for_xid` has returned."""

@@ -1,0 +1,33 @@
+"""Loads the kinds that `--kind` names."""
+
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+from deviceapi._names import quote
+from deviceapi_server.api.binding import Binding
+from deviceapi_server.errors import SetupError
+from deviceapi_server.generated.device_v1alpha1 import BINDINGS
+
+
+def load_bindings(modules: Iterable[str]) -> list[Binding[Any]]:
+    """Each name is a package that device-codegen wrote, or any module with its own `BINDINGS`."""
+    bindings = [binding for name in modules for binding in _bindings_of(name)]
+    resources = [binding.kind.resource for binding in (*BINDINGS, *bindings)]
+    for resource in resources:
+        if resources.count(resource) > 1:
+            raise SetupError(f"--kind: {resource} would be served twice; name each kind once")
+    return bindings
+
+
+def _bindings_of(name: str) -> Iterable[Binding[Any]]:
+    try:
+        module = importlib.import_module(name)
+        if not hasattr(module, "BINDINGS") and hasattr(module, "__path__"):
+            module = importlib.import_module(f"{name}.server")
+        bindings: Iterable[Binding[Any]] = module.BINDINGS
+    except (ImportError, AttributeError, TypeError) as error:
+        raise SetupError(
+            f"--kind {quote(name)}: {error}; name a package that device-codegen wrote, installed or on PYTHONPATH"
+        ) from None
+    return bindings

@@ -1,0 +1,158 @@
+"""One resource's socket, kept registered with the kubelet whatever happens to either end."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncGenerator
+from pathlib import Path
+
+import grpc
+
+from deviceapi._sockets import call_once
+from deviceapi.errors import ApiError
+from deviceapi.wire import device_plugin_v1beta1 as wire
+from deviceapi_server import grpc_handlers
+from deviceapi_server.api.requests import decode
+from deviceapi_server.errors import SetupError
+from deviceapi_server.observability.recorder import Recorder
+from deviceapi_server.plugin import mps
+from deviceapi_server.plugin.resource import Resource
+from deviceapi_server.sockets import identity, is_served, listening
+
+log = logging.getLogger(__name__)
+
+# Polled: the kubelet's folder may not exist yet, and its usual restart ends our stream, which needs no polling.
+_WAITING_POLL_SECONDS = 0.1
+_REGISTERED_POLL_SECONDS = 0.5
+# The kubelet calls back before it answers, and gives up on that after 10 s.
+_REGISTER_SECONDS = 15.0
+_FIRST_STREAM_SECONDS = 10.0
+
+
+class Endpoint:
+    def __init__(self, resource: Resource, kubelet_socket: Path, recorder: Recorder) -> None:
+        self.resource = resource
+        self._name, self._kubelet_socket, self._recorder = resource.offer.resource, kubelet_socket, recorder
+        self._path = resource.offer.socket(kubelet_socket)
+        self._streams: set[asyncio.Event] = set()
+        self._abandoned = asyncio.Event()
+        self._problem = ""
+        self._has_listened = False
+
+    @property
+    def problem(self) -> str:
+        """Why the kubelet is not watching this resource, if it is not."""
+        return "" if self._streams else self._problem or f"{self._name} is not registered with the kubelet yet"
+
+    def devices_changed(self) -> None:
+        for changed in self._streams:
+            changed.set()
+
+    async def run(self) -> None:
+        if self.resource.plan.settings.sharing.mps and not self.resource.offer.auxiliary:
+            self._problem = f"{self._name} waits for its MPS control daemon"
+            await mps.wait_for_daemon(self._name)
+        pause = 0.0
+        while True:
+            while obstacle := self._obstacle():
+                self._report(obstacle)
+                await asyncio.sleep(_WAITING_POLL_SECONDS)
+            started = time.monotonic()
+            try:
+                await self._serve()
+            except SetupError as error:
+                if not self._has_listened:
+                    raise
+                self._report(str(error))
+            except grpc.aio.AioRpcError as error:
+                self._report(f"the kubelet did not register {self._name}: {error.details()}")
+            # At once after a steady spell, but never in a hot loop.
+            pause = 0.0 if time.monotonic() - started > 1 else min(pause + 0.02, 0.5)
+            await asyncio.sleep(pause)
+
+    def _obstacle(self) -> str:
+        if is_served(self._path):
+            return f"another device plugin serves {self._path}; waiting until it is removed from this node"
+        if not is_served(self._kubelet_socket):
+            return f"{self._name} waits for the kubelet at {self._kubelet_socket}; start it, or set --kubelet-socket"
+        return ""
+
+    def _report(self, problem: str) -> None:
+        if problem != self._problem:
+            log.warning("%s", problem)
+        self._problem = problem
+
+    async def _serve(self) -> None:
+        """Returns when the kubelet must be told of us again."""
+        kubelet, self._abandoned = identity(self._kubelet_socket), asyncio.Event()
+        async with listening(self._grpc_server(), self._path, 0o660) as bound:
+            try:
+                self._has_listened = True
+                await self._register()
+                self._problem, stream_due = "", time.monotonic() + _FIRST_STREAM_SECONDS
+                log.info("Registered %s with the kubelet: %d devices", self._name, len(self.resource.offer.ids))
+                while (identity(self._path), identity(self._kubelet_socket)) == (bound, kubelet):
+                    if self._abandoned.is_set() or (not self._streams and time.monotonic() > stream_due):
+                        break
+                    await _wait(self._abandoned, _REGISTERED_POLL_SECONDS)
+            finally:
+                self._abandoned.set()
+                self.devices_changed()
+
+    async def _register(self) -> None:
+        request = wire.RegisterRequest(
+            version="v1beta1", endpoint=self._path.name, resource_name=self._name, options=self.resource.options
+        )
+        method = "/v1beta1.Registration/Register"
+        await call_once(self._kubelet_socket, method, request.SerializeToString(), _REGISTER_SECONDS)
+
+    def _grpc_server(self) -> grpc.aio.Server:
+        handlers = {
+            "GetDevicePluginOptions": grpc_handlers.unary(self._options),
+            "ListAndWatch": grpc_handlers.streaming(self._list_and_watch),
+            "GetPreferredAllocation": grpc_handlers.unary(self._prefer),
+            "Allocate": grpc_handlers.unary(self._allocate),
+            "PreStartContainer": grpc_handlers.unary(self._pre_start),
+        }
+        return grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("v1beta1.DevicePlugin", handlers)])
+
+    async def _options(self, _: bytes) -> bytes:
+        return self.resource.options.SerializeToString()
+
+    async def _pre_start(self, _: bytes) -> bytes:
+        return b""
+
+    async def _list_and_watch(self, _: bytes) -> AsyncGenerator[bytes, None]:
+        abandoned, changed, sent = self._abandoned, asyncio.Event(), None
+        self._streams.add(changed)
+        try:
+            while not abandoned.is_set():
+                changed.clear()
+                if (current := self.resource.device_list().SerializeToString()) != sent:
+                    yield (sent := current)
+                await changed.wait()
+        finally:
+            self._streams.discard(changed)
+            # The kubelet never reopens a stream. It waits for the plugin to register again.
+            if not self._streams:
+                abandoned.set()
+
+    async def _prefer(self, request: bytes) -> bytes:
+        return self.resource.prefer(decode(wire.PreferenceRequest, request)).SerializeToString()
+
+    async def _allocate(self, request: bytes) -> bytes:
+        try:
+            grants = self.resource.allocate(decode(wire.Selections, request))
+        except ApiError as error:
+            log.warning("Refused an allocation of %s: %s", self._name, error)
+            self._recorder.allocation(self._name, error.code)
+            raise
+        self._recorder.allocation(self._name, "OK")
+        return grants.SerializeToString()
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()

@@ -1,0 +1,88 @@
+"""Answers the kubelet for one resource, from the plan and the inventory alone. Nothing here calls the driver."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+from deviceapi._names import quote
+from deviceapi.errors import FailedPrecondition, Invalid
+from deviceapi.wire import device_plugin_v1beta1 as wire
+from deviceapi_server.hardware.inventory import Inventory
+from deviceapi_server.plugin.grants import grant_auxiliary, grant_gpus
+from deviceapi_server.plugin.offers import Offer
+from deviceapi_server.plugin.planner import Plan
+from deviceapi_server.plugin.replicas import choose_replicas
+from deviceapi_server.plugin.topology import Topology
+
+
+class Resource:
+    def __init__(self, plan: Plan, offer: Offer, inventory: Inventory, on_allocate: Callable[[str, str], None]) -> None:
+        self.plan, self.offer = plan, offer
+        self._inventory, self._on_allocate = inventory, on_allocate
+        self._ids = dict.fromkeys(offer.ids)
+
+    @property
+    def options(self) -> wire.Options:
+        return wire.Options(get_preferred_allocation_available=not self.offer.auxiliary)
+
+    @cached_property
+    def _topology(self) -> Topology:
+        return Topology(self.plan.gpus)
+
+    def device_list(self) -> wire.DeviceList:
+        listed = wire.DeviceList()
+        for id in self._ids:
+            entry = listed.devices.add(id=id, health="Unhealthy" if self._why_out(id) else "Healthy")
+            if (device := self.offer.devices.get(id)) and device.numa_node is not None:
+                entry.topology.nodes.add(id=device.numa_node)
+        return listed
+
+    def prefer(self, request: wire.PreferenceRequest) -> wire.Selections:
+        offer, answer = self.offer, wire.Selections()
+        for choice in request.containers:
+            available, required = choice.available[:], choice.must_include[:]
+            self._check_known([*available, *required])
+            if offer.auxiliary:
+                ids = []
+            elif offer.shared or any(device.profile for device in offer.devices.values()):
+                ids = choose_replicas(offer, available, required, choice.size, self.plan.settings.allocation_policy)
+            else:
+                ids = self._topology.choose(available, required, choice.size)
+            answer.containers.add(ids=ids)
+        return answer
+
+    def allocate(self, request: wire.Selections) -> wire.Grants:
+        offer, answer = self.offer, wire.Grants()
+        selections = [selection.ids[:] for selection in request.containers]
+        for ids in selections:
+            self._check_allocatable(ids)
+        for ids in selections:
+            if offer.auxiliary:
+                grant_auxiliary(answer.containers.add(), self.plan, offer.auxiliary)
+                continue
+            grant_gpus(answer.containers.add(), self.plan, offer.resource, [offer.devices[id] for id in ids])
+            for id in ids:
+                self._on_allocate(offer.devices[id].gpu_uuid, id)
+        return answer
+
+    def _why_out(self, id: str) -> str:
+        if self.offer.auxiliary:
+            return self.plan.supplies.auxiliaries[self.offer.auxiliary].problem
+        device = self.offer.devices[id]
+        # A GPU that has just come back is not in the CDI spec until the next plan.
+        unplanned = "it is being set up" if device.gpu_uuid in self.plan.absent else ""
+        return self._inventory.why_out(device.gpu_uuid, device.uuid) or unplanned
+
+    def _check_known(self, ids: Iterable[str]) -> None:
+        for id in ids:
+            if id not in self._ids:
+                raise Invalid(f"unknown device for {self.offer.resource}: {quote(id)}")
+
+    def _check_allocatable(self, ids: list[str]) -> None:
+        self._check_known(ids)
+        if len(ids) > 1 and self.offer.shared and self.plan.settings.sharing.one_per_request:
+            raise Invalid(
+                f"the maximum request size for shared resources is 1; {len(ids)} {self.offer.resource} were asked for"
+            )
+        for id in ids:
+            if why := self._why_out(id):
+                raise FailedPrecondition(f"{id} is out of service: {why}")

@@ -1,0 +1,116 @@
+"""Chooses whole GPUs that are well linked to each other, and leaves well-linked sets for the next pods."""
+
+import functools
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+
+import cachetools
+
+from deviceapi_server.plugin.offers import KnownGpu
+
+# The weights of NVIDIA's best-effort policy, so that pods land where they did.
+_PCIE_SCORES = {"Board": 60, "Switch": 50, "Switches": 40, "HostBridge": 30, "NumaNode": 20, "System": 10}
+_NVLINK_SCORE = 100
+# Up to here every split is tried. Beyond, their number explodes, and a local search takes over.
+_EXHAUSTIVE_GPUS = 11
+_SEARCH_STARTS = 4
+
+_Group = tuple[int, ...]
+
+
+class Topology:
+    """Splits the free GPUs into sets of the size asked for, as well linked as can be in all, and takes the best set."""
+
+    def __init__(self, gpus: Sequence[KnownGpu]) -> None:
+        self._uuids = [gpu.uuid for gpu in gpus]
+        self._positions = {uuid: position for position, uuid in enumerate(self._uuids)}
+        seen = [[_link_score(gpu, peer) for peer in gpus] for gpu in gpus]
+        # A missing GPU's links are stale, so the two ends may disagree.
+        self._scores = [[min(seen[a][b], seen[b][a]) for b in range(len(gpus))] for a in range(len(gpus))]
+        self._choices: cachetools.LRUCache[tuple[_Group, _Group, int], _Group] = cachetools.LRUCache(1024)
+
+    def choose(self, available: Collection[str], required: Collection[str], size: int) -> list[str]:
+        """Empty if no such set exists, which leaves the choice to the kubelet."""
+        free, kept = (
+            tuple(sorted({self._positions[uuid] for uuid in each})) for each in ({*available, *required}, required)
+        )
+        if size < 1 or not len(kept) <= size <= len(free):
+            return []
+        if (free, kept, size) not in self._choices:
+            self._choices[free, kept, size] = self._choose(free, kept, size)
+        return [self._uuids[position] for position in self._choices[free, kept, size]]
+
+    def _choose(self, free: _Group, kept: _Group, size: int) -> _Group:
+        if len(kept) == size:
+            return kept
+        if size == 1:  # One GPU needs no links, so take the one whose loss costs the others least.
+            return (min(free, key=lambda gpu: self._pull(gpu, free)),)
+        search = self._try_every_split if len(free) <= _EXHAUSTIVE_GPUS else self._search
+        return search(free, kept, size)
+
+    def _pull(self, gpu: int, group: Collection[int]) -> int:
+        return sum(map(self._scores[gpu].__getitem__, group))
+
+    def _score(self, group: Collection[int]) -> int:
+        return sum(self._scores[a][b] for a, b in itertools.combinations(group, 2))
+
+    def _try_every_split(self, free: _Group, kept: _Group, size: int) -> _Group:
+        score = functools.cache(self._score)
+
+        @functools.cache
+        def best_split(gpus: _Group) -> int:
+            if len(gpus) <= size:
+                return score(gpus)
+            # The first GPU goes into a full set, or into the one short set of leftovers.
+            sizes = {size, len(gpus) % size or size}
+            groups = ((gpus[0], *others) for each in sizes for others in itertools.combinations(gpus[1:], each - 1))
+            return max(score(group) + best_split(_without(gpus, group)) for group in groups)
+
+        candidates = (
+            tuple(sorted(kept + more)) for more in itertools.combinations(_without(free, kept), size - len(kept))
+        )
+        return max(candidates, key=lambda group: (score(group) + best_split(_without(free, group)), score(group)))
+
+    def _search(self, free: _Group, kept: _Group, size: int) -> _Group:
+        others = _without(free, kept)
+        outcomes = []
+        for first in others[:: -(-len(others) // _SEARCH_STARTS)]:
+            split = list(self._grow_groups(free, [*kept, first], size))
+            self._improve(split, kept)
+            best = max((group for group in split if len(group) == size and set(kept) <= set(group)), key=self._score)
+            outcomes.append((sum(map(self._score, split)), self._score(best), best))
+        return tuple(sorted(max(outcomes, key=lambda outcome: outcome[:2])[2]))
+
+    def _grow_groups(self, free: _Group, group: list[int], size: int) -> Iterator[list[int]]:
+        left = list(_without(free, group))
+        while group:
+            while left and len(group) < size:
+                group.append(max(left, key=functools.partial(self._pull, group=group)))
+                left.remove(group[-1])
+            yield group
+            group, left = left[:1], left[1:]
+
+    def _improve(self, split: list[list[int]], kept: _Group) -> None:
+        """Swaps GPUs between sets while that raises the total, for a bounded number of rounds."""
+        for _ in range(8):
+            improved = False
+            for one, other in itertools.combinations(split, 2):
+                for i, j in itertools.product(range(len(one)), range(len(other))):
+                    a, b = one[i], other[j]
+                    gain = self._pull(a, other) + self._pull(b, one) - self._pull(a, one) - self._pull(b, other)
+                    if gain > 2 * self._scores[a][b] and a not in kept:
+                        one[i], other[j], improved = b, a, True
+            if not improved:
+                return
+
+
+def _without(gpus: _Group, taken: Collection[int]) -> _Group:
+    return tuple(gpu for gpu in gpus if gpu not in taken)
+
+
+def _link_score(gpu: KnownGpu, peer: KnownGpu) -> int:
+    for link in gpu.hardware.links:
+        if link.peer_uuid == peer.uuid:
+            switched = min(gpu.hardware.nvswitch_links, peer.hardware.nvswitch_links)
+            return _PCIE_SCORES.get(link.pcie, 0) + _NVLINK_SCORE * (link.nvlinks + switched)
+    return 0
