@@ -1,0 +1,97 @@
+"""An informer's objects and indexes. What is in here is never changed in place, and never handed out uncopied."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
+
+log = logging.getLogger("deviceapi_client")
+
+T = TypeVar("T")
+
+
+class Change(NamedTuple, Generic[T]):
+    key: ObjectKey
+    old: T | None
+    """None for an addition. For a deletion, the last state."""
+    new: T | None
+
+
+def key_of(obj: Any) -> ObjectKey:
+    """Serves our objects and the `kubernetes` package's alike."""
+    return ObjectKey(obj.metadata.name, obj.metadata.namespace or DEFAULT_NAMESPACE)
+
+
+@dataclass
+class Index(Generic[T]):
+    name: str
+    function: Callable[[T], Iterable[str]]
+    keys: dict[str, dict[ObjectKey, None]] = field(default_factory=dict)
+    values: dict[ObjectKey, set[str]] = field(default_factory=dict)
+
+    def values_of(self, obj: T) -> set[str]:
+        try:
+            values = self.function(obj)
+            return {values} if isinstance(values, str) else set(values)
+        except Exception:
+            log.exception("The indexer %r failed, and %s is left out of it", self.name, key_of(obj))
+            return set()
+
+    def update(self, key: ObjectKey, obj: T | None) -> None:
+        for value in self.values.pop(key, ()):
+            del self.keys[value][key]
+            if not self.keys[value]:
+                del self.keys[value]
+        if obj is not None:
+            self.values[key] = self.values_of(obj)
+            for value in self.values[key]:
+                self.keys.setdefault(value, {})[key] = None
+
+
+class Cache(Generic[T]):
+    def __init__(
+        self, copy: Callable[[T], T], notify: Callable[[Change[T]], None], on_sync: Callable[[], None]
+    ) -> None:
+        self.copy, self._notify, self._on_sync = copy, notify, on_sync
+        self.objects: dict[ObjectKey, T] = {}
+        self.indexes: dict[str, Index[T]] = {}
+        self.has_synced = False
+
+    def add_index(self, name: str, function: Callable[[T], Iterable[str]]) -> None:
+        if name in self.indexes:
+            raise ValueError(f"there is already an indexer called {name!r}")
+        self.indexes[name] = index = Index(name, function)
+        for key, obj in self.objects.items():
+            index.update(key, self.copy(obj))
+
+    def replace(self, objects: Sequence[T]) -> None:
+        listed = set(map(key_of, objects))
+        for key in [key for key in self.objects if key not in listed]:
+            self.delete(self.objects[key])
+        for obj in objects:
+            self.put(obj)
+        self.has_synced = True
+        self._on_sync()
+
+    def put(self, obj: Any) -> None:
+        key = key_of(obj)
+        old: Any = self.objects.get(key)
+        if old is not None:
+            if old.metadata.uid != obj.metadata.uid:
+                self.delete(old)
+                old = None
+            # Not by version alone: NVIDIA's example server gives two states the same one.
+            elif old.metadata.resource_version == obj.metadata.resource_version and old == obj:
+                return
+        self.objects[key] = obj
+        for index in self.indexes.values():
+            index.update(key, self.copy(obj))
+        self._notify(Change(key, old, obj))
+
+    def delete(self, obj: T) -> None:
+        if self.objects.pop(key := key_of(obj), None) is not None:
+            for index in self.indexes.values():
+                index.update(key, None)
+            self._notify(Change(key, obj, None))

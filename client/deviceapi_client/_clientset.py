@@ -1,0 +1,82 @@
+"""The way in to every kind's client."""
+
+import os
+from collections.abc import Sequence
+from typing import ClassVar, Self, TypeVar
+
+from deviceapi._sockets import DEFAULT_TARGET, TARGET_VARIABLE, socket_path
+from deviceapi.clock import Clock
+from deviceapi.errors import Invalid
+from deviceapi.objects import Object
+from deviceapi_client._connection import Connection, forked_error
+from deviceapi_client._generated.device_v1alpha1 import DeviceV1alpha1Client
+from deviceapi_client._interceptors import Interceptor
+from deviceapi_client._resource import ResourceClient
+from deviceapi_client._transport import GrpcTransport, Transport
+
+T = TypeVar("T", bound=Object)
+
+DEFAULT_TIMEOUT = 30.0
+
+
+class Clientset:
+    """A connection to the node's Device API server, open inside `async with`.
+
+    It may be built anywhere, and entered again after it is left. Entering does not need the server to be up: while it
+    is down calls raise `Unavailable`, and informers wait for it.
+
+    Args:
+        target: `unix:///path`. By default `$NVIDIA_DEVICE_API_TARGET`, or else the server's default socket.
+        timeout: The deadline, in seconds, of calls that are given none. Watches have no deadline.
+        user_agent: Names your program to the server.
+        interceptors: Run around every call, the first outermost.
+        clock: Times requeues and resyncs.
+    """
+
+    _grpc_pid: ClassVar[int | None] = None
+
+    def __init__(
+        self,
+        target: str | os.PathLike[str] | None = None,
+        *,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        user_agent: str = "",
+        interceptors: Sequence[Interceptor] = (),
+        clock: Clock | None = None,
+    ) -> None:
+        self._target = None if target is None else os.fspath(target)
+        self._user_agent = f"{user_agent} node-device-api".strip()
+        self._connection = Connection(interceptors, timeout, clock or Clock())
+
+    @property
+    def device_v1alpha1(self) -> DeviceV1alpha1Client:
+        """The clients of `gpus` and `auxiliary_devices`."""
+        return DeviceV1alpha1Client(self)
+
+    @property
+    def clock(self) -> Clock:
+        """Read the time here, and your code follows a test's `FakeClock`."""
+        return self._connection.clock
+
+    def resource(self, kind: type[T], namespace: str = "") -> ResourceClient[T]:
+        """A client for any generated kind. Without a namespace, lists and watches cover them all."""
+        return ResourceClient(self._connection, kind, namespace)
+
+    async def __aenter__(self) -> Self:
+        if self._connection.is_open:
+            raise RuntimeError("the clientset is already open")
+        self._connection.open(await self._connect())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._connection.close()
+
+    async def _connect(self) -> Transport:
+        if Clientset._grpc_pid not in (None, os.getpid()):
+            raise forked_error()
+        try:
+            path = socket_path(self._target or os.environ.get(TARGET_VARIABLE) or DEFAULT_TARGET)
+        except ValueError as error:
+            raise Invalid(str(error) if self._target else f"{TARGET_VARIABLE}: {error}") from None
+        Clientset._grpc_pid = os.getpid()
+        return GrpcTransport(path, self._user_agent)

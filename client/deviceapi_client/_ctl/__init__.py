@@ -1,0 +1,1 @@
+"""`device-ctl`, with kubectl's habits."""

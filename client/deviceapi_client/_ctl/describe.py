@@ -1,0 +1,137 @@
+"""`describe` and `topology`."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+import click
+import yaml
+
+from deviceapi.manifests import to_manifest
+from deviceapi.v1alpha1 import Gpu
+from deviceapi_client._ctl.get import namespace_option, objects_argument, selector_option
+from deviceapi_client._ctl.session import Session, command
+from deviceapi_client._ctl.tables import Table, age, in_display_order
+
+_ADVICE = {
+    "COMPONENT_RESET": "drain it, then: device-ctl release {index} -- nvidia-smi --gpu-reset -i {name}",
+    "RESTART_BM": "drain the node and reboot it",
+    "RESTART_VM": "drain the node and restart its virtual machine",
+    "CONTACT_SUPPORT": "read the kernel's log for the details; once it is mended: device-ctl clear {index}",
+}
+# As nvidia-smi topo -m spells them.
+_PCIE = {"Board": "BRD", "Switch": "PIX", "Switches": "PXB", "HostBridge": "PHB", "NumaNode": "NODE", "System": "SYS"}
+
+
+@click.command()
+@objects_argument
+@selector_option
+@namespace_option
+@command
+async def describe(session: Session, words: list[str], selector: str, namespace: str) -> None:
+    """Show everything about some objects."""
+    kind, names = session.split(words)
+    client = session.clientset.resource(kind, namespace)
+    objects = [await session.find(client, name) for name in names]
+    for number, obj in enumerate(objects or in_display_order((await client.list(label_selector=selector)).items)):
+        if number:
+            click.echo()
+        if isinstance(obj, Gpu):
+            _describe_gpu(obj)
+        else:
+            click.echo(yaml.safe_dump(to_manifest(obj), sort_keys=False).rstrip())
+
+
+def _describe_gpu(gpu: Gpu) -> None:
+    status, hardware, metadata = gpu.status, gpu.status.hardware, gpu.metadata
+    facts: dict[str, object] = {"Name": metadata.name, "Version": metadata.resource_version}
+    if hardware:
+        facts |= {
+            "Node": hardware.node_name,
+            "Product": hardware.product_name,
+            "Serial": hardware.serial,
+            "Memory": f"{hardware.memory_bytes >> 20} MiB",
+            "Index": f"{hardware.index} (/dev/nvidia{hardware.minor_number})",
+            "PCI address": hardware.pci_address,
+            "NUMA node": "" if hardware.numa_node is None else hardware.numa_node,
+            "Driver": hardware.driver_version,
+        }
+    for title, pairs in (("Labels", metadata.labels), ("Annotations", metadata.annotations)):
+        facts[title] = ", ".join(f"{key}={value}" for key, value in sorted(pairs.items()))
+    if status.last_reset_time:
+        facts["Last reset"] = _when(status.last_reset_time)
+    advice = _ADVICE.get(status.recommended_action, "").format(index=hardware.index, name=metadata.name)
+    facts["Action"] = ": ".join(filter(None, (status.recommended_action, advice)))
+    Table().show([(f"{title}:", value) for title, value in facts.items()])
+
+    conditions = [
+        (each.type, each.status, _when(each.last_transition_time), each.reason, each.message)
+        for each in status.conditions
+    ]
+    _section("Conditions", "TYPE STATUS SINCE REASON MESSAGE", conditions)
+    faults = [
+        (each.reason, _when(each.time), each.recommended_action, each.mig_uuid, each.message) for each in status.faults
+    ]
+    _section("Faults", "REASON SINCE ACTION MIG MESSAGE", faults)
+    _section(
+        "Xids",
+        "CODE COUNT LAST",
+        [(each.code, each.count, _when(max(each.times, default=None))) for each in status.xids],
+    )
+    holders = [
+        (each.namespace, each.pod, each.container, each.device_id, _when(each.confirmed_time))
+        for each in status.allocations
+    ]
+    unknown = status.discovered and not status.allocations_known
+    _section(
+        "Holders",
+        "NAMESPACE POD CONTAINER DEVICE CONFIRMED",
+        holders,
+        "unknown: the kubelet has not answered" * unknown,
+    )
+    if hardware.mig_devices:
+        migs = [(each.index, each.uuid, each.profile, each.healthy) for each in hardware.mig_devices]
+        _section("MIG devices", "INDEX UUID PROFILE HEALTHY", migs)
+    if status.releases:
+        releases = [(each.id, each.deadline, "yes" if each.ended else "no") for each in status.releases]
+        _section("Releases", "ID DEADLINE ENDED", releases)
+
+
+def _section(title: str, headers: str, rows: Sequence[Sequence[Any]], note: str = "") -> None:
+    click.echo(f"{title}: {note or ('' if rows else 'none')}".rstrip())
+    if rows:
+        Table(indent="  ").show([headers.split(), *rows])
+
+
+def _when(time: datetime | None) -> str:
+    return f"{time:%Y-%m-%dT%H:%M:%SZ} ({age(time)} ago)" if time else ""
+
+
+@click.command()
+@command
+async def topology(session: Session) -> None:
+    """Show how the GPUs are linked to each other."""
+    gpus: list[Gpu] = in_display_order([gpu for gpu in (await session.gpus.list()).items if gpu.status.discovered])
+    titles = [f"GPU{gpu.status.hardware.index}" for gpu in gpus]
+    rows = [
+        [
+            title,
+            *(_link(gpu, peer) for peer in gpus),
+            "" if gpu.status.hardware.numa_node is None else gpu.status.hardware.numa_node,
+        ]
+        for title, gpu in zip(titles, gpus, strict=True)
+    ]
+    Table().show([[" ", *titles, "NUMA"], *rows])
+    click.echo(
+        "\nNV# = that many NVLinks, direct or through NVSwitch. Otherwise the PCIe path:"
+        "\nBRD = one board, PIX = one switch, PXB = several switches, PHB = a host bridge,"
+        "\nNODE = within a NUMA node, SYS = across NUMA nodes."
+    )
+
+
+def _link(gpu: Gpu, peer: Gpu) -> str:
+    for link in gpu.status.hardware.links:
+        if link.peer_uuid == peer.metadata.name:
+            nvlinks = link.nvlinks + min(gpu.status.hardware.nvswitch_links, peer.status.hardware.nvswitch_links)
+            return f"NV{nvlinks}" if nvlinks else _PCIE.get(link.pcie, "?")
+    return "X" if gpu is peer else "?"

@@ -1,0 +1,175 @@
+"""`get` and `wait`."""
+
+import asyncio
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import click
+import yaml
+
+from deviceapi.errors import DeadlineExceeded, Invalid, NotFound
+from deviceapi.manifests import to_manifest
+from deviceapi_client import Informer, InformerFactory
+from deviceapi_client._ctl.session import Session, command, complete_objects, reference, seconds
+from deviceapi_client._ctl.tables import Table, in_display_order, row_of
+
+objects_argument = click.argument(
+    "words", metavar="KIND [NAME]...", nargs=-1, required=True, shell_complete=complete_objects
+)
+namespace_option = click.option(
+    "-n", "--namespace", default="", help="For namespaced kinds. A list covers all by default."
+)
+selector_option = click.option("-l", "--selector", default="", help="A label selector, such as 'pool in (a,b)'.")
+
+
+class _Printer:
+    def __init__(self, output: str, headers: bool) -> None:
+        self._output, self._needs_headers, self._table = output, headers, Table()
+
+    def many(self, objects: Sequence[Any], event: str = "") -> None:
+        if self._output in ("json", "yaml"):
+            self._dump({"apiVersion": "v1", "kind": "List", "items": list(map(to_manifest, objects))})
+        elif self._output == "name":
+            for obj in objects:
+                click.echo(reference(obj))
+        elif objects:
+            rows = [row_of(obj, wide=self._output == "wide") for obj in objects]
+            rows = [row | {"READY": event} if event else row for row in rows]
+            self._table.show([list(rows[0])] * self._needs_headers + [list(row.values()) for row in rows])
+            self._needs_headers = False
+
+    def one(self, obj: Any, event: str = "") -> None:
+        if self._output in ("json", "yaml"):
+            self._dump(to_manifest(obj))
+        else:
+            self.many([obj], event)
+
+    def stream(self, objects: Sequence[Any], event: str = "") -> None:
+        if self._output not in ("json", "yaml"):
+            self.many(objects, event)
+            return
+        for obj in objects:
+            if self._output == "yaml":
+                click.echo("---")
+            self.one(obj)
+
+    def _dump(self, manifest: object) -> None:
+        click.echo(
+            json.dumps(manifest, indent=2)
+            if self._output == "json"
+            else yaml.safe_dump(manifest, sort_keys=False).rstrip()
+        )
+
+
+@click.command()
+@objects_argument
+@click.option("-o", "--output", type=click.Choice(["wide", "json", "yaml", "name"]), help="The format, if not a table.")
+@selector_option
+@click.option("--field-selector", default="", help="Such as status.hardware.numaNode=0.")
+@click.option("-w", "--watch", is_flag=True, help="Then print each change, until interrupted.")
+@click.option("--no-headers", is_flag=True, help="Leave out a table's first line.")
+@namespace_option
+@command
+async def get(
+    session: Session,
+    words: list[str],
+    output: str | None,
+    selector: str,
+    field_selector: str,
+    watch: bool,
+    no_headers: bool,
+    namespace: str,
+) -> None:
+    """List gpus or auxiliarydevices.
+
+    A GPU's NAME may also be its index, or the start of its UUID.
+    """
+    kind, names = session.split(words)
+    if names and (selector or field_selector):
+        raise click.UsageError("give names or selectors, not both")
+    client, printer = session.clientset.resource(kind, namespace), _Printer(output or "", not no_headers)
+    if names:
+        objects = [await session.find(client, name) for name in names]
+    else:
+        objects = in_display_order((await client.list(label_selector=selector, field_selector=field_selector)).items)
+    if watch:
+        async with InformerFactory(session.clientset) as informers:
+            informer = informers.informer_for(
+                kind, namespace=namespace, label_selector=selector, field_selector=field_selector
+            )
+            await _follow(informer, {obj.key for obj in objects} if names else None, printer)
+    elif len(names) == 1:
+        printer.one(objects[0])
+    else:
+        printer.many(objects)
+        if not objects and output in (None, "wide"):
+            click.echo(f"No {kind._kind.plural} found.", err=True)
+
+
+async def _follow(informer: Informer[Any], keys: set[object] | None, printer: _Printer) -> None:
+    # Printed here rather than in the handlers, so that a closed pipe ends the command.
+    changes: asyncio.Queue[tuple[Any, str]] = asyncio.Queue()
+    await informer.wait_for_sync()
+    await informer.add_event_handler(
+        on_add=lambda obj: changes.put_nowait((obj, "")),
+        on_update=lambda _, obj: changes.put_nowait((obj, "")),
+        on_delete=lambda obj: changes.put_nowait((obj, "<gone>")),
+    ).wait_for_sync()
+    first = [changes.get_nowait()[0] for _ in range(changes.qsize())]
+    printer.stream([obj for obj in in_display_order(first) if keys is None or obj.key in keys])
+    while True:
+        obj, event = await changes.get()
+        if keys is None or obj.key in keys:
+            printer.stream([obj], event)
+
+
+@click.command()
+@objects_argument
+@click.option("--for", "goal", required=True, metavar="condition=TYPE[=STATUS]|delete", help="What to wait for.")
+@click.option("--all", "everything", is_flag=True, help="Wait for every object of the kind.")
+@selector_option
+@click.option("--timeout", type=seconds, default="30s", show_default=True, help="For all of them together.")
+@namespace_option
+@command
+async def wait(
+    session: Session, words: list[str], goal: str, everything: bool, selector: str, timeout: float, namespace: str
+) -> None:
+    """Wait until objects have a condition, or are deleted."""
+    wanted = re.fullmatch(r"condition=([^=]+)(?:=(true|false|unknown))?|delete", goal, re.IGNORECASE)
+    if not wanted:
+        raise click.BadParameter("write condition=Ready, condition=Ready=False or delete", param_hint="--for")
+    kind, names = session.split(words)
+    if bool(names) == (everything or bool(selector)):
+        raise click.UsageError("give names, or else --all or a selector")
+    client, type, status = session.clientset.resource(kind, namespace), wanted[1], (wanted[2] or "True").title()
+    if type and not kind._kind.has_conditions:
+        raise Invalid(f"a {kind._kind.name} has no conditions")
+    objects = [] if names else (await client.list(label_selector=selector)).items
+    for name in names:
+        try:
+            objects.append(await session.find(client, name))
+        except NotFound:
+            if type:
+                raise
+    if type and not objects:
+        raise NotFound(f"no {kind._kind.plural} match")
+
+    def is_met(obj: Any) -> bool:
+        return bool(type) and any(
+            (each.type.lower(), each.status) == (type.lower(), status) for each in obj.status.conditions
+        )
+
+    deadline = asyncio.get_running_loop().time() + timeout
+    for obj in in_display_order(objects):
+        try:
+            if not is_met(obj):
+                left = max(deadline - asyncio.get_running_loop().time(), 0)
+                await client._wait(obj.key, is_met, goal, left, exists=True)
+        except NotFound:
+            if type:
+                raise
+        except DeadlineExceeded:
+            raise DeadlineExceeded(f"{reference(obj)} did not meet {goal} within {timeout:g} s") from None
+        click.echo(f"{reference(obj)} condition met")

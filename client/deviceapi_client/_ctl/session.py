@@ -1,0 +1,155 @@
+"""What every command does first: connect, and work out which kinds and objects its arguments name."""
+
+import asyncio
+import functools
+import importlib
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from deviceapi._names import printable, quote
+from deviceapi.errors import (
+    ApiError,
+    Conflict,
+    DeadlineExceeded,
+    FailedPrecondition,
+    Forbidden,
+    Invalid,
+    NotFound,
+    Unavailable,
+)
+from deviceapi.objects import Object
+from deviceapi.v1alpha1 import AuxiliaryDevice, Gpu
+from deviceapi_client import Clientset, ResourceClient
+
+EXIT_CODES: dict[type[ApiError], int] = {
+    NotFound: 3,
+    DeadlineExceeded: 4,
+    Unavailable: 5,
+    Conflict: 6,
+    FailedPrecondition: 7,
+    Forbidden: 7,
+}
+
+
+@dataclass
+class Options:
+    target: str | None
+    timeout: float
+    kind_modules: Sequence[str]
+
+
+class Session:
+    def __init__(self, clientset: Clientset, options: Options) -> None:
+        self.clientset, self.options = clientset, options
+        self.gpus = clientset.device_v1alpha1.gpus
+
+    @functools.cached_property
+    def kinds(self) -> list[type[Object]]:
+        kinds: list[type[Object]] = [Gpu, AuxiliaryDevice]
+        for name in self.options.kind_modules:
+            try:
+                members = vars(importlib.import_module(name)).values()
+            except (ImportError, ValueError, TypeError) as error:
+                raise Invalid(f"--kind {quote(name)}: {error}; name a package that device-codegen wrote") from None
+            kinds += [each for each in members if isinstance(each, type) and issubclass(each, Object)]
+        return kinds
+
+    def kind(self, word: str) -> type[Object]:
+        for kind in self.kinds:
+            described = kind._kind
+            aliases = ("aux",) if kind is AuxiliaryDevice else ()
+            if word.lower().replace("-", "") in (described.name.lower(), described.plural, *aliases):
+                return kind
+        raise Invalid(
+            f"there is no kind {quote(word)}; the kinds are {', '.join(each._kind.plural for each in self.kinds)}"
+        )
+
+    def split(self, words: Sequence[str]) -> tuple[type[Object], list[str]]:
+        """Reads `KIND [NAME...]` or `KIND/NAME...`."""
+        if "/" not in words[0]:
+            return self.kind(words[0]), list(words[1:])
+        pairs = [word.partition("/") for word in words]
+        if len({self.kind(kind) for kind, _, _ in pairs}) > 1:
+            raise Invalid("name objects of one kind at a time")
+        return self.kind(pairs[0][0]), [name for _, _, name in pairs]
+
+    async def find(self, client: ResourceClient[Any], name: str) -> Any:
+        """A discovered GPU also answers to its index, and to a start of its UUID that no other shares."""
+        try:
+            return await client.get(name)
+        except NotFound:
+            if client._class is not Gpu:
+                raise
+        discovered = [gpu for gpu in (await self.gpus.list()).items if gpu.status.discovered]
+        if re.fullmatch(r"[0-9]+", name):
+            found = [gpu for gpu in discovered if str(gpu.status.hardware.index) == name]
+        else:
+            found = [gpu for gpu in discovered if gpu.metadata.name.lower().startswith(name.lower()) and len(name) > 4]
+        if len(found) > 1:
+            raise Invalid(
+                f"{quote(name)} could be {' or '.join(gpu.metadata.name for gpu in found)}; give the whole UUID"
+            )
+        if not found:
+            raise NotFound(f"there is no GPU {quote(name)}; 'device-ctl get gpus' lists them")
+        return found[0]
+
+    async def find_gpu(self, name: str) -> Gpu:
+        gpu: Gpu = await self.find(self.clientset.resource(Gpu), re.sub(r"^gpus?/", "", name))
+        return gpu
+
+
+def command(run: Callable[..., Awaitable[int | None]]) -> Callable[..., None]:
+    """Runs an async command with an open Session, and turns its errors into one line and an exit code."""
+
+    @functools.wraps(run)
+    @click.pass_obj
+    def invoke(options: Options, /, **arguments: Any) -> None:
+        async def connected() -> int | None:
+            async with Clientset(options.target, timeout=options.timeout, user_agent="device-ctl") as clientset:
+                return await run(Session(clientset, options), **arguments)
+
+        try:
+            code = asyncio.run(connected())
+        except ApiError as error:
+            click.echo(f"device-ctl: {printable(str(error))}", err=True)
+            code = next((code for kind, code in EXIT_CODES.items() if isinstance(error, kind)), 1)
+        except KeyboardInterrupt:
+            code = 130
+        raise SystemExit(code or 0)
+
+    return invoke
+
+
+def complete_gpus(context: click.Context, _: click.Parameter, incomplete: str) -> list[str]:
+    async def names() -> list[str]:
+        async with Clientset(context.find_root().params["target"], timeout=1) as clientset:
+            return [gpu.metadata.name for gpu in (await clientset.device_v1alpha1.gpus.list()).items]
+
+    try:
+        return [name for name in asyncio.run(names()) if name.startswith(incomplete)]
+    except ApiError:
+        return []
+
+
+def complete_objects(context: click.Context, parameter: click.Parameter, incomplete: str) -> list[str]:
+    given = context.params.get("words")
+    if given and given[0] in ("gpu", "gpus"):
+        return complete_gpus(context, parameter, incomplete)
+    return [] if given else [kind for kind in ("gpus", "auxiliarydevices") if kind.startswith(incomplete)]
+
+
+def seconds(text: str | float) -> float:
+    """A duration as kubectl takes it, such as 90s or 1h30m, or a plain number of seconds."""
+    units = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "": 1}
+    part = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|\Z)"
+    if not re.fullmatch(f"(?:{part})+", str(text)):
+        raise ValueError(f"{quote(str(text))} is not a duration such as 30s, 5m or 1h30m")
+    return float(sum(float(number) * units[unit] for number, unit in re.findall(part, str(text))))
+
+
+def reference(obj: Object) -> str:
+    return f"{obj._kind.name.lower()}/{obj.metadata.name}"

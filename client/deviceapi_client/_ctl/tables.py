@@ -1,0 +1,113 @@
+"""Objects as rows. Whatever a client wrote is shown as text, never as control codes."""
+
+import os
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import click
+
+from deviceapi._names import printable
+from deviceapi.conditions import find_condition
+from deviceapi.v1alpha1 import AuxiliaryDevice, Condition, Gpu
+
+_COLOURS = {"True": "green", "ok": "green", "False": "red", "FAIL": "red", "Unknown": "yellow", "warn": "yellow"}
+_REASON_WIDTH = 60
+
+
+class Table:
+    """Columns only widen, so that the rows of a watch stay in line with those before them."""
+
+    def __init__(self, indent: str = "") -> None:
+        self._indent = indent
+        self._widths: dict[int, int] = {}
+
+    def show(self, rows: Sequence[Sequence[object]]) -> None:
+        texts = [[printable(str(cell)) or "-" for cell in row] for row in rows]
+        for row in texts:
+            for column, text in enumerate(row):
+                self._widths[column] = max(self._widths.get(column, 0), len(text))
+        for row in texts:
+            cells = (_coloured(text) + " " * (self._widths[column] - len(text)) for column, text in enumerate(row))
+            click.echo(self._indent + "  ".join(cells).rstrip())  # click drops the colour unless this is a terminal.
+
+
+def _coloured(text: str) -> str:
+    return click.style(text, fg=_COLOURS[text]) if text in _COLOURS and not os.environ.get("NO_COLOR") else text
+
+
+def age(time: datetime | None) -> str:
+    if time is None:
+        return ""
+    elapsed = max(int((datetime.now(UTC) - time).total_seconds()), 0)
+    size, unit = next(
+        ((size, unit) for size, unit in ((86_400, "d"), (3600, "h"), (60, "m")) if elapsed >= 2 * size), (1, "s")
+    )
+    return f"{elapsed // size}{unit}"
+
+
+def in_display_order(objects: Sequence[Any]) -> list[Any]:
+    """Discovered GPUs come first, by index."""
+    return sorted(
+        objects, key=lambda obj: obj.status.hardware.index if isinstance(obj, Gpu) and obj.status.discovered else 2**32
+    )
+
+
+def row_of(obj: Any, *, wide: bool) -> dict[str, object]:
+    if isinstance(obj, Gpu):
+        return _gpu_row(obj, wide)
+    row: dict[str, object] = {"NAMESPACE": obj.metadata.namespace} if obj._kind.namespaced else {}
+    row["NAME"] = obj.metadata.name
+    ready = (find_condition(obj, "Ready") if obj._kind.has_conditions else None) or Condition()
+    if isinstance(obj, AuxiliaryDevice):
+        nodes = obj.status.device_nodes
+        return row | {
+            "ENABLED": obj.spec.resource_name or ("yes" if obj.spec.enabled else "no"),
+            "READY": ready.status,
+            "DETAIL": ready.message or (" ".join(nodes) if wide else _some(nodes)),
+        }
+    return row | {"READY": ready.status, "AGE": age(obj.metadata.creation_timestamp)}
+
+
+def _gpu_row(gpu: Gpu, wide: bool) -> dict[str, object]:
+    status, hardware, ready = gpu.status, gpu.status.hardware, find_condition(gpu, "Ready") or Condition()
+    why, pods = reason_of(gpu), holders_of(gpu)
+    row: dict[str, object] = {
+        "INDEX": hardware.index if status.discovered else "",
+        "NAME": gpu.metadata.name,
+        "READY": ready.status,
+        "SINCE": age(ready.last_transition_time),
+        "HOLDERS": ",".join(pods) if wide else _some(pods),
+        "ACTION": status.recommended_action,
+    }
+    if wide:
+        row |= {
+            "PRODUCT": hardware.product_name,
+            "MEMORY": f"{hardware.memory_bytes >> 20}Mi" if hardware.memory_bytes else "",
+            "PCI": hardware.pci_address,
+            "NUMA": "" if hardware.numa_node is None else hardware.numa_node,
+            "MIG": len(hardware.mig_devices) or "",
+            "XIDS": ",".join(f"{record.code}x{record.count}" for record in status.xids),
+        }
+    return row | {"REASON": why if wide or len(why) <= _REASON_WIDTH else f"{why[: _REASON_WIDTH - 3]}..."}
+
+
+def reason_of(gpu: Gpu) -> str:
+    ready = find_condition(gpu, "Ready") or Condition()
+    causes = [] if ready.status == "True" else [(ready.message or ready.reason).removeprefix("NVMLReady: ")]
+    numbers = {mig.uuid: mig.index for mig in gpu.status.hardware.mig_devices}
+    causes += [
+        f"MIG {numbers.get(fault.mig_uuid, fault.mig_uuid)}: {fault.message}"
+        for fault in gpu.status.faults
+        if fault.mig_uuid
+    ]
+    return "; ".join(causes)
+
+
+def holders_of(gpu: Gpu) -> list[str]:
+    pods = [f"{held.namespace}/{held.pod}" if held.pod else "<starting>" for held in gpu.status.allocations]
+    return list(dict.fromkeys(pods)) + ["<unknown>"] * (gpu.status.discovered and not gpu.status.allocations_known)
+
+
+def _some(names: Sequence[str]) -> str:
+    return ",".join(names) if len(names) <= 2 else f"{names[0]},{names[1]},+{len(names) - 2}"

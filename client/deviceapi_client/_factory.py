@@ -1,0 +1,77 @@
+"""Makes, shares and runs informers."""
+
+import asyncio
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+from deviceapi._tasks import TaskScope
+from deviceapi.objects import Object
+from deviceapi.selectors import Selector
+from deviceapi_client._client import Client
+from deviceapi_client._clientset import Clientset
+from deviceapi_client._generated.device_v1alpha1 import DeviceV1alpha1Informers
+from deviceapi_client._informer import Informer
+from deviceapi_client._reflector import STALL_SECONDS
+
+T = TypeVar("T", bound=Object)
+
+
+class InformerFactory:
+    """Keeps one informer for each kind and selection. They run inside `async with`, and one that dies fails the block.
+
+    Args:
+        clientset: An open clientset.
+        resync_period: Hands every cached object to `on_update` again this often, in seconds.
+        stall_timeout: After this many seconds of silence the server counts as frozen, and the watch is opened anew.
+    """
+
+    def __init__(
+        self, clientset: Clientset, *, resync_period: float | None = None, stall_timeout: float = STALL_SECONDS
+    ) -> None:
+        if stall_timeout <= 0 or (resync_period or 0) < 0:
+            raise ValueError("stall_timeout must be above 0, and resync_period cannot be negative")
+        self._connection, self._resync_period, self._stall_timeout = clientset._connection, resync_period, stall_timeout
+        self._informers: dict[tuple[type, str, str, str], Informer[Any]] = {}
+        self._tasks: TaskScope | None = None
+
+    @property
+    def device_v1alpha1(self) -> DeviceV1alpha1Informers:
+        """The informers of `gpus` and `auxiliary_devices`."""
+        return DeviceV1alpha1Informers(self)
+
+    def informer_for(
+        self, kind: type[T], *, namespace: str = "", label_selector: str = "", field_selector: str = ""
+    ) -> Informer[T]:
+        """The shared informer of any generated kind, started if it is new."""
+        client = Client(self._connection, kind, namespace)
+        slot = kind, client._namespace, label_selector, field_selector
+        if slot not in self._informers:
+            selector = Selector(kind._kind, label_selector, field_selector)
+            self._informers[slot] = Informer(client, selector, self._resync_period, self._stall_timeout)
+            if self._tasks:
+                self._informers[slot]._start(self._tasks)
+        return self._informers[slot]
+
+    async def wait_for_sync(self, timeout: float | None = None) -> None:
+        """Returns once every informer asked for so far has synced."""
+        deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
+        for informer in list(self._informers.values()):
+            await informer.wait_for_sync(deadline and round(max(deadline - asyncio.get_running_loop().time(), 0), 2))
+
+    async def __aenter__(self) -> Self:
+        if self._tasks:
+            raise RuntimeError("the informer factory is already running")
+        self._connection.transport()
+        self._tasks = await TaskScope().__aenter__()
+        for informer in self._informers.values():
+            informer._start(self._tasks)
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        tasks, informers, self._tasks, self._informers = self._tasks, self._informers, None, {}
+        assert tasks is not None
+        for informer in informers.values():
+            informer._stop()
+        await tasks.__aexit__(kind, error, traceback)

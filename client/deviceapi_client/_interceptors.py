@@ -1,0 +1,35 @@
+"""Hooks around every call."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
+
+from google.protobuf.message import Message
+
+
+@dataclass(kw_only=True)
+class Call:
+    """One RPC, as interceptors see it. They may change `request`, `timeout` and `metadata`."""
+
+    kind: str
+    """Such as Gpu."""
+    verb: str
+    """The client's method, such as set_condition."""
+    name: str
+    """The object's. Empty for a list or watch."""
+    method: str
+    """gRPC's path."""
+    request: Message
+    timeout: float | None
+    metadata: list[tuple[str, str]] = field(default_factory=list)
+
+
+class Interceptor:
+    """Override either method. Errors arrive as those of `deviceapi.errors`."""
+
+    async def unary(self, call: Call, proceed: Callable[[Call], Awaitable[Message]]) -> Message:
+        """Runs around a call with one response."""
+        return await proceed(call)
+
+    def stream(self, call: Call, proceed: Callable[[Call], AsyncIterator[Message]]) -> AsyncIterator[Message]:
+        """Runs around a watch. Write it as an async generator; a message may hold many events, or none."""
+        return proceed(call)

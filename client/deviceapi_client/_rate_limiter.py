@@ -1,0 +1,33 @@
+"""How long a failed item waits."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class RateLimiter:
+    """A retry waits for the longer of its own item's back-off and its turn among all the queue's retries."""
+
+    base_delay: float = 0.005
+    """Seconds before an item's first retry. It doubles with each failure."""
+    max_delay: float = 30.0
+    """The longest back-off, in seconds."""
+    rate: float = 10.0
+    """Retries a second, over all items."""
+    burst: int = 100
+    """How many retries may run ahead of that rate."""
+
+    def __post_init__(self) -> None:
+        if min(self.base_delay, self.max_delay) < 0 or self.rate <= 0 or self.burst < 1:
+            raise ValueError("the delays cannot be negative, and the rate and burst must be above 0")
+
+
+class RetryDelays:
+    def __init__(self, limiter: RateLimiter) -> None:
+        self._limiter = limiter
+        self._drained_at = float("-inf")
+
+    def next(self, failures: int, now: float) -> float:
+        limiter = self._limiter
+        self._drained_at = max(self._drained_at, now) + 1 / limiter.rate
+        back_off = min(limiter.base_delay * 2.0 ** min(failures, 64), limiter.max_delay)
+        return max(back_off, self._drained_at - now - limiter.burst / limiter.rate)

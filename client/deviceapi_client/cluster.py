@@ -1,0 +1,125 @@
+"""Informers for the cluster's objects, through the `kubernetes` package, as more sources for a controller."""
+
+import asyncio
+import copy
+import logging
+import random
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+from types import TracebackType
+from typing import Any, Protocol, Self, TypeVar
+
+from deviceapi._tasks import TaskScope
+from deviceapi.errors import Forbidden, Invalid
+from deviceapi.selectors import matches_labels
+from deviceapi_client._broadcaster import Broadcaster
+from deviceapi_client._lister import Lister
+
+try:
+    import aiohttp
+    from kubernetes.aio.client.exceptions import ApiException
+    from kubernetes.aio.watch.watch import Watch
+except ImportError as error:
+    raise ImportError("deviceapi_client.cluster needs an extra: pip install 'node-device-api[kubernetes]'") from error
+
+__all__ = ["ClusterInformer"]
+
+log = logging.getLogger("deviceapi_client")
+
+T = TypeVar("T")
+
+# The API server ends each watch after this long, so a connection that has silently died is noticed soon after.
+_WATCH_SECONDS = 120
+_LIST_SECONDS = 60.0
+_LONGEST_PAUSE = 15.0
+_REFUSALS = {HTTPStatus.BAD_REQUEST: Invalid, HTTPStatus.UNPROCESSABLE_ENTITY: Invalid, HTTPStatus.FORBIDDEN: Forbidden}
+
+
+class _List(Protocol[T]):
+    items: list[T]
+
+
+class ClusterInformer(Broadcaster[T]):
+    """Caches what one of `kubernetes.aio`'s list methods returns, inside `async with`.
+
+    `ClusterInformer(core.list_pod_for_all_namespaces, field_selector=f"spec.nodeName={node}")` has the handlers,
+    indexers and lister of any informer, and can be a source of a `Controller`. Being refused before the first sync
+    fails the block; later errors are tried again.
+    """
+
+    def __init__(self, list_objects: Callable[..., Awaitable[_List[T]]], /, *arguments: str, **options: str) -> None:
+        super().__init__(list_objects.__name__.removeprefix("list_"), copy.deepcopy)
+        self._list_objects, self._arguments, self._options = list_objects, arguments, options
+        self._version = self._last_problem = ""
+        self._failures = 0
+        self.lister: Lister[T] = Lister(self._cache, _select, dict, options.get("namespace", ""))
+        """Reads the cache. Objects that have no namespace, such as nodes, are found by their name alone."""
+
+    async def __aenter__(self) -> Self:
+        self._scope = await TaskScope().__aenter__()
+        self._start(self._scope)
+        self._spawn(self._run)
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._stop()
+        await self._scope.__aexit__(kind, error, traceback)
+
+    def _problem(self) -> str:
+        return self._last_problem
+
+    async def _run(self) -> None:
+        while True:
+            try:
+                await self._follow()
+            except ApiException as error:
+                if error.status in _REFUSALS and not self.has_synced:
+                    raise _REFUSALS[error.status](f"the cluster refuses to list {self._name}: {error.body}") from None
+                # A version that is too old is 410. One from a restored cluster's future is 504.
+                if error.status in (HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT):
+                    self._version = ""
+                else:
+                    self._note(f"{error.status} {error.reason}")
+            except (aiohttp.ClientError, OSError) as error:
+                self._note(str(error) or type(error).__name__)
+            self._failures += 1
+            await asyncio.sleep(min(0.05 * 2 ** min(self._failures, 10), _LONGEST_PAUSE) * random.uniform(0.5, 1))
+
+    async def _follow(self) -> None:
+        if not self._version:
+            listed: Any = await self._list_objects(*self._arguments, **self._options, _request_timeout=_LIST_SECONDS)
+            if isinstance(listed, dict):
+                raise TypeError(f"{self._name} gives plain dicts; a ClusterInformer needs a typed list method")
+            self._version = listed.metadata.resource_version
+            self._cache.replace(listed.items)
+        watch: Any = Watch()  # type: ignore[no-untyped-call]
+        async with watch.stream(
+            self._list_objects,
+            *self._arguments,
+            **self._options,
+            resource_version=self._version,
+            allow_watch_bookmarks=True,
+            timeout_seconds=_WATCH_SECONDS,
+            _request_timeout=_WATCH_SECONDS + 15.0,
+        ) as events:
+            async for event in events:
+                if not isinstance(event, dict):
+                    raise ConnectionError("the watch sent something that is not JSON")
+                if event["type"] == "DELETED":
+                    self._cache.delete(event["object"])
+                elif event["type"] != "BOOKMARK":
+                    self._cache.put(event["object"])
+                self._version, self._failures, self._last_problem = watch.resource_version, 0, ""
+
+    def _note(self, problem: str) -> None:
+        if not self._last_problem:
+            log.warning("Watching the cluster's %s failed, and is tried again: %s", self._name, problem)
+        self._last_problem = problem
+
+
+def _select(labels: str, fields: str) -> Callable[[Any], bool]:
+    if fields:
+        raise Invalid("a cluster lister takes no field selector; give it to the ClusterInformer, or add an indexer")
+    return lambda obj: matches_labels(labels, obj.metadata.labels or {})

@@ -1,0 +1,47 @@
+"""What generated clients are built on. For generated code only."""
+
+from typing import TYPE_CHECKING
+
+from deviceapi.keys import ObjectKey
+from deviceapi_client._client import Client
+from deviceapi_client._informer import Informer
+from deviceapi_client._lister import Lister
+from deviceapi_client._reads import Gets, Lists, Waits, Watches
+from deviceapi_client._writes import Creates, Deletes, Patches, SetsConditions, Updates, UpdatesStatus
+
+if TYPE_CHECKING:
+    from deviceapi_client._clientset import Clientset
+    from deviceapi_client._factory import InformerFactory
+
+__all__ = [
+    "Client",
+    "Creates",
+    "Deletes",
+    "Gets",
+    "GroupClient",
+    "GroupInformers",
+    "Informer",
+    "Lister",
+    "Lists",
+    "ObjectKey",
+    "Patches",
+    "SetsConditions",
+    "Updates",
+    "UpdatesStatus",
+    "Waits",
+    "Watches",
+]
+
+
+class GroupClient:
+    """The clients of one group and version, on a clientset."""
+
+    def __init__(self, clientset: "Clientset") -> None:
+        self._connection = clientset._connection
+
+
+class GroupInformers:
+    """The informers of one group and version, in a factory."""
+
+    def __init__(self, factory: "InformerFactory") -> None:
+        self._factory = factory
