@@ -1,0 +1,31 @@
+"""Delays and failures for a fake server's calls."""
+
+import asyncio
+from dataclasses import dataclass
+
+from deviceapi.errors import ApiError
+from deviceapi.runtime import Kind
+
+
+@dataclass(eq=False)
+class CallFault:
+    verb: str
+    times: int | None
+    error: ApiError | None = None
+    until: asyncio.Event | None = None
+
+
+class CallFaults:
+    def __init__(self) -> None:
+        self.active: list[CallFault] = []
+
+    async def __call__(self, _: Kind, verb: str) -> None:
+        for fault in list(self.active):
+            if fault.verb not in ("*", verb.removesuffix("_batches")) or fault.times == 0:
+                continue
+            if fault.times is not None:
+                fault.times -= 1
+            if fault.until:
+                await fault.until.wait()
+            if fault.error:
+                raise fault.error

@@ -1,0 +1,103 @@
+"""The `device-fake-server` command."""
+
+import argparse
+import contextlib
+import os
+import shlex
+import sys
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from deviceapi._sockets import TARGET_VARIABLE
+from deviceapi._tasks import TaskScope
+from deviceapi_fake import _inject
+from deviceapi_fake._churn import churn
+from deviceapi_fake._machine import simulated_machine
+from deviceapi_fake._node import SimulatedNode
+from deviceapi_fake._profiles import BUILT_IN, DEFAULT_PROFILE, load_profile
+from deviceapi_server.config.settings import Settings
+from deviceapi_server.errors import SetupError
+from deviceapi_server.machine import kernel_boot_id
+from deviceapi_server.program import Program
+from deviceapi_server.server import Server, running_server
+from deviceapi_server.sockets import listening
+
+DESCRIPTION = (
+    "device-apiserver on simulated GPUs: no root, no driver. "
+    "To break a running one's GPU, see 'device-fake-server inject --help'."
+)
+
+
+def _user_folder() -> Path:
+    return Path(os.environ.get("XDG_RUNTIME_DIR") or tempfile.gettempdir(), f"device-api-{os.getuid()}")
+
+
+def _seconds(text: str) -> float:
+    if not 0.001 <= (seconds := float(text)) <= 86_400:
+        raise argparse.ArgumentTypeError(f"{text} is not between 0.001 and 86400 seconds")
+    return seconds
+
+
+def main() -> None:
+    defaults = {"bind_address": f"unix://{_user_folder()}/device-api.sock", "datastore": "memory", "kubelet_socket": ""}
+    if os.getuid():
+        defaults["cdi_root"] = f"{_user_folder()}/cdi"
+    if sys.argv[1:2] == ["inject"]:
+        _inject.main(sys.argv[2:], defaults["bind_address"])
+        return
+    program = Program("device-fake-server", DESCRIPTION, defaults)
+    simulation = program.parser.add_argument_group("the simulation")
+    simulation.add_argument(
+        "--gpus", type=int, metavar="N", help="how many GPUs (default: the profile's number, 8 for h100)"
+    )
+    simulation.add_argument(
+        "--profile", default=DEFAULT_PROFILE, help=f"{', '.join(BUILT_IN)}, or a YAML file (default {DEFAULT_PROFILE})"
+    )
+    simulation.add_argument(
+        "--churn",
+        type=int,
+        nargs="?",
+        const=0,
+        metavar="SEED",
+        help="break and mend GPUs at random, from a seed (default 0)",
+    )
+    simulation.add_argument(
+        "--churn-interval",
+        type=_seconds,
+        default=2.0,
+        metavar="SECONDS",
+        help="the time between those changes (default 2)",
+    )
+    program.run(_start)
+
+
+@contextlib.asynccontextmanager
+async def _start(settings: Settings, options: argparse.Namespace) -> AsyncIterator[Server]:
+    gpus = load_profile(options.profile, options.gpus, settings.node)
+    node = SimulatedNode(gpus, kernel_boot_id() if settings.datastore else "")
+    if settings.bind_address.parent == _user_folder():
+        _claim_user_folder()
+    async with (
+        running_server(settings, simulated_machine(node, settings)) as server,
+        listening(
+            _inject.control_server(server, node),
+            _inject.control_socket(settings.bind_address),
+            0o660,
+            settings.socket_group,
+        ),
+        TaskScope() as tasks,
+    ):
+        if options.churn is not None:
+            tasks.spawn(churn(node, options.churn, options.churn_interval, server.monitor.wake), "churn")
+        print(f"export {TARGET_VARIABLE}={shlex.quote(f'unix://{settings.bind_address}')}", flush=True)
+        yield server
+
+
+def _claim_user_folder() -> None:
+    """Its name can be guessed, and it may lie where any user can make it first."""
+    folder = _user_folder()
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.exists() and folder.lstat().st_uid != os.getuid():
+        raise SetupError(f"{folder} belongs to another user; choose another socket with --bind-address")

@@ -1,0 +1,133 @@
+"""A clientset with no socket, on the real store and rules."""
+
+import asyncio
+import contextlib
+import dataclasses
+import inspect
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any, Self
+
+from google.protobuf.message import Message
+
+from deviceapi.errors import DeadlineExceeded, Unavailable
+from deviceapi.objects import Object, to_wire
+from deviceapi_client import Call, Clientset, Interceptor
+from deviceapi_client._transport import Transport
+from deviceapi_fake._clock import FakeClock
+from deviceapi_fake._profiles import DEFAULT_PROFILE
+from deviceapi_fake._server import FakeServer
+from deviceapi_server.api.service import Service
+
+Reactor = Callable[[Call], Object | Awaitable[Object | None] | None]
+
+
+class FakeClientset(Clientset):
+    """A `Clientset` whose calls go straight to a `FakeServer` of its own, so they get the real server's answers.
+
+    Args:
+        flags: Any of `device-apiserver`'s, such as `--kind=widgets`.
+        objects: Created at the start, beside the simulated GPUs.
+        gpus, profile, clock: As for `FakeServer`.
+        interceptors: As for `Clientset`.
+    """
+
+    def __init__(
+        self,
+        *flags: str,
+        objects: Sequence[Object] = (),
+        gpus: int | None = None,
+        profile: str | os.PathLike[str] = DEFAULT_PROFILE,
+        clock: FakeClock | None = None,
+        interceptors: Sequence[Interceptor] = (),
+    ) -> None:
+        self.server = FakeServer(*flags, gpus=gpus, profile=profile, clock=clock)
+        """For its fault controls and `settle`."""
+        self.actions: list[Call] = []
+        """Every call so far, oldest first. Clear it when you like."""
+        self._objects, self._reactions = list(objects), _Reactions(self.actions)
+        super().__init__(interceptors=[*interceptors, self._reactions], clock=self.server.clock)
+        self.server._listens = False
+        self.server._connections.append(self._connection)
+
+    def add_reactor(self, verb: str, reactor: Reactor, *, kind: type[Object] | None = None) -> None:
+        """Runs `reactor(call)` before each call of a verb, or of any for "*". The one added last runs first.
+
+        It may be async. It raises to fail the call, returns an object to answer a get or a write in the server's
+        place, or returns None to let the call go on.
+        """
+        self._reactions.reactors.insert(0, (verb, kind._kind.name if kind else "", reactor))
+
+    async def __aenter__(self) -> Self:
+        await super().__aenter__()
+        interceptors, self._connection.interceptors = self._connection.interceptors, []
+        try:
+            for obj in self._objects:
+                await self.resource(type(obj)).create(obj)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        finally:
+            self._connection.interceptors = interceptors
+        return self
+
+    async def _connect(self) -> Transport:
+        return _DirectTransport(await self.server.__aenter__())
+
+
+class _Reactions(Interceptor):
+    def __init__(self, actions: list[Call]) -> None:
+        self._actions = actions
+        self.reactors: list[tuple[str, str, Reactor]] = []
+
+    async def unary(self, call: Call, proceed: Callable[[Call], Awaitable[Message]]) -> Message:
+        if (answer := await self._react(call)) is None:
+            return await proceed(call)
+        kind, wire = answer._kind, to_wire(answer)
+        response: Message = kind.rpcs["get"].response(**{kind.field: wire}) if call.verb == "get" else wire
+        return response
+
+    async def stream(self, call: Call, proceed: Callable[[Call], AsyncIterator[Message]]) -> AsyncIterator[Message]:
+        await self._react(call)
+        async for response in proceed(call):
+            yield response
+
+    async def _react(self, call: Call) -> Object | None:
+        self._actions.append(dataclasses.replace(call))
+        for verb, kind, reactor in self.reactors:
+            if verb in ("*", call.verb) and kind in ("", call.kind):
+                answer: Any = reactor(call)
+                if isinstance(answer := await answer if inspect.isawaitable(answer) else answer, Object):
+                    if call.verb in ("list", "watch"):
+                        raise TypeError(f"a reactor cannot answer a {call.verb}; create the objects instead")
+                    return answer
+        return None
+
+
+class _DirectTransport:
+    def __init__(self, server: FakeServer) -> None:
+        self._server = server
+
+    @property
+    def _service(self) -> Service:
+        if self._server._server is None:
+            raise Unavailable("the fake server is stopped")
+        return self._server._server.service
+
+    async def unary(self, call: Call) -> bytes:
+        try:
+            async with asyncio.timeout(call.timeout):
+                await asyncio.sleep(0)  # A real call always lets other tasks run, and code may come to rely on that.
+                return await self._service.call(call.method, call.request.SerializeToString())
+        except TimeoutError:
+            raise DeadlineExceeded(f"the server did not answer {call.verb} within {call.timeout} s") from None
+
+    async def stream(self, call: Call) -> AsyncGenerator[bytes, None]:
+        async with contextlib.aclosing(
+            self._service.stream(call.method, call.request.SerializeToString())
+        ) as responses:
+            async for response in responses:
+                yield response
+
+    async def close(self) -> None:
+        await self._server.__aexit__()

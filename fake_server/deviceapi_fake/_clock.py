@@ -1,0 +1,69 @@
+"""A clock that tests can move."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+
+from deviceapi.clock import Clock
+
+
+class _Timer:
+    def __init__(self, due: float, callback: Callable[[], object], pending: dict["_Timer", None]) -> None:
+        self.due, self._callback, self._pending = due, callback, pending
+        self.real: asyncio.TimerHandle | None = None
+        pending[self] = None
+
+    def cancel(self) -> None:
+        self._pending.pop(self, None)
+        if self.real:
+            self.real.cancel()
+
+    def fire(self) -> None:
+        self.cancel()
+        self._callback()
+
+
+class FakeClock(Clock):
+    """Runs as real time does, so that retries still happen, and jumps when told to. A `frozen` one only jumps.
+
+    It gives the server's timestamps, and times a release, a controller's requeues and retries, and resyncs.
+    """
+
+    def __init__(self, now: datetime | None = None, *, frozen: bool = False) -> None:
+        self._frozen, self._started, self._jumped = frozen, time.monotonic(), 0.0
+        self._origin = (now or datetime.now(UTC)).astimezone(UTC)
+        self._timers: dict[_Timer, None] = {}
+
+    def now(self) -> datetime:
+        return self._origin + timedelta(seconds=self.monotonic())
+
+    def monotonic(self) -> float:
+        return self._jumped + (0.0 if self._frozen else time.monotonic() - self._started)
+
+    def call_later(self, delay: float, callback: Callable[[], object]) -> _Timer:
+        timer = _Timer(self.monotonic() + delay, callback, self._timers)
+        self._arm(timer)
+        return timer
+
+    def advance(self, by: float | timedelta) -> None:
+        """Jumps forward, in seconds, and fires the timers that fall due, in order. Follow it with `settle()`."""
+        seconds = by.total_seconds() if isinstance(by, timedelta) else by
+        if seconds < 0:
+            raise ValueError("time cannot advance backwards; to change the time of day, use set()")
+        self._jumped += seconds
+        for timer in sorted(self._timers, key=lambda timer: timer.due):
+            if timer in self._timers and timer.due <= self.monotonic():
+                timer.fire()
+            elif timer in self._timers:
+                self._arm(timer)
+
+    def set(self, now: datetime) -> None:
+        """Changes the time of day, as an operator might. Timers take no notice."""
+        self._origin += now - self.now()
+
+    def _arm(self, timer: _Timer) -> None:
+        if timer.real:
+            timer.real.cancel()
+        if (left := timer.due - self.monotonic()) <= 0 or not self._frozen:
+            timer.real = asyncio.get_running_loop().call_later(max(left, 0), timer.fire)

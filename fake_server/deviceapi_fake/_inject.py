@@ -1,0 +1,75 @@
+"""`device-fake-server inject`: the fault controls of a fake server in another process."""
+
+import argparse
+import asyncio
+import json
+import os
+import sys
+from pathlib import Path
+
+import grpc
+
+from deviceapi._sockets import TARGET_VARIABLE, call_once, socket_path
+from deviceapi.errors import Invalid
+from deviceapi_fake._node import SimulatedNode
+from deviceapi_fake._settling import catch_up
+from deviceapi_server import grpc_handlers
+from deviceapi_server.server import Server
+
+_SERVICE = "deviceapi.fake.Faults"
+_FAULTS = {
+    "xid": (SimulatedNode.raise_xid, "raise an Xid"),
+    "lose": (SimulatedNode.lose, "make the driver call the GPU lost"),
+    "require-reset": (SimulatedNode.require_recovery, "make the driver ask for a reset"),
+    "reset": (SimulatedNode.reset, "cure a GPU that is lost or asks for a reset"),
+    "unplug": (SimulatedNode.unplug, "make the driver stop listing the GPU"),
+    "plug": (SimulatedNode.plug, "bring back an unplugged GPU"),
+}
+
+
+def control_socket(api_socket: Path) -> Path:
+    return api_socket.with_suffix(".ctl")
+
+
+def control_server(server: Server, node: SimulatedNode) -> grpc.aio.Server:
+    async def inject(request: bytes) -> bytes:
+        try:
+            fault, *arguments = json.loads(request)
+            _FAULTS[fault][0](node, *arguments)  # type: ignore[operator]
+        except (ValueError, TypeError, KeyError) as error:
+            raise Invalid(str(error)) from None
+        await catch_up(server, node)
+        return b""
+
+    return grpc.aio.server(
+        handlers=[grpc.method_handlers_generic_handler(_SERVICE, {"Inject": grpc_handlers.unary(inject)})]
+    )
+
+
+def main(arguments: list[str], default_target: str) -> None:
+    parser = argparse.ArgumentParser(
+        prog="device-fake-server inject", description="Breaks or mends a running fake's GPU."
+    )
+    parser.add_argument(
+        "--bind-address", default=os.environ.get(TARGET_VARIABLE) or default_target, help="the fake's socket"
+    )
+    faults = parser.add_subparsers(dest="fault", required=True)
+    for name, (_, help) in _FAULTS.items():
+        fault = faults.add_parser(name, help=help)
+        fault.add_argument("gpu", help="its index or UUID")
+        if name == "xid":
+            fault.add_argument("code", type=int)
+            fault.add_argument("--mig", type=int, help="the index of the MIG device that it names")
+    options = parser.parse_args(arguments)
+    request = [options.fault, options.gpu, *((options.code, options.mig) if options.fault == "xid" else ())]
+    try:
+        socket = control_socket(socket_path(options.bind_address))
+        asyncio.run(call_once(socket, f"/{_SERVICE}/Inject", json.dumps(request).encode(), 30))
+    except ValueError as error:
+        sys.exit(f"device-fake-server: {error}")
+    except grpc.aio.AioRpcError as error:
+        if error.code() == grpc.StatusCode.UNAVAILABLE:
+            sys.exit(
+                f"device-fake-server: none is running at {options.bind_address}; start one, or set {TARGET_VARIABLE}"
+            )
+        sys.exit(f"device-fake-server: {error.details()}")

@@ -1,0 +1,137 @@
+"""The server's seams, on a simulated node."""
+
+import fnmatch
+import queue
+from collections.abc import Sequence
+
+from deviceapi.wire.device_v1alpha1 import Hardware
+from deviceapi.wire.pod_resources_v1 import PodList
+from deviceapi_fake._node import SimulatedNode
+from deviceapi_server.cdi.edits import DeviceNode, Edits, Mount
+from deviceapi_server.config.settings import Settings
+from deviceapi_server.hardware.driver import Discovery, Probe, Xid
+from deviceapi_server.machine import Machine, database, pod_source
+from deviceapi_server.store.disk import Contents, Disk, DiskError, Row
+
+# Every simulated device node is this one on the host, so a real runtime can start a pod with it, and no harm is done.
+_STAND_IN = "/dev/null"
+
+
+class SimulatedDriver:
+    def __init__(self, node: SimulatedNode) -> None:
+        self._node = node
+        self._xids: queue.Queue[Xid | None] = queue.Queue()
+        self._owes_receipt = False
+
+    def open(self) -> None:
+        self._node.responsive.wait()
+        self._xids, self._owes_receipt = queue.Queue(), False
+        self._node.listeners |= {self._xids}
+
+    def discover(self) -> Discovery:
+        node = self._node
+        node.responsive.wait()
+        gpus = {uuid: hardware for uuid, hardware in node.gpus.items() if uuid not in node.unplugged}
+        return Discovery(
+            {
+                uuid: Hardware.FromString(each.SerializeToString())
+                for uuid, each in gpus.items()
+                if uuid not in node.lost
+            },
+            [f"GPU {each.index} is lost" for uuid, each in gpus.items() if uuid in node.lost],
+        )
+
+    def probe(self, uuid: str) -> Probe:
+        node = self._node
+        node.responsive.wait()
+        if uuid not in node.gpus or uuid in node.unplugged:
+            return Probe(missing=True)
+        return Probe(lost=True) if uuid in node.lost else Probe(recovery_action=node.recovery_actions.get(uuid, 0))
+
+    def wait_for_xid(self, timeout: float) -> Xid | None:
+        if self._owes_receipt:  # Being asked again shows that the last one was passed on, which `settle` waits for.
+            self._owes_receipt = False
+            self._xids.task_done()
+        try:
+            xid = self._xids.get(timeout=timeout)
+        except queue.Empty:
+            return None
+        self._owes_receipt = True
+        return xid
+
+    def close(self) -> None:
+        self._node.listeners -= {self._xids}
+        self._xids.put(None)
+
+
+class SimulatedFiles:
+    """There is no driver to mount, and so no hook to run."""
+
+    def __init__(self, node: SimulatedNode) -> None:
+        self._node = node
+
+    def fingerprint(self) -> object:
+        return self._node.device_nodes
+
+    def device_nodes(self, *patterns: str) -> list[DeviceNode]:
+        found = (sorted(fnmatch.filter(self._node.device_nodes, pattern)) for pattern in patterns)
+        return [DeviceNode(path, _STAND_IN) for paths in found for path in paths]
+
+    def has_own_node(self, path: str) -> bool:
+        return path in self._node.device_nodes
+
+    def device_spec_path(self, path: str) -> str:
+        return _STAND_IN
+
+    def driver_edits(self, version: str) -> Edits:
+        return Edits()
+
+    def display_edits(self, pci_address: str) -> Edits:
+        return Edits()
+
+    def gds_mounts(self) -> list[Mount]:
+        return []
+
+
+class SimulatedDisk:
+    """Outlives a restart of the server, as a real one does, and takes no time."""
+
+    def __init__(self) -> None:
+        self.is_full = False
+        self._revision = 0
+        self._rows: dict[object, Row] = {}
+
+    def load(self) -> Contents | None:
+        return Contents(self._revision, list(self._rows.values())) if self._revision else None
+
+    def set_aside(self, cause: str) -> None:
+        self._revision, self._rows = 0, {}
+
+    def commit(self, revision: int, rows: Sequence[Row]) -> None:
+        if self.is_full:
+            raise DiskError("the simulated disk is full")
+        self._revision = revision
+        for row in rows:
+            if row.data is None:
+                self._rows.pop((row.resource, row.key), None)
+            else:
+                self._rows[row.resource, row.key] = row
+
+    def close(self) -> None:
+        pass
+
+
+async def _no_pods() -> PodList:
+    return PodList()
+
+
+def simulated_machine(node: SimulatedNode, settings: Settings, disk: Disk | None = None) -> Machine:
+    """With no kubelet there can be no pods, so here that counts as idle rather than unknown."""
+    files = SimulatedFiles(node)
+    return Machine(
+        SimulatedDriver(node),
+        lambda _: files,
+        node.boot_id,
+        pod_source(settings) or _no_pods,
+        disk or database(settings),
+    )

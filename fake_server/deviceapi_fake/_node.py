@@ -1,0 +1,89 @@
+"""A simulated machine: its GPUs, what is wrong with them, and its device nodes. It outlives the servers on it."""
+
+import queue
+import threading
+import uuid
+from collections.abc import Sequence
+
+from deviceapi._names import quote
+from deviceapi.wire.device_v1alpha1 import Hardware
+from deviceapi_fake._profiles import set_mig_devices
+from deviceapi_server.hardware.driver import Xid
+from deviceapi_server.plugin.supplies import CONTROL_NODES
+
+_AUXILIARY_NODES = (
+    "/dev/gdrdrv",
+    "/dev/nvidia-fs0",
+    "/dev/nvidia-fs1",
+    "/dev/infiniband/uverbs0",
+    "/dev/infiniband/rdma_cm",
+)
+
+
+class SimulatedNode:
+    """Driver threads read it while the event loop changes it, so its collections are replaced, never edited."""
+
+    def __init__(self, gpus: dict[str, Hardware], boot_id: str = "") -> None:
+        self.gpus = gpus
+        self.boot_id = boot_id or str(uuid.uuid4())
+        self.lost: frozenset[str] = frozenset()
+        self.unplugged: frozenset[str] = frozenset()
+        self.recovery_actions: dict[str, int] = {}
+        self.device_nodes = frozenset((*CONTROL_NODES, *_AUXILIARY_NODES, "/dev/nvidia-caps-imex-channels/channel0"))
+        self.listeners: frozenset[queue.Queue[Xid | None]] = frozenset()
+        """One for each open driver."""
+        self.responsive = threading.Event()
+        self.responsive.set()
+        for hardware in gpus.values():
+            self._add_nodes_of(hardware)
+
+    def find(self, gpu: str | int) -> str:
+        """The UUID of a GPU that is named by UUID or by index."""
+        for name, hardware in self.gpus.items():
+            if str(gpu) in (name, str(hardware.index)):
+                return name
+        raise ValueError(f"there is no GPU {quote(str(gpu))}; give a UUID, or an index below {len(self.gpus)}")
+
+    def raise_xid(self, gpu: str | int, code: int, mig: int | None = None) -> None:
+        """As with NVML, one that is raised while no driver is open goes unheard."""
+        name = self.find(gpu)
+        if not 0 <= code < 2**63:
+            raise ValueError(f"{code} is not an Xid")
+        xid, migs = Xid(name, code), self.gpus[name].mig_devices
+        if mig is not None:
+            if not 0 <= mig < len(migs):
+                raise ValueError(f"{name} has {len(migs)} MIG devices, so there is no number {mig}")
+            xid = Xid(name, code, migs[mig].gpu_instance_id, migs[mig].compute_instance_id)
+        for listener in self.listeners:
+            listener.put(xid)
+
+    def lose(self, gpu: str | int) -> None:
+        self.lost |= {self.find(gpu)}
+
+    def require_recovery(self, gpu: str | int, action: int = 1) -> None:
+        self.recovery_actions = self.recovery_actions | {self.find(gpu): action}
+
+    def reset(self, gpu: str | int) -> None:
+        self.lost -= {self.find(gpu)}
+        self.require_recovery(gpu, 0)
+
+    def unplug(self, gpu: str | int) -> None:
+        self.unplugged |= {self.find(gpu)}
+
+    def plug(self, gpu: str | int) -> None:
+        self.unplugged -= {self.find(gpu)}
+
+    def split(self, gpu: str | int, profiles: Sequence[str]) -> None:
+        name = self.find(gpu)
+        hardware = Hardware.FromString(self.gpus[name].SerializeToString())
+        set_mig_devices(hardware, name, list(profiles))
+        self._add_nodes_of(hardware)
+        self.gpus = self.gpus | {name: hardware}
+
+    def reboot(self) -> None:
+        self.boot_id, self.lost, self.recovery_actions = str(uuid.uuid4()), frozenset(), {}
+        self.responsive.set()
+
+    def _add_nodes_of(self, hardware: Hardware) -> None:
+        capabilities = (node for mig in hardware.mig_devices for node in mig.capability_nodes)
+        self.device_nodes |= {f"/dev/nvidia{hardware.minor_number}", *capabilities}
