@@ -1,0 +1,86 @@
+"""Reports GPU health to the cluster: the Node condition GPUsHealthy, and an Event each time that it changes.
+
+One reconciler is driven by the node's GPUs and by its Node, so the condition is also restored if someone removes it.
+It needs $NODE_NAME, and the rights to list and watch nodes, patch nodes/status and create events.
+"""
+
+import os
+import sys
+from datetime import datetime
+from typing import Any
+
+from agent_tools import core_api, run_agent, run_until_signalled
+from deviceapi.conditions import find_condition
+from deviceapi.v1alpha1 import Gpu
+from deviceapi_client import Clientset, Controller, InformerFactory, ObjectKey
+from deviceapi_client.cluster import ClusterInformer
+
+CONDITION = "GPUsHealthy"
+
+
+def verdict_on(gpus: list[Gpu]) -> dict[str, str]:
+    discovered = sorted((gpu for gpu in gpus if gpu.status.discovered), key=lambda gpu: gpu.status.hardware.index)
+    out = [
+        f"GPU {gpu.status.hardware.index} ({gpu.metadata.name}): {ready.message}"
+        for gpu in discovered
+        if (ready := find_condition(gpu, "Ready")) and ready.status == "False"
+    ]
+    if out:
+        return {"status": "False", "reason": "GPUOutOfService", "message": "; ".join(out)}
+    return {"status": "True", "reason": "AllGPUsInService", "message": f"All {len(discovered)} GPUs are in service"}
+
+
+def reporter(
+    clientset: Clientset, informers: InformerFactory, nodes: ClusterInformer[Any], core: Any, name: str
+) -> Controller:
+    gpus, node_key = informers.device_v1alpha1.gpus, ObjectKey(name)
+
+    async def reconcile(key: ObjectKey) -> None:
+        if key != node_key:
+            controller.enqueue(node_key)  # Whichever GPU changed, the work is the node's.
+            return
+        if (node := nodes.lister.get(name)) is None:
+            return
+        verdict, now = verdict_on(gpus.lister.list()), clientset.clock.now()
+        old = next((each for each in node.status.conditions or [] if each.type == CONDITION), None)
+        if old and verdict == {"status": old.status, "reason": old.reason, "message": old.message}:
+            return
+        since = old.last_transition_time if old and old.status == verdict["status"] else now
+        condition = {"type": CONDITION, **verdict, "lastTransitionTime": since, "lastHeartbeatTime": now}
+        # The version makes a write from a stale cache fail, and so keeps an Event from being sent twice.
+        patch = {"metadata": {"resourceVersion": node.metadata.resource_version}, "status": {"conditions": [condition]}}
+        await core.patch_node_status(name, patch, _content_type="application/strategic-merge-patch+json")
+        if old or verdict["status"] == "False":
+            await core.create_namespaced_event("default", event_for(node, verdict, now))
+
+    controller = Controller(reconcile, gpus).watch(nodes, lambda _: [node_key])
+    return controller
+
+
+def event_for(node: Any, verdict: dict[str, str], now: datetime) -> dict[str, Any]:
+    name = node.metadata.name
+    return {
+        "metadata": {"generateName": f"{name}."},
+        "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": name, "uid": node.metadata.uid},
+        "type": "Normal" if verdict["status"] == "True" else "Warning",
+        "reason": verdict["reason"],
+        "message": verdict["message"][:1024],
+        "source": {"component": "gpu-node-condition", "host": name},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }
+
+
+async def main(name: str) -> None:
+    async with (
+        core_api() as core,
+        Clientset(user_agent="gpu-node-condition") as clientset,
+        InformerFactory(clientset) as informers,
+        ClusterInformer(core.list_node, field_selector=f"metadata.name={name}") as nodes,
+    ):
+        await run_until_signalled(reporter(clientset, informers, nodes, core, name))
+
+
+if __name__ == "__main__":
+    run_agent(main(os.environ.get("NODE_NAME") or sys.exit("set NODE_NAME to this node's name")))
