@@ -1,5 +1,6 @@
 """Wire messages as Kubernetes-shaped JSON values."""
 
+import json
 from typing import Any
 
 from google.protobuf import json_format
@@ -24,6 +25,7 @@ def from_json(kind: Kind, document: object) -> Any:
         if (given := fields.pop(key, expected)) != expected:
             raise Invalid(f"{key}: {quote(str(given))} must be {expected!r}")
     try:
+        json.dumps(fields, ensure_ascii=False).encode()  # JSON can spell a lone surrogate, which crashes ParseDict.
         return json_format.ParseDict(fields, kind.message())
     except (json_format.ParseError, ValueError, TypeError, OverflowError) as error:
         raise Invalid(f"not a {kind.name}: {' '.join(str(error).split())[:600]}") from None

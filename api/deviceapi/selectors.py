@@ -8,6 +8,7 @@ from typing import Any
 
 import cachetools
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
+from google.protobuf.message import Message
 
 from deviceapi._descriptors import is_repeated, is_time
 from deviceapi._names import check_label_value, check_qualified_name, quote
@@ -51,14 +52,17 @@ def matches_labels(selector: str, labels: Mapping[str, str]) -> bool:
 class _FieldTest:
     attributes: tuple[str, ...]
     default: object
+    optional: bool
+    """An optional field that is not set is empty, not zero."""
     value: str
     equal: bool
 
     def __call__(self, obj: Any) -> bool:
+        holder = None
         for attribute in self.attributes:
-            if (obj := getattr(obj, attribute)) is None:
-                obj = self.default
-                break
+            holder, obj = obj, getattr(obj, attribute, None)
+        if obj is None or (self.optional and isinstance(holder, Message) and not holder.HasField(self.attributes[-1])):
+            obj = "" if self.optional else self.default
         return ((str(obj).lower() if isinstance(obj, bool) else str(obj)) == self.value) == self.equal
 
 
@@ -133,4 +137,4 @@ def _field_test(kind: Kind, term: re.Match[str]) -> _FieldTest:
     if field.cpp_type not in _SELECTABLE or field.type == field.TYPE_BYTES:
         raise Invalid(f"the field selector names {quote(path)}, which is not a string, an integer or a boolean")
     value = re.sub(r"\\(.)", r"\1", term["value"])
-    return _FieldTest(tuple(attributes), field.default_value, value, equal=term["operator"] != "!=")
+    return _FieldTest(tuple(attributes), field.default_value, field.has_presence, value, equal=term["operator"] != "!=")
