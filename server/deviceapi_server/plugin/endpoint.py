@@ -18,7 +18,7 @@ from deviceapi_server.errors import SetupError
 from deviceapi_server.observability.recorder import Recorder
 from deviceapi_server.plugin import mps
 from deviceapi_server.plugin.resource import Resource
-from deviceapi_server.sockets import identity, is_served, listening
+from deviceapi_server.sockets import Identity, identity, is_served, listening
 
 log = logging.getLogger(__name__)
 
@@ -58,17 +58,18 @@ class Endpoint:
             while obstacle := self._obstacle():
                 self._report(obstacle)
                 await asyncio.sleep(_WAITING_POLL_SECONDS)
-            started = time.monotonic()
+            started, kubelet = time.monotonic(), identity(self._kubelet_socket)
             try:
-                await self._serve()
+                await self._serve(kubelet)
             except SetupError as error:
                 if not self._has_listened:
                     raise
                 self._report(str(error))
             except grpc.aio.AioRpcError as error:
                 self._report(f"the kubelet did not register {self._name}: {error.details()}")
-            # At once after a steady spell, but never in a hot loop.
-            pause = 0.0 if time.monotonic() - started > 1 else min(pause + 0.02, 0.5)
+            # At once for a new kubelet or after a steady spell, but never in a hot loop.
+            is_news = identity(self._kubelet_socket) != kubelet or time.monotonic() - started > 1
+            pause = 0.0 if is_news else min(pause + 0.02, 0.5)
             await asyncio.sleep(pause)
 
     def _obstacle(self) -> str:
@@ -83,9 +84,9 @@ class Endpoint:
             log.warning("%s", problem)
         self._problem = problem
 
-    async def _serve(self) -> None:
+    async def _serve(self, kubelet: Identity | None) -> None:
         """Returns when the kubelet must be told of us again."""
-        kubelet, self._abandoned = identity(self._kubelet_socket), asyncio.Event()
+        self._abandoned = asyncio.Event()
         async with listening(self._grpc_server(), self._path, 0o660) as bound:
             try:
                 self._has_listened = True
