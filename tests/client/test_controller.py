@@ -1,0 +1,266 @@
+import asyncio
+from collections import Counter
+
+import pytest
+
+from deviceapi import errors
+from deviceapi.v1alpha1 import Gpu
+from deviceapi_client import Controller, InformerFactory, Interceptor, ObjectKey, Result, TerminalError, predicates
+from deviceapi_client.cluster import ClusterInformer
+from deviceapi_fake import FakeClientset, FakeClock
+from tests.support.cluster import Cluster
+from tests.support.helpers import Recorder, condition, plain_gpu, until
+
+pytestmark = pytest.mark.usefixtures("loop_errors")
+
+
+class Valve(Interceptor):
+    """Holds back watch events while it is closed."""
+
+    def __init__(self):
+        self.open = asyncio.Event()
+        self.open.set()
+
+    async def stream(self, call, proceed):
+        async for message in proceed(call):
+            await self.open.wait()
+            yield message
+
+
+@pytest.fixture
+def valve():
+    return Valve()
+
+
+@pytest.fixture
+async def clientset(valve):
+    objects = [plain_gpu("a"), plain_gpu("b")]
+    async with FakeClientset(objects=objects, gpus=0, clock=FakeClock(frozen=True), interceptors=[valve]) as clientset:
+        yield clientset
+
+
+@pytest.fixture
+async def informers(clientset):
+    async with InformerFactory(clientset) as informers:
+        yield informers
+
+
+@pytest.fixture
+def informer(informers):
+    return informers.device_v1alpha1.gpus
+
+
+@pytest.fixture
+def gpus(clientset):
+    return clientset.device_v1alpha1.gpus
+
+
+class Runs(Counter):
+    """A reconcile that counts its calls by name, and then does as told."""
+
+    __hash__ = object.__hash__
+
+    def __init__(self, then=None):
+        super().__init__()
+        self.then = then
+
+    async def __call__(self, key):
+        self[key.name] += 1
+        return await self.then(key) if self.then else None
+
+
+async def test_every_object_is_reconciled_at_the_start_and_on_each_change(clientset, gpus, informer):
+    async with Controller(runs := Runs(), informer):
+        await clientset.server.settle()
+        await gpus.delete("a")
+        await clientset.server.settle()
+    assert runs == {"a": 2, "b": 1}
+
+
+async def test_keys_run_side_by_side_but_one_never_twice_at_once(clientset, gpus, informer):
+    may_end = asyncio.Event()
+
+    async def block(_):
+        await may_end.wait()
+
+    async with Controller(runs := Runs(block), informer, workers=4):
+        await until(lambda: runs.total() == 2)
+        for uuid in "123":
+            await gpus.patch("a", {"spec": {"uuid": uuid}})
+        await until(lambda: informer.lister.get("a").spec.uuid == "3")
+        assert runs == {"a": 1, "b": 1}
+        may_end.set()
+        await clientset.server.settle()
+    assert runs == {"a": 2, "b": 1}
+
+
+async def test_errors_are_retried_and_terminal_ones_are_not(clientset, informer, caplog):
+    async def fail(key):
+        raise ZeroDivisionError if key.name == "a" else TerminalError("hopeless")
+
+    async with Controller(runs := Runs(fail), informer):
+        for _ in range(3):
+            await clientset.server.settle()
+            clientset.clock.advance(60)
+        await clientset.server.settle()
+    assert runs == {"a": 4, "b": 1}
+    assert "gave up on b: hopeless" in caplog.text
+
+
+async def test_requeue_after_follows_the_clock(clientset, informer):
+    async def later(key):
+        return Result(requeue_after=60) if key.name == "a" else Result()
+
+    async with Controller(runs := Runs(later), informer):
+        for seconds, expected in ((0, 1), (59, 1), (1, 2)):
+            clientset.clock.advance(seconds)
+            await clientset.server.settle()
+            assert runs == {"a": expected, "b": 1}
+
+
+async def test_a_reconcile_that_overstays_is_cancelled_and_retried(clientset, informer):
+    async def hang_once(key):
+        if runs[key.name] == 1:
+            await asyncio.Event().wait()
+
+    async with Controller(runs := Runs(hang_once), informer, timeout=0.01):
+        await clientset.server.settle()
+        clientset.clock.advance(1)
+        await clientset.server.settle()
+    assert runs == {"a": 2, "b": 2}
+
+
+@pytest.mark.parametrize(
+    ("predicate", "passed"),
+    [
+        (predicates.generation_changed, [1, 0, 0, 0]),
+        (predicates.labels_changed, [0, 1, 0, 0]),
+        (predicates.condition_changed("A"), [0, 0, 1, 0]),
+        (predicates.changed(lambda gpu: gpu.status), [0, 0, 1, 1]),
+    ],
+)
+async def test_predicates_filter_updates(clientset, gpus, informer, predicate, passed):
+    changes = (
+        lambda: gpus.patch("a", {"spec": {"uuid": "u"}}),
+        lambda: gpus.patch("a", {"metadata": {"labels": {"x": "y"}}}),
+        lambda: gpus.set_condition("a", condition("A", True)),
+        lambda: gpus.set_condition("a", condition("A", True, reason="Still")),
+    )
+    async with Controller(runs := Runs(), informer, predicates=[predicate]):
+        await clientset.server.settle()
+        for change, expected in zip(changes, passed, strict=True):
+            runs.clear()
+            await change()
+            await clientset.server.settle()
+            assert runs["a"] == expected
+
+
+async def test_another_source_is_mapped_to_keys(clientset, informers, informer):
+    controller = Controller(runs := Runs(), informer)
+    controller.watch(informers.device_v1alpha1.auxiliary_devices, lambda _: [ObjectKey("b")])
+    async with controller:
+        await clientset.server.settle()
+        await clientset.server.remove_device_node("/dev/gdrdrv")
+        controller.enqueue("by-hand")
+        await clientset.server.settle()
+    assert runs == {"a": 1, "b": 2, "by-hand": 1}
+
+
+async def test_stop_lets_a_running_reconcile_end_and_starts_no_other(informer):
+    ended = []
+
+    async def stop_midway(key):
+        controller.stop()
+        for _ in range(10):
+            await asyncio.sleep(0)
+        ended.append(key.name)
+
+    controller = Controller(stop_midway, informer)
+    await controller.run()
+    assert ended == ["a"]
+
+
+async def test_stop_cancels_what_outlasts_its_grace(informer):
+    async def never_end(_):
+        controller.stop(grace=0.01)
+        await asyncio.Event().wait()
+
+    controller = Controller(runs := Runs(never_end), informer)
+    await controller.run()
+    assert runs == {"a": 1}
+
+
+async def test_a_keys_next_run_waits_until_the_cache_has_its_write(clientset, gpus, informer, valve, monkeypatch):
+    monkeypatch.setattr("deviceapi_client._controller.CATCH_UP_SECONDS", 60)
+    cached_at_each_run = []
+
+    async def write_once(key):
+        if key.name == "a":
+            cached_at_each_run.append(informer._cache.objects[key].spec.uuid)
+            if len(cached_at_each_run) == 1:
+                valve.open.clear()
+                await gpus.patch(key, {"spec": {"uuid": "written"}})
+                return Result(requeue_after=0)
+        return None
+
+    async with Controller(write_once, informer):
+        await until(lambda: informer._change_waiters)
+        valve.open.set()
+        await clientset.server.settle()
+    assert cached_at_each_run[:2] == ["", "written"]
+
+
+async def test_a_reconcile_reads_its_own_writes_however_late_the_watch_is(
+    gpus, informers, informer, valve, monkeypatch
+):
+    monkeypatch.setattr("deviceapi_client._controller.CATCH_UP_SECONDS", 0.01)
+    informer.add_indexer("uuid", lambda gpu: [gpu.spec.uuid])
+    blank, views = informers.informer_for(Gpu, field_selector="spec.uuid="), []
+    await informers.wait_for_sync()
+
+    async def write_then_read(key):
+        if not views:
+            valve.open.clear()
+            await gpus.patch("a", {"spec": {"uuid": "new"}})
+            await gpus.delete("b")
+            await gpus.create(plain_gpu("c"))
+        listed = (informer.lister.list(), informer.lister.by_index("uuid", ""), blank.lister.list())
+        views.append([informer.lister.get("a").spec.uuid, *([gpu.metadata.name for gpu in each] for each in listed)])
+
+    async with Controller(write_then_read, informer):
+        await until(lambda: len(views) == 2)
+        assert informer.lister.get("a").spec.uuid == "", "outside a reconcile, a lister shows the cache alone"
+    assert views == [["new", ["a", "c"], ["c"], ["c"]]] * 2
+
+
+async def test_a_cluster_informer_follows_relists_and_drives_a_controller(informer):
+    cluster = Cluster()
+    cluster.put("pods", "kept", metadata={"labels": {"gpu": "a"}})
+    cluster.put("pods", "replaced", metadata={"labels": {"gpu": "a"}})
+    async with cluster.serving() as core, ClusterInformer(core.list_pod_for_all_namespaces) as pods:
+        events = Recorder(pods)
+        controller = Controller(runs := Runs(), informer).watch(
+            pods, lambda pod: [ObjectKey(pod.metadata.labels["gpu"])]
+        )
+        async with controller:
+            await until(lambda: runs == {"a": 1, "b": 1})
+            cluster.put("pods", "new", metadata={"labels": {"gpu": "b"}})
+            await until(lambda: runs == {"a": 1, "b": 2})
+            cluster.put("pods", "replaced", uid="u2", metadata={"labels": {"gpu": "a"}})
+            cluster.remove("pods", "new")
+            cluster.expire()
+            await until(lambda: len(events) == 6)
+        assert events[3:] == [("delete", "new"), ("delete", "replaced"), ("add", "replaced")]
+        assert [pod.metadata.uid for pod in pods.lister.list(label_selector="gpu=a")] == ["u1", "u2"]
+
+
+async def test_a_cluster_informer_without_the_rights_fails_its_block():
+    cluster = Cluster()
+    cluster.refuse = 403
+
+    async def run():
+        async with cluster.serving() as core, ClusterInformer(core.list_node) as nodes:
+            await nodes.wait_for_sync()
+
+    with pytest.raises(errors.Forbidden, match="nodes is forbidden"):
+        await run()

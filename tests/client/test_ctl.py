@@ -1,0 +1,152 @@
+import asyncio
+import io
+import json
+import pty
+import subprocess
+from datetime import timedelta
+
+import pytest
+import yaml
+
+from tests.support.helpers import condition, plain_gpu, ready
+from tests.support.processes import BIN, environment, refusal, run_async
+
+pytestmark = pytest.mark.device_server(gpus=2)
+
+
+@pytest.fixture
+def ctl(device_server):
+    async def ctl(*arguments, code=0, **options):
+        done = await run_async("device-ctl", *arguments, NVIDIA_DEVICE_API_TARGET=device_server.target, **options)
+        assert done.returncode == code, done.stderr
+        return done
+
+    return ctl
+
+
+async def test_one_get_tells_which_gpu_is_bad_why_since_when_who_is_on_it_and_what_to_do(
+    ctl, device_server, device_kubelet
+):
+    good, bad = device_server.gpus
+    await device_kubelet.admit("trainer", namespace="ml", device_ids=[bad])
+    device_server.clock.set(device_server.clock.now() - timedelta(minutes=5, seconds=10))
+    await device_server.inject_xid(bad, 79)
+    header, first, second = [line.split(maxsplit=6) for line in (await ctl("get", "gpus")).stdout.splitlines()]
+    assert header == ["INDEX", "NAME", "READY", "SINCE", "HOLDERS", "ACTION", "REASON"]
+    assert first[:3] + first[4:] == ["0", good, "True", "-", "-", "-"]
+    assert second == ["1", bad, "False", "5m", "ml/trainer", "RESTART_BM", "Xid 79: the GPU has fallen off the bus"]
+    described = (await ctl("describe", "gpu", "1")).stdout
+    assert all(words in described for words in ("drain the node and reboot it", "trainer", "XidError", "NVIDIA H100"))
+
+
+async def test_output_formats_and_selectors(ctl, device_server, gpus):
+    await gpus.patch(name := device_server.gpus[1], {"metadata": {"labels": {"pool": "a"}}})
+    assert (await ctl("get", "gpus", "-l", "pool=a", "-o", "name")).stdout == f"gpu/{name}\n"
+    one = json.loads((await ctl("get", f"gpu/{name[:9]}", "-o", "json")).stdout)
+    assert yaml.safe_load((await ctl("get", "gpus", "-o", "yaml")).stdout)["items"][1] == one
+    assert "<unknown>" in (await ctl("get", "gpus", "-o", "wide")).stdout, "with no kubelet, a GPU must not look idle"
+    assert (await ctl("topology")).stdout.splitlines()[1].split() == ["GPU0", "X", "NV18", "0"]
+
+
+async def test_cordon_uncordon_and_clear(ctl, device_server, gpus):
+    await device_server.inject_xid(name := device_server.gpus[0], 48)
+    await ctl("cordon", "0", "--reason", "fan\n\x1b[2Jnoise")
+    assert (
+        await ctl("clear", "0")
+    ).stdout == f"gpu/{name} cleared, but is still out of service: OperatorReady: fan\\n\\x1b[2Jnoise\n"
+    assert "\x1b" not in (await ctl("get", "gpus")).stdout
+    await ctl("uncordon", name)
+    assert ready(await gpus.get(name)).status == "True"
+
+
+async def test_colour_appears_on_a_terminal(device_server):
+    ours, theirs = pty.openpty()
+    with io.FileIO(ours) as screen, io.FileIO(theirs, "w") as terminal:
+        command = [BIN / "device-ctl", "--target", device_server.target, "get", "gpus"]
+        await asyncio.to_thread(subprocess.run, command, stdout=terminal, env=environment(), check=True)
+        assert b"\x1b[32mTrue" in screen.read(4096)
+
+
+async def test_exit_codes_suit_scripts(ctl, device_server):
+    await device_server.lose_gpu(1)
+    for arguments, code, message in (
+        (("get", "pods"), 1, "there is no kind 'pods'"),
+        (("get", "gpu", "7"), 3, "there is no GPU '7'"),
+        (("wait", "gpu", "1", "--for=condition=Ready", "--timeout=10ms"), 4, "did not meet condition=Ready"),
+        (("--target=/no/such.sock", "get", "gpus"), 5, "start device-apiserver"),
+        (("clear", "1"), 7, "still faulty"),
+        (("delete", "gpu", device_server.gpus[0]), 7, "cannot be deleted"),
+    ):
+        assert message in refusal(await ctl(*arguments, code=code))
+    await ctl("wait", "gpu", "0", "--for=never", code=2)
+
+
+async def test_wait_and_watch_follow_changes(device_server, gpus, processes):
+    await gpus.create(plain_gpu("mine"))
+    target = f"--target={device_server.target}"
+    watching = processes.start("device-ctl", target, "get", "gpus", "-w")
+    waiting = processes.start("device-ctl", target, "wait", "gpu/0", "--for=condition=ready=false")
+    await watching.logs("mine")
+    await gpus.set_condition(device_server.gpus[0], condition("AReady", False, message="too hot"))
+    await gpus.delete("mine")
+    await watching.logs("<gone>")
+    assert (await waiting.ends(), "AReady: too hot" in watching.log) == (0, True)
+
+
+MANIFESTS = """\
+apiVersion: device.nvidia.com/v1alpha1
+kind: Gpu
+metadata: {name: a, labels: {pool: x}}
+spec: {uuid: one}
+---
+kind: List
+items: [{kind: Gpu, metadata: {name: b}}]
+"""
+
+
+async def test_apply_and_delete(ctl, gpus, tmp_path):
+    (path := tmp_path / "gpus.yaml").write_text(MANIFESTS + "---\nkind: Gpu\nmetadata: {nmae: c}")
+    assert "object 3" in refusal(await ctl("apply", "-f", path, code=1))
+    assert len((await gpus.list()).items) == 2
+    assert (await ctl("apply", "-f", "-", input=MANIFESTS)).stdout == "gpu/a created\ngpu/b created\n"
+    await gpus.patch("a", {"metadata": {"labels": {"other": "kept"}}})
+    path.write_text(MANIFESTS.replace("one", "two"))
+    assert (await ctl("apply", "-f", path)).stdout == "gpu/a configured\ngpu/b unchanged\n"
+    assert (await gpus.get("a")).metadata.labels == {"pool": "x", "other": "kept"}
+    assert (await ctl("delete", "-f", path)).stdout == "gpu/a deleted\ngpu/b deleted\n"
+
+
+async def test_release_runs_a_command_and_only_its_success_counts_as_a_reset(ctl, device_server, device_kubelet, gpus):
+    await device_server.inject_xid(name := device_server.gpus[0], 48)
+    await ctl("release", "0", "--", "sh", "-c", "exit 42", code=42)
+    assert "cannot run" in refusal(await ctl("release", "0", "--", "/no/such", code=1))
+    assert ready(await gpus.get(name)).reason == "XidError"
+    done = await ctl("release", "0", "--", "sh", "-c", f'{BIN}/device-ctl get gpu "$GPU_UUID" 1 --no-headers')
+    assert "the driver is released" in done.stdout
+    assert ready(await gpus.get(name)).status == "True"
+
+
+@pytest.mark.device_server("--gdrcopy-enabled", "--device-list-strategy=cdi-cri", gpus=2)
+async def test_doctor_gives_the_remedy_for_each_failure(ctl, device_server):
+    async with device_server.kubelet():
+        assert {line.split()[0] for line in (await ctl("doctor")).stdout.splitlines()} == {"ok"}
+    await device_server.remove_device_node("/dev/gdrdrv")
+    await device_server.remove_device_node("/dev/nvidiactl")
+    await device_server.hang_driver()
+    rows = [line.split(maxsplit=2) for line in (await ctl("doctor", code=1)).stdout.splitlines()]
+    failures = {name: remedy for verdict, name, remedy in rows if verdict == "FAIL"}
+    remedies = {
+        "driver": "kernel's log",
+        "cdi": "nvidia-smi",
+        "kubelet": "--kubelet-socket",
+        "gdrcopy": "load the gdrdrv",
+    }
+    assert {name: remedies[name] in text for name, text in failures.items()} == dict.fromkeys(remedies, True)
+    await device_server.stop()
+    assert "start device-apiserver" in (await ctl("doctor", code=1)).stdout
+
+
+async def test_the_shell_completes_gpu_names(ctl, device_server):
+    assert "_DEVICE_CTL_COMPLETE" in (await ctl("completion", "zsh")).stdout
+    done = await ctl(_DEVICE_CTL_COMPLETE="bash_complete", COMP_WORDS="device-ctl cordon GPU-", COMP_CWORD="2")
+    assert sorted(done.stdout.split()) == sorted(f"plain,{name}" for name in device_server.gpus)

@@ -1,0 +1,185 @@
+"""What someone outside this repository does: one marked file in, a served kind out."""
+
+import importlib
+import io
+import shutil
+import sys
+import textwrap
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import pytest
+
+from deviceapi import errors
+from deviceapi.manifests import from_manifest, to_manifest
+from deviceapi.v1alpha1 import ObjectMeta
+from deviceapi_client import Clientset, InformerFactory, ObjectKey
+from deviceapi_fake import FakeClientset
+from tests.support.helpers import condition, statuses, until
+from tests.support.processes import BIN, ROOT, refusal, run, run_async
+
+PROTO = Path(__file__).with_name("widget.proto")
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("project")
+    shutil.copy(PROTO, folder)
+    done = run("device-codegen", "widget.proto", "--out", "widgets", cwd=folder)
+    assert done.returncode == 0, done.stderr
+    sys.path.append(str(folder))
+    yield folder
+    sys.path.remove(str(folder))
+
+
+@pytest.fixture
+def w(project):
+    return importlib.import_module("widgets")
+
+
+@pytest.fixture
+def widget(w):
+    fine = w.Part(grade=w.PartGrade.FINE, spare=w.Part())
+    spec = w.WidgetSpec(
+        colour=w.Colour.COLOUR_RED,
+        size=w.WidgetSpecSize(metres=1.5),
+        limit=0,
+        margin=w.WidgetSpecSize(),
+        parts=[fine, w.Part()],
+        palette=[w.Colour.COLOUR_UNSET, w.Colour(7)],
+        by_name={"a": fine, "empty": w.Part()},
+        by_number={-5: w.Colour.COLOUR_RED},
+        seen={"then": datetime(1960, 1, 1, 0, 0, 0, 500, tzinfo=UTC)},
+        life=timedelta(seconds=-1.5),
+        made_of=w.Part(),
+        bytes=b"\xff",
+        list=[2**64 - 1],
+    )
+    return w.Widget(metadata=ObjectMeta(name="one"), spec=spec)
+
+
+def test_every_construct_survives_every_form(w, widget):
+    assert w.Widget.parse(bytes(widget)) == widget == widget._copy()
+    assert from_manifest(w.Widget, to_manifest(widget)) == widget
+    assert w.WidgetSpec.parse(b"") == w.WidgetSpec(limit=None, margin=None, url=None)
+    widget.spec.parts[0].grade = widget.spec.by_name["a"].grade = w.PartGrade.PLAIN
+    assert w.Widget().load(io.BytesIO(bytes(widget))) == widget
+
+
+async def test_our_server_serves_it_with_namespaces_informers_and_a_restart(project, processes, w, widget):
+    client = importlib.import_module("widgets.client")
+    server = await processes.fake("--kind=widgets", PYTHONPATH=str(project))
+    async with Clientset(processes.target) as clientset, InformerFactory(clientset) as informers:
+        typed = client.WidgetsV1Client(clientset)
+        everywhere, in_a = client.WidgetsV1Informers(informers).widgets, informers.informer_for(w.Widget, namespace="a")
+        await informers.wait_for_sync()
+        for namespace in ("a", "b"):
+            assert (await typed.widgets(namespace).create(widget)).spec == widget.spec
+        await typed.widgets("a").set_condition("one", condition("Ready", True))
+        patched = await clientset.resource(w.Widget).patch(
+            ObjectKey("one", "a"), {"spec": {"madeOf": None, "url": "x"}}
+        )
+        assert (patched.spec.url, patched.spec.made_of, patched.spec.parts, statuses(patched)) == (
+            "x",
+            None,
+            widget.spec.parts,
+            {"Ready": "True"},
+        )
+        await until(lambda: in_a.lister.list() == [patched] == everywhere.lister.list(namespace="a"))
+        assert [str(each.key) for each in everywhere.lister.list()] == ["a/one", "b/one"]
+        with pytest.raises(errors.NotFound):
+            await typed.widgets().get("one")
+        with pytest.raises(errors.Unimplemented, match="does not define spin"):
+            await typed.widgets("a").spin("one", w.Part())
+        await typed.chassis.create(w.Chassis(metadata=ObjectMeta(name="frame")))
+        assert [hasattr(typed.chassis, verb) for verb in ("update", "update_status", "delete")] == [True, False, False]
+
+    for flags in ((), ("--kind=widgets",)):  # A start without the kind must not lose its objects.
+        server.terminate()
+        await server.ends()
+        server = await processes.fake(*flags, PYTHONPATH=str(project))
+    done = await run_async(
+        "device-ctl", "--target", processes.target, "--kind=widgets", "get", "widgets", PYTHONPATH=str(project)
+    )
+    assert [line.split()[:3] for line in done.stdout.splitlines()[1:]] == [["a", "one", "True"], ["b", "one", "-"]]
+
+
+async def test_the_fake_clientset_serves_it_under_a_binding_of_ones_own(project, w, widget):
+    rules = """
+        from deviceapi.errors import Invalid
+        from widgets.server import WidgetBinding
+
+        class Rules(WidgetBinding):
+            def admit_create(self, proposed):
+                if proposed.spec.limit > 9:
+                    raise Invalid("spec.limit: at most 9")
+
+        BINDINGS = [Rules()]
+    """
+    (project / "widget_rules.py").write_text(textwrap.dedent(rules))
+    importlib.invalidate_caches()
+    async with FakeClientset("--kind=widget_rules", objects=[widget]) as clientset:
+        widgets = clientset.resource(w.Widget)
+        assert (await widgets.get("one")).spec == widget.spec
+        widget.metadata.name, widget.spec.limit = "two", 10
+        with pytest.raises(errors.Invalid, match="at most 9"):
+            await widgets.create(widget)
+        widget.spec.url = "too"
+        with pytest.raises(errors.Invalid, match="url and made_of are both set"):
+            await widgets.create(widget)
+        widget.spec.url = None
+        for _ in range(40):
+            widget.spec.made_of = w.Part(spare=widget.spec.made_of)
+        with pytest.raises(errors.Invalid, match="limit of 32 levels"):
+            await widgets.create(widget)
+
+
+@pytest.mark.skipif(not (BIN / "mypy").exists(), reason="needs the lint extra")
+def test_the_generated_code_passes_strict_mypy_and_ruff(project):
+    done = run("mypy", "--strict", "widgets", cwd=project)
+    assert done.returncode == 0, done.stdout
+    done = run("ruff", "check", "--config", ROOT / "pyproject.toml", "widgets", cwd=project)
+    assert done.returncode == 0, done.stdout
+
+
+def test_check_fails_on_stale_output_and_a_file_of_ones_own_is_never_overwritten(tmp_path):
+    def generate(*flags):
+        return run("device-codegen", *sorted(tmp_path.glob("*.proto")), "--out", "widgets", *flags, cwd=tmp_path)
+
+    (proto := tmp_path / "widget.proto").write_text(PROTO.read_text())
+    generate()
+    proto.write_bytes(PROTO.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    assert generate("--check").returncode == 0
+    proto.write_text(PROTO.read_text().replace("metres", "yards"))
+    assert "stale: widgets/wire.py" in refusal(generate("--check"))
+    (tmp_path / "widgets/client.py").write_text("mine = 1")
+    assert "client.py was not written by device-codegen" in refusal(generate())
+    assert "yards" not in (tmp_path / "widgets/_types.py").read_text()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("+genclient:nonNamespaced", "+genclient:clusterScoped", "unknown marker +genclient:clusterScoped"),
+        ("skipVerbs=delete,patch", "onlyVerbs=get,fly", "unknown verb 'fly'"),
+        ("// These hide Python's builtins.", "// +genclient", "belongs above a top-level message"),
+        ("input=Part", "input=Nothing", "not a top-level message"),
+        ("bytes bytes", "bytes from", "the name 'from' is taken"),
+        (
+            'google/protobuf/duration.proto";',
+            'google/protobuf/duration.proto"; import "google/protobuf/any.proto";',
+            "any.proto is not supported",
+        ),
+        ("WidgetStatus status = 3", "string note = 3", "move note into one"),
+        ("example.widgets.v1;", "example.widgets;", "must end in its version"),
+        ("Part spare", "Missing spare", '"Missing" is not defined'),
+    ],
+)
+def test_what_cannot_be_generated_is_refused_with_its_file_and_line(tmp_path, old, new, cause):
+    text = PROTO.read_text()
+    (tmp_path / "widget.proto").write_text(text.replace(old, new))
+    done = run("device-codegen", "widget.proto", "--out", "widgets", cwd=tmp_path)
+    line = text[: text.index(old)].count("\n") + 1
+    assert f"widget.proto:{line}:" in refusal(done)
+    assert cause in done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["widget.proto"]

@@ -1,0 +1,144 @@
+"""What is found in a driver install of a real one's shape."""
+
+import json
+import os
+import stat
+
+import pytest
+
+from deviceapi_server.cdi.edits import DeviceNode, Edits, Hook
+from deviceapi_server.cdi.host_files import HostFiles
+from deviceapi_server.cdi.node_files import IncompleteSpec
+from deviceapi_server.cdi.specs import spec_path, write_spec
+from deviceapi_server.config.settings import Settings
+from tests.support.nvml import VERSION, compile_library
+
+LIB = "/usr/lib/x86_64-linux-gnu"
+MOUNTED = [
+    *(
+        f"{LIB}/{name}.so.{VERSION}"
+        for name in ("libcuda", "libnvcuvid", "libGLX_nvidia", "libnvidia-allocator", "vdpau/libvdpau_nvidia")
+    ),
+    f"{LIB}/libnvidia-nvvm70.so.4",
+    f"{LIB}/libnvidia-egl-gbm.so.1.1.2",
+    f"{LIB}/nvidia/xorg/nvidia_drv.so",
+    f"{LIB}/nvidia/xorg/libglxserver_nvidia.so.{VERSION}",
+    "/usr/share/glvnd/egl_vendor.d/10_nvidia.json",
+    "/usr/share/nvidia/nvoptix.bin",
+    "/etc/OpenCL/vendors/nvidia.icd",
+    "/usr/bin/nvidia-smi",
+    "/usr/bin/nvidia-cuda-mps-control",
+    f"/lib/firmware/nvidia/{VERSION}/gsp_tu10x.bin",
+    "/run/nvidia-fabricmanager/socket",
+]
+LEFT_OUT = [
+    f"{LIB}/libc.so.6",
+    f"{LIB}/libcuda.so.535.1",
+    f"{LIB}/libGL.so",
+    f"/usr/lib/i386-linux-gnu/libcuda.so.{VERSION}",
+]
+
+
+def touch(root, *paths):
+    for path in paths:
+        (root / path[1:]).parent.mkdir(parents=True, exist_ok=True)
+        (root / path[1:]).touch()
+
+
+def files(root, **settings):
+    return HostFiles(Settings(container_driver_root=str(root), driver_root="/run/nvidia/driver", **settings))
+
+
+def links(edits):
+    return {word for hook in edits.hooks if hook.name == "create-symlinks" for word in hook.arguments[1::2]}
+
+
+def test_a_whole_install_is_mounted_from_its_place_on_the_host(tmp_path):
+    touch(tmp_path, *MOUNTED, *LEFT_OUT, "/usr/share/vulkan/icd.d/nvidia_icd.json")
+    edits = files(tmp_path).driver_edits(VERSION)
+    expected = {path: path for path in MOUNTED} | {
+        "/etc/vulkan/icd.d/nvidia_icd.json": "/usr/share/vulkan/icd.d/nvidia_icd.json"
+    }
+    assert {mount.path: mount.host_path.removeprefix("/run/nvidia/driver") for mount in edits.mounts} == expected
+    assert [mount.path for mount in edits.mounts if "ro" not in mount.options] == ["/run/nvidia-fabricmanager/socket"]
+    assert Hook("update-ldcache", ("--folder", LIB, "--folder", f"{LIB}/vdpau")) in edits.hooks
+    assert links(edits) == {
+        f"libcuda.so.1::{LIB}/libcuda.so",
+        f"libGLX_nvidia.so.{VERSION}::{LIB}/libGLX_indirect.so.0",
+        f"../libnvidia-allocator.so.1::{LIB}/gbm/nvidia-drm_gbm.so",
+        f"libglxserver_nvidia.so.{VERSION}::{LIB}/nvidia/xorg/libglxserver_nvidia.so",
+    }
+
+
+def test_feature_flags_add_libraries_and_drop_sockets(tmp_path):
+    touch(tmp_path, *MOUNTED, *LEFT_OUT)
+    edits = files(
+        tmp_path, cdi_feature_flags=("enable-explicit-driver-libraries", "disable-ipc-discoverer")
+    ).driver_edits(VERSION)
+    assert {mount.path for mount in edits.mounts} ^ set(MOUNTED) == {
+        f"{LIB}/libGL.so",
+        "/run/nvidia-fabricmanager/socket",
+    }
+
+
+def test_links_follow_the_soname_where_the_host_has_them(tmp_path):
+    (source := tmp_path / "empty.c").write_text("int nothing;")
+    folder = tmp_path / LIB[1:]
+    compile_library(source, folder / f"libnvidia-encode.so.{VERSION}", "libnvidia-encode.so.1")
+    (folder / "libnvidia-encode.so.1").symlink_to(f"libnvidia-encode.so.{VERSION}")
+    (folder / "libnvidia-encode.so").symlink_to("libnvidia-encode.so.1")
+    assert links(files(tmp_path).driver_edits(VERSION)) == {
+        f"libnvidia-encode.so.{VERSION}::{LIB}/libnvidia-encode.so.1",
+        f"libnvidia-encode.so.1::{LIB}/libnvidia-encode.so",
+    }
+
+
+def test_a_merged_usr_gives_each_library_once_and_a_link_loop_is_passed_over(tmp_path):
+    touch(tmp_path, f"{LIB}/libcuda.so.{VERSION}")
+    (tmp_path / "lib").symlink_to("/usr/lib")
+    (tmp_path / f"{LIB[1:]}/libloop.so.{VERSION}").symlink_to(f"libloop.so.{VERSION}")
+    assert [mount.path for mount in files(tmp_path).driver_edits(VERSION).mounts] == [f"{LIB}/libcuda.so.{VERSION}"]
+
+
+def test_libraries_in_an_unusual_folder_are_found_through_the_loaders_cache(tmp_path):
+    touch(tmp_path, f"/opt/nv/libcuda.so.{VERSION}", "/etc/ld.so.cache")
+    with pytest.raises(IncompleteSpec, match=f"no library of driver {VERSION}"):
+        files(tmp_path).driver_edits(VERSION)
+    (tmp_path / "etc/ld.so.cache").write_bytes(b"glibc-ld.so.cache1.1\0libcuda.so.1\0/opt/nv/libcuda.so.1\0")
+    assert files(tmp_path).driver_edits(VERSION).env == ["NVIDIA_CTK_LIBCUDA_DIR=/opt/nv"]
+
+
+def test_only_character_devices_count_as_nodes(tmp_path):
+    touch(tmp_path, "/dev/nvidia-fs1")
+    try:
+        os.mknod(tmp_path / "dev/nvidia-fs0", stat.S_IFCHR | 0o600, os.makedev(1, 3))
+    except PermissionError:
+        pytest.skip("making a device node needs root")
+    assert files(tmp_path).device_nodes("/dev/nvidia-fs*") == [
+        DeviceNode("/dev/nvidia-fs0", "/run/nvidia/driver/dev/nvidia-fs0", 0o600)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("path", "disabled", "arguments"),
+    [
+        ("/usr/bin/nvidia-ctk", (), [["nvidia-ctk", "hook", "a"], ["nvidia-ctk", "hook", "b"]]),
+        ("/opt/nvidia-cdi-hook", ("a",), [["nvidia-cdi-hook", "b"]]),
+        ("/opt/nvidia-cdi-hook", ("all",), []),
+    ],
+)
+def test_hooks_follow_their_programs_name_and_can_be_disabled(path, disabled, arguments):
+    assert [
+        hook["args"] for hook in Edits(hooks=[Hook("a"), Hook("b")]).to_json(path, disabled).get("hooks", [])
+    ] == arguments
+
+
+def test_a_spec_is_replaced_in_one_step_and_only_when_it_differs(tmp_path):
+    settings = Settings(cdi_root=str(tmp_path))
+    path, inodes = spec_path(settings, "gpu"), []
+    for name in ("a", "a", "b"):
+        write_spec(settings, "gpu", {name: Edits(env=["A=b"])}, Edits())
+        inodes.append(path.stat().st_ino)
+    assert inodes[0] == inodes[1] != inodes[2]
+    assert (list(tmp_path.iterdir()), stat.S_IMODE(path.stat().st_mode)) == ([path], 0o644)
+    assert json.loads(path.read_text())["cdiVersion"] == "0.5.0"

@@ -1,0 +1,243 @@
+import asyncio
+import logging
+import threading
+
+import pytest
+
+from deviceapi import errors
+from deviceapi.conditions import find_condition
+from deviceapi_fake import AdmissionError
+from deviceapi_server.hardware.xids import XidPolicy, action_for
+from tests.support.helpers import condition, ready, statuses, take, unhealthy, until
+
+pytestmark = pytest.mark.usefixtures("loop_errors")
+GPU = "nvidia.com/gpu"
+
+
+@pytest.fixture
+def name(device_server):
+    return device_server.gpus[3]
+
+
+async def test_a_discovered_gpu_describes_its_hardware(gpus, name):
+    gpu = await gpus.get(name)
+    hardware = gpu.status.hardware
+    assert (gpu.spec.uuid, gpu.metadata.namespace, statuses(gpu)) == (
+        name,
+        "default",
+        {"Ready": "True", "NVMLReady": "True"},
+    )
+    assert (hardware.node_name, hardware.index, hardware.numa_node, len(hardware.links)) == ("fake-node", 3, 0, 7)
+
+
+async def test_a_fault_takes_one_gpu_out_until_it_is_cleared(device_server, device_kubelet, gpus, name, caplog):
+    caplog.set_level(logging.INFO)
+    await device_server.inject_xid(name, 79)
+    await device_server.settle()
+    gpu = await gpus.get(name)
+    assert (ready(gpu).reason, gpu.status.recommended_action, gpu.status.faults[0].xid) == (
+        "XidError",
+        "RESTART_BM",
+        79,
+    )
+    assert unhealthy(device_kubelet) == [name]
+
+    gpu = await gpus.clear_fault(name)
+    await device_server.settle()
+    assert (ready(gpu).status, gpu.status.recommended_action, gpu.status.xids[0].count) == ("True", "", 1)
+    assert [list(each.values()).count("Healthy") for each in device_kubelet.device_lists[GPU]] == [8, 7, 8]
+    assert device_kubelet.registrations == [GPU]
+    out, back = [record.getMessage() for record in caplog.records if getattr(record, "gpu", "") == name]
+    assert "out of service: NVMLReady: Xid 79" in out
+    assert "is ready" in back
+
+
+def test_the_catalog_decides_which_xids_are_faults():
+    policy = XidPolicy((), ())
+    harmless = [code for code in range(1, 200) if not policy.is_fault(code)]
+    assert len(harmless) == 70
+    assert {13, 31, 43, 45, 63, 68, 69, 92, 94, 121, 137} < set(harmless)
+    assert all(map(policy.is_fault, (46, 48, 62, 64, 74, 79, 95, 109, 119, 140, 154, 9999)))
+    actions = {
+        48: "COMPONENT_RESET",
+        109: "COMPONENT_RESET",
+        79: "RESTART_BM",
+        151: "RESTART_VM",
+        74: "CONTACT_SUPPORT",
+    }
+    assert {code: action_for(code) for code in actions} == actions
+
+
+@pytest.mark.parametrize(
+    ("disabled", "enabled", "faults"),
+    [
+        (["109", "junk"], ["94"], [79, 94]),
+        (["ALL"], ["79"], [79]),
+        (["xids"], [], []),
+        (["79"], ["all"], [63, 79, 94, 109]),
+    ],
+)
+def test_each_code_can_be_overridden(disabled, enabled, faults):
+    assert list(filter(XidPolicy(disabled, enabled).is_fault, (63, 79, 94, 109))) == faults
+
+
+async def test_harmless_xids_are_recorded_and_the_rest_take_the_gpu_out(device_server, device_kubelet, gpus):
+    for index, code in enumerate((94, 63, 69, 109, 777)):
+        await device_server.inject_xid(index, code)
+        assert [record.code for record in (await gpus.get(device_server.gpus[index])).status.xids] == [code]
+    await device_server.settle()
+    assert unhealthy(device_kubelet) == device_server.gpus[3:5]
+
+
+async def test_a_fault_outlives_a_restart_from_the_very_first_list_and_ends_with_a_reboot(
+    device_server, device_kubelet, gpus, name
+):
+    await gpus.set_condition(device_server.gpus[0], condition("OperatorReady", False))
+    await device_server.inject_xid(name, 48)
+    for restart, out in (
+        (device_kubelet.restart, [0, 3]),
+        (device_server.restart, [0, 3]),
+        (device_server.reboot, [0]),
+    ):
+        await device_server.settle()
+        device_kubelet.device_lists.clear()
+        await restart()
+        await device_server.settle()
+        (first,) = device_kubelet.device_lists[GPU]
+        assert [index for index, health in enumerate(first.values()) if health != "Healthy"] == out
+    assert (await gpus.get(name)).status.xids == []
+
+
+async def test_a_reboot_does_not_cure_a_gpu_that_is_still_gone(device_server, gpus, name):
+    await device_server.inject_xid(name, 79)
+    await device_server.unplug_gpu(name)
+    await device_server.reboot()
+    assert [fault.reason for fault in (await gpus.get(name)).status.faults] == ["XidError", "GpuMissing"]
+
+
+@pytest.mark.parametrize("breakage", ["lose_gpu", "require_reset"])
+@pytest.mark.parametrize("server_is_down", [False, True])
+async def test_evidence_of_a_reset_ends_every_fault(device_server, gpus, name, breakage, server_is_down):
+    await device_server.inject_xid(name, 48)
+    await getattr(device_server, breakage)(name)
+    with pytest.raises(errors.FailedPrecondition, match="still faulty"):
+        await gpus.clear_fault(name)
+    if server_is_down:
+        await device_server.stop()
+    await device_server.reset_gpu(name)
+    if server_is_down:
+        await device_server.start()
+    gpu = await gpus.get(name)
+    assert (ready(gpu).status, gpu.status.faults) == ("True", [])
+    assert gpu.status.last_reset_time is not None
+
+
+async def test_a_good_probe_alone_does_not_end_a_fault(device_server, gpus, name):
+    await device_server.inject_xid(name, 119)
+    await device_server.unplug_gpu(name)
+    await device_server.plug_gpu(name)
+    assert [fault.xid for fault in (await gpus.get(name)).status.faults] == [119]
+
+
+async def test_a_missing_gpu_stays_listed_until_it_is_cleared(device_server, device_kubelet, gpus, name):
+    await device_server.unplug_gpu(name)
+    await device_server.restart()
+    await device_server.settle()
+    assert (ready(await gpus.get(name)).reason, unhealthy(device_kubelet)) == ("GpuMissing", [name])
+    await gpus.clear_fault(name)
+    await device_server.settle()
+    assert (len((await gpus.list()).items), len(device_kubelet.devices()), unhealthy(device_kubelet)) == (7, 7, [])
+    await device_server.plug_gpu(name)
+    await device_server.settle()
+    assert device_kubelet.allocatable() == 8
+
+
+async def test_a_lost_gpu_does_not_stop_the_others_being_allocated(device_server, device_kubelet, name):
+    await device_server.lose_gpu(name)
+    await device_server.hang_driver()
+    await device_server.settle()
+    assert name not in (await device_kubelet.admit("pod", 2)).device_ids[GPU]
+
+
+async def test_a_hung_driver_makes_health_unknown_and_holds_no_more_threads(device_server, device_kubelet, gpus, name):
+    await device_server.hang_driver()
+    threads = threading.active_count()
+    for _ in range(20):
+        device_server.clock.advance(60)
+        with pytest.raises(errors.Unavailable, match="driver has not answered"):
+            await gpus.clear_fault(name)
+    await device_server.settle()
+    assert threading.active_count() <= threads
+    assert {(ready(gpu).status, ready(gpu).reason) for gpu in (await gpus.list()).items} == {("Unknown", "DriverHung")}
+    assert device_kubelet.allocatable() == 8
+    await device_server.resume_driver()
+    assert ready(await gpus.get(name)).status == "True"
+
+
+async def test_an_xid_storm_is_one_transition_a_counter_and_few_writes(device_server, device_kubelet, gpus, name):
+    await device_server.inject_xid(name, 79)
+    before = await gpus.get(name)
+    for _ in range(60):
+        for _ in range(200):
+            device_server._node.raise_xid(name, 79)
+        await asyncio.sleep(0)
+    await device_server.settle(60)
+    gpu = await gpus.get(name)
+    assert (gpu.status.xids[0].count, len(gpu.status.xids[0].times)) == (12_001, 16)
+    assert (gpu.status.faults, gpu.status.conditions) == (before.status.faults, before.status.conditions)
+    assert int(gpu.metadata.resource_version) - int(before.metadata.resource_version) < 60
+    assert len(device_kubelet.device_lists[GPU]) == 2
+
+
+@pytest.mark.device_server("--mig-strategy=mixed", profile="a100-mig")
+async def test_a_fault_takes_out_the_mig_device_that_it_names_or_else_all_of_its_gpus(
+    device_server, device_kubelet, gpus
+):
+    def out():
+        return {id for resource in device_kubelet.device_lists for id in unhealthy(device_kubelet, resource)}
+
+    await device_server.inject_xid(1, 48, mig=2)
+    await device_server.settle()
+    gpu = await gpus.get(device_server.gpus[1])
+    migs = gpu.status.hardware.mig_devices
+    assert ([mig.healthy for mig in migs], ready(gpu).status, out()) == (
+        [True, True, False, True],
+        "True",
+        {migs[2].uuid},
+    )
+    await device_server.inject_xid(1, 48)
+    await device_server.settle()
+    assert out() == {mig.uuid for mig in migs}
+
+
+async def test_a_fault_reaches_the_kubelet_while_the_disk_is_full_and_the_store_afterwards(
+    device_server, device_kubelet, gpus, name
+):
+    async with gpus.watch(resource_version=(await gpus.list()).metadata.resource_version) as events:
+        with device_server.full_disk():
+            await device_server.inject_xid(name, 79)
+            await device_kubelet.wait_for_allocatable(7)
+            assert ready(await gpus.get(name)).status == "True"
+            with pytest.raises(errors.Unavailable, match="disk is full"):
+                await gpus.set_condition(name, condition("A", True))
+            with pytest.raises(errors.Unavailable):
+                await gpus.clear_fault(name)
+            with pytest.raises(AdmissionError):
+                await device_kubelet.admit("pod", device_ids=[name])
+            assert device_kubelet.allocatable() == 7
+        (event,) = await take(events, 1)
+    assert (ready(event.object).status, find_condition(event.object, "A")) == ("False", None)
+
+
+async def test_the_kubelet_gets_its_gpus_when_the_disk_is_full_from_the_start(
+    device_server, device_kubelet, gpus, name
+):
+    await device_server.inject_xid(name, 79)
+    with device_server.full_disk():
+        await device_server.reboot()
+        await device_kubelet.wait_for_allocatable(8)
+
+    async def stored_as_ready():
+        return ready(await gpus.get(name)).status == "True"
+
+    await until(stored_as_ready)

@@ -1,0 +1,143 @@
+"""device-apiserver on the real nvidia-ml-py, against a stand-in library."""
+
+import signal
+
+import pytest
+
+from deviceapi_client import Clientset
+from deviceapi_fake import FakeKubelet
+from tests.support.helpers import ready, unhealthy, until
+from tests.support.nvml import VERSION, gpu
+
+
+@pytest.fixture
+async def gpus(processes):
+    async with Clientset(processes.target) as clientset:
+        yield clientset.device_v1alpha1.gpus
+
+
+@pytest.fixture
+async def kubelet(processes):
+    async with FakeKubelet(processes.kubelet_socket) as kubelet:
+        yield kubelet
+
+
+async def test_discovery_reads_facts_links_and_mig_devices(node, gpus):
+    migs = [{"uuid": f"MIG-{gi}", "gi": gi, "ci": 0, "profile_id": id} for gi, id in ((2, 9), (9, 19), (10, 20))]
+    node.describe([gpu(0, nvlinks=[1, 1, -1]), gpu(1, nvlinks=[0, 0]), gpu(2, mig_enabled=True, mig=migs)])
+    node.install()
+    await node.serve(NODE_NAME="node-7")
+    first, _, split = [each.status.hardware for each in (await gpus.list()).items]
+    assert (first.node_name, first.product_name, first.driver_version) == ("node-7", "NVIDIA A100-SXM4-40GB", VERSION)
+    assert (first.index, first.minor_number, first.pci_address, first.memory_bytes) == (
+        0,
+        3,
+        "0000:f0:00.0",
+        40 * 2**30,
+    )
+    assert ([(link.pcie, link.nvlinks) for link in first.links], first.nvswitch_links) == (
+        [("Switch", 2), ("System", 0)],
+        1,
+    )
+    assert [(mig.profile, mig.gpu_instance_id) for mig in split.mig_devices] == [
+        ("3g.20gb", 2),
+        ("1g.5gb", 9),
+        ("1g.5gb+me", 10),
+    ]
+
+    node.say("xid 2 48 9 0")
+    status = (await gpus.wait_for(node.uuids[2], lambda each: each.status.faults)).status
+    assert [mig.healthy for mig in status.hardware.mig_devices] == [True, False, True]
+
+
+async def test_a_fault_survives_sigkill(node, gpus, kubelet):
+    node.install()
+    server = await node.serve()
+    node.say("xid 0 13", "ecc2 0", "xid 1 48")
+    await gpus.wait_for(node.uuids[1], condition="Ready", status="False")
+    await kubelet.wait_for_allocatable(3)
+    server.kill()
+    await server.ends()
+    await until(lambda: kubelet.allocatable() == 0)
+    kubelet.device_lists.clear()
+    await node.serve()
+    await kubelet.wait_for_allocatable(3)
+    assert (len(kubelet.device_lists["nvidia.com/gpu"]), unhealthy(kubelet)) == (1, [node.uuids[1]])
+
+
+async def test_a_lost_gpu_is_the_only_one_out_and_returns_when_it_answers(node, gpus, kubelet):
+    node.install()
+    await node.serve()
+    node.say("lost 2")
+    await kubelet.wait_for_allocatable(3)
+    assert unhealthy(kubelet) == [node.uuids[2]]
+    node.say("back 2")
+    assert ready(await gpus.clear_fault(node.uuids[2])).status == "True"
+    node.say("xid 2 79")  # Heard only if the reopened driver subscribed again.
+    await gpus.wait_for(node.uuids[2], lambda each: each.status.xids)
+
+
+async def test_the_drivers_recovery_action_sharpens_the_advice_and_shows_the_reset(node, gpus):
+    node.install()
+    await node.serve()
+    node.say("recovery 0 4", "xid 0 154")
+    await gpus.wait_for(node.uuids[0], lambda each: each.status.recommended_action == "COMPONENT_RESET")
+    node.say("recovery 0 0", "xid 0 154")
+    await gpus.wait_for(node.uuids[0], condition="Ready")
+
+
+async def test_one_unreadable_gpu_does_not_stop_the_others(node, kubelet):
+    node.install()
+    node.say("lost 0")
+    server = await node.serve()
+    await kubelet.wait_for_allocatable(3)
+    assert "NVML cannot read GPU 0: GPU is lost" in server.log
+
+
+async def test_the_driver_really_is_shut_down_during_a_release(node, gpus, kubelet):
+    node.install()
+    await node.serve()
+
+    def story():
+        return [note for note in node.notes if note in ("init", "shutdown")]
+
+    async with gpus.released(node.uuids[0]):
+        assert story() == ["init", "shutdown"]
+        await kubelet.wait_for_allocatable(3)
+    assert story() == ["init", "shutdown", "init"]
+
+
+async def test_sigterm_is_honoured_while_a_driver_call_hangs(node, gpus, kubelet, processes):
+    node.install()
+    server = await node.serve()
+    node.say("hang 0", "xid 1 79")
+    await until(lambda: "hanging" in node.notes)
+    await kubelet.wait_for_allocatable(3)
+    assert len((await gpus.list()).items) == 4
+    server.send_signal(signal.SIGTERM)
+    assert await server.ends() == 0
+    assert not processes.socket.exists()
+
+
+async def test_a_missing_library_is_one_message_with_the_places_searched(node):
+    server = node.start()
+    assert await server.ends() == 1
+    (message,) = [line for line in server.log.splitlines() if " INFO " not in line]
+    assert all(
+        words in message for words in ("libnvidia-ml.so.1", str(node.root), "/usr/lib64", "Install the NVIDIA driver")
+    )
+
+
+async def test_without_fail_on_init_error_discovery_waits_for_the_driver(node, gpus, kubelet):
+    await node.start("--fail-on-init-error=false").logs("Serving the Device API")
+    assert ((await gpus.list()).items, kubelet.registrations) == ([], [])
+    node.install()
+    await kubelet.wait_for_allocatable(4)
+
+
+async def test_tegra_is_refused(node):
+    node.describe([gpu(0, name="Orin (nvgpu)")])
+    node.install()
+    server = node.start("--fail-on-init-error=false")
+    assert await server.ends() == 1
+    assert "Tegra system, which is not supported" in server.log

@@ -1,0 +1,301 @@
+import asyncio
+import itertools
+import json
+from pathlib import Path
+
+import grpc
+import pytest
+
+from deviceapi._sockets import call_once
+from deviceapi.wire import device_plugin_v1beta1 as wire
+from deviceapi_fake import AdmissionError, FakeKubelet, FakeServer
+from deviceapi_server.plugin.holders import PENDING_SECONDS
+from tests.support.helpers import condition, plain_gpu, ready, summary, take, unhealthy, until
+
+pytestmark = pytest.mark.usefixtures("loop_errors")
+GPU, CDI = "nvidia.com/gpu", "k8s.device-plugin.nvidia.com"
+STRATEGIES = ("envvar", "volume-mounts", "cdi-annotations", "cdi-cri")
+SLICED = "sharing: {timeSlicing: {resources: [{name: nvidia.com/gpu, replicas: 4}]%s}}"
+
+
+def configured(folder, text, *flags, **options):
+    (folder / "config.yaml").write_text(text)
+    return FakeServer(f"--config-file={folder}/config.yaml", *flags, **options)
+
+
+def specs(server):
+    loaded = (json.loads(path.read_text()) for path in Path(server._running.settings.cdi_root).glob("*"))
+    return {
+        f"{spec['kind']}={device['name']}": device["containerEdits"] for spec in loaded for device in spec["devices"]
+    }
+
+
+async def allocate(kubelet, *ids):
+    """As a kubelet whose list is out of date would."""
+    request = wire.Selections(containers=[wire.Selection(ids=ids)]).SerializeToString()
+    return await call_once(kubelet.socket.with_name("nvidia-gpu.sock"), "/v1beta1.DevicePlugin/Allocate", request, 30)
+
+
+async def test_by_default_a_container_gets_one_variable_and_no_rdma(device_server, device_kubelet):
+    admission = await device_kubelet.admit("pod", 2)
+    assert admission.envs == {"NVIDIA_VISIBLE_DEVICES": ",".join(admission.device_ids[GPU])}
+    assert (admission.devices, admission.cdi_devices, admission.mounts, specs(device_server)) == ({}, [], {}, {})
+
+
+@pytest.mark.device_server(
+    "--device-list-strategy=envvar,cdi-cri", "--pass-device-specs", "--gds-enabled", "--mofed-enabled=false"
+)
+async def test_gds_does_not_bring_mofed_with_it(device_server, device_kubelet):
+    admission = await device_kubelet.admit("pod", device_ids=[uuid := device_server.gpus[2]])
+    assert admission.envs == {"NVIDIA_GDS": "enabled", "NVIDIA_VISIBLE_DEVICES": uuid}
+    assert admission.cdi_devices == [f"{CDI}/gpu={uuid}", f"{CDI}/gds=all"]
+    assert list(admission.devices) == [
+        "/dev/nvidiactl",
+        "/dev/nvidia-uvm",
+        "/dev/nvidia-uvm-tools",
+        "/dev/nvidia-modeset",
+        "/dev/nvidia2",
+    ]
+    assert "infiniband" not in json.dumps(specs(device_server))
+
+
+@pytest.mark.parametrize("ids", ["uuid", "index"])
+@pytest.mark.parametrize("mig", ["none", "mixed"])
+async def test_under_every_strategy_each_cdi_name_is_in_a_spec_on_disk(ids, mig):
+    features = (
+        "--gds-enabled",
+        "--gdrcopy-enabled",
+        "--imex-channel-ids=0",
+        f"--device-id-strategy={ids}",
+        f"--mig-strategy={mig}",
+    )
+    resource = GPU if mig == "none" else "nvidia.com/mig-3g.20gb"
+    for chosen in (each for count in (1, 2, 4) for each in itertools.combinations(STRATEGIES, count)):
+        async with (
+            FakeServer(*features, f"--device-list-strategy={','.join(chosen)}", profile="a100-mig") as server,
+            server.kubelet() as kubelet,
+        ):
+            admission = await kubelet.admit("pod", {resource: 1})
+            annotated = [name for names in admission.annotations.values() for name in names.split(",")]
+            assert (len(admission.cdi_devices), len(annotated)) == (
+                4 * ("cdi-cri" in chosen),
+                4 * ("cdi-annotations" in chosen),
+            )
+            assert {*admission.cdi_devices, *annotated} <= specs(server).keys()
+            assert len(admission.mounts) == 2 * ("volume-mounts" in chosen)
+            assert ("NVIDIA_VISIBLE_DEVICES" in admission.envs) == bool({"envvar", "volume-mounts"} & {*chosen})
+
+
+@pytest.mark.device_server("--device-list-strategy=cdi-cri", "--gdrcopy-enabled")
+async def test_a_features_node_may_come_and_go_while_we_run(device_server, device_clientset, device_kubelet):
+    devices, name = device_clientset.device_v1alpha1.auxiliary_devices, f"{CDI}/gdrcopy=all"
+    device_server._node.device_nodes -= {"/dev/gdrdrv"}  # Left for the server's own polling to notice.
+    device = await devices.wait_for("gdrcopy", condition="Ready", status="False")
+    assert (device.spec.enabled, ready(device).message) == (
+        True,
+        "there is no /dev/gdrdrv; load the gdrdrv kernel module",
+    )
+    assert name not in [*(await device_kubelet.admit("without")).cdi_devices, *specs(device_server)]
+
+    await device_server.add_device_node("/dev/gdrdrv")
+    assert (await devices.get("gdrcopy")).status.device_nodes == ["/dev/gdrdrv"]
+    assert name in (await device_kubelet.admit("with")).cdi_devices
+    assert name in specs(device_server)
+
+
+@pytest.mark.device_server("--device-list-strategy=cdi-cri")
+@pytest.mark.parametrize(("node", "healthy"), [("/dev/nvidiactl", 0), ("/dev/nvidia0", 7)])
+async def test_nothing_is_allocated_from_an_incomplete_spec(device_server, device_kubelet, gpus, node, healthy):
+    await device_server.stop()
+    await device_server.remove_device_node(node)
+    await device_server.start()
+    await device_server.settle()
+    assert (device_kubelet.allocatable(), len(device_kubelet.devices())) == (healthy, 8)
+    assert f"there is no {node}" in ready(await gpus.get(device_server.gpus[0])).message
+    await device_server.add_device_node(node)
+    await device_kubelet.wait_for_allocatable(8)
+    assert len(specs(device_server)) == 8
+
+
+@pytest.mark.parametrize("strategy", ["envvar", "cdi-cri"])
+async def test_an_auxiliary_resource_goes_only_to_the_pod_that_asks(strategy, caplog):
+    flags = ("--auxiliary-resources=gds,gdrcopy", "--gds-enabled", f"--device-list-strategy={strategy}")
+    async with FakeServer(*flags) as server, server.kubelet() as kubelet:
+        assert [kubelet.allocatable(f"nvidia.com/{name}") for name in ("gds", "gdrcopy", "mofed")] == [1000, 1000, 0]
+        plain, asking = await kubelet.admit("plain"), await kubelet.admit("asking", {GPU: 1, "nvidia.com/gds": 1})
+        assert "gds" not in repr(plain).lower()
+        if strategy == "envvar":
+            assert (list(asking.devices), asking.cdi_devices) == (["/dev/nvidia-fs0", "/dev/nvidia-fs1"], [])
+            assert asking.envs["NVIDIA_VISIBLE_DEVICES"] == asking.device_ids[GPU][0]
+        else:
+            assert (asking.devices, asking.cdi_devices[1:]) == ({}, [f"{CDI}/gds=all"])
+        await server.remove_device_node("/dev/gdrdrv")
+        await kubelet.wait_for_allocatable(0, "nvidia.com/gdrcopy")
+        assert kubelet.allocatable("nvidia.com/gds") == 1000
+
+
+async def test_allocate_refuses_what_is_unknown_or_out_of_service(device_server, device_kubelet, gpus):
+    await gpus.set_condition(uuid := device_server.gpus[0], condition("BurnInReady", False, message="too slow"))
+    for id, refusal in ((uuid, "is out of service: BurnInReady: too slow"), ("GPU-x", "unknown device")):
+        with pytest.raises(grpc.aio.AioRpcError, match=refusal):
+            await allocate(device_kubelet, device_server.gpus[1], id)
+    await device_server.settle()
+    assert (await gpus.get(device_server.gpus[1])).status.allocations == []
+
+
+async def test_a_fault_takes_every_replica_out_in_one_update(folder):
+    async with configured(folder, SLICED % "", gpus=2) as server, server.kubelet() as kubelet:
+        await server.inject_xid(1, 79)
+        await server.settle()
+        assert unhealthy(kubelet) == [f"{server.gpus[1]}::{replica}" for replica in range(4)]
+        assert len(kubelet.device_lists[GPU]) == 2
+
+
+async def test_shared_gpus_can_be_renamed_and_limited_to_one_per_request(folder):
+    text, shared = SLICED % ", renameByDefault: true, failRequestsGreaterThanOne: true", f"{GPU}.shared"
+    async with configured(folder, text, gpus=2) as server, server.kubelet() as kubelet:
+        assert (kubelet.allocatable(shared), kubelet.allocatable()) == (8, 0)
+        assert (await kubelet.admit("one", {shared: 1})).envs == {"NVIDIA_VISIBLE_DEVICES": server.gpus[0]}
+        with pytest.raises(AdmissionError, match="maximum request size"):
+            await kubelet.admit("two", {shared: 2})
+
+
+@pytest.mark.parametrize(("policy", "placed"), [("distributed", [1, 1]), ("packed", [0, 0])])
+async def test_the_policy_decides_where_replicas_go(folder, policy, placed):
+    text = (SLICED % "").replace("4", "5")
+    async with (
+        configured(folder, text, f"--shared-devices-allocation-policy={policy}", gpus=2) as server,
+        server.kubelet() as kubelet,
+    ):
+        await kubelet.admit("first", 2, device_ids=[f"{server.gpus[0]}::0", f"{server.gpus[0]}::3"])
+        ids = (await kubelet.admit("second", 2)).device_ids[GPU]
+        assert [server.gpus.index(id.partition("::")[0]) for id in ids] == placed
+
+
+async def test_mig_strategies():
+    async with FakeServer("--mig-strategy=single", profile="a100-mig", gpus=1) as server, server.kubelet() as kubelet:
+        assert [id[:4] for id in kubelet.devices()] == ["MIG-"] * 7
+    async with FakeServer("--mig-strategy=mixed", profile="a100-mig") as server, server.kubelet() as kubelet:
+        offered = {
+            resource.removeprefix("nvidia.com/"): kubelet.allocatable(resource) for resource in kubelet.device_lists
+        }
+        assert offered == {"mig-1g.5gb": 9, "mig-2g.10gb": 1, "mig-3g.20gb": 1}
+    with pytest.raises(ValueError, match="MIG devices of 3 profiles"):
+        await FakeServer("--mig-strategy=single", profile="a100-mig").__aenter__()
+
+
+async def test_a_reload_changes_the_offer_and_an_invalid_one_changes_nothing(folder):
+    async with configured(folder, "version: v1", gpus=2) as server, server.kubelet() as kubelet:
+        (folder / "config.yaml").write_text(SLICED % "" + "\nhealth: {enabledXids: [13]}")
+        await server.reload()
+        await server.settle()
+        assert kubelet.allocatable() == 8
+        (folder / "config.yaml").write_text((SLICED % "").replace("4", "999999"))
+        with pytest.raises(ValueError, match="the limit is 50000"):
+            await server.reload()
+        await server.inject_xid(0, 13)
+        await server.settle()
+        assert kubelet.allocatable() == 4
+
+
+async def test_we_register_again_whatever_happens_and_watches_are_untouched(device_server, device_kubelet, gpus):
+    async def delete_our_socket():
+        device_kubelet.socket.with_name("nvidia-gpu.sock").unlink()
+
+    await device_server.settle()
+    async with gpus.watch(label_selector="marker") as events:
+        for count, mishap in enumerate(
+            [delete_our_socket, device_kubelet.drop_plugins, *[device_kubelet.restart] * 50], 2
+        ):
+            await mishap()
+            await until(lambda count=count: len(device_kubelet.registrations) >= count)
+            await device_kubelet.wait_for_allocatable(8)
+        await gpus.create(plain_gpu("a", marker="yes"))
+        assert summary(await take(events, 1)) == [("ADDED", "a")]
+    assert all(list(each.values()) == ["Healthy"] * 8 for each in device_kubelet.device_lists[GPU])
+
+
+async def test_a_kubelet_that_starts_later_gets_the_true_list_first(device_server):
+    await device_server.inject_xid(0, 79)
+    async with FakeKubelet(device_server._running.settings.kubelet_socket) as kubelet:
+        await kubelet.wait_for_allocatable(7)
+        assert len(kubelet.device_lists[GPU]) == 1
+
+
+async def test_another_live_plugin_keeps_its_socket_and_its_specs_until_it_goes(folder, caplog):
+    flags = (
+        f"--kubelet-socket={folder}/plugins/kubelet.sock",
+        f"--cdi-root={folder}/cdi",
+        "--device-list-strategy=cdi-cri",
+    )
+    async with FakeServer(*flags, gpus=2) as rival, rival.kubelet() as kubelet, FakeServer(*flags, gpus=4) as ours:
+        await until(lambda: "Another device plugin serves" in caplog.text)
+        await ours._catch_up()
+        assert (kubelet.allocatable(), len(specs(ours))) == (2, 2)
+        await rival.stop()
+        await kubelet.wait_for_allocatable(4)
+        assert len(specs(ours)) == 4
+
+
+@pytest.mark.device_server("--mig-strategy=mixed", profile="a100-mig")
+async def test_a_gpu_names_the_containers_on_its_mig_devices(device_server, device_kubelet, gpus):
+    admission = await device_kubelet.admit("trainer", {"nvidia.com/mig-3g.20gb": 1}, namespace="ml", container="worker")
+    status = (await gpus.get(device_server.gpus[1])).status
+    (held,) = status.allocations
+    assert (held.namespace, held.pod, held.container, [held.device_id]) == (
+        "ml",
+        "trainer",
+        "worker",
+        *admission.device_ids.values(),
+    )
+    device_server.clock.advance(61)
+    await device_server.settle()
+    assert (await gpus.get(device_server.gpus[1])).status.allocations[0].confirmed_time > held.confirmed_time
+    await device_kubelet.end("trainer", namespace="ml")
+    status = (await gpus.get(device_server.gpus[1])).status
+    assert (status.allocations, status.allocations_known) == ([], True)
+
+
+async def test_a_device_just_allocated_counts_as_held_until_its_pod_is_known_to_have_failed(
+    device_server, device_kubelet, gpus
+):
+    await allocate(device_kubelet, uuid := device_server.gpus[0])
+    await device_server.settle()
+    assert [(held.device_id, held.pod) for held in (await gpus.get(uuid)).status.allocations] == [(uuid, "")]
+    device_server.clock.advance(PENDING_SECONDS)
+    await device_server.settle()
+    assert (await gpus.get(uuid)).status.allocations == []
+
+
+async def test_a_silent_kubelet_never_looks_like_an_idle_gpu(device_server, device_kubelet, gpus):
+    await device_kubelet.admit("pod", device_ids=[device_server.gpus[0]])
+    await device_kubelet.stop()
+    await device_server.restart()
+    await device_server.settle()
+    held, idle = await asyncio.gather(*map(gpus.get, device_server.gpus[:2]))
+    assert ([each.pod for each in held.status.allocations], held.status.allocations_known) == (["pod"], False)
+    assert not idle.status.allocations_known
+
+
+async def test_mps_is_offered_once_its_daemon_answers(folder, monkeypatch, caplog):
+    control = folder / "nvidia-cuda-mps-control"
+    control.write_text(
+        f'#!/bin/sh\nread ask; echo "$ask $CUDA_MPS_PIPE_DIRECTORY" >{folder}/asked\ntest -e {folder}/up\n'
+    )
+    control.chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder))
+    text = (SLICED % "").replace("timeSlicing", "mps")
+    async with (
+        configured(folder, text, "--mps-root=/run/nvidia/mps", gpus=1) as server,
+        FakeKubelet(server._running.settings.kubelet_socket) as kubelet,
+    ):
+        await until(lambda: "until its MPS control daemon answers" in caplog.text)
+        assert kubelet.registrations == []
+        (folder / "up").touch()
+        await kubelet.wait_for_allocatable(4)
+        admission, pipe = await kubelet.admit("pod"), "/mps/nvidia.com/gpu/pipe"
+        assert (folder / "asked").read_text() == f"get_default_active_thread_percentage {pipe}\n"
+        assert admission.envs["CUDA_MPS_PIPE_DIRECTORY"] == pipe
+        assert admission.mounts == {pipe: "/run/nvidia/mps/nvidia.com/gpu/pipe", "/dev/shm": "/run/nvidia/mps/shm"}
+        with pytest.raises(AdmissionError, match="maximum request size"):
+            await kubelet.admit("two", 2)

@@ -1,0 +1,63 @@
+import asyncio
+import inspect
+import time
+
+from deviceapi.conditions import find_condition
+from deviceapi.v1alpha1 import Condition, Gpu, GpuSpec, GpuStatus, ObjectMeta
+
+
+async def until(condition, timeout=30):
+    """Polls a plain or async condition, and returns its first true value."""
+    deadline = time.monotonic() + timeout
+    while True:
+        value = condition()
+        if value := await value if inspect.isawaitable(value) else value:
+            return value
+        assert time.monotonic() < deadline, f"still false after {timeout} s: {inspect.getsource(condition).strip()}"
+        await asyncio.sleep(0.005)
+
+
+async def take(events, count):
+    async with asyncio.timeout(30):
+        return [await anext(events) for _ in range(count)]
+
+
+def summary(events):
+    return [(event.type, event.object.metadata.name) for event in events]
+
+
+def plain_gpu(name, uuid="", conditions=(), **labels):
+    return Gpu(
+        metadata=ObjectMeta(name=name, labels=labels),
+        spec=GpuSpec(uuid=uuid),
+        status=GpuStatus(conditions=list(conditions)),
+    )
+
+
+def condition(type, status, **rest):
+    return Condition(type=type, status=str(status), **rest)
+
+
+def statuses(obj):
+    return {each.type: each.status for each in obj.status.conditions}
+
+
+def ready(obj):
+    return find_condition(obj, "Ready")
+
+
+def unhealthy(kubelet, resource="nvidia.com/gpu"):
+    return [id for id, health in kubelet.devices(resource).items() if health != "Healthy"]
+
+
+class Recorder(list):
+    """An informer's events, as (what, name)."""
+
+    def __init__(self, informer, **options):
+        super().__init__()
+        self.registration = informer.add_event_handler(
+            on_add=lambda obj: self.append(("add", obj.metadata.name)),
+            on_update=lambda _, obj: self.append(("update", obj.metadata.name)),
+            on_delete=lambda obj: self.append(("delete", obj.metadata.name)),
+            **options,
+        )
