@@ -1,0 +1,16 @@
+# From the repository's root: docker build --file deploy/Dockerfile --tag node-device-api:0.1.0 .
+# The base needs glibc, for the driver's libraries, and python3 (3.11 or later) with venv, sh and grep.
+ARG BASE=python:3.13-slim
+
+FROM $BASE AS build
+COPY . /source
+RUN python3 -m venv /opt/venv \
+    && /opt/venv/bin/pip install --no-cache-dir --constraint /source/constraints.txt '/source[kubernetes]'
+COPY deploy/image/ /opt/venv/bin/
+
+FROM $BASE
+COPY --from=build /opt/venv /opt/venv
+ENV PATH=/opt/venv/bin:/usr/local/bin:/usr/bin:/bin
+# The GPU Operator's entrypoint writes a file into the working folder.
+WORKDIR /tmp
+CMD ["nvidia-device-plugin"]

@@ -1,0 +1,10 @@
+{{- with .Values.config.map }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "api.metadata" (dict "root" $) | nindent 2 }}
+data:
+  {{- range $name, $file := . }}
+  {{ toJson $name }}: {{ ternary $file (toYaml $file) (kindIs "string" $file) | toJson }}
+  {{- end }}
+{{- end }}

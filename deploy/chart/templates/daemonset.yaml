@@ -1,0 +1,116 @@
+{{- $v := .Values }}
+{{- $configMap := include "api.configMap" . }}
+{{- $driverRoot := include "api.driverRoot" . }}
+{{- if and $v.readOnlySocket (eq (clean $v.hostPaths.socket) (clean $v.hostPaths.readOnlySocket)) }}
+{{- fail "hostPaths.readOnlySocket must differ from hostPaths.socket" }}
+{{- end }}
+{{- $podSecurity := deepCopy $v.podSecurityContext }}
+{{- if $v.socketGroup }}
+{{- /* A member of the group may give it the socket, with no capability. */}}
+{{- $_ := set $podSecurity "supplementalGroups" (append ($podSecurity.supplementalGroups | default list) $v.socketGroup) }}
+{{- end }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "api.metadata" (dict "root" .) | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "api.selector" . | nindent 6 }}
+  updateStrategy: {{ toJson $v.updateStrategy }}
+  template:
+    metadata:
+      labels: {{ merge (include "api.selector" . | fromYaml) $v.podLabels | toJson }}
+      annotations: {{ toJson $v.podAnnotations }}
+    spec:
+      serviceAccountName: {{ include "api.fullname" . | quote }}
+      automountServiceAccountToken: {{ not (empty $configMap) }}
+      priorityClassName: {{ toJson $v.priorityClassName }}
+      {{- with $v.runtimeClassName }}
+      runtimeClassName: {{ toJson . }}
+      {{- end }}
+      imagePullSecrets: {{ toJson $v.imagePullSecrets }}
+      securityContext: {{ toJson $podSecurity }}
+      nodeSelector: {{ toJson $v.nodeSelector }}
+      tolerations: {{ toJson $v.tolerations }}
+      {{- if kindIs "map" $v.affinity }}
+      affinity: {{ toJson $v.affinity }}
+      {{- else if not (or $v.fake.enabled $v.nodeSelector) }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              {{- range list "nvidia.com/gpu.present" "feature.node.kubernetes.io/pci-10de.present" }}
+              - matchExpressions: [{key: {{ . }}, operator: In, values: ["true"]}]
+              {{- end }}
+      {{- end }}
+      {{- if $v.devicePlugin.enableHostNetwork }}
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
+      {{- if $configMap }}
+      shareProcessNamespace: true
+      initContainers:
+        - name: config-manager-init
+          {{- include "api.configManager" . | nindent 10 }}
+            - {name: ONESHOT, value: "true"}
+            - {name: SEND_SIGNAL, value: "false"}
+          securityContext:
+            {{- include "api.confined" . | nindent 12 }}
+      {{- end }}
+      containers:
+        - name: nvidia-device-plugin
+          {{- include "api.image" . | nindent 10 }}
+          command: [nvidia-device-plugin]
+          args: {{ toJson $v.extraArgs }}
+          env:
+            {{- include "api.serverEnv" . | nindent 12 }}
+          {{- if $v.metrics.enabled }}
+          ports: [{name: metrics, containerPort: {{ int $v.metrics.port }}}]
+          startupProbe: {httpGet: {path: /healthz, port: metrics}, periodSeconds: 2, failureThreshold: 150}
+          livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 6, failureThreshold: 6}
+          readinessProbe: {httpGet: {path: /readyz, port: metrics}, timeoutSeconds: 6, periodSeconds: 5}
+          {{- end }}
+          resources: {{ toJson $v.resources }}
+          securityContext:
+            {{- include "api.securityContext" . | nindent 12 }}
+          volumeMounts:
+            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            - {name: socket, mountPath: /var/run/nvidia-device-api}
+            - {name: state, mountPath: /var/lib/nvidia-device-api}
+            - {name: cdi-root, mountPath: /var/run/cdi}
+            {{- if $v.readOnlySocket }}
+            - {name: read-only-socket, mountPath: /var/run/nvidia-device-api-read-only}
+            {{- end }}
+            {{- if $driverRoot }}
+            - {name: driver-root, mountPath: /driver-root, readOnly: true, mountPropagation: HostToContainer}
+            {{- end }}
+        {{- if $configMap }}
+            - {name: mps-root, mountPath: /mps}
+            - {name: mps-shm, mountPath: /dev/shm}
+            {{- include "api.configMounts" . | nindent 12 }}
+        - name: config-manager
+          {{- include "api.configManager" . | nindent 10 }}
+          {{- /* The server's own, or AppArmor and SELinux may not let it send the signal. */}}
+          securityContext:
+            {{- include "api.securityContext" . | nindent 12 }}
+        {{- end }}
+      volumes:
+        - {name: device-plugins, hostPath: {path: {{ toJson $v.kubelet.devicePluginsDir }}, type: Directory}}
+        - {name: pod-resources, hostPath: {path: {{ printf "%s/pod-resources" $v.kubelet.rootDir | clean | toJson }}, type: Directory}}
+        - {name: socket, hostPath: {path: {{ toJson $v.hostPaths.socket }}, type: DirectoryOrCreate}}
+        - {name: state, hostPath: {path: {{ toJson $v.hostPaths.state }}, type: DirectoryOrCreate}}
+        - {name: cdi-root, hostPath: {path: {{ toJson $v.hostPaths.cdi }}, type: DirectoryOrCreate}}
+        {{- if $v.readOnlySocket }}
+        - {name: read-only-socket, hostPath: {path: {{ toJson $v.hostPaths.readOnlySocket }}, type: DirectoryOrCreate}}
+        {{- end }}
+        {{- if $driverRoot }}
+        - {name: driver-root, hostPath: {path: {{ toJson $driverRoot }}, type: Directory}}
+        {{- end }}
+        {{- if $configMap }}
+        - {name: mps-root, hostPath: {path: {{ toJson $v.mps.root }}, type: DirectoryOrCreate}}
+        - {name: mps-shm, hostPath: {path: {{ printf "%s/shm" $v.mps.root | clean | toJson }}, type: DirectoryOrCreate}}
+        - {name: available-configs, configMap: {name: {{ toJson $configMap }}}}
+        - {name: config, emptyDir: {}}
+        {{- end }}

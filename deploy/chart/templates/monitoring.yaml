@@ -1,0 +1,26 @@
+{{- $metrics := .Values.metrics }}
+{{- if and (or $metrics.podMonitor.enabled $metrics.alerts.enabled) (not $metrics.enabled) }}
+{{- fail "metrics.podMonitor and metrics.alerts need metrics.enabled" }}
+{{- end }}
+{{- if $metrics.podMonitor.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  {{- include "api.metadata" (dict "root" . "labels" $metrics.podMonitor.labels) | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "api.selector" . | nindent 6 }}
+  podMetricsEndpoints:
+    - {port: metrics, interval: {{ toJson $metrics.podMonitor.interval }}}
+{{- end }}
+{{- if $metrics.alerts.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "api.metadata" (dict "root" . "labels" $metrics.alerts.labels) | nindent 2 }}
+spec:
+  {{- .Files.Get "alerts.yaml" | nindent 2 }}
+{{- end }}

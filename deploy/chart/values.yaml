@@ -1,0 +1,87 @@
+image:
+  repository: node-device-api # Your build of deploy/Dockerfile.
+  tag: "" # The chart's appVersion if empty. A sha256: digest works too.
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# These have the names and meanings of NVIDIA's chart. A value beats the config file; null leaves it to that file.
+migStrategy: null # none, single or mixed
+deviceListStrategy: null # Any of envvar, volume-mounts, cdi-annotations and cdi-cri.
+deviceIDStrategy: null # uuid or index
+deviceDiscoveryStrategy: null
+failOnInitError: null
+gdrcopyEnabled: null
+gdsEnabled: null
+mofedEnabled: null
+nvidiaDriverRoot: null # Mounted read-only. If null, / is mounted when CDI or an auxiliary device needs it.
+nvidiaDevRoot: null
+# Device nodes go to the kubelet unless this is false, so that a reload of systemd cannot take them from a pod.
+# True also makes the server privileged, which protects its own access in the same way.
+compatWithCPUManager: null
+cdi:
+  nvidiaHookPath: null
+  featureFlags: null
+mps:
+  root: /run/nvidia/mps
+
+# Config files, of which the label nvidia.com/device-plugin.config picks one for each node.
+config:
+  name: "" # A ConfigMap of your own, or
+  map: {} # names and texts, from which the chart makes one.
+  default: ""
+  fallbackStrategies: [named, single]
+
+auxiliaryResources: [] # Any of gds, gdrcopy and mofed, to give only to pods that request nvidia.com/NAME.
+readinessGates: [] # Conditions that must be True before a GPU is in service.
+socketGroup: null # The number of the group that may write through the main socket. If null, only root's.
+readOnlySocket: true
+logLevel: null
+logFormat: null
+extraArgs: []
+extraEnv: [] # Each replaces the chart's variable of the same name.
+
+# Pretend GPUs, for a cluster that has none. The default affinity is then left out.
+fake:
+  enabled: false
+  gpus: 8
+  profile: null
+
+hostPaths:
+  socket: /var/run/nvidia-device-api
+  readOnlySocket: /var/run/nvidia-device-api-read-only
+  state: /var/lib/nvidia-device-api
+  cdi: /var/run/cdi
+kubelet:
+  rootDir: /var/lib/kubelet # The kubelet's --root-dir, which holds pod-resources.
+  devicePluginsDir: /var/lib/kubelet/device-plugins # --root-dir does not move this one.
+
+metrics:
+  enabled: true # The probes use the same port, and go with it.
+  port: 9420
+  podMonitor:
+    enabled: false
+    interval: 30s
+    labels: {}
+  alerts:
+    enabled: false
+    labels: {}
+
+nodeSelector: {} # Set one to move over from NVIDIA's plugin node by node.
+affinity: null # If null, and with no nodeSelector: nodes that feature discovery or the operator has marked as having GPUs.
+tolerations:
+  - {key: CriticalAddonsOnly, operator: Exists}
+  - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+priorityClassName: system-node-critical
+runtimeClassName: null
+updateStrategy:
+  type: RollingUpdate
+resources: {}
+podLabels: {}
+podAnnotations: {}
+podSecurityContext: {}
+securityContext: {} # Replaces the one that the chart works out.
+devicePlugin:
+  enableHostNetwork: false
+nameOverride: ""
+fullnameOverride: ""
+namespaceOverride: ""

@@ -1,0 +1,102 @@
+"""Talking to the cluster's API server."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from http import HTTPStatus
+from typing import Any
+
+import urllib3
+import yaml
+from kubernetes import client as k8s
+from kubernetes import config
+
+from deviceapi._names import quote
+from deviceapi.errors import ApiError, Forbidden, Invalid, NotFound, Unavailable
+from deviceapi_deploy._policy import PluginConfig
+
+REQUEST_SECONDS = 30.0
+
+_ERRORS: dict[int, type[ApiError]] = {
+    HTTPStatus.UNAUTHORIZED: Forbidden,
+    HTTPStatus.FORBIDDEN: Forbidden,
+    HTTPStatus.NOT_FOUND: NotFound,
+    HTTPStatus.BAD_REQUEST: Invalid,
+    HTTPStatus.UNPROCESSABLE_ENTITY: Invalid,
+}
+
+
+def connect(kubeconfig: str | None, context: str | None = None) -> k8s.ApiClient:
+    """By the named file, else as the pod's service account, else by ~/.kube/config."""
+    configuration = k8s.Configuration(retries=0)
+    try:
+        if not (kubeconfig or context) and "KUBERNETES_SERVICE_HOST" in os.environ:
+            config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
+        else:
+            path = kubeconfig or "~/.kube/config"
+            config.load_kube_config(path, context, configuration)  # type: ignore[no-untyped-call]
+    except (config.ConfigException, yaml.YAMLError, OSError, TypeError, ValueError) as error:
+        raise Invalid(f"cannot tell how to reach the cluster: {error}; check --kubeconfig or $KUBECONFIG") from None
+    return k8s.ApiClient(configuration)
+
+
+@contextlib.contextmanager
+def attempting(action: str) -> Iterator[None]:
+    """Turns the `kubernetes` package's errors into ours."""
+    try:
+        yield
+    except k8s.ApiException as error:
+        cause = error.reason
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            cause = json.loads(error.body or "")["message"]
+        raise _ERRORS.get(error.status or 0, Unavailable)(f"cannot {action}: {cause}") from None
+    except urllib3.exceptions.HTTPError as error:
+        raise Unavailable(f"cannot {action}: the cluster does not answer: {getattr(error, 'reason', error)}") from None
+
+
+def live_policy(api: k8s.ApiClient) -> dict[str, Any]:
+    listed: Any = {"items": []}
+    with contextlib.suppress(NotFound), attempting("list ClusterPolicies"):
+        listed = k8s.CustomObjectsApi(api).list_cluster_custom_object(
+            "nvidia.com", "v1", "clusterpolicies", _request_timeout=REQUEST_SECONDS
+        )
+    # The operator follows one policy, and marks any other so.
+    policies: list[dict[str, Any]] = [
+        each for each in listed["items"] if each.get("status", {}).get("state") != "ignored"
+    ]
+    if len(policies) != 1:
+        raise Invalid(f"the cluster has {len(policies)} ClusterPolicies; give one as a file with --cluster-policy")
+    return policies[0]
+
+
+def check_config_map(api: k8s.ApiClient, namespace: str, wanted: PluginConfig) -> None:
+    """Without it, or without its default key, no pod would start."""
+    with attempting(f"read the ConfigMap of spec.devicePlugin.config.name in {namespace}"):
+        found = k8s.CoreV1Api(api).read_namespaced_config_map(wanted.name, namespace, _request_timeout=REQUEST_SECONDS)
+    keys = sorted([*(found.data or ()), *(found.binary_data or ())])
+    if wanted.default and wanted.default not in keys:
+        raise Invalid(
+            f"the ClusterPolicy's spec.devicePlugin.config.default: {quote(wanted.default)} is not a key of "
+            f"the ConfigMap {wanted.name}, which has {', '.join(keys) or 'none'}"
+        )
+
+
+def apply(api: k8s.ApiClient, manifest: dict[str, Any], *, dry_run: bool) -> None:
+    kind, metadata = manifest["kind"], manifest["metadata"]
+    patches: dict[str, Any] = {
+        "ServiceAccount": k8s.CoreV1Api(api).patch_namespaced_service_account,
+        "ClusterRole": k8s.RbacAuthorizationV1Api(api).patch_cluster_role,
+        "ClusterRoleBinding": k8s.RbacAuthorizationV1Api(api).patch_cluster_role_binding,
+        "DaemonSet": k8s.AppsV1Api(api).patch_namespaced_daemon_set,
+    }
+    with attempting(f"apply the {kind} {metadata['name']}"):
+        patches[kind](
+            **{key: metadata[key] for key in ("name", "namespace") if key in metadata},
+            body=manifest,
+            field_manager="device-deploy",
+            force=True,  # The policy is the truth, as it is for the operator.
+            dry_run="All" if dry_run else None,
+            _content_type="application/apply-patch+yaml",
+            _request_timeout=REQUEST_SECONDS,
+        )

@@ -1,0 +1,145 @@
+"""The verbs of `device-deploy`."""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import click
+import yaml
+from kubernetes import client as k8s
+
+from deviceapi._names import check_label_value, check_qualified_name, printable, quote
+from deviceapi.errors import Invalid
+from deviceapi_deploy import _cluster
+from deviceapi_deploy._models import read_object, to_manifest, validate
+from deviceapi_deploy._policy import ignored_settings, parse_policy
+from deviceapi_deploy._render import DEVICE_PLUGINS_FOLDER, Choices, render
+from deviceapi_deploy._transform import RUNTIMES, transform_device_plugin
+
+_POLICY_HELP = "YAML or JSON, as kubectl prints it, or - for standard input."
+
+
+def _labels(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    labels = {}
+    for pair in (pair.strip() for text in texts for pair in text.split(",")):
+        key, equals, labels[key] = pair.partition("=")
+        if not equals:
+            raise Invalid(f"--node-selector: {quote(pair)} must be KEY=VALUE")
+        check_qualified_name(key, "--node-selector")
+        check_label_value(labels[key], "--node-selector")
+    return labels
+
+
+def _absolute(_: click.Context, __: click.Parameter, path: str) -> str:
+    if not path.startswith("/"):
+        raise click.BadParameter(f"{quote(path)} must be an absolute path")
+    return path
+
+
+_runtime_option = click.option(
+    "--runtime", type=click.Choice(RUNTIMES), default=RUNTIMES[0], show_default=True, help="The nodes' runtime."
+)
+
+
+def _choice_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        click.option(
+            "--device-plugins-dir",
+            "device_plugins_folder",
+            metavar="PATH",
+            default=DEVICE_PLUGINS_FOLDER,
+            show_default=True,
+            callback=_absolute,
+            help="The host folder of the kubelet's registration socket.",
+        ),
+        click.option(
+            "--node-selector",
+            metavar="KEY=VALUE",
+            multiple=True,
+            callback=_labels,
+            help="The nodes to run on. [default: the GPU nodes on which the operator's plugin is off]",
+        ),
+        click.option("--namespace", "-n", default="", help="[default: the policy's status.namespace, or gpu-operator]"),
+        click.option("--image", default="", help="Your build of deploy/Dockerfile, in place of the policy's image."),
+        _runtime_option,
+    ):
+        command = option(command)
+    return command
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="node-device-api")
+def device_deploy() -> None:
+    """Turn the GPU Operator's ClusterPolicy into a DaemonSet."""
+
+
+@device_deploy.command()
+@click.option("--cluster-policy", metavar="FILE", required=True, help=_POLICY_HELP)
+@click.option("--daemonset", metavar="FILE", required=True, help="The DaemonSet to start from.")
+@_runtime_option
+def transform(cluster_policy: str, daemonset: str, runtime: str) -> None:
+    """Print a DaemonSet as the operator would change it."""
+    if cluster_policy == daemonset == "-":
+        raise click.UsageError("only one of --cluster-policy and --daemonset can be standard input")
+    policy = read_object(cluster_policy, "ClusterPolicy")
+    daemon_set = validate(k8s.V1DaemonSet, read_object(daemonset, "DaemonSet"), "DaemonSet")
+    _warn(ignored_settings(parse_policy(policy)))
+    _print([to_manifest(transform_device_plugin(daemon_set, policy, runtime))])
+
+
+@device_deploy.command("render")
+@click.option("--cluster-policy", metavar="FILE", required=True, help=_POLICY_HELP)
+@_choice_options
+def print_manifests(cluster_policy: str, **choices: Any) -> None:
+    """Print the server's manifests for a policy."""
+    rendering = render(parse_policy(read_object(cluster_policy, "ClusterPolicy")), Choices(**choices))
+    _warn(rendering.warnings)
+    _print(rendering.manifests)
+
+
+@device_deploy.command()
+@click.option("--cluster-policy", metavar="FILE", help=f"{_POLICY_HELP} [default: the cluster's own]")
+@_choice_options
+@click.option("--kubeconfig", metavar="FILE", envvar="KUBECONFIG", show_envvar=True)
+@click.option("--context", help="The kubeconfig's context, if not its current one.")
+@click.option("--dry-run", is_flag=True, help="Have the cluster check everything and keep nothing.")
+def apply(
+    cluster_policy: str | None, kubeconfig: str | None, context: str | None, dry_run: bool, **choices: Any
+) -> None:
+    """Put those manifests on the cluster, by server-side apply."""
+    from_file = parse_policy(read_object(cluster_policy, "ClusterPolicy")) if cluster_policy is not None else None
+    api = _cluster.connect(kubeconfig, context)
+    policy = from_file or parse_policy(_cluster.live_policy(api))
+    rendering = render(policy, Choices(**choices))
+    _warn(rendering.warnings)
+    if (config := policy.spec.device_plugin.config).name:
+        _cluster.check_config_map(api, rendering.namespace, config)
+    # All are tried first, so that one which the cluster refuses leaves nothing half done.
+    for manifest in rendering.manifests:
+        _cluster.apply(api, manifest, dry_run=True)
+    for manifest in rendering.manifests:
+        if not dry_run:
+            _cluster.apply(api, manifest, dry_run=False)
+        click.echo(f"{manifest['kind'].lower()}/{manifest['metadata']['name']} applied{' (dry run)' * dry_run}")
+
+
+def _warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        click.echo(f"warning: {printable(warning)}", err=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes the texts that kubectl's YAML, unlike Python's, reads as a boolean or a number: y, n, 1e3, 0o7."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        is_doubtful = re.fullmatch(r"[yYnN]|[-+.0-9][-+._0-9a-fA-FoOxX]*", text)
+        return self.represent_scalar("tag:yaml.org,2002:str", text, '"' if is_doubtful else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def _print(manifests: list[dict[str, Any]]) -> None:
+    unshared = json.loads(json.dumps(manifests))  # Shared objects would come out as anchors.
+    click.echo(yaml.dump_all(unshared, Dumper=_Dumper, width=120), nl=False)

@@ -1,0 +1,48 @@
+"""What the image's `nvidia-device-plugin` settles before the server starts. A variable that is set always stays."""
+
+import sys
+from collections.abc import MutableMapping
+from pathlib import Path
+from typing import NamedTuple
+
+# The operator's pod mounts no other folder that lasts. The kubelet deletes the sockets here, but not in subfolders.
+_KEPT = "/var/lib/kubelet/device-plugins"
+_POD_RESOURCES = "/host/var/lib/kubelet/pod-resources/kubelet.sock"
+_MODULE_SWITCHES = {"gdrdrv": ("GDRCOPY_ENABLED",), "nvidia_fs": ("GDS_ENABLED", "MOFED_ENABLED")}
+
+
+class Launch(NamedTuple):
+    is_fake: bool
+
+
+def prepare(arguments: list[str], variables: MutableMapping[str, str], modules: Path = Path("/proc/modules")) -> Launch:
+    defaults = {
+        "NVIDIA_DEVICE_API_TARGET": f"unix://{_KEPT}/device-api/device-api.sock",
+        "DEVICE_API_DATASTORE_ENDPOINT": f"sqlite://{_KEPT}/device-api-state/state.db",
+        "DEVICE_API_POD_RESOURCES_SOCKET": _POD_RESOURCES,
+        "KUBELET_SOCKET": f"{_KEPT}/kubelet.sock",
+    }
+    if report := variables.get("DEVICE_API_DRIVER_REPORT"):
+        defaults |= _driver_report(Path(report)) | _switches_for(modules)
+    for name, value in defaults.items():
+        variables.setdefault(name, value)
+
+    gpus, profile = variables.get("DEVICE_API_FAKE_GPUS"), variables.get("DEVICE_API_FAKE_PROFILE")
+    if gpus:
+        arguments[1:1] = [f"--gpus={gpus}", *([f"--profile={profile}"] if profile else [])]
+    return Launch(is_fake=bool(gpus))
+
+
+def _driver_report(path: Path) -> dict[str, str]:
+    """Where the operator's validator found the driver, as NAME=VALUE lines."""
+    try:
+        lines = path.read_text().splitlines()
+    except OSError as error:
+        sys.exit(f"nvidia-device-plugin: cannot read {path}: {error.strerror}; has the operator validated the driver?")
+    return dict(line.split("=", 1) for line in lines if "=" in line)
+
+
+def _switches_for(modules: Path) -> dict[str, str]:
+    """Under the operator a loaded module turns its feature on, whoever installed it."""
+    loaded = [line.partition(" ")[0] for line in modules.read_text().splitlines()] if modules.exists() else []
+    return {switch: "true" for module in loaded for switch in _MODULE_SWITCHES.get(module, ())}

@@ -1,0 +1,143 @@
+"""Our own manifests for a ClusterPolicy: a plain pod, put through the operator's rules."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from importlib.resources import files
+from typing import Any
+
+import yaml
+from kubernetes import client as k8s
+
+from deviceapi._names import check_namespace, quote
+from deviceapi_deploy._models import to_manifest
+from deviceapi_deploy._policy import ClusterPolicy, DaemonSets, Spec, ignored_settings
+from deviceapi_deploy._transform import PLUGIN, join_path, transform_pod
+
+NAME = "node-device-api"
+DEVICE_PLUGINS_FOLDER = "/var/lib/kubelet/device-plugins"
+
+# The operator names this volume after the ConfigMap, whose name may have dots or be that of another volume.
+_CONFIGS_VOLUME = "available-configs"
+_RESERVED_LABELS = ("app", "app.kubernetes.io/part-of", "app.kubernetes.io/name")
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What a ClusterPolicy does not say."""
+
+    runtime: str = "containerd"
+    image: str = ""
+    namespace: str = ""
+    node_selector: Mapping[str, str] = field(default_factory=dict)
+    device_plugins_folder: str = DEVICE_PLUGINS_FOLDER
+
+
+@dataclass(frozen=True)
+class Rendering:
+    namespace: str
+    manifests: list[dict[str, Any]]
+    warnings: list[str]
+
+
+def render(policy: ClusterPolicy, choices: Choices) -> Rendering:
+    namespace = choices.namespace or policy.status.namespace or "gpu-operator"
+    check_namespace(namespace, "the namespace")
+    spec, warnings = policy.spec, list(ignored_settings(policy))
+    text = files(__package__).joinpath("manifests.yaml").read_text()
+    account, role, binding, plain = yaml.safe_load_all(text)
+    for metadata in (account["metadata"], plain["metadata"], *binding["subjects"]):
+        metadata["namespace"] = namespace
+
+    daemon_set = k8s.V1DaemonSet.model_validate(plain)
+    assert daemon_set.spec
+    template = daemon_set.spec.template
+    assert template.spec
+    pod, config_map = template.spec, spec.device_plugin.config.name
+    pod.node_selector = dict(choices.node_selector) or _nodes_without_another_plugin(spec)
+    pod.automount_service_account_token = bool(config_map)
+    _move_host_paths(pod, spec, choices)
+    transform_pod(template, _for_our_pod(spec, choices, warnings), choices.runtime)
+    for volume in pod.volumes or ():
+        if volume.config_map:
+            volume.config_map.name = config_map
+    _follow_users_variables(pod)
+    warnings += _apply_daemonsets(daemon_set.spec, spec.daemonsets)
+    return Rendering(namespace, [account, *([role, binding] if config_map else []), to_manifest(daemon_set)], warnings)
+
+
+def _nodes_without_another_plugin(spec: Spec) -> dict[str, str]:
+    if spec.device_plugin.enabled:
+        return {"nvidia.com/gpu.deploy.device-plugin": "false"}  # This also makes the operator withdraw its own.
+    return {"nvidia.com/gpu.present": "true"}
+
+
+def _for_our_pod(spec: Spec, choices: Choices, warnings: list[str]) -> Spec:
+    plugin, validator = spec.device_plugin, spec.validator
+    image = choices.image or plugin.image_reference("spec.devicePlugin", "DEVICE_PLUGIN_IMAGE")
+    if not choices.image and (not image or "/k8s-device-plugin" in image):
+        cause = f"is ignored: {quote(image)} is NVIDIA's plugin" if image else "is not set"
+        image = f"{NAME}:{version(NAME)}"
+        warnings.append(f"spec.devicePlugin.image {cause}, so {image} is used; name your build of it with --image")
+    args = plugin.args
+    if args and not args[0].startswith("-"):
+        warnings.append("spec.devicePlugin.args is ignored: it is a command for the operator's shell, not flags")
+        args = []
+    config = plugin.config.model_copy(update={"name": plugin.config.name and _CONFIGS_VOLUME})
+    # The validation step needs only a shell.
+    validator_image = validator.image_reference("spec.validator", "VALIDATOR_IMAGE") or image
+    whole = {"repository": "", "version": ""}
+    return spec.model_copy(
+        update={
+            "device_plugin": plugin.model_copy(update={**whole, "image": image, "args": args, "config": config}),
+            "validator": validator.model_copy(update={**whole, "image": validator_image}),
+        }
+    )
+
+
+def _move_host_paths(pod: k8s.V1PodSpec, spec: Spec, choices: Choices) -> None:
+    paths = spec.host_paths
+    moved = {
+        "host-root": paths.root_fs,
+        "driver-install-dir": paths.driver_install_dir,
+        # The kubelet's --root-dir moves this socket. It does not move the device-plugins folder.
+        "pod-resources": paths.kubelet_root_dir and join_path(paths.kubelet_root_dir, "pod-resources"),
+        "device-plugins": choices.device_plugins_folder,
+    }
+    for volume in pod.volumes or ():
+        if volume.host_path and (path := moved.get(volume.name)):
+            volume.host_path.path = path
+
+
+def _follow_users_variables(pod: k8s.V1PodSpec) -> None:
+    """Keeps the pod valid, and its probes on the server, whatever `devicePlugin.env` has set."""
+    plugin = next(each for each in pod.containers if each.name == PLUGIN)
+    variables = {each.name: each for each in plugin.env or ()}
+    for variable in variables.values():
+        if variable.value is not None:
+            variable.value_from = None
+    port = (variables["DEVICE_API_METRICS_BIND_ADDRESS"].value or "").rpartition(":")[2]
+    if port.isdecimal():
+        plugin.ports = [k8s.V1ContainerPort(name="metrics", container_port=int(port))]
+    else:
+        plugin.ports = plugin.startup_probe = plugin.liveness_probe = plugin.readiness_probe = None
+
+
+def _apply_daemonsets(daemon_set: k8s.V1DaemonSetSpec, common: DaemonSets) -> Iterator[str]:
+    pod, metadata = daemon_set.template.spec, daemon_set.template.metadata
+    assert pod
+    assert metadata
+    if common.update_strategy == "OnDelete":
+        daemon_set.update_strategy = k8s.V1DaemonSetUpdateStrategy(type="OnDelete")
+    elif most := common.rolling_update.max_unavailable:
+        rolling = k8s.V1RollingUpdateDaemonSet(max_unavailable=most if most.endswith("%") else int(most))
+        daemon_set.update_strategy = k8s.V1DaemonSetUpdateStrategy(type="RollingUpdate", rolling_update=rolling)
+    pod.priority_class_name = common.priority_class_name or pod.priority_class_name
+    pod.tolerations = common.tolerations or pod.tolerations
+    pod.security_context = common.pod_security_context
+    metadata.annotations = (metadata.annotations or {}) | common.annotations or None
+    for key, value in common.labels.items():
+        if key in _RESERVED_LABELS:
+            yield f"spec.daemonsets.labels.{key} is ignored: selectors depend on it"
+        else:
+            metadata.labels = (metadata.labels or {}) | {key: value}

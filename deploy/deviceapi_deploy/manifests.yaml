@@ -1,0 +1,107 @@
+# What `device-deploy render` starts from. tests/e2e/test_chart.py holds this pod and the chart's together.
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: node-device-api, labels: {app.kubernetes.io/name: node-device-api}}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: node-device-api, labels: {app.kubernetes.io/name: node-device-api}}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: node-device-api, labels: {app.kubernetes.io/name: node-device-api}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: node-device-api}
+subjects:
+  - {kind: ServiceAccount, name: node-device-api}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {name: node-device-api, labels: {app.kubernetes.io/name: node-device-api}}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: node-device-api}
+  updateStrategy: {type: RollingUpdate}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: node-device-api}
+    spec:
+      serviceAccountName: node-device-api
+      priorityClassName: system-node-critical
+      tolerations:
+        - {key: CriticalAddonsOnly, operator: Exists}
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+      initContainers:
+        - name: toolkit-validation
+          command:
+            - sh
+            - -c
+            - >-
+              cd /run/nvidia/validations; echo "Waiting for the GPU Operator to validate the driver and the toolkit";
+              while [ ! -f driver-ready ] || [ ! -f toolkit-ready ]; do sleep 1; done
+          securityContext: {privileged: true}
+          volumeMounts:
+            - &validations {name: validations, mountPath: /run/nvidia/validations, readOnly: true}
+        - name: config-manager-init
+          command: [config-manager]
+          env:
+            - &node {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - &source {name: CONFIG_FILE_SRCDIR, value: /available-configs}
+            - &destination {name: CONFIG_FILE_DST, value: /config/config.yaml}
+            - {name: ONESHOT, value: "true"}
+            - {name: SEND_SIGNAL, value: "false"}
+          securityContext:
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+      containers:
+        - name: nvidia-device-plugin
+          command: [nvidia-device-plugin]
+          env:
+            - *node
+            - {name: NVIDIA_DEVICE_API_TARGET, value: "unix:///var/run/nvidia-device-api/device-api.sock"}
+            - name: DEVICE_API_READ_ONLY_BIND_ADDRESS
+              value: unix:///var/run/nvidia-device-api-read-only/device-api.sock
+            - {name: DEVICE_API_DATASTORE_ENDPOINT, value: "sqlite:///var/lib/nvidia-device-api/state.db"}
+            - {name: DEVICE_API_POD_RESOURCES_SOCKET, value: /var/lib/kubelet/pod-resources/kubelet.sock}
+            - {name: DEVICE_API_METRICS_BIND_ADDRESS, value: ":9420"}
+            - {name: DEVICE_API_DRIVER_REPORT, value: /run/nvidia/validations/driver-ready}
+            - {name: PASS_DEVICE_SPECS, value: "true"}
+            - {name: MPS_ROOT, value: /run/nvidia/mps}
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
+          startupProbe: {httpGet: {path: /healthz, port: metrics}, periodSeconds: 2, failureThreshold: 150}
+          livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 6, failureThreshold: 6}
+          readinessProbe: {httpGet: {path: /readyz, port: metrics}, timeoutSeconds: 6, periodSeconds: 5}
+          securityContext: &privileged {runAsUser: 0, readOnlyRootFilesystem: true, privileged: true}
+          volumeMounts:
+            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            - {name: socket, mountPath: /var/run/nvidia-device-api}
+            - {name: read-only-socket, mountPath: /var/run/nvidia-device-api-read-only}
+            - {name: state, mountPath: /var/lib/nvidia-device-api}
+            - {name: cdi-root, mountPath: /var/run/cdi}
+            - {name: mps-root, mountPath: /mps}
+            - {name: mps-shm, mountPath: /dev/shm}
+            - *validations
+            - {name: driver-install-dir, mountPath: /driver-root, readOnly: true, mountPropagation: HostToContainer}
+            - {name: host-root, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+        - name: config-manager
+          command: [config-manager]
+          env: [*node, *source, *destination]
+          # AppArmor and SELinux do not let a confined process signal a privileged one.
+          securityContext: *privileged
+      volumes:
+        - {name: device-plugins, hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}}
+        - {name: pod-resources, hostPath: {path: /var/lib/kubelet/pod-resources, type: Directory}}
+        - {name: socket, hostPath: {path: /var/run/nvidia-device-api, type: DirectoryOrCreate}}
+        - {name: read-only-socket, hostPath: {path: /var/run/nvidia-device-api-read-only, type: DirectoryOrCreate}}
+        - {name: state, hostPath: {path: /var/lib/nvidia-device-api, type: DirectoryOrCreate}}
+        - {name: cdi-root, hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}}
+        - {name: mps-root, hostPath: {path: /run/nvidia/mps, type: DirectoryOrCreate}}
+        - {name: mps-shm, hostPath: {path: /run/nvidia/mps/shm, type: DirectoryOrCreate}}
+        - {name: validations, hostPath: {path: /run/nvidia/validations, type: DirectoryOrCreate}}
+        - {name: driver-install-dir, hostPath: {path: /run/nvidia/driver, type: DirectoryOrCreate}}
+        - {name: host-root, hostPath: {path: /}}
