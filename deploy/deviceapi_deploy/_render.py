@@ -50,7 +50,6 @@ def render(policy: ClusterPolicy, choices: Choices) -> Rendering:
         metadata["namespace"] = namespace
 
     daemon_set = k8s.V1DaemonSet.model_validate(plain)
-    assert daemon_set.spec
     template = daemon_set.spec.template
     assert template.spec
     pod, config_map = template.spec, spec.device_plugin.config.name

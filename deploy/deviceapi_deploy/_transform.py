@@ -28,8 +28,6 @@ def transform_device_plugin(
     Raises `deviceapi.errors.Invalid`, which names the field that is wrong.
     """
     result = daemon_set.model_copy(deep=True)
-    if result.spec is None:
-        raise Invalid("the DaemonSet's spec: is missing")
     transform_pod(result.spec.template, parse_policy(policy).spec, runtime)
     return result
 

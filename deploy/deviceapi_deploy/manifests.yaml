@@ -83,6 +83,7 @@ spec:
             - {name: read-only-socket, mountPath: /var/run/nvidia-device-api-read-only}
             - {name: state, mountPath: /var/lib/nvidia-device-api}
             - {name: cdi-root, mountPath: /var/run/cdi}
+            - {name: tmp, mountPath: /tmp}
             - {name: mps-root, mountPath: /mps}
             - {name: mps-shm, mountPath: /dev/shm}
             - *validations
@@ -94,6 +95,7 @@ spec:
           # AppArmor and SELinux do not let a confined process signal a privileged one.
           securityContext: *privileged
       volumes:
+        - {name: tmp, emptyDir: {}}
         - {name: device-plugins, hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}}
         - {name: pod-resources, hostPath: {path: /var/lib/kubelet/pod-resources, type: Directory}}
         - {name: socket, hostPath: {path: /var/run/nvidia-device-api, type: DirectoryOrCreate}}

@@ -80,6 +80,7 @@ spec:
             - {name: socket, mountPath: /var/run/nvidia-device-api}
             - {name: state, mountPath: /var/lib/nvidia-device-api}
             - {name: cdi-root, mountPath: /var/run/cdi}
+            - {name: tmp, mountPath: /tmp}
             {{- if $v.readOnlySocket }}
             - {name: read-only-socket, mountPath: /var/run/nvidia-device-api-read-only}
             {{- end }}
@@ -97,6 +98,7 @@ spec:
             {{- include "api.securityContext" . | nindent 12 }}
         {{- end }}
       volumes:
+        - {name: tmp, emptyDir: {}}
         - {name: device-plugins, hostPath: {path: {{ toJson $v.kubelet.devicePluginsDir }}, type: Directory}}
         - {name: pod-resources, hostPath: {path: {{ printf "%s/pod-resources" $v.kubelet.rootDir | clean | toJson }}, type: Directory}}
         - {name: socket, hostPath: {path: {{ toJson $v.hostPaths.socket }}, type: DirectoryOrCreate}}

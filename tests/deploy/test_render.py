@@ -1,0 +1,164 @@
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+import yaml
+
+from deviceapi.errors import Invalid
+from deviceapi_deploy._policy import parse_policy
+from deviceapi_deploy._render import Choices, render
+from deviceapi_server.config.load import Sources, load
+from deviceapi_server.config.settings import OPTIONS
+from tests.deploy.helpers import by_name, sample_policy, variables
+
+
+def rendering(choices=None, **sections):
+    return render(parse_policy(sample_policy(**sections)), choices or Choices())
+
+
+def pod_of(result):
+    return result.manifests[-1]["spec"]["template"]["spec"]
+
+
+def test_the_sample_needs_no_warning_and_its_common_settings_apply():
+    result = rendering()
+    spec = result.manifests[-1]["spec"]
+
+    assert result.warnings == []
+    assert spec["updateStrategy"] == {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 2}}
+    assert spec["template"]["metadata"] == {
+        "labels": {"app.kubernetes.io/name": "node-device-api", "team": "platform"},
+        "annotations": {"example.com/owner": "Zoë"},
+    }
+    assert pod_of(result)["tolerations"] == [{"key": "dedicated", "operator": "Exists"}]
+    assert rendering(daemonsets={"updateStrategy": "OnDelete"}).manifests[-1]["spec"]["updateStrategy"] == {
+        "type": "OnDelete"
+    }
+
+
+@pytest.mark.parametrize("cdi", [True, False])
+def test_the_server_takes_the_variables_and_never_leaves_device_nodes_to_a_hook(cdi):
+    pod = pod_of(rendering(cdi={"enabled": cdi}, devicePlugin={"config": None}))
+    configuration = load(Sources({}, variables(pod["containers"][0])))
+    settings = configuration.settings
+
+    assert configuration.warnings == []
+    assert (settings.uses_cdi, settings.pass_device_specs) == (cdi, True)
+    assert settings.bundled_auxiliaries == ["gdrcopy", "gds", "mofed"]
+    mounted = {Path(each["mountPath"]) for each in pod["containers"][0]["volumeMounts"]}
+    for path in (settings.bind_address, settings.read_only_bind_address, settings.datastore, settings.holders_socket):
+        assert path.parent in mounted
+
+
+def test_the_chart_sets_only_variables_that_something_reads():
+    chart = Path(__file__).parents[2] / "deploy/chart"
+    words = (chart / "templates/_helpers.tpl").read_text().split('"')
+    known = {variable for option in OPTIONS.values() for variable in option.variables}
+
+    assert {word for word in words if word.isidentifier() and word.isupper()} - known == {
+        *("DEVICE_API_FAKE_GPUS", "DEVICE_API_FAKE_PROFILE"),
+        *("NVIDIA_DRIVER_CAPABILITIES", "NVIDIA_MIG_MONITOR_DEVICES", "NVIDIA_VISIBLE_DEVICES"),
+    }
+    assert yaml.safe_load((chart / "Chart.yaml").read_text())["appVersion"] == version("node-device-api")
+
+
+@pytest.mark.parametrize("name", ["plugin.configs", "config", "state"])
+def test_a_config_map_of_any_name_is_mounted_and_used(name):
+    result = rendering(devicePlugin={"config": {"name": name, "default": "whole"}})
+    pod = pod_of(result)
+    server, manager = pod["containers"]
+
+    assert len(by_name(pod["volumes"])) == len(pod["volumes"])
+    assert by_name(pod["volumes"])["available-configs"]["configMap"] == {"name": name}
+    assert variables(server)["CONFIG_FILE"] == variables(manager)["CONFIG_FILE_DST"]
+    assert variables(manager)["DEFAULT_CONFIG"] == "whole"
+    assert "ClusterRole" in [each["kind"] for each in result.manifests]
+
+
+def test_without_a_config_map_the_pod_has_no_rights_in_the_cluster():
+    result = rendering(devicePlugin={"config": None})
+
+    assert [each["kind"] for each in result.manifests] == ["ServiceAccount", "DaemonSet"]
+    assert pod_of(result)["automountServiceAccountToken"] is False
+
+
+def test_the_kubelets_root_moves_pod_resources_alone():
+    def paths(choices):
+        moved = {"kubeletRootDir": "/data/kubelet/", "rootFS": "/real", "driverInstallDir": "/opt/driver"}
+        volumes = pod_of(rendering(choices, hostPaths=moved))["volumes"]
+        return {each["name"]: each["hostPath"]["path"] for each in volumes if "hostPath" in each}
+
+    assert {
+        "pod-resources": "/data/kubelet/pod-resources",
+        "device-plugins": "/var/lib/kubelet/device-plugins",
+        "host-root": "/real",
+        "driver-install-dir": "/opt/driver",
+    }.items() <= paths(Choices()).items()
+    assert paths(Choices(device_plugins_folder="/plugins"))["device-plugins"] == "/plugins"
+
+
+def test_it_keeps_off_the_nodes_of_the_operators_plugin():
+    assert pod_of(rendering())["nodeSelector"] == {"nvidia.com/gpu.deploy.device-plugin": "false"}
+    assert pod_of(rendering(devicePlugin={"enabled": False}))["nodeSelector"] == {"nvidia.com/gpu.present": "true"}
+    assert pod_of(rendering(Choices(node_selector={"a": "b"})))["nodeSelector"] == {"a": "b"}
+
+
+def test_the_users_variables_win_and_the_probes_follow():
+    def server(**env):
+        listed = [{"name": name, "value": value} for name, value in env.items()]
+        return pod_of(rendering(devicePlugin={"env": listed}))["containers"][0]
+
+    assert server(NODE_NAME="mine")["env"][0] == {"name": "NODE_NAME", "value": "mine"}
+    assert server(DEVICE_API_METRICS_BIND_ADDRESS=":81")["ports"] == [{"name": "metrics", "containerPort": 81}]
+    assert "livenessProbe" not in server(DEVICE_API_METRICS_BIND_ADDRESS="")
+
+
+def test_nvidias_image_is_never_run_in_our_pod():
+    nvidias = {"repository": "registry.example/nvidia", "image": "k8s-device-plugin", "version": "v0.18.0"}
+    default, chosen = (rendering(Choices(image=image), devicePlugin=nvidias) for image in ("", "mine:1"))
+
+    assert {each["image"] for each in pod_of(default)["containers"]} == {"node-device-api:0.1.0"}
+    assert "--image" in default.warnings[0]
+    assert ({each["image"] for each in pod_of(chosen)["containers"]}, chosen.warnings) == ({"mine:1"}, [])
+
+
+@pytest.mark.parametrize(
+    ("sections", "warning"),
+    [
+        ({"devicePlugin": {"args": ["/bin/entrypoint.sh"]}}, "spec.devicePlugin.args is ignored"),
+        ({"devicePlugin": {"nodeSelector": {}}}, "spec.devicePlugin.nodeSelector is ignored"),
+        ({"devicePlugin": {"env": [{"name": "A", "valueFrom": {}}]}}, "spec.devicePlugin.env[0].valueFrom is ignored"),
+        ({"devicePlugin": {"config": {"default": "a"}}}, "spec.devicePlugin.config.default is ignored"),
+        ({"devicePlugin": {"imagePullPolicy": "always"}}, "spec.devicePlugin.imagePullPolicy is ignored"),
+        ({"gdrCopy": {"enabled": True}}, "spec.gdrCopy is ignored: there is no such field; did you mean gdrcopy?"),
+        ({"gds": {"enable": True}}, "spec.gds.enable is ignored: there is no such field; did you mean enabled?"),
+        ({"daemonsets": {"labels": {"app": "x"}}}, "spec.daemonsets.labels.app is ignored"),
+    ],
+)
+def test_what_is_ignored_is_named(sections, warning):
+    (only,) = rendering(**sections).warnings
+
+    assert only.startswith(warning)
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        ({"devicePlugin": {"env": [{"name": "A", "value": True}]}}, "spec.devicePlugin.env[0].value: must be text"),
+        ({"devicePlugin": {"version": 1.1}}, "spec.devicePlugin.version: must be text, but YAML read it as 1.1"),
+        ({"devicePlugin": {"version": ""}}, "spec.devicePlugin.version: is missing"),
+        ({"devicePlugin": {"env": {"A": "b"}}}, "spec.devicePlugin.env: must be a valid list"),
+        ({"devicePlugin": {"config": "mine"}}, "spec.devicePlugin.config: must be a mapping, not 'mine'"),
+        ({"devicePlugin": {"resources": {"limits": {"memory": "1 GB"}}}}, "resources.limits.memory: '1 GB' must be"),
+        ({"mig": {"strategy": "both"}}, "spec.mig.strategy: must be 'none', 'single', 'mixed'"),
+        ({"gds": {"enabled": "maybe"}}, "spec.gds.enabled: must be a valid boolean"),
+        ({"hostPaths": {"rootFS": "host"}}, "spec.hostPaths.rootFS: 'host' must be an absolute path"),
+        ({"daemonsets": {"tolerations": [{"kee": "a"}]}}, "spec.daemonsets.tolerations[0].kee: is not a known field"),
+        ({"daemonsets": {"rollingUpdate": {"maxUnavailable": "one"}}}, "rollingUpdate.maxUnavailable: 'one' must be"),
+    ],
+)
+def test_a_malformed_policy_gets_the_fields_path(sections, message):
+    with pytest.raises(Invalid) as refusal:
+        rendering(**sections)
+
+    assert message in str(refusal.value)
