@@ -12,7 +12,7 @@ from deviceapi_server.plugin.offers import KnownGpu
 _PCIE_SCORES = {"Board": 60, "Switch": 50, "Switches": 40, "HostBridge": 30, "NumaNode": 20, "System": 10}
 _NVLINK_SCORE = 100
 # Up to here every split is tried. Beyond, their number explodes, and a local search takes over.
-_EXHAUSTIVE_GPUS = 11
+_EXHAUSTIVE_GPUS = 10
 _SEARCH_STARTS = 4
 
 _Group = tuple[int, ...]
