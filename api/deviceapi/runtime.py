@@ -69,6 +69,7 @@ class Kind:
 
     @property
     def api_version(self) -> str:
+        """As in a manifest."""
         return f"{self.group}/{self.version}"
 
     @cached_property
@@ -77,4 +78,5 @@ class Kind:
         return f"{self.plural}.{self.version}.{self.group}"
 
     def has_field(self, name: str) -> bool:
+        """Whether its objects have a spec, or a status."""
         return name in self.message.DESCRIPTOR.fields_by_name

@@ -1,0 +1,103 @@
+"""The public surface as lines of text: names with their signatures, flags, and the wire."""
+
+import importlib
+import inspect
+import pkgutil
+import re
+
+import click
+
+from deviceapi.wire import device_v1alpha1
+from deviceapi_client._ctl.cli import main as device_ctl
+from deviceapi_server.config.settings import OPTIONS
+from tests.support.processes import run
+
+PACKAGES = (
+    "deviceapi",
+    "deviceapi_client",
+    "deviceapi_codegen",
+    "deviceapi_deploy",
+    "deviceapi_fake",
+    "deviceapi_server",
+)
+
+# Users get these from the SDK and never build them, so their constructors are not public.
+_HANDED_OUT = re.compile(r"(Client|\.Informer|Lister|Registration|ReleasedGpu|Watch|EventType)$|_client\.runtime\.")
+
+
+def public_names():
+    for package in map(importlib.import_module, PACKAGES):
+        inner = [
+            each.name
+            for each in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+            if "._" not in each.name
+        ]
+        for module in (package, *map(importlib.import_module, inner)):
+            for name in getattr(module, "__all__", ()):
+                yield f"{module.__name__}.{name}", getattr(module, name)
+
+
+def public_members(cls):
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("deviceapi")]
+    return {name: value for base in reversed(ours) for name, value in vars(base).items() if not name.startswith("_")}
+
+
+def _signature(function):
+    """Without annotations, whose spelling differs between Python's versions."""
+    signature = inspect.signature(function)
+    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    text = re.sub(r"<.*?>", "...", str(signature.replace(parameters=bare, return_annotation=signature.empty)))
+    return text + " async" * inspect.iscoroutinefunction(function)
+
+
+def python_lines():
+    for name, value in public_names():
+        if not inspect.isclass(value):
+            yield name + (_signature(value) if inspect.isfunction(value) else "")
+        elif hasattr(value, "__dataclass_fields__"):
+            yield from (f"{name}.{field}" for field in value.__dataclass_fields__)
+        else:
+            is_built_by_users = inspect.isfunction(value.__init__) and not _HANDED_OUT.search(name)
+            yield name + (_signature(value.__init__) if is_built_by_users else "")
+            for member, item in public_members(value).items():
+                yield f"{name}.{member}{_signature(item) if inspect.isfunction(item) else ''}"
+
+
+def flags_in_help(*command):
+    return set(re.findall(r"(?<![\w-])--[a-z][a-z-]*[a-z]\b(?!-)", run(*command, "--help", COLUMNS="1000").stdout))
+
+
+def flag_lines():
+    for option in OPTIONS.values():
+        for spelling in (
+            *option.flags,
+            *(f"${variable}" for variable in option.variables),
+            *filter(None, [option.key]),
+        ):
+            yield f"device-apiserver {spelling} = {option.default}".rstrip(" =")
+    ours = flags_in_help("device-apiserver")
+    yield from (
+        f"device-apiserver {flag}" for flag in ours - {flag for option in OPTIONS.values() for flag in option.flags}
+    )
+    yield from (f"device-fake-server {flag}" for flag in flags_in_help("device-fake-server") - ours)
+    for command in ("device-codegen", "device-deploy transform", "device-deploy render", "device-deploy apply"):
+        yield from (f"{command} {flag}" for flag in flags_in_help(*command.split()))
+    for name, command in {"": device_ctl, **device_ctl.commands}.items():
+        flags = [flag for parameter in command.params if isinstance(parameter, click.Option) for flag in parameter.opts]
+        yield from (" ".join(filter(None, ("device-ctl", name, flag))) for flag in ("", *flags))
+
+
+def wire_lines():
+    messages = [each.DESCRIPTOR for each in vars(device_v1alpha1).values() if hasattr(each, "DESCRIPTOR")]
+    for message in messages:
+        for field in message.fields:
+            shape = "repeated " if isinstance(field.default_value, list) else "optional " * field.has_presence
+            held = field.message_type.name if field.message_type else f"type-{field.type}"
+            yield f"{message.full_name} {field.number}: {shape}{held} {field.name}"
+    for file in {message.file for message in messages}:
+        for method in (method for service in file.services_by_name.values() for method in service.methods):
+            response = "stream " * method.server_streaming + method.output_type.name
+            yield f"{method.full_name}({method.input_type.name}) {response}"
+
+
+SURFACES = {"python.txt": python_lines, "flags.txt": flag_lines, "wire.txt": wire_lines}
