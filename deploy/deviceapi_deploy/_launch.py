@@ -1,5 +1,6 @@
 """What the image's `nvidia-device-plugin` settles before the server starts. A variable that is set always stays."""
 
+import contextlib
 import sys
 from collections.abc import MutableMapping
 from pathlib import Path
@@ -15,15 +16,19 @@ class Launch(NamedTuple):
     is_fake: bool
 
 
-def prepare(arguments: list[str], variables: MutableMapping[str, str], modules: Path = Path("/proc/modules")) -> Launch:
+def prepare(arguments: list[str], variables: MutableMapping[str, str], root: Path = Path("/")) -> Launch:
     defaults = {
         "NVIDIA_DEVICE_API_TARGET": f"unix://{_KEPT}/device-api/device-api.sock",
         "DEVICE_API_DATASTORE_ENDPOINT": f"sqlite://{_KEPT}/device-api-state/state.db",
         "DEVICE_API_POD_RESOURCES_SOCKET": _POD_RESOURCES,
         "KUBELET_SOCKET": f"{_KEPT}/kubelet.sock",
     }
+    # The operator does not tell the pod its node, and the pod's own host name changes with each pod.
+    with contextlib.suppress(OSError, ValueError, StopIteration):
+        lines = map(str.strip, (root / "host/etc/hostname").read_text().splitlines())
+        defaults["NODE_NAME"] = next(line for line in lines if line and not line.startswith("#"))
     if report := variables.get("DEVICE_API_DRIVER_REPORT"):
-        defaults |= _driver_report(Path(report)) | _switches_for(modules)
+        defaults |= _driver_report(Path(report)) | _switches_for(root / "proc/modules")
     for name, value in defaults.items():
         variables.setdefault(name, value)
 

@@ -46,7 +46,7 @@ spec:
         - name: config-manager-init
           command: [config-manager]
           env:
-            - &node {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - &node {name: NODE_NAME, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}}
             - &source {name: CONFIG_FILE_SRCDIR, value: /available-configs}
             - &destination {name: CONFIG_FILE_DST, value: /config/config.yaml}
             - {name: ONESHOT, value: "true"}

@@ -94,7 +94,7 @@ capabilities: {drop: [ALL], add: [SYS_ADMIN]}
 {{- end }}
 
 {{- define "api.nodeName" -}}
-- {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+- {name: NODE_NAME, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}}
 {{- end }}
 
 {{- define "api.serverEnv" -}}

@@ -1,0 +1,52 @@
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.lab import IMAGE, NODE_LAB, Lab
+
+
+@pytest.fixture(scope="session")
+def shared_lab():
+    subprocess.run([NODE_LAB, "install"], check=True, timeout=400)
+    # Not pytest's own folder, whose name may be too long for the sockets below it.
+    with tempfile.TemporaryDirectory(prefix="lab-") as folder:
+        lab = Lab(Path(folder))
+        lab.control("up")
+        try:
+            yield lab
+        finally:
+            lab.control("down")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def image_build(request, shared_lab):
+    """Runs beside the tests that need no image, which mostly wait."""
+    if not any("image" in test.fixturenames for test in request.session.items):
+        yield None
+        return
+    command = [NODE_LAB.with_name("build-image"), sys.executable, IMAGE, shared_lab.folder / "image.tar"]
+    with (
+        (shared_lab.folder / "log/image.log").open("w") as log,
+        subprocess.Popen(["timeout", "500", *command], stdin=subprocess.DEVNULL, stdout=log, stderr=log) as build,
+    ):
+        yield build
+        build.terminate()
+
+
+@pytest.fixture(scope="session")
+def image(shared_lab, image_build):
+    assert image_build.wait() == 0, (shared_lab.folder / "log/image.log").read_text()
+    shared_lab.run("ctr", "-n", "k8s.io", "images", "import", shared_lab.folder / "image.tar")
+    return IMAGE
+
+
+@pytest.fixture
+def lab(shared_lab):
+    yield shared_lab
+    # pytest shows this only for a test that failed.
+    print(shared_lab.run("kubectl", "get", "pods,events", "--all-namespaces"))
+    print(shared_lab.run("sh", "-c", "tail -n 30 /var/log/containers/* || true"))
+    shared_lab.clear()

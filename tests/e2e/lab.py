@@ -1,0 +1,160 @@
+"""Drives a node-lab: a real kubelet, containerd and control plane in namespaces of their own."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+NODE_LAB = Path(__file__).with_name("node-lab")
+NODE = "lab-node"
+BUSYBOX = "localhost/busybox:lab"
+IMAGE = "docker.io/library/node-device-api:0.1.0"  # What the runtime makes of the chart's and the examples' name.
+CHART = ROOT / "deploy/chart"
+GPU = "nvidia.com/gpu"
+KUBELET_SOCKET = "/var/lib/kubelet/device-plugins/kubelet.sock"
+API_TARGET = "unix:///var/run/nvidia-device-api/device-api.sock"
+
+
+def eventually(read, wanted=True, seconds=60):
+    """Waits until `read()` gives `wanted`. A command that fails meanwhile is tried again."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            seen = read()
+        except CommandFailed as error:
+            seen = error
+        if seen == wanted:
+            return
+        assert time.monotonic() < deadline, f"wanted {wanted!r}, and last saw {seen!r}"
+        time.sleep(0.3)
+
+
+def _is_ready(pod):
+    conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", [])}
+    return conditions.get("Ready") == "True" and "deletionTimestamp" not in pod["metadata"]
+
+
+class CommandFailed(AssertionError):
+    pass
+
+
+class Lab:
+    def __init__(self, folder):
+        self.folder = folder
+        self._environment = os.environ | {
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "NODE_NAME": NODE,
+            "NVIDIA_DEVICE_API_TARGET": API_TARGET,
+            "PYTHONUNBUFFERED": "1",
+        }
+
+    def control(self, verb):
+        subprocess.run([NODE_LAB, verb, self.folder], check=True, timeout=180)
+
+    def attempt(self, *command, input=""):
+        return subprocess.run(
+            self._inside(command), input=input, env=self._environment, capture_output=True, text=True, timeout=120
+        )
+
+    def run(self, *command, input=""):
+        done = self.attempt(*command, input=input)
+        if done.returncode:
+            raise CommandFailed(f"{command} ended with {done.returncode}:\n{done.stdout}{done.stderr}")
+        return done.stdout
+
+    @contextlib.contextmanager
+    def background(self, *command):
+        """Runs a command in the lab for the length of the block, and gives the file that holds its output."""
+        log = self.folder / "log" / f"{Path(command[0]).name}-{uuid.uuid4().hex[:6]}.log"
+        pid_file = log.with_suffix(".pid")
+        # nsenter passes no signal on, so the command is ended by the number that it has inside.
+        noting_pid = self._inside(["sh", "-c", 'echo $$ >"$0" && exec "$@"', pid_file, *command])
+        with (
+            log.open("w") as output,
+            subprocess.Popen(
+                noting_pid, env=self._environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            ) as process,
+        ):
+            try:
+                eventually(lambda: pid_file.exists() and pid_file.read_text().endswith("\n"))
+                yield log
+                assert process.poll() is None, f"{command} ended early"
+            finally:
+                if process.poll() is None:
+                    self.run("kill", pid_file.read_text().strip())
+                print(f"--- {command}\n{log.read_text()}")
+
+    def _inside(self, command):
+        return [NODE_LAB, "exec", self.folder, "--", *command]
+
+    def clear(self):
+        """Removes the last test's pods and faults, and waits until the kubelet has missed its plugin."""
+        self.run("kubectl", "delete", "daemonsets,pods,events", "--all", "--all-namespaces")
+        eventually(lambda: self.get("pods", "--all-namespaces")["items"], [])
+        self.run("rm", "-rf", "/var/lib/nvidia-device-api", "/var/lib/kubelet/device-plugins/device-api-state")
+        eventually(lambda: self.offered()[0], 0)
+
+    def ready_pod(self, selector, namespace):
+        """Waits for a DaemonSet's one pod to be ready, and names it."""
+        names = []
+
+        def count():
+            pods = self.get("pods", "-n", namespace, "-l", selector)["items"]
+            names[:] = [pod["metadata"]["name"] for pod in pods if _is_ready(pod)]
+            return len(names)
+
+        eventually(count, 1)
+        return names[0]
+
+    def ensure_namespace(self, name):
+        self.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}})
+
+    def get(self, *what):
+        return json.loads(self.run("kubectl", "get", "-o", "json", *what))
+
+    def apply(self, *objects, namespace="default"):
+        self.run("kubectl", "apply", "-n", namespace, "-f", "-", input="\n".join(map(json.dumps, objects)))
+
+    def label_node(self, *labels):
+        self.run("kubectl", "label", "--overwrite", "node", NODE, *labels)
+
+    def offered(self, resource=GPU):
+        """The Node's allocatable and capacity."""
+        status = self.get("node", NODE)["status"]
+        return int(status["allocatable"].get(resource, 0)), int(status["capacity"].get(resource, 0))
+
+    def node_condition(self, type):
+        conditions = self.get("node", NODE)["status"]["conditions"]
+        return next((each["status"] for each in conditions if each["type"] == type), None)
+
+    def start_pod(self, name, limits):
+        container = {"name": "main", "image": BUSYBOX, "resources": {"limits": limits}}
+        spec = {"containers": [container], "terminationGracePeriodSeconds": 0}
+        self.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
+        eventually(lambda: self.get("pod", name)["status"]["phase"], "Running")
+
+    def container_of(self, pod):
+        """The ID of a pod's running container, which changes if it is restarted. None if it does not run."""
+        status = self.get("pod", pod)["status"]["containerStatuses"][0]
+        return status["containerID"] if "running" in status["state"] else None
+
+    def devices_in(self, pod):
+        """The NVIDIA character devices in a pod's /dev."""
+        found = self.run("kubectl", "exec", pod, "--", "find", "/dev", "-type", "c").split()
+        return {path for path in found if path.startswith(("/dev/nvidia", "/dev/gdrdrv"))}
+
+    def gpus(self, target=API_TARGET):
+        return json.loads(self.run("device-ctl", "--target", target, "get", "gpus", "-o", "json"))["items"]
+
+    def gpu_held_by(self, pod, target=API_TARGET):
+        def held():
+            gpus = self.gpus(target)
+            return [gpu for gpu in gpus if pod in [each["pod"] for each in gpu["status"].get("allocations", [])]]
+
+        eventually(lambda: len(held()), 1)
+        return held()[0]

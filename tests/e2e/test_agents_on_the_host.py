@@ -1,0 +1,66 @@
+"""The fake server and the example agents as plain processes beside a real kubelet."""
+
+import pytest
+
+from tests.e2e.lab import GPU, KUBELET_SOCKET, ROOT, eventually
+
+pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600)]
+
+FAKE_SERVER = (
+    *("device-fake-server", "--gpus", "4"),
+    *("--kubelet-socket", KUBELET_SOCKET),
+    *("--device-list-strategy", "cdi-cri"),
+)
+
+FAIL_BURN_IN = """
+import asyncio
+from deviceapi.v1alpha1 import Condition
+from deviceapi_client import Clientset
+
+async def main():
+    async with Clientset() as clientset:
+        gpus = clientset.device_v1alpha1.gpus
+        name = (await gpus.list()).items[0].metadata.name
+        await gpus.set_condition(name, Condition(type="BurnInReady", status="False", reason="TooSlow"))
+
+asyncio.run(main())
+"""
+
+
+def test_a_pod_gets_its_devices_and_a_condition_from_python_lowers_allocatable(lab):
+    with lab.background(*FAKE_SERVER, "--gds-enabled", "--gdrcopy-enabled"):
+        eventually(lab.offered, (4, 4))
+        lab.start_pod("trainer", {GPU: 1})
+        minor = lab.gpu_held_by("trainer")["status"]["hardware"].get("minorNumber", 0)
+        devices = lab.devices_in("trainer")
+        assert {"/dev/nvidiactl", "/dev/nvidia-fs0", "/dev/gdrdrv"} <= devices
+        assert devices & {f"/dev/nvidia{each}" for each in range(4)} == {f"/dev/nvidia{minor}"}
+
+        lab.run("python", "-c", FAIL_BURN_IN)
+        eventually(lab.offered, (3, 4))
+
+
+def test_a_faulty_gpu_is_drained_reset_tested_and_returned(lab, tmp_path):
+    go_ahead = tmp_path / "go-ahead"
+    reset = 'until [ -e "$0" ]; do sleep 0.1; done; device-fake-server inject reset "$GPU_UUID"'
+    with (
+        lab.background(*FAKE_SERVER, "--readiness-gates", "BurnInReady"),
+        lab.background("python", ROOT / "examples/repair_agent.py", "--", "sh", "-c", reset, go_ahead),
+    ):
+        eventually(lambda: len(lab.gpus()), 4)
+        eventually(lab.offered, (0, 4))
+        with lab.background("python", ROOT / "examples/burn_in_agent.py", "--", "true") as burn_in_log:
+            eventually(lab.offered, (4, 4))
+            lab.start_pod("victim", {GPU: 1})
+            lab.start_pod("bystander", {GPU: 1})
+            faulty, bystander = lab.gpu_held_by("victim")["metadata"]["name"], lab.container_of("bystander")
+
+            lab.run("device-fake-server", "inject", "require-reset", faulty)
+            lab.run("device-fake-server", "inject", "xid", faulty, "48")
+            eventually(lab.offered, (3, 4))
+            eventually(lambda: [pod["metadata"]["name"] for pod in lab.get("pods")["items"]], ["bystander"])
+
+            go_ahead.touch()
+            eventually(lab.offered, (4, 4))
+            assert burn_in_log.read_text().count(f"{faulty} passed") == 2
+            assert lab.container_of("bystander") == bystander

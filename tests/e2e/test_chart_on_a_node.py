@@ -1,0 +1,128 @@
+"""The chart's pod in fake mode, with the example agents' DaemonSets beside it."""
+
+import json
+
+import pytest
+
+from tests.e2e.configs import CONFIG_LABEL, CONFIGS
+from tests.e2e.lab import CHART, GPU, ROOT, eventually
+
+pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600), pytest.mark.usefixtures("image")]
+
+SERVER = "app.kubernetes.io/name=node-device-api"
+AUXILIARY_NODES = {"/dev/nvidia-fs0", "/dev/gdrdrv"}
+
+WATCHER = """
+import asyncio
+from deviceapi.conditions import find_condition
+from deviceapi_client import Clientset, InformerFactory
+
+def show(old, new):
+    if (status := find_condition(new, "Ready").status) != find_condition(old, "Ready").status:
+        print(new.metadata.name, status)
+
+async def main():
+    async with Clientset() as clientset, InformerFactory(clientset) as informers:
+        informers.device_v1alpha1.gpus.add_event_handler(on_update=show)
+        await informers.device_v1alpha1.gpus.wait_for_sync()
+        print("synced")
+        await asyncio.Event().wait()
+
+asyncio.run(main())
+"""
+
+
+def registrations(lab):
+    return (lab.folder / "log/kubelet.log").read_text().count("Got registration request from device plugin")
+
+
+@pytest.fixture
+def install(lab):
+    def install(**values):
+        values = {"fake": {"enabled": True, "gpus": 4}, "deviceListStrategy": "cdi-cri", **values}
+        lab.run("helm", "install", "gpus", CHART, "-n", "gpus", "--create-namespace", "-f-", input=json.dumps(values))
+        server = lab.ready_pod(SERVER, "gpus")
+        eventually(lab.offered, (4, 4))
+        return server
+
+    yield install
+    lab.run("helm", "uninstall", "gpus", "-n", "gpus", "--ignore-not-found")
+
+
+def test_faults_reach_the_node_and_outlive_restarts(lab, install):
+    server = install(gdsEnabled=True, gdrcopyEnabled=True, socketGroup=2400)
+    lab.label_node("nvidia.com/gpu.present=true")
+    lab.ensure_namespace("gpu-agents")
+    scripts = [f"--from-file={ROOT}/examples/{name}.py" for name in ("node_condition", "agent_tools")]
+    lab.run("kubectl", "create", "configmap", "gpu-writer", "-n", "gpu-agents", *scripts)
+    lab.run("kubectl", "apply", "-f", ROOT / "deploy/examples")
+    lab.start_pod("trainer", {GPU: 1})
+    assert lab.devices_in("trainer") >= AUXILIARY_NODES
+    gpu, trainer = lab.gpu_held_by("trainer"), lab.container_of("trainer")
+    name, (holder,) = gpu["metadata"]["name"], gpu["status"]["allocations"]
+    assert (holder["namespace"], holder["container"]) == ("default", "main")
+    eventually(lambda: lab.node_condition("GPUsHealthy"), "True")
+
+    reader = lab.ready_pod("app.kubernetes.io/name=gpu-reader", "default")
+    eventually(lambda: name in lab.run("kubectl", "logs", reader))
+    refusal = lab.attempt("kubectl", "exec", reader, "--", "device-ctl", "cordon", name)
+    assert (refusal.returncode, "read-only" in refusal.stderr) == (7, True), refusal.stderr
+
+    with lab.background("python", "-c", WATCHER) as watched:
+
+        def verdicts():
+            return [line.split()[1] for line in watched.read_text().splitlines() if line.startswith(name)]
+
+        eventually(lambda: "synced" in watched.read_text())
+        lab.run("device-fake-server", "inject", "xid", name, "48")
+        eventually(lab.offered, (3, 4))
+        eventually(lambda: lab.node_condition("GPUsHealthy"), "False")
+
+        before = registrations(lab)
+        lab.control("restart-kubelet")
+        eventually(lambda: registrations(lab) > before)
+        lab.start_pod("after-kubelet", {GPU: 1})
+        assert lab.gpu_held_by("after-kubelet")["metadata"]["name"] != name
+
+        lab.run("kubectl", "delete", "pod", "-n", "gpus", server)
+        lab.ready_pod(SERVER, "gpus")
+        eventually(lab.offered, (3, 4))
+        assert lab.gpu_held_by("trainer")["status"]["faults"]
+        assert lab.node_condition("GPUsHealthy") == "False"
+        eventually(verdicts, ["False"])
+
+        lab.run("device-ctl", "clear", name)
+        eventually(lab.offered, (4, 4))
+        eventually(lambda: lab.node_condition("GPUsHealthy"), "True")
+        eventually(verdicts, ["False", "True"])
+
+    assert lab.container_of("trainer") == trainer
+    (writer,) = lab.get("pods", "-n", "gpu-agents")["items"]
+    assert writer["status"]["containerStatuses"][0]["restartCount"] == 0
+
+    def reasons():
+        events = lab.get("events")["items"]
+        return sorted(each["reason"] for each in events if each["source"].get("component") == "gpu-node-condition")
+
+    eventually(reasons, ["AllGPUsInService", "GPUOutOfService"])
+
+
+def test_auxiliary_devices_go_to_pods_that_ask_and_the_label_switches_time_slicing(lab, install):
+    lab.label_node(f"{CONFIG_LABEL}-")
+    server = install(auxiliaryResources=["gds", "gdrcopy"], config={"map": CONFIGS, "default": "whole"})
+    lab.start_pod("asks", {GPU: 1, "nvidia.com/gds": 1, "nvidia.com/gdrcopy": 1})
+    lab.start_pod("does-not-ask", {GPU: 1})
+    assert lab.devices_in("asks") >= {"/dev/nvidiactl", *AUXILIARY_NODES}
+    assert lab.devices_in("does-not-ask") & {"/dev/nvidiactl", *AUXILIARY_NODES} == {"/dev/nvidiactl"}
+
+    lab.label_node(f"{CONFIG_LABEL}=sliced")
+    eventually(lab.offered, (12, 12))
+
+    lab.label_node(f"{CONFIG_LABEL}=misspelt")
+    eventually(lambda: "'misspelt'" in lab.run("kubectl", "logs", "-n", "gpus", server, "-c", "config-manager"))
+    assert lab.offered() == (12, 12)
+
+    lab.label_node(f"{CONFIG_LABEL}-")
+    eventually(lab.offered, (4, 4))
+    containers = lab.get("pod", "-n", "gpus", server)["status"]["containerStatuses"]
+    assert [each["restartCount"] for each in containers] == [0, 0]

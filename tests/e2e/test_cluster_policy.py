@@ -1,0 +1,116 @@
+"""From a ClusterPolicy to a running server, in our pod and in one of the operator's shape."""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.e2e.configs import CONFIG_LABEL, CONFIGS
+from tests.e2e.lab import GPU, NODE, ROOT, eventually
+
+pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600), pytest.mark.usefixtures("image")]
+
+NAMESPACE = "gpu-operator"
+POLICY = ROOT / "tests/deploy/cluster-policy.yaml"
+STAND_IN_TARGET = "unix:///var/lib/kubelet/device-plugins/device-api/device-api.sock"
+DEVICES = {"/dev/nvidiactl", "/dev/nvidia-fs0", "/dev/gdrdrv"}
+
+ANY_FIELDS = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+POLICY_KIND = {
+    "apiVersion": "apiextensions.k8s.io/v1",
+    "kind": "CustomResourceDefinition",
+    "metadata": {"name": "clusterpolicies.nvidia.com"},
+    "spec": {
+        "group": "nvidia.com",
+        "scope": "Cluster",
+        "names": {"kind": "ClusterPolicy", "plural": "clusterpolicies"},
+        "versions": [{"name": "v1", "served": True, "storage": True, "schema": ANY_FIELDS}],
+    },
+}
+
+
+@pytest.fixture(autouse=True)
+def what_the_operator_provides(lab):
+    lab.ensure_namespace(NAMESPACE)
+    lab.apply(
+        {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "nvidia"}, "handler": "runc"},
+        *(
+            {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": CONFIGS}
+            for name in ("plugin.configs", "configs")
+        ),
+        namespace=NAMESPACE,
+    )
+    lab.label_node(f"{CONFIG_LABEL}-", "nvidia.com/gpu.deploy.device-plugin=true")
+    report = "mkdir -p $0 && cd $0 && echo NVIDIA_DRIVER_ROOT=/opt/driver >driver-ready && touch toolkit-ready"
+    lab.run("sh", "-c", report, "/run/nvidia/validations")
+
+
+def test_the_live_policy_is_applied_and_a_label_moves_the_node_over(lab):
+    assert "has 0 ClusterPolicies" in lab.attempt("device-deploy", "apply").stderr
+    lab.apply(POLICY_KIND)
+    eventually(lambda: bool(lab.run("kubectl", "apply", "-f", POLICY)))
+
+    assert "daemonset/node-device-api applied (dry run)" in lab.run("device-deploy", "apply", "--dry-run")
+    assert lab.get("daemonsets", "-n", NAMESPACE)["items"] == []
+
+    lab.run("device-deploy", "apply")
+    # What kubectl prints renders to just what was applied.
+    printed = lab.run("kubectl", "get", "clusterpolicy", "-o", "yaml")
+    manifests = lab.run("device-deploy", "render", "--cluster-policy", "-", input=printed)
+    lab.run("kubectl", "apply", "--server-side", "--validate=strict", "-f", "-", input=manifests)
+    daemon_set = lab.get("daemonset", "-n", NAMESPACE, "node-device-api")
+    assert daemon_set["metadata"]["generation"] == daemon_set["status"]["observedGeneration"] == 1
+    assert daemon_set["status"]["desiredNumberScheduled"] == 0
+
+    lab.label_node("nvidia.com/gpu.deploy.device-plugin=false")
+    server = lab.ready_pod("team=platform", NAMESPACE)
+    eventually(lab.offered, (4, 4))
+    assert "driver-root = /opt/driver" in lab.run("kubectl", "logs", "-n", NAMESPACE, server)
+    lab.start_pod("trainer", {GPU: 1})
+    assert lab.devices_in("trainer") >= DEVICES
+    lab.label_node(f"{CONFIG_LABEL}=sliced")
+    eventually(lab.offered, (12, 12))
+
+
+@pytest.mark.parametrize(
+    ("section", "change", "message"),
+    [
+        ("devicePlugin", {"config": {"name": "configs", "default": "halved"}}, "config.default: 'halved' is not a key"),
+        ("daemonsets", {"tolerations": [{"operator": "Maybe"}]}, "tolerations[0].operator"),
+    ],
+)
+def test_a_policy_that_cannot_work_leaves_nothing_behind(lab, section, change, message):
+    lab.run("kubectl", "delete", "serviceaccount", "-n", NAMESPACE, "node-device-api", "--ignore-not-found")
+    policy = yaml.safe_load(POLICY.read_bytes())
+    policy["spec"][section] |= change
+
+    done = lab.attempt("device-deploy", "apply", "--cluster-policy", "-", input=json.dumps(policy))
+
+    assert (done.returncode, message in done.stderr, "Traceback" in done.stderr) == (1, True, False), done.stderr
+    assert "node-device-api" not in lab.run("kubectl", "get", "daemonsets,serviceaccounts", "-n", NAMESPACE)
+
+
+def test_the_image_stands_in_for_nvidias_in_the_operators_pod(lab):
+    policy = POLICY.read_text(encoding="utf-8").replace("plugin.configs", "configs")
+    rendered = yaml.safe_load_all(lab.run("device-deploy", "render", "--cluster-policy", "-", input=policy))
+    lab.apply(*(each for each in rendered if each["kind"] != "DaemonSet"), namespace=NAMESPACE)
+    shape = Path(__file__).with_name("operator-pod.yaml")
+    daemon_set = lab.run("device-deploy", "transform", "--cluster-policy", "-", "--daemonset", shape, input=policy)
+    lab.run("kubectl", "apply", "-f", "-", input=daemon_set)
+
+    eventually(lab.offered, (4, 4))
+    lab.start_pod("trainer", {GPU: 1})
+    assert lab.devices_in("trainer") >= DEVICES
+    gpu = lab.gpu_held_by("trainer", STAND_IN_TARGET)
+    assert gpu["status"]["hardware"]["nodeName"] == NODE
+    lab.run("device-ctl", "--target", STAND_IN_TARGET, "cordon", gpu["metadata"]["name"])
+    eventually(lab.offered, (3, 4))
+
+    # The socket and the state lie in the folder that a starting kubelet cleans.
+    lab.control("restart-kubelet")
+    assert len(lab.gpus(STAND_IN_TARGET)) == 4
+    lab.run("kubectl", "delete", "pod", "-n", NAMESPACE, "-l", "app=stand-in")
+    lab.ready_pod("app=stand-in", NAMESPACE)
+    lab.label_node(f"{CONFIG_LABEL}=sliced")
+    eventually(lab.offered, (9, 12))
