@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Coroutine, Iterator
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+
+T = TypeVar("T")
 
 
 class TaskScope:
@@ -65,14 +67,23 @@ def keeping_cancellation() -> Iterator[None]:
         raise asyncio.CancelledError
 
 
-async def uninterrupted(step: Awaitable[object]) -> None:
+async def uninterrupted(step: Awaitable[T]) -> T:
     """Sees a short step through, and only then lets a cancellation go on."""
     running = asyncio.ensure_future(step)
     with keeping_cancellation():
         while not running.done():
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.wait([running])
-        running.result()
+        return running.result()
+
+
+async def isolated(work: Awaitable[T]) -> T:
+    """Runs a user's code in a task of its own, so that what it does to its cancellation state cannot end ours.
+
+    Before Python 3.13, a TaskGroup whose child fails leaves its task looking cancelled for good.
+    """
+    with keeping_cancellation():
+        return await asyncio.ensure_future(work)
 
 
 def is_cancelling() -> bool:

@@ -11,7 +11,7 @@ from datetime import timedelta
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from deviceapi._tasks import TaskScope, is_cancelling
+from deviceapi._tasks import TaskScope, is_cancelling, isolated
 from deviceapi.errors import Conflict, Unavailable
 from deviceapi.keys import ObjectKey
 from deviceapi.objects import Object
@@ -187,7 +187,7 @@ class Controller:
         queue, limit = self._queue, asyncio.timeout(self._timeout)
         try:
             async with limit:
-                result = await self._reconcile(key)
+                result = await isolated(self._reconcile(key))
             if result is not None and not isinstance(result, Result):
                 raise TerminalError(f"it returned a {type(result).__name__}, not a Result or None")
         except TerminalError as error:

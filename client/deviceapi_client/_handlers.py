@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from deviceapi._tasks import is_cancelling, keeping_cancellation
+from deviceapi._tasks import is_cancelling, isolated
 from deviceapi.keys import ObjectKey
 from deviceapi_client._cache import Change
 
@@ -94,8 +94,7 @@ class Registration:
         self._is_busy = True
         try:
             if inspect.isawaitable(result := handler(*(self._copy(each) for each in (old, new) if each is not None))):
-                with keeping_cancellation():
-                    await result
+                await isolated(result)
         except (Exception, asyncio.CancelledError):
             if is_cancelling():
                 raise asyncio.CancelledError from None

@@ -264,3 +264,20 @@ async def test_a_cluster_informer_without_the_rights_fails_its_block():
 
     with pytest.raises(errors.Forbidden, match="nodes is forbidden"):
         await run()
+
+
+async def test_a_failed_task_group_in_users_code_ends_neither_a_worker_nor_a_handler(clientset, informer):
+    async def fail():
+        raise ZeroDivisionError
+
+    async def in_a_group(_):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(fail())
+
+    handled = Runs(in_a_group)
+    informer.add_event_handler(on_add=lambda gpu: handled(gpu.key))
+    async with Controller(runs := Runs(in_a_group), informer):
+        await clientset.server.settle()
+        clientset.clock.advance(1)
+        await clientset.server.settle()
+    assert (runs, handled) == ({"a": 2, "b": 2}, {"a": 1, "b": 1})
