@@ -96,5 +96,5 @@ def test_the_lowest_versions_allowed_pass_the_tests_of_each_part(wheel, tmp_path
     parts = ["api", "codegen", "client/test_contract.py", "client/test_transport.py"]
     parts += [f"server/test_{name}.py" for name in ("cdi", "config", "nvidia_clients", "nvml", "process")]
     subprocess.run(
-        [programs / "pytest", "-qn2", "--tb=short", *(f"tests/{part}" for part in parts)], cwd=tmp_path, check=True
+        [programs / "pytest", "-q", "-n2", "--tb=short", *(f"tests/{part}" for part in parts)], cwd=tmp_path, check=True
     )

@@ -45,8 +45,9 @@ def read_documents(source: str, on_duplicate_key: Callable[[str], None] | None =
 
 
 def _hint(data: bytes, mark: yaml.Mark | None) -> str:
-    lines = data.splitlines()
-    return "; indent with spaces, not tabs" if mark and b"\t" in b"".join(lines[mark.line : mark.line + 1]) else ""
+    """Shows the line, escaped, since the cause is often something that cannot be seen."""
+    line = b"".join(data.splitlines()[mark.line : mark.line + 1]).decode(errors="replace") if mark else ""
+    return f", in {quote(line)}" * bool(line) + "; indent with spaces, not tabs" * line.startswith("\t")
 
 
 @dataclass

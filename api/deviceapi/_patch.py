@@ -34,6 +34,13 @@ class Patch:
         if not self.is_merge and len(self._body) > MAX_PATCH_OPERATIONS:
             raise Invalid(f"the patch has {len(self._body)} operations; the limit is {MAX_PATCH_OPERATIONS}")
 
+    @property
+    def is_conditional(self) -> bool:
+        """Whether it shows that its writer has read the object: by a test, or by naming a version."""
+        if self.is_merge:
+            return isinstance(metadata := self._body.get("metadata"), dict) and bool(metadata.get("resourceVersion"))
+        return any(isinstance(operation, dict) and operation.get("op") == "test" for operation in self._body)
+
     def apply(self, kind: Kind, current: Any) -> Any:
         """A patched copy of `current`."""
         document = to_json(kind, current)

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import AsyncIterator
 from datetime import timedelta
 
-from deviceapi.errors import ApiError, Unavailable
+from deviceapi.errors import ApiError, Invalid, Unavailable
 from deviceapi.keys import ObjectKey
 from deviceapi.v1alpha1 import Gpu, ReleaseOutcome, ReleaseTerms
 from deviceapi_client._client import Client
@@ -41,6 +41,8 @@ class Releases(Client[Gpu]):
         Raises `FailedPrecondition` while pods hold the GPU or the holders are unknown, unless forced. If this process
         dies, the server ends the release after `timeout` seconds.
         """
+        if not 0 < timeout < timedelta.max.total_seconds():
+            raise Invalid(f"the release's timeout must be a number of seconds above 0, not {timeout}")
         terms = ReleaseTerms(id=str(uuid.uuid4()), timeout=timedelta(seconds=timeout), force=force)
         release = ReleasedGpu(await self._write_by_name("begin_release", name, resource_version, None, input=terms))
         try:

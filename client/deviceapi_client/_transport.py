@@ -42,6 +42,7 @@ class GrpcTransport:
         self._path = path
         self._channel = dial(path, ("grpc.primary_user_agent", user_agent), *_KEEPALIVE)
         self._methods: dict[str, Any] = {}
+        self._streams: set[Any] = set()
         self._may_be_down = True
 
     async def unary(self, call: Call) -> bytes:
@@ -59,13 +60,17 @@ class GrpcTransport:
             request = call.request.SerializeToString()
             method: Any = self._channel.unary_stream(call.method)
             rpc = method(request, timeout=call.timeout, metadata=tuple(call.metadata))
+            self._streams.add(rpc)
             try:
                 while (response := await rpc.read()) is not grpc.aio.EOF:
                     yield response
             finally:
+                self._streams.discard(rpc)
                 rpc.cancel()  # gRPC does not cancel a stream that is merely dropped.
 
     async def close(self) -> None:
+        for rpc in self._streams:
+            rpc.cancel()  # Older releases of gRPC leave a read waiting for ever on a closed channel.
         await self._channel.close(None)
 
     async def _check_reachable(self, call: Call) -> None:

@@ -39,7 +39,7 @@ class Marker:
 def read_markers(file: SourceFile) -> dict[Place, list[Marker]]:
     """The markers above the package and each top-level message. Any other marker is refused."""
     # Read from the text, since protoc drops some comments and gives no line for the rest.
-    lines = file.path.read_text("utf-8-sig", errors="replace").splitlines()
+    lines = file.path.read_text("utf-8-sig", errors="replace").split("\n")
     allowed: dict[Place, tuple[str, ...]] = {PACKAGE: _ON_PACKAGE}
     for index in range(len(file.descriptor.message_type)):
         allowed[FileDescriptorProto.MESSAGE_TYPE_FIELD_NUMBER, index] = _ON_MESSAGE

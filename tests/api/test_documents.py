@@ -29,6 +29,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
     ("saved", "cause"),
     [
         (b"a:\n\tb: 1\n", "line 2.*spaces, not tabs"),
+        ("a:\xa01\nb: 2".encode(), r"line 2.*in 'b: 2'"),
         (CLEAN.encode("latin-1"), "save it as UTF-8"),
         (b"a: 1\na: 2\n", "line 2: the key 'a' is given twice"),
         (b"a: !!python/object:os.system {}", "not YAML or JSON"),
@@ -38,7 +39,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
         (b"&a [*a]", "200000 values"),
         (b"#" * (4 * 2**20 + 1), "larger than the limit"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, saved, cause):
     (tmp_path / "f").write_bytes(saved)

@@ -7,6 +7,8 @@ import pytest
 from deviceapi import errors
 from deviceapi.conditions import find_condition
 from deviceapi_fake import AdmissionError
+from deviceapi_fake._machine import SimulatedDriver
+from deviceapi_server.hardware.driver import Discovery
 from deviceapi_server.hardware.xids import XidPolicy, action_for
 from tests.support.helpers import condition, ready, statuses, take, unhealthy, until
 
@@ -241,3 +243,36 @@ async def test_the_kubelet_gets_its_gpus_when_the_disk_is_full_from_the_start(
         return ready(await gpus.get(name)).status == "True"
 
     await until(stored_as_ready)
+
+
+async def test_stored_facts_are_not_offered_for_a_gpu_that_the_driver_cannot_describe(
+    device_server, device_kubelet, gpus, name, monkeypatch
+):
+    discover = SimulatedDriver.discover
+
+    def without_it(driver):
+        return Discovery(
+            {uuid: each for uuid, each in discover(driver).gpus.items() if uuid != name}, ["GPU 3: Unknown Error"]
+        )
+
+    with monkeypatch.context() as broken:
+        broken.setattr(SimulatedDriver, "discover", without_it)
+        await device_server.reboot()
+        await device_server.settle()
+        assert (ready(await gpus.get(name)).reason, unhealthy(device_kubelet)) == ("GpuUnreadable", [name])
+        with pytest.raises(errors.FailedPrecondition):
+            await gpus.clear_fault(name)
+    await device_server.settle()
+    assert device_kubelet.allocatable() == 8
+
+
+@pytest.mark.device_server(profile="a100-mig")
+async def test_a_mig_fault_counts_against_a_gpu_that_is_offered_whole_or_split_anew(
+    device_server, device_kubelet, gpus
+):
+    await device_server.inject_xid(faulty := device_server.gpus[0], 48, mig=1)
+    await device_server.settle()
+    assert unhealthy(device_kubelet) == [faulty]
+    await device_server.set_mig_devices(faulty, ["7g.40gb"])
+    gpu = await gpus.get(faulty)
+    assert (ready(gpu).status, gpu.status.hardware.mig_devices[0].healthy) == ("False", False)

@@ -234,3 +234,11 @@ async def test_unknown_fields_are_stored_and_survive_a_patch(gpus):
     await gpus.create(gpu)
     patched = await gpus.patch("a", {"spec": {"uuid": "v"}})
     assert to_wire(patched).spec.SerializeToString() == b"\x0a\x01v\xb8\x3e\x07"
+
+
+async def test_a_patch_removes_conditions_only_if_its_writer_has_read_them(gpus, name):
+    gpu = await gpus.set_condition(name, condition("OperatorReady", False))
+    erase = {"op": "replace", "path": "/status/conditions", "value": []}
+    assert await gpus.patch(name, [erase]) == gpu
+    test = {"op": "test", "path": "/metadata/resourceVersion", "value": gpu.metadata.resource_version}
+    assert ready(await gpus.patch(name, [test, erase])).status == "True"

@@ -1,4 +1,5 @@
 import asyncio
+import errno
 import itertools
 import json
 from pathlib import Path
@@ -299,3 +300,35 @@ async def test_mps_is_offered_once_its_daemon_answers(folder, monkeypatch, caplo
         assert admission.mounts == {pipe: "/run/nvidia/mps/nvidia.com/gpu/pipe", "/dev/shm": "/run/nvidia/mps/shm"}
         with pytest.raises(AdmissionError, match="maximum request size"):
             await kubelet.admit("two", 2)
+
+
+@pytest.mark.device_server("--mig-strategy=single", "--device-list-strategy=cdi-cri", gpus=2)
+async def test_a_gpu_that_no_longer_fits_the_mig_strategy_is_not_handed_out(device_server, device_kubelet):
+    await device_server.set_mig_devices(0, ["7g.80gb"])
+    await device_server.settle()
+    assert unhealthy(device_kubelet) == device_server.gpus[:1]
+
+
+def no_space(*_, **__):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.mark.device_server("--device-list-strategy=cdi-cri")
+async def test_a_spec_that_cannot_be_rewritten_still_serves_the_gpus_that_it_has(
+    device_server, device_kubelet, monkeypatch
+):
+    await device_server.unplug_gpu(0)
+    monkeypatch.setattr("deviceapi_server.cdi.specs._replace", no_space)
+    await device_server.lose_gpu(1)
+    await device_server.plug_gpu(0)
+    await device_server.settle()
+    assert unhealthy(device_kubelet) == device_server.gpus[:2]
+
+
+async def test_a_reload_while_no_socket_can_be_made_is_survived(device_server, device_kubelet, monkeypatch, caplog):
+    with monkeypatch.context() as full:
+        full.setattr("tempfile.mkdtemp", no_space)
+        await device_server.reload()
+        await until(lambda: "No space left" in caplog.text)
+    await device_server.settle()
+    assert device_kubelet.allocatable() == 8

@@ -1,10 +1,12 @@
 import asyncio
+import threading
 from datetime import timedelta
 
 import pytest
 
 from deviceapi import errors
-from deviceapi.v1alpha1 import ReleaseTerms
+from deviceapi.v1alpha1 import ReleaseOutcome, ReleaseTerms
+from deviceapi.wire.device_v1alpha1 import GPU_KIND, GpuClearFaultRequest
 from deviceapi_server.hardware.driver import Xid
 from tests.support.helpers import condition, ready, statuses, unhealthy, until
 
@@ -26,6 +28,10 @@ async def test_a_gate_is_closed_from_the_first_list_and_again_after_a_reboot_or_
         async with gpus.released(name) as release:
             release.report_reset()
 
+    async def replug():
+        await device_server.unplug_gpu(name)
+        await device_server.plug_gpu(name)
+
     async def allocatable_after(step):
         await step()
         await device_server.settle()
@@ -36,8 +42,8 @@ async def test_a_gate_is_closed_from_the_first_list_and_again_after_a_reboot_or_
         await gpus.set_condition(name, condition("Inspected", True))
 
     assert device_kubelet.device_lists["nvidia.com/gpu"] == [{name: "Unhealthy"}]
-    steps = (pass_gates, device_server.restart, device_server.reboot, pass_gates, reset)
-    assert [await allocatable_after(step) for step in steps] == [1, 1, 0, 1, 0]
+    steps = (pass_gates, device_server.restart, device_server.reboot, pass_gates, reset, pass_gates, replug)
+    assert [await allocatable_after(step) for step in steps] == [1, 1, 0, 1, 0, 1, 0]
 
 
 async def test_a_release_closes_the_driver_and_the_others_stay_schedulable(device_server, device_kubelet, gpus, name):
@@ -176,3 +182,38 @@ async def test_one_agents_condition_never_lifts_anothers(device_server, gpus, na
     async with gpus.released(name) as release:
         release.report_reset()
     assert statuses(release.gpu) == {"Ready": "False", "NVMLReady": "True", "OneReady": "False", "TwoReady": "True"}
+
+
+async def test_ending_a_release_twice_gives_the_same_answer(device_server, gpus, name):
+    await gpus.begin_release(name, ReleaseTerms(id="mine", timeout=timedelta(minutes=5)))
+    outcome = ReleaseOutcome(id="mine", reset=True)
+    assert await gpus.end_release(name, outcome) == await gpus.end_release(name, outcome)
+
+
+async def test_a_release_that_fails_leaves_the_gpu_in_service(device_server, device_kubelet, gpus, name):
+    with pytest.raises(errors.Invalid, match="timeout"):
+        await gpus.released(name, timeout=float("inf")).__aenter__()
+    await device_server.hang_driver()
+    with pytest.raises(errors.Unavailable):
+        await gpus.released(name).__aenter__()
+    await device_server.settle()
+    assert (device_kubelet.allocatable(), (await gpus.get(name)).status.releases) == (4, [])
+
+
+async def test_a_clear_that_is_cancelled_during_its_commit_still_reaches_the_kubelet(
+    device_server, device_kubelet, gpus, name, monkeypatch
+):
+    await device_server.inject_xid(name, 48)
+    await device_kubelet.wait_for_allocatable(3)
+    commit, committing, may_commit = device_server._disk.commit, threading.Event(), threading.Event()
+    monkeypatch.setattr(
+        device_server._disk, "commit", lambda *rows: (committing.set(), may_commit.wait(), commit(*rows))
+    )
+    request = GpuClearFaultRequest(name=name).SerializeToString()
+    clearing = asyncio.create_task(device_server._running.service.call(GPU_KIND.rpcs["clear_fault"].path, request))
+    await until(committing.is_set)
+    clearing.cancel()
+    await asyncio.sleep(0)
+    may_commit.set()
+    await device_kubelet.wait_for_allocatable(4)
+    assert ready(await gpus.get(name)).status == "True"

@@ -531,7 +531,7 @@ class Fault(_objects.Message):
     """Something the driver reported that takes a GPU, or one of its MIG devices, out of service."""
 
     reason: str = _betterproto.field(1, "string")
-    """XidError, GpuLost, GpuMissing or RecoveryRequired."""
+    """XidError, GpuLost, GpuMissing, GpuUnreadable or RecoveryRequired."""
     message: str = _betterproto.field(2, "string")
     xid: int = _betterproto.field(3, "uint64")
     """The code, for an XidError."""

@@ -88,7 +88,7 @@ class Writes:
             patched.metadata.creation_timestamp.CopyFrom(proposed.metadata.creation_timestamp)
             proposed.CopyFrom(patched)
 
-        return await self._modify(key, edit, version, blind=patch.is_merge and not version)
+        return await self._modify(key, edit, version, blind=not (version or patch.is_conditional))
 
     async def delete(self, key: ObjectKey, version: str, uid: str) -> None:
         def change(current: Any | None) -> None:

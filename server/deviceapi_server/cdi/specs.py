@@ -5,12 +5,20 @@ import json
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from deviceapi_server.cdi.edits import Edits
 from deviceapi_server.cdi.node_files import IncompleteSpec
 from deviceapi_server.config.settings import Settings
 
 VENDOR = "k8s.device-plugin.nvidia.com"
+
+
+class SpecNotWritten(IncompleteSpec):
+    def __init__(self, problem: str, covered: set[str]) -> None:
+        super().__init__(problem)
+        self.covered = covered
+        """The devices that the spec on disk describes as the new one would."""
 
 
 def device_name(cdi_class: str, name: str) -> str:
@@ -48,7 +56,17 @@ def write_spec(
         elif not path.exists() or path.read_bytes() != text:
             _replace(path, text)
     except OSError as error:
-        raise IncompleteSpec(f"cannot write {path}: {error.strerror}; make it writable, or set --cdi-root") from None
+        problem = f"cannot write {path}: {error.strerror}; make it writable, or set --cdi-root"
+        raise SpecNotWritten(problem, _already_right(path, json.loads(text))) from None
+
+
+def _already_right(path: Path, wanted: dict[str, Any]) -> set[str]:
+    try:
+        old = json.loads(path.read_bytes())
+        same_common = old["containerEdits"] == wanted["containerEdits"]
+        return {device["name"] for device in wanted["devices"] if same_common and device in old["devices"]}
+    except (OSError, ValueError, LookupError, TypeError):
+        return set()
 
 
 def _replace(path: Path, text: bytes) -> None:

@@ -7,6 +7,7 @@ from deviceapi.wire.device_v1alpha1 import Fault
 XID_ERROR = "XidError"
 GPU_LOST = "GpuLost"
 GPU_MISSING = "GpuMissing"
+GPU_UNREADABLE = "GpuUnreadable"
 RECOVERY_REQUIRED = "RecoveryRequired"
 
 _Key = tuple[str, int, str]

@@ -6,7 +6,7 @@ from datetime import datetime
 from deviceapi.wire.device_v1alpha1 import Condition, Fault, Gpu, GpuStatus, Hardware, Release, XidRecord
 from deviceapi_server.hardware import xids
 from deviceapi_server.hardware.driver import Probe, Xid
-from deviceapi_server.hardware.faults import GPU_LOST, GPU_MISSING, RECOVERY_REQUIRED, XID_ERROR, Faults
+from deviceapi_server.hardware.faults import GPU_LOST, GPU_MISSING, GPU_UNREADABLE, RECOVERY_REQUIRED, XID_ERROR, Faults
 from deviceapi_server.hardware.readiness import CDI_READY, NVML_READY, set_conditions
 
 _KEPT_XID_TIMES = 16
@@ -17,6 +17,8 @@ class GpuState:
         same_boot = stored.boot_id == boot_id
         self.uuid, self.boot_id = uuid, boot_id
         self.hardware: Hardware = stored.hardware
+        self.described = False
+        """Whether `hardware` came from the driver. Stored facts may be from before a reboot or a driver upgrade."""
         self.faults = Faults(stored.faults)
         self.xids = {record.code: record for record in stored.xids if same_boot}
         self.releases: dict[str, Release] = {release.id: release for release in stored.releases if same_boot}
@@ -31,7 +33,7 @@ class GpuState:
     @property
     def present(self) -> bool:
         """Whether its hardware facts are current."""
-        return not any(fault.reason in (GPU_LOST, GPU_MISSING) for fault in self.faults.standing())
+        return not any(fault.reason in (GPU_LOST, GPU_MISSING, GPU_UNREADABLE) for fault in self.faults.standing())
 
     def fingerprint(self) -> object:
         """Differs after a probe that changed anything."""
@@ -65,16 +67,19 @@ class GpuState:
         self.releases = {id: release for id, release in self.releases.items() if not release.ended}
         reported_reset = any(release.reset for release in ended)
 
-        if probe.answered:
-            self.faults.drop(
-                fault for fault in standing if fault.reason == GPU_MISSING or fault.boot_id != self.boot_id
-            )
+        over = {GPU_UNREADABLE} if self.described or probe.lost or probe.missing else set()
+        over |= {GPU_MISSING} if probe.answered else set()
+        is_rebooted = probe.answered and self.described
+        self.faults.drop(
+            each for each in standing if each.reason in over or (is_rebooted and each.boot_id != self.boot_id)
+        )
         shows_reset = (GPU_LOST in this_boot and probe.answered) or (
             RECOVERY_REQUIRED in this_boot and probe.recovery_action == 0
         )
         if shows_reset or (reported_reset and probe.good):
             self.faults.clear(mark)
-        if shows_reset or reported_reset:
+        # One that went missing may have been reset, so it passes its gates again. That is no proof of a cure.
+        if shows_reset or reported_reset or (GPU_MISSING in this_boot and probe.answered):
             self._note_reset(now)
 
         if probe.lost:
@@ -85,6 +90,10 @@ class GpuState:
                 "the driver no longer lists the GPU; if it was removed, clear the fault",
                 "CONTACT_SUPPORT",
                 now,
+            )
+        elif not self.described:
+            self._report(
+                GPU_UNREADABLE, "the driver cannot describe the GPU; see the server's log", "CONTACT_SUPPORT", now
             )
         elif probe.error:
             self.unmonitored = "ProbeFailed", probe.error
@@ -121,13 +130,15 @@ class GpuState:
             last_reset_time=self.reset_time,
             releases=self.releases.values(),
         )
-        faulty = {fault.mig_uuid for fault in faults}
+        # A fault outlives the instance that it named, and then stands against the whole GPU.
+        instances = {mig.uuid for mig in self.hardware.mig_devices}
+        of_the_whole = [fault for fault in faults if fault.mig_uuid not in instances]
         for mig in new.hardware.mig_devices:
-            mig.healthy = faulty.isdisjoint(("", mig.uuid))
+            mig.healthy = not of_the_whole and all(fault.mig_uuid != mig.uuid for fault in faults)
         # What passed a gate before a reboot or a reset must pass it again.
         is_fresh = (old.boot_id, old.last_reset_time) != (new.boot_id, new.last_reset_time)
         clients = [condition for condition in old.conditions if not (is_fresh and condition.type in gates)]
-        set_conditions(new, self._conditions([fault for fault in faults if not fault.mig_uuid]), clients, gates)
+        set_conditions(new, self._conditions(of_the_whole), clients, gates)
         gpu.spec.uuid = self.uuid
         gpu.status.CopyFrom(new)
 

@@ -52,7 +52,7 @@ class Inventory:
 
     def set_hardware(self, uuid: str, hardware: Hardware) -> None:
         state = self.gpus.get(uuid) or self.gpus.setdefault(uuid, GpuState(uuid, GpuStatus(), self._boot_id))
-        state.hardware = hardware
+        state.hardware, state.described = hardware, True
 
     def remove(self, uuid: str) -> None:
         for table in (self.gpus, self._why_out, self._logged):
@@ -79,10 +79,11 @@ class Inventory:
     def _judge(self, state: GpuState) -> None:
         gpu = self.current(state)
         ready = gpu.status.conditions[0]
-        why_out = {state.uuid: ready.message if ready.status == "False" else ""}
+        verdict, faults = ready.message if ready.status == "False" else "", gpu.status.faults
+        # Offered whole, a GPU includes its faulty MIG devices.
+        why_out = {state.uuid: verdict or "; ".join(fault.message for fault in faults)}
         for mig in gpu.status.hardware.mig_devices:
-            own_faults = "; ".join(fault.message for fault in gpu.status.faults if fault.mig_uuid == mig.uuid)
-            why_out[mig.uuid] = why_out[state.uuid] or own_faults
+            why_out[mig.uuid] = verdict or "; ".join(fault.message for fault in faults if fault.mig_uuid == mig.uuid)
         if why_out != self._why_out.get(state.uuid):
             self._why_out[state.uuid] = why_out
             for listener in self.on_service_change:

@@ -91,6 +91,7 @@ class Monitor:
         except DriverError as error:
             if self._settings.fail_on_init_error and not self._inventory.known.is_set():
                 raise SetupError(f"{error}. To wait for the driver instead, set --fail-on-init-error=false") from None
+            self._must_reopen = True
             self._note_problem("DriverUnavailable", str(error))
             return _RETRY_SECONDS
         return PROBE_SECONDS

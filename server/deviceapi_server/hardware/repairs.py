@@ -5,7 +5,10 @@ import logging
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
 
+import cachetools
+
 from deviceapi._names import check_name
+from deviceapi._tasks import uninterrupted
 from deviceapi.clock import Clock
 from deviceapi.errors import Conflict, FailedPrecondition, Invalid
 from deviceapi.keys import ObjectKey
@@ -36,26 +39,32 @@ class Repairs:
     ) -> None:
         self._store, self._publisher, self._inventory, self._monitor = store, publisher, inventory, monitor
         self._refresh_holders, self._clock = refresh_holders, clock
+        # A client whose answer was lost asks again, and must not hear that its time ran out.
+        self._ended: cachetools.LRUCache[tuple[ObjectKey, str], None] = cachetools.LRUCache(256)
 
     async def clear_fault(self, key: ObjectKey, version: str) -> Gpu:
         state = self._state(key, version)
         mark = state.faults.mark
         self._check_not_released()
-        # NVML goes on calling a GPU lost until it is opened afresh.
+        # NVML may go on calling a GPU lost until it is opened afresh. That leaves a gap in every GPU's Xids, and can
+        # fail outright beside a broken one, so it is done only on request.
         await self._monitor.refresh(reopen=not state.present)
         self._check_not_released()
         probe = state.probe
         if probe.missing:
-            return await self._remove(key, state)
-        if not probe.good:
+            return await uninterrupted(self._remove(key, state))
+        if not probe.good or not state.described:
             await self._publisher.flush()
             need = f"the driver asks for {recovery(action)[0]}" if (action := probe.recovery_action) else ""
-            finding = need or probe.error or "the driver cannot reach it"
+            finding = need or probe.error or "the driver cannot reach or describe it"
             raise FailedPrecondition(f"{key} is still faulty: {finding}. Reset the GPU or reboot the node")
 
-        # The disk comes first: a GPU must not return to service on a write that then fails.
+        return await uninterrupted(self._clear(key, state, mark, is_versioned=bool(version)))
+
+    async def _clear(self, key: ObjectKey, state: GpuState, mark: int, *, is_versioned: bool) -> Gpu:
+        """The disk comes first, so that no GPU returns on a write that then fails. Memory must follow it."""
         async with self._publisher.lock:
-            if version and state.faults.standing(after=mark):
+            if is_versioned and state.faults.standing(after=mark):
                 raise _newer_fault(key)
             if state.faults.standing():
                 log.info("A client cleared the faults of %s, which probes well", key)
@@ -85,20 +94,22 @@ class Repairs:
             await self._monitor.refresh()
             return await self._current(key)
         except BaseException:
-            release.ended = True
+            state.releases.pop(terms.id, None)
             self._inventory.changed(state)
             self._monitor.wake()
             raise
 
     async def end_release(self, key: ObjectKey, version: str, outcome: ReleaseOutcome) -> Gpu:
         state = self._state(key, version)
-        if (release := state.releases.get(outcome.id)) is None:
+        if (release := state.releases.get(outcome.id)) is not None:
+            release.ended, release.reset = True, outcome.reset
+            self._ended[key, outcome.id] = None
+            self._inventory.changed(state)
+        elif (key, outcome.id) not in self._ended:
             raise FailedPrecondition(
                 f"that release of {key} is over: its time ran out, or the node rebooted. If the GPU was reset, "
                 "call clear_fault"
             )
-        release.ended, release.reset = True, outcome.reset
-        self._inventory.changed(state)
         await self._monitor.refresh()
         return await self._current(key)
 

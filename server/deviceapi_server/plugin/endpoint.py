@@ -38,7 +38,6 @@ class Endpoint:
         self._streams: set[asyncio.Event] = set()
         self._abandoned = asyncio.Event()
         self._problem = ""
-        self._has_listened = False
 
     @property
     def problem(self) -> str:
@@ -62,8 +61,6 @@ class Endpoint:
             try:
                 await self._serve(kubelet)
             except SetupError as error:
-                if not self._has_listened:
-                    raise
                 self._report(str(error))
             except grpc.aio.AioRpcError as error:
                 self._report(f"the kubelet did not register {self._name}: {error.details()}")
@@ -89,7 +86,6 @@ class Endpoint:
         self._abandoned = asyncio.Event()
         async with listening(self._grpc_server(), self._path, 0o660) as bound:
             try:
-                self._has_listened = True
                 await self._register()
                 self._problem, stream_due = "", time.monotonic() + _FIRST_STREAM_SECONDS
                 log.info("Registered %s with the kubelet: %d devices", self._name, len(self.resource.offer.ids))

@@ -69,7 +69,8 @@ class Holders:
         while self._list_pods:
             self._due.clear()
             await self.refresh()
-            await self._clock.wait(self._due, _PENDING_POLL_SECONDS if self._pending else POLL_SECONDS)
+            expects_news = self._pending and not self._problem
+            await self._clock.wait(self._due, _PENDING_POLL_SECONDS if expects_news else POLL_SECONDS)
 
     async def refresh(self) -> None:
         if self._list_pods is None:

@@ -97,6 +97,11 @@ def build_offers(gpus: Sequence[KnownGpu], settings: Settings) -> dict[str, Offe
     return {offer.resource: offer for offer in offers}
 
 
+def usable_devices(gpus: Sequence[KnownGpu], settings: Settings) -> set[str]:
+    """The UUIDs that could be handed to a runtime now. An offer also holds those of absent GPUs, as unhealthy."""
+    return {device.uuid for gpu in gpus if gpu.present for _, device in _resources_of(gpu, settings.mig_strategy)}
+
+
 def _resources_of(gpu: KnownGpu, strategy: str) -> Iterator[tuple[str, Device]]:
     whole, migs = devices_of(gpu)
     if strategy == "none" or not gpu.hardware.mig_enabled:

@@ -14,7 +14,7 @@ from deviceapi_server.cdi.root import Root
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.errors import SetupError
 from deviceapi_server.hardware.inventory import Inventory
-from deviceapi_server.plugin.offers import KnownGpu, Offer, build_offers
+from deviceapi_server.plugin.offers import KnownGpu, Offer, build_offers, usable_devices
 from deviceapi_server.plugin.supplies import Supplies, take_stock, write_specs
 from deviceapi_server.publisher import Publisher
 from deviceapi_server.sockets import is_served
@@ -38,8 +38,8 @@ class Plan:
     fingerprint: object
 
     @functools.cached_property
-    def absent(self) -> set[str]:
-        return {gpu.uuid for gpu in self.gpus if not gpu.present}
+    def usable(self) -> set[str]:
+        return usable_devices(self.gpus, self.settings)
 
     @property
     def is_complete(self) -> bool:

@@ -68,8 +68,8 @@ class Resource:
         if self.offer.auxiliary:
             return self.plan.supplies.auxiliaries[self.offer.auxiliary].problem
         device = self.offer.devices[id]
-        # A GPU that has just come back is not in the CDI spec until the next plan.
-        unplanned = "it is being set up" if device.gpu_uuid in self.plan.absent else ""
+        # Such as a GPU that has just come back, or has been split: the CDI spec does not have it.
+        unplanned = "" if device.uuid in self.plan.usable else "its layout has changed"
         return self._inventory.why_out(device.gpu_uuid, device.uuid) or unplanned
 
     def _check_known(self, ids: Iterable[str]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from deviceapi_server.cdi.edits import DeviceNode, Edits
 from deviceapi_server.cdi.node_files import IncompleteSpec, NodeFiles
-from deviceapi_server.cdi.specs import write_spec
+from deviceapi_server.cdi.specs import SpecNotWritten, write_spec
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.plugin.offers import Device, KnownGpu, devices_of
 
@@ -80,6 +80,7 @@ def _write_gpu_spec(settings: Settings, files: NodeFiles, gpus: Sequence[KnownGp
     _require(files, CONTROL_NODES[0])
     common = Edits(nodes=files.device_nodes(*CONTROL_NODES)) + files.driver_edits(gpus[0].hardware.driver_version)
     devices: dict[str, Edits] = {}
+    owners: dict[str, str] = {}
     annotations = {}
     for gpu in gpus:
         whole, migs = devices_of(gpu)
@@ -90,10 +91,14 @@ def _write_gpu_spec(settings: Settings, files: NodeFiles, gpus: Sequence[KnownGp
         except IncompleteSpec as error:
             problems[gpu.uuid] = str(error)
             continue
+        owners |= {each.name(settings.device_id_strategy): gpu.uuid for each in named}
         if "enable-coherent-annotations" in settings.cdi_feature_flags and whole in named:
             coherent = str(gpu.hardware.coherent).lower()
             annotations[whole.name(settings.device_id_strategy)] = {"gpu.nvidia.com/coherent": coherent}
-    write_spec(settings, "gpu", devices, common + _NO_LEGACY_INJECTION, annotations)
+    try:
+        write_spec(settings, "gpu", devices, common + _NO_LEGACY_INJECTION, annotations)
+    except SpecNotWritten as error:
+        problems |= {uuid: str(error) for name, uuid in owners.items() if name not in error.covered}
 
 
 def _device_edits(files: NodeFiles, gpu: KnownGpu, device: Device) -> Edits:
