@@ -3,6 +3,7 @@
 from deviceapi_codegen.messages import TIMES, Field, Message
 
 _SCALARS = {"string": "str", "bytes": "bytes", "bool": "bool", "float": "float", "double": "float"}
+_ZEROS = {"str": '""', "bytes": 'b""', "bool": "False", "float": "0.0", "int": "0"}
 _TIME_TYPES = {"timestamp": "datetime", "duration": "timedelta"}
 
 
@@ -65,6 +66,16 @@ class FieldCode:
         return f"_betterproto.field({', '.join(arguments)})"
 
     @property
+    def empty(self) -> str:
+        """The field's value when it is not on the wire."""
+        field = self._field
+        if field.shape != "single":
+            return {"optional": "None", "repeated": "[]", "map": "{}"}[field.shape]
+        if field.message or field.enum:
+            return f"{self._class}._empty()" if field.message else f"{self._class}(0)"
+        return _ZEROS[_SCALARS.get(field.proto_type, "int")]
+
+    @property
     def read(self) -> str:
         """The field's value, from the wire message `wire`."""
         field, source = self._field, f"wire.{self._field.name}"
@@ -75,10 +86,10 @@ class FieldCode:
         else:
             convert = f"{self._class}({{}})" if field.enum else "{}"
         match field.shape:
-            case "single":
+            case "single" if not field.message:
                 return convert.format(source)
-            case "optional":
-                return f'{convert.format(source)} if wire.HasField("{field.name}") else None'
+            case "single" | "optional":
+                return f'{convert.format(source)} if wire.HasField("{field.name}") else {self.empty}'
             # Most containers are empty, and iterating over one costs far more than asking.
             case "repeated":
                 return f"[{convert.format('item')} for item in {source}[:]] if {source} else []"

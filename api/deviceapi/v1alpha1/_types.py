@@ -34,6 +34,20 @@ class ObjectMeta(_objects.Message):
     _wire_class = _wire.ObjectMeta
 
     @classmethod
+    def _empty(cls) -> ObjectMeta:
+        new = _objects.blank(cls)
+        new.name = ""
+        new.resource_version = ""
+        new.namespace = ""
+        new.uid = ""
+        new.generation = 0
+        new.creation_timestamp = None
+        new.labels = {}
+        new.annotations = {}
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
     def _from_wire(cls, wire: _wire.ObjectMeta) -> ObjectMeta:
         new = _objects.blank(cls)
         new.name = wire.name
@@ -92,6 +106,13 @@ class ListMeta(_objects.Message):
     _wire_class = _wire.ListMeta
 
     @classmethod
+    def _empty(cls) -> ListMeta:
+        new = _objects.blank(cls)
+        new.resource_version = ""
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
     def _from_wire(cls, wire: _wire.ListMeta) -> ListMeta:
         new = _objects.blank(cls)
         new.resource_version = wire.resource_version
@@ -127,6 +148,17 @@ class Condition(_objects.Message):
     """The cause in a sentence, for people."""
 
     _wire_class = _wire.Condition
+
+    @classmethod
+    def _empty(cls) -> Condition:
+        new = _objects.blank(cls)
+        new.type = ""
+        new.status = ""
+        new.last_transition_time = None
+        new.reason = ""
+        new.message = ""
+        new._unknown_fields = b""
+        return new
 
     @classmethod
     def _from_wire(cls, wire: _wire.Condition) -> Condition:
@@ -181,11 +213,20 @@ class Gpu(_objects.Object):
         return GpuList._from_wire(wire)
 
     @classmethod
+    def _empty(cls) -> Gpu:
+        new = _objects.blank(cls)
+        new.metadata = ObjectMeta._empty()
+        new.spec = GpuSpec._empty()
+        new.status = GpuStatus._empty()
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
     def _from_wire(cls, wire: _wire.Gpu) -> Gpu:
         new = _objects.blank(cls)
-        new.metadata = ObjectMeta._from_wire(wire.metadata)
-        new.spec = GpuSpec._from_wire(wire.spec)
-        new.status = GpuStatus._from_wire(wire.status)
+        new.metadata = ObjectMeta._from_wire(wire.metadata) if wire.HasField("metadata") else ObjectMeta._empty()
+        new.spec = GpuSpec._from_wire(wire.spec) if wire.HasField("spec") else GpuSpec._empty()
+        new.status = GpuStatus._from_wire(wire.status) if wire.HasField("status") else GpuStatus._empty()
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -212,6 +253,13 @@ class GpuSpec(_objects.Message):
     uuid: str = _betterproto.field(1, "string")
 
     _wire_class = _wire.GpuSpec
+
+    @classmethod
+    def _empty(cls) -> GpuSpec:
+        new = _objects.blank(cls)
+        new.uuid = ""
+        new._unknown_fields = b""
+        return new
 
     @classmethod
     def _from_wire(cls, wire: _wire.GpuSpec) -> GpuSpec:
@@ -261,12 +309,29 @@ class GpuStatus(_objects.Message):
     _wire_class = _wire.GpuStatus
 
     @classmethod
+    def _empty(cls) -> GpuStatus:
+        new = _objects.blank(cls)
+        new.conditions = []
+        new.recommended_action = ""
+        new.discovered = False
+        new.hardware = Hardware._empty()
+        new.faults = []
+        new.xids = []
+        new.allocations = []
+        new.allocations_known = False
+        new.boot_id = ""
+        new.last_reset_time = None
+        new.releases = []
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
     def _from_wire(cls, wire: _wire.GpuStatus) -> GpuStatus:
         new = _objects.blank(cls)
         new.conditions = [Condition._from_wire(item) for item in wire.conditions[:]] if wire.conditions else []
         new.recommended_action = wire.recommended_action
         new.discovered = wire.discovered
-        new.hardware = Hardware._from_wire(wire.hardware)
+        new.hardware = Hardware._from_wire(wire.hardware) if wire.HasField("hardware") else Hardware._empty()
         new.faults = [Fault._from_wire(item) for item in wire.faults[:]] if wire.faults else []
         new.xids = [XidRecord._from_wire(item) for item in wire.xids[:]] if wire.xids else []
         new.allocations = [Allocation._from_wire(item) for item in wire.allocations[:]] if wire.allocations else []
@@ -346,6 +411,26 @@ class Hardware(_objects.Message):
     """Whether the GPU and the CPU share one coherent memory, as on Grace."""
 
     _wire_class = _wire.Hardware
+
+    @classmethod
+    def _empty(cls) -> Hardware:
+        new = _objects.blank(cls)
+        new.node_name = ""
+        new.product_name = ""
+        new.serial = ""
+        new.memory_bytes = 0
+        new.index = 0
+        new.minor_number = 0
+        new.pci_address = ""
+        new.numa_node = None
+        new.links = []
+        new.nvswitch_links = 0
+        new.driver_version = ""
+        new.mig_enabled = False
+        new.mig_devices = []
+        new.coherent = False
+        new._unknown_fields = b""
+        return new
 
     @classmethod
     def _from_wire(cls, wire: _wire.Hardware) -> Hardware:
@@ -432,6 +517,15 @@ class Link(_objects.Message):
     _wire_class = _wire.Link
 
     @classmethod
+    def _empty(cls) -> Link:
+        new = _objects.blank(cls)
+        new.peer_uuid = ""
+        new.pcie = ""
+        new.nvlinks = 0
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
     def _from_wire(cls, wire: _wire.Link) -> Link:
         new = _objects.blank(cls)
         new.peer_uuid = wire.peer_uuid
@@ -477,6 +571,20 @@ class MigDevice(_objects.Message):
     """False while a fault stands against it or against the whole GPU."""
 
     _wire_class = _wire.MigDevice
+
+    @classmethod
+    def _empty(cls) -> MigDevice:
+        new = _objects.blank(cls)
+        new.uuid = ""
+        new.index = 0
+        new.profile = ""
+        new.gpu_instance_id = 0
+        new.compute_instance_id = 0
+        new.memory_bytes = 0
+        new.capability_nodes = []
+        new.healthy = False
+        new._unknown_fields = b""
+        return new
 
     @classmethod
     def _from_wire(cls, wire: _wire.MigDevice) -> MigDevice:
@@ -546,6 +654,19 @@ class Fault(_objects.Message):
     _wire_class = _wire.Fault
 
     @classmethod
+    def _empty(cls) -> Fault:
+        new = _objects.blank(cls)
+        new.reason = ""
+        new.message = ""
+        new.xid = 0
+        new.mig_uuid = ""
+        new.recommended_action = ""
+        new.time = None
+        new.boot_id = ""
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
     def _from_wire(cls, wire: _wire.Fault) -> Fault:
         new = _objects.blank(cls)
         new.reason = wire.reason
@@ -602,6 +723,15 @@ class XidRecord(_objects.Message):
     _wire_class = _wire.XidRecord
 
     @classmethod
+    def _empty(cls) -> XidRecord:
+        new = _objects.blank(cls)
+        new.code = 0
+        new.count = 0
+        new.times = []
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
     def _from_wire(cls, wire: _wire.XidRecord) -> XidRecord:
         new = _objects.blank(cls)
         new.code = wire.code
@@ -643,6 +773,17 @@ class Allocation(_objects.Message):
     """When the kubelet last confirmed it, refreshed once a minute."""
 
     _wire_class = _wire.Allocation
+
+    @classmethod
+    def _empty(cls) -> Allocation:
+        new = _objects.blank(cls)
+        new.namespace = ""
+        new.pod = ""
+        new.container = ""
+        new.device_id = ""
+        new.confirmed_time = None
+        new._unknown_fields = b""
+        return new
 
     @classmethod
     def _from_wire(cls, wire: _wire.Allocation) -> Allocation:
@@ -696,6 +837,16 @@ class Release(_objects.Message):
     _wire_class = _wire.Release
 
     @classmethod
+    def _empty(cls) -> Release:
+        new = _objects.blank(cls)
+        new.id = ""
+        new.deadline = None
+        new.ended = False
+        new.reset = False
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
     def _from_wire(cls, wire: _wire.Release) -> Release:
         new = _objects.blank(cls)
         new.id = wire.id
@@ -742,6 +893,15 @@ class ReleaseTerms(_objects.Message):
     _wire_class = _wire.ReleaseTerms
 
     @classmethod
+    def _empty(cls) -> ReleaseTerms:
+        new = _objects.blank(cls)
+        new.id = ""
+        new.timeout = None
+        new.force = False
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
     def _from_wire(cls, wire: _wire.ReleaseTerms) -> ReleaseTerms:
         new = _objects.blank(cls)
         new.id = wire.id
@@ -779,6 +939,14 @@ class ReleaseOutcome(_objects.Message):
     """The GPU was reset, so its faults end if it then probes well."""
 
     _wire_class = _wire.ReleaseOutcome
+
+    @classmethod
+    def _empty(cls) -> ReleaseOutcome:
+        new = _objects.blank(cls)
+        new.id = ""
+        new.reset = False
+        new._unknown_fields = b""
+        return new
 
     @classmethod
     def _from_wire(cls, wire: _wire.ReleaseOutcome) -> ReleaseOutcome:
@@ -820,11 +988,20 @@ class AuxiliaryDevice(_objects.Object):
         return AuxiliaryDeviceList._from_wire(wire)
 
     @classmethod
+    def _empty(cls) -> AuxiliaryDevice:
+        new = _objects.blank(cls)
+        new.metadata = ObjectMeta._empty()
+        new.spec = AuxiliaryDeviceSpec._empty()
+        new.status = AuxiliaryDeviceStatus._empty()
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
     def _from_wire(cls, wire: _wire.AuxiliaryDevice) -> AuxiliaryDevice:
         new = _objects.blank(cls)
-        new.metadata = ObjectMeta._from_wire(wire.metadata)
-        new.spec = AuxiliaryDeviceSpec._from_wire(wire.spec)
-        new.status = AuxiliaryDeviceStatus._from_wire(wire.status)
+        new.metadata = ObjectMeta._from_wire(wire.metadata) if wire.HasField("metadata") else ObjectMeta._empty()
+        new.spec = AuxiliaryDeviceSpec._from_wire(wire.spec) if wire.HasField("spec") else AuxiliaryDeviceSpec._empty()
+        new.status = AuxiliaryDeviceStatus._from_wire(wire.status) if wire.HasField("status") else AuxiliaryDeviceStatus._empty()
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -854,6 +1031,14 @@ class AuxiliaryDeviceSpec(_objects.Message):
     """If set, only containers that request this resource get it. Otherwise all that get a GPU do."""
 
     _wire_class = _wire.AuxiliaryDeviceSpec
+
+    @classmethod
+    def _empty(cls) -> AuxiliaryDeviceSpec:
+        new = _objects.blank(cls)
+        new.enabled = False
+        new.resource_name = ""
+        new._unknown_fields = b""
+        return new
 
     @classmethod
     def _from_wire(cls, wire: _wire.AuxiliaryDeviceSpec) -> AuxiliaryDeviceSpec:
@@ -890,6 +1075,14 @@ class AuxiliaryDeviceStatus(_objects.Message):
     _wire_class = _wire.AuxiliaryDeviceStatus
 
     @classmethod
+    def _empty(cls) -> AuxiliaryDeviceStatus:
+        new = _objects.blank(cls)
+        new.conditions = []
+        new.device_nodes = []
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
     def _from_wire(cls, wire: _wire.AuxiliaryDeviceStatus) -> AuxiliaryDeviceStatus:
         new = _objects.blank(cls)
         new.conditions = [Condition._from_wire(item) for item in wire.conditions[:]] if wire.conditions else []
@@ -923,9 +1116,17 @@ class GpuList(_objects.Message):
     _wire_class = _wire.GpuList
 
     @classmethod
+    def _empty(cls) -> GpuList:
+        new = _objects.blank(cls)
+        new.metadata = ListMeta._empty()
+        new.items = []
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
     def _from_wire(cls, wire: _wire.GpuList) -> GpuList:
         new = _objects.blank(cls)
-        new.metadata = ListMeta._from_wire(wire.metadata)
+        new.metadata = ListMeta._from_wire(wire.metadata) if wire.HasField("metadata") else ListMeta._empty()
         new.items = [Gpu._from_wire(item) for item in wire.items[:]] if wire.items else []
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
@@ -955,9 +1156,17 @@ class AuxiliaryDeviceList(_objects.Message):
     _wire_class = _wire.AuxiliaryDeviceList
 
     @classmethod
+    def _empty(cls) -> AuxiliaryDeviceList:
+        new = _objects.blank(cls)
+        new.metadata = ListMeta._empty()
+        new.items = []
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
     def _from_wire(cls, wire: _wire.AuxiliaryDeviceList) -> AuxiliaryDeviceList:
         new = _objects.blank(cls)
-        new.metadata = ListMeta._from_wire(wire.metadata)
+        new.metadata = ListMeta._from_wire(wire.metadata) if wire.HasField("metadata") else ListMeta._empty()
         new.items = [AuxiliaryDevice._from_wire(item) for item in wire.items[:]] if wire.items else []
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, MutableSequence
 from datetime import datetime
 
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from deviceapi.wire.device_v1alpha1 import Condition
 
 
@@ -34,11 +36,14 @@ def stamp(previous: Iterable[Condition], conditions: Iterable[Condition], now: d
     before = {condition.type: condition for condition in previous}
     for condition in conditions:
         old, time = before.get(condition.type), condition.last_transition_time
-        # Python's clients hold microseconds, and must not seem to change a time by reading it and writing it back.
-        repeats_old = old is not None and time.ToMicroseconds() == old.last_transition_time.ToMicroseconds()
-        if condition.HasField("last_transition_time") and not repeats_old:
+        if condition.HasField("last_transition_time") and not (old and _same_time(time, old.last_transition_time)):
             continue
         if old is not None and old.status == condition.status:
             time.CopyFrom(old.last_transition_time)
         else:
             time.FromDatetime(now)
+
+
+def _same_time(one: Timestamp, other: Timestamp) -> bool:
+    # Python's clients hold microseconds, and must not seem to change a time by reading it and writing it back.
+    return one.seconds == other.seconds and one.nanos // 1000 == other.nanos // 1000

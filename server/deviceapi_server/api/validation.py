@@ -93,14 +93,20 @@ def _nanos_fit(time: str, seconds: int, nanos: int) -> bool:
 
 @functools.cache
 def _fields_to_check(message: Descriptor) -> list[tuple[str, str, str]]:
-    """Each field that is a time or can hold more messages, with the name of its time type and its shape."""
+    """Each field that is a time, or may hold one or nest without end, with the name of its time type and its shape."""
     fields = []
     for field in message.fields:
         held = _held_message(field)
-        if held and (is_time(held) or any(map(_held_message, held.fields))):
+        if held and (is_time(held) or _may_be_unreadable(held, frozenset())):
             shape = "map" if map_value(field) else "repeated" if is_repeated(field) else "single"
             fields.append((field.name, held.name if is_time(held) else "", shape))
     return fields
+
+
+def _may_be_unreadable(message: Descriptor, within: frozenset[Descriptor]) -> bool:
+    if is_time(message) or message in within:
+        return True
+    return any(_may_be_unreadable(held, within | {message}) for held in map(_held_message, message.fields) if held)
 
 
 def _held_message(field: FieldDescriptor) -> Descriptor | None:

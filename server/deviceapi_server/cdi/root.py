@@ -31,7 +31,10 @@ class Root:
         return posixpath.normpath(self.on_host.rstrip("/") + path)
 
     def seen(self, path: str) -> Path:
-        return self.mounted_at / self.resolve(path).lstrip("/")
+        return Path(self._seen(path))
+
+    def _seen(self, path: str) -> str:
+        return str(self.mounted_at).rstrip("/") + self.resolve(path)
 
     def resolve(self, path: str) -> str:
         """Follows links as the host would: an absolute one starts again from the root, not from our own."""
@@ -39,7 +42,7 @@ class Root:
         while pending:
             candidate = posixpath.normpath(posixpath.join(resolved, pending.pop()))
             try:
-                target = os.fspath((self.mounted_at / candidate.lstrip("/")).readlink())
+                target = os.readlink(f"{self.mounted_at}{candidate}")
             except OSError:
                 resolved = candidate
                 continue
@@ -51,7 +54,7 @@ class Root:
 
     def names(self, folder: str) -> list[str]:
         try:
-            return sorted(os.listdir(self.seen(folder)))  # noqa: PTH208 (polled, and a Path for each entry costs)
+            return sorted(os.listdir(self._seen(folder)))
         except OSError:
             return []
 
@@ -60,7 +63,7 @@ class Root:
         folder, name = posixpath.split(pattern)
         names = fnmatch.filter(self.names(folder), name) if "*" in name else [name]
         paths = (posixpath.join(folder, name) for name in names)
-        return [path for path in paths if os.path.exists(self.seen(path))]  # noqa: PTH110 (Path's raises if forbidden)
+        return [path for path in paths if os.path.exists(self._seen(path))]
 
     def find_in(self, folders: Iterable[str], pattern: str) -> list[str]:
         return [path for folder in folders for path in self.find(posixpath.join(folder, pattern))]
