@@ -126,3 +126,16 @@ def test_auxiliary_devices_go_to_pods_that_ask_and_the_label_switches_time_slici
     eventually(lab.offered, (4, 4))
     containers = lab.get("pod", "-n", "gpus", server)["status"]["containerStatuses"]
     assert [each["restartCount"] for each in containers] == [0, 0]
+
+
+def test_without_fake_mode_the_real_server_starts_and_asks_for_the_driver(lab):
+    lab.label_node("nvidia.com/gpu.present=true")
+    lab.ensure_namespace("gpus")
+    lab.run("kubectl", "apply", "-f", "-", input=lab.run("helm", "template", "real", CHART, "-n", "gpus"))
+
+    def log():
+        return lab.run("kubectl", "logs", "-n", "gpus", "-l", SERVER)
+
+    eventually(lambda: "device-apiserver: " in log())
+    assert "NVML" in log()
+    assert "Traceback" not in log()
