@@ -14,7 +14,7 @@ test-e2e: $(VENV)/test.done
 	$(BIN)/pytest -m e2e
 
 test-packaging: $(VENV)/test.done
-	$(BIN)/pytest -m packaging
+	$(BIN)/pytest -m 'packaging and not long'
 
 test-long: $(VENV)/test.done
 	$(BIN)/pytest -m long

@@ -84,6 +84,7 @@ def test_a_users_code_is_typed_down_to_nested_fields(plain, tmp_path):
     assert re.findall(r'Revealed type is "(.*)"', done.stdout.replace("builtins.", "")) == ["int", "list[str]"]
 
 
+@pytest.mark.long
 def test_the_lowest_versions_allowed_pass_the_tests_of_each_part(wheel, tmp_path):
     extras = PROJECT["optional-dependencies"]
     floors = [

@@ -5,7 +5,6 @@ import contextlib
 import os
 import shlex
 import sys
-import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -30,7 +29,7 @@ DESCRIPTION = (
 
 
 def _user_folder() -> Path:
-    return Path(os.environ.get("XDG_RUNTIME_DIR") or tempfile.gettempdir(), f"device-api-{os.getuid()}")
+    return Path(os.environ.get("XDG_RUNTIME_DIR") or os.environ.get("TMPDIR") or "/tmp", f"device-api-{os.getuid()}")
 
 
 def _seconds(text: str) -> float:
