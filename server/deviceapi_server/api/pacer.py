@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 
-_TURNS_PER_WINDOW = 4
+_TURNS_PER_WINDOW = 8
 _WINDOW_SECONDS = 0.002
 
 
