@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import logging
 import os
 import queue
 import secrets
@@ -162,10 +163,8 @@ def to_handler_ms(custom: Any, gpu: dict[str, Any]) -> float:
     shared.start()
     synced.wait()
     figure = arrival_ms(custom, gpu, arrivals, 1, SAMPLES)
-    stopping = threading.Thread(target=shared.stop)
-    stopping.start()
-    while stopping.is_alive():  # It notices the request only with its next event.
-        write(custom, gpu)
+    logging.getLogger("kubernetes.informer").setLevel(logging.CRITICAL)  # It reports its own stop as an error.
+    shared.stop()
     return figure
 
 

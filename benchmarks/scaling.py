@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import statistics
 import time
 import timeit
@@ -76,4 +77,5 @@ async def measure() -> Figures:
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)  # The outages are our own doing.
     report(asyncio.run(measure()))
