@@ -54,7 +54,8 @@ class Session:
             try:
                 members = vars(importlib.import_module(name)).values()
             except (ImportError, ValueError, TypeError) as error:
-                raise Invalid(f"--kind {quote(name)}: {error}; name a package that device-codegen wrote") from None
+                remedy = "name a package that device-codegen wrote, installed or on PYTHONPATH"
+                raise Invalid(f"--kind {quote(name)}: {error}; {remedy}") from None
             kinds += [each for each in members if isinstance(each, type) and issubclass(each, Object)]
         return kinds
 
