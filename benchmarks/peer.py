@@ -191,10 +191,10 @@ def measure() -> Figures:
             ]
             figures.setdefault("resident MiB", sum(map(resident_mib, pids)))
             figures[f"{prefix}to handler ms"] = to_handler_ms(custom, objects[0])
-            figures[f"{prefix}writes/s"] = writes_a_second(custom, objects[:1], 500)
+            figures[f"{prefix}writes/s"] = writes_a_second(custom, objects[:1], 1000)
             version = latest_version(custom)
             figures[f"{prefix}concurrent writes/s"] = writes_a_second(custom, objects, BACKLOG)
-            figures[f"{prefix}drained/s"] = statistics.median(drained_a_second(custom, version) for _ in range(5))
+            figures[f"{prefix}drained/s"] = statistics.median(drained_a_second(custom, version) for _ in range(9))
             figures[f"{prefix}fan-out ms"] = fan_out_ms(custom, objects[0])
     return figures
 

@@ -18,7 +18,7 @@ SIZES = (1000, 2500, 5000, 10_000)
 
 async def at_size(clientset: Clientset, size: int) -> Figures:
     seconds = []
-    for traced in (False, False, False, True):
+    for traced in (*[False] * 9, True):
         gc.collect()
         if traced:
             tracemalloc.start()
@@ -31,7 +31,7 @@ async def at_size(clientset: Clientset, size: int) -> Figures:
     informer.add_indexer("uuid", lambda gpu: [gpu.spec.uuid])
     name, lister = sample_gpu(size // 2).metadata.name, informer.lister
     return {
-        f"{size} sync ms": statistics.median(seconds[:3]) * 1000,
+        f"{size} sync ms": statistics.median(seconds[:-1]) * 1000,
         f"{size} MiB": held / 2**20,
         f"{size} get us": min(timeit.repeat(lambda: lister.get(name), number=1000)) * 1000,
         f"{size} index us": min(timeit.repeat(lambda: lister.by_index("uuid", name), number=1000)) * 1000,

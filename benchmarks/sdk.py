@@ -106,10 +106,12 @@ async def measure() -> Figures:
             gpus = clientset.device_v1alpha1.gpus
             figures[f"{prefix}bytes"] = len(bytes(objects[0]))
             figures[f"{prefix}to handler ms"], _ = await to_handler_ms(clientset, objects[0], floor)
-            figures[f"{prefix}writes/s"] = await writes_a_second(gpus, objects[:1], 1000)
+            figures[f"{prefix}writes/s"] = await writes_a_second(gpus, objects[:1], 3000)
             version = (await gpus.list()).metadata.resource_version
             figures[f"{prefix}concurrent writes/s"] = await writes_a_second(gpus, objects, BACKLOG)
-            figures[f"{prefix}drained/s"] = statistics.median([await drained_a_second(gpus, version) for _ in range(5)])
+            figures[f"{prefix}drained/s"] = statistics.median(
+                [await drained_a_second(gpus, version) for _ in range(25)]
+            )
             figures[f"{prefix}fan-out ms"] = await fan_out_ms(gpus, objects[0])
             data, started = bytes(objects[0]), time.perf_counter()
             for _ in range(10_000):
