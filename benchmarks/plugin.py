@@ -41,13 +41,20 @@ def cube_mesh() -> list[dict[str, Any]]:
     ]
 
 
-def start_ms(code: str) -> float:
-    seconds = []
-    for _ in range(9):
-        started = time.perf_counter()
-        run("python", "-c", code).check_returncode()
-        seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds) * 1000
+def import_times() -> Figures:
+    """Taken in turn, so that the machine's moods fall on all of them."""
+    programs = {
+        "import grpc ms": "import grpc",
+        "import sdk ms": "import deviceapi_client",
+        "import sdk alone ms": "import sys; sys.modules['pydantic'] = None; import deviceapi_client",
+    }
+    seconds: dict[str, list[float]] = {name: [] for name in programs}
+    for _ in range(15):
+        for name, code in programs.items():
+            started = time.perf_counter()
+            run("python", "-c", code).check_returncode()
+            seconds[name].append(time.perf_counter() - started)
+    return {name: median_ms(each) for name, each in seconds.items()}
 
 
 def slowest_choice_ms() -> float:
@@ -94,13 +101,7 @@ async def load(target: str) -> None:
 
 
 async def measure() -> Figures:
-    figures = {
-        "import grpc ms": start_ms("import grpc"),
-        "import sdk ms": start_ms("import deviceapi_client"),
-        "import sdk alone ms": start_ms("import sys; sys.modules['pydantic'] = None; import deviceapi_client"),
-        "import kubernetes ms": start_ms("import kubernetes"),
-        "slowest choice ms": slowest_choice_ms(),
-    }
+    figures = import_times() | {"slowest choice ms": slowest_choice_ms()}
     with scratch() as processes:
         node = StubNode(processes, build_stub(processes.folder))
         node.describe(cube_mesh())
