@@ -5,6 +5,7 @@ import bisect
 from operator import attrgetter
 from typing import NamedTuple
 
+from deviceapi.clock import Clock
 from deviceapi.errors import Expired
 from deviceapi.keys import ObjectKey
 
@@ -67,13 +68,10 @@ class History:
         """Returns after the next event or `wake`, or when the time is up."""
         waiter = asyncio.Event()
         self._waiters.add(waiter)
-        timer = None if timeout is None else asyncio.get_running_loop().call_later(timeout, waiter.set)
         try:
-            await waiter.wait()
+            await (waiter.wait() if timeout is None else Clock().wait(waiter, timeout))
         finally:
             self._waiters.discard(waiter)
-            if timer:
-                timer.cancel()
 
     def wake(self) -> None:
         while self._waiters:
