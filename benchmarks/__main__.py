@@ -25,24 +25,36 @@ def table(header: str, rows: list[tuple[object, ...]]) -> None:
     print()
 
 
-def beside_the_peer(ours: Figures, peer: Figures) -> None:
+def ratio(figures: Figures, key: str) -> str:
+    return f"{number(figures[key])} ({number(figures[f'{key} low'])}-{number(figures[f'{key} high'])})"
+
+
+def beside_the_peer(turns: Figures) -> None:
     works = {
-        "to handler ms": ("Write to the informer's handler, p50, ms", "0.4 or less"),
-        "drained/s": (f"Draining {BACKLOG:,} events, a second", "4 or more"),
-        "writes/s": ("Durable writes a second, one writer", "4 or more"),
-        "concurrent writes/s": (f"Durable writes a second, {WRITERS} writers", ""),
-        "fan-out ms": (f"One write reaching {WATCHERS} watchers, p50, ms", ""),
+        "to handler": ("Write to the informer's handler, p50, ms", "0.4 or less"),
+        "drain": (f"Draining {BACKLOG:,} events, a second", "4 or more"),
+        "one writer": ("Durable writes a second, one writer", "4 or more"),
+        "many writers": (f"Durable writes a second, {WRITERS} writers", ""),
+        "fan-out": (f"One write reaching {WATCHERS} watchers, p50, ms", ""),
     }
+
+    def sides(work: str) -> tuple[object, ...]:
+        return turns[f"{work}: us"], turns[f"{work}: peer"], ratio(turns, f"{work}: us/peer")
+
+    def floor(work: str) -> tuple[object, ...]:
+        return (turns[f"{work}: floor"], ratio(turns, f"{work}: floor/peer")) if f"{work}: floor" in turns else ("", "")
+
     table(
-        f"Work|Us, {ours['bytes']} B|Peer|Ratio|Target|Us, {ours['full bytes']:,} B|Peer",
-        [
-            (title, ours[key], peer[key], ours[key] / peer[key], target, ours[f"full {key}"], peer[f"full {key}"])
-            for key, (title, target) in works.items()
-        ],
+        f"Work, on {turns['bytes']} bytes|Us|Peer|Us to peer|Target|Floor|Floor to peer",
+        [(title, *sides(work), target, *floor(work)) for work, (title, target) in works.items()],
+    )
+    table(
+        f"Work, on {turns['full bytes']} bytes|Us|Peer|Us to peer",
+        [(title, *sides(f"full {work}")) for work, (title, _) in works.items()],
     )
 
 
-def beside_the_floor(ours: Figures, plugin: Figures) -> None:
+def beside_the_floor(turns: Figures, plugin: Figures) -> None:
     def row(title: str, figures: Figures, key: str, floor: str, target: float | str) -> tuple[object, ...]:
         return (
             title,
@@ -55,7 +67,13 @@ def beside_the_floor(ours: Figures, plugin: Figures) -> None:
     table(
         "Work, ms|Us|Floor|Ratio|Target ratio",
         [
-            row("Write to the handler, in memory, p50", ours, "memory to handler ms", "empty call ms", 2.5),
+            (
+                "Write to the handler, in memory, p50",
+                turns["in memory: us"],
+                f"{number(turns['in memory: floor'])} (empty call)",
+                turns["in memory: us/floor"],
+                2.5,
+            ),
             row("Allocate, p50", plugin, "allocate ms", "empty call ms", 1.3),
             row("Preferred allocation, 4 of 8, p50", plugin, "prefer ms", "empty call ms", 2.0),
             row("The same, the first, uncached call", plugin, "first prefer ms", "empty call ms", ""),
@@ -66,8 +84,9 @@ def beside_the_floor(ours: Figures, plugin: Figures) -> None:
     )
 
 
-def the_rest(ours: Figures, peer: Figures, plugin: Figures, scaling: Figures) -> None:
-    memory = f"bare grpc.aio {number(plugin['floor resident MiB'])}; the peer's servers {number(peer['resident MiB'])}"
+def the_rest(turns: Figures, plugin: Figures, scaling: Figures) -> None:
+    bare, peer = number(plugin["floor resident MiB"]), number(turns["peer resident MiB"])
+    memory = f"bare grpc.aio {bare}; the peer's servers {peer}"
     table(
         "Work|Us|Target|Beside",
         [
@@ -89,12 +108,7 @@ def the_rest(ours: Figures, peer: Figures, plugin: Figures, scaling: Figures) ->
                 "outages of up to 60 s",
             ),
             ("Starting all three pytest fixtures, p50, ms", scaling["fixtures ms"], 100, ""),
-            (
-                "Decoding alone, objects a second",
-                ours["decoded/s"],
-                "",
-                f"the floor passes {number(ours['floor messages/s'])} messages a second",
-            ),
+            ("Decoding alone, objects a second", turns["decoded/s"], "", ""),
         ],
     )
     columns = ("sync ms", "MiB", "get us", "index us")
@@ -105,10 +119,10 @@ def the_rest(ours: Figures, peer: Figures, plugin: Figures, scaling: Figures) ->
 
 
 def main() -> None:
-    ours, peer, plugin, scaling = map(measure, ("sdk", "peer", "plugin", "scaling"))
-    beside_the_peer(ours, peer)
-    beside_the_floor(ours, plugin)
-    the_rest(ours, peer, plugin, scaling)
+    turns, plugin, scaling = map(measure, ("side_by_side", "plugin", "scaling"))
+    beside_the_peer(turns)
+    beside_the_floor(turns, plugin)
+    the_rest(turns, plugin, scaling)
 
 
 main()

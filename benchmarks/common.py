@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import re
 import statistics
@@ -20,7 +21,8 @@ Figures = dict[str, float]
 BACKLOG = 4000
 WRITERS = 32
 WATCHERS = 100
-SAMPLES = 400
+
+_changes = itertools.count()
 
 
 def sample_gpu(number: int, *, full: bool = False) -> Gpu:
@@ -38,12 +40,16 @@ def sample_gpu(number: int, *, full: bool = False) -> Gpu:
     return gpu
 
 
+def next_message() -> str:
+    return f"check {next(_changes):07d} has passed"
+
+
 def median_ms(seconds: list[float]) -> float:
     """The first tenth is warm-up."""
     return statistics.median(seconds[len(seconds) // 10 :]) * 1000
 
 
-async def timed(call: Callable[[], Awaitable[object]], count: int = SAMPLES, pause: float = 0) -> list[float]:
+async def timed(call: Callable[[], Awaitable[object]], count: int, pause: float = 0) -> list[float]:
     seconds = []
     for _ in range(count):
         started = time.perf_counter()

@@ -1,58 +1,65 @@
-"""grpc.aio passing bare bytes over a Unix socket. As a program, it is the server."""
+"""Calls to `floor_server.py`: what the transport and the disk cost before any work of ours."""
 
 import asyncio
-import sys
+import contextlib
 import time
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
 import grpc
-import uvloop
 
+from benchmarks.common import BACKLOG, median_ms, scratch, timed
+from deviceapi._tasks import TaskScope
 
-async def serve(target: str) -> None:
-    async def empty(request: bytes, context: Any) -> bytes:
-        return b""
-
-    async def stream(request: bytes, context: Any) -> None:
-        for _ in range(int(request)):
-            await context.write(bytes(400))
-
-    handlers = {
-        "Empty": grpc.unary_unary_rpc_method_handler(empty),
-        "Stream": grpc.unary_stream_rpc_method_handler(stream),
-    }
-    server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("floor", handlers)])
-    server.add_insecure_port(target)
-    await server.start()
-    print("serving", flush=True)
-    await asyncio.Event().wait()
+_PAYLOAD = 400
 
 
 class Floor:
-    def __init__(self, processes: Any) -> None:
-        self._processes = processes
-
-    async def __aenter__(self) -> "Floor":
-        target = f"unix://{self._processes.folder}/floor.sock"
-        self.process = self._processes.start("python", Path(__file__), target)
-        await self.process.logs("serving")
-        self._channel: Any = grpc.aio.insecure_channel(target)
-        self._empty = self._channel.unary_unary("/floor/Empty")
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._channel.close()
+    def __init__(self, channel: Any, pid: int) -> None:
+        self.pid, self._channel = pid, channel
+        self._empty, self._write = (channel.unary_unary(f"/floor/{name}") for name in ("Empty", "Write"))
 
     async def empty_call(self) -> None:
         await self._empty(b"")
 
-    async def messages_a_second(self, count: int) -> float:
+    async def empty_call_ms(self, count: int) -> float:
+        return median_ms(await timed(self.empty_call, count))
+
+    async def messages_a_second(self) -> float:
         started = time.perf_counter()
-        async for _ in self._channel.unary_stream("/floor/Stream")(b"%d" % count):
+        async for _ in self._channel.unary_stream("/floor/Stream")(b"%d" % BACKLOG):
             pass
-        return count / (time.perf_counter() - started)
+        return BACKLOG / (time.perf_counter() - started)
+
+    async def writes_a_second(self, count: int) -> float:
+        return count / sum(await timed(self._durable_write, count))
+
+    async def to_handler_ms(self, count: int) -> float:
+        arrivals, seconds = asyncio.Queue[float](), []
+
+        async def listen() -> None:
+            async for _ in self._channel.unary_stream("/floor/Watch")(b""):
+                arrivals.put_nowait(time.perf_counter())
+
+        async with TaskScope() as tasks:
+            tasks.spawn(listen(), "watcher")
+            await arrivals.get()
+            for _ in range(count):
+                started = time.perf_counter()
+                await self._durable_write()
+                seconds.append(await arrivals.get() - started)
+        return median_ms(seconds)
+
+    async def _durable_write(self) -> None:
+        await self._write(b"%0*d" % (_PAYLOAD, time.time_ns()))  # SQLite skips a write that changes nothing.
 
 
-if __name__ == "__main__":
-    uvloop.run(serve(sys.argv[1]))
+@contextlib.asynccontextmanager
+async def bare_server() -> AsyncIterator[Floor]:
+    with scratch() as processes:
+        program = Path(__file__).with_name("floor_server.py")
+        process = processes.start("python", program, processes.target, processes.database)
+        await process.logs("serving")
+        async with grpc.aio.insecure_channel(processes.target) as channel:
+            yield Floor(channel, process.pid)

@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from benchmarks.common import WRITERS, Figures, cpu_seconds, median_ms, report, resident_mib, sample_gpu, scratch, timed
-from benchmarks.floor import Floor
+from benchmarks.floor import Floor, bare_server
 from benchmarks.sdk import write
 from deviceapi._sockets import dial
 from deviceapi._tasks import TaskScope
@@ -108,7 +108,7 @@ async def measure() -> Figures:
         node.install()
         async with (
             FakeKubelet(processes.kubelet_socket) as kubelet,
-            Floor(processes) as floor,
+            bare_server() as floor,
             Clientset(processes.target) as clientset,
         ):
             starts = []
@@ -133,7 +133,7 @@ async def measure() -> Figures:
                 figures["idle % of a core"] = (cpu_seconds(server.pid) - used) / 20 * 100
             figures["resident MiB"], figures["floor resident MiB"] = (
                 resident_mib(server.pid),
-                resident_mib(floor.process.pid),
+                resident_mib(floor.pid),
             )
 
             delays = []
