@@ -154,6 +154,22 @@ async def test_a_corrupt_database_is_set_aside_loudly_and_the_node_keeps_its_gpu
     assert [record.levelname for record in caplog.records if str(aside) in record.getMessage()] == ["CRITICAL"]
 
 
+@pytest.mark.parametrize("is_linked", [False, True])
+async def test_what_a_killed_server_left_in_its_log_is_read_without_making_a_file(processes, is_linked):
+    stored = processes.folder / "elsewhere.db" if is_linked else processes.database
+    if is_linked:
+        processes.database.symlink_to(stored)
+    server = await processes.fake("--gpus=0")
+    async with Clientset(processes.target) as clientset:
+        await clientset.device_v1alpha1.gpus.create(plain_gpu("acknowledged"))
+    server.kill()
+    await server.ends()
+    Path(f"{stored}-shm").unlink()  # Rebuilding it takes space, which a full disk does not have.
+    with contextlib.closing(sqlite.SqliteDisk(processes.database)) as disk:
+        assert "acknowledged" in [row.key.name for row in disk.load().rows]
+    assert not Path(f"{stored}-shm").exists()
+
+
 async def test_the_file_does_not_grow_with_the_number_of_writes(path):
     async with serving(path) as (server, gpus):
         for number in range(300):

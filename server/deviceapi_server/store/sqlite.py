@@ -30,6 +30,12 @@ MIGRATIONS: list[tuple[str, ...]] = [
     ),
 ]
 
+# SQLite before 3.35, as on RHEL 9, needs the conflict's columns named.
+_UPSERT = (
+    "INSERT INTO objects VALUES (?, ?, ?, ?) ON CONFLICT (resource, namespace, name) DO UPDATE SET data = excluded.data"
+)
+_DELETE = "DELETE FROM objects WHERE resource = ? AND namespace = ? AND name = ?"
+
 _DISK_TROUBLE = {errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EIO}
 # A plain error from our fixed queries means that a table is gone.
 _DAMAGE = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR}
@@ -43,7 +49,7 @@ class SqliteDisk:
     """Loading only reads, so that a full disk does not stop the start and a newer format stays untouched."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path = path.resolve()  # SQLite keeps its log beside a link's target.
         self._lock: int | None = None
         self._connection: sqlite3.Connection | None = None
 
@@ -84,13 +90,9 @@ class SqliteDisk:
             connection.execute("BEGIN IMMEDIATE")
             for resource, (name, namespace), data in rows:
                 if data is None:
-                    where = "resource = ? AND namespace = ? AND name = ?"
-                    connection.execute(f"DELETE FROM objects WHERE {where}", (resource, namespace, name))
+                    connection.execute(_DELETE, (resource, namespace, name))
                 else:
-                    connection.execute(
-                        "INSERT INTO objects VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET data = excluded.data",
-                        (resource, namespace, name, data),
-                    )
+                    connection.execute(_UPSERT, (resource, namespace, name, data))
             connection.execute("UPDATE store SET revision = ?", (revision,))
             connection.execute("COMMIT")
         except (sqlite3.Error, OSError, SetupError) as error:
@@ -124,11 +126,12 @@ class SqliteDisk:
         self._lock = descriptor
 
     def _read(self) -> Contents | None:
-        # Reading a log takes a shared-memory file. With no log, `immutable` reads without making one.
+        # Neither way makes a file: with exclusive locking a log is indexed in memory. Our own lock stands for SQLite's.
         wal = Path(f"{self._path}-wal")
-        how = "mode=ro" if wal.exists() and wal.stat().st_size else "immutable=1"
+        how = "mode=ro&vfs=unix-none" if wal.exists() and wal.stat().st_size else "immutable=1"
         with contextlib.closing(sqlite3.connect(f"{self._path.as_uri()}?{how}", uri=True)) as stored:
             try:
+                stored.execute("PRAGMA locking_mode = EXCLUSIVE")
                 version = self._check_format(stored)
                 if version == 0:
                     return None
