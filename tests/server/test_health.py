@@ -6,7 +6,7 @@ import pytest
 
 from deviceapi import errors
 from deviceapi.conditions import find_condition
-from deviceapi_fake import AdmissionError
+from deviceapi_fake import AdmissionError, FakeClientset
 from deviceapi_fake._machine import SimulatedDriver
 from deviceapi_server.hardware.driver import Discovery
 from deviceapi_server.hardware.xids import XidPolicy, action_for
@@ -132,6 +132,26 @@ async def test_evidence_of_a_reset_ends_every_fault(device_server, gpus, name, b
     gpu = await gpus.get(name)
     assert (ready(gpu).status, gpu.status.faults) == ("True", [])
     assert gpu.status.last_reset_time is not None
+
+
+@pytest.mark.parametrize("advice", [3, 5], ids=["drain peer traffic", "recover IMEX"])
+async def test_advice_that_ends_with_no_reset_takes_no_other_fault_with_it(device_server, gpus, name, advice):
+    await device_server.inject_xid(name, 74)
+    device_server._node.require_recovery(name, advice)
+    await device_server.inject_xid(name, 154)
+    assert len((await gpus.get(name)).status.faults) == 3
+    device_server._node.require_recovery(name, 0)
+    await device_server.inject_xid(name, 154)
+    status = (await gpus.get(name)).status
+    assert ([fault.xid for fault in status.faults], status.last_reset_time) == ([74], None)
+
+
+@pytest.mark.parametrize(("flags", "faults"), [((), 0), (("--enable-healthchecks=154",), 1)])
+async def test_xid_154_does_not_stand_once_the_driver_advises_nothing(flags, faults):
+    async with FakeClientset(*flags, gpus=1) as clientset:
+        await clientset.server.inject_xid(0, 154)
+        (gpu,) = (await clientset.device_v1alpha1.gpus.list()).items
+    assert (len(gpu.status.faults), gpu.status.xids[0].code) == (faults, 154)
 
 
 async def test_a_good_probe_alone_does_not_end_a_fault(device_server, gpus, name):

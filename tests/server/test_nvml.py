@@ -1,13 +1,23 @@
 """device-apiserver on the real nvidia-ml-py, against a stand-in library."""
 
+import contextlib
 import signal
+from datetime import timedelta
 
 import pytest
 
+from deviceapi import errors
+from deviceapi.v1alpha1 import ReleaseOutcome, ReleaseTerms
 from deviceapi_client import Clientset
 from deviceapi_fake import FakeKubelet
+from deviceapi_server.cdi.root import Root
+from deviceapi_server.errors import SetupError
+from deviceapi_server.hardware.nvml import NvmlDriver
 from tests.support.helpers import ready, unhealthy, until
-from tests.support.nvml import VERSION, gpu
+from tests.support.nvml import LIBRARIES, VERSION, gpu
+
+PROFILE_IDS = {2: 9, 9: 19, 10: 20, 1: 33}
+NO_PERMISSION, CORRUPTED_INFOROM, RESET_REQUIRED, UNKNOWN = 4, 14, 16, 999
 
 
 @pytest.fixture
@@ -23,7 +33,7 @@ async def kubelet(processes):
 
 
 async def test_discovery_reads_facts_links_and_mig_devices(node, gpus):
-    migs = [{"uuid": f"MIG-{gi}", "gi": gi, "ci": 0, "profile_id": id} for gi, id in ((2, 9), (9, 19), (10, 20))]
+    migs = [{"uuid": f"MIG-{gi}", "gi": gi, "ci": 0, "profile_id": id} for gi, id in PROFILE_IDS.items()]
     node.describe([gpu(0, nvlinks=[1, 1, -1]), gpu(1, nvlinks=[0, 0]), gpu(2, mig_enabled=True, mig=migs)])
     node.install()
     await node.serve(NODE_NAME="node-7")
@@ -43,11 +53,12 @@ async def test_discovery_reads_facts_links_and_mig_devices(node, gpus):
         ("3g.20gb", 2),
         ("1g.5gb", 9),
         ("1g.5gb+me", 10),
+        ("3g.20gb+gfx", 1),
     ]
 
     node.say("xid 2 48 9 0")
     status = (await gpus.wait_for(node.uuids[2], lambda each: each.status.faults)).status
-    assert [mig.healthy for mig in status.hardware.mig_devices] == [True, False, True]
+    assert [mig.healthy for mig in status.hardware.mig_devices] == [True, False, True, True]
 
 
 async def test_a_fault_survives_sigkill(node, gpus, kubelet):
@@ -92,6 +103,51 @@ async def test_one_unreadable_gpu_does_not_stop_the_others(node, kubelet):
     server = await node.serve()
     await kubelet.wait_for_allocatable(3)
     assert "NVML cannot read GPU 0: GPU is lost" in server.log
+
+
+@pytest.mark.parametrize(
+    ("oddity", "verdict"),
+    [
+        ({"errors": {"nvmlDeviceGetSerial": CORRUPTED_INFOROM}}, "InService"),
+        ({"errors": {"nvmlDeviceRegisterEvents": NO_PERMISSION}}, "XidsUnsupported"),
+        ({"errors": {"nvmlDeviceRegisterEvents": UNKNOWN}}, "XidsUnsupported"),
+        ({"errors": {"nvmlDeviceGetMemoryInfo": UNKNOWN}}, "ProbeFailed"),
+        ({"nvlinks": [0], "blank_link_ends": True}, "InService"),
+    ],
+)
+async def test_a_gpu_is_served_without_what_it_can_spare_and_the_others_are_heard(node, gpus, kubelet, oddity, verdict):
+    node.describe([gpu(0), gpu(1, **oddity), gpu(2)])
+    node.install()
+    await node.serve()
+    await kubelet.wait_for_allocatable(3)
+    assert ready(await gpus.get(node.uuids[1])).reason == verdict
+    node.say("xid 0 79", "xid 2 79")
+    await kubelet.wait_for_allocatable(1)
+
+
+async def test_a_gpu_that_answers_reset_required_is_advised_so_and_described_anew_afterwards(node, gpus):
+    node.describe([gpu(0, errors={"nvmlDeviceGetMemoryInfo": RESET_REQUIRED})])
+    node.install()
+    await node.serve()
+    status = (await gpus.get(node.uuids[0])).status
+    assert (status.recommended_action, status.hardware.memory_bytes) == ("COMPONENT_RESET", 0)
+    node.say("cure 0", "xid 0 154")
+    await gpus.wait_for(node.uuids[0], lambda each: each.status.hardware.memory_bytes, condition="Ready")
+
+
+async def test_a_server_whose_library_was_replaced_exits_to_be_started_again(node, gpus):
+    node.install()
+    server = await node.serve()
+    await gpus.begin_release(node.uuids[0], ReleaseTerms(id="upgrade", timeout=timedelta(hours=1), force=True))
+    node.say("upgrade 0")
+    folder = node.root / LIBRARIES
+    (folder / f"libnvidia-ml.so.{VERSION}").rename(folder / "libnvidia-ml.so.580.1")
+    (folder / "libnvidia-ml.so.1").unlink()
+    (folder / "libnvidia-ml.so.1").symlink_to("libnvidia-ml.so.580.1")
+    with contextlib.suppress(errors.Unavailable):
+        await gpus.end_release(node.uuids[0], ReleaseOutcome(id="upgrade"))
+    assert await server.ends() == 1
+    assert "libnvidia-ml.so.580.1, and a process cannot load a second" in server.log
 
 
 async def test_the_driver_really_is_shut_down_during_a_release(node, gpus, kubelet):
@@ -141,3 +197,10 @@ async def test_tegra_is_refused(node):
     server = node.start("--fail-on-init-error=false")
     assert await server.ends() == 1
     assert "Tegra system, which is not supported" in server.log
+
+
+def test_wsl_is_refused(folder, monkeypatch):
+    (folder / "dxg").touch()
+    monkeypatch.setattr("deviceapi_server.hardware.nvml._WSL_DEVICE", folder / "dxg")
+    with pytest.raises(SetupError, match="WSL system, which is not supported"):
+        NvmlDriver(Root(folder, "/")).open()

@@ -41,6 +41,7 @@ MIG_PROFILES = [
     {"index": 0, "id": 19, "name": "1g.5gb", "slices": 1, "memory_mib": 4864},
     {"index": 2, "id": 9, "name": "3g.20gb", "slices": 3, "memory_mib": 19_968},
     {"index": 7, "id": 20, "name": "1g.5gb+me", "slices": 1, "memory_mib": 4864},
+    {"index": 17, "id": 33, "name": "3g.20gb+gfx", "slices": 3, "memory_mib": 19_968},
 ]
 
 

@@ -13,6 +13,8 @@
  *                     back GPU               the lost GPU answers again
  *                     recovery GPU ACTION    sets the GPU's recovery action
  *                     hang GPU               asking for that GPU's memory blocks for ever
+ *                     cure GPU               ends the "errors" of its description: codes by function
+ *                     upgrade 0              nvmlInit answers LIB_RM_VERSION_MISMATCH from now on
  *                   Each nvmlInit appends "init", and the last nvmlShutdown appends "shutdown".
  *                   An event set sees only lines appended after it was created. The first
  *                   wait on a set appends "waiting", so a test can tell when to begin.
@@ -35,7 +37,7 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 
 enum { OK = 0, UNINITIALIZED = 1, BAD_ARG = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7,
-       NO_DRIVER = 9, TIMEOUT = 10, LOST = 15, BAD_VERSION = 25, UNKNOWN = 999 };
+       NO_DRIVER = 9, TIMEOUT = 10, LOST = 15, MISMATCH = 18, BAD_VERSION = 25, UNKNOWN = 999 };
 enum { EV_ECC1 = 1, EV_ECC2 = 2, EV_XID = 8, EV_ALL = EV_ECC1 | EV_ECC2 | EV_XID };
 enum { MAX_GPUS = 32, MAX_MIGS = 7, MAX_LINKS = 18, RESERVED_MIB = 256 };
 #define NO_ID 0xFFFFFFFFu
@@ -84,12 +86,12 @@ static const char *str(json *j, const char *key) { j = get(j, key); return j && 
 
 /* ---- The node. A MIG device's handle also serves as its GPU and compute instance. ---- */
 
-typedef struct dev { json *j, *profile; struct dev *parent; u32 index; _Atomic int lost, hung, recovery; } dev;
+typedef struct dev { json *j, *profile; struct dev *parent; u32 index; _Atomic int lost, hung, recovery, cured; } dev;
 
 static json *node;
 static dev gpus[MAX_GPUS], migs[MAX_GPUS][MAX_MIGS];
 static u32 gpu_count;
-static _Atomic int users;
+static _Atomic int users, upgraded;
 static int events_fd = -1;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -145,6 +147,8 @@ static void notice_changes(void) {
     while (next_line(&offset, line)) {
         if (sscanf(line, "%15s %u %u", word, &i, &action) < 2 || i >= gpu_count) continue;
         if (!strcmp(word, "lost") || !strcmp(word, "back")) gpus[i].lost = word[0] == 'l';
+        if (!strcmp(word, "cure")) gpus[i].cured = 1;
+        if (!strcmp(word, "upgrade")) upgraded = 1;
         if (!strcmp(word, "hang")) gpus[i].hung = 1;
         if (!strcmp(word, "recovery")) gpus[i].recovery = action;
     }
@@ -153,17 +157,17 @@ static void notice_changes(void) {
 
 static dev *gpu_of(dev *d) { return d->parent ? d->parent : d; }
 
-static int check(dev *d) {
+static int check(dev *d, const char *function) {
     if (users <= 0) return UNINITIALIZED;
     int known = (d >= gpus && d < gpus + MAX_GPUS) || (d >= migs[0] && d < migs[0] + MAX_GPUS * MAX_MIGS);
     if (!known || !d->j) return BAD_ARG;
     notice_changes();
-    return gpu_of(d)->lost ? LOST : OK;
+    return gpu_of(d)->lost ? LOST : d->cured ? OK : num(get(d->j, "errors"), function);
 }
 
 #define NEED(condition, error) do { if (!(condition)) return error; } while (0)
 #define READY() NEED(users > 0, UNINITIALIZED)
-#define ANY(d) do { int r_ = check(d); NEED(!r_, r_); } while (0)
+#define ANY(d) do { int r_ = check(d, __func__); NEED(!r_, r_); } while (0)
 #define GPU(d) do { ANY(d); NEED(!(d)->parent, BAD_ARG); } while (0)
 #define MIG(d) do { ANY(d); NEED((d)->parent, NOT_SUPPORTED); } while (0)
 #define MIG_ON(d) do { GPU(d); NEED(num((d)->j, "mig_enabled"), NOT_SUPPORTED); } while (0)
@@ -183,6 +187,8 @@ int nvmlInit_v2(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load);
     NEED(node, NO_DRIVER);
+    notice_changes();
+    NEED(!upgraded, MISMATCH);
     users++;
     note("init\n");
     return OK;
@@ -256,6 +262,7 @@ int nvmlDeviceGetName(dev *d, char *out, u32 n) {
     return give_text(out, n, name);
 }
 
+int nvmlDeviceGetSerial(dev *d, char *out, u32 n) { GPU(d); return give_text(out, n, str(d->j, "serial")); }
 int nvmlDeviceGetIndex(dev *d, u32 *out) { ANY(d); GIVE(out, d->index); }
 int nvmlDeviceGetMinorNumber(dev *d, u32 *out) { GPU(d); GIVE(out, num(d->j, "minor")); }
 int nvmlDeviceGetArchitecture(dev *d, u32 *out) { GPU(d); GIVE(out, num(d->j, "architecture")); }
@@ -347,7 +354,11 @@ static int link_peer(dev *d, u32 link, dev **peer) {
 
 int nvmlDeviceGetNvLinkState(dev *d, u32 link, u32 *out) { LINK(d, link); GIVE(out, 1); }
 int nvmlDeviceGetNvLinkRemoteDeviceType(dev *d, u32 link, u32 *out) { LINK(d, link); GIVE(out, peer == d ? 2 : 0); }
-int nvmlDeviceGetNvLinkRemotePciInfo_v2(dev *d, u32 link, pci_info *out) { LINK(d, link); return give_pci(out, peer); }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(dev *d, u32 link, pci_info *out) {
+    LINK(d, link);
+    if (num(d->j, "blank_link_ends")) GIVE(out, (pci_info){0});
+    return give_pci(out, peer);
+}
 
 /* ---- MIG ---- */
 
@@ -513,8 +524,9 @@ int nvmlEventSetFree(event_set *s) {
 }
 
 int nvmlDeviceRegisterEvents(dev *d, u64 types, event_set *s) {
-    GPU(d);
     NEED(s, BAD_ARG);
+    if (check(d, __func__) == UNKNOWN) memset(s->wanted, 0, sizeof s->wanted); /* The set's state is undefined. */
+    GPU(d);
     NEED(!(types & ~(u64)EV_ALL), NOT_SUPPORTED);
     s->wanted[d->index] |= types;
     return OK;
@@ -560,7 +572,7 @@ NO(GetMaxPcieLinkWidth) NO(GetMemoryBusWidth) NO(GetMemoryErrorCounter) NO(GetMo
 NO(GetNumGpuCores) NO(GetNvLinkCapability) NO(GetNvLinkErrorCounter) NO(GetNvLinkVersion) NO(GetP2PStatus)
 NO(GetPciInfoExt) NO(GetPcieReplayCounter) NO(GetPcieThroughput) NO(GetPerformanceState) NO(GetPlatformInfo)
 NO(GetPowerManagementLimit) NO(GetPowerState) NO(GetPowerUsage) NO(GetRemappedRows) NO(GetRetiredPages)
-NO(GetRetiredPagesPendingStatus) NO(GetSerial) NO(GetTemperature) NO(GetTemperatureThreshold) NO(GetTemperatureV)
+NO(GetRetiredPagesPendingStatus) NO(GetTemperature) NO(GetTemperatureThreshold) NO(GetTemperatureV)
 NO(GetTopologyNearestGpus) NO(GetTotalEccErrors) NO(GetTotalEnergyConsumption) NO(GetUtilizationRates)
 NO(GetVbiosVersion) NO(GetVirtualizationMode) NO(OnSameBoard) NO(SetComputeMode) NO(SetMigMode)
 NO(SetPersistenceMode)

@@ -1,6 +1,6 @@
 """The hardware faults that stand against one GPU."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from deviceapi.wire.device_v1alpha1 import Fault
 
@@ -33,12 +33,10 @@ class Faults:
     def standing(self, after: int = -1) -> list[Fault]:
         return [fault for fault, mark in self._standing.values() if mark > after]
 
-    def clear(self, through: int) -> None:
-        self._standing = {key: entry for key, entry in self._standing.items() if entry[1] > through}
-
-    def drop(self, faults: Iterable[Fault]) -> None:
-        for fault in faults:
-            del self._standing[_key(fault)]
+    def clear(self, through: int, only: Callable[[Fault], bool] = lambda _: True) -> None:
+        self._standing = {
+            key: (fault, mark) for key, (fault, mark) in self._standing.items() if mark > through or not only(fault)
+        }
 
 
 def _key(fault: Fault) -> _Key:

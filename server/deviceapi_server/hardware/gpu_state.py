@@ -61,27 +61,7 @@ class GpuState:
     def record_probe(self, probe: Probe, mark: int, policy: xids.XidPolicy, now: datetime) -> None:
         """`mark` is where the faults stood when the probe began."""
         self.probe, self.unmonitored = probe, None
-        standing = self.faults.standing()
-        this_boot = {fault.reason for fault in standing if fault.boot_id == self.boot_id}
-        ended = [release for release in self.releases.values() if release.ended]
-        self.releases = {id: release for id, release in self.releases.items() if not release.ended}
-        reported_reset = any(release.reset for release in ended)
-
-        over = {GPU_UNREADABLE} if self.described or probe.lost or probe.missing else set()
-        over |= {GPU_MISSING} if probe.answered else set()
-        is_rebooted = probe.answered and self.described
-        self.faults.drop(
-            each for each in standing if each.reason in over or (is_rebooted and each.boot_id != self.boot_id)
-        )
-        shows_reset = (GPU_LOST in this_boot and probe.answered) or (
-            RECOVERY_REQUIRED in this_boot and probe.recovery_action == 0
-        )
-        if shows_reset or (reported_reset and probe.good):
-            self.faults.clear(mark)
-        # One that went missing may have been reset, so it passes its gates again. That is no proof of a cure.
-        if shows_reset or reported_reset or (GPU_MISSING in this_boot and probe.answered):
-            self._note_reset(now)
-
+        self._end_faults(probe, mark, policy, now)
         if probe.lost:
             self._report(GPU_LOST, "the driver cannot reach the GPU", "RESTART_BM", now)
         elif probe.missing:
@@ -97,11 +77,35 @@ class GpuState:
             )
         elif probe.error:
             self.unmonitored = "ProbeFailed", probe.error
-        elif probe.recovery_action and policy.is_fault(xids.RECOVERY_XID):
-            need, action = xids.recovery(probe.recovery_action)
-            self._report(RECOVERY_REQUIRED, f"the driver asks for {need}", action, now)
         elif not probe.reports_xids:
             self.unmonitored = "XidsUnsupported", "the driver reports no Xids for this GPU"
+        if probe.recovery_action and policy.is_fault(xids.RECOVERY_XID):
+            need, action = xids.recovery(probe.recovery_action)
+            self._report(RECOVERY_REQUIRED, f"the driver asks for {need}", action, now)
+
+    def _end_faults(self, probe: Probe, mark: int, policy: xids.XidPolicy, now: datetime) -> None:
+        this_boot = {fault.reason: fault for fault in self.faults.standing() if fault.boot_id == self.boot_id}
+        reported_reset = any(release.ended and release.reset for release in self.releases.values())
+        self.releases = {id: release for id, release in self.releases.items() if not release.ended}
+
+        over = {GPU_UNREADABLE} if self.described or probe.lost or probe.missing else set()
+        over |= {GPU_MISSING} if probe.answered else set()
+        is_rebooted = probe.answered and self.described
+        self.faults.clear(
+            self.faults.mark, lambda each: each.reason in over or (is_rebooted and each.boot_id != self.boot_id)
+        )
+        shows_reset = GPU_LOST in this_boot and probe.answered
+        if probe.recovery_action == 0:
+            asked = this_boot.get(RECOVERY_REQUIRED)
+            shows_reset |= asked is not None and asked.recommended_action in xids.RESETS
+            self.faults.clear(mark, lambda each: each.reason == RECOVERY_REQUIRED)
+            if not policy.insists_on(xids.RECOVERY_XID):  # It says only that the advice changed, and that is now none.
+                self.faults.clear(mark, lambda each: each.xid == xids.RECOVERY_XID)
+        if shows_reset or (reported_reset and probe.good):
+            self.faults.clear(mark)
+        # One that went missing may have been reset, so it passes its gates again. That is no proof of a cure.
+        if shows_reset or reported_reset or (GPU_MISSING in this_boot and probe.answered):
+            self._note_reset(now)
 
     def _note_reset(self, now: datetime) -> None:
         self.reset_time = GpuStatus().last_reset_time

@@ -134,11 +134,14 @@ class Monitor:
                 inventory.set_hardware(uuid, hardware)
         deaf = self._session.deaf_for > HANG_SECONDS
         for state in (state for uuid, state in inventory.gpus.items() if uuid in survey.probes):
-            was_present, before = state.present, state.fingerprint()
+            was_present, was_reset, before = state.present, state.reset_time, state.fingerprint()
             state.record_probe(survey.probes[state.uuid], marks.get(state.uuid, 0), self._policy, now)
             if deaf and not state.unmonitored:
                 state.unmonitored = "XidsUnavailable", self._session.event_error or "the wait for Xids has hung"
             layout_changed |= state.present != was_present
+            if state.reset_time != was_reset and not survey.discovery:
+                self._must_discover = True  # A reset can change its MIG mode, and bring back facts that it withheld.
+                self._due.set()
             if survey.discovery or state.fingerprint() != before:
                 inventory.changed(state)
         for _ in range(len(self._early_xids)):

@@ -3,58 +3,34 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import pynvml as nvml
 
 from deviceapi.wire.device_v1alpha1 import Hardware, MigDevice
-
-Handle = Any
+from deviceapi_server.hardware.nvml_calls import Handle, dispensable, optional
 
 _PCIE_LEVELS = {0: "Board", 10: "Switch", 20: "Switches", 30: "HostBridge", 40: "NumaNode", 50: "System"}
-# How NVML says that this GPU, this driver or this process does not have the feature.
-_ABSENT = {
-    nvml.NVML_ERROR_NOT_SUPPORTED,
-    nvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-    nvml.NVML_ERROR_NO_PERMISSION,
-    nvml.NVML_ERROR_NOT_FOUND,
-    nvml.NVML_ERROR_INVALID_ARGUMENT,
-}
 # By NVML_GPU_INSTANCE_PROFILE_*, whose newer names older bindings lack.
 _PROFILE_SUFFIXES = {
-    7: "+me",
-    8: "+me",
-    10: "+gfx",
-    11: "+gfx",
-    12: "+gfx",
-    13: "-me",
-    14: "-me",
-    15: "+me.all",
-    16: "+me.all",
+    number: suffix
+    for suffix, numbers in {"+me": (7, 8), "+gfx": (10, 11, 12, 17), "-me": (13, 14), "+me.all": (15, 16)}.items()
+    for number in numbers
 }
 _REMOTE_IS_SWITCH = 2
 _ADDRESSING_IS_ATS = 2
 
 
-def optional(function: Callable[..., Any], *arguments: object) -> Any | None:
-    try:
-        return function(*arguments)
-    except nvml.NVMLError as error:
-        if error.value not in _ABSENT:
-            raise
-        return None
-
-
 def describe(handle: Handle, index: int, driver_version: str) -> Hardware:
     address = _pci_address(nvml.nvmlDeviceGetPciInfo(handle))
-    memory = optional(nvml.nvmlDeviceGetMemoryInfo, handle)
+    memory = dispensable(nvml.nvmlDeviceGetMemoryInfo, handle)
     mig_mode = optional(nvml.nvmlDeviceGetMigMode, handle)
     addressing = getattr(nvml, "nvmlDeviceGetAddressingMode", None)
     hardware = Hardware(
         product_name=nvml.nvmlDeviceGetName(handle),
-        serial=optional(nvml.nvmlDeviceGetSerial, handle),
+        serial=dispensable(nvml.nvmlDeviceGetSerial, handle),
         memory_bytes=memory.total if memory else 0,
         index=index,
         minor_number=nvml.nvmlDeviceGetMinorNumber(handle),
@@ -62,7 +38,7 @@ def describe(handle: Handle, index: int, driver_version: str) -> Hardware:
         numa_node=_numa_node(address),
         driver_version=driver_version,
         mig_enabled=bool(mig_mode and mig_mode[0] == nvml.NVML_DEVICE_MIG_ENABLE),
-        coherent=bool(addressing and optional(addressing, handle) == _ADDRESSING_IS_ATS),
+        coherent=bool(addressing and dispensable(addressing, handle) == _ADDRESSING_IS_ATS),
     )
     if hardware.mig_enabled:
         hardware.mig_devices.extend(_mig_devices(handle, hardware))
@@ -74,7 +50,7 @@ def add_links(handles: Mapping[str, Handle], gpus: Mapping[str, Hardware]) -> No
     for uuid, hardware in gpus.items():
         peers: Counter[str] = Counter()
         for link in range(nvml.NVML_NVLINK_MAX_LINKS):
-            with contextlib.suppress(nvml.NVMLError):
+            with contextlib.suppress(nvml.NVMLError, ValueError):  # The far end may have no PCI address.
                 if not nvml.nvmlDeviceGetNvLinkState(handles[uuid], link):
                     continue
                 if optional(nvml.nvmlDeviceGetNvLinkRemoteDeviceType, handles[uuid], link) == _REMOTE_IS_SWITCH:

@@ -48,6 +48,8 @@ _RECOVERIES = {
     6: ("a bus reset", "COMPONENT_RESET"),
     7: ("a reboot", "RESTART_BM"),
 }
+# Any other advice can end with no reset: when peer traffic goes idle, or, on every GPU, when IMEX's daemon restarts.
+RESETS = ("COMPONENT_RESET", "RESTART_BM")
 # Each also cures what those before it would. CONTACT_SUPPORT only means that nothing better is known.
 _BY_REACH = ("", "NONE", "CONTACT_SUPPORT", "COMPONENT_RESET", "RESTART_VM", "RESTART_BM")
 
@@ -61,8 +63,14 @@ class XidPolicy:
         )
 
     def is_fault(self, code: int) -> bool:
-        names = {str(code), "all", "xids"}
-        return bool(names & self._enabled) or not (names & self._disabled or code in _HARMLESS)
+        return self.insists_on(code) or not (_names(code) & self._disabled or code in _HARMLESS)
+
+    def insists_on(self, code: int) -> bool:
+        return bool(_names(code) & self._enabled)
+
+
+def _names(code: int) -> set[str]:
+    return {str(code), "all", "xids"}
 
 
 def describe(code: int) -> str:
