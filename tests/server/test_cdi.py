@@ -83,11 +83,13 @@ def test_feature_flags_add_libraries_and_drop_sockets(tmp_path):
 
 def test_links_follow_the_soname_where_the_host_has_them(tmp_path):
     (source := tmp_path / "empty.c").write_text("int nothing;")
+    touch(tmp_path, f"{LIB}/libcuda.so.{VERSION}")
     folder = tmp_path / LIB[1:]
     compile_library(source, folder / f"libnvidia-encode.so.{VERSION}", "libnvidia-encode.so.1")
     (folder / "libnvidia-encode.so.1").symlink_to(f"libnvidia-encode.so.{VERSION}")
     (folder / "libnvidia-encode.so").symlink_to("libnvidia-encode.so.1")
     assert links(files(tmp_path).driver_edits(VERSION)) == {
+        f"libcuda.so.1::{LIB}/libcuda.so",
         f"libnvidia-encode.so.{VERSION}::{LIB}/libnvidia-encode.so.1",
         f"libnvidia-encode.so.1::{LIB}/libnvidia-encode.so",
     }
@@ -102,10 +104,16 @@ def test_a_merged_usr_gives_each_library_once_and_a_link_loop_is_passed_over(tmp
 
 def test_libraries_in_an_unusual_folder_are_found_through_the_loaders_cache(tmp_path):
     touch(tmp_path, f"/opt/nv/libcuda.so.{VERSION}", "/etc/ld.so.cache")
-    with pytest.raises(IncompleteSpec, match=f"no library of driver {VERSION}"):
+    with pytest.raises(IncompleteSpec, match=f"no libcuda.so.{VERSION}"):
         files(tmp_path).driver_edits(VERSION)
     (tmp_path / "etc/ld.so.cache").write_bytes(b"glibc-ld.so.cache1.1\0libcuda.so.1\0/opt/nv/libcuda.so.1\0")
     assert files(tmp_path).driver_edits(VERSION).env == ["NVIDIA_CTK_LIBCUDA_DIR=/opt/nv"]
+
+
+def test_an_install_without_cuda_is_incomplete(tmp_path):
+    touch(tmp_path, f"{LIB}/libnvidia-ml.so.{VERSION}")
+    with pytest.raises(IncompleteSpec, match="install the driver's compute libraries"):
+        files(tmp_path).driver_edits(VERSION)
 
 
 def test_only_character_devices_count_as_nodes(tmp_path):

@@ -60,10 +60,11 @@ class HostFiles:
         from deviceapi_server.cdi import libraries  # Only CDI needs its ELF reader, which is slow to import.
 
         root, flags = self._root, self._settings.cdi_feature_flags
-        if not (folders := libraries.library_folders(root, version)):
+        folders = libraries.library_folders(root, version)
+        if not root.first(folders, f"libcuda.so.{version}"):
             raise IncompleteSpec(
-                f"no library of driver {version} is under {root.mounted_at}; "
-                "mount the driver's root at --container-driver-root"
+                f"there is no libcuda.so.{version} under {root.mounted_at}; "
+                "install the driver's compute libraries, and mount its root at --container-driver-root"
             )
         programs = filter(None, (root.first(_PROGRAM_FOLDERS, f"nvidia-{name}") for name in _PROGRAMS))
         firmware = root.find_in(_firmware_folders(), f"nvidia/{version}/gsp*.bin")

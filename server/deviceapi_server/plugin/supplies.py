@@ -77,7 +77,8 @@ def write_specs(settings: Settings, files: NodeFiles, gpus: Sequence[KnownGpu], 
 
 
 def _write_gpu_spec(settings: Settings, files: NodeFiles, gpus: Sequence[KnownGpu], problems: dict[str, str]) -> None:
-    _require(files, CONTROL_NODES[0])
+    _require(files, "/dev/nvidiactl")
+    _require(files, "/dev/nvidia-uvm", "nvidia-modprobe -u -c=0")  # nvidia-smi works without it, and CUDA does not.
     common = Edits(nodes=files.device_nodes(*CONTROL_NODES)) + files.driver_edits(gpus[0].hardware.driver_version)
     devices: dict[str, Edits] = {}
     owners: dict[str, str] = {}
@@ -109,7 +110,7 @@ def _device_edits(files: NodeFiles, gpu: KnownGpu, device: Device) -> Edits:
     return edits + files.display_edits(gpu.hardware.pci_address) if draws else edits
 
 
-def _require(files: NodeFiles, path: str) -> DeviceNode:
+def _require(files: NodeFiles, path: str, maker: str = "nvidia-smi") -> DeviceNode:
     if not (found := files.device_nodes(path)):
-        raise IncompleteSpec(f"there is no {path} yet; running nvidia-smi on the host creates it")
+        raise IncompleteSpec(f"there is no {path} yet; running {maker} on the host creates it")
     return found[0]
