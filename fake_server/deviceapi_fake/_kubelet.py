@@ -14,12 +14,14 @@ from deviceapi._sockets import dial
 from deviceapi._tasks import stop_task
 from deviceapi.errors import ApiError, DeadlineExceeded
 from deviceapi.wire import device_plugin_v1beta1 as wire
-from deviceapi.wire.pod_resources_v1 import PodList
+from deviceapi.wire.pod_resources_v1 import Pod, PodList
 from deviceapi_server import grpc_handlers
 from deviceapi_server.plugin.offers import GPU_RESOURCE
 from deviceapi_server.sockets import listening
 
 _CALL_SECONDS = 10.0
+# A real node always has some pod, and a list with none is how a kubelet looks before it has heard of them.
+SYSTEM_POD = Pod(name="kube-proxy", namespace="kube-system")
 
 
 class AdmissionError(Exception):
@@ -224,7 +226,7 @@ class FakeKubelet:
             self._current.pop(resource, None)
 
     async def _list_pods(self, _: bytes) -> bytes:
-        answer = PodList()
+        answer = PodList(pods=[SYSTEM_POD])
         for (namespace, name), containers in self._pods.items():
             pod = answer.pods.add(name=name, namespace=namespace)
             for container_name, admission in containers.items():

@@ -7,7 +7,7 @@ from pathlib import Path
 from deviceapi_server.cdi.node_files import NodeFiles
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.hardware.driver import Driver
-from deviceapi_server.plugin.holders import PodSource, kubelet_at
+from deviceapi_server.plugin.pod_resources import PodSource, kubelet_at
 from deviceapi_server.store.disk import Disk
 from deviceapi_server.store.sqlite import SqliteDisk
 

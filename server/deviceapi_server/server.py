@@ -53,7 +53,7 @@ class Server:
         self.inventory = inventory = Inventory(store, publisher, machine.boot_id, settings.readiness_gates)
         self.monitor = Monitor(machine.driver, workers[0], inventory, settings, clock)
         self.planner = Planner(settings, machine.files_for, inventory, publisher, workers[1])
-        self.holders = Holders(machine.list_pods, inventory, clock)
+        self.holders = Holders(machine.list_pods, inventory, settings.node, clock)
         self.plugin = None
         if settings.kubelet_socket:
             self.plugin = DevicePlugin(

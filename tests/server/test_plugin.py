@@ -1,4 +1,3 @@
-import asyncio
 import errno
 import itertools
 import json
@@ -7,11 +6,8 @@ from pathlib import Path
 import grpc
 import pytest
 
-from deviceapi._sockets import call_once
-from deviceapi.wire import device_plugin_v1beta1 as wire
 from deviceapi_fake import AdmissionError, FakeKubelet, FakeServer
-from deviceapi_server.plugin.holders import PENDING_SECONDS
-from tests.support.helpers import condition, plain_gpu, ready, summary, take, unhealthy, until
+from tests.support.helpers import allocate, condition, plain_gpu, ready, summary, take, unhealthy, until
 
 pytestmark = pytest.mark.usefixtures("loop_errors")
 GPU, CDI = "nvidia.com/gpu", "k8s.device-plugin.nvidia.com"
@@ -29,12 +25,6 @@ def specs(server):
     return {
         f"{spec['kind']}={device['name']}": device["containerEdits"] for spec in loaded for device in spec["devices"]
     }
-
-
-async def allocate(kubelet, *ids):
-    """As a kubelet whose list is out of date would."""
-    request = wire.Selections(containers=[wire.Selection(ids=ids)]).SerializeToString()
-    return await call_once(kubelet.socket.with_name("nvidia-gpu.sock"), "/v1beta1.DevicePlugin/Allocate", request, 30)
 
 
 async def test_by_default_a_container_gets_one_variable_and_no_rdma(device_server, device_kubelet):
@@ -105,7 +95,7 @@ async def test_a_features_node_may_come_and_go_while_we_run(device_server, devic
 
 
 @pytest.mark.device_server("--device-list-strategy=cdi-cri")
-@pytest.mark.parametrize(("node", "healthy"), [("/dev/nvidiactl", 0), ("/dev/nvidia0", 7)])
+@pytest.mark.parametrize(("node", "healthy"), [("/dev/nvidiactl", 0), ("/dev/nvidia-uvm", 0), ("/dev/nvidia0", 7)])
 async def test_nothing_is_allocated_from_an_incomplete_spec(device_server, device_kubelet, gpus, node, healthy):
     await device_server.stop()
     await device_server.remove_device_node(node)
@@ -236,46 +226,6 @@ async def test_another_live_plugin_keeps_its_socket_and_its_specs_until_it_goes(
         await rival.stop()
         await kubelet.wait_for_allocatable(4)
         assert len(specs(ours)) == 4
-
-
-@pytest.mark.device_server("--mig-strategy=mixed", profile="a100-mig")
-async def test_a_gpu_names_the_containers_on_its_mig_devices(device_server, device_kubelet, gpus):
-    admission = await device_kubelet.admit("trainer", {"nvidia.com/mig-3g.20gb": 1}, namespace="ml", container="worker")
-    status = (await gpus.get(device_server.gpus[1])).status
-    (held,) = status.allocations
-    assert (held.namespace, held.pod, held.container, [held.device_id]) == (
-        "ml",
-        "trainer",
-        "worker",
-        *admission.device_ids.values(),
-    )
-    device_server.clock.advance(61)
-    await device_server.settle()
-    assert (await gpus.get(device_server.gpus[1])).status.allocations[0].confirmed_time > held.confirmed_time
-    await device_kubelet.end("trainer", namespace="ml")
-    status = (await gpus.get(device_server.gpus[1])).status
-    assert (status.allocations, status.allocations_known) == ([], True)
-
-
-async def test_a_device_just_allocated_counts_as_held_until_its_pod_is_known_to_have_failed(
-    device_server, device_kubelet, gpus
-):
-    await allocate(device_kubelet, uuid := device_server.gpus[0])
-    await device_server.settle()
-    assert [(held.device_id, held.pod) for held in (await gpus.get(uuid)).status.allocations] == [(uuid, "")]
-    device_server.clock.advance(PENDING_SECONDS)
-    await device_server.settle()
-    assert (await gpus.get(uuid)).status.allocations == []
-
-
-async def test_a_silent_kubelet_never_looks_like_an_idle_gpu(device_server, device_kubelet, gpus):
-    await device_kubelet.admit("pod", device_ids=[device_server.gpus[0]])
-    await device_kubelet.stop()
-    await device_server.restart()
-    await device_server.settle()
-    held, idle = await asyncio.gather(*map(gpus.get, device_server.gpus[:2]))
-    assert ([each.pod for each in held.status.allocations], held.status.allocations_known) == (["pod"], False)
-    assert not idle.status.allocations_known
 
 
 async def test_mps_is_offered_once_its_daemon_answers(folder, monkeypatch, caplog):

@@ -2,8 +2,10 @@ import asyncio
 import inspect
 import time
 
+from deviceapi._sockets import call_once
 from deviceapi.conditions import find_condition
 from deviceapi.v1alpha1 import Condition, Gpu, GpuSpec, GpuStatus, ObjectMeta
+from deviceapi.wire import device_plugin_v1beta1 as wire
 
 
 async def until(condition, timeout=30):
@@ -61,3 +63,9 @@ class Recorder(list):
             on_delete=lambda obj: self.append(("delete", obj.metadata.name)),
             **options,
         )
+
+
+async def allocate(kubelet, *ids):
+    """As a kubelet whose list is out of date would."""
+    request = wire.Selections(containers=[wire.Selection(ids=ids)]).SerializeToString()
+    return await call_once(kubelet.socket.with_name("nvidia-gpu.sock"), "/v1beta1.DevicePlugin/Allocate", request, 30)

@@ -3,52 +3,30 @@
 import asyncio
 import logging
 from datetime import UTC
-from pathlib import Path
-from typing import Protocol
 
-import grpc
-from google.protobuf.message import DecodeError
-
-from deviceapi._sockets import call_once
 from deviceapi.clock import Clock
 from deviceapi.wire.device_v1alpha1 import Allocation
 from deviceapi.wire.pod_resources_v1 import PodList
 from deviceapi_server.hardware.gpu_state import GpuState
 from deviceapi_server.hardware.inventory import Inventory
+from deviceapi_server.plugin.pod_resources import Listing, PodSource
+from deviceapi_server.sockets import Identity
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 2.0
 _PENDING_POLL_SECONDS = 0.25
-_ANSWER_SECONDS = 3.0
 # An allocation that the kubelet has not listed by then belonged to a pod that failed admission.
 PENDING_SECONDS = 30.0
 # Confirmations are not news, so they are stored only this often.
 _RECONFIRM_SECONDS = 60.0
 
 
-class PodSource(Protocol):
-    async def __call__(self) -> PodList:
-        """Raises ConnectionError if the kubelet does not answer."""
-
-
-def kubelet_at(socket: Path) -> PodSource:
-    async def list_pods() -> PodList:
-        if not socket.is_socket():  # noqa: ASYNC240 (one stat of a local file)
-            raise ConnectionError(f"there is no socket at {socket}; mount it, or set --pod-resources-socket")
-        try:
-            return PodList.FromString(await call_once(socket, "/v1.PodResourcesLister/List", b"", _ANSWER_SECONDS))
-        except grpc.aio.AioRpcError as error:
-            raise ConnectionError(f"{socket} answers {error.code().name}") from None
-        except DecodeError:
-            raise ConnectionError(f"{socket} is not the kubelet's pod-resources socket") from None
-
-    return list_pods
-
-
 class Holders:
-    def __init__(self, list_pods: PodSource | None, inventory: Inventory, clock: Clock) -> None:
+    def __init__(self, list_pods: PodSource | None, inventory: Inventory, node: str, clock: Clock) -> None:
         self._list_pods, self._inventory, self._clock = list_pods, inventory, clock
+        self._static_pod_suffix = f"-{node.lower()}"
+        self._trusted_kubelet: Identity | None = None
         self._pending: dict[str, tuple[str, float]] = {}
         self._due = asyncio.Event()
         self._lock = asyncio.Lock()
@@ -78,7 +56,10 @@ class Holders:
         async with self._lock:
             asked_at = self._clock.monotonic()
             try:
-                listed = self._by_gpu(await self._list_pods())
+                listing = await self._list_pods()
+                listed = self._by_gpu(listing.pods)
+                listed_ids = {held.device_id for allocations in listed.values() for held in allocations}
+                self._check_caught_up(listing, listed_ids)
             except OSError as error:
                 if str(error) != self._problem:
                     log.warning("Who holds the GPUs is unknown: %s", error)
@@ -87,7 +68,6 @@ class Holders:
                     self._update(state, state.allocations, known=False)
                 return
             self._problem = ""
-            listed_ids = {held.device_id for allocations in listed.values() for held in allocations}
             self._pending = {
                 id: (uuid, since)
                 for id, (uuid, since) in self._pending.items()
@@ -96,6 +76,14 @@ class Holders:
             for state in self._inventory.gpus.values():
                 unnamed = [Allocation(device_id=id) for id, (uuid, _) in self._pending.items() if uuid == state.uuid]
                 self._update(state, self._confirmed(state, listed.get(state.uuid, [])) + unnamed, known=True)
+
+    def _check_caught_up(self, listing: Listing, listed_ids: set[str]) -> None:
+        """A restarted kubelet lists only its static pods until it has heard from the API server, whatever runs."""
+        held_ids = {held.device_id for state in self._inventory.gpus.values() for held in state.allocations}
+        has_heard = any(not pod.name.endswith(self._static_pod_suffix) for pod in listing.pods.pods)
+        if not (listing.kubelet == self._trusted_kubelet or has_heard or held_ids <= listed_ids):
+            raise ConnectionError("the kubelet lists none of the cluster's pods, as it does just after a restart")
+        self._trusted_kubelet = listing.kubelet
 
     def _by_gpu(self, pods: PodList) -> dict[str, list[Allocation]]:
         gpus = self._inventory.gpus.values()
