@@ -46,14 +46,19 @@ async def core_api() -> AsyncIterator[Any]:
     """The cluster's CoreV1Api, by $KUBECONFIG or else by the pod's service account."""
     from kubernetes.aio import client, config
 
+    # Python 3.13 would refuse the CA of an older cluster, which has no key identifiers. kubectl takes it.
+    configuration = client.Configuration()
+    configuration.disable_strict_ssl_verification = True
     try:
-        if "KUBECONFIG" in os.environ:
-            await config.load_kube_config()
+        if os.pathsep in os.environ.get("KUBECONFIG", ""):
+            sys.exit("set KUBECONFIG to one file: of several, the kubernetes package and kubectl pick other clusters")
+        elif "KUBECONFIG" in os.environ:
+            await config.load_kube_config(client_configuration=configuration)
         else:
-            config.load_incluster_config()
+            config.load_incluster_config(configuration)
     except config.ConfigException as error:
         sys.exit(f"cannot reach the cluster: {error}; run in a pod, or set KUBECONFIG")
-    async with client.ApiClient() as api:
+    async with client.ApiClient(configuration) as api:
         yield client.CoreV1Api(api)
 
 

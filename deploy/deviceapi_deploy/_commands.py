@@ -110,6 +110,7 @@ def apply(
     """Put those manifests on the cluster, by server-side apply."""
     from_file = parse_policy(read_object(cluster_policy, "ClusterPolicy")) if cluster_policy is not None else None
     api = _cluster.connect(kubeconfig, context)
+    click.echo(f"Using the cluster at {printable(api.configuration.host)}", err=True)
     policy = from_file or parse_policy(_cluster.live_policy(api))
     rendering = render(policy, Choices(**choices))
     _warn(rendering.warnings)

@@ -1,0 +1,67 @@
+import contextlib
+import json
+import ssl
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from deviceapi.errors import Unavailable
+from deviceapi_deploy._cluster import connect, live_policy
+
+
+def kubeconfig(folder, name, current=True, **cluster):
+    document = {
+        "current-context": name * current,
+        "clusters": [{"name": name, "cluster": {"server": f"https://{name}.invalid"} | cluster}],
+        "contexts": [{"name": name, "context": {"cluster": name}}],
+    }
+    (folder / name).write_text(json.dumps(document))
+    return str(folder / name)
+
+
+def test_of_several_kubeconfigs_the_first_to_name_a_context_wins_as_for_kubectl(tmp_path):
+    files = [kubeconfig(tmp_path, "none", False), kubeconfig(tmp_path, "staging"), kubeconfig(tmp_path, "production")]
+    paths = ":".join([f"{tmp_path}/absent", *files])
+    assert connect(paths).configuration.host == "https://staging.invalid"
+    assert connect(paths, "production").configuration.host == "https://production.invalid"
+
+
+class OnePolicy(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(b'{"items": [{"spec": {}}]}')
+
+
+def openssl(folder, command):
+    subprocess.run(["openssl", *command.split()], cwd=folder, check=True, capture_output=True)
+
+
+def test_an_older_clusters_ca_is_trusted_and_another_is_not(tmp_path):
+    (tmp_path / "bare").write_text("[req]\ndistinguished_name=name\n[name]\n")
+    request = (
+        "req -x509 -config bare -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes "
+        "-addext subjectKeyIdentifier=none -addext authorityKeyIdentifier=none"
+    )
+    for name in ("ca", "other"):
+        openssl(tmp_path, f"{request} -subj /CN=ca -addext basicConstraints=CA:true -keyout {name}.key -out {name}")
+    signed = "-CA ca -CAkey ca.key -keyout key -out crt"
+    openssl(tmp_path, f"{request} -subj /CN=api -addext subjectAltName=IP:127.0.0.1 {signed}")
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "crt", tmp_path / "key")
+
+    with HTTPServer(("127.0.0.1", 0), OnePolicy) as server, contextlib.ExitStack() as stack:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        stack.callback(server.shutdown)
+
+        def policy_trusting(ca):
+            cluster = {"server": f"https://127.0.0.1:{server.server_port}", "certificate-authority": ca}
+            return live_policy(connect(kubeconfig(tmp_path, "cluster", **cluster)))
+
+        assert policy_trusting("ca") == {"spec": {}}
+        with pytest.raises(Unavailable, match="CERTIFICATE_VERIFY_FAILED"):
+            policy_trusting("other")
