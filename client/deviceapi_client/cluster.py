@@ -32,7 +32,13 @@ T = TypeVar("T")
 _WATCH_SECONDS = 120
 _LIST_SECONDS = 60.0
 _LONGEST_PAUSE = 15.0
-_REFUSALS = {HTTPStatus.BAD_REQUEST: Invalid, HTTPStatus.UNPROCESSABLE_ENTITY: Invalid, HTTPStatus.FORBIDDEN: Forbidden}
+_REFUSALS = {
+    HTTPStatus.BAD_REQUEST: Invalid,
+    HTTPStatus.UNAUTHORIZED: Forbidden,
+    HTTPStatus.FORBIDDEN: Forbidden,
+    HTTPStatus.NOT_FOUND: Invalid,
+    HTTPStatus.UNPROCESSABLE_ENTITY: Invalid,
+}
 
 
 class _List(Protocol[T]):
@@ -50,9 +56,10 @@ class ClusterInformer(Broadcaster[T]):
     def __init__(self, list_objects: Callable[..., Awaitable[_List[T]]], /, *arguments: str, **options: str) -> None:
         super().__init__(list_objects.__name__.removeprefix("list_"), copy.deepcopy)
         self._list_objects, self._arguments, self._options = list_objects, arguments, options
-        self._version = self._last_problem = ""
+        self._last_problem = ""
         self._failures = 0
-        self.lister: Lister[T] = Lister(self._cache, _select, dict, options.get("namespace", ""))
+        namespace = arguments[0] if arguments else options.get("namespace", "")
+        self.lister: Lister[T] = Lister(self._cache, _select, dict, namespace)
         """Reads the cache. Objects that have no namespace, such as nodes, are found by their name alone."""
 
     async def __aenter__(self) -> Self:
@@ -77,29 +84,35 @@ class ClusterInformer(Broadcaster[T]):
             except ApiException as error:
                 if error.status in _REFUSALS and not self.has_synced:
                     raise _REFUSALS[error.status](f"the cluster refuses to list {self._name}: {error.body}") from None
-                # A version that is too old is 410. One from a restored cluster's future is 504.
-                if error.status in (HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT):
-                    self._version = ""
-                else:
+                if error.status != HTTPStatus.GONE:
                     self._note(f"{error.status} {error.reason}")
-            except (aiohttp.ClientError, OSError) as error:
+            except Exception as error:  # The package raises anything at all for an answer that it does not expect.
+                if not (self.has_synced or isinstance(error, aiohttp.ClientError | OSError)):
+                    raise
                 self._note(str(error) or type(error).__name__)
             self._failures += 1
             await asyncio.sleep(min(0.05 * 2 ** min(self._failures, 10), _LONGEST_PAUSE) * random.uniform(0.5, 1))
 
     async def _follow(self) -> None:
-        if not self._version:
-            listed: Any = await self._list_objects(*self._arguments, **self._options, _request_timeout=_LIST_SECONDS)
-            if isinstance(listed, dict):
-                raise TypeError(f"{self._name} gives plain dicts; a ClusterInformer needs a typed list method")
-            self._version = listed.metadata.resource_version
-            self._cache.replace(listed.items)
+        """Resumes only after a watch that spoke and ended well.
+
+        A cluster that was restored from a backup answers a watch from its lost future with silence, not an error.
+        """
+        listed: Any = await self._list_objects(*self._arguments, **self._options, _request_timeout=_LIST_SECONDS)
+        if isinstance(listed, dict):
+            raise TypeError(f"{self._name} gives plain dicts; a ClusterInformer needs a typed list method")
+        self._cache.replace(listed.items)
+        version = listed.metadata.resource_version
+        while (reached := await self._watch_from(version)) != version:
+            version = reached
+
+    async def _watch_from(self, version: str) -> str:
         watch: Any = Watch()  # type: ignore[no-untyped-call]
         async with watch.stream(
             self._list_objects,
             *self._arguments,
             **self._options,
-            resource_version=self._version,
+            resource_version=version,
             allow_watch_bookmarks=True,
             timeout_seconds=_WATCH_SECONDS,
             _request_timeout=_WATCH_SECONDS + 15.0,
@@ -111,7 +124,8 @@ class ClusterInformer(Broadcaster[T]):
                     self._cache.delete(event["object"])
                 elif event["type"] != "BOOKMARK":
                     self._cache.put(event["object"])
-                self._version, self._failures, self._last_problem = watch.resource_version, 0, ""
+                version, self._failures, self._last_problem = watch.resource_version, 0, ""
+        return version
 
     def _note(self, problem: str) -> None:
         if not self._last_problem:

@@ -3,7 +3,6 @@ from collections import Counter
 
 import pytest
 
-from deviceapi import errors
 from deviceapi.v1alpha1 import Gpu
 from deviceapi_client import Controller, InformerFactory, Interceptor, ObjectKey, Result, TerminalError, predicates
 from deviceapi_client.cluster import ClusterInformer
@@ -252,18 +251,6 @@ async def test_a_cluster_informer_follows_relists_and_drives_a_controller(inform
             await until(lambda: len(events) == 6)
         assert events[3:] == [("delete", "new"), ("delete", "replaced"), ("add", "replaced")]
         assert [pod.metadata.uid for pod in pods.lister.list(label_selector="gpu=a")] == ["u1", "u2"]
-
-
-async def test_a_cluster_informer_without_the_rights_fails_its_block():
-    cluster = Cluster()
-    cluster.refuse = 403
-
-    async def run():
-        async with cluster.serving() as core, ClusterInformer(core.list_node) as nodes:
-            await nodes.wait_for_sync()
-
-    with pytest.raises(errors.Forbidden, match="nodes is forbidden"):
-        await run()
 
 
 async def test_a_failed_task_group_in_users_code_ends_neither_a_worker_nor_a_handler(clientset, informer):

@@ -13,6 +13,7 @@ class Cluster:
         self.objects = {"nodes": {}, "pods": {}}
         self.revision, self.history, self.oldest = 0, [], 0
         self.posted, self.refuse, self.eviction_status = [], 0, 201
+        self.watch_answer = None
         self._changed = asyncio.Event()
         self._generation = 0
 
@@ -43,6 +44,8 @@ class Cluster:
         if not request.query.get("watch"):
             items = list(self.objects[resource].values())
             return web.json_response({"metadata": {"resourceVersion": str(self.revision)}, "items": items})
+        if self.watch_answer is not None:
+            return web.Response(text=self.watch_answer)
         response, position, generation = web.StreamResponse(), int(request.query["resourceVersion"]), self._generation
         await response.prepare(request)
         if position < self.oldest:
@@ -78,6 +81,7 @@ class Cluster:
         """Yields a CoreV1Api."""
         app = web.Application()
         app.router.add_get("/api/v1/{resource}", self._list)
+        app.router.add_get("/api/v1/namespaces/{namespace}/{resource}", self._list)
         app.router.add_get("/api/v1/namespaces/default/pods/{name}", self._get_pod)
         app.router.add_patch("/api/v1/nodes/{name}/status", self._patch_node)
         app.router.add_post("/api/v1/namespaces/default/{rest:.*}", self._post)
