@@ -33,6 +33,8 @@ def socket_path(target: str) -> Path:
     if not path or "\0" in path or (path == target and not path.startswith("/")):
         raise ValueError(f"{quote(target)} is not a Unix socket address; write one like {DEFAULT_TARGET}")
     absolute = Path(path).absolute()
+    if "," in str(absolute):
+        raise ValueError(f"the socket path {absolute} has a comma, at which gRPC would split it; choose another")
     if (size := len(os.fsencode(absolute))) > MAX_PATH_BYTES:
         raise ValueError(
             f"the socket path {absolute} is too long: {size} bytes, where a Unix socket takes {MAX_PATH_BYTES}; "

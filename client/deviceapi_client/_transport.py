@@ -27,6 +27,7 @@ _KEEPALIVE = (
     ("grpc.http2.max_pings_without_data", 0),
 )
 _RECONNECT_SECONDS = 1.0
+_LONGEST_TIMEOUT = 1e9
 
 
 class Transport(Protocol):
@@ -51,7 +52,7 @@ class GrpcTransport:
             self._methods[call.method] = self._channel.unary_unary(call.method)
         with self._translated(call), keeping_cancellation():
             request = call.request.SerializeToString()
-            response: bytes = await self._methods[call.method](request, timeout=call.timeout, metadata=call.metadata)
+            response: bytes = await self._methods[call.method](request, timeout=_deadline(call), metadata=call.metadata)
             return response
 
     async def stream(self, call: Call) -> AsyncGenerator[bytes, None]:
@@ -59,7 +60,7 @@ class GrpcTransport:
         with self._translated(call):
             request = call.request.SerializeToString()
             method: Any = self._channel.unary_stream(call.method)
-            rpc = method(request, timeout=call.timeout, metadata=tuple(call.metadata))
+            rpc = method(request, timeout=_deadline(call), metadata=tuple(call.metadata))
             self._streams.add(rpc)
             try:
                 while (response := await rpc.read()) is not grpc.aio.EOF:
@@ -104,6 +105,11 @@ class GrpcTransport:
             if is_cancelling():
                 raise
             raise errors.Unavailable("the clientset was closed during the call") from None
+
+
+def _deadline(call: Call) -> float | None:
+    """gRPC takes a timeout that overflows its clock, such as `math.inf`, for one that has passed."""
+    return None if call.timeout is None or call.timeout > _LONGEST_TIMEOUT else call.timeout
 
 
 def _obstacle(path: Path) -> str:

@@ -1,8 +1,10 @@
 import asyncio
 import contextlib
 import gc
+import math
 import signal
 import socket
+import sys
 import textwrap
 
 import pytest
@@ -33,14 +35,14 @@ async def test_a_missing_server_is_named_with_the_remedy(folder):
 
 @pytest.mark.parametrize(
     ("target", "cause"),
-    [("localhost:80", "not a Unix socket address"), ("unix:///" + "x" * 120, "too long: 121 bytes")],
+    [("localhost:80", "not a Unix socket address"), ("unix:///" + "x" * 120, "too long: 121 bytes"), ("/a,b", "comma")],
 )
 async def test_an_impossible_target_is_refused(target, cause):
     with pytest.raises(errors.Invalid, match=cause):
         await list_at(target)
 
 
-async def test_the_target_comes_from_the_variable_and_may_hold_any_character(folder, monkeypatch):
+async def test_the_target_comes_from_the_variable_and_may_hold_what_a_uri_escapes(folder, monkeypatch):
     monkeypatch.setenv("NVIDIA_DEVICE_API_TARGET", target := f"unix://{folder}/a b%20?#é/s")
     async with FakeServer(f"--bind-address={target}", gpus=2):
         assert len((await list_at(None)).items) == 2
@@ -65,6 +67,11 @@ async def test_calls_have_a_default_deadline(device_server):
     async with Clientset(device_server.target, timeout=0.05) as clientset:
         with device_server.delaying_calls(), pytest.raises(errors.DeadlineExceeded, match=r"list within 0\.05 s"):
             await clientset.device_v1alpha1.gpus.list()
+
+
+@pytest.mark.parametrize("timeout", [math.inf, sys.maxsize, 1e9])
+async def test_an_endless_timeout_has_not_passed_already(gpus, timeout):
+    assert len((await gpus.list(timeout=timeout)).items) == 8
 
 
 async def test_the_first_call_after_the_servers_return_succeeds(device_server, gpus):
