@@ -89,6 +89,15 @@ class Lab:
                     self.run("kill", pid_file.read_text().strip())
                 print(f"--- {command}\n{log.read_text()}")
 
+    @contextlib.contextmanager
+    def api_server_paused(self):
+        pid = self.run("cat", "/run/kube-apiserver.pid").strip()
+        self.run("kill", "-STOP", pid)
+        try:
+            yield
+        finally:
+            self.run("kill", "-CONT", pid)
+
     def _inside(self, command):
         return [NODE_LAB, "exec", self.folder, "--", *command]
 

@@ -40,6 +40,23 @@ def test_a_pod_gets_its_devices_and_a_condition_from_python_lowers_allocatable(l
         eventually(lab.offered, (3, 4))
 
 
+def test_a_busy_gpu_is_not_released_while_a_restarted_kubelet_waits_for_the_api_server(lab):
+    def holders():
+        status = next(gpu["status"] for gpu in lab.gpus() if gpu["metadata"]["name"] == name)
+        return [each["pod"] for each in status.get("allocations", [])], status.get("allocationsKnown", False)
+
+    with lab.background(*FAKE_SERVER) as log:
+        eventually(lab.offered, (4, 4))
+        lab.start_pod("trainer", {GPU: 1})
+        name = lab.gpu_held_by("trainer")["metadata"]["name"]
+        with lab.api_server_paused():
+            lab.run("sh", "-c", "kill $(cat /run/kubelet.pid)")
+            eventually(lambda: "lists none of the cluster's pods" in log.read_text())
+            assert holders() == (["trainer"], False)
+            assert "has not said who holds" in lab.attempt("device-ctl", "release", name, "--", "true").stderr
+        eventually(holders, (["trainer"], True))
+
+
 def test_a_faulty_gpu_is_drained_reset_tested_and_returned(lab, tmp_path):
     go_ahead = tmp_path / "go-ahead"
     reset = 'until [ -e "$0" ]; do sleep 0.1; done; device-fake-server inject reset "$GPU_UUID"'
