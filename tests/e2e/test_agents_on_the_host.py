@@ -3,6 +3,7 @@
 import pytest
 
 from tests.e2e.lab import GPU, KUBELET_SOCKET, ROOT, eventually
+from tests.support.rival_plugin import DEVICES
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600)]
 
@@ -11,6 +12,13 @@ FAKE_SERVER = (
     *("--kubelet-socket", KUBELET_SOCKET),
     *("--device-list-strategy", "cdi-cri"),
 )
+
+# The Node's status lags, and could show a count from before the kubelet hung up.
+COUNT_ALLOCATABLE = """python -c '
+import grpc
+channel = grpc.insecure_channel("unix:///var/lib/kubelet/pod-resources/kubelet.sock")
+print(channel.unary_unary("/v1.PodResourcesLister/GetAllocatableResources")(b"").count(b"rival-"))
+'"""
 
 FAIL_BURN_IN = """
 import asyncio
@@ -55,6 +63,16 @@ def test_a_busy_gpu_is_not_released_while_a_restarted_kubelet_waits_for_the_api_
             assert holders() == (["trainer"], False)
             assert "has not said who holds" in lab.attempt("device-ctl", "release", name, "--", "true").stderr
         eventually(holders, (["trainer"], True))
+
+
+def test_the_node_keeps_its_gpus_when_another_plugin_takes_over_and_when_it_leaves(lab):
+    with lab.background(*FAKE_SERVER) as log:
+        eventually(lab.offered, (4, 4))
+        with lab.background("python", ROOT / "tests/support/rival_plugin.py", KUBELET_SOCKET):
+            eventually(lambda: "Another device plugin serves" in log.read_text())
+            eventually(lambda: "is registered in our place" in log.read_text())
+            eventually(lambda: lab.run("sh", "-c", COUNT_ALLOCATABLE), f"{DEVICES}\n")
+        eventually(lab.offered, (4, 4))
 
 
 def test_a_faulty_gpu_is_drained_reset_tested_and_returned(lab, tmp_path):

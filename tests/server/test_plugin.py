@@ -8,6 +8,7 @@ import pytest
 
 from deviceapi_fake import AdmissionError, FakeKubelet, FakeServer
 from tests.support.helpers import allocate, condition, plain_gpu, ready, summary, take, unhealthy, until
+from tests.support.rival_plugin import DEVICES, rival_plugin
 
 pytestmark = pytest.mark.usefixtures("loop_errors")
 GPU, CDI = "nvidia.com/gpu", "k8s.device-plugin.nvidia.com"
@@ -226,6 +227,27 @@ async def test_another_live_plugin_keeps_its_socket_and_its_specs_until_it_goes(
         await rival.stop()
         await kubelet.wait_for_allocatable(4)
         assert len(specs(ours)) == 4
+
+
+@pytest.mark.parametrize("name", ["gpu.shared", "mig-1g.5gb"])
+async def test_no_gpu_is_offered_beside_a_plugin_that_offers_it_under_another_name(device_server, device_kubelet, name):
+    async with rival_plugin(device_kubelet.socket, name):
+        await until(lambda: device_kubelet.allocatable() == 0)
+        assert (
+            f"serves {device_kubelet.socket.parent}/nvidia-{name}.sock" in device_server._running.problems()["kubelet"]
+        )
+    await device_kubelet.wait_for_allocatable(8)
+
+
+@pytest.mark.parametrize("stops", [False, True])
+async def test_a_plugin_that_takes_our_socket_is_registered_after_our_stream_has_ended(
+    device_server, device_kubelet, stops
+):
+    async with rival_plugin(device_kubelet.socket):
+        if stops:
+            await device_server.stop()
+        await until(lambda: len(device_kubelet.registrations) == 3)
+        await device_kubelet.wait_for_allocatable(DEVICES)
 
 
 async def test_mps_is_offered_once_its_daemon_answers(folder, monkeypatch, caplog):

@@ -59,7 +59,9 @@ class DevicePlugin:
                 self.endpoints = {name: self.endpoints[name] for name in running if name not in ending}
                 await asyncio.gather(*(stop_task(running.pop(name)) for name in ending))
                 for name in self.resources.keys() - running.keys():
-                    self.endpoints[name] = Endpoint(self.resources[name], self._kubelet_socket, self._recorder)
+                    self.endpoints[name] = Endpoint(
+                        self.resources[name], self._kubelet_socket, self._planner.rivals, self._recorder
+                    )
                     running[name] = tasks.spawn(self.endpoints[name].run(), name)
 
     def _follow_plan(self) -> None:

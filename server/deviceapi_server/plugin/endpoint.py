@@ -10,6 +10,7 @@ from pathlib import Path
 import grpc
 
 from deviceapi._sockets import call_once
+from deviceapi._tasks import uninterrupted
 from deviceapi.errors import ApiError
 from deviceapi.wire import device_plugin_v1beta1 as wire
 from deviceapi_server import grpc_handlers
@@ -18,21 +19,23 @@ from deviceapi_server.errors import SetupError
 from deviceapi_server.observability.recorder import Recorder
 from deviceapi_server.plugin import mps
 from deviceapi_server.plugin.resource import Resource
+from deviceapi_server.plugin.rivals import Rivals
 from deviceapi_server.sockets import Identity, identity, is_served, listening
 
 log = logging.getLogger(__name__)
 
 # Polled: the kubelet's folder may not exist yet, and its usual restart ends our stream, which needs no polling.
 _WAITING_POLL_SECONDS = 0.1
-_REGISTERED_POLL_SECONDS = 0.5
+_REGISTERED_POLL_SECONDS = 1.0
 # The kubelet calls back before it answers, and gives up on that after 10 s.
 _REGISTER_SECONDS = 15.0
 _FIRST_STREAM_SECONDS = 10.0
+_HAND_OVER_SECONDS = 0.5
 
 
 class Endpoint:
-    def __init__(self, resource: Resource, kubelet_socket: Path, recorder: Recorder) -> None:
-        self.resource = resource
+    def __init__(self, resource: Resource, kubelet_socket: Path, rivals: Rivals, recorder: Recorder) -> None:
+        self.resource, self._rivals = resource, rivals
         self._name, self._kubelet_socket, self._recorder = resource.offer.resource, kubelet_socket, recorder
         self._path = resource.offer.socket(kubelet_socket)
         self._streams: set[asyncio.Event] = set()
@@ -84,25 +87,46 @@ class Endpoint:
     async def _serve(self, kubelet: Identity | None) -> None:
         """Returns when the kubelet must be told of us again."""
         self._abandoned = asyncio.Event()
-        async with listening(self._grpc_server(), self._path, 0o660) as bound:
-            try:
-                await self._register()
-                self._problem, stream_due = "", time.monotonic() + _FIRST_STREAM_SECONDS
-                log.info("Registered %s with the kubelet: %d devices", self._name, len(self.resource.offer.ids))
-                while (identity(self._path), identity(self._kubelet_socket)) == (bound, kubelet):
-                    if self._abandoned.is_set() or (not self._streams and time.monotonic() > stream_due):
-                        break
-                    await _wait(self._abandoned, _REGISTERED_POLL_SECONDS)
-            finally:
-                self._abandoned.set()
-                self.devices_changed()
+        try:
+            async with listening(self._grpc_server(), self._path, 0o660) as bound:
+                with self._rivals.excepting(bound):
+                    await self._stay_registered(bound, kubelet)
+        finally:
+            if is_served(self._path):
+                await uninterrupted(self._hand_over())
 
-    async def _register(self) -> None:
+    async def _stay_registered(self, bound: Identity, kubelet: Identity | None) -> None:
+        try:
+            await self._register(_REGISTER_SECONDS)
+            self._problem, stream_due = "", time.monotonic() + _FIRST_STREAM_SECONDS
+            log.info("Registered %s with the kubelet: %d devices", self._name, len(self.resource.offer.ids))
+            while (identity(self._path), identity(self._kubelet_socket)) == (bound, kubelet):
+                if self._abandoned.is_set() or (not self._streams and time.monotonic() > stream_due):
+                    break
+                await _wait(self._abandoned, _REGISTERED_POLL_SECONDS)
+        finally:
+            self._abandoned.set()
+            self.devices_changed()
+
+    async def _hand_over(self) -> None:
+        """Registers the plugin that has taken our socket.
+
+        When our stream ends, the kubelet hangs up on whoever registered the resource last. NVIDIA's plugin does not
+        notice, and the node would have no GPUs until the kubelet restarts.
+        """
+        await asyncio.sleep(_HAND_OVER_SECONDS)  # Nothing tells us when the kubelet has hung up.
+        try:
+            await self._register(_HAND_OVER_SECONDS)
+            log.warning("Another device plugin took %s, and is registered in our place", self._path)
+        except grpc.aio.AioRpcError as error:
+            log.warning("Another device plugin took %s, and may need a restart: %s", self._path, error.details())
+
+    async def _register(self, timeout: float) -> None:
         request = wire.RegisterRequest(
             version="v1beta1", endpoint=self._path.name, resource_name=self._name, options=self.resource.options
         )
         method = "/v1beta1.Registration/Register"
-        await call_once(self._kubelet_socket, method, request.SerializeToString(), _REGISTER_SECONDS)
+        await call_once(self._kubelet_socket, method, request.SerializeToString(), timeout)
 
     def _grpc_server(self) -> grpc.aio.Server:
         handlers = {

@@ -8,7 +8,7 @@ from deviceapi_server.cdi.specs import device_name
 from deviceapi_server.config.settings import CDI_STRATEGIES, Settings
 from deviceapi_server.plugin import mps
 from deviceapi_server.plugin.offers import Device
-from deviceapi_server.plugin.planner import Plan
+from deviceapi_server.plugin.plan import Plan
 
 _VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 _MOUNT_FOLDER = "/var/run/nvidia-container-devices"

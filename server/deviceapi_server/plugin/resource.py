@@ -9,7 +9,7 @@ from deviceapi.wire import device_plugin_v1beta1 as wire
 from deviceapi_server.hardware.inventory import Inventory
 from deviceapi_server.plugin.grants import grant_auxiliary, grant_gpus
 from deviceapi_server.plugin.offers import Offer
-from deviceapi_server.plugin.planner import Plan
+from deviceapi_server.plugin.plan import Plan
 from deviceapi_server.plugin.replicas import choose_replicas
 from deviceapi_server.plugin.topology import Topology
 

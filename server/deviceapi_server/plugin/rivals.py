@@ -1,0 +1,37 @@
+"""Finds another device plugin that offers this node's GPUs, under whichever resource name."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from deviceapi_server.sockets import Identity, identity, is_served
+
+_GPU_SOCKET = re.compile(r"nvidia-(gpu|gpu\.shared|mig-.+)\.sock")
+
+
+class Rivals:
+    """For the event loop alone, on which our own sockets come and go."""
+
+    def __init__(self, kubelet_socket: Path | None) -> None:
+        self._folder = kubelet_socket and kubelet_socket.parent
+        self._ours: set[Identity] = set()
+
+    @contextlib.contextmanager
+    def excepting(self, ours: Identity) -> Iterator[None]:
+        self._ours.add(ours)
+        try:
+            yield
+        finally:
+            self._ours.remove(ours)
+
+    def find(self) -> Path | None:
+        if self._folder is None:
+            return None
+        try:
+            names = sorted(filter(_GPU_SOCKET.fullmatch, os.listdir(self._folder)))  # noqa: PTH208 (polled)
+        except OSError:
+            return None
+        sockets = (self._folder / name for name in names)
+        return next((path for path in sockets if identity(path) not in self._ours and is_served(path)), None)

@@ -1,0 +1,46 @@
+"""A device plugin with the manners of NVIDIA's: it takes its socket whoever has it, and registers only once."""
+
+import asyncio
+import contextlib
+import sys
+from pathlib import Path
+
+import grpc
+
+from deviceapi._sockets import call_once
+from deviceapi.wire import device_plugin_v1beta1 as wire
+from deviceapi_server import grpc_handlers
+from deviceapi_server.sockets import listening
+
+DEVICES = 20
+
+
+@contextlib.asynccontextmanager
+async def rival_plugin(kubelet_socket, name="gpu"):
+    async def options(_):
+        return b""
+
+    async def list_and_watch(_):
+        devices = [{"id": f"rival-{number}", "health": "Healthy"} for number in range(DEVICES)]
+        yield wire.DeviceList(devices=devices).SerializeToString()
+        await asyncio.Event().wait()
+
+    handlers = {
+        "GetDevicePluginOptions": grpc_handlers.unary(options),
+        "ListAndWatch": grpc_handlers.streaming(list_and_watch),
+    }
+    server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("v1beta1.DevicePlugin", handlers)])
+    socket = kubelet_socket.with_name(f"nvidia-{name}.sock")
+    async with listening(server, socket, 0o660):
+        request = wire.RegisterRequest(version="v1beta1", endpoint=socket.name, resource_name=f"nvidia.com/{name}")
+        await call_once(kubelet_socket, "/v1beta1.Registration/Register", request.SerializeToString(), 30)
+        yield
+
+
+async def main():
+    async with rival_plugin(Path(sys.argv[1])):
+        await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
