@@ -131,10 +131,26 @@ def test_values_reach_the_pod_as_text_and_the_cluster_accepts_it(shared_lab):
     assert volumes["device-plugins"]["hostPath"]["path"] == "/var/lib/kubelet/device-plugins"
 
 
+def test_the_values_that_only_nvidias_other_programs_read_change_nothing(shared_lab):
+    theirs = {
+        "gfd": {"enabled": True},
+        "nfd": {"master": {}},
+        "mps": {"enableHostPID": True},
+        "devicePlugin": {"enabled": True},
+        "allowDefaultNamespace": False,
+        "selectorLabelsOverride": {},
+    }
+    assert template(shared_lab, **theirs) == template(shared_lab)
+    notes = shared_lab.run("helm", "install", "--dry-run", "gpus", CHART, "-f", "-", input=json.dumps(theirs))
+    assert "The value gfd is ignored" in notes
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
         ({"gdsEnable": True}, "gdsEnable"),
+        ({"image": {"repository": "nvcr.io/nvidia/k8s-device-plugin"}}, "is NVIDIA's plugin"),
+        ({"devicePlugin": {"enabled": False}}, "enabled"),
         ({"migStrategy": "both"}, "migStrategy"),
         ({"deviceListStrategy": "cdi"}, "deviceListStrategy"),
         ({"config": CONFIG | {"default": "b"}}, '"b" is not a key of config.map'),

@@ -27,6 +27,9 @@ labels: {{ merge (include "api.selector" .root | fromYaml) (.labels | default di
 {{- end }}
 
 {{- define "api.image" -}}
+{{- if hasSuffix "/k8s-device-plugin" .Values.image.repository -}}
+{{- fail "image.repository is NVIDIA's plugin; set it to your build of deploy/Dockerfile" -}}
+{{- end -}}
 {{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
 image: {{ printf "%s%s%s" .Values.image.repository (ternary "@" ":" (hasPrefix "sha256:" $tag)) $tag | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
