@@ -83,8 +83,8 @@ async def load(target: str) -> None:
                     async with gpus.watch() as events:
                         await asyncio.sleep(3600 * stalls)
                         # Not decoded: a client that is itself too slow would spare the server its work.
-                        while await events._read():
-                            events._reading = None
+                        while await events._feed._stream.next(None):
+                            pass
 
         async def keep_writing(number: int) -> None:
             own = await gpus.create(sample_gpu(number))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import functools
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -111,7 +112,13 @@ def write_duration(value: datetime.timedelta, wire: duration_pb2.Duration) -> No
 
 
 def read_timestamp(wire: timestamp_pb2.Timestamp) -> datetime.datetime:
-    return _EPOCH + datetime.timedelta(0, wire.seconds, wire.nanos // 1000)
+    return _time_at(wire.seconds, wire.nanos)
+
+
+# Most of an object's times are the same in each of its versions. cachetools' look-up would cost more than a new time.
+@functools.lru_cache(4096)
+def _time_at(seconds: int, nanos: int) -> datetime.datetime:
+    return _EPOCH + datetime.timedelta(0, seconds, nanos // 1000)
 
 
 def write_timestamp(value: datetime.datetime, wire: timestamp_pb2.Timestamp) -> None:

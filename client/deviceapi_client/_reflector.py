@@ -14,14 +14,14 @@ import math
 import random
 import time
 from collections.abc import Sequence
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 from deviceapi.errors import ApiError, Expired, Forbidden, Invalid, Unavailable, Unimplemented
 from deviceapi.objects import Object
 from deviceapi.selectors import Selector
 from deviceapi_client._client import Client
+from deviceapi_client._feeds import Batch, PlainFeed, open_feed
 from deviceapi_client._versions import revision_of
-from deviceapi_client._watch import EventType, Watch, WatchEvent
 
 log = logging.getLogger("deviceapi_client")
 
@@ -77,34 +77,41 @@ class Reflector(Generic[T]):
     async def _follow(self) -> None:
         if self._must_list:
             await self._list()
-        watch = Watch(self._client, self._selector, self.version)
-        watch._plain_version, watch._patience = "", self._stall_timeout
-        watch._bookmark_ms = int(self._stall_timeout * 1000 / 3)
-        async with watch:
-            if watch._is_plain:
-                await self._follow_older_peer(watch)
+        patience = self._stall_timeout
+        async with open_feed(
+            self._client,
+            self._selector,
+            self.version,
+            plain_version="",
+            patience=patience,
+            bookmark_ms=int(patience * 1000 / 3),
+        ) as feed:
+            if isinstance(feed, PlainFeed):
+                await self._follow_older_peer(feed)
             self._note_connected()
-            while (events := await watch._next_events(self._stall_timeout)) is not None:
-                self._apply(events)
-                self.version, self._failures = watch.resource_version, 0
-            raise Unavailable(f"the server has sent nothing, not even a bookmark, for {self._stall_timeout:g} s")
+            batch: Batch | None = feed.first
+            while batch:
+                self._apply(batch.events)
+                self.version, self._failures = batch.version or self.version, 0
+                batch = await feed.next_or_end(patience)
+            raise Unavailable(f"the server has sent nothing, not even a bookmark, for {patience:g} s")
 
-    async def _follow_older_peer(self, watch: Watch[T]) -> None:
+    async def _follow_older_peer(self, feed: PlainFeed) -> NoReturn:
         period = _EARLY_RELIST_SECONDS
         while True:
             uids = await self._list()
             self._must_list = True
             self._note_connected()
             listed, due, seen = revision_of(self.version), time.monotonic() + period, 0
-            while (left := due - time.monotonic()) > 0 and (events := await watch._next_events(left)) is not None:
-                for event in events:
-                    metadata = event.object.metadata
+            while (left := due - time.monotonic()) > 0 and (batch := await feed.next(left)):
+                for type, wire in batch.events:
+                    metadata = wire.metadata
                     is_newer = not 0 < revision_of(metadata.resource_version) <= listed
                     # Some peers send a deletion under the object's last version, but a uid is deleted only once.
-                    if is_newer or (event.type is EventType.DELETED and metadata.uid in uids):
-                        self._apply([event])
+                    if is_newer or (type == "DELETED" and metadata.uid in uids):
+                        self._apply([(type, wire)])
                         self.version = metadata.resource_version if is_newer else self.version
-                if (seen := seen + len(events)) >= _BURST_EVENTS:
+                if (seen := seen + len(batch.events)) >= _BURST_EVENTS:
                     due = min(due, time.monotonic() + _EARLY_RELIST_SECONDS)
             period, self._failures = _EARLY_RELIST_SECONDS if seen >= _BURST_EVENTS else RELIST_SECONDS, 0
 
@@ -117,13 +124,10 @@ class Reflector(Generic[T]):
         self._sink.replace(listed.items)
         return {obj.metadata.uid for obj in listed.items} - {""}
 
-    def _apply(self, events: list[WatchEvent[T]]) -> None:
+    def _apply(self, events: Sequence[tuple[str, Any]]) -> None:
         self.heard_at = time.monotonic()
-        for event in events:
-            if event.type is EventType.DELETED:
-                self._sink.delete(event.object)
-            else:
-                self._sink.put(event.object)
+        for type, wire in events:
+            (self._sink.delete if type == "DELETED" else self._sink.put)(self._client._class._from_wire(wire))
 
     def _note_connected(self) -> None:
         if self.problem:

@@ -1,0 +1,53 @@
+"""Reading a streaming call, in which gRPC ends the whole stream when one read is cancelled."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from deviceapi._tasks import keeping_cancellation
+from deviceapi.errors import Unavailable
+
+
+class Stream:
+    """Both ways of reading give None if the server was silent for `timeout` seconds."""
+
+    def __init__(self, responses: AsyncGenerator[Any, None]) -> None:
+        self._responses = responses
+        self._reading: asyncio.Task[Any] | None = None
+
+    def begin(self) -> asyncio.Task[Any]:
+        """Starts the next read, and with the first of them the call."""
+        self._reading = self._reading or asyncio.create_task(self._read())
+        return self._reading
+
+    async def next(self, timeout: float | None) -> Any | None:
+        """Reads in a task of its own, so that a timeout or a cancellation loses nothing."""
+        if not (reading := self.begin()).done():
+            await asyncio.wait([reading], timeout=timeout)
+        if not reading.done():
+            return None
+        self._reading = None
+        return reading.result()
+
+    async def next_or_end(self, timeout: float) -> Any | None:
+        """Two turns of the event loop quicker, but a timeout or a cancellation ends the stream."""
+        assert self._reading is None
+        try:
+            async with asyncio.timeout(timeout) as limit:
+                with keeping_cancellation():
+                    return await self._read()
+        except TimeoutError:
+            if limit.expired():
+                return None
+            raise
+
+    async def aclose(self) -> None:
+        if self._reading:
+            self._reading.cancel()
+            await asyncio.gather(self._reading, return_exceptions=True)
+        await self._responses.aclose()
+
+    async def _read(self) -> Any:
+        if (response := await anext(self._responses, None)) is None:
+            raise Unavailable("the server ended the watch; watch again from its resource_version")
+        return response
