@@ -116,6 +116,15 @@ def test_an_install_without_cuda_is_incomplete(tmp_path):
         files(tmp_path).driver_edits(VERSION)
 
 
+@pytest.mark.parametrize("path", ["/dev/nvidia0", "/dev/infiniband/uverbs0", "/run/nvidia-persistenced/socket"])
+def test_the_fingerprint_shows_a_node_or_socket_that_comes_with_its_folder(tmp_path, path):
+    polled = files(tmp_path)
+    before = polled.fingerprint()
+    assert polled.fingerprint() == before
+    touch(tmp_path, path)
+    assert polled.fingerprint() != before
+
+
 def test_only_character_devices_count_as_nodes(tmp_path):
     touch(tmp_path, "/dev/nvidia-fs1")
     try:

@@ -1,6 +1,7 @@
 """Finds a real driver install's files, in the places where NVIDIA's container toolkit looks."""
 
 import contextlib
+import functools
 import os
 import posixpath
 import stat
@@ -9,12 +10,18 @@ from pathlib import Path
 from deviceapi_server.cdi.edits import SOCKET, DeviceNode, Edits, Hook, Mount, symlinks_hook
 from deviceapi_server.cdi.graphics import graphics_edits
 from deviceapi_server.cdi.node_files import IncompleteSpec
-from deviceapi_server.cdi.root import Root
+from deviceapi_server.cdi.root import Root, names_in
 from deviceapi_server.config.settings import Settings
 
 _PROGRAM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _PROGRAMS = ("smi", "debugdump", "persistenced", "cuda-mps-control", "cuda-mps-server", "imex", "imex-ctl")
 _NODE_FOLDERS = ("/dev", "/dev/dri", "/dev/infiniband", "/dev/nvidia-caps", "/dev/nvidia-caps-imex-channels")
+# For each daemon, the places to try in turn.
+_SOCKETS = (
+    ("/run/nvidia-persistenced/socket", "/var/run/nvidia-persistenced/socket"),
+    ("/run/nvidia-fabricmanager/socket", "/var/run/nvidia-fabricmanager/socket"),
+    ("/tmp/nvidia-mps",),
+)
 _OWN_ROOT = Root(Path("/"), "/")
 
 
@@ -38,8 +45,14 @@ class HostFiles:
         return self._root if has_own_dev else self._host_dev
 
     def fingerprint(self) -> object:
-        dev_root = self._dev_root
-        return [dev_root.names(folder) for folder in _NODE_FOLDERS], _OWN_ROOT.names("/dev"), self._sockets()
+        folders, sockets = self._polled
+        return list(map(names_in, folders)), list(map(os.path.exists, sockets))
+
+    @functools.cached_property
+    def _polled(self) -> tuple[list[str], list[str]]:
+        """Following links is most of a poll's cost, so it is done once. Each change brings a new HostFiles."""
+        folders = (str(root.seen(folder)) for root in (self._root, _OWN_ROOT) for folder in _NODE_FOLDERS)
+        return list(dict.fromkeys(folders)), [str(self._root.seen(path)) for paths in _SOCKETS for path in paths]
 
     def device_nodes(self, *patterns: str) -> list[DeviceNode]:
         root, nodes = self._dev_root, []
@@ -78,14 +91,10 @@ class HostFiles:
         )
 
     def _sockets(self) -> list[str]:
-        daemons = (
-            self._root.first(("/run", "/var/run"), f"nvidia-{name}/socket")
-            for name in ("persistenced", "fabricmanager")
-        )
-        return [*filter(None, daemons), *self._root.find("/tmp/nvidia-mps")]
+        return [found[0] for paths in _SOCKETS if (found := [path for path in paths if self._root.find(path)])]
 
     def display_edits(self, pci_address: str) -> Edits:
-        names = _OWN_ROOT.names(f"/sys/bus/pci/devices/{pci_address}/drm")
+        names = names_in(f"/sys/bus/pci/devices/{pci_address}/drm")
         nodes, root, links = self.device_nodes(*(f"/dev/dri/{name}" for name in names)), self._dev_root, []
         for link in root.find(f"/dev/dri/by-path/pci-{pci_address}-*"):
             if (target := root.resolve(link)) in [node.path for node in nodes]:

@@ -20,6 +20,14 @@ LIBRARY_FOLDERS = tuple(
 _MAX_LINKS = 40
 
 
+def names_in(folder: str | Path) -> list[str]:
+    """Empty for a folder that is not there."""
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
+
+
 @dataclass(frozen=True)
 class Root:
     """Paths given and returned are absolute within the root, which is also where a container will find them."""
@@ -52,16 +60,10 @@ class Root:
             pending += target.split("/")[::-1]
         return resolved
 
-    def names(self, folder: str) -> list[str]:
-        try:
-            return sorted(os.listdir(self._seen(folder)))
-        except OSError:
-            return []
-
     def find(self, pattern: str) -> list[str]:
         """The paths that match, and lead to something. Only the last part may hold wildcards."""
         folder, name = posixpath.split(pattern)
-        names = fnmatch.filter(self.names(folder), name) if "*" in name else [name]
+        names = fnmatch.filter(names_in(self._seen(folder)), name) if "*" in name else [name]
         paths = (posixpath.join(folder, name) for name in names)
         return [path for path in paths if os.path.exists(self._seen(path))]
 

@@ -14,7 +14,9 @@ from deviceapi_server.sockets import Identity
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 2.0
+_POLL_SECONDS = 2.0
+# With no GPU held there is nothing to end, and a new holder comes through Allocate, which does not wait for a poll.
+_IDLE_POLL_SECONDS = 10.0
 _PENDING_POLL_SECONDS = 0.25
 # An allocation that the kubelet has not listed by then belonged to a pod that failed admission.
 PENDING_SECONDS = 30.0
@@ -47,8 +49,16 @@ class Holders:
         while self._list_pods:
             self._due.clear()
             await self.refresh()
-            expects_news = self._pending and not self._problem
-            await self._clock.wait(self._due, _PENDING_POLL_SECONDS if expects_news else POLL_SECONDS)
+            await self._clock.wait(self._due, self._pause())
+
+    def _pause(self) -> float:
+        if self._problem:
+            return _POLL_SECONDS
+        if self._pending:
+            return _PENDING_POLL_SECONDS
+        return (
+            _POLL_SECONDS if any(state.allocations for state in self._inventory.gpus.values()) else _IDLE_POLL_SECONDS
+        )
 
     async def refresh(self) -> None:
         if self._list_pods is None:

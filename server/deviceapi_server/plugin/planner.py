@@ -9,7 +9,7 @@ from pathlib import Path
 from deviceapi.clock import Clock
 from deviceapi.wire.device_v1alpha1 import AUXILIARY_DEVICE_KIND
 from deviceapi_server.cdi.node_files import NodeFiles
-from deviceapi_server.cdi.root import Root
+from deviceapi_server.cdi.root import names_in
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.errors import SetupError
 from deviceapi_server.hardware.inventory import Inventory
@@ -118,4 +118,4 @@ class Planner:
 
 
 def _fingerprint(settings: Settings, files: NodeFiles) -> object:
-    return files.fingerprint(), settings.uses_cdi and Root(Path("/"), "/").names(settings.cdi_root)
+    return files.fingerprint(), settings.uses_cdi and names_in(settings.cdi_root)

@@ -1,11 +1,11 @@
 """Finds another device plugin that offers this node's GPUs, under whichever resource name."""
 
 import contextlib
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from deviceapi_server.cdi.root import names_in
 from deviceapi_server.sockets import Identity, identity, is_served
 
 _GPU_SOCKET = re.compile(r"nvidia-(gpu|gpu\.shared|mig-.+)\.sock")
@@ -29,9 +29,5 @@ class Rivals:
     def find(self) -> Path | None:
         if self._folder is None:
             return None
-        try:
-            names = sorted(filter(_GPU_SOCKET.fullmatch, os.listdir(self._folder)))  # noqa: PTH208 (polled)
-        except OSError:
-            return None
-        sockets = (self._folder / name for name in names)
+        sockets = (self._folder / name for name in names_in(self._folder) if _GPU_SOCKET.fullmatch(name))
         return next((path for path in sockets if identity(path) not in self._ours and is_served(path)), None)

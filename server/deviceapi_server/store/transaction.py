@@ -1,6 +1,6 @@
 """A group of writes on its way to the disk. Each sees those before it, and no reader sees any."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -24,8 +24,8 @@ class Transaction:
         self.revision = revision
         self.events: list[tuple[Table, Event]] = []
         self._staged: dict[tuple[Table, ObjectKey], bytes | None] = {}
-        self._added_objects: Counter[Table] = Counter()
-        self._added_bytes: Counter[Table] = Counter()
+        self._added_objects: dict[Table, int] = defaultdict(int)
+        self._added_bytes: dict[Table, int] = defaultdict(int)
 
     @property
     def rows(self) -> list[Row]:
