@@ -99,7 +99,12 @@ def the_rest(turns: Figures, plugin: Figures, scaling: Figures) -> None:
             ),
             ("The slowest preferred allocation on 16 GPUs, ms", plugin["slowest choice ms"], 50, ""),
             ("Server memory, 8 GPUs, MiB", plugin["resident MiB"], 70, memory),
-            ("Idle server with 10 watchers, % of a core", plugin["idle % of a core"], 0.5, ""),
+            (
+                "Idle server with 10 watchers, % of a core",
+                plugin["idle %"],
+                0.5,
+                f"{number(plugin['idle % with a pod'])} while a pod holds a GPU",
+            ),
             ("SIGTERM to exit, with a hung driver, ms", plugin["sigterm ms"], "2,000", ""),
             (
                 "Informer watching again after the server's return, worst, ms",
@@ -111,9 +116,9 @@ def the_rest(turns: Figures, plugin: Figures, scaling: Figures) -> None:
             ("Decoding alone, objects a second", turns["decoded/s"], "", ""),
         ],
     )
-    columns = ("sync ms", "MiB", "get us", "index us")
+    columns = ("sync ms", "collector ms", "MiB", "get us", "index us")
     table(
-        "Objects|Sync, ms|Cache, MiB|Lister get, µs|Index look-up, µs",
+        "Objects|Sync, ms|Of that, Python's collector|Cache, MiB|Lister get, µs|Index look-up, µs",
         [(f"{size:,}", *(scaling[f"{size} {each}"] for each in columns)) for size in SIZES],
     )
 

@@ -100,6 +100,13 @@ async def load(target: str) -> None:
         await asyncio.Event().wait()
 
 
+async def share_of_a_core(pid: int) -> float:
+    await asyncio.sleep(1)
+    used = cpu_seconds(pid)
+    await asyncio.sleep(30)
+    return (cpu_seconds(pid) - used) / 30 * 100
+
+
 async def measure() -> Figures:
     figures = import_times() | {"slowest choice ms": slowest_choice_ms()}
     with scratch() as processes:
@@ -127,10 +134,10 @@ async def measure() -> Figures:
             async with contextlib.AsyncExitStack() as watchers:
                 for _ in range(10):
                     await watchers.enter_async_context(gpus.watch())
-                await asyncio.sleep(1)
-                used = cpu_seconds(server.pid)
-                await asyncio.sleep(20)
-                figures["idle % of a core"] = (cpu_seconds(server.pid) - used) / 20 * 100
+                figures["idle %"] = await share_of_a_core(server.pid)
+                await kubelet.admit("holder")
+                figures["idle % with a pod"] = await share_of_a_core(server.pid)
+                await kubelet.end("holder")
             figures["resident MiB"], figures["floor resident MiB"] = (
                 resident_mib(server.pid),
                 resident_mib(floor.pid),
@@ -148,7 +155,6 @@ async def measure() -> Figures:
             figures["xid ms"] = median_ms(delays)
             figures |= await calls(processes, node.uuids, floor, gpus)
 
-            await gpus.list()
             node.say("hang 0", "xid 1 79")
             await kubelet.wait_for_allocatable(7)
             started = time.perf_counter()

@@ -1,12 +1,14 @@
 """How an informer grows with its objects, and how soon things start and recover."""
 
 import asyncio
+import contextlib
 import gc
 import logging
 import statistics
 import time
 import timeit
 import tracemalloc
+from collections.abc import AsyncIterator
 
 from benchmarks.common import Figures, report, sample_gpu, scratch
 from deviceapi_client import Clientset, InformerFactory
@@ -16,26 +18,56 @@ from tests.support.helpers import until
 SIZES = (1000, 2500, 5000, 10_000)
 
 
-async def at_size(clientset: Clientset, size: int) -> Figures:
-    seconds = []
-    for traced in (*[False] * 9, True):
-        gc.collect()
-        if traced:
-            tracemalloc.start()
-        async with InformerFactory(clientset) as informers:
-            started, informer = time.perf_counter(), informers.device_v1alpha1.gpus
-            await informer.wait_for_sync()
-            seconds.append(time.perf_counter() - started)
-            held = tracemalloc.get_traced_memory()[0]
-            tracemalloc.stop()
+async def sync_ms(clientset: Clientset) -> tuple[float, float]:
+    """In all, and in the garbage collector."""
+    marks: list[float] = []
+    gc.collect()
+    async with InformerFactory(clientset) as informers:
+        gc.callbacks.append(lambda *_: marks.append(time.perf_counter()))
+        started = time.perf_counter()
+        await informers.device_v1alpha1.gpus.wait_for_sync()
+        gc.callbacks.pop()
+        return (time.perf_counter() - started) * 1000, (sum(marks[1::2]) - sum(marks[::2])) * 1000
+
+
+async def cache_costs(clientset: Clientset, size: int) -> Figures:
+    tracemalloc.start()
+    async with InformerFactory(clientset) as informers:
+        informer = informers.device_v1alpha1.gpus
+        await informer.wait_for_sync()
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
     informer.add_indexer("uuid", lambda gpu: [gpu.spec.uuid])
     name, lister = sample_gpu(size // 2).metadata.name, informer.lister
     return {
-        f"{size} sync ms": statistics.median(seconds[:-1]) * 1000,
         f"{size} MiB": held / 2**20,
-        f"{size} get us": min(timeit.repeat(lambda: lister.get(name), number=1000)) * 1000,
-        f"{size} index us": min(timeit.repeat(lambda: lister.by_index("uuid", name), number=1000)) * 1000,
+        f"{size} get us": min(timeit.repeat(lambda: lister.get(name), number=1000, repeat=50)) * 1000,
+        f"{size} index us": min(timeit.repeat(lambda: lister.by_index("uuid", name), number=1000, repeat=50)) * 1000,
     }
+
+
+@contextlib.asynccontextmanager
+async def server_with(size: int) -> AsyncIterator[Clientset]:
+    with scratch() as processes:
+        await processes.fake("--gpus=0", "--kubelet-socket=", "--datastore-endpoint=memory")
+        async with Clientset(processes.target) as clientset:
+            for first in range(0, size, 50):
+                await asyncio.gather(*(clientset.device_v1alpha1.gpus.create(sample_gpu(first + n)) for n in range(50)))
+            yield clientset
+
+
+async def growth() -> Figures:
+    """The sizes take turns, so that the machine's moods fall on all of them."""
+    figures = {}
+    async with contextlib.AsyncExitStack() as stack:
+        clientsets = [await stack.enter_async_context(server_with(size)) for size in SIZES]
+        rounds = [[await sync_ms(clientset) for clientset in clientsets] for _ in range(15)]
+        for size, clientset, syncs in zip(SIZES, clientsets, zip(*rounds, strict=True), strict=True):
+            whole, collector = map(statistics.median, zip(*syncs, strict=True))
+            figures |= {f"{size} sync ms": whole, f"{size} collector ms": collector} | await cache_costs(
+                clientset, size
+            )
+    return figures
 
 
 async def recovery_ms(outages: tuple[float, ...]) -> float:
@@ -64,16 +96,7 @@ async def fixtures_ms() -> float:
 
 async def measure() -> Figures:
     figures = {"fixtures ms": await fixtures_ms(), "recovery ms": await recovery_ms((0.1, 0.5, 1, 2, 5, 60))}
-    with scratch() as processes:
-        await processes.fake("--gpus=0", "--kubelet-socket=", "--datastore-endpoint=memory")
-        async with Clientset(processes.target) as clientset:
-            for have, size in zip((0, *SIZES), SIZES, strict=False):
-                for first in range(have, size, 50):
-                    await asyncio.gather(
-                        *(clientset.device_v1alpha1.gpus.create(sample_gpu(n)) for n in range(first, first + 50))
-                    )
-                figures |= await at_size(clientset, size)
-    return figures
+    return figures | await growth()
 
 
 if __name__ == "__main__":
