@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from deviceapi._names import quote
+from deviceapi._text import quote
 from deviceapi.errors import Invalid
 
 MAX_FILE_BYTES = 4 * 1024 * 1024

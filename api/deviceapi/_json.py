@@ -7,7 +7,7 @@ from google.protobuf import json_format
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 from deviceapi._descriptors import is_repeated, is_time, map_value
-from deviceapi._names import quote
+from deviceapi._text import quote
 from deviceapi.errors import Invalid
 from deviceapi.runtime import Kind
 

@@ -2,6 +2,7 @@
 
 import re
 
+from deviceapi._text import quote
 from deviceapi.errors import Invalid
 
 _WORD = r"[A-Za-z0-9](?:[A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
@@ -12,16 +13,6 @@ _NAME = re.compile(r"[A-Za-z0-9_.-]{1,253}")
 _NAMESPACE = re.compile(_DNS_LABEL)
 _LABEL_VALUE = re.compile(f"(?:{_WORD})?")
 _QUALIFIED = re.compile(rf"(?:(?=[^/]{{1,253}}/){_DNS_LABEL}(?:\.{_DNS_LABEL})*/)?{_WORD}")
-
-
-def quote(text: str) -> str:
-    """A user's text, safe to put in a message: escaped, and short enough for gRPC's trailers."""
-    return repr(text) if len(text) <= 100 else f"{text[:100]!r}..."
-
-
-def printable(text: str) -> str:
-    """The text with line breaks and terminal controls spelled out, so that it cannot forge a line or a screen."""
-    return text if text.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def check_name(name: str, field: str) -> None:

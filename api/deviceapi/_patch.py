@@ -8,7 +8,7 @@ import jsonpointer
 
 from deviceapi._descriptors import is_time
 from deviceapi._json import from_json, to_json
-from deviceapi._names import quote
+from deviceapi._text import quote
 from deviceapi.errors import Conflict, Invalid
 from deviceapi.runtime import Kind
 

@@ -6,8 +6,8 @@ from urllib.parse import quote as percent_encode
 
 import grpc
 
-from deviceapi._names import quote
 from deviceapi._tasks import keeping_cancellation
+from deviceapi._text import quote
 
 TARGET_VARIABLE = "NVIDIA_DEVICE_API_TARGET"
 DEFAULT_TARGET = "unix:///var/run/nvidia-device-api/device-api.sock"

@@ -11,7 +11,8 @@ from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import Message
 
 from deviceapi._descriptors import is_repeated, is_time
-from deviceapi._names import check_label_value, check_qualified_name, quote
+from deviceapi._names import check_label_value, check_qualified_name
+from deviceapi._text import quote
 from deviceapi.errors import Invalid
 from deviceapi.runtime import Kind
 

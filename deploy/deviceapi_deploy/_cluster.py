@@ -14,7 +14,7 @@ import yaml
 from kubernetes import client as k8s
 from kubernetes import config
 
-from deviceapi._names import quote
+from deviceapi._text import quote
 from deviceapi.errors import ApiError, Forbidden, Invalid, NotFound, Unavailable
 from deviceapi_deploy._policy import PluginConfig
 

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from deviceapi._names import quote
+from deviceapi._text import quote
 from deviceapi.errors import Invalid
 
 FALLBACKS = ("named", "single", "empty")

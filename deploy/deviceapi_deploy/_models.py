@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from deviceapi._documents import read_documents
-from deviceapi._names import quote
+from deviceapi._text import quote
 from deviceapi.errors import Invalid
 
 M = TypeVar("M", bound=BaseModel)

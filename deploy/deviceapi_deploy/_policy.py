@@ -10,7 +10,7 @@ from kubernetes.client import V1PodSecurityContext, V1ResourceRequirements, V1To
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
-from deviceapi._names import quote
+from deviceapi._text import quote
 from deviceapi.errors import Invalid
 from deviceapi_deploy._models import validate
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from kubernetes import client as k8s
 
-from deviceapi._names import quote
+from deviceapi._text import quote
 from deviceapi.errors import Invalid
 from deviceapi_deploy._policy import DEFAULT_MPS_ROOT, Component, Resources, Spec, Variable, parse_policy
 

@@ -3,7 +3,7 @@
 import sys
 from importlib.util import find_spec
 
-from deviceapi._names import printable
+from deviceapi._text import printable
 from deviceapi.errors import ApiError
 
 

@@ -5,7 +5,7 @@ import threading
 import uuid
 from collections.abc import Sequence
 
-from deviceapi._names import quote
+from deviceapi._text import quote
 from deviceapi.wire.device_v1alpha1 import Hardware
 from deviceapi_fake._profiles import set_mig_devices
 from deviceapi_server.hardware.driver import Xid

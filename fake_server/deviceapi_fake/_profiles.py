@@ -9,7 +9,7 @@ from typing import Annotated
 
 import msgspec
 
-from deviceapi._names import quote
+from deviceapi._text import quote
 from deviceapi.errors import Invalid
 from deviceapi.wire.device_v1alpha1 import Hardware
 from deviceapi_server.errors import SetupError

@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Iterable
 from typing import Any
 
-from deviceapi._names import quote
+from deviceapi._text import quote
 from deviceapi_server.api.binding import Binding
 from deviceapi_server.errors import SetupError
 from deviceapi_server.generated.device_v1alpha1 import BINDINGS

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING
 
-from deviceapi._names import printable
+from deviceapi._text import printable
 from deviceapi_server.config.flags import build_parser, with_two_dashes
 from deviceapi_server.config.load import Configuration, Sources, load
 from deviceapi_server.config.settings import Settings

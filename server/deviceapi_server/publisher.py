@@ -9,7 +9,7 @@ from deviceapi.clock import Clock
 from deviceapi.errors import Unavailable
 from deviceapi.keys import ObjectKey
 from deviceapi.runtime import Kind
-from deviceapi_server.api.writes import copy_of, finish, give_identity
+from deviceapi_server.api.lifecycle import copy_of, finish, give_identity
 from deviceapi_server.store.store import Store
 
 Fill = Callable[[Any], None]

@@ -11,8 +11,8 @@ from deviceapi._names import check_name
 from deviceapi.errors import Invalid, NotFound
 from deviceapi.manifests import from_manifest
 from deviceapi_client import retry_on_conflict
-from deviceapi_client._ctl.get import namespace_option, selector_option
-from deviceapi_client._ctl.session import Session, command, complete_objects, reference
+from deviceapi_client._ctl.arguments import complete_objects, namespace_option, selector_option
+from deviceapi_client._ctl.session import Session, command, reference
 
 
 def _read_objects(session: Session, files: Sequence[str]) -> list[Any]:

@@ -5,11 +5,12 @@ from click.shell_completion import get_completion_class
 
 from deviceapi._sockets import DEFAULT_TARGET, TARGET_VARIABLE
 from deviceapi_client._ctl.apply import apply, delete
+from deviceapi_client._ctl.arguments import seconds
 from deviceapi_client._ctl.describe import describe, topology
 from deviceapi_client._ctl.doctor import doctor
 from deviceapi_client._ctl.get import get, wait
 from deviceapi_client._ctl.service import clear, cordon, release, uncordon
-from deviceapi_client._ctl.session import Options, seconds
+from deviceapi_client._ctl.session import Options
 
 
 @click.group(

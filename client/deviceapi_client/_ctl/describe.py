@@ -9,7 +9,7 @@ import yaml
 
 from deviceapi.manifests import to_manifest
 from deviceapi.v1alpha1 import Gpu
-from deviceapi_client._ctl.get import namespace_option, objects_argument, selector_option
+from deviceapi_client._ctl.arguments import namespace_option, objects_argument, selector_option
 from deviceapi_client._ctl.session import Session, command
 from deviceapi_client._ctl.tables import Table, age, in_display_order
 

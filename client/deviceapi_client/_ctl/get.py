@@ -1,66 +1,22 @@
 """`get` and `wait`."""
 
 import asyncio
-import json
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import click
-import yaml
 
 from deviceapi.errors import DeadlineExceeded, Invalid, NotFound
-from deviceapi.manifests import to_manifest
 from deviceapi_client import Informer, InformerFactory
-from deviceapi_client._ctl.session import Session, command, complete_objects, reference, seconds
-from deviceapi_client._ctl.tables import Table, in_display_order, row_of
-
-objects_argument = click.argument(
-    "words", metavar="KIND [NAME]...", nargs=-1, required=True, shell_complete=complete_objects
+from deviceapi_client._ctl.arguments import (
+    namespace_option,
+    objects_argument,
+    seconds,
+    selector_option,
 )
-namespace_option = click.option(
-    "-n", "--namespace", default="", help="For namespaced kinds. A list covers all by default."
-)
-selector_option = click.option("-l", "--selector", default="", help="A label selector, such as 'pool in (a,b)'.")
-
-
-class _Printer:
-    def __init__(self, output: str, headers: bool) -> None:
-        self._output, self._needs_headers, self._table = output, headers, Table()
-
-    def many(self, objects: Sequence[Any], event: str = "") -> None:
-        if self._output in ("json", "yaml"):
-            self._dump({"apiVersion": "v1", "kind": "List", "items": list(map(to_manifest, objects))})
-        elif self._output == "name":
-            for obj in objects:
-                click.echo(reference(obj))
-        elif objects:
-            rows = [row_of(obj, wide=self._output == "wide") for obj in objects]
-            rows = [row | {"READY": event} if event else row for row in rows]
-            self._table.show([list(rows[0])] * self._needs_headers + [list(row.values()) for row in rows])
-            self._needs_headers = False
-
-    def one(self, obj: Any, event: str = "") -> None:
-        if self._output in ("json", "yaml"):
-            self._dump(to_manifest(obj))
-        else:
-            self.many([obj], event)
-
-    def stream(self, objects: Sequence[Any], event: str = "") -> None:
-        if self._output not in ("json", "yaml"):
-            self.many(objects, event)
-            return
-        for obj in objects:
-            if self._output == "yaml":
-                click.echo("---")
-            self.one(obj)
-
-    def _dump(self, manifest: object) -> None:
-        click.echo(
-            json.dumps(manifest, indent=2)
-            if self._output == "json"
-            else yaml.safe_dump(manifest, sort_keys=False).rstrip()
-        )
+from deviceapi_client._ctl.printer import Printer
+from deviceapi_client._ctl.session import Session, command, reference
+from deviceapi_client._ctl.tables import in_display_order
 
 
 @click.command()
@@ -71,6 +27,7 @@ class _Printer:
 @click.option("-w", "--watch", is_flag=True, help="Then print each change, until interrupted.")
 @click.option("--no-headers", is_flag=True, help="Leave out a table's first line.")
 @namespace_option
+@click.option("-A", "--all-namespaces", is_flag=True, expose_value=False, help="As a list does without -n.")
 @command
 async def get(
     session: Session,
@@ -89,7 +46,7 @@ async def get(
     kind, names = session.split(words)
     if names and (selector or field_selector):
         raise click.UsageError("give names or selectors, not both")
-    client, printer = session.clientset.resource(kind, namespace), _Printer(output or "", not no_headers)
+    client, printer = session.clientset.resource(kind, namespace), Printer(output or "", not no_headers)
     if names:
         objects = [await session.find(client, name) for name in names]
     else:
@@ -108,7 +65,7 @@ async def get(
             click.echo(f"No {kind._kind.plural} found.", err=True)
 
 
-async def _follow(informer: Informer[Any], keys: set[object] | None, printer: _Printer) -> None:
+async def _follow(informer: Informer[Any], keys: set[object] | None, printer: Printer) -> None:
     # Printed here rather than in the handlers, so that a closed pipe ends the command.
     changes: asyncio.Queue[tuple[Any, str]] = asyncio.Queue()
     await informer.wait_for_sync()

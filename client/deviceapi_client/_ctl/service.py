@@ -8,16 +8,15 @@ import subprocess
 
 import click
 
-from deviceapi._names import printable
+from deviceapi._text import printable
 from deviceapi.conditions import is_condition_false
 from deviceapi.errors import Invalid
 from deviceapi.v1alpha1 import Condition, Gpu
-from deviceapi_client._ctl.session import Session, command, complete_gpus, reference, seconds
+from deviceapi_client._ctl.arguments import complete_gpus, gpus_argument, seconds
+from deviceapi_client._ctl.session import Session, command, reference
 from deviceapi_client._ctl.tables import holders_of, reason_of
 
 CORDON = "OperatorReady"
-
-gpus_argument = click.argument("names", metavar="GPU...", nargs=-1, required=True, shell_complete=complete_gpus)
 
 
 def _report(gpu: Gpu, done: str) -> None:

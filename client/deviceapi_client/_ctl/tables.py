@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from deviceapi._names import printable
+from deviceapi._text import printable
 from deviceapi.conditions import find_condition
 from deviceapi.v1alpha1 import AuxiliaryDevice, Condition, Gpu
 

@@ -8,10 +8,11 @@ from deviceapi.clock import Clock
 from deviceapi.keys import ObjectKey
 from deviceapi_server.api.binding import Binding
 from deviceapi_server.api.encoding import field
+from deviceapi_server.api.lifecycle import not_found
 from deviceapi_server.api.requests import Scope, key_of, revision_of, upgrade_layout
 from deviceapi_server.api.validation import check_readable
 from deviceapi_server.api.watches import BOOKMARK, Batch, Watches
-from deviceapi_server.api.writes import Writes, not_found
+from deviceapi_server.api.writes import Writes
 from deviceapi_server.store.store import Store
 
 _DEFAULT_BOOKMARK_MS = 5000

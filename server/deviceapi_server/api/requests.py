@@ -6,7 +6,8 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from deviceapi._names import check_name, check_namespace, quote
+from deviceapi._names import check_name, check_namespace
+from deviceapi._text import quote
 from deviceapi.errors import Invalid
 from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
 from deviceapi.runtime import Kind

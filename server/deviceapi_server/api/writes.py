@@ -1,18 +1,16 @@
 """The verbs that write, for any kind."""
 
-import uuid
 from collections.abc import Callable
-from datetime import datetime
 from typing import Any
 
-from deviceapi._names import quote
+from deviceapi._text import quote
 from deviceapi.clock import Clock
-from deviceapi.errors import AlreadyExists, Conflict, Invalid, NotFound
+from deviceapi.errors import AlreadyExists, Conflict, Invalid
 from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
-from deviceapi.runtime import Kind
 from deviceapi.wire.device_v1alpha1 import Condition
 from deviceapi_server.api import conditions
 from deviceapi_server.api.binding import Binding
+from deviceapi_server.api.lifecycle import check_preconditions, copy_of, finish, give_identity
 from deviceapi_server.api.validation import check_object
 from deviceapi_server.store.store import Store
 
@@ -117,46 +115,6 @@ class Writes:
         return await self._store.write(kind, key, change)
 
 
-def not_found(kind: Kind, key: ObjectKey) -> NotFound:
-    return NotFound(f"{kind.name} '{key}' not found")
-
-
-def check_preconditions(kind: Kind, key: ObjectKey, current: Any | None, version: str) -> Any:
-    if current is None:
-        raise not_found(kind, key)
-    if version and version != current.metadata.resource_version:
-        raise Conflict(
-            f"{kind.name} '{key}' is at version {current.metadata.resource_version}, not {quote(version)}; "
-            "read it again and retry"
-        )
-    return current
-
-
 def _check_uid(current: Any, uid: str) -> None:
     if uid and uid != current.metadata.uid:
         raise Invalid(f"metadata.uid: it is {current.metadata.uid} and cannot change; leave it empty, or read again")
-
-
-def copy_of(message: Any) -> Any:
-    copied = type(message)()
-    copied.CopyFrom(message)
-    return copied
-
-
-def give_identity(obj: Any, key: ObjectKey, now: datetime) -> None:
-    metadata = obj.metadata
-    metadata.name, metadata.namespace = key
-    metadata.uid, metadata.generation = str(uuid.uuid4()), 1
-    metadata.creation_timestamp.FromDatetime(now)
-
-
-def finish(kind: Kind, current: Any | None, proposed: Any, now: datetime) -> None:
-    """The last step of every write, the server's own included."""
-    # Some clients send an empty spec and some none. Storing one form keeps them from undoing each other.
-    for part in ("spec", "status"):
-        if kind.has_field(part):
-            getattr(proposed, part).SetInParent()
-    if current is not None and kind.has_field("spec") and proposed.spec != current.spec:
-        proposed.metadata.generation += 1
-    if kind.has_conditions:
-        conditions.stamp(() if current is None else current.status.conditions, proposed.status.conditions, now)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from deviceapi._documents import read_documents
-from deviceapi._names import quote
+from deviceapi._text import quote
 from deviceapi.errors import Invalid
 from deviceapi_server.config.settings import OPTIONS
 from deviceapi_server.config.sharing import Sharing

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from deviceapi._names import quote
+from deviceapi._text import quote
 from deviceapi_server.config.settings import CDI_FEATURE_FLAGS, CDI_HOOKS, OPTIONS, Settings
 from deviceapi_server.errors import SetupError
 

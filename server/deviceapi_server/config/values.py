@@ -8,8 +8,9 @@ import re
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
-from deviceapi._names import check_qualified_name, quote
+from deviceapi._names import check_qualified_name
 from deviceapi._sockets import socket_path
+from deviceapi._text import quote
 from deviceapi.errors import Invalid
 from deviceapi_server.hardware.readiness import SERVER_CONDITIONS
 

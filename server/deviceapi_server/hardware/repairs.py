@@ -13,7 +13,7 @@ from deviceapi.clock import Clock
 from deviceapi.errors import Conflict, FailedPrecondition, Invalid
 from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import GPU_KIND, Gpu, Release, ReleaseOutcome, ReleaseTerms
-from deviceapi_server.api.writes import check_preconditions
+from deviceapi_server.api.lifecycle import check_preconditions
 from deviceapi_server.hardware.gpu_state import GpuState
 from deviceapi_server.hardware.inventory import Inventory
 from deviceapi_server.hardware.monitor import Monitor

@@ -4,7 +4,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from deviceapi._names import printable
+from deviceapi._text import printable
 
 _FIELDS = ("gpu", "ready", "reason")
 

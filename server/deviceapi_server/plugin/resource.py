@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
-from deviceapi._names import quote
+from deviceapi._text import quote
 from deviceapi.errors import FailedPrecondition, Invalid
 from deviceapi.wire import device_plugin_v1beta1 as wire
 from deviceapi_server.hardware.inventory import Inventory
