@@ -41,7 +41,7 @@ async def test_one_get_tells_which_gpu_is_bad_why_since_when_who_is_on_it_and_wh
 
 async def test_output_formats_and_selectors(ctl, device_server, gpus):
     await gpus.patch(name := device_server.gpus[1], {"metadata": {"labels": {"pool": "a"}}})
-    assert (await ctl("get", "gpus", "-l", "pool=a", "-o", "name")).stdout == f"gpu/{name}\n"
+    assert (await ctl("get", "gpus", "-A", "-l", "pool=a", "-o", "name")).stdout == f"gpu/{name}\n"
     one = json.loads((await ctl("get", f"gpu/{name[:9]}", "-o", "json")).stdout)
     assert yaml.safe_load((await ctl("get", "gpus", "-o", "yaml")).stdout)["items"][1] == one
     assert "<unknown>" in (await ctl("get", "gpus", "-o", "wide")).stdout, "with no kubelet, a GPU must not look idle"
@@ -113,6 +113,9 @@ async def test_apply_and_delete(ctl, gpus, tmp_path):
     path.write_text(MANIFESTS.replace("one", "two"))
     assert (await ctl("apply", "-f", path)).stdout == "gpu/a configured\ngpu/b unchanged\n"
     assert (await gpus.get("a")).metadata.labels == {"pool": "x", "other": "kept"}
+    for spec, uuid in (("", "two"), ('spec: {uuid: ""}', "")):
+        await ctl("apply", "-f", "-", input=f"kind: Gpu\nmetadata: {{name: a}}\n{spec}")
+        assert (await gpus.get("a")).spec.uuid == uuid
     assert (await ctl("delete", "-f", path)).stdout == "gpu/a deleted\ngpu/b deleted\n"
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -15,9 +15,15 @@ from deviceapi_client._ctl.arguments import complete_objects, namespace_option, 
 from deviceapi_client._ctl.session import Session, command, reference
 
 
-def _read_objects(session: Session, files: Sequence[str]) -> list[Any]:
+class _Entry(NamedTuple):
+    obj: Any
+    has_spec: bool
+    """The object cannot tell a spec that was left out from one whose values are all zero."""
+
+
+def _read_objects(session: Session, files: Sequence[str]) -> list[_Entry]:
     """Every file is read before anything is written, so that a mistake in the last changes nothing."""
-    objects = []
+    entries = []
     for file in files:
         manifests = []
         for document in read_documents(file):
@@ -30,11 +36,12 @@ def _read_objects(session: Session, files: Sequence[str]) -> list[Any]:
             try:
                 if not isinstance(manifest, dict) or "kind" not in manifest:
                     raise Invalid("it must be a mapping with a kind, such as 'kind: Gpu'")
-                objects.append(from_manifest(session.kind(str(manifest["kind"])), manifest))
-                check_name(objects[-1].metadata.name, "metadata.name")
+                obj = from_manifest(session.kind(str(manifest["kind"])), manifest)
+                check_name(obj.metadata.name, "metadata.name")
+                entries.append(_Entry(obj, manifest.get("spec") is not None))
             except Invalid as error:
                 raise Invalid(f"{file}, object {number}: {error}") from None
-    return objects
+    return entries
 
 
 @click.command()
@@ -54,11 +61,12 @@ async def apply(session: Session, files: list[str], namespace: str) -> None:
 
     Labels and annotations that the file does not name are kept. A status is used only when an object is created.
     """
-    for obj in _read_objects(session, files):
-        click.echo(f"{reference(obj)} {await retry_on_conflict(functools.partial(_apply, session, obj, namespace))}")
+    for entry in _read_objects(session, files):
+        outcome = await retry_on_conflict(functools.partial(_apply, session, *entry, namespace))
+        click.echo(f"{reference(entry.obj)} {outcome}")
 
 
-async def _apply(session: Session, obj: Any, namespace: str) -> str:
+async def _apply(session: Session, obj: Any, has_spec: bool, namespace: str) -> str:
     client = session.clientset.resource(type(obj), obj.metadata.namespace or namespace)
     try:
         current = await client.get(obj.metadata.name)
@@ -67,7 +75,7 @@ async def _apply(session: Session, obj: Any, namespace: str) -> str:
         return "created"
     current.metadata.labels |= obj.metadata.labels
     current.metadata.annotations |= obj.metadata.annotations
-    if getattr(obj, "spec", None):
+    if has_spec:
         current.spec = obj.spec
     updated = await client.update(current)
     return "unchanged" if updated.metadata.resource_version == current.metadata.resource_version else "configured"
@@ -86,7 +94,7 @@ async def delete(
     session: Session, words: list[str], files: list[str], selector: str, ignore_not_found: bool, namespace: str
 ) -> None:
     """Delete objects that clients created. Names must be whole."""
-    objects = _read_objects(session, files)
+    objects = [entry.obj for entry in _read_objects(session, files)]
     if words:
         kind, names = session.split(words)
         if names and selector:
