@@ -79,6 +79,8 @@ class Broadcaster(Generic[T]):
     def _stop(self) -> None:
         self._tasks = None
         self._ready.set()
+        for registration in self._registrations:
+            registration._ready.set()
 
     def _spawn(self, run: Callable[[], Coroutine[Any, Any, None]]) -> asyncio.Task[None] | None:
         return self._tasks.spawn(run(), f"informer of {self._name}") if self._tasks else None

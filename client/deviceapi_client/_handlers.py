@@ -37,7 +37,9 @@ class Registration:
         self._backlog: deque[Change[Any]] = deque()
         self._fold_at = max_backlog
         self._has_work = asyncio.Event()
-        self._synced = asyncio.Event()
+        self._synced = False
+        self._ready = asyncio.Event()
+        """Set when they have synced, or when they stop and so never will."""
         self._left_to_sync: int | None = None
         self._is_busy = False
 
@@ -48,11 +50,14 @@ class Registration:
 
     async def wait_for_sync(self) -> None:
         """Returns once the handlers have been given every object that the informer first held for them."""
-        await self._synced.wait()
+        await self._ready.wait()
+        if not self._synced:
+            raise RuntimeError("the handlers were removed, or their informer stopped, before they had synced")
 
     def remove(self) -> None:
         """Stops the handlers: one that is awaiting something is cancelled, and none is called again."""
         self._backlog.clear()
+        self._ready.set()
         self._detach(self)
 
     def _offer(self, change: Change[Any]) -> None:
@@ -74,7 +79,8 @@ class Registration:
         handled = 0
         while True:
             if self._left_to_sync is not None and not (self._left_to_sync and self._backlog):
-                self._synced.set()
+                self._synced = True
+                self._ready.set()
             if not self._backlog:
                 self._fold_at = self._max_backlog
                 self._has_work.clear()

@@ -70,6 +70,18 @@ async def test_a_late_handler_catches_up_and_a_removed_one_hears_no_more(device_
     assert events == [("add", "a")]
 
 
+@pytest.mark.parametrize("is_removed", [True, False])
+async def test_waiting_for_handlers_that_will_never_sync_is_an_error_not_a_hang(folder, is_removed):
+    async with Clientset(folder / "no-server") as clientset, InformerFactory(clientset) as informers:
+        registration = informers.device_v1alpha1.gpus.add_event_handler(on_add=print)
+        waiting = asyncio.create_task(registration.wait_for_sync())
+        if is_removed:
+            registration.remove()
+            await asyncio.wait([waiting])
+    with pytest.raises(RuntimeError, match="before they had synced"):
+        await waiting
+
+
 async def test_nobody_can_damage_the_cache(device_server, gpus, informer):
     def vandalise(gpu):
         gpu.status.conditions[0].status = "False"
