@@ -15,7 +15,8 @@ META_PACKAGE = "nvidia.nvsentinel.v1alpha1"
 _VERBS = ("get", "list", "watch", "create", "update", "updateStatus", "patch", "delete")
 _TAKEN_METHOD_NAMES = {
     *map(snake_case, _VERBS),
-    *("watch_batches", "set_condition", "remove_condition", "wait_for", "kind", "namespace"),
+    *("watch_batches", "set_condition", "remove_condition", "wait_for", "kind", "namespace", "further"),
+    *(f"admit_{hook}" for hook in ("create", "update", "condition", "delete")),
     *keyword.kwlist,
 }
 

@@ -164,6 +164,7 @@ def test_check_fails_on_stale_output_and_a_file_of_ones_own_is_never_overwritten
         ("skipVerbs=delete,patch", "onlyVerbs=get,fly", "unknown verb 'fly'"),
         ("// These hide Python's builtins.", "// +genclient", "belongs above a top-level message"),
         ("input=Part", "input=Nothing", "not a top-level message"),
+        ("method=Spin,input=Part", "method=AdmitCreate", "needs a CamelCase name of its own"),
         ("bytes bytes", "bytes from", "the name 'from' is taken"),
         (
             'google/protobuf/duration.proto";',
