@@ -1,14 +1,17 @@
 """The public surface as lines of text: names with their signatures, flags, and the wire."""
 
+import ast
 import importlib
 import inspect
 import pkgutil
 import re
+import textwrap
 
 import click
 
 from deviceapi.wire import device_v1alpha1
 from deviceapi_client._ctl.cli import main as device_ctl
+from deviceapi_fake._inject import _FAULTS
 from deviceapi_server.config.settings import OPTIONS
 from tests.support.processes import run
 
@@ -37,9 +40,21 @@ def public_names():
                 yield f"{module.__name__}.{name}", getattr(module, name)
 
 
+def _our_bases(cls):
+    return [base for base in reversed(cls.__mro__) if base.__module__.startswith("deviceapi")]
+
+
 def public_members(cls):
-    ours = [base for base in cls.__mro__ if base.__module__.startswith("deviceapi")]
-    return {name: value for base in reversed(ours) for name, value in vars(base).items() if not name.startswith("_")}
+    return {name: value for base in _our_bases(cls) for name, value in vars(base).items() if not name.startswith("_")}
+
+
+def _instance_attributes(cls):
+    constructors = filter(inspect.isfunction, (vars(base).get("__init__") for base in _our_bases(cls)))
+    nodes = (node for each in constructors for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(each)))))
+    stored = (
+        ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    )
+    return [found[1] for text in stored if (found := re.fullmatch(r"self\.([a-z]\w*)", text))]
 
 
 def _signature(function):
@@ -59,6 +74,7 @@ def python_lines():
         else:
             is_built_by_users = inspect.isfunction(value.__init__) and not _HANDED_OUT.search(name)
             yield name + (_signature(value.__init__) if is_built_by_users else "")
+            yield from (f"{name}.{attribute}" for attribute in _instance_attributes(value))
             for member, item in public_members(value).items():
                 yield f"{name}.{member}{_signature(item) if inspect.isfunction(item) else ''}"
 
@@ -80,7 +96,15 @@ def flag_lines():
         f"device-apiserver {flag}" for flag in ours - {flag for option in OPTIONS.values() for flag in option.flags}
     )
     yield from (f"device-fake-server {flag}" for flag in flags_in_help("device-fake-server") - ours)
-    for command in ("device-codegen", "device-deploy transform", "device-deploy render", "device-deploy apply"):
+    yield from (f"device-fake-server inject {fault}" for fault in _FAULTS)
+    for command in (
+        "device-fake-server inject",
+        "device-fake-server inject xid",
+        "device-codegen",
+        "device-deploy transform",
+        "device-deploy render",
+        "device-deploy apply",
+    ):
         yield from (f"{command} {flag}" for flag in flags_in_help(*command.split()))
     for name, command in {"": device_ctl, **device_ctl.commands}.items():
         flags = [flag for parameter in command.params if isinstance(parameter, click.Option) for flag in parameter.opts]
