@@ -17,7 +17,7 @@ from tests.support.helpers import ready, unhealthy, until
 from tests.support.nvml import LIBRARIES, VERSION, gpu
 
 PROFILE_IDS = {2: 9, 9: 19, 10: 20, 1: 33}
-NO_PERMISSION, CORRUPTED_INFOROM, RESET_REQUIRED, UNKNOWN = 4, 14, 16, 999
+NO_PERMISSION, TIMEOUT, CORRUPTED_INFOROM, RESET_REQUIRED, UNKNOWN = 4, 10, 14, 16, 999
 
 
 @pytest.fixture
@@ -111,7 +111,6 @@ async def test_one_unreadable_gpu_does_not_stop_the_others(node, kubelet):
         ({"errors": {"nvmlDeviceGetSerial": CORRUPTED_INFOROM}}, "InService"),
         ({"errors": {"nvmlDeviceRegisterEvents": NO_PERMISSION}}, "XidsUnsupported"),
         ({"errors": {"nvmlDeviceRegisterEvents": UNKNOWN}}, "XidsUnsupported"),
-        ({"errors": {"nvmlDeviceGetMemoryInfo": UNKNOWN}}, "ProbeFailed"),
         ({"nvlinks": [0], "blank_link_ends": True}, "InService"),
     ],
 )
@@ -123,6 +122,18 @@ async def test_a_gpu_is_served_without_what_it_can_spare_and_the_others_are_hear
     assert ready(await gpus.get(node.uuids[1])).reason == verdict
     node.say("xid 0 79", "xid 2 79")
     await kubelet.wait_for_allocatable(1)
+
+
+@pytest.mark.parametrize("function", ["nvmlDeviceRegisterEvents", "nvmlDeviceGetMemoryInfo"])
+async def test_an_error_that_passes_leaves_nothing_behind(node, gpus, function):
+    node.describe([gpu(0), gpu(1, errors={function: TIMEOUT})])
+    node.install()
+    server = await node.serve()
+    assert "Timeout" in server.log
+    node.say("cure 1", "xid 0 154")  # That Xid brings the next probe forward.
+    assert (await gpus.wait_for(node.uuids[1], condition="Ready")).status.hardware.memory_bytes == 40 * 2**30
+    node.say("xid 1 48")
+    await gpus.wait_for(node.uuids[1], condition="Ready", status="False")
 
 
 async def test_a_gpu_that_answers_reset_required_is_advised_so_and_described_anew_afterwards(node, gpus):

@@ -100,6 +100,7 @@ class NvmlDriver:
         if verdict == nvml.NVML_ERROR_GPU_IS_LOST:
             return Probe(lost=True)
         action = fields[0].value.uiVal if fields and verdict == nvml.NVML_SUCCESS else None
+        self._events.subscribe(uuid, handle)
         return Probe(recovery_action=action, reports_xids=uuid in self._events.subscribed)
 
     def wait_for_xid(self, timeout: float) -> Xid | None:

@@ -2,14 +2,20 @@
 
 import contextlib
 import ctypes
+import logging
 import threading
+import time
 
 import pynvml as nvml
 
 from deviceapi_server.hardware.driver import DriverError, Xid
 from deviceapi_server.hardware.nvml_calls import Handle, translated
 
+log = logging.getLogger(__name__)
+
 _NO_INSTANCE = 0xFFFFFFFF
+# A new set leaves a gap in every GPU's Xids, so a GPU that spoils the set is not tried at each probe.
+_SPOILER_PAUSE_SECONDS = 60.0
 
 
 class XidEvents:
@@ -17,15 +23,16 @@ class XidEvents:
 
     def __init__(self) -> None:
         self.subscribed: dict[str, Handle] = {}
-        self._refused: set[str] = set()
+        self._refusals: dict[str, int] = {}
+        self._paused_until: dict[str, float] = {}
         # An event carries a handle, and a GPU that has just failed can no longer be asked for its UUID.
         self._uuids: dict[int | None, str] = {}
         self._waiting = threading.Lock()
         self._set: Handle = _new_set()
 
     def subscribe(self, uuid: str, handle: Handle) -> None:
-        """A GPU that refuses is left out of `subscribed`."""
-        if uuid in self.subscribed or uuid in self._refused:
+        """A GPU that refuses is left out of `subscribed`, and may be tried again."""
+        if uuid in self.subscribed or time.monotonic() < self._paused_until.get(uuid, 0):
             return
         self._uuids[_address(handle)] = uuid
         try:
@@ -33,8 +40,11 @@ class XidEvents:
                 nvml.nvmlDeviceRegisterEvents(handle, nvml.nvmlEventTypeXidCriticalError, self._set)
                 self.subscribed[uuid] = handle
         except nvml.NVMLError as error:
+            if self._refusals.get(uuid) != error.value:
+                log.warning("NVML does not report the Xids of %s: %s", uuid, error)
+            self._refusals[uuid] = error.value
             if error.value == nvml.NVML_ERROR_UNKNOWN:  # NVML says that this leaves the set in an undefined state.
-                self._refused.add(uuid)
+                self._paused_until[uuid] = time.monotonic() + _SPOILER_PAUSE_SECONDS
                 self._start_afresh()
 
     def wait(self, timeout: float) -> Xid | None:

@@ -25,13 +25,12 @@ _ADDRESSING_IS_ATS = 2
 
 def describe(handle: Handle, index: int, driver_version: str) -> Hardware:
     address = _pci_address(nvml.nvmlDeviceGetPciInfo(handle))
-    memory = dispensable(nvml.nvmlDeviceGetMemoryInfo, handle)
     mig_mode = optional(nvml.nvmlDeviceGetMigMode, handle)
     addressing = getattr(nvml, "nvmlDeviceGetAddressingMode", None)
     hardware = Hardware(
         product_name=nvml.nvmlDeviceGetName(handle),
         serial=dispensable(nvml.nvmlDeviceGetSerial, handle),
-        memory_bytes=memory.total if memory else 0,
+        memory_bytes=_memory_bytes(handle),
         index=index,
         minor_number=nvml.nvmlDeviceGetMinorNumber(handle),
         pci_address=address,
@@ -43,6 +42,17 @@ def describe(handle: Handle, index: int, driver_version: str) -> Hardware:
     if hardware.mig_enabled:
         hardware.mig_devices.extend(_mig_devices(handle, hardware))
     return hardware
+
+
+def _memory_bytes(handle: Handle) -> int:
+    """MIG resources are named by it. So only a GPU that awaits a reset, and is then read again, may withhold it."""
+    try:
+        memory = optional(nvml.nvmlDeviceGetMemoryInfo, handle)
+    except nvml.NVMLError as error:
+        if error.value != nvml.NVML_ERROR_RESET_REQUIRED:
+            raise
+        return 0
+    return int(memory.total) if memory else 0
 
 
 def add_links(handles: Mapping[str, Handle], gpus: Mapping[str, Hardware]) -> None:
