@@ -57,6 +57,8 @@ class Broadcaster(Generic[T]):
             registration._offer(Change(key, None, obj))
         if self.has_synced:
             registration._mark_synced()
+        if self._ready.is_set() and self._tasks is None:  # It has stopped.
+            registration._ready.set()
         self._registrations[registration] = self._spawn(registration._run)
         return registration
 

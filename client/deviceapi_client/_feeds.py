@@ -84,7 +84,8 @@ async def open_feed(
         client._connection.transport()
         request = client._scoped_request(verb, selector)
         request.opts.resource_version, request.opts.bookmark_interval_ms = version, bookmark_ms
-        return contextlib.aclosing(Stream(client._connection.stream(client._kind, verb, request)))
+        responses = client._connection.stream(client._kind, verb, request)
+        return contextlib.aclosing(Stream(responses, is_intercepted=bool(client._connection.interceptors)))
 
     async with stream("watch_batches", version) as batches:
         try:

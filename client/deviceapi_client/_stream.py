@@ -11,8 +11,8 @@ from deviceapi.errors import Unavailable
 class Stream:
     """Both ways of reading give None if the server was silent for `timeout` seconds."""
 
-    def __init__(self, responses: AsyncGenerator[Any, None]) -> None:
-        self._responses = responses
+    def __init__(self, responses: AsyncGenerator[Any, None], *, is_intercepted: bool) -> None:
+        self._responses, self._is_intercepted = responses, is_intercepted
         self._reading: asyncio.Task[Any] | None = None
 
     def begin(self) -> asyncio.Task[Any]:
@@ -24,6 +24,8 @@ class Stream:
         """Reads in a task of its own, so that a timeout or a cancellation loses nothing."""
         if not (reading := self.begin()).done():
             await asyncio.wait([reading], timeout=timeout)
+        if self._reading is not reading:
+            raise RuntimeError("the watch was closed, or read by another task, while this one waited for it")
         if not reading.done():
             return None
         self._reading = None
@@ -31,7 +33,8 @@ class Stream:
 
     async def next_or_end(self, timeout: float) -> Any | None:
         """Two turns of the event loop quicker, but a timeout or a cancellation ends the stream."""
-        assert self._reading is None
+        if self._is_intercepted or self._reading:  # A user's code needs a task of its own: see `isolated`.
+            return await self.next(timeout)
         try:
             async with asyncio.timeout(timeout) as limit:
                 with keeping_cancellation():
@@ -42,9 +45,10 @@ class Stream:
             raise
 
     async def aclose(self) -> None:
-        if self._reading:
-            self._reading.cancel()
-            await asyncio.gather(self._reading, return_exceptions=True)
+        reading, self._reading = self._reading, None
+        if reading:
+            reading.cancel()
+            await asyncio.gather(reading, return_exceptions=True)
         await self._responses.aclose()
 
     async def _read(self) -> Any:

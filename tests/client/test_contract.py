@@ -249,6 +249,17 @@ async def test_giving_up_on_one_event_does_not_end_the_watch(gpus):
         assert summary(await take(events, 1)) == [("ADDED", "a")]
 
 
+async def test_a_second_reader_of_a_watch_gets_an_error_rather_than_a_duplicate_or_a_cancellation(gpus):
+    async with gpus.watch() as events:
+        readers = asyncio.gather(anext(events), anext(events), return_exceptions=True)
+        await gpus.create(plain_gpu("a"))
+        assert sorted(type(each).__name__ for each in await readers) == ["RuntimeError", "WatchEvent"]
+        left_behind = asyncio.create_task(anext(events))
+        await gpus.list()
+    with pytest.raises(RuntimeError, match="the watch was closed"):
+        await left_behind
+
+
 async def test_wait_for_returns_the_state_that_satisfied_it(gpus):
     waiting = asyncio.create_task(gpus.wait_for("a", lambda gpu: gpu.spec.uuid == "u", condition="A", status="False"))
     await gpus.create(plain_gpu("a", conditions=[condition("A", False)]))

@@ -73,13 +73,15 @@ async def test_a_late_handler_catches_up_and_a_removed_one_hears_no_more(device_
 @pytest.mark.parametrize("is_removed", [True, False])
 async def test_waiting_for_handlers_that_will_never_sync_is_an_error_not_a_hang(folder, is_removed):
     async with Clientset(folder / "no-server") as clientset, InformerFactory(clientset) as informers:
-        registration = informers.device_v1alpha1.gpus.add_event_handler(on_add=print)
+        informer = informers.device_v1alpha1.gpus
+        registration = informer.add_event_handler(on_add=print)
         waiting = asyncio.create_task(registration.wait_for_sync())
         if is_removed:
             registration.remove()
             await asyncio.wait([waiting])
-    with pytest.raises(RuntimeError, match="before they had synced"):
-        await waiting
+    for wait in (waiting, informer.add_event_handler(on_add=print).wait_for_sync()):
+        with pytest.raises(RuntimeError, match="before they had synced"):
+            await wait
 
 
 async def test_nobody_can_damage_the_cache(device_server, gpus, informer):
@@ -285,6 +287,26 @@ async def test_a_watch_task_that_dies_fails_the_factorys_block(device_server):
 
     with pytest.raises(ZeroDivisionError):
         await run()
+
+
+async def test_a_failed_task_group_in_an_interceptor_does_not_end_the_informer(device_server, gpus):
+    async def fail():
+        raise ZeroDivisionError
+
+    class Grouping(Interceptor):
+        async def stream(self, call, proceed):
+            async for message in proceed(call):
+                with contextlib.suppress(ExceptionGroup):
+                    async with asyncio.TaskGroup() as group:
+                        group.create_task(fail())
+                yield message
+
+    async with device_server.clientset(interceptors=[Grouping()]) as clientset, InformerFactory(clientset) as informers:
+        informer = informers.device_v1alpha1.gpus
+        for name in "abc":
+            await gpus.create(plain_gpu(name))
+            await device_server.settle()
+        assert names(informer.lister.list()) == ["a", "b", "c"]
 
 
 async def test_leaving_the_factory_leaves_nothing_and_keeps_the_blocks_own_error(device_server, device_clientset, gpus):
