@@ -155,7 +155,7 @@ async def test_a_corrupt_database_is_set_aside_loudly_and_the_node_keeps_its_gpu
 
 
 @pytest.mark.parametrize("is_linked", [False, True])
-async def test_what_a_killed_server_left_in_its_log_is_read_without_making_a_file(processes, is_linked):
+async def test_what_a_killed_server_left_in_its_log_is_read_though_its_index_cannot_be_made(processes, is_linked):
     stored = processes.folder / "elsewhere.db" if is_linked else processes.database
     if is_linked:
         processes.database.symlink_to(stored)
@@ -164,10 +164,16 @@ async def test_what_a_killed_server_left_in_its_log_is_read_without_making_a_fil
         await clientset.device_v1alpha1.gpus.create(plain_gpu("acknowledged"))
     server.kill()
     await server.ends()
-    Path(f"{stored}-shm").unlink()  # Rebuilding it takes space, which a full disk does not have.
+    (index := Path(f"{stored}-shm")).unlink()
+    index.symlink_to("no/such/folder")  # It fails as on a full disk, and needs no root.
     with contextlib.closing(sqlite.SqliteDisk(processes.database)) as disk:
         assert "acknowledged" in [row.key.name for row in disk.load().rows]
-    assert not Path(f"{stored}-shm").exists()
+
+
+async def test_a_link_that_loops_is_refused_with_a_message(path):
+    path.symlink_to(path)
+    with pytest.raises(ValueError, match="cannot use the database"):
+        await serving(path).__aenter__()
 
 
 async def test_the_file_does_not_grow_with_the_number_of_writes(path):

@@ -49,7 +49,7 @@ class SqliteDisk:
     """Loading only reads, so that a full disk does not stop the start and a newer format stays untouched."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path.resolve()  # SQLite keeps its log beside a link's target.
+        self._path = Path(os.path.realpath(path))  # SQLite keeps its log beside a link's target.
         self._lock: int | None = None
         self._connection: sqlite3.Connection | None = None
 
@@ -126,12 +126,19 @@ class SqliteDisk:
         self._lock = descriptor
 
     def _read(self) -> Contents | None:
-        # Neither way makes a file: with exclusive locking a log is indexed in memory. Our own lock stands for SQLite's.
         wal = Path(f"{self._path}-wal")
-        how = "mode=ro&vfs=unix-none" if wal.exists() and wal.stat().st_size else "immutable=1"
+        if not (wal.exists() and wal.stat().st_size):
+            return self._read_as("immutable=1")  # This makes no file.
+        try:
+            return self._read_as("mode=ro")
+        except sqlite3.OperationalError:
+            # There may be no room for the log's index. This keeps it in memory, but heeds no other program's lock.
+            return self._read_as("mode=ro&vfs=unix-none", "EXCLUSIVE")
+
+    def _read_as(self, how: str, locking: str = "NORMAL") -> Contents | None:
         with contextlib.closing(sqlite3.connect(f"{self._path.as_uri()}?{how}", uri=True)) as stored:
             try:
-                stored.execute("PRAGMA locking_mode = EXCLUSIVE")
+                stored.execute(f"PRAGMA locking_mode = {locking}")
                 version = self._check_format(stored)
                 if version == 0:
                     return None
