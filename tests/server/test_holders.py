@@ -58,7 +58,7 @@ async def restart_listing(kubelet, monkeypatch, *names):
     await kubelet.restart()
 
 
-@pytest.mark.parametrize("static_pods", [(), ("etcd-fake-node",)])
+@pytest.mark.parametrize("static_pods", [(), ("etcd-fake-node", "proxy-fake-node.ec2.internal")])
 @pytest.mark.parametrize("server_restarts", [False, True])
 async def test_a_restarted_kubelet_that_has_not_heard_of_its_pods_is_not_believed(
     device_server, device_kubelet, gpus, monkeypatch, static_pods, server_restarts

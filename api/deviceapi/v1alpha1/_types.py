@@ -298,7 +298,7 @@ class GpuStatus(_objects.Message):
     allocations: list[Allocation] = _betterproto.field(104, "message", repeated=True)
     """Who holds the GPU. Empty means idle only if allocations_known is true."""
     allocations_known: bool = _betterproto.field(105, "bool")
-    """Whether the kubelet answered when last asked for the holders."""
+    """Whether the kubelet said who holds the GPU when it was last asked."""
     boot_id: str = _betterproto.field(106, "string")
     """The boot of the node that the Xids belong to."""
     last_reset_time: _datetime.datetime | None = _betterproto.field(107, "message", optional=True, unwrap=lambda: _objects.Timestamp)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from datetime import UTC
 
 from deviceapi.clock import Clock
@@ -27,7 +28,8 @@ _RECONFIRM_SECONDS = 60.0
 class Holders:
     def __init__(self, list_pods: PodSource | None, inventory: Inventory, node: str, clock: Clock) -> None:
         self._list_pods, self._inventory, self._clock = list_pods, inventory, clock
-        self._static_pod_suffix = f"-{node.lower()}"
+        # A static pod's name ends in the node's, which may have a domain that our host name lacks.
+        self._static_pod = re.compile(rf"-{re.escape(node.lower().partition('.')[0])}(\.|$)")
         self._trusted_kubelet: Identity | None = None
         self._pending: dict[str, tuple[str, float]] = {}
         self._due = asyncio.Event()
@@ -90,7 +92,7 @@ class Holders:
     def _check_caught_up(self, listing: Listing, listed_ids: set[str]) -> None:
         """A restarted kubelet lists only its static pods until it has heard from the API server, whatever runs."""
         held_ids = {held.device_id for state in self._inventory.gpus.values() for held in state.allocations}
-        has_heard = any(not pod.name.endswith(self._static_pod_suffix) for pod in listing.pods.pods)
+        has_heard = any(not self._static_pod.search(pod.name) for pod in listing.pods.pods)
         if not (listing.kubelet == self._trusted_kubelet or has_heard or held_ids <= listed_ids):
             raise ConnectionError("the kubelet lists none of the cluster's pods, as it does just after a restart")
         self._trusted_kubelet = listing.kubelet
