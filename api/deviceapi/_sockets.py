@@ -1,5 +1,7 @@
 """Unix socket addresses, and how everything here dials one."""
 
+import asyncio
+import contextlib
 import os
 from pathlib import Path
 from urllib.parse import quote as percent_encode
@@ -14,6 +16,7 @@ DEFAULT_TARGET = "unix:///var/run/nvidia-device-api/device-api.sock"
 MAX_PATH_BYTES = 107  # sockaddr_un.sun_path, less its NUL
 MAX_RESPONSE_BYTES = 64 * 1024 * 1024
 
+_HANG_UP_SECONDS = 0.25
 _CHANNEL_OPTIONS = (
     # grpcio would send the escaped path, which strict servers refuse.
     ("grpc.default_authority", "localhost"),
@@ -52,9 +55,27 @@ def dial(path: Path, *options: tuple[str, str | int]) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(grpc_target(path), (*_CHANNEL_OPTIONS, *options))
 
 
+async def hang_up(channel: grpc.aio.Channel) -> None:
+    """Closes a channel on which calls were cancelled, once gRPC has delivered their ends.
+
+    gRPC offers no way to wait for those, and one that outlives its event loop is logged as an error on the next. One
+    more call, whatever its answer, queues up behind them.
+    """
+    last_call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary("/grpc.health.v1.Health/Check")
+    try:
+        with contextlib.suppress(grpc.aio.AioRpcError), keeping_cancellation():
+            await last_call(b"", timeout=_HANG_UP_SECONDS)
+    finally:
+        await channel.close(None)
+
+
 async def call_once(path: Path, method: str, request: bytes, timeout: float) -> bytes:
     """A channel for one call costs little, and carries no back-off over a restart of its peer."""
     with keeping_cancellation():
         async with dial(path) as channel:
             rpc: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
-            return await rpc(request, timeout=timeout)
+            try:
+                return await rpc(request, timeout=timeout)
+            except asyncio.CancelledError:
+                await hang_up(channel)
+                raise

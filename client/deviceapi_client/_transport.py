@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import grpc
 
 from deviceapi import errors
-from deviceapi._sockets import TARGET_VARIABLE, dial
+from deviceapi._sockets import TARGET_VARIABLE, dial, hang_up
 from deviceapi._tasks import is_cancelling, keeping_cancellation
 from deviceapi_client._interceptors import Call
 
@@ -45,6 +45,7 @@ class GrpcTransport:
         self._methods: dict[str, Any] = {}
         self._streams: set[Any] = set()
         self._may_be_down = True
+        self._has_cancelled = False
 
     async def unary(self, call: Call) -> bytes:
         await self._check_reachable(call)
@@ -62,6 +63,7 @@ class GrpcTransport:
             method: Any = self._channel.unary_stream(call.method)
             rpc = method(request, timeout=_deadline(call), metadata=tuple(call.metadata))
             self._streams.add(rpc)
+            self._has_cancelled = True  # That is how every stream ends.
             try:
                 while (response := await rpc.read()) is not grpc.aio.EOF:
                     yield response
@@ -72,7 +74,7 @@ class GrpcTransport:
     async def close(self) -> None:
         for rpc in self._streams:
             rpc.cancel()  # Older releases of gRPC leave a read waiting for ever on a closed channel.
-        await self._channel.close(None)
+        await (hang_up(self._channel) if self._has_cancelled else self._channel.close(None))
 
     async def _check_reachable(self, call: Call) -> None:
         """Asks the socket itself, which says why it fails, and knows of a server's return before gRPC does."""
@@ -103,6 +105,7 @@ class GrpcTransport:
         except (asyncio.CancelledError, grpc.aio.UsageError):
             # gRPC also raises CancelledError in a task that nobody cancelled, when the channel is closed under it.
             if is_cancelling():
+                self._has_cancelled = True
                 raise
             raise errors.Unavailable("the clientset was closed during the call") from None
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import grpc
 
-from deviceapi._sockets import dial
+from deviceapi._sockets import dial, hang_up
 from deviceapi._tasks import stop_task
 from deviceapi.errors import ApiError, DeadlineExceeded
 from deviceapi.wire import device_plugin_v1beta1 as wire
@@ -56,7 +56,7 @@ class _Plugin:
     async def close(self) -> None:
         if self.watching:
             await stop_task(self.watching)
-        await self.channel.close(None)
+        await hang_up(self.channel)
 
 
 class FakeKubelet:

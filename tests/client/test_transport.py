@@ -133,6 +133,23 @@ async def test_a_clientset_built_at_import_serves_two_event_loops_in_turn(device
     assert (done.stdout, done.stderr) == ("8\n8\n", "")
 
 
+async def test_the_watches_of_one_event_loop_leave_nothing_for_the_next(device_server):
+    script = """
+        import contextlib
+        async def watch_a_while():
+            async with clientset, contextlib.AsyncExitStack() as stack:
+                for _ in range(5):
+                    factory = await stack.enter_async_context(InformerFactory(clientset))
+                    informer = factory.device_v1alpha1.gpus
+                while not informer.connected:
+                    await asyncio.sleep(0.001)
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # So that gRPC's threads lag, as under load.
+        for _ in range(30):
+            asyncio.run(watch_a_while())
+    """
+    assert (await run_script(device_server, script)).stderr == ""
+
+
 async def test_subprocesses_work_and_a_forked_child_is_told_why_it_cannot(device_server):
     script = """
         async def in_child():
