@@ -113,7 +113,12 @@ def the_rest(turns: Figures, plugin: Figures, scaling: Figures) -> None:
                 "outages of up to 60 s",
             ),
             ("Starting all three pytest fixtures, p50, ms", scaling["fixtures ms"], 100, ""),
-            ("Decoding alone, objects a second", turns["decoded/s"], "", ""),
+            (
+                "Decoding alone, objects a second",
+                turns["drain: decoding"],
+                "",
+                f"{ratio(turns, 'drain: decoding/peer')} times the peer's drain",
+            ),
         ],
     )
     columns = ("sync ms", "collector ms", "MiB", "get us", "index us")

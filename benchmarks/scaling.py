@@ -8,7 +8,7 @@ import statistics
 import time
 import timeit
 import tracemalloc
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from benchmarks.common import Figures, report, sample_gpu, scratch
 from deviceapi_client import Clientset, InformerFactory
@@ -30,7 +30,8 @@ async def sync_ms(clientset: Clientset) -> tuple[float, float]:
         return (time.perf_counter() - started) * 1000, (sum(marks[1::2]) - sum(marks[::2])) * 1000
 
 
-async def cache_costs(clientset: Clientset, size: int) -> Figures:
+async def filled_cache(clientset: Clientset, size: int) -> tuple[float, dict[str, Callable[[], object]]]:
+    """Its MiB, and look-ups in it."""
     tracemalloc.start()
     async with InformerFactory(clientset) as informers:
         informer = informers.device_v1alpha1.gpus
@@ -39,10 +40,9 @@ async def cache_costs(clientset: Clientset, size: int) -> Figures:
         tracemalloc.stop()
     informer.add_indexer("uuid", lambda gpu: [gpu.spec.uuid])
     name, lister = sample_gpu(size // 2).metadata.name, informer.lister
-    return {
-        f"{size} MiB": held / 2**20,
-        f"{size} get us": min(timeit.repeat(lambda: lister.get(name), number=1000, repeat=50)) * 1000,
-        f"{size} index us": min(timeit.repeat(lambda: lister.by_index("uuid", name), number=1000, repeat=50)) * 1000,
+    return held / 2**20, {
+        f"{size} get us": lambda: lister.get(name),
+        f"{size} index us": lambda: lister.by_index("uuid", name),
     }
 
 
@@ -58,16 +58,18 @@ async def server_with(size: int) -> AsyncIterator[Clientset]:
 
 async def growth() -> Figures:
     """The sizes take turns, so that the machine's moods fall on all of them."""
-    figures = {}
+    figures, look_ups = {}, {}
     async with contextlib.AsyncExitStack() as stack:
         clientsets = [await stack.enter_async_context(server_with(size)) for size in SIZES]
         rounds = [[await sync_ms(clientset) for clientset in clientsets] for _ in range(15)]
         for size, clientset, syncs in zip(SIZES, clientsets, zip(*rounds, strict=True), strict=True):
-            whole, collector = map(statistics.median, zip(*syncs, strict=True))
-            figures |= {f"{size} sync ms": whole, f"{size} collector ms": collector} | await cache_costs(
-                clientset, size
+            figures[f"{size} sync ms"], figures[f"{size} collector ms"] = map(
+                statistics.median, zip(*syncs, strict=True)
             )
-    return figures
+            figures[f"{size} MiB"], more = await filled_cache(clientset, size)
+            look_ups |= more
+    timings = [{name: timeit.timeit(call, number=1000) * 1000 for name, call in look_ups.items()} for _ in range(50)]
+    return figures | {name: statistics.median(each[name] for each in timings) for name in look_ups}
 
 
 async def recovery_ms(outages: tuple[float, ...]) -> float:

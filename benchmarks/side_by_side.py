@@ -64,10 +64,10 @@ async def beside_the_peer(us: Sdk, peer: Peer, floor: Floor) -> Figures:
         us=lambda: us.drained_a_second(ours),
         peer=lambda: peer.drained_a_second(theirs),
         floor=floor.messages_a_second,
+        decoding=lambda: BACKLOG / timeit.timeit(lambda: Gpu.parse(us.sample), number=BACKLOG),
     )
     figures |= await in_turn("fan-out", 5, us=lambda: us.fan_out_ms(20), peer=lambda: peer.fan_out_ms(20))
-    decoding = statistics.median(timeit.repeat(lambda: Gpu.parse(us.sample), number=1000, repeat=15))
-    return figures | {"bytes": len(us.sample), "decoded/s": 1000 / decoding}
+    return figures | {"bytes": len(us.sample)}
 
 
 async def measure() -> Figures:
