@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+from benchmarks.abuse import STORES
 from benchmarks.common import BACKLOG, WATCHERS, WRITERS, Figures
 from benchmarks.scaling import SIZES
 
@@ -128,11 +129,20 @@ def the_rest(turns: Figures, plugin: Figures, scaling: Figures) -> None:
     )
 
 
+def under_abuse(abuse: Figures) -> None:
+    columns = ("allocate p99 ms", "allocate worst ms", "xid ms", "cordon ms", "peak MiB")
+    table(
+        "Store|Allocate p99, ms|Its worst, ms|Xid to the kubelet, ms|Cordon to the kubelet, ms|Peak memory, MiB",
+        [(store, *(abuse[f"{store}: {each}"] for each in columns)) for store in STORES],
+    )
+
+
 def main() -> None:
     turns, plugin, scaling = map(measure, ("side_by_side", "plugin", "scaling"))
     beside_the_peer(turns)
     beside_the_floor(turns, plugin)
     the_rest(turns, plugin, scaling)
+    under_abuse(measure("abuse"))
 
 
 main()

@@ -60,8 +60,8 @@ async def timed(call: Callable[[], Awaitable[object]], count: int, pause: float 
     return seconds
 
 
-def resident_mib(pid: int | str = "self") -> float:
-    found = re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+def resident_mib(pid: int | str = "self", *, peak: bool = False) -> float:
+    found = re.search(rf"{'VmHWM' if peak else 'VmRSS'}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
     assert found
     return int(found[1]) / 1024
 

@@ -97,7 +97,7 @@ def _terms(pattern: re.Pattern[str], selector: str, what: str, examples: str) ->
         rest = rest[term.end() :]
 
 
-@cachetools.cached(cachetools.LRUCache(256), lock=threading.Lock())
+@cachetools.cached(cachetools.LRUCache(64), lock=threading.Lock())
 def _parse_labels(selector: str) -> tuple[_LabelTest, ...]:
     examples = "key=value, key!=value, key in (a,b), key notin (a,b), key>1, key or !key"
     return tuple(map(_label_test, _terms(_LABEL_TERM, selector, "label selector", examples)))
@@ -121,7 +121,7 @@ def _label_test(term: re.Match[str]) -> _LabelTest:
     return lambda labels: (labels.get(key) in values) == among
 
 
-@cachetools.cached(cachetools.LRUCache(256), lock=threading.Lock())
+@cachetools.cached(cachetools.LRUCache(64), lock=threading.Lock())
 def _parse_fields(kind: Kind, selector: str) -> tuple[_FieldTest, ...]:
     terms = _terms(_FIELD_TERM, selector, "field selector", "metadata.name=value or spec.uuid!=value")
     return tuple(_field_test(kind, term) for term in terms)

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -8,10 +9,11 @@ from hypothesis import strategies as st
 
 from deviceapi import errors
 from deviceapi.objects import to_wire
-from deviceapi.v1alpha1 import Gpu
+from deviceapi.v1alpha1 import Gpu, GpuStatus, Hardware, MigDevice, ObjectMeta
 from deviceapi.wire import device_v1alpha1 as wire
 from deviceapi_client import Clientset
 from deviceapi_fake import FakeClientset, FakeServer
+from deviceapi_server.api import share
 from tests.support.helpers import condition, inside, plain_gpu, summary, take, until
 
 pytestmark = pytest.mark.device_server(gpus=0)
@@ -19,6 +21,26 @@ pytestmark = pytest.mark.device_server(gpus=0)
 
 def nested(depth):
     return {"spec": nested(depth - 1)} if depth else 1
+
+
+def dense(entries):
+    return Gpu(metadata=ObjectMeta(name="a"), status=GpuStatus(hardware=Hardware(mig_devices=[MigDevice()] * entries)))
+
+
+async def test_an_object_that_was_stored_with_too_many_entries_can_be_read_changed_and_shrunk(gpus, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr("deviceapi_server.api.validation.MAX_ENTRIES", 20_000)
+        await gpus.create(dense(12_000))
+    await gpus.update(plain_gpu("a", "changed"))
+    assert len((await gpus.update_status(dense(11_000))).status.hardware.mig_devices) == 11_000
+
+
+async def test_large_patches_that_race_with_other_writes_lose_none(gpus):
+    await gpus.create(plain_gpu("a", "x" * 20_000))
+    patches = [gpus.patch("a", {"metadata": {"labels": {f"l{number}": ""}}}) for number in range(20)]
+    await asyncio.gather(*patches, *(gpus.set_condition("a", condition(f"C{number}", True)) for number in range(20)))
+    gpu = await gpus.get("a")
+    assert len(gpu.metadata.labels) == len(gpu.status.conditions) == 20
 
 
 async def test_past_a_limit_the_refusal_names_it(gpus):
@@ -39,6 +61,8 @@ async def test_past_a_limit_the_refusal_names_it(gpus):
         ),
         (lambda: gpus.set_condition("a", condition("A", True, message="x" * 40_000)), "limit of 32768"),
         (lambda: gpus.set_condition("a", condition("A", True, reason="x" * 2000)), "limit of 1024"),
+        (lambda: gpus.update_status(dense(10_001)), "limit of 10000 messages"),
+        (lambda: gpus.list(label_selector=",".join(["a"] * 257)), "257 terms and values; the limit is 256"),
         (lambda: gpus.get("x" * 100_000), "1 to 253"),
         (lambda: gpus.patch("a", {"spec": {"uuid": "x" * 300_000}}), "the limit is 262144"),
         (lambda: gpus.patch("a", nested(40)), "limit of 32 levels"),
@@ -83,7 +107,7 @@ async def test_a_time_that_no_client_could_read_is_refused(device_server):
 
 
 async def test_the_read_only_socket_reads_refuses_writes_and_has_its_own_watcher_limit(folder, monkeypatch):
-    monkeypatch.setattr("deviceapi_server.api.service.MAX_READ_ONLY_WATCHERS", 1)
+    monkeypatch.setattr(share, "READ_ONLY", replace(share.READ_ONLY, watchers=1))
     async with (
         FakeServer(f"--read-only-bind-address={folder}/ro/s", gpus=1) as server,
         server.clientset() as main,

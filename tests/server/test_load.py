@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import logging
 import re
+import resource
 import socket
+from dataclasses import replace
 
 import grpc
 import pytest
@@ -13,7 +15,7 @@ from deviceapi import errors
 from deviceapi.wire.device_v1alpha1 import GPU_KIND
 from deviceapi_client import Clientset
 from deviceapi_fake import FakeServer
-from deviceapi_server.api import pacer, room, service, watches
+from deviceapi_server.api import pacer, room, share, watches
 from deviceapi_server.api.requests import Scope
 from deviceapi_server.app import http
 from deviceapi_server.node.inventory import Inventory
@@ -63,6 +65,29 @@ async def test_a_costly_selector_is_worked_off_in_turns_and_misses_nothing(gpus,
     assert max(counts) < COUNT / 2
 
 
+@pytest.mark.device_server(gpus=0)
+async def test_one_reader_whose_turns_outlast_their_window_still_lets_go(gpus, monkeypatch):
+    for number in range(COUNT):
+        await gpus.create(plain_gpu(f"g{number}"))
+    monkeypatch.setattr(pacer, "TURN_SECONDS", -1)
+    monkeypatch.setattr(pacer, "_WINDOW_SECONDS", 0)
+    with calls_in_each_turn(monkeypatch, Scope, "holds") as counts:
+        assert len((await gpus.list()).items) == COUNT
+    assert max(counts) <= 2
+
+
+async def test_a_server_that_can_open_nothing_waits_and_then_registers_again(processes, kubelet):
+    server = await processes.fake()
+    await kubelet.wait_for_allocatable(8)
+    limits = resource.prlimit(server.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(server.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    await kubelet.restart()
+    await server.logs("waits for a free file descriptor")
+    resource.prlimit(server.pid, resource.RLIMIT_NOFILE, limits)
+    await server.logs("Registered nvidia.com/gpu", times=2)
+    await kubelet.wait_for_allocatable(8)
+
+
 async def test_a_burst_of_xids_is_taken_a_few_at_a_time_and_counted_whole(device_server, gpus, monkeypatch):
     with calls_in_each_turn(monkeypatch, Inventory, "record_xid") as counts:
         for _ in range(500):
@@ -85,7 +110,7 @@ async def test_idle_connections_to_one_socket_leave_descriptors_for_the_rest(pro
 
 
 async def test_unread_lists_use_up_only_their_own_sockets_room(folder, monkeypatch):
-    monkeypatch.setattr(service, "MAX_READ_ONLY_UNREAD_BYTES", 1_500_000)
+    monkeypatch.setattr(share, "READ_ONLY", replace(share.READ_ONLY, unread_bytes=1_500_000))
     monkeypatch.setattr(room, "WAIT_SECONDS", 0.05)
     target = f"unix://{folder}/read-only/api.sock"
     async with (

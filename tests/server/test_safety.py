@@ -41,6 +41,12 @@ async def test_past_a_limit_only_growth_is_refused(device_server, device_kubelet
     await gpus.delete("plain")
 
 
+async def test_a_monitors_verdict_is_taken_by_a_full_store(device_server, device_kubelet, gpus, monkeypatch):
+    monkeypatch.setattr(transaction, "MAX_KIND_BYTES", 0)
+    await gpus.set_condition(device_server.gpus[0], condition("ThermalReady", "False", message="it is at 95 C"))
+    await device_kubelet.wait_for_allocatable(7)
+
+
 async def test_a_cordon_is_still_validated(device_server, gpus):
     with pytest.raises(errors.Invalid, match="the message is past the limit"):
         await gpus.set_condition(device_server.gpus[0], condition(CORDON.type, "False", message="x" * 40_000))

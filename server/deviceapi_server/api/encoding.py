@@ -1,12 +1,19 @@
 """Responses are spliced together from objects that were encoded once, when they were written."""
 
+import functools
+
 
 def field(number: int, payload: bytes) -> bytes:
     """A length-delimited protobuf field, for numbers up to 15."""
-    head = bytearray((number << 3 | 2,))
-    size = len(payload)
+    return head(number, len(payload)) + payload
+
+
+@functools.lru_cache(4096)
+def head(number: int, size: int) -> bytes:
+    """What comes before a payload of that size."""
+    encoded = bytearray((number << 3 | 2,))
     while size > 0x7F:
-        head.append(size & 0x7F | 0x80)
+        encoded.append(size & 0x7F | 0x80)
         size >>= 7
-    head.append(size)
-    return b"".join((head, payload))
+    encoded.append(size)
+    return bytes(encoded)

@@ -11,11 +11,11 @@ from deviceapi_server.api.binding import Binding, serving
 from deviceapi_server.api.objects import Objects
 from deviceapi_server.api.reads import Reads
 from deviceapi_server.api.requests import key_of
+from deviceapi_server.api.share import Share
 from deviceapi_server.api.validation import check_readable
 from deviceapi_server.api.watches import Watches
 from deviceapi_server.api.writes import Writes
 from deviceapi_server.store.store import Store
-from deviceapi_server.store.table import Table
 
 
 class Method(NamedTuple):
@@ -23,20 +23,21 @@ class Method(NamedTuple):
     verb: str
     rpc: Rpc
     handler: Callable[[Any], Any]
-    table: Table
 
 
-def bind_methods(bindings: Sequence[Binding[Any]], store: Store, watches: Watches, clock: Clock) -> dict[str, Method]:
+def bind_methods(
+    bindings: Sequence[Binding[Any]], store: Store, watches: Watches, share: Share, clock: Clock
+) -> dict[str, Method]:
     """By gRPC's path."""
     methods = {}
     for binding in bindings:
         objects = Objects(binding.kind, store, clock)
-        reads, writes = Reads(objects, store, watches), Writes(binding, objects)
+        reads, writes = Reads(objects, store, watches, share), Writes(binding, objects)
         standard = {verb: getattr(reads, verb) for verb in READ_VERBS}
         standard |= {verb: getattr(writes, verb) for verb in WRITE_VERBS}
         for verb, rpc in binding.kind.rpcs.items():
             handler = standard.get(verb) or functools.partial(_call_custom_method, binding, objects, verb)
-            methods[rpc.path] = Method(binding.kind, verb, rpc, handler, store.tables[binding.kind])
+            methods[rpc.path] = Method(binding.kind, verb, rpc, handler)
     return methods
 
 

@@ -48,15 +48,15 @@ class Objects:
             raise self._not_found(key)
         return self._table.objects[key]
 
+    def size_of(self, key: ObjectKey) -> int:
+        return len(self._table.objects.get(key, b""))
+
     def keys(self) -> KeysView[ObjectKey]:
         return self._table.objects.keys()
 
-    def list_encoded(self) -> list[tuple[ObjectKey, bytes]]:
-        """By namespace and name."""
-        return sorted(self._table.objects.items(), key=lambda entry: (entry[0].namespace, entry[0].name))
-
     def list(self) -> list[Any]:
-        return [self.kind.message.FromString(data) for _, data in self.list_encoded()]
+        """By namespace and name."""
+        return [self.find(key) for key in self._table.sorted_keys]
 
     def subscribe(self, listener: Callable[[Event], None]) -> None:
         self._table.subscribe(listener)

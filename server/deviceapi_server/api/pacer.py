@@ -23,18 +23,23 @@ class Pacer:
 
     def __init__(self) -> None:
         self._queue: deque[asyncio.Future[None]] = deque()
-        self._window_ends = 0.0
+        self._opened_at = 0.0
         self._turns_left = 0
+        self._is_in_use = False
+        """Until the readers of this window have let go of the event loop. Their turns may outlast it."""
 
     async def turn(self) -> None:
         loop = asyncio.get_running_loop()
         if not self._queue:
-            if loop.time() >= self._window_ends:
-                self._open_window(loop)
+            if time.monotonic() >= self._opened_at + _WINDOW_SECONDS:
+                self._turns_left = 0
+                if not self._is_in_use:
+                    self._open_window()
+                    loop.call_soon(self._note_let_go)
             if self._turns_left:
                 self._turns_left -= 1
                 return
-            loop.call_at(self._window_ends, self._release, loop)
+            loop.call_soon(self._rest, loop)
         self._queue.append(loop.create_future())
         await self._queue[-1]
 
@@ -47,18 +52,24 @@ class Pacer:
                 turn_ends = time.monotonic() + TURN_SECONDS
             yield item
 
-    def _open_window(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._window_ends, self._turns_left = loop.time() + _WINDOW_SECONDS, _TURNS_PER_WINDOW
+    def _open_window(self) -> None:
+        self._opened_at, self._turns_left, self._is_in_use = time.monotonic(), _TURNS_PER_WINDOW, True
+
+    def _note_let_go(self) -> None:
+        self._is_in_use = False
 
     def _release(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._open_window(loop)
+        self._open_window()
         while self._queue and self._turns_left:
             if not (waiter := self._queue.popleft()).cancelled():
                 waiter.set_result(None)
                 self._turns_left -= 1
+        # These run after those that were just woken.
+        loop.call_soon(self._note_let_go)
         if self._queue:
-            loop.call_soon(self._rest, loop, time.monotonic())  # It runs after those that were just woken.
+            loop.call_soon(self._rest, loop)
 
-    def _rest(self, loop: asyncio.AbstractEventLoop, released_at: float) -> None:
+    def _rest(self, loop: asyncio.AbstractEventLoop) -> None:
         """For at least as long as they worked. gRPC's own thread needs the gaps to hand us the kubelet's calls."""
-        loop.call_later(max(self._window_ends - loop.time(), time.monotonic() - released_at), self._release, loop)
+        worked = time.monotonic() - self._opened_at
+        loop.call_later(max(_WINDOW_SECONDS - worked, worked), self._release, loop)

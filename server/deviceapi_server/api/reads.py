@@ -1,54 +1,79 @@
 """The verbs that read, for any kind."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from deviceapi_server.api.encoding import field
+from deviceapi_server.api.encoding import field, head
 from deviceapi_server.api.objects import Objects
 from deviceapi_server.api.requests import Scope, key_of, revision_of, upgrade_layout
+from deviceapi_server.api.share import Share
 from deviceapi_server.api.watches import BOOKMARK, Batch, Watches
 from deviceapi_server.store.store import Store
 
 _DEFAULT_BOOKMARK_MS = 5000
 _SHORTEST_BOOKMARK_MS = 50
+# What a list needs for each object while it is being put together.
+_LISTING_BYTES = 128
+# From here on, a copy takes a millisecond, and `join` lets go of the interpreter.
+_LARGE_BYTES = 1024 * 1024
 
 
 class Reads:
-    """Each method is named for its verb, takes its request, and gives its encoded responses."""
+    """Each method is named for its verb, takes its request, and gives its encoded responses.
 
-    def __init__(self, objects: Objects, store: Store, watches: Watches) -> None:
-        self._objects, self._kind, self._store, self._watches = objects, objects.kind, store, watches
+    Those that yield are resumed once the peer has taken a response, and hold its room until then.
+    """
+
+    def __init__(self, objects: Objects, store: Store, watches: Watches, share: Share) -> None:
+        self._objects, self._kind, self._table = objects, objects.kind, store.tables[objects.kind]
+        self._store, self._watches, self._share = store, watches, share
 
     async def get(self, request: Any) -> bytes:
         upgrade_layout(request)
         return field(1, self._objects.get_encoded(key_of(request)))
 
-    async def list(self, request: Any) -> bytes:
+    async def list(self, request: Any) -> AsyncGenerator[bytes, None]:
         upgrade_layout(request)
-        scope, revision = Scope.of(self._kind, request), self._store.revision
-        items = [field(2, data) for data in await self._watches.select(scope, self._objects.list_encoded())]
-        return field(1, b"".join([field(1, field(1, b"%d" % revision)), *items]))
+        scope = Scope.of(self._kind, request)
+        async with self._share.room_for(self._table.bytes + _LISTING_BYTES * len(self._table.objects)):
+            yield await self._listing(scope)
+
+    async def _listing(self, scope: Scope) -> bytes:
+        objects, keys = self._table.objects.copy(), self._table.sorted_keys.copy()
+        pieces = [field(1, field(1, b"%d" % self._store.revision))]
+        size = len(pieces[0])
+        async for key in self._share.pacer.paced(keys):
+            if scope.holds(key, data := objects[key]):
+                pieces += (item_head := head(2, len(data))), data
+                size += len(item_head) + len(data)
+        pieces.insert(0, head(1, size))
+        if size < _LARGE_BYTES:
+            return b"".join(pieces)
+        await self._share.turn_for_large(size)
+        return await asyncio.to_thread(b"".join, pieces)
 
     async def watch(self, request: Any) -> AsyncGenerator[bytes, None]:
         async with self._follow(request, bookmarks=request.opts.allow_watch_bookmarks) as batches:
-            async for events, revision in batches:
-                for event in events:
-                    yield event
-                if not events:
+            async for changes, revision in batches:
+                for type, data in changes:
+                    async with self._share.room_for(len(data)):
+                        yield type + field(2, data)
+                if not changes:
                     bookmark = self._kind.message()
                     bookmark.metadata.resource_version = str(revision)
                     yield BOOKMARK + field(2, bookmark.SerializeToString())
 
     async def watch_batches(self, request: Any) -> AsyncGenerator[bytes, None]:
         async with self._follow(request, bookmarks=True) as batches:
-            async for events, revision in batches:
-                yield b"".join(
-                    [*(field(1, event) for event in events), field(2, b"%d" % revision if revision else b"")]
-                )
+            async for changes, revision in batches:
+                async with self._share.room_for(sum(len(data) for _, data in changes)):
+                    events = (field(1, type + field(2, data)) for type, data in changes)
+                    yield b"".join([*events, field(2, b"%d" % revision if revision else b"")])
 
     def _follow(self, request: Any, *, bookmarks: bool) -> contextlib.aclosing[AsyncGenerator[Batch, None]]:
         upgrade_layout(request)
         scope, revision = Scope.of(self._kind, request), revision_of(request.opts.resource_version)
         interval = max(request.opts.bookmark_interval_ms or _DEFAULT_BOOKMARK_MS, _SHORTEST_BOOKMARK_MS) / 1000
-        return contextlib.aclosing(self._watches.follow(scope, revision, interval if bookmarks else None))
+        return contextlib.aclosing(self._watches.follow(scope, revision, interval if bookmarks else None, self._share))

@@ -14,6 +14,8 @@ from deviceapi.runtime import Kind
 from deviceapi.selectors import Selector
 from deviceapi.wire.device_v1alpha1 import FirstLayoutOptions
 
+MAX_SELECTOR_TERMS = 256
+
 
 def decode(message: type[Any], data: bytes) -> Any:
     try:
@@ -55,7 +57,10 @@ class Scope:
     def of(cls, kind: Kind, request: Any) -> "Scope":
         if request.namespace:
             check_namespace(request.namespace, "namespace")
-        return cls(kind, request.namespace, Selector(kind, request.opts.label_selector, request.opts.field_selector))
+        labels, fields = request.opts.label_selector, request.opts.field_selector
+        if (terms := max(labels.count(","), fields.count(",")) + 1) > MAX_SELECTOR_TERMS:
+            raise Invalid(f"a selector has {terms} terms and values; the limit is {MAX_SELECTOR_TERMS}")
+        return cls(kind, request.namespace, Selector(kind, labels, fields))
 
     def holds(self, key: ObjectKey, data: bytes) -> bool:
         if self.namespace and key.namespace != self.namespace:

@@ -1,7 +1,8 @@
-"""Bounds the memory of the answers that one socket's peers have not read yet."""
+"""Bounds the bytes that one socket's peers can make the server hold."""
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import AsyncIterator
 
 from deviceapi.errors import Unavailable
@@ -10,27 +11,51 @@ WAIT_SECONDS = 10.0
 
 
 class Room:
-    """gRPC cannot take an answer back, so the room for one is taken before it is built."""
+    """gRPC can neither stop reading a message nor take one back, so the room for it is taken first.
 
-    def __init__(self, limit: int) -> None:
+    Those that wait are served in order, so that small needs cannot starve a large one.
+    """
+
+    def __init__(self, limit: int, purpose: str) -> None:
         self._limit = self._free = limit
-        self._freed = asyncio.Event()
+        self._purpose = purpose
+        self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
+
+    async def take(self, size: int) -> None:
+        if not self._waiting and self._fits(size):
+            self._free -= size
+            return
+        self._waiting.append((size, granted := asyncio.get_running_loop().create_future()))
+        try:
+            async with asyncio.timeout(WAIT_SECONDS):
+                await granted
+        except (TimeoutError, asyncio.CancelledError) as error:
+            self.give_back(0 if granted.cancelled() else size)
+            if isinstance(error, asyncio.CancelledError):
+                raise
+            raise Unavailable(
+                f"the limit of {self._limit} bytes of {self._purpose} on this socket is reached; try again"
+            ) from None
+
+    def give_back(self, size: int) -> None:
+        """A negative size is an overdraft, which later callers wait out."""
+        self._free += size
+        while self._waiting:
+            wanted, granted = self._waiting[0]
+            if not granted.cancelled():
+                if not self._fits(wanted):
+                    return
+                self._free -= wanted
+                granted.set_result(None)
+            self._waiting.popleft()
 
     @contextlib.asynccontextmanager
     async def taken(self, size: int) -> AsyncIterator[None]:
-        size = min(size, self._limit)
-        try:
-            async with asyncio.timeout(WAIT_SECONDS):
-                while size > self._free:
-                    self._freed.clear()
-                    await self._freed.wait()
-        except TimeoutError:
-            raise Unavailable(
-                f"the limit of {self._limit} bytes of unread lists on this socket is reached; try again"
-            ) from None
-        self._free -= size
+        await self.take(size)
         try:
             yield
         finally:
-            self._free += size
-            self._freed.set()
+            self.give_back(size)
+
+    def _fits(self, size: int) -> bool:
+        return min(size, self._limit) <= self._free

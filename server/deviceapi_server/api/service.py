@@ -11,17 +11,11 @@ from deviceapi.internal.vocabulary import READ_VERBS
 from deviceapi.runtime import Kind
 from deviceapi_server.api.methods import Method
 from deviceapi_server.api.requests import decode
-from deviceapi_server.api.room import Room
+from deviceapi_server.api.share import Share
 from deviceapi_server.system.parts import Part, Statistic
 from deviceapi_server.system.recorder import Recorder
 
 log = logging.getLogger(__name__)
-
-MAX_REQUEST_BYTES = 4 * 1024 * 1024
-MAX_WATCHERS = 1024
-MAX_READ_ONLY_WATCHERS = 256
-MAX_UNREAD_BYTES = 128 * 1024 * 1024
-MAX_READ_ONLY_UNREAD_BYTES = 40 * 1024 * 1024
 
 BeforeCall = Callable[[Kind, str], Awaitable[None]]
 """Hears of each call, by kind and verb, and may delay or fail it."""
@@ -31,19 +25,24 @@ class Service(Part):
     """What one socket offers. Every call ends in an answer or an ApiError, and is counted."""
 
     def __init__(
-        self, methods: dict[str, Method], recorder: Recorder, before_call: BeforeCall | None, *, read_only: bool = False
+        self, methods: dict[str, Method], share: Share, recorder: Recorder, before_call: BeforeCall | None
     ) -> None:
-        self.methods = methods
+        self.methods, self.share = methods, share
         self.watchers = 0
-        self._recorder, self._before_call, self._read_only = recorder, before_call, read_only
-        self._room = Room(MAX_READ_ONLY_UNREAD_BYTES if read_only else MAX_UNREAD_BYTES)
+        self._recorder, self._before_call = recorder, before_call
 
     def statistics(self) -> Iterator[Statistic]:
-        socket = "read-only" if self._read_only else "main"
-        yield Statistic("watchers", "Open watches", ("socket",), {(socket,): self.watchers})
+        yield Statistic("watchers", "Open watches", ("socket",), {(self.share.limits.socket,): self.watchers})
+
+    def check_allowed(self, method: Method) -> None:
+        if self.share.is_read_only and method.verb not in READ_VERBS:
+            with self._reported(method):
+                raise Forbidden("this socket is read-only; write through the server's main socket")
 
     async def call(self, path: str, data: bytes) -> bytes:
-        method = self._find(path)
+        if (method := self._find(path)).verb == "list":
+            (answer,) = [each async for each in self.list(path, data)]
+            return answer
         with self._reported(method):
             response: bytes = await method.handler(await self._admit(method, data))
             return response
@@ -53,35 +52,34 @@ class Service(Part):
         method = self._find(path)
         async with contextlib.AsyncExitStack() as until_taken:
             with self._reported(method):
-                request = await self._admit(method, data)
-                await until_taken.enter_async_context(self._room.taken(method.table.bytes))
-                response = await method.handler(request)
+                responses = method.handler(await self._admit(method, data))
+                response = await anext(await until_taken.enter_async_context(contextlib.aclosing(responses)))
             yield response
 
     async def stream(self, path: str, data: bytes) -> AsyncGenerator[bytes, None]:
         method = self._find(path)
         with self._reported(method):
             request = await self._admit(method, data)
-            if self.watchers >= (limit := MAX_READ_ONLY_WATCHERS if self._read_only else MAX_WATCHERS):
+            if self.watchers >= (limit := self.share.limits.watchers):
                 raise Unavailable(f"the limit of {limit} watchers on this socket is reached; share an informer")
             self.watchers += 1
             try:
                 async with contextlib.aclosing(method.handler(request)) as responses:
                     async for response in responses:
                         yield response
+                        del response  # Its room has been given back, and the next may be long in coming.
             finally:
                 self.watchers -= 1
 
     def _find(self, path: str) -> Method:
         if path not in self.methods:
             raise Unimplemented(f"this server does not serve {path}")
+        self.check_allowed(self.methods[path])
         return self.methods[path]
 
     async def _admit(self, method: Method, data: bytes) -> Any:
-        if self._read_only and method.verb not in READ_VERBS:
-            raise Forbidden("this socket is read-only; write through the server's main socket")
-        if len(data) > MAX_REQUEST_BYTES:
-            raise Invalid(f"the request has {len(data)} bytes; the limit is {MAX_REQUEST_BYTES}")
+        if len(data) > (limit := self.share.limits.request_bytes):
+            raise Invalid(f"the request has {len(data)} bytes; the limit is {limit}")
         if self._before_call:
             await self._before_call(method.kind, method.verb)
         return decode(method.rpc.request, data)

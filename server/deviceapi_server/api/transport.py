@@ -10,24 +10,38 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from deviceapi.runtime import POOL, add_file
 from deviceapi.wire.device_v1alpha1 import CheckList
-from deviceapi_server.api.service import MAX_REQUEST_BYTES, Service
+from deviceapi_server.api.admission import Admission
+from deviceapi_server.api.service import Service
+from deviceapi_server.api.share import Limits
 from deviceapi_server.system import grpc_handlers
 from deviceapi_server.system.descriptors import connections_per_socket
 
 _DIAGNOSTICS = "nvidia.nvsentinel.v1alpha1.DiagnosticsService"
 _OPTIONS = (
-    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     # Go clients ping every few seconds, even with no stream open, and gRPC's default is to drop them for it.
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.http2.max_ping_strikes", 0),
-    # By default gRPC cancels calls once 1,000 wait to be picked up, which a burst of gathered writes reaches.
-    ("grpc.server.max_pending_requests", 20_000),
-    ("grpc.server.max_pending_requests_hard_limit", 20_000),
+    # Probing would widen every call's window to megabytes, which gRPC would fill before we had seen the call.
+    ("grpc.http2.bdp_probe", 0),
+    # With it, gRPC refuses calls of a client that keeps to the limit, by counting those that have only just ended.
+    ("grpc.http.overload_protection", 0),
 )
 
 for _module in (health_pb2, reflection_pb2):
     add_file(_module.DESCRIPTOR.serialized_pb)
+
+
+def _options(limits: Limits) -> dict[str, int]:
+    return dict(_OPTIONS) | {
+        "grpc.max_allowed_incoming_connections": connections_per_socket(),
+        "grpc.max_concurrent_streams": limits.calls_per_connection,
+        "grpc.max_receive_message_length": limits.request_bytes,
+        "grpc.http2.lookahead_bytes": limits.window_bytes,
+        # gRPC cancels a call if so many wait to be picked up.
+        "grpc.server.max_pending_requests": limits.calls,
+        "grpc.server.max_pending_requests_hard_limit": limits.calls,
+    }
 
 
 def _handler(service: Service, path: str) -> "grpc.RpcMethodHandler[Any, Any]":
@@ -39,13 +53,15 @@ def _handler(service: Service, path: str) -> "grpc.RpcMethodHandler[Any, Any]":
     return grpc_handlers.unary(functools.partial(service.call, path))
 
 
-async def grpc_server(service: Service, check_list: Callable[[], CheckList]) -> grpc.aio.Server:
+async def grpc_server(
+    service: Service, check_list: Callable[[], CheckList], on_overrun: Callable[[], None]
+) -> grpc.aio.Server:
     async def run_checks(_: bytes) -> bytes:
         return check_list().SerializeToString()
 
     diagnostics = grpc.method_handlers_generic_handler(_DIAGNOSTICS, {"RunChecks": grpc_handlers.unary(run_checks)})
-    options = (*_OPTIONS, ("grpc.max_allowed_incoming_connections", connections_per_socket()))
-    server = grpc.aio.server(handlers=[diagnostics], options=options)
+    options = list(_options(service.share.limits).items())
+    server = grpc.aio.server(handlers=[diagnostics], interceptors=[Admission(service, on_overrun)], options=options)
     names = sorted({method.rpc.service for method in service.methods.values()})
     for name in names:
         handlers = {

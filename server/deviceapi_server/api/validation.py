@@ -17,6 +17,7 @@ from deviceapi_server.store.transaction import MAX_OBJECT_BYTES
 MAX_LABELS = 128
 MAX_ANNOTATIONS = 128
 MAX_CONDITIONS = 128
+MAX_ENTRIES = 10_000
 MAX_REASON_LENGTH = 1024
 MAX_MESSAGE_LENGTH = 32_768
 # Parsers stop at 100 levels, and a list or a batch of events adds its own.
@@ -32,8 +33,26 @@ def check_size(kind: Kind, obj: Any, current: Any | None) -> None:
     """An object may be past a limit already, by the server's own status or a cordon. Then it only may not grow."""
     if (size := obj.ByteSize()) > MAX_OBJECT_BYTES and (current is None or size > current.ByteSize()):
         raise Invalid(f"the {kind.name} would have {size} bytes; the limit is {MAX_OBJECT_BYTES}")
+    # An entry takes 2 bytes or more here, and hundreds in each client.
+    entries = _count_entries(obj) if size > 2 * MAX_ENTRIES else 0
+    if entries > MAX_ENTRIES and (current is None or entries > _count_entries(current)):
+        raise Invalid(f"the {kind.name}'s lists and maps would hold more than the limit of {MAX_ENTRIES} messages")
     if kind.has_conditions:
         check_condition_count(obj.status.conditions, () if current is None else current.status.conditions)
+
+
+def _count_entries(message: Any) -> int:
+    """The messages in its lists and maps, at any depth. A list that is past the limit by itself is not entered."""
+    count = 0
+    for name, shape, has_entries in _message_fields(message.DESCRIPTOR):
+        held = getattr(message, name)
+        if shape == "single":
+            count += _count_entries(held) if has_entries and message.HasField(name) else 0
+            continue
+        count += len(held)
+        if has_entries and len(held) <= MAX_ENTRIES:
+            count += sum(map(_count_entries, held.values() if shape == "map" else held))
+    return count
 
 
 def check_contents(kind: Kind, obj: Any) -> None:
@@ -105,9 +124,22 @@ def _fields_to_check(message: Descriptor) -> list[tuple[str, str, str]]:
     for field in message.fields:
         held = _held_message(field)
         if held and (is_time(held) or _may_be_unreadable(held, frozenset())):
-            shape = "map" if map_value(field) else "repeated" if is_repeated(field) else "single"
-            fields.append((field.name, held.name if is_time(held) else "", shape))
+            fields.append((field.name, held.name if is_time(held) else "", _shape_of(field)))
     return fields
+
+
+@functools.cache
+def _message_fields(message: Descriptor) -> list[tuple[str, str, bool]]:
+    """Each field that holds messages, with its shape, and whether those hold any in turn."""
+    return [
+        (field.name, _shape_of(field), any(map(_held_message, held.fields)))
+        for field in message.fields
+        if (held := _held_message(field))
+    ]
+
+
+def _shape_of(field: FieldDescriptor) -> str:
+    return "map" if map_value(field) else "repeated" if is_repeated(field) else "single"
 
 
 def _may_be_unreadable(message: Descriptor, within: frozenset[Descriptor]) -> bool:

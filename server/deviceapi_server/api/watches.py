@@ -1,25 +1,31 @@
 """Watches: every event in order, or an error that says to list again."""
 
+import contextlib
 import time
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator
 from typing import NamedTuple
 
 from deviceapi.errors import Unavailable
-from deviceapi.keys import ObjectKey
 from deviceapi_server.api.encoding import field
-from deviceapi_server.api.pacer import TURN_SECONDS, Pacer
+from deviceapi_server.api.pacer import TURN_SECONDS
 from deviceapi_server.api.requests import Scope
-from deviceapi_server.store.history import Event
+from deviceapi_server.api.share import SMALL_BYTES, Share
+from deviceapi_server.store.history import Event, History
 from deviceapi_server.store.store import Store
+from deviceapi_server.store.table import Table
 
 _BATCH_EVENTS = 256
-_BATCH_BYTES = 512 * 1024
+# What a snapshot of a kind needs for each object: a reference to its key, and one to its bytes.
+_SNAPSHOT_BYTES = 16
 _ADDED, _MODIFIED, _DELETED, BOOKMARK = (field(1, name) for name in (b"ADDED", b"MODIFIED", b"DELETED", b"BOOKMARK"))
+
+_Change = tuple[bytes, bytes]
+"""The encoded type of a watch response, and its object. That is the store's own, so a batch that waits costs little."""
 
 
 class Batch(NamedTuple):
-    events: list[bytes]
-    """Each is an encoded watch response."""
+    changes: list[_Change]
+    """Together no more than `SMALL_BYTES`, unless there is only one."""
     revision: int
     """Where to resume, or 0 while the objects that exist are still being sent."""
 
@@ -27,7 +33,6 @@ class Batch(NamedTuple):
 class Watches:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._pacer = Pacer()
         self._interruptions = 0
         self._bookmark_requests = 0
 
@@ -45,7 +50,9 @@ class Watches:
         for table in self._store.tables.values():
             table.history.wake()
 
-    async def follow(self, scope: Scope, revision: int, bookmark_interval: float | None) -> AsyncGenerator[Batch, None]:
+    async def follow(
+        self, scope: Scope, revision: int, bookmark_interval: float | None, share: Share
+    ) -> AsyncGenerator[Batch, None]:
         """With a `bookmark_interval`, a batch comes at once and then at least that often, empty if need be."""
         store, interruptions, requests = self._store, self._interruptions, self._bookmark_requests
         history = store.tables[scope.kind].history
@@ -53,10 +60,12 @@ class Watches:
         if revision:
             store.check_issued(revision)
         else:
-            revision = store.revision
-            async for batch in self._existing(scope):
-                yield batch
-                await self._pacer.turn()
+            table = store.tables[scope.kind]
+            async with share.room_for(_SNAPSHOT_BYTES * len(table.objects)):
+                revision = store.revision
+                async with contextlib.aclosing(_existing(table, scope, share)) as batches:
+                    async for batch in batches:
+                        yield batch
         while interruptions == self._interruptions:
             if requests != self._bookmark_requests:
                 requests, bookmark_due = self._bookmark_requests, 0.0
@@ -64,56 +73,58 @@ class Watches:
             if history.latest <= revision and (quiet_for is None or quiet_for > 0):
                 await history.changed(quiet_for)
                 continue
-            await self._pacer.turn()
-            events, size, turn_ends = [], 0, time.monotonic() + TURN_SECONDS
-            for event in history.after(revision, _BATCH_EVENTS):
-                revision, size = event.revision, size + len(event.data)
-                if encoded := _encode(scope, event):
-                    events.append(encoded)
-                if size > _BATCH_BYTES or (not scope.selector.selects_all and time.monotonic() > turn_ends):
-                    break
+            await share.pacer.turn()
+            changes, revision = _next_changes(history, revision, scope)
             if revision >= history.latest:
                 revision = store.revision
-            if events or (quiet_for is not None and quiet_for <= 0):
+            if changes or (quiet_for is not None and quiet_for <= 0):
                 # A request for a bookmark stands until one is sent that has caught up.
                 if revision >= history.latest:
                     bookmark_due = time.monotonic() + (bookmark_interval or 0)
-                yield Batch(events, revision)
+                yield Batch(changes, revision)
         raise Unavailable("the server ended the watch; watch again from the last version")
 
-    async def select(self, scope: Scope, objects: Iterable[tuple[ObjectKey, bytes]]) -> list[bytes]:
-        """Those in the scope, of a snapshot. A selector may cost far more than the objects' size suggests."""
-        if scope.selector.selects_all:
-            return [data for key, data in objects if scope.holds(key, data)]
-        return [data async for key, data in self._pacer.paced(objects) if scope.holds(key, data)]
 
-    async def _existing(self, scope: Scope) -> AsyncGenerator[Batch, None]:
-        parse, objects = scope.kind.message.FromString, self._store.tables[scope.kind].objects.copy()
-        versions = [
-            (int(parse(data).metadata.resource_version), data)
-            async for data in self._pacer.paced(await self.select(scope, objects.items()))
-        ]
-        # Oldest first, so that a client that resumes from an event's version misses none of the rest.
-        selected = [data for _, data in sorted(versions)]
-        events, size = [], 0
-        for data in selected:
-            events.append(_ADDED + field(2, data))
+async def _existing(table: Table, scope: Scope, share: Share) -> AsyncGenerator[Batch, None]:
+    """Oldest first, as the table has them, so that a client that resumes from an event's version misses none."""
+    changes: list[_Change] = []
+    size = 0
+    async for key, data in share.pacer.paced(zip(list(table.objects), list(table.objects.values()), strict=True)):
+        if scope.holds(key, data):
+            if changes and (len(changes) == _BATCH_EVENTS or size + len(data) > SMALL_BYTES):
+                yield Batch(changes, 0)
+                changes, size = [], 0
+            changes.append((_ADDED, data))
             size += len(data)
-            if len(events) == _BATCH_EVENTS or size > _BATCH_BYTES:
-                yield Batch(events, 0)
-                events, size = [], 0
-        if events:
-            yield Batch(events, 0)
+    if changes:
+        yield Batch(changes, 0)
 
 
-def _encode(scope: Scope, event: Event) -> bytes:
+def _next_changes(history: History, revision: int, scope: Scope) -> tuple[list[_Change], int]:
+    """One turn's worth, and the revision that they reach. A selector may cost far more than their size suggests."""
+    changes: list[_Change] = []
+    size, turn_ends = 0, time.monotonic() + TURN_SECONDS
+    for event in history.after(revision, _BATCH_EVENTS):
+        if (size := size + event.size) > SMALL_BYTES and changes:
+            break
+        revision = event.revision
+        if change := _seen_in(scope, event):
+            changes.append(change)
+        if not scope.selector.selects_all and time.monotonic() > turn_ends:
+            break
+    return changes, revision
+
+
+def _seen_in(scope: Scope, event: Event) -> _Change | None:
     """An object that enters the scope is added, and one that leaves it is deleted. One outside it gives nothing."""
     was_in = event.previous is not None and scope.holds(event.key, event.previous)
     if not event.deleted and scope.holds(event.key, event.data):
-        return (_MODIFIED if was_in else _ADDED) + field(2, event.data)
+        return _MODIFIED if was_in else _ADDED, event.data
     if not was_in:
-        return b""
+        return None
+    if event.deleted:
+        return _DELETED, event.data
     # The state that last matched, as Kubernetes sends, so that no event shows an object outside the selection.
     last = scope.kind.message.FromString(event.previous)
     last.metadata.resource_version = str(event.revision)
-    return _DELETED + field(2, last.SerializeToString())
+    return _DELETED, last.SerializeToString()

@@ -1,7 +1,9 @@
 """Each verb with which clients write, as an edit under the rules of the kind's binding."""
 
+import asyncio
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from deviceapi.errors import Invalid
 from deviceapi.keys import ObjectKey
@@ -10,12 +12,19 @@ from deviceapi_server.api.binding import Binding
 from deviceapi_server.api.objects import Edit, Objects
 from deviceapi_server.api.requests import key_of
 
+if TYPE_CHECKING:
+    from deviceapi.internal.patch import Patch
+
+# Up to here a patch takes a few milliseconds. Its cost goes by the object's size too, which it takes through JSON.
+_QUICK_PATCH_BYTES = 8 * 1024
+
 
 class Writes:
     """Each method is named for its verb, takes its request, and returns its encoded response."""
 
     def __init__(self, binding: Binding[Any], objects: Objects) -> None:
         self._binding, self._kind, self._objects = binding, binding.kind, objects
+        self._patching = asyncio.Lock()
 
     async def create(self, request: Any) -> bytes:
         key, obj = self._object_in(request)
@@ -65,10 +74,23 @@ class Writes:
         from deviceapi.internal.patch import Patch  # Its imports would slow the start, and most nodes never patch.
 
         key, version, kind = key_of(request), request.resource_version, self._kind
-        patch = Patch(request.patch)
+        if len(request.patch) + self._objects.size_of(key) <= _QUICK_PATCH_BYTES:
+            patch = Patch(request.patch)
+            return await self._write_patched(key, version, patch, functools.partial(patch.apply, kind))
+        async with self._patching:
+            patch, source = await asyncio.to_thread(Patch, request.patch), self._objects.get(key, version)
+            prepared = await asyncio.to_thread(patch.apply, kind, source)
+
+            def apply(current: Any) -> Any:
+                return prepared if current == source else patch.apply(kind, current)
+
+            return await self._write_patched(key, version, patch, apply)
+
+    async def _write_patched(self, key: ObjectKey, version: str, patch: "Patch", apply: Callable[[Any], Any]) -> bytes:
+        kind = self._kind
 
         def edit(proposed: Any) -> None:
-            patched = patch.apply(kind, proposed)
+            patched = apply(proposed)
             if ObjectKey(patched.metadata.name, patched.metadata.namespace) != key:
                 raise Invalid("metadata: a patch cannot change the name or the namespace")
             self._objects.check_version(key, proposed, patched.metadata.resource_version)

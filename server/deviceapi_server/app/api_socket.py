@@ -1,6 +1,5 @@
-"""One of the Device API's sockets, put back whenever something removes it."""
+"""One of the Device API's sockets, put back whenever something removes it, or its peers overrun it."""
 
-import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -10,14 +9,17 @@ from typing import Self
 import grpc
 
 from deviceapi.internal.tasks import TaskScope
+from deviceapi_server.system.descriptors import outlasting_a_shortage
 from deviceapi_server.system.errors import SetupError
 from deviceapi_server.system.sockets import Identity, claim, identity, listening
+from deviceapi_server.system.triggers import Trigger
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0
 
-NewServer = Callable[[], Awaitable[grpc.aio.Server]]
+NewServer = Callable[[Callable[[], None]], Awaitable[grpc.aio.Server]]
+"""It is given what to call if its peers must all be hung up on."""
 
 
 class ApiSocket:
@@ -27,6 +29,7 @@ class ApiSocket:
         self.path, self._flag, self._mode, self._group = path, flag, mode, group
         self._claim, self._listening = contextlib.ExitStack(), contextlib.AsyncExitStack()
         self._bound: Identity | None = None
+        self._trigger, self._is_overrun = Trigger(), False
         self.problem = ""
 
     def __enter__(self) -> Self:
@@ -41,7 +44,7 @@ class ApiSocket:
         try:
             await self._listen(new_server)
             async with TaskScope() as tasks:
-                tasks.spawn(self._keep(new_server), self._flag)
+                tasks.spawn(outlasting_a_shortage(lambda: self._keep(new_server)), self._flag)
                 yield
         finally:
             await self._listening.aclose()
@@ -49,10 +52,15 @@ class ApiSocket:
     async def _listen(self, new_server: NewServer) -> None:
         """Clients that are still connected are served until they have somewhere else to go."""
         async with contextlib.AsyncExitStack() as new:
-            server = listening(await new_server(), self.path, self._mode, self._group)
+            server = listening(await new_server(self._note_overrun), self.path, self._mode, self._group)
             self._bound = await new.enter_async_context(server)
             old, self._listening = self._listening, new.pop_all()
         await old.aclose()
+        self._is_overrun = False
+
+    def _note_overrun(self) -> None:
+        self._is_overrun = True
+        self._trigger.fire()
 
     def is_in_place(self) -> bool:
         """By its inode alone, which no other file can get while we listen on it. A `touch` is no loss."""
@@ -61,9 +69,11 @@ class ApiSocket:
 
     async def _keep(self, new_server: NewServer) -> None:
         while True:
-            await asyncio.sleep(POLL_SECONDS)
+            await self._trigger.wait(POLL_SECONDS)
             if self.is_in_place():
                 self.problem = ""
+                if self._is_overrun:
+                    await self._hang_up(new_server)
                 continue
             try:
                 self._claim.close()  # Its lock file may have gone too.
@@ -76,3 +86,10 @@ class ApiSocket:
             else:
                 self.problem = ""
                 log.warning("Something removed or replaced the socket %s, which is served again", self.path)
+
+    async def _hang_up(self, new_server: NewServer) -> None:
+        """The old server stops first, since its peers would fill the memory while a new one started."""
+        await self._listening.aclose()
+        log.warning("Peers of %s make calls and read no answers, so every connection to it is closed", self.path)
+        with contextlib.suppress(SetupError):  # The next round tries again, and reports it.
+            await self._listen(new_server)

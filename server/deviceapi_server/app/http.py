@@ -7,20 +7,23 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
-from typing import Any
+from typing import Any, TypeVar
 
 from prometheus_client import generate_latest
 
+from deviceapi_server.api.pacer import Pacer
 from deviceapi_server.app.metrics import PrometheusRecorder, StateCollector
 from deviceapi_server.node.report import unready_checks
 from deviceapi_server.system.errors import SetupError
-from deviceapi_server.system.parts import Part
+from deviceapi_server.system.parts import Part, Statistic
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _ANSWER_SECONDS = 5.0
 MAX_CONNECTIONS = 64
@@ -31,16 +34,24 @@ class Site:
 
     def __init__(self) -> None:
         self.recorder = PrometheusRecorder()
-        self.loop = asyncio.get_running_loop()
+        self._loop = asyncio.get_running_loop()
         self._server: Part | None = None
 
     def show(self, server: Part) -> None:
         self._server = server
-        self.recorder.registry.register(StateCollector(server.statistics))
+
+    def on_the_loop(self, question: Coroutine[Any, Any, T]) -> T:
+        """For another thread. An answer also proves that the event loop turns."""
+        answer = asyncio.run_coroutine_threadsafe(question, self._loop)
+        try:
+            return answer.result(_ANSWER_SECONDS)
+        finally:
+            answer.cancel()
+
+    async def statistics(self) -> list[Statistic]:
+        return [each async for each in Pacer().paced(self._server.statistics() if self._server else ())]
 
     async def answer(self, path: str) -> tuple[HTTPStatus, bytes]:
-        if path == "/metrics":
-            return HTTPStatus.OK, generate_latest(self.recorder.registry)
         if path not in ("/healthz", "/readyz"):
             return HTTPStatus.NOT_FOUND, b"try /metrics, /healthz or /readyz\n"
         problems = self._server.problems() if self._server else {"store": "it is being opened"}
@@ -52,6 +63,30 @@ class Site:
         return HTTPStatus.SERVICE_UNAVAILABLE if failing else HTTPStatus.OK, "".join(lines).encode(errors="replace")
 
 
+class _Scrapes:
+    """Those that wait share the next text. Each rests as long as it worked, to leave the interpreter half its time."""
+
+    def __init__(self, site: Site) -> None:
+        self._site, self._writing = site, threading.Lock()
+        self._text, self._begun_at, self._rested_at = b"", 0.0, 0.0
+
+    def fresh_text(self) -> bytes:
+        asked_at = time.monotonic()
+        if not self._writing.acquire(timeout=_ANSWER_SECONDS):
+            raise TimeoutError
+        try:
+            if self._begun_at < asked_at:
+                time.sleep(max(self._rested_at - time.monotonic(), 0))
+                begun_at, site = time.monotonic(), self._site
+                states = StateCollector(site.on_the_loop(site.statistics()))
+                self._text = generate_latest(site.recorder.registry) + generate_latest(states)
+                now = time.monotonic()
+                self._begun_at, self._rested_at = begun_at, now + min(now - begun_at, 1.0)
+            return self._text
+        finally:
+            self._writing.release()
+
+
 class _Listener(ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = 128
@@ -60,7 +95,8 @@ class _Listener(ThreadingTCPServer):
         if ":" in host or (not host and socket.has_dualstack_ipv6()):
             self.address_family = socket.AF_INET6
         self.site = site
-        self.scraping = threading.Lock()
+        self.scrapes = _Scrapes(site)
+        self._free_threads = threading.Semaphore(2 * MAX_CONNECTIONS)
         self._connections: list[socket.socket] = []
         super().__init__((host, port), _Handler)
 
@@ -70,7 +106,14 @@ class _Listener(ThreadingTCPServer):
         if len(self._connections) > MAX_CONNECTIONS:
             with contextlib.suppress(OSError):
                 self._connections.pop(0).shutdown(socket.SHUT_RDWR)
+        self._free_threads.acquire()  # A thread outlives its connection for as long as it waits for an answer.
         super().process_request(request, client_address)
+
+    def process_request_thread(self, request: Any, client_address: Any) -> None:
+        try:
+            super().process_request_thread(request, client_address)
+        finally:
+            self._free_threads.release()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         log.debug("A request from %s failed: %r", client_address, sys.exception())
@@ -81,34 +124,19 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = _ANSWER_SECONDS
 
     def do_GET(self) -> None:
-        path = self.path.partition("?")[0]
-        status, body = self._scrape() if path == "/metrics" else self._ask(path)
+        path, site = self.path.partition("?")[0], self.server.site
+        try:
+            if path == "/metrics":
+                status, body = HTTPStatus.OK, self.server.scrapes.fresh_text()
+            else:
+                status, body = site.on_the_loop(site.answer(path))
+        except TimeoutError:
+            status, body = HTTPStatus.SERVICE_UNAVAILABLE, b"[-]the event loop does not answer\n"
         self.send_response(status)
         self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
-
-    def _scrape(self) -> tuple[HTTPStatus, bytes]:
-        """One at a time, and each rests as long as it worked, so that scrapes leave the event loop half its time."""
-        if not self.server.scraping.acquire(timeout=_ANSWER_SECONDS):
-            return HTTPStatus.SERVICE_UNAVAILABLE, b"too many scrapes at once; try again\n"
-        try:
-            started = time.monotonic()
-            answer = self._ask("/metrics")
-            time.sleep(min(time.monotonic() - started, 0.1))
-            return answer
-        finally:
-            self.server.scraping.release()
-
-    def _ask(self, path: str) -> tuple[HTTPStatus, bytes]:
-        # Answered on the event loop, which also proves that it turns.
-        answer = asyncio.run_coroutine_threadsafe(self.server.site.answer(path), self.server.site.loop)
-        try:
-            return answer.result(_ANSWER_SECONDS)
-        except TimeoutError:
-            answer.cancel()
-            return HTTPStatus.SERVICE_UNAVAILABLE, b"[-]the event loop does not answer\n"
 
     def log_message(self, format: str, *args: Any) -> None:
         """Probes come every few seconds, and are not worth a line each."""

@@ -27,7 +27,13 @@ class _Json(logging.Formatter):
         return json.dumps(entry)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback when a peer hangs up during an answer, with which any peer could fill the log."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
+
+
 def configure_logging(format: str, level: str) -> None:
     handler = logging.StreamHandler()
+    handler.addFilter(_is_news)
     handler.setFormatter(_Json() if format == "json" else _Text())
     logging.basicConfig(level=level.upper(), handlers=[handler], force=True)

@@ -1,6 +1,6 @@
 """Prometheus metrics. Counts are recorded as things happen, and states are read at each scrape."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -46,14 +46,12 @@ def _label_value(text: str) -> str:
 
 
 class StateCollector(Collector):
-    """Must run on the event loop."""
-
-    def __init__(self, statistics: Callable[[], Iterable[Statistic]]) -> None:
+    def __init__(self, statistics: Iterable[Statistic]) -> None:
         self._statistics = statistics
 
     def collect(self) -> Iterable[Metric]:
         families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
-        for statistic in self._statistics():
+        for statistic in self._statistics:
             kind = CounterMetricFamily if statistic.is_counter else GaugeMetricFamily
             new = kind(f"device_api_{statistic.name}", statistic.help, labels=statistic.labels)
             family = families.setdefault(statistic.name, new)  # Two parts may each have rows of one metric.

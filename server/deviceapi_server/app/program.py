@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -15,13 +16,16 @@ from deviceapi_server.app.configuration import ConfigKeeper
 from deviceapi_server.app.logs import configure_logging
 from deviceapi_server.config.flags import build_parser, with_two_dashes
 from deviceapi_server.config.load import Configuration, Sources, load
-from deviceapi_server.system.descriptors import raise_descriptor_limit
+from deviceapi_server.system.descriptors import outlasting_a_shortage, raise_descriptor_limit
 from deviceapi_server.system.errors import NoDriver, SetupError
 
 if TYPE_CHECKING:
     from deviceapi_server.app.server import Server
 
 log = logging.getLogger(__name__)
+
+# How long a thread that computes, as for a large patch or a scrape, may keep the event loop waiting each time.
+_THREAD_TURN_SECONDS = 0.0005
 
 Start = Callable[[ConfigKeeper, argparse.Namespace], contextlib.AbstractAsyncContextManager["Server"]]
 
@@ -49,6 +53,7 @@ class Program:
             config = ConfigKeeper(sources)
             configure_logging(config.settings.log_format, config.settings.log_level)
             config.log_configuration()
+            sys.setswitchinterval(_THREAD_TURN_SECONDS)
             import uvloop
 
             async def serve(reload: asyncio.Event) -> None:
@@ -91,8 +96,11 @@ async def _until_signalled(serve: Callable[[asyncio.Event], Awaitable[None]]) ->
 
 async def _serve(starting: contextlib.AbstractAsyncContextManager["Server"], reload: asyncio.Event) -> None:
     async with starting as server:
+        # A full collection holds the event loop. So it passes over every module, and comes a fifth as often.
+        gc.freeze()
+        gc.set_threshold(700, 10, 50)
         while True:
             await reload.wait()
             reload.clear()
             with contextlib.suppress(SetupError):  # The server reports it, and runs on.
-                await server.reload()
+                await outlasting_a_shortage(server.reload)

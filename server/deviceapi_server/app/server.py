@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from deviceapi.wire.device_v1alpha1 import Check, CheckList
 from deviceapi_server.api.binding import Binding
 from deviceapi_server.api.methods import bind_methods
 from deviceapi_server.api.service import BeforeCall, Service
+from deviceapi_server.api.share import Share
 from deviceapi_server.api.watches import Watches
 from deviceapi_server.app.api_socket import ApiSocket
 from deviceapi_server.app.configuration import ConfigKeeper
@@ -35,6 +37,7 @@ from deviceapi_server.plugin.device_plugin import DevicePlugin
 from deviceapi_server.plugin.offers import check_fit
 from deviceapi_server.plugin.registrar import Registrar
 from deviceapi_server.store.store import Store, open_store
+from deviceapi_server.system.descriptors import outlasting_a_shortage
 from deviceapi_server.system.errors import SetupError
 from deviceapi_server.system.parts import Part, Statistic
 from deviceapi_server.system.recorder import Recorder
@@ -105,9 +108,10 @@ class Server(Part):
         )
         self.watches = Watches(store)
         bindings: list[Binding[Any]] = [gpu_rules, AuxiliaryDeviceBinding(), GpuNodeBinding(), *more_bindings]
-        methods = bind_methods(bindings, store, self.watches, clock)
-        self.service = Service(methods, recorder, before_call)
-        self.read_only_service = Service(methods, recorder, before_call, read_only=True)
+        self.service, self.read_only_service = (
+            Service(bind_methods(bindings, store, self.watches, share, clock), share, recorder, before_call)
+            for share in (Share(read_only=False), Share(read_only=True))
+        )
 
         checked = (store, self.monitor, inventory, self.provisioner, self.plugin, config)
         others = (self.holders, self.report, self.publisher, self.service, self.read_only_service)
@@ -172,7 +176,7 @@ class Server(Part):
                 async with TaskScope() as tasks:
                     for part in (*self._parts, self):
                         if part is not self.store:
-                            tasks.spawn(part.run(), type(part).__name__)
+                            tasks.spawn(outlasting_a_shortage(part.run), type(part).__name__)
                     await self._take_first_look()
                     yield
             finally:
@@ -254,9 +258,9 @@ async def _listen(
     from deviceapi_server.api.transport import grpc_server
 
     server.sockets = [main, read_only] if read_only else [main]
-    await stack.enter_async_context(main.serving(lambda: grpc_server(server.service, server.check_list)))
+    await stack.enter_async_context(main.serving(functools.partial(grpc_server, server.service, server.check_list)))
     log.info("Serving the Device API on unix://%s", main.path)
     if read_only:
-        serving = read_only.serving(lambda: grpc_server(server.read_only_service, server.check_list))
+        serving = read_only.serving(functools.partial(grpc_server, server.read_only_service, server.check_list))
         await stack.enter_async_context(serving)
         log.info("Serving it read-only on unix://%s", read_only.path)

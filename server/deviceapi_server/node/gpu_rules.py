@@ -6,13 +6,14 @@ from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import Condition, Gpu, GpuStatus, ReleaseOutcome, ReleaseTerms
 from deviceapi_server.api import conditions
 from deviceapi_server.api.validation import check_condition_count
-from deviceapi_server.config.conditions import NVML_READY, SERVER_CONDITIONS
+from deviceapi_server.config.conditions import NVML_READY, READY, SERVER_CONDITIONS
 from deviceapi_server.generated.device_v1alpha1 import GpuBinding
 from deviceapi_server.node.readiness import set_conditions
 from deviceapi_server.node.repairs import Repairs
 
 EXTERNAL_NVML_READY = "ExternalNVMLReady"
 _CORDON_BYTES = 64 * 1024
+_VERDICT_BYTES = 2 * 1024
 
 
 class GpuRules(GpuBinding):
@@ -49,7 +50,11 @@ class GpuRules(GpuBinding):
             )
 
     def has_room_for(self, current: Gpu, condition: Condition) -> bool:
-        return current.status.discovered and condition.type == CORDON and condition.ByteSize() <= _CORDON_BYTES
+        if condition.type == CORDON:
+            return current.status.discovered and condition.ByteSize() <= _CORDON_BYTES
+        # The limit on their number still holds for these, and so bounds them.
+        takes_it_out = condition.status == "False" and (condition.type.endswith(READY) or condition.type in self._gates)
+        return current.status.discovered and takes_it_out and condition.ByteSize() <= _VERDICT_BYTES
 
     def admit_delete(self, current: Gpu) -> None:
         if current.status.discovered:

@@ -1,14 +1,17 @@
 """Which containers hold each GPU, from the kubelet's pod-resources socket. It has no watch, so it is polled."""
 
 import asyncio
+import functools
 import logging
 import re
+from collections.abc import Sequence
 from datetime import UTC
 from typing import NamedTuple
 
 from deviceapi.clock import Clock
 from deviceapi.wire.device_v1alpha1 import Allocation
 from deviceapi.wire.pod_resources_v1 import PodList
+from deviceapi_server.api.pacer import Pacer
 from deviceapi_server.node.gpu_record import GpuRecord
 from deviceapi_server.node.init_containers import InitContainers
 from deviceapi_server.node.inventory import Inventory
@@ -29,6 +32,8 @@ _PENDING_POLL_SECONDS = 0.25
 PENDING_SECONDS = 30.0
 # Confirmations are not news, so they are stored only this often.
 _RECONFIRM_SECONDS = 60.0
+# A few hundred devices, which take a few milliseconds. A longer list is read on a thread.
+_QUICK_LISTING_BYTES = 16 * 1024
 
 
 class _Pending(NamedTuple):
@@ -58,18 +63,19 @@ class Holders(Part):
         self.trigger = Trigger(clock)
         self._trusted_kubelet: Identity | None = None
         self._pending: dict[str, _Pending] = {}
-        self._refreshing = asyncio.Lock()
+        self._refreshing, self._pacer = asyncio.Lock(), Pacer()
         self._problem = ""
         inventory.subscribe(self._follow_view)
 
-    def note_allocation(self, gpu_uuid: str, device_id: str) -> None:
-        """The device counts as held from now, though the kubelet has not yet said by whom."""
+    def note_allocation(self, gpu_uuid: str, device_ids: Sequence[str]) -> None:
+        """The devices count as held from now, though the kubelet has not yet said by whom."""
         if not self._pending:
             self.trigger.fire()
-        self._pending[device_id] = _Pending(gpu_uuid, self._clock.monotonic())
+        self._pending |= dict.fromkeys(device_ids, _Pending(gpu_uuid, self._clock.monotonic()))
         record = self._inventory.records[gpu_uuid]
-        if (unnamed := Allocation(device_id=device_id)) not in record.allocations:
-            self._inventory.set_holders(gpu_uuid, [*record.allocations, unnamed], known=record.allocations_known)
+        noted = {held.device_id for held in record.allocations if not held.container}
+        if unnamed := [Allocation(device_id=id) for id in dict.fromkeys(device_ids) if id not in noted]:
+            self._inventory.set_holders(gpu_uuid, [*record.allocations, *unnamed], known=record.allocations_known)
 
     async def run(self) -> None:
         await self.trigger.wait()  # For the GPUs to be known.
@@ -92,10 +98,11 @@ class Holders(Part):
                 for id, pending in self._pending.items()
                 if pending.since > asked_at or (id not in listed_ids and asked_at - pending.since < PENDING_SECONDS)
             }
-            for uuid, record in list(self._inventory.records.items()):
-                unnamed = [Allocation(device_id=id) for id, each in self._pending.items() if each.gpu_uuid == uuid]
-                holders = self._confirmed(record, listed.get(uuid, [])) + unnamed
-                self._inventory.set_holders(uuid, holders, known=uuid not in doubtful)
+            async for uuid in self._pacer.paced(list(self._inventory.records)):
+                if record := self._inventory.records.get(uuid):
+                    unnamed = [Allocation(device_id=id) for id, each in self._pending.items() if each.gpu_uuid == uuid]
+                    holders = self._confirmed(record, listed.get(uuid, [])) + unnamed
+                    self._inventory.set_holders(uuid, holders, known=uuid not in doubtful)
 
     def _follow_view(self, old: NodeView, new: NodeView) -> None:
         if new.gpus is not old.gpus:
@@ -121,7 +128,9 @@ class Holders(Part):
         checkpoint, listing = await self._kubelet.read_checkpoint(), await self._kubelet.list_pods()
         records = self._inventory.records.values()
         owners, on_record = Owners(records), [held for record in records for held in record.allocations]
-        by_gpu = listed_holders(listing.pods, owners)
+        is_long = listing.pods.ByteSize() > _QUICK_LISTING_BYTES
+        find = functools.partial(listed_holders, listing.pods, owners)
+        by_gpu = await asyncio.to_thread(find) if is_long else find()
         listed = [held for allocations in by_gpu.values() for held in allocations]
         if listing.kubelet != self._trusted_kubelet:
             self._check_caught_up(listing.pods, listed, on_record)
@@ -140,9 +149,9 @@ class Holders(Part):
 
     def _confirmed(self, record: GpuRecord, listed: list[Allocation]) -> list[Allocation]:
         now, before = self._clock.now(), [held for held in record.allocations if held.container]
-        if list(map(_holder, before)) == list(map(_holder, listed)) and all(
-            0 <= (now - held.confirmed_time.ToDatetime(UTC)).total_seconds() < _RECONFIRM_SECONDS for held in before
-        ):
+        # They were all confirmed at once.
+        age = (now - before[0].confirmed_time.ToDatetime(UTC)).total_seconds() if before else 0
+        if list(map(_holder, before)) == list(map(_holder, listed)) and 0 <= age < _RECONFIRM_SECONDS:
             return before
         for held in listed:
             held.confirmed_time.FromDatetime(now)

@@ -98,7 +98,10 @@ class Inventory(Part):
 
     def statistics(self) -> Iterator[Statistic]:
         """As the kubelet is told of the GPUs, so that a failing disk hides no fault."""
-        return gpu_statistics(self._node, [self._as_it_will_be_stored(uuid) for uuid in self._records])
+        yield from gpu_statistics(self._node, [])  # So that each metric is declared on a node with no GPU.
+        for uuid in list(self._records):
+            if uuid in self._records:  # A scrape lets other work run between two of these.
+                yield from gpu_statistics(self._node, [self._as_it_will_be_stored(uuid)])
 
     # What the driver says.
 

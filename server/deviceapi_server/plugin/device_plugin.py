@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 
 from deviceapi.internal.tasks import TaskScope, stop_task
 from deviceapi_server.node.allocatable import Allocatable
@@ -13,7 +12,8 @@ from deviceapi_server.node.view import NodeView
 from deviceapi_server.plugin.endpoint import Endpoint
 from deviceapi_server.plugin.offers import Offer, build_offers, warnings_about
 from deviceapi_server.plugin.registrar import Registrar
-from deviceapi_server.plugin.resource import Resource
+from deviceapi_server.plugin.resource import OnAllocate, Resource
+from deviceapi_server.system.descriptors import outlasting_a_shortage
 from deviceapi_server.system.errors import SetupError
 from deviceapi_server.system.parts import Part
 from deviceapi_server.system.recorder import Recorder
@@ -32,7 +32,7 @@ class DevicePlugin(Part):
         inventory: Inventory,
         rivals: Rivals,
         recorder: Recorder,
-        on_allocate: Callable[[str, str], None],
+        on_allocate: OnAllocate,
     ) -> None:
         self._registrar, self._inventory, self._rivals = registrar, inventory, rivals
         self._recorder, self._on_allocate = recorder, on_allocate
@@ -95,7 +95,7 @@ class DevicePlugin(Part):
                 await asyncio.gather(*(stop_task(running.pop(name)) for name in ending))
                 for name in self.resources.keys() - running.keys():
                     self.endpoints[name] = Endpoint(self.resources[name], self._registrar, self._rivals, self._recorder)
-                    running[name] = tasks.spawn(self.endpoints[name].run(), name)
+                    running[name] = tasks.spawn(outlasting_a_shortage(self.endpoints[name].run), name)
 
     def _why_not_all_offered(self) -> str:
         view = self._inventory.view

@@ -1,6 +1,6 @@
 """Answers the kubelet for one resource, from the node's view alone. Nothing here calls the driver."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 from deviceapi.errors import FailedPrecondition, Invalid
@@ -15,13 +15,14 @@ from deviceapi_server.plugin.offers import Offer
 from deviceapi_server.plugin.replicas import choose_replicas
 from deviceapi_server.plugin.topology import Topology
 
+OnAllocate = Callable[[str, Sequence[str]], None]
+"""Hears of a GPU's UUID, and the IDs of its devices that have been granted."""
+
 
 class Resource:
     """One offer, under the latest verdicts. An allocation is granted whole or refused whole."""
 
-    def __init__(
-        self, offer: Offer, allocatable: Allocatable, inventory: Inventory, on_allocate: Callable[[str, str], None]
-    ) -> None:
+    def __init__(self, offer: Offer, allocatable: Allocatable, inventory: Inventory, on_allocate: OnAllocate) -> None:
         self.offer, self.settings, self._allocatable = offer, allocatable.settings, allocatable
         self._inventory, self._on_allocate = inventory, on_allocate
         self._ids = dict.fromkeys(offer.ids)
@@ -71,13 +72,16 @@ class Resource:
         selections = [selection.ids[:] for selection in request.containers]
         for ids in selections:
             self._check_allocatable(ids)
+        granted: dict[str, list[str]] = {}
         for ids in selections:
             if offer.auxiliary:
                 grant_auxiliary(answer.containers.add(), self._allocatable, offer.auxiliary)
                 continue
             grant_gpus(answer.containers.add(), self._allocatable, offer.resource, [offer.devices[id] for id in ids])
             for id in ids:
-                self._on_allocate(offer.devices[id].gpu_uuid, id)
+                granted.setdefault(offer.devices[id].gpu_uuid, []).append(id)
+        for gpu_uuid, ids in granted.items():
+            self._on_allocate(gpu_uuid, ids)
         return answer
 
     def _why_out(self, id: str) -> str:

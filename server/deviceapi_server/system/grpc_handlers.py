@@ -28,12 +28,22 @@ def streaming(answers: Callable[[bytes], AsyncGenerator[bytes, None]]) -> "grpc.
             async with contextlib.aclosing(answers(request)) as responses:
                 async for response in responses:
                     await context.write(response)
+                    del response  # The next may be long in coming.
         except ApiError as error:
             await _abort(context, error)
         except grpc.aio.InternalError:
             pass  # The client went away in the middle of a write.
 
     return grpc.unary_stream_rpc_method_handler(handle)
+
+
+def refusing(error: ApiError) -> "grpc.RpcMethodHandler[Any, Any]":
+    """For a call of any shape. As a stream's, it answers without waiting for a request."""
+
+    async def handle(_: object, context: Context) -> None:
+        await _abort(context, error)
+
+    return grpc.stream_stream_rpc_method_handler(handle)
 
 
 async def _abort(context: Context, error: ApiError) -> NoReturn:

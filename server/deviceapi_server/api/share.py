@@ -1,0 +1,72 @@
+"""What the peers of one socket may use of the server. Each socket has its own, so that none can starve another."""
+
+import asyncio
+import contextlib
+import time
+from dataclasses import dataclass
+
+from deviceapi_server.api.pacer import Pacer
+from deviceapi_server.api.room import Room
+
+_KIB, _MIB = 1024, 1024 * 1024
+SMALL_BYTES = 64 * _KIB
+"""So much may be unread on each stream, whatever the others do."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    socket: str
+    watchers: int
+    calls_per_connection: int
+    """A client keeps further ones waiting on its side."""
+    calls: int
+    """In each lane of `Admission`, as is `call_bytes`."""
+    call_bytes: int
+    request_bytes: int
+    unread_bytes: int
+    large_bytes_per_second: int
+    window_bytes: int
+    """What a call may send before it is admitted."""
+
+
+MAIN = Limits(
+    socket="main",
+    watchers=1024,
+    calls_per_connection=2048,
+    calls=10_000,
+    call_bytes=64 * _MIB,
+    request_bytes=4 * _MIB,
+    unread_bytes=128 * _MIB,
+    large_bytes_per_second=128 * _MIB,
+    window_bytes=16 * _KIB,
+)
+READ_ONLY = Limits(
+    socket="read-only",
+    watchers=256,
+    calls_per_connection=320,
+    calls=512,
+    call_bytes=8 * _MIB,
+    request_bytes=64 * _KIB,
+    unread_bytes=40 * _MIB,
+    large_bytes_per_second=8 * _MIB,
+    window_bytes=1 * _KIB,
+)
+
+
+class Share:
+    def __init__(self, *, read_only: bool) -> None:
+        self.is_read_only = read_only
+        self.limits = READ_ONLY if read_only else MAIN
+        self.pacer = Pacer()
+        self._unread = Room(self.limits.unread_bytes, "unread lists and events")
+        self._large_answers, self._next_large_at = asyncio.Lock(), 0.0
+
+    def room_for(self, size: int) -> contextlib.AbstractAsyncContextManager[None]:
+        """To be held from before an answer is built until the peer has taken it."""
+        return self._unread.taken(size) if size > SMALL_BYTES else contextlib.nullcontext()
+
+    async def turn_for_large(self, size: int) -> None:
+        """gRPC copies an answer in one piece, on the event loop. That cannot be split up, so it is made rare."""
+        async with self._large_answers:
+            await asyncio.sleep(self._next_large_at - time.monotonic())
+            self._next_large_at = time.monotonic() + size / self.limits.large_bytes_per_second
