@@ -40,6 +40,8 @@ def set_condition(obj: HasConditions, condition: Condition) -> bool:
         new.last_transition_time = old.last_transition_time
     elif new.last_transition_time is None:
         new.last_transition_time = datetime.now(UTC)
+    if old is not None and not new.writer:
+        new.writer = old.writer  # It is the server's to fill in, so its absence is no change.
     if old is None:
         obj.status.conditions.append(new)
     else:

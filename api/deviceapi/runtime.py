@@ -11,6 +11,7 @@ __all__ = ["Kind", "add_file", "message_class"]
 
 # Not the default pool, where a user's own copy of NVIDIA's or the kubelet's schema would collide with ours.
 POOL = descriptor_pool.DescriptorPool()
+_NO_SIDE_EFFECTS = 1  # Of MethodOptions.IdempotencyLevel.
 
 
 def add_file(serialized: bytes) -> None:
@@ -34,6 +35,8 @@ class Rpc:
     request: type[Any]
     response: type[Any]
     streams: bool
+    is_query: bool = False
+    """Whether it is a further RPC that only reads."""
 
     @cached_property
     def path(self) -> str:
@@ -43,7 +46,8 @@ class Rpc:
 def find_rpc(service: str, name: str) -> Rpc:
     method = POOL.FindServiceByName(service).methods_by_name[name]
     request, response = (message_class(each.full_name) for each in (method.input_type, method.output_type))
-    return Rpc(service, name, request, response, method.server_streaming)
+    is_query = method.has_options and method.GetOptions().idempotency_level == _NO_SIDE_EFFECTS
+    return Rpc(service, name, request, response, method.server_streaming, is_query)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

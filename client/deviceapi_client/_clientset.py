@@ -7,6 +7,7 @@ from typing import ClassVar, Self, TypeVar
 from deviceapi.clock import Clock
 from deviceapi.errors import Invalid
 from deviceapi.internal.sockets import DEFAULT_TARGET, TARGET_VARIABLE, socket_path
+from deviceapi.internal.vocabulary import SDK_USER_AGENT
 from deviceapi.objects import Object
 from deviceapi_client._clients.resource import ResourceClient
 from deviceapi_client._generated.device_v1alpha1 import DeviceV1alpha1Client
@@ -29,7 +30,7 @@ class Clientset(Connected):
     Args:
         target: `unix:///path`. By default `$NVIDIA_DEVICE_API_TARGET`, or else the server's default socket.
         timeout: The deadline, in seconds, of calls that are given none. Watches have no deadline.
-        user_agent: Names your program to the server.
+        user_agent: Names your program to the server, which notes it as the `writer` of conditions and events.
         interceptors: Run around every call, the first outermost.
         clock: Times requeues and resyncs.
     """
@@ -46,12 +47,12 @@ class Clientset(Connected):
         clock: Clock | None = None,
     ) -> None:
         self._target = None if target is None else os.fspath(target)
-        self._user_agent = f"{user_agent} node-device-api".strip()
+        self._user_agent = f"{user_agent} {SDK_USER_AGENT}".strip()
         super().__init__(Connection(interceptors, timeout, clock or Clock()))
 
     @property
     def device_v1alpha1(self) -> DeviceV1alpha1Client:
-        """The clients of `gpus`, `gpu_nodes` and `auxiliary_devices`."""
+        """The clients of `gpus`, `gpu_nodes`, `auxiliary_devices` and `events`."""
         return DeviceV1alpha1Client(self)
 
     @property

@@ -69,9 +69,10 @@ def _service_definition(kind: Kind) -> str:
 
 
 def _public_types(schema: Schema, kinds: list[Kind]) -> dict[str, object]:
-    """Users hold kinds, their lists, their methods' inputs and whatever those hold. The rest stays on the wire."""
+    """Users hold kinds, their lists, their methods' inputs, their queries' outputs, and whatever those hold."""
     roots = {f".{kind.package}.{kind.name}List" for kind in kinds}
     roots |= {f".{kind.package}.{method.input}" for kind in kinds for method in kind.methods if method.input}
+    roots |= {f".{kind.package}.{query.output}" for kind in kinds for query in kind.queries}
     held = roots.union(*(schema.messages[name].reaches() for name in roots))
     classes = [message for name, message in schema.messages.items() if message.own and name in held]
     enums = [enum for enum in schema.enums.values() if enum.own]

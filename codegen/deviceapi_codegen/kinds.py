@@ -28,6 +28,7 @@ class Rpc:
     request: str
     response: str
     streams: bool = False
+    is_query: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,19 @@ class Method:
 
     name: str
     input: str
+    description: str
+
+    @property
+    def verb(self) -> str:
+        return snake_case(self.name)
+
+
+@dataclass(frozen=True)
+class Query:
+    """A further RPC that only reads, from `+genclient:query=Name,output=Message What it tells.`"""
+
+    name: str
+    output: str
     description: str
 
     @property
@@ -53,6 +67,7 @@ class Kind:
     verbs: frozenset[str]
     has_conditions: bool
     methods: list[Method]
+    queries: list[Query]
     expansions: list[str]
     """Dotted names of hand-written classes that the typed client also inherits."""
 
@@ -108,6 +123,10 @@ class Kind:
             "delete": [rpc("delete", f"Delete{one}", "google.protobuf.Empty")],
         }
         further = [Rpc(method.verb, method.name, f"{one}{method.name}Request", one) for method in self.methods]
+        further += [
+            Rpc(query.verb, query.name, f"{one}{query.name}Request", f"{self.package}.{query.output}", is_query=True)
+            for query in self.queries
+        ]
         return [rpc for verb in _VERBS if verb in self.verbs for rpc in by_verb[verb]] + further
 
 
@@ -138,10 +157,12 @@ def _read_kind(
     if not domain or not re.fullmatch(r"v\d+((alpha|beta)\d+)?", version):
         raise file.error(PACKAGE, "a kind's package must end in its version, such as example.widgets.v1")
 
-    fields = {field.name: field for field in message.field}
+    fields, verbs = {field.name: field for field in message.field}, _read_verbs(marked)
+    # A write changes a spec or a status. A kind that clients only read needs neither.
+    is_free_form = verbs <= {"get", "list", "watch"}
     for index, field in enumerate(message.field):
         is_one_message = field.type == field.TYPE_MESSAGE and not _repeats(field) and not field.HasField("oneof_index")
-        if field.name not in ("metadata", "spec", "status") or not is_one_message:
+        if not (is_one_message if field.name in ("metadata", "spec", "status") else is_free_form):
             raise file.error(
                 (*place, DescriptorProto.FIELD_FIELD_NUMBER, index),
                 f"a kind holds only the plain message fields metadata, spec and status; move {field.name} into one",
@@ -149,7 +170,6 @@ def _read_kind(
     if "metadata" not in fields or fields["metadata"].type_name != f".{META_PACKAGE}.ObjectMeta":
         raise file.error(place, f"{message.name} needs the field '{META_PACKAGE}.ObjectMeta metadata'")
 
-    verbs = _read_verbs(marked)
     if "status" not in fields or "genclient:noStatus" in marked:
         verbs.discard("updateStatus")
     status = messages.get(fields["status"].type_name) if "status" in fields else None
@@ -162,6 +182,7 @@ def _read_kind(
         verbs=frozenset(verbs),
         has_conditions=status is not None and any(map(_is_conditions, status.field)),
         methods=[_read_method(marker, file) for marker in markers if marker.name == "genclient:method"],
+        queries=[_read_query(marker, file) for marker in markers if marker.name == "genclient:query"],
         expansions=[_read_expansion(marker) for marker in markers if marker.name == "genclient:expansion"],
     )
 
@@ -194,13 +215,28 @@ def _read_plural(name: str, marker: Marker | None) -> str:
 
 
 def _read_method(marker: Marker, file: SourceFile) -> Method:
+    name, input_name, description = _read_signature(marker, file, "input")
+    return Method(name, input_name, description)
+
+
+def _read_query(marker: Marker, file: SourceFile) -> Query:
+    name, output, description = _read_signature(marker, file, "output")
+    if not output:
+        raise marker.error(f"the query {name} needs an output, as in {name},output=Message")
+    return Query(name, output, description)
+
+
+def _read_signature(marker: Marker, file: SourceFile, role: str) -> tuple[str, str, str]:
+    """The name, the message that has this role, and the description."""
     signature, _, description = marker.value.partition(" ")
-    name, _, input_name = signature.partition(",input=")
+    name, _, message_name = signature.partition(f",{role}=")
     if not re.fullmatch(r"[A-Z][A-Za-z0-9]*", name) or snake_case(name) in _TAKEN_METHOD_NAMES:
-        raise marker.error(f"the method {name!r} needs a CamelCase name of its own, such as Reset or Reset,input=Terms")
-    if input_name and input_name not in [message.name for message in file.descriptor.message_type]:
-        raise marker.error(f"the input {input_name!r} is not a top-level message of this file")
-    return Method(name, input_name, description.strip() or f"Calls {name} on one object.")
+        raise marker.error(
+            f"the method {name!r} needs a CamelCase name of its own, such as Reset or Reset,{role}=Terms"
+        )
+    if message_name and message_name not in [message.name for message in file.descriptor.message_type]:
+        raise marker.error(f"the {role} {message_name!r} is not a top-level message of this file")
+    return name, message_name, description.strip() or f"Calls {name} on one object."
 
 
 def _read_expansion(marker: Marker) -> str:

@@ -20,6 +20,7 @@ _ON_MESSAGE = (
     "genclient:onlyVerbs=",
     "genclient:skipVerbs=",
     "genclient:method=",
+    "genclient:query=",
     "genclient:expansion=",
     "resourceName=",
 )

@@ -18,6 +18,7 @@ from deviceapi_fake._clock import FakeClock
 from deviceapi_fake._profiles import DEFAULT_PROFILE
 from deviceapi_fake._server import FakeServer
 from deviceapi_server.api.service import Service
+from deviceapi_server.api.writers import current_writer, writer_of
 
 Reactor = Callable[[Call], Object | Awaitable[Object | None] | None]
 
@@ -29,7 +30,7 @@ class FakeClientset(Clientset):
         flags: Any of `device-apiserver`'s, such as `--kind=widgets`.
         objects: Created at the first start, beside the simulated GPUs. Entering again finds what was stored.
         gpus, profile, clock: As for `FakeServer`.
-        interceptors: As for `Clientset`.
+        user_agent, interceptors: As for `Clientset`.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class FakeClientset(Clientset):
         gpus: int | None = None,
         profile: str | os.PathLike[str] = DEFAULT_PROFILE,
         clock: FakeClock | None = None,
+        user_agent: str = "",
         interceptors: Sequence[Interceptor] = (),
     ) -> None:
         self._server = _SocketlessServer(*flags, gpus=gpus, profile=profile, clock=clock)
@@ -48,7 +50,7 @@ class FakeClientset(Clientset):
         """Every call so far, oldest first. Clear it when you like."""
         self._objects, self._reactions = list(objects), _Reactions(self.actions)
         self._created = 0
-        super().__init__(interceptors=[*interceptors, self._reactions], clock=self.server.clock)
+        super().__init__(user_agent=user_agent, interceptors=[*interceptors, self._reactions], clock=self.server.clock)
         self._server.belong_to(self)
 
     def add_reactor(self, verb: str, reactor: Reactor, *, kind: type[Object] | None = None) -> None:
@@ -76,7 +78,7 @@ class FakeClientset(Clientset):
         return self
 
     async def _connect(self) -> Transport:
-        return _DirectTransport(await self._server.__aenter__())
+        return _DirectTransport(await self._server.__aenter__(), writer_of(self._user_agent))
 
 
 class _SocketlessServer(FakeServer):
@@ -126,16 +128,19 @@ class _Reactions(Interceptor):
 
 
 class _DirectTransport:
-    def __init__(self, server: _SocketlessServer) -> None:
-        self._server = server
+    def __init__(self, server: _SocketlessServer, writer: str) -> None:
+        self._server, self._writer = server, writer
 
     async def unary(self, call: Call) -> bytes:
+        token = current_writer.set(self._writer)
         try:
             async with asyncio.timeout(call.timeout):
                 await asyncio.sleep(0)  # A real call always lets other tasks run, and code may come to rely on that.
                 return await self._server.service.call(call.method, call.request.SerializeToString())
         except TimeoutError:
             raise DeadlineExceeded(f"the server did not answer {call.verb} within {call.timeout} s") from None
+        finally:
+            current_writer.reset(token)
 
     async def stream(self, call: Call) -> AsyncGenerator[bytes, None]:
         async with contextlib.aclosing(

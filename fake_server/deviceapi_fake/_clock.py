@@ -1,6 +1,7 @@
 """A clock that tests can move."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
@@ -57,6 +58,10 @@ class FakeClock(Clock):
                 timer.fire()
             elif timer in self._timers:
                 self._arm(timer)
+
+    def seconds_to_next_timer(self) -> float:
+        """Infinite if there is none."""
+        return min((timer.due for timer in self._timers), default=math.inf) - self.monotonic()
 
     def set(self, now: datetime) -> None:
         """Changes the time of day, as an operator might. Timers take no notice."""

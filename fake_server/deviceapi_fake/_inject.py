@@ -19,6 +19,8 @@ from deviceapi_server.system import grpc_handlers
 _SERVICE = "deviceapi.fake.Faults"
 _FAULTS = {
     "xid": (SimulatedNode.raise_xid, "raise an Xid"),
+    "vitals": (SimulatedNode.set_vitals, "change its vitals or readings"),
+    "kernel-log": (SimulatedNode.write_kernel_log, "have the simulated kernel log a line"),
     "lose": (SimulatedNode.lose, "make the driver call the GPU lost"),
     "require-reset": (SimulatedNode.require_recovery, "make the driver ask for a reset"),
     "reset": (SimulatedNode.reset, "cure a GPU that is lost or asks for a reset"),
@@ -46,6 +48,28 @@ def control_server(server: Server, node: SimulatedNode) -> grpc.aio.Server:
     )
 
 
+def _assignment(text: str) -> tuple[str, object]:
+    """The value is JSON, in any case, or else text."""
+    field, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not FIELD=VALUE, as in remap_failed=true")
+    try:
+        return field.replace("-", "_"), json.loads(value.lower().replace("none", "null"))
+    except ValueError:
+        return field.replace("-", "_"), value
+
+
+def _arguments_in(options: argparse.Namespace) -> list[object]:
+    match options.fault:
+        case "xid":
+            return [options.gpu, options.code, options.mig, options.message]
+        case "vitals":
+            return [options.gpu, dict(options.values)]
+        case "kernel-log":
+            return [options.line]
+    return [options.gpu]
+
+
 def main(arguments: list[str], default_target: str) -> None:
     parser = argparse.ArgumentParser(
         prog="device-fake-server inject", description="Breaks or mends a running fake's GPU."
@@ -56,12 +80,20 @@ def main(arguments: list[str], default_target: str) -> None:
     faults = parser.add_subparsers(dest="fault", required=True)
     for name, (_, help) in _FAULTS.items():
         fault = faults.add_parser(name, help=help)
+        if name == "kernel-log":
+            fault.add_argument("line")
+            continue
         fault.add_argument("gpu", help="its index or UUID")
+        if name == "vitals":
+            fault.add_argument(
+                "values", nargs="+", type=_assignment, metavar="FIELD=VALUE", help="as remap_failed=true"
+            )
         if name == "xid":
             fault.add_argument("code", type=int)
             fault.add_argument("--mig", type=int, help="the index of the MIG device that it names")
+            fault.add_argument("--message", default="", help="the end of its line in the kernel's log")
     options = parser.parse_args(arguments)
-    request = [options.fault, options.gpu, *((options.code, options.mig) if options.fault == "xid" else ())]
+    request = [options.fault, *_arguments_in(options)]
     try:
         socket = control_socket(socket_path(options.bind_address))
         asyncio.run(call_once(socket, f"/{_SERVICE}/Inject", json.dumps(request).encode(), 30))

@@ -5,7 +5,7 @@ import functools
 import queue
 from collections.abc import Sequence
 
-from deviceapi.wire.device_v1alpha1 import Hardware
+from deviceapi.wire.device_v1alpha1 import Hardware, Readings, Vitals
 from deviceapi.wire.pod_resources_v1 import PodList
 from deviceapi_fake._kubelet import SYSTEM_POD
 from deviceapi_fake._node import SimulatedNode
@@ -13,7 +13,8 @@ from deviceapi_server.app.machine import Machine, database
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.files.edits import DeviceNode, Edits, Mount
 from deviceapi_server.driver.files.interface import HookProgram
-from deviceapi_server.driver.interface import Discovery, MigLayout, Probe, Xid
+from deviceapi_server.driver.interface import FAST_VITALS, Discovery, MigLayout, Probe, Xid
+from deviceapi_server.driver.kernel_log import DEVICE, KernelLog, KernelLogFile
 from deviceapi_server.node.kubelet import Checkpoint, Kubelet, Listing
 from deviceapi_server.store.disk import Contents, Disk, DiskError, Row
 
@@ -64,6 +65,16 @@ class SimulatedDriver:
     def processes(self, uuid: str) -> list[int]:
         self._node.wait_until_responsive()
         return self._node.processes.get(uuid, [])
+
+    def vitals(self, uuid: str, *, only_fast: bool) -> Vitals:
+        fields = self._node.vitals[uuid].ListFields() if self._answers(uuid) else ()
+        return Vitals(**{field.name: value for field, value in fields if field.name in FAST_VITALS or not only_fast})
+
+    def readings(self, uuid: str) -> Readings:
+        return Readings.FromString(self._node.readings[uuid].SerializeToString() if self._answers(uuid) else b"")
+
+    def _answers(self, uuid: str) -> bool:
+        return uuid in self._node.gpus.keys() - self._node.lost - self._node.unplugged
 
     def wait_for_xid(self, timeout: float) -> Xid | None:
         if self._owes_receipt:  # Being asked again shows that the last one was passed on, which `settle` waits for.
@@ -174,4 +185,12 @@ def simulated_machine(node: SimulatedNode, settings: Settings, disk: Disk | None
         kubelet=(Kubelet if has_kubelet else _NoKubelet)(settings.holders_socket, settings.plugins_folder),
         plugins_folder=settings.plugins_folder if has_kubelet else None,
         disk=disk or database(settings),
+        kernel_log=_kernel_log(node, settings),
     )
+
+
+def _kernel_log(node: SimulatedNode, settings: Settings) -> KernelLog | None:
+    """Never the machine's own, whose GPUs are not these."""
+    if settings.kernel_log is None:
+        return None
+    return node.kernel_log if settings.kernel_log == DEVICE else KernelLogFile(settings.kernel_log)

@@ -3,11 +3,13 @@
 import queue
 import threading
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from deviceapi.internal.text import quote
 from deviceapi.wire.device_v1alpha1 import Hardware
+from deviceapi_fake._kernel_log import SimulatedLog
 from deviceapi_fake._profiles import set_mig_devices
+from deviceapi_fake._vitals import cured_by_a_reset, healthy_vitals, idle_readings, with_values
 from deviceapi_server.driver.files.interface import CONTROL_NODES
 from deviceapi_server.driver.interface import Xid
 
@@ -31,6 +33,9 @@ class SimulatedNode:
         self.unplugged: frozenset[str] = frozenset()
         self.recovery_actions: dict[str, int] = {}
         self.processes: dict[str, list[int]] = {}
+        self.vitals = {name: healthy_vitals(hardware) for name, hardware in gpus.items()}
+        self.readings = {name: idle_readings(hardware) for name, hardware in gpus.items()}
+        self.kernel_log = SimulatedLog()
         self.driver_loads = 1
         self.device_nodes = frozenset((*CONTROL_NODES, *_AUXILIARY_NODES, "/dev/nvidia-caps-imex-channels/channel0"))
         self.listeners: frozenset[queue.Queue[Xid | None]] = frozenset()
@@ -48,8 +53,8 @@ class SimulatedNode:
                 return name
         raise ValueError(f"there is no GPU {quote(str(gpu))}; give a UUID, or an index below {len(self.gpus)}")
 
-    def raise_xid(self, gpu: str | int, code: int, mig: int | None = None) -> None:
-        """As with NVML, one that is raised while no driver is open goes unheard."""
+    def raise_xid(self, gpu: str | int, code: int, mig: int | None = None, message: str = "") -> None:
+        """It is logged, and told to each driver that is open now."""
         name = self.find(gpu)
         if not 0 <= code < 2**63:
             raise ValueError(f"{code} is not an Xid")
@@ -58,8 +63,17 @@ class SimulatedNode:
             if not 0 <= mig < len(migs):
                 raise ValueError(f"{name} has {len(migs)} MIG devices, so there is no number {mig}")
             xid = Xid(name, code, migs[mig].gpu_instance_id, migs[mig].compute_instance_id)
+        self.kernel_log.write_xid(self.gpus[name].pci_address, xid, message)
         for listener in self.listeners:
             listener.put(xid)
+
+    def set_vitals(self, gpu: str | int, values: Mapping[str, object]) -> None:
+        name = self.find(gpu)
+        vitals, readings = with_values(self.vitals[name], self.readings[name], values)
+        self.vitals, self.readings = self.vitals | {name: vitals}, self.readings | {name: readings}
+
+    def write_kernel_log(self, line: str) -> None:
+        self.kernel_log.write(line)
 
     def lose(self, gpu: str | int) -> None:
         self.lost |= {self.find(gpu)}
@@ -70,6 +84,7 @@ class SimulatedNode:
     def reset(self, gpu: str | int) -> None:
         self.lost -= {self.find(gpu)}
         self.require_recovery(gpu, 0)
+        self.set_vitals(gpu, cured_by_a_reset(self.vitals[self.find(gpu)]))
 
     def unplug(self, gpu: str | int) -> None:
         self.unplugged |= {self.find(gpu)}
@@ -118,7 +133,9 @@ class SimulatedNode:
 
     def reboot(self) -> None:
         self.boot_id, self.lost, self.recovery_actions = str(uuid.uuid4()), frozenset(), {}
-        self.processes = {}
+        self.processes, self.kernel_log = {}, SimulatedLog()
+        for name, vitals in self.vitals.items():
+            self.set_vitals(name, cured_by_a_reset(vitals))
         self.resume()
 
     def _add_nodes_of(self, hardware: Hardware) -> None:

@@ -17,6 +17,15 @@ from deviceapi_server.system.errors import SetupError
 MAX_GPUS = 64
 DEFAULT_PROFILE = "h100"
 
+# By compute slices: the profile's id, and its memory slices.
+_A100_PROFILES = {1: (19, 1), 2: (14, 2), 3: (9, 4), 4: (5, 4), 7: (0, 8)}
+_GENERATIONS = {
+    "V100": ("Volta", "7.0"),
+    "A100": ("Ampere", "8.0"),
+    "L4": ("Ada Lovelace", "8.9"),
+    "H100": ("Hopper", "9.0"),
+}
+
 _Small = Annotated[int, msgspec.Meta(ge=0, le=255)]
 _MigProfile = Annotated[str, msgspec.Meta(pattern=r"^([1-8]c\.)?[1-8]g\.[0-9]{1,4}gb([+-][a-z.]{1,8})?\Z")]
 
@@ -131,7 +140,12 @@ def _hardware(gpus: list[_Gpu], uuids: list[str], index: int, driver_version: st
         nvswitch_links=gpu.nvswitch_links,
         driver_version=driver_version,
         mig_enabled=bool(gpu.mig),
+        brand="Tesla" if "Tesla" in gpu.product else "GeForce" if "GeForce" in gpu.product else "Nvidia",
+        cuda_version="12.8",
+        pcie_root=f"pci0000:{0x17 + 6 * (index // 2):02x}",
     )
+    generation = next((each for model, each in _GENERATIONS.items() if model in gpu.product), ("", ""))
+    hardware.architecture, hardware.compute_capability = generation
     for number, peer in enumerate(gpus):
         if number != index:
             pcie = "System" if peer.numa_node != gpu.numa_node else "Switch" if number == index ^ 1 else "HostBridge"
@@ -144,9 +158,12 @@ def _hardware(gpus: list[_Gpu], uuids: list[str], index: int, driver_version: st
 def set_mig_devices(hardware: Hardware, gpu_uuid: str, profiles: list[str]) -> None:
     hardware.ClearField("mig_devices")
     hardware.mig_enabled = bool(profiles)
+    start = 0
     for index, profile in enumerate(profiles):
         if not (size := re.search(r"(\d+)gb", profile)):
             raise ValueError(f"{quote(profile)} is not a MIG profile, such as 1g.5gb")
+        slices = int(found[1]) if (found := re.search(r"(\d)g\.", profile)) else 1
+        profile_id, memory_slices = _A100_PROFILES.get(slices, (0, slices))
         capability = 12 + 135 * hardware.minor_number + 9 * index
         hardware.mig_devices.add(
             uuid=_uuid("MIG", f"{gpu_uuid}/{index}/{profile}"),
@@ -155,4 +172,10 @@ def set_mig_devices(hardware: Hardware, gpu_uuid: str, profiles: list[str]) -> N
             gpu_instance_id=index + 1,
             memory_bytes=int(size[1]) * 2**30,
             capability_nodes=[f"/dev/nvidia-caps/nvidia-cap{capability + offset}" for offset in (0, 1)],
+            profile_id=profile_id,
+            placement_start=start,
+            placement_size=memory_slices,
+            multiprocessors=14 * slices,
+            copy_engines=slices,
         )
+        start += memory_slices

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import math
 import os
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Self
 
 from deviceapi.errors import ApiError, Unavailable
@@ -59,9 +61,9 @@ class FakeServer:
         """Whether the server holds the simulated driver open, which would make a real reset fail."""
         return bool(self._node.listeners)
 
-    def clientset(self, *, interceptors: Sequence[Interceptor] = ()) -> Clientset:
+    def clientset(self, *, user_agent: str = "", interceptors: Sequence[Interceptor] = ()) -> Clientset:
         """A clientset to enter, which follows `clock`, and whose informers and controllers `settle` waits for."""
-        clientset = Clientset(self.target, interceptors=interceptors, clock=self.clock)
+        clientset = Clientset(self.target, user_agent=user_agent, interceptors=interceptors, clock=self.clock)
         self._simulation.clientsets.append(clientset)
         return clientset
 
@@ -84,11 +86,26 @@ class FakeServer:
         """
         await self._simulation.settle(timeout)
 
+    async def run_for(self, seconds: float | timedelta, *, timeout: float = 10) -> None:
+        """Lets that much time pass on `clock`, and settles at every timer on the way, each within `timeout`."""
+        span = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
+        if not 0 <= span < math.inf:
+            raise ValueError(f"time cannot run for {seconds}; give a number of seconds")
+        await self._simulation.run_for(span, timeout)
+
     # The hardware.
 
-    async def inject_xid(self, gpu: str | int, code: int, *, mig: int | None = None) -> None:
-        """Raises an Xid on a GPU, or on its MIG device with that index."""
-        await self._change(self._node.raise_xid, gpu, code, mig)
+    async def inject_xid(self, gpu: str | int, code: int, *, mig: int | None = None, message: str = "") -> None:
+        """Raises an Xid on a GPU, or on its MIG device with that index. `message` ends its line in the kernel's log."""
+        await self._change(self._node.raise_xid, gpu, code, mig, message)
+
+    async def write_kernel_log(self, line: str) -> None:
+        """Has the simulated kernel log a line, such as an SXid's, of which NVML says nothing."""
+        await self._change(self._node.write_kernel_log, line)
+
+    async def set_vitals(self, gpu: str | int, **values: object) -> None:
+        """Changes fields of a GPU's `Vitals` or `Readings`, as in `remap_failed=True`. None is one that it lacks."""
+        await self._change(self._node.set_vitals, gpu, values)
 
     async def lose_gpu(self, gpu: str | int) -> None:
         """Makes the driver call the GPU lost, until it is reset."""
@@ -99,7 +116,7 @@ class FakeServer:
         await self._change(self._node.require_recovery, gpu)
 
     async def reset_gpu(self, gpu: str | int) -> None:
-        """Cures a GPU that is lost or asks for a reset. The driver shows no other sign of it."""
+        """Cures a GPU that is lost or asks for a reset, ends its pending remaps, and zeroes its error counts."""
         await self._change(self._node.reset, gpu)
 
     async def unplug_gpu(self, gpu: str | int) -> None:

@@ -22,14 +22,26 @@ async def catch_up(server: Server, node: SimulatedNode) -> None:
     """Has each of the server's polls happen now, in the order in which they feed each other."""
     while any(listener.unfinished_tasks for listener in node.listeners):  # noqa: ASYNC110 (a thread's progress)
         await asyncio.sleep(POLL_SECONDS)
+    if server.log_reader:
+        await _next_round(server.log_reader.trigger)
     # A round that is under way may have looked before the machine changed, so it is the next that counts.
     await _monitor_rests(server, node)
     server.monitor.trigger.timer.expire()
     await _monitor_rests(server, node)
+    await _rests(server.vitals.trigger)
+    server.vitals.slow_timer.expire()
+    await _rests(server.vitals.trigger)
     for part in (server, server.provisioner, server.config, server.holders, server.report, server.publisher):
-        await _rests(part.trigger)
-        part.trigger.timer.expire()
-        await _rests(part.trigger)
+        await _next_round(part.trigger)
+    for expiry in server.expiries:
+        await _rests(expiry.trigger)
+    await _rests(server.archive.trigger)
+
+
+async def _next_round(trigger: Trigger) -> None:
+    await _rests(trigger)
+    trigger.timer.expire()
+    await _rests(trigger)
 
 
 async def _rests(trigger: Trigger) -> None:

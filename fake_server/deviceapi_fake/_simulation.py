@@ -26,6 +26,7 @@ from deviceapi_server.system.errors import SetupError
 _NODE_NAME = "fake-node"
 # A short timeout is for what is attached to the server, and must not cut the server's own round short.
 _LEAST_CATCH_UP_SECONDS = 10.0
+_LEAST_STEP_SECONDS = 0.001
 
 
 class Simulation:
@@ -63,6 +64,7 @@ class Simulation:
             "cdi_root": f"{folder}/cdi",
             "datastore": "memory",
             "node_name": _NODE_NAME,
+            "kernel_log": "true",
         }
         return Sources(self._flags, {}, defaults)
 
@@ -133,6 +135,13 @@ class Simulation:
                 return
             if left <= 0:
                 raise DeadlineExceeded("nothing settled: something keeps writing")
+
+    async def run_for(self, seconds: float, timeout: float) -> None:
+        await self.settle(timeout)
+        end = self._clock.monotonic() + seconds
+        while (left := end - self._clock.monotonic()) > 0:
+            self._clock.advance(min(max(self._clock.seconds_to_next_timer(), _LEAST_STEP_SECONDS), left))
+            await self.settle(timeout)
 
     async def until_done(self, unfinished: Callable[[], Iterator[str]], timeout: float) -> None:
         deadline = asyncio.get_running_loop().time() + timeout

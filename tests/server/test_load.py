@@ -33,14 +33,14 @@ def calls_in_each_turn(monkeypatch, owner, name):
         nonlocal is_new_turn
         is_new_turn = True
 
-    def counted(*arguments):
+    def counted(*arguments, **options):
         nonlocal is_new_turn
         if is_new_turn:
             is_new_turn = False
             counts.append(0)
             asyncio.get_running_loop().call_soon(end_turn)
         counts[-1] += 1
-        return method(*arguments)
+        return method(*arguments, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, counted)
@@ -89,6 +89,8 @@ async def test_a_server_that_can_open_nothing_waits_and_then_registers_again(pro
 
 
 async def test_a_burst_of_xids_is_taken_a_few_at_a_time_and_counted_whole(device_server, gpus, monkeypatch):
+    monkeypatch.setattr(pacer, "TURN_SECONDS", -1)  # As if each line of the kernel's log used up a turn.
+    monkeypatch.setattr(pacer, "_TURNS_PER_WINDOW", 1)
     with calls_in_each_turn(monkeypatch, Inventory, "record_xid") as counts:
         for _ in range(500):
             inside(device_server).node.raise_xid(0, 13)

@@ -4,7 +4,7 @@
 # fmt: off
 """The objects of device.nvidia.com/v1alpha1."""
 
-from deviceapi.v1alpha1._types import Allocation, AuxiliaryDevice, AuxiliaryDeviceList, AuxiliaryDeviceSpec, AuxiliaryDeviceStatus, Condition, Fault, Gpu, GpuCount, GpuList, GpuNode, GpuNodeList, GpuNodeStatus, GpuSpec, GpuStatus, Hardware, Link, ListMeta, MigDevice, ObjectMeta, OfferedResource, Release, ReleaseOutcome, ReleaseTerms, XidRecord
+from deviceapi.v1alpha1._types import Allocation, AuxiliaryDevice, AuxiliaryDeviceList, AuxiliaryDeviceSpec, AuxiliaryDeviceStatus, CheckState, Condition, Event, EventList, EventNote, Fault, Gpu, GpuCount, GpuList, GpuNode, GpuNodeList, GpuNodeStatus, GpuSpec, GpuStatus, Hardware, KernelLogPosition, Link, ListMeta, MigDevice, ObjectMeta, OfferedResource, Readings, Release, ReleaseOutcome, ReleaseTerms, SxidRecord, Vitals, XidRecord
 
 __all__ = [
     "Allocation",
@@ -12,7 +12,11 @@ __all__ = [
     "AuxiliaryDeviceList",
     "AuxiliaryDeviceSpec",
     "AuxiliaryDeviceStatus",
+    "CheckState",
     "Condition",
+    "Event",
+    "EventList",
+    "EventNote",
     "Fault",
     "Gpu",
     "GpuCount",
@@ -23,13 +27,17 @@ __all__ = [
     "GpuSpec",
     "GpuStatus",
     "Hardware",
+    "KernelLogPosition",
     "Link",
     "ListMeta",
     "MigDevice",
     "ObjectMeta",
     "OfferedResource",
+    "Readings",
     "Release",
     "ReleaseOutcome",
     "ReleaseTerms",
+    "SxidRecord",
+    "Vitals",
     "XidRecord",
 ]

@@ -146,6 +146,14 @@ class Condition(_objects.Message):
     """The cause in one CamelCase word, for programs."""
     message: str = _betterproto.field(5, "string")
     """The cause in a sentence, for people."""
+    writer: str = _betterproto.field(100, "string")
+    """The user agent of the client that last set it. The server fills it in. A label, not a proof."""
+    observed_generation: int = _betterproto.field(101, "int64")
+    """The object's generation that the writer judged, if it says."""
+    recommended_action: str = _betterproto.field(102, "string")
+    """What to do about it. On a False condition that takes a GPU out, it counts towards the GPU's own."""
+    expire_time: _datetime.datetime | None = _betterproto.field(103, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    """When a True status turns Unknown, unless the writer renews it. Any other status stays."""
 
     _wire_class = _wire.Condition
 
@@ -157,6 +165,10 @@ class Condition(_objects.Message):
         new.last_transition_time = None
         new.reason = ""
         new.message = ""
+        new.writer = ""
+        new.observed_generation = 0
+        new.recommended_action = ""
+        new.expire_time = None
         new._unknown_fields = b""
         return new
 
@@ -168,6 +180,10 @@ class Condition(_objects.Message):
         new.last_transition_time = _objects.read_timestamp(wire.last_transition_time) if wire.HasField("last_transition_time") else None
         new.reason = wire.reason
         new.message = wire.message
+        new.writer = wire.writer
+        new.observed_generation = wire.observed_generation
+        new.recommended_action = wire.recommended_action
+        new.expire_time = _objects.read_timestamp(wire.expire_time) if wire.HasField("expire_time") else None
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -183,6 +199,15 @@ class Condition(_objects.Message):
             wire.reason = self.reason
         if self.message:
             wire.message = self.message
+        if self.writer:
+            wire.writer = self.writer
+        if self.observed_generation:
+            wire.observed_generation = self.observed_generation
+        if self.recommended_action:
+            wire.recommended_action = self.recommended_action
+        if self.expire_time is not None:
+            wire.expire_time.SetInParent()
+            _objects.write_timestamp(self.expire_time, wire.expire_time)
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -193,6 +218,10 @@ class Condition(_objects.Message):
         new.last_transition_time = self.last_transition_time
         new.reason = self.reason
         new.message = self.message
+        new.writer = self.writer
+        new.observed_generation = self.observed_generation
+        new.recommended_action = self.recommended_action
+        new.expire_time = self.expire_time
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -287,7 +316,9 @@ class GpuStatus(_objects.Message):
 
     conditions: list[Condition] = _betterproto.field(1, "message", repeated=True)
     recommended_action: str = _betterproto.field(2, "string")
-    """In NVSentinel's vocabulary, such as COMPONENT_RESET or RESTART_BM. Empty when nothing needs doing."""
+    """In NVSentinel's vocabulary, such as COMPONENT_RESET or RESTART_BM. Empty when nothing needs doing.
+    On a discovered GPU, the gravest that its faults, its False readiness conditions and a client call for.
+    """
     discovered: bool = _betterproto.field(100, "bool")
     """Whether the server found this GPU on the node. Only such GPUs are offered to the kubelet."""
     hardware: Hardware = _objects.message_field(101, lambda: Hardware())
@@ -307,6 +338,13 @@ class GpuStatus(_objects.Message):
     """The releases for which the GPU is out of service."""
     driver_load_id: str = _betterproto.field(109, "string")
     """Differs, within a boot, after the kernel module has been loaded again. Empty if that cannot be told."""
+    vitals: Vitals = _objects.message_field(110, lambda: Vitals())
+    checks: list[CheckState] = _betterproto.field(111, "message", repeated=True)
+    """The checks that fail now, or have not yet passed for long enough."""
+    client_action: str = _betterproto.field(112, "string")
+    """What a client last wrote to recommended_action, which a graver action may hide."""
+    kernel_log_position: int = _betterproto.field(113, "uint64")
+    """The kernel log's lines before this number have been counted, in this boot."""
 
     _wire_class = _wire.GpuStatus
 
@@ -325,6 +363,10 @@ class GpuStatus(_objects.Message):
         new.last_reset_time = None
         new.releases = []
         new.driver_load_id = ""
+        new.vitals = Vitals._empty()
+        new.checks = []
+        new.client_action = ""
+        new.kernel_log_position = 0
         new._unknown_fields = b""
         return new
 
@@ -343,6 +385,10 @@ class GpuStatus(_objects.Message):
         new.last_reset_time = _objects.read_timestamp(wire.last_reset_time) if wire.HasField("last_reset_time") else None
         new.releases = [Release._from_wire(item) for item in wire.releases[:]] if wire.releases else []
         new.driver_load_id = wire.driver_load_id
+        new.vitals = Vitals._from_wire(wire.vitals) if wire.HasField("vitals") else Vitals._empty()
+        new.checks = [CheckState._from_wire(item) for item in wire.checks[:]] if wire.checks else []
+        new.client_action = wire.client_action
+        new.kernel_log_position = wire.kernel_log_position
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -371,6 +417,13 @@ class GpuStatus(_objects.Message):
             releases_item._to_wire(wire.releases.add())
         if self.driver_load_id:
             wire.driver_load_id = self.driver_load_id
+        self.vitals._to_wire(wire.vitals)
+        for checks_item in self.checks:
+            checks_item._to_wire(wire.checks.add())
+        if self.client_action:
+            wire.client_action = self.client_action
+        if self.kernel_log_position:
+            wire.kernel_log_position = self.kernel_log_position
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -388,6 +441,402 @@ class GpuStatus(_objects.Message):
         new.last_reset_time = self.last_reset_time
         new.releases = [item._copy() for item in self.releases]
         new.driver_load_id = self.driver_load_id
+        new.vitals = self.vitals._copy()
+        new.checks = [item._copy() for item in self.checks]
+        new.client_action = self.client_action
+        new.kernel_log_position = self.kernel_log_position
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class Vitals(_objects.Message):
+    """A GPU's states, which change rarely. One that it cannot report is absent."""
+
+    ecc_enabled: bool | None = _betterproto.field(1, "bool", optional=True)
+    uncorrectable_ecc_errors: int | None = _betterproto.field(2, "uint64", optional=True)
+    """Since the last reset."""
+    remapped_rows_correctable: int | None = _betterproto.field(3, "uint32", optional=True)
+    """Rows of memory that were replaced by spares, after errors of either kind. From Ampere on."""
+    remapped_rows_uncorrectable: int | None = _betterproto.field(4, "uint32", optional=True)
+    remap_pending: bool | None = _betterproto.field(5, "bool", optional=True)
+    """A row waits for a reset to be replaced."""
+    remap_failed: bool | None = _betterproto.field(6, "bool", optional=True)
+    retired_pages: int | None = _betterproto.field(7, "uint32", optional=True)
+    """Pages of memory that were taken out of use. Before Ampere."""
+    retirement_pending: bool | None = _betterproto.field(8, "bool", optional=True)
+    hardware_slowdown: bool | None = _betterproto.field(9, "bool", optional=True)
+    """The hardware has cut its clocks to half or less, for either of the next two reasons or another."""
+    thermal_slowdown: bool | None = _betterproto.field(10, "bool", optional=True)
+    power_brake_slowdown: bool | None = _betterproto.field(11, "bool", optional=True)
+    pcie_width: int | None = _betterproto.field(12, "uint32", optional=True)
+    """Lanes: now, the most that the GPU and its slot allow, and the most that it has had in this slot."""
+    max_pcie_width: int | None = _betterproto.field(13, "uint32", optional=True)
+    best_pcie_width: int | None = _betterproto.field(14, "uint32", optional=True)
+    nvlinks_up: int | None = _betterproto.field(15, "uint32", optional=True)
+    """How many NVLinks are up, and the most that have been in this slot."""
+    best_nvlinks_up: int | None = _betterproto.field(16, "uint32", optional=True)
+    nvlinks_down: list[int] = _betterproto.field(17, "uint32", repeated=True)
+    """The numbers of the others. A link that leads nowhere is among them."""
+    fabric_state: str | None = _betterproto.field(18, "string", optional=True)
+    """Its registration with the NVLink fabric: NotStarted, InProgress, Completed or Failed."""
+    fabric_error: str | None = _betterproto.field(19, "string", optional=True)
+    """Why it failed."""
+    fabric_clique: str | None = _betterproto.field(20, "string", optional=True)
+    """CLUSTER.CLIQUE, once it is complete. GPUs with the same one can reach each other."""
+
+    _wire_class = _wire.Vitals
+
+    @classmethod
+    def _empty(cls) -> Vitals:
+        new = _objects.blank(cls)
+        new.ecc_enabled = None
+        new.uncorrectable_ecc_errors = None
+        new.remapped_rows_correctable = None
+        new.remapped_rows_uncorrectable = None
+        new.remap_pending = None
+        new.remap_failed = None
+        new.retired_pages = None
+        new.retirement_pending = None
+        new.hardware_slowdown = None
+        new.thermal_slowdown = None
+        new.power_brake_slowdown = None
+        new.pcie_width = None
+        new.max_pcie_width = None
+        new.best_pcie_width = None
+        new.nvlinks_up = None
+        new.best_nvlinks_up = None
+        new.nvlinks_down = []
+        new.fabric_state = None
+        new.fabric_error = None
+        new.fabric_clique = None
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.Vitals) -> Vitals:
+        new = _objects.blank(cls)
+        new.ecc_enabled = wire.ecc_enabled if wire.HasField("ecc_enabled") else None
+        new.uncorrectable_ecc_errors = wire.uncorrectable_ecc_errors if wire.HasField("uncorrectable_ecc_errors") else None
+        new.remapped_rows_correctable = wire.remapped_rows_correctable if wire.HasField("remapped_rows_correctable") else None
+        new.remapped_rows_uncorrectable = wire.remapped_rows_uncorrectable if wire.HasField("remapped_rows_uncorrectable") else None
+        new.remap_pending = wire.remap_pending if wire.HasField("remap_pending") else None
+        new.remap_failed = wire.remap_failed if wire.HasField("remap_failed") else None
+        new.retired_pages = wire.retired_pages if wire.HasField("retired_pages") else None
+        new.retirement_pending = wire.retirement_pending if wire.HasField("retirement_pending") else None
+        new.hardware_slowdown = wire.hardware_slowdown if wire.HasField("hardware_slowdown") else None
+        new.thermal_slowdown = wire.thermal_slowdown if wire.HasField("thermal_slowdown") else None
+        new.power_brake_slowdown = wire.power_brake_slowdown if wire.HasField("power_brake_slowdown") else None
+        new.pcie_width = wire.pcie_width if wire.HasField("pcie_width") else None
+        new.max_pcie_width = wire.max_pcie_width if wire.HasField("max_pcie_width") else None
+        new.best_pcie_width = wire.best_pcie_width if wire.HasField("best_pcie_width") else None
+        new.nvlinks_up = wire.nvlinks_up if wire.HasField("nvlinks_up") else None
+        new.best_nvlinks_up = wire.best_nvlinks_up if wire.HasField("best_nvlinks_up") else None
+        new.nvlinks_down = [item for item in wire.nvlinks_down[:]] if wire.nvlinks_down else []
+        new.fabric_state = wire.fabric_state if wire.HasField("fabric_state") else None
+        new.fabric_error = wire.fabric_error if wire.HasField("fabric_error") else None
+        new.fabric_clique = wire.fabric_clique if wire.HasField("fabric_clique") else None
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.Vitals) -> None:
+        if self.ecc_enabled is not None:
+            wire.ecc_enabled = self.ecc_enabled
+        if self.uncorrectable_ecc_errors is not None:
+            wire.uncorrectable_ecc_errors = self.uncorrectable_ecc_errors
+        if self.remapped_rows_correctable is not None:
+            wire.remapped_rows_correctable = self.remapped_rows_correctable
+        if self.remapped_rows_uncorrectable is not None:
+            wire.remapped_rows_uncorrectable = self.remapped_rows_uncorrectable
+        if self.remap_pending is not None:
+            wire.remap_pending = self.remap_pending
+        if self.remap_failed is not None:
+            wire.remap_failed = self.remap_failed
+        if self.retired_pages is not None:
+            wire.retired_pages = self.retired_pages
+        if self.retirement_pending is not None:
+            wire.retirement_pending = self.retirement_pending
+        if self.hardware_slowdown is not None:
+            wire.hardware_slowdown = self.hardware_slowdown
+        if self.thermal_slowdown is not None:
+            wire.thermal_slowdown = self.thermal_slowdown
+        if self.power_brake_slowdown is not None:
+            wire.power_brake_slowdown = self.power_brake_slowdown
+        if self.pcie_width is not None:
+            wire.pcie_width = self.pcie_width
+        if self.max_pcie_width is not None:
+            wire.max_pcie_width = self.max_pcie_width
+        if self.best_pcie_width is not None:
+            wire.best_pcie_width = self.best_pcie_width
+        if self.nvlinks_up is not None:
+            wire.nvlinks_up = self.nvlinks_up
+        if self.best_nvlinks_up is not None:
+            wire.best_nvlinks_up = self.best_nvlinks_up
+        if self.nvlinks_down:
+            wire.nvlinks_down.extend(self.nvlinks_down)
+        if self.fabric_state is not None:
+            wire.fabric_state = self.fabric_state
+        if self.fabric_error is not None:
+            wire.fabric_error = self.fabric_error
+        if self.fabric_clique is not None:
+            wire.fabric_clique = self.fabric_clique
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> Vitals:
+        new = _objects.blank(Vitals)
+        new.ecc_enabled = self.ecc_enabled
+        new.uncorrectable_ecc_errors = self.uncorrectable_ecc_errors
+        new.remapped_rows_correctable = self.remapped_rows_correctable
+        new.remapped_rows_uncorrectable = self.remapped_rows_uncorrectable
+        new.remap_pending = self.remap_pending
+        new.remap_failed = self.remap_failed
+        new.retired_pages = self.retired_pages
+        new.retirement_pending = self.retirement_pending
+        new.hardware_slowdown = self.hardware_slowdown
+        new.thermal_slowdown = self.thermal_slowdown
+        new.power_brake_slowdown = self.power_brake_slowdown
+        new.pcie_width = self.pcie_width
+        new.max_pcie_width = self.max_pcie_width
+        new.best_pcie_width = self.best_pcie_width
+        new.nvlinks_up = self.nvlinks_up
+        new.best_nvlinks_up = self.best_nvlinks_up
+        new.nvlinks_down = self.nvlinks_down.copy()
+        new.fabric_state = self.fabric_state
+        new.fabric_error = self.fabric_error
+        new.fabric_clique = self.fabric_clique
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class CheckState(_objects.Message):
+    """How one check of a GPU's vitals stands."""
+
+    name: str = _betterproto.field(1, "string")
+    """As in the config file, such as remapFailed."""
+    failing: bool = _betterproto.field(2, "bool")
+    """Whether the vitals fail it now."""
+    since: _datetime.datetime | None = _betterproto.field(3, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    """Since when that has been so. The monotonic clock's seconds count, so setting the time changes nothing."""
+    monotonic_since: float = _betterproto.field(4, "double")
+    raised: bool = _betterproto.field(5, "bool")
+    """Whether it has failed for long enough to be a warning or a fault."""
+    message: str = _betterproto.field(6, "string")
+    """What it found."""
+
+    _wire_class = _wire.CheckState
+
+    @classmethod
+    def _empty(cls) -> CheckState:
+        new = _objects.blank(cls)
+        new.name = ""
+        new.failing = False
+        new.since = None
+        new.monotonic_since = 0.0
+        new.raised = False
+        new.message = ""
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.CheckState) -> CheckState:
+        new = _objects.blank(cls)
+        new.name = wire.name
+        new.failing = wire.failing
+        new.since = _objects.read_timestamp(wire.since) if wire.HasField("since") else None
+        new.monotonic_since = wire.monotonic_since
+        new.raised = wire.raised
+        new.message = wire.message
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.CheckState) -> None:
+        if self.name:
+            wire.name = self.name
+        if self.failing:
+            wire.failing = self.failing
+        if self.since is not None:
+            wire.since.SetInParent()
+            _objects.write_timestamp(self.since, wire.since)
+        if self.monotonic_since:
+            wire.monotonic_since = self.monotonic_since
+        if self.raised:
+            wire.raised = self.raised
+        if self.message:
+            wire.message = self.message
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> CheckState:
+        new = _objects.blank(CheckState)
+        new.name = self.name
+        new.failing = self.failing
+        new.since = self.since
+        new.monotonic_since = self.monotonic_since
+        new.raised = self.raised
+        new.message = self.message
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class Readings(_objects.Message):
+    """What a GPU measures at one moment. One that it cannot report is absent."""
+
+    time: _datetime.datetime | None = _betterproto.field(1, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    temperature_celsius: int | None = _betterproto.field(2, "uint32", optional=True)
+    power_watts: float | None = _betterproto.field(3, "double", optional=True)
+    power_limit_watts: float | None = _betterproto.field(4, "double", optional=True)
+    sm_clock_mhz: int | None = _betterproto.field(5, "uint32", optional=True)
+    memory_clock_mhz: int | None = _betterproto.field(6, "uint32", optional=True)
+    utilization_percent: int | None = _betterproto.field(7, "uint32", optional=True)
+    """The share of the last moment in which a kernel ran, and in which memory was read or written."""
+    memory_utilization_percent: int | None = _betterproto.field(8, "uint32", optional=True)
+    memory_used_bytes: int | None = _betterproto.field(9, "uint64", optional=True)
+    correctable_ecc_errors: int | None = _betterproto.field(10, "uint64", optional=True)
+    """Since the last reset."""
+    uncorrectable_ecc_errors: int | None = _betterproto.field(11, "uint64", optional=True)
+    pcie_replays: int | None = _betterproto.field(12, "uint64", optional=True)
+    clock_reasons: list[str] = _betterproto.field(13, "string", repeated=True)
+    """Why its clocks are below their most, such as Idle, PowerCap or SoftwareThermal."""
+
+    _wire_class = _wire.Readings
+
+    @classmethod
+    def _empty(cls) -> Readings:
+        new = _objects.blank(cls)
+        new.time = None
+        new.temperature_celsius = None
+        new.power_watts = None
+        new.power_limit_watts = None
+        new.sm_clock_mhz = None
+        new.memory_clock_mhz = None
+        new.utilization_percent = None
+        new.memory_utilization_percent = None
+        new.memory_used_bytes = None
+        new.correctable_ecc_errors = None
+        new.uncorrectable_ecc_errors = None
+        new.pcie_replays = None
+        new.clock_reasons = []
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.Readings) -> Readings:
+        new = _objects.blank(cls)
+        new.time = _objects.read_timestamp(wire.time) if wire.HasField("time") else None
+        new.temperature_celsius = wire.temperature_celsius if wire.HasField("temperature_celsius") else None
+        new.power_watts = wire.power_watts if wire.HasField("power_watts") else None
+        new.power_limit_watts = wire.power_limit_watts if wire.HasField("power_limit_watts") else None
+        new.sm_clock_mhz = wire.sm_clock_mhz if wire.HasField("sm_clock_mhz") else None
+        new.memory_clock_mhz = wire.memory_clock_mhz if wire.HasField("memory_clock_mhz") else None
+        new.utilization_percent = wire.utilization_percent if wire.HasField("utilization_percent") else None
+        new.memory_utilization_percent = wire.memory_utilization_percent if wire.HasField("memory_utilization_percent") else None
+        new.memory_used_bytes = wire.memory_used_bytes if wire.HasField("memory_used_bytes") else None
+        new.correctable_ecc_errors = wire.correctable_ecc_errors if wire.HasField("correctable_ecc_errors") else None
+        new.uncorrectable_ecc_errors = wire.uncorrectable_ecc_errors if wire.HasField("uncorrectable_ecc_errors") else None
+        new.pcie_replays = wire.pcie_replays if wire.HasField("pcie_replays") else None
+        new.clock_reasons = [item for item in wire.clock_reasons[:]] if wire.clock_reasons else []
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.Readings) -> None:
+        if self.time is not None:
+            wire.time.SetInParent()
+            _objects.write_timestamp(self.time, wire.time)
+        if self.temperature_celsius is not None:
+            wire.temperature_celsius = self.temperature_celsius
+        if self.power_watts is not None:
+            wire.power_watts = self.power_watts
+        if self.power_limit_watts is not None:
+            wire.power_limit_watts = self.power_limit_watts
+        if self.sm_clock_mhz is not None:
+            wire.sm_clock_mhz = self.sm_clock_mhz
+        if self.memory_clock_mhz is not None:
+            wire.memory_clock_mhz = self.memory_clock_mhz
+        if self.utilization_percent is not None:
+            wire.utilization_percent = self.utilization_percent
+        if self.memory_utilization_percent is not None:
+            wire.memory_utilization_percent = self.memory_utilization_percent
+        if self.memory_used_bytes is not None:
+            wire.memory_used_bytes = self.memory_used_bytes
+        if self.correctable_ecc_errors is not None:
+            wire.correctable_ecc_errors = self.correctable_ecc_errors
+        if self.uncorrectable_ecc_errors is not None:
+            wire.uncorrectable_ecc_errors = self.uncorrectable_ecc_errors
+        if self.pcie_replays is not None:
+            wire.pcie_replays = self.pcie_replays
+        if self.clock_reasons:
+            wire.clock_reasons.extend(self.clock_reasons)
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> Readings:
+        new = _objects.blank(Readings)
+        new.time = self.time
+        new.temperature_celsius = self.temperature_celsius
+        new.power_watts = self.power_watts
+        new.power_limit_watts = self.power_limit_watts
+        new.sm_clock_mhz = self.sm_clock_mhz
+        new.memory_clock_mhz = self.memory_clock_mhz
+        new.utilization_percent = self.utilization_percent
+        new.memory_utilization_percent = self.memory_utilization_percent
+        new.memory_used_bytes = self.memory_used_bytes
+        new.correctable_ecc_errors = self.correctable_ecc_errors
+        new.uncorrectable_ecc_errors = self.uncorrectable_ecc_errors
+        new.pcie_replays = self.pcie_replays
+        new.clock_reasons = self.clock_reasons.copy()
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class EventNote(_objects.Message):
+    """What a client adds to a GPU's history."""
+
+    reason: str = _betterproto.field(1, "string")
+    """One CamelCase word, of up to 128 characters."""
+    message: str = _betterproto.field(2, "string")
+    """Up to 1,024 bytes."""
+    severity: str = _betterproto.field(3, "string")
+    """Info, which is the default, Warning or Critical."""
+
+    _wire_class = _wire.EventNote
+
+    @classmethod
+    def _empty(cls) -> EventNote:
+        new = _objects.blank(cls)
+        new.reason = ""
+        new.message = ""
+        new.severity = ""
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.EventNote) -> EventNote:
+        new = _objects.blank(cls)
+        new.reason = wire.reason
+        new.message = wire.message
+        new.severity = wire.severity
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.EventNote) -> None:
+        if self.reason:
+            wire.reason = self.reason
+        if self.message:
+            wire.message = self.message
+        if self.severity:
+            wire.severity = self.severity
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> EventNote:
+        new = _objects.blank(EventNote)
+        new.reason = self.reason
+        new.message = self.message
+        new.severity = self.severity
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -416,6 +865,17 @@ class Hardware(_objects.Message):
     mig_devices: list[MigDevice] = _betterproto.field(13, "message", repeated=True)
     coherent: bool = _betterproto.field(14, "bool")
     """Whether the GPU and the CPU share one coherent memory, as on Grace."""
+    brand: str = _betterproto.field(15, "string")
+    """As NVIDIA's DRA driver spells them, such as Nvidia and Hopper. Each of the rest is empty if the driver does not say."""
+    architecture: str = _betterproto.field(16, "string")
+    compute_capability: str = _betterproto.field(17, "string")
+    """Such as 9.0."""
+    cuda_version: str = _betterproto.field(18, "string")
+    """The newest that the driver supports, such as 12.8."""
+    pcie_root: str = _betterproto.field(19, "string")
+    """Its root complex, as sysfs spells it: pci0000:00."""
+    addressing_mode: str = _betterproto.field(20, "string")
+    """How it reaches the CPU's memory: ATS, HMM or None."""
 
     _wire_class = _wire.Hardware
 
@@ -436,6 +896,12 @@ class Hardware(_objects.Message):
         new.mig_enabled = False
         new.mig_devices = []
         new.coherent = False
+        new.brand = ""
+        new.architecture = ""
+        new.compute_capability = ""
+        new.cuda_version = ""
+        new.pcie_root = ""
+        new.addressing_mode = ""
         new._unknown_fields = b""
         return new
 
@@ -456,6 +922,12 @@ class Hardware(_objects.Message):
         new.mig_enabled = wire.mig_enabled
         new.mig_devices = [MigDevice._from_wire(item) for item in wire.mig_devices[:]] if wire.mig_devices else []
         new.coherent = wire.coherent
+        new.brand = wire.brand
+        new.architecture = wire.architecture
+        new.compute_capability = wire.compute_capability
+        new.cuda_version = wire.cuda_version
+        new.pcie_root = wire.pcie_root
+        new.addressing_mode = wire.addressing_mode
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -488,6 +960,18 @@ class Hardware(_objects.Message):
             mig_devices_item._to_wire(wire.mig_devices.add())
         if self.coherent:
             wire.coherent = self.coherent
+        if self.brand:
+            wire.brand = self.brand
+        if self.architecture:
+            wire.architecture = self.architecture
+        if self.compute_capability:
+            wire.compute_capability = self.compute_capability
+        if self.cuda_version:
+            wire.cuda_version = self.cuda_version
+        if self.pcie_root:
+            wire.pcie_root = self.pcie_root
+        if self.addressing_mode:
+            wire.addressing_mode = self.addressing_mode
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -507,6 +991,12 @@ class Hardware(_objects.Message):
         new.mig_enabled = self.mig_enabled
         new.mig_devices = [item._copy() for item in self.mig_devices]
         new.coherent = self.coherent
+        new.brand = self.brand
+        new.architecture = self.architecture
+        new.compute_capability = self.compute_capability
+        new.cuda_version = self.cuda_version
+        new.pcie_root = self.pcie_root
+        new.addressing_mode = self.addressing_mode
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -576,6 +1066,16 @@ class MigDevice(_objects.Message):
     """The nodes under /dev/nvidia-caps that grant access to it."""
     healthy: bool = _betterproto.field(8, "bool")
     """False while a fault stands against it or against the whole GPU."""
+    profile_id: int | None = _betterproto.field(9, "uint32", optional=True)
+    """Its GPU instance's profile, and the memory slices that it covers. Absent without the MIG monitor capability."""
+    placement_start: int | None = _betterproto.field(10, "uint32", optional=True)
+    placement_size: int | None = _betterproto.field(11, "uint32", optional=True)
+    multiprocessors: int = _betterproto.field(12, "uint32")
+    copy_engines: int = _betterproto.field(13, "uint32")
+    decoders: int = _betterproto.field(14, "uint32")
+    encoders: int = _betterproto.field(15, "uint32")
+    jpeg_engines: int = _betterproto.field(16, "uint32")
+    ofa_engines: int = _betterproto.field(17, "uint32")
 
     _wire_class = _wire.MigDevice
 
@@ -590,6 +1090,15 @@ class MigDevice(_objects.Message):
         new.memory_bytes = 0
         new.capability_nodes = []
         new.healthy = False
+        new.profile_id = None
+        new.placement_start = None
+        new.placement_size = None
+        new.multiprocessors = 0
+        new.copy_engines = 0
+        new.decoders = 0
+        new.encoders = 0
+        new.jpeg_engines = 0
+        new.ofa_engines = 0
         new._unknown_fields = b""
         return new
 
@@ -604,6 +1113,15 @@ class MigDevice(_objects.Message):
         new.memory_bytes = wire.memory_bytes
         new.capability_nodes = [item for item in wire.capability_nodes[:]] if wire.capability_nodes else []
         new.healthy = wire.healthy
+        new.profile_id = wire.profile_id if wire.HasField("profile_id") else None
+        new.placement_start = wire.placement_start if wire.HasField("placement_start") else None
+        new.placement_size = wire.placement_size if wire.HasField("placement_size") else None
+        new.multiprocessors = wire.multiprocessors
+        new.copy_engines = wire.copy_engines
+        new.decoders = wire.decoders
+        new.encoders = wire.encoders
+        new.jpeg_engines = wire.jpeg_engines
+        new.ofa_engines = wire.ofa_engines
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -624,6 +1142,24 @@ class MigDevice(_objects.Message):
             wire.capability_nodes.extend(self.capability_nodes)
         if self.healthy:
             wire.healthy = self.healthy
+        if self.profile_id is not None:
+            wire.profile_id = self.profile_id
+        if self.placement_start is not None:
+            wire.placement_start = self.placement_start
+        if self.placement_size is not None:
+            wire.placement_size = self.placement_size
+        if self.multiprocessors:
+            wire.multiprocessors = self.multiprocessors
+        if self.copy_engines:
+            wire.copy_engines = self.copy_engines
+        if self.decoders:
+            wire.decoders = self.decoders
+        if self.encoders:
+            wire.encoders = self.encoders
+        if self.jpeg_engines:
+            wire.jpeg_engines = self.jpeg_engines
+        if self.ofa_engines:
+            wire.ofa_engines = self.ofa_engines
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -637,6 +1173,15 @@ class MigDevice(_objects.Message):
         new.memory_bytes = self.memory_bytes
         new.capability_nodes = self.capability_nodes.copy()
         new.healthy = self.healthy
+        new.profile_id = self.profile_id
+        new.placement_start = self.placement_start
+        new.placement_size = self.placement_size
+        new.multiprocessors = self.multiprocessors
+        new.copy_engines = self.copy_engines
+        new.decoders = self.decoders
+        new.encoders = self.encoders
+        new.jpeg_engines = self.jpeg_engines
+        new.ofa_engines = self.ofa_engines
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -646,7 +1191,7 @@ class Fault(_objects.Message):
     """Something the driver reported that takes a GPU, or one of its MIG devices, out of service."""
 
     reason: str = _betterproto.field(1, "string")
-    """XidError, GpuLost, GpuMissing, GpuUnreadable or RecoveryRequired."""
+    """XidError, GpuLost, GpuMissing, GpuUnreadable, RecoveryRequired, or a check's, such as RemapFailed."""
     message: str = _betterproto.field(2, "string")
     xid: int = _betterproto.field(3, "uint64")
     """The code, for an XidError."""
@@ -726,6 +1271,8 @@ class XidRecord(_objects.Message):
     count: int = _betterproto.field(2, "uint64")
     times: list[_datetime.datetime] = _betterproto.field(3, "message", repeated=True, unwrap=lambda: _objects.Timestamp)
     """The last 16 times, oldest first."""
+    line: str = _betterproto.field(4, "string")
+    """The kernel's latest line about it, if its log is read."""
 
     _wire_class = _wire.XidRecord
 
@@ -735,6 +1282,7 @@ class XidRecord(_objects.Message):
         new.code = 0
         new.count = 0
         new.times = []
+        new.line = ""
         new._unknown_fields = b""
         return new
 
@@ -744,6 +1292,7 @@ class XidRecord(_objects.Message):
         new.code = wire.code
         new.count = wire.count
         new.times = [_objects.read_timestamp(item) for item in wire.times[:]] if wire.times else []
+        new.line = wire.line
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -754,6 +1303,8 @@ class XidRecord(_objects.Message):
             wire.count = self.count
         for times_item in self.times:
             _objects.write_timestamp(times_item, wire.times.add())
+        if self.line:
+            wire.line = self.line
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -762,6 +1313,7 @@ class XidRecord(_objects.Message):
         new.code = self.code
         new.count = self.count
         new.times = self.times.copy()
+        new.line = self.line
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -851,6 +1403,8 @@ class Release(_objects.Message):
     """Its client reported the reset done."""
     monotonic_deadline: float = _betterproto.field(5, "double")
     """The same moment on the node's monotonic clock, in seconds. This one counts, so setting the time changes nothing."""
+    writer: str = _betterproto.field(6, "string")
+    """The user agent of the client that began it."""
 
     _wire_class = _wire.Release
 
@@ -862,6 +1416,7 @@ class Release(_objects.Message):
         new.ended = False
         new.reset = False
         new.monotonic_deadline = 0.0
+        new.writer = ""
         new._unknown_fields = b""
         return new
 
@@ -873,6 +1428,7 @@ class Release(_objects.Message):
         new.ended = wire.ended
         new.reset = wire.reset
         new.monotonic_deadline = wire.monotonic_deadline
+        new.writer = wire.writer
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -888,6 +1444,8 @@ class Release(_objects.Message):
             wire.reset = self.reset
         if self.monotonic_deadline:
             wire.monotonic_deadline = self.monotonic_deadline
+        if self.writer:
+            wire.writer = self.writer
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -898,6 +1456,7 @@ class Release(_objects.Message):
         new.ended = self.ended
         new.reset = self.reset
         new.monotonic_deadline = self.monotonic_deadline
+        new.writer = self.writer
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -1182,6 +1741,10 @@ class GpuNodeStatus(_objects.Message):
     gpu_count: GpuCount = _objects.message_field(2, lambda: GpuCount())
     resources: list[OfferedResource] = _betterproto.field(3, "message", repeated=True)
     """By name. Empty while there is no device plugin, or another plugin has the GPUs."""
+    sxids: list[SxidRecord] = _betterproto.field(4, "message", repeated=True)
+    """The errors of NVSwitches since boot. Only the kernel's log has them."""
+    kernel_log: KernelLogPosition | None = _betterproto.field(5, "message", optional=True)
+    """Where reading the kernel's log resumes. Absent while it is not read."""
 
     _wire_class = _wire.GpuNodeStatus
 
@@ -1191,6 +1754,8 @@ class GpuNodeStatus(_objects.Message):
         new.conditions = []
         new.gpu_count = GpuCount._empty()
         new.resources = []
+        new.sxids = []
+        new.kernel_log = None
         new._unknown_fields = b""
         return new
 
@@ -1200,6 +1765,8 @@ class GpuNodeStatus(_objects.Message):
         new.conditions = [Condition._from_wire(item) for item in wire.conditions[:]] if wire.conditions else []
         new.gpu_count = GpuCount._from_wire(wire.gpu_count) if wire.HasField("gpu_count") else GpuCount._empty()
         new.resources = [OfferedResource._from_wire(item) for item in wire.resources[:]] if wire.resources else []
+        new.sxids = [SxidRecord._from_wire(item) for item in wire.sxids[:]] if wire.sxids else []
+        new.kernel_log = KernelLogPosition._from_wire(wire.kernel_log) if wire.HasField("kernel_log") else None
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -1209,6 +1776,11 @@ class GpuNodeStatus(_objects.Message):
         self.gpu_count._to_wire(wire.gpu_count)
         for resources_item in self.resources:
             resources_item._to_wire(wire.resources.add())
+        for sxids_item in self.sxids:
+            sxids_item._to_wire(wire.sxids.add())
+        if self.kernel_log is not None:
+            wire.kernel_log.SetInParent()
+            self.kernel_log._to_wire(wire.kernel_log)
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -1217,6 +1789,118 @@ class GpuNodeStatus(_objects.Message):
         new.conditions = [item._copy() for item in self.conditions]
         new.gpu_count = self.gpu_count._copy()
         new.resources = [item._copy() for item in self.resources]
+        new.sxids = [item._copy() for item in self.sxids]
+        new.kernel_log = None if self.kernel_log is None else self.kernel_log._copy()
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class SxidRecord(_objects.Message):
+    """How often one NVSwitch has reported one SXid since boot."""
+
+    pci_address: str = _betterproto.field(1, "string")
+    code: int = _betterproto.field(2, "uint64")
+    fatal: bool = _betterproto.field(3, "bool")
+    """Whether the driver has ever called it fatal."""
+    count: int = _betterproto.field(4, "uint64")
+    time: _datetime.datetime | None = _betterproto.field(5, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    """The last time, and the kernel's line then."""
+    line: str = _betterproto.field(6, "string")
+
+    _wire_class = _wire.SxidRecord
+
+    @classmethod
+    def _empty(cls) -> SxidRecord:
+        new = _objects.blank(cls)
+        new.pci_address = ""
+        new.code = 0
+        new.fatal = False
+        new.count = 0
+        new.time = None
+        new.line = ""
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.SxidRecord) -> SxidRecord:
+        new = _objects.blank(cls)
+        new.pci_address = wire.pci_address
+        new.code = wire.code
+        new.fatal = wire.fatal
+        new.count = wire.count
+        new.time = _objects.read_timestamp(wire.time) if wire.HasField("time") else None
+        new.line = wire.line
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.SxidRecord) -> None:
+        if self.pci_address:
+            wire.pci_address = self.pci_address
+        if self.code:
+            wire.code = self.code
+        if self.fatal:
+            wire.fatal = self.fatal
+        if self.count:
+            wire.count = self.count
+        if self.time is not None:
+            wire.time.SetInParent()
+            _objects.write_timestamp(self.time, wire.time)
+        if self.line:
+            wire.line = self.line
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> SxidRecord:
+        new = _objects.blank(SxidRecord)
+        new.pci_address = self.pci_address
+        new.code = self.code
+        new.fatal = self.fatal
+        new.count = self.count
+        new.time = self.time
+        new.line = self.line
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class KernelLogPosition(_objects.Message):
+    """A place in the kernel's log, whose lines are numbered anew in each boot."""
+
+    boot_id: str = _betterproto.field(1, "string")
+    next_line: int = _betterproto.field(2, "uint64")
+    """The lines before this number have been counted."""
+
+    _wire_class = _wire.KernelLogPosition
+
+    @classmethod
+    def _empty(cls) -> KernelLogPosition:
+        new = _objects.blank(cls)
+        new.boot_id = ""
+        new.next_line = 0
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.KernelLogPosition) -> KernelLogPosition:
+        new = _objects.blank(cls)
+        new.boot_id = wire.boot_id
+        new.next_line = wire.next_line
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.KernelLogPosition) -> None:
+        if self.boot_id:
+            wire.boot_id = self.boot_id
+        if self.next_line:
+            wire.next_line = self.next_line
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> KernelLogPosition:
+        new = _objects.blank(KernelLogPosition)
+        new.boot_id = self.boot_id
+        new.next_line = self.next_line
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -1336,6 +2020,130 @@ class OfferedResource(_objects.Message):
 
 
 @_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class Event(_objects.Object):
+    """Something that happened to one of the node's objects. It outlives reboots, and the object itself."""
+
+    metadata: ObjectMeta = _objects.message_field(1, lambda: ObjectMeta())
+    object_kind: str = _betterproto.field(2, "string")
+    """Gpu, GpuNode or AuxiliaryDevice."""
+    object_name: str = _betterproto.field(3, "string")
+    time: _datetime.datetime | None = _betterproto.field(4, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    """When it last happened."""
+    first_time: _datetime.datetime | None = _betterproto.field(5, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    """When it first did. That differs only for an event that was repeated."""
+    count: int = _betterproto.field(6, "uint64")
+    """How often it happened."""
+    severity: str = _betterproto.field(7, "string")
+    """Info, Warning or Critical."""
+    reason: str = _betterproto.field(8, "string")
+    """What happened, in one CamelCase word."""
+    message: str = _betterproto.field(9, "string")
+    """The same in a sentence, as of the last time."""
+    writer: str = _betterproto.field(10, "string")
+    """The user agent of the client that did it, or device-apiserver. A label, not a proof."""
+    condition: str = _betterproto.field(11, "string")
+    """The type of the condition that changed, if one did."""
+    xid: int = _betterproto.field(12, "uint64")
+    """The code of the Xid or SXid, if it was one."""
+    ready: str = _betterproto.field(13, "string")
+    """The status of the object's Ready condition afterwards."""
+
+    _wire_class = _wire.Event
+    _kind = _wire.EVENT_KIND
+
+    @staticmethod
+    def _list_from_wire(wire: _wire.EventList) -> EventList:
+        return EventList._from_wire(wire)
+
+    @classmethod
+    def _empty(cls) -> Event:
+        new = _objects.blank(cls)
+        new.metadata = ObjectMeta._empty()
+        new.object_kind = ""
+        new.object_name = ""
+        new.time = None
+        new.first_time = None
+        new.count = 0
+        new.severity = ""
+        new.reason = ""
+        new.message = ""
+        new.writer = ""
+        new.condition = ""
+        new.xid = 0
+        new.ready = ""
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.Event) -> Event:
+        new = _objects.blank(cls)
+        new.metadata = ObjectMeta._from_wire(wire.metadata) if wire.HasField("metadata") else ObjectMeta._empty()
+        new.object_kind = wire.object_kind
+        new.object_name = wire.object_name
+        new.time = _objects.read_timestamp(wire.time) if wire.HasField("time") else None
+        new.first_time = _objects.read_timestamp(wire.first_time) if wire.HasField("first_time") else None
+        new.count = wire.count
+        new.severity = wire.severity
+        new.reason = wire.reason
+        new.message = wire.message
+        new.writer = wire.writer
+        new.condition = wire.condition
+        new.xid = wire.xid
+        new.ready = wire.ready
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.Event) -> None:
+        self.metadata._to_wire(wire.metadata)
+        if self.object_kind:
+            wire.object_kind = self.object_kind
+        if self.object_name:
+            wire.object_name = self.object_name
+        if self.time is not None:
+            wire.time.SetInParent()
+            _objects.write_timestamp(self.time, wire.time)
+        if self.first_time is not None:
+            wire.first_time.SetInParent()
+            _objects.write_timestamp(self.first_time, wire.first_time)
+        if self.count:
+            wire.count = self.count
+        if self.severity:
+            wire.severity = self.severity
+        if self.reason:
+            wire.reason = self.reason
+        if self.message:
+            wire.message = self.message
+        if self.writer:
+            wire.writer = self.writer
+        if self.condition:
+            wire.condition = self.condition
+        if self.xid:
+            wire.xid = self.xid
+        if self.ready:
+            wire.ready = self.ready
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> Event:
+        new = _objects.blank(Event)
+        new.metadata = self.metadata._copy()
+        new.object_kind = self.object_kind
+        new.object_name = self.object_name
+        new.time = self.time
+        new.first_time = self.first_time
+        new.count = self.count
+        new.severity = self.severity
+        new.reason = self.reason
+        new.message = self.message
+        new.writer = self.writer
+        new.condition = self.condition
+        new.xid = self.xid
+        new.ready = self.ready
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class GpuList(_objects.Message):
     """Gpu objects as of one version of the store, ordered by namespace and name."""
 
@@ -1449,6 +2257,46 @@ class GpuNodeList(_objects.Message):
 
     def _copy(self) -> GpuNodeList:
         new = _objects.blank(GpuNodeList)
+        new.metadata = self.metadata._copy()
+        new.items = [item._copy() for item in self.items]
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class EventList(_objects.Message):
+    """Event objects as of one version of the store, ordered by namespace and name."""
+
+    metadata: ListMeta = _objects.message_field(1, lambda: ListMeta())
+    items: list[Event] = _betterproto.field(2, "message", repeated=True)
+
+    _wire_class = _wire.EventList
+
+    @classmethod
+    def _empty(cls) -> EventList:
+        new = _objects.blank(cls)
+        new.metadata = ListMeta._empty()
+        new.items = []
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.EventList) -> EventList:
+        new = _objects.blank(cls)
+        new.metadata = ListMeta._from_wire(wire.metadata) if wire.HasField("metadata") else ListMeta._empty()
+        new.items = [Event._from_wire(item) for item in wire.items[:]] if wire.items else []
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.EventList) -> None:
+        self.metadata._to_wire(wire.metadata)
+        for items_item in self.items:
+            items_item._to_wire(wire.items.add())
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> EventList:
+        new = _objects.blank(EventList)
         new.metadata = self.metadata._copy()
         new.items = [item._copy() for item in self.items]
         new._unknown_fields = self._unknown_fields

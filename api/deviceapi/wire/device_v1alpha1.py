@@ -20,23 +20,27 @@ _runtime.add_file(  # device/v1alpha1/meta.proto
     b'notations\x1a9\n\x0bLabelsEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05va'
     b'lue\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n\x10AnnotationsEntry\x12\x10\n\x03key\x18'
     b'\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x028\x01"5\n\x08ListMeta'
-    b'\x12)\n\x10resource_version\x18\x01 \x01(\tR\x0fresourceVersion"\xb7\x01\n\t'
+    b'\x12)\n\x10resource_version\x18\x01 \x01(\tR\x0fresourceVersion"\xec\x02\n\t'
     b'Condition\x12\x12\n\x04type\x18\x01 \x01(\tR\x04type\x12\x16\n\x06status\x18\x02 \x01(\tR\x06s'
     b'tatus\x12L\n\x14last_transition_time\x18\x03 \x01(\x0b2\x1a.google.pro'
     b'tobuf.TimestampR\x12lastTransitionTime\x12\x16\n\x06reason\x18\x04 '
-    b'\x01(\tR\x06reason\x12\x18\n\x07message\x18\x05 \x01(\tR\x07message"7\n\nGetOpti'
-    b'ons\x12)\n\x10resource_version\x18\x01 \x01(\tR\x0fresourceVersion"\xec'
-    b'\x01\n\x0bListOptions\x12)\n\x10resource_version\x18\x01 \x01(\tR\x0fresour'
-    b'ceVersion\x12%\n\x0elabel_selector\x18d \x01(\tR\rlabelSelector'
-    b'\x12%\n\x0efield_selector\x18e \x01(\tR\rfieldSelector\x122\n\x15allow'
-    b'_watch_bookmarks\x18f \x01(\x08R\x13allowWatchBookmarks\x120\n\x14b'
-    b'ookmark_interval_ms\x18g \x01(\rR\x12bookmarkIntervalMs"\x0f\n'
-    b'\rCreateOptions"T\n\rUpdateOptions\x12C\n\x1ereplace_label'
-    b's_and_annotations\x18d \x01(\x08R\x1breplaceLabelsAndAnnotat'
-    b'ions"L\n\rDeleteOptions\x12\x10\n\x03uid\x18d \x01(\tR\x03uid\x12)\n\x10resou'
-    b'rce_version\x18e \x01(\tR\x0fresourceVersion"]\n\x12FirstLayou'
-    b'tOptions\x12)\n\x10resource_version\x18\x01 \x01(\tR\x0fresourceVers'
-    b'ion\x12\x1c\n\tnamespace\x18\x02 \x01(\tR\tnamespaceb\x06proto3'
+    b'\x01(\tR\x06reason\x12\x18\n\x07message\x18\x05 \x01(\tR\x07message\x12\x16\n\x06writer\x18'
+    b'd \x01(\tR\x06writer\x12/\n\x13observed_generation\x18e \x01(\x03R\x12obse'
+    b'rvedGeneration\x12-\n\x12recommended_action\x18f \x01(\tR\x11reco'
+    b'mmendedAction\x12;\n\x0bexpire_time\x18g \x01(\x0b2\x1a.google.prot'
+    b'obuf.TimestampR\nexpireTime"7\n\nGetOptions\x12)\n\x10reso'
+    b'urce_version\x18\x01 \x01(\tR\x0fresourceVersion"\xec\x01\n\x0bListOpti'
+    b'ons\x12)\n\x10resource_version\x18\x01 \x01(\tR\x0fresourceVersion\x12%'
+    b'\n\x0elabel_selector\x18d \x01(\tR\rlabelSelector\x12%\n\x0efield_s'
+    b'elector\x18e \x01(\tR\rfieldSelector\x122\n\x15allow_watch_book'
+    b'marks\x18f \x01(\x08R\x13allowWatchBookmarks\x120\n\x14bookmark_int'
+    b'erval_ms\x18g \x01(\rR\x12bookmarkIntervalMs"\x0f\n\rCreateOpti'
+    b'ons"T\n\rUpdateOptions\x12C\n\x1ereplace_labels_and_annot'
+    b'ations\x18d \x01(\x08R\x1breplaceLabelsAndAnnotations"L\n\rDel'
+    b'eteOptions\x12\x10\n\x03uid\x18d \x01(\tR\x03uid\x12)\n\x10resource_version'
+    b'\x18e \x01(\tR\x0fresourceVersion"]\n\x12FirstLayoutOptions\x12)\n'
+    b'\x10resource_version\x18\x01 \x01(\tR\x0fresourceVersion\x12\x1c\n\tname'
+    b'space\x18\x02 \x01(\tR\tnamespaceb\x06proto3'
 )
 
 _runtime.add_file(  # device/v1alpha1/gpu.proto
@@ -47,7 +51,7 @@ _runtime.add_file(  # device/v1alpha1/gpu.proto
     b'el.v1alpha1.ObjectMetaR\x08metadata\x127\n\x04spec\x18\x02 \x01(\x0b2#'
     b'.nvidia.nvsentinel.v1alpha1.GpuSpecR\x04spec\x12=\n\x06sta'
     b'tus\x18\x03 \x01(\x0b2%.nvidia.nvsentinel.v1alpha1.GpuStatus'
-    b'R\x06status"\x1d\n\x07GpuSpec\x12\x12\n\x04uuid\x18\x01 \x01(\tR\x04uuid"\x94\x05\n\tGpuS'
+    b'R\x06status"\x1d\n\x07GpuSpec\x12\x12\n\x04uuid\x18\x01 \x01(\tR\x04uuid"\xe5\x06\n\tGpuS'
     b'tatus\x12E\n\nconditions\x18\x01 \x03(\x0b2%.nvidia.nvsentinel.v1'
     b'alpha1.ConditionR\nconditions\x12-\n\x12recommended_acti'
     b'on\x18\x02 \x01(\tR\x11recommendedAction\x12\x1e\n\ndiscovered\x18d \x01(\x08R'
@@ -61,44 +65,115 @@ _runtime.add_file(  # device/v1alpha1/gpu.proto
     b'tId\x12B\n\x0flast_reset_time\x18k \x01(\x0b2\x1a.google.protobuf.T'
     b'imestampR\rlastResetTime\x12?\n\x08releases\x18l \x03(\x0b2#.nvid'
     b'ia.nvsentinel.v1alpha1.ReleaseR\x08releases\x12$\n\x0edriv'
-    b'er_load_id\x18m \x01(\tR\x0cdriverLoadId"\x9a\x04\n\x08Hardware\x12\x1b\n\tn'
-    b'ode_name\x18\x01 \x01(\tR\x08nodeName\x12!\n\x0cproduct_name\x18\x02 \x01(\tR\x0b'
-    b'productName\x12\x16\n\x06serial\x18\x03 \x01(\tR\x06serial\x12!\n\x0cmemory_by'
-    b'tes\x18\x04 \x01(\x04R\x0bmemoryBytes\x12\x14\n\x05index\x18\x05 \x01(\rR\x05index\x12!\n\x0c'
-    b'minor_number\x18\x06 \x01(\rR\x0bminorNumber\x12\x1f\n\x0bpci_address\x18\x07'
-    b' \x01(\tR\npciAddress\x12 \n\tnuma_node\x18\x08 \x01(\rH\x00R\x08numaNode\x88'
-    b'\x01\x01\x126\n\x05links\x18\t \x03(\x0b2 .nvidia.nvsentinel.v1alpha1.L'
-    b'inkR\x05links\x12%\n\x0envswitch_links\x18\n \x01(\rR\rnvswitchLink'
-    b's\x12%\n\x0edriver_version\x18\x0b \x01(\tR\rdriverVersion\x12\x1f\n\x0bmig_'
-    b'enabled\x18\x0c \x01(\x08R\nmigEnabled\x12F\n\x0bmig_devices\x18\r \x03(\x0b2%'
-    b'.nvidia.nvsentinel.v1alpha1.MigDeviceR\nmigDevice'
-    b's\x12\x1a\n\x08coherent\x18\x0e \x01(\x08R\x08coherentB\x0c\n\n_numa_node"Q\n\x04L'
-    b'ink\x12\x1b\n\tpeer_uuid\x18\x01 \x01(\tR\x08peerUuid\x12\x12\n\x04pcie\x18\x02 \x01(\tR\x04'
-    b'pcie\x12\x18\n\x07nvlinks\x18\x03 \x01(\rR\x07nvlinks"\x8f\x02\n\tMigDevice\x12\x12\n\x04'
-    b'uuid\x18\x01 \x01(\tR\x04uuid\x12\x14\n\x05index\x18\x02 \x01(\rR\x05index\x12\x18\n\x07profil'
-    b'e\x18\x03 \x01(\tR\x07profile\x12&\n\x0fgpu_instance_id\x18\x04 \x01(\rR\rgpuIn'
-    b'stanceId\x12.\n\x13compute_instance_id\x18\x05 \x01(\rR\x11computeIn'
-    b'stanceId\x12!\n\x0cmemory_bytes\x18\x06 \x01(\x04R\x0bmemoryBytes\x12)\n\x10c'
-    b'apability_nodes\x18\x07 \x03(\tR\x0fcapabilityNodes\x12\x18\n\x07health'
-    b'y\x18\x08 \x01(\x08R\x07healthy"\xde\x01\n\x05Fault\x12\x16\n\x06reason\x18\x01 \x01(\tR\x06reas'
-    b'on\x12\x18\n\x07message\x18\x02 \x01(\tR\x07message\x12\x10\n\x03xid\x18\x03 \x01(\x04R\x03xid\x12\x19'
-    b'\n\x08mig_uuid\x18\x04 \x01(\tR\x07migUuid\x12-\n\x12recommended_action\x18'
-    b'\x05 \x01(\tR\x11recommendedAction\x12.\n\x04time\x18\x06 \x01(\x0b2\x1a.google.'
-    b'protobuf.TimestampR\x04time\x12\x17\n\x07boot_id\x18\x07 \x01(\tR\x06bootI'
-    b'd"g\n\tXidRecord\x12\x12\n\x04code\x18\x01 \x01(\x04R\x04code\x12\x14\n\x05count\x18\x02 \x01('
-    b'\x04R\x05count\x120\n\x05times\x18\x03 \x03(\x0b2\x1a.google.protobuf.Timest'
-    b'ampR\x05times"\xd3\x01\n\nAllocation\x12\x1c\n\tnamespace\x18\x01 \x01(\tR\tna'
-    b'mespace\x12\x10\n\x03pod\x18\x02 \x01(\tR\x03pod\x12\x1c\n\tcontainer\x18\x03 \x01(\tR\tco'
-    b'ntainer\x12\x1b\n\tdevice_id\x18\x04 \x01(\tR\x08deviceId\x12A\n\x0econfirme'
-    b'd_time\x18\x05 \x01(\x0b2\x1a.google.protobuf.TimestampR\rconfir'
-    b'medTime\x12\x17\n\x07pod_uid\x18\x06 \x01(\tR\x06podUid"\xac\x01\n\x07Release\x12\x0e\n\x02'
-    b'id\x18\x01 \x01(\tR\x02id\x126\n\x08deadline\x18\x02 \x01(\x0b2\x1a.google.protobuf'
-    b'.TimestampR\x08deadline\x12\x14\n\x05ended\x18\x03 \x01(\x08R\x05ended\x12\x14\n\x05re'
-    b'set\x18\x04 \x01(\x08R\x05reset\x12-\n\x12monotonic_deadline\x18\x05 \x01(\x01R\x11mo'
-    b'notonicDeadline"i\n\x0cReleaseTerms\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12'
-    b'3\n\x07timeout\x18\x02 \x01(\x0b2\x19.google.protobuf.DurationR\x07tim'
-    b'eout\x12\x14\n\x05force\x18\x03 \x01(\x08R\x05force"6\n\x0eReleaseOutcome\x12\x0e\n\x02'
-    b'id\x18\x01 \x01(\tR\x02id\x12\x14\n\x05reset\x18\x02 \x01(\x08R\x05resetb\x06proto3'
+    b'er_load_id\x18m \x01(\tR\x0cdriverLoadId\x12:\n\x06vitals\x18n \x01(\x0b2"'
+    b'.nvidia.nvsentinel.v1alpha1.VitalsR\x06vitals\x12>\n\x06ch'
+    b'ecks\x18o \x03(\x0b2&.nvidia.nvsentinel.v1alpha1.CheckSta'
+    b'teR\x06checks\x12#\n\rclient_action\x18p \x01(\tR\x0cclientAction\x12'
+    b'.\n\x13kernel_log_position\x18q \x01(\x04R\x11kernelLogPosition"'
+    b'\xae\n\n\x06Vitals\x12$\n\x0becc_enabled\x18\x01 \x01(\x08H\x00R\neccEnabled\x88\x01\x01'
+    b'\x12=\n\x18uncorrectable_ecc_errors\x18\x02 \x01(\x04H\x01R\x16uncorrecta'
+    b'bleEccErrors\x88\x01\x01\x12?\n\x19remapped_rows_correctable\x18\x03 \x01'
+    b'(\rH\x02R\x17remappedRowsCorrectable\x88\x01\x01\x12C\n\x1bremapped_row'
+    b's_uncorrectable\x18\x04 \x01(\rH\x03R\x19remappedRowsUncorrectab'
+    b'le\x88\x01\x01\x12(\n\rremap_pending\x18\x05 \x01(\x08H\x04R\x0cremapPending\x88\x01\x01\x12'
+    b'&\n\x0cremap_failed\x18\x06 \x01(\x08H\x05R\x0bremapFailed\x88\x01\x01\x12(\n\rretir'
+    b'ed_pages\x18\x07 \x01(\rH\x06R\x0cretiredPages\x88\x01\x01\x122\n\x12retirement_'
+    b'pending\x18\x08 \x01(\x08H\x07R\x11retirementPending\x88\x01\x01\x120\n\x11hardwar'
+    b'e_slowdown\x18\t \x01(\x08H\x08R\x10hardwareSlowdown\x88\x01\x01\x12.\n\x10therm'
+    b'al_slowdown\x18\n \x01(\x08H\tR\x0fthermalSlowdown\x88\x01\x01\x125\n\x14power'
+    b'_brake_slowdown\x18\x0b \x01(\x08H\nR\x12powerBrakeSlowdown\x88\x01\x01\x12"'
+    b'\n\npcie_width\x18\x0c \x01(\rH\x0bR\tpcieWidth\x88\x01\x01\x12)\n\x0emax_pcie_w'
+    b'idth\x18\r \x01(\rH\x0cR\x0cmaxPcieWidth\x88\x01\x01\x12+\n\x0fbest_pcie_width'
+    b'\x18\x0e \x01(\rH\rR\rbestPcieWidth\x88\x01\x01\x12"\n\nnvlinks_up\x18\x0f \x01(\rH\x0e'
+    b'R\tnvlinksUp\x88\x01\x01\x12+\n\x0fbest_nvlinks_up\x18\x10 \x01(\rH\x0fR\rbestN'
+    b'vlinksUp\x88\x01\x01\x12!\n\x0cnvlinks_down\x18\x11 \x03(\rR\x0bnvlinksDown\x12&'
+    b'\n\x0cfabric_state\x18\x12 \x01(\tH\x10R\x0bfabricState\x88\x01\x01\x12&\n\x0cfabric'
+    b'_error\x18\x13 \x01(\tH\x11R\x0bfabricError\x88\x01\x01\x12(\n\rfabric_clique\x18'
+    b'\x14 \x01(\tH\x12R\x0cfabricClique\x88\x01\x01B\x0e\n\x0c_ecc_enabledB\x1b\n\x19_unc'
+    b'orrectable_ecc_errorsB\x1c\n\x1a_remapped_rows_correcta'
+    b'bleB\x1e\n\x1c_remapped_rows_uncorrectableB\x10\n\x0e_remap_pe'
+    b'ndingB\x0f\n\r_remap_failedB\x10\n\x0e_retired_pagesB\x15\n\x13_ret'
+    b'irement_pendingB\x14\n\x12_hardware_slowdownB\x13\n\x11_therma'
+    b'l_slowdownB\x17\n\x15_power_brake_slowdownB\r\n\x0b_pcie_wid'
+    b'thB\x11\n\x0f_max_pcie_widthB\x12\n\x10_best_pcie_widthB\r\n\x0b_nv'
+    b'links_upB\x12\n\x10_best_nvlinks_upB\x0f\n\r_fabric_stateB\x0f\n'
+    b'\r_fabric_errorB\x10\n\x0e_fabric_clique"\xc7\x01\n\nCheckState\x12'
+    b'\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n\x07failing\x18\x02 \x01(\x08R\x07failing\x120\n'
+    b'\x05since\x18\x03 \x01(\x0b2\x1a.google.protobuf.TimestampR\x05since\x12'
+    b"'\n\x0fmonotonic_since\x18\x04 \x01(\x01R\x0emonotonicSince\x12\x16\n\x06rais"
+    b'ed\x18\x05 \x01(\x08R\x06raised\x12\x18\n\x07message\x18\x06 \x01(\tR\x07message"\x88\x07\n\x08R'
+    b'eadings\x12.\n\x04time\x18\x01 \x01(\x0b2\x1a.google.protobuf.Timestam'
+    b'pR\x04time\x124\n\x13temperature_celsius\x18\x02 \x01(\rH\x00R\x12temperat'
+    b'ureCelsius\x88\x01\x01\x12$\n\x0bpower_watts\x18\x03 \x01(\x01H\x01R\npowerWatts'
+    b'\x88\x01\x01\x12/\n\x11power_limit_watts\x18\x04 \x01(\x01H\x02R\x0fpowerLimitWatt'
+    b's\x88\x01\x01\x12%\n\x0csm_clock_mhz\x18\x05 \x01(\rH\x03R\nsmClockMhz\x88\x01\x01\x12-\n\x10m'
+    b'emory_clock_mhz\x18\x06 \x01(\rH\x04R\x0ememoryClockMhz\x88\x01\x01\x124\n\x13ut'
+    b'ilization_percent\x18\x07 \x01(\rH\x05R\x12utilizationPercent\x88\x01\x01'
+    b'\x12A\n\x1amemory_utilization_percent\x18\x08 \x01(\rH\x06R\x18memoryUt'
+    b'ilizationPercent\x88\x01\x01\x12/\n\x11memory_used_bytes\x18\t \x01(\x04H\x07'
+    b'R\x0fmemoryUsedBytes\x88\x01\x01\x129\n\x16correctable_ecc_errors\x18\n'
+    b' \x01(\x04H\x08R\x14correctableEccErrors\x88\x01\x01\x12=\n\x18uncorrectable'
+    b'_ecc_errors\x18\x0b \x01(\x04H\tR\x16uncorrectableEccErrors\x88\x01\x01\x12&'
+    b'\n\x0cpcie_replays\x18\x0c \x01(\x04H\nR\x0bpcieReplays\x88\x01\x01\x12#\n\rclock_'
+    b'reasons\x18\r \x03(\tR\x0cclockReasonsB\x16\n\x14_temperature_cels'
+    b'iusB\x0e\n\x0c_power_wattsB\x14\n\x12_power_limit_wattsB\x0f\n\r_sm'
+    b'_clock_mhzB\x13\n\x11_memory_clock_mhzB\x16\n\x14_utilization_'
+    b'percentB\x1d\n\x1b_memory_utilization_percentB\x14\n\x12_memor'
+    b'y_used_bytesB\x19\n\x17_correctable_ecc_errorsB\x1b\n\x19_unco'
+    b'rrectable_ecc_errorsB\x0f\n\r_pcie_replays"Y\n\tEventNo'
+    b'te\x12\x16\n\x06reason\x18\x01 \x01(\tR\x06reason\x12\x18\n\x07message\x18\x02 \x01(\tR\x07mes'
+    b'sage\x12\x1a\n\x08severity\x18\x03 \x01(\tR\x08severity"\xec\x05\n\x08Hardware\x12\x1b\n'
+    b'\tnode_name\x18\x01 \x01(\tR\x08nodeName\x12!\n\x0cproduct_name\x18\x02 \x01(\t'
+    b'R\x0bproductName\x12\x16\n\x06serial\x18\x03 \x01(\tR\x06serial\x12!\n\x0cmemory_'
+    b'bytes\x18\x04 \x01(\x04R\x0bmemoryBytes\x12\x14\n\x05index\x18\x05 \x01(\rR\x05index\x12!'
+    b'\n\x0cminor_number\x18\x06 \x01(\rR\x0bminorNumber\x12\x1f\n\x0bpci_address'
+    b'\x18\x07 \x01(\tR\npciAddress\x12 \n\tnuma_node\x18\x08 \x01(\rH\x00R\x08numaNod'
+    b'e\x88\x01\x01\x126\n\x05links\x18\t \x03(\x0b2 .nvidia.nvsentinel.v1alpha1'
+    b'.LinkR\x05links\x12%\n\x0envswitch_links\x18\n \x01(\rR\rnvswitchLi'
+    b'nks\x12%\n\x0edriver_version\x18\x0b \x01(\tR\rdriverVersion\x12\x1f\n\x0bmi'
+    b'g_enabled\x18\x0c \x01(\x08R\nmigEnabled\x12F\n\x0bmig_devices\x18\r \x03(\x0b'
+    b'2%.nvidia.nvsentinel.v1alpha1.MigDeviceR\nmigDevi'
+    b'ces\x12\x1a\n\x08coherent\x18\x0e \x01(\x08R\x08coherent\x12\x14\n\x05brand\x18\x0f \x01(\tR\x05'
+    b'brand\x12"\n\x0carchitecture\x18\x10 \x01(\tR\x0carchitecture\x12-\n\x12com'
+    b'pute_capability\x18\x11 \x01(\tR\x11computeCapability\x12!\n\x0ccuda'
+    b'_version\x18\x12 \x01(\tR\x0bcudaVersion\x12\x1b\n\tpcie_root\x18\x13 \x01(\tR\x08'
+    b"pcieRoot\x12'\n\x0faddressing_mode\x18\x14 \x01(\tR\x0eaddressingMod"
+    b'eB\x0c\n\n_numa_node"Q\n\x04Link\x12\x1b\n\tpeer_uuid\x18\x01 \x01(\tR\x08peer'
+    b'Uuid\x12\x12\n\x04pcie\x18\x02 \x01(\tR\x04pcie\x12\x18\n\x07nvlinks\x18\x03 \x01(\rR\x07nvlin'
+    b'ks"\x8c\x05\n\tMigDevice\x12\x12\n\x04uuid\x18\x01 \x01(\tR\x04uuid\x12\x14\n\x05index\x18\x02 '
+    b'\x01(\rR\x05index\x12\x18\n\x07profile\x18\x03 \x01(\tR\x07profile\x12&\n\x0fgpu_inst'
+    b'ance_id\x18\x04 \x01(\rR\rgpuInstanceId\x12.\n\x13compute_instance'
+    b'_id\x18\x05 \x01(\rR\x11computeInstanceId\x12!\n\x0cmemory_bytes\x18\x06 \x01'
+    b'(\x04R\x0bmemoryBytes\x12)\n\x10capability_nodes\x18\x07 \x03(\tR\x0fcapab'
+    b'ilityNodes\x12\x18\n\x07healthy\x18\x08 \x01(\x08R\x07healthy\x12"\n\nprofile_'
+    b'id\x18\t \x01(\rH\x00R\tprofileId\x88\x01\x01\x12,\n\x0fplacement_start\x18\n \x01('
+    b'\rH\x01R\x0eplacementStart\x88\x01\x01\x12*\n\x0eplacement_size\x18\x0b \x01(\rH\x02'
+    b'R\rplacementSize\x88\x01\x01\x12(\n\x0fmultiprocessors\x18\x0c \x01(\rR\x0fmul'
+    b'tiprocessors\x12!\n\x0ccopy_engines\x18\r \x01(\rR\x0bcopyEngines\x12'
+    b'\x1a\n\x08decoders\x18\x0e \x01(\rR\x08decoders\x12\x1a\n\x08encoders\x18\x0f \x01(\rR\x08e'
+    b'ncoders\x12!\n\x0cjpeg_engines\x18\x10 \x01(\rR\x0bjpegEngines\x12\x1f\n\x0bof'
+    b'a_engines\x18\x11 \x01(\rR\nofaEnginesB\r\n\x0b_profile_idB\x12\n\x10_p'
+    b'lacement_startB\x11\n\x0f_placement_size"\xde\x01\n\x05Fault\x12\x16\n\x06r'
+    b'eason\x18\x01 \x01(\tR\x06reason\x12\x18\n\x07message\x18\x02 \x01(\tR\x07message\x12\x10\n'
+    b'\x03xid\x18\x03 \x01(\x04R\x03xid\x12\x19\n\x08mig_uuid\x18\x04 \x01(\tR\x07migUuid\x12-\n\x12re'
+    b'commended_action\x18\x05 \x01(\tR\x11recommendedAction\x12.\n\x04tim'
+    b'e\x18\x06 \x01(\x0b2\x1a.google.protobuf.TimestampR\x04time\x12\x17\n\x07boo'
+    b't_id\x18\x07 \x01(\tR\x06bootId"{\n\tXidRecord\x12\x12\n\x04code\x18\x01 \x01(\x04R\x04c'
+    b'ode\x12\x14\n\x05count\x18\x02 \x01(\x04R\x05count\x120\n\x05times\x18\x03 \x03(\x0b2\x1a.googl'
+    b'e.protobuf.TimestampR\x05times\x12\x12\n\x04line\x18\x04 \x01(\tR\x04line"'
+    b'\xd3\x01\n\nAllocation\x12\x1c\n\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x10\n\x03'
+    b'pod\x18\x02 \x01(\tR\x03pod\x12\x1c\n\tcontainer\x18\x03 \x01(\tR\tcontainer\x12\x1b\n\t'
+    b'device_id\x18\x04 \x01(\tR\x08deviceId\x12A\n\x0econfirmed_time\x18\x05 \x01('
+    b'\x0b2\x1a.google.protobuf.TimestampR\rconfirmedTime\x12\x17\n\x07'
+    b'pod_uid\x18\x06 \x01(\tR\x06podUid"\xc4\x01\n\x07Release\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02i'
+    b'd\x126\n\x08deadline\x18\x02 \x01(\x0b2\x1a.google.protobuf.TimestampR'
+    b'\x08deadline\x12\x14\n\x05ended\x18\x03 \x01(\x08R\x05ended\x12\x14\n\x05reset\x18\x04 \x01(\x08R\x05'
+    b'reset\x12-\n\x12monotonic_deadline\x18\x05 \x01(\x01R\x11monotonicDead'
+    b'line\x12\x16\n\x06writer\x18\x06 \x01(\tR\x06writer"i\n\x0cReleaseTerms\x12\x0e\n\x02'
+    b'id\x18\x01 \x01(\tR\x02id\x123\n\x07timeout\x18\x02 \x01(\x0b2\x19.google.protobuf.'
+    b'DurationR\x07timeout\x12\x14\n\x05force\x18\x03 \x01(\x08R\x05force"6\n\x0eRelea'
+    b'seOutcome\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n\x05reset\x18\x02 \x01(\x08R\x05resetb'
+    b'\x06proto3'
 )
 
 _runtime.add_file(  # device/v1alpha1/auxiliary_device.proto
@@ -118,21 +193,45 @@ _runtime.add_file(  # device/v1alpha1/auxiliary_device.proto
 
 _runtime.add_file(  # device/v1alpha1/gpu_node.proto
     b'\n\x1edevice/v1alpha1/gpu_node.proto\x12\x1anvidia.nvsenti'
-    b'nel.v1alpha1\x1a\x1adevice/v1alpha1/meta.proto"\x90\x01\n\x07Gpu'
-    b'Node\x12B\n\x08metadata\x18\x01 \x01(\x0b2&.nvidia.nvsentinel.v1alp'
-    b'ha1.ObjectMetaR\x08metadata\x12A\n\x06status\x18\x03 \x01(\x0b2).nvidi'
-    b'a.nvsentinel.v1alpha1.GpuNodeStatusR\x06status"\xe4\x01\n\r'
-    b'GpuNodeStatus\x12E\n\nconditions\x18\x01 \x03(\x0b2%.nvidia.nvsen'
-    b'tinel.v1alpha1.ConditionR\nconditions\x12A\n\tgpu_coun'
-    b't\x18\x02 \x01(\x0b2$.nvidia.nvsentinel.v1alpha1.GpuCountR\x08g'
-    b'puCount\x12I\n\tresources\x18\x03 \x03(\x0b2+.nvidia.nvsentinel.v'
-    b'1alpha1.OfferedResourceR\tresources"\x88\x01\n\x08GpuCount\x12'
-    b'\x16\n\x06served\x18\x01 \x01(\rR\x06served\x12\x18\n\x07offered\x18\x02 \x01(\rR\x07offere'
-    b'd\x12\x17\n\x04nvml\x18\x03 \x01(\rH\x00R\x04nvml\x88\x01\x01\x12\x1c\n\x07pci_bus\x18\x04 \x01(\rH\x01R\x06p'
-    b'ciBus\x88\x01\x01B\x07\n\x05_nvmlB\n\n\x08_pci_bus"y\n\x0fOfferedResource'
-    b'\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n\x07devices\x18\x02 \x01(\rR\x07devices\x12\x18'
-    b'\n\x07healthy\x18\x03 \x01(\rR\x07healthy\x12\x1e\n\nregistered\x18\x04 \x01(\x08R\nre'
-    b'gisteredb\x06proto3'
+    b'nel.v1alpha1\x1a\x1adevice/v1alpha1/meta.proto\x1a\x1fgoogle'
+    b'/protobuf/timestamp.proto"\x90\x01\n\x07GpuNode\x12B\n\x08metadat'
+    b'a\x18\x01 \x01(\x0b2&.nvidia.nvsentinel.v1alpha1.ObjectMetaR'
+    b'\x08metadata\x12A\n\x06status\x18\x03 \x01(\x0b2).nvidia.nvsentinel.v1'
+    b'alpha1.GpuNodeStatusR\x06status"\x84\x03\n\rGpuNodeStatus\x12E'
+    b'\n\nconditions\x18\x01 \x03(\x0b2%.nvidia.nvsentinel.v1alpha1.'
+    b'ConditionR\nconditions\x12A\n\tgpu_count\x18\x02 \x01(\x0b2$.nvidi'
+    b'a.nvsentinel.v1alpha1.GpuCountR\x08gpuCount\x12I\n\treso'
+    b'urces\x18\x03 \x03(\x0b2+.nvidia.nvsentinel.v1alpha1.Offered'
+    b'ResourceR\tresources\x12<\n\x05sxids\x18\x04 \x03(\x0b2&.nvidia.nvse'
+    b'ntinel.v1alpha1.SxidRecordR\x05sxids\x12Q\n\nkernel_log\x18'
+    b'\x05 \x01(\x0b2-.nvidia.nvsentinel.v1alpha1.KernelLogPosi'
+    b'tionH\x00R\tkernelLog\x88\x01\x01B\r\n\x0b_kernel_log"\xb1\x01\n\nSxidReco'
+    b'rd\x12\x1f\n\x0bpci_address\x18\x01 \x01(\tR\npciAddress\x12\x12\n\x04code\x18\x02 \x01('
+    b'\x04R\x04code\x12\x14\n\x05fatal\x18\x03 \x01(\x08R\x05fatal\x12\x14\n\x05count\x18\x04 \x01(\x04R\x05co'
+    b'unt\x12.\n\x04time\x18\x05 \x01(\x0b2\x1a.google.protobuf.TimestampR\x04t'
+    b'ime\x12\x12\n\x04line\x18\x06 \x01(\tR\x04line"I\n\x11KernelLogPosition\x12\x17\n\x07'
+    b'boot_id\x18\x01 \x01(\tR\x06bootId\x12\x1b\n\tnext_line\x18\x02 \x01(\x04R\x08nextLi'
+    b'ne"\x88\x01\n\x08GpuCount\x12\x16\n\x06served\x18\x01 \x01(\rR\x06served\x12\x18\n\x07offer'
+    b'ed\x18\x02 \x01(\rR\x07offered\x12\x17\n\x04nvml\x18\x03 \x01(\rH\x00R\x04nvml\x88\x01\x01\x12\x1c\n\x07pc'
+    b'i_bus\x18\x04 \x01(\rH\x01R\x06pciBus\x88\x01\x01B\x07\n\x05_nvmlB\n\n\x08_pci_bus"y\n'
+    b'\x0fOfferedResource\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n\x07devices\x18'
+    b'\x02 \x01(\rR\x07devices\x12\x18\n\x07healthy\x18\x03 \x01(\rR\x07healthy\x12\x1e\n\nregi'
+    b'stered\x18\x04 \x01(\x08R\nregisteredb\x06proto3'
+)
+
+_runtime.add_file(  # device/v1alpha1/event.proto
+    b'\n\x1bdevice/v1alpha1/event.proto\x12\x1anvidia.nvsentinel'
+    b'.v1alpha1\x1a\x1adevice/v1alpha1/meta.proto\x1a\x1fgoogle/pr'
+    b'otobuf/timestamp.proto"\xba\x03\n\x05Event\x12B\n\x08metadata\x18\x01 \x01'
+    b'(\x0b2&.nvidia.nvsentinel.v1alpha1.ObjectMetaR\x08meta'
+    b'data\x12\x1f\n\x0bobject_kind\x18\x02 \x01(\tR\nobjectKind\x12\x1f\n\x0bobject_'
+    b'name\x18\x03 \x01(\tR\nobjectName\x12.\n\x04time\x18\x04 \x01(\x0b2\x1a.google.pr'
+    b'otobuf.TimestampR\x04time\x129\n\nfirst_time\x18\x05 \x01(\x0b2\x1a.goo'
+    b'gle.protobuf.TimestampR\tfirstTime\x12\x14\n\x05count\x18\x06 \x01(\x04'
+    b'R\x05count\x12\x1a\n\x08severity\x18\x07 \x01(\tR\x08severity\x12\x16\n\x06reason\x18\x08 '
+    b'\x01(\tR\x06reason\x12\x18\n\x07message\x18\t \x01(\tR\x07message\x12\x16\n\x06writer\x18'
+    b'\n \x01(\tR\x06writer\x12\x1c\n\tcondition\x18\x0b \x01(\tR\tcondition\x12\x10\n\x03x'
+    b'id\x18\x0c \x01(\x04R\x03xid\x12\x14\n\x05ready\x18\r \x01(\tR\x05readyb\x06proto3'
 )
 
 _runtime.add_file(  # device/v1alpha1/diagnostics.proto
@@ -205,36 +304,46 @@ _runtime.add_file(  # device/v1alpha1/gpu_service.proto
     b'!\n\tnamespace\x18\x02 \x01(\tH\x00R\tnamespace\x88\x01\x01\x12)\n\x10resource_v'
     b'ersion\x18\x03 \x01(\tR\x0fresourceVersion\x12@\n\x05input\x18\x04 \x01(\x0b2*.n'
     b'vidia.nvsentinel.v1alpha1.ReleaseOutcomeR\x05inputB'
-    b'\x0c\n\n_namespace2\xf8\n\n\nGpuService\x12_\n\x06GetGpu\x12).nvidia.'
-    b'nvsentinel.v1alpha1.GetGpuRequest\x1a*.nvidia.nvsen'
-    b'tinel.v1alpha1.GetGpuResponse\x12e\n\x08ListGpus\x12+.nvid'
-    b'ia.nvsentinel.v1alpha1.ListGpusRequest\x1a,.nvidia.'
-    b'nvsentinel.v1alpha1.ListGpusResponse\x12j\n\tWatchGpu'
-    b's\x12,.nvidia.nvsentinel.v1alpha1.WatchGpusRequest\x1a'
-    b'-.nvidia.nvsentinel.v1alpha1.WatchGpusResponse0\x01'
-    b'\x12l\n\x0fWatchGpuBatches\x12,.nvidia.nvsentinel.v1alpha1'
-    b'.WatchGpusRequest\x1a).nvidia.nvsentinel.v1alpha1.G'
-    b'puEventBatch0\x01\x12Z\n\tCreateGpu\x12,.nvidia.nvsentinel.'
-    b'v1alpha1.CreateGpuRequest\x1a\x1f.nvidia.nvsentinel.v1'
-    b'alpha1.Gpu\x12Z\n\tUpdateGpu\x12,.nvidia.nvsentinel.v1al'
-    b'pha1.UpdateGpuRequest\x1a\x1f.nvidia.nvsentinel.v1alph'
-    b'a1.Gpu\x12f\n\x0fUpdateGpuStatus\x122.nvidia.nvsentinel.v1'
-    b'alpha1.UpdateGpuStatusRequest\x1a\x1f.nvidia.nvsentine'
-    b'l.v1alpha1.Gpu\x12f\n\x0fSetGpuCondition\x122.nvidia.nvsen'
-    b'tinel.v1alpha1.SetGpuConditionRequest\x1a\x1f.nvidia.n'
-    b'vsentinel.v1alpha1.Gpu\x12l\n\x12RemoveGpuCondition\x125.n'
-    b'vidia.nvsentinel.v1alpha1.RemoveGpuConditionRequ'
-    b'est\x1a\x1f.nvidia.nvsentinel.v1alpha1.Gpu\x12X\n\x08PatchGpu'
-    b'\x12+.nvidia.nvsentinel.v1alpha1.PatchGpuRequest\x1a\x1f.'
-    b'nvidia.nvsentinel.v1alpha1.Gpu\x12Q\n\tDeleteGpu\x12,.nv'
-    b'idia.nvsentinel.v1alpha1.DeleteGpuRequest\x1a\x16.goog'
-    b'le.protobuf.Empty\x12_\n\nClearFault\x120.nvidia.nvsenti'
-    b'nel.v1alpha1.GpuClearFaultRequest\x1a\x1f.nvidia.nvsen'
-    b'tinel.v1alpha1.Gpu\x12c\n\x0cBeginRelease\x122.nvidia.nvse'
-    b'ntinel.v1alpha1.GpuBeginReleaseRequest\x1a\x1f.nvidia.'
-    b'nvsentinel.v1alpha1.Gpu\x12_\n\nEndRelease\x120.nvidia.n'
-    b'vsentinel.v1alpha1.GpuEndReleaseRequest\x1a\x1f.nvidia'
-    b'.nvsentinel.v1alpha1.Gpub\x06proto3'
+    b'\x0c\n\n_namespace"\xc1\x01\n\x12GpuAddEventRequest\x12\x12\n\x04name\x18\x01 \x01'
+    b'(\tR\x04name\x12!\n\tnamespace\x18\x02 \x01(\tH\x00R\tnamespace\x88\x01\x01\x12)\n\x10r'
+    b'esource_version\x18\x03 \x01(\tR\x0fresourceVersion\x12;\n\x05input\x18'
+    b'\x04 \x01(\x0b2%.nvidia.nvsentinel.v1alpha1.EventNoteR\x05in'
+    b'putB\x0c\n\n_namespace"Y\n\x12GpuReadingsRequest\x12\x12\n\x04name\x18'
+    b'\x01 \x01(\tR\x04name\x12!\n\tnamespace\x18\x02 \x01(\tH\x00R\tnamespace\x88\x01\x01B\x0c'
+    b'\n\n_namespace2\xbc\x0c\n\nGpuService\x12_\n\x06GetGpu\x12).nvidia.n'
+    b'vsentinel.v1alpha1.GetGpuRequest\x1a*.nvidia.nvsent'
+    b'inel.v1alpha1.GetGpuResponse\x12e\n\x08ListGpus\x12+.nvidi'
+    b'a.nvsentinel.v1alpha1.ListGpusRequest\x1a,.nvidia.n'
+    b'vsentinel.v1alpha1.ListGpusResponse\x12j\n\tWatchGpus'
+    b'\x12,.nvidia.nvsentinel.v1alpha1.WatchGpusRequest\x1a-'
+    b'.nvidia.nvsentinel.v1alpha1.WatchGpusResponse0\x01\x12'
+    b'l\n\x0fWatchGpuBatches\x12,.nvidia.nvsentinel.v1alpha1.'
+    b'WatchGpusRequest\x1a).nvidia.nvsentinel.v1alpha1.Gp'
+    b'uEventBatch0\x01\x12Z\n\tCreateGpu\x12,.nvidia.nvsentinel.v'
+    b'1alpha1.CreateGpuRequest\x1a\x1f.nvidia.nvsentinel.v1a'
+    b'lpha1.Gpu\x12Z\n\tUpdateGpu\x12,.nvidia.nvsentinel.v1alp'
+    b'ha1.UpdateGpuRequest\x1a\x1f.nvidia.nvsentinel.v1alpha'
+    b'1.Gpu\x12f\n\x0fUpdateGpuStatus\x122.nvidia.nvsentinel.v1a'
+    b'lpha1.UpdateGpuStatusRequest\x1a\x1f.nvidia.nvsentinel'
+    b'.v1alpha1.Gpu\x12f\n\x0fSetGpuCondition\x122.nvidia.nvsent'
+    b'inel.v1alpha1.SetGpuConditionRequest\x1a\x1f.nvidia.nv'
+    b'sentinel.v1alpha1.Gpu\x12l\n\x12RemoveGpuCondition\x125.nv'
+    b'idia.nvsentinel.v1alpha1.RemoveGpuConditionReque'
+    b'st\x1a\x1f.nvidia.nvsentinel.v1alpha1.Gpu\x12X\n\x08PatchGpu\x12'
+    b'+.nvidia.nvsentinel.v1alpha1.PatchGpuRequest\x1a\x1f.n'
+    b'vidia.nvsentinel.v1alpha1.Gpu\x12Q\n\tDeleteGpu\x12,.nvi'
+    b'dia.nvsentinel.v1alpha1.DeleteGpuRequest\x1a\x16.googl'
+    b'e.protobuf.Empty\x12_\n\nClearFault\x120.nvidia.nvsentin'
+    b'el.v1alpha1.GpuClearFaultRequest\x1a\x1f.nvidia.nvsent'
+    b'inel.v1alpha1.Gpu\x12c\n\x0cBeginRelease\x122.nvidia.nvsen'
+    b'tinel.v1alpha1.GpuBeginReleaseRequest\x1a\x1f.nvidia.n'
+    b'vsentinel.v1alpha1.Gpu\x12_\n\nEndRelease\x120.nvidia.nv'
+    b'sentinel.v1alpha1.GpuEndReleaseRequest\x1a\x1f.nvidia.'
+    b'nvsentinel.v1alpha1.Gpu\x12[\n\x08AddEvent\x12..nvidia.nvs'
+    b'entinel.v1alpha1.GpuAddEventRequest\x1a\x1f.nvidia.nvs'
+    b'entinel.v1alpha1.Gpu\x12e\n\x08Readings\x12..nvidia.nvsent'
+    b'inel.v1alpha1.GpuReadingsRequest\x1a$.nvidia.nvsent'
+    b'inel.v1alpha1.Readings"\x03\x90\x02\x01b\x06proto3'
 )
 
 _runtime.add_file(  # device/v1alpha1/auxiliary_device_service.proto
@@ -317,6 +426,42 @@ _runtime.add_file(  # device/v1alpha1/gpu_node_service.proto
     b'ha1.GpuNodeEventBatch0\x01b\x06proto3'
 )
 
+_runtime.add_file(  # device/v1alpha1/event_service.proto
+    b'\n#device/v1alpha1/event_service.proto\x12\x1anvidia.nv'
+    b'sentinel.v1alpha1\x1a\x1bdevice/v1alpha1/event.proto\x1a\x1a'
+    b'device/v1alpha1/meta.proto"\x86\x01\n\tEventList\x12@\n\x08meta'
+    b'data\x18\x01 \x01(\x0b2$.nvidia.nvsentinel.v1alpha1.ListMeta'
+    b'R\x08metadata\x127\n\x05items\x18\x02 \x03(\x0b2!.nvidia.nvsentinel.v1'
+    b'alpha1.EventR\x05items"\x92\x01\n\x0fGetEventRequest\x12\x12\n\x04name\x18'
+    b'\x01 \x01(\tR\x04name\x12!\n\tnamespace\x18\x02 \x01(\tH\x00R\tnamespace\x88\x01\x01\x12:'
+    b'\n\x04opts\x18\x03 \x01(\x0b2&.nvidia.nvsentinel.v1alpha1.GetOpt'
+    b'ionsR\x04optsB\x0c\n\n_namespace"K\n\x10GetEventResponse\x127\n\x05'
+    b'event\x18\x01 \x01(\x0b2!.nvidia.nvsentinel.v1alpha1.EventR\x05'
+    b'event"\x81\x01\n\x11ListEventsRequest\x12!\n\tnamespace\x18\x01 \x01(\tH\x00'
+    b"R\tnamespace\x88\x01\x01\x12;\n\x04opts\x18\x02 \x01(\x0b2'.nvidia.nvsentinel"
+    b'.v1alpha1.ListOptionsR\x04optsB\x0c\n\n_namespace"Z\n\x12Lis'
+    b'tEventsResponse\x12D\n\nevent_list\x18\x01 \x01(\x0b2%.nvidia.nvs'
+    b'entinel.v1alpha1.EventListR\teventList"\x82\x01\n\x12WatchE'
+    b'ventsRequest\x12!\n\tnamespace\x18\x01 \x01(\tH\x00R\tnamespace\x88\x01\x01\x12'
+    b";\n\x04opts\x18\x02 \x01(\x0b2'.nvidia.nvsentinel.v1alpha1.ListO"
+    b'ptionsR\x04optsB\x0c\n\n_namespace"d\n\x13WatchEventsRespons'
+    b'e\x12\x12\n\x04type\x18\x01 \x01(\tR\x04type\x129\n\x06object\x18\x02 \x01(\x0b2!.nvidia.n'
+    b'vsentinel.v1alpha1.EventR\x06object"\x85\x01\n\x0fEventEventB'
+    b'atch\x12G\n\x06events\x18\x01 \x03(\x0b2/.nvidia.nvsentinel.v1alpha'
+    b'1.WatchEventsResponseR\x06events\x12)\n\x10resource_versio'
+    b'n\x18\x02 \x01(\tR\x0fresourceVersion2\xc8\x03\n\x0cEventService\x12e\n\x08Get'
+    b'Event\x12+.nvidia.nvsentinel.v1alpha1.GetEventReque'
+    b'st\x1a,.nvidia.nvsentinel.v1alpha1.GetEventResponse'
+    b'\x12k\n\nListEvents\x12-.nvidia.nvsentinel.v1alpha1.List'
+    b'EventsRequest\x1a..nvidia.nvsentinel.v1alpha1.ListE'
+    b'ventsResponse\x12p\n\x0bWatchEvents\x12..nvidia.nvsentinel'
+    b'.v1alpha1.WatchEventsRequest\x1a/.nvidia.nvsentinel'
+    b'.v1alpha1.WatchEventsResponse0\x01\x12r\n\x11WatchEventBat'
+    b'ches\x12..nvidia.nvsentinel.v1alpha1.WatchEventsReq'
+    b'uest\x1a+.nvidia.nvsentinel.v1alpha1.EventEventBatc'
+    b'h0\x01b\x06proto3'
+)
+
 ObjectMeta = _runtime.message_class("nvidia.nvsentinel.v1alpha1.ObjectMeta")
 ListMeta = _runtime.message_class("nvidia.nvsentinel.v1alpha1.ListMeta")
 Condition = _runtime.message_class("nvidia.nvsentinel.v1alpha1.Condition")
@@ -329,6 +474,10 @@ FirstLayoutOptions = _runtime.message_class("nvidia.nvsentinel.v1alpha1.FirstLay
 Gpu = _runtime.message_class("nvidia.nvsentinel.v1alpha1.Gpu")
 GpuSpec = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GpuSpec")
 GpuStatus = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GpuStatus")
+Vitals = _runtime.message_class("nvidia.nvsentinel.v1alpha1.Vitals")
+CheckState = _runtime.message_class("nvidia.nvsentinel.v1alpha1.CheckState")
+Readings = _runtime.message_class("nvidia.nvsentinel.v1alpha1.Readings")
+EventNote = _runtime.message_class("nvidia.nvsentinel.v1alpha1.EventNote")
 Hardware = _runtime.message_class("nvidia.nvsentinel.v1alpha1.Hardware")
 Link = _runtime.message_class("nvidia.nvsentinel.v1alpha1.Link")
 MigDevice = _runtime.message_class("nvidia.nvsentinel.v1alpha1.MigDevice")
@@ -343,8 +492,11 @@ AuxiliaryDeviceSpec = _runtime.message_class("nvidia.nvsentinel.v1alpha1.Auxilia
 AuxiliaryDeviceStatus = _runtime.message_class("nvidia.nvsentinel.v1alpha1.AuxiliaryDeviceStatus")
 GpuNode = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GpuNode")
 GpuNodeStatus = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GpuNodeStatus")
+SxidRecord = _runtime.message_class("nvidia.nvsentinel.v1alpha1.SxidRecord")
+KernelLogPosition = _runtime.message_class("nvidia.nvsentinel.v1alpha1.KernelLogPosition")
 GpuCount = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GpuCount")
 OfferedResource = _runtime.message_class("nvidia.nvsentinel.v1alpha1.OfferedResource")
+Event = _runtime.message_class("nvidia.nvsentinel.v1alpha1.Event")
 RunChecksRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.RunChecksRequest")
 CheckList = _runtime.message_class("nvidia.nvsentinel.v1alpha1.CheckList")
 Check = _runtime.message_class("nvidia.nvsentinel.v1alpha1.Check")
@@ -366,6 +518,8 @@ DeleteGpuRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.DeleteGpuR
 GpuClearFaultRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GpuClearFaultRequest")
 GpuBeginReleaseRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GpuBeginReleaseRequest")
 GpuEndReleaseRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GpuEndReleaseRequest")
+GpuAddEventRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GpuAddEventRequest")
+GpuReadingsRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GpuReadingsRequest")
 AuxiliaryDeviceList = _runtime.message_class("nvidia.nvsentinel.v1alpha1.AuxiliaryDeviceList")
 GetAuxiliaryDeviceRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GetAuxiliaryDeviceRequest")
 GetAuxiliaryDeviceResponse = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GetAuxiliaryDeviceResponse")
@@ -382,6 +536,14 @@ ListGpuNodesResponse = _runtime.message_class("nvidia.nvsentinel.v1alpha1.ListGp
 WatchGpuNodesRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.WatchGpuNodesRequest")
 WatchGpuNodesResponse = _runtime.message_class("nvidia.nvsentinel.v1alpha1.WatchGpuNodesResponse")
 GpuNodeEventBatch = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GpuNodeEventBatch")
+EventList = _runtime.message_class("nvidia.nvsentinel.v1alpha1.EventList")
+GetEventRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GetEventRequest")
+GetEventResponse = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GetEventResponse")
+ListEventsRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.ListEventsRequest")
+ListEventsResponse = _runtime.message_class("nvidia.nvsentinel.v1alpha1.ListEventsResponse")
+WatchEventsRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.WatchEventsRequest")
+WatchEventsResponse = _runtime.message_class("nvidia.nvsentinel.v1alpha1.WatchEventsResponse")
+EventEventBatch = _runtime.message_class("nvidia.nvsentinel.v1alpha1.EventEventBatch")
 
 GPU_KIND = _runtime.Kind(
     group="device.nvidia.com",
@@ -408,6 +570,8 @@ GPU_KIND = _runtime.Kind(
         "clear_fault": "ClearFault",
         "begin_release": "BeginRelease",
         "end_release": "EndRelease",
+        "add_event": "AddEvent",
+        "readings": "Readings",
     },
 )
 
@@ -444,5 +608,23 @@ GPU_NODE_KIND = _runtime.Kind(
         "list": "ListGpuNodes",
         "watch": "WatchGpuNodes",
         "watch_batches": "WatchGpuNodeBatches",
+    },
+)
+
+EVENT_KIND = _runtime.Kind(
+    group="device.nvidia.com",
+    version="v1alpha1",
+    name="Event",
+    plural="events",
+    namespaced=False,
+    has_conditions=False,
+    message=Event,
+    field="event",
+    service="nvidia.nvsentinel.v1alpha1.EventService",
+    rpc_names={
+        "get": "GetEvent",
+        "list": "ListEvents",
+        "watch": "WatchEvents",
+        "watch_batches": "WatchEventBatches",
     },
 )

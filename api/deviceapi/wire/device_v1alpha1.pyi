@@ -30,7 +30,11 @@ class Condition(_message.Message):
     last_transition_time: _timestamp.Timestamp
     reason: str
     message: str
-    def __init__(self, *, type: str | None = ..., status: str | None = ..., last_transition_time: _timestamp.Timestamp | None = ..., reason: str | None = ..., message: str | None = ...) -> None: ...
+    writer: str
+    observed_generation: int
+    recommended_action: str
+    expire_time: _timestamp.Timestamp
+    def __init__(self, *, type: str | None = ..., status: str | None = ..., last_transition_time: _timestamp.Timestamp | None = ..., reason: str | None = ..., message: str | None = ..., writer: str | None = ..., observed_generation: int | None = ..., recommended_action: str | None = ..., expire_time: _timestamp.Timestamp | None = ...) -> None: ...
 
 class GetOptions(_message.Message):
     resource_version: str
@@ -84,7 +88,65 @@ class GpuStatus(_message.Message):
     last_reset_time: _timestamp.Timestamp
     releases: _containers.RepeatedCompositeFieldContainer[Release]
     driver_load_id: str
-    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., recommended_action: str | None = ..., discovered: bool | None = ..., hardware: Hardware | None = ..., faults: _abc.Iterable[Fault] | None = ..., xids: _abc.Iterable[XidRecord] | None = ..., allocations: _abc.Iterable[Allocation] | None = ..., allocations_known: bool | None = ..., boot_id: str | None = ..., last_reset_time: _timestamp.Timestamp | None = ..., releases: _abc.Iterable[Release] | None = ..., driver_load_id: str | None = ...) -> None: ...
+    vitals: Vitals
+    checks: _containers.RepeatedCompositeFieldContainer[CheckState]
+    client_action: str
+    kernel_log_position: int
+    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., recommended_action: str | None = ..., discovered: bool | None = ..., hardware: Hardware | None = ..., faults: _abc.Iterable[Fault] | None = ..., xids: _abc.Iterable[XidRecord] | None = ..., allocations: _abc.Iterable[Allocation] | None = ..., allocations_known: bool | None = ..., boot_id: str | None = ..., last_reset_time: _timestamp.Timestamp | None = ..., releases: _abc.Iterable[Release] | None = ..., driver_load_id: str | None = ..., vitals: Vitals | None = ..., checks: _abc.Iterable[CheckState] | None = ..., client_action: str | None = ..., kernel_log_position: int | None = ...) -> None: ...
+
+class Vitals(_message.Message):
+    ecc_enabled: bool
+    uncorrectable_ecc_errors: int
+    remapped_rows_correctable: int
+    remapped_rows_uncorrectable: int
+    remap_pending: bool
+    remap_failed: bool
+    retired_pages: int
+    retirement_pending: bool
+    hardware_slowdown: bool
+    thermal_slowdown: bool
+    power_brake_slowdown: bool
+    pcie_width: int
+    max_pcie_width: int
+    best_pcie_width: int
+    nvlinks_up: int
+    best_nvlinks_up: int
+    nvlinks_down: _containers.RepeatedScalarFieldContainer[int]
+    fabric_state: str
+    fabric_error: str
+    fabric_clique: str
+    def __init__(self, *, ecc_enabled: bool | None = ..., uncorrectable_ecc_errors: int | None = ..., remapped_rows_correctable: int | None = ..., remapped_rows_uncorrectable: int | None = ..., remap_pending: bool | None = ..., remap_failed: bool | None = ..., retired_pages: int | None = ..., retirement_pending: bool | None = ..., hardware_slowdown: bool | None = ..., thermal_slowdown: bool | None = ..., power_brake_slowdown: bool | None = ..., pcie_width: int | None = ..., max_pcie_width: int | None = ..., best_pcie_width: int | None = ..., nvlinks_up: int | None = ..., best_nvlinks_up: int | None = ..., nvlinks_down: _abc.Iterable[int] | None = ..., fabric_state: str | None = ..., fabric_error: str | None = ..., fabric_clique: str | None = ...) -> None: ...
+
+class CheckState(_message.Message):
+    name: str
+    failing: bool
+    since: _timestamp.Timestamp
+    monotonic_since: float
+    raised: bool
+    message: str
+    def __init__(self, *, name: str | None = ..., failing: bool | None = ..., since: _timestamp.Timestamp | None = ..., monotonic_since: float | None = ..., raised: bool | None = ..., message: str | None = ...) -> None: ...
+
+class Readings(_message.Message):
+    time: _timestamp.Timestamp
+    temperature_celsius: int
+    power_watts: float
+    power_limit_watts: float
+    sm_clock_mhz: int
+    memory_clock_mhz: int
+    utilization_percent: int
+    memory_utilization_percent: int
+    memory_used_bytes: int
+    correctable_ecc_errors: int
+    uncorrectable_ecc_errors: int
+    pcie_replays: int
+    clock_reasons: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, *, time: _timestamp.Timestamp | None = ..., temperature_celsius: int | None = ..., power_watts: float | None = ..., power_limit_watts: float | None = ..., sm_clock_mhz: int | None = ..., memory_clock_mhz: int | None = ..., utilization_percent: int | None = ..., memory_utilization_percent: int | None = ..., memory_used_bytes: int | None = ..., correctable_ecc_errors: int | None = ..., uncorrectable_ecc_errors: int | None = ..., pcie_replays: int | None = ..., clock_reasons: _abc.Iterable[str] | None = ...) -> None: ...
+
+class EventNote(_message.Message):
+    reason: str
+    message: str
+    severity: str
+    def __init__(self, *, reason: str | None = ..., message: str | None = ..., severity: str | None = ...) -> None: ...
 
 class Hardware(_message.Message):
     node_name: str
@@ -101,7 +163,13 @@ class Hardware(_message.Message):
     mig_enabled: bool
     mig_devices: _containers.RepeatedCompositeFieldContainer[MigDevice]
     coherent: bool
-    def __init__(self, *, node_name: str | None = ..., product_name: str | None = ..., serial: str | None = ..., memory_bytes: int | None = ..., index: int | None = ..., minor_number: int | None = ..., pci_address: str | None = ..., numa_node: int | None = ..., links: _abc.Iterable[Link] | None = ..., nvswitch_links: int | None = ..., driver_version: str | None = ..., mig_enabled: bool | None = ..., mig_devices: _abc.Iterable[MigDevice] | None = ..., coherent: bool | None = ...) -> None: ...
+    brand: str
+    architecture: str
+    compute_capability: str
+    cuda_version: str
+    pcie_root: str
+    addressing_mode: str
+    def __init__(self, *, node_name: str | None = ..., product_name: str | None = ..., serial: str | None = ..., memory_bytes: int | None = ..., index: int | None = ..., minor_number: int | None = ..., pci_address: str | None = ..., numa_node: int | None = ..., links: _abc.Iterable[Link] | None = ..., nvswitch_links: int | None = ..., driver_version: str | None = ..., mig_enabled: bool | None = ..., mig_devices: _abc.Iterable[MigDevice] | None = ..., coherent: bool | None = ..., brand: str | None = ..., architecture: str | None = ..., compute_capability: str | None = ..., cuda_version: str | None = ..., pcie_root: str | None = ..., addressing_mode: str | None = ...) -> None: ...
 
 class Link(_message.Message):
     peer_uuid: str
@@ -118,7 +186,16 @@ class MigDevice(_message.Message):
     memory_bytes: int
     capability_nodes: _containers.RepeatedScalarFieldContainer[str]
     healthy: bool
-    def __init__(self, *, uuid: str | None = ..., index: int | None = ..., profile: str | None = ..., gpu_instance_id: int | None = ..., compute_instance_id: int | None = ..., memory_bytes: int | None = ..., capability_nodes: _abc.Iterable[str] | None = ..., healthy: bool | None = ...) -> None: ...
+    profile_id: int
+    placement_start: int
+    placement_size: int
+    multiprocessors: int
+    copy_engines: int
+    decoders: int
+    encoders: int
+    jpeg_engines: int
+    ofa_engines: int
+    def __init__(self, *, uuid: str | None = ..., index: int | None = ..., profile: str | None = ..., gpu_instance_id: int | None = ..., compute_instance_id: int | None = ..., memory_bytes: int | None = ..., capability_nodes: _abc.Iterable[str] | None = ..., healthy: bool | None = ..., profile_id: int | None = ..., placement_start: int | None = ..., placement_size: int | None = ..., multiprocessors: int | None = ..., copy_engines: int | None = ..., decoders: int | None = ..., encoders: int | None = ..., jpeg_engines: int | None = ..., ofa_engines: int | None = ...) -> None: ...
 
 class Fault(_message.Message):
     reason: str
@@ -134,7 +211,8 @@ class XidRecord(_message.Message):
     code: int
     count: int
     times: _containers.RepeatedCompositeFieldContainer[_timestamp.Timestamp]
-    def __init__(self, *, code: int | None = ..., count: int | None = ..., times: _abc.Iterable[_timestamp.Timestamp] | None = ...) -> None: ...
+    line: str
+    def __init__(self, *, code: int | None = ..., count: int | None = ..., times: _abc.Iterable[_timestamp.Timestamp] | None = ..., line: str | None = ...) -> None: ...
 
 class Allocation(_message.Message):
     namespace: str
@@ -151,7 +229,8 @@ class Release(_message.Message):
     ended: bool
     reset: bool
     monotonic_deadline: float
-    def __init__(self, *, id: str | None = ..., deadline: _timestamp.Timestamp | None = ..., ended: bool | None = ..., reset: bool | None = ..., monotonic_deadline: float | None = ...) -> None: ...
+    writer: str
+    def __init__(self, *, id: str | None = ..., deadline: _timestamp.Timestamp | None = ..., ended: bool | None = ..., reset: bool | None = ..., monotonic_deadline: float | None = ..., writer: str | None = ...) -> None: ...
 
 class ReleaseTerms(_message.Message):
     id: str
@@ -189,7 +268,23 @@ class GpuNodeStatus(_message.Message):
     conditions: _containers.RepeatedCompositeFieldContainer[Condition]
     gpu_count: GpuCount
     resources: _containers.RepeatedCompositeFieldContainer[OfferedResource]
-    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., gpu_count: GpuCount | None = ..., resources: _abc.Iterable[OfferedResource] | None = ...) -> None: ...
+    sxids: _containers.RepeatedCompositeFieldContainer[SxidRecord]
+    kernel_log: KernelLogPosition
+    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., gpu_count: GpuCount | None = ..., resources: _abc.Iterable[OfferedResource] | None = ..., sxids: _abc.Iterable[SxidRecord] | None = ..., kernel_log: KernelLogPosition | None = ...) -> None: ...
+
+class SxidRecord(_message.Message):
+    pci_address: str
+    code: int
+    fatal: bool
+    count: int
+    time: _timestamp.Timestamp
+    line: str
+    def __init__(self, *, pci_address: str | None = ..., code: int | None = ..., fatal: bool | None = ..., count: int | None = ..., time: _timestamp.Timestamp | None = ..., line: str | None = ...) -> None: ...
+
+class KernelLogPosition(_message.Message):
+    boot_id: str
+    next_line: int
+    def __init__(self, *, boot_id: str | None = ..., next_line: int | None = ...) -> None: ...
 
 class GpuCount(_message.Message):
     served: int
@@ -204,6 +299,22 @@ class OfferedResource(_message.Message):
     healthy: int
     registered: bool
     def __init__(self, *, name: str | None = ..., devices: int | None = ..., healthy: int | None = ..., registered: bool | None = ...) -> None: ...
+
+class Event(_message.Message):
+    metadata: ObjectMeta
+    object_kind: str
+    object_name: str
+    time: _timestamp.Timestamp
+    first_time: _timestamp.Timestamp
+    count: int
+    severity: str
+    reason: str
+    message: str
+    writer: str
+    condition: str
+    xid: int
+    ready: str
+    def __init__(self, *, metadata: ObjectMeta | None = ..., object_kind: str | None = ..., object_name: str | None = ..., time: _timestamp.Timestamp | None = ..., first_time: _timestamp.Timestamp | None = ..., count: int | None = ..., severity: str | None = ..., reason: str | None = ..., message: str | None = ..., writer: str | None = ..., condition: str | None = ..., xid: int | None = ..., ready: str | None = ...) -> None: ...
 
 class RunChecksRequest(_message.Message):
     def __init__(self) -> None: ...
@@ -319,6 +430,18 @@ class GpuEndReleaseRequest(_message.Message):
     input: ReleaseOutcome
     def __init__(self, *, name: str | None = ..., namespace: str | None = ..., resource_version: str | None = ..., input: ReleaseOutcome | None = ...) -> None: ...
 
+class GpuAddEventRequest(_message.Message):
+    name: str
+    namespace: str
+    resource_version: str
+    input: EventNote
+    def __init__(self, *, name: str | None = ..., namespace: str | None = ..., resource_version: str | None = ..., input: EventNote | None = ...) -> None: ...
+
+class GpuReadingsRequest(_message.Message):
+    name: str
+    namespace: str
+    def __init__(self, *, name: str | None = ..., namespace: str | None = ...) -> None: ...
+
 class AuxiliaryDeviceList(_message.Message):
     metadata: ListMeta
     items: _containers.RepeatedCompositeFieldContainer[AuxiliaryDevice]
@@ -397,8 +520,49 @@ class GpuNodeEventBatch(_message.Message):
     resource_version: str
     def __init__(self, *, events: _abc.Iterable[WatchGpuNodesResponse] | None = ..., resource_version: str | None = ...) -> None: ...
 
+class EventList(_message.Message):
+    metadata: ListMeta
+    items: _containers.RepeatedCompositeFieldContainer[Event]
+    def __init__(self, *, metadata: ListMeta | None = ..., items: _abc.Iterable[Event] | None = ...) -> None: ...
+
+class GetEventRequest(_message.Message):
+    name: str
+    namespace: str
+    opts: GetOptions
+    def __init__(self, *, name: str | None = ..., namespace: str | None = ..., opts: GetOptions | None = ...) -> None: ...
+
+class GetEventResponse(_message.Message):
+    event: Event
+    def __init__(self, *, event: Event | None = ...) -> None: ...
+
+class ListEventsRequest(_message.Message):
+    namespace: str
+    opts: ListOptions
+    def __init__(self, *, namespace: str | None = ..., opts: ListOptions | None = ...) -> None: ...
+
+class ListEventsResponse(_message.Message):
+    event_list: EventList
+    def __init__(self, *, event_list: EventList | None = ...) -> None: ...
+
+class WatchEventsRequest(_message.Message):
+    namespace: str
+    opts: ListOptions
+    def __init__(self, *, namespace: str | None = ..., opts: ListOptions | None = ...) -> None: ...
+
+class WatchEventsResponse(_message.Message):
+    type: str
+    object: Event
+    def __init__(self, *, type: str | None = ..., object: Event | None = ...) -> None: ...
+
+class EventEventBatch(_message.Message):
+    events: _containers.RepeatedCompositeFieldContainer[WatchEventsResponse]
+    resource_version: str
+    def __init__(self, *, events: _abc.Iterable[WatchEventsResponse] | None = ..., resource_version: str | None = ...) -> None: ...
+
 GPU_KIND: _runtime.Kind
 
 AUXILIARY_DEVICE_KIND: _runtime.Kind
 
 GPU_NODE_KIND: _runtime.Kind
+
+EVENT_KIND: _runtime.Kind

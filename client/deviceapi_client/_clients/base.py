@@ -4,11 +4,12 @@ from typing import Any, Generic, TypeVar
 
 from deviceapi.errors import Invalid
 from deviceapi.keys import ObjectKey
-from deviceapi.objects import Object
+from deviceapi.objects import Message, Object
 from deviceapi_client._transport.collection import Collection
 from deviceapi_client._transport.connection import Connection
 
 T = TypeVar("T", bound=Object)
+M = TypeVar("M", bound=Message)
 
 
 class Client(Generic[T]):
@@ -23,6 +24,11 @@ class Client(Generic[T]):
     ) -> T:
         request = self._collection.named_request(verb, name, resource_version=resource_version, **fields)
         return await self._collection.write(verb, request, request.name, timeout)
+
+    async def _query(self, verb: str, output: type[M], name: str | ObjectKey, timeout: float | None) -> M:
+        request = self._collection.named_request(verb, name)
+        answer: M = output._from_wire(await self._connection.unary(self._kind, verb, request, request.name, timeout))
+        return answer
 
     async def _write_object(self, verb: str, obj: T, resource_version: str | None, timeout: float | None) -> T:
         collection, namespace = self._collection, self._collection.namespace

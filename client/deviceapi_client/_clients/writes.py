@@ -4,6 +4,7 @@ Each takes a `resource_version`. With one, the write raises `Conflict` unless th
 """
 
 import base64
+import copy
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import datetime, timedelta
@@ -22,6 +23,8 @@ from deviceapi_client._clients.retry import retry_on_conflict
 from deviceapi_client._transport import own_writes
 
 T = TypeVar("T", bound=Object)
+
+_LONGEST_LIFETIME = timedelta(days=3653)
 
 
 class Creates(Client[T]):
@@ -69,11 +72,23 @@ class _Rewrites(Client[T]):
 
 class SetsConditions(_Rewrites[T]):
     async def set_condition(
-        self, name: str | ObjectKey, condition: Condition, *, resource_version: str = "", timeout: float | None = None
+        self,
+        name: str | ObjectKey,
+        condition: Condition,
+        *,
+        expires_after: float | timedelta | None = None,
+        resource_version: str = "",
+        timeout: float | None = None,
     ) -> T:
-        """Adds or replaces one condition, atomically. Its transition time stays if its status does."""
+        """Adds or replaces one condition, atomically. Its transition time stays if its status does.
+
+        With `expires_after`, in seconds, a True one turns Unknown unless it is set again by then.
+        """
         if not isinstance(condition, Condition) or not isinstance(condition.status, str):
             raise Invalid("set_condition takes a Condition, whose status is the text 'True', 'False' or 'Unknown'")
+        if expires_after is not None:
+            condition = copy.copy(condition)
+            condition.expire_time = self._connection.clock.now() + _lifetime(expires_after)
 
         async def rewrite(obj: Any) -> T:
             return await self._write_status(obj, conditions.set_condition(obj, condition), timeout)
@@ -143,6 +158,13 @@ class Deletes(Client[T]):
         await self._connection.unary(self._kind, "delete", request, request.name, timeout)
         if last is not None:
             own_writes.record(self._connection, last, deleted=True)
+
+
+def _lifetime(given: float | timedelta) -> timedelta:
+    seconds = given.total_seconds() if isinstance(given, timedelta) else given
+    if not 0 < seconds <= _LONGEST_LIFETIME.total_seconds():
+        raise Invalid(f"expires_after must be a number of seconds above 0, and at most ten years, not {given}")
+    return timedelta(seconds=seconds)
 
 
 def _as_in_a_manifest(value: object) -> object:

@@ -1,12 +1,14 @@
 """From a source's changes to keys, by way of a user's functions, which may fail."""
 
+import copy
 import logging
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from deviceapi.clock import Clock, Timer
 from deviceapi.internal.backoff import doubled
 from deviceapi.keys import ObjectKey, key_of
+from deviceapi.objects import Object
 from deviceapi_client._controllers.rate_limiter import RateLimiter
 from deviceapi_client._controllers.source import Source, Subscription
 from deviceapi_client.predicates import Predicate
@@ -57,6 +59,8 @@ class Mapper(Generic[T]):
         self._take_failed()
 
     def _changed(self, old: T | None, new: T | None) -> None:
+        if _is_only_renewed(old, new):
+            return
         if all(self._passes(predicate, old, new) for predicate in self._predicates):
             self._map(obj for obj in (old, new) if obj is not None)
 
@@ -99,6 +103,26 @@ class Mapper(Generic[T]):
             self._timer.cancel()
         failed, self._failed, self._timer = self._failed, {}, None
         return [obj for states in failed.values() for obj in states]
+
+
+def _is_only_renewed(old: Any, new: Any) -> bool:
+    """Whether conditions were only set again, as they were. Acting on that would make a reconcile that renews loop."""
+    if not (isinstance(old, Object) and isinstance(new, Object) and new._kind.has_conditions):
+        return False
+    before, after = (_renewable_parts(obj) for obj in (old, new))
+    return before != after and _without_renewals(old) == _without_renewals(new)
+
+
+def _renewable_parts(obj: Any) -> list[object]:
+    return [(condition.expire_time, condition.writer) for condition in obj.status.conditions]
+
+
+def _without_renewals(obj: Any) -> Any:
+    bare = copy.deepcopy(obj)
+    bare.metadata.resource_version = ""
+    for condition in bare.status.conditions:
+        condition.expire_time, condition.writer = None, ""
+    return bare
 
 
 def _identity(obj: object) -> Hashable:

@@ -1,12 +1,10 @@
 """The arguments and options that commands share, and the shell's completion of them."""
 
 import asyncio
-import re
 
 import click
 
 from deviceapi.errors import ApiError
-from deviceapi.internal.text import quote
 from deviceapi_client import Clientset
 
 
@@ -25,16 +23,11 @@ def complete_objects(context: click.Context, parameter: click.Parameter, incompl
     given = context.params.get("words")
     if given and given[0] in ("gpu", "gpus"):
         return complete_gpus(context, parameter, incomplete)
-    return [] if given else [kind for kind in ("gpus", "gpunodes", "auxiliarydevices") if kind.startswith(incomplete)]
-
-
-def seconds(text: str | float) -> float:
-    """A duration as kubectl takes it, such as 90s or 1h30m, or a plain number of seconds."""
-    units = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "": 1}
-    part = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|\Z)"
-    if not re.fullmatch(f"(?:{part})+", str(text)):
-        raise ValueError(f"{quote(str(text))} is not a duration such as 30s, 5m or 1h30m")
-    return float(sum(float(number) * units[unit] for number, unit in re.findall(part, str(text))))
+    return (
+        []
+        if given
+        else [kind for kind in ("gpus", "gpunodes", "auxiliarydevices", "events") if kind.startswith(incomplete)]
+    )
 
 
 gpus_argument = click.argument("names", metavar="GPU...", nargs=-1, required=True, shell_complete=complete_gpus)

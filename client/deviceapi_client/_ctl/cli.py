@@ -4,21 +4,23 @@ import click
 from click.core import ParameterSource
 from click.shell_completion import get_completion_class
 
+from deviceapi.internal.durations import seconds
 from deviceapi.internal.sockets import DEFAULT_TARGET, TARGET_VARIABLE
 from deviceapi_client._ctl.apply import apply, delete
-from deviceapi_client._ctl.arguments import seconds
 from deviceapi_client._ctl.describe import describe, topology
 from deviceapi_client._ctl.doctor import doctor
+from deviceapi_client._ctl.events import events
 from deviceapi_client._ctl.get import get, wait
 from deviceapi_client._ctl.service import clear, cordon, release, uncordon
 from deviceapi_client._ctl.session import Options
+from deviceapi_client._ctl.top import top
 
 # It may open the driver afresh, for which the server allows 180 s.
 _CLEAR_SECONDS = 200.0
 
 
 @click.group(
-    commands=[get, describe, wait, cordon, uncordon, clear, release, topology, apply, delete, doctor],
+    commands=[get, describe, events, top, wait, cordon, uncordon, clear, release, topology, apply, delete, doctor],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog="Exit codes: 1 invalid input or a failed check, 2 wrong usage, 3 not found, 4 timed out, 5 no server, "
     "6 conflict, 7 refused.",

@@ -1,22 +1,26 @@
 """`describe` and `topology`."""
 
+import contextlib
+import dataclasses
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
 import click
 
-from deviceapi.v1alpha1 import Gpu
+from deviceapi.errors import Unimplemented
+from deviceapi.v1alpha1 import Condition, Gpu
 from deviceapi_client._ctl.arguments import namespace_option, objects_argument, selector_option
 from deviceapi_client._ctl.printer import Printer
 from deviceapi_client._ctl.session import Session, command
 from deviceapi_client._ctl.tables import Table, age, in_display_order
 
+_RECENT_EVENTS = 10
 _ADVICE = {
     "COMPONENT_RESET": "drain it, then: device-ctl release {index} -- nvidia-smi --gpu-reset -i {name}",
     "RESTART_BM": "drain the node and reboot it",
     "RESTART_VM": "drain the node and restart its virtual machine",
-    "CONTACT_SUPPORT": "read the kernel's log for the details; once it is mended: device-ctl clear {index}",
+    "CONTACT_SUPPORT": "read its events and the kernel's log; once it is mended: device-ctl clear {index}",
 }
 # As nvidia-smi topo -m spells them.
 _PCIE = {"Board": "BRD", "Switch": "PIX", "Switches": "PXB", "HostBridge": "PHB", "NumaNode": "NODE", "System": "SYS"}
@@ -37,6 +41,7 @@ async def describe(session: Session, words: list[str], selector: str, namespace:
             click.echo()
         if isinstance(obj, Gpu):
             _describe_gpu(obj)
+            await _recent_events(session, obj)
         else:
             Printer("yaml", headers=False).one(obj)
 
@@ -53,7 +58,8 @@ def _describe_gpu(gpu: Gpu) -> None:
             "Index": f"{hardware.index} (/dev/nvidia{hardware.minor_number})",
             "PCI address": hardware.pci_address,
             "NUMA node": "" if hardware.numa_node is None else hardware.numa_node,
-            "Driver": hardware.driver_version,
+            "Driver": hardware.driver_version + (f" (CUDA {hardware.cuda_version})" if hardware.cuda_version else ""),
+            "Architecture": f"{hardware.architecture} {hardware.compute_capability}".strip(),
         }
     for title, pairs in (("Labels", metadata.labels), ("Annotations", metadata.annotations)):
         facts[title] = ", ".join(f"{key}={value}" for key, value in sorted(pairs.items()))
@@ -64,10 +70,10 @@ def _describe_gpu(gpu: Gpu) -> None:
     Table().show([(f"{title}:", value) for title, value in facts.items()])
 
     conditions = [
-        (each.type, each.status, _when(each.last_transition_time), each.reason, each.message)
+        (each.type, each.status, _when(each.last_transition_time), each.reason, each.writer, _with_terms(each))
         for each in status.conditions
     ]
-    _section("Conditions", "TYPE STATUS SINCE REASON MESSAGE", conditions)
+    _section("Conditions", "TYPE STATUS SINCE REASON WRITER MESSAGE", conditions)
     faults = [
         (each.reason, _when(each.time), each.recommended_action, each.mig_uuid, each.message) for each in status.faults
     ]
@@ -88,18 +94,49 @@ def _describe_gpu(gpu: Gpu) -> None:
         holders,
         "unknown: the kubelet has not answered" if unknown else "",
     )
+    vitals = [(field.name, getattr(status.vitals, field.name)) for field in dataclasses.fields(status.vitals)]
+    if status.discovered:
+        _section(
+            "Vitals", "VITAL VALUE", [(name, _yes_or_no(value)) for name, value in vitals if value not in (None, [])]
+        )
+    if status.checks:
+        checks = [
+            (each.name, _yes_or_no(each.failing), _when(each.since), _yes_or_no(each.raised), each.message)
+            for each in status.checks
+        ]
+        _section("Checks", "NAME FAILING SINCE RAISED MESSAGE", checks)
     if hardware.mig_devices:
         migs = [(each.index, each.uuid, each.profile, each.healthy) for each in hardware.mig_devices]
         _section("MIG devices", "INDEX UUID PROFILE HEALTHY", migs)
     if status.releases:
-        releases = [(each.id, each.deadline, "yes" if each.ended else "no") for each in status.releases]
+        releases = [(each.id, each.deadline, _yes_or_no(each.ended)) for each in status.releases]
         _section("Releases", "ID DEADLINE ENDED", releases)
+
+
+def _with_terms(condition: Condition) -> str:
+    terms = [condition.recommended_action] if condition.recommended_action else []
+    if condition.expire_time and condition.status == "True":
+        terms.append(f"expires {condition.expire_time:%Y-%m-%dT%H:%M:%SZ}")
+    return f"{condition.message} ({', '.join(terms)})".strip() if terms else condition.message
+
+
+async def _recent_events(session: Session, gpu: Gpu) -> None:
+    with contextlib.suppress(Unimplemented):  # An older server keeps none.
+        recent = (await session.gpus.events(gpu.key))[-_RECENT_EVENTS:]
+        rows = [
+            (_when(each.time), each.severity, each.reason, each.count, each.writer, each.message) for each in recent
+        ]
+        _section("Events", "TIME SEVERITY REASON COUNT WRITER MESSAGE", rows)
 
 
 def _section(title: str, headers: str, rows: Sequence[Sequence[Any]], note: str = "") -> None:
     click.echo(f"{title}: {note or ('' if rows else 'none')}".rstrip())
     if rows:
         Table(indent="  ").show([headers.split(), *rows])
+
+
+def _yes_or_no(value: object) -> object:
+    return ("yes" if value else "no") if isinstance(value, bool) else value
 
 
 def _when(time: datetime | None) -> str:

@@ -20,6 +20,7 @@ _PASSED = {
     "kubelet": "every resource is registered and watched",
     "offers": "every GPU that is in service is in a resource",
     "mig": "the Xids of GPUs in MIG mode can be heard",
+    "kernel-log": "it is read",
     "configuration": "the server runs on what it was last given",
 }
 

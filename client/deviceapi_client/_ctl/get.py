@@ -7,11 +7,11 @@ from typing import Any
 import click
 
 from deviceapi.errors import DeadlineExceeded, Invalid, NotFound
+from deviceapi.internal.durations import seconds
 from deviceapi_client import Informer, InformerFactory
 from deviceapi_client._ctl.arguments import (
     namespace_option,
     objects_argument,
-    seconds,
     selector_option,
 )
 from deviceapi_client._ctl.printer import Printer
@@ -39,7 +39,7 @@ async def get(
     no_headers: bool,
     namespace: str,
 ) -> None:
-    """List gpus, gpunodes or auxiliarydevices.
+    """List gpus, gpunodes, auxiliarydevices or events.
 
     A GPU's NAME may also be its index, or the start of its UUID.
     """

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import signal
 import subprocess
 from collections.abc import Sequence
@@ -11,10 +12,11 @@ import click
 
 from deviceapi.conditions import find_condition, is_condition_false
 from deviceapi.errors import FailedPrecondition, Invalid
-from deviceapi.internal.text import printable
-from deviceapi.internal.vocabulary import CORDON
+from deviceapi.internal.durations import seconds
+from deviceapi.internal.text import printable, quote
+from deviceapi.internal.vocabulary import CORDON, cordon_type
 from deviceapi.v1alpha1 import Condition, Gpu
-from deviceapi_client._ctl.arguments import complete_gpus, gpus_argument, seconds
+from deviceapi_client._ctl.arguments import complete_gpus, gpus_argument
 from deviceapi_client._ctl.session import EXIT_CODES, Session, command, reference
 from deviceapi_client._ctl.tables import holders_of, in_display_order, reason_of
 
@@ -24,27 +26,52 @@ def _report(gpu: Gpu, done: str) -> None:
     click.echo(printable(f"{reference(gpu)} {done}{still}"))
 
 
+def _cordon_type(_: click.Context, __: click.Parameter, holder: str) -> str:
+    if holder and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}", holder):
+        raise click.BadParameter("give up to 48 letters, digits, '-', '_' and '.', that begin with a letter or digit")
+    return cordon_type(holder)
+
+
+_as_option = click.option(
+    "--as",
+    "type",
+    default="",
+    metavar="NAME",
+    callback=_cordon_type,
+    help="A hold of NAME's own, apart from any other.",
+)
+
+
 @click.command()
 @gpus_argument
 @click.option("--reason", default="", help="Why, for whoever looks next.")
+@_as_option
 @command
-async def cordon(session: Session, names: list[str], reason: str) -> None:
+async def cordon(session: Session, names: list[str], reason: str, type: str) -> None:
     """Take GPUs out of service. Pods that hold them keep running."""
-    condition = Condition(type=CORDON, status="False", reason="Cordoned", message=reason)
+    condition = Condition(type=type, status="False", reason="Cordoned", message=reason)
     for gpu in [await session.find_gpu(name) for name in names]:
-        pods = ", ".join(
-            pod for pod in holders_of(await session.gpus.set_condition(gpu.key, condition)) if pod != "<unknown>"
-        )
-        click.echo(printable(f"{reference(gpu)} cordoned" + (f"; still held by {pods}" if pods else "")))
+        holders = holders_of(await session.gpus.set_condition(gpu.key, condition))
+        remarks = []
+        if (earlier := find_condition(gpu, type)) and earlier.status == "False" and earlier.message not in ("", reason):
+            advice = "; to keep both, cordon with --as NAME" if type == CORDON else ""
+            remarks.append(f"this replaces the reason {quote(earlier.message)}{advice}")
+        if pods := ", ".join(pod for pod in holders if pod != "<unknown>"):
+            remarks.append(f"still held by {pods}")
+        click.echo(printable("; ".join([f"{reference(gpu)} cordoned", *remarks])))
 
 
 @click.command()
 @gpus_argument
+@_as_option
 @command
-async def uncordon(session: Session, names: list[str]) -> None:
-    """Lift a cordon. Faults and other agents' conditions stay."""
+async def uncordon(session: Session, names: list[str], type: str) -> None:
+    """Lift a cordon. Faults, other holds and agents' conditions stay."""
     for gpu in [await session.find_gpu(name) for name in names]:
-        _report(await session.gpus.remove_condition(gpu.key, CORDON), "uncordoned")
+        has_no_such_hold = type != CORDON and not find_condition(gpu, type)
+        _report(
+            await session.gpus.remove_condition(gpu.key, type), "had no such hold" if has_no_such_hold else "uncordoned"
+        )
 
 
 @click.command()

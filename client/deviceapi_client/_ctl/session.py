@@ -23,9 +23,10 @@ from deviceapi.errors import (
 from deviceapi.internal.kind_packages import loading_kinds
 from deviceapi.internal.text import printable, quote
 from deviceapi.objects import Object
-from deviceapi.v1alpha1 import AuxiliaryDevice, Gpu, GpuNode
+from deviceapi.v1alpha1 import AuxiliaryDevice, Event, Gpu, GpuNode
 from deviceapi.wire.device_v1alpha1 import CheckList, RunChecksRequest
 from deviceapi_client import Call, Clientset
+from deviceapi_client._clients.history import find_events
 from deviceapi_client._transport.collection import Collection
 from deviceapi_client._transport.connection import Connected
 from deviceapi_client._watches.waiting import wait_until
@@ -61,7 +62,7 @@ class Session(Connected):
             with loading_kinds(name):
                 members = vars(importlib.import_module(name)).values()
             kinds += [each for each in members if isinstance(each, type) and issubclass(each, Object)]
-        return kinds
+        return [*kinds, Event]  # Last, since a user may have a kind of that name.
 
     def kind(self, word: str) -> type[Object]:
         for kind in self.kinds:
@@ -105,6 +106,9 @@ class Session(Connected):
     async def find_gpu(self, name: str) -> Gpu:
         gpu: Gpu = await self.find(Gpu, re.sub(r"^gpus?/", "", name))
         return gpu
+
+    async def events(self, field_selector: str, since: float | None = None) -> list[Event]:
+        return await find_events(self._connection, field_selector, since, None)
 
     async def wait_until(self, obj: Object, is_met: Callable[[Any], bool], goal: str, timeout: float) -> None:
         """Raises NotFound if the object, which the caller has seen, is gone."""

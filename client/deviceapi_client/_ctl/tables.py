@@ -10,7 +10,7 @@ import click
 from deviceapi.conditions import find_condition
 from deviceapi.internal.text import printable
 from deviceapi.internal.vocabulary import DEGRADED
-from deviceapi.v1alpha1 import Allocation, AuxiliaryDevice, Condition, Gpu, GpuNode
+from deviceapi.v1alpha1 import Allocation, AuxiliaryDevice, Condition, Event, Gpu, GpuNode
 
 _COLOURS = {"True": "green", "ok": "green", "False": "red", "FAIL": "red", "Unknown": "yellow", "warn": "yellow"}
 _REASON_WIDTH = 60
@@ -48,7 +48,9 @@ def age(time: datetime | None) -> str:
 
 
 def in_display_order(objects: Sequence[Any]) -> list[Any]:
-    """Discovered GPUs come first, by index."""
+    """Discovered GPUs come first, by index. Events are in the order in which they last happened."""
+    if objects and isinstance(objects[0], Event):
+        return sorted(objects, key=lambda event: int(event.metadata.resource_version))
     return sorted(
         objects, key=lambda obj: obj.status.hardware.index if isinstance(obj, Gpu) and obj.status.discovered else 2**32
     )
@@ -57,6 +59,8 @@ def in_display_order(objects: Sequence[Any]) -> list[Any]:
 def row_of(obj: Any, *, wide: bool) -> dict[str, object]:
     if isinstance(obj, Gpu):
         return _gpu_row(obj, wide)
+    if isinstance(obj, Event):
+        return event_row(obj, wide=wide)
     row: dict[str, object] = {"NAMESPACE": obj.metadata.namespace} if obj._kind.namespaced else {}
     row["NAME"] = obj.metadata.name
     ready = (find_condition(obj, "Ready") if obj._kind.has_conditions else None) or Condition()
@@ -78,6 +82,20 @@ def row_of(obj: Any, *, wide: bool) -> dict[str, object]:
             "DETAIL": ready.message or (" ".join(nodes) if wide else _some(nodes)),
         }
     return row | {"READY": ready.status, "AGE": age(obj.metadata.creation_timestamp)}
+
+
+def event_row(event: Event, *, wide: bool) -> dict[str, object]:
+    name = event.object_name if wide or event.object_kind != "Gpu" else event.object_name[:12]
+    return {
+        "TIME": f"{event.time:%Y-%m-%dT%H:%M:%SZ}",
+        "OBJECT": f"{event.object_kind.lower()}/{name}",
+        "SEVERITY": event.severity,
+        "REASON": event.reason,
+        "COUNT": event.count,
+        "READY": event.ready,
+        "WRITER": event.writer,
+        "MESSAGE": event.message,
+    }
 
 
 def _gpu_row(gpu: Gpu, wide: bool) -> dict[str, object]:

@@ -7,6 +7,7 @@
 import deviceapi_client.runtime as _runtime
 import deviceapi.v1alpha1 as _types
 from deviceapi_client._clients.release import Releases
+from deviceapi_client._clients.history import GpuHistory
 
 __all__ = [
     "GpuClient",
@@ -18,6 +19,9 @@ __all__ = [
     "GpuNodeClient",
     "GpuNodeInformer",
     "GpuNodeLister",
+    "EventClient",
+    "EventInformer",
+    "EventLister",
     "DeviceV1alpha1Client",
     "DeviceV1alpha1Informers",
 ]
@@ -25,6 +29,7 @@ __all__ = [
 
 class GpuClient(
     Releases,
+    GpuHistory,
     _runtime.Gets[_types.Gpu],
     _runtime.Lists[_types.Gpu, _types.GpuList],
     _runtime.Watches[_types.Gpu],
@@ -50,6 +55,14 @@ class GpuClient(
     async def end_release(self, name: str | _runtime.ObjectKey, input: _types.ReleaseOutcome, *, resource_version: str = "", timeout: float | None = None) -> _types.Gpu:
         """Ends a release. The last one to end opens the driver again."""
         return await self._write_by_name("end_release", name, resource_version, timeout, input=input)
+
+    async def add_event(self, name: str | _runtime.ObjectKey, input: _types.EventNote, *, resource_version: str = "", timeout: float | None = None) -> _types.Gpu:
+        """Adds to the GPU's history. Prefer `record_event`."""
+        return await self._write_by_name("add_event", name, resource_version, timeout, input=input)
+
+    async def readings(self, name: str | _runtime.ObjectKey, *, timeout: float | None = None) -> _types.Readings:
+        """What the driver measures now. No reading is stored."""
+        return await self._query("readings", _types.Readings, name, timeout)
 
 
 GpuInformer = _runtime.Informer[_types.Gpu]
@@ -84,6 +97,20 @@ GpuNodeInformer = _runtime.Informer[_types.GpuNode]
 GpuNodeLister = _runtime.Lister[_types.GpuNode]
 
 
+class EventClient(
+    _runtime.Gets[_types.Event],
+    _runtime.Lists[_types.Event, _types.EventList],
+    _runtime.Watches[_types.Event],
+    _runtime.Waits[_types.Event],
+    _runtime.Client[_types.Event],
+):
+    """The verbs of Event."""
+
+
+EventInformer = _runtime.Informer[_types.Event]
+EventLister = _runtime.Lister[_types.Event]
+
+
 class DeviceV1alpha1Client(_runtime.GroupClient):
     """A client for each kind of device.nvidia.com/v1alpha1."""
 
@@ -101,6 +128,11 @@ class DeviceV1alpha1Client(_runtime.GroupClient):
     def gpu_nodes(self) -> GpuNodeClient:
         """The GpuNode objects."""
         return GpuNodeClient(self._connection, _types.GpuNode)
+
+    @property
+    def events(self) -> EventClient:
+        """The Event objects."""
+        return EventClient(self._connection, _types.Event)
 
 
 class DeviceV1alpha1Informers(_runtime.GroupInformers):
@@ -120,3 +152,8 @@ class DeviceV1alpha1Informers(_runtime.GroupInformers):
     def gpu_nodes(self) -> GpuNodeInformer:
         """The informer of every GpuNode."""
         return self._factory.informer_for(_types.GpuNode)
+
+    @property
+    def events(self) -> EventInformer:
+        """The informer of every Event."""
+        return self._factory.informer_for(_types.Event)

@@ -12,9 +12,9 @@ from typing import Any
 import grpc
 
 from deviceapi.errors import ApiError, Unavailable
-from deviceapi.internal.vocabulary import READ_VERBS
 from deviceapi_server.api.room import Room
 from deviceapi_server.api.service import Service
+from deviceapi_server.api.writers import current_writer, writer_of
 from deviceapi_server.store.transaction import MAX_OBJECT_BYTES
 from deviceapi_server.system import grpc_handlers
 
@@ -70,15 +70,15 @@ class Admission(grpc.aio.ServerInterceptor):
         except ApiError as error:
             self._count_refusal()
             return grpc_handlers.refusing(error)
+        if lane in (_OBJECT_WRITES, _OTHER_WRITES):
+            current_writer.set(writer_of(str(dict(handler_call_details.invocation_metadata).get("user-agent", ""))))
         return _measured(handler, hold)
 
     def _lane_of(self, path: str, handler: Any) -> str:
         if (method := self._service.methods.get(path)) is None:
             return _REFLECTION if handler.request_streaming else _HEALTH if handler.response_streaming else _READS
         self._service.check_allowed(method)
-        return (
-            _READS if method.verb in READ_VERBS else _OBJECT_WRITES if method.verb in _OBJECT_VERBS else _OTHER_WRITES
-        )
+        return _READS if method.only_reads else _OBJECT_WRITES if method.verb in _OBJECT_VERBS else _OTHER_WRITES
 
     async def _hold(self, room: Room) -> _Hold:
         """For the largest request and answer that the call could have."""

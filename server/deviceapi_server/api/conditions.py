@@ -31,6 +31,38 @@ def remove(conditions: MutableSequence[Condition], *types: str) -> None:
             del conditions[index]
 
 
+def sign(previous: Iterable[Condition], conditions: Iterable[Condition], writer: str) -> None:
+    """Names the writer of each condition that changed. One that was only written back stays as it was."""
+    before = {condition.type: condition for condition in previous}
+    for condition in conditions:
+        old = before.get(condition.type)
+        if old is None or _verdict(old) != _verdict(condition):
+            condition.writer = writer
+        elif condition.writer and _terms(condition) == _terms(old):
+            condition.writer = writer if condition.writer == writer else old.writer
+            _copy_terms(old, condition)
+        elif condition.writer or any(_terms(condition)):
+            condition.writer = writer
+        else:  # From a client whose schema ends at the message.
+            condition.writer = old.writer
+            _copy_terms(old, condition)
+
+
+def _verdict(condition: Condition) -> tuple[str, str, str]:
+    return condition.status, condition.reason, condition.message
+
+
+def _terms(condition: Condition) -> tuple[object, ...]:
+    expiry = condition.expire_time
+    return condition.observed_generation, condition.recommended_action, expiry.seconds, expiry.nanos // 1000
+
+
+def _copy_terms(source: Condition, target: Condition) -> None:
+    target.observed_generation, target.recommended_action = source.observed_generation, source.recommended_action
+    if source.HasField("expire_time"):
+        target.expire_time.CopyFrom(source.expire_time)
+
+
 def stamp(previous: Iterable[Condition], conditions: Iterable[Condition], now: datetime) -> None:
     """Gives a transition time to each condition that lacks one, or whose status changed under its old time."""
     before = {condition.type: condition for condition in previous}

@@ -24,6 +24,10 @@ class Method(NamedTuple):
     rpc: Rpc
     handler: Callable[[Any], Any]
 
+    @property
+    def only_reads(self) -> bool:
+        return self.verb in READ_VERBS or self.rpc.is_query
+
 
 def bind_methods(
     bindings: Sequence[Binding[Any]], store: Store, watches: Watches, share: Share, clock: Clock
@@ -36,7 +40,8 @@ def bind_methods(
         standard = {verb: getattr(reads, verb) for verb in READ_VERBS}
         standard |= {verb: getattr(writes, verb) for verb in WRITE_VERBS}
         for verb, rpc in binding.kind.rpcs.items():
-            handler = standard.get(verb) or functools.partial(_call_custom_method, binding, objects, verb)
+            further = _call_query if rpc.is_query else _call_custom_method
+            handler = standard.get(verb) or functools.partial(further, binding, objects, verb)
             methods[rpc.path] = Method(binding.kind, verb, rpc, handler)
     return methods
 
@@ -48,3 +53,9 @@ async def _call_custom_method(binding: Binding[Any], objects: Objects, verb: str
     with serving(objects):
         result = await getattr(binding, verb)(key_of(request), request.resource_version, *inputs)
     return bytes(result.SerializeToString())
+
+
+async def _call_query(binding: Binding[Any], objects: Objects, verb: str, request: Any) -> bytes:
+    """A `+genclient:query`, which the binding defines."""
+    with serving(objects):
+        return bytes((await getattr(binding, verb)(key_of(request))).SerializeToString())

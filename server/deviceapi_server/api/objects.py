@@ -8,10 +8,12 @@ from typing import Any
 from deviceapi.clock import Clock
 from deviceapi.errors import AlreadyExists, Conflict, Invalid, NotFound
 from deviceapi.internal.text import quote
+from deviceapi.internal.vocabulary import SERVER_WRITER
 from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
 from deviceapi.runtime import Kind
 from deviceapi_server.api import conditions
 from deviceapi_server.api.validation import check_contents, check_size
+from deviceapi_server.api.writers import current_writer
 from deviceapi_server.store.history import Event
 from deviceapi_server.store.store import Store
 
@@ -64,7 +66,8 @@ class Objects:
     async def create(self, key: ObjectKey, obj: Any, admit: Edit = _admit_anything) -> bytes:
         if not self.kind.namespaced and key.namespace != DEFAULT_NAMESPACE:
             raise Invalid(f"metadata.namespace: a {self.kind.name} is not namespaced; leave it empty or 'default'")
-        self._give_identity(obj, key, now := self._clock.now())
+        give_identity(obj, key, now := self._clock.now())
+        self._sign(None, obj, current_writer.get())
         self._validate(obj)
 
         def change(current: Any | None) -> Any:
@@ -85,18 +88,20 @@ class Objects:
         limited: bool = True,
     ) -> bytes:
         """`admit` gets the current and the proposed object. An edit that is not `limited` must bound itself."""
+        writer = current_writer.get()
 
         def change(current: Any | None) -> Any:
-            return self._edited(self.check_version(key, current, version), edit, admit, limited=limited)
+            return self._edited(self.check_version(key, current, version), edit, admit, writer, limited=limited)
 
         return await self._write(key, change, limited=limited)
 
     async def modify_or_create(self, key: ObjectKey, edit: Edit) -> bytes:
         def change(current: Any | None) -> Any:
             if current is not None:
-                return self._edited(current, edit, _admit_anything)
+                return self._edited(current, edit, _admit_anything, SERVER_WRITER)
             edit(new := self.kind.message())
-            self._give_identity(new, key, now := self._clock.now())
+            give_identity(new, key, now := self._clock.now())
+            self._sign(None, new, SERVER_WRITER)
             self._validate(new)
             return self._finished(None, new, now)
 
@@ -127,16 +132,25 @@ class Objects:
     async def _write(
         self, key: ObjectKey, change: Callable[[Any | None], Any | None], *, limited: bool = True
     ) -> bytes:
-        return await self._store.write(self.kind, key, change, limited=limited and not self._trusted)
+        writer = current_writer.get()
+        return await self._store.write(self.kind, key, change, limited=limited and not self._trusted, writer=writer)
 
-    def _edited(self, current: Any, edit: Edit, admit: Callable[[Any, Any], None], *, limited: bool = True) -> Any:
+    def _edited(
+        self, current: Any, edit: Edit, admit: Callable[[Any, Any], None], writer: str, *, limited: bool = True
+    ) -> Any:
         proposed = self.kind.message()
         proposed.CopyFrom(current)
         edit(proposed)
         _keep_identity(current.metadata, proposed.metadata)
+        self._sign(current, proposed, writer)
         self._validate(proposed, current, limited=limited)
         admit(current, proposed)
         return self._finished(current, proposed, self._clock.now())
+
+    def _sign(self, current: Any | None, proposed: Any, writer: str) -> None:
+        if self.kind.has_conditions:
+            earlier = () if current is None else current.status.conditions
+            conditions.sign(earlier, proposed.status.conditions, SERVER_WRITER if self._trusted else writer)
 
     def _validate(self, obj: Any, current: Any | None = None, *, limited: bool = True) -> None:
         if self._trusted:
@@ -144,12 +158,6 @@ class Objects:
         if limited:
             check_size(self.kind, obj, current)
         check_contents(self.kind, obj)
-
-    def _give_identity(self, obj: Any, key: ObjectKey, now: datetime) -> None:
-        metadata = obj.metadata
-        metadata.name, metadata.namespace = key
-        metadata.uid, metadata.generation = str(uuid.uuid4()), 1
-        metadata.creation_timestamp.FromDatetime(now)
 
     def _finished(self, current: Any | None, proposed: Any, now: datetime) -> Any:
         kind = self.kind
@@ -166,6 +174,13 @@ class Objects:
 
     def _not_found(self, key: ObjectKey) -> NotFound:
         return NotFound(f"{self.kind.name} '{key}' not found")
+
+
+def give_identity(obj: Any, key: ObjectKey, now: datetime) -> None:
+    metadata = obj.metadata
+    metadata.name, metadata.namespace = key
+    metadata.uid, metadata.generation = str(uuid.uuid4()), 1
+    metadata.creation_timestamp.FromDatetime(now)
 
 
 def _keep_identity(current: Any, proposed: Any) -> None:

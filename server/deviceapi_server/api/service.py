@@ -7,7 +7,6 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from typing import Any
 
 from deviceapi.errors import ApiError, Forbidden, Invalid, Unavailable, Unimplemented
-from deviceapi.internal.vocabulary import READ_VERBS
 from deviceapi.runtime import Kind
 from deviceapi_server.api.methods import Method
 from deviceapi_server.api.requests import decode
@@ -35,7 +34,7 @@ class Service(Part):
         yield Statistic("watchers", "Open watches", ("socket",), {(self.share.limits.socket,): self.watchers})
 
     def check_allowed(self, method: Method) -> None:
-        if self.share.is_read_only and method.verb not in READ_VERBS:
+        if self.share.is_read_only and not method.only_reads:
             with self._reported(method):
                 raise Forbidden("this socket is read-only; write through the server's main socket")
 

@@ -93,6 +93,8 @@ def _check_conditions(conditions: Iterable[Condition]) -> None:
             )
         if len(condition.reason) > MAX_REASON_LENGTH:
             raise Invalid(f"condition {type}: the reason is past the limit of {MAX_REASON_LENGTH} characters")
+        if len(condition.recommended_action) > MAX_REASON_LENGTH:
+            raise Invalid(f"condition {type}: the action is past the limit of {MAX_REASON_LENGTH} characters")
         if len(condition.message) > MAX_MESSAGE_LENGTH:
             raise Invalid(f"condition {type}: the message is past the limit of {MAX_MESSAGE_LENGTH} characters")
 

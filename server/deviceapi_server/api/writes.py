@@ -11,6 +11,7 @@ from deviceapi_server.api import conditions
 from deviceapi_server.api.binding import Binding
 from deviceapi_server.api.objects import Edit, Objects
 from deviceapi_server.api.requests import key_of
+from deviceapi_server.api.writers import current_writer
 
 if TYPE_CHECKING:
     from deviceapi.internal.patch import Patch
@@ -55,6 +56,8 @@ class Writes:
         return await self._modify(key, edit, version, blind=not version)
 
     async def set_condition(self, request: Any) -> bytes:
+        request.condition.writer = current_writer.get()  # It is given whole, so what it lacks is meant to go.
+
         def edit(proposed: Any) -> None:
             self._binding.admit_condition(proposed, request.condition.type)
             conditions.put(proposed.status.conditions, request.condition)

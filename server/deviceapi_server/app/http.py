@@ -49,7 +49,10 @@ class Site:
             answer.cancel()
 
     async def statistics(self) -> list[Statistic]:
-        return [each async for each in Pacer().paced(self._server.statistics() if self._server else ())]
+        if self._server is None:
+            return []
+        await self._server.before_statistics()
+        return [each async for each in Pacer().paced(self._server.statistics())]
 
     async def answer(self, path: str) -> tuple[HTTPStatus, bytes]:
         if path not in ("/healthz", "/readyz"):

@@ -8,6 +8,7 @@ from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.files.interface import NodeFiles
 from deviceapi_server.driver.interface import Driver
 from deviceapi_server.driver.kernel import Kernel
+from deviceapi_server.driver.kernel_log import KernelLog, KernelLogFile
 from deviceapi_server.node.kubelet import Kubelet
 from deviceapi_server.store.disk import Disk
 from deviceapi_server.store.sqlite import SqliteDisk
@@ -22,6 +23,7 @@ class Machine:
     plugins_folder: Path | None
     """Where to look for other device plugins."""
     disk: Disk | None
+    kernel_log: KernelLog | None
 
 
 def kernel_boot_id() -> str:
@@ -43,4 +45,5 @@ def this_machine(settings: Settings) -> Machine:
         kubelet=Kubelet(settings.holders_socket, settings.plugins_folder),
         plugins_folder=settings.plugins_folder,
         disk=database(settings),
+        kernel_log=KernelLogFile(settings.kernel_log) if settings.kernel_log else None,
     )

@@ -10,8 +10,9 @@ from typing import Any
 from deviceapi.clock import Clock
 from deviceapi.errors import Unavailable
 from deviceapi.internal.tasks import TaskScope
-from deviceapi.wire.device_v1alpha1 import Check, CheckList
+from deviceapi.wire.device_v1alpha1 import Check, CheckList, GpuNodeStatus
 from deviceapi_server.api.binding import Binding
+from deviceapi_server.api.expiry import Expiry
 from deviceapi_server.api.methods import bind_methods
 from deviceapi_server.api.service import BeforeCall, Service
 from deviceapi_server.api.share import Share
@@ -22,17 +23,21 @@ from deviceapi_server.app.kinds import load_bindings
 from deviceapi_server.app.machine import Machine
 from deviceapi_server.config.load import Configuration
 from deviceapi_server.config.settings import Settings
-from deviceapi_server.generated.device_v1alpha1 import BINDINGS, AuxiliaryDeviceBinding, GpuNodeBinding
+from deviceapi_server.generated.device_v1alpha1 import BINDINGS, AuxiliaryDeviceBinding, EventBinding, GpuNodeBinding
+from deviceapi_server.history.archive import Archive
+from deviceapi_server.history.chronicle import Chronicle
 from deviceapi_server.node.gpu_rules import GpuRules
 from deviceapi_server.node.holders import Holders
 from deviceapi_server.node.init_containers import InitContainers
 from deviceapi_server.node.inventory import Inventory
+from deviceapi_server.node.log_reader import LogReader
 from deviceapi_server.node.monitor import Monitor
 from deviceapi_server.node.provisioner import Provisioner
 from deviceapi_server.node.publisher import Publisher
 from deviceapi_server.node.repairs import Repairs
-from deviceapi_server.node.report import NodeReport, Offered
+from deviceapi_server.node.report import NodeReport, Offered, stored_status
 from deviceapi_server.node.rivals import Rivals
+from deviceapi_server.node.vitals_monitor import VitalsMonitor
 from deviceapi_server.plugin.device_plugin import DevicePlugin
 from deviceapi_server.plugin.offers import check_fit
 from deviceapi_server.plugin.registrar import Registrar
@@ -64,6 +69,7 @@ class Server(Part):
         *,
         driver_thread: Worker,
         files_thread: Worker,
+        vitals_thread: Worker,
         clock: Clock,
         recorder: Recorder,
         before_call: BeforeCall | None,
@@ -72,10 +78,14 @@ class Server(Part):
         kubelet_socket, rivals = settings.kubelet_socket, Rivals(machine.plugins_folder)
         self.trigger = Trigger()
         self.sockets: Sequence[ApiSocket] = ()
-        self.publisher = Publisher()
+        self.publisher, self.archive, chronicle = Publisher(), Archive(store, clock), Chronicle(store, clock)
         self.inventory = inventory = Inventory(store, self.publisher, settings, machine.boot_id, clock)
         inventory.subscribe(lambda _, view: config.keep_if_proven(view))
         self.monitor = Monitor(machine.driver, driver_thread, inventory, settings, clock)
+        self.vitals = VitalsMonitor(self.monitor, vitals_thread, inventory, settings, clock)
+        self.log_reader: LogReader | None = None
+        if source := machine.kernel_log:
+            self.log_reader = LogReader(source, stored_status(store), machine.boot_id, inventory, self.monitor, clock)
         self.provisioner = Provisioner(
             settings,
             machine.files_for,
@@ -100,22 +110,39 @@ class Server(Part):
             self.plugin = DevicePlugin(registrar, inventory, rivals, recorder, self.holders.note_allocation)
         offered = self.plugin.offered if self.plugin else Offered
         self.report = NodeReport(
-            settings.node, store, self.publisher, inventory, clock, problems=self.problems, offered=offered
+            settings.node,
+            store,
+            self.publisher,
+            inventory,
+            clock,
+            problems=self.problems,
+            offered=offered,
+            from_the_log=self.log_reader.status if self.log_reader else GpuNodeStatus,
         )
 
+        repairs = Repairs(
+            inventory, self.publisher, self.monitor, self.holders, clock, vitals=self.vitals, log_reader=self.log_reader
+        )
         gpu_rules = GpuRules(
-            Repairs(inventory, self.publisher, self.monitor, self.holders, clock), settings.readiness_gates
+            repairs, settings.readiness_gates, take_readings=self.vitals.readings, add_note=chronicle.add_note
         )
         self.watches = Watches(store)
-        bindings: list[Binding[Any]] = [gpu_rules, AuxiliaryDeviceBinding(), GpuNodeBinding(), *more_bindings]
+        bindings: list[Binding[Any]] = [
+            gpu_rules,
+            AuxiliaryDeviceBinding(),
+            GpuNodeBinding(),
+            EventBinding(),
+            *more_bindings,
+        ]
+        self.expiries = [Expiry(each, store, clock) for each in (gpu_rules, *more_bindings) if each.kind.has_conditions]
         self.service, self.read_only_service = (
             Service(bind_methods(bindings, store, self.watches, share, clock), share, recorder, before_call)
             for share in (Share(read_only=False), Share(read_only=True))
         )
 
-        checked = (store, self.monitor, inventory, self.provisioner, self.plugin, config)
-        others = (self.holders, self.report, self.publisher, self.service, self.read_only_service)
-        self._parts: list[Part] = [*filter(None, checked), *others]
+        checked = (store, self.monitor, inventory, self.provisioner, self.plugin, self.log_reader, config)
+        others = (self.vitals, self.holders, self.report, self.publisher, self.archive, *self.expiries)
+        self._parts: list[Part] = [*filter(None, checked), *others, self.service, self.read_only_service]
 
     @property
     def settings(self) -> Settings:
@@ -127,6 +154,10 @@ class Server(Part):
         if gone := [socket.problem for socket in self.sockets if socket.problem]:
             problems["sockets"] = "; ".join(gone)
         return problems
+
+    async def before_statistics(self) -> None:
+        for part in self._parts:
+            await part.before_statistics()
 
     def statistics(self) -> Iterator[Statistic]:
         for part in self._parts:
@@ -160,11 +191,13 @@ class Server(Part):
     def _run_on(self, configuration: Configuration) -> None:
         self.config.accept(configuration, self.inventory.view)
         self.monitor.reconfigure(self.settings)
+        self.vitals.reconfigure(self.settings)
         if self.plugin:
             self.plugin.register_again()
 
     def _fall_back(self, error: SetupError) -> Settings:
         self.monitor.reconfigure(settings := self.config.fall_back(error))
+        self.vitals.reconfigure(settings)
         return settings
 
     @contextlib.asynccontextmanager
@@ -186,6 +219,9 @@ class Server(Part):
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_LOOK_SECONDS):
                 await self.monitor.has_tried.wait()
+        await self.vitals.refresh()
+        if self.log_reader:
+            await self.log_reader.catch_up()
         await self.provisioner.look_now()
         self.report.publish()
         await self._flush(_FIRST_LOOK_SECONDS)
@@ -228,6 +264,7 @@ async def running_server(
             more_bindings,
             driver_thread=stack.enter_context(Worker("driver")),
             files_thread=stack.enter_context(Worker("files")),
+            vitals_thread=stack.enter_context(Worker("vitals")),
             clock=clock or Clock(),
             recorder=recorder,
             before_call=before_call,

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 import msgspec
@@ -10,7 +10,10 @@ import yaml
 
 from deviceapi.errors import Invalid
 from deviceapi.internal.documents import read_documents
+from deviceapi.internal.durations import seconds
 from deviceapi.internal.text import quote
+from deviceapi_server.config import values
+from deviceapi_server.config.checks import ACTIONS, DEFAULT_RULES, CheckRule, CheckRules
 from deviceapi_server.config.settings import OPTIONS
 from deviceapi_server.config.sharing import Sharing
 from deviceapi_server.system.errors import SetupError
@@ -20,6 +23,7 @@ _METHODS = ("sharing.timeSlicing", "sharing.mps")
 _FOR_OTHERS = ("flags.gfd", "flags.useNodeFeatureAPI")
 # NVIDIA's plugin declares these, and ignores them too.
 _IGNORED = ("resources", *(f"{method}.resources[].{key}" for method in _METHODS for key in ("rename", "devices")))
+_RULE_KEYS = {"action": "action", "for": "for_seconds", "clearAfter": "clear_after_seconds"}
 _KEYS = (
     "version",
     *(option.key for option in OPTIONS.values() if option.key),
@@ -28,6 +32,7 @@ _KEYS = (
         for method in _METHODS
         for key in ("renameByDefault", "failRequestsGreaterThanOne", "resources[].name", "resources[].replicas")
     ),
+    *(f"health.checks.{name}.{key}" for name in DEFAULT_RULES for key in _RULE_KEYS),
     *_FOR_OTHERS,
     *_IGNORED,
 )
@@ -53,6 +58,7 @@ class ConfigFile:
     values: dict[str, object] = field(default_factory=dict)
     """By dotted key."""
     sharing: Sharing = field(default_factory=Sharing)
+    checks: CheckRules = field(default_factory=CheckRules)
     warnings: list[str] = field(default_factory=list)
     text: str = ""
     """YAML that says what was read, even if the file has changed since."""
@@ -81,6 +87,8 @@ def read_config_file(path: str) -> ConfigFile:
         file.warnings.append(f"{path}: sharing.timeSlicing is ignored, because sharing.mps is set too")
     for name in sorted(methods, reverse=True):
         file.sharing = _read_sharing(file, name, methods[name])
+    checks = tree.get("health", {}).get("checks", {})
+    file.checks = CheckRules({name: _read_rule(file, name, section) for name, section in checks.items()})
     return file
 
 
@@ -118,6 +126,18 @@ def _suggest(section: str, name: str) -> str:
         beside = [key for key in places[close] if key.rpartition(".")[0] == section]
         return f"; did you mean {' or '.join(beside or places[close])}?"
     return ""
+
+
+def _read_rule(file: ConfigFile, name: str, section: dict[str, object]) -> CheckRule:
+    given: dict[str, Any] = {}
+    for key, value in section.items():
+        try:
+            # YAML reads a bare off as false.
+            word = "off" if value is False else values.text(value)
+            given[_RULE_KEYS[key]] = values.one_of(*ACTIONS)(word.lower()) if key == "action" else seconds(word)
+        except ValueError as error:
+            raise file.error(f"health.checks.{name}.{key}: {error}") from None
+    return replace(DEFAULT_RULES[name], **given)
 
 
 def _read_sharing(file: ConfigFile, name: str, section: object) -> Sharing:

@@ -9,7 +9,7 @@ from deviceapi_server.config import values
 from deviceapi_server.config.settings import OPTIONS
 from deviceapi_server.system.errors import SetupError
 
-_METAVARS: dict[object, str] = {values.boolean: "BOOL", values.absolute_path: "PATH"}
+_METAVARS: dict[object, str] = {values.boolean: "BOOL", values.absolute_path: "PATH", values.kernel_log: "PATH"}
 
 
 class _RaisingParser(argparse.ArgumentParser):
@@ -32,13 +32,13 @@ def build_parser(
         default = defaults.get(name, option.default)
         notes = [f"default {default}"] if default else []
         notes += [f"${variable}" for variable in option.variables]
-        is_boolean = option.parse is values.boolean
+        may_stand_alone = option.parse in (values.boolean, values.kernel_log)
         parser.add_argument(
             *option.flags,
             dest=name,
             action="append" if option.repeats else "store",
-            nargs="?" if is_boolean else None,
-            const="true" if is_boolean else None,
+            nargs="?" if may_stand_alone else None,
+            const="true" if may_stand_alone else None,
             metavar="LIST" if option.repeats else _METAVARS.get(option.parse, "VALUE"),
             help=f"{option.help} ({'; '.join(notes)})".replace("%", "%%"),
         )

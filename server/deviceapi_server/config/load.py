@@ -58,10 +58,12 @@ def load(sources: Sources, file_instead: str = "") -> Configuration:
 
         file = read_config_file(path)
         in_file, warnings, values["sharing"] = file.values, file.warnings, file.sharing
-        file_text = file.text
+        file_text, values["checks"] = file.text, file.checks
     for name in OPTIONS:
         values[name], origins[name] = _resolve(name, sources, in_file, path)
     origins["sharing"] = f"sharing in {path}" if "sharing" in in_file else "the default"
+    if "health.checks" in in_file:
+        origins["checks"] = f"health.checks in {path}"
 
     configuration = Configuration(Settings(**values), origins, warnings, file_text)
     _check_together(configuration)

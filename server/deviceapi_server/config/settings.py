@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from deviceapi.internal.sockets import DEFAULT_TARGET, TARGET_VARIABLE
 from deviceapi_server.config import values
+from deviceapi_server.config.checks import CheckRules
 from deviceapi_server.config.sharing import Sharing
 
 T = TypeVar("T")
@@ -108,6 +109,9 @@ class Settings:
     expected_gpus: int | None = _setting(
         _unless_empty(values.count), "", "expected-gpus", "DEVICE_API_EXPECTED_GPUS",
         help="how many GPUs must be served, if not all that NVML and the PCI bus show")
+    kernel_log: Path | None = _setting(
+        values.kernel_log, "", "kernel-log", "DEVICE_API_KERNEL_LOG", may_be_empty=True,
+        help="also hear Xids and SXids in /dev/kmsg or, with a path, in a file or pipe of its format")
     disabled_xids: tuple[str, ...] = _setting(
         values.words, "", "disable-healthchecks", "DP_DISABLE_HEALTHCHECKS", "health.disabledXids", repeats=True,
         help="Xids that leave a GPU in service, or all")
@@ -200,6 +204,7 @@ class Settings:
         values.boolean, "false", "imex-required", "IMEX_REQUIRED", "imex.required",
         help="refuse to start without that channel")
     sharing: Sharing = dataclasses.field(default_factory=Sharing)
+    checks: CheckRules = dataclasses.field(default_factory=CheckRules)
     # fmt: on
 
     @property

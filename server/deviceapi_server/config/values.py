@@ -58,6 +58,11 @@ def absolute_path(value: object) -> str:
     return str(PurePosixPath("/", path.lstrip("/")))
 
 
+def kernel_log(value: object) -> Path | None:
+    word = text(value)
+    return Path("/dev/kmsg") if word in _TRUE else None if word in _FALSE else Path(word).absolute()
+
+
 def socket_address(value: object) -> Path:
     return socket_path(text(value))
 

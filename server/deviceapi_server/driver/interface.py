@@ -4,10 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from deviceapi.wire.device_v1alpha1 import Hardware
+from deviceapi.wire.device_v1alpha1 import Hardware, Readings, Vitals
 
 # NVML's recovery action for a dead IMEX daemon. It is set on every GPU, and ends only when a new daemon runs.
 RECOVER_IMEX = 5
+# Those that cost one quick query.
+FAST_VITALS = ("hardware_slowdown", "thermal_slowdown", "power_brake_slowdown")
+# How an Xid was heard.
+NVML, XID_LINE, OTHER_LINE = "NVML", "its line", "a line that describes it"
 
 
 class DriverError(Exception):
@@ -89,10 +93,17 @@ class Xid:
     code: int
     gpu_instance_id: int | None = None
     compute_instance_id: int | None = None
+    source: str = NVML
+    # The rest is known only from the kernel's log.
+    line: str = ""
+    line_number: int | None = None
+    is_fatal: bool | None = None
+    """How the driver marked an NVLink error."""
+    seconds_ago: float = 0.0
 
 
 class Driver(Protocol):
-    """Any call may block for ever. `wait_for_xid` has a thread to itself, and the rest share another."""
+    """Any call may block for ever. `wait_for_xid` has one thread, vitals and readings another, and the rest a third."""
 
     def open(self) -> None: ...
 
@@ -106,6 +117,11 @@ class Driver(Protocol):
 
     def processes(self, uuid: str) -> list[int] | None:
         """The host's IDs of the processes that have work on the GPU. None if the driver will not say."""
+
+    def vitals(self, uuid: str, *, only_fast: bool) -> Vitals:
+        """Whatever the GPU does not answer is absent, here and in its readings."""
+
+    def readings(self, uuid: str) -> Readings: ...
 
     def wait_for_xid(self, timeout: float) -> Xid | None: ...
 

@@ -43,6 +43,12 @@ class Kernel:
         node = _text(self._pci_devices / address / "numa_node")
         return int(node) if node.isdigit() else None  # It is -1 on a machine with one node.
 
+    def pcie_root(self, address: str) -> str:
+        with contextlib.suppress(OSError):
+            path = (self._pci_devices / address).readlink()
+            return next((part for part in path.parts if re.fullmatch(r"pci[0-9a-f]+:[0-9a-f]+", part)), "")
+        return ""
+
     def module_load_id(self) -> str:
         """Differs after the module has been loaded again, since sysfs gives its new folder a new number."""
         try:

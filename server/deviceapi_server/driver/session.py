@@ -6,9 +6,12 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from deviceapi_server.driver.interface import Discovery, Driver, DriverError, Probe, Xid
 from deviceapi_server.system.worker import Worker, call_on_loop
+
+T = TypeVar("T")
 
 _WAIT_SECONDS = 0.5
 # The event loop runs all that is ready before it looks at a socket again, so the rest of a burst waits in the driver.
@@ -34,6 +37,7 @@ class DriverSession:
         self._heard_at = 0.0
         self._count = 0
         self._is_open = False
+        self._in_use = threading.Lock()
         self._last_processes: dict[str, list[int] | None] = {}
         self.is_opening_or_closing = False
         """That attaches or detaches every GPU, and takes seconds for each unless it is in persistence mode."""
@@ -54,6 +58,11 @@ class DriverSession:
         return self._worker.call(
             lambda: self._driver.processes(uuid) if self._is_open else self._last_processes.get(uuid)
         )
+
+    def while_open(self, ask: Callable[[Driver], T]) -> T | None:
+        """For a thread of the caller's own. None if the driver is closed; otherwise it is not closed meanwhile."""
+        with self._in_use:
+            return ask(self._driver) if self._listener else None
 
     def close(self, noting_processes_of: Collection[str] = ()) -> asyncio.Future[None]:
         self._stop.set()
@@ -94,7 +103,7 @@ class DriverSession:
         listener, self._listener = self._listener, None
         if was_open:
             self._last_processes = {uuid: self._driver.processes(uuid) for uuid in noting_processes_of}
-            with self._opening_or_closing():
+            with self._opening_or_closing(), self._in_use:
                 self._driver.close()
         if listener:
             listener.join()

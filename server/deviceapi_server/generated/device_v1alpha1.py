@@ -10,7 +10,7 @@ import deviceapi.keys as _keys
 import deviceapi_server as _server
 import deviceapi.wire.device_v1alpha1 as _wire
 
-__all__ = ["BINDINGS", "GpuBinding", "AuxiliaryDeviceBinding", "GpuNodeBinding"]
+__all__ = ["BINDINGS", "GpuBinding", "AuxiliaryDeviceBinding", "GpuNodeBinding", "EventBinding"]
 
 
 class GpuBinding(_server.Binding[_wire.Gpu]):
@@ -30,6 +30,14 @@ class GpuBinding(_server.Binding[_wire.Gpu]):
         """Ends a release. The last one to end opens the driver again."""
         raise _errors.Unimplemented("this server's binding of Gpu does not define end_release")
 
+    async def add_event(self, key: _keys.ObjectKey, resource_version: str, input: _wire.EventNote) -> _wire.Gpu:
+        """Adds to the GPU's history. Prefer `record_event`."""
+        raise _errors.Unimplemented("this server's binding of Gpu does not define add_event")
+
+    async def readings(self, key: _keys.ObjectKey) -> _wire.Readings:
+        """What the driver measures now. No reading is stored."""
+        raise _errors.Unimplemented("this server's binding of Gpu does not define readings")
+
 
 class AuxiliaryDeviceBinding(_server.Binding[_wire.AuxiliaryDevice]):
     """Serves AuxiliaryDevice."""
@@ -43,4 +51,10 @@ class GpuNodeBinding(_server.Binding[_wire.GpuNode]):
     kind = _wire.GPU_NODE_KIND
 
 
-BINDINGS: tuple[_server.Binding[_typing.Any], ...] = (GpuBinding(), AuxiliaryDeviceBinding(), GpuNodeBinding(),)
+class EventBinding(_server.Binding[_wire.Event]):
+    """Serves Event."""
+
+    kind = _wire.EVENT_KIND
+
+
+BINDINGS: tuple[_server.Binding[_typing.Any], ...] = (GpuBinding(), AuxiliaryDeviceBinding(), GpuNodeBinding(), EventBinding(),)

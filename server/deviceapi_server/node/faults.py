@@ -49,6 +49,9 @@ class Faults:
         kept = {key: each for key, each in self._reports.items() if each.number > up_to_report or not only(each.fault)}
         return Faults(kept, self.last_report)
 
+    def without_reason(self, reason: str) -> "Faults":
+        return self.without(self.last_report, lambda fault: fault.reason == reason)
+
 
 def _key(fault: Fault) -> _Key:
     return fault.reason, fault.xid, fault.mig_uuid

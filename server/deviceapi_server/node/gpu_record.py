@@ -2,14 +2,24 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from deviceapi.wire.device_v1alpha1 import Allocation, Fault, GpuStatus, Hardware, Release, XidRecord
-from deviceapi_server.driver.interface import MigLayout, Probe, Xid
+from deviceapi.wire.device_v1alpha1 import (
+    Allocation,
+    CheckState,
+    Fault,
+    GpuStatus,
+    Hardware,
+    Release,
+    Vitals,
+    XidRecord,
+)
+from deviceapi_server.driver.interface import XID_LINE, MigLayout, Probe, Xid
 from deviceapi_server.node import signals
+from deviceapi_server.node.checks import CHECKS
 from deviceapi_server.node.faults import Faults
 from deviceapi_server.node.signals import Evidence, Finding, Observation, Severity
 from deviceapi_server.node.xids import RECOVERY_XID, XidPolicy
@@ -23,6 +33,7 @@ class Remark(NamedTuple):
 
     reason: str
     message: str
+    action: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,10 +61,17 @@ class GpuRecord:
     awaiting_advice: Xid | None = None
     """An Xid that says only that the driver's advice has changed. It is judged again once that is known."""
     cdi_problem: str = ""
+    vitals: Vitals
+    checks: Mapping[str, CheckState]
+    vital_warnings: tuple[Remark, ...] = ()
+    was_reset_since_vitals: bool
+    reset_at_report: int | None = None
+    """The last report of a fault before a client said that it had reset the GPU. Later ones are not cured by that."""
+    kernel_log_position: int
 
     @classmethod
     def from_stored(cls, uuid: str, stored: GpuStatus, boot_id: str) -> "GpuRecord":
-        """Only its facts and its faults outlive a reboot."""
+        """Only its facts, its faults and the best that its links have been outlive a reboot."""
         this_boot = stored if stored.boot_id == boot_id else GpuStatus()
         return cls(
             uuid=uuid,
@@ -66,6 +84,11 @@ class GpuRecord:
             allocations=tuple(this_boot.allocations),
             probe=Probe(),
             driver_load_id=this_boot.driver_load_id,
+            vitals=this_boot.vitals if this_boot is stored else only_bests(stored.vitals),
+            checks={state.name: state for state in this_boot.checks},
+            vital_warnings=tuple(_stored_warnings(this_boot)),
+            was_reset_since_vitals=this_boot is not stored,
+            kernel_log_position=this_boot.kernel_log_position,
         )
 
     @property
@@ -82,7 +105,7 @@ class GpuRecord:
         return [release for release in self.releases.values() if not release.ended]
 
     def after_xid(self, xid: Xid, policy: XidPolicy, now: datetime) -> "GpuRecord":
-        earlier = self.xids.get(xid.code) or XidRecord()
+        earlier, now = self.xids.get(xid.code) or XidRecord(), now - timedelta(seconds=xid.seconds_ago)
         times = [*earlier.times[1 - _KEPT_XID_TIMES :], _timestamp(now)]
         counted = XidRecord(code=xid.code, count=earlier.count + 1, times=times)
         awaits_advice = xid.code == RECOVERY_XID and self.probe.asks_for_nothing and not policy.insists_on(xid.code)
@@ -93,11 +116,29 @@ class GpuRecord:
             awaiting_advice=xid if awaits_advice else self.awaiting_advice,
         )
 
+    def with_line_of(self, xid: Xid) -> "GpuRecord":
+        """For an Xid that has been counted."""
+        if xid.line_number is None:
+            return self
+        noted = XidRecord()
+        noted.CopyFrom(self.xids[xid.code])
+        noted.line = xid.line if xid.source == XID_LINE else noted.line or xid.line
+        return replace(self, xids={**self.xids, xid.code: noted}, kernel_log_position=xid.line_number + 1)
+
     def after_discovery(self, hardware: Hardware, load_id: str) -> "GpuRecord":
         is_other_load = bool(self.driver_load_id and load_id) and load_id != self.driver_load_id
         is_other_version = self.hardware.driver_version not in ("", hardware.driver_version)
         reloaded = is_other_load or is_other_version
-        return replace(self, hardware=hardware, is_described=True, driver_load_id=load_id, driver_was_reloaded=reloaded)
+        # Another slot may have fewer lanes or links.
+        vitals = self.vitals if self.hardware.pci_address == hardware.pci_address else Vitals()
+        return replace(
+            self,
+            hardware=hardware,
+            is_described=True,
+            driver_load_id=load_id,
+            driver_was_reloaded=reloaded,
+            vitals=vitals,
+        )
 
     def after_probe(
         self, probe: Probe, began_at_report: int, xid_wait_error: str, policy: XidPolicy, now: datetime
@@ -118,6 +159,8 @@ class GpuRecord:
         has_returned = probe.answered and any(fault.reason == signals.GPU_MISSING for fault in this_boot)
         may_be_reset = Evidence.RESET in evidence or reset_was_reported or has_returned
         found = signals.findings(signals.ON_PROBE, seen)
+        if self.reset_at_report is not None:
+            began_at_report = min(began_at_report, self.reset_at_report)
         faults = self._with_xid(self.faults.without(began_at_report, is_over), self.awaiting_advice, probe, policy, now)
         return replace(
             self,
@@ -129,6 +172,8 @@ class GpuRecord:
             releases={release.id: release for release in self.open_releases},
             reset_time=_timestamp(now) if may_be_reset else self.reset_time,
             driver_was_reloaded=False,
+            was_reset_since_vitals=self.was_reset_since_vitals or may_be_reset,
+            reset_at_report=None,
         )
 
     def out_of_sight(self, why: Remark, policy: XidPolicy, now: datetime) -> "GpuRecord":
@@ -154,6 +199,18 @@ class GpuRecord:
                 )
                 faults = faults.with_report(fault)
         return faults
+
+
+def only_bests(vitals: Vitals) -> Vitals:
+    return Vitals(**{field.name: value for field, value in vitals.ListFields() if field.name.startswith("best_")})
+
+
+def _stored_warnings(status: GpuStatus) -> Iterator[Remark]:
+    """So that a restart of the server does not end them, and raise them again."""
+    raised, faults = {each.name: each for each in status.checks if each.raised}, {each.reason for each in status.faults}
+    for check in CHECKS:
+        if check.name in raised and check.reason not in faults:
+            yield Remark(check.reason, raised[check.name].message, check.action)
 
 
 def _remarks(found: Iterable[Finding], severity: Severity) -> Iterator[Remark]:

@@ -1,26 +1,37 @@
 """Who owns what on a Gpu."""
 
+from collections.abc import Awaitable, Callable
+
 from deviceapi.errors import Forbidden, Invalid
-from deviceapi.internal.vocabulary import CORDON
+from deviceapi.internal.vocabulary import CORDON, is_cordon
 from deviceapi.keys import ObjectKey
-from deviceapi.wire.device_v1alpha1 import Condition, Gpu, GpuStatus, ReleaseOutcome, ReleaseTerms
+from deviceapi.wire.device_v1alpha1 import Condition, EventNote, Gpu, GpuStatus, Readings, ReleaseOutcome, ReleaseTerms
 from deviceapi_server.api import conditions
 from deviceapi_server.api.validation import check_condition_count
 from deviceapi_server.config.conditions import NVML_READY, READY, SERVER_CONDITIONS
 from deviceapi_server.generated.device_v1alpha1 import GpuBinding
+from deviceapi_server.node import actions
 from deviceapi_server.node.readiness import set_conditions
 from deviceapi_server.node.repairs import Repairs
 
 EXTERNAL_NVML_READY = "ExternalNVMLReady"
 _CORDON_BYTES = 64 * 1024
+MAX_NAMED_CORDONS = 32
 _VERDICT_BYTES = 2 * 1024
 
 
 class GpuRules(GpuBinding):
     """A discovered GPU's facts and verdicts are the server's. A Gpu that a client created is plain data."""
 
-    def __init__(self, repairs: Repairs, gates: tuple[str, ...]) -> None:
-        self._repairs, self._gates = repairs, gates
+    def __init__(
+        self,
+        repairs: Repairs,
+        gates: tuple[str, ...],
+        *,
+        take_readings: Callable[[str], Awaitable[Readings]],
+        add_note: Callable[[Gpu, EventNote], Awaitable[None]],
+    ) -> None:
+        self._repairs, self._gates, self._take_readings, self._add_note = repairs, gates, take_readings, add_note
 
     def admit_create(self, proposed: Gpu) -> None:
         proposed.status.discovered = False
@@ -34,11 +45,13 @@ class GpuRules(GpuBinding):
         old, given = current.status, proposed.status
         new = GpuStatus()
         new.CopyFrom(old)
-        if not old.faults and (given.recommended_action or not blind):
-            new.recommended_action = given.recommended_action
+        new.client_action = actions.client_action(old, self._gates)
+        if given.recommended_action != old.recommended_action and (given.recommended_action or not blind):
+            actions.take_clients_action(new, given.recommended_action, self._gates)
         servers = [condition for condition in old.conditions if condition.type in SERVER_CONDITIONS]
         set_conditions(new, servers, _merged(old, given) if blind else given.conditions, self._gates)
-        check_condition_count(*([each for each in status.conditions if each.type != CORDON] for status in (new, old)))
+        new.recommended_action = actions.recommended_action(new, self._gates)
+        _check_counts(old, new)
         proposed.spec.uuid = current.spec.uuid
         proposed.status.CopyFrom(new)
 
@@ -50,8 +63,9 @@ class GpuRules(GpuBinding):
             )
 
     def has_room_for(self, current: Gpu, condition: Condition) -> bool:
-        if condition.type == CORDON:
-            return current.status.discovered and condition.ByteSize() <= _CORDON_BYTES
+        if is_cordon(condition.type):
+            most = _CORDON_BYTES if condition.type == CORDON else _VERDICT_BYTES
+            return current.status.discovered and condition.ByteSize() <= most
         # The limit on their number still holds for these, and so bounds them.
         takes_it_out = condition.status == "False" and (condition.type.endswith(READY) or condition.type in self._gates)
         return current.status.discovered and takes_it_out and condition.ByteSize() <= _VERDICT_BYTES
@@ -66,11 +80,28 @@ class GpuRules(GpuBinding):
     async def clear_fault(self, key: ObjectKey, resource_version: str) -> Gpu:
         return await self._repairs.clear_fault(key, resource_version)
 
+    async def add_event(self, key: ObjectKey, resource_version: str, input: EventNote) -> Gpu:
+        await self._add_note(gpu := self.objects.get(key, resource_version), input)
+        return gpu
+
+    async def readings(self, key: ObjectKey) -> Readings:
+        if not self.objects.get(key).status.discovered:
+            raise Invalid(f"{key} is plain data, not a GPU discovered on this node, and has no readings")
+        return await self._take_readings(key.name)
+
     async def begin_release(self, key: ObjectKey, resource_version: str, input: ReleaseTerms) -> Gpu:
         return await self._repairs.begin_release(key, resource_version, input)
 
     async def end_release(self, key: ObjectKey, resource_version: str, input: ReleaseOutcome) -> Gpu:
         return await self._repairs.end_release(key, resource_version, input)
+
+
+def _check_counts(old: GpuStatus, new: GpuStatus) -> None:
+    """Cordons are counted apart, so that no other conditions keep one out."""
+    check_condition_count(*([each for each in status.conditions if not is_cordon(each.type)] for status in (new, old)))
+    named, before = (sum(is_cordon(c.type) and c.type != CORDON for c in status.conditions) for status in (new, old))
+    if named > max(before, MAX_NAMED_CORDONS):
+        raise Invalid(f"the limit of {MAX_NAMED_CORDONS} named cordons of one GPU is reached; use a plain one")
 
 
 def _merged(old: GpuStatus, given: GpuStatus) -> list[Condition]:

@@ -1,12 +1,28 @@
 """The metrics of discovered GPUs."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from deviceapi.wire.device_v1alpha1 import Gpu
+from deviceapi.wire.device_v1alpha1 import Gpu, Readings
 from deviceapi_server.system.parts import Statistic
 
 _GPU = ("node", "uuid")
+# By field: the metric's name, its help, and the factor to Prometheus's base unit.
+_GAUGES = {
+    "temperature_celsius": ("temperature_celsius", "The GPU's temperature", 1),
+    "power_watts": ("power_watts", "The power that it draws", 1),
+    "power_limit_watts": ("power_limit_watts", "The most that it may draw", 1),
+    "sm_clock_mhz": ("sm_clock_hertz", "The clock of its multiprocessors", 1e6),
+    "memory_clock_mhz": ("memory_clock_hertz", "The clock of its memory", 1e6),
+    "utilization_percent": ("utilization_ratio", "The share of time in which a kernel ran", 0.01),
+    "memory_utilization_percent": ("memory_utilization_ratio", "The share of time in which its memory was busy", 0.01),
+    "memory_used_bytes": ("memory_used_bytes", "Its memory that is in use", 1),
+}
+_COUNTERS = {
+    "correctable_ecc_errors": ("correctable_ecc_errors", "Corrected memory errors since its last reset", 1),
+    "uncorrectable_ecc_errors": ("uncorrectable_ecc_errors", "Uncorrectable memory errors since its last reset", 1),
+    "pcie_replays": ("pcie_replays", "Packets that its PCIe link had to send again", 1),
+}
 
 
 def gpu_statistics(node: str, gpus: Sequence[Gpu]) -> Iterator[Statistic]:
@@ -43,4 +59,29 @@ def gpu_statistics(node: str, gpus: Sequence[Gpu]) -> Iterator[Statistic]:
         (*_GPU, "xid"),
         {(*gpu, str(record.code)): record.count for gpu, status in statuses for record in status.xids},
         is_counter=True,
+    )
+    yield Statistic(
+        "gpu_vital",
+        "Each vital of a GPU that is a number, or true or false",
+        (*_GPU, "vital"),
+        {
+            (*gpu, field.name): value
+            for gpu, status in statuses
+            for field, value in status.vitals.ListFields()
+            if isinstance(value, int)
+        },
+    )
+
+
+def reading_statistics(node: str, readings: Mapping[str, Readings]) -> Iterator[Statistic]:
+    for field, (name, help, factor) in (_GAUGES | _COUNTERS).items():
+        values: dict[tuple[str, ...], float] = {
+            (node, uuid): getattr(each, field) * factor for uuid, each in readings.items() if each.HasField(field)
+        }
+        yield Statistic(f"gpu_{name}", help, _GPU, values, is_counter=field in _COUNTERS)
+    yield Statistic(
+        "gpu_clock_reason",
+        "1 for each reason why a GPU's clocks are below their most",
+        (*_GPU, "reason"),
+        {(node, uuid, reason): 1 for uuid, each in readings.items() for reason in each.clock_reasons},
     )

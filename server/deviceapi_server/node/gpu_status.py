@@ -5,18 +5,20 @@ from collections.abc import Iterator, Sequence
 from deviceapi.internal.vocabulary import DEGRADED
 from deviceapi.wire.device_v1alpha1 import Condition, Fault, Gpu, GpuStatus
 from deviceapi_server.config.conditions import CDI_READY, NVML_READY
-from deviceapi_server.node import xids
+from deviceapi_server.node import actions, xids
 from deviceapi_server.node.cdi import SPEC_INCOMPLETE
 from deviceapi_server.node.gpu_record import GpuRecord
 from deviceapi_server.node.readiness import set_conditions
+
+RELEASED = "Released"
+DRIVER_RELEASED = "DriverReleased"
 
 
 def write_record(gpu: Gpu, record: GpuRecord, gates: Sequence[str]) -> None:
     """Puts the server's part into the object, and keeps the clients' part."""
     old, faults = gpu.status, list(record.faults)
-    action = xids.strongest(fault.recommended_action for fault in faults)
     new = GpuStatus(
-        recommended_action=action if faults or old.faults else old.recommended_action,
+        client_action=actions.client_action(old, gates),
         discovered=True,
         hardware=record.hardware,
         faults=faults,
@@ -27,6 +29,9 @@ def write_record(gpu: Gpu, record: GpuRecord, gates: Sequence[str]) -> None:
         last_reset_time=record.reset_time,
         releases=record.releases.values(),
         driver_load_id=record.driver_load_id,
+        vitals=record.vitals,
+        checks=record.checks.values(),
+        kernel_log_position=record.kernel_log_position,
     )
     # A fault outlives the instance that it named, and then stands against the whole GPU.
     instances = {mig.uuid for mig in record.hardware.mig_devices}
@@ -37,6 +42,7 @@ def write_record(gpu: Gpu, record: GpuRecord, gates: Sequence[str]) -> None:
     is_fresh = (old.boot_id, old.last_reset_time) != (new.boot_id, new.last_reset_time)
     clients = [condition for condition in old.conditions if not (is_fresh and condition.type in gates)]
     set_conditions(new, _servers_conditions(record, of_the_whole), clients, gates)
+    new.recommended_action = actions.recommended_action(new, gates)
     gpu.spec.uuid = record.uuid
     gpu.status.CopyFrom(new)
 
@@ -45,14 +51,19 @@ def _servers_conditions(record: GpuRecord, faults: Sequence[Fault]) -> Iterator[
     if faults:
         status, reason, message = "False", faults[0].reason, "; ".join(fault.message for fault in faults)
     elif record.releases:
-        status, reason, message = "False", "Released", "the driver is released for this GPU"
+        status, reason, message = "False", RELEASED, "the driver is released for this GPU"
     elif record.unmonitored:
-        status, (reason, message) = "Unknown", record.unmonitored
+        status, reason, message = "Unknown", record.unmonitored.reason, record.unmonitored.message
     else:
         status, reason, message = "True", "Responding", ""
     yield Condition(type=NVML_READY, status=status, reason=reason, message=message)
     if record.cdi_problem:
         yield Condition(type=CDI_READY, status="False", reason=SPEC_INCOMPLETE, message=record.cdi_problem)
-    if record.warnings:
-        message = "; ".join(warning.message for warning in record.warnings)
-        yield Condition(type=DEGRADED, status="True", reason=record.warnings[0].reason, message=message)
+    if warnings := [*record.warnings, *record.vital_warnings]:
+        yield Condition(
+            type=DEGRADED,
+            status="True",
+            reason=warnings[0].reason,
+            message="; ".join(warning.message for warning in warnings),
+            recommended_action=xids.gravest_warning([warning.action for warning in warnings]),
+        )

@@ -7,16 +7,18 @@ from types import MappingProxyType
 
 from deviceapi.clock import Clock
 from deviceapi.keys import ObjectKey
-from deviceapi.wire.device_v1alpha1 import AUXILIARY_DEVICE_KIND, GPU_KIND, Allocation, Gpu, GpuStatus, Release
+from deviceapi.wire.device_v1alpha1 import AUXILIARY_DEVICE_KIND, GPU_KIND, Allocation, Gpu, GpuStatus, Release, Vitals
 from deviceapi_server.api.objects import Objects
+from deviceapi_server.config.checks import CheckRule
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.interface import Discovery, Probe, Xid
 from deviceapi_server.driver.session import Survey
 from deviceapi_server.node.allocatable import Allocatable
 from deviceapi_server.node.auxiliaries import write_auxiliary
+from deviceapi_server.node.checks import CHECKS, Moment
 from deviceapi_server.node.devices import KnownGpu
 from deviceapi_server.node.gpu_count import Census, count_problem
-from deviceapi_server.node.gpu_record import GpuRecord, Remark
+from deviceapi_server.node.gpu_record import GpuRecord, Remark, only_bests
 from deviceapi_server.node.gpu_statistics import gpu_statistics
 from deviceapi_server.node.gpu_status import write_record
 from deviceapi_server.node.health_log import HealthLog
@@ -24,6 +26,7 @@ from deviceapi_server.node.publisher import Publisher
 from deviceapi_server.node.readiness import reasons_out_of_service
 from deviceapi_server.node.signals import MIG_RIGHTS_PROBLEM
 from deviceapi_server.node.view import NodeView
+from deviceapi_server.node.vital_signs import after_vitals
 from deviceapi_server.node.xids import XidPolicy
 from deviceapi_server.store.history import Event
 from deviceapi_server.store.store import Store
@@ -135,14 +138,24 @@ class Inventory(Part):
         hardware.node_name = self._node
         return GpuRecord.from_stored(uuid, GpuStatus(hardware=hardware), self._boot_id)
 
-    def record_xid(self, xid: Xid, policy: XidPolicy) -> bool:
-        """Returns whether it is a new fault."""
+    def record_xid(self, xid: Xid, policy: XidPolicy, *, is_new: bool) -> bool:
+        """Returns whether it is a new fault. Of one that has been heard another way, only the line is news."""
         before = self._records[xid.uuid]
-        after = self._records[xid.uuid] = before.after_xid(xid, policy, self._clock.now())
+        counted = before.after_xid(xid, policy, self._clock.now()) if is_new or xid.code not in before.xids else before
+        after = self._records[xid.uuid] = counted.with_line_of(xid)
         if is_new_fault := list(after.faults) != list(before.faults):
             self._judge([xid.uuid])
         self._publish(xid.uuid, urgent=is_new_fault)
         return is_new_fault
+
+    def record_vitals(self, uuid: str, vitals: Vitals, rules: Mapping[str, CheckRule], now: Moment) -> None:
+        self._replace([after_vitals(self._records[uuid], vitals, rules, now)])
+
+    def lose_vitals(self, why: Remark) -> None:
+        self._replace(
+            replace(record, vitals=only_bests(record.vitals), vital_warnings=(*record.vital_warnings, why))
+            for record in list(self._records.values())
+        )
 
     def lose_sight(self, why: Remark, policy: XidPolicy) -> None:
         """Every GPU's health is unknown until the next survey."""
@@ -178,7 +191,9 @@ class Inventory(Part):
     def end_release(self, uuid: str, id: str, *, was_reset: bool) -> None:
         """It stays, as ended, until the GPU has been probed."""
         releases = self._records[uuid].releases
-        ended = Release(id=id, deadline=releases[id].deadline, ended=True, reset=was_reset)
+        ended = Release(id=id, deadline=releases[id].deadline, ended=True, reset=was_reset, writer=releases[id].writer)
+        if was_reset:
+            self._records[uuid] = replace(record := self._records[uuid], reset_at_report=record.faults.last_report)
         self._set_releases(uuid, {**releases, id: ended})
 
     def withdraw_release(self, uuid: str, id: str) -> None:
@@ -191,7 +206,10 @@ class Inventory(Part):
 
         def cleared() -> GpuRecord:
             record = self._records[key.name]
-            return replace(record, faults=record.faults.without(up_to_report))
+            reasons = {fault.reason for fault in record.faults}
+            ended = {each.name for each in CHECKS if each.reason in reasons}
+            checks = {name: state for name, state in record.checks.items() if name not in ended}
+            return replace(record, faults=record.faults.without(up_to_report), checks=checks)
 
         def edit(gpu: Gpu) -> None:
             check(self._records[key.name])
@@ -235,9 +253,11 @@ class Inventory(Part):
         gpus = [self._as_it_will_be_stored(uuid) for uuid in uuids]
         verdicts = {gpu.spec.uuid: reasons_out_of_service(gpu) for gpu in gpus}
         view = self._view
-        self._show(replace(view, verdicts={**view.verdicts, **verdicts}, allocatable=allocatable or view.allocatable))
+        degraded = frozenset(uuid for uuid, each in self._records.items() if each.warnings or each.vital_warnings)
+        allocatable = allocatable or view.allocatable
+        self._show(replace(view, verdicts={**view.verdicts, **verdicts}, degraded=degraded, allocatable=allocatable))
         for gpu in gpus:
-            self._health_log.note(gpu, verdicts[gpu.spec.uuid])
+            self._health_log.note(gpu)
 
     def _show_gpus(self) -> None:
         gpus = (KnownGpu(record.uuid, record.hardware, record.is_present) for record in self._records.values())

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC
 
 from deviceapi.clock import Clock
@@ -14,9 +14,12 @@ from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import Release
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.interface import Driver, DriverError, Xid
+from deviceapi_server.driver.kernel_log import NVLINK_XIDS
 from deviceapi_server.driver.session import DriverSession
 from deviceapi_server.node.gpu_record import GpuRecord, Remark
+from deviceapi_server.node.gpu_status import DRIVER_RELEASED
 from deviceapi_server.node.inventory import Inventory
+from deviceapi_server.node.xid_tally import XidTally
 from deviceapi_server.node.xids import RECOVERY_XID, XidPolicy
 from deviceapi_server.system.errors import NoDriver
 from deviceapi_server.system.parts import Part
@@ -30,6 +33,7 @@ HANG_SECONDS = 10.0
 OPEN_SECONDS = 180.0
 _RETRY_SECONDS = 1.0
 _CLOSE_SECONDS = 0.1
+_LINE_SECONDS = 0.75
 
 
 class Monitor(Part):
@@ -47,7 +51,10 @@ class Monitor(Part):
         self.has_tried = asyncio.Event()
         """Set once the driver has answered, failed or hung for the first time."""
         self.is_hung = self._is_slow = False
-        self._session = DriverSession(driver, worker, self._hear, self.trigger.fire)
+        self.session = DriverSession(driver, worker, self._hear_from_nvml, self.trigger.fire)
+        self.ask_for_line: Callable[[], bool] = lambda: False
+        """Has the kernel's log read now, and returns whether it is read at all."""
+        self._tally = XidTally()
         self._waiting_for_next_round: list[asyncio.Future[None]] = []
         self._waiting_for_this_round: list[asyncio.Future[None]] = []
         self._early_xids: deque[Xid] = deque(maxlen=1000)
@@ -80,7 +87,7 @@ class Monitor(Part):
             raise Unavailable(self._problem)
         try:
             async with asyncio.timeout(HANG_SECONDS):
-                return await self._session.processes(uuid)
+                return await self.session.processes(uuid)
         except TimeoutError:
             raise Unavailable(f"the driver has not said what runs on {uuid} in {HANG_SECONDS:g} s") from None
 
@@ -98,7 +105,7 @@ class Monitor(Part):
                 await self.trigger.wait(pause)
         finally:
             self.watchdog.cancel()
-            closing = self._session.close()
+            closing = self.session.close()
             await asyncio.wait([closing], timeout=_CLOSE_SECONDS)
             closing.cancel()
             self._fail_waiters("the server is stopping")
@@ -137,10 +144,10 @@ class Monitor(Part):
         return (release.deadline.ToDatetime(UTC) - self._clock.now()).total_seconds()  # An older server began it.
 
     async def _keep_closed(self) -> None:
-        self._inventory.lose_sight(Remark("DriverReleased", "the driver is released for a GPU's repair"), self._policy)
+        self._inventory.lose_sight(Remark(DRIVER_RELEASED, "the driver is released for a GPU's repair"), self._policy)
         self._inventory.trust_stored_gpus()
         others = [uuid for uuid, record in self._inventory.records.items() if not record.open_releases]
-        await self._session.close(noting_processes_of=others)
+        await self.session.close(noting_processes_of=others)
         self._problem = ""
 
     async def _survey(self) -> None:
@@ -151,9 +158,9 @@ class Monitor(Part):
         discover, reopen = self._must_discover or not all_present, self._must_reopen
         self._must_discover = self._must_reopen = False
         if reopen:
-            await self._session.close()
+            await self.session.close()
         before = dict(inventory.records)
-        survey = await self._session.survey(list(before), discover=discover)
+        survey = await self.session.survey(list(before), discover=discover)
         if self._problem:
             log.info("The driver answers")
         self._problem = ""
@@ -167,7 +174,7 @@ class Monitor(Part):
         began_at_reports = {uuid: record.faults.last_report for uuid, record in before.items()}
         inventory.record_survey(survey, began_at_reports, self._xid_wait_error(), self._policy)
         for _ in range(len(self._early_xids)):
-            self._hear(self._early_xids.popleft())
+            self.hear(self._early_xids.popleft())
         if not discovery and any(_is_outdated(before[uuid], record) for uuid, record in inventory.records.items()):
             self.rediscover()
         for uuid in discovery.display_adapters & inventory.records.keys() if discovery else ():
@@ -176,19 +183,25 @@ class Monitor(Part):
                 log.warning("%s was stored as a GPU, but is a display adapter, and is no longer served", uuid)
 
     def _xid_wait_error(self) -> str:
-        if self._session.deaf_for <= HANG_SECONDS:
+        if self.session.deaf_for <= HANG_SECONDS:
             return ""
-        return self._session.event_error or "the wait for Xids has hung"
+        return self.session.event_error or "the wait for Xids has hung"
 
-    def _hear(self, xid: Xid) -> None:
+    def _hear_from_nvml(self, xid: Xid) -> None:
+        if self.ask_for_line() and xid.code in NVLINK_XIDS:  # Only its line says whether it is fatal.
+            asyncio.get_running_loop().call_later(_LINE_SECONDS, self.hear, xid)
+        else:
+            self.hear(xid)
+
+    def hear(self, xid: Xid) -> None:
         if not self._inventory.is_known or xid.uuid not in self._inventory.records:
             self._early_xids.append(xid)  # It overtook the discovery of its GPU.
-        elif self._inventory.record_xid(xid, self._policy) or xid.code == RECOVERY_XID:
+        elif self._inventory.record_xid(xid, self._policy, is_new=self._tally.is_new(xid)) or xid.code == RECOVERY_XID:
             self.trigger.fire()  # The driver may now say what the GPU needs.
 
     def _note_hang(self) -> None:
         self.has_tried.set()
-        if self._session.is_opening_or_closing and not self._is_slow:
+        if self.session.is_opening_or_closing and not self._is_slow:
             self._is_slow = True
             self._note_problem("DriverSlow", "the driver is slow to open or close; nvidia-persistenced makes it quick")
             self.watchdog.start(OPEN_SECONDS - HANG_SECONDS)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from deviceapi.internal.vocabulary import SERVER_WRITER
 from deviceapi.wire.device_v1alpha1 import Condition, Gpu, GpuStatus
 from deviceapi_server.api.conditions import find
 from deviceapi_server.config.conditions import READY, SERVER_CONDITIONS
@@ -16,6 +17,7 @@ def set_conditions(
     parts = [condition for condition in servers if condition.type != READY]
     parts += [condition for condition in clients if condition.type not in SERVER_CONDITIONS]
     summed = GpuStatus(conditions=[_sum_up(parts, gates), *parts])
+    ready_of(summed).writer = SERVER_WRITER
     status.ClearField("conditions")
     status.MergeFrom(summed)
 

@@ -12,12 +12,16 @@ from deviceapi.internal.names import check_name
 from deviceapi.internal.tasks import uninterrupted
 from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import Allocation, Gpu, Release, ReleaseOutcome, ReleaseTerms
+from deviceapi_server.api.writers import current_writer
 from deviceapi_server.driver.interface import Probe
 from deviceapi_server.node.gpu_record import GpuRecord
 from deviceapi_server.node.holders import Holders
 from deviceapi_server.node.inventory import Inventory
+from deviceapi_server.node.log_reader import LogReader
 from deviceapi_server.node.monitor import Monitor
 from deviceapi_server.node.publisher import Publisher
+from deviceapi_server.node.vital_signs import failing_checks
+from deviceapi_server.node.vitals_monitor import VitalsMonitor
 from deviceapi_server.node.xids import recovery
 
 log = logging.getLogger(__name__)
@@ -30,19 +34,30 @@ class Repairs:
     """A Gpu's own verbs. None of them returns a GPU to service without a good probe, or ends a fault newer than it."""
 
     def __init__(
-        self, inventory: Inventory, publisher: Publisher, monitor: Monitor, holders: Holders, clock: Clock
+        self,
+        inventory: Inventory,
+        publisher: Publisher,
+        monitor: Monitor,
+        holders: Holders,
+        clock: Clock,
+        *,
+        vitals: VitalsMonitor,
+        log_reader: LogReader | None,
     ) -> None:
         self._inventory, self._publisher, self._monitor = inventory, publisher, monitor
         self._holders, self._clock = holders, clock
+        self._vitals, self._log_reader = vitals, log_reader
         # A client whose answer was lost asks again, and must not hear that its time ran out.
         self._ended: cachetools.LRUCache[tuple[ObjectKey, str], None] = cachetools.LRUCache(256)
 
     async def clear_fault(self, key: ObjectKey, version: str) -> Gpu:
+        await self._hear_what_was_logged()
         before = self._record(key, version)
         self._check_not_released()
         # NVML may go on calling a GPU lost until it is opened afresh. That leaves a gap in every GPU's Xids, and can
         # fail outright beside a broken one, so it is done only on request.
         await self._monitor.refresh(reopen=not before.is_present)
+        await self._vitals.refresh()
         self._check_not_released()
         probed = self._record(key)
         if probed.probe.missing and not before.probe.missing:
@@ -52,6 +67,9 @@ class Repairs:
             last = await uninterrupted(self._inventory.remove(key))
             log.info("A client removed the missing %s", key)
             return last
+        if failing := failing_checks(probed):
+            await self._publisher.flush()
+            raise FailedPrecondition(f"{key} is still faulty: {'; '.join(failing)}. That ends when its check passes")
         if not probed.probe.good or not probed.is_described:
             await self._publisher.flush()
             raise FailedPrecondition(
@@ -83,6 +101,7 @@ class Repairs:
         if len(record.releases) >= MAX_RELEASES:
             raise FailedPrecondition(f"the limit of {MAX_RELEASES} releases of {key} is reached; end one")
         release = Release(id=terms.id, monotonic_deadline=self._clock.monotonic() + timeout.total_seconds())
+        release.writer = current_writer.get()
         release.deadline.FromDatetime(self._clock.now() + timeout)
         self._inventory.begin_release(record.uuid, release)
         try:
@@ -95,6 +114,7 @@ class Repairs:
             raise
 
     async def end_release(self, key: ObjectKey, version: str, outcome: ReleaseOutcome) -> Gpu:
+        await self._hear_what_was_logged()
         record = self._record(key, version)
         if outcome.id in record.releases:
             self._inventory.end_release(record.uuid, outcome.id, was_reset=outcome.reset)
@@ -105,7 +125,13 @@ class Repairs:
                 "call clear_fault"
             )
         await self._monitor.refresh()
+        await self._vitals.refresh()
         return await self._once_stored(key)
+
+    async def _hear_what_was_logged(self) -> None:
+        """So that an Xid from before a clear or a reset is ended by it, and does not come after."""
+        if self._log_reader:
+            await self._log_reader.catch_up()
 
     def _record(self, key: ObjectKey, version: str = "") -> GpuRecord:
         stored = self._inventory.stored(key, version)

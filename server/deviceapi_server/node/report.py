@@ -37,12 +37,20 @@ CHECKS = {
     "offers": _Check("OffersReady", "GpusNotOffered", makes_unready=False),
     "handover": _Check("HandoverReady", "KubeletNeedsRestart", makes_unready=False),
     "mig": _Check("MigMonitorReady", "NoMigRights", makes_unready=False),
+    "kernel-log": _Check("KernelLogReady", "Unreadable", makes_unready=False),
+    "nvswitch": _Check("NvSwitchReady", "FatalSxid", makes_unready=False),
     "configuration": _Check("ConfigurationReady", "Rejected", makes_unready=False),
 }
 
 
 def unready_checks(problems: Mapping[str, str]) -> list[str]:
     return [name for name, problem in problems.items() if problem and CHECKS[name].makes_unready]
+
+
+def stored_status(store: Store) -> GpuNodeStatus:
+    """Under whichever name the node had."""
+    table = store.tables[GPU_NODE_KIND]
+    return GpuNode.FromString(next(reversed(table.objects.values()), b"")).status
 
 
 class Offered(NamedTuple):
@@ -63,9 +71,10 @@ class NodeReport(Part):
         *,
         problems: Callable[[], Mapping[str, str]],
         offered: Callable[[], Offered],
+        from_the_log: Callable[[], GpuNodeStatus],
     ) -> None:
         self._name, self._publisher, self._inventory = name, publisher, inventory
-        self._problems, self._offered = problems, offered
+        self._problems, self._offered, self._from_the_log = problems, offered, from_the_log
         self._objects = Objects(GPU_NODE_KIND, store, clock, trusted=True)
         self._published: GpuNodeStatus | None = None
         self.trigger = Trigger()
@@ -77,7 +86,9 @@ class NodeReport(Part):
             count.nvml = census.listed_by_nvml
             if census.on_the_bus is not None:
                 count.pci_bus = len(census.on_the_bus)
-        return GpuNodeStatus(conditions=_conditions(problems), gpu_count=count, resources=offered.resources)
+        status = GpuNodeStatus(conditions=_conditions(problems), gpu_count=count, resources=offered.resources)
+        status.MergeFrom(self._from_the_log())
+        return status
 
     def statistics(self) -> Iterator[Statistic]:
         yield Statistic(

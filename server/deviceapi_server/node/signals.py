@@ -1,4 +1,7 @@
-"""What counts against a GPU's health: how each finding begins, how grave it is, and what ends it."""
+"""What counts against a GPU's health: how each finding begins, how grave it is, and what ends it.
+
+These are the signals of probes and Xids. `checks` has those of its vitals.
+"""
 
 import enum
 from collections.abc import Callable, Iterable, Iterator
@@ -8,6 +11,7 @@ from typing import NamedTuple
 from deviceapi.wire.device_v1alpha1 import Fault, Hardware
 from deviceapi_server.driver.interface import RECOVER_IMEX, Probe, Xid
 from deviceapi_server.node import xids
+from deviceapi_server.node.checks import CHECK_REASONS
 
 XID_ERROR = "XidError"
 GPU_LOST = "GpuLost"
@@ -87,13 +91,16 @@ def _xid_is_a_fault(seen: Observation) -> Iterator[Symptom]:
     if (xid := seen.xid) and seen.policy.is_fault(xid.code):
         if _only_announces_advice(xid.code, seen.policy) and seen.probe.asks_for_nothing:
             return  # The next probe tells what the new advice is. If that is of IMEX, it has come to every GPU.
+        if xid.is_fatal is False and not seen.policy.insists_on(xid.code):
+            return
+        action = "COMPONENT_RESET" if xid.is_fatal else xids.action_for(xid.code)
         named = [
             mig.uuid
             for mig in seen.hardware.mig_devices
             if mig.gpu_instance_id == xid.gpu_instance_id and xid.compute_instance_id in (None, mig.compute_instance_id)
         ]
         for mig_uuid in named or [""]:
-            yield Symptom(xids.describe(xid.code), xids.action_for(xid.code), xid.code, mig_uuid)
+            yield Symptom(xids.describe(xid.code), action, xid.code, mig_uuid)
 
 
 def _driver_cannot_reach_it(seen: Observation) -> Iterator[Symptom]:
@@ -169,6 +176,8 @@ def findings(signals: Iterable[Signal], seen: Observation) -> list[Finding]:
 
 
 def ending_of(fault: Fault, policy: xids.XidPolicy) -> Evidence:
+    if fault.reason in CHECK_REASONS:
+        return Evidence(0)  # Only the vitals can end these.
     if _only_announces_advice(fault.xid, policy):
         return _ENDINGS[RECOVERY_REQUIRED]
     if fault.xid in xids.OF_THE_GSP_FIRMWARE:

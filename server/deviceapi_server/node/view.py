@@ -17,6 +17,8 @@ class NodeView:
     """Follows `gpus` as soon as the CDI specs do. None until the first look at the node's files."""
     verdicts: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """By the UUID of a GPU and then of its devices: why that is out of service, or an empty text."""
+    degraded: frozenset[str] = frozenset()
+    """The GPUs that have a warning."""
 
     def why_out(self, device: Device) -> str:
         """Why the device must not be given to a container now. Empty if it may be."""

@@ -3,7 +3,7 @@
 The classes are those of NVIDIA's Xid catalog (docs.nvidia.com/deploy/xid-errors), and the actions are NVSentinel's.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 # fmt: off
 _IGNORE = {14, 37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 108, 121, 137, 141, 152, 153, 157, 160, 161}
@@ -67,6 +67,10 @@ class XidPolicy:
     def is_fault(self, code: int) -> bool:
         return self.insists_on(code) or not (_names(code) & self._disabled or code in _HARMLESS)
 
+    @property
+    def disables_all(self) -> bool:
+        return bool(self._disabled & {"all", "xids"})
+
     def insists_on(self, code: int) -> bool:
         return bool(_names(code) & self._enabled)
 
@@ -90,3 +94,8 @@ def recovery(action: int) -> tuple[str, str]:
 
 def strongest(actions: Iterable[str]) -> str:
     return max(actions, key=lambda action: _BY_REACH.index(action) if action in _BY_REACH else 0, default="")
+
+
+def gravest_warning(actions: Collection[str]) -> str:
+    """Only checks give these, and no reset cures what one of them wants support for."""
+    return "CONTACT_SUPPORT" if "CONTACT_SUPPORT" in actions else strongest(actions)

@@ -58,6 +58,8 @@ class Resource:
         for choice in request.containers:
             available, required = choice.available[:], choice.must_include[:]
             self._check_known([*available, *required])
+            if not offer.auxiliary:
+                available, required = self._with_degraded_last(available, required, choice.size)
             if offer.auxiliary:
                 ids = []
             elif offer.shared or any(device.mig_profile for device in offer.devices.values()):
@@ -83,6 +85,15 @@ class Resource:
         for gpu_uuid, ids in granted.items():
             self._on_allocate(gpu_uuid, ids)
         return answer
+
+    def _with_degraded_last(self, available: list[str], required: list[str], size: int) -> tuple[list[str], list[str]]:
+        """Leaves out the GPUs that have a warning or, if the others are too few, takes all of those."""
+        degraded = self._inventory.view.degraded
+        sound = [id for id in available if self.offer.devices[id].gpu_uuid not in degraded]
+        if len(sound) == len(available):
+            return available, required
+        best = list(dict.fromkeys([*required, *sound]))
+        return (best, required) if len(best) >= size else (available, best)
 
     def _why_out(self, id: str) -> str:
         if self.offer.auxiliary:

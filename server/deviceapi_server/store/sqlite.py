@@ -128,8 +128,10 @@ class SqliteDisk:
     def _is_unharmed(self, before: Stamps, found: Stamps) -> bool:
         """As after a `touch`, or a checkpoint by a backup tool."""
         has_our_log = self._connection is None or found.wal.inode == before.wal.inode
+        # Our log may have every page, and so hide from a reader that the file was overwritten.
+        is_ours = self._holds(found) and has_our_log and found.database.size >= before.database.size
         try:
-            return self._holds(found) and has_our_log and (self._read() or _EMPTY).revision == self._revision
+            return is_ours and (self._read() or _EMPTY).revision == self._revision
         except (_Damaged, sqlite3.Error, OSError, SetupError):
             return False
 

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
@@ -14,6 +14,7 @@ from deviceapi.errors import Expired, Unavailable
 from deviceapi.keys import ObjectKey
 from deviceapi.runtime import Kind
 from deviceapi_server.store.disk import Contents, Disk, DiskError, Row
+from deviceapi_server.store.history import Event
 from deviceapi_server.store.keeper import DiskKeeper
 from deviceapi_server.store.table import Table
 from deviceapi_server.store.transaction import Change, Transaction
@@ -31,12 +32,15 @@ MAX_WAITING_WRITES = 10_000
 _LOOK_SECONDS = 1.0
 _CLOSE_SECONDS = 0.4
 
+FollowUp = Callable[[Transaction, Table, Event, str], None]
+
 
 class _Write(NamedTuple):
     table: Table
     key: ObjectKey
     change: Change
     limited: bool
+    writer: str
     result: asyncio.Future[bytes]
 
 
@@ -63,6 +67,8 @@ class Store(Part):
         served = {kind.resource for kind in kinds}
         self._unserved_rows = [row for row in rows if row.resource not in served]
         self._keeper = DiskKeeper(*disk, self._stored_rows, self._refuse_waiting) if disk else None
+        self.follow_up: FollowUp = lambda *_: None
+        """Hears of each change as it is staged, and may stage more, which are then committed with it."""
         self._recorder = recorder
         self._waiting: deque[_Write] = deque()
         self._has_waiting = asyncio.Event()
@@ -85,20 +91,22 @@ class Store(Part):
         if revision > self.revision or revision in self._never_issued:
             raise Expired(f"resource version {revision} was never issued by this store; list again")
 
-    async def write(self, kind: Kind, key: ObjectKey, change: Change, *, limited: bool = True) -> bytes:
+    async def write(
+        self, kind: Kind, key: ObjectKey, change: Change, *, limited: bool = True, writer: str = ""
+    ) -> bytes:
         """Applies `change` atomically. Returns the object, encoded. The server's own writes are not `limited`."""
         if self._closed:
             raise Unavailable("the server is stopping")
+        write = _Write(self.tables[kind], key, change, limited, writer, asyncio.get_running_loop().create_future())
         if self._keeper is None:
             transaction = Transaction(self._issued)
-            data = transaction.stage(self.tables[kind], key, change, limited=limited)
+            data = self._stage_one(transaction, write)
             self._publish(transaction)
             return data
         if self._keeper.is_hung:
             raise _failing(self._keeper.problem)
         if limited and self.waiting_writes >= MAX_WAITING_WRITES:
             raise Unavailable(f"the limit of {MAX_WAITING_WRITES} writes waiting for the disk is reached; try again")
-        write = _Write(self.tables[kind], key, change, limited, asyncio.get_running_loop().create_future())
         self._waiting.append(write)
         self._has_waiting.set()
         return await write.result
@@ -167,12 +175,21 @@ class Store(Part):
             if write.result.cancelled():
                 continue
             try:
-                data = transaction.stage(write.table, write.key, write.change, limited=write.limited)
-                outcomes.append((write, data, None))
+                outcomes.append((write, self._stage_one(transaction, write), None))
             except Exception as error:
                 # A refusal waits for the commit too, since it may rest on a write of this group.
                 outcomes.append((write, b"", error))
         return outcomes
+
+    def _stage_one(self, transaction: Transaction, write: _Write) -> bytes:
+        revision = transaction.revision
+        data = transaction.stage(write.table, write.key, write.change, limited=write.limited)
+        if transaction.revision != revision:
+            try:
+                self.follow_up(transaction, *transaction.events[-1], write.writer)
+            except Exception:  # The write is staged, and matters more than its history.
+                log.exception("A change of %s is missing from the history", write.key)
+        return data
 
     def _stored_rows(self) -> Iterator[Row]:
         yield from self._unserved_rows

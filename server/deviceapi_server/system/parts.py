@@ -25,5 +25,8 @@ class Part:
         """For each check that this part answers for, what is wrong and what to do. An empty text is a pass."""
         return {}
 
+    async def before_statistics(self) -> None:
+        """Fetches what is worth knowing only for a scrape."""
+
     def statistics(self) -> Iterable[Statistic]:
         return ()

@@ -1,6 +1,7 @@
 """The timers behind everything periodic. The fake server ends them early, and has no other way to hurry the server."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 
 from deviceapi import clock as clocks
@@ -47,6 +48,12 @@ class Trigger:
     def fire(self) -> None:
         self.idle.clear()
         self._due.set()
+
+    async def rested(self, timeout: float) -> None:
+        """Returns once the loop has no round left to do, or the time is up."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self.idle.wait()
 
     async def wait(self, at_most: float | None = None) -> None:
         if not self._due.is_set():

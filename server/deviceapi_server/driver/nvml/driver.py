@@ -6,7 +6,7 @@ import os
 
 import pynvml as nvml
 
-from deviceapi.wire.device_v1alpha1 import Hardware
+from deviceapi.wire.device_v1alpha1 import Hardware, Readings, Vitals
 from deviceapi_server.driver.files.root import Root
 from deviceapi_server.driver.interface import Discovery, DriverError, Probe, Xid
 from deviceapi_server.driver.kernel import Kernel
@@ -15,6 +15,7 @@ from deviceapi_server.driver.nvml.events import XidEvents
 from deviceapi_server.driver.nvml.facts import add_links, describe
 from deviceapi_server.driver.nvml.loading import Loader, unsupported
 from deviceapi_server.driver.nvml.probing import probe_gpu, probe_of_error, processes_on
+from deviceapi_server.driver.nvml.vitals import read_vitals, take_readings
 
 # A DGX Station drives its screens with one of these. NVIDIA's plugin knows them by the same names.
 _DISPLAY_ADAPTERS = ("DGX Display", "NVIDIA DGX Display")
@@ -95,6 +96,16 @@ class NvmlDriver:
         with contextlib.suppress(nvml.NVMLError):
             return processes_on(self._handle(uuid))
         return None
+
+    def vitals(self, uuid: str, *, only_fast: bool) -> Vitals:
+        with contextlib.suppress(nvml.NVMLError):
+            return read_vitals(self._handle(uuid), only_fast=only_fast)
+        return Vitals()
+
+    def readings(self, uuid: str) -> Readings:
+        with contextlib.suppress(nvml.NVMLError):
+            return take_readings(self._handle(uuid))
+        return Readings()
 
     def wait_for_xid(self, timeout: float) -> Xid | None:
         return self._events.wait(timeout)

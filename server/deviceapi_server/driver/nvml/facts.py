@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +29,23 @@ _PROFILE_SUFFIXES = {
     17: "+gfx",
 }
 _REMOTE_IS_SWITCH = 2
-_ADDRESSING_IS_ATS = 2
+_ADDRESSING_MODES = {0: "None", 1: "HMM", 2: "ATS"}
+# fmt: off
+_BRANDS = dict(enumerate((
+    "Unknown", "Quadro", "Tesla", "NVS", "Grid", "GeForce", "Titan", "NvidiaVApps", "NvidiaVPC", "NvidiaVCS",
+    "NvidiaVWS", "NvidiaCloudGaming", "QuadroRTX", "NvidiaRTX", "Nvidia", "GeForceRTX", "TitanRTX",
+)))
+_ARCHITECTURES = dict(enumerate((
+    "Kepler", "Maxwell", "Pascal", "Volta", "Turing", "Ampere", "Ada Lovelace", "Hopper", "Blackwell",
+), start=2)) | {13: "Rubin"}
+# fmt: on
 
 
 def describe(handle: Handle, index: int, driver_version: str, kernel: Kernel) -> Hardware:
     address = _pci_address(nvml.nvmlDeviceGetPciInfo(handle))
-    addressing = getattr(nvml, "nvmlDeviceGetAddressingMode", None)
+    addressing = _named(_ADDRESSING_MODES, getattr(nvml, "nvmlDeviceGetAddressingMode", None), handle)
+    capability = dispensable(nvml.nvmlDeviceGetCudaComputeCapability, handle)
+    cuda = dispensable(nvml.nvmlSystemGetCudaDriverVersion)
     hardware = Hardware(
         product_name=nvml.nvmlDeviceGetName(handle),
         serial=dispensable(nvml.nvmlDeviceGetSerial, handle),
@@ -45,11 +56,23 @@ def describe(handle: Handle, index: int, driver_version: str, kernel: Kernel) ->
         numa_node=kernel.numa_node(address),
         driver_version=driver_version,
         mig_enabled=is_mig_enabled(handle),
-        coherent=bool(addressing and dispensable(addressing, handle) == _ADDRESSING_IS_ATS),
+        coherent=addressing == "ATS",
+        brand=_named(_BRANDS, nvml.nvmlDeviceGetBrand, handle),
+        architecture=_named(_ARCHITECTURES, nvml.nvmlDeviceGetArchitecture, handle),
+        compute_capability=".".join(map(str, capability or ())),
+        cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else "",
+        pcie_root=kernel.pcie_root(address),
+        addressing_mode=addressing,
     )
     if hardware.mig_enabled:
         hardware.mig_devices.extend(_mig_devices(handle, hardware))
     return hardware
+
+
+def _named(names: Mapping[int, str], query: Callable[[Handle], int] | None, handle: Handle) -> str:
+    """Older bindings lack some queries."""
+    number = query and dispensable(query, handle)
+    return "" if number is None else names.get(number, "Unknown")
 
 
 def _memory_bytes(handle: Handle) -> int:
@@ -118,14 +141,26 @@ def _mig_devices(gpu: Handle, hardware: Hardware) -> Iterator[MigDevice]:
         attributes = nvml.nvmlDeviceGetAttributes(handle)
         instance = f"gpu{hardware.minor_number}/gi{gi}"
         capabilities = (f"{instance}/access", f"{instance}/ci{ci}/access")
+        # It takes the MIG monitor capability.
+        instance_handle = optional(nvml.nvmlDeviceGetGpuInstanceById, gpu, gi)
+        info = None if instance_handle is None else nvml.nvmlGpuInstanceGetInfo(instance_handle)
         yield MigDevice(
             uuid=nvml.nvmlDeviceGetUUID(handle),
             index=index,
-            profile=_profile(gpu, handle, gi, attributes, hardware.memory_bytes),
+            profile=_profile(gpu, handle, info and info.profileId, attributes, hardware.memory_bytes),
             gpu_instance_id=gi,
             compute_instance_id=ci,
             memory_bytes=attributes.memorySizeMB * 2**20,
             capability_nodes=[f"/dev/nvidia-caps/nvidia-cap{minors[name]}" for name in capabilities if name in minors],
+            profile_id=info and info.profileId,
+            placement_start=info and info.placement.start,
+            placement_size=info and info.placement.size,
+            multiprocessors=attributes.multiprocessorCount,
+            copy_engines=attributes.sharedCopyEngineCount,
+            decoders=attributes.sharedDecoderCount,
+            encoders=attributes.sharedEncoderCount,
+            jpeg_engines=attributes.sharedJpegCount,
+            ofa_engines=attributes.sharedOfaCount,
         )
 
 
@@ -137,12 +172,11 @@ def _capability_minors() -> dict[str, str]:
     return {name: minor for name, _, minor in (line.partition(" ") for line in lines)}
 
 
-def _profile(gpu: Handle, mig: Handle, gi: int, attributes: Any, total_bytes: int) -> str:
+def _profile(gpu: Handle, mig: Handle, profile_id: int | None, attributes: Any, total_bytes: int) -> str:
     """The name as NVIDIA's plugin works it out, since resources are named for it. NVML's own may round differently."""
-    instance = optional(nvml.nvmlDeviceGetGpuInstanceById, gpu, gi)
-    if instance is None or not total_bytes:  # Both take the MIG monitor capability.
+    if profile_id is None or not total_bytes:  # Both take the MIG monitor capability.
         return str(nvml.nvmlDeviceGetName(mig).rpartition("MIG ")[2])
-    profile_id, suffix = nvml.nvmlGpuInstanceGetInfo(instance).profileId, ""
+    suffix = ""
     for number, text in _PROFILE_SUFFIXES.items():
         info = _profile_info(gpu, number)
         if info is not None and info.id == profile_id:

@@ -1,0 +1,54 @@
+"""A Gpu's events, from its own client."""
+
+from datetime import datetime, timedelta
+
+from deviceapi.errors import Invalid
+from deviceapi.internal.names import check_name
+from deviceapi.keys import ObjectKey
+from deviceapi.selectors import Selector
+from deviceapi.v1alpha1 import Event, EventNote, Gpu
+from deviceapi_client._clients.base import Client
+from deviceapi_client._transport.collection import Collection
+from deviceapi_client._transport.connection import Connection
+
+
+class GpuHistory(Client[Gpu]):
+    async def events(
+        self,
+        name: str | ObjectKey,
+        *,
+        since: datetime | timedelta | float | None = None,
+        timeout: float | None = None,
+    ) -> list[Event]:
+        """What happened to a GPU, oldest first, even if it is gone. `since` is a time, or how many seconds ago."""
+        check_name(name := self._collection.key(name).name, "name")
+        return await find_events(self._connection, f"objectKind=Gpu,objectName={name}", since, timeout)
+
+    async def record_event(
+        self,
+        name: str | ObjectKey,
+        *,
+        reason: str,
+        message: str = "",
+        severity: str = "Info",
+        timeout: float | None = None,
+    ) -> None:
+        """Adds to a GPU's history. A repeat raises the count of the last one."""
+        note = EventNote(reason=reason, message=message, severity=severity)
+        await self._write_by_name("add_event", name, "", timeout, input=note)
+
+
+async def find_events(
+    connection: Connection, field_selector: str, since: datetime | timedelta | float | None, timeout: float | None
+) -> list[Event]:
+    """In the order in which they last happened, whatever the clock said then."""
+    if isinstance(since, datetime) and since.utcoffset() is None:
+        raise Invalid(f"since: the time {since} has no time zone; give it one, such as datetime.UTC")
+    events = Collection(connection, Event)
+    found: list[Event] = (await events.list(Selector(events.kind, "", field_selector), timeout)).items
+    if since is not None:
+        now = connection.clock.now()
+        span = now - since if isinstance(since, datetime) else since
+        seconds = span.total_seconds() if isinstance(span, timedelta) else span
+        found = [event for event in found if event.time and (now - event.time).total_seconds() <= seconds]
+    return sorted(found, key=lambda event: int(event.metadata.resource_version))

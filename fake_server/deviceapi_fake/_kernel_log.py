@@ -1,0 +1,40 @@
+"""The log of a simulated kernel, in the format of /dev/kmsg."""
+
+import itertools
+import time
+from collections import deque
+
+from deviceapi_server.driver.interface import Xid
+
+_KEPT_LINES = 10_000
+
+
+class SimulatedLog:
+    """One boot's. It has one reader at a time, and like the real one it overwrites its oldest lines."""
+
+    def __init__(self) -> None:
+        self._lines: deque[bytes] = deque(maxlen=_KEPT_LINES)
+        self._unread: deque[bytes] = deque(maxlen=_KEPT_LINES)
+        # A fake server in a new process may be in the same boot as the last one, whose numbers it must not repeat.
+        self._numbers = itertools.count(time.time_ns() // 1000)
+
+    def write(self, text: str) -> None:
+        escaped = "".join(chr(byte) if 32 <= byte < 127 and byte != 92 else f"\\x{byte:02x}" for byte in text.encode())
+        line = f"4,{next(self._numbers)},{time.monotonic_ns() // 1000},-;{escaped}\n".encode()
+        self._lines.append(line)
+        self._unread.append(line)
+
+    def write_xid(self, pci_address: str, xid: Xid, message: str) -> None:
+        place = f"PCI:{pci_address.rpartition('.')[0]}"
+        if xid.gpu_instance_id is not None:
+            place += f" GPU-I:{xid.gpu_instance_id:02} GPU-CI:{xid.compute_instance_id:02}"
+        self.write(f"NVRM: Xid ({place}): {xid.code}, {message or 'simulated'}")
+
+    def open(self) -> None:
+        self._unread = self._lines.copy()
+
+    def read(self) -> bytes:
+        return self._unread.popleft() if self._unread else b""
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,100 @@
+"""Turns a True condition Unknown once its writer has stopped renewing it."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from datetime import UTC
+from typing import Any, NamedTuple
+
+from deviceapi.clock import Clock
+from deviceapi.errors import NotFound, Unavailable
+from deviceapi.keys import ObjectKey
+from deviceapi.wire.device_v1alpha1 import Condition
+from deviceapi_server.api.binding import Binding
+from deviceapi_server.api.objects import Objects
+from deviceapi_server.api.pacer import Pacer
+from deviceapi_server.store.history import Event
+from deviceapi_server.store.store import Store
+from deviceapi_server.system.parts import Part
+from deviceapi_server.system.triggers import Timer, Trigger
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1.0
+
+
+class _Term(NamedTuple):
+    """One expiry that a writer gave a condition."""
+
+    type: str
+    nanoseconds: int
+
+    @classmethod
+    def of(cls, condition: Condition) -> "_Term":
+        return cls(condition.type, condition.expire_time.ToNanoseconds())
+
+
+class Expiry(Part):
+    """For one kind. A time is put on the monotonic clock when it is first seen, so setting the time changes nothing."""
+
+    def __init__(self, binding: Binding[Any], store: Store, clock: Clock) -> None:
+        self._binding, self._objects, self._clock = binding, Objects(binding.kind, store, clock), clock
+        self.trigger = Trigger(clock)
+        self._timers: dict[ObjectKey, dict[_Term, Timer]] = {}
+        self._expired: dict[ObjectKey, set[_Term]] = {}
+        self._objects.subscribe(self._follow)
+
+    async def run(self) -> None:
+        try:
+            async for key in Pacer().paced(list(self._objects.keys())):
+                self._set_timers(key, self._objects.find(key))
+            while True:
+                await self.trigger.wait(_RETRY_SECONDS if self._expired else None)
+                for key in list(self._expired):
+                    await self._write_expiry(key)
+        finally:
+            for key in list(self._timers):
+                self._set_timers(key, None)
+
+    def _follow(self, event: Event) -> None:
+        self._set_timers(event.key, None if event.deleted else self._objects.kind.message.FromString(event.data))
+
+    def _set_timers(self, key: ObjectKey, obj: Any | None) -> None:
+        earlier, timers = self._timers.pop(key, {}), {}
+        for condition in obj.status.conditions if obj else ():
+            if condition.status == "True" and condition.HasField("expire_time"):
+                term = _Term.of(condition)
+                timers[term] = earlier.pop(term) if term in earlier else self._start_timer(key, condition)
+        for timer in earlier.values():
+            timer.cancel()
+        if timers:
+            self._timers[key] = timers
+
+    def _start_timer(self, key: ObjectKey, condition: Condition) -> Timer:
+        timer = Timer(functools.partial(self._note_expired, key, _Term.of(condition)), self._clock)
+        timer.start(max((condition.expire_time.ToDatetime(UTC) - self._clock.now()).total_seconds(), 0))
+        return timer
+
+    def _note_expired(self, key: ObjectKey, term: _Term) -> None:
+        self._expired.setdefault(key, set()).add(term)
+        self.trigger.fire()
+
+    async def _write_expiry(self, key: ObjectKey) -> None:
+        terms = self._expired.pop(key)
+        admit = functools.partial(self._binding.admit_update, blind=False)
+        try:
+            await self._objects.modify(key, lambda obj: _expire(obj.status.conditions, terms), "", admit, limited=False)
+        except Unavailable:
+            self._expired.setdefault(key, set()).update(terms)
+        except NotFound:
+            pass
+        except Exception as error:  # A user's binding may raise anything.
+            log.error("The conditions of %s %s cannot expire: %s", self._objects.kind.name, key, error)
+
+
+def _expire(conditions: Sequence[Condition], terms: set[_Term]) -> None:
+    """One that was renewed meanwhile has another term."""
+    for condition in conditions:
+        if condition.status == "True" and _Term.of(condition) in terms:
+            condition.message = f"{condition.writer or 'its writer'} did not renew it"
+            condition.status, condition.reason = "Unknown", "Expired"

@@ -1,0 +1,159 @@
+"""Asks NVML for a GPU's vitals and readings. Each query stands alone: an error leaves out only its own answer."""
+
+import contextlib
+import ctypes
+import uuid
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import pynvml as nvml
+
+from deviceapi.wire.device_v1alpha1 import Readings, Vitals
+from deviceapi_server.driver.nvml.calls import Handle, is_absent
+
+_Query = Callable[[Handle], dict[str, object]]
+
+_HARDWARE_SLOWDOWN, _THERMAL_SLOWDOWN, _POWER_BRAKE = 0x8, 0x40, 0x80
+_CLOCK_REASONS = {
+    0x1: "Idle",
+    0x2: "ApplicationClocks",
+    0x4: "PowerCap",
+    _HARDWARE_SLOWDOWN: "HardwareSlowdown",
+    0x10: "SyncBoost",
+    0x20: "SoftwareThermal",
+    _THERMAL_SLOWDOWN: "HardwareThermal",
+    _POWER_BRAKE: "PowerBrake",
+    0x100: "DisplayClocks",
+    0x200: "BoardLimit",
+    0x400: "Reliability",
+}
+_FABRIC_STATES = {1: "NotStarted", 2: "InProgress", 3: "Completed"}
+_RETIREMENT_CAUSES = (
+    nvml.NVML_PAGE_RETIREMENT_CAUSE_MULTIPLE_SINGLE_BIT_ECC_ERRORS,
+    nvml.NVML_PAGE_RETIREMENT_CAUSE_DOUBLE_BIT_ECC_ERROR,
+)
+
+
+def read_vitals(gpu: Handle, *, only_fast: bool) -> Vitals:
+    return Vitals(**_answers(gpu, (_slowdown,) if only_fast else (_slowdown, *_SLOW_VITALS)))
+
+
+def take_readings(gpu: Handle) -> Readings:
+    return Readings(**_answers(gpu, _READINGS))
+
+
+def _answers(gpu: Handle, queries: Iterable[_Query]) -> dict[str, Any]:
+    fields: dict[str, object] = {}
+    for query in queries:
+        with contextlib.suppress(nvml.NVMLError):
+            fields |= query(gpu)
+    return fields
+
+
+def _clock_reasons(gpu: Handle) -> int:
+    """The older name is all that drivers before 535 have, and is deprecated since."""
+    try:
+        return int(nvml.nvmlDeviceGetCurrentClocksEventReasons(gpu))
+    except nvml.NVMLError as error:
+        if not is_absent(error):
+            raise
+    return int(nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu))
+
+
+def _slowdown(gpu: Handle) -> dict[str, object]:
+    reasons = _clock_reasons(gpu)
+    return {
+        "hardware_slowdown": bool(reasons & _HARDWARE_SLOWDOWN),
+        "thermal_slowdown": bool(reasons & _THERMAL_SLOWDOWN),
+        "power_brake_slowdown": bool(reasons & _POWER_BRAKE),
+    }
+
+
+def _ecc_errors(gpu: Handle, type: int) -> int:
+    return int(nvml.nvmlDeviceGetTotalEccErrors(gpu, type, nvml.NVML_VOLATILE_ECC))
+
+
+def _uncorrectable_errors(gpu: Handle) -> dict[str, object]:
+    return {"uncorrectable_ecc_errors": _ecc_errors(gpu, nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED)}
+
+
+def _remapped_rows(gpu: Handle) -> dict[str, object]:
+    correctable, uncorrectable, is_pending, has_failed = nvml.nvmlDeviceGetRemappedRows(gpu)
+    return {
+        "remapped_rows_correctable": correctable,
+        "remapped_rows_uncorrectable": uncorrectable,
+        "remap_pending": bool(is_pending),
+        "remap_failed": bool(has_failed),
+    }
+
+
+def _nvlinks(gpu: Handle) -> dict[str, object]:
+    """If one link's state cannot be read, how many are up is unknown."""
+    states = {}
+    for link in range(nvml.NVML_NVLINK_MAX_LINKS):
+        try:
+            states[link] = bool(nvml.nvmlDeviceGetNvLinkState(gpu, link))
+        except nvml.NVMLError as error:
+            if not is_absent(error):
+                raise
+    down = [link for link, is_up in states.items() if not is_up]
+    return {"nvlinks_up": len(states) - len(down), "nvlinks_down": down} if states else {}
+
+
+def _fabric(gpu: Handle) -> dict[str, object]:
+    try:
+        nvml.nvmlDeviceGetGpuFabricInfo(gpu, ctypes.byref(info := nvml.c_nvmlGpuFabricInfo_t()))
+    except nvml.NVMLError as error:
+        if not is_absent(error):
+            raise
+        nvml.nvmlDeviceGetGpuFabricInfoV(gpu, ctypes.byref(info := nvml.c_nvmlGpuFabricInfoV_t()))
+    if (state := _FABRIC_STATES.get(info.state)) != "Completed":
+        return {"fabric_state": state}
+    if info.status != nvml.NVML_SUCCESS:  # It means something only once the state is complete.
+        return {"fabric_state": "Failed", "fabric_error": str(nvml.NVMLError(info.status))}
+    # A node of its own, with NVSwitches but no cluster, reports zeros. Older bindings declare these bytes as text.
+    cluster = uuid.UUID(bytes=ctypes.string_at(ctypes.addressof(info) + type(info).clusterUuid.offset, 16))
+    return {"fabric_state": state, "fabric_clique": f"{cluster}.{info.cliqueId}" if cluster.int else None}
+
+
+def _utilization(gpu: Handle) -> dict[str, object]:
+    rates = nvml.nvmlDeviceGetUtilizationRates(gpu)
+    return {"utilization_percent": rates.gpu, "memory_utilization_percent": rates.memory}
+
+
+def _memory_used(gpu: Handle) -> dict[str, object]:
+    """As nvidia-smi has it, less what the driver reserves. Drivers before 510 do not tell that apart."""
+    with contextlib.suppress(nvml.NVMLError):
+        return {"memory_used_bytes": nvml.nvmlDeviceGetMemoryInfo(gpu, nvml.nvmlMemory_v2).used}
+    return {"memory_used_bytes": nvml.nvmlDeviceGetMemoryInfo(gpu).used}
+
+
+def _named_clock_reasons(gpu: Handle) -> dict[str, object]:
+    reasons = _clock_reasons(gpu)
+    return {"clock_reasons": [name for bit, name in _CLOCK_REASONS.items() if reasons & bit]}
+
+
+_SLOW_VITALS: tuple[_Query, ...] = (
+    lambda gpu: {"ecc_enabled": bool(nvml.nvmlDeviceGetEccMode(gpu)[0])},
+    _uncorrectable_errors,
+    _remapped_rows,
+    lambda gpu: {"retired_pages": sum(len(nvml.nvmlDeviceGetRetiredPages(gpu, each)) for each in _RETIREMENT_CAUSES)},
+    lambda gpu: {"retirement_pending": bool(nvml.nvmlDeviceGetRetiredPagesPendingStatus(gpu))},
+    lambda gpu: {"pcie_width": nvml.nvmlDeviceGetCurrPcieLinkWidth(gpu) or None},
+    lambda gpu: {"max_pcie_width": nvml.nvmlDeviceGetMaxPcieLinkWidth(gpu) or None},
+    _nvlinks,
+    _fabric,
+)
+_READINGS: tuple[_Query, ...] = (
+    lambda gpu: {"temperature_celsius": nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU)},
+    lambda gpu: {"power_watts": nvml.nvmlDeviceGetPowerUsage(gpu) / 1000},
+    lambda gpu: {"power_limit_watts": nvml.nvmlDeviceGetEnforcedPowerLimit(gpu) / 1000},
+    lambda gpu: {"sm_clock_mhz": nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM)},
+    lambda gpu: {"memory_clock_mhz": nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_MEM)},
+    _utilization,
+    _memory_used,
+    lambda gpu: {"correctable_ecc_errors": _ecc_errors(gpu, nvml.NVML_MEMORY_ERROR_TYPE_CORRECTED)},
+    _uncorrectable_errors,
+    lambda gpu: {"pcie_replays": nvml.nvmlDeviceGetPcieReplayCounter(gpu)},
+    _named_clock_reasons,
+)

@@ -1,0 +1,128 @@
+"""The signals that a GPU's vitals give: what each check finds, and when that begins and ends to count."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import NamedTuple
+
+from deviceapi.wire.device_v1alpha1 import CheckState, Hardware, Vitals
+from deviceapi_server.config.checks import CheckRule
+
+
+class Verdict(NamedTuple):
+    problem: str
+    """Empty for a pass."""
+    is_final: bool = False
+    """Waiting cannot cure it, so it counts at once."""
+
+
+_PASS = Verdict("")
+
+
+class Check(NamedTuple):
+    name: str
+    reason: str
+    action: str
+    judge: Callable[[Vitals, Hardware], Verdict | None]
+    """None if the GPU does not say."""
+
+
+def _remap_failed(vitals: Vitals, _: Hardware) -> Verdict | None:
+    if vitals.remap_failed:
+        return Verdict("a row of memory could not be remapped")
+    return _PASS if vitals.HasField("remap_failed") else None
+
+
+def _remap_pending(vitals: Vitals, _: Hardware) -> Verdict | None:
+    if vitals.remap_pending or vitals.retirement_pending:
+        return Verdict(f"a {'row remap' if vitals.remap_pending else 'page retirement'} waits for a reset")
+    return _PASS if vitals.HasField("remap_pending") or vitals.HasField("retirement_pending") else None
+
+
+def _uncorrectable_ecc(vitals: Vitals, _: Hardware) -> Verdict | None:
+    if vitals.uncorrectable_ecc_errors:
+        return Verdict("its memory has had uncorrectable errors since the last reset")
+    has_no_ecc = vitals.HasField("ecc_enabled") and not vitals.ecc_enabled
+    return _PASS if vitals.HasField("uncorrectable_ecc_errors") or has_no_ecc else None
+
+
+def _slowdown(vitals: Vitals, _: Hardware) -> Verdict | None:
+    if vitals.thermal_slowdown:
+        return Verdict("the hardware is slowing it down, because it is too hot")
+    if vitals.power_brake_slowdown:
+        return Verdict("the hardware is slowing it down, because the power supply asks for that")
+    return _PASS if vitals.HasField("thermal_slowdown") or vitals.HasField("power_brake_slowdown") else None
+
+
+def _pcie_width(vitals: Vitals, _: Hardware) -> Verdict | None:
+    if not vitals.HasField("pcie_width"):
+        return None
+    if vitals.pcie_width < vitals.best_pcie_width:
+        return Verdict(f"its PCIe link fell from {vitals.best_pcie_width} lanes to {vitals.pcie_width}")
+    return _PASS
+
+
+def _nvlink_down(vitals: Vitals, hardware: Hardware) -> Verdict | None:
+    if hardware.mig_enabled:  # MIG mode turns NVLink off.
+        return _PASS
+    if not vitals.HasField("nvlinks_up"):
+        return None
+    if vitals.nvlinks_up < vitals.best_nvlinks_up:
+        return Verdict(f"its NVLinks that are up fell from {vitals.best_nvlinks_up} to {vitals.nvlinks_up}")
+    return _PASS
+
+
+def _fabric(vitals: Vitals, hardware: Hardware) -> Verdict | None:
+    if hardware.mig_enabled or vitals.fabric_state == "Completed":
+        return _PASS
+    if vitals.fabric_state == "Failed":
+        cause = f": {vitals.fabric_error}" if vitals.fabric_error else ""
+        return Verdict(f"its registration with the NVLink fabric failed{cause}", is_final=True)
+    return Verdict("it is not registered with the NVLink fabric; see Fabric Manager") if vitals.fabric_state else None
+
+
+# fmt: off
+CHECKS = (
+    #     name                reason              recommended action
+    Check("remapFailed",      "RemapFailed",      "CONTACT_SUPPORT", _remap_failed),
+    Check("remapPending",     "RemapPending",     "COMPONENT_RESET", _remap_pending),
+    Check("uncorrectableEcc", "UncorrectableEcc", "COMPONENT_RESET", _uncorrectable_ecc),
+    Check("slowdown",         "Slowdown",         "CONTACT_SUPPORT", _slowdown),
+    Check("pcieWidth",        "PcieWidth",        "CONTACT_SUPPORT", _pcie_width),
+    Check("nvlinkDown",       "NvlinkDown",       "CONTACT_SUPPORT", _nvlink_down),
+    Check("fabric",           "Fabric",           "CONTACT_SUPPORT", _fabric),
+)
+# fmt: on
+CHECK_REASONS = frozenset(check.reason for check in CHECKS)
+
+
+class Moment(NamedTuple):
+    time: datetime
+    monotonic: float
+
+
+def next_state(
+    name: str, state: CheckState | None, verdict: Verdict | None, rule: CheckRule, now: Moment
+) -> CheckState | None:
+    """None while there is nothing to remember. A check that cannot tell neither raises nor ends anything."""
+    if state is None and not (verdict and verdict.problem):
+        return None
+    new = CheckState(name=name)
+    if state:
+        new.CopyFrom(state)
+    is_failing = verdict is None or bool(verdict.problem)
+    if is_failing != new.failing:
+        new.failing, new.monotonic_since = is_failing, now.monotonic
+        new.since.FromDatetime(now.time)
+    if verdict is None:
+        return new
+    is_due = seconds_until_due(new, rule, now.monotonic) <= 0
+    if not is_failing:
+        return new if new.raised and not is_due else None
+    if not new.raised:  # From then on its words stay, so that a reading which wavers makes no news.
+        new.message, new.raised = verdict.problem, is_due or verdict.is_final
+    return new
+
+
+def seconds_until_due(state: CheckState, rule: CheckRule, monotonic: float) -> float:
+    wait = rule.for_seconds if state.failing else rule.clear_after_seconds
+    return round(state.monotonic_since + wait - monotonic, 3)
