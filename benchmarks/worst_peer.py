@@ -13,7 +13,7 @@ from typing import Any
 
 import grpc
 
-from deviceapi.wire.device_v1alpha1 import GPU_KIND
+from deviceapi.wire.device_v1alpha1 import EVENT_KIND, GPU_KIND
 from deviceapi_server.system.descriptors import raise_descriptor_limit
 from tests.support.bare_peer import BarePeer
 
@@ -21,6 +21,7 @@ PATHS = {verb: rpc.path for verb, rpc in GPU_KIND.rpcs.items()}
 HEALTH = "/grpc.health.v1.Health/Watch"
 REFLECTION = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
 CHECKS = "/nvidia.nvsentinel.v1alpha1.DiagnosticsService/RunChecks"
+EVENTS = EVENT_KIND.rpcs["list"].path
 SCRAPERS = 80
 
 
@@ -67,8 +68,8 @@ def cancelled(path: Path, _: str) -> None:
                 time.sleep(0.005)
 
 
-def costly(path: Path, _: str) -> None:
-    """Reads its answers, and asks again at once: whole lists, checks, and the longest selectors, each one new."""
+def costly(path: Path, name: str) -> None:
+    """Reads its answers, and asks again at once: lists, checks, readings, and the longest selectors, each new."""
     numbers = itertools.count()
 
     def selecting() -> bytes:
@@ -81,10 +82,19 @@ def costly(path: Path, _: str) -> None:
 
     async def ask_all() -> None:
         async with grpc.aio.insecure_channel(f"unix://{path}", [("grpc.max_receive_message_length", -1)]) as channel:
-            calls = [(PATHS["list"], selecting), (PATHS["list"], bytes), (CHECKS, bytes)] * 32
+            calls = [(PATHS["list"], selecting), (PATHS["list"], bytes), (CHECKS, bytes), (EVENTS, bytes)] * 24
+            calls += [(PATHS["readings"], lambda: request("readings", name=name))] * 8
             await asyncio.gather(*(ask(channel, *call) for call in calls))
 
     asyncio.run(ask_all())
+
+
+def long_headers(port: int) -> None:
+    while True:
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)) as connection:
+            connection.sendall(b"GET /metrics HTTP/1.0\r\n" + (b"A: " + b"x" * 65_000 + b"\r\n") * 98)
+            connection.recv(1)
+        time.sleep(0.5)
 
 
 def scrape(port: int) -> None:
@@ -102,7 +112,8 @@ if __name__ == "__main__":
     read_only_socket, metrics_port, largest_object, *chosen = sys.argv[1:]
     raise_descriptor_limit()
     for _ in range(SCRAPERS):
-        threading.Thread(target=scrape, args=(int(metrics_port),)).start()
+        for scraper in (scrape, long_headers):
+            threading.Thread(target=scraper, args=(int(metrics_port),)).start()
     for each in chosen:
         threading.Thread(target=ABUSES[each], args=(Path(read_only_socket), largest_object)).start()
     print("abusing", flush=True)

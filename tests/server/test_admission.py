@@ -86,11 +86,33 @@ async def test_a_cordon_waits_behind_no_flood_of_objects(serve, folder):
             await gpus.set_condition(server.gpus[0], condition("OperatorReady", False))
 
 
+async def test_a_client_that_froze_in_mid_burst_keeps_no_cordon_out(serve, folder, monkeypatch):
+    monkeypatch.setattr(room, "_STALL_SECONDS", float("inf"))
+    async with serve("MAIN") as (server, gpus, _):
+        with contextlib.closing(await asyncio.to_thread(BarePeer, folder / "main")) as peer:
+            for _ in range(100):
+                peer.call(PATHS["set_condition"], missing_bytes=1000)
+
+            def cordon():
+                return refusal_of(gpus.set_condition(server.gpus[0], condition("OperatorReady", False)))
+
+            assert "bytes of other writes" in await until(cordon)
+            monkeypatch.setattr(room, "_STALL_SECONDS", 0)
+            assert not await cordon()
+
+
 async def test_a_burst_from_one_client_waits_its_turn_and_is_never_refused(serve, monkeypatch):
     monkeypatch.setattr(room, "WAIT_SECONDS", 30)
     async with serve("READ_ONLY") as (server, _, gpus):
         answers = await asyncio.gather(*(gpus.get(server.gpus[0]) for _ in range(3 * share.READ_ONLY.calls)))
         assert {each.metadata.name for each in answers} == set(server.gpus)
+
+
+async def test_a_burst_from_several_clients_is_answered_or_refused_by_name(serve, folder):
+    async with serve("READ_ONLY") as (server, _, _), contextlib.AsyncExitStack() as stack:
+        clientsets = [await stack.enter_async_context(Clientset(folder / "ro")) for _ in range(4)]
+        calls = [each.device_v1alpha1.gpus.get(server.gpus[0]) for each in clientsets for _ in range(320)]
+        assert all("the limit of" in each for each in await asyncio.gather(*map(refusal_of, calls)) if each)
 
 
 @pytest.mark.parametrize(

@@ -137,6 +137,9 @@ async def test_unread_lists_use_up_only_their_own_sockets_room(folder, monkeypat
                 while not await is_refused():
                     unread.append(channel.unary_stream(GPU_KIND.rpcs["list"].path)(b""))
                 assert len((await writer.device_v1alpha1.gpus.list()).items) == 4
+                assert (await reader.device_v1alpha1.gpus.list(label_selector="none")).items == []
+                async with reader.device_v1alpha1.gpus.watch() as events:
+                    assert len(await take(events, 4)) == 4
             while await is_refused():
                 pass
 
@@ -152,3 +155,12 @@ async def test_idle_connections_to_the_metrics_port_make_way_for_a_probe(caplog)
         writer.write(b"GET /healthz HTTP/1.0\r\n\r\n")
         assert b" 200 " in await reader.readline()
         await until(lambda: sum(each.at_eof() for each in readers) >= http.MAX_CONNECTIONS, timeout=3)
+
+
+async def test_long_headers_are_refused_before_they_end(caplog):
+    caplog.set_level(logging.INFO)
+    async with FakeServer("--metrics-bind-address=127.0.0.1:0", gpus=1):
+        reader, writer = await asyncio.open_connection("127.0.0.1", int(re.search(r"on port (\d+)", caplog.text)[1]))
+        with contextlib.closing(writer):
+            writer.write(b"GET /healthz HTTP/1.0\r\nA: " + b"x" * (http.MAX_HEAD_BYTES - 5) + b"\r\n")
+            assert b" 431 " in await reader.readline()

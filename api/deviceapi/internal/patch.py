@@ -1,14 +1,16 @@
 """Merge patches (RFC 7386) and JSON patches (RFC 6902), applied to wire messages."""
 
 import contextlib
+import copy
 import json
 from typing import Any
 
 import jsonpatch
 import jsonpointer
+from google.protobuf.descriptor import Descriptor
 
 from deviceapi.errors import Conflict, Invalid
-from deviceapi.internal.descriptors import is_time
+from deviceapi.internal.descriptors import is_repeated, is_time
 from deviceapi.internal.json import from_json, to_json
 from deviceapi.internal.text import quote
 from deviceapi.runtime import Kind
@@ -52,8 +54,10 @@ class Patch:
             document["metadata"].setdefault(key, {})
         if kind.has_conditions:
             document.setdefault("status", {}).setdefault("conditions", [])
-        unpatched = from_json(kind, document)
-        patched = from_json(kind, _merge(document, self._body) if self.is_merge else self._operate(document))
+        before = copy.deepcopy(document)
+        after = _merge(document, self._body) if self.is_merge else self._operate(document)
+        _drop_unchanged(current.DESCRIPTOR, before, after)
+        unpatched, patched = from_json(kind, before), from_json(kind, after)
         result = kind.message()
         result.CopyFrom(current)
         _carry_changes(unpatched, patched, result)
@@ -94,6 +98,21 @@ def _merge(target: Any, patch: Any) -> Any:
         else:
             merged[key] = _merge(merged.get(key), value)
     return merged
+
+
+def _drop_unchanged(message: Descriptor, before: Any, after: Any) -> None:
+    """Parsing a long string holds the interpreter throughout, even on a thread."""
+    if not (isinstance(before, dict) and isinstance(after, dict)):
+        return
+    for field in message.fields:
+        key = field.json_name
+        has_a_rival = field.containing_oneof or (field.name != key and field.name in after)
+        if has_a_rival or key not in before or key not in after:
+            continue
+        if json.dumps(before[key]) == json.dumps(after[key]):  # To Python, true equals 1.
+            del before[key], after[key]
+        elif field.message_type and not is_repeated(field):
+            _drop_unchanged(field.message_type, before[key], after[key])
 
 
 def _carry_changes(before: Any, after: Any, result: Any) -> None:

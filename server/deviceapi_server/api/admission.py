@@ -50,7 +50,10 @@ class Admission(grpc.aio.ServerInterceptor):
         self._service, self._limits, self._on_overrun = service, service.share.limits, on_overrun
         self._calls: Counter[str] = Counter()
         self._most_calls = {_HEALTH: MAX_HEALTH_WATCHES, _REFLECTION: MAX_REFLECTION_STREAMS}
-        self._rooms = {lane: Room(self._limits.call_bytes, lane) for lane in (_READS, _OBJECT_WRITES, _OTHER_WRITES)}
+        self._rooms, self._spare_rooms = (
+            {lane: Room(self._limits.call_bytes, lane) for lane in (_READS, _OBJECT_WRITES, _OTHER_WRITES)}
+            for _ in range(2)
+        )
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: grpc.HandlerCallDetails
@@ -66,7 +69,7 @@ class Admission(grpc.aio.ServerInterceptor):
             self._count(lane)
             if lane == _REFLECTION:  # It has no one request to wait for.
                 return handler
-            hold = await self._hold(self._rooms.get(lane, self._rooms[_READS]))
+            hold = await self._hold(lane if lane in self._rooms else _READS)
         except ApiError as error:
             self._count_refusal()
             return grpc_handlers.refusing(error)
@@ -80,9 +83,14 @@ class Admission(grpc.aio.ServerInterceptor):
         self._service.check_allowed(method)
         return _READS if method.only_reads else _OBJECT_WRITES if method.verb in _OBJECT_VERBS else _OTHER_WRITES
 
-    async def _hold(self, room: Room) -> _Hold:
-        """For the largest request and answer that the call could have."""
-        await room.take(size := self._limits.request_bytes + MAX_OBJECT_BYTES)
+    async def _hold(self, lane: str) -> _Hold:
+        """For the largest request and answer that the call could have.
+
+        A client that is frozen in mid-burst keeps its room. It makes no more calls, so it cannot fill the spare one.
+        """
+        size = self._limits.request_bytes + MAX_OBJECT_BYTES
+        room = self._spare_rooms[lane] if self._rooms[lane].is_stalled_for(size) else self._rooms[lane]
+        await room.take(size)
         hold = _Hold(room, size)
         _when_the_call_ends(lambda: hold.resize(0))
         return hold

@@ -8,7 +8,7 @@ from typing import Any
 from deviceapi_server.api.encoding import field, head
 from deviceapi_server.api.objects import Objects
 from deviceapi_server.api.requests import Scope, key_of, revision_of, upgrade_layout
-from deviceapi_server.api.share import Share
+from deviceapi_server.api.share import Share, Use
 from deviceapi_server.api.watches import BOOKMARK, Batch, Watches
 from deviceapi_server.store.store import Store
 
@@ -18,6 +18,8 @@ _SHORTEST_BOOKMARK_MS = 50
 _LISTING_BYTES = 128
 # From here on, a copy takes a millisecond, and `join` lets go of the interpreter.
 _LARGE_BYTES = 1024 * 1024
+
+_Pieces = list[bytes]
 
 
 class Reads:
@@ -37,10 +39,13 @@ class Reads:
     async def list(self, request: Any) -> AsyncGenerator[bytes, None]:
         upgrade_layout(request)
         scope = Scope.of(self._kind, request)
-        async with self._share.room_for(self._table.bytes + _LISTING_BYTES * len(self._table.objects)):
-            yield await self._listing(scope)
+        async with contextlib.AsyncExitStack() as until_taken:
+            async with self._share.room_for(Use.SELECTING, _LISTING_BYTES * len(self._table.objects)):
+                pieces, size = await self._selected(scope)
+                await until_taken.enter_async_context(self._share.room_for(Use.LISTS, size))
+            yield await self._joined(pieces, size)
 
-    async def _listing(self, scope: Scope) -> bytes:
+    async def _selected(self, scope: Scope) -> tuple[_Pieces, int]:
         objects, keys = self._table.objects.copy(), self._table.sorted_keys.copy()
         pieces = [field(1, field(1, b"%d" % self._store.revision))]
         size = len(pieces[0])
@@ -49,6 +54,9 @@ class Reads:
                 pieces += (item_head := head(2, len(data))), data
                 size += len(item_head) + len(data)
         pieces.insert(0, head(1, size))
+        return pieces, size
+
+    async def _joined(self, pieces: _Pieces, size: int) -> bytes:
         if size < _LARGE_BYTES:
             return b"".join(pieces)
         await self._share.turn_for_large(size)
@@ -58,7 +66,7 @@ class Reads:
         async with self._follow(request, bookmarks=request.opts.allow_watch_bookmarks) as batches:
             async for changes, revision in batches:
                 for type, data in changes:
-                    async with self._share.room_for(len(data)):
+                    async with self._share.room_for(Use.EVENTS, len(data)):
                         yield type + field(2, data)
                 if not changes:
                     bookmark = self._kind.message()
@@ -68,7 +76,7 @@ class Reads:
     async def watch_batches(self, request: Any) -> AsyncGenerator[bytes, None]:
         async with self._follow(request, bookmarks=True) as batches:
             async for changes, revision in batches:
-                async with self._share.room_for(sum(len(data) for _, data in changes)):
+                async with self._share.room_for(Use.EVENTS, sum(len(data) for _, data in changes)):
                     events = (field(1, type + field(2, data)) for type, data in changes)
                     yield b"".join([*events, field(2, b"%d" % revision if revision else b"")])
 

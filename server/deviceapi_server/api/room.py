@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import time
 from collections import deque
 from collections.abc import AsyncIterator
 
 from deviceapi.errors import Unavailable
 
 WAIT_SECONDS = 10.0
+_STALL_SECONDS = 0.25
 
 
 class Room:
@@ -20,10 +22,15 @@ class Room:
         self._limit = self._free = limit
         self._purpose = purpose
         self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
+        self._moved_at = 0.0
+
+    def is_stalled_for(self, size: int) -> bool:
+        """Whether there is no room, and those that have it have stopped giving any back."""
+        return not self._has_now(size) and time.monotonic() - self._moved_at > _STALL_SECONDS
 
     async def take(self, size: int) -> None:
-        if not self._waiting and self._fits(size):
-            self._free -= size
+        if self._has_now(size):
+            self._free, self._moved_at = self._free - size, time.monotonic()
             return
         self._waiting.append((size, granted := asyncio.get_running_loop().create_future()))
         try:
@@ -39,7 +46,8 @@ class Room:
 
     def give_back(self, size: int) -> None:
         """A negative size is an overdraft, which later callers wait out."""
-        self._free += size
+        if size:
+            self._free, self._moved_at = self._free + size, time.monotonic()
         while self._waiting:
             wanted, granted = self._waiting[0]
             if not granted.cancelled():
@@ -56,6 +64,9 @@ class Room:
             yield
         finally:
             self.give_back(size)
+
+    def _has_now(self, size: int) -> bool:
+        return not self._waiting and self._fits(size)
 
     def _fits(self, size: int) -> bool:
         return min(size, self._limit) <= self._free

@@ -38,9 +38,9 @@ def _options(limits: Limits) -> dict[str, int]:
         "grpc.max_concurrent_streams": limits.calls_per_connection,
         "grpc.max_receive_message_length": limits.request_bytes,
         "grpc.http2.lookahead_bytes": limits.window_bytes,
-        # gRPC cancels a call if so many wait to be picked up.
-        "grpc.server.max_pending_requests": limits.calls,
-        "grpc.server.max_pending_requests_hard_limit": limits.calls,
+        # gRPC cancels a call, with no message, if so many wait to be picked up. Our own limit should come first.
+        "grpc.server.max_pending_requests": limits.pending_calls,
+        "grpc.server.max_pending_requests_hard_limit": limits.pending_calls,
     }
 
 

@@ -9,7 +9,7 @@ from deviceapi.errors import Unavailable
 from deviceapi_server.api.encoding import field
 from deviceapi_server.api.pacer import TURN_SECONDS
 from deviceapi_server.api.requests import Scope
-from deviceapi_server.api.share import SMALL_BYTES, Share
+from deviceapi_server.api.share import SMALL_BYTES, Share, Use
 from deviceapi_server.store.history import Event, History
 from deviceapi_server.store.store import Store
 from deviceapi_server.store.table import Table
@@ -61,7 +61,7 @@ class Watches:
             store.check_issued(revision)
         else:
             table = store.tables[scope.kind]
-            async with share.room_for(_SNAPSHOT_BYTES * len(table.objects)):
+            async with share.room_for(Use.SNAPSHOTS, _SNAPSHOT_BYTES * len(table.objects)):
                 revision = store.revision
                 async with contextlib.aclosing(_existing(table, scope, share)) as batches:
                     async for batch in batches:

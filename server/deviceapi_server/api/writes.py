@@ -1,11 +1,13 @@
 """Each verb with which clients write, as an edit under the rules of the kind's binding."""
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from deviceapi.errors import Invalid
+from deviceapi.internal.tasks import uninterrupted
 from deviceapi.keys import ObjectKey
 from deviceapi_server.api import conditions
 from deviceapi_server.api.binding import Binding
@@ -18,6 +20,12 @@ if TYPE_CHECKING:
 
 # Up to here a patch takes a few milliseconds. Its cost goes by the object's size too, which it takes through JSON.
 _QUICK_PATCH_BYTES = 8 * 1024
+# After so many, it is applied inside the write, so that a busy object cannot starve it.
+_TRIES_ON_A_THREAD = 4
+
+
+class _MovedOn(Exception):
+    pass
 
 
 class Writes:
@@ -80,14 +88,16 @@ class Writes:
         if len(request.patch) + self._objects.size_of(key) <= _QUICK_PATCH_BYTES:
             patch = Patch(request.patch)
             return await self._write_patched(key, version, patch, functools.partial(patch.apply, kind))
-        async with self._patching:
-            patch, source = await asyncio.to_thread(Patch, request.patch), self._objects.get(key, version)
-            prepared = await asyncio.to_thread(patch.apply, kind, source)
-
-            def apply(current: Any) -> Any:
-                return prepared if current == source else patch.apply(kind, current)
-
-            return await self._write_patched(key, version, patch, apply)
+        async with self._patching:  # A thread cannot be cancelled, so the lock is held until it ends.
+            patch = await uninterrupted(asyncio.to_thread(Patch, request.patch))
+            for _ in range(_TRIES_ON_A_THREAD):
+                source = self._objects.get(key, version)
+                prepared = await uninterrupted(asyncio.to_thread(patch.apply, kind, source))
+                with contextlib.suppress(_MovedOn):
+                    return await self._write_patched(
+                        key, version, patch, functools.partial(_unless_moved, source, prepared)
+                    )
+            return await self._write_patched(key, version, patch, functools.partial(patch.apply, kind))
 
     async def _write_patched(self, key: ObjectKey, version: str, patch: "Patch", apply: Callable[[Any], Any]) -> bytes:
         kind = self._kind
@@ -119,6 +129,12 @@ class Writes:
     def _object_in(self, request: Any) -> tuple[ObjectKey, Any]:
         obj = getattr(request, self._kind.field)
         return key_of(obj.metadata, "metadata."), obj
+
+
+def _unless_moved(source: Any, prepared: Any, current: Any) -> Any:
+    if current != source:
+        raise _MovedOn
+    return prepared
 
 
 def _check_uid(current: Any, uid: str) -> None:

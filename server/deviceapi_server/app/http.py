@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 import logging
 import socket
 import sys
@@ -27,6 +28,7 @@ T = TypeVar("T")
 
 _ANSWER_SECONDS = 5.0
 MAX_CONNECTIONS = 64
+MAX_HEAD_BYTES = 16 * 1024
 
 
 class Site:
@@ -125,6 +127,19 @@ class _Listener(ThreadingTCPServer):
 class _Handler(BaseHTTPRequestHandler):
     server: _Listener
     timeout = _ANSWER_SECONDS
+
+    def handle(self) -> None:
+        """The library would read 6 MiB of headers from each connection, and copy them several times."""
+        head = bytearray()
+        while len(head) <= MAX_HEAD_BYTES and (line := self.rfile.readline(MAX_HEAD_BYTES)).strip():
+            head += line
+        if len(head) > MAX_HEAD_BYTES:
+            refusal = f"the limit of a request's headers is {MAX_HEAD_BYTES} bytes\n"
+            self.wfile.write(f"HTTP/1.0 431 Request Header Fields Too Large\r\n\r\n{refusal}".encode())
+            return
+        with self.rfile:
+            self.rfile = io.BytesIO(head)
+            super().handle()
 
     def do_GET(self) -> None:
         path, site = self.path.partition("?")[0], self.server.site
