@@ -23,6 +23,7 @@ REFLECTION = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
 CHECKS = "/nvidia.nvsentinel.v1alpha1.DiagnosticsService/RunChecks"
 EVENTS = EVENT_KIND.rpcs["list"].path
 SCRAPERS = 80
+LONGEST_HEAD = b"GET /metrics HTTP/1.0\r\n" + (b"A: " + b"x" * 65_000 + b"\r\n") * 98
 
 
 def request(verb: str, **fields: Any) -> bytes:
@@ -92,7 +93,7 @@ def costly(path: Path, name: str) -> None:
 def long_headers(port: int) -> None:
     while True:
         with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)) as connection:
-            connection.sendall(b"GET /metrics HTTP/1.0\r\n" + (b"A: " + b"x" * 65_000 + b"\r\n") * 98)
+            connection.sendall(LONGEST_HEAD)
             connection.recv(1)
         time.sleep(0.5)
 

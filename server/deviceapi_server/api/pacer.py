@@ -21,7 +21,8 @@ class Pacer:
     up for tens of milliseconds, and those that wait here make up for it with larger batches.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, rest_to_work: float = 1) -> None:
+        self._rest_to_work = rest_to_work
         self._queue: deque[asyncio.Future[None]] = deque()
         self._opened_at = 0.0
         self._turns_left = 0
@@ -72,4 +73,4 @@ class Pacer:
     def _rest(self, loop: asyncio.AbstractEventLoop) -> None:
         """For at least as long as they worked. gRPC's own thread needs the gaps to hand us the kubelet's calls."""
         worked = time.monotonic() - self._opened_at
-        loop.call_later(max(_WINDOW_SECONDS - worked, worked), self._release, loop)
+        loop.call_later(max(_WINDOW_SECONDS - worked, worked * self._rest_to_work), self._release, loop)

@@ -52,11 +52,11 @@ READ_ONLY = Limits(
     watchers=256,
     calls_per_connection=320,
     calls=512,
-    pending_calls=2560,
-    call_bytes=8 * _MIB,
+    pending_calls=1536,
+    call_bytes=4 * _MIB,
     request_bytes=64 * _KIB,
-    unread_bytes=40 * _MIB,
-    other_bytes=8 * _MIB,
+    unread_bytes=36 * _MIB,
+    other_bytes=4 * _MIB,
     large_bytes_per_second=8 * _MIB,
     window_bytes=1 * _KIB,
 )
@@ -75,7 +75,7 @@ class Share:
     def __init__(self, *, read_only: bool) -> None:
         self.is_read_only = read_only
         self.limits = READ_ONLY if read_only else MAIN
-        self.pacer = Pacer()
+        self.pacer = Pacer(rest_to_work=3 if read_only else 1)
         self._rooms = {
             use: Room(self.limits.unread_bytes if use is Use.LISTS else self.limits.other_bytes, use) for use in Use
         }

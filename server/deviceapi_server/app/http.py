@@ -29,6 +29,8 @@ T = TypeVar("T")
 _ANSWER_SECONDS = 5.0
 MAX_CONNECTIONS = 64
 MAX_HEAD_BYTES = 16 * 1024
+# Each connection's thread contends with the event loop for the interpreter. A full queue still drains within a probe.
+_SECONDS_BETWEEN_CONNECTIONS = 0.008
 
 
 class Site:
@@ -69,7 +71,7 @@ class Site:
 
 
 class _Scrapes:
-    """Those that wait share the next text. Each rests as long as it worked, to leave the interpreter half its time."""
+    """Those that wait share the next text. Each then rests, to leave the interpreter four fifths of its time."""
 
     def __init__(self, site: Site) -> None:
         self._site, self._writing = site, threading.Lock()
@@ -86,7 +88,7 @@ class _Scrapes:
                 states = StateCollector(site.on_the_loop(site.statistics()))
                 self._text = generate_latest(site.recorder.registry) + generate_latest(states)
                 now = time.monotonic()
-                self._begun_at, self._rested_at = begun_at, now + min(now - begun_at, 1.0)
+                self._begun_at, self._rested_at = begun_at, now + min(4 * (now - begun_at), 1.0)
             return self._text
         finally:
             self._writing.release()
@@ -94,7 +96,7 @@ class _Scrapes:
 
 class _Listener(ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
-    request_queue_size = 128
+    request_queue_size = 512
 
     def __init__(self, host: str, port: int, site: Site) -> None:
         if ":" in host or (not host and socket.has_dualstack_ipv6()):
@@ -113,6 +115,7 @@ class _Listener(ThreadingTCPServer):
                 self._connections.pop(0).shutdown(socket.SHUT_RDWR)
         self._free_threads.acquire()  # A thread outlives its connection for as long as it waits for an answer.
         super().process_request(request, client_address)
+        time.sleep(_SECONDS_BETWEEN_CONNECTIONS)
 
     def process_request_thread(self, request: Any, client_address: Any) -> None:
         try:
