@@ -18,6 +18,7 @@ from deviceapi_server.config.flags import build_parser, with_two_dashes
 from deviceapi_server.config.load import Configuration, Sources, load
 from deviceapi_server.system.descriptors import outlasting_a_shortage, raise_descriptor_limit
 from deviceapi_server.system.errors import NoDriver, SetupError
+from deviceapi_server.system.memory import share_one_heap
 
 if TYPE_CHECKING:
     from deviceapi_server.app.server import Server
@@ -50,6 +51,7 @@ class Program:
                 _check(load(sources))
                 return
             raise_descriptor_limit()
+            share_one_heap()
             config = ConfigKeeper(sources)
             configure_logging(config.settings.log_format, config.settings.log_level)
             config.log_configuration()
