@@ -7,6 +7,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.uuid }} on {{ $labels.node }} is out of service: {{ $labels.reason }}"
+      - alert: GpuDegraded
+        expr: device_api_gpu_condition{type="device.nvidia.com/Degraded", status="True"} == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.uuid }} on {{ $labels.node }} is in service, but degraded: {{ $labels.reason }}"
       - alert: MigDeviceOutOfService
         expr: device_api_mig_device_healthy == 0
         for: 5m

@@ -34,6 +34,7 @@ config:
 
 auxiliaryResources: [] # Any of gds, gdrcopy and mofed, to give only to pods that request nvidia.com/NAME.
 readinessGates: [] # Conditions that must be True before a GPU is in service.
+kernelLog: false # Also hear Xids and SXids in /dev/kmsg. Only a privileged container may open it, so it becomes one.
 socketGroup: null # The number of the group that may write through the main socket. If null, only root's.
 readOnlySocket: true
 logLevel: null

@@ -109,6 +109,21 @@ def test_rights_are_added_as_the_settings_need_them(shared_lab, values, capabili
     assert by_name(pod["volumes"]).get("driver-root", {}).get("hostPath", {}).get("path") == driver_root
 
 
+@pytest.mark.parametrize("is_fake", [False, True])
+def test_the_hosts_kernel_log_is_mounted_only_for_real_gpus(shared_lab, is_fake):
+    objects = template(shared_lab, kernelLog=True, fake={"enabled": is_fake})
+    shared_lab.run("kubectl", "apply", "--dry-run=server", "-f", "-", input="".join(map(json.dumps, objects.values())))
+    (server,) = pod_of(objects)["containers"]
+
+    assert (
+        by_name(server["volumeMounts"]).get("kernel-log"),
+        variables(server).get("DEVICE_API_KERNEL_LOG"),
+        server["securityContext"].get("privileged"),
+    ) == (
+        (None,) * 3 if is_fake else ({"name": "kernel-log", "mountPath": "/dev/kmsg", "readOnly": True}, "true", True)
+    )
+
+
 def test_values_reach_the_pod_as_text_and_the_cluster_accepts_it(shared_lab):
     text = 'a: "b"\n{{ .c }} # é'
     objects = template(

@@ -120,6 +120,11 @@ nodeAffinity:
       {{- end }}
 {{- end }}
 
+{{/* "true" if the host's log is read. Pretend GPUs have a pretend one. */}}
+{{- define "node-device-api.readsKernelLog" -}}
+{{- if and .Values.kernelLog (not .Values.fake.enabled) }}true{{ end -}}
+{{- end }}
+
 {{- define "node-device-api.confined" -}}
 runAsUser: 0
 readOnlyRootFilesystem: true
@@ -130,7 +135,8 @@ capabilities: {drop: [ALL]}
 {{- define "node-device-api.securityContext" -}}
 {{- if .Values.securityContext -}}
 {{ toYaml .Values.securityContext }}
-{{- else if .Values.compatWithCPUManager -}}
+{{- else if or .Values.compatWithCPUManager (include "node-device-api.readsKernelLog" .) -}}
+{{- /* No capability gets a mounted device past the container's device cgroup. */ -}}
 runAsUser: 0
 readOnlyRootFilesystem: true
 privileged: true
@@ -155,6 +161,7 @@ capabilities: {drop: [ALL], add: [SYS_ADMIN]}
   "DEVICE_API_POD_RESOURCES_SOCKET" "/var/lib/kubelet/pod-resources/kubelet.sock"
   "DEVICE_API_AUXILIARY_RESOURCES" (join "," $v.auxiliaryResources)
   "DEVICE_API_READINESS_GATES" (join "," $v.readinessGates)
+  "DEVICE_API_KERNEL_LOG" (include "node-device-api.readsKernelLog" .)
   "DEVICE_API_LOG_LEVEL" $v.logLevel
   "DEVICE_API_LOG_FORMAT" $v.logFormat
   "MIG_STRATEGY" $v.migStrategy

@@ -1,6 +1,7 @@
 {{- $v := .Values }}
 {{- $configMap := include "node-device-api.configMap" . }}
 {{- $driverRoot := include "node-device-api.driverRoot" . }}
+{{- $readsKernelLog := include "node-device-api.readsKernelLog" . }}
 {{- if and $v.readOnlySocket (eq (clean $v.hostPaths.socket) (clean $v.hostPaths.readOnlySocket)) }}
 {{- fail "hostPaths.readOnlySocket must differ from hostPaths.socket" }}
 {{- end }}
@@ -79,6 +80,9 @@ spec:
             {{- if $v.readOnlySocket }}
             - {name: read-only-socket, mountPath: /var/run/nvidia-device-api-read-only}
             {{- end }}
+            {{- if $readsKernelLog }}
+            - {name: kernel-log, mountPath: /dev/kmsg, readOnly: true}
+            {{- end }}
             {{- if $driverRoot }}
             - {name: driver-root, mountPath: /driver-root, readOnly: true, mountPropagation: HostToContainer}
             {{- end }}
@@ -101,6 +105,9 @@ spec:
         - {name: cdi-root, hostPath: {path: {{ toJson $v.hostPaths.cdi }}, type: DirectoryOrCreate}}
         {{- if $v.readOnlySocket }}
         - {name: read-only-socket, hostPath: {path: {{ toJson $v.hostPaths.readOnlySocket }}, type: DirectoryOrCreate}}
+        {{- end }}
+        {{- if $readsKernelLog }}
+        - {name: kernel-log, hostPath: {path: /dev/kmsg}}
         {{- end }}
         {{- if $driverRoot }}
         - {name: driver-root, hostPath: {path: {{ toJson $driverRoot }}, type: Directory}}
