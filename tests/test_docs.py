@@ -4,9 +4,12 @@ import re
 
 import pytest
 
+from deviceapi.internal.durations import seconds
 from deviceapi.internal.tasks import TaskScope
 from deviceapi_fake import FakeServer
+from deviceapi_server.config.checks import DEFAULT_RULES, CheckRule
 from deviceapi_server.config.settings import OPTIONS
+from deviceapi_server.node.checks import CHECKS
 from deviceapi_server.node.xids import XidPolicy, action_for
 from tests.support.processes import ROOT, run, run_async
 from tests.surface import flags_in_help
@@ -60,13 +63,14 @@ def test_the_quick_starts_controller_passes_its_test(tmp_path):
 async def test_the_sample_files_are_accepted(tmp_path):
     for name, page, language in (
         ("config.yaml", "configuration", "yaml"),
+        ("checks.yaml", "health", "yaml"),
         ("node.yaml", "testing", "yaml"),
         ("r.proto", "new-kinds", "proto"),
     ):
         (tmp_path / name).write_text(*blocks(ROOT / f"docs/{page}.md", language))
-    assert (
-        await run_async("device-apiserver", "--check-config", "--config-file=config.yaml", cwd=tmp_path)
-    ).returncode == 0
+    for name in ("config.yaml", "checks.yaml"):
+        done = await run_async("device-apiserver", "--check-config", f"--config-file={name}", cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
     assert len(FakeServer(profile=tmp_path / "node.yaml").gpus) == 3
     await run_async("device-codegen", "r.proto", "--out", "reservations", cwd=tmp_path)
     (rules,) = blocks(ROOT / "docs/new-kinds.md", "python notest")
@@ -112,6 +116,14 @@ def test_the_table_of_xids_is_the_codes():
     for code in range(1, 200):
         outcome = action_for(code) if XidPolicy((), ()).is_fault(code) else "Stays in service"
         assert documented.get(code, "CONTACT_SUPPORT") == outcome, code
+
+
+def test_the_table_of_checks_is_the_codes():
+    row = r"^\| `(\w+)` \|[^|]+\| `(\w+)` \| (\w+) \| (\w+) \| `(\w+)` \|$"
+    rows = re.findall(row, (ROOT / "docs/health.md").read_text(), re.MULTILINE)
+    assert [
+        (name, CheckRule(action, seconds(wait), seconds(end)), advice) for name, action, wait, end, advice in rows
+    ] == [(check.name, DEFAULT_RULES[check.name], check.action) for check in CHECKS]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -182,3 +182,30 @@ async def test_a_database_that_it_was_killed_over_opens_whole(release, generated
     assert await stored() == before
     assert [line.split()[2] for line in (await ctl("get gpus --no-headers")).splitlines()] == ["False", "False", "True"]
     assert (await ctl("uncordon 0")).endswith(" uncordoned\n")
+
+
+async def test_a_rollback_keeps_faults_and_cordons_and_a_return_finds_the_history(release, processes):
+    flags = ["--gpus=3", "--kubelet-socket=", "--node-name=here"]
+
+    async def ctl(command, programs=BIN):
+        return await output_of(processes, programs / "device-ctl", *command.split())
+
+    async def column(command, number, programs=BIN):
+        return [line.split()[number] for line in (await ctl(f"{command} --no-headers", programs)).splitlines()]
+
+    today = await processes.fake(*flags)
+    await processes.inject("xid", "1", "48")
+    await ctl("cordon 0 --as team")
+    today.terminate()
+    await today.ends()
+
+    released = processes.start(release.programs / "device-fake-server", *processes.flags, *flags)
+    await released.logs("export NVIDIA_DEVICE_API_TARGET")
+    assert await column("get gpus", 2, release.programs) == ["False", "False", "True"]
+    await ctl("clear 1", release.programs)
+    released.terminate()
+    await released.ends()
+
+    await processes.fake(*flags)
+    assert await column("get gpus", 2) == ["False", "True", "True"]
+    assert await column("events", 3) == ["XidError", "Cordoned"]

@@ -198,3 +198,27 @@ async def test_yaml_quotes_the_texts_that_kubectl_would_read_as_something_else(c
     assert bare.isdisjoint(texts)
     assert "plain" in bare
     assert yaml.safe_load(printed)["metadata"]["annotations"] == gpu.metadata.annotations
+
+
+async def test_a_named_cordon_is_a_hold_of_its_own_and_a_plain_one_says_what_it_replaces(ctl, device_server, gpus):
+    await ctl("cordon", "0", "--reason", "fan")
+    await ctl("cordon", "0", "--as", "ml-team", "--reason", "slow")
+    assert "this replaces the reason 'fan'" in (await ctl("cordon", "0", "--reason", "pump")).stdout
+    assert "still out of service: ml-team.OperatorReady: slow" in (await ctl("uncordon", "0")).stdout
+    assert "had no such hold" in (await ctl("uncordon", "0", "--as", "ml")).stdout
+    await ctl("uncordon", "0", "--as", "ml-team")
+    assert ready(await gpus.get(device_server.gpus[0])).status == "True"
+
+
+async def test_events_and_describe_tell_the_history_and_top_the_readings(ctl, device_server, gpus):
+    await device_server.inject_xid(1, 48)
+    await gpus.record_event(device_server.gpus[0], reason="Noted", message="a\n\x1b[2Jb")
+    rows = [line.split() for line in (await ctl("events", "--no-headers", "--since=7d")).stdout.splitlines()]
+    assert [row[3] for row in rows] == ["XidError", "Noted"]
+    assert rows[1][-1] == "a\\n\\x1b[2Jb"
+    assert [each["xid"] for each in json.loads((await ctl("events", "1", "-o", "json")).stdout)["items"]] == [48]
+    assert "the kernel says: NVRM: Xid" in (await ctl("describe", "gpu", "1")).stdout.partition("Events")[2]
+    await ctl("events", "GPU-nothing", code=3)
+
+    await device_server.set_vitals(1, temperature_celsius=91, power_watts=None)
+    assert (await ctl("top", "1", "--no-headers")).stdout.split()[2:5] == ["91C", "-", "700W"]

@@ -157,6 +157,9 @@ class Spinning(WidgetBinding):
 
         return await self.objects.modify(key, add_part, resource_version)
 
+    async def last_part(self, key: ObjectKey) -> wire.Part:
+        return self.objects.get(key).spec.parts[-1]
+
 
 BINDINGS = [Spinning()]
 """
@@ -179,7 +182,7 @@ async def test_a_custom_method_reads_and_writes_its_own_object(spinning, w):
         async with widgets.watch(resource_version=created.metadata.resource_version) as events:
             spun = await widgets.spin("one", w.Part(), resource_version=created.metadata.resource_version)
             assert (await anext(events)).object == spun
-        assert spun.spec.parts == [w.Part()]
+        assert spun.spec.parts == [w.Part()] == [await widgets.last_part("one")]
         assert (spun.metadata.uid, spun.metadata.generation) == (created.metadata.uid, 2)
 
         with pytest.raises(errors.Conflict):
@@ -236,6 +239,7 @@ def test_check_fails_on_stale_output_and_a_file_of_ones_own_is_never_overwritten
         ("skipVerbs=delete,patch", "onlyVerbs=get,fly", "unknown verb 'fly'"),
         ("// These hide Python's builtins.", "// +genclient", "belongs above a top-level message"),
         ("input=Part", "input=Nothing", "not a top-level message"),
+        ("LastPart,output=Part", "LastPart", "needs an output"),
         ("method=Spin,input=Part", "method=AdmitCreate", "needs a CamelCase name of its own"),
         ("bytes bytes", "bytes from", "the name 'from' is taken"),
         (

@@ -195,3 +195,24 @@ def test_the_pytest_plugin_imports_nothing_until_a_fixture_runs():
         "print([m for m in sys.modules if m.startswith(('grpc', 'deviceapi'))])"
     )
     assert run("python", "-c", script).stdout == "['deviceapi_fake', 'deviceapi_fake.pytest_plugin']\n"
+
+
+async def test_vitals_and_lines_are_injected_from_a_shell(processes):
+    await processes.fake("--gpus=2")
+    await processes.inject("vitals", "0", "remap-failed=True", "temperature_celsius=none", "fabric_state=InProgress")
+    async with Clientset(processes.target) as clientset:
+        gpus = clientset.device_v1alpha1.gpus
+        first, second = sorted((await gpus.list()).items, key=lambda gpu: gpu.status.hardware.index)
+        assert (first.status.faults[0].reason, first.status.vitals.fabric_state) == ("RemapFailed", "InProgress")
+        assert (await gpus.readings(first.key)).temperature_celsius is None
+        await processes.inject("kernel-log", f"NVRM: Xid (PCI:{second.status.hardware.pci_address}): 119, Timeout")
+        await gpus.wait_for(second.key, condition="Ready", status="False")
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [({"remap_fail": True}, "is no vital or reading"), ({"pcie_width": "wide"}, "cannot be 'wide'")],
+)
+async def test_a_wrong_vital_is_named(device_server, values, cause):
+    with pytest.raises(ValueError, match=cause):
+        await device_server.set_vitals(0, **values)

@@ -56,7 +56,7 @@ class StubNode:
 
     def describe(self, gpus):
         self.uuids = [each["uuid"] for each in gpus]
-        node = {"driver_version": VERSION, "gpus": gpus, "mig_profiles": MIG_PROFILES}
+        node = {"driver_version": VERSION, "cuda_version": 12_080, "gpus": gpus, "mig_profiles": MIG_PROFILES}
         (self._processes.folder / "node.json").write_text(json.dumps(node))
 
     def install(self):

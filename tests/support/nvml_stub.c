@@ -22,6 +22,7 @@
  *                     hang GPU               asking for that GPU's memory blocks for ever
  *                     cure GPU               ends the "errors" of its description: codes by function
  *                     destroy GPU INDEX      that MIG device of the GPU no longer exists
+ *                     set GPU NAME NUMBER    changes one that the "vitals" of its description has
  *                     upgrade 0              nvmlInit answers LIB_RM_VERSION_MISMATCH from now on
  *                   Each nvmlInit appends "init", and the last nvmlShutdown appends "shutdown".
  *                   An event set sees only lines appended after it was created. The first
@@ -155,11 +156,12 @@ static void note(const char *line) {
 
 static void notice_changes(void) {
     static off_t offset;
-    char line[256], word[16];
+    char line[256], word[16], name[32];
     u32 i, action;
     pthread_mutex_lock(&lock);
     while (next_line(&offset, line)) {
         if (sscanf(line, "%15s %u %u", word, &i, &action) < 2 || i >= gpu_count) continue;
+        if (sscanf(line, "set %u %31s %u", &i, name, &action) == 3) get(get(gpus[i].j, "vitals"), name)->number = action;
         if (!strcmp(word, "lost") || !strcmp(word, "back")) gpus[i].lost = word[0] == 'l';
         if (!strcmp(word, "destroy") && action < MAX_MIGS) migs[i][action].j = NULL;
         if (!strcmp(word, "cure")) gpus[i].cured = 1;
@@ -369,6 +371,79 @@ int nvmlDeviceGetComputeRunningProcesses_v3(dev *d, u32 *count, process_info *ou
     GIVE(out, ((process_info){pid, 0, NO_ID, NO_ID}));
 }
 
+/* ---- Vitals and readings. One that the GPU's description lacks is not supported. ---- */
+
+static json *vital(dev *d, const char *name) { return get(get(d->j, "vitals"), name); }
+
+#define GIVE_VITAL(d, name, out) do { GPU(d); NEED(vital(d, name), NOT_SUPPORTED); GIVE(out, value(vital(d, name))); } while (0)
+#define VITAL(function, type, name) int nvmlDevice##function(dev *d, type *out) { GIVE_VITAL(d, name, out); }
+
+VITAL(GetCurrPcieLinkWidth, u32, "pcie_width")
+VITAL(GetMaxPcieLinkWidth, u32, "max_pcie_width")
+VITAL(GetPcieReplayCounter, u32, "pcie_replays")
+VITAL(GetRetiredPagesPendingStatus, u32, "retirement_pending")
+VITAL(GetPowerUsage, u32, "milliwatts")
+VITAL(GetEnforcedPowerLimit, u32, "limit_milliwatts")
+VITAL(GetCurrentClocksThrottleReasons, u64, "clock_reasons")
+
+int nvmlDeviceGetTemperature(dev *d, u32 sensor, u32 *out) { NEED(sensor == 0, BAD_ARG); GIVE_VITAL(d, "celsius", out); }
+int nvmlDeviceGetClockInfo(dev *d, u32 clock, u32 *out) { GIVE_VITAL(d, clock == 1 ? "sm_mhz" : clock == 2 ? "memory_mhz" : "", out); }
+int nvmlDeviceGetEccMode(dev *d, u32 *current, u32 *pending) { *pending = 0; GIVE_VITAL(d, "ecc", current); }
+
+int nvmlDeviceGetTotalEccErrors(dev *d, u32 is_uncorrected, u32 is_aggregate, u64 *out) {
+    GIVE_VITAL(d, is_aggregate ? "" : is_uncorrected ? "uncorrected" : "corrected", out);
+}
+
+int nvmlDeviceGetUtilizationRates(dev *d, u32 rates[2]) {
+    GPU(d);
+    rates[1] = value(vital(d, "memory_use"));
+    GIVE_VITAL(d, "use", rates);
+}
+
+int nvmlDeviceGetRemappedRows(dev *d, u32 *correctable, u32 *uncorrectable, u32 *pending, u32 *failed) {
+    GPU(d);
+    if (value(vital(d, "rows_stall"))) note("stalling\n");
+    for (; value(vital(d, "rows_stall")); usleep(1000)) notice_changes();
+    *correctable = value(vital(d, "rows_correctable"));
+    *uncorrectable = value(vital(d, "rows_uncorrectable"));
+    *pending = value(vital(d, "remap_pending"));
+    GIVE_VITAL(d, "remap_failed", failed);
+}
+
+int nvmlDeviceGetRetiredPages(dev *d, u32 cause, u32 *count, u64 *addresses) {
+    GPU(d);
+    json *pages = vital(d, cause ? "double_bit_pages" : "single_bit_pages");
+    NEED(pages, NOT_SUPPORTED);
+    u32 room = *count;
+    NEED(room >= (*count = value(pages)), TOO_SMALL);
+    if (*count) memset(addresses, 1, *count * sizeof *addresses);
+    return OK;
+}
+
+#ifndef DRIVER_470
+VITAL(GetCurrentClocksEventReasons, u64, "clock_reasons")
+
+typedef struct { unsigned char cluster[16]; u32 status, clique; unsigned char state; } fabric;
+typedef struct { u32 version; fabric f; u32 health; } fabric_v2;
+
+static int give_fabric(dev *d, fabric *out) {
+    NEED(vital(d, "fabric_state"), NOT_SUPPORTED);
+    /* The UUID begins with a zero byte, at which text would end. */
+    GIVE(out, ((fabric){{[15] = value(vital(d, "cluster"))}, value(vital(d, "fabric_status")), value(vital(d, "clique")),
+                        value(vital(d, "fabric_state"))}));
+}
+
+int nvmlDeviceGetGpuFabricInfo(dev *d, fabric *out) { GPU(d); return give_fabric(d, out); }
+
+int nvmlDeviceGetGpuFabricInfoV(dev *d, fabric_v2 *out) {
+    GPU(d);
+    NEED(out->version >> 24 == 2, BAD_VERSION);
+    return give_fabric(d, &out->f);
+}
+
+int nvmlDeviceGetAddressingMode(dev *d, u32 version_and_mode[2]) { GIVE_VITAL(d, "addressing", version_and_mode + 1); }
+#endif
+
 /* ---- Topology. A link to GPU -1 ends at an NVSwitch. ---- */
 
 int nvmlDeviceGetTopologyCommonAncestor(dev *a, dev *b, u32 *out) {
@@ -388,7 +463,10 @@ static int link_peer(dev *d, u32 link, dev **peer) {
 }
 #define LINK(d, link) dev *peer; do { int r_ = link_peer(d, link, &peer); NEED(!r_, r_); } while (0)
 
-int nvmlDeviceGetNvLinkState(dev *d, u32 link, u32 *out) { LINK(d, link); GIVE(out, 1); }
+int nvmlDeviceGetNvLinkState(dev *d, u32 link, u32 *out) {
+    LINK(d, link);
+    GIVE(out, !(num(get(d->j, "vitals"), "links_down_mask") >> link & 1));
+}
 int nvmlDeviceGetNvLinkRemoteDeviceType(dev *d, u32 link, u32 *out) { LINK(d, link); GIVE(out, peer == d ? 2 : 0); }
 int nvmlDeviceGetNvLinkRemotePciInfo_v2(dev *d, u32 link, pci_info *out) {
     LINK(d, link);
@@ -599,20 +677,15 @@ int nvmlEventSetWait_v2(event_set *s, event *out, u32 timeout_ms) {
 /* ---- Features this stand-in does not have ---- */
 
 #define NO(name) int nvmlDevice##name(void) { return NOT_SUPPORTED; }
-NO(GetAddressingMode) NO(GetBAR1MemoryInfo) NO(GetBoardId) NO(GetBoardPartNumber) NO(GetC2cModeInfoV)
-NO(GetClockInfo) NO(GetCpuAffinity) NO(GetCpuAffinityWithinScope)
-NO(GetCurrPcieLinkGeneration) NO(GetCurrPcieLinkWidth) NO(GetCurrentClocksEventReasons)
-NO(GetCurrentClocksThrottleReasons) NO(GetDecoderUtilization) NO(GetDisplayActive) NO(GetDisplayMode)
-NO(GetEccMode) NO(GetEncoderUtilization) NO(GetEnforcedPowerLimit) NO(GetFanSpeed)
-NO(GetGpuFabricInfo) NO(GetGpuFabricInfoV) NO(GetGpuInstancePossiblePlacements_v2)
+NO(GetBAR1MemoryInfo) NO(GetBoardId) NO(GetBoardPartNumber) NO(GetC2cModeInfoV) NO(GetCpuAffinity)
+NO(GetCpuAffinityWithinScope) NO(GetCurrPcieLinkGeneration) NO(GetDecoderUtilization) NO(GetDisplayActive)
+NO(GetDisplayMode) NO(GetEncoderUtilization) NO(GetFanSpeed) NO(GetGpuInstancePossiblePlacements_v2)
 NO(GetGpuInstanceProfileInfoByIdV) NO(GetGpuInstanceRemainingCapacity) NO(GetGraphicsRunningProcesses_v3)
-NO(GetGspFirmwareMode) NO(GetGspFirmwareVersion) NO(GetHandleBySerial) NO(GetHandleByUUIDV)
-NO(GetInforomVersion) NO(GetMPSComputeRunningProcesses_v3) NO(GetMaxClockInfo) NO(GetMaxPcieLinkGeneration)
-NO(GetMaxPcieLinkWidth) NO(GetMemoryBusWidth) NO(GetMemoryErrorCounter) NO(GetModuleId) NO(GetMultiGpuBoard)
-NO(GetNumGpuCores) NO(GetNvLinkCapability) NO(GetNvLinkErrorCounter) NO(GetNvLinkVersion) NO(GetP2PStatus)
-NO(GetPciInfoExt) NO(GetPcieReplayCounter) NO(GetPcieThroughput) NO(GetPerformanceState) NO(GetPlatformInfo)
-NO(GetPowerManagementLimit) NO(GetPowerState) NO(GetPowerUsage) NO(GetRemappedRows) NO(GetRetiredPages)
-NO(GetRetiredPagesPendingStatus) NO(GetTemperature) NO(GetTemperatureThreshold) NO(GetTemperatureV)
-NO(GetTopologyNearestGpus) NO(GetTotalEccErrors) NO(GetTotalEnergyConsumption) NO(GetUtilizationRates)
+NO(GetGspFirmwareMode) NO(GetGspFirmwareVersion) NO(GetHandleBySerial) NO(GetHandleByUUIDV) NO(GetInforomVersion)
+NO(GetMPSComputeRunningProcesses_v3) NO(GetMaxClockInfo) NO(GetMaxPcieLinkGeneration) NO(GetMemoryBusWidth)
+NO(GetMemoryErrorCounter) NO(GetModuleId) NO(GetMultiGpuBoard) NO(GetNumGpuCores) NO(GetNvLinkCapability)
+NO(GetNvLinkErrorCounter) NO(GetNvLinkVersion) NO(GetP2PStatus) NO(GetPciInfoExt) NO(GetPcieThroughput)
+NO(GetPerformanceState) NO(GetPlatformInfo) NO(GetPowerManagementLimit) NO(GetPowerState)
+NO(GetTemperatureThreshold) NO(GetTemperatureV) NO(GetTopologyNearestGpus) NO(GetTotalEnergyConsumption)
 NO(GetVbiosVersion) NO(GetVirtualizationMode) NO(OnSameBoard) NO(SetComputeMode) NO(SetMigMode)
 NO(SetPersistenceMode)

@@ -1,0 +1,218 @@
+"""The checks of a GPU's vitals, on a clock that the test moves."""
+
+import contextlib
+
+import pytest
+
+from deviceapi import errors
+from deviceapi.conditions import find_condition
+from deviceapi_fake import FakeClock, FakeServer
+from tests.support.helpers import condition, ready, statistic, unhealthy
+
+pytestmark = pytest.mark.usefixtures("loop_errors")
+DEGRADED = "device.nvidia.com/Degraded"
+
+
+class Node:
+    """Its first GPU is the one that the test is about."""
+
+    def __init__(self, server, clientset, config):
+        self.server, self.gpus, self.config = server, clientset.device_v1alpha1.gpus, config
+        self.name = server.gpus[0]
+
+    async def verdict(self):
+        gpu = await self.gpus.get(self.name)
+        if gpu.status.faults:
+            return "fail", ready(gpu).reason, gpu.status.recommended_action
+        assert (ready(gpu).status, gpu.status.recommended_action) == ("True", "")
+        degraded = find_condition(gpu, DEGRADED)
+        return degraded and ("warn", degraded.reason, degraded.recommended_action)
+
+    async def after(self, seconds=0, **vitals):
+        await self.server.set_vitals(0, **vitals)
+        await self.server.run_for(seconds)
+        return await self.verdict()
+
+    async def reconfigure(self, checks):
+        self.config.write_text(f"health: {{checks: {{{checks}}}}}")
+        await self.server.reload()
+
+
+@pytest.fixture
+async def start(tmp_path):
+    async def start(checks="", *flags, profile="h100"):
+        (config := tmp_path / "config.yaml").write_text(f"health: {{checks: {{{checks}}}}}")
+        server = FakeServer(f"--config-file={config}", *flags, gpus=2, profile=profile, clock=FakeClock(frozen=True))
+        await stack.enter_async_context(server)
+        node = Node(server, await stack.enter_async_context(server.clientset()), config)
+        await server.settle()
+        return node
+
+    async with contextlib.AsyncExitStack() as stack:
+        yield start
+
+
+@pytest.mark.parametrize(
+    ("bad", "good", "verdict"),
+    [
+        ({"remap_failed": True}, {"remap_failed": False}, ("fail", "RemapFailed", "CONTACT_SUPPORT")),
+        ({"remap_pending": True}, {"remap_pending": False}, ("warn", "RemapPending", "COMPONENT_RESET")),
+        ({"retirement_pending": True}, {"retirement_pending": False}, ("warn", "RemapPending", "COMPONENT_RESET")),
+        (
+            {"uncorrectable_ecc_errors": 2},
+            {"uncorrectable_ecc_errors": 0},
+            ("warn", "UncorrectableEcc", "COMPONENT_RESET"),
+        ),
+        ({"pcie_width": 8}, {"pcie_width": 16}, ("warn", "PcieWidth", "CONTACT_SUPPORT")),
+        ({"nvlinks_up": 17}, {"nvlinks_up": 18}, ("warn", "NvlinkDown", "CONTACT_SUPPORT")),
+        ({"fabric_state": "Failed"}, {"fabric_state": "Completed"}, ("warn", "Fabric", "CONTACT_SUPPORT")),
+    ],
+)
+async def test_a_check_counts_at_once_and_ends_when_it_passes(start, bad, good, verdict):
+    node = await start()
+    assert await node.after(**bad) == verdict
+    assert ready(await node.gpus.get(node.server.gpus[1])).status == "True"
+    assert await node.after(60, **good) is None
+
+
+@pytest.mark.parametrize(
+    ("vitals", "reason"),
+    [
+        ({"thermal_slowdown": True}, "Slowdown"),
+        ({"power_brake_slowdown": True}, "Slowdown"),
+        ({"fabric_state": "InProgress"}, "Fabric"),
+    ],
+)
+async def test_slowdown_and_an_unfinished_registration_count_after_five_minutes(start, vitals, reason):
+    node = await start()
+    assert await node.after(299, **vitals) is None
+    assert await node.after(1) == ("warn", reason, "CONTACT_SUPPORT")
+
+
+async def test_one_line_of_config_takes_a_hot_gpu_out_and_a_flapping_reading_makes_one_transition(start):
+    node = await start("slowdown: {action: fail, for: 1m, clearAfter: 30s}")
+    async with node.server.kubelet() as kubelet:
+        for is_hot in (True, False, True, False):
+            assert await node.after(20, thermal_slowdown=is_hot) is None
+        assert await node.after(60, thermal_slowdown=True) == ("fail", "Slowdown", "CONTACT_SUPPORT")
+        for is_hot in (False, True, False, True, False):
+            await node.after(20, thermal_slowdown=is_hot)
+            assert unhealthy(kubelet) == [node.name]
+        assert await node.after(10) is None
+        assert [each[node.name] for each in kubelet.device_lists["nvidia.com/gpu"]] == [
+            *("Healthy", "Unhealthy", "Healthy")
+        ]
+    assert [event.reason for event in await node.gpus.events(node.name)] == ["Slowdown", "Recovered"]
+
+
+async def test_neither_a_restart_nor_setting_the_time_moves_a_checks_deadline(start):
+    node = await start("slowdown: {for: 1m}")
+    assert await node.after(40, thermal_slowdown=True) is None
+    node.server.clock.set(node.server.clock.now().replace(year=2000))
+    await node.server.restart()
+    assert await node.after(19) is None
+    assert await node.after(1)
+
+
+async def test_a_failed_check_outlasts_a_clear_a_reset_and_a_reboot(start):
+    node = await start()
+    failed = await node.after(remap_failed=True)
+    with pytest.raises(errors.FailedPrecondition, match="could not be remapped"):
+        await node.gpus.clear_fault(node.name)
+    async with node.gpus.released(node.name, force=True) as release:
+        await node.server.reset_gpu(0)
+        release.report_reset()
+    assert await node.after() == failed
+    await node.server.reboot()
+    assert await node.after() == failed
+    assert "Recovered" not in [event.reason for event in await node.gpus.events(node.name)]
+
+
+async def test_a_reset_cures_a_pending_remap_with_no_wait(start):
+    node = await start("remapPending: {action: fail, clearAfter: 1h}")
+    assert await node.after(remap_pending=True) == ("fail", "RemapPending", "COMPONENT_RESET")
+    async with node.gpus.released(node.name, force=True) as release:
+        await node.server.reset_gpu(0)
+        release.report_reset()
+    assert ready(release.gpu).status == "True"
+
+
+async def test_a_vital_that_can_no_longer_be_read_ends_nothing(start):
+    node = await start()
+    failed = await node.after(remap_failed=True)
+    assert await node.after(60, remap_failed=None) == failed
+    assert (await node.gpus.get(node.name)).status.vitals.remap_failed is None
+
+
+async def test_links_are_compared_with_their_best_across_a_reboot_until_the_check_is_turned_off(start):
+    node = await start()
+    await node.server.stop()
+    await node.server.set_vitals(0, pcie_width=4)
+    await node.server.start()
+    await node.server.reboot()
+    assert await node.after() == ("warn", "PcieWidth", "CONTACT_SUPPORT")
+    await node.reconfigure("pcieWidth: {action: off}")
+    await node.reconfigure("")
+    assert await node.after() is None
+    assert (await node.gpus.get(node.name)).status.vitals.best_pcie_width == 4
+
+
+async def test_a_gpu_in_mig_mode_is_not_judged_on_nvlink(start):
+    node = await start("fabric: {for: 0s}")
+    await node.server.set_mig_devices(0, ["3g.40gb"])
+    assert await node.after(nvlinks_up=0, fabric_state="NotStarted") is None
+
+
+async def test_with_all_health_checks_disabled_only_a_check_that_the_file_names_fails(start):
+    node = await start("", "--disable-healthchecks=all")
+    assert await node.after(remap_failed=True) == ("warn", "RemapFailed", "CONTACT_SUPPORT")
+    await node.reconfigure("remapFailed: {action: fail}")
+    assert await node.after() == ("fail", "RemapFailed", "CONTACT_SUPPORT")
+
+
+async def test_a_degraded_gpu_is_preferred_last(start):
+    node = await start()
+    async with node.server.kubelet() as kubelet:
+        await node.after(remap_pending=True)
+        admitted = [(await kubelet.admit(pod, 1)).device_ids["nvidia.com/gpu"] for pod in ("first", "second")]
+    assert admitted == [[node.server.gpus[1]], [node.name]]
+
+
+async def test_a_failed_check_outranks_an_xid_and_a_warning_does_not(start):
+    node = await start()
+    await node.server.inject_xid(0, 48)
+    assert await node.after(pcie_width=8) == ("fail", "XidError", "COMPONENT_RESET")
+    assert (await node.after(remap_failed=True))[2] == "CONTACT_SUPPORT"
+
+
+async def test_readings_are_given_and_never_stored(start):
+    node = await start()
+    await node.gpus.set_condition(node.name, condition("Note", True))
+    version = (await node.gpus.list()).metadata.resource_version
+    await node.after(130, temperature_celsius=88, power_watts=650.5, pcie_replays=3, utilization_percent=None)
+    readings = await node.gpus.readings(node.name)
+    assert (readings.temperature_celsius, readings.power_watts, readings.utilization_percent) == (88, 650.5, None)
+    assert (await node.gpus.list()).metadata.resource_version == version
+    assert statistic(node.server, "gpu_vital", "fake-node", node.name, "pcie_width") == 16
+
+
+async def test_readings_do_not_open_a_released_driver(start):
+    node = await start()
+    async with node.gpus.released(node.name, force=True):
+        with pytest.raises(errors.Unavailable, match="released"):
+            await node.gpus.readings(node.server.gpus[1])
+        assert not node.server.driver_is_open
+
+
+@pytest.mark.parametrize(
+    ("checks", "cause"),
+    [
+        ("slowdown: {action: evict}", "health.checks.slowdown.action"),
+        ("slowdown: {for: soon}", "health.checks.slowdown.for"),
+        ("slowdown: {clearAfter: -1}", "health.checks.slowdown.clearAfter"),
+        ("slowdown: fail", "health.checks.slowdown must be a mapping"),
+    ],
+)
+async def test_a_wrong_rule_is_named(start, checks, cause):
+    with pytest.raises(ValueError, match=cause):
+        await start(checks)

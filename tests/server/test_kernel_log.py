@@ -1,0 +1,207 @@
+"""What the server makes of the kernel's log. The lines are ours, in the forms that the driver's source has."""
+
+import os
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from deviceapi_client import Clientset
+from deviceapi_fake import FakeServer
+from deviceapi_fake._kernel_log import SimulatedLog
+from deviceapi_server.driver.kernel_log import parse_record, parse_report
+from tests.support.helpers import checks, inside, ready, until
+
+pytestmark = [pytest.mark.device_server(gpus=2), pytest.mark.usefixtures("loop_errors")]
+
+NVLINK = "RLW_RXPIPE {} XC0 i0 Link 03 (0x00000002 0x00000008 0x00000000 0x00000000 0x00000000 0x00000000)"
+SXID = "nvidia-nvswitch2: SXid (PCI:0000:c4:00.0): {}, {}, Link 28 MC TS crumbstore"
+
+
+def report_in(text):
+    """By way of the kernel's escaping."""
+    log = SimulatedLog()
+    log.write(text)
+    return parse_report(parse_record(log.read().removesuffix(b"\n")).text)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("NVRM: Xid (PCI:0000:3b:00): 48, pid=7, name=python, An uncorrectable error", ("0000:3b:00", 48)),
+        ("NVRM: Xid (0000:3B:00): 13, Graphics Exception", ("0000:3b:00", 13)),
+        ("NVRM: Xid (PCI:00000009:01:00.0): 119, pid='<unknown>', name=<unknown>, Timeout", ("0009:01:00", 119)),
+        ("NVRM: Xid (PCI:10000:01:00): 79, GPU has fallen off the bus.", ("10000:01:00", 79)),
+        ("NVRM: GPU 0000:3b:00.0: GPU has fallen off the bus.", ("0000:3b:00", 79)),
+        ("NVRM: GPU at 0000:3b:00.0 has fallen off the bus.", ("0000:3b:00", 79)),
+        (
+            "NVRM: The NVIDIA GPU 0000:3b:00.0\nNVRM: (PCI ID: 10de:2330) installed in this system has\n"
+            "NVRM: fallen off the bus and is not responding to commands.",
+            ("0000:3b:00", 79),
+        ),
+        (SXID.format(12028, "Non-fatal"), ("0000:c4:00", 12028)),
+        (SXID.format(12028, "Data {0x00000000}"), None),
+        ("NVRM: GPU at PCI:0000:3b:00: GPU-5d1f", None),
+        ("audit: comm=NVRM: Xid (PCI:0000:3b:00): 79, x", None),
+    ],
+)
+def test_the_forms_of_a_line(text, expected):
+    assert ((report := report_in(text)) and report[:2]) == expected
+
+
+PIECES = [
+    "\n",
+    "\\x0a",
+    ", ",
+    "): 79,",
+    "NVRM: ",
+    "Xid (0:0): ",
+    " Fatal ",
+    " Nonfatal ",
+    "XC0 i0 ",
+    "Link 1",
+    ";",
+    " (",
+]
+NAMES = (st.text() | st.lists(st.sampled_from(PIECES)).map("".join)).map(
+    lambda name: name.encode()[:15].decode(errors="ignore")
+)
+
+
+@given(NAMES, st.integers(1, 200), st.sampled_from(["Fatal", "Nonfatal", None]), st.sampled_from([None, 0, 13]))
+def test_a_processs_name_neither_forges_nor_hides_anything(name, code, mark, instance):
+    place = "PCI:0000:3b:00" + ("" if instance is None else f" GPU-I:{instance:02}")
+    ending = f", {NVLINK.format(mark)}" if mark else ""
+    report = report_in(f"NVRM: Xid ({place}): {code}, pid=41, name={name}{ending}")
+    is_fatal = mark == "Fatal" if mark and 144 <= code <= 150 else None
+    assert (*report[:2], report.is_fatal, report.gpu_instance_id) == ("0000:3b:00", code, is_fatal, instance)
+    assert report.line.isprintable()
+
+
+@given(NAMES, st.sampled_from(["[41]: segfault at 0 ip 0", ": page allocation failure", " invoked oom-killer: x"]))
+def test_nor_does_it_in_a_line_that_begins_with_it(name, rest):
+    assert report_in(name + rest) is None
+
+
+@given(st.binary(max_size=60) | st.from_regex(rb"\d+,\d+,\d+,-;NVRM: Xid \(00:01\): \d+,", fullmatch=True))
+def test_no_bytes_break_the_parser(line):
+    report = (record := parse_record(line)) and parse_report(record.text)
+    assert not report or b"NVRM" in line
+
+
+def test_what_a_program_writes_to_the_log_is_not_the_kernels():
+    assert parse_record(b"12,5,1,-;NVRM: Xid (PCI:0000:3b:00): 79, x") == (5, 1e-6, "")
+
+
+@pytest.fixture
+def name(device_server):
+    return device_server.gpus[0]
+
+
+@pytest.fixture
+async def slot(gpus, name):
+    return (await gpus.get(name)).status.hardware.pci_address.removesuffix(".0")
+
+
+async def counts(gpus, name):
+    return {each.code: each.count for each in (await gpus.get(name)).status.xids}
+
+
+async def test_an_xid_heard_both_ways_counts_once_and_its_event_has_the_line(device_server, gpus, name, slot):
+    for _ in range(3):
+        await device_server.inject_xid(0, 31, message="pid=7, name=train\x1b[2J, MMU Fault")
+    await device_server.inject_xid(0, 79)
+    await device_server.write_kernel_log(f"NVRM: GPU {slot}.0: GPU has fallen off the bus.")
+    assert await counts(gpus, name) == {31: 3, 79: 1}
+    first, second = await gpus.events(name)
+    assert (first.count, second.count) == (3, 1)
+    assert first.message.endswith(f"NVRM: Xid (PCI:{slot}): 31, pid=7, name=train\\x1b[2J, MMU Fault")
+
+
+async def test_an_xid_during_another_gpus_release_is_heard(device_server, gpus, name):
+    async with gpus.released(device_server.gpus[1], force=True):
+        await device_server.inject_xid(0, 48)
+        assert ready(await gpus.get(name)).status == "False"
+    assert await counts(gpus, name) == {48: 1}
+
+
+async def test_an_xid_while_the_server_is_down_is_heard_once_and_never_after_a_clear(device_server, gpus, name):
+    await device_server.inject_xid(1, 13)
+    await device_server.stop()
+    await device_server.inject_xid(0, 119)
+    for _ in range(2):
+        await device_server.start()
+        await device_server.settle()
+        assert ready(await gpus.get(name)).reason == "XidError"
+        await device_server.stop()
+    await device_server.start()
+    await gpus.clear_fault(name)
+    await device_server.restart()
+    await device_server.settle()
+    assert ready(await gpus.get(name)).status == "True"
+    assert [await counts(gpus, each) for each in device_server.gpus] == [{119: 1}, {13: 1}]
+
+
+async def test_an_xid_from_before_a_reset_does_not_outlive_it(device_server, gpus, name):
+    async with gpus.released(name, force=True) as release:
+        inside(device_server).node.raise_xid(0, 48)
+        release.report_reset()
+    await device_server.restart()
+    await device_server.settle()
+    assert (ready(await gpus.get(name)).status, await counts(gpus, name)) == ("True", {48: 1})
+
+
+async def test_after_a_reboot_the_log_is_read_from_its_start(device_server, gpus, name):
+    await device_server.inject_xid(0, 13)
+    await device_server.stop()
+    inside(device_server).node.reboot()
+    await device_server.inject_xid(0, 62)
+    await device_server.start()
+    await device_server.settle()
+    assert await counts(gpus, name) == {62: 1}
+
+
+async def test_with_no_position_the_log_is_read_from_its_end():
+    server = FakeServer(gpus=1)
+    inside(server).node.raise_xid(0, 48)
+    async with server, server.clientset() as clientset:
+        await server.inject_xid(0, 13)
+        assert await counts(clientset.device_v1alpha1.gpus, server.gpus[0]) == {13: 1}
+
+
+@pytest.mark.parametrize(("mark", "action"), [("Fatal", "COMPONENT_RESET"), ("Nonfatal", "")])
+async def test_an_nvlink_errors_mark_decides(device_server, gpus, name, mark, action):
+    await device_server.inject_xid(0, 145, message=NVLINK.format(mark))
+    assert ((await gpus.get(name)).status.recommended_action, await counts(gpus, name)) == (action, {145: 1})
+
+
+async def test_sxids_go_on_the_node_and_take_out_no_gpu(device_server, device_clientset, device_kubelet):
+    for line in (SXID.format(12028, "Non-fatal"), SXID.format(12028, "Non-fatal"), SXID.format(20034, "Fatal")):
+        await device_server.write_kernel_log(line)
+    await device_server.restart()
+    await device_server.settle()
+    (node,) = (await device_clientset.device_v1alpha1.gpu_nodes.list()).items
+    assert [(each.code, each.count, each.fatal) for each in node.status.sxids] == [(12028, 2, False), (20034, 1, True)]
+    assert ((await checks(device_clientset))["NvSwitchReady"].status, ready(node).status) == ("False", "True")
+    assert device_kubelet.allocatable() == 2
+    await device_server.reboot()
+    await device_server.settle()
+    assert "NvSwitchReady" not in await checks(device_clientset)
+
+
+@pytest.mark.parametrize("create", [os.mkfifo, os.mknod], ids=["a pipe", "a file"])
+async def test_the_real_server_waits_for_a_log_and_takes_its_lines_in_pieces(node, processes, create):
+    async def check_is(status):
+        return (await checks(clientset))["KernelLogReady"].status == status
+
+    node.install()
+    await node.serve(f"--kernel-log={(path := processes.folder / 'kmsg')}")
+    async with Clientset(processes.target) as clientset:
+        await until(lambda: check_is("False"))
+        create(path)
+        await until(lambda: check_is("True"))
+        with path.open("ab", buffering=0) as log:
+            log.write(b"4,1,9,-;NVRM: Xid (PCI:0000:f0:00): 13, x\n SUBSYSTEM=pci\n4,2,9,-;NVRM: Xid (PCI:0000:f")
+            await clientset.device_v1alpha1.gpus.wait_for(node.uuids[0], lambda gpu: gpu.status.xids)
+            log.write(b"1:00): 119, \xff\n")
+            await clientset.device_v1alpha1.gpus.wait_for(node.uuids[1], condition="Ready", status="False")
