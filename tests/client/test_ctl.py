@@ -201,9 +201,11 @@ async def test_yaml_quotes_the_texts_that_kubectl_would_read_as_something_else(c
 
 
 async def test_a_named_cordon_is_a_hold_of_its_own_and_a_plain_one_says_what_it_replaces(ctl, device_server, gpus):
-    await ctl("cordon", "0", "--reason", "fan")
+    await ctl("cordon", "0", "--reason", "fan", USER="ops")
     await ctl("cordon", "0", "--as", "ml-team", "--reason", "slow")
-    assert "this replaces the reason 'fan'" in (await ctl("cordon", "0", "--reason", "pump")).stdout
+    assert "this replaces the reason 'fan'" in (await ctl("cordon", "0", "--reason", "pump", USER="ops")).stdout
+    last = (await gpus.events(device_server.gpus[0]))[-1]
+    assert (last.writer, last.message) == ("device-ctl (ops)", "OperatorReady is False: pump")
     assert "still out of service: ml-team.OperatorReady: slow" in (await ctl("uncordon", "0")).stdout
     assert "had no such hold" in (await ctl("uncordon", "0", "--as", "ml")).stdout
     await ctl("uncordon", "0", "--as", "ml-team")

@@ -135,6 +135,8 @@ async def test_a_reset_cures_a_pending_remap_with_no_wait(start):
         await node.server.reset_gpu(0)
         release.report_reset()
     assert ready(release.gpu).status == "True"
+    last = (await node.gpus.events(node.name))[-1]
+    assert (last.reason, last.writer) == ("Recovered", "device-apiserver")
 
 
 async def test_a_vital_that_can_no_longer_be_read_ends_nothing(start):
@@ -142,6 +144,26 @@ async def test_a_vital_that_can_no_longer_be_read_ends_nothing(start):
     failed = await node.after(remap_failed=True)
     assert await node.after(60, remap_failed=None) == failed
     assert (await node.gpus.get(node.name)).status.vitals.remap_failed is None
+    with pytest.raises(errors.FailedPrecondition, match="remapFailed cannot tell"):
+        await node.gpus.clear_fault(node.name)
+
+
+async def test_time_in_which_nobody_could_tell_does_not_count(start):
+    node = await start("slowdown: {for: 30s}")
+    await node.after(20, thermal_slowdown=True)
+    await node.after(20, thermal_slowdown=None)
+    assert await node.after(20, thermal_slowdown=True) is None
+    await node.server.stop()
+    node.server.clock.advance(60)
+    await node.server.start()
+    assert await node.after(29) is None
+    assert await node.after(1)
+
+
+async def test_queries_that_go_on_failing_are_a_warning(start):
+    node = await start()
+    assert await node.after(119, unreadable=["remapped rows"]) is None
+    assert await node.after(1) == ("warn", "VitalsUnreadable", "CONTACT_SUPPORT")
 
 
 async def test_links_are_compared_with_their_best_across_a_reboot_until_the_check_is_turned_off(start):
@@ -210,7 +232,7 @@ async def test_readings_do_not_open_a_released_driver(start):
         ("slowdown: {action: evict}", "health.checks.slowdown.action"),
         ("slowdown: {for: soon}", "health.checks.slowdown.for"),
         ("slowdown: {clearAfter: -1}", "health.checks.slowdown.clearAfter"),
-        ("slowdown: fail", "health.checks.slowdown must be a mapping"),
+        ("slowdown: fail", "health.checks.slowdown must be a mapping.*action: off"),
     ],
 )
 async def test_a_wrong_rule_is_named(start, checks, cause):

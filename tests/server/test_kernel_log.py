@@ -170,8 +170,9 @@ async def test_with_no_position_the_log_is_read_from_its_end():
 
 
 @pytest.mark.parametrize(("mark", "action"), [("Fatal", "COMPONENT_RESET"), ("Nonfatal", "")])
-async def test_an_nvlink_errors_mark_decides(device_server, gpus, name, mark, action):
-    await device_server.inject_xid(0, 145, message=NVLINK.format(mark))
+@pytest.mark.parametrize("link", ["03", "-1"])
+async def test_an_nvlink_errors_mark_decides(device_server, gpus, name, mark, action, link):
+    await device_server.inject_xid(0, 145, message=NVLINK.format(mark).replace("Link 03", f"Link {link}"))
     assert ((await gpus.get(name)).status.recommended_action, await counts(gpus, name)) == (action, {145: 1})
 
 
@@ -205,3 +206,48 @@ async def test_the_real_server_waits_for_a_log_and_takes_its_lines_in_pieces(nod
             await clientset.device_v1alpha1.gpus.wait_for(node.uuids[0], lambda gpu: gpu.status.xids)
             log.write(b"1:00): 119, \xff\n")
             await clientset.device_v1alpha1.gpus.wait_for(node.uuids[1], condition="Ready", status="False")
+
+
+@pytest.mark.parametrize("cure", ["reset", "reload"])
+async def test_an_xid_that_was_logged_and_cured_while_the_server_was_down_is_only_counted(
+    device_server, gpus, name, cure
+):
+    if cure == "reset":
+        await device_server.require_reset(0)
+    await device_server.stop()
+    await device_server.inject_xid(0, 119)
+    await device_server.inject_xid(1, 48)
+    await (device_server.reset_gpu(0) if cure == "reset" else device_server.reload_driver())
+    await device_server.start()
+    await device_server.settle()
+    assert [ready(await gpus.get(each)).status for each in device_server.gpus] == ["True", "False"]
+    assert await counts(gpus, name) == {119: 1}
+    await device_server.inject_xid(0, 119)
+    assert ready(await gpus.get(name)).status == "False"
+
+
+async def test_an_xid_after_a_clear_is_no_second_hearing_of_the_last(device_server, gpus, name, slot):
+    await device_server.inject_xid(0, 79)
+    await gpus.clear_fault(name)
+    await device_server.write_kernel_log(f"NVRM: GPU {slot}.0: GPU has fallen off the bus.")
+    assert (ready(await gpus.get(name)).status, await counts(gpus, name)) == ("False", {79: 2})
+
+
+async def test_a_file_is_followed_through_rotations_and_another_format_fails_the_check(node, processes):
+    def line(index):
+        return f"4,{index},9,-;NVRM: Xid (PCI:0000:f{index}:00): 48, {'x' * (9 - index)}\n"
+
+    node.install()
+    (path := processes.folder / "kmsg").touch()
+    await node.serve(f"--kernel-log={path}")
+    async with Clientset(processes.target) as clientset:
+        for index, uuid in enumerate(node.uuids[:3]):
+            if index == 2:
+                path.rename(path.with_suffix(".1"))
+            path.write_text(line(index))
+            await clientset.device_v1alpha1.gpus.wait_for(uuid, condition="Ready", status="False")
+        path.write_text("[ 9.1] NVRM: Xid\n")
+        (name,) = [each.key for each in (await clientset.device_v1alpha1.gpu_nodes.list()).items]
+        await clientset.device_v1alpha1.gpu_nodes.wait_for(
+            name, condition="device.nvidia.com/KernelLogReady", status="False"
+        )

@@ -7,6 +7,7 @@ import urllib.request
 import pytest
 
 from deviceapi.conditions import find_condition
+from deviceapi.errors import Unavailable
 from deviceapi.v1alpha1 import Readings, Vitals
 from deviceapi_client import Clientset
 from tests.support.helpers import statuses, until
@@ -15,20 +16,55 @@ from tests.support.nvml import StubNode, build_stub, gpu
 NOT_FOUND, UNKNOWN = 6, 999
 # No two numbers are the same, so that a mix-up shows.
 EVERYTHING = {
-    "ecc": 1, "corrected": 2, "uncorrected": 3, "rows_correctable": 4, "rows_uncorrectable": 5,
-    "remap_pending": 1, "remap_failed": 0, "single_bit_pages": 6, "double_bit_pages": 7, "retirement_pending": 1,
-    "pcie_width": 8, "max_pcie_width": 16, "pcie_replays": 9, "links_down_mask": 0b100, "clock_reasons": 0x4C,
-    "fabric_state": 3, "fabric_status": 0, "cluster": 0xAB, "clique": 10, "addressing": 1, "rows_stall": 0,
-    "celsius": 61, "milliwatts": 250_500, "limit_milliwatts": 400_000, "sm_mhz": 1410, "memory_mhz": 1215,
-    "use": 97, "memory_use": 43,
+    "ecc": 1,
+    "corrected": 2,
+    "uncorrected": 3,
+    "rows_correctable": 4,
+    "rows_uncorrectable": 5,
+    "remap_pending": 1,
+    "remap_failed": 0,
+    "single_bit_pages": 6,
+    "double_bit_pages": 7,
+    "retirement_pending": 1,
+    "pcie_width": 8,
+    "max_pcie_width": 16,
+    "pcie_replays": 9,
+    "links_down_mask": 0b100,
+    "clock_reasons": 0x4C,
+    "fabric_state": 3,
+    "fabric_status": 0,
+    "cluster": 0xAB,
+    "clique": 10,
+    "addressing": 1,
+    "rows_stall": 0,
+    "celsius": 61,
+    "milliwatts": 250_500,
+    "limit_milliwatts": 400_000,
+    "sm_mhz": 1410,
+    "memory_mhz": 1215,
+    "use": 97,
+    "memory_use": 43,
 }
 VITALS = Vitals(
-    ecc_enabled=True, uncorrectable_ecc_errors=3, retired_pages=13, retirement_pending=True,
-    remapped_rows_correctable=4, remapped_rows_uncorrectable=5, remap_pending=True, remap_failed=False,
-    hardware_slowdown=True, thermal_slowdown=True, power_brake_slowdown=False,
-    pcie_width=8, max_pcie_width=16, best_pcie_width=8,
-    nvlinks_up=11, best_nvlinks_up=11, nvlinks_down=[2],
-    fabric_state="Completed", fabric_clique="00000000-0000-0000-0000-0000000000ab.10",
+    ecc_enabled=True,
+    uncorrectable_ecc_errors=3,
+    retired_pages=13,
+    retirement_pending=True,
+    remapped_rows_correctable=4,
+    remapped_rows_uncorrectable=5,
+    remap_pending=True,
+    remap_failed=False,
+    hardware_slowdown=True,
+    thermal_slowdown=True,
+    power_brake_slowdown=False,
+    pcie_width=8,
+    max_pcie_width=16,
+    best_pcie_width=8,
+    nvlinks_up=11,
+    best_nvlinks_up=11,
+    nvlinks_down=[2],
+    fabric_state="Completed",
+    fabric_clique="00000000-0000-0000-0000-0000000000ab.10",
 )
 
 
@@ -53,9 +89,17 @@ async def test_every_vital_reading_and_fact_is_read(node, gpus):
     name, geforce = node.uuids
     assert await vitals_of(gpus, name) == VITALS
     assert dataclasses.replace(await gpus.readings(name), time=None) == Readings(
-        temperature_celsius=61, power_watts=250.5, power_limit_watts=400, memory_used_bytes=0,
-        sm_clock_mhz=1410, memory_clock_mhz=1215, utilization_percent=97, memory_utilization_percent=43,
-        correctable_ecc_errors=2, uncorrectable_ecc_errors=3, pcie_replays=9,
+        temperature_celsius=61,
+        power_watts=250.5,
+        power_limit_watts=400,
+        memory_used_bytes=0,
+        sm_clock_mhz=1410,
+        memory_clock_mhz=1215,
+        utilization_percent=97,
+        memory_utilization_percent=43,
+        correctable_ecc_errors=2,
+        uncorrectable_ecc_errors=3,
+        pcie_replays=9,
         clock_reasons=["PowerCap", "HardwareSlowdown", "HardwareThermal"],
     )
     facts = (await gpus.get(name)).status.hardware
@@ -81,7 +125,7 @@ async def test_one_querys_error_hides_no_others_answer(node, gpus):
     node.install()
     await node.serve()
     assert await vitals_of(gpus, node.uuids[0]) == dataclasses.replace(
-        VITALS, uncorrectable_ecc_errors=None, remap_failed=True
+        VITALS, uncorrectable_ecc_errors=None, remap_failed=True, unreadable=["ECC errors"]
     )
     assert [fault.reason for fault in (await gpus.get(node.uuids[0])).status.faults] == ["RemapFailed"]
     assert (await vitals_of(gpus, node.uuids[1])).fabric_state == "Failed"
@@ -105,6 +149,9 @@ async def test_an_xid_has_the_vitals_read_again_and_a_stalled_query_delays_none(
     node.say("set 0 rows_stall 1", "set 0 remap_failed 1", "xid 0 63", "xid 2 48")
     await until(lambda: "stalling" in node.notes)
     await kubelet.wait_for_allocatable(2)
+    with pytest.raises(Unavailable, match="a query of vitals hangs"):
+        async with gpus.released(node.uuids[2], force=True):
+            pass
     node.say("xid 1 48")
     await kubelet.wait_for_allocatable(1)
     node.say("set 0 rows_stall 0")

@@ -484,6 +484,8 @@ class Vitals(_objects.Message):
     """Why it failed."""
     fabric_clique: str | None = _betterproto.field(20, "string", optional=True)
     """CLUSTER.CLIQUE, once it is complete. GPUs with the same one can reach each other."""
+    unreadable: list[str] = _betterproto.field(21, "string", repeated=True)
+    """The queries that failed, although the GPU should have an answer."""
 
     _wire_class = _wire.Vitals
 
@@ -510,6 +512,7 @@ class Vitals(_objects.Message):
         new.fabric_state = None
         new.fabric_error = None
         new.fabric_clique = None
+        new.unreadable = []
         new._unknown_fields = b""
         return new
 
@@ -536,6 +539,7 @@ class Vitals(_objects.Message):
         new.fabric_state = wire.fabric_state if wire.HasField("fabric_state") else None
         new.fabric_error = wire.fabric_error if wire.HasField("fabric_error") else None
         new.fabric_clique = wire.fabric_clique if wire.HasField("fabric_clique") else None
+        new.unreadable = [item for item in wire.unreadable[:]] if wire.unreadable else []
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -580,6 +584,8 @@ class Vitals(_objects.Message):
             wire.fabric_error = self.fabric_error
         if self.fabric_clique is not None:
             wire.fabric_clique = self.fabric_clique
+        if self.unreadable:
+            wire.unreadable.extend(self.unreadable)
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -605,6 +611,7 @@ class Vitals(_objects.Message):
         new.fabric_state = self.fabric_state
         new.fabric_error = self.fabric_error
         new.fabric_clique = self.fabric_clique
+        new.unreadable = self.unreadable.copy()
         new._unknown_fields = self._unknown_fields
         return new
 

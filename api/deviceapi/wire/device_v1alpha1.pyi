@@ -115,7 +115,8 @@ class Vitals(_message.Message):
     fabric_state: str
     fabric_error: str
     fabric_clique: str
-    def __init__(self, *, ecc_enabled: bool | None = ..., uncorrectable_ecc_errors: int | None = ..., remapped_rows_correctable: int | None = ..., remapped_rows_uncorrectable: int | None = ..., remap_pending: bool | None = ..., remap_failed: bool | None = ..., retired_pages: int | None = ..., retirement_pending: bool | None = ..., hardware_slowdown: bool | None = ..., thermal_slowdown: bool | None = ..., power_brake_slowdown: bool | None = ..., pcie_width: int | None = ..., max_pcie_width: int | None = ..., best_pcie_width: int | None = ..., nvlinks_up: int | None = ..., best_nvlinks_up: int | None = ..., nvlinks_down: _abc.Iterable[int] | None = ..., fabric_state: str | None = ..., fabric_error: str | None = ..., fabric_clique: str | None = ...) -> None: ...
+    unreadable: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, *, ecc_enabled: bool | None = ..., uncorrectable_ecc_errors: int | None = ..., remapped_rows_correctable: int | None = ..., remapped_rows_uncorrectable: int | None = ..., remap_pending: bool | None = ..., remap_failed: bool | None = ..., retired_pages: int | None = ..., retirement_pending: bool | None = ..., hardware_slowdown: bool | None = ..., thermal_slowdown: bool | None = ..., power_brake_slowdown: bool | None = ..., pcie_width: int | None = ..., max_pcie_width: int | None = ..., best_pcie_width: int | None = ..., nvlinks_up: int | None = ..., best_nvlinks_up: int | None = ..., nvlinks_down: _abc.Iterable[int] | None = ..., fabric_state: str | None = ..., fabric_error: str | None = ..., fabric_clique: str | None = ..., unreadable: _abc.Iterable[str] | None = ...) -> None: ...
 
 class CheckState(_message.Message):
     name: str

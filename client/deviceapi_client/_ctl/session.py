@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import importlib
+import os
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -133,7 +134,7 @@ def command(run: Callable[..., Awaitable[int | None]]) -> Callable[..., None]:
     @click.pass_obj
     def invoke(options: Options, /, **arguments: Any) -> None:
         async def connected() -> int | None:
-            async with Clientset(options.target, timeout=options.timeout, user_agent="device-ctl") as clientset:
+            async with Clientset(options.target, timeout=options.timeout, user_agent=_user_agent()) as clientset:
                 return await run(Session(clientset, options), **arguments)
 
         try:
@@ -146,6 +147,12 @@ def command(run: Callable[..., Awaitable[int | None]]) -> Callable[..., None]:
         raise SystemExit(code or 0)
 
     return invoke
+
+
+def _user_agent() -> str:
+    """It names the person, so that the history says who cordoned a GPU."""
+    user = os.environ.get("SUDO_USER") or os.environ.get("USER", "")
+    return f"device-ctl ({user})" if re.fullmatch(r"[\w.@-]{1,64}", user, re.ASCII) else "device-ctl"
 
 
 def reference(obj: Object) -> str:

@@ -105,7 +105,8 @@ class Objects:
             self._validate(new)
             return self._finished(None, new, now)
 
-        return await self._write(key, change)
+        # What the server knows is its own word, even when a client's call has it written sooner.
+        return await self._store.write(self.kind, key, change, limited=not self._trusted, writer=SERVER_WRITER)
 
     async def delete(self, key: ObjectKey, version: str = "", uid: str = "", admit: Edit = _admit_anything) -> bytes:
         """Returns the object's last state."""

@@ -22,6 +22,7 @@ DEFAULT_RULES = {
     "pcieWidth": CheckRule(clear_after_seconds=60),
     "nvlinkDown": CheckRule(clear_after_seconds=60),
     "fabric": CheckRule(for_seconds=300, clear_after_seconds=60),
+    "vitalsUnreadable": CheckRule(for_seconds=120, clear_after_seconds=60),
 }
 
 

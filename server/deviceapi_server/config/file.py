@@ -96,7 +96,8 @@ def _read_section(file: ConfigFile, section: object, key: str, shown: str) -> di
     """Returns the known keys of a mapping, spelled as we do, and warns of the rest."""
     if not isinstance(section, dict):
         found = "a list" if isinstance(section, list) else quote(str(section))
-        raise file.error(f"{shown or 'the top level'} must be a mapping of 'key: value' lines, not {found}")
+        example = "; write one such as {action: off}" if key.startswith("health.checks.") else ""
+        raise file.error(f"{shown or 'the top level'} must be a mapping of 'key: value' lines, not {found}{example}")
     known: dict[str, Any] = {}
     for name, value in section.items():
         place = f"{shown}.{name}".removeprefix(".")

@@ -59,7 +59,8 @@ def absolute_path(value: object) -> str:
 
 
 def kernel_log(value: object) -> Path | None:
-    word = text(value)
+    if (word := text(value)).lower() in ("on", "off", "yes", "no"):
+        raise ValueError(f"{quote(word)} is not true, false or a path; for a file of that name, write ./{word}")
     return Path("/dev/kmsg") if word in _TRUE else None if word in _FALSE else Path(word).absolute()
 
 

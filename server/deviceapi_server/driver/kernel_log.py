@@ -7,6 +7,7 @@ escapes line breaks, and gives what a program writes to the log a facility that 
 
 import os
 import re
+import stat
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -33,7 +34,7 @@ _SXID = re.compile(
     rf"nvidia-nvswitch\d+: SXid \(PCI:{_ADDRESS}\): (?P<code>\d{{1,9}}), (?P<mark>Fatal|Non-fatal|Correctable)\b",
     re.ASCII,
 )
-_NVLINK_MARK = re.compile(r" (Fatal|Nonfatal) +XC\d+ i\d+ Link +\d+(?: \([0-9a-fx ]*\))? *\Z")
+_NVLINK_MARK = re.compile(r" (Fatal|Nonfatal) +XC\d+ i\d+ Link +-?\d+(?: \([0-9a-fx ]*\))? *\Z")
 
 
 class Record(NamedTuple):
@@ -105,9 +106,20 @@ class KernelLogFile:
 
     def read(self) -> bytes:
         try:
-            return os.read(self._descriptor, _READ_BYTES)
+            return os.read(self._descriptor, _READ_BYTES) or self._from_the_start_if_rotated()
         except BlockingIOError:
             return b""
+
+    def _from_the_start_if_rotated(self) -> bytes:
+        """Only a file or a pipe comes to an end. The device never does."""
+        opened = os.fstat(self._descriptor)
+        is_cut = stat.S_ISREG(opened.st_mode) and opened.st_size < os.lseek(self._descriptor, 0, os.SEEK_CUR)
+        if not is_cut and os.path.samestat(opened, self._path.stat()):
+            return b""
+        earlier = self._descriptor
+        self.open()
+        os.close(earlier)
+        return b"\n"  # It ends whatever line was cut short.
 
     def close(self) -> None:
         os.close(self._descriptor)

@@ -14,8 +14,13 @@ from deviceapi_server.system.worker import Worker, call_on_loop
 T = TypeVar("T")
 
 _WAIT_SECONDS = 0.5
+_BUSY_SECONDS = 3.0
 # The event loop runs all that is ready before it looks at a socket again, so the rest of a burst waits in the driver.
 _XIDS_AT_ONCE = 4
+
+
+class DriverBusy(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -64,8 +69,11 @@ class DriverSession:
         with self._in_use:
             return ask(self._driver) if self._listener else None
 
-    def close(self, noting_processes_of: Collection[str] = ()) -> asyncio.Future[None]:
+    def stop_listening(self) -> None:
         self._stop.set()
+
+    def close(self, noting_processes_of: Collection[str] = ()) -> asyncio.Future[None]:
+        """Fails with DriverBusy, and goes on hearing Xids, if a call of `while_open` does not end."""
         return self._worker.call(lambda: self._close(noting_processes_of))
 
     def _survey(self, known: Collection[str], discover: bool) -> Survey:
@@ -98,12 +106,15 @@ class DriverSession:
             self.is_opening_or_closing = False
 
     def _close(self, noting_processes_of: Collection[str]) -> None:
+        if not self._in_use.acquire(timeout=_BUSY_SECONDS):
+            raise DriverBusy("the driver cannot be closed while a query of vitals hangs; see the kernel's log")
         self._stop.set()
         was_open, self._is_open = self._is_open, False
         listener, self._listener = self._listener, None
+        self._in_use.release()
         if was_open:
             self._last_processes = {uuid: self._driver.processes(uuid) for uuid in noting_processes_of}
-            with self._opening_or_closing(), self._in_use:
+            with self._opening_or_closing():
                 self._driver.close()
         if listener:
             listener.join()

@@ -99,7 +99,7 @@ class Chronicle:
 
     def _series_key(self, obj: Any, happening: Happening) -> tuple[object, ...]:
         """An Xid's line differs each time."""
-        likeness = happening._replace(times=0, message="" if happening.xid else happening.message)
+        likeness = happening._replace(times=0, time=None, message="" if happening.xid else happening.message)
         return obj.metadata.name, bool(happening.xid), likeness
 
     def _end_series_of_xids(self, gpu: Any) -> None:
@@ -135,8 +135,8 @@ class Chronicle:
                     xid=happening.xid,
                 )
                 give_identity(event, key, now)
-                event.first_time.FromDatetime(now)
-            event.time.FromDatetime(now)
+                event.first_time.FromDatetime(happening.time or now)
+            event.time.FromDatetime(happening.time or now)
             event.count = max(event.count + happening.times, 1)
             event.message = happening.message.encode()[:MAX_MESSAGE_BYTES].decode(errors="ignore")
             event.ready = happenings.readiness_of(obj)

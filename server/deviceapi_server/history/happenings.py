@@ -1,9 +1,10 @@
 """Tells what happened to an object from its states before and after a write."""
 
 from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from deviceapi.internal.vocabulary import DEGRADED, SERVER_WRITER
+from deviceapi.internal.vocabulary import DEGRADED, SERVER_WRITER, is_cordon
 from deviceapi.wire.device_v1alpha1 import Condition, Fault, GpuNodeStatus, GpuStatus
 from deviceapi_server.api.conditions import find
 from deviceapi_server.config.conditions import NVML_READY, READY
@@ -24,6 +25,8 @@ class Happening(NamedTuple):
     xid: int = 0
     times: int = 1
     """0 for more news of one that has been counted."""
+    time: datetime | None = None
+    """If it is not now, as for an Xid that was logged while the server was down."""
 
 
 def to_gpu(old: GpuStatus, new: GpuStatus, writer: str) -> Iterator[Happening]:
@@ -97,7 +100,8 @@ def _faults_and_xids(new_faults: list[Fault], old: GpuStatus, new: GpuStatus) ->
             message = "; ".join(map(_told, faults)) or xids.describe(record.code)
             message += f"; the kernel says: {record.line}" if record.line else ""
             reason, severity = (faults[0].reason, CRITICAL) if faults else ("Xid", WARNING)
-            yield Happening(reason, message, severity, xid=record.code, times=max(count, 0))
+            time = record.times[-1].ToDatetime(UTC) if record.times else None
+            yield Happening(reason, message, severity, xid=record.code, times=max(count, 0), time=time)
     for fault in new_faults:
         if fault.xid not in told:
             yield Happening(fault.reason, _told(fault), CRITICAL, xid=fault.xid)
@@ -116,8 +120,9 @@ def _changed_conditions(
 
 def _has_changed(before: Condition, after: Condition) -> bool:
     has_new_writer = before.writer not in ("", after.writer)  # An older server named none.
-    has_other_warnings = after.type == DEGRADED and before.message != after.message
-    return (before.status, before.reason) != (after.status, after.reason) or has_new_writer or has_other_warnings
+    # Only these two say in their message what they are about.
+    has_new_cause = (after.type == DEGRADED or is_cordon(after.type)) and before.message != after.message
+    return (before.status, before.reason) != (after.status, after.reason) or has_new_writer or has_new_cause
 
 
 def _type_of(before: Condition | None, after: Condition | None) -> str:

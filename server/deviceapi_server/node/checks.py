@@ -80,6 +80,14 @@ def _fabric(vitals: Vitals, hardware: Hardware) -> Verdict | None:
     return Verdict("it is not registered with the NVLink fabric; see Fabric Manager") if vitals.fabric_state else None
 
 
+def _unreadable(vitals: Vitals, _: Hardware) -> Verdict | None:
+    if vitals.unreadable:
+        return Verdict(
+            f"the driver fails to give these vitals, so they are not checked: {', '.join(vitals.unreadable)}"
+        )
+    return _PASS
+
+
 # fmt: off
 CHECKS = (
     #     name                reason              recommended action
@@ -90,6 +98,7 @@ CHECKS = (
     Check("pcieWidth",        "PcieWidth",        "CONTACT_SUPPORT", _pcie_width),
     Check("nvlinkDown",       "NvlinkDown",       "CONTACT_SUPPORT", _nvlink_down),
     Check("fabric",           "Fabric",           "CONTACT_SUPPORT", _fabric),
+    Check("vitalsUnreadable", "VitalsUnreadable", "CONTACT_SUPPORT", _unreadable),
 )
 # fmt: on
 CHECK_REASONS = frozenset(check.reason for check in CHECKS)
@@ -103,8 +112,8 @@ class Moment(NamedTuple):
 def next_state(
     name: str, state: CheckState | None, verdict: Verdict | None, rule: CheckRule, now: Moment
 ) -> CheckState | None:
-    """None while there is nothing to remember. A check that cannot tell neither raises nor ends anything."""
-    if state is None and not (verdict and verdict.problem):
+    """None while there is nothing to remember. A check that cannot tell ends nothing, and waits afresh."""
+    if not (state and state.raised) and not (verdict and verdict.problem):
         return None
     new = CheckState(name=name)
     if state:

@@ -68,6 +68,9 @@ class GpuRecord:
     reset_at_report: int | None = None
     """The last report of a fault before a client said that it had reset the GPU. Later ones are not cured by that."""
     kernel_log_position: int
+    last_cure: tuple[Evidence, datetime] | None = None
+    """The last reset or reload that a probe showed, and when. It also ends an earlier Xid that is heard only later."""
+    has_read_vitals: bool = False
 
     @classmethod
     def from_stored(cls, uuid: str, stored: GpuStatus, boot_id: str) -> "GpuRecord":
@@ -109,10 +112,14 @@ class GpuRecord:
         times = [*earlier.times[1 - _KEPT_XID_TIMES :], _timestamp(now)]
         counted = XidRecord(code=xid.code, count=earlier.count + 1, times=times)
         awaits_advice = xid.code == RECOVERY_XID and self.probe.asks_for_nothing and not policy.insists_on(xid.code)
+        faults = self._with_xid(self.faults, xid, self.probe, policy, now)
+        if xid.seconds_ago and (cure := self.last_cure) and now < cure[1]:
+            brought = [fault for fault in faults if fault not in list(self.faults)]
+            faults = self.faults if all(cure[0] & signals.ending_of(each, policy) for each in brought) else faults
         return replace(
             self,
             xids={**self.xids, xid.code: counted},
-            faults=self._with_xid(self.faults, xid, self.probe, policy, now),
+            faults=faults,
             awaiting_advice=xid if awaits_advice else self.awaiting_advice,
         )
 
@@ -174,6 +181,7 @@ class GpuRecord:
             driver_was_reloaded=False,
             was_reset_since_vitals=self.was_reset_since_vitals or may_be_reset,
             reset_at_report=None,
+            last_cure=(cure, now) if (cure := evidence & (Evidence.RESET | Evidence.RELOAD)) else self.last_cure,
         )
 
     def out_of_sight(self, why: Remark, policy: XidPolicy, now: datetime) -> "GpuRecord":

@@ -49,13 +49,14 @@ class LogReader(Part):
         self._sxids = {(each.pci_address, each.code): each for each in stored.sxids if is_this_boot}
         self.trigger = Trigger()
         self._pacer = Pacer()
-        self._is_open, self._is_behind = False, True
+        self._is_open, self._is_behind, self._is_foreign = False, True, False
         self._unfinished_line, self._problem = b"", ""
         self._strangers: set[str] = set()
         monitor.ask_for_line = self._ask_for_line
 
     def problems(self) -> dict[str, str]:
-        problems = {"kernel-log": self._problem}
+        foreign = "its lines are not in the format of /dev/kmsg, so no Xid in them is heard" if self._is_foreign else ""
+        problems = {"kernel-log": self._problem or foreign}
         if fatal := [f"SXid {each.code} on {each.pci_address}" for each in self._sxids.values() if each.fatal]:
             problems["nvswitch"] = f"fatal errors: {', '.join(fatal[:8])}; drain the node and reboot it"
         return problems
@@ -119,7 +120,11 @@ class LogReader(Part):
                 return
             *lines, rest = (self._unfinished_line + chunk).split(b"\n")
             self._unfinished_line = rest[:_LONGEST_RECORD]
-            yield from map(parse_record, lines or [b""])
+            for line in lines or [b""]:
+                record = parse_record(line)
+                if line and not line.startswith(b" "):  # A record's keys and values follow it, indented.
+                    self._is_foreign = record is None
+                yield record
 
     def _give_up_position(self, error: OSError) -> None:
         """Meanwhile NVML may tell of an Xid and a client clear it, and its line must not bring it back."""

@@ -15,11 +15,11 @@ from deviceapi.wire.device_v1alpha1 import Release
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.interface import Driver, DriverError, Xid
 from deviceapi_server.driver.kernel_log import NVLINK_XIDS
-from deviceapi_server.driver.session import DriverSession
+from deviceapi_server.driver.session import DriverBusy, DriverSession
 from deviceapi_server.node.gpu_record import GpuRecord, Remark
 from deviceapi_server.node.gpu_status import DRIVER_RELEASED
 from deviceapi_server.node.inventory import Inventory
-from deviceapi_server.node.xid_tally import XidTally
+from deviceapi_server.node.xid_tally import XidTally, likeness
 from deviceapi_server.node.xids import RECOVERY_XID, XidPolicy
 from deviceapi_server.system.errors import NoDriver
 from deviceapi_server.system.parts import Part
@@ -54,7 +54,8 @@ class Monitor(Part):
         self.session = DriverSession(driver, worker, self._hear_from_nvml, self.trigger.fire)
         self.ask_for_line: Callable[[], bool] = lambda: False
         """Has the kernel's log read now, and returns whether it is read at all."""
-        self._tally = XidTally()
+        self._tally = XidTally(clock)
+        self._awaiting_lines: list[Xid] = []
         self._waiting_for_next_round: list[asyncio.Future[None]] = []
         self._waiting_for_this_round: list[asyncio.Future[None]] = []
         self._early_xids: deque[Xid] = deque(maxlen=1000)
@@ -105,6 +106,7 @@ class Monitor(Part):
                 await self.trigger.wait(pause)
         finally:
             self.watchdog.cancel()
+            self.session.stop_listening()
             closing = self.session.close()
             await asyncio.wait([closing], timeout=_CLOSE_SECONDS)
             closing.cancel()
@@ -117,6 +119,9 @@ class Monitor(Part):
                 await self._keep_closed()
                 return min(left, PROBE_SECONDS)
             await self._survey()
+        except DriverBusy as error:
+            self._note_problem("DriverHung", str(error))
+            return 0
         except DriverError as error:
             if self._fails_on_init_error and not self._inventory.is_known:
                 raise NoDriver(f"{error}. To wait for the driver instead, set --fail-on-init-error=false") from None
@@ -188,16 +193,32 @@ class Monitor(Part):
         return self.session.event_error or "the wait for Xids has hung"
 
     def _hear_from_nvml(self, xid: Xid) -> None:
-        if self.ask_for_line() and xid.code in NVLINK_XIDS:  # Only its line says whether it is fatal.
-            asyncio.get_running_loop().call_later(_LINE_SECONDS, self.hear, xid)
+        is_read = self.ask_for_line()
+        if is_read and xid.code in NVLINK_XIDS and self._tally.is_new(xid, has_its_fault=self._has_fault_of(xid)):
+            self._awaiting_lines.append(xid)  # Only its line says whether it is fatal.
+            asyncio.get_running_loop().call_later(_LINE_SECONDS, self._stop_awaiting, lambda each: each is xid)
         else:
+            self.hear(xid)
+
+    def _stop_awaiting(self, is_it: Callable[[Xid], bool]) -> None:
+        if xid := next(filter(is_it, self._awaiting_lines), None):
+            self._awaiting_lines.remove(xid)
             self.hear(xid)
 
     def hear(self, xid: Xid) -> None:
         if not self._inventory.is_known or xid.uuid not in self._inventory.records:
             self._early_xids.append(xid)  # It overtook the discovery of its GPU.
-        elif self._inventory.record_xid(xid, self._policy, is_new=self._tally.is_new(xid)) or xid.code == RECOVERY_XID:
+            return
+        is_new = self._tally.is_new(xid, has_its_fault=self._has_fault_of(xid))
+        if self._inventory.record_xid(xid, self._policy, is_new=is_new) or xid.code == RECOVERY_XID:
             self.trigger.fire()  # The driver may now say what the GPU needs.
+        self._tally.count(xid, has_its_fault=self._has_fault_of(xid))
+        if xid.line:
+            self._stop_awaiting(lambda each: likeness(each) == likeness(xid))
+
+    def _has_fault_of(self, xid: Xid) -> bool:
+        record = self._inventory.records.get(xid.uuid)
+        return record is not None and any(fault.xid == xid.code for fault in record.faults)
 
     def _note_hang(self) -> None:
         self.has_tried.set()

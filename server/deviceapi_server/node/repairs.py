@@ -69,7 +69,9 @@ class Repairs:
             return last
         if failing := failing_checks(probed):
             await self._publisher.flush()
-            raise FailedPrecondition(f"{key} is still faulty: {'; '.join(failing)}. That ends when its check passes")
+            raise FailedPrecondition(
+                f"{key} is still faulty: {'; '.join(failing)}. That ends when its check passes, or is turned off"
+            )
         if not probed.probe.good or not probed.is_described:
             await self._publisher.flush()
             raise FailedPrecondition(

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from deviceapi.wire.device_v1alpha1 import CheckState, Fault, Vitals
 from deviceapi_server.config.checks import FAIL, OFF, WARN, CheckRule
-from deviceapi_server.node.checks import CHECK_REASONS, CHECKS, Check, Moment, next_state
+from deviceapi_server.node.checks import CHECK_REASONS, CHECKS, Check, Moment, next_state, seconds_until_due
 from deviceapi_server.node.gpu_record import GpuRecord, Remark
 
 # By the check that compares them: a vital, and the most that it has been.
@@ -20,7 +20,10 @@ def after_vitals(record: GpuRecord, read: Vitals, rules: Mapping[str, CheckRule]
         if record.was_reset_since_vitals:  # What was cured cannot be flapping.
             rule = replace(rule, clear_after_seconds=0)
         verdict = check.judge(vitals, record.hardware)
-        state = None if rule.action == OFF else next_state(check.name, _state_of(check, record), verdict, rule, now)
+        earlier = _state_of(check, record)
+        if earlier and not record.has_read_vitals and seconds_until_due(earlier, rule, now.monotonic) < 0:
+            earlier = earlier if earlier.raised else None  # It fell due while no server was looking.
+        state = None if rule.action == OFF else next_state(check.name, earlier, verdict, rule, now)
         if state:
             states[check.name] = state
         if state and state.raised and rule.action == FAIL:
@@ -36,6 +39,7 @@ def after_vitals(record: GpuRecord, read: Vitals, rules: Mapping[str, CheckRule]
         checks=states,
         faults=faults,
         vital_warnings=warnings_of(states, rules),
+        has_read_vitals=True,
         was_reset_since_vitals=record.was_reset_since_vitals and not record.probe.answered,
     )
 
@@ -49,10 +53,11 @@ def warnings_of(states: Mapping[str, CheckState], rules: Mapping[str, CheckRule]
 
 
 def failing_checks(record: GpuRecord) -> list[str]:
-    """What those find that keep the GPU out, and that its latest vitals fail."""
+    """What those find that keep the GPU out, and that its latest vitals do not pass."""
     reasons = CHECK_REASONS & {fault.reason for fault in record.faults}
-    verdicts = (check.judge(record.vitals, record.hardware) for check in CHECKS if check.reason in reasons)
-    return [verdict.problem for verdict in verdicts if verdict and verdict.problem]
+    verdicts = {check.name: check.judge(record.vitals, record.hardware) for check in CHECKS if check.reason in reasons}
+    problems = (each.problem if each else f"the check {name} cannot tell" for name, each in verdicts.items())
+    return list(filter(None, problems))
 
 
 def _state_of(check: Check, record: GpuRecord) -> CheckState | None:

@@ -1,26 +1,42 @@
 """Tells an Xid that is heard a second way from a second Xid."""
 
-import time
 from collections import Counter
+from dataclasses import dataclass, field
 
 import cachetools
 
+from deviceapi.clock import Clock
 from deviceapi_server.driver.interface import Xid
 
 SAME_WITHIN_SECONDS = 10.0
 
 
+@dataclass
+class _Run:
+    counts: Counter[str] = field(default_factory=Counter)
+    """By source."""
+    brought_a_fault: bool = False
+
+
 class XidTally:
     """NVML's events carry no time or number to match a line by. So as many have happened as the fullest source says."""
 
-    def __init__(self) -> None:
-        self._runs: cachetools.TTLCache[object, Counter[str]] = cachetools.TTLCache(
-            4096, SAME_WITHIN_SECONDS, timer=time.monotonic
-        )
+    def __init__(self, clock: Clock) -> None:
+        self._runs: cachetools.TTLCache[object, _Run] = cachetools.TTLCache(4096, SAME_WITHIN_SECONDS, clock.monotonic)
 
-    def is_new(self, xid: Xid) -> bool:
-        key = xid.uuid, xid.code, xid.gpu_instance_id
-        counts = self._runs[key] = self._runs.get(key, Counter())
-        so_far = max(counts.values(), default=0)
-        counts[xid.source] += 1
-        return counts[xid.source] > so_far
+    def is_new(self, xid: Xid, *, has_its_fault: bool) -> bool:
+        """One that comes after its fault has ended is news, however soon."""
+        run = self._runs.get(likeness(xid))
+        if run is None or (run.brought_a_fault and not has_its_fault):
+            self._runs.pop(likeness(xid), None)
+            return True
+        return run.counts[xid.source] == max(run.counts.values())
+
+    def count(self, xid: Xid, *, has_its_fault: bool) -> None:
+        run = self._runs[likeness(xid)] = self._runs.get(likeness(xid)) or _Run()
+        run.counts[xid.source] += 1
+        run.brought_a_fault = has_its_fault
+
+
+def likeness(xid: Xid) -> object:
+    return xid.uuid, xid.code, xid.gpu_instance_id

@@ -11,7 +11,7 @@ import pynvml as nvml
 from deviceapi.wire.device_v1alpha1 import Readings, Vitals
 from deviceapi_server.driver.nvml.calls import Handle, is_absent
 
-_Query = Callable[[Handle], dict[str, object]]
+_Query = Callable[[Handle], dict[str, Any]]
 
 _HARDWARE_SLOWDOWN, _THERMAL_SLOWDOWN, _POWER_BRAKE = 0x8, 0x40, 0x80
 _CLOCK_REASONS = {
@@ -35,7 +35,16 @@ _RETIREMENT_CAUSES = (
 
 
 def read_vitals(gpu: Handle, *, only_fast: bool) -> Vitals:
-    return Vitals(**_answers(gpu, (_slowdown,) if only_fast else (_slowdown, *_SLOW_VITALS)))
+    if only_fast:
+        return Vitals(**_answers(gpu, [_slowdown]))
+    vitals = Vitals()
+    for name, query in _VITALS.items():
+        try:
+            vitals.MergeFrom(Vitals(**query(gpu)))
+        except nvml.NVMLError as error:
+            if not is_absent(error):
+                vitals.unreadable.append(name)
+    return vitals
 
 
 def take_readings(gpu: Handle) -> Readings:
@@ -133,17 +142,22 @@ def _named_clock_reasons(gpu: Handle) -> dict[str, object]:
     return {"clock_reasons": [name for bit, name in _CLOCK_REASONS.items() if reasons & bit]}
 
 
-_SLOW_VITALS: tuple[_Query, ...] = (
-    lambda gpu: {"ecc_enabled": bool(nvml.nvmlDeviceGetEccMode(gpu)[0])},
-    _uncorrectable_errors,
-    _remapped_rows,
-    lambda gpu: {"retired_pages": sum(len(nvml.nvmlDeviceGetRetiredPages(gpu, each)) for each in _RETIREMENT_CAUSES)},
-    lambda gpu: {"retirement_pending": bool(nvml.nvmlDeviceGetRetiredPagesPendingStatus(gpu))},
-    lambda gpu: {"pcie_width": nvml.nvmlDeviceGetCurrPcieLinkWidth(gpu) or None},
-    lambda gpu: {"max_pcie_width": nvml.nvmlDeviceGetMaxPcieLinkWidth(gpu) or None},
-    _nvlinks,
-    _fabric,
-)
+def _retired_pages(gpu: Handle) -> dict[str, object]:
+    return {"retired_pages": sum(len(nvml.nvmlDeviceGetRetiredPages(gpu, each)) for each in _RETIREMENT_CAUSES)}
+
+
+_VITALS: dict[str, _Query] = {
+    "slowdown": _slowdown,
+    "ECC mode": lambda gpu: {"ecc_enabled": bool(nvml.nvmlDeviceGetEccMode(gpu)[0])},
+    "ECC errors": _uncorrectable_errors,
+    "remapped rows": _remapped_rows,
+    "retired pages": _retired_pages,
+    "pending retirements": lambda gpu: {"retirement_pending": bool(nvml.nvmlDeviceGetRetiredPagesPendingStatus(gpu))},
+    "PCIe width": lambda gpu: {"pcie_width": nvml.nvmlDeviceGetCurrPcieLinkWidth(gpu) or None},
+    "greatest PCIe width": lambda gpu: {"max_pcie_width": nvml.nvmlDeviceGetMaxPcieLinkWidth(gpu) or None},
+    "NVLinks": _nvlinks,
+    "fabric": _fabric,
+}
 _READINGS: tuple[_Query, ...] = (
     lambda gpu: {"temperature_celsius": nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU)},
     lambda gpu: {"power_watts": nvml.nvmlDeviceGetPowerUsage(gpu) / 1000},
