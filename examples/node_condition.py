@@ -6,16 +6,20 @@ It needs $NODE_NAME, and the rights to list and watch nodes, patch nodes/status 
 
 import os
 import sys
+from collections.abc import AsyncIterator
 from datetime import datetime
 from typing import Any
 
-from agent_tools import core_api, run_agent, run_until_signalled
+from kubernetes.aio.client import CoreV1Api
+
 from deviceapi.conditions import find_condition
 from deviceapi.v1alpha1 import Gpu
-from deviceapi_client import Clientset, Controller, InformerFactory, ObjectKey
-from deviceapi_client.cluster import ClusterInformer
+from deviceapi_client import Controller, Manager, ObjectKey
+from deviceapi_client.cluster import ClusterInformer, connect
 
 CONDITION = "GPUsHealthy"
+
+manager = Manager("gpu-node-condition")
 
 
 def verdict_on(gpus: list[Gpu]) -> dict[str, str]:
@@ -30,10 +34,8 @@ def verdict_on(gpus: list[Gpu]) -> dict[str, str]:
     return {"status": "True", "reason": "AllGPUsInService", "message": f"All {len(discovered)} GPUs are in service"}
 
 
-def reporter(
-    clientset: Clientset, informers: InformerFactory, nodes: ClusterInformer[Any], core: Any, name: str
-) -> Controller:
-    gpus, node_key = informers.device_v1alpha1.gpus, ObjectKey(name)
+def reporter(nodes: ClusterInformer[Any], core: Any, name: str) -> Controller:
+    gpus, node_key = manager.informers.device_v1alpha1.gpus, ObjectKey(name)
 
     async def reconcile(key: ObjectKey) -> None:
         if key != node_key:
@@ -41,7 +43,7 @@ def reporter(
             return
         if (node := nodes.lister.get(name)) is None:
             return
-        verdict, now = verdict_on(gpus.lister.list()), clientset.clock.now()
+        verdict, now = verdict_on(gpus.lister.list()), manager.clientset.clock.now()
         old = next((each for each in node.status.conditions or [] if each.type == CONDITION), None)
         if old and verdict == {"status": old.status, "reason": old.reason, "message": old.message}:
             return
@@ -72,15 +74,16 @@ def event_for(node: Any, verdict: dict[str, str], now: datetime) -> dict[str, An
     }
 
 
-async def main(name: str) -> None:
-    async with (
-        core_api() as core,
-        Clientset(user_agent="gpu-node-condition") as clientset,
-        InformerFactory(clientset) as informers,
-        ClusterInformer(core.list_node, field_selector=f"metadata.name={name}") as nodes,
-    ):
-        await run_until_signalled(reporter(clientset, informers, nodes, core, name))
+@manager.lifespan
+async def with_the_cluster() -> AsyncIterator[None]:
+    async with connect() as api:
+        core, name = CoreV1Api(api), os.environ["NODE_NAME"]
+        async with ClusterInformer(core.list_node, field_selector=f"metadata.name={name}") as nodes:
+            manager.add(reporter(nodes, core, name))
+            yield
 
 
 if __name__ == "__main__":
-    run_agent(main(os.environ.get("NODE_NAME") or sys.exit("set NODE_NAME to this node's name")))
+    if not os.environ.get("NODE_NAME"):
+        sys.exit("set NODE_NAME to this node's name")
+    manager.run()

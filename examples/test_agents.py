@@ -4,11 +4,10 @@ import asyncio
 
 import pytest
 
-from burn_in_agent import burn_in
+import burn_in_agent
+import repair_agent
+import xid_agent
 from deviceapi.conditions import find_condition
-from deviceapi_client import InformerFactory
-from repair_agent import repairer
-from xid_agent import xid_guard
 
 pytestmark = pytest.mark.asyncio
 gated = pytest.mark.device_server("--readiness-gates=BurnInReady", gpus=4)
@@ -28,27 +27,39 @@ class Evictions(list):
                 await self.kubelet.end(held.pod)
 
 
+@pytest.fixture
+def running(monkeypatch):
+    """An agent's manager, with some of its functions replaced."""
+
+    def running(agent, **functions):
+        for name, function in functions.items():
+            monkeypatch.setattr(agent, name, function)
+        return agent.manager
+
+    return running
+
+
 @gated
-async def test_only_gpus_that_pass_their_burn_in_enter_service(device_server, device_clientset, device_kubelet):
+async def test_only_gpus_that_pass_their_burn_in_enter_service(device_server, device_kubelet, running):
     async def passes(uuid):
         return uuid != device_server.gpus[2]
 
     assert device_kubelet.allocatable() == 0
-    async with InformerFactory(device_clientset) as informers, burn_in(device_clientset, informers, passes):
+    async with running(burn_in_agent, passes=passes):
         await device_server.settle()
 
     assert list(device_kubelet.devices().values()) == ["Healthy", "Healthy", "Unhealthy", "Healthy"]
 
 
 @pytest.mark.device_server("--readiness-gates=BurnInReady", gpus=1)
-async def test_a_pass_from_before_a_reset_does_not_count(device_server, device_clientset, device_kubelet):
+async def test_a_pass_from_before_a_reset_does_not_count(device_server, device_kubelet, running):
     started, verdicts = asyncio.Event(), asyncio.Queue()
 
     async def passes(_):
         started.set()
         return await verdicts.get()
 
-    async with InformerFactory(device_clientset) as informers, burn_in(device_clientset, informers, passes):
+    async with running(burn_in_agent, passes=passes):
         await started.wait()
         await device_server.require_reset(0)
         await device_server.reset_gpu(0)
@@ -60,11 +71,11 @@ async def test_a_pass_from_before_a_reset_does_not_count(device_server, device_c
     assert verdicts.empty()
 
 
-async def test_the_third_xid_31_in_a_minute_evicts_only_that_gpus_pods(device_server, device_clientset, device_kubelet):
+async def test_the_third_xid_31_in_a_minute_evicts_only_that_gpus_pods(device_server, device_kubelet, running):
     evictions = Evictions(device_kubelet)
     await device_kubelet.admit("victim", device_ids=[device_server.gpus[0]])
     await device_kubelet.admit("bystander", device_ids=[device_server.gpus[1]])
-    async with InformerFactory(device_clientset) as informers, xid_guard(device_clientset, informers, evictions):
+    async with running(xid_agent, drain=evictions):
         for _ in range(3):
             device_server.clock.advance(35)
             await device_server.inject_xid(0, 31)
@@ -77,7 +88,7 @@ async def test_the_third_xid_31_in_a_minute_evicts_only_that_gpus_pods(device_se
 
 
 @gated
-async def test_a_faulty_gpu_is_drained_reset_burnt_in_and_returned(device_server, device_clientset, device_kubelet):
+async def test_a_faulty_gpu_is_drained_reset_burnt_in_and_returned(device_server, device_kubelet, running):
     evictions, story, faulty = Evictions(device_kubelet), [], device_server.gpus[1]
 
     async def passes(uuid):
@@ -89,11 +100,7 @@ async def test_a_faulty_gpu_is_drained_reset_burnt_in_and_returned(device_server
         await device_server.reset_gpu(uuid)
         return True
 
-    async with (
-        InformerFactory(device_clientset) as informers,
-        burn_in(device_clientset, informers, passes),
-        repairer(device_clientset, informers, evictions, resets),
-    ):
+    async with running(burn_in_agent, passes=passes), running(repair_agent, drain=evictions, resets=resets):
         await device_server.settle()
         await device_kubelet.admit("victim", device_ids=[faulty])
         await device_kubelet.admit("bystander")
@@ -112,17 +119,14 @@ async def test_a_faulty_gpu_is_drained_reset_burnt_in_and_returned(device_server
     assert (evictions, device_kubelet.allocatable()) == (["victim"], 4)
 
 
-async def test_a_reset_that_does_not_help_is_not_repeated(device_server, device_clientset, device_kubelet):
+async def test_a_reset_that_does_not_help_is_not_repeated(device_server, device_clientset, device_kubelet, running):
     attempts = []
 
     async def resets(uuid):
         attempts.append(uuid)
         return True
 
-    async with (
-        InformerFactory(device_clientset) as informers,
-        repairer(device_clientset, informers, Evictions(device_kubelet), resets),
-    ):
+    async with running(repair_agent, drain=Evictions(device_kubelet), resets=resets):
         await device_server.require_reset(0)
         await device_server.settle()
         device_server.clock.advance(3600)

@@ -2,29 +2,23 @@
 
 import pytest
 
-from deviceapi_client import InformerFactory
-from deviceapi_fake import FakeClientset
-from reconciler import LABEL, labeller
+from reconciler import LABEL, manager
 
 pytestmark = pytest.mark.asyncio
 
 
 async def test_the_label_follows_a_fault(device_server, device_clientset):
-    gpus = device_clientset.device_v1alpha1.gpus
-    async with InformerFactory(device_clientset) as informers, labeller(device_clientset, informers):
+    async with manager:
         await device_server.inject_xid(3, 79)
         await device_server.settle()
 
-    labelled = await gpus.list(label_selector=f"{LABEL}=out-of-service")
+    labelled = await device_clientset.device_v1alpha1.gpus.list(label_selector=f"{LABEL}=out-of-service")
     assert [gpu.metadata.name for gpu in labelled.items] == [device_server.gpus[3]]
 
 
-async def test_a_harmless_xid_causes_no_write():
-    async with FakeClientset() as clientset, InformerFactory(clientset) as informers, labeller(clientset, informers):
-        await clientset.server.settle()
-        clientset.actions.clear()
+async def test_a_write_that_fails_is_tried_again(device_server, device_clientset):
+    device_server.fail_calls("patch", times=3)
+    async with manager:
+        await device_server.run_for(1)
 
-        await clientset.server.inject_xid(0, 13)
-        await clientset.server.settle()
-
-        assert clientset.actions == []
+    assert len((await device_clientset.device_v1alpha1.gpus.list(label_selector=LABEL)).items) == 8

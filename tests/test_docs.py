@@ -5,7 +5,6 @@ import re
 import pytest
 
 from deviceapi.internal.durations import seconds
-from deviceapi.internal.tasks import TaskScope
 from deviceapi_fake import FakeServer
 from deviceapi_server.config.checks import DEFAULT_RULES, CheckRule
 from deviceapi_server.config.settings import OPTIONS
@@ -31,21 +30,25 @@ async def test_a_python_sample_runs(name, device_server, device_kubelet, monkeyp
         assert "1 passed" in (await run_async("pytest", cwd=tmp_path)).stdout
         return
     monkeypatch.setenv("NVIDIA_DEVICE_API_TARGET", device_server.target)
+    if "this_pod" in SAMPLES[name]:
+        variables = {"NVIDIA_DEVICE_API_TARGET": device_server.target} | (await device_kubelet.admit("job")).envs
+        done = await run_async("python", "-c", SAMPLES[name], **variables)
+        assert (done.stderr, device_server.gpus[0] in done.stdout) == ("", True)
+        return
     running = eval(compile(SAMPLES[name], name, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), {})
     assert inspect.iscoroutine(running)
     await running
 
 
-async def test_the_readmes_controller_takes_a_gpu_out_and_lets_it_back(device_server, device_kubelet, monkeypatch):
-    monkeypatch.setattr("deviceapi_client.Clientset", device_server.clientset)  # For its clock.
-    names = {}
-    exec(blocks(PAGES[0], "python")[0].removesuffix("asyncio.run(main())\n"), names)
-    async with TaskScope() as tasks:
-        tasks.spawn(names["main"](), "controller")
+async def test_the_readmes_ten_lines_take_a_gpu_out_and_let_it_back(device_server, device_kubelet):
+    (code,), names = blocks(PAGES[0], "python"), {}
+    assert len(list(filter(None, code.splitlines()))) == 10
+    exec(code.removesuffix("manager.run()\n"), names)
+    async with names["manager"]:
         for _ in range(3):
             await device_server.inject_xid(0, 31)
-        await device_kubelet.wait_for_allocatable(7)
         await device_server.settle()
+        assert device_kubelet.allocatable() == 7
         device_server.clock.advance(600)
         await device_kubelet.wait_for_allocatable(8)
 

@@ -1,14 +1,14 @@
 """Runs the examples that have no unit tests of their own beside them."""
 
+import contextlib
+import json
 import shutil
 from datetime import timedelta
 
 import pytest
 
-from agent_tools import evicting_through
-from deviceapi_client import InformerFactory
-from deviceapi_client.cluster import ClusterInformer
-from node_condition import reporter
+import node_condition
+from deviceapi_client.cluster import evict_holders
 from tests.support.cluster import Cluster
 from tests.support.helpers import until
 from tests.support.processes import ROOT, refusal, run, run_async
@@ -56,19 +56,22 @@ async def test_the_new_kind(processes):
     assert (done.stdout, done.stderr) == ("team-a/tonight 2 4:00:00 Granted\n", "")
 
 
-async def test_gpu_health_becomes_a_node_condition_and_events(device_server, device_clientset, gpus):
+async def test_gpu_health_becomes_a_node_condition_and_events(device_server, gpus, monkeypatch, tmp_path):
     cluster = Cluster()
     cluster.put("nodes", "n1", status={})
 
     def reported():
         return [each["status"] for each in cluster.objects["nodes"]["n1"]["status"].get("conditions", [])]
 
-    async with (
-        cluster.serving() as core,
-        InformerFactory(device_clientset) as informers,
-        ClusterInformer(core.list_node) as nodes,
-        reporter(device_clientset, informers, nodes, core, "n1"),
-    ):
+    async with contextlib.AsyncExitStack() as stack:
+        host = (await stack.enter_async_context(cluster.serving())).api_client.configuration.host
+        clusters, contexts = [{"name": "c", "cluster": {"server": host}}], [{"name": "c", "context": {"cluster": "c"}}]
+        (tmp_path / "config").write_text(
+            json.dumps({"current-context": "c", "clusters": clusters, "contexts": contexts})
+        )
+        monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
+        monkeypatch.setenv("NODE_NAME", "n1")
+        await stack.enter_async_context(node_condition.manager)
         await until(lambda: reported() == ["True"])
         await device_server.inject_xid(2, 79)
         await until(lambda: reported() == ["False"] and cluster.posted)
@@ -96,5 +99,5 @@ async def test_an_eviction_names_the_pods_uid_and_spares_a_namesake(device_serve
         )
     async with cluster.serving() as core:
         for gpu in (await gpus.list()).items:
-            await evicting_through(core)(gpu)
+            await evict_holders(core.api_client, gpu)
     assert [eviction["deleteOptions"] for eviction in cluster.posted] == [{"preconditions": {"uid": "uid-of-holder"}}]

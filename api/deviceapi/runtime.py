@@ -43,9 +43,9 @@ class Rpc:
         return f"/{self.service}/{self.name}"
 
 
-def find_rpc(service: str, name: str) -> Rpc:
-    method = POOL.FindServiceByName(service).methods_by_name[name]
-    request, response = (message_class(each.full_name) for each in (method.input_type, method.output_type))
+def find_rpc(service: str, name: str, pool: descriptor_pool.DescriptorPool = POOL) -> Rpc:
+    method = pool.FindServiceByName(service).methods_by_name[name]
+    request, response = map(message_factory.GetMessageClass, (method.input_type, method.output_type))
     is_query = method.has_options and method.GetOptions().idempotency_level == _NO_SIDE_EFFECTS
     return Rpc(service, name, request, response, method.server_streaming, is_query)
 
@@ -66,10 +66,11 @@ class Kind:
     service: str
     rpc_names: Mapping[str, str]
     """By verb."""
+    pool: descriptor_pool.DescriptorPool = POOL
 
     @cached_property
     def rpcs(self) -> Mapping[str, Rpc]:
-        return {verb: find_rpc(self.service, name) for verb, name in self.rpc_names.items()}
+        return {verb: find_rpc(self.service, name, self.pool) for verb, name in self.rpc_names.items()}
 
     @property
     def api_version(self) -> str:

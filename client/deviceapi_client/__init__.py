@@ -1,73 +1,20 @@
-"""The asyncio SDK. A `Clientset` calls the server, an `InformerFactory` caches it, and a `Controller` acts on that."""
+"""The asyncio SDK. A `Manager` runs an agent: a `Clientset` calls the server, an `InformerFactory` caches it, and
+`Controller`s act on that."""
 
-from deviceapi.keys import ObjectKey
-from deviceapi_client._clients.release import ReleasedGpu
-from deviceapi_client._clients.resource import ResourceClient
-from deviceapi_client._clients.retry import retry_on_conflict
-from deviceapi_client._clientset import Clientset
-from deviceapi_client._controllers.controller import Controller, Result, TerminalError
-from deviceapi_client._controllers.queue import WorkQueue
-from deviceapi_client._controllers.rate_limiter import RateLimiter
-from deviceapi_client._controllers.source import Source, Subscription
-from deviceapi_client._factory import InformerFactory
-from deviceapi_client._generated.device_v1alpha1 import (
-    AuxiliaryDeviceClient,
-    AuxiliaryDeviceInformer,
-    AuxiliaryDeviceLister,
-    EventClient,
-    EventInformer,
-    EventLister,
-    GpuClient,
-    GpuInformer,
-    GpuLister,
-    GpuNodeClient,
-    GpuNodeInformer,
-    GpuNodeLister,
-)
-from deviceapi_client._informers.handlers import Registration
-from deviceapi_client._informers.informer import Informer
-from deviceapi_client._informers.lister import Lister
-from deviceapi_client._statistics import ClientsetStatistics, ControllerStatistics, InformerStatistics, QueueStatistics
-from deviceapi_client._transport.interceptors import Call, Interceptor
-from deviceapi_client._watches.feeds import EventType
-from deviceapi_client._watches.watch import Watch, WatchEvent
+import importlib
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "AuxiliaryDeviceClient",
-    "AuxiliaryDeviceInformer",
-    "AuxiliaryDeviceLister",
-    "Call",
-    "Clientset",
-    "ClientsetStatistics",
-    "Controller",
-    "ControllerStatistics",
-    "EventClient",
-    "EventInformer",
-    "EventLister",
-    "EventType",
-    "GpuClient",
-    "GpuInformer",
-    "GpuLister",
-    "GpuNodeClient",
-    "GpuNodeInformer",
-    "GpuNodeLister",
-    "Informer",
-    "InformerFactory",
-    "InformerStatistics",
-    "Interceptor",
-    "Lister",
-    "ObjectKey",
-    "QueueStatistics",
-    "RateLimiter",
-    "Registration",
-    "ReleasedGpu",
-    "ResourceClient",
-    "Result",
-    "Source",
-    "Subscription",
-    "TerminalError",
-    "Watch",
-    "WatchEvent",
-    "WorkQueue",
-    "retry_on_conflict",
-]
+if TYPE_CHECKING:
+    from deviceapi_client._exports import *  # noqa: F403
+else:
+    # A job imports `deviceapi_client.job`, and must not get gRPC with it.
+    def __getattr__(name: str) -> object:
+        if name == "__all__" or not (name.startswith("_") or name == "job"):
+            exports = importlib.import_module("deviceapi_client._exports")
+            globals().update({each: getattr(exports, each) for each in ("__all__", *exports.__all__)})
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})

@@ -1,4 +1,4 @@
-"""Informers for the cluster's objects, through the `kubernetes` package, as sources for a controller."""
+"""The cluster, through the `kubernetes` package: a connection, informers of its objects, and evictions."""
 
 import copy
 import logging
@@ -21,10 +21,13 @@ try:
     import aiohttp
     from kubernetes.aio.client.exceptions import ApiException
     from kubernetes.aio.watch.watch import Watch
+
+    from deviceapi.internal.cluster import connect
+    from deviceapi_client._evictions import evict_holders
 except ImportError as error:
     raise ImportError("deviceapi_client.cluster needs an extra: pip install 'node-device-api[kubernetes]'") from error
 
-__all__ = ["ClusterInformer"]
+__all__ = ["ClusterInformer", "connect", "evict_holders"]
 
 log = logging.getLogger("deviceapi_client")
 

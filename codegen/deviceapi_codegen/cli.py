@@ -12,8 +12,9 @@ from deviceapi_codegen.target import Target, read_targets
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="device-codegen",
-        description="Generates the service, types, client, informer, lister and server binding of every message "
-        "marked // +genclient. With no PROTO, runs the [[tool.device-codegen.targets]] of ./pyproject.toml.",
+        description="Generates the service, types, client, informer, lister, server binding and descriptor file of "
+        "every message marked // +genclient. With no PROTO, runs the "
+        "[[tool.device-codegen.targets]] of ./pyproject.toml.",
     )
     parser.add_argument("protos", nargs="*", type=Path, metavar="PROTO", help="the files of one proto package")
     parser.add_argument("--out", type=Path, metavar="DIR", help="the Python package to write")

@@ -7,6 +7,7 @@ import jinja2
 
 from deviceapi_codegen import python_code
 from deviceapi_codegen.compiler import compile_protos
+from deviceapi_codegen.descriptor_file import descriptor_file
 from deviceapi_codegen.errors import GeneratorError
 from deviceapi_codegen.kinds import META_PACKAGE, Kind, find_kinds
 from deviceapi_codegen.messages import META_FILE, Schema
@@ -56,6 +57,8 @@ def generate(target: Target) -> dict[Path, str]:
     if target.server:
         templates[target.server] = "server.py"
     outputs = {path: _python_module(name, context) for path, name in templates.items()}
+    if target.descriptors:
+        outputs[target.descriptors] = descriptor_file(HEADER, kinds, compilation.own)
     return outputs | {kind.service_path: services[kind.service_import_name] for kind in kinds}
 
 

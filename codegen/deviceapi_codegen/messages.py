@@ -18,7 +18,7 @@ from deviceapi_codegen.kinds import META_PACKAGE
 META_FILE = "device/v1alpha1/meta.proto"
 TIMES = {".google.protobuf.Timestamp": "timestamp", ".google.protobuf.Duration": "duration"}
 _IMPORTABLE = {META_FILE, *(f"google/protobuf/{name}.proto" for name in ("timestamp", "duration", "empty"))}
-_SHARED_TYPES = {f".{META_PACKAGE}.{name}" for name in ("ObjectMeta", "ListMeta", "Condition")}
+_SHARED_TYPES = {f".{META_PACKAGE}.{name}" for name in ("ObjectMeta", "ListMeta", "Condition", "OwnerReference")}
 # What a generated dataclass or enum inherits.
 _TAKEN_FIELD_NAMES = {"dump", "load", "parse", "to_dict", "from_dict", "to_json", "from_json", "is_set", "self"}
 _TAKEN_ENUM_NAMES = {"name", "value", "proto_name", "from_string", "mro"}

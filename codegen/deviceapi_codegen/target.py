@@ -16,10 +16,14 @@ class Target:
     types: Path | None = None
     client: Path | None = None
     server: Path | None = None
+    descriptors: Path | None = None
 
     @classmethod
     def in_one_package(cls, protos: list[Path], include: list[Path], package: Path) -> Self:
-        return cls(protos, include, package / "wire.py", package, package / "client.py", package / "server.py")
+        client, server = package / "client.py", package / "server.py"
+        return cls(
+            protos, include, package / "wire.py", package, client, server, package / f"{package.name}.kinds.json"
+        )
 
     def module_name(self, path: Path) -> str:
         """The name that imports `path`, found by walking up through the packages that hold it."""
@@ -54,6 +58,6 @@ def read_targets(pyproject: Path) -> list[Target]:
         except TypeError:
             raise GeneratorError(
                 f"{pyproject}: a target has the lists protos and include, and either out, "
-                "or wire with any of types, client and server"
+                "or wire with any of types, client, server and descriptors"
             ) from None
     return targets

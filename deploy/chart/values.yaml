@@ -37,6 +37,9 @@ readinessGates: [] # Conditions that must be True before a GPU is in service.
 kernelLog: false # Also hear Xids and SXids in /dev/kmsg. Only a privileged container may open it, so it becomes one.
 socketGroup: null # The number of the group that may write through the main socket. If null, only root's.
 readOnlySocket: true
+shareApiWithPods: false # Mounts the read-only socket into every container that gets a GPU.
+kindDescriptors:
+  configMap: "" # A ConfigMap of the descriptor files that device-codegen writes, whose kinds are then served.
 logLevel: null
 logFormat: null
 extraArgs: []

@@ -5,7 +5,6 @@ import json
 import os
 import ssl
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import urllib3
@@ -15,6 +14,7 @@ from kubernetes import config
 
 from deviceapi.errors import Forbidden, Invalid, NotFound, Unavailable
 from deviceapi.internal.http_errors import error_for
+from deviceapi.internal.kubeconfig import current_context
 from deviceapi.internal.text import quote
 from deviceapi_deploy._platform import CLIENT_LABEL, Known
 from deviceapi_deploy._policy import PluginConfig
@@ -33,20 +33,13 @@ def connect(kubeconfig: str | None, context: str | None = None) -> k8s.ApiClient
             config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
         else:
             path = kubeconfig or "~/.kube/config"
-            config.load_kube_config(path, context or _current_context(path), configuration)  # type: ignore[no-untyped-call]
+            config.load_kube_config(path, context or current_context(path), configuration)  # type: ignore[no-untyped-call]
     except (config.ConfigException, yaml.YAMLError, OSError, TypeError, ValueError, AttributeError) as error:
         raise Invalid(f"cannot tell how to reach the cluster: {error}; check --kubeconfig or $KUBECONFIG") from None
     api = k8s.ApiClient(configuration)
     if configuration.verify_ssl and configuration.ssl_ca_cert:
         api.rest_client.pool_manager.connection_pool_kw["ssl_context"] = _verifying_as_kubectl()
     return api
-
-
-def _current_context(paths: str) -> str | None:
-    """Of several files, kubectl obeys the first that names one. The `kubernetes` package would take the last."""
-    files = (Path(path).expanduser() for path in paths.split(os.pathsep))
-    documents = (yaml.safe_load(file.read_bytes()) or {} for file in files if file.is_file())
-    return next(filter(None, (document.get("current-context") for document in documents)), None)
 
 
 def _verifying_as_kubectl() -> ssl.SSLContext:

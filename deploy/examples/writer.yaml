@@ -2,8 +2,7 @@
 # Install the server with socketGroup=2400. The command is examples/node_condition.py; put in your own:
 #
 #   kubectl create namespace gpu-agents
-#   kubectl create configmap gpu-writer -n gpu-agents \
-#       --from-file examples/node_condition.py --from-file examples/agent_tools.py
+#   kubectl create configmap gpu-writer -n gpu-agents --from-file examples/node_condition.py
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: gpu-writer, namespace: gpu-agents}

@@ -7,11 +7,14 @@ if TYPE_CHECKING:
     from deviceapi_fake._clientset import FakeClientset
     from deviceapi_fake._clock import FakeClock
     from deviceapi_fake._kubelet import Admission, AdmissionError, FakeKubelet
+    from deviceapi_fake._pod import FakePod
     from deviceapi_fake._server import FakeServer
 
-__all__ = ["Admission", "AdmissionError", "FakeClientset", "FakeClock", "FakeKubelet", "FakeServer"]
+__all__ = ["Admission", "AdmissionError", "FakeClientset", "FakeClock", "FakeKubelet", "FakePod", "FakeServer"]
 
-_MODULES = dict(zip(__all__, ("_kubelet", "_kubelet", "_clientset", "_clock", "_kubelet", "_server"), strict=True))
+_MODULES = dict(
+    zip(__all__, ("_kubelet", "_kubelet", "_clientset", "_clock", "_kubelet", "_pod", "_server"), strict=True)
+)
 
 if not TYPE_CHECKING:
     # Every pytest run imports this package for its plugin, and must not pay for gRPC unless it uses a fake.

@@ -8,7 +8,7 @@ import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from deviceapi.internal.sockets import TARGET_VARIABLE
+from deviceapi.internal.addresses import TARGET_VARIABLE
 from deviceapi.internal.tasks import TaskScope
 from deviceapi_fake import _inject
 from deviceapi_fake._churn import churn

@@ -10,6 +10,7 @@ from typing import Self
 
 from deviceapi.errors import ApiError, Unavailable
 from deviceapi_client import Clientset, Interceptor
+from deviceapi_client._manager.lasting import StandIn, stand_ins
 from deviceapi_fake._call_faults import CallFault
 from deviceapi_fake._clock import FakeClock
 from deviceapi_fake._kubelet import AttachedKubelet, FakeKubelet
@@ -55,6 +56,11 @@ class FakeServer:
     def target(self) -> str:
         """Where the Device API listens, as a `Clientset` or `NVIDIA_DEVICE_API_TARGET` takes it."""
         return f"unix://{resolve_setting('bind_address', self._simulation.sources())}"
+
+    @property
+    def cdi_root(self) -> str:
+        """The folder of its CDI specs."""
+        return str(resolve_setting("cdi_root", self._simulation.sources()))
 
     @property
     def driver_is_open(self) -> bool:
@@ -227,9 +233,12 @@ class FakeServer:
 
     async def __aenter__(self) -> Self:
         await self._simulation.open()
+        if self._simulation.has_sockets:
+            stand_ins.append(StandIn(self.target, self.clock, self._simulation.clientsets))
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        stand_ins[:] = [each for each in stand_ins if each.clientsets is not self._simulation.clientsets]
         await self._simulation.close()
 
     async def _change(self, change: Callable[..., None], *arguments: object) -> None:

@@ -24,6 +24,8 @@ async def catch_up(server: Server, node: SimulatedNode) -> None:
         await asyncio.sleep(POLL_SECONDS)
     if server.log_reader:
         await _next_round(server.log_reader.trigger)
+    if server.descriptors:
+        await _next_round(server.descriptors.trigger)
     # A round that is under way may have looked before the machine changed, so it is the next that counts.
     await _monitor_rests(server, node)
     server.monitor.trigger.timer.expire()
@@ -33,8 +35,10 @@ async def catch_up(server: Server, node: SimulatedNode) -> None:
     await _rests(server.vitals.trigger)
     for part in (server, server.provisioner, server.config, server.holders, server.report, server.publisher):
         await _next_round(part.trigger)
-    for expiry in server.expiries:
+    await _rests(server.catalog.trigger)
+    for expiry in list(server.catalog.expiries.values()):
         await _rests(expiry.trigger)
+    await _next_round(server.catalog.collector.trigger)
     await _rests(server.archive.trigger)
 
 

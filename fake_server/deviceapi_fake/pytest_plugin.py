@@ -1,22 +1,40 @@
-"""The fixtures `device_server`, `device_clientset` and `device_kubelet`. pytest loads this by itself."""
+"""The fixtures `device_server`, `device_clientset`, `device_kubelet` and `device_pod`. pytest loads this by itself."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 if TYPE_CHECKING:
     from deviceapi_client import Clientset
-    from deviceapi_fake import FakeKubelet, FakeServer
+    from deviceapi_fake import FakeKubelet, FakePod, FakeServer
 
 __all__: list[str] = []
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "device_server(*flags, gpus, profile, clock): set up the device_server fixture")
+    config.addinivalue_line("markers", "device_pod(requests): what the device_pod fixture's container asks for")
     # In its strict mode, pytest-asyncio runs only the async fixtures that its own decorator made.
     fixture = getattr(config.pluginmanager.get_plugin("asyncio"), "fixture", pytest.fixture)
     config.pluginmanager.register(_fixtures(fixture), "deviceapi-fixtures")
+
+
+@pytest.fixture
+def device_pod(request: pytest.FixtureRequest) -> Iterator["FakePod"]:
+    """For synchronous tests: `this_pod()` finds a container on a fake node of its own. Both markers set it up."""
+    from deviceapi_fake import FakePod
+
+    marker = request.node.get_closest_marker("device_pod", pytest.mark.device_pod.mark)
+    with FakePod(*marker.args, **marker.kwargs, server=_server_for(request)) as pod:
+        yield pod
+
+
+def _server_for(request: pytest.FixtureRequest) -> "FakeServer":
+    from deviceapi_fake import FakeServer
+
+    marker = request.node.get_closest_marker("device_server")
+    return FakeServer(*marker.args, **marker.kwargs) if marker else FakeServer()
 
 
 def _fixtures(fixture: Callable[[Any], Any]) -> object:
@@ -24,10 +42,7 @@ def _fixtures(fixture: Callable[[Any], Any]) -> object:
         @fixture
         async def device_server(self, request: pytest.FixtureRequest) -> AsyncIterator["FakeServer"]:
             """A running FakeServer. `@pytest.mark.device_server(...)` passes it arguments."""
-            from deviceapi_fake import FakeServer
-
-            marker = request.node.get_closest_marker("device_server")
-            async with FakeServer(*marker.args, **marker.kwargs) if marker else FakeServer() as server:
+            async with _server_for(request) as server:
                 yield server
 
         @fixture

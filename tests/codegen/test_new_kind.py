@@ -269,7 +269,7 @@ async def test_an_informer_waits_until_its_kind_is_served_and_names_the_flag(pro
             caplog.clear()
             server = await processes.fake()
             await until(lambda: "--kind" in informer.statistics().problem)
-            assert caplog.text.count("--kind") == 1
+            assert caplog.text.count("start the server with --kind") == 1
             widget.metadata.name = name
             with pytest.raises(errors.Unimplemented, match="--kind"):
                 await widgets.create(widget)

@@ -1,11 +1,12 @@
 """The chart's pod in fake mode, with the example agents' DaemonSets beside it."""
 
 import json
+import shutil
 
 import pytest
 
 from tests.e2e.configs import CONFIG_LABEL, CONFIGS
-from tests.e2e.lab import CHART, GPU, ROOT, eventually
+from tests.e2e.lab import CHART, GPU, IMAGE, ROOT, eventually
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600), pytest.mark.usefixtures("image")]
 
@@ -53,8 +54,8 @@ def test_faults_reach_the_node_and_outlive_restarts(lab, install):
     server = install(gdsEnabled=True, gdrcopyEnabled=True, socketGroup=2400)
     lab.label_node("nvidia.com/gpu.present=true")
     lab.ensure_namespace("gpu-agents")
-    scripts = [f"--from-file={ROOT}/examples/{name}.py" for name in ("node_condition", "agent_tools")]
-    lab.run("kubectl", "create", "configmap", "gpu-writer", "-n", "gpu-agents", *scripts)
+    script = f"--from-file={ROOT}/examples/node_condition.py"
+    lab.run("kubectl", "create", "configmap", "gpu-writer", "-n", "gpu-agents", script)
     lab.run("kubectl", "apply", "-f", ROOT / "deploy/examples")
     lab.start_pod("trainer", {GPU: 1})
     assert lab.devices_in("trainer") >= AUXILIARY_NODES
@@ -139,3 +140,42 @@ def test_without_fake_mode_the_real_server_starts_and_asks_for_the_driver(lab):
     eventually(lambda: "device-apiserver: " in log())
     assert "NVML" in log()
     assert "Traceback" not in log()
+
+
+def test_a_restricted_pod_saves_and_exits_when_its_gpu_fails_and_a_configmap_adds_a_kind(lab, install, tmp_path):
+    lab.run(
+        "device-codegen",
+        shutil.copy(ROOT / "examples/new_kind/reservation.proto", tmp_path),
+        "--out",
+        tmp_path / "reservations",
+    )
+    lab.ensure_namespace("gpus")
+    descriptors = f"--from-file={tmp_path}/reservations/reservations.kinds.json"
+    lab.run("kubectl", "create", "configmap", "kinds", "-n", "gpus", descriptors)
+    install(shareApiWithPods=True, gdsEnabled=True, kindDescriptors={"configMap": "kinds"})
+    assert "No reservations found" in lab.attempt("device-ctl", "get", "reservations").stderr
+
+    lab.ensure_namespace("tenant")
+    lab.run("kubectl", "label", "namespace", "tenant", "pod-security.kubernetes.io/enforce=restricted")
+    eventually(lambda: lab.get("serviceaccount", "default", "-n", "tenant")["kind"], "ServiceAccount")
+    container = {
+        "name": "main",
+        "image": IMAGE,
+        "command": ["python", "-c", (ROOT / "examples/training_job.py").read_text(), "/tmp/checkpoint"],
+        "resources": {"limits": {GPU: 1}},
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+    }
+    security = {"runAsNonRoot": True, "runAsUser": 65532, "seccompProfile": {"type": "RuntimeDefault"}}
+    spec = {"containers": [container], "securityContext": security, "restartPolicy": "Never"}
+    lab.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "job"}, "spec": spec}, namespace="tenant")
+    name = lab.gpu_held_by("job")["metadata"]["name"]
+    eventually(lambda: lab.run("kubectl", "logs", "-n", "tenant", "job"), f"training on {name}; GDS: True\n")
+
+    lab.run("kubectl", "delete", "pod", "-n", "gpus", "-l", SERVER)
+    server = lab.ready_pod(SERVER, "gpus")
+    lab.run("kubectl", "exec", "-n", "gpus", server, "--", "device-fake-server", "inject", "xid", name, "48")
+    eventually(lambda: lab.get("pod", "job", "-n", "tenant")["status"]["phase"], "Failed")
+    assert (
+        lab.get("pod", "job", "-n", "tenant")["status"]["containerStatuses"][0]["state"]["terminated"]["exitCode"] == 75
+    )
+    assert f"and stopped: {name}: Xid 48" in lab.run("kubectl", "logs", "-n", "tenant", "job")

@@ -12,12 +12,12 @@ import grpc
 import pytest
 
 from deviceapi import errors
+from deviceapi.internal import http
 from deviceapi.wire.device_v1alpha1 import GPU_KIND
 from deviceapi_client import Clientset
 from deviceapi_fake import FakeServer
 from deviceapi_server.api import pacer, room, share, watches
 from deviceapi_server.api.requests import Scope
-from deviceapi_server.app import http
 from deviceapi_server.node.inventory import Inventory
 from tests.support.helpers import inside, plain_gpu, summary, take, until
 

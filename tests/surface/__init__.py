@@ -26,7 +26,7 @@ PACKAGES = (
 
 # Users get these from the SDK and never build them, so their constructors are not public.
 _HANDED_OUT = re.compile(
-    r"(Client|\.Informer|Lister|Registration|ReleasedGpu|Source|Subscription|Watch|EventType)$|_client\.runtime\."
+    r"(Client|\.Informer|Lister|Registration|ReleasedGpu|Source|Subscription|Watch|Watcher|\.Pod|EventType)$|_client\.runtime\."
 )
 
 

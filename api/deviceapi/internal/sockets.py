@@ -1,4 +1,4 @@
-"""Unix socket addresses, and how everything here dials one."""
+"""How everything here dials a Unix socket."""
 
 import asyncio
 import contextlib
@@ -10,11 +10,7 @@ from urllib.parse import quote as percent_encode
 import grpc
 
 from deviceapi.internal.tasks import keeping_cancellation
-from deviceapi.internal.text import quote
 
-TARGET_VARIABLE = "NVIDIA_DEVICE_API_TARGET"
-DEFAULT_TARGET = "unix:///var/run/nvidia-device-api/device-api.sock"
-MAX_PATH_BYTES = 107  # sockaddr_un.sun_path, less its NUL
 MAX_RESPONSE_BYTES = 64 * 1024 * 1024
 
 _HANG_UP_SECONDS = 0.25
@@ -29,22 +25,6 @@ _CHANNEL_OPTIONS = (
     ("grpc.enable_retries", 0),
     ("grpc.max_receive_message_length", MAX_RESPONSE_BYTES),
 )
-
-
-def socket_path(target: str) -> Path:
-    """The file that `unix:///path`, `unix:path` or an absolute path names. Anything else raises ValueError."""
-    path = target.removeprefix("unix:").removeprefix("//") if target.startswith("unix:") else target
-    if not path or "\0" in path or (path == target and not path.startswith("/")):
-        raise ValueError(f"{quote(target)} is not a Unix socket address; write one like {DEFAULT_TARGET}")
-    absolute = Path(path).absolute()
-    if "," in str(absolute):
-        raise ValueError(f"the socket path {absolute} has a comma, at which gRPC would split it; choose another")
-    if (size := len(os.fsencode(absolute))) > MAX_PATH_BYTES:
-        raise ValueError(
-            f"the socket path {absolute} is too long: {size} bytes, where a Unix socket takes {MAX_PATH_BYTES}; "
-            "choose a shorter one"
-        )
-    return absolute
 
 
 def connect_error(path: Path) -> OSError | None:

@@ -1,11 +1,27 @@
 """Names that the server and the client must agree on, and that the schema does not carry."""
 
+BUILT_IN_PACKAGE = "nvidia.nvsentinel.v1alpha1"
+
 READ_VERBS = ("get", "list", "watch", "watch_batches")
 WRITE_VERBS = ("create", "update", "update_status", "set_condition", "remove_condition", "patch", "delete")
 
 # Types of a Gpu's conditions.
+READY = "Ready"
+NVML_READY = "NVMLReady"
+CDI_READY = "CDIReady"
 CORDON = "OperatorReady"
 DEGRADED = "device.nvidia.com/Degraded"
+
+RELEASED = "Released"
+"""The reason why NVMLReady is False during a GPU's own release."""
+
+# How a container learns its devices: NVIDIA's two ways, and what --share-api-with-pods adds.
+VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
+DEVICE_MOUNTS = "/var/run/nvidia-container-devices"
+DEVICES_VARIABLE = "DEVICE_API_DEVICES"
+SHARED_TARGET_VARIABLE = "DEVICE_API_SHARED_TARGET"
+CONTAINER_ROOT_VARIABLE = "DEVICE_API_CONTAINER_ROOT"
+"""Where a fake container's files are."""
 
 # The writer of what the server itself does, and what the SDK adds to its user's own user agent.
 SERVER_WRITER = "device-apiserver"

@@ -4,7 +4,7 @@
 # fmt: off
 """The objects of device.nvidia.com/v1alpha1."""
 
-from deviceapi.v1alpha1._types import Allocation, AuxiliaryDevice, AuxiliaryDeviceList, AuxiliaryDeviceSpec, AuxiliaryDeviceStatus, CheckState, Condition, Event, EventList, EventNote, Fault, Gpu, GpuCount, GpuList, GpuNode, GpuNodeList, GpuNodeStatus, GpuSpec, GpuStatus, Hardware, KernelLogPosition, Link, ListMeta, MigDevice, ObjectMeta, OfferedResource, Readings, Release, ReleaseOutcome, ReleaseTerms, SxidRecord, Vitals, XidRecord
+from deviceapi.v1alpha1._types import Allocation, AuxiliaryDevice, AuxiliaryDeviceList, AuxiliaryDeviceSpec, AuxiliaryDeviceStatus, CheckState, Condition, Event, EventList, EventNote, Fault, Gpu, GpuCount, GpuList, GpuNode, GpuNodeList, GpuNodeStatus, GpuSpec, GpuStatus, Hardware, KernelLogPosition, Link, ListMeta, MigDevice, ObjectMeta, OfferedResource, OwnerReference, Readings, Release, ReleaseOutcome, ReleaseTerms, SxidRecord, Vitals, XidRecord
 
 __all__ = [
     "Allocation",
@@ -33,6 +33,7 @@ __all__ = [
     "MigDevice",
     "ObjectMeta",
     "OfferedResource",
+    "OwnerReference",
     "Readings",
     "Release",
     "ReleaseOutcome",

@@ -26,10 +26,16 @@ class ObjectMeta(_objects.Message):
     uid: str = _betterproto.field(4, "string")
     """Tells an object from an earlier one of the same name."""
     generation: int = _betterproto.field(5, "int64")
-    """Starts at 1, and rises when the spec changes."""
+    """Starts at 1, and rises when the spec changes or the object is deleted."""
     creation_timestamp: _datetime.datetime | None = _betterproto.field(6, "message", optional=True, unwrap=lambda: _objects.Timestamp)
     labels: dict[str, str] = _betterproto.field(100, "map", map_meta=_betterproto.map_meta("string", "string"))
     annotations: dict[str, str] = _betterproto.field(101, "map", map_meta=_betterproto.map_meta("string", "string"))
+    finalizers: list[str] = _betterproto.field(102, "string", repeated=True)
+    """A deleted object stays until each of these has been removed. They are spelled as labels' keys are."""
+    deletion_timestamp: _datetime.datetime | None = _betterproto.field(103, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    """When it was deleted, while finalizers hold it. Only the server sets it."""
+    owner_references: list[OwnerReference] = _betterproto.field(104, "message", repeated=True)
+    """The server deletes the object once these are all gone."""
 
     _wire_class = _wire.ObjectMeta
 
@@ -44,6 +50,9 @@ class ObjectMeta(_objects.Message):
         new.creation_timestamp = None
         new.labels = {}
         new.annotations = {}
+        new.finalizers = []
+        new.deletion_timestamp = None
+        new.owner_references = []
         new._unknown_fields = b""
         return new
 
@@ -58,6 +67,9 @@ class ObjectMeta(_objects.Message):
         new.creation_timestamp = _objects.read_timestamp(wire.creation_timestamp) if wire.HasField("creation_timestamp") else None
         new.labels = {key: wire.labels[key] for key in wire.labels} if wire.labels else {}
         new.annotations = {key: wire.annotations[key] for key in wire.annotations} if wire.annotations else {}
+        new.finalizers = [item for item in wire.finalizers[:]] if wire.finalizers else []
+        new.deletion_timestamp = _objects.read_timestamp(wire.deletion_timestamp) if wire.HasField("deletion_timestamp") else None
+        new.owner_references = [OwnerReference._from_wire(item) for item in wire.owner_references[:]] if wire.owner_references else []
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -79,6 +91,13 @@ class ObjectMeta(_objects.Message):
             wire.labels.update(self.labels)
         if self.annotations:
             wire.annotations.update(self.annotations)
+        if self.finalizers:
+            wire.finalizers.extend(self.finalizers)
+        if self.deletion_timestamp is not None:
+            wire.deletion_timestamp.SetInParent()
+            _objects.write_timestamp(self.deletion_timestamp, wire.deletion_timestamp)
+        for owner_references_item in self.owner_references:
+            owner_references_item._to_wire(wire.owner_references.add())
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -92,6 +111,63 @@ class ObjectMeta(_objects.Message):
         new.creation_timestamp = self.creation_timestamp
         new.labels = self.labels.copy()
         new.annotations = self.annotations.copy()
+        new.finalizers = self.finalizers.copy()
+        new.deletion_timestamp = self.deletion_timestamp
+        new.owner_references = [item._copy() for item in self.owner_references]
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class OwnerReference(_objects.Message):
+    """Names an object of the same namespace, or of a kind that has none."""
+
+    api_version: str = _betterproto.field(1, "string")
+    """Such as device.nvidia.com/v1alpha1."""
+    kind: str = _betterproto.field(2, "string")
+    name: str = _betterproto.field(3, "string")
+    uid: str = _betterproto.field(4, "string")
+
+    _wire_class = _wire.OwnerReference
+
+    @classmethod
+    def _empty(cls) -> OwnerReference:
+        new = _objects.blank(cls)
+        new.api_version = ""
+        new.kind = ""
+        new.name = ""
+        new.uid = ""
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.OwnerReference) -> OwnerReference:
+        new = _objects.blank(cls)
+        new.api_version = wire.api_version
+        new.kind = wire.kind
+        new.name = wire.name
+        new.uid = wire.uid
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.OwnerReference) -> None:
+        if self.api_version:
+            wire.api_version = self.api_version
+        if self.kind:
+            wire.kind = self.kind
+        if self.name:
+            wire.name = self.name
+        if self.uid:
+            wire.uid = self.uid
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> OwnerReference:
+        new = _objects.blank(OwnerReference)
+        new.api_version = self.api_version
+        new.kind = self.kind
+        new.name = self.name
+        new.uid = self.uid
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -345,6 +421,8 @@ class GpuStatus(_objects.Message):
     """What a client last wrote to recommended_action, which a graver action may hide."""
     kernel_log_position: int = _betterproto.field(113, "uint64")
     """The kernel log's lines before this number have been counted, in this boot."""
+    readiness_gates: list[str] = _betterproto.field(114, "string", repeated=True)
+    """The types of the conditions that must be True before it is in service."""
 
     _wire_class = _wire.GpuStatus
 
@@ -367,6 +445,7 @@ class GpuStatus(_objects.Message):
         new.checks = []
         new.client_action = ""
         new.kernel_log_position = 0
+        new.readiness_gates = []
         new._unknown_fields = b""
         return new
 
@@ -389,6 +468,7 @@ class GpuStatus(_objects.Message):
         new.checks = [CheckState._from_wire(item) for item in wire.checks[:]] if wire.checks else []
         new.client_action = wire.client_action
         new.kernel_log_position = wire.kernel_log_position
+        new.readiness_gates = [item for item in wire.readiness_gates[:]] if wire.readiness_gates else []
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -424,6 +504,8 @@ class GpuStatus(_objects.Message):
             wire.client_action = self.client_action
         if self.kernel_log_position:
             wire.kernel_log_position = self.kernel_log_position
+        if self.readiness_gates:
+            wire.readiness_gates.extend(self.readiness_gates)
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -445,6 +527,7 @@ class GpuStatus(_objects.Message):
         new.checks = [item._copy() for item in self.checks]
         new.client_action = self.client_action
         new.kernel_log_position = self.kernel_log_position
+        new.readiness_gates = self.readiness_gates.copy()
         new._unknown_fields = self._unknown_fields
         return new
 

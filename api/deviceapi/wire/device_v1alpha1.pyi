@@ -18,7 +18,17 @@ class ObjectMeta(_message.Message):
     creation_timestamp: _timestamp.Timestamp
     labels: _containers.ScalarMap[str, str]
     annotations: _containers.ScalarMap[str, str]
-    def __init__(self, *, name: str | None = ..., resource_version: str | None = ..., namespace: str | None = ..., uid: str | None = ..., generation: int | None = ..., creation_timestamp: _timestamp.Timestamp | None = ..., labels: _abc.Mapping[str, str] | None = ..., annotations: _abc.Mapping[str, str] | None = ...) -> None: ...
+    finalizers: _containers.RepeatedScalarFieldContainer[str]
+    deletion_timestamp: _timestamp.Timestamp
+    owner_references: _containers.RepeatedCompositeFieldContainer[OwnerReference]
+    def __init__(self, *, name: str | None = ..., resource_version: str | None = ..., namespace: str | None = ..., uid: str | None = ..., generation: int | None = ..., creation_timestamp: _timestamp.Timestamp | None = ..., labels: _abc.Mapping[str, str] | None = ..., annotations: _abc.Mapping[str, str] | None = ..., finalizers: _abc.Iterable[str] | None = ..., deletion_timestamp: _timestamp.Timestamp | None = ..., owner_references: _abc.Iterable[OwnerReference] | None = ...) -> None: ...
+
+class OwnerReference(_message.Message):
+    api_version: str
+    kind: str
+    name: str
+    uid: str
+    def __init__(self, *, api_version: str | None = ..., kind: str | None = ..., name: str | None = ..., uid: str | None = ...) -> None: ...
 
 class ListMeta(_message.Message):
     resource_version: str
@@ -53,7 +63,8 @@ class CreateOptions(_message.Message):
 
 class UpdateOptions(_message.Message):
     replace_labels_and_annotations: bool
-    def __init__(self, *, replace_labels_and_annotations: bool | None = ...) -> None: ...
+    replace_finalizers_and_owners: bool
+    def __init__(self, *, replace_labels_and_annotations: bool | None = ..., replace_finalizers_and_owners: bool | None = ...) -> None: ...
 
 class DeleteOptions(_message.Message):
     uid: str
@@ -92,7 +103,8 @@ class GpuStatus(_message.Message):
     checks: _containers.RepeatedCompositeFieldContainer[CheckState]
     client_action: str
     kernel_log_position: int
-    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., recommended_action: str | None = ..., discovered: bool | None = ..., hardware: Hardware | None = ..., faults: _abc.Iterable[Fault] | None = ..., xids: _abc.Iterable[XidRecord] | None = ..., allocations: _abc.Iterable[Allocation] | None = ..., allocations_known: bool | None = ..., boot_id: str | None = ..., last_reset_time: _timestamp.Timestamp | None = ..., releases: _abc.Iterable[Release] | None = ..., driver_load_id: str | None = ..., vitals: Vitals | None = ..., checks: _abc.Iterable[CheckState] | None = ..., client_action: str | None = ..., kernel_log_position: int | None = ...) -> None: ...
+    readiness_gates: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., recommended_action: str | None = ..., discovered: bool | None = ..., hardware: Hardware | None = ..., faults: _abc.Iterable[Fault] | None = ..., xids: _abc.Iterable[XidRecord] | None = ..., allocations: _abc.Iterable[Allocation] | None = ..., allocations_known: bool | None = ..., boot_id: str | None = ..., last_reset_time: _timestamp.Timestamp | None = ..., releases: _abc.Iterable[Release] | None = ..., driver_load_id: str | None = ..., vitals: Vitals | None = ..., checks: _abc.Iterable[CheckState] | None = ..., client_action: str | None = ..., kernel_log_position: int | None = ..., readiness_gates: _abc.Iterable[str] | None = ...) -> None: ...
 
 class Vitals(_message.Message):
     ecc_enabled: bool
@@ -329,6 +341,30 @@ class Check(_message.Message):
     name: str
     problem: str
     def __init__(self, *, name: str | None = ..., problem: str | None = ...) -> None: ...
+
+class ListKindsRequest(_message.Message):
+    def __init__(self) -> None: ...
+
+class KindSets(_message.Message):
+    sets: _containers.RepeatedCompositeFieldContainer[KindSet]
+    def __init__(self, *, sets: _abc.Iterable[KindSet] | None = ...) -> None: ...
+
+class KindSet(_message.Message):
+    comment: str
+    kinds: _containers.RepeatedCompositeFieldContainer[KindDescription]
+    files: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, *, comment: str | None = ..., kinds: _abc.Iterable[KindDescription] | None = ..., files: _abc.Iterable[bytes] | None = ...) -> None: ...
+
+class KindDescription(_message.Message):
+    group: str
+    version: str
+    message: str
+    plural: str
+    namespaced: bool
+    service: str
+    rpcs: _containers.ScalarMap[str, str]
+    field: str
+    def __init__(self, *, group: str | None = ..., version: str | None = ..., message: str | None = ..., plural: str | None = ..., namespaced: bool | None = ..., service: str | None = ..., rpcs: _abc.Mapping[str, str] | None = ..., field: str | None = ...) -> None: ...
 
 class GpuList(_message.Message):
     metadata: ListMeta

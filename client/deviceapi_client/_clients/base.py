@@ -2,7 +2,7 @@
 
 from typing import Any, Generic, TypeVar
 
-from deviceapi.errors import Invalid
+from deviceapi.errors import Conflict, Invalid
 from deviceapi.keys import ObjectKey
 from deviceapi.objects import Message, Object
 from deviceapi_client._transport.collection import Collection
@@ -42,5 +42,14 @@ class Client(Generic[T]):
         if resource_version is not None:
             metadata.resource_version = resource_version
         if verb == "update":
-            request.opts.replace_labels_and_annotations = True
+            request.opts.replace_labels_and_annotations = request.opts.replace_finalizers_and_owners = True
         return await collection.write(verb, request, metadata.name, timeout)
+
+
+def check_preconditions(obj: Object, resource_version: str, uid: str = "") -> None:
+    metadata = obj.metadata
+    for what, wanted, actual in (("version", resource_version, metadata.resource_version), ("uid", uid, metadata.uid)):
+        if wanted and wanted != actual:
+            raise Conflict(
+                f"{obj._kind.name} '{obj.key}' has the {what} {actual}, not {wanted!r}; read it again and retry"
+            )

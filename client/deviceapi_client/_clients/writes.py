@@ -13,12 +13,13 @@ from typing import Any, TypeVar
 from google.protobuf import duration_pb2, timestamp_pb2
 
 from deviceapi import conditions
-from deviceapi.errors import Conflict, Invalid, Unimplemented
+from deviceapi.errors import ApiError, Invalid, NotFound, Unimplemented
 from deviceapi.internal.json import fields_to_json
 from deviceapi.keys import ObjectKey
 from deviceapi.objects import Message, Object, to_wire
 from deviceapi.v1alpha1 import Condition
-from deviceapi_client._clients.base import Client
+from deviceapi_client._clients.base import Client, check_preconditions
+from deviceapi_client._clients.finalizers import Finalizes
 from deviceapi_client._clients.retry import retry_on_conflict
 from deviceapi_client._transport import own_writes
 
@@ -33,9 +34,9 @@ class Creates(Client[T]):
         return await self._write_object("create", obj, "", timeout)
 
 
-class Updates(Client[T]):
+class Updates(Finalizes[T]):
     async def update(self, obj: T, *, resource_version: str | None = None, timeout: float | None = None) -> T:
-        """Replaces the spec, labels and annotations, if the object is still at its version. Pass "" for any version."""
+        """Replaces the spec and the metadata, if the object is still at its version. Pass "" for any version."""
         return await self._write_object("update", obj, resource_version, timeout)
 
 
@@ -64,7 +65,7 @@ class _Rewrites(Client[T]):
 
         async def attempt() -> T:
             current = await self._collection.get(name, timeout)
-            _check_preconditions(current, resource_version)
+            check_preconditions(current, resource_version)
             return await rewrite(current)
 
         return await retry_on_conflict(attempt, attempts=1 if resource_version else 10)
@@ -111,7 +112,7 @@ class SetsConditions(_Rewrites[T]):
         return await self._write_object("update_status", obj, None, timeout) if changed else obj
 
 
-class Patches(_Rewrites[T]):
+class Patches(_Rewrites[T], Finalizes[T]):
     async def patch(
         self,
         name: str | ObjectKey,
@@ -148,16 +149,29 @@ class Deletes(Client[T]):
     async def delete(
         self, name: str | ObjectKey, *, resource_version: str = "", uid: str = "", timeout: float | None = None
     ) -> None:
-        """Deletes the object. With a `uid`, raises `Conflict` rather than delete a later one of the same name."""
+        """Deletes the object or, while it has finalizers, marks it with a `deletion_timestamp`.
+
+        With a `uid`, raises `Conflict` rather than delete a later one of the same name.
+        """
         request, last = self._collection.named_request("delete", name), None
         request.opts.resource_version, request.opts.uid = resource_version, uid
         # Older servers ignore preconditions. And the answer is empty, but a reconciler must know what it deleted.
         if "get" in self._kind.rpcs and (resource_version or uid or own_writes.are_recorded()):
             last = await self._collection.get(name, timeout)
-            _check_preconditions(last, resource_version, uid)
+            check_preconditions(last, resource_version, uid)
         await self._connection.unary(self._kind, "delete", request, request.name, timeout)
-        if last is not None:
-            own_writes.record(self._connection, last, deleted=True)
+        if last is not None and own_writes.are_recorded():
+            await self._record_deletion(last, timeout)
+
+    async def _record_deletion(self, last: T, timeout: float | None) -> None:
+        """A finalizer may hold it, even one that was added after it was read."""
+        try:
+            now = await self._collection.get(last.key, timeout)
+        except ApiError as error:
+            if isinstance(error, NotFound) or not last.metadata.finalizers:
+                own_writes.record(self._connection, last, deleted=True)
+        else:
+            own_writes.record(self._connection, now)
 
 
 def _lifetime(given: float | timedelta) -> timedelta:
@@ -184,12 +198,3 @@ def _as_in_a_manifest(value: object) -> object:
     if isinstance(value, Mapping):
         return dict(value)
     raise TypeError(f"it holds a {type(value).__name__}")
-
-
-def _check_preconditions(obj: Object, resource_version: str, uid: str = "") -> None:
-    metadata = obj.metadata
-    for what, wanted, actual in (("version", resource_version, metadata.resource_version), ("uid", uid, metadata.uid)):
-        if wanted and wanted != actual:
-            raise Conflict(
-                f"{obj._kind.name} '{obj.key}' has the {what} {actual}, not {wanted!r}; read it again and retry"
-            )

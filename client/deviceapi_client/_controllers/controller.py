@@ -33,7 +33,7 @@ S = TypeVar("S")
 
 # How long a key's next run waits for the cache to have its last write. After that, listers make up for it.
 CATCH_UP_SECONDS = 1.0
-_GRACE_SECONDS = 10.0
+GRACE_SECONDS = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,17 +88,23 @@ class Controller(Connected):
             super().__init__(informer if isinstance(informer, Connected) else Connection((), None, Clock()))
         self._namespace = informer.statistics().namespace or DEFAULT_NAMESPACE
         self._limiter = rate_limiter or RateLimiter()
-        self._queue: WorkQueue[ObjectKey] = WorkQueue(self._limiter, clock=self._connection.clock)
         self._mappers: list[Mapper[Any]] = []
+        self.reset()
+        self.watch(informer, lambda obj: [key_of(obj)], predicates=predicates)
+
+    def reset(self) -> None:
+        """Makes one that has stopped as new, with the same sources, so that it can run again."""
+        if self in self._connection.controllers:
+            raise RuntimeError("the controller is running")
+        self._queue: WorkQueue[ObjectKey] = WorkQueue(self._limiter, clock=self._connection.clock)
         self._failed_in_outage: set[ObjectKey] = set()
         self._outages_ended = 0
         self._own_writes = own_writes.OwnWrites()
         self._outcomes: Counter[str] = Counter()
         self._busy_seconds = 0.0
         self._stopping = asyncio.Event()
-        self._grace = _GRACE_SECONDS
+        self._grace = GRACE_SECONDS
         self._has_started = self._is_working = False
-        self.watch(informer, lambda obj: [key_of(obj)], predicates=predicates)
 
     def watch(
         self,
@@ -138,7 +144,7 @@ class Controller(Connected):
             reconcile_seconds=self._busy_seconds,
         )
 
-    def stop(self, grace: float = _GRACE_SECONDS) -> None:
+    def stop(self, grace: float = GRACE_SECONDS) -> None:
         """Makes `run` return. No reconcile starts after this, and those that are running get `grace` seconds to end."""
         self._grace = grace
         self._queue.shut_down()
@@ -152,7 +158,7 @@ class Controller(Connected):
     async def __aenter__(self) -> Self:
         """Runs the controller in the background. Leaving the block stops it, at once if by an exception."""
         if self._has_started:
-            raise RuntimeError("a controller runs only once; make a new one")
+            raise RuntimeError("a controller runs only once; make a new one, or reset it")
         self._has_started = True
         self._tasks = await TaskScope().__aenter__()
         self._main = self._tasks.spawn(self._work(), f"controller {self.name}")

@@ -1,13 +1,16 @@
 """`apply` and `delete`."""
 
+import asyncio
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import click
 
-from deviceapi.errors import Invalid, NotFound
+from deviceapi.errors import DeadlineExceeded, Invalid, NotFound, Unimplemented
 from deviceapi.internal.documents import read_documents
+from deviceapi.internal.durations import seconds
 from deviceapi.internal.names import check_name
 from deviceapi.manifests import from_manifest
 from deviceapi_client import retry_on_conflict
@@ -21,7 +24,7 @@ class _Entry(NamedTuple):
     """The object cannot tell a spec that was left out from one whose values are all zero."""
 
 
-def _read_objects(session: Session, files: Sequence[str]) -> list[_Entry]:
+async def _read_objects(session: Session, files: Sequence[str]) -> list[_Entry]:
     """Every file is read before anything is written, so that a mistake in the last changes nothing."""
     entries = []
     for file in files:
@@ -36,7 +39,8 @@ def _read_objects(session: Session, files: Sequence[str]) -> list[_Entry]:
             try:
                 if not isinstance(manifest, dict) or "kind" not in manifest:
                     raise Invalid("it must be a mapping with a kind, such as 'kind: Gpu'")
-                obj = from_manifest(session.kind(str(manifest["kind"])), manifest)
+                kind = await session.kind(str(manifest["kind"]), str(manifest.get("apiVersion", "")))
+                obj = from_manifest(kind, manifest)
                 check_name(obj.metadata.name, "metadata.name")
                 entries.append(_Entry(obj, manifest.get("spec") is not None))
             except Invalid as error:
@@ -59,9 +63,10 @@ def _read_objects(session: Session, files: Sequence[str]) -> list[_Entry]:
 async def apply(session: Session, files: list[str], namespace: str) -> None:
     """Create objects, or update their spec, labels and annotations.
 
-    Labels and annotations that the file does not name are kept. A status is used only when an object is created.
+    Labels, annotations, finalizers and owners that the file does not name are kept.
+    A status is used only when an object is created.
     """
-    for entry in _read_objects(session, files):
+    for entry in await _read_objects(session, files):
         outcome = await retry_on_conflict(functools.partial(_apply, session, *entry, namespace))
         click.echo(f"{reference(entry.obj)} {outcome}")
 
@@ -75,6 +80,9 @@ async def _apply(session: Session, obj: Any, has_spec: bool, namespace: str) -> 
         return "created"
     current.metadata.labels |= obj.metadata.labels
     current.metadata.annotations |= obj.metadata.annotations
+    current.metadata.finalizers += [each for each in obj.metadata.finalizers if each not in current.metadata.finalizers]
+    owners = current.metadata.owner_references
+    owners += [each for each in obj.metadata.owner_references if each not in owners]
     if has_spec:
         current.spec = obj.spec
     updated = await client.update(current)
@@ -88,15 +96,24 @@ async def _apply(session: Session, obj: Any, has_spec: bool, namespace: str) -> 
 )
 @selector_option
 @click.option("--ignore-not-found", is_flag=True, help="Succeed if an object is already gone.")
+@click.option("--wait", type=bool, is_flag=False, flag_value=True, default=True, help="Until finalizers let them go.")
+@click.option("--timeout", type=seconds, help="For all of them together. By default it waits for ever.")
 @namespace_option
 @command
 async def delete(
-    session: Session, words: list[str], files: list[str], selector: str, ignore_not_found: bool, namespace: str
+    session: Session,
+    words: list[str],
+    files: list[str],
+    selector: str,
+    ignore_not_found: bool,
+    wait: bool,
+    timeout: float | None,
+    namespace: str,
 ) -> None:
     """Delete objects that clients created. Names must be whole."""
-    objects = [entry.obj for entry in _read_objects(session, files)]
+    objects = [entry.obj for entry in await _read_objects(session, files)]
     if words:
-        kind, names = session.split(words)
+        kind, names = await session.split(words)
         if names and selector:
             raise click.UsageError("give names or a selector, not both")
         objects += [from_manifest(kind, {"metadata": {"name": name}}) for name in names]
@@ -104,10 +121,43 @@ async def delete(
             objects += (await session.clientset.resource(kind, namespace).list(label_selector=selector)).items
     if not objects and not (words and selector):
         raise click.UsageError("give a kind and names, a kind and a selector, or a file")
-    for obj in objects:
-        try:
-            await session.clientset.resource(type(obj), obj.metadata.namespace or namespace).delete(obj.metadata.name)
-            click.echo(f"{reference(obj)} deleted")
-        except NotFound:
-            if not ignore_not_found:
-                raise
+    held = []
+    try:
+        for obj in objects:
+            with contextlib.suppress(*[NotFound] if ignore_not_found else []):
+                held += await _delete(session, obj, namespace)
+    finally:
+        for obj in held:
+            click.echo(
+                f"{reference(obj)} is being deleted, and waits for {', '.join(obj.metadata.finalizers)}", err=True
+            )
+    deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
+    for obj in held if wait else ():
+        await _wait_until_gone(session, obj, deadline)
+
+
+async def _delete(session: Session, obj: Any, namespace: str) -> list[Any]:
+    """Returns the object if finalizers hold it."""
+    client = session.clientset.resource(type(obj), obj.metadata.namespace or namespace)
+    await client.delete(obj.metadata.name)
+    with contextlib.suppress(NotFound, Unimplemented):
+        if (left := await client.get(obj.metadata.name)).metadata.deletion_timestamp:
+            return [left]
+    click.echo(f"{reference(obj)} deleted")
+    return []
+
+
+async def _wait_until_gone(session: Session, obj: Any, deadline: float | None) -> None:
+    finalizers = obj.metadata.finalizers
+
+    def is_a_namesake(now: Any) -> bool:
+        finalizers[:] = now.metadata.finalizers
+        return bool(now.metadata.uid != obj.metadata.uid)
+
+    left = None if deadline is None else max(deadline - asyncio.get_running_loop().time(), 0)
+    try:
+        with contextlib.suppress(NotFound):
+            await session.wait_until(obj, is_a_namesake, "deletion", left)
+    except DeadlineExceeded:
+        raise DeadlineExceeded(f"{reference(obj)} still waits for {', '.join(finalizers)}") from None
+    click.echo(f"{reference(obj)} deleted")

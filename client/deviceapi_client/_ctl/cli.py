@@ -4,8 +4,8 @@ import click
 from click.core import ParameterSource
 from click.shell_completion import get_completion_class
 
+from deviceapi.internal.addresses import DEFAULT_TARGET, TARGET_VARIABLE
 from deviceapi.internal.durations import seconds
-from deviceapi.internal.sockets import DEFAULT_TARGET, TARGET_VARIABLE
 from deviceapi_client._ctl.apply import apply, delete
 from deviceapi_client._ctl.describe import describe, topology
 from deviceapi_client._ctl.doctor import doctor

@@ -33,7 +33,7 @@ _PCIE = {"Board": "BRD", "Switch": "PIX", "Switches": "PXB", "HostBridge": "PHB"
 @command
 async def describe(session: Session, words: list[str], selector: str, namespace: str) -> None:
     """Show everything about some objects."""
-    kind, names = session.split(words)
+    kind, names = await session.split(words)
     client = session.clientset.resource(kind, namespace)
     objects = [await session.find(kind, name, namespace) for name in names]
     for number, obj in enumerate(objects or in_display_order((await client.list(label_selector=selector)).items)):

@@ -21,6 +21,7 @@ _PASSED = {
     "offers": "every GPU that is in service is in a resource",
     "mig": "the Xids of GPUs in MIG mode can be heard",
     "kernel-log": "it is read",
+    "kinds": "every descriptor file is served",
     "configuration": "the server runs on what it was last given",
 }
 

@@ -43,7 +43,7 @@ async def get(
 
     A GPU's NAME may also be its index, or the start of its UUID.
     """
-    kind, names = session.split(words)
+    kind, names = await session.split(words)
     if names and (selector or field_selector):
         raise click.UsageError("give names or selectors, not both")
     client, printer = session.clientset.resource(kind, namespace), Printer(output or "", not no_headers)
@@ -97,7 +97,7 @@ async def wait(
     wanted = re.fullmatch(r"condition=([^=]+)(?:=(true|false|unknown))?|delete", goal, re.IGNORECASE)
     if not wanted:
         raise click.BadParameter("write condition=Ready, condition=Ready=False or delete", param_hint="--for")
-    kind, names = session.split(words)
+    kind, names = await session.split(words)
     if bool(names) == (everything or bool(selector)):
         raise click.UsageError("give names, or else --all or a selector")
     client, type, status = session.clientset.resource(kind, namespace), wanted[1], (wanted[2] or "True").title()

@@ -20,14 +20,18 @@ from deviceapi.errors import (
     Invalid,
     NotFound,
     Unavailable,
+    Unimplemented,
 )
 from deviceapi.internal.kind_packages import loading_kinds
+from deviceapi.internal.kind_sets import load_kinds
 from deviceapi.internal.text import printable, quote
+from deviceapi.internal.vocabulary import BUILT_IN_PACKAGE
 from deviceapi.objects import Object
 from deviceapi.v1alpha1 import AuxiliaryDevice, Event, Gpu, GpuNode
-from deviceapi.wire.device_v1alpha1 import CheckList, RunChecksRequest
+from deviceapi.wire.device_v1alpha1 import CheckList, KindSets, ListKindsRequest, RunChecksRequest
 from deviceapi_client import Call, Clientset
 from deviceapi_client._clients.history import find_events
+from deviceapi_client._ctl.reflected import class_of
 from deviceapi_client._transport.collection import Collection
 from deviceapi_client._transport.connection import Connected
 from deviceapi_client._watches.waiting import wait_until
@@ -55,6 +59,7 @@ class Session(Connected):
         super().__init__(clientset)
         self.clientset, self.options = clientset, options
         self.gpus = clientset.device_v1alpha1.gpus
+        self._served: list[type[Object]] | None = None
 
     @functools.cached_property
     def kinds(self) -> list[type[Object]]:
@@ -65,24 +70,34 @@ class Session(Connected):
             kinds += [each for each in members if isinstance(each, type) and issubclass(each, Object)]
         return [*kinds, Event]  # Last, since a user may have a kind of that name.
 
-    def kind(self, word: str) -> type[Object]:
-        for kind in self.kinds:
-            described = kind._kind
-            aliases = _ALIASES.get(kind, ())
-            if word.lower().replace("-", "") in (described.name.lower(), described.plural, *aliases):
-                return kind
-        raise Invalid(
-            f"there is no kind {quote(word)}; the kinds are {', '.join(each._kind.plural for each in self.kinds)}"
-        )
+    async def kind(self, word: str, api_version: str = "") -> type[Object]:
+        """One that we have no code for is asked of the server."""
+        if not (found := _named(self.kinds, word, api_version)):
+            if self._served is None:
+                self._served = await self._served_kinds()
+            found = _named(self._served, word, api_version)
+        if len(found) > 1 and found[0] not in self.kinds:
+            raise Invalid(f"{quote(word)} could be {' or '.join(each._kind.resource for each in found)}; name one so")
+        if not found and not (found := _named([*self.kinds, *(self._served or ())], word, "")):
+            plurals = dict.fromkeys(each._kind.plural for each in (*self.kinds, *(self._served or ())))
+            raise Invalid(f"there is no kind {quote(word)}; the kinds are {', '.join(plurals)}")
+        return found[0]
 
-    def split(self, words: Sequence[str]) -> tuple[type[Object], list[str]]:
+    async def _served_kinds(self) -> list[type[Object]]:
+        try:
+            answer = await self._ask_the_server("kinds", "DiscoveryService/ListKinds", ListKindsRequest())
+        except Unimplemented:
+            return []
+        return [class_of(kind) for each in KindSets.FromString(answer).sets for kind in load_kinds(each)]
+
+    async def split(self, words: Sequence[str]) -> tuple[type[Object], list[str]]:
         """Reads `KIND [NAME...]` or `KIND/NAME...`."""
         if "/" not in words[0]:
-            return self.kind(words[0]), list(words[1:])
+            return await self.kind(words[0]), list(words[1:])
         pairs = [word.partition("/") for word in words]
-        if len({self.kind(kind) for kind, _, _ in pairs}) > 1:
+        if len(kinds := {await self.kind(kind) for kind, _, _ in pairs}) > 1:
             raise Invalid("name objects of one kind at a time")
-        return self.kind(pairs[0][0]), [name for _, _, name in pairs]
+        return kinds.pop(), [name for _, _, name in pairs]
 
     async def find(self, kind: type[Object], name: str, namespace: str = "") -> Any:
         """A discovered GPU also answers to its index, and to a start of its UUID that no other shares."""
@@ -111,20 +126,27 @@ class Session(Connected):
     async def events(self, field_selector: str, since: float | None = None) -> list[Event]:
         return await find_events(self._connection, field_selector, since, None)
 
-    async def wait_until(self, obj: Object, is_met: Callable[[Any], bool], goal: str, timeout: float) -> None:
+    async def wait_until(self, obj: Object, is_met: Callable[[Any], bool], goal: str, timeout: float | None) -> None:
         """Raises NotFound if the object, which the caller has seen, is gone."""
         await wait_until(Collection(self._connection, type(obj)), obj.key, is_met, goal, timeout, exists=True)
 
     async def run_checks(self) -> CheckList:
-        call = Call(
-            kind="the server",
-            verb="checks",
-            name="",
-            method="/nvidia.nvsentinel.v1alpha1.DiagnosticsService/RunChecks",
-            request=RunChecksRequest(),
-            timeout=self.options.timeout,
-        )
-        return CheckList.FromString(await self._connection.transport().unary(call))
+        answer = await self._ask_the_server("checks", "DiagnosticsService/RunChecks", RunChecksRequest())
+        return CheckList.FromString(answer)
+
+    async def _ask_the_server(self, verb: str, method: str, request: Any) -> bytes:
+        path = f"/{BUILT_IN_PACKAGE}.{method}"
+        call = Call(kind="the server", verb=verb, name="", method=path, request=request, timeout=self.options.timeout)
+        return await self._connection.transport().unary(call)
+
+
+def _named(kinds: Sequence[type[Object]], word: str, api_version: str) -> list[type[Object]]:
+    def answers(cls: type[Object]) -> bool:
+        kind = cls._kind
+        is_named = word.lower().replace("-", "") in (kind.name.lower(), kind.plural, *_ALIASES.get(cls, ()))
+        return api_version in ("", kind.api_version) and (is_named or word.lower() == kind.resource)
+
+    return list(filter(answers, kinds))
 
 
 def command(run: Callable[..., Awaitable[int | None]]) -> Callable[..., None]:

@@ -81,7 +81,10 @@ def row_of(obj: Any, *, wide: bool) -> dict[str, object]:
             "READY": ready.status,
             "DETAIL": ready.message or (" ".join(nodes) if wide else _some(nodes)),
         }
-    return row | {"READY": ready.status, "AGE": age(obj.metadata.creation_timestamp)}
+    return row | {
+        "READY": "<deleting>" if obj.metadata.deletion_timestamp else ready.status,
+        "AGE": age(obj.metadata.creation_timestamp),
+    }
 
 
 def event_row(event: Event, *, wide: bool) -> dict[str, object]:

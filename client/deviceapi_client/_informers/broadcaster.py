@@ -79,6 +79,7 @@ class Broadcaster(Generic[T]):
 
     def _start(self, tasks: TaskScope) -> None:
         self._tasks, self._has_stopped = tasks, False
+        self._first_listeners, self._first_indexes = set(self._listeners), list(self._cache.indexes)
         for listener in self._listeners:
             self._listeners[listener] = self._spawn(listener.run)
 
@@ -87,6 +88,14 @@ class Broadcaster(Generic[T]):
         self._synced_or_stopped.set()
         for listener in self._listeners:
             listener.end()
+
+    def _rewind(self) -> None:
+        """To how it was when it was started."""
+        self._cache.empty(self._first_indexes)
+        self._listeners = {each: None for each in self._listeners if each in self._first_listeners}
+        self._synced_or_stopped, self._has_stopped = asyncio.Event(), False
+        for listener in self._listeners:
+            listener.rewind()
 
     def _spawn(self, run: Callable[[], Coroutine[Any, Any, None]]) -> asyncio.Task[None] | None:
         return self._tasks.spawn(run(), f"informer of {self._name}") if self._tasks else None

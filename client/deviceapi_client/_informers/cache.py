@@ -1,7 +1,7 @@
 """An informer's objects and indexes. What is in here is never changed in place, and never handed out uncopied."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -62,6 +62,11 @@ class Cache(Generic[T]):
         self.indexes[name] = index = Index(name, function)
         for key, obj in self.objects.items():
             index.update(key, self.copy(obj))
+
+    def empty(self, indexes_to_keep: Collection[str]) -> None:
+        """Tells nobody."""
+        self.objects, self.has_synced = {}, False
+        self.indexes = {name: Index(name, self.indexes[name].function) for name in indexes_to_keep}
 
     def replace(self, objects: Sequence[T]) -> None:
         listed = set(map(key_of, objects))

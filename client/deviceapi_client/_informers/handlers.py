@@ -56,8 +56,12 @@ class Listener:
     ) -> None:
         self._on_add, self._on_update, self._on_delete = handlers
         self._copy, self._max_backlog = copy, max_backlog
+        self.rewind()
+
+    def rewind(self) -> None:
+        """As it was before anything was offered."""
         self._backlog: deque[Change[Any]] = deque()
-        self._fold_at = max_backlog
+        self._fold_at = self._max_backlog
         self._has_work = asyncio.Event()
         self._has_synced = False
         self._synced_or_ended = asyncio.Event()

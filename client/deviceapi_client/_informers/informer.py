@@ -40,7 +40,8 @@ class Informer(Broadcaster[T], Connected):
         Broadcaster.__init__(self, collection.kind.plural, collection.cls._copy)
         Connected.__init__(self, collection.connection)
         self._collection, self._selector, self._resync_period = collection, selector, resync_period
-        self._reflector = Reflector(collection, selector, self._cache, stall_timeout)
+        self._stall_timeout = stall_timeout
+        self._reflector = self._new_reflector()
         self._change_waiters: list[asyncio.Event] = []
         self.lister: Lister[T] = Lister(self._cache, self._select, self._unseen_writes, collection.namespace)
         """Reads the cache."""
@@ -77,6 +78,9 @@ class Informer(Broadcaster[T], Connected):
             lists=self._reflector.lists,
         )
 
+    def _new_reflector(self) -> Reflector[T]:
+        return Reflector(self._collection, self._selector, self._cache, self._stall_timeout)
+
     def _select(self, labels: str, fields: str) -> Callable[[T], bool]:
         return Selector(self._collection.kind, labels, fields).matches
 
@@ -97,6 +101,11 @@ class SharedInformer(Informer[T]):
     def stop(self) -> None:
         self._stop()
         self._connection.informers.remove(self)
+
+    def rewind(self) -> None:
+        """After `stop`, so that it can start again, on any server."""
+        self._rewind()
+        self._reflector = self._new_reflector()
 
     def lacks(self, write: own_writes.Write) -> bool:
         """Whether the cache is from before a write of its own kind."""

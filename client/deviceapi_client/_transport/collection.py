@@ -59,7 +59,8 @@ class Collection(Generic[T]):
 
     async def write(self, verb: str, request: Any, name: str, timeout: float | None) -> T:
         written: T = self.cls._from_wire(await self.connection.unary(self.kind, verb, request, name, timeout))
-        own_writes.record(self.connection, written)
+        is_gone = written.metadata.deletion_timestamp is not None and not written.metadata.finalizers
+        own_writes.record(self.connection, written, deleted=is_gone)
         return written
 
     def _selecting(self, verb: str, selector: Selector) -> Any:

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from deviceapi.clock import Clock
 from deviceapi.errors import ApiError, Unimplemented
-from deviceapi.internal.vocabulary import READ_VERBS, WRITE_VERBS
+from deviceapi.internal.vocabulary import BUILT_IN_PACKAGE, READ_VERBS, WRITE_VERBS
 from deviceapi.runtime import Kind, Rpc
 from deviceapi_client._statistics import ControllerStatistics, InformerStatistics
 from deviceapi_client._transport.grpc_transport import Transport
@@ -22,7 +22,6 @@ from deviceapi_client._transport.interceptors import Call, Interceptor
 
 log = logging.getLogger("deviceapi_client")
 
-_BUILT_IN_SERVICES = "nvidia.nvsentinel.v1alpha1."
 # Every server of a kind has these, where a binding may leave a further method undefined.
 _STANDARD_VERBS = (*READ_VERBS, *WRITE_VERBS)
 
@@ -148,10 +147,11 @@ def find_rpc(kind: Kind, verb: str) -> Rpc:
 
 
 def _explained(error: Unimplemented, kind: Kind, verb: str) -> Unimplemented:
-    if kind.service.startswith(_BUILT_IN_SERVICES) or verb not in _STANDARD_VERBS:
+    if kind.service.startswith(f"{BUILT_IN_PACKAGE}.") or verb not in _STANDARD_VERBS:
         return error
     return KindNotServed(
-        f"{str(error).rstrip('!.')}; start the server with --kind and the package that has {kind.name}"
+        f"{str(error).rstrip('!.')}; start the server with --kind and the package that has {kind.name}, "
+        "or put its descriptor file in the folder of --kind-descriptors"
     )
 
 

@@ -9,7 +9,8 @@ from typing import Any, Protocol
 import grpc
 
 from deviceapi import errors
-from deviceapi.internal.sockets import TARGET_VARIABLE, connect_error, dial, hang_up
+from deviceapi.internal.addresses import obstacle
+from deviceapi.internal.sockets import connect_error, dial, hang_up
 from deviceapi.internal.tasks import is_cancelling, keeping_cancellation
 from deviceapi_client._transport.interceptors import Call
 
@@ -84,8 +85,8 @@ class GrpcTransport:
         """Asks the socket itself, which says why it fails, and knows of a server's return before gRPC does."""
         if not self._may_be_down:
             return
-        if obstacle := _obstacle(self._path):
-            raise Unreachable(obstacle)
+        if problem := _obstacle(self._path):
+            raise Unreachable(problem)
         if self._channel.get_state() == grpc.ChannelConnectivity.TRANSIENT_FAILURE:
             with contextlib.suppress(TimeoutError), self._translated(call):
                 async with asyncio.timeout(min(_RECONNECT_SECONDS, call.timeout or _RECONNECT_SECONDS)):
@@ -121,12 +122,4 @@ def _deadline(call: Call) -> float | None:
 
 
 def _obstacle(path: Path) -> str:
-    if (error := connect_error(path)) is None:
-        return ""
-    if isinstance(error, PermissionError):
-        return f"permission denied on {path}; join the socket's group, or use the server's read-only socket"
-    found = "nothing listens on" if isinstance(error, ConnectionRefusedError) else "there is no socket at"
-    return (
-        f"no Device API server: {found} {path}; start device-apiserver or device-fake-server, "
-        f"or set {TARGET_VARIABLE} to where one listens"
-    )
+    return obstacle(path, error) if (error := connect_error(path)) else ""

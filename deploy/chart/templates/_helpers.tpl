@@ -181,6 +181,11 @@ capabilities: {drop: [ALL], add: [SYS_ADMIN]}
 {{- if $v.readOnlySocket }}
   {{- $_ := set $env "DEVICE_API_READ_ONLY_BIND_ADDRESS" "unix:///var/run/nvidia-device-api-read-only/device-api.sock" }}
 {{- end }}
+{{- if $v.shareApiWithPods }}
+  {{- $_ := set $env "DEVICE_API_SHARE_API_WITH_PODS" true }}
+  {{- $_ := set $env "DEVICE_API_READ_ONLY_HOST_FOLDER" $v.hostPaths.readOnlySocket }}
+{{- end }}
+{{- if ($v.kindDescriptors | default dict).configMap }}{{ $_ := set $env "DEVICE_API_KIND_DESCRIPTORS" "/kinds" }}{{ end }}
 {{- if $v.socketGroup }}{{ $_ := set $env "DEVICE_API_SOCKET_GROUP" (int64 $v.socketGroup) }}{{ end }}
 {{- if $v.metrics.enabled }}{{ $_ := set $env "DEVICE_API_METRICS_BIND_ADDRESS" (printf ":%d" (int $v.metrics.port)) }}{{ end }}
 {{- if include "node-device-api.configMap" . }}{{ $env = merge $env (dict "CONFIG_FILE" "/config/config.yaml" "MPS_ROOT" $v.mps.root) }}{{ end }}

@@ -5,6 +5,15 @@
 {{- if and $v.readOnlySocket (eq (clean $v.hostPaths.socket) (clean $v.hostPaths.readOnlySocket)) }}
 {{- fail "hostPaths.readOnlySocket must differ from hostPaths.socket" }}
 {{- end }}
+{{- if $v.shareApiWithPods }}
+{{- if not $v.readOnlySocket }}{{ fail "shareApiWithPods needs readOnlySocket" }}{{ end }}
+{{- range list $v.hostPaths.socket $v.hostPaths.state $v.kubelet.rootDir $v.kubelet.devicePluginsDir }}
+{{- if hasPrefix (printf "%s/" (clean $v.hostPaths.readOnlySocket | trimSuffix "/")) (printf "%s/" (clean .)) }}
+{{- fail (printf "with shareApiWithPods, pods would also get %s; give hostPaths.readOnlySocket a folder of its own" .) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- $kinds := ($v.kindDescriptors | default dict).configMap }}
 {{- $podSecurity := deepCopy ($v.podSecurityContext | default dict) }}
 {{- if $v.socketGroup }}
 {{- /* A member of the group may give it the socket, with no capability. */}}
@@ -80,6 +89,9 @@ spec:
             {{- if $v.readOnlySocket }}
             - {name: read-only-socket, mountPath: /var/run/nvidia-device-api-read-only}
             {{- end }}
+            {{- if $kinds }}
+            - {name: kinds, mountPath: /kinds, readOnly: true}
+            {{- end }}
             {{- if $readsKernelLog }}
             - {name: kernel-log, mountPath: /dev/kmsg, readOnly: true}
             {{- end }}
@@ -105,6 +117,10 @@ spec:
         - {name: cdi-root, hostPath: {path: {{ toJson $v.hostPaths.cdi }}, type: DirectoryOrCreate}}
         {{- if $v.readOnlySocket }}
         - {name: read-only-socket, hostPath: {path: {{ toJson $v.hostPaths.readOnlySocket }}, type: DirectoryOrCreate}}
+        {{- end }}
+        {{- if $kinds }}
+        {{- /* Optional, so that a missing one cannot keep the pod, and with it the node's GPUs, away. */}}
+        - {name: kinds, configMap: {name: {{ toJson $kinds }}, optional: true}}
         {{- end }}
         {{- if $readsKernelLog }}
         - {name: kernel-log, hostPath: {path: /dev/kmsg}}

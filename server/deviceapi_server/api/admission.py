@@ -25,6 +25,7 @@ MAX_UNSENT_REFUSALS = 256
 # Calls wait only behind others of their lane, so that no flood of objects or reads delays a cordon.
 _READS, _OBJECT_WRITES, _OTHER_WRITES = "reads", "writes of whole objects and patches", "other writes"
 _HEALTH, _REFLECTION, _REFUSALS = "health watches", "reflection streams", "refusals"
+_HEALTH_WATCH = "/grpc.health.v1.Health/Watch"
 _OBJECT_VERBS = ("create", "update", "update_status", "patch")
 
 
@@ -79,7 +80,7 @@ class Admission(grpc.aio.ServerInterceptor):
 
     def _lane_of(self, path: str, handler: Any) -> str:
         if (method := self._service.methods.get(path)) is None:
-            return _REFLECTION if handler.request_streaming else _HEALTH if handler.response_streaming else _READS
+            return _REFLECTION if handler.request_streaming else _HEALTH if path == _HEALTH_WATCH else _READS
         self._service.check_allowed(method)
         return _READS if method.only_reads else _OBJECT_WRITES if method.verb in _OBJECT_VERBS else _OTHER_WRITES
 

@@ -47,7 +47,7 @@ class ObjectsClient(Generic[M]):
         return self._parsed(await self._objects.modify(key, lambda obj: this_call.run(edit, obj), resource_version))
 
     async def delete(self, key: ObjectKey, resource_version: str = "") -> M:
-        """Deletes the object, and returns its last state. It raises as `get` does."""
+        """Deletes the object as a client would, and returns its last state. It raises as `get` does."""
         return self._parsed(await self._objects.delete(key, resource_version))
 
     def _parsed(self, data: bytes) -> M:

@@ -44,6 +44,9 @@ class Expiry(Part):
         self._expired: dict[ObjectKey, set[_Term]] = {}
         self._objects.subscribe(self._follow)
 
+    def stop_following(self) -> None:
+        self._objects.unsubscribe(self._follow)
+
     async def run(self) -> None:
         try:
             async for key in Pacer().paced(list(self._objects.keys())):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from deviceapi.clock import Clock
+from deviceapi.errors import Unimplemented
 from deviceapi.internal.vocabulary import READ_VERBS, WRITE_VERBS
 from deviceapi.runtime import Kind, Rpc
 from deviceapi_server.api.binding import Binding, serving
@@ -51,11 +52,19 @@ async def _call_custom_method(binding: Binding[Any], objects: Objects, verb: str
     check_readable(request)
     inputs = [request.input] if "input" in request.DESCRIPTOR.fields_by_name else []
     with serving(objects):
-        result = await getattr(binding, verb)(key_of(request), request.resource_version, *inputs)
+        result = await _method_of(binding, verb)(key_of(request), request.resource_version, *inputs)
     return bytes(result.SerializeToString())
 
 
 async def _call_query(binding: Binding[Any], objects: Objects, verb: str, request: Any) -> bytes:
     """A `+genclient:query`, which the binding defines."""
     with serving(objects):
-        return bytes((await getattr(binding, verb)(key_of(request))).SerializeToString())
+        return bytes((await _method_of(binding, verb)(key_of(request))).SerializeToString())
+
+
+def _method_of(binding: Binding[Any], verb: str) -> Any:
+    if (method := getattr(binding, verb, None)) is None:
+        raise Unimplemented(
+            f"{binding.kind.name} is served from a descriptor file; {verb} takes its package, and --kind"
+        )
+    return method

@@ -63,6 +63,9 @@ class Objects:
     def subscribe(self, listener: Callable[[Event], None]) -> None:
         self._table.subscribe(listener)
 
+    def unsubscribe(self, listener: Callable[[Event], None]) -> None:
+        self._table.unsubscribe(listener)
+
     async def create(self, key: ObjectKey, obj: Any, admit: Edit = _admit_anything) -> bytes:
         if not self.kind.namespaced and key.namespace != DEFAULT_NAMESPACE:
             raise Invalid(f"metadata.namespace: a {self.kind.name} is not namespaced; leave it empty or 'default'")
@@ -109,15 +112,21 @@ class Objects:
         return await self._store.write(self.kind, key, change, limited=not self._trusted, writer=SERVER_WRITER)
 
     async def delete(self, key: ObjectKey, version: str = "", uid: str = "", admit: Edit = _admit_anything) -> bytes:
-        """Returns the object's last state."""
+        """Returns the object's last state or, while finalizers hold it, its state as marked for deletion."""
 
-        def change(current: Any | None) -> None:
+        def change(current: Any | None) -> Any | None:
             current = self.check_version(key, current, version)
             if uid and uid != current.metadata.uid:
                 raise Conflict(f"{self.kind.name} '{key}' has the uid {current.metadata.uid}, not {quote(uid)}")
             admit(current)
+            if not (metadata := current.metadata).finalizers:
+                return None
+            if not metadata.HasField("deletion_timestamp"):
+                metadata.deletion_timestamp.FromDatetime(self._clock.now())
+                metadata.generation += 1
+            return current
 
-        return await self._write(key, change)
+        return await self._write(key, change, limited=False)
 
     def check_version(self, key: ObjectKey, current: Any | None, version: str) -> Any:
         """Returns `current` if it exists, and is at that version or none is named."""
@@ -143,6 +152,8 @@ class Objects:
         proposed.CopyFrom(current)
         edit(proposed)
         _keep_identity(current.metadata, proposed.metadata)
+        if not self._trusted:  # A GPU that was removed may come back.
+            _keep_deletion(current.metadata, proposed.metadata)
         self._sign(current, proposed, writer)
         self._validate(proposed, current, limited=limited)
         admit(current, proposed)
@@ -182,9 +193,19 @@ def give_identity(obj: Any, key: ObjectKey, now: datetime) -> None:
     metadata.name, metadata.namespace = key
     metadata.uid, metadata.generation = str(uuid.uuid4()), 1
     metadata.creation_timestamp.FromDatetime(now)
+    metadata.ClearField("deletion_timestamp")
 
 
 def _keep_identity(current: Any, proposed: Any) -> None:
     proposed.name, proposed.namespace = current.name, current.namespace
     proposed.uid, proposed.generation = current.uid, current.generation
     proposed.creation_timestamp.CopyFrom(current.creation_timestamp)
+
+
+def _keep_deletion(current: Any, proposed: Any) -> None:
+    if not current.HasField("deletion_timestamp"):
+        proposed.ClearField("deletion_timestamp")
+        return
+    proposed.deletion_timestamp.CopyFrom(current.deletion_timestamp)
+    if added := set(proposed.finalizers).difference(current.finalizers):
+        raise Invalid(f"metadata.finalizers: {quote(min(added))} cannot be added, since the object is being deleted")

@@ -23,10 +23,10 @@ BeforeCall = Callable[[Kind, str], Awaitable[None]]
 class Service(Part):
     """What one socket offers. Every call ends in an answer or an ApiError, and is counted."""
 
-    def __init__(
-        self, methods: dict[str, Method], share: Share, recorder: Recorder, before_call: BeforeCall | None
-    ) -> None:
-        self.methods, self.share = methods, share
+    def __init__(self, share: Share, recorder: Recorder, before_call: BeforeCall | None) -> None:
+        self.share = share
+        self.methods: dict[str, Method] = {}
+        """By gRPC's path."""
         self.watchers = 0
         self._recorder, self._before_call = recorder, before_call
 

@@ -1,22 +1,25 @@
 """A Service as a gRPC server, with the standard health and reflection services."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection, reflection_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_grpc
 
-from deviceapi.runtime import POOL, add_file
+from deviceapi.runtime import add_file
 from deviceapi.wire.device_v1alpha1 import CheckList
 from deviceapi_server.api.admission import Admission
+from deviceapi_server.api.catalog import Catalog
+from deviceapi_server.api.reflection import Reflection
 from deviceapi_server.api.service import Service
-from deviceapi_server.api.share import Limits
+from deviceapi_server.api.share import Limits, Use
 from deviceapi_server.system import grpc_handlers
 from deviceapi_server.system.descriptors import connections_per_socket
 
 _DIAGNOSTICS = "nvidia.nvsentinel.v1alpha1.DiagnosticsService"
+_DISCOVERY = "nvidia.nvsentinel.v1alpha1.DiscoveryService"
 _OPTIONS = (
     # Go clients ping every few seconds, even with no stream open, and gRPC's default is to drop them for it.
     ("grpc.keepalive_permit_without_calls", 1),
@@ -53,29 +56,61 @@ def _handler(service: Service, path: str) -> "grpc.RpcMethodHandler[Any, Any]":
     return grpc_handlers.unary(functools.partial(service.call, path))
 
 
+class _Handlers(grpc.GenericRpcHandler):
+    """Looks each call up anew, since kinds come and go."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._known: dict[tuple[str, str], grpc.RpcMethodHandler[Any, Any]] = {}
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":
+        if (method := self._service.methods.get(path := handler_call_details.method)) is None:
+            return None
+        if (slot := (path, method.verb)) not in self._known:
+            self._known[slot] = _handler(self._service, path)
+        return self._known[slot]
+
+
+class _Health(health.aio.HealthServicer):
+    """Every service is serving for as long as it is there."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        super().__init__()
+        self._catalog, self._names = catalog, set[str]()
+
+    async def Check(self, request: Any, context: Any) -> Any:
+        await self._catch_up()
+        return await super().Check(request, context)
+
+    async def Watch(self, request: Any, context: Any) -> None:
+        await self._catch_up()
+        await super().Watch(request, context)
+
+    async def _catch_up(self) -> None:
+        status, earlier = health_pb2.HealthCheckResponse, self._names
+        self._names = names = {"", *(kind.service for kind in self._catalog.kinds.values())}
+        for name in names ^ earlier:
+            await self.set(name, status.SERVING if name in names else status.NOT_SERVING)
+
+
 async def grpc_server(
-    service: Service, check_list: Callable[[], CheckList], on_overrun: Callable[[], None]
+    service: Service, catalog: Catalog, check_list: Callable[[], CheckList], on_overrun: Callable[[], None]
 ) -> grpc.aio.Server:
     async def run_checks(_: bytes) -> bytes:
         return check_list().SerializeToString()
 
-    diagnostics = grpc.method_handlers_generic_handler(_DIAGNOSTICS, {"RunChecks": grpc_handlers.unary(run_checks)})
-    options = list(_options(service.share.limits).items())
-    server = grpc.aio.server(handlers=[diagnostics], interceptors=[Admission(service, on_overrun)], options=options)
-    names = sorted({method.rpc.service for method in service.methods.values()})
-    for name in names:
-        handlers = {
-            method.rpc.name: _handler(service, path)
-            for path, method in service.methods.items()
-            if method.rpc.service == name
-        }
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
+    async def list_kinds(_: bytes) -> AsyncGenerator[bytes, None]:
+        async with service.share.room_for(Use.LISTS, len(described := catalog.described())):
+            yield described
 
-    checks = health.aio.HealthServicer()
-    for name in ("", *names):
-        await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    reflection.enable_server_reflection(
-        [*names, _DIAGNOSTICS, health.SERVICE_NAME, reflection.SERVICE_NAME], server, POOL
-    )
+    handlers = [
+        _Handlers(service),
+        grpc.method_handlers_generic_handler(_DIAGNOSTICS, {"RunChecks": grpc_handlers.unary(run_checks)}),
+        grpc.method_handlers_generic_handler(_DISCOVERY, {"ListKinds": grpc_handlers.streaming(list_kinds)}),
+    ]
+    options = list(_options(service.share.limits).items())
+    server = grpc.aio.server(handlers=handlers, interceptors=[Admission(service, on_overrun)], options=options)
+    health_pb2_grpc.add_HealthServicer_to_server(_Health(catalog), server)
+    others = [_DIAGNOSTICS, _DISCOVERY, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection_pb2_grpc.add_ServerReflectionServicer_to_server(Reflection(catalog, others), server)  # type: ignore[no-untyped-call]
     return server

@@ -1,6 +1,7 @@
 """The rules and limits that every object obeys."""
 
 import functools
+import re
 from collections.abc import Iterable, Sized
 from typing import Any
 
@@ -8,7 +9,7 @@ from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 from deviceapi.errors import Invalid
 from deviceapi.internal.descriptors import is_repeated, is_time, map_value
-from deviceapi.internal.names import check_label_value, check_qualified_name
+from deviceapi.internal.names import check_label_value, check_name, check_qualified_name
 from deviceapi.internal.text import quote
 from deviceapi.runtime import Kind
 from deviceapi.wire.device_v1alpha1 import Condition
@@ -17,6 +18,7 @@ from deviceapi_server.store.transaction import MAX_OBJECT_BYTES
 MAX_LABELS = 128
 MAX_ANNOTATIONS = 128
 MAX_CONDITIONS = 128
+MAX_FINALIZERS = MAX_OWNERS = 32
 MAX_ENTRIES = 10_000
 MAX_REASON_LENGTH = 1024
 MAX_MESSAGE_LENGTH = 32_768
@@ -64,9 +66,22 @@ def check_contents(kind: Kind, obj: Any) -> None:
         check_label_value(labels[key], f"metadata.labels[{key}]")
     for key in annotations:
         check_qualified_name(key, "metadata.annotations")
+    _check_finalizers_and_owners(obj.metadata)
     if kind.has_conditions:
         _check_conditions(obj.status.conditions)
     check_readable(obj)
+
+
+def _check_finalizers_and_owners(metadata: Any) -> None:
+    _check_count(metadata.finalizers, MAX_FINALIZERS, "metadata.finalizers")
+    _check_count(metadata.owner_references, MAX_OWNERS, "metadata.ownerReferences")
+    for finalizer in metadata.finalizers:
+        check_qualified_name(finalizer, "metadata.finalizers")
+    for owner in metadata.owner_references:
+        for field, value in (("kind", owner.kind), ("name", owner.name), ("uid", owner.uid)):
+            check_name(value, f"metadata.ownerReferences: {field}")
+        if not re.fullmatch(r"([a-z0-9.-]{1,253}/)?[a-z0-9]{1,63}", owner.api_version):
+            raise Invalid(f"metadata.ownerReferences: the apiVersion {quote(owner.api_version)} is not GROUP/VERSION")
 
 
 def check_condition_count(conditions: Sized, before: Sized) -> None:

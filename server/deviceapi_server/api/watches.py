@@ -55,12 +55,11 @@ class Watches:
     ) -> AsyncGenerator[Batch, None]:
         """With a `bookmark_interval`, a batch comes at once and then at least that often, empty if need be."""
         store, interruptions, requests = self._store, self._interruptions, self._bookmark_requests
-        history = store.tables[scope.kind].history
+        history = (table := store.table_for(scope.kind)).history
         bookmark_due = 0.0
         if revision:
             store.check_issued(revision)
         else:
-            table = store.tables[scope.kind]
             async with share.room_for(Use.SNAPSHOTS, _SNAPSHOT_BYTES * len(table.objects)):
                 revision = store.revision
                 async with contextlib.aclosing(_existing(table, scope, share)) as batches:

@@ -48,6 +48,10 @@ class Writes:
                 if request.opts.replace_labels_and_annotations or getattr(obj.metadata, name):
                     proposed.metadata.ClearField(name)
                     getattr(proposed.metadata, name).update(getattr(obj.metadata, name))
+            for name in ("finalizers", "owner_references") if request.opts.replace_finalizers_and_owners else ():
+                if obj.metadata.resource_version or getattr(obj.metadata, name):
+                    proposed.metadata.ClearField(name)
+                    getattr(proposed.metadata, name).extend(getattr(obj.metadata, name))
             if self._kind.has_field("spec"):
                 proposed.spec.CopyFrom(obj.spec)
 

@@ -12,13 +12,13 @@ from deviceapi.errors import Unavailable
 from deviceapi.internal.tasks import TaskScope
 from deviceapi.wire.device_v1alpha1 import Check, CheckList, GpuNodeStatus
 from deviceapi_server.api.binding import Binding
-from deviceapi_server.api.expiry import Expiry
-from deviceapi_server.api.methods import bind_methods
+from deviceapi_server.api.catalog import Catalog
 from deviceapi_server.api.service import BeforeCall, Service
 from deviceapi_server.api.share import Share
 from deviceapi_server.api.watches import Watches
 from deviceapi_server.app.api_socket import ApiSocket
 from deviceapi_server.app.configuration import ConfigKeeper
+from deviceapi_server.app.descriptor_folder import DescriptorFolder
 from deviceapi_server.app.kinds import load_bindings
 from deviceapi_server.app.machine import Machine
 from deviceapi_server.config.load import Configuration
@@ -127,22 +127,20 @@ class Server(Part):
             repairs, settings.readiness_gates, take_readings=self.vitals.readings, add_note=chronicle.add_note
         )
         self.watches = Watches(store)
-        bindings: list[Binding[Any]] = [
-            gpu_rules,
-            AuxiliaryDeviceBinding(),
-            GpuNodeBinding(),
-            EventBinding(),
-            *more_bindings,
+        self.service, self.read_only_service = services = [
+            Service(Share(read_only=read_only), recorder, before_call) for read_only in (False, True)
         ]
-        self.expiries = [Expiry(each, store, clock) for each in (gpu_rules, *more_bindings) if each.kind.has_conditions]
-        self.service, self.read_only_service = (
-            Service(bind_methods(bindings, store, self.watches, share, clock), share, recorder, before_call)
-            for share in (Share(read_only=False), Share(read_only=True))
-        )
+        self.catalog = catalog = Catalog(store, self.watches, services, clock)
+        for binding in (gpu_rules, *more_bindings):
+            catalog.serve(binding)
+        for binding in (AuxiliaryDeviceBinding(), GpuNodeBinding(), EventBinding()):
+            catalog.serve(binding, expires_conditions=False)
+        folder = settings.kind_descriptors
+        self.descriptors = DescriptorFolder(folder, catalog, store) if folder else None
 
         checked = (store, self.monitor, inventory, self.provisioner, self.plugin, self.log_reader, config)
-        others = (self.vitals, self.holders, self.report, self.publisher, self.archive, *self.expiries)
-        self._parts: list[Part] = [*filter(None, checked), *others, self.service, self.read_only_service]
+        others = (self.descriptors, self.vitals, self.holders, self.report, self.publisher, self.archive, catalog)
+        self._parts: list[Part] = [*filter(None, (*checked, *others)), *services]
 
     @property
     def settings(self) -> Settings:
@@ -169,6 +167,8 @@ class Server(Part):
 
     async def reload(self) -> None:
         """Raises SetupError, and changes nothing but a check, if the configuration is bad or does not fit the node."""
+        if self.descriptors:
+            self.descriptors.trigger.fire()
         try:
             configuration = self.config.read_again()
             with contextlib.suppress(Unavailable):
@@ -223,6 +223,8 @@ class Server(Part):
         if self.log_reader:
             await self.log_reader.catch_up()
         await self.provisioner.look_now()
+        if self.descriptors:
+            await self.descriptors.trigger.rested(_FIRST_LOOK_SECONDS)
         self.report.publish()
         await self._flush(_FIRST_LOOK_SECONDS)
 
@@ -295,9 +297,10 @@ async def _listen(
     from deviceapi_server.api.transport import grpc_server
 
     server.sockets = [main, read_only] if read_only else [main]
-    await stack.enter_async_context(main.serving(functools.partial(grpc_server, server.service, server.check_list)))
+    new_server = functools.partial(grpc_server, server.service, server.catalog, server.check_list)
+    await stack.enter_async_context(main.serving(new_server))
     log.info("Serving the Device API on unix://%s", main.path)
     if read_only:
-        serving = read_only.serving(functools.partial(grpc_server, server.read_only_service, server.check_list))
-        await stack.enter_async_context(serving)
+        new_server = functools.partial(grpc_server, server.read_only_service, server.catalog, server.check_list)
+        await stack.enter_async_context(read_only.serving(new_server))
         log.info("Serving it read-only on unix://%s", read_only.path)

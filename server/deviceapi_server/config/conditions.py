@@ -1,8 +1,5 @@
 """The types of the conditions that the server owns on a discovered GPU. No setting may name one."""
 
-from deviceapi.internal.vocabulary import DEGRADED
+from deviceapi.internal.vocabulary import CDI_READY, DEGRADED, NVML_READY, READY
 
-READY = "Ready"
-NVML_READY = "NVMLReady"
-CDI_READY = "CDIReady"
 SERVER_CONDITIONS = (READY, NVML_READY, CDI_READY, DEGRADED)

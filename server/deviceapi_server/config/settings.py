@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from deviceapi.internal.sockets import DEFAULT_TARGET, TARGET_VARIABLE
+from deviceapi.internal.addresses import DEFAULT_TARGET, TARGET_VARIABLE
 from deviceapi_server.config import values
 from deviceapi_server.config.checks import CheckRules
 from deviceapi_server.config.sharing import Sharing
@@ -91,6 +91,9 @@ class Settings:
     kinds: tuple[str, ...] = _setting(
         values.words, "", "kind", "DEVICE_API_KINDS", repeats=True,
         help="also serve the kinds of this package, written by device-codegen")
+    kind_descriptors: Path | None = _setting(
+        _unless_empty(values.path), "", "kind-descriptors", "DEVICE_API_KIND_DESCRIPTORS",
+        help="also serve the kinds of the descriptor files, *.json, in this folder")
     metrics_bind_address: tuple[str, int] | None = _setting(
         values.host_and_port, "", "metrics-bind-address", "DEVICE_API_METRICS_BIND_ADDRESS",
         help="HOST:PORT or :PORT for /metrics, /healthz and /readyz")
@@ -124,6 +127,12 @@ class Settings:
         values.some_of(*AUXILIARY_NAMES), "", "auxiliary-resources", "DEVICE_API_AUXILIARY_RESOURCES",
         "flags.auxiliaryResources", repeats=True,
         help="offer gds, gdrcopy or mofed as nvidia.com/NAME, and give it only to pods that ask")
+    share_api_with_pods: bool = _setting(
+        values.boolean, "false", "share-api-with-pods", "DEVICE_API_SHARE_API_WITH_PODS",
+        help="mount the read-only socket's folder into every container that gets a GPU")
+    read_only_host_folder: str | None = _setting(
+        _unless_empty(values.absolute_path), "", "read-only-host-folder", "DEVICE_API_READ_ONLY_HOST_FOLDER",
+        help="where that folder is on the host, if not where this process has it")
     pod_resources_socket: Path | None = _setting(
         values.optional_socket, "", "pod-resources-socket", "DEVICE_API_POD_RESOURCES_SOCKET",
         help="where the kubelet tells who holds each GPU, if not pod-resources/kubelet.sock in its folder")

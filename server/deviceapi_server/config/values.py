@@ -9,8 +9,9 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from deviceapi.errors import Invalid
+from deviceapi.internal import addresses
+from deviceapi.internal.addresses import socket_path
 from deviceapi.internal.names import check_qualified_name
-from deviceapi.internal.sockets import socket_path
 from deviceapi.internal.text import quote
 from deviceapi_server.config.conditions import SERVER_CONDITIONS
 
@@ -58,10 +59,14 @@ def absolute_path(value: object) -> str:
     return str(PurePosixPath("/", path.lstrip("/")))
 
 
+def path(value: object) -> Path:
+    return Path(text(value)).absolute()
+
+
 def kernel_log(value: object) -> Path | None:
     if (word := text(value)).lower() in ("on", "off", "yes", "no"):
         raise ValueError(f"{quote(word)} is not true, false or a path; for a file of that name, write ./{word}")
-    return Path("/dev/kmsg") if word in _TRUE else None if word in _FALSE else Path(word).absolute()
+    return Path("/dev/kmsg") if word in _TRUE else None if word in _FALSE else path(word)
 
 
 def socket_address(value: object) -> Path:
@@ -83,12 +88,7 @@ def datastore(value: object) -> Path | None:
 
 
 def host_and_port(value: object) -> tuple[str, int] | None:
-    if not (address := text(value)):
-        return None
-    host, colon, port = address.rpartition(":")
-    if not colon or not re.fullmatch(r"[0-9]{1,5}", port) or int(port) > 65535:
-        raise ValueError(f"{quote(address)} is not HOST:PORT or :PORT")
-    return host.strip("[]"), int(port)
+    return addresses.host_and_port(text(value))
 
 
 def group(value: object) -> int:

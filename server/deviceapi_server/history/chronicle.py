@@ -76,10 +76,11 @@ class Chronicle:
         if table.kind not in (GPU_KIND, GPU_NODE_KIND, AUXILIARY_DEVICE_KIND):
             return
         new = table.kind.message.FromString(change.data)
-        if table.kind is GPU_KIND and not new.status.discovered:
-            return
         old = table.kind.message.FromString(change.previous or b"")
-        if change.deleted:
+        is_plain_data = table.kind is GPU_KIND and not new.status.discovered
+        if is_plain_data and not old.status.discovered:
+            return
+        if change.deleted or is_plain_data:
             found = [Happening("Removed", "it is no longer one of the node's", INFO, writer)]
         elif table.kind is GPU_KIND:
             found = list(happenings.to_gpu(old.status, new.status, writer))

@@ -4,13 +4,12 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from deviceapi.internal.vocabulary import DEGRADED, SERVER_WRITER, is_cordon
+from deviceapi.internal.vocabulary import DEGRADED, NVML_READY, READY, RELEASED, SERVER_WRITER, is_cordon
 from deviceapi.wire.device_v1alpha1 import Condition, Fault, GpuNodeStatus, GpuStatus
 from deviceapi_server.api.conditions import find
-from deviceapi_server.config.conditions import NVML_READY, READY
 from deviceapi_server.history.archive import Origin
 from deviceapi_server.node import xids
-from deviceapi_server.node.gpu_status import DRIVER_RELEASED, RELEASED
+from deviceapi_server.node.gpu_status import DRIVER_RELEASED
 
 INFO, WARNING, CRITICAL = SEVERITIES = ("Info", "Warning", "Critical")
 

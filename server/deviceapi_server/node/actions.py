@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from deviceapi.internal.vocabulary import READY
 from deviceapi.wire.device_v1alpha1 import GpuStatus
-from deviceapi_server.config.conditions import READY
 from deviceapi_server.node import xids
 from deviceapi_server.node.checks import CHECK_REASONS
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from deviceapi.internal.vocabulary import READY
 from deviceapi.wire.device_v1alpha1 import AuxiliaryDevice, AuxiliaryDeviceStatus, Condition
-from deviceapi_server.config.conditions import READY
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.files.edits import Edits
 from deviceapi_server.driver.files.interface import NodeFiles

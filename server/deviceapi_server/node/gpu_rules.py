@@ -3,12 +3,12 @@
 from collections.abc import Awaitable, Callable
 
 from deviceapi.errors import Forbidden, Invalid
-from deviceapi.internal.vocabulary import CORDON, is_cordon
+from deviceapi.internal.vocabulary import CORDON, NVML_READY, READY, is_cordon
 from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import Condition, EventNote, Gpu, GpuStatus, Readings, ReleaseOutcome, ReleaseTerms
 from deviceapi_server.api import conditions
 from deviceapi_server.api.validation import check_condition_count
-from deviceapi_server.config.conditions import NVML_READY, READY, SERVER_CONDITIONS
+from deviceapi_server.config.conditions import SERVER_CONDITIONS
 from deviceapi_server.generated.device_v1alpha1 import GpuBinding
 from deviceapi_server.node import actions
 from deviceapi_server.node.readiness import set_conditions

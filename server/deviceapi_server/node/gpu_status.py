@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from deviceapi.internal.vocabulary import DEGRADED
+from deviceapi.internal.vocabulary import CDI_READY, DEGRADED, NVML_READY, RELEASED
 from deviceapi.wire.device_v1alpha1 import Condition, Fault, Gpu, GpuStatus
-from deviceapi_server.config.conditions import CDI_READY, NVML_READY
 from deviceapi_server.node import actions, xids
 from deviceapi_server.node.cdi import SPEC_INCOMPLETE
 from deviceapi_server.node.gpu_record import GpuRecord
 from deviceapi_server.node.readiness import set_conditions
 
-RELEASED = "Released"
 DRIVER_RELEASED = "DriverReleased"
 
 
@@ -20,6 +18,7 @@ def write_record(gpu: Gpu, record: GpuRecord, gates: Sequence[str]) -> None:
     new = GpuStatus(
         client_action=actions.client_action(old, gates),
         discovered=True,
+        readiness_gates=gates,
         hardware=record.hardware,
         faults=faults,
         xids=[record.xids[code] for code in sorted(record.xids)],
@@ -43,6 +42,7 @@ def write_record(gpu: Gpu, record: GpuRecord, gates: Sequence[str]) -> None:
     clients = [condition for condition in old.conditions if not (is_fresh and condition.type in gates)]
     set_conditions(new, _servers_conditions(record, of_the_whole), clients, gates)
     new.recommended_action = actions.recommended_action(new, gates)
+    gpu.metadata.ClearField("deletion_timestamp")  # It has come back before its finalizers let it go.
     gpu.spec.uuid = record.uuid
     gpu.status.CopyFrom(new)
 

@@ -3,10 +3,9 @@
 import logging
 from typing import NamedTuple
 
-from deviceapi.internal.vocabulary import DEGRADED
+from deviceapi.internal.vocabulary import DEGRADED, READY
 from deviceapi.wire.device_v1alpha1 import Gpu
 from deviceapi_server.api.conditions import find
-from deviceapi_server.config.conditions import READY
 from deviceapi_server.node.readiness import ready_of, reasons_out_of_service
 
 log = logging.getLogger(__name__)

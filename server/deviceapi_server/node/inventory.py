@@ -222,8 +222,12 @@ class Inventory(Part):
 
     async def remove(self, key: ObjectKey) -> Gpu:
         """Returns its last state. As with `clear_faults`, the disk comes first."""
+
+        def leave_as_plain_data(gpu: Gpu) -> None:
+            gpu.status.discovered = False  # For as long as finalizers hold it.
+
         async with self._publisher.paused():
-            last = await self._gpus.delete(key)
+            last = await self._gpus.delete(key, admit=leave_as_plain_data)
             del self._records[key.name]
             self._publisher.forget(self._gpus, key.name)
             self._health_log.forget(key.name)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from deviceapi.internal.vocabulary import SERVER_WRITER
+from deviceapi.internal.vocabulary import READY, SERVER_WRITER
 from deviceapi.wire.device_v1alpha1 import Condition, Gpu, GpuStatus
 from deviceapi_server.api.conditions import find
-from deviceapi_server.config.conditions import READY, SERVER_CONDITIONS
+from deviceapi_server.config.conditions import SERVER_CONDITIONS
 
 _MESSAGE_LENGTH = 1024
 

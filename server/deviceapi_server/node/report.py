@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from deviceapi.clock import Clock
 from deviceapi.errors import NotFound, Unavailable
+from deviceapi.internal.vocabulary import READY
 from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import GPU_NODE_KIND, Condition, GpuCount, GpuNode, GpuNodeStatus, OfferedResource
 from deviceapi_server.api.objects import Objects
-from deviceapi_server.config.conditions import READY
 from deviceapi_server.node.inventory import Inventory
 from deviceapi_server.node.publisher import Publisher
 from deviceapi_server.store.store import Store
@@ -39,6 +39,7 @@ CHECKS = {
     "mig": _Check("MigMonitorReady", "NoMigRights", makes_unready=False),
     "kernel-log": _Check("KernelLogReady", "Unreadable", makes_unready=False),
     "nvswitch": _Check("NvSwitchReady", "FatalSxid", makes_unready=False),
+    "kinds": _Check("KindsReady", "DescriptorRejected", makes_unready=False),
     "configuration": _Check("ConfigurationReady", "Rejected", makes_unready=False),
 }
 

@@ -3,6 +3,8 @@
 import uuid
 from collections.abc import Iterable, Sequence
 
+from deviceapi.internal.addresses import READ_ONLY_TARGET, socket_path
+from deviceapi.internal.vocabulary import DEVICE_MOUNTS, DEVICES_VARIABLE, SHARED_TARGET_VARIABLE, VISIBLE_DEVICES
 from deviceapi.wire.device_plugin_v1beta1 import Grant
 from deviceapi_server.config.settings import CDI_STRATEGIES, Settings
 from deviceapi_server.driver.files.specs import device_name
@@ -10,8 +12,7 @@ from deviceapi_server.node.allocatable import Allocatable
 from deviceapi_server.node.devices import Device
 from deviceapi_server.plugin import mps
 
-_VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
-_MOUNT_FOLDER = "/var/run/nvidia-container-devices"
+_SHARED_FOLDER = socket_path(READ_ONLY_TARGET).parent
 
 
 def grant_gpus(grant: Grant, allocatable: Allocatable, resource: str, devices: Sequence[Device]) -> None:
@@ -20,6 +21,8 @@ def grant_gpus(grant: Grant, allocatable: Allocatable, resource: str, devices: S
     names = list(dict.fromkeys(device.name(settings.device_id_strategy) for device in devices))
     for auxiliary in bundled:
         grant.envs[f"NVIDIA_{auxiliary.upper()}"] = "enabled"
+    if settings.share_api_with_pods:
+        _share_the_api(grant, settings, devices)
     if settings.sharing.mps:
         mps.grant(grant, settings, resource)
     if settings.uses_cdi:
@@ -28,13 +31,13 @@ def grant_gpus(grant: Grant, allocatable: Allocatable, resource: str, devices: S
         cdi_names += [device_name(name, "all") for name in bundled if not allocatable.auxiliaries[name].problem]
         _add_cdi_devices(grant, settings, cdi_names)
     if "envvar" in strategies:
-        grant.envs[_VISIBLE_DEVICES] = ",".join(names)
+        grant.envs[VISIBLE_DEVICES] = ",".join(names)
         if channels:
             grant.envs["NVIDIA_IMEX_CHANNELS"] = ",".join(channels)
     if "volume-mounts" in strategies:
-        grant.envs[_VISIBLE_DEVICES] = _MOUNT_FOLDER
+        grant.envs[VISIBLE_DEVICES] = DEVICE_MOUNTS
         for name in (*names, *(f"imex/{channel}" for channel in channels)):
-            grant.mounts.add(container_path=f"{_MOUNT_FOLDER}/{name}", host_path="/dev/null")
+            grant.mounts.add(container_path=f"{DEVICE_MOUNTS}/{name}", host_path="/dev/null")
     if settings.pass_device_specs and not CDI_STRATEGIES.issuperset(strategies):
         paths = [*allocatable.control_nodes, *(path for device in devices for path in device.nodes)]
         _add_device_specs(grant, allocatable, [*paths, *(node.path for node in channels.values())])
@@ -50,6 +53,17 @@ def grant_auxiliary(grant: Grant, allocatable: Allocatable, name: str) -> None:
     _add_device_specs(grant, allocatable, [node.path for node in edits.nodes])
     for mount in edits.mounts:
         grant.mounts.add(container_path=mount.path, host_path=mount.host_path, read_only=True)
+
+
+def _share_the_api(grant: Grant, settings: Settings, devices: Sequence[Device]) -> None:
+    """Its folder, since a restart makes a new socket. Read-only, so that no pod can replace that for the others."""
+    socket = settings.read_only_bind_address
+    assert socket is not None
+    host_folder = settings.read_only_host_folder or str(socket.parent)
+    grant.mounts.add(container_path=str(_SHARED_FOLDER), host_path=host_folder, read_only=True)
+    # Not NVIDIA_DEVICE_API_TARGET, which would lead an agent that has a GPU away from the main socket.
+    grant.envs[SHARED_TARGET_VARIABLE] = f"unix://{_SHARED_FOLDER / socket.name}"
+    grant.envs[DEVICES_VARIABLE] = ",".join(dict.fromkeys(device.uuid for device in devices))
 
 
 def _add_cdi_devices(grant: Grant, settings: Settings, names: list[str]) -> None:

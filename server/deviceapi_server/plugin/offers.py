@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from deviceapi.internal.sockets import MAX_PATH_BYTES
+from deviceapi.internal.addresses import MAX_PATH_BYTES
 from deviceapi.wire.device_v1alpha1 import Hardware
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.node.allocatable import Allocatable

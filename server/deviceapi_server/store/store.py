@@ -36,7 +36,7 @@ FollowUp = Callable[[Transaction, Table, Event, str], None]
 
 
 class _Write(NamedTuple):
-    table: Table
+    kind: Kind
     key: ObjectKey
     change: Change
     limited: bool
@@ -60,12 +60,10 @@ class Store(Part):
         self._issued = max(self.revision, now)
         self._never_issued = range(self.revision + 1, self._issued + 1)
         rows = contents.rows if contents else []
-        self.tables = {
-            kind: Table(kind, {key: data for name, key, data in rows if name == kind.resource and data}, self.revision)
-            for kind in kinds
-        }
-        served = {kind.resource for kind in kinds}
-        self._unserved_rows = [row for row in rows if row.resource not in served]
+        self.tables: dict[Kind, Table] = {}
+        self._unserved_rows = list(rows)
+        for kind in kinds:
+            self.take_kind(kind)
         self._keeper = DiskKeeper(*disk, self._stored_rows, self._refuse_waiting) if disk else None
         self.follow_up: FollowUp = lambda *_: None
         """Hears of each change as it is staged, and may stage more, which are then committed with it."""
@@ -75,6 +73,29 @@ class Store(Part):
         self._look_timer = Timer(self._look_now)
         self._must_look = False
         self._closed = False
+
+    def objects_of(self, resource: str) -> dict[ObjectKey, bytes]:
+        """Whether or not the store has their kind."""
+        if table := self._table_of(resource):
+            return dict(table.objects)
+        return {row.key: row.data for row in self._unserved_rows if row.resource == resource and row.data}
+
+    def take_kind(self, kind: Kind) -> None:
+        """It must be able to decode what is stored under its name. It replaces an earlier schema of that name."""
+        if table := self._table_of(kind.resource):
+            del self.tables[table.kind]
+            table.kind = kind
+        self.tables[kind] = table or Table(kind, self.objects_of(kind.resource), self.revision)
+        self._unserved_rows = [row for row in self._unserved_rows if row.resource != kind.resource]
+
+    def table_for(self, kind: Kind) -> Table:
+        """For a call, which may have begun under a schema that has since been replaced."""
+        if kind not in self.tables:
+            raise Unavailable(f"the schema of {kind.name} has just been replaced; try again")
+        return self.tables[kind]
+
+    def _table_of(self, resource: str) -> Table | None:
+        return next((table for kind, table in self.tables.items() if kind.resource == resource), None)
 
     def problems(self) -> dict[str, str]:
         return {"store": self._keeper.problem if self._keeper else ""}
@@ -97,7 +118,7 @@ class Store(Part):
         """Applies `change` atomically. Returns the object, encoded. The server's own writes are not `limited`."""
         if self._closed:
             raise Unavailable("the server is stopping")
-        write = _Write(self.tables[kind], key, change, limited, writer, asyncio.get_running_loop().create_future())
+        write = _Write(kind, key, change, limited, writer, asyncio.get_running_loop().create_future())
         if self._keeper is None:
             transaction = Transaction(self._issued)
             data = self._stage_one(transaction, write)
@@ -183,7 +204,7 @@ class Store(Part):
 
     def _stage_one(self, transaction: Transaction, write: _Write) -> bytes:
         revision = transaction.revision
-        data = transaction.stage(write.table, write.key, write.change, limited=write.limited)
+        data = transaction.stage(self.table_for(write.kind), write.key, write.change, limited=write.limited)
         if transaction.revision != revision:
             try:
                 self.follow_up(transaction, *transaction.events[-1], write.writer)
@@ -193,7 +214,7 @@ class Store(Part):
 
     def _stored_rows(self) -> Iterator[Row]:
         yield from self._unserved_rows
-        for kind, table in self.tables.items():
+        for kind, table in list(self.tables.items()):
             yield from (Row(kind.resource, key, data) for key, data in table.objects.items())
 
     def _refuse_waiting(self) -> None:

@@ -29,6 +29,9 @@ class Table:
         """It hears of each committed change before any watcher does."""
         self._listeners.append(listener)
 
+    def unsubscribe(self, listener: Callable[[Event], None]) -> None:
+        self._listeners.remove(listener)
+
     def get(self, key: ObjectKey) -> Any | None:
         data = self.objects.get(key)
         return None if data is None else self.kind.message.FromString(data)

@@ -16,7 +16,10 @@ MAX_OBJECTS = 50_000
 MAX_KIND_BYTES = 32 * 1024 * 1024
 
 Change = Callable[[Any | None], Any | None]
-"""From a copy of the object, or None if there is none, to its new state, or None to delete it. Raises to refuse."""
+"""From a copy of the object, or None if there is none, to its new state, or None to delete it. Raises to refuse.
+
+A state that is marked as deleted, and that no finalizer holds, is the object's last.
+"""
 
 
 class Transaction:
@@ -38,7 +41,7 @@ class Transaction:
         current = None if previous is None else parse(previous)
         version = "" if current is None else current.metadata.resource_version
         new = change(current)
-        deleted = new is None
+        deleted = new is None or (new.metadata.HasField("deletion_timestamp") and not new.metadata.finalizers)
         if new is None:
             if previous is None:
                 return b""

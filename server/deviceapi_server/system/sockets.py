@@ -14,7 +14,8 @@ from pathlib import Path
 
 import grpc
 
-from deviceapi.internal.sockets import MAX_PATH_BYTES, connect_error, grpc_target
+from deviceapi.internal.addresses import MAX_PATH_BYTES
+from deviceapi.internal.sockets import connect_error, grpc_target
 from deviceapi.internal.tasks import uninterrupted
 from deviceapi_server.system.errors import SetupError
 

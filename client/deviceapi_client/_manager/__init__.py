@@ -1,0 +1,1 @@
+"""The Manager: one object that runs the whole of an agent."""

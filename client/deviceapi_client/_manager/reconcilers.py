@@ -1,0 +1,109 @@
+"""A user's function of one object, as a controller's reconcile."""
+
+import contextlib
+import inspect
+from collections.abc import Awaitable, Callable, Iterator
+from contextvars import ContextVar
+from datetime import timedelta
+from typing import Any, Generic, TypeVar
+
+from deviceapi.errors import NotFound
+from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
+from deviceapi.objects import Object
+from deviceapi_client._clients.resource import ResourceClient
+from deviceapi_client._controllers.controller import Result, TerminalError
+from deviceapi_client._informers.lister import Lister
+from deviceapi_client.predicates import Predicate
+
+T = TypeVar("T", bound=Object)
+R = TypeVar("R")
+
+_requeues: ContextVar[list[float]] = ContextVar("requeues")
+
+
+def requeue_after(seconds: float) -> None:
+    """Has the running reconcile run again, whatever it returns. Outside one it does nothing."""
+    _requeues.get([]).append(seconds)
+
+
+def in_seconds(span: float | timedelta) -> float:
+    return span.total_seconds() if isinstance(span, timedelta) else span
+
+
+async def outcome_of(called: Awaitable[R]) -> R:
+    if not inspect.isawaitable(called):
+        raise TerminalError("it is a plain function; define it with 'async def'")
+    return await called
+
+
+class Reconciler(Generic[T]):
+    def __init__(
+        self,
+        function: Callable[[T], Awaitable[Result | None]],
+        client: ResourceClient[T],
+        lister: Lister[T],
+        is_selected: Callable[[T], bool],
+        finalizer: str,
+    ) -> None:
+        self._function, self._client, self._lister = function, client, lister
+        self._is_selected, self._finalizer = is_selected, finalizer
+
+    async def __call__(self, key: ObjectKey) -> Result | None:
+        if (obj := self._lister.get(key)) is None:
+            return None
+        if not self._finalizer:
+            return await self._run(obj)
+        is_ours = self._finalizer in obj.metadata.finalizers
+        if obj.metadata.deletion_timestamp:
+            return await self._clean_up(obj) if is_ours else None
+        if not self._is_selected(obj):
+            return None
+        if not is_ours:  # First, so that nothing is done which a crash could leave undone for good.
+            try:
+                version = obj.metadata.resource_version
+                obj = await self._client.add_finalizer(key, self._finalizer, resource_version=version)
+            except NotFound:
+                return None
+        return await self._run(obj)
+
+    async def _clean_up(self, obj: T) -> Result | None:
+        key, uid = obj.key, obj.metadata.uid
+        result = await self._run(obj)
+        if result is None or result == Result():
+            with contextlib.suppress(NotFound):
+                await self._client.remove_finalizer(key, self._finalizer, uid=uid)
+        return result
+
+    async def _run(self, obj: T) -> Result | None:
+        delays: list[float] = []
+        _requeues.set(delays)  # Each reconcile has a task, and so a context, of its own.
+        result = await outcome_of(self._function(obj))
+        if not delays or not isinstance(result, Result | None):
+            return result
+        if result and result.requeue_after is not None:
+            delays.append(in_seconds(result.requeue_after))
+        return Result(requeue_after=min(delays))
+
+    def or_its_own_business(self, predicate: Predicate[T]) -> Predicate[T]:
+        """No predicate may hide a deletion, or an object that enters the selection, from a finalizer."""
+
+        def passes(old: T | None, new: T | None) -> bool:
+            if self._finalizer and new is not None:
+                has_entered = self._is_selected(new) and not (old is not None and self._is_selected(old))
+                if has_entered or new.metadata.deletion_timestamp:
+                    return True
+            return predicate(old, new)
+
+        return passes
+
+
+def owners_among(kind: type[Object]) -> Callable[[Any], Iterator[ObjectKey]]:
+    described = kind._kind
+
+    def keys(dependent: Object) -> Iterator[ObjectKey]:
+        namespace = dependent.metadata.namespace if described.namespaced else DEFAULT_NAMESPACE
+        for owner in dependent.metadata.owner_references:
+            if (owner.api_version, owner.kind) == (described.api_version, described.name):
+                yield ObjectKey(owner.name, namespace)
+
+    return keys

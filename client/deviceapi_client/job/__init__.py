@@ -1,0 +1,11 @@
+"""For a training script or a notebook: which GPUs are mine, and are they well?
+
+Nothing here is async, and nothing loads gRPC's core, so the process may fork.
+"""
+
+from deviceapi_client.job._devices import Device, NoDevices
+from deviceapi_client.job._pod import Pod, Unhealthy, this_pod
+from deviceapi_client.job._problems import Problem
+from deviceapi_client.job._watcher import Watcher
+
+__all__ = ["Device", "NoDevices", "Pod", "Problem", "Unhealthy", "Watcher", "this_pod"]

@@ -1,0 +1,105 @@
+"""Which of the node's devices this container was given."""
+
+import os
+import socket
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from deviceapi.errors import NotFound
+from deviceapi.internal.text import quote
+from deviceapi.internal.vocabulary import DEVICE_MOUNTS, DEVICES_VARIABLE, VISIBLE_DEVICES
+from deviceapi.wire.device_v1alpha1 import Gpu
+
+
+class NoDevices(NotFound):
+    """This container has no GPU, or one that the server does not know."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    """A whole GPU, or a MIG device."""
+
+    uuid: str
+    gpu_uuid: str
+    """The name of its Gpu object. For a whole GPU, its own UUID."""
+    index: str
+    """On the node, such as 3 or 3:0. CUDA numbers a container's devices anew."""
+    product: str
+    mig_profile: str
+    """Empty for a whole GPU."""
+    memory_bytes: int
+    numa_node: int | None
+
+
+def find_devices(gpus: Iterable[Gpu], root: Path) -> tuple[Device, ...]:
+    """By the most exact account that the container has."""
+    gpus = sorted(gpus, key=lambda gpu: (any(each.reason == "GpuMissing" for each in gpu.status.faults), _index(gpu)))
+    known = [device for gpu in gpus for device in _devices_of(gpu)]
+    if names := _names_given(root):
+        return tuple(dict.fromkeys(_named(name, known) for name in names))
+    reachable = _with_nodes_in(root, gpus)
+    # A privileged container has every node. Its pod's name is its host name, unless it has chosen another.
+    held = {each.device_id.partition("::")[0] for gpu in gpus for each in gpu.status.allocations if each.pod == _pod()}
+    if not (found := [each for each in reachable if each.uuid in held] or reachable):
+        raise NoDevices(f"this container has none of the node's {len(gpus)} GPUs; request nvidia.com/gpu for it")
+    return tuple(found)
+
+
+def _pod() -> str:
+    return socket.gethostname()
+
+
+def _index(gpu: Gpu) -> int:
+    return gpu.status.hardware.index
+
+
+def _names_given(root: Path) -> list[str]:
+    """UUIDs or indexes. Under CDI there are none."""
+    listed = os.environ.get(DEVICES_VARIABLE) or os.environ.get(VISIBLE_DEVICES, "")
+    if listed.strip() not in ("", "all", "none", "void", DEVICE_MOUNTS):
+        return [name.strip() for name in listed.split(",") if name.strip()]
+    return sorted(path.name for path in (root / DEVICE_MOUNTS.lstrip("/")).glob("*") if not path.is_dir())
+
+
+def _named(name: str, known: list[Device]) -> Device:
+    if device := next((each for each in known if name in (each.uuid, each.index)), None):
+        return device
+    raise NoDevices(f"this container was given the device {quote(name)}, which the server does not have")
+
+
+def _with_nodes_in(root: Path, gpus: list[Gpu]) -> list[Device]:
+    """A GPU that is gone is listed last, since another may have its node now."""
+    found, taken = [], set()
+
+    def is_there(node: str) -> bool:
+        return (root / node.lstrip("/")).exists()
+
+    for gpu in gpus:
+        hardware = gpu.status.hardware
+        if is_there(node := f"/dev/nvidia{hardware.minor_number}") and node not in taken:
+            taken.add(node)
+            whole, *slices = _devices_of(gpu)
+            nodes = (mig.capability_nodes for mig in hardware.mig_devices)
+            ours = [each for each, needs in zip(slices, nodes, strict=True) if needs and all(map(is_there, needs))]
+            found += ours or [whole]
+    return found
+
+
+def _devices_of(gpu: Gpu) -> Iterator[Device]:
+    """The whole first."""
+    name, hardware = gpu.metadata.name, gpu.status.hardware
+    parts = [(name, str(hardware.index), "", hardware.memory_bytes)]
+    parts += [
+        (mig.uuid, f"{hardware.index}:{mig.index}", mig.profile, mig.memory_bytes) for mig in hardware.mig_devices
+    ]
+    for uuid, index, profile, memory_bytes in parts:
+        yield Device(
+            uuid=uuid,
+            gpu_uuid=name,
+            index=index,
+            product=hardware.product_name,
+            mig_profile=profile,
+            memory_bytes=memory_bytes,
+            numa_node=hardware.numa_node if hardware.HasField("numa_node") else None,
+        )

@@ -1,0 +1,32 @@
+"""The node's discovered GPUs, as wire messages by UUID."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from deviceapi.wire.device_v1alpha1 import GPU_KIND, Gpu
+from deviceapi_client.job._calls import Call
+
+_ANSWER_SECONDS = 5.0
+_DISCOVERED = {"field_selector": "status.discovered=true"}
+
+
+def list_gpus(path: Path) -> dict[str, Gpu]:
+    rpc = GPU_KIND.rpcs["list"]
+    with Call(path, _ANSWER_SECONDS) as call:
+        listed = next(call.responses(rpc, rpc.request(opts=_DISCOVERED))).gpu_list.items
+    return {gpu.metadata.name: gpu for gpu in listed}
+
+
+def follow_gpus(call: Call) -> Iterator[dict[str, Gpu]]:
+    """Once they have all been sent, and then after each change, so that no state is missed however short it is."""
+    rpc, gpus, has_all = GPU_KIND.rpcs["watch_batches"], dict[str, Gpu](), False
+    for batch in call.responses(rpc, rpc.request(opts=_DISCOVERED)):
+        for event in batch.events:
+            gpus[event.object.metadata.name] = event.object
+            if event.type == "DELETED":
+                del gpus[event.object.metadata.name]
+            if has_all:
+                yield gpus
+        if batch.resource_version and not has_all:
+            has_all = True
+            yield gpus

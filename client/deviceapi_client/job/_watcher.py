@@ -1,0 +1,87 @@
+"""Calls back for each new problem, from a thread of its own."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from deviceapi.errors import ApiError, Unavailable
+from deviceapi_client.job._calls import Call
+from deviceapi_client.job._devices import Device
+from deviceapi_client.job._gpus import follow_gpus
+from deviceapi_client.job._problems import Kind, Problem, problems_of
+
+log = logging.getLogger("deviceapi_client")
+
+# A quiet server speaks every 5 s. One that has not for this long is frozen, or more than restarting.
+AWAY_SECONDS = 15.0
+_RETRY_SECONDS = 0.25
+
+
+class Watcher:
+    """What `on_unhealthy` returns. It runs until `stop`, the end of its `with`, or the end of the process."""
+
+    def __init__(
+        self, path: Path, devices: Sequence[Device], kinds: Collection[Kind], callback: Callable[[Problem], object]
+    ) -> None:
+        self._path, self._devices, self._kinds, self._callback = path, tuple(devices), kinds, callback
+        self._told: set[object] = set()
+        self._call: Call | None = None
+        self._is_stopped = False  # Not an Event, whose lock a fork could catch held.
+        self._thread = threading.Thread(target=self._run, name="on_unhealthy", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """No callback begins after this."""
+        self._is_stopped = True
+        if self._call:
+            self._call.interrupt()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _run(self) -> None:
+        away_since: float | None = None
+        while not self._is_stopped:
+            began = time.monotonic()
+            try:
+                with self._new_call() as call:
+                    for gpus in follow_gpus(call):
+                        away_since = None
+                        self._tell(problems_of(self._devices, gpus))
+                        began = time.monotonic()
+            except ApiError as error:
+                if self._is_stopped:
+                    return
+                if away_since is None:
+                    log.warning("The health of this pod's GPUs is unknown until the server is back: %s", error)
+                    away_since = began if isinstance(error, TimeoutError) else time.monotonic()
+                if time.monotonic() - away_since >= AWAY_SECONDS:
+                    away = Problem(kind="unknown", reason="ServerAway", message=str(error), devices=self._devices)
+                    self._tell({"away": away}, also_standing=self._told)
+            time.sleep(_RETRY_SECONDS)
+
+    def _new_call(self) -> Call:
+        try:
+            self._call = Call(self._path, AWAY_SECONDS)
+        except OSError as error:  # A job may well run out of descriptors for a while.
+            raise Unavailable(f"cannot open a socket: {error.strerror}") from None
+        return self._call
+
+    def _tell(self, standing: Mapping[object, Problem], also_standing: Collection[object] = ()) -> None:
+        earlier, self._told = self._told, {*standing, *also_standing}
+        if self._is_stopped:
+            raise Unavailable("the watcher was stopped")
+        for identity, problem in standing.items():
+            if identity not in earlier and problem.kind in self._kinds and not self._is_stopped:
+                try:
+                    self._callback(problem)
+                except SystemExit:
+                    log.error("sys.exit() cannot end the job from on_unhealthy's thread; set a flag that the job reads")
+                except Exception:
+                    log.exception("The callback of on_unhealthy failed on %s", problem)

@@ -1,0 +1,106 @@
+"""A pod on a fake node, for synchronous code."""
+
+import asyncio
+import contextlib
+import json
+import tempfile
+import threading
+from collections.abc import Awaitable, Mapping
+from pathlib import Path
+from typing import Self, TypeVar
+from unittest import mock
+
+from deviceapi.internal.addresses import TARGET_VARIABLE
+from deviceapi.internal.vocabulary import CONTAINER_ROOT_VARIABLE, DEVICES_VARIABLE, VISIBLE_DEVICES
+from deviceapi.v1alpha1 import Condition
+from deviceapi_client import Clientset
+from deviceapi_fake._kubelet import Admission
+from deviceapi_fake._server import FakeServer
+
+T = TypeVar("T")
+
+
+class FakePod:
+    """Inside `with`, `this_pod()` in this process and its children finds a container that a fake kubelet admitted.
+
+    Args:
+        requests: As for `FakeKubelet.admit`.
+        server: One that is not open yet. It runs on a thread. By default, a new `FakeServer`.
+    """
+
+    clientset: Clientset
+    """An open clientset, whose calls go to `run` too."""
+
+    def __init__(self, requests: int | Mapping[str, int] = 1, *, server: FakeServer | None = None) -> None:
+        self.server = server or FakeServer()
+        """Pass its awaited controls to `run`."""
+        self.gpus: list[str] = []
+        """The names of the GPUs that the pod holds, in whole or in part."""
+        self._requests = requests
+
+    def run(self, awaitable: Awaitable[T]) -> T:
+        """Awaits it on the server's thread, as in `pod.run(pod.server.restart())`."""
+
+        async def awaited() -> T:
+            return await awaitable
+
+        return asyncio.run_coroutine_threadsafe(awaited(), self._loop).result()
+
+    def inject_xid(self, code: int, *, gpu: int = 0, mig: int | None = None) -> None:
+        """Raises an Xid on one of the pod's own GPUs, or on that GPU's MIG device with this index."""
+        self.run(self.server.inject_xid(self.gpus[gpu], code, mig=mig))
+
+    def set_condition(self, condition: Condition, *, gpu: int = 0) -> None:
+        """Sets it on one of the pod's own GPUs, as a monitor or an operator would."""
+        self.run(self.clientset.device_v1alpha1.gpus.set_condition(self.gpus[gpu], condition))
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="container-")))
+            self._loop = stack.enter_context(contextlib.closing(asyncio.new_event_loop()))
+            stack.callback((thread := threading.Thread(target=self._loop.run_forever, daemon=True)).join)
+            thread.start()
+            stack.callback(self._loop.call_soon_threadsafe, self._loop.stop)
+            stack.callback(lambda: self.run(self._loop.shutdown_default_executor()))
+            opened = contextlib.AsyncExitStack()
+            stack.callback(lambda: self.run(opened.aclose()))
+            variables = self.run(self._start(opened, root))
+            stack.enter_context(mock.patch.dict("os.environ", variables))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    async def _start(self, opened: contextlib.AsyncExitStack, root: Path) -> dict[str, str]:
+        await opened.enter_async_context(self.server)
+        self.clientset = await opened.enter_async_context(self.server.clientset())
+        gpus = self.clientset.device_v1alpha1.gpus
+        kubelet = await opened.enter_async_context(self.server.kubelet())
+        admission = await kubelet.admit("job", self._requests)
+        await self.server.settle()
+        listed = sorted((await gpus.list()).items, key=lambda gpu: gpu.status.hardware.index)
+        self.gpus = [gpu.metadata.name for gpu in listed if gpu.status.allocations]
+        auxiliaries = (await self.clientset.device_v1alpha1.auxiliary_devices.list()).items
+        nodes_by_variable = {f"NVIDIA_{each.metadata.name.upper()}": each.status.device_nodes for each in auxiliaries}
+        variables = _start_container(root, admission, Path(self.server.cdi_root), nodes_by_variable)
+        ours = {TARGET_VARIABLE: self.server.target, CONTAINER_ROOT_VARIABLE: str(root)}
+        return {VISIBLE_DEVICES: "", DEVICES_VARIABLE: ""} | variables | ours
+
+
+def _start_container(
+    root: Path, admission: Admission, cdi_root: Path, nodes_by_variable: Mapping[str, list[str]]
+) -> dict[str, str]:
+    """What a runtime makes of the plugin's answer: an empty file for each device node and mount, and variables."""
+    variables, paths = dict(admission.envs), [*admission.devices, *admission.mounts]
+    paths += [node for name, nodes in nodes_by_variable.items() if name in variables for node in nodes]
+    names = [*admission.cdi_devices, *(name for each in admission.annotations.values() for name in each.split(","))]
+    for spec in (json.loads(path.read_text()) for path in cdi_root.glob("*.json")):
+        chosen = [each for each in spec["devices"] if f"{spec['kind']}={each['name']}" in names]
+        for edits in (each.get("containerEdits", {}) for each in ([spec, *chosen] if chosen else ())):
+            paths += [node["path"] for node in edits.get("deviceNodes", ())]
+            variables |= dict(each.split("=", 1) for each in edits.get("env", ()))
+    for path in (root / each.lstrip("/") for each in paths):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    return variables

@@ -1,0 +1,73 @@
+"""The kinds that are served, with all that runs for each. Kinds may come and go while the server runs."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from deviceapi.clock import Clock
+from deviceapi.internal.kind_sets import describe_kinds
+from deviceapi.internal.tasks import TaskScope
+from deviceapi.runtime import Kind
+from deviceapi_server.api.binding import Binding
+from deviceapi_server.api.collector import Collector
+from deviceapi_server.api.expiry import Expiry
+from deviceapi_server.api.methods import bind_methods
+from deviceapi_server.api.service import Service
+from deviceapi_server.api.watches import Watches
+from deviceapi_server.store.store import Store
+from deviceapi_server.system.parts import Part
+from deviceapi_server.system.triggers import Trigger
+
+
+class Catalog(Part):
+    def __init__(self, store: Store, watches: Watches, services: Sequence[Service], clock: Clock) -> None:
+        self._store, self._watches, self._services, self._clock = store, watches, services, clock
+        self.trigger = Trigger()
+        self.collector = Collector(store, clock)
+        self.kinds: dict[str, Kind] = {}
+        """By resource, as are the expiries."""
+        self.expiries: dict[str, Expiry] = {}
+        self._described: bytes | None = None
+
+    def serve(self, binding: Binding[Any], *, expires_conditions: bool = True) -> None:
+        """The store must have its kind."""
+        kind = self.kinds[binding.kind.resource] = binding.kind
+        for service in self._services:
+            service.methods.update(bind_methods([binding], self._store, self._watches, service.share, self._clock))
+        if kind.has_conditions and expires_conditions:
+            self.expiries[kind.resource] = Expiry(binding, self._store, self._clock)
+        self.collector.serve(binding)
+        self._changed()
+
+    def withdraw(self, kind: Kind) -> None:
+        """Its objects stay stored. Every watch is ended, and those of other kinds resume."""
+        del self.kinds[kind.resource]
+        for service in self._services:
+            for rpc in kind.rpcs.values():
+                del service.methods[rpc.path]
+        if expiry := self.expiries.pop(kind.resource, None):
+            expiry.stop_following()
+        self.collector.withdraw(kind.resource)
+        self._watches.interrupt()
+        self._changed()
+
+    def described(self) -> bytes:
+        """Users' kinds, as encoded KindSets."""
+        if self._described is None:
+            self._described = describe_kinds(self.kinds.values()).SerializeToString()
+        return self._described
+
+    async def run(self) -> None:
+        running: dict[Expiry, asyncio.Task[None]] = {}
+        async with TaskScope() as tasks:
+            tasks.spawn(self.collector.run(), "Collector")
+            while True:
+                for expiry in running.keys() - self.expiries.values():
+                    running.pop(expiry).cancel()
+                for expiry in self.expiries.values() - running.keys():
+                    running[expiry] = tasks.spawn(expiry.run(), "Expiry")
+                await self.trigger.wait()
+
+    def _changed(self) -> None:
+        self._described = None
+        self.trigger.fire()

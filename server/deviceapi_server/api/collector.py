@@ -1,0 +1,124 @@
+"""Deletes the objects whose owners are all gone."""
+
+import logging
+from collections import defaultdict
+from typing import Any
+
+from deviceapi.clock import Clock
+from deviceapi.errors import Conflict, NotFound, Unavailable
+from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
+from deviceapi_server.api.binding import Binding
+from deviceapi_server.api.objects import Objects
+from deviceapi_server.api.pacer import Pacer
+from deviceapi_server.store.history import Event
+from deviceapi_server.store.store import Store
+from deviceapi_server.system.parts import Part
+from deviceapi_server.system.triggers import Trigger
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1.0
+
+_Place = tuple[str, ObjectKey]
+"""An object's kind, as its resource, and its key."""
+
+
+class Collector(Part):
+    """It goes by what is stored and keeps no plan, so after a crash the next start finishes the work."""
+
+    def __init__(self, store: Store, clock: Clock) -> None:
+        self._store, self._clock = store, clock
+        self.trigger = Trigger()
+        self._served: dict[str, tuple[Binding[Any], Objects]] = {}
+        self._followed: set[str] = set()
+        self._owner_uids: dict[_Place, set[str]] = {}
+        self._dependents: defaultdict[str, set[_Place]] = defaultdict(set)
+        self._suspects: dict[_Place, None] = {}
+        self._must_look_at_all = False
+
+    def serve(self, binding: Binding[Any]) -> None:
+        resource, objects = binding.kind.resource, Objects(binding.kind, self._store, self._clock)
+        self._served[resource] = binding, objects
+        if resource not in self._followed:
+            self._followed.add(resource)
+            objects.subscribe(lambda event: self._follow(resource, event))
+        self._must_look_at_all = True
+        self.trigger.fire()
+
+    def withdraw(self, resource: str) -> None:
+        del self._served[resource]
+
+    async def run(self) -> None:
+        while True:
+            await self.trigger.wait(_RETRY_SECONDS if self._suspects else None)
+            if self._must_look_at_all:
+                self._must_look_at_all = False
+                await self._look_at_all()
+            suspects, self._suspects = self._suspects, {}
+            async for place in Pacer().paced(suspects):
+                await self._collect_if_orphaned(place)
+
+    async def _look_at_all(self) -> None:
+        for resource, (binding, objects) in list(self._served.items()):
+            if binding.kind.rpcs.keys() & {"create", "update", "patch"}:
+                async for key in Pacer().paced(list(objects.keys())):
+                    self._note_owners((resource, key), objects.find(key))
+
+    def _follow(self, resource: str, event: Event) -> None:
+        if resource in self._served:
+            obj = self._served[resource][0].kind.message.FromString(event.data)
+            self._note_owners((resource, event.key), None if event.deleted else obj)
+            for dependent in self._dependents.get(obj.metadata.uid, ()) if event.deleted else ():
+                self._suspect(dependent)
+
+    def _note_owners(self, place: _Place, obj: Any | None) -> None:
+        for uid in self._owner_uids.pop(place, ()):
+            self._dependents[uid].remove(place)
+            if not self._dependents[uid]:
+                del self._dependents[uid]
+        if obj is not None and obj.metadata.owner_references:
+            self._owner_uids[place] = {owner.uid for owner in obj.metadata.owner_references}
+            for uid in self._owner_uids[place]:
+                self._dependents[uid].add(place)
+            self._suspect(place)
+
+    def _suspect(self, place: _Place) -> None:
+        self._suspects[place] = None
+        self.trigger.fire()
+
+    async def _collect_if_orphaned(self, place: _Place) -> None:
+        resource, key = place
+        if resource not in self._served:
+            return
+        binding, objects = self._served[resource]
+        if (obj := objects.find(key)) is None or obj.metadata.HasField("deletion_timestamp"):
+            return
+        owners, name = obj.metadata.owner_references, f"{binding.kind.name} '{key}'"
+        if not owners or not all(self._is_gone(owner, key.namespace, binding.kind.namespaced) for owner in owners):
+            return
+        try:
+            await objects.delete(key, obj.metadata.resource_version, admit=binding.admit_delete)
+        except Unavailable:
+            self._suspects[place] = None
+        except (Conflict, NotFound):
+            pass  # That change has made it a suspect again, if it still is one.
+        except Exception as error:  # A user's binding may raise anything.
+            log.warning("%s stays, although its owners are gone: %s", name, error)
+        else:
+            log.info("Deleted %s, because its owner %s '%s' is gone", name, owners[0].kind, owners[0].name)
+
+    def _is_gone(self, owner: Any, namespace: str, is_dependent_namespaced: bool) -> bool:
+        """One that cannot be looked up is not: its kind is not served, or its namespace cannot be told."""
+        wanted = owner.api_version.rpartition("/")[0], owner.kind
+        versions = [
+            objects for _, objects in self._served.values() if (objects.kind.group, objects.kind.name) == wanted
+        ]
+        if not any(objects.kind.api_version == owner.api_version for objects in versions):
+            return False
+        for objects in versions:
+            if objects.kind.namespaced and not is_dependent_namespaced:
+                return False
+            found = objects.find(ObjectKey(owner.name, namespace if objects.kind.namespaced else DEFAULT_NAMESPACE))
+            if found is not None and found.metadata.uid == owner.uid:
+                return False
+        return True

@@ -1,0 +1,147 @@
+"""Serves the kinds of the descriptor files in the folder that `--kind-descriptors` names."""
+
+import asyncio
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from google.protobuf import json_format
+from google.protobuf.message import DecodeError
+
+from deviceapi.errors import Invalid
+from deviceapi.internal.documents import read_documents
+from deviceapi.internal.kind_sets import load_kinds
+from deviceapi.runtime import Kind
+from deviceapi.wire.device_v1alpha1 import KindSet
+from deviceapi_server.api.binding import Binding
+from deviceapi_server.api.catalog import Catalog
+from deviceapi_server.api.pacer import Pacer
+from deviceapi_server.api.validation import check_readable
+from deviceapi_server.store.store import Store
+from deviceapi_server.system.parts import Part
+from deviceapi_server.system.triggers import Trigger
+
+log = logging.getLogger(__name__)
+
+# The kubelet tells nobody when it has updated a ConfigMap's folder.
+POLL_SECONDS = 10.0
+MAX_KINDS = 64
+MAX_FILE_BYTES = 1024 * 1024
+
+
+class _File(NamedTuple):
+    stamp: object
+    kinds: list[Kind]
+    problem: str = ""
+
+
+class DescriptorFolder(Part):
+    """A file that is wrong fails a check and nothing else: what it last described goes on being served."""
+
+    def __init__(self, folder: Path, catalog: Catalog, store: Store) -> None:
+        self._folder, self._catalog, self._store = folder, catalog, store
+        self.trigger = Trigger()
+        self._read: dict[str, _File] = {}
+        self._served: dict[str, list[Kind]] = {}
+        self._problems: list[str] = []
+
+    def problems(self) -> dict[str, str]:
+        return {"kinds": "; ".join(self._problems)[:2048]}
+
+    async def run(self) -> None:
+        while True:
+            try:
+                files = await asyncio.to_thread(self._read_all)
+            except OSError as error:
+                self._report([f"cannot read {self._folder}: {error.strerror}"])
+            else:
+                if files != self._read:
+                    self._read = files
+                    await self._take_all()
+                self._report([each.problem for each in self._read.values() if each.problem])
+            await self.trigger.wait(POLL_SECONDS)
+
+    def _read_all(self) -> dict[str, _File]:
+        files = {}
+        for path in sorted(self._folder.iterdir()):
+            if path.suffix == ".json" and not path.name.startswith(".") and path.is_file():
+                status, known = path.stat(), self._read.get(path.name)
+                stamp = status.st_ino, status.st_size, status.st_ctime_ns
+                try:
+                    files[path.name] = known if known and known.stamp == stamp else _File(stamp, _kinds_in(path))
+                except Invalid as error:
+                    files[path.name] = _File(stamp, [], f"{path.name} is not served: {error}")
+        return files
+
+    async def _take_all(self) -> None:
+        """One that clashed with another is tried again whenever any changes."""
+        for name in self._served.keys() - self._read.keys():
+            self._replace(name, [])
+        for name, file in self._read.items():
+            if file.kinds and file.kinds is not self._served.get(name):
+                try:
+                    self._check_room(name, file.kinds)
+                    for kind in file.kinds:
+                        await self._check_stored(kind)
+                except Invalid as error:
+                    self._read[name] = file._replace(problem=f"{name} is not served: {error}")
+                else:
+                    self._read[name] = file._replace(problem="")
+                    self._replace(name, file.kinds)
+
+    def _check_room(self, name: str, kinds: list[Kind]) -> None:
+        others = [kind for kind in self._catalog.kinds.values() if kind not in self._served.get(name, ())]
+        if len(kinds) + sum(len(each) for other, each in self._served.items() if other != name) > MAX_KINDS:
+            raise Invalid(f"the limit of {MAX_KINDS} kinds from files is reached")
+        for kind in kinds:
+            if any(kind.resource == other.resource or kind.service == other.service for other in others):
+                raise Invalid(f"{kind.resource}, or its service, is served already")
+            others.append(kind)
+
+    async def _check_stored(self, kind: Kind) -> None:
+        async for key, data in Pacer().paced(self._store.objects_of(kind.resource).items()):
+            try:
+                check_readable(obj := kind.message.FromString(data))
+                if obj.metadata.name != key.name:
+                    raise DecodeError
+            except (DecodeError, Invalid):
+                raise Invalid(
+                    f"the stored {kind.name} '{key}' does not fit it; give a changed field a new number"
+                ) from None
+
+    def _replace(self, name: str, kinds: list[Kind]) -> None:
+        for kind in self._served.pop(name, ()):
+            self._catalog.withdraw(kind)
+        for kind in kinds:
+            self._store.take_kind(kind)
+            self._catalog.serve(_plain_binding(kind))
+        if kinds:
+            self._served[name] = kinds
+            log.info("Serving %s, from %s", ", ".join(kind.resource for kind in kinds), name)
+        else:
+            log.info("%s is gone, so its kinds are no longer served. Their objects stay stored", name)
+
+    def _report(self, problems: list[str]) -> None:
+        for problem in problems:
+            if problem not in self._problems:
+                log.error("--kind-descriptors: %s", problem)
+        self._problems = problems
+
+
+def _kinds_in(path: Path) -> list[Kind]:
+    if (size := path.stat().st_size) > MAX_FILE_BYTES:
+        raise Invalid(f"it has {size} bytes; the limit is {MAX_FILE_BYTES}")
+    try:
+        (document,) = read_documents(str(path))
+        described = json_format.ParseDict(document, KindSet())
+    except (json_format.ParseError, ValueError, TypeError, AttributeError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise Invalid(f"it is not a descriptor file that device-codegen wrote ({cause})") from None
+    if not (kinds := load_kinds(described)):
+        raise Invalid("it describes no kind")
+    return kinds
+
+
+def _plain_binding(kind: Kind) -> Binding[Any]:
+    binding: Binding[Any] = type(f"{kind.name}Binding", (Binding,), {"kind": kind})()
+    return binding
