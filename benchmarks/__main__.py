@@ -103,7 +103,7 @@ def the_rest(turns: Figures, plugin: Figures, scaling: Figures) -> None:
             (
                 "Idle server with 10 watchers, % of a core",
                 plugin["idle %"],
-                0.5,
+                0.7,
                 f"{number(plugin['idle % with a pod'])} while a pod holds a GPU",
             ),
             ("SIGTERM to exit, with a hung driver, ms", plugin["sigterm ms"], "2,000", ""),
@@ -129,6 +129,21 @@ def the_rest(turns: Figures, plugin: Figures, scaling: Figures) -> None:
     )
 
 
+def a_job(job: Figures) -> None:
+    steps = {
+        "import": "Importing `deviceapi_client.job`",
+        "this_pod": "And `this_pod()`",
+        "watching": "And `on_unhealthy`, until it has heard of a standing fault",
+    }
+    table(
+        "Added to a job by|Time, ms|Memory, MiB|Threads|Processes",
+        [
+            (title, job[f"{step} ms"], job[f"{step} MiB"], int(job[f"{step} threads"]), int(job[f"{step} processes"]))
+            for step, title in steps.items()
+        ],
+    )
+
+
 def under_abuse(abuse: Figures) -> None:
     columns = ("allocate p99 ms", "allocate worst ms", "xid ms", "cordon ms", "peak MiB")
     table(
@@ -142,6 +157,7 @@ def main() -> None:
     beside_the_peer(turns)
     beside_the_floor(turns, plugin)
     the_rest(turns, plugin, scaling)
+    a_job(measure("job"))
     under_abuse(measure("abuse"))
 
 

@@ -45,8 +45,8 @@ def import_times() -> Figures:
     """Taken in turn, so that the machine's moods fall on all of them."""
     programs = {
         "import grpc ms": "import grpc",
-        "import sdk ms": "import deviceapi_client",
-        "import sdk alone ms": "import sys; sys.modules['pydantic'] = None; import deviceapi_client",
+        "import sdk ms": "from deviceapi_client import *",
+        "import sdk alone ms": "import sys; sys.modules['pydantic'] = None; from deviceapi_client import *",
     }
     seconds: dict[str, list[float]] = {name: [] for name in programs}
     for _ in range(15):

@@ -224,3 +224,19 @@ async def test_events_and_describe_tell_the_history_and_top_the_readings(ctl, de
 
     await device_server.set_vitals(1, temperature_celsius=91, power_watts=None)
     assert (await ctl("top", "1", "--no-headers")).stdout.split()[2:5] == ["91C", "-", "700W"]
+
+
+async def test_delete_waits_for_finalizers_and_names_them(ctl, device_server, gpus, processes):
+    await gpus.create(plain_gpu("a"))
+    await gpus.add_finalizer("a", "example.com/drain")
+    timed_out = await run_async("device-ctl", "--target", device_server.target, "delete", "gpu/a", "--timeout=0.05")
+    assert timed_out.returncode > 0
+    assert "gpu/a still waits for example.com/drain" in timed_out.stderr
+    assert (await ctl("delete", "gpu/a", "--wait=false")).stdout == ""
+
+    waiting = processes.start("device-ctl", "delete", "gpu/a", NVIDIA_DEVICE_API_TARGET=device_server.target)
+    await waiting.logs("gpu/a is being deleted, and waits for example.com/drain")
+    assert waiting.poll() is None
+    await gpus.remove_finalizer("a", "example.com/drain")
+    assert await waiting.ends() == 0
+    assert waiting.log.endswith("gpu/a deleted\n")

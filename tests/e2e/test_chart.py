@@ -277,6 +277,8 @@ def test_the_config_managers_have_the_servers_resources_unless_given_their_own(s
         ({"devicePlugin": {"enabled": False}}, "enabled"),
         ({"kubelet": None}, "kubelet"),
         ({"migStrategy": "both"}, "migStrategy"),
+        ({"shareApiWithPods": True, "readOnlySocket": False}, "needs readOnlySocket"),
+        ({"shareApiWithPods": True, "hostPaths": {"readOnlySocket": "/var/run"}}, "pods would also get"),
         ({"deviceListStrategy": "cdi"}, "deviceListStrategy"),
         ({"config": CONFIG | {"default": "b"}}, '"b" is not a key of config.map'),
         ({"config": CONFIG | {"name": "mine"}}, "keep one"),

@@ -12,12 +12,14 @@ from hypothesis import strategies as st
 
 from deviceapi import errors
 from deviceapi.internal.tasks import TaskScope
+from deviceapi.owners import set_owner
 from deviceapi.v1alpha1 import Gpu
 from deviceapi_client import Clientset, InformerFactory
 from deviceapi_fake import FakeServer
 from tests.support.helpers import condition, inside, plain_gpu, until
 
-VERBS = ("create", "delete", "update", "patch", "set_condition", "get")
+VERBS = ("create", "create_owned", "delete", "update", "patch", "set_condition", "get", "hold", "let_go")
+FINALIZER = "example.com/hold"
 operation = st.tuples(st.sampled_from(VERBS), st.sampled_from("ab")) | st.sampled_from(
     [("compact", ""), ("drop_watches", "")]
 )
@@ -35,10 +37,14 @@ def marks(gpu):
     return {*gpu.spec.uuid.split(), *gpu.metadata.labels, *(each.type for each in gpu.status.conditions)}
 
 
+def is_orphan(gpu, by_uid):
+    return any(owner.uid not in by_uid for owner in gpu.metadata.owner_references)
+
+
 class Run:
     def __init__(self, server, gpus):
         self.server, self.gpus = server, gpus
-        self.commits, self.acknowledged, self.deletes = [], {}, 0
+        self.commits, self.acknowledged, self.deleted = [], {}, set()
         self.numbers = itertools.count()
 
     def record_commits(self):
@@ -68,7 +74,14 @@ class Run:
                     assert await gpus.get(name) in self.states_since(name, began)
                 case "delete":
                     await gpus.delete(name)
-                    self.deletes += 1
+                    self.deleted |= {gpu.metadata.uid for gpu in self.states_since(name, began) if gpu}
+                case "hold":
+                    assert await gpus.add_finalizer(name, FINALIZER) in self.states_since(name, began)
+                case "let_go":
+                    await gpus.remove_finalizer(name, FINALIZER)
+                case "create_owned":
+                    set_owner(gpu := plain_gpu(f"of-{name}-{mark}", mark), await gpus.get(name))
+                    self.acknowledged[mark] = await gpus.create(gpu)
                 case "create":
                     self.acknowledged[mark] = await gpus.create(plain_gpu(name, mark))
                 case "patch":
@@ -83,6 +96,9 @@ class Run:
             assert None in self.states_since(name, began)
         except errors.AlreadyExists:
             assert any(self.states_since(name, began))
+        except errors.Invalid:
+            assert verb == "hold"
+            assert any(gpu and gpu.metadata.deletion_timestamp for gpu in self.states_since(name, began))
         except errors.Conflict:
             assert len(self.states_since(name, began)) > 1
         if mark in self.acknowledged:
@@ -108,18 +124,27 @@ class Run:
             await asyncio.sleep(0.001)
 
     def check_commits(self):
-        """Each commit is the state before it plus exactly one acknowledged write."""
+        """Each commit is the state before it plus exactly one acknowledged write, or one step of a deletion."""
         versions = [version(gpu) for _, gpu in self.commits]
         assert versions == sorted(set(versions))
         state, applied = {}, []
         for deleted, gpu in self.commits:
-            before = state.pop(gpu.metadata.name) if deleted else state.get(gpu.metadata.name, set())
-            assert marks(gpu) >= before
-            applied += marks(gpu) - before
+            before = state.pop(gpu.metadata.uid, Gpu())
+            was, now, new_marks = before.metadata, gpu.metadata, marks(gpu) - marks(before)
+            assert marks(gpu) >= marks(before)
+            applied += new_marks
+            is_marked = now.deletion_timestamp != was.deletion_timestamp
+            assert len(new_marks) + is_marked + (deleted or now.finalizers != was.finalizers) == 1
+            if was.deletion_timestamp:
+                assert not is_marked
+                assert deleted or now.finalizers == was.finalizers
+            elif deleted or is_marked:
+                assert is_marked == bool(was.finalizers)
+                assert now.uid in self.deleted or is_orphan(gpu, state)
             if not deleted:
-                state[gpu.metadata.name] = marks(gpu)
+                state[now.uid] = gpu
         assert sorted(applied) == sorted(self.acknowledged)
-        assert len(self.commits) == len(applied) + self.deletes
+        assert not any(is_orphan(gpu, state) for gpu in state.values())
 
 
 async def play(rounds, folder):
