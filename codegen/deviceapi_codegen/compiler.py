@@ -66,7 +66,9 @@ def compile_protos(protos: Sequence[Path], include: Sequence[Path], generated: M
         output = Path(scratch, "descriptors")
         command = [sys.executable, "-m", "grpc_tools.protoc", *(f"--proto_path={root}" for root in search)]
         command += ["--include_imports", "--include_source_info", f"--descriptor_set_out={output}"]
-        protoc = subprocess.run([*command, *paths, *generated], capture_output=True, text=True, check=False)
+        # By their whole paths, or protoc would look for them in the working folder, where the last run left its own.
+        command += [*paths, *(str(Path(scratch, name)) for name in generated)]
+        protoc = subprocess.run(command, capture_output=True, text=True, check=False)
         if protoc.returncode:
             raise GeneratorError(protoc.stderr.strip())
         descriptors = FileDescriptorSet.FromString(output.read_bytes()).file

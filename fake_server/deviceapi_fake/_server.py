@@ -233,8 +233,8 @@ class FakeServer:
 
     async def __aenter__(self) -> Self:
         await self._simulation.open()
-        if self._simulation.has_sockets:
-            stand_ins.append(StandIn(self.target, self.clock, self._simulation.clientsets))
+        target = self.target if self._simulation.has_sockets else ""
+        stand_ins.append(StandIn(target, self.clock, self._simulation.clientsets))
         return self
 
     async def __aexit__(self, *_: object) -> None:

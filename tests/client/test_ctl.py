@@ -232,7 +232,7 @@ async def test_delete_waits_for_finalizers_and_names_them(ctl, device_server, gp
     timed_out = await run_async("device-ctl", "--target", device_server.target, "delete", "gpu/a", "--timeout=0.05")
     assert timed_out.returncode > 0
     assert "gpu/a still waits for example.com/drain" in timed_out.stderr
-    assert (await ctl("delete", "gpu/a", "--wait=false")).stdout == ""
+    assert (await ctl("delete", "gpu/a", "--no-wait")).stdout == ""
 
     waiting = processes.start("device-ctl", "delete", "gpu/a", NVIDIA_DEVICE_API_TARGET=device_server.target)
     await waiting.logs("gpu/a is being deleted, and waits for example.com/drain")

@@ -71,6 +71,25 @@ def test_a_privileged_container_goes_by_the_holders(device_pod, monkeypatch):
     assert [device.uuid for device in this_pod().devices] == device_pod.gpus
 
 
+@pytest.mark.device_server("--device-id-strategy=index", gpus=2)
+def test_an_index_that_has_shifted_gives_way_to_the_holders(device_pod, monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "job")
+    monkeypatch.setenv("NVIDIA_VISIBLE_DEVICES", str(1 - int(os.environ["NVIDIA_VISIBLE_DEVICES"])))
+    assert [device.uuid for device in this_pod().devices] == device_pod.gpus
+
+
+def test_gpus_that_a_server_with_no_memory_finds_one_by_one_are_not_gone():
+    with pod_on("--datastore-endpoint=memory", requests=4, gpus=4) as fake:
+        heard, server = Heard(), fake.server
+        with this_pod().on_unhealthy(heard.put, unknown=True):
+            fake.run(server.hang_driver())
+            fake.run(server.restart())
+            while heard.next().reason != "NotFoundYet":
+                pass
+            fake.run(server.resume_driver())
+            assert "DeviceGone" not in heard.up_to_a_marker(fake)
+
+
 def test_a_slice_is_judged_by_its_own_faults_and_its_gpus_and_not_its_neighbours():
     with pod_on("--mig-strategy=mixed", requests={SLICE: 1}, **MIG) as fake:
         pod, heard = this_pod(), Heard()

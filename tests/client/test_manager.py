@@ -9,9 +9,9 @@ import pytest
 
 from deviceapi import errors
 from deviceapi.owners import set_owner
-from deviceapi.v1alpha1 import Gpu
-from deviceapi_client import Manager, Result, predicates, run_command
-from deviceapi_fake import FakeServer
+from deviceapi.v1alpha1 import Gpu, GpuNode
+from deviceapi_client import Manager, Result, TerminalError, predicates, run_command
+from deviceapi_fake import FakeClientset, FakeServer
 from tests.support.helpers import plain_gpu, ready, statuses, until
 
 pytestmark = [pytest.mark.device_server(gpus=1), pytest.mark.usefixtures("loop_errors")]
@@ -42,7 +42,7 @@ def test_one_manager_runs_on_any_number_of_servers_and_loops(manager):
         asyncio.run(run(count))
 
 
-async def test_a_timer_keeps_its_rate_skips_turns_and_outlives_errors(manager, device_server):
+async def test_a_timer_keeps_its_rate_skips_turns_and_outlives_errors(manager, device_server, caplog):
     clock, runs, has_ended = device_server.clock, [], asyncio.Event()
     began = clock.monotonic()
 
@@ -51,8 +51,9 @@ async def test_a_timer_keeps_its_rate_skips_turns_and_outlives_errors(manager, d
         runs.append(round(clock.monotonic() - began))
         if len(runs) == 2:
             await has_ended.wait()
-        if len(runs) == 4:
-            raise OSError("once")
+        if len(runs) in (3, 4):
+            clock.advance(4)
+            raise (TerminalError if len(runs) == 3 else errors.Conflict)("a slow failure")
 
     async with manager:
         await device_server.settle()
@@ -63,6 +64,7 @@ async def test_a_timer_keeps_its_rate_skips_turns_and_outlives_errors(manager, d
         has_ended.set()
         await device_server.run_for(30)
     assert runs == [0, 10, 40, 50, 60]
+    assert [record.levelname for record in caplog.records if "a slow failure" in record.message] == ["ERROR"] * 2
 
 
 @pytest.mark.parametrize("seconds", [0, -1, float("nan"), float("inf"), "15", print])
@@ -118,6 +120,33 @@ async def test_clean_up_is_not_lost_to_downtime_a_selector_a_predicate_or_an_err
         await device_server.settle()
     assert calls == [("b", [FINALIZER], True)]
     assert [gpu.metadata.finalizers for gpu in (await gpus.list()).items] == [[]], "the unselected GPU never got it"
+
+
+async def test_a_lost_finalizer_is_added_again_and_no_wait_holds_a_deletion_up(manager, device_server, gpus):
+    @manager.reconciler(Gpu, label_selector="ticket", finalizer=FINALIZER, predicates=[predicates.generation_changed])
+    async def work(ticket):
+        await manager.has_lasted(ticket, "Idle", True, 3600)
+
+    async with manager:
+        await gpus.create(plain_gpu("a", ticket=""))
+        await device_server.settle()
+        await gpus.remove_finalizer("a", FINALIZER)
+        await device_server.settle()
+        assert (await gpus.get("a")).metadata.finalizers == [FINALIZER]
+        await gpus.delete("a")
+        await device_server.settle()
+    assert len((await gpus.list()).items) == 1
+
+
+async def test_what_could_never_work_is_refused(manager):
+    manager.reconciler(Gpu, finalizer=FINALIZER)
+    with pytest.raises(ValueError, match="another reconciler has the finalizer"):
+        manager.reconciler(Gpu, label_selector="other", finalizer=FINALIZER)
+    with pytest.raises(ValueError, match="can have no finalizer"):
+        manager.reconciler(GpuNode, finalizer=FINALIZER)
+    with pytest.raises(RuntimeError, match="use a FakeServer"):
+        async with FakeClientset(), manager:
+            pass
 
 
 async def test_a_wait_outlasts_a_restart_and_begins_anew_with_any_other_state(manager, device_server, gpus):

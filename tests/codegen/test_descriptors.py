@@ -1,6 +1,8 @@
 """Kinds that a server takes from descriptor files, with no Python."""
 
+import asyncio
 import base64
+import contextlib
 import importlib
 import json
 import shutil
@@ -18,7 +20,7 @@ from deviceapi.owners import set_owner
 from deviceapi.v1alpha1 import ObjectMeta
 from deviceapi_client import InformerFactory
 from deviceapi_fake import FakeServer
-from tests.support.helpers import checks, condition, statuses, unhealthy
+from tests.support.helpers import checks, condition, inside, statuses, unhealthy
 from tests.support.processes import run, run_async
 
 PROTO = """
@@ -41,7 +43,8 @@ message TicketStatus { repeated nvidia.nvsentinel.v1alpha1.Condition conditions 
 def t(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     (folder / "ticket.proto").write_text(PROTO)
-    run("device-codegen", "ticket.proto", "--out", "tickets", cwd=folder).check_returncode()
+    for again in ((), ("--check",)):
+        run("device-codegen", "ticket.proto", "--out", "tickets", *again, cwd=folder).check_returncode()
     sys.path.append(str(folder))
     yield importlib.import_module("tickets")
     sys.path.remove(str(folder))
@@ -130,7 +133,34 @@ async def test_a_schema_that_cannot_read_what_is_stored_is_refused(t, file, devi
     await tickets.create(ticket(t, "a", b"\xff"))
     edit_spec(file, lambda spec: setattr(spec.field[0], "type", FieldDescriptorProto.TYPE_STRING))
     assert "the stored Ticket 'a' does not fit it" in await reloaded(device_server, device_clientset)
+    edit_spec(file, lambda spec: setattr(spec.field[0], "type", FieldDescriptorProto.TYPE_UINT32))
+    assert "the stored Ticket 'a' does not fit it" in await reloaded(device_server, device_clientset)
     assert (await tickets.get("a")).spec.note == b"\xff"
+
+
+async def test_no_write_slips_in_between_the_check_and_the_new_schema(t, file, device_server, tickets):
+    async def write(name):
+        with contextlib.suppress(errors.Unavailable, errors.Invalid):
+            await tickets.create(ticket(t, name, b"\xff"))
+
+    store = inside(device_server).running.store
+    in_flight = asyncio.create_task(write("before"))
+    while not store.waiting_writes and not in_flight.done():  # noqa: ASYNC110 (it must see a single turn of the loop)
+        await asyncio.sleep(0)
+    await asyncio.sleep(0)
+    async with store.standing_still([resource := t.Ticket._kind.resource]):
+        seen = store.objects_of(resource)
+        await asyncio.gather(in_flight, write("during"))
+        assert store.objects_of(resource) == seen
+
+
+async def test_a_kind_may_move_to_another_file(file, device_server, device_clientset, tickets):
+    shutil.copy(file, file.with_name("a.json"))
+    described = json.loads(file.read_text().replace("tickets", "coupons"))
+    files = (base64.b64decode(each).replace(b"tickets", b"coupons") for each in described["files"])
+    file.write_text(json.dumps(described | {"files": [base64.b64encode(each).decode() for each in files]}))
+    assert await reloaded(device_server, device_clientset) == ""
+    assert (await tickets.list()).items == []
 
 
 async def test_a_bad_file_fails_its_check_and_nothing_else(file, device_server, device_clientset, tickets):
@@ -144,6 +174,8 @@ async def test_a_bad_file_fails_its_check_and_nothing_else(file, device_server, 
     bad_files = {
         "": "not a descriptor file",
         "[1]": "not a descriptor file",
+        "a: !!bool x": "does not fit its !! tag",
+        with_kind(field="other"): "do not hold it in the field 'other'",
         "{}": "describes no kind",
         good[:200]: "bad.json",
         " " * 1024 * 1024 + good: "the limit is",
@@ -155,13 +187,14 @@ async def test_a_bad_file_fails_its_check_and_nothing_else(file, device_server, 
         with_kind(plural="../x"): "is not PLURAL.VERSION.GROUP",
         with_kind(rpcs={"get": "Nothing"}): "bad.json",
     }
+    for text, problem in bad_files.items():
+        file.with_name("bad.json").write_text(text)
+        assert problem in await reloaded(device_server, device_clientset)
+    file.with_name("bad.json").rename(file.with_name("r\udce9.json"))
+    await device_server.restart()
     async with device_server.kubelet() as kubelet:
-        for text, problem in bad_files.items():
-            file.with_name("bad.json").write_text(text)
-            assert problem in await reloaded(device_server, device_clientset)
-        await device_server.restart()
         await device_server.settle()
         assert (len(kubelet.devices()), unhealthy(kubelet), (await tickets.list()).items) == (1, [], [])
-    file.with_name("bad.json").unlink()
+    file.with_name("r\udce9.json").unlink()
     file.write_bytes(f"\ufeff{good}".replace("\n", "\r\n").encode())
     assert await reloaded(device_server, device_clientset) == ""

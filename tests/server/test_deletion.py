@@ -91,6 +91,14 @@ async def test_a_client_that_lacks_the_fields_cannot_drop_them(device_server, gp
     assert await names(gpus) == ["owner"]
 
 
+async def test_an_update_that_names_no_version_only_adds(gpus):
+    wanted = plain_gpu("a")
+    wanted.metadata.finalizers = [FIRST]
+    await gpus.create(wanted)
+    await gpus.add_finalizer("a", SECOND)
+    assert (await gpus.update(wanted)).metadata.finalizers == [FIRST, SECOND]
+
+
 async def test_dependents_go_once_all_their_owners_have_gone_and_keep_their_own_finalizers(device_server, gpus):
     one, other = await create(gpus, "one", finalizers=[FIRST]), await create(gpus, "other")
     await create(gpus, "grandchild", await create(gpus, "child", one, finalizers=[SECOND]))

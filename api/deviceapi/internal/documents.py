@@ -43,6 +43,8 @@ def read_documents(source: str, on_duplicate_key: Callable[[str], None] | None =
         raise Invalid(f"{name}, byte {error.position}: not UTF-8 text ({error.reason}); save it as UTF-8") from None
     except ValueError as error:
         raise Invalid(f"{name}: {error}") from None
+    except (LookupError, AttributeError):  # From the loader, for such as `!!bool x`.
+        raise Invalid(f"{name}: a value does not fit its !! tag") from None
 
 
 def to_yaml(documents: Iterable[Any], *, sort_keys: bool = False) -> str:

@@ -94,6 +94,10 @@ def _kind(described: KindDescription, pool: descriptor_pool.DescriptorPool) -> K
     )
     if len({rpc.path for rpc in kind.rpcs.values()}) < max(len(kind.rpcs), 1):
         raise Invalid(f"{message.name} needs verbs, each with an RPC of its own")
+    holders = [rpc.request for verb, rpc in kind.rpcs.items() if verb in ("create", "update", "update_status")]
+    holders += [rpc.response for verb, rpc in kind.rpcs.items() if verb == "get"]
+    if any(_held(each.DESCRIPTOR, kind.field) != message for each in holders):
+        raise Invalid(f"the RPCs of {message.name} do not hold it in the field {quote(kind.field)}")
     return kind
 
 

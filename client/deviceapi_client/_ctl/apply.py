@@ -78,6 +78,8 @@ async def _apply(session: Session, obj: Any, has_spec: bool, namespace: str) -> 
     except NotFound:
         await client.create(obj)
         return "created"
+    if current.metadata.deletion_timestamp:
+        click.echo(f"warning: {reference(current)} is being deleted", err=True)
     current.metadata.labels |= obj.metadata.labels
     current.metadata.annotations |= obj.metadata.annotations
     current.metadata.finalizers += [each for each in obj.metadata.finalizers if each not in current.metadata.finalizers]
@@ -96,7 +98,7 @@ async def _apply(session: Session, obj: Any, has_spec: bool, namespace: str) -> 
 )
 @selector_option
 @click.option("--ignore-not-found", is_flag=True, help="Succeed if an object is already gone.")
-@click.option("--wait", type=bool, is_flag=False, flag_value=True, default=True, help="Until finalizers let them go.")
+@click.option("--wait/--no-wait", default=True, show_default=True, help="Until finalizers let them go.")
 @click.option("--timeout", type=seconds, help="For all of them together. By default it waits for ever.")
 @namespace_option
 @command

@@ -14,6 +14,7 @@ from deviceapi_client._transport.grpc_transport import Transport
 
 class StandIn(NamedTuple):
     target: str
+    """Empty for one that has no socket."""
     clock: Clock
     clientsets: list[Clientset]
     """Those that its `settle` waits for."""
@@ -48,6 +49,8 @@ class LastingClientset(Clientset):
 
     async def _connect(self) -> Transport:
         found = next((each for each in reversed(stand_ins) if self._own_target in (None, each.target)), None)
+        if found and not found.target:
+            raise RuntimeError("a manager cannot run on a FakeClientset, which has no socket; use a FakeServer")
         self._target, self._borrowed.source = (found.target, found.clock) if found else (self._own_target, Clock())
         self.is_on_a_stand_in = found is not None
         if found and self not in found.clientsets:

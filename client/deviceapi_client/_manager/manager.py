@@ -69,6 +69,7 @@ class Manager:
         """Those asked for before it starts have synced before any reconciler or timer runs."""
         self._controllers: list[Controller] = []
         self._lifespans: list[Callable[[], contextlib.AbstractAsyncContextManager[None]]] = []
+        self._finalizers: set[tuple[type, str]] = set()
         self._site: AgentSite | None = None
         self._run: contextlib.AsyncExitStack | None = None
         self._tasks: TaskScope | None = None
@@ -103,7 +104,7 @@ class Manager:
         informer = self.informers.informer_for(kind, namespace=namespace, label_selector=labels, field_selector=fields)
         selector, client = Selector(kind._kind, label_selector, field_selector), self.clientset.resource(kind)
         if finalizer:
-            check_qualified_name(finalizer, "the finalizer")
+            self._claim(kind, finalizer)
 
         def decorate(function: Reconcile[T]) -> Reconcile[T]:
             reconciler = Reconciler(function, client, informer.lister, selector.matches, finalizer)
@@ -122,6 +123,15 @@ class Manager:
             return function
 
         return decorate
+
+    def _claim(self, kind: type[Object], finalizer: str) -> None:
+        check_qualified_name(finalizer, "the finalizer")
+        if not kind._kind.rpcs.keys() & {"update", "patch"}:
+            raise ValueError(f"a {kind._kind.name} cannot be written, and so can have no finalizer")
+        if (kind, finalizer) in self._finalizers:
+            raise ValueError(f"another reconciler has the finalizer {finalizer}, and would remove it; choose another")
+        if not self._run:  # A lifespan adds its own again in each run.
+            self._finalizers.add((kind, finalizer))
 
     def every(
         self, seconds: float | timedelta, *, timeout: float | None = None, name: str = ""
@@ -161,8 +171,8 @@ class Manager:
         The state is kept on the object as the condition `type`, so the wait outlasts a restart of the agent. Until it
         is over, a reconciler that asks is run again when it will be.
         """
-        if type.endswith("Ready") or not obj._kind.has_conditions:
-            raise ValueError("has_lasted needs a kind that has conditions, and a type that does not end in Ready")
+        if type.endswith("Ready") or "set_condition" not in obj._kind.rpcs:
+            raise ValueError("has_lasted needs a kind that has set_condition, and a type that does not end in Ready")
         status = "Unknown" if state is None else str(bool(state))
         held: Any = obj
         if (condition := find_condition(held, type)) is None or condition.status != status:
@@ -262,9 +272,11 @@ class Manager:
                 log.info("%s is stopping", self.name)
                 self.stop()
 
-        for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, on_signal)
-        with contextlib.suppress(asyncio.CancelledError):
+        with contextlib.suppress(asyncio.CancelledError), contextlib.ExitStack() as handlers:
+            for number in (signal.SIGTERM, signal.SIGINT):
+                loop.add_signal_handler(number, on_signal)
+                # Python then waits for threads, which only a signal's default can cut short.
+                handlers.callback(loop.remove_signal_handler, number)
             async with self:
                 log.info("%s has started", self.name)
                 await self._stopping.wait()

@@ -68,7 +68,7 @@ class Reconciler(Generic[T]):
 
     async def _clean_up(self, obj: T) -> Result | None:
         key, uid = obj.key, obj.metadata.uid
-        result = await self._run(obj)
+        result = await outcome_of(self._function(obj))  # Only what it returns holds a deletion up.
         if result is None or result == Result():
             with contextlib.suppress(NotFound):
                 await self._client.remove_finalizer(key, self._finalizer, uid=uid)
@@ -85,12 +85,13 @@ class Reconciler(Generic[T]):
         return Result(requeue_after=min(delays))
 
     def or_its_own_business(self, predicate: Predicate[T]) -> Predicate[T]:
-        """No predicate may hide a deletion, or an object that enters the selection, from a finalizer."""
+        """No predicate may hide a deletion, or a selected object that is new to the finalizer."""
 
         def passes(old: T | None, new: T | None) -> bool:
             if self._finalizer and new is not None:
                 has_entered = self._is_selected(new) and not (old is not None and self._is_selected(old))
-                if has_entered or new.metadata.deletion_timestamp:
+                lacks_it = self._is_selected(new) and self._finalizer not in new.metadata.finalizers
+                if has_entered or lacks_it or new.metadata.deletion_timestamp:
                     return True
             return predicate(old, new)
 

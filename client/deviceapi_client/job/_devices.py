@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,18 +37,26 @@ def find_devices(gpus: Iterable[Gpu], root: Path) -> tuple[Device, ...]:
     """By the most exact account that the container has."""
     gpus = sorted(gpus, key=lambda gpu: (any(each.reason == "GpuMissing" for each in gpu.status.faults), _index(gpu)))
     known = [device for gpu in gpus for device in _devices_of(gpu)]
-    if names := _names_given(root):
+    holdings = _holdings(gpus)
+    if names := list(dict.fromkeys(_names_given(root))):
+        # When a GPU goes, the driver numbers the rest anew. So the kubelet's word beats an index, where it is clear.
+        fitting = [uuids for uuids in holdings if len(uuids) == len(names)]
+        if len(fitting) == 1 and all(name[0].isdigit() for name in names):
+            return tuple(device for device in known if device.uuid in fitting[0])
         return tuple(dict.fromkeys(_named(name, known) for name in names))
     reachable = _with_nodes_in(root, gpus)
-    # A privileged container has every node. Its pod's name is its host name, unless it has chosen another.
-    held = {each.device_id.partition("::")[0] for gpu in gpus for each in gpu.status.allocations if each.pod == _pod()}
+    held = set[str]().union(*holdings)  # A privileged container has every node.
     if not (found := [each for each in reachable if each.uuid in held] or reachable):
         raise NoDevices(f"this container has none of the node's {len(gpus)} GPUs; request nvidia.com/gpu for it")
     return tuple(found)
 
 
-def _pod() -> str:
-    return socket.gethostname()
+def _holdings(gpus: list[Gpu]) -> list[set[str]]:
+    """The UUIDs of each container of this pod. Its name is its host name, unless it has chosen another."""
+    by_container, pod = defaultdict(set), socket.gethostname()
+    for held in (each for gpu in gpus for each in gpu.status.allocations if each.pod == pod):
+        by_container[held.namespace, held.container].add(held.device_id.partition("::")[0])
+    return list(by_container.values())
 
 
 def _index(gpu: Gpu) -> int:

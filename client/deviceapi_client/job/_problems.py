@@ -45,8 +45,10 @@ def problems_of(devices: Sequence[Device], gpus: Mapping[str, Gpu]) -> dict[obje
 
 def _against(device: Device, gpus: Mapping[str, Gpu]) -> Iterator[tuple[str, Problem]]:
     """Each with the UUID of what it is about."""
-    if not gpus:  # As after a start with no database, until the driver answers.
-        yield "", Problem(kind="unknown", reason="NoGpus", message="the server knows of no GPU yet")
+    # After a start with no database, they appear one by one, and each names its peers.
+    peers = (link.peer_uuid for gpu in gpus.values() for link in gpu.status.hardware.links)
+    if device.gpu_uuid not in gpus and (not gpus or device.gpu_uuid in peers):
+        yield "", Problem(kind="unknown", reason="NotFoundYet", message="the server has yet to find it")
         return
     status = gpus.get(device.gpu_uuid, Gpu()).status
     slices = {mig.uuid for mig in status.hardware.mig_devices}

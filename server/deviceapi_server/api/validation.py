@@ -1,6 +1,7 @@
 """The rules and limits that every object obeys."""
 
 import functools
+import graphlib
 import re
 from collections.abc import Iterable, Sized
 from typing import Any
@@ -140,7 +141,7 @@ def _fields_to_check(message: Descriptor) -> list[tuple[str, str, str]]:
     fields = []
     for field in message.fields:
         held = _held_message(field)
-        if held and (is_time(held) or _may_be_unreadable(held, frozenset())):
+        if held and (is_time(held) or _may_be_unreadable(held)):
             fields.append((field.name, held.name if is_time(held) else "", _shape_of(field)))
     return fields
 
@@ -159,10 +160,19 @@ def _shape_of(field: FieldDescriptor) -> str:
     return "map" if map_value(field) else "repeated" if is_repeated(field) else "single"
 
 
-def _may_be_unreadable(message: Descriptor, within: frozenset[Descriptor]) -> bool:
-    if is_time(message) or message in within:
+@functools.cache
+def _may_be_unreadable(message: Descriptor) -> bool:
+    holds: dict[Descriptor, list[Descriptor]] = {}
+    pending = [message]
+    while pending:
+        if (each := pending.pop()) not in holds:
+            holds[each] = list(filter(None, map(_held_message, each.fields)))
+            pending += holds[each]
+    try:
+        graphlib.TopologicalSorter(holds).prepare()
+    except graphlib.CycleError:
         return True
-    return any(_may_be_unreadable(held, within | {message}) for held in map(_held_message, message.fields) if held)
+    return any(map(is_time, holds))
 
 
 def _held_message(field: FieldDescriptor) -> Descriptor | None:

@@ -49,9 +49,11 @@ class Writes:
                     proposed.metadata.ClearField(name)
                     getattr(proposed.metadata, name).update(getattr(obj.metadata, name))
             for name in ("finalizers", "owner_references") if request.opts.replace_finalizers_and_owners else ():
-                if obj.metadata.resource_version or getattr(obj.metadata, name):
+                if obj.metadata.resource_version:  # Without one, it cannot know of those that others have added.
                     proposed.metadata.ClearField(name)
-                    getattr(proposed.metadata, name).extend(getattr(obj.metadata, name))
+                kept = getattr(proposed.metadata, name)
+                earlier = list(kept)
+                kept.extend(each for each in getattr(obj.metadata, name) if each not in earlier)
             if self._kind.has_field("spec"):
                 proposed.spec.CopyFrom(obj.spec)
 

@@ -7,10 +7,14 @@ from typing import Any, NamedTuple
 
 from google.protobuf import json_format
 from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from deviceapi.errors import Invalid
+from deviceapi.internal.descriptors import is_repeated, map_value
 from deviceapi.internal.documents import read_documents
 from deviceapi.internal.kind_sets import load_kinds
+from deviceapi.internal.text import printable
+from deviceapi.keys import DEFAULT_NAMESPACE
 from deviceapi.runtime import Kind
 from deviceapi.wire.device_v1alpha1 import KindSet
 from deviceapi_server.api.binding import Binding
@@ -69,25 +73,31 @@ class DescriptorFolder(Part):
                 stamp = status.st_ino, status.st_size, status.st_ctime_ns
                 try:
                     files[path.name] = known if known and known.stamp == stamp else _File(stamp, _kinds_in(path))
-                except Invalid as error:
+                except Exception as error:  # Whatever a file makes the libraries raise must not end the server.
                     files[path.name] = _File(stamp, [], f"{path.name} is not served: {error}")
         return files
 
     async def _take_all(self) -> None:
-        """One that clashed with another is tried again whenever any changes."""
+        """One that clashed with another is tried again whenever any changes, as when a kind moves between two."""
         for name in self._served.keys() - self._read.keys():
             self._replace(name, [])
-        for name, file in self._read.items():
-            if file.kinds and file.kinds is not self._served.get(name):
-                try:
-                    self._check_room(name, file.kinds)
-                    for kind in file.kinds:
-                        await self._check_stored(kind)
-                except Invalid as error:
-                    self._read[name] = file._replace(problem=f"{name} is not served: {error}")
-                else:
-                    self._read[name] = file._replace(problem="")
-                    self._replace(name, file.kinds)
+        while any([await self._take(name) for name in self._read]):
+            pass
+
+    async def _take(self, name: str) -> bool:
+        if not (file := self._read[name]).kinds or file.kinds is self._served.get(name):
+            return False
+        async with self._store.standing_still([kind.resource for kind in file.kinds]):
+            try:
+                self._check_room(name, file.kinds)
+                for kind in file.kinds:
+                    await self._check_stored(kind)
+            except Invalid as error:
+                self._read[name] = file._replace(problem=f"{name} is not served: {error}")
+                return False
+            self._read[name] = file._replace(problem="")
+            self._replace(name, file.kinds)
+            return True
 
     def _check_room(self, name: str, kinds: list[Kind]) -> None:
         others = [kind for kind in self._catalog.kinds.values() if kind not in self._served.get(name, ())]
@@ -100,9 +110,11 @@ class DescriptorFolder(Part):
 
     async def _check_stored(self, kind: Kind) -> None:
         async for key, data in Pacer().paced(self._store.objects_of(kind.resource).items()):
+            if not kind.namespaced and key.namespace != DEFAULT_NAMESPACE:
+                raise Invalid(f"the stored {kind.name} '{key}' is in a namespace, and this one has none")
             try:
                 check_readable(obj := kind.message.FromString(data))
-                if obj.metadata.name != key.name:
+                if obj.metadata.name != key.name or _has_changed_type(obj):
                     raise DecodeError
             except (DecodeError, Invalid):
                 raise Invalid(
@@ -117,11 +129,12 @@ class DescriptorFolder(Part):
             self._catalog.serve(_plain_binding(kind))
         if kinds:
             self._served[name] = kinds
-            log.info("Serving %s, from %s", ", ".join(kind.resource for kind in kinds), name)
+            log.info("Serving %s, from %s", ", ".join(kind.resource for kind in kinds), printable(name))
         else:
-            log.info("%s is gone, so its kinds are no longer served. Their objects stay stored", name)
+            log.info("%s is gone, so its kinds are no longer served. Their objects stay stored", printable(name))
 
     def _report(self, problems: list[str]) -> None:
+        problems = list(map(printable, problems))
         for problem in problems:
             if problem not in self._problems:
                 log.error("--kind-descriptors: %s", problem)
@@ -140,6 +153,18 @@ def _kinds_in(path: Path) -> list[Kind]:
     if not (kinds := load_kinds(described)):
         raise Invalid("it describes no kind")
     return kinds
+
+
+def _has_changed_type(message: Any) -> bool:
+    """Protobuf takes a value that is encoded otherwise than its field for one of a field that it does not know."""
+    unknown: Any = UnknownFieldSet(message)
+    if any(each.field_number in message.DESCRIPTOR.fields_by_number for each in unknown):
+        return True
+    for field, value in message.ListFields():
+        values = value.values() if map_value(field) else value if is_repeated(field) else [value]
+        if (map_value(field) or field).message_type and any(map(_has_changed_type, values)):
+            return True
+    return False
 
 
 def _plain_binding(kind: Kind) -> Binding[Any]:

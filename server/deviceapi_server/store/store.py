@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
@@ -69,6 +69,9 @@ class Store(Part):
         """Hears of each change as it is staged, and may stage more, which are then committed with it."""
         self._recorder = recorder
         self._waiting: deque[_Write] = deque()
+        self._standing_still: Collection[str] = ()
+        self._commit_has_ended = asyncio.Event()
+        self._commit_has_ended.set()
         self._has_waiting = asyncio.Event()
         self._look_timer = Timer(self._look_now)
         self._must_look = False
@@ -87,6 +90,16 @@ class Store(Part):
             table.kind = kind
         self.tables[kind] = table or Table(kind, self.objects_of(kind.resource), self.revision)
         self._unserved_rows = [row for row in self._unserved_rows if row.resource != kind.resource]
+
+    @contextlib.asynccontextmanager
+    async def standing_still(self, resources: Collection[str]) -> AsyncIterator[None]:
+        """Inside the block, writes of these kinds are refused, and none is on its way to the disk."""
+        self._standing_still = resources
+        try:
+            await self._commit_has_ended.wait()
+            yield
+        finally:
+            self._standing_still = ()
 
     def table_for(self, kind: Kind) -> Table:
         """For a call, which may have begun under a schema that has since been replaced."""
@@ -148,6 +161,7 @@ class Store(Part):
                 await self._wait_for_writes()
                 transaction = Transaction(self._issued)
                 outcomes = self._stage(transaction)
+                self._commit_has_ended.clear()
                 try:
                     if transaction.events or (self._must_look and not outcomes):
                         self._must_look = False
@@ -162,6 +176,7 @@ class Store(Part):
                     outcomes = [(write, b"", _failing(error)) for write, _, _ in outcomes]
                 else:
                     self._publish(transaction)
+                self._commit_has_ended.set()
                 for write, data, failure in outcomes:
                     settle(write.result, data, failure)
         finally:
@@ -203,6 +218,8 @@ class Store(Part):
         return outcomes
 
     def _stage_one(self, transaction: Transaction, write: _Write) -> bytes:
+        if write.kind.resource in self._standing_still:
+            raise Unavailable(f"the schema of {write.kind.name} is being replaced; try again")
         revision = transaction.revision
         data = transaction.stage(self.table_for(write.kind), write.key, write.change, limited=write.limited)
         if transaction.revision != revision:
