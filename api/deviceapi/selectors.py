@@ -52,6 +52,7 @@ def matches_labels(selector: str, labels: Mapping[str, str]) -> bool:
 
 @dataclass(frozen=True)
 class _FieldTest:
+    path: str
     attributes: tuple[str, ...]
     default: object
     optional: bool
@@ -78,6 +79,11 @@ class Selector:
         self._label_tests = _parse_labels(labels)
         self._field_tests = _parse_fields(kind, fields)
         self.selects_all = not (self._label_tests or self._field_tests)
+
+    @property
+    def equalities(self) -> dict[str, str]:
+        """The values that fields must have, by their paths."""
+        return {test.path: test.value for test in self._field_tests if test.equal}
 
     def matches(self, obj: Any) -> bool:
         if self.selects_all:
@@ -148,4 +154,6 @@ def _field_test(kind: Kind, term: re.Match[str]) -> _FieldTest:
         if value not in numbers:
             raise Invalid(f"the field selector's {quote(path)} cannot be {quote(value)}; use {', '.join(numbers)}")
         value = str(numbers[value])
-    return _FieldTest(tuple(attributes), field.default_value, field.has_presence, value, equal=term["operator"] != "!=")
+    return _FieldTest(
+        path, tuple(attributes), field.default_value, field.has_presence, value, equal=term["operator"] != "!="
+    )

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import ClassVar, Self, TypeVar
 
 from deviceapi.clock import Clock
@@ -19,6 +20,7 @@ from deviceapi_client._transport.interceptors import Interceptor
 T = TypeVar("T", bound=Object)
 
 DEFAULT_TIMEOUT = 30.0
+_CLUSTER_RETRY_PAUSES = 0.5, 30.0
 
 
 class Clientset(Connected):
@@ -48,7 +50,30 @@ class Clientset(Connected):
     ) -> None:
         self._target = None if target is None else os.fspath(target)
         self._user_agent = f"{user_agent} {SDK_USER_AGENT}".strip()
+        self._cluster: tuple[str | None, str | None] | None = None
         super().__init__(Connection(interceptors, timeout, clock or Clock()))
+
+    @staticmethod
+    def for_cluster(
+        *,
+        kubeconfig: str | os.PathLike[str] | None = None,
+        context: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        user_agent: str = "",
+        interceptors: Sequence[Interceptor] = (),
+        clock: Clock | None = None,
+    ) -> "Clientset":
+        """The same clients over the Gpus and GpuNodes of every node that runs `device-agent`.
+
+        It finds the cluster by `kubeconfig` or `$KUBECONFIG`, else as the pod's service account, else by
+        `~/.kube/config`. A write returns once the node has obeyed. It needs the `kubernetes` extra.
+        """
+        clientset = Clientset(timeout=timeout, user_agent=user_agent, interceptors=interceptors, clock=clock)
+        clientset._use_cluster(None if kubeconfig is None else os.fspath(kubeconfig), context)
+        return clientset
+
+    def _use_cluster(self, kubeconfig: str | None, context: str | None) -> None:
+        self._cluster, self._connection.retry_pauses = (kubeconfig, context), _CLUSTER_RETRY_PAUSES
 
     @property
     def device_v1alpha1(self) -> DeviceV1alpha1Client:
@@ -84,7 +109,18 @@ class Clientset(Connected):
     async def __aexit__(self, *_: object) -> None:
         await self._connection.close()
 
+    async def _connect_to_cluster(self, kubeconfig: str | None, context: str | None) -> Transport:
+        if find_spec("kubernetes") is None:
+            raise Invalid("a cluster needs an extra: pip install 'node-device-api[kubernetes]'")
+        from deviceapi_client._fleet.transport import FleetTransport
+
+        await (transport := FleetTransport(kubeconfig, context, self._user_agent, self.clock)).open()
+        self._connection.full_name = transport.reader.full_name
+        return transport
+
     async def _connect(self) -> Transport:
+        if self._cluster:
+            return await self._connect_to_cluster(*self._cluster)
         if Clientset._grpc_pid not in (None, os.getpid()):
             raise forked_error()
         try:

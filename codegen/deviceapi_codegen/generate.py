@@ -10,6 +10,7 @@ from deviceapi_codegen.compiler import compile_protos
 from deviceapi_codegen.descriptor_file import descriptor_file
 from deviceapi_codegen.errors import GeneratorError
 from deviceapi_codegen.kinds import META_PACKAGE, Kind, find_kinds
+from deviceapi_codegen.manifests import manifests_from
 from deviceapi_codegen.messages import META_FILE, Schema
 from deviceapi_codegen.target import Target
 
@@ -59,6 +60,7 @@ def generate(target: Target) -> dict[Path, str]:
     outputs = {path: _python_module(name, context) for path, name in templates.items()}
     if target.descriptors:
         outputs[target.descriptors] = descriptor_file(HEADER, kinds, compilation.own)
+    outputs |= {path: manifests_from(source, HEADER, schema) for path, source in target.manifests.items()}
     return outputs | {kind.service_path: services[kind.service_import_name] for kind in kinds}
 
 

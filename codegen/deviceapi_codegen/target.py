@@ -1,7 +1,7 @@
 """What one run of the generator reads, and where it writes."""
 
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -17,6 +17,8 @@ class Target:
     client: Path | None = None
     server: Path | None = None
     descriptors: Path | None = None
+    manifests: dict[Path, Path] = field(default_factory=dict)
+    """Files to write, each with the YAML that it is made from. See `manifests.py`."""
 
     @classmethod
     def in_one_package(cls, protos: list[Path], include: list[Path], package: Path) -> Self:
@@ -50,12 +52,13 @@ def read_targets(pyproject: Path) -> list[Target]:
     for table in tables:
         try:
             protos, include = (list(map(Path, table.pop(key, []))) for key in ("protos", "include"))
+            manifests = {Path(made): Path(source) for made, source in table.pop("manifests", {}).items()}
             outputs = {key: Path(value) for key, value in table.items()}
             if list(outputs) == ["out"]:
                 targets.append(Target.in_one_package(protos, include, outputs["out"]))
             else:
-                targets.append(Target(protos, include, **outputs))
-        except TypeError:
+                targets.append(Target(protos, include, **outputs, manifests=manifests))
+        except (TypeError, AttributeError):
             raise GeneratorError(
                 f"{pyproject}: a target has the lists protos and include, and either out, "
                 "or wire with any of types, client, server and descriptors"

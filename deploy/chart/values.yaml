@@ -32,6 +32,12 @@ config:
   default: ""
   fallbackStrategies: [named, single]
 
+# device-agent, which shows the GPUs to kubectl and takes cordons from the cluster. It needs cluster-wide rights.
+agent:
+  enabled: false
+  definitions: true # Of Gpu and GpuNode. Only one release in a cluster can have them.
+  resources: {}
+
 auxiliaryResources: [] # Any of gds, gdrcopy and mofed, to give only to pods that request nvidia.com/NAME.
 readinessGates: [] # Conditions that must be True before a GPU is in service.
 kernelLog: false # Also hear Xids and SXids in /dev/kmsg. Only a privileged container may open it, so it becomes one.

@@ -117,12 +117,16 @@ def check_config_map(api: k8s.ApiClient, namespace: str, wanted: PluginConfig) -
 
 def apply(api: k8s.ApiClient, manifest: dict[str, Any], *, dry_run: bool) -> None:
     kind, metadata = manifest["kind"], manifest["metadata"]
+    admission = k8s.AdmissionregistrationV1Api(api)
     patches: dict[str, Any] = {
         "ServiceAccount": k8s.CoreV1Api(api).patch_namespaced_service_account,
         "ClusterRole": k8s.RbacAuthorizationV1Api(api).patch_cluster_role,
         "ClusterRoleBinding": k8s.RbacAuthorizationV1Api(api).patch_cluster_role_binding,
         "Role": k8s.RbacAuthorizationV1Api(api).patch_namespaced_role,
         "RoleBinding": k8s.RbacAuthorizationV1Api(api).patch_namespaced_role_binding,
+        "CustomResourceDefinition": k8s.ApiextensionsV1Api(api).patch_custom_resource_definition,
+        "ValidatingAdmissionPolicy": admission.patch_validating_admission_policy,
+        "ValidatingAdmissionPolicyBinding": admission.patch_validating_admission_policy_binding,
         "DaemonSet": k8s.AppsV1Api(api).patch_namespaced_daemon_set,
     }
     with attempting(f"apply the {kind} {metadata['name']}"):

@@ -10,7 +10,7 @@ from deviceapi.errors import Invalid
 from deviceapi.internal.documents import to_yaml
 from deviceapi.internal.names import check_label_value, check_qualified_name
 from deviceapi.internal.text import printable, quote
-from deviceapi_deploy import _cluster
+from deviceapi_deploy import _agent, _cluster
 from deviceapi_deploy._models import read_object, to_manifest, validate
 from deviceapi_deploy._platform import Known
 from deviceapi_deploy._policy import ignored_settings, parse_policy
@@ -58,6 +58,7 @@ def _choice_options(command: Callable[..., None]) -> Callable[..., None]:
         ),
         click.option("--namespace", "-n", help="[default: the one that the policy names, or the operator's usual one]"),
         click.option("--image", default="", help="Your build of deploy/Dockerfile, in place of the policy's image."),
+        click.option("--agent", "has_agent", is_flag=True, help="Add device-agent, with its definitions and rights."),
         click.option("--runtime", type=click.Choice(RUNTIMES), help=f"The nodes' runtime. {_FOUND_OUT}"),
         click.option(
             "--openshift/--no-openshift",
@@ -133,6 +134,27 @@ def apply(
         if not dry_run:
             _cluster.apply(api, manifest, dry_run=False)
         click.echo(f"{manifest['kind'].lower()}/{manifest['metadata']['name']} applied{' (dry run)' * dry_run}")
+
+
+@device_deploy.command()
+def crds() -> None:
+    """Print the definitions of Gpu and GpuNode, which device-agent needs."""
+    _print(_agent.definitions())
+
+
+@device_deploy.command()
+@click.option("--namespace", "-n", required=True, help="One that allows pods with host paths.")
+@click.option("--image", required=True, help="Your build of deploy/Dockerfile.")
+@click.option(
+    "--node-selector",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=_labels,
+    help="The nodes that run our server. [default: nvidia.com/gpu.present=true]",
+)
+def agent(namespace: str, image: str, node_selector: dict[str, str]) -> None:
+    """Print device-agent as a DaemonSet of its own, for a server in the operator's pod."""
+    _print(_agent.on_its_own(namespace, image, node_selector))
 
 
 def _read(source: str, kind: str) -> dict[str, Any]:

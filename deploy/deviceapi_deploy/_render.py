@@ -10,6 +10,7 @@ import yaml
 from kubernetes import client as k8s
 
 from deviceapi.internal.text import quote
+from deviceapi_deploy import _agent
 from deviceapi_deploy._models import to_manifest
 from deviceapi_deploy._platform import CLIENT_LABEL, Known, platform_of
 from deviceapi_deploy._policy import ClusterPolicy, DaemonSets, Spec, ignored_settings
@@ -32,6 +33,7 @@ class Choices:
     node_selector: Mapping[str, str] = field(default_factory=dict)
     device_plugins_folder: str = DEVICE_PLUGINS_FOLDER
     known: Known = field(default_factory=Known)
+    has_agent: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,11 @@ def render(policy: ClusterPolicy, choices: Choices) -> Rendering:
             f"for OpenShift, a Role lets the service account {platform.namespace}/{NAME} use the privileged SCC; "
             "if this is not OpenShift, give --no-openshift"
         )
-    return Rendering(platform.namespace, [*(plain[kind] for kind in kinds), to_manifest(daemon_set)], warnings)
+    manifests, last = [plain[kind] for kind in kinds], to_manifest(daemon_set)
+    if choices.has_agent:
+        _agent.add_to(last["spec"]["template"]["spec"])
+        manifests += [*_agent.definitions(), *_agent.rights(NAME, platform.namespace)]
+    return Rendering(platform.namespace, [*manifests, last], warnings)
 
 
 def _plain_manifests(namespace: str) -> dict[str, dict[str, Any]]:

@@ -6,14 +6,28 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from deviceapi_fake._clientset import FakeClientset
     from deviceapi_fake._clock import FakeClock
+    from deviceapi_fake._cluster import FakeCluster
     from deviceapi_fake._kubelet import Admission, AdmissionError, FakeKubelet
     from deviceapi_fake._pod import FakePod
     from deviceapi_fake._server import FakeServer
 
-__all__ = ["Admission", "AdmissionError", "FakeClientset", "FakeClock", "FakeKubelet", "FakePod", "FakeServer"]
+__all__ = [
+    "Admission",
+    "AdmissionError",
+    "FakeClientset",
+    "FakeClock",
+    "FakeCluster",
+    "FakeKubelet",
+    "FakePod",
+    "FakeServer",
+]
 
 _MODULES = dict(
-    zip(__all__, ("_kubelet", "_kubelet", "_clientset", "_clock", "_kubelet", "_pod", "_server"), strict=True)
+    zip(
+        __all__,
+        ("_kubelet", "_kubelet", "_clientset", "_clock", "_cluster", "_kubelet", "_pod", "_server"),
+        strict=True,
+    )
 )
 
 if not TYPE_CHECKING:

@@ -37,7 +37,7 @@ class Simulation:
     ) -> None:
         with as_value_error():
             self._flags = vars(build_parser("FakeServer", "", {}, exits=False).parse_args(flags))
-            self.node = SimulatedNode(load_profile(os.fspath(profile), gpus, _NODE_NAME))
+            self.node = SimulatedNode(load_profile(os.fspath(profile), gpus, self._flags["node_name"] or _NODE_NAME))
         self.disk = None if self._flags["datastore"] else SimulatedDisk()
         self.call_faults = CallFaults()
         self.clientsets: list[Clientset] = []

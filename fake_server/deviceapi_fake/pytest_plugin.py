@@ -1,4 +1,4 @@
-"""The fixtures `device_server`, `device_clientset`, `device_kubelet` and `device_pod`. pytest loads this by itself."""
+"""The fixtures, whose names begin with `device_`. pytest loads this by itself."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -7,7 +7,7 @@ import pytest
 
 if TYPE_CHECKING:
     from deviceapi_client import Clientset
-    from deviceapi_fake import FakeKubelet, FakePod, FakeServer
+    from deviceapi_fake import FakeCluster, FakeKubelet, FakePod, FakeServer
 
 __all__: list[str] = []
 
@@ -15,6 +15,9 @@ __all__: list[str] = []
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "device_server(*flags, gpus, profile, clock): set up the device_server fixture")
     config.addinivalue_line("markers", "device_pod(requests): what the device_pod fixture's container asks for")
+    config.addinivalue_line(
+        "markers", "device_cluster(*flags, nodes, gpus, profile): set up the device_cluster fixture"
+    )
     # In its strict mode, pytest-asyncio runs only the async fixtures that its own decorator made.
     fixture = getattr(config.pluginmanager.get_plugin("asyncio"), "fixture", pytest.fixture)
     config.pluginmanager.register(_fixtures(fixture), "deviceapi-fixtures")
@@ -56,5 +59,14 @@ def _fixtures(fixture: Callable[[Any], Any]) -> object:
             """A running FakeKubelet, which already has device_server's devices."""
             async with device_server.kubelet() as kubelet:
                 yield kubelet
+
+        @fixture
+        async def device_cluster(self, request: pytest.FixtureRequest) -> AsyncIterator["FakeCluster"]:
+            """A running FakeCluster. `@pytest.mark.device_cluster(...)` passes it arguments."""
+            from deviceapi_fake import FakeCluster
+
+            marker = request.node.get_closest_marker("device_cluster", pytest.mark.device_cluster.mark)
+            async with FakeCluster(*marker.args, **marker.kwargs) as cluster:
+                yield cluster
 
     return Fixtures()

@@ -9,8 +9,8 @@ import uuid
 import pytest
 
 from deviceapi.errors import Invalid
-from deviceapi_deploy._config_files import choose_config, signal_processes
-from deviceapi_deploy._config_manager import Switch
+from deviceapi.internal.config_files import choose_config, signal_processes
+from deviceapi.internal.config_switch import Switch
 
 READS_ON_SIGNAL = """
 import asyncio, pathlib, signal, sys

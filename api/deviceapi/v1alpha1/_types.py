@@ -423,6 +423,8 @@ class GpuStatus(_objects.Message):
     """The kernel log's lines before this number have been counted, in this boot."""
     readiness_gates: list[str] = _betterproto.field(114, "string", repeated=True)
     """The types of the conditions that must be True before it is in service."""
+    requests: list[RequestOutcome] = _betterproto.field(115, "message", repeated=True)
+    """How the last 64 requests went, oldest first."""
 
     _wire_class = _wire.GpuStatus
 
@@ -446,6 +448,7 @@ class GpuStatus(_objects.Message):
         new.client_action = ""
         new.kernel_log_position = 0
         new.readiness_gates = []
+        new.requests = []
         new._unknown_fields = b""
         return new
 
@@ -469,6 +472,7 @@ class GpuStatus(_objects.Message):
         new.client_action = wire.client_action
         new.kernel_log_position = wire.kernel_log_position
         new.readiness_gates = [item for item in wire.readiness_gates[:]] if wire.readiness_gates else []
+        new.requests = [RequestOutcome._from_wire(item) for item in wire.requests[:]] if wire.requests else []
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -506,6 +510,8 @@ class GpuStatus(_objects.Message):
             wire.kernel_log_position = self.kernel_log_position
         if self.readiness_gates:
             wire.readiness_gates.extend(self.readiness_gates)
+        for requests_item in self.requests:
+            requests_item._to_wire(wire.requests.add())
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -528,6 +534,7 @@ class GpuStatus(_objects.Message):
         new.client_action = self.client_action
         new.kernel_log_position = self.kernel_log_position
         new.readiness_gates = self.readiness_gates.copy()
+        new.requests = [item._copy() for item in self.requests]
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -927,6 +934,167 @@ class EventNote(_objects.Message):
         new.reason = self.reason
         new.message = self.message
         new.severity = self.severity
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class GpuRequest(_objects.Message):
+    """A change that was asked for from afar, and may arrive late or twice. It has one of the three kinds of change."""
+
+    id: str = _betterproto.field(1, "string")
+    """Chosen by its author, and spelled as a name is, in up to 64 characters."""
+    set_condition: Condition | None = _betterproto.field(2, "message", optional=True)
+    remove_condition: str = _betterproto.field(3, "string")
+    """The condition's type."""
+    clear: SeenFaults | None = _betterproto.field(4, "message", optional=True)
+    seen: Condition | None = _betterproto.field(5, "message", optional=True)
+    """The condition of that type as its author saw it, or an empty one. If given, no other False one is lifted."""
+    writer: str = _betterproto.field(6, "string")
+    """Its author, as the GPU's conditions and events will name them."""
+
+    _wire_class = _wire.GpuRequest
+
+    @classmethod
+    def _empty(cls) -> GpuRequest:
+        new = _objects.blank(cls)
+        new.id = ""
+        new.set_condition = None
+        new.remove_condition = ""
+        new.clear = None
+        new.seen = None
+        new.writer = ""
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.GpuRequest) -> GpuRequest:
+        new = _objects.blank(cls)
+        new.id = wire.id
+        new.set_condition = Condition._from_wire(wire.set_condition) if wire.HasField("set_condition") else None
+        new.remove_condition = wire.remove_condition
+        new.clear = SeenFaults._from_wire(wire.clear) if wire.HasField("clear") else None
+        new.seen = Condition._from_wire(wire.seen) if wire.HasField("seen") else None
+        new.writer = wire.writer
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.GpuRequest) -> None:
+        if self.id:
+            wire.id = self.id
+        if self.set_condition is not None:
+            wire.set_condition.SetInParent()
+            self.set_condition._to_wire(wire.set_condition)
+        if self.remove_condition:
+            wire.remove_condition = self.remove_condition
+        if self.clear is not None:
+            wire.clear.SetInParent()
+            self.clear._to_wire(wire.clear)
+        if self.seen is not None:
+            wire.seen.SetInParent()
+            self.seen._to_wire(wire.seen)
+        if self.writer:
+            wire.writer = self.writer
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> GpuRequest:
+        new = _objects.blank(GpuRequest)
+        new.id = self.id
+        new.set_condition = None if self.set_condition is None else self.set_condition._copy()
+        new.remove_condition = self.remove_condition
+        new.clear = None if self.clear is None else self.clear._copy()
+        new.seen = None if self.seen is None else self.seen._copy()
+        new.writer = self.writer
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class SeenFaults(_objects.Message):
+    """What the author of a clear saw. It is refused if the GPU has another fault, or a fault's Xid has come again."""
+
+    faults: list[Fault] = _betterproto.field(1, "message", repeated=True)
+    xids: list[XidRecord] = _betterproto.field(2, "message", repeated=True)
+
+    _wire_class = _wire.SeenFaults
+
+    @classmethod
+    def _empty(cls) -> SeenFaults:
+        new = _objects.blank(cls)
+        new.faults = []
+        new.xids = []
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.SeenFaults) -> SeenFaults:
+        new = _objects.blank(cls)
+        new.faults = [Fault._from_wire(item) for item in wire.faults[:]] if wire.faults else []
+        new.xids = [XidRecord._from_wire(item) for item in wire.xids[:]] if wire.xids else []
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.SeenFaults) -> None:
+        for faults_item in self.faults:
+            faults_item._to_wire(wire.faults.add())
+        for xids_item in self.xids:
+            xids_item._to_wire(wire.xids.add())
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> SeenFaults:
+        new = _objects.blank(SeenFaults)
+        new.faults = [item._copy() for item in self.faults]
+        new.xids = [item._copy() for item in self.xids]
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class RequestOutcome(_objects.Message):
+    """How a request went."""
+
+    id: str = _betterproto.field(1, "string")
+    refusal: str = _betterproto.field(2, "string")
+    """Empty if it was carried out. Otherwise the name of a gRPC status, such as FAILED_PRECONDITION."""
+    message: str = _betterproto.field(3, "string")
+
+    _wire_class = _wire.RequestOutcome
+
+    @classmethod
+    def _empty(cls) -> RequestOutcome:
+        new = _objects.blank(cls)
+        new.id = ""
+        new.refusal = ""
+        new.message = ""
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.RequestOutcome) -> RequestOutcome:
+        new = _objects.blank(cls)
+        new.id = wire.id
+        new.refusal = wire.refusal
+        new.message = wire.message
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.RequestOutcome) -> None:
+        if self.id:
+            wire.id = self.id
+        if self.refusal:
+            wire.refusal = self.refusal
+        if self.message:
+            wire.message = self.message
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> RequestOutcome:
+        new = _objects.blank(RequestOutcome)
+        new.id = self.id
+        new.refusal = self.refusal
+        new.message = self.message
         new._unknown_fields = self._unknown_fields
         return new
 

@@ -104,7 +104,8 @@ class GpuStatus(_message.Message):
     client_action: str
     kernel_log_position: int
     readiness_gates: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., recommended_action: str | None = ..., discovered: bool | None = ..., hardware: Hardware | None = ..., faults: _abc.Iterable[Fault] | None = ..., xids: _abc.Iterable[XidRecord] | None = ..., allocations: _abc.Iterable[Allocation] | None = ..., allocations_known: bool | None = ..., boot_id: str | None = ..., last_reset_time: _timestamp.Timestamp | None = ..., releases: _abc.Iterable[Release] | None = ..., driver_load_id: str | None = ..., vitals: Vitals | None = ..., checks: _abc.Iterable[CheckState] | None = ..., client_action: str | None = ..., kernel_log_position: int | None = ..., readiness_gates: _abc.Iterable[str] | None = ...) -> None: ...
+    requests: _containers.RepeatedCompositeFieldContainer[RequestOutcome]
+    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., recommended_action: str | None = ..., discovered: bool | None = ..., hardware: Hardware | None = ..., faults: _abc.Iterable[Fault] | None = ..., xids: _abc.Iterable[XidRecord] | None = ..., allocations: _abc.Iterable[Allocation] | None = ..., allocations_known: bool | None = ..., boot_id: str | None = ..., last_reset_time: _timestamp.Timestamp | None = ..., releases: _abc.Iterable[Release] | None = ..., driver_load_id: str | None = ..., vitals: Vitals | None = ..., checks: _abc.Iterable[CheckState] | None = ..., client_action: str | None = ..., kernel_log_position: int | None = ..., readiness_gates: _abc.Iterable[str] | None = ..., requests: _abc.Iterable[RequestOutcome] | None = ...) -> None: ...
 
 class Vitals(_message.Message):
     ecc_enabled: bool
@@ -160,6 +161,26 @@ class EventNote(_message.Message):
     message: str
     severity: str
     def __init__(self, *, reason: str | None = ..., message: str | None = ..., severity: str | None = ...) -> None: ...
+
+class GpuRequest(_message.Message):
+    id: str
+    set_condition: Condition
+    remove_condition: str
+    clear: SeenFaults
+    seen: Condition
+    writer: str
+    def __init__(self, *, id: str | None = ..., set_condition: Condition | None = ..., remove_condition: str | None = ..., clear: SeenFaults | None = ..., seen: Condition | None = ..., writer: str | None = ...) -> None: ...
+
+class SeenFaults(_message.Message):
+    faults: _containers.RepeatedCompositeFieldContainer[Fault]
+    xids: _containers.RepeatedCompositeFieldContainer[XidRecord]
+    def __init__(self, *, faults: _abc.Iterable[Fault] | None = ..., xids: _abc.Iterable[XidRecord] | None = ...) -> None: ...
+
+class RequestOutcome(_message.Message):
+    id: str
+    refusal: str
+    message: str
+    def __init__(self, *, id: str | None = ..., refusal: str | None = ..., message: str | None = ...) -> None: ...
 
 class Hardware(_message.Message):
     node_name: str
@@ -473,6 +494,13 @@ class GpuAddEventRequest(_message.Message):
     resource_version: str
     input: EventNote
     def __init__(self, *, name: str | None = ..., namespace: str | None = ..., resource_version: str | None = ..., input: EventNote | None = ...) -> None: ...
+
+class GpuObeyRequest(_message.Message):
+    name: str
+    namespace: str
+    resource_version: str
+    input: GpuRequest
+    def __init__(self, *, name: str | None = ..., namespace: str | None = ..., resource_version: str | None = ..., input: GpuRequest | None = ...) -> None: ...
 
 class GpuReadingsRequest(_message.Message):
     name: str

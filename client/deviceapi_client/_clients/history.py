@@ -21,7 +21,7 @@ class GpuHistory(Client[Gpu]):
         timeout: float | None = None,
     ) -> list[Event]:
         """What happened to a GPU, oldest first, even if it is gone. `since` is a time, or how many seconds ago."""
-        check_name(name := self._collection.key(name).name, "name")
+        check_name(name := (await self._collection.full_key(name)).name, "name")
         return await find_events(self._connection, f"objectKind=Gpu,objectName={name}", since, timeout)
 
     async def record_event(

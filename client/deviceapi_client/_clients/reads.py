@@ -64,4 +64,4 @@ class Waits(Client[T]):
             )
 
         goal = f"{condition}={status}" if condition else "the wanted state"
-        return await wait_until(self._collection, self._collection.key(name), is_wanted, goal, timeout)
+        return await wait_until(self._collection, await self._collection.full_key(name), is_wanted, goal, timeout)

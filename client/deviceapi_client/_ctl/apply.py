@@ -15,7 +15,8 @@ from deviceapi.internal.names import check_name
 from deviceapi.manifests import from_manifest
 from deviceapi_client import retry_on_conflict
 from deviceapi_client._ctl.arguments import complete_objects, namespace_option, selector_option
-from deviceapi_client._ctl.session import Session, command, reference
+from deviceapi_client._ctl.command import command
+from deviceapi_client._ctl.session import Session, reference
 
 
 class _Entry(NamedTuple):

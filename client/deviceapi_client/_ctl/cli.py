@@ -1,11 +1,14 @@
 """The `device-ctl` command."""
 
+import re
+
 import click
 from click.core import ParameterSource
 from click.shell_completion import get_completion_class
 
 from deviceapi.internal.addresses import DEFAULT_TARGET, TARGET_VARIABLE
 from deviceapi.internal.durations import seconds
+from deviceapi.internal.text import quote
 from deviceapi_client._ctl.apply import apply, delete
 from deviceapi_client._ctl.describe import describe, topology
 from deviceapi_client._ctl.doctor import doctor
@@ -19,8 +22,26 @@ from deviceapi_client._ctl.top import top
 _CLEAR_SECONDS = 200.0
 
 
+_FOR_A_CLUSTER_TOO = get, describe, events, wait, cordon, uncordon, clear, doctor
+_NODE_HELP = "With --cluster, only this node's objects. Its GPUs then answer to their index."
+
+
+def _take_node(context: click.Context, _: object, node: str | None) -> None:
+    """The option may stand before or after the command."""
+    if node is not None:
+        if not context.obj.cluster:
+            raise click.UsageError("--node takes --cluster, before the command")
+        if not re.fullmatch(r"[a-z0-9.-]{1,253}", node):
+            raise click.UsageError(f"--node: {quote(node)} is not the name of a Node")
+        context.obj.node = node
+
+
+for _command in _FOR_A_CLUSTER_TOO:
+    _command.params.append(click.Option(["--node"], expose_value=False, callback=_take_node, help=_NODE_HELP))
+
+
 @click.group(
-    commands=[get, describe, events, top, wait, cordon, uncordon, clear, release, topology, apply, delete, doctor],
+    commands=[*_FOR_A_CLUSTER_TOO, top, release, topology, apply, delete],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog="Exit codes: 1 invalid input or a failed check, 2 wrong usage, 3 not found, 4 timed out, 5 no server, "
     "6 conflict, 7 refused.",
@@ -28,6 +49,10 @@ _CLEAR_SECONDS = 200.0
 @click.option(
     "--target", metavar="ADDRESS", help=f"The server's socket. [default: ${TARGET_VARIABLE}, or {DEFAULT_TARGET}]"
 )
+@click.option("--cluster", is_flag=True, help="Work on every node, through the cluster that kubectl would use.")
+@click.option("--kubeconfig", metavar="FILE", help="As for kubectl. It implies --cluster.")
+@click.option("--context", "kube_context", metavar="NAME", help="As for kubectl. It implies --cluster.")
+@click.option("--node", help=_NODE_HELP)
 @click.option(
     "--request-timeout", type=seconds, default="30s", show_default=True, help="For each call. clear's default is 200s."
 )
@@ -36,14 +61,29 @@ _CLEAR_SECONDS = 200.0
 )
 @click.version_option(package_name="node-device-api", message="%(prog)s %(version)s")
 @click.pass_context
-def main(context: click.Context, target: str | None, request_timeout: float, kinds: tuple[str, ...]) -> None:
-    """See and steer this node's GPUs."""
+def main(
+    context: click.Context,
+    target: str | None,
+    cluster: bool,
+    kubeconfig: str | None,
+    kube_context: str | None,
+    node: str | None,
+    request_timeout: float,
+    kinds: tuple[str, ...],
+) -> None:
+    """See and steer this node's GPUs, or a cluster's."""
+    if cluster := bool(cluster or kubeconfig or kube_context):
+        if target:
+            raise click.UsageError("give --target or --cluster, not both")
+        if context.invoked_subcommand not in (each.name for each in _FOR_A_CLUSTER_TOO):
+            raise click.UsageError(f"{context.invoked_subcommand} needs the node's own socket; run it there")
     if (
         context.invoked_subcommand == "clear"
         and context.get_parameter_source("request_timeout") is ParameterSource.DEFAULT
     ):
         request_timeout = _CLEAR_SECONDS
-    context.obj = Options(target, request_timeout, kinds)
+    context.obj = Options(target, request_timeout, kinds, (kubeconfig, kube_context) if cluster else None)
+    _take_node(context, None, node)
 
 
 @main.command()

@@ -11,9 +11,10 @@ import click
 from deviceapi.errors import Unimplemented
 from deviceapi.v1alpha1 import Condition, Gpu
 from deviceapi_client._ctl.arguments import namespace_option, objects_argument, selector_option
+from deviceapi_client._ctl.command import command
 from deviceapi_client._ctl.printer import Printer
-from deviceapi_client._ctl.session import Session, command
-from deviceapi_client._ctl.tables import Table, age, in_display_order
+from deviceapi_client._ctl.session import Session
+from deviceapi_client._ctl.tables import Table, age, in_display_order, is_mirrored
 
 _RECENT_EVENTS = 10
 _ADVICE = {
@@ -34,9 +35,8 @@ _PCIE = {"Board": "BRD", "Switch": "PIX", "Switches": "PXB", "HostBridge": "PHB"
 async def describe(session: Session, words: list[str], selector: str, namespace: str) -> None:
     """Show everything about some objects."""
     kind, names = await session.split(words)
-    client = session.clientset.resource(kind, namespace)
     objects = [await session.find(kind, name, namespace) for name in names]
-    for number, obj in enumerate(objects or in_display_order((await client.list(label_selector=selector)).items)):
+    for number, obj in enumerate(objects or await session.select(kind, namespace, selector)):
         if number:
             click.echo()
         if isinstance(obj, Gpu):
@@ -65,7 +65,10 @@ def _describe_gpu(gpu: Gpu) -> None:
         facts[title] = ", ".join(f"{key}={value}" for key, value in sorted(pairs.items()))
     if status.last_reset_time:
         facts["Last reset"] = _when(status.last_reset_time)
-    advice = _ADVICE.get(status.recommended_action, "").format(index=hardware.index, name=metadata.name)
+    advice = _ADVICE.get(status.recommended_action, "").format(index=hardware.index, name=gpu.spec.uuid)
+    if advice and is_mirrored(gpu):
+        advice = advice.replace("device-ctl clear", f"device-ctl --cluster --node {hardware.node_name} clear")
+        advice = advice.replace("then: device-ctl release", "then, on the node: device-ctl release")
     facts["Action"] = ": ".join(filter(None, (status.recommended_action, advice)))
     Table().show([(f"{title}:", value) for title, value in facts.items()])
 

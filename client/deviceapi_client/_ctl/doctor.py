@@ -6,10 +6,12 @@ import click
 
 from deviceapi.conditions import find_condition, is_condition_true
 from deviceapi.errors import ApiError, Unimplemented
-from deviceapi.v1alpha1 import AuxiliaryDevice, Condition, Gpu
+from deviceapi.internal.summaries import reason_of
+from deviceapi.v1alpha1 import AuxiliaryDevice, Condition, Gpu, GpuNode
 from deviceapi.wire.device_v1alpha1 import CheckList, GpuCount
-from deviceapi_client._ctl.session import Session, command
-from deviceapi_client._ctl.tables import Table, in_display_order, reason_of
+from deviceapi_client._ctl.command import command
+from deviceapi_client._ctl.session import Session
+from deviceapi_client._ctl.tables import Table, in_display_order
 
 Finding = tuple[str, str, str]
 
@@ -30,6 +32,8 @@ _PASSED = {
 @command
 async def doctor(session: Session) -> int:
     """Check the socket, driver, GPU count, device nodes, CDI specs, kubelet and configuration."""
+    if session.options.cluster:
+        return _report(await _of_the_fleet(session))
     try:
         gpus = [gpu for gpu in (await session.gpus.list()).items if gpu.status.discovered]
     except ApiError as error:
@@ -43,8 +47,38 @@ async def doctor(session: Session) -> int:
         findings += _gpus(gpus, checks)
     except Unimplemented:
         findings.append(("warn", "server", "it is not device-apiserver, so nothing more can be checked"))
+    return _report(findings)
+
+
+def _report(findings: Sequence[Finding]) -> int:
     Table().show(findings)
     return int(any(verdict == "FAIL" for verdict, _, _ in findings))
+
+
+async def _of_the_fleet(session: Session) -> list[Finding]:
+    """Only what is wrong gets a line of its own."""
+    nodes, findings, unknown = await session.select(GpuNode), list[Finding](), set[str]()
+    if not nodes:
+        return [("FAIL", session.options.node or "nodes", "no agent has reported; check device-agent's pod and log")]
+    for node in nodes:
+        if (ready := find_condition(node, "Ready") or Condition()).status == "Unknown":
+            unknown.add(node.metadata.name)
+            findings.append(("FAIL", node.metadata.name, ready.message))
+            continue
+        failing = (each for each in node.status.conditions if each.status != "True" and each is not ready)
+        findings += (
+            ("FAIL", node.metadata.name, f"{each.type.rpartition('/')[2]}: {each.message}") for each in failing
+        )
+    passing = len(nodes) - len({name for _, name, _ in findings})
+    gpus = [gpu for gpu in await session.select(Gpu) if gpu.status.hardware.node_name not in unknown]
+    troubled = [gpu for gpu in gpus if reason_of(gpu) or not is_condition_true(gpu, "Ready")]
+    for gpu in troubled:
+        where = f"{gpu.status.hardware.node_name} gpu {gpu.status.hardware.index}"
+        findings.append(("FAIL" if gpu.status.faults else "warn", where, reason_of(gpu)))
+    summary = (
+        f"{passing} of {len(nodes)} nodes pass every check, and {len(gpus) - len(troubled)} GPUs are known to be well"
+    )
+    return [*findings, ("warn" if findings else "ok", "fleet", summary)]
 
 
 def _server_checks(checks: CheckList, gpus: Sequence[Gpu]) -> Iterator[Finding]:

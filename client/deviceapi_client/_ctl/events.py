@@ -5,8 +5,9 @@ import click
 from deviceapi.errors import NotFound
 from deviceapi.internal.durations import seconds
 from deviceapi_client._ctl.arguments import complete_gpus
+from deviceapi_client._ctl.command import command
 from deviceapi_client._ctl.printer import Printer
-from deviceapi_client._ctl.session import Session, command
+from deviceapi_client._ctl.session import Session
 
 
 @click.command()

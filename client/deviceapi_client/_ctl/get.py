@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -14,8 +15,9 @@ from deviceapi_client._ctl.arguments import (
     objects_argument,
     selector_option,
 )
+from deviceapi_client._ctl.command import command
 from deviceapi_client._ctl.printer import Printer
-from deviceapi_client._ctl.session import Session, command, reference
+from deviceapi_client._ctl.session import Session, is_ready, reference
 from deviceapi_client._ctl.tables import in_display_order
 
 
@@ -24,6 +26,7 @@ from deviceapi_client._ctl.tables import in_display_order
 @click.option("-o", "--output", type=click.Choice(["wide", "json", "yaml", "name"]), help="The format, if not a table.")
 @selector_option
 @click.option("--field-selector", default="", help="Such as status.hardware.numaNode=0.")
+@click.option("--not-ready", is_flag=True, help="Only those whose Ready is False or Unknown.")
 @click.option("-w", "--watch", is_flag=True, help="Then print each change, until interrupted.")
 @click.option("--no-headers", is_flag=True, help="Leave out a table's first line.")
 @namespace_option
@@ -35,6 +38,7 @@ async def get(
     output: str | None,
     selector: str,
     field_selector: str,
+    not_ready: bool,
     watch: bool,
     no_headers: bool,
     namespace: str,
@@ -44,19 +48,24 @@ async def get(
     A GPU's NAME may also be its index, or the start of its UUID.
     """
     kind, names = await session.split(words)
-    if names and (selector or field_selector):
+    if names and (selector or field_selector or not_ready):
         raise click.UsageError("give names or selectors, not both")
-    client, printer = session.clientset.resource(kind, namespace), Printer(output or "", not no_headers)
+    if not_ready and not kind._kind.has_conditions:
+        raise Invalid(f"a {kind._kind.name} has no conditions")
+    printer = Printer(output or "", not no_headers)
     if names:
         objects = [await session.find(kind, name, namespace) for name in names]
     else:
-        objects = in_display_order((await client.list(label_selector=selector, field_selector=field_selector)).items)
+        objects = await session.select(kind, namespace, selector, field_selector, not_ready=not_ready)
     if watch:
         async with InformerFactory(session.clientset) as informers:
             informer = informers.informer_for(
-                kind, namespace=namespace, label_selector=selector, field_selector=field_selector
+                kind, namespace=namespace, label_selector=selector, field_selector=session.scoped(kind, field_selector)
             )
-            await _follow(informer, {obj.key for obj in objects} if names else None, printer)
+            keys = {obj.key for obj in objects}
+            await _follow(
+                informer, lambda obj: obj.key in keys if names else not (not_ready and is_ready(obj)), printer
+            )
     elif len(names) == 1:
         printer.one(objects[0])
     else:
@@ -65,7 +74,7 @@ async def get(
             click.echo(f"No {kind._kind.plural} found.", err=True)
 
 
-async def _follow(informer: Informer[Any], keys: set[object] | None, printer: Printer) -> None:
+async def _follow(informer: Informer[Any], is_wanted: Callable[[Any], bool], printer: Printer) -> None:
     # Printed here rather than in the handlers, so that a closed pipe ends the command.
     changes: asyncio.Queue[tuple[Any, str]] = asyncio.Queue()
     await informer.wait_for_sync()
@@ -75,11 +84,13 @@ async def _follow(informer: Informer[Any], keys: set[object] | None, printer: Pr
         on_delete=lambda obj: changes.put_nowait((obj, "<gone>")),
     ).wait_for_sync()
     first = [changes.get_nowait()[0] for _ in range(changes.qsize())]
-    printer.stream([obj for obj in in_display_order(first) if keys is None or obj.key in keys])
+    printer.stream(wanted := list(filter(is_wanted, in_display_order(first))))
+    shown = {obj.key for obj in wanted}
     while True:
         obj, event = await changes.get()
-        if keys is None or obj.key in keys:
+        if is_wanted(obj) or obj.key in shown:  # One that is ready again is shown a last time.
             printer.stream([obj], event)
+        (shown.add if is_wanted(obj) and not event else shown.discard)(obj.key)
 
 
 @click.command()
@@ -100,10 +111,10 @@ async def wait(
     kind, names = await session.split(words)
     if bool(names) == (everything or bool(selector)):
         raise click.UsageError("give names, or else --all or a selector")
-    client, type, status = session.clientset.resource(kind, namespace), wanted[1], (wanted[2] or "True").title()
+    type, status = wanted[1], (wanted[2] or "True").title()
     if type and not kind._kind.has_conditions:
         raise Invalid(f"a {kind._kind.name} has no conditions")
-    objects = [] if names else (await client.list(label_selector=selector)).items
+    objects = [] if names else await session.select(kind, namespace, selector)
     for name in names:
         try:
             objects.append(await session.find(kind, name, namespace))

@@ -13,12 +13,13 @@ import click
 from deviceapi.conditions import find_condition, is_condition_false
 from deviceapi.errors import FailedPrecondition, Invalid
 from deviceapi.internal.durations import seconds
+from deviceapi.internal.summaries import holders_of, reason_of
 from deviceapi.internal.text import printable, quote
 from deviceapi.internal.vocabulary import CORDON, cordon_type
 from deviceapi.v1alpha1 import Condition, Gpu
 from deviceapi_client._ctl.arguments import complete_gpus, gpus_argument
-from deviceapi_client._ctl.session import EXIT_CODES, Session, command, reference
-from deviceapi_client._ctl.tables import holders_of, in_display_order, reason_of
+from deviceapi_client._ctl.command import EXIT_CODES, command
+from deviceapi_client._ctl.session import Session, reference
 
 
 def _report(gpu: Gpu, done: str) -> None:
@@ -89,6 +90,8 @@ async def clear(session: Session, names: list[str], everything: bool, types: lis
     """End GPUs' hardware faults, if they probe well. Remove those that are missing, if they are named."""
     if bool(names) == everything:
         raise click.UsageError("give GPUs, or else --all")
+    if everything and session.options.cluster and not session.options.node:
+        raise click.UsageError("--all is for one node at a time; give --node too")
     if everything:
         return await _clear_all(session, types)
     for gpu in [await session.find_gpu(name) for name in names]:
@@ -109,7 +112,7 @@ async def _clear(session: Session, gpu: Gpu, types: Sequence[str]) -> None:
 
 async def _clear_all(session: Session, types: Sequence[str]) -> int:
     """One GPU that is still faulty does not keep the rest out."""
-    gpus = in_display_order([gpu for gpu in (await session.gpus.list()).items if gpu.status.discovered])
+    gpus = [gpu for gpu in await session.select(Gpu) if gpu.status.discovered]
     code, is_anything_found = 0, False
     for gpu in gpus:
         present = [type for type in types if find_condition(gpu, type)]

@@ -1,30 +1,21 @@
-"""What every command does first: connect, and work out which kinds and objects its arguments name."""
+"""Works out which kinds and objects a command's arguments name."""
 
-import asyncio
 import functools
 import importlib
-import os
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import click
-
+from deviceapi.conditions import is_condition_true
 from deviceapi.errors import (
-    ApiError,
-    Conflict,
-    DeadlineExceeded,
-    FailedPrecondition,
-    Forbidden,
     Invalid,
     NotFound,
-    Unavailable,
     Unimplemented,
 )
 from deviceapi.internal.kind_packages import loading_kinds
 from deviceapi.internal.kind_sets import load_kinds
-from deviceapi.internal.text import printable, quote
+from deviceapi.internal.text import quote
 from deviceapi.internal.vocabulary import BUILT_IN_PACKAGE
 from deviceapi.objects import Object
 from deviceapi.v1alpha1 import AuxiliaryDevice, Event, Gpu, GpuNode
@@ -32,18 +23,11 @@ from deviceapi.wire.device_v1alpha1 import CheckList, KindSets, ListKindsRequest
 from deviceapi_client import Call, Clientset
 from deviceapi_client._clients.history import find_events
 from deviceapi_client._ctl.reflected import class_of
+from deviceapi_client._ctl.tables import in_display_order
 from deviceapi_client._transport.collection import Collection
 from deviceapi_client._transport.connection import Connected
 from deviceapi_client._watches.waiting import wait_until
 
-EXIT_CODES: dict[type[ApiError], int] = {
-    NotFound: 3,
-    DeadlineExceeded: 4,
-    Unavailable: 5,
-    Conflict: 6,
-    FailedPrecondition: 7,
-    Forbidden: 7,
-}
 _ALIASES: dict[type[Object], tuple[str, ...]] = {AuxiliaryDevice: ("aux",), GpuNode: ("node", "nodes")}
 
 
@@ -52,6 +36,9 @@ class Options:
     target: str | None
     timeout: float
     kind_modules: Sequence[str]
+    cluster: tuple[str | None, str | None] | None = None
+    """The kubeconfig and the context, if it is to work on a cluster."""
+    node: str = ""
 
 
 class Session(Connected):
@@ -99,6 +86,17 @@ class Session(Connected):
             raise Invalid("name objects of one kind at a time")
         return kinds.pop(), [name for _, _, name in pairs]
 
+    def scoped(self, kind: type[Object], field_selector: str = "") -> str:
+        """The selector, narrowed to what `--node` names."""
+        return field_selector
+
+    async def select(
+        self, kind: type[Object], namespace: str = "", labels: str = "", fields: str = "", *, not_ready: bool = False
+    ) -> list[Any]:
+        client = self.clientset.resource(kind, namespace)
+        found = (await client.list(label_selector=labels, field_selector=self.scoped(kind, fields))).items
+        return in_display_order([obj for obj in found if not (not_ready and is_ready(obj))])
+
     async def find(self, kind: type[Object], name: str, namespace: str = "") -> Any:
         """A discovered GPU also answers to its index, and to a start of its UUID that no other shares."""
         try:
@@ -106,11 +104,14 @@ class Session(Connected):
         except NotFound:
             if kind is not Gpu:
                 raise
-        discovered = [gpu for gpu in (await self.gpus.list()).items if gpu.status.discovered]
+        return await self._find_by_a_short_name(name)
+
+    async def _find_by_a_short_name(self, name: str) -> Any:
+        discovered = [gpu for gpu in await self.select(Gpu) if gpu.status.discovered]
         if re.fullmatch(r"[0-9]+", name):
             found = [gpu for gpu in discovered if str(gpu.status.hardware.index) == name]
         else:
-            found = [gpu for gpu in discovered if gpu.metadata.name.lower().startswith(name.lower()) and len(name) > 4]
+            found = [gpu for gpu in discovered if gpu.spec.uuid.lower().startswith(name.lower()) and len(name) > 4]
         if len(found) > 1:
             raise Invalid(
                 f"{quote(name)} could be {' or '.join(gpu.metadata.name for gpu in found)}; give the whole UUID"
@@ -140,6 +141,10 @@ class Session(Connected):
         return await self._connection.transport().unary(call)
 
 
+def is_ready(obj: Any) -> bool:
+    return bool(obj._kind.has_conditions) and is_condition_true(obj, "Ready")
+
+
 def _named(kinds: Sequence[type[Object]], word: str, api_version: str) -> list[type[Object]]:
     def answers(cls: type[Object]) -> bool:
         kind = cls._kind
@@ -147,34 +152,6 @@ def _named(kinds: Sequence[type[Object]], word: str, api_version: str) -> list[t
         return api_version in ("", kind.api_version) and (is_named or word.lower() == kind.resource)
 
     return list(filter(answers, kinds))
-
-
-def command(run: Callable[..., Awaitable[int | None]]) -> Callable[..., None]:
-    """Runs an async command with an open Session, and turns its errors into one line and an exit code."""
-
-    @functools.wraps(run)
-    @click.pass_obj
-    def invoke(options: Options, /, **arguments: Any) -> None:
-        async def connected() -> int | None:
-            async with Clientset(options.target, timeout=options.timeout, user_agent=_user_agent()) as clientset:
-                return await run(Session(clientset, options), **arguments)
-
-        try:
-            code = asyncio.run(connected())
-        except ApiError as error:
-            click.echo(f"device-ctl: {printable(str(error))}", err=True)
-            code = next((code for kind, code in EXIT_CODES.items() if isinstance(error, kind)), 1)
-        except KeyboardInterrupt:
-            code = 130
-        raise SystemExit(code or 0)
-
-    return invoke
-
-
-def _user_agent() -> str:
-    """It names the person, so that the history says who cordoned a GPU."""
-    user = os.environ.get("SUDO_USER") or os.environ.get("USER", "")
-    return f"device-ctl ({user})" if re.fullmatch(r"[\w.@-]{1,64}", user, re.ASCII) else "device-ctl"
 
 
 def reference(obj: Object) -> str:

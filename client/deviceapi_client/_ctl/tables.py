@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from deviceapi.conditions import find_condition
+from deviceapi.internal.summaries import failing_checks, holders_of, reason_of, some
 from deviceapi.internal.text import printable
-from deviceapi.internal.vocabulary import DEGRADED
-from deviceapi.v1alpha1 import Allocation, AuxiliaryDevice, Condition, Event, Gpu, GpuNode
+from deviceapi.v1alpha1 import AuxiliaryDevice, Condition, Event, Gpu, GpuNode
 
 _COLOURS = {"True": "green", "ok": "green", "False": "red", "FAIL": "red", "Unknown": "yellow", "warn": "yellow"}
 _REASON_WIDTH = 60
@@ -48,12 +48,20 @@ def age(time: datetime | None) -> str:
 
 
 def in_display_order(objects: Sequence[Any]) -> list[Any]:
-    """Discovered GPUs come first, by index. Events are in the order in which they last happened."""
+    """Discovered GPUs come first, by node and index. Events are in the order in which they last happened."""
     if objects and isinstance(objects[0], Event):
         return sorted(objects, key=lambda event: int(event.metadata.resource_version))
-    return sorted(
-        objects, key=lambda obj: obj.status.hardware.index if isinstance(obj, Gpu) and obj.status.discovered else 2**32
-    )
+
+    def place(obj: Any) -> tuple[bool, str, int]:
+        if isinstance(obj, Gpu) and obj.status.discovered:
+            return False, obj.status.hardware.node_name * is_mirrored(obj), obj.status.hardware.index
+        return True, "", 0
+
+    return sorted(objects, key=place)
+
+
+def is_mirrored(gpu: Gpu) -> bool:
+    return gpu.status.discovered and gpu.metadata.name != gpu.spec.uuid
 
 
 def row_of(obj: Any, *, wide: bool) -> dict[str, object]:
@@ -71,15 +79,15 @@ def row_of(obj: Any, *, wide: bool) -> dict[str, object]:
             "READY": ready.status,
             "GPUS": obj.status.gpu_count.served,
             "OFFERED": obj.status.gpu_count.offered,
-            "RESOURCES": ",".join(resources) if wide else _some(resources),
-            "FAILING": "; ".join(each.message if wide else each.type.rpartition("/")[2] for each in failing),
+            "RESOURCES": ",".join(resources) if wide else some(resources),
+            "FAILING": "; ".join(dict.fromkeys(each.message for each in failing)) if wide else failing_checks(obj),
         }
     if isinstance(obj, AuxiliaryDevice):
         nodes = obj.status.device_nodes
         return row | {
             "ENABLED": obj.spec.resource_name or ("yes" if obj.spec.enabled else "no"),
             "READY": ready.status,
-            "DETAIL": ready.message or (" ".join(nodes) if wide else _some(nodes)),
+            "DETAIL": ready.message or (" ".join(nodes) if wide else some(nodes)),
         }
     return row | {
         "READY": "<deleting>" if obj.metadata.deletion_timestamp else ready.status,
@@ -88,7 +96,8 @@ def row_of(obj: Any, *, wide: bool) -> dict[str, object]:
 
 
 def event_row(event: Event, *, wide: bool) -> dict[str, object]:
-    name = event.object_name if wide or event.object_kind != "Gpu" else event.object_name[:12]
+    node, dot, uuid = event.object_name.rpartition(".")
+    name = event.object_name if wide or event.object_kind != "Gpu" else f"{node}{dot}{uuid[:12]}"
     return {
         "TIME": f"{event.time:%Y-%m-%dT%H:%M:%SZ}",
         "OBJECT": f"{event.object_kind.lower()}/{name}",
@@ -104,12 +113,13 @@ def event_row(event: Event, *, wide: bool) -> dict[str, object]:
 def _gpu_row(gpu: Gpu, wide: bool) -> dict[str, object]:
     status, hardware, ready = gpu.status, gpu.status.hardware, find_condition(gpu, "Ready") or Condition()
     why, pods = reason_of(gpu), holders_of(gpu)
-    row: dict[str, object] = {
+    row: dict[str, object] = {"NODE": hardware.node_name} if is_mirrored(gpu) else {}
+    row |= {
         "INDEX": hardware.index if status.discovered else "",
-        "NAME": gpu.metadata.name,
+        "NAME": gpu.spec.uuid if is_mirrored(gpu) else gpu.metadata.name,
         "READY": ready.status,
         "SINCE": age(ready.last_transition_time),
-        "HOLDERS": ",".join(pods) if wide else _some(pods),
+        "HOLDERS": ",".join(pods) if wide else some(pods),
         "ACTION": status.recommended_action,
     }
     if wide:
@@ -122,34 +132,3 @@ def _gpu_row(gpu: Gpu, wide: bool) -> dict[str, object]:
             "XIDS": ",".join(f"{record.code}x{record.count}" for record in status.xids),
         }
     return row | {"REASON": why if wide or len(why) <= _REASON_WIDTH else f"{why[: _REASON_WIDTH - 3]}..."}
-
-
-def reason_of(gpu: Gpu) -> str:
-    ready = find_condition(gpu, "Ready") or Condition()
-    causes = [] if ready.status == "True" else [(ready.message or ready.reason).removeprefix("NVMLReady: ")]
-    if degraded := find_condition(gpu, DEGRADED):
-        causes.append(degraded.message)
-    numbers = {mig.uuid: mig.index for mig in gpu.status.hardware.mig_devices}
-    causes += [
-        f"MIG {numbers.get(fault.mig_uuid, fault.mig_uuid)}: {fault.message}"
-        for fault in gpu.status.faults
-        if fault.mig_uuid
-    ]
-    return "; ".join(causes)
-
-
-def holders_of(gpu: Gpu) -> list[str]:
-    pods = list(map(_holder, gpu.status.allocations))
-    if gpu.status.discovered and not gpu.status.allocations_known:
-        pods.append("<unknown>")
-    return list(dict.fromkeys(pods))
-
-
-def _holder(held: Allocation) -> str:
-    if held.pod:
-        return f"{held.namespace}/{held.pod}"
-    return f"<init:{held.pod_uid}>" if held.pod_uid else "<starting>"
-
-
-def _some(names: Sequence[str]) -> str:
-    return ",".join(names) if len(names) <= 2 else f"{names[0]},{names[1]},+{len(names) - 2}"

@@ -6,11 +6,13 @@ import json
 import click
 
 from deviceapi.internal.json import fields_to_json
+from deviceapi.internal.summaries import holders_of
 from deviceapi.objects import to_wire
 from deviceapi.v1alpha1 import Gpu, Readings
 from deviceapi_client._ctl.arguments import complete_gpus
-from deviceapi_client._ctl.session import Session, command
-from deviceapi_client._ctl.tables import Table, holders_of, in_display_order
+from deviceapi_client._ctl.command import command
+from deviceapi_client._ctl.session import Session
+from deviceapi_client._ctl.tables import Table, in_display_order
 
 
 @click.command()

@@ -60,6 +60,10 @@ class GpuClient(
         """Adds to the GPU's history. Prefer `record_event`."""
         return await self._write_by_name("add_event", name, resource_version, timeout, input=input)
 
+    async def obey(self, name: str | _runtime.ObjectKey, input: _types.GpuRequest, *, resource_version: str = "", timeout: float | None = None) -> _types.Gpu:
+        """Carries out a request once, however often it is sent. Its outcome is in the status."""
+        return await self._write_by_name("obey", name, resource_version, timeout, input=input)
+
     async def readings(self, name: str | _runtime.ObjectKey, *, timeout: float | None = None) -> _types.Readings:
         """What the driver measures now. No reading is stored."""
         return await self._query("readings", _types.Readings, name, timeout)

@@ -22,6 +22,8 @@ class StandIn(NamedTuple):
 
 stand_ins: list[StandIn] = []
 """The fake servers that are open in this process. Only they write here."""
+cluster_stand_ins: list[StandIn] = []
+"""The fake clusters likewise, each with its kubeconfig as its target."""
 
 
 class _BorrowedClock(Clock):
@@ -41,14 +43,19 @@ class _BorrowedClock(Clock):
 
 
 class LastingClientset(Clientset):
-    def __init__(self, target: str | os.PathLike[str] | None, user_agent: str) -> None:
+    def __init__(self, target: str | os.PathLike[str] | None, user_agent: str, *, cluster: bool) -> None:
         self._borrowed = _BorrowedClock()
         super().__init__(target, user_agent=user_agent, clock=self._borrowed)
         self._own_target = self._target
         self.is_on_a_stand_in = False
+        if cluster:
+            self._use_cluster(None, None)
 
     async def _connect(self) -> Transport:
-        found = next((each for each in reversed(stand_ins) if self._own_target in (None, each.target)), None)
+        candidates = reversed(cluster_stand_ins if self._cluster else stand_ins)
+        found = next((each for each in candidates if self._own_target in (None, each.target)), None)
+        if self._cluster:
+            self._use_cluster(found.target if found else None, None)
         if found and not found.target:
             raise RuntimeError("a manager cannot run on a FakeClientset, which has no socket; use a FakeServer")
         self._target, self._borrowed.source = (found.target, found.clock) if found else (self._own_target, Clock())

@@ -50,6 +50,7 @@ class Manager:
     Args:
         name: Names the agent in its log, and as the writer of its conditions and events.
         target: As for `Clientset`.
+        cluster: Works on every node's objects, as `Clientset.for_cluster()` does, or on an open `FakeCluster`.
         metrics_bind_address: `HOST:PORT` or `:PORT`, for /metrics, /healthz and /readyz.
         grace: Seconds that running reconciles get to end when it stops, before they are cancelled.
     """
@@ -59,11 +60,14 @@ class Manager:
         name: str,
         *,
         target: str | os.PathLike[str] | None = None,
+        cluster: bool = False,
         metrics_bind_address: str = "",
         grace: float = GRACE_SECONDS,
     ) -> None:
         self.name, self._grace, self._address = name, grace, host_and_port(metrics_bind_address)
-        self._clientset = LastingClientset(target, name)
+        if cluster and target:
+            raise ValueError("give a target or cluster=True, not both")
+        self._clientset = LastingClientset(target, name, cluster=cluster)
         self.clientset: Clientset = self._clientset
         self.informers: InformerFactory = LastingInformers(self.clientset)
         """Those asked for before it starts have synced before any reconciler or timer runs."""

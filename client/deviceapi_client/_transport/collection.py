@@ -26,6 +26,10 @@ class Collection(Generic[T]):
         name, namespace = self._name_and_namespace(name)
         return ObjectKey(name, namespace or DEFAULT_NAMESPACE)
 
+    async def full_key(self, name: str | ObjectKey) -> ObjectKey:
+        key = self.key(name)
+        return key._replace(name=await self.connection.full_name(self.kind, key.name, self.connection.timeout))
+
     def request(self, verb: str, **fields: Any) -> Any:
         try:
             encoded = {name: to_wire(value) if isinstance(value, Message) else value for name, value in fields.items()}

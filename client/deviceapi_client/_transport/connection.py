@@ -7,7 +7,7 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, Protocol
 
 from google.protobuf.message import DecodeError
@@ -49,6 +49,10 @@ class Connection:
         self.controllers: list[RunningController] = []
         self.on_return: list[Callable[[], None]] = []
         """Called when a watch that had failed works again."""
+        self.retry_pauses = 0.02, 0.3
+        """The first and the longest of a watch. A local server is back within moments."""
+        self.full_name: Callable[[Kind, str, float | None], Awaitable[str]] = _as_given
+        """In a cluster, a GPU's UUID is short for its name."""
         self._transport: Transport | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._pid = 0
@@ -134,6 +138,10 @@ class Connected:
     @staticmethod
     def _connection_of(other: Connected) -> Connection:
         return other._connection
+
+
+async def _as_given(_: Kind, name: str, __: float | None) -> str:
+    return name
 
 
 def _through(hook: Any, proceed: Any, call: Call) -> Any:

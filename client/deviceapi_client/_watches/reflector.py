@@ -53,7 +53,7 @@ class Reflector(Generic[T]):
         self._collection, self._selector, self._sink, self._stall_timeout = collection, selector, sink, stall_timeout
         self._must_list = True
         self._is_unserved = False
-        self._backoff = Backoff(0.02, 0.3)  # A local server is back within moments.
+        self._backoff = Backoff(*collection.connection.retry_pauses)
         self.version = ""
         self.connected = False
         self.problem = ""

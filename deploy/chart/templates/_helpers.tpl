@@ -214,6 +214,23 @@ capabilities: {drop: [ALL], add: [SYS_ADMIN]}
 - {name: available-configs, mountPath: /available-configs}
 {{- end }}
 
+{{- define "node-device-api.configEnv" -}}
+- {name: CONFIG_FILE_SRCDIR, value: /available-configs}
+- {name: CONFIG_FILE_DST, value: /config/config.yaml}
+- {name: DEFAULT_CONFIG, value: {{ .Values.config.default | default "" | toJson }}}
+- {name: FALLBACK_STRATEGIES, value: {{ join "," .Values.config.fallbackStrategies | toJson }}}
+{{- end }}
+
+{{/* "true" or nothing. Values that are reused from an older chart have no such key. */}}
+{{- define "node-device-api.hasAgent" -}}
+{{- if (.Values.agent | default dict).enabled }}true{{ end -}}
+{{- end }}
+
+{{/* With an agent, the token is mounted only where it is needed. */}}
+{{- define "node-device-api.tokenMount" -}}
+- {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+{{- end }}
+
 {{/* Its last key is env, so that a caller can add variables. */}}
 {{- define "node-device-api.configManager" -}}
 {{ include "node-device-api.image" . }}
@@ -222,10 +239,8 @@ command: [config-manager]
 resources: {{ ternary $own .Values.resources (kindIs "map" $own) | toJson }}
 volumeMounts:
   {{- include "node-device-api.configMounts" . | nindent 2 }}
+  {{- if include "node-device-api.hasAgent" . }}{{ include "node-device-api.tokenMount" . | nindent 2 }}{{ end }}
 env:
   {{- include "node-device-api.nodeName" . | nindent 2 }}
-  - {name: CONFIG_FILE_SRCDIR, value: /available-configs}
-  - {name: CONFIG_FILE_DST, value: /config/config.yaml}
-  - {name: DEFAULT_CONFIG, value: {{ .Values.config.default | default "" | toJson }}}
-  - {name: FALLBACK_STRATEGIES, value: {{ join "," .Values.config.fallbackStrategies | toJson }}}
+  {{- include "node-device-api.configEnv" . | nindent 2 }}
 {{- end }}

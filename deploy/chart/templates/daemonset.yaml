@@ -1,5 +1,6 @@
 {{- $v := .Values }}
 {{- $configMap := include "node-device-api.configMap" . }}
+{{- $hasAgent := include "node-device-api.hasAgent" . }}
 {{- $driverRoot := include "node-device-api.driverRoot" . }}
 {{- $readsKernelLog := include "node-device-api.readsKernelLog" . }}
 {{- if and $v.readOnlySocket (eq (clean $v.hostPaths.socket) (clean $v.hostPaths.readOnlySocket)) }}
@@ -34,7 +35,7 @@ spec:
       annotations: {{ toJson $v.podAnnotations }}
     spec:
       serviceAccountName: {{ include "node-device-api.fullname" . | quote }}
-      automountServiceAccountToken: {{ not (empty $configMap) }}
+      automountServiceAccountToken: {{ not (or (empty $configMap) $hasAgent) }}
       priorityClassName: {{ toJson $v.priorityClassName }}
       {{- with $v.runtimeClassName }}
       runtimeClassName: {{ toJson . }}
@@ -102,6 +103,24 @@ spec:
             - {name: mps-root, mountPath: /mps}
             - {name: mps-shm, mountPath: /dev/shm}
             {{- include "node-device-api.configMounts" . | nindent 12 }}
+        {{- end }}
+        {{- if $hasAgent }}
+        - name: device-agent
+          {{- include "node-device-api.image" . | nindent 10 }}
+          command: [device-agent]
+          env:
+            {{- include "node-device-api.nodeName" . | nindent 12 }}
+            - {name: POD_NAMESPACE, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.namespace}}}
+            {{- if $configMap }}{{ include "node-device-api.configEnv" . | nindent 12 }}{{ end }}
+          resources: {{ $v.agent.resources | default dict | toJson }}
+          volumeMounts:
+            {{- include "node-device-api.tokenMount" . | nindent 12 }}
+            - {name: socket, mountPath: /var/run/nvidia-device-api, readOnly: true}
+            {{- if $configMap }}{{ include "node-device-api.configMounts" . | nindent 12 }}{{ end }}
+          {{- /* To signal the server it needs the server's own, as config-manager does. */}}
+          securityContext:
+            {{- include (ternary "node-device-api.confined" "node-device-api.securityContext" (empty $configMap)) . | nindent 12 }}
+        {{- else if $configMap }}
         - name: config-manager
           {{- include "node-device-api.configManager" . | nindent 10 }}
           {{- /* The server's own, or AppArmor and SELinux may not let it send the signal. */}}
@@ -110,6 +129,13 @@ spec:
         {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
+        {{- if $hasAgent }}
+        - name: token
+          projected:
+            sources:
+              - serviceAccountToken: {path: token}
+              - configMap: {name: kube-root-ca.crt, items: [{key: ca.crt, path: ca.crt}]}
+        {{- end }}
         - {name: device-plugins, hostPath: {path: {{ toJson $v.kubelet.devicePluginsDir }}, type: Directory}}
         - {name: pod-resources, hostPath: {path: {{ printf "%s/pod-resources" $v.kubelet.rootDir | clean | toJson }}, type: DirectoryOrCreate}}
         - {name: socket, hostPath: {path: {{ toJson $v.hostPaths.socket }}, type: DirectoryOrCreate}}

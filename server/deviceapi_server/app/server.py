@@ -10,9 +10,10 @@ from typing import Any
 from deviceapi.clock import Clock
 from deviceapi.errors import Unavailable
 from deviceapi.internal.tasks import TaskScope
-from deviceapi.wire.device_v1alpha1 import Check, CheckList, GpuNodeStatus
+from deviceapi.wire.device_v1alpha1 import GPU_KIND, Check, CheckList, GpuNodeStatus
 from deviceapi_server.api.binding import Binding
 from deviceapi_server.api.catalog import Catalog
+from deviceapi_server.api.objects import Objects
 from deviceapi_server.api.service import BeforeCall, Service
 from deviceapi_server.api.share import Share
 from deviceapi_server.api.watches import Watches
@@ -124,7 +125,11 @@ class Server(Part):
             inventory, self.publisher, self.monitor, self.holders, clock, vitals=self.vitals, log_reader=self.log_reader
         )
         gpu_rules = GpuRules(
-            repairs, settings.readiness_gates, take_readings=self.vitals.readings, add_note=chronicle.add_note
+            repairs,
+            settings.readiness_gates,
+            gpus=Objects(GPU_KIND, store, clock),
+            take_readings=self.vitals.readings,
+            add_note=chronicle.add_note,
         )
         self.watches = Watches(store)
         self.service, self.read_only_service = services = [

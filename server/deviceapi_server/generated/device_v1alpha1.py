@@ -34,6 +34,10 @@ class GpuBinding(_server.Binding[_wire.Gpu]):
         """Adds to the GPU's history. Prefer `record_event`."""
         raise _errors.Unimplemented("this server's binding of Gpu does not define add_event")
 
+    async def obey(self, key: _keys.ObjectKey, resource_version: str, input: _wire.GpuRequest) -> _wire.Gpu:
+        """Carries out a request once, however often it is sent. Its outcome is in the status."""
+        raise _errors.Unimplemented("this server's binding of Gpu does not define obey")
+
     async def readings(self, key: _keys.ObjectKey) -> _wire.Readings:
         """What the driver measures now. No reading is stored."""
         raise _errors.Unimplemented("this server's binding of Gpu does not define readings")

@@ -5,14 +5,25 @@ from collections.abc import Awaitable, Callable
 from deviceapi.errors import Forbidden, Invalid
 from deviceapi.internal.vocabulary import CORDON, NVML_READY, READY, is_cordon
 from deviceapi.keys import ObjectKey
-from deviceapi.wire.device_v1alpha1 import Condition, EventNote, Gpu, GpuStatus, Readings, ReleaseOutcome, ReleaseTerms
+from deviceapi.wire.device_v1alpha1 import (
+    Condition,
+    EventNote,
+    Gpu,
+    GpuRequest,
+    GpuStatus,
+    Readings,
+    ReleaseOutcome,
+    ReleaseTerms,
+)
 from deviceapi_server.api import conditions
+from deviceapi_server.api.objects import Objects
 from deviceapi_server.api.validation import check_condition_count
 from deviceapi_server.config.conditions import SERVER_CONDITIONS
 from deviceapi_server.generated.device_v1alpha1 import GpuBinding
 from deviceapi_server.node import actions
 from deviceapi_server.node.readiness import set_conditions
 from deviceapi_server.node.repairs import Repairs
+from deviceapi_server.node.requests import Requests
 
 EXTERNAL_NVML_READY = "ExternalNVMLReady"
 _CORDON_BYTES = 64 * 1024
@@ -28,10 +39,12 @@ class GpuRules(GpuBinding):
         repairs: Repairs,
         gates: tuple[str, ...],
         *,
+        gpus: Objects,
         take_readings: Callable[[str], Awaitable[Readings]],
         add_note: Callable[[Gpu, EventNote], Awaitable[None]],
     ) -> None:
         self._repairs, self._gates, self._take_readings, self._add_note = repairs, gates, take_readings, add_note
+        self._requests = Requests(gpus, self, repairs)
 
     def admit_create(self, proposed: Gpu) -> None:
         proposed.status.discovered = False
@@ -83,6 +96,9 @@ class GpuRules(GpuBinding):
     async def add_event(self, key: ObjectKey, resource_version: str, input: EventNote) -> Gpu:
         await self._add_note(gpu := self.objects.get(key, resource_version), input)
         return gpu
+
+    async def obey(self, key: ObjectKey, resource_version: str, input: GpuRequest) -> Gpu:
+        return await self._requests.obey(key, resource_version, input)
 
     async def readings(self, key: ObjectKey) -> Readings:
         if not self.objects.get(key).status.discovered:

@@ -19,6 +19,7 @@ def write_record(gpu: Gpu, record: GpuRecord, gates: Sequence[str]) -> None:
         client_action=actions.client_action(old, gates),
         discovered=True,
         readiness_gates=gates,
+        requests=old.requests,
         hardware=record.hardware,
         faults=faults,
         xids=[record.xids[code] for code in sorted(record.xids)],

@@ -1,0 +1,141 @@
+"""Puts the agent's parts together on a Manager."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+from deviceapi.errors import ApiError, Invalid
+from deviceapi.internal.cluster import Cluster
+from deviceapi.internal.config_switch import Switch
+from deviceapi.internal.mirrors import EVENT_SOURCE, gpu_name
+from deviceapi.internal.tasks import TaskScope
+from deviceapi.internal.text import printable
+from deviceapi_agent._events import Events
+from deviceapi_agent._follower import Follower
+from deviceapi_agent._lease import Lease
+from deviceapi_agent._local import Local
+from deviceapi_agent._mirror import Mirror
+from deviceapi_agent._node_condition import NodeCondition
+from deviceapi_agent._place import Place
+from deviceapi_agent._requests import Requests
+from deviceapi_agent._troubles import Reconcile, Troubles
+from deviceapi_client import Controller, Informer, Manager, ObjectKey, Result
+
+log = logging.getLogger("device-agent")
+
+_GRACE_SECONDS = 2.0
+_LAST_WORDS_SECONDS = 5.0
+# Also how soon an edit of the ConfigMap is noticed, once the kubelet has delivered it.
+_CONFIG_SECONDS = 10.0
+_REQUEST_WORKERS = 8
+
+
+class Agent:
+    """No part waits for another's source: the config is switched with no server, and a dead server is reported."""
+
+    def __init__(
+        self,
+        node_name: str,
+        namespace: str,
+        *,
+        target: str | None = None,
+        kubeconfig: str | None = None,
+        metrics_bind_address: str = "",
+        config: tuple[Switch, str] | None = None,
+    ) -> None:
+        self._node_name, self._namespace, self._kubeconfig, self._config = node_name, namespace, kubeconfig, config
+        self._key, self._config_problem = ObjectKey(node_name), ""
+        self.manager = Manager(
+            EVENT_SOURCE, target=target, metrics_bind_address=metrics_bind_address, grace=_GRACE_SECONDS
+        )
+        self._controllers: list[Controller] = []
+        self.manager.lifespan(self._in_the_cluster)
+
+    def look_now(self) -> None:
+        """Ends the pauses between its looks at the node, for a fake."""
+        for controller in self._controllers:
+            controller.enqueue(self._key)
+
+    async def _in_the_cluster(self) -> AsyncIterator[None]:
+        clock = self.manager.clientset.clock
+        async with Cluster(self._kubeconfig, None, EVENT_SOURCE, clock) as cluster, TaskScope() as tasks:
+            self._troubles = Troubles(clock)
+            self.place = place = Place(cluster, self._node_name, self._namespace, self._troubles)
+            for follower in place.followers:
+                tasks.spawn(follower.run(), "follower")
+            local = Local(self.manager)
+            mirror, condition = Mirror(local, place), NodeCondition(local, place)
+            lease, events = Lease(place, mirror, clock), Events(local, place)
+
+            async def send_events(key: ObjectKey) -> Result | None:
+                """Only once the mirrors exist, whose uids the Events need."""
+                return await events(key) if mirror.has_passed else None
+
+            self._add("mirror the node", mirror, place.followers, (local.gpus, local.gpu_nodes))
+            self._add("set the Node's condition", condition, [place.nodes], (local.gpus, local.gpu_nodes))
+            for controller in (
+                self._add("renew the Lease", lease, [place.nodes]),
+                self._add("send Events", send_events, [place.nodes], (local.gpus, local.events)),
+            ):
+                mirror.on_pass.append(lambda each=controller: each.enqueue(self._key))  # type: ignore[misc]
+            self._add_requests(local, place)
+            if self._config:
+                self._add("switch the config", self._switch_config, [place.nodes])
+            yield
+            await _last_words(lease, condition)
+
+    def _add(
+        self, work: str, reconcile: Reconcile, followers: Iterable[Follower], informers: Iterable[Informer[Any]] = ()
+    ) -> Controller:
+        """Whatever has changed, the work is the node's."""
+        first, *others = followers
+        patient = self._troubles.patiently(work, reconcile)
+
+        async def for_the_node(key: ObjectKey) -> Result | None:
+            return await patient(key) if key == self._key else None
+
+        controller = Controller(for_the_node, first, name=work, clientset=self.manager.clientset)
+        for follower in others:
+            controller.watch(follower, lambda _: [self._key])
+
+        def enqueue(*_: object) -> None:
+            controller.enqueue(self._key)
+
+        for informer in informers:
+            informer.add_event_handler(on_add=enqueue, on_update=enqueue, on_delete=enqueue)
+        enqueue()
+        self._controllers.append(controller)
+        self.manager.add(controller)
+        return controller
+
+    def _add_requests(self, local: Local, place: Place) -> None:
+        work, clientset = "carry out requests", self.manager.clientset
+        reconcile = self._troubles.patiently(work, Requests(local, place, clientset.device_v1alpha1.gpus))
+        controller = Controller(reconcile, place.gpus, workers=_REQUEST_WORKERS, name=work, clientset=clientset)
+        local.gpus.add_event_handler(on_add=lambda gpu: controller.enqueue(gpu_name(place.name, gpu.metadata.name)))
+        self.manager.add(controller)
+
+    async def _switch_config(self, _: ObjectKey) -> Result:
+        assert self._config
+        switch, label = self._config
+        if node := self.place.node():
+            try:
+                switch.follow(node["metadata"].get("labels", {}).get(label, ""))
+                self._config_problem = ""
+            except Invalid as error:
+                if str(error) != self._config_problem:
+                    log.error("The running config stays: %s", printable(str(error)))
+                self._config_problem = str(error)
+        return Result(requeue_after=_CONFIG_SECONDS)
+
+
+async def _last_words(lease: Lease, condition: NodeCondition) -> None:
+    async def say(part: Lease | NodeCondition) -> None:
+        try:
+            async with asyncio.timeout(_LAST_WORDS_SECONDS):
+                await part.give_up()
+        except (ApiError, TimeoutError) as error:
+            log.warning("Cannot tell the cluster that it stops: %s", printable(str(error)) or "it does not answer")
+
+    await asyncio.gather(say(lease), say(condition))

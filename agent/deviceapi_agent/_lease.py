@@ -1,0 +1,59 @@
+"""The Lease, which says that this node's mirrors can be believed."""
+
+import contextlib
+import math
+
+from deviceapi.clock import Clock
+from deviceapi.errors import NotFound
+from deviceapi.internal.cluster import Document
+from deviceapi.internal.mirrors import (
+    LEASE_PREFIX,
+    LEASE_SECONDS,
+    NODE_LABEL,
+    RENEWAL_SECONDS,
+    label_value,
+    leases_path,
+)
+from deviceapi_agent._documents import owned_by
+from deviceapi_agent._follower import version_of
+from deviceapi_agent._local import LOOK_SECONDS
+from deviceapi_agent._mirror import Mirror
+from deviceapi_agent._place import Place
+from deviceapi_client import ObjectKey, Result
+
+
+class Lease:
+    """It is renewed only while the mirror keeps up, so an agent that runs but may not write is a silent one."""
+
+    def __init__(self, place: Place, mirror: Mirror, clock: Clock) -> None:
+        self._place, self._mirror, self._clock = place, mirror, clock
+        self._name = LEASE_PREFIX + place.name
+        self._path = f"{leases_path(place.namespace)}/{self._name}"
+        self._due, self._version, self._owners = -math.inf, 0, list[Document]()
+
+    async def __call__(self, _: ObjectKey) -> Result:
+        if not (self._mirror.is_current and (node := self._place.node())):
+            return Result(requeue_after=LOOK_SECONDS / 5)
+        if self._clock.monotonic() >= self._due or owned_by(node) != self._owners:
+            await self._renew(owned_by(node))
+        return Result(requeue_after=self._due - self._clock.monotonic())
+
+    async def give_up(self) -> None:
+        with contextlib.suppress(NotFound):
+            await self._place.cluster.patch(self._path, {"spec": {"holderIdentity": None}})
+
+    async def _renew(self, owners: list[Document]) -> None:
+        cluster, node = self._place.cluster, self._place.name
+        metadata = {"name": self._name, "labels": {NODE_LABEL: label_value(node)}, "ownerReferences": owners}
+        now = f"{cluster.now():%Y-%m-%dT%H:%M:%S.%fZ}"
+        spec = {"holderIdentity": node, "leaseDurationSeconds": LEASE_SECONDS, "renewTime": now}
+        lease = {"metadata": metadata, "spec": spec}
+        try:
+            written = await cluster.patch(self._path, lease)
+        except NotFound:
+            written = await cluster.request("POST", leases_path(self._place.namespace), lease)
+        # A cluster that was restored from a backup answers a watch from its lost future with silence.
+        if version_of(written) < self._version:
+            for follower in self._place.followers:
+                follower.list_again()
+        self._due, self._version, self._owners = self._clock.monotonic() + RENEWAL_SECONDS, version_of(written), owners

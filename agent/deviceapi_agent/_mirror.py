@@ -1,0 +1,160 @@
+"""Keeps the cluster's copies equal to the node's objects."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Awaitable, Callable, Iterator
+
+from deviceapi.errors import AlreadyExists, ApiError, Invalid, NotFound, Unavailable
+from deviceapi.internal.cluster import Cluster, Document
+from deviceapi.internal.mirrors import gpu_name, path_of
+from deviceapi.v1alpha1 import Gpu, GpuNode
+from deviceapi_agent import _documents as documents
+from deviceapi_agent._follower import Follower
+from deviceapi_agent._local import LOOK_SECONDS, SERVER_DOWN, Local
+from deviceapi_agent._place import Place
+from deviceapi_client import ObjectKey, Result
+
+# Xids' counts follow once a storm has been over for the first of these, and at most once in the second.
+_CALM_SECONDS, _COUNTS_SECONDS = 60.0, 600.0
+_NOT_FOUND_YET = "NotFound", "the node's server has not found it"
+
+Step = Callable[[], Awaitable[None]]
+
+
+class Mirror:
+    def __init__(self, local: Local, place: Place) -> None:
+        self._local, self._place = local, place
+        self._cluster: Cluster = place.cluster
+        self._followers: dict[type[Gpu | GpuNode], Follower] = {Gpu: place.gpus, GpuNode: place.gpu_nodes}
+        self._statuses: dict[str, tuple[str, Document]] = {}
+        self._counts: dict[str, tuple[object, float]] = {}
+        self._counts_written_at: dict[str, float] = {}
+        self.has_passed = False
+        """Whether its last pass left nothing undone."""
+        self.on_pass: list[Callable[[], None]] = []
+
+    @property
+    def is_current(self) -> bool:
+        return self.has_passed and self._place.gpus.connected and self._place.gpu_nodes.connected
+
+    async def __call__(self, _: ObjectKey) -> Result:
+        node, is_up = self._place.node(), self._local.is_up()
+        if is_up is not None:
+            try:
+                if node is None:  # Whatever it owned would be collected at once.
+                    raise NotFound(f"the cluster has no node {self._place.name!r}; check --node-name")
+                await _all_of(self._steps(node) if is_up else self._steps_with_no_server())
+            except ApiError:
+                self.has_passed = False
+                raise
+            had_passed, self.has_passed = self.has_passed, True
+            for callback in () if had_passed else self.on_pass:
+                callback()
+        return Result(requeue_after=LOOK_SECONDS)
+
+    def _steps(self, node: Document) -> Iterator[Step]:
+        gpus = {gpu_name(self._place.name, gpu.metadata.name): gpu for gpu in self._local.gpus.lister.list()}
+        for name, gpu in gpus.items():
+            yield functools.partial(self._reflect, name, gpu, node)
+        for name in self._place.gpus.objects.keys() - gpus.keys():
+            yield functools.partial(self._retire, name, is_alone=not gpus)
+        if gpu_node := self._local.gpu_node():
+            yield functools.partial(self._reflect, self._place.name, gpu_node, node)
+
+    def _steps_with_no_server(self) -> Iterator[Step]:
+        for cls, follower in self._followers.items():
+            for name in list(follower.objects):
+                yield functools.partial(self._doubt, cls, name, SERVER_DOWN)
+
+    async def _reflect(self, name: str, obj: Gpu | GpuNode, node: Document) -> None:
+        follower, path = self._followers[type(obj)], path_of(obj._kind, name)
+        metadata = documents.metadata_of(obj, node)
+        found = follower.objects.get(name) or await self._create(name, obj, metadata)
+        if patch := documents.metadata_patch(found["metadata"], metadata):
+            found = follower.take(await self._cluster.patch(path, {"metadata": patch}))
+        if self._statuses.get(name, ("",))[0] != (version := obj.metadata.resource_version):
+            self._statuses[name] = version, documents.status_of(obj, self._place.namespace)
+        status, written = self._statuses[name][1], found.get("status", {})
+        has_news = documents.without_news(status) != documents.without_news(written)
+        if self._are_counts_due(name, status, written) or has_news:
+            found = await self._write_status(type(obj), found, status)
+        answered = {outcome["id"] for outcome in status.get("requests", ())}
+        await self._take_out(found, lambda request: request["id"] in answered)
+
+    async def _create(self, name: str, obj: Gpu | GpuNode, metadata: Document) -> Document:
+        kind, follower = obj._kind, self._followers[type(obj)]
+        new: Document = {"apiVersion": kind.api_version, "kind": kind.name, "metadata": metadata | {"name": name}}
+        if isinstance(obj, Gpu):
+            new["spec"] = {"uuid": obj.metadata.name, "nodeName": self._place.name}
+        try:
+            return follower.take(await self._cluster.request("POST", path_of(kind), new))
+        except AlreadyExists:
+            return follower.take(await self._cluster.get(path_of(kind, name)))
+
+    def _are_counts_due(self, name: str, status: Document, written: Document) -> bool:
+        now, counts = self._local.clock.monotonic(), (status.get("xids"), status.get("sxids"))
+        if self._counts.get(name, (None,))[0] != counts:
+            self._counts[name] = counts, now
+        due = max(self._counts[name][1] + _CALM_SECONDS, self._counts_written_at.get(name, -math.inf) + _COUNTS_SECONDS)
+        if is_due := counts != (written.get("xids"), written.get("sxids")) and now >= due:
+            self._counts_written_at[name] = now
+        return is_due
+
+    async def _write_status(self, cls: type[Gpu | GpuNode], found: Document, status: Document) -> Document:
+        """Under no version, so that a request which comes meanwhile does not delay it."""
+        path, follower = path_of(cls._kind, found["metadata"]["name"]), self._followers[cls]
+        try:
+            written = await self._cluster.patch(f"{path}/status", [{"op": "add", "path": "/status", "value": status}])
+        except NotFound:
+            follower.drop(found)
+            raise
+        follower.take(written)
+        if documents.without_news(written.get("status", {})) != documents.without_news(status):
+            raise Invalid(f"the cluster's definition of {cls._kind.name} is older than this agent; apply the new one")
+        return written
+
+    async def _take_out(self, found: Document, is_done: Callable[[Document], bool]) -> None:
+        patch: list[Document] = []
+        for index, request in reversed(list(enumerate(found.get("spec", {}).get("requests", ())))):
+            if is_done(request):
+                patch.append({"op": "test", "path": f"/spec/requests/{index}/id", "value": request["id"]})
+                patch.append({"op": "remove", "path": f"/spec/requests/{index}"})
+        if patch:
+            self._place.gpus.take(await self._cluster.patch(path_of(Gpu._kind, found["metadata"]["name"]), patch))
+
+    async def _retire(self, name: str, *, is_alone: bool) -> None:
+        """A server that has lost its memory has no GPU until its driver answers. A cordon must wait for that."""
+        if (found := self._place.gpus.objects.get(name)) is None:
+            return
+        if is_alone and any("clear" not in request for request in found["spec"].get("requests", ())):
+            await self._doubt(Gpu, name, _NOT_FOUND_YET)
+            return
+        with contextlib.suppress(NotFound):
+            if not found["metadata"].get("deletionTimestamp"):
+                await self._cluster.request("DELETE", path_of(Gpu._kind, name))
+        if found["metadata"].get("finalizers"):
+            await self._doubt(Gpu, name, _NOT_FOUND_YET)
+        else:
+            self._place.gpus.drop(found)
+
+    async def _doubt(self, cls: type[Gpu | GpuNode], name: str, why: tuple[str, str]) -> None:
+        if found := self._followers[cls].objects.get(name):
+            written = found.get("status", {})
+            status = documents.unknown_status(cls, written, why, self._local.clock.now(), self._place.namespace)
+            if status != written:
+                await self._write_status(cls, found, status)
+
+
+async def _all_of(steps: Iterator[Step]) -> None:
+    """One object that the cluster refuses does not hold up the rest."""
+    refusals = []
+    for step in steps:
+        try:
+            await step()
+        except Unavailable:
+            raise
+        except ApiError as error:
+            refusals.append(error)
+    if refusals:
+        raise refusals[0]

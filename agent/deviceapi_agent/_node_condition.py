@@ -1,0 +1,60 @@
+"""The condition of the Node that sums up its GPUs."""
+
+from deviceapi.conditions import is_condition_false, is_condition_true
+from deviceapi.internal.cluster import STRATEGIC_MERGE, Document
+from deviceapi.internal.summaries import reason_of
+from deviceapi.v1alpha1 import Gpu, GpuNode
+from deviceapi_agent._local import LOOK_SECONDS, SERVER_DOWN, Local
+from deviceapi_agent._place import Place
+from deviceapi_client import ObjectKey, Result
+
+TYPE = "device.nvidia.com/GpusReady"
+_COUNT_CHECK = "device.nvidia.com/GpuCountReady"
+_MESSAGE_LENGTH = 1024
+
+
+class NodeCondition:
+    def __init__(self, local: Local, place: Place) -> None:
+        self._local, self._place = local, place
+
+    async def __call__(self, _: ObjectKey) -> Result:
+        if is_up := self._local.is_up():
+            await self._say(*_verdict_on(self._local.gpus.lister.list(), self._local.gpu_node()))
+        elif is_up is False:
+            await self._say("Unknown", *SERVER_DOWN)
+        return Result(requeue_after=LOOK_SECONDS)
+
+    async def give_up(self) -> None:
+        await self._say("Unknown", "AgentStopped", "device-agent has stopped, so nothing reports on the GPUs")
+
+    async def _say(self, status: str, reason: str, message: str) -> None:
+        if (node := self._place.node()) is None:
+            return
+        verdict = {"type": TYPE, "status": status, "reason": reason, "message": message[:_MESSAGE_LENGTH]}
+        old: Document = next(
+            (each for each in node.get("status", {}).get("conditions", ()) if each["type"] == TYPE), {}
+        )
+        if verdict.items() <= old.items():
+            return
+        now = f"{self._place.cluster.now():%Y-%m-%dT%H:%M:%SZ}"
+        since = old.get("lastTransitionTime", now) if old.get("status") == status else now
+        patch = {"status": {"conditions": [verdict | {"lastHeartbeatTime": now, "lastTransitionTime": since}]}}
+        path = f"/api/v1/nodes/{self._place.name}/status"
+        self._place.nodes.take(await self._place.cluster.patch(path, patch, STRATEGIC_MERGE))
+
+
+def _verdict_on(gpus: list[Gpu], node: GpuNode | None) -> tuple[str, str, str]:
+    def told(these: list[Gpu]) -> str:
+        these.sort(key=lambda gpu: gpu.status.hardware.index)
+        return "; ".join(f"GPU {gpu.status.hardware.index} ({gpu.metadata.name}): {reason_of(gpu)}" for gpu in these)
+
+    if out := [gpu for gpu in gpus if is_condition_false(gpu, "Ready") or gpu.status.faults]:
+        return "False", "GpuOutOfService", told(out)
+    for check in node.status.conditions if node else ():
+        if (check.type, check.status) == (_COUNT_CHECK, "False"):
+            return "False", check.reason, check.message
+    if not gpus:
+        return "Unknown", "NoGpus", "the server has found no GPU"
+    if doubtful := [gpu for gpu in gpus if not is_condition_true(gpu, "Ready")]:
+        return "Unknown", "HealthUnknown", told(doubtful)
+    return "True", "AllGpusInService", f"all {len(gpus)} are in service"

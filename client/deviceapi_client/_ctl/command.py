@@ -1,0 +1,68 @@
+"""What every command does first and last: connect, and turn an error into an exit code."""
+
+import asyncio
+import functools
+import os
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import click
+
+from deviceapi.errors import (
+    ApiError,
+    Conflict,
+    DeadlineExceeded,
+    FailedPrecondition,
+    Forbidden,
+    NotFound,
+    Unavailable,
+)
+from deviceapi.internal.text import printable
+from deviceapi_client import Clientset
+from deviceapi_client._ctl.fleet_session import FleetSession
+from deviceapi_client._ctl.session import Options, Session
+
+EXIT_CODES: dict[type[ApiError], int] = {
+    NotFound: 3,
+    DeadlineExceeded: 4,
+    Unavailable: 5,
+    Conflict: 6,
+    FailedPrecondition: 7,
+    Forbidden: 7,
+}
+
+
+def command(run: Callable[..., Awaitable[int | None]]) -> Callable[..., None]:
+    """Runs an async command with an open Session, and turns its errors into one line and an exit code."""
+
+    @functools.wraps(run)
+    @click.pass_obj
+    def invoke(options: Options, /, **arguments: Any) -> None:
+        async def connected() -> int | None:
+            if options.cluster:
+                kubeconfig, context = options.cluster
+                clientset = Clientset.for_cluster(
+                    kubeconfig=kubeconfig, context=context, timeout=options.timeout, user_agent=_user_agent()
+                )
+            else:
+                clientset = Clientset(options.target, timeout=options.timeout, user_agent=_user_agent())
+            async with clientset:
+                return await run((FleetSession if options.cluster else Session)(clientset, options), **arguments)
+
+        try:
+            code = asyncio.run(connected())
+        except ApiError as error:
+            click.echo(f"device-ctl: {printable(str(error))}", err=True)
+            code = next((code for kind, code in EXIT_CODES.items() if isinstance(error, kind)), 1)
+        except KeyboardInterrupt:
+            code = 130
+        raise SystemExit(code or 0)
+
+    return invoke
+
+
+def _user_agent() -> str:
+    """It names the person, so that the history says who cordoned a GPU."""
+    user = os.environ.get("SUDO_USER") or os.environ.get("USER", "")
+    return f"device-ctl ({user})" if re.fullmatch(r"[\w.@-]{1,64}", user, re.ASCII) else "device-ctl"

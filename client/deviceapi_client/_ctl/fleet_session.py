@@ -1,0 +1,55 @@
+"""A session with `--cluster`."""
+
+from typing import Any
+
+from deviceapi.errors import (
+    Invalid,
+    NotFound,
+)
+from deviceapi.internal.mirrors import node_of
+from deviceapi.internal.text import quote
+from deviceapi.objects import Object
+from deviceapi.selectors import Selector
+from deviceapi.v1alpha1 import Event, Gpu, GpuNode
+from deviceapi_client._ctl.session import Session
+from deviceapi_client._ctl.tables import in_display_order
+
+
+class FleetSession(Session):
+    def scoped(self, kind: type[Object], field_selector: str = "") -> str:
+        path = {Gpu: "status.hardware.nodeName", GpuNode: "metadata.name"}.get(kind)
+        return ",".join(filter(None, (field_selector, path and self.options.node and f"{path}={self.options.node}")))
+
+    async def select(
+        self, kind: type[Object], namespace: str = "", labels: str = "", fields: str = "", *, not_ready: bool = False
+    ) -> list[Any]:
+        if kind is Event:
+            return self._of_the_node(await super().select(kind, namespace, labels, fields))
+        if not (not_ready and kind is Gpu):
+            return await super().select(kind, namespace, labels, fields, not_ready=not_ready)
+        transport: Any = self._connection.transport()
+        found = await transport.reader.not_ready(
+            Selector(Gpu._kind, labels, self.scoped(Gpu, fields)), self.options.timeout
+        )
+        return in_display_order(list(map(Gpu._from_wire, found)))
+
+    async def find(self, kind: type[Object], name: str, namespace: str = "") -> Any:
+        """A GPU's index takes `--node`, and a name of another node's is then not found."""
+        if kind is Gpu and name.isdecimal() and not self.options.node:
+            raise Invalid(f"every node has a GPU {name}; give --node too, or the GPU's UUID")
+        if kind is Gpu and "." not in name and (self.options.node or name.isdecimal()):
+            return await self._find_by_a_short_name(name)
+        if kind is Gpu and self.options.node not in ("", node_of(Gpu._kind, name)):
+            raise NotFound(f"{quote(name)} is not on the node {self.options.node}")
+        return await super().find(kind, name, namespace)
+
+    async def events(self, field_selector: str, since: float | None = None) -> list[Event]:
+        return self._of_the_node(await super().events(field_selector, since))
+
+    def _of_the_node(self, events: list[Event]) -> list[Event]:
+        kinds = {Gpu._kind.name: Gpu._kind}
+        nodes = (node_of(kinds.get(each.object_kind, GpuNode._kind), each.object_name) for each in events)
+        return [each for each, node in zip(events, nodes, strict=True) if self.options.node in ("", node)]
+
+    async def _served_kinds(self) -> list[type[Object]]:
+        return []

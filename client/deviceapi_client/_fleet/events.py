@@ -1,0 +1,28 @@
+"""The Kubernetes Events that agents have sent, as the node's own. The cluster keeps them for about an hour."""
+
+import contextlib
+import json
+from typing import Any
+
+from deviceapi.internal.cluster import Cluster
+from deviceapi.internal.mirrors import EVENT_DETAILS, EVENT_SOURCE, EVENTS_PATH
+from deviceapi.internal.names import check_name
+from deviceapi.internal.quick_json import read_message
+from deviceapi.selectors import Selector
+from deviceapi.wire.device_v1alpha1 import GPU_KIND, Event
+
+
+async def list_events(cluster: Cluster, selector: Selector, timeout: float | None) -> tuple[str, list[Any]]:
+    fields, version, found = [f"source={EVENT_SOURCE}"], "", []
+    if selector.equalities.get("objectKind") == GPU_KIND.name and (name := selector.equalities.get("objectName")):
+        check_name(name, "objectName")
+        fields.append(f"involvedObject.name={name}")
+    async for page in cluster.pages(EVENTS_PATH, {"fieldSelector": ",".join(fields)}, timeout):
+        version = page["metadata"]["resourceVersion"]
+        for document in page["items"]:
+            metadata = {key: document["metadata"][key] for key in ("name", "uid", "resourceVersion")}
+            # A Node's copy of a GPU's event has no details, and anyone may write anything into an annotation.
+            with contextlib.suppress(KeyError, ValueError, TypeError, AttributeError):
+                details = json.loads(document["metadata"]["annotations"][EVENT_DETAILS])
+                found.append(read_message(Event, details | {"metadata": metadata}))
+    return version, found

@@ -1,0 +1,102 @@
+"""Gets, lists and watches of the mirrors."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import cachetools
+
+from deviceapi.errors import Invalid, NotFound
+from deviceapi.internal.cluster import Cluster, Document
+from deviceapi.internal.mirrors import NODE_LABEL, label_value, path_of
+from deviceapi.internal.names import check_name
+from deviceapi.internal.text import quote
+from deviceapi.internal.vocabulary import READY
+from deviceapi.runtime import Kind
+from deviceapi.selectors import Selector
+from deviceapi.wire.device_v1alpha1 import GPU_KIND, GPU_NODE_KIND
+from deviceapi_client._fleet.leases import Leases
+from deviceapi_client._fleet.mirror import Mirror, agent_of
+from deviceapi_client._fleet.view import Change, View
+
+# Without it, an API server on an older etcd decodes every object of the fleet to select a few.
+_FROM_THE_CACHE = {"resourceVersion": "0"}
+_MOST_NODES_IN_A_SELECTOR = 100
+
+
+class Reader:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._resumable: cachetools.LRUCache[tuple[Kind, str, str], View] = cachetools.LRUCache(16)
+
+    async def full_name(self, kind: Kind, name: str, timeout: float | None) -> str:
+        """A GPU also answers to its UUID. Of the nodes that it has been on, that means the one that has it now."""
+        check_name(name, "name")
+        if kind is not GPU_KIND or "." in name:
+            return name
+        _, found = await self.select(kind, Selector(kind, "", f"spec.uuid={name}"), timeout)
+        present = [gpu for gpu in found if all(fault.reason != "GpuMissing" for fault in gpu.status.faults)] or found
+        if len(present) > 1:
+            raise Invalid(f"{name} could be {' or '.join(gpu.metadata.name for gpu in present)}; name one so")
+        if not present:
+            raise NotFound(f"no node of the cluster has a GPU {quote(name)}")
+        return str(present[0].metadata.name)
+
+    async def get(self, kind: Kind, name: str, timeout: float | None) -> tuple[Document, Mirror, bool]:
+        """The resource, what it mirrors, and whether its node is silent."""
+        name = await self.full_name(kind, name, timeout)
+        if not name.strip("."):
+            raise NotFound(f"{kind.name} {quote(name)} not found")
+        document = await self._cluster.get(path_of(kind, name), timeout=timeout)
+        if (mirror := Mirror.read(kind, document)) is None:
+            raise NotFound(f"{kind.name} {quote(name)} has no status yet")
+        await (leases := Leases(self._cluster)).get(mirror.agent, timeout)
+        return document, mirror, leases.is_silent(mirror.agent)
+
+    async def select(self, kind: Kind, selector: Selector, timeout: float | None) -> tuple[str, list[Any]]:
+        view = View(self._cluster, kind, selector)
+        await view.list_leases(timeout)
+        # One that is listed again is an informer's, whose cache must not go back in time.
+        is_first = (slot := (kind, selector.labels, selector.fields)) not in self._resumable
+        options = _FROM_THE_CACHE if is_first and any(view.query.values()) else {}
+        found = [wire async for wire in view.load(options, timeout)]
+        self._resumable[slot] = view
+        return view.version, found
+
+    async def watch(
+        self, kind: Kind, selector: Selector, version: str, quiet_seconds: float
+    ) -> AsyncGenerator[tuple[str, list[Change]], None]:
+        slot, first = (kind, selector.labels, selector.fields), list[Change]()
+        if (view := self._resumable.get(slot)) and view.version == version:
+            del self._resumable[slot]
+        else:
+            await (view := View(self._cluster, kind, selector)).list_leases(None)
+            exactly = {"resourceVersion": version, "resourceVersionMatch": "Exact"} if version.strip("0") else {}
+            first = [("ADDED", wire) async for wire in view.load(exactly, None) if not exactly]
+        try:
+            async with contextlib.aclosing(view.follow(quiet_seconds)) as batches:
+                async for changes in batches:
+                    batch, first = first + changes, []
+                    yield view.version, batch
+        finally:
+            self._resumable[slot] = view
+
+    async def not_ready(self, selector: Selector, timeout: float | None) -> list[Any]:
+        """The API server finds the GPUs that say so. Those of silent nodes are asked for by node."""
+        await (view := View(self._cluster, GPU_KIND, selector)).list_leases(timeout)
+        nodes = await self._cluster.get(path_of(GPU_NODE_KIND), _FROM_THE_CACHE, timeout)
+        agents = (agent_of(GPU_NODE_KIND, document) for document in nodes["items"])
+        silent = [agent.node for agent in agents if view.leases.is_silent(agent)]
+
+        def also(name: str, term: str) -> dict[str, str]:
+            return {name: ",".join(filter(None, (view.query[name], term)))}
+
+        queries = [also("fieldSelector", "status.summary.ready!=True")]
+        if len(silent) > _MOST_NODES_IN_A_SELECTOR:
+            queries = [{}]
+        elif silent:
+            queries.append(also("labelSelector", f"{NODE_LABEL} in ({','.join(map(label_value, silent))})"))
+        found = {gpu.metadata.name: gpu for each in queries async for gpu in view.load(each | _FROM_THE_CACHE, timeout)}
+        return [
+            gpu for gpu in found.values() if (READY, "True") not in ((c.type, c.status) for c in gpu.status.conditions)
+        ]

@@ -1,0 +1,151 @@
+"""Writes, as requests in a mirror's spec, each of which is waited for until its node has obeyed."""
+
+import asyncio
+import contextlib
+import json
+import uuid
+from typing import Any
+
+import cachetools
+
+from deviceapi import errors
+from deviceapi.clock import Clock
+from deviceapi.errors import ApiError, Conflict, DeadlineExceeded, Expired, Invalid, NotFound, Unavailable
+from deviceapi.internal.backoff import Backoff
+from deviceapi.internal.cluster import Cluster, Document
+from deviceapi.internal.json import fields_to_json
+from deviceapi.internal.mirrors import path_of
+from deviceapi.internal.names import check_qualified_name
+from deviceapi.wire.device_v1alpha1 import GPU_KIND, Condition, Gpu, GpuRequest, XidRecord
+from deviceapi_client._fleet.mirror import Mirror
+from deviceapi_client._fleet.reading import Reader
+
+_ERRORS: dict[str, type[ApiError]] = {each.code: each for each in map(vars(errors).__getitem__, errors.__all__)}
+# Even a refused request changes the mirror, which would have its reconciler ask again at once, for ever.
+_REFUSAL_STANDS_SECONDS = 5
+
+
+class Requester:
+    def __init__(self, cluster: Cluster, reader: Reader, writer: str, clock: Clock) -> None:
+        self._cluster, self._reader, self._writer = cluster, reader, writer
+        self._refusals: cachetools.TTLCache[str, ApiError] = cachetools.TTLCache(
+            10_000, _REFUSAL_STANDS_SECONDS, clock.monotonic
+        )
+
+    async def ask(self, name: str, version: str, request: GpuRequest, timeout: float | None) -> Any:
+        began = asyncio.get_running_loop().time()
+        if not request.HasField("clear"):
+            check_qualified_name(request.set_condition.type or request.remove_condition, "the condition's type")
+        document, mirror, is_silent = await self._reader.get(GPU_KIND, name, timeout)
+        gpu, name = mirror.shown(is_silent=False), document["metadata"]["name"]
+        if version and version != gpu.metadata.resource_version:
+            raise Conflict(f"Gpu '{name}' is no longer at version {version!r}; read it again and retry")
+        asked = _completed(request, gpu, self._writer)
+        rivals = [each for each in _pending(document) if _subject(each) == _subject(asked)]
+        if not (is_silent or rivals) and _changes_nothing(request, gpu):
+            return gpu
+        if refusal := self._refusals.get(likeness := json.dumps([name, asked])):
+            raise type(refusal)(str(refusal))
+        if rivals and rivals[-1] == asked | {"id": rivals[-1]["id"]}:
+            asked = rivals[-1]
+        else:
+            asked["id"] = uuid.uuid4().hex[:16]
+            document = await self._add(document, asked, rivals if is_silent else [], version)
+        not_yet = f"{mirror.agent.node} has not obeyed yet; the request stands, and takes effect when it does"
+        if is_silent:
+            raise DeadlineExceeded(f"the silent node {not_yet}")
+        try:
+            async with asyncio.timeout_at(None if timeout is None else began + timeout):
+                document = await self._answered(document, asked)
+        except TimeoutError:
+            raise DeadlineExceeded(f"the node {not_yet}") from None
+        outcomes = {each["id"]: each for each in document.get("status", {}).get("requests", ())}
+        if (outcome := outcomes.get(asked["id"], {})).get("refusal"):
+            self._refusals[likeness] = error = _ERRORS.get(outcome["refusal"], ApiError)(outcome.get("message", ""))
+            raise error
+        return (Mirror.read(GPU_KIND, document) or mirror).shown(is_silent=False)
+
+    async def _add(self, document: Document, asked: Document, outdated: list[Document], version: str) -> Document:
+        """A node that is away keeps only the last word on each subject, so that its requests do not pile up."""
+        name, patch = document["metadata"]["name"], list[Document]()
+        if version or outdated:
+            held = document["metadata"]["resourceVersion"]
+            kept = [each for each in _pending(document) if each not in outdated]
+            patch.append({"op": "replace", "path": "/metadata/resourceVersion", "value": held})
+            patch.append({"op": "replace", "path": "/spec/requests", "value": kept})
+        patch.append({"op": "add", "path": "/spec/requests/-", "value": asked})
+        try:
+            return await self._cluster.patch(path_of(GPU_KIND, name), patch)
+        except Invalid as error:
+            raise Invalid(f"the cluster refuses the request: {error}") from None
+
+    async def _answered(self, document: Document, asked: Document) -> Document:
+        """The agent reports an outcome, and then takes the request out. A missing GPU that is cleared goes instead."""
+        name, backoff = document["metadata"]["name"], Backoff(0.2, 5.0)
+
+        def is_pending() -> bool:
+            return any(each["id"] == asked["id"] for each in _pending(document))
+
+        while is_pending():
+            query, version = {"fieldSelector": f"metadata.name={name}"}, document["metadata"]["resourceVersion"]
+            try:
+                async with contextlib.aclosing(self._cluster.watch(path_of(GPU_KIND), query, version)) as events:
+                    async for type, changed in events:
+                        document = document if type == "BOOKMARK" else changed
+                        if type == "DELETED":
+                            return _deleted(document, asked)
+                        if not is_pending():
+                            break
+            except (Expired, Unavailable):
+                await backoff.sleep()
+                with contextlib.suppress(Unavailable):
+                    document = await self._cluster.get(path_of(GPU_KIND, name))
+        if not any(each["id"] == asked["id"] for each in document.get("status", {}).get("requests", ())):
+            raise Conflict(f"the request was taken out of {name} before its node had obeyed; ask again")
+        return document
+
+
+def _deleted(document: Document, asked: Document) -> Document:
+    if not any(fault.get("reason") == "GpuMissing" for fault in asked.get("clear", {}).get("faults", ())):
+        raise NotFound(f"{document['metadata']['name']} was deleted before its node had obeyed")
+    return document
+
+
+def _pending(document: Document) -> list[Document]:
+    return list(document["spec"].get("requests", ()))
+
+
+def _subject(request: Document) -> str:
+    """A condition's type, or nothing for a clear."""
+    return str(request.get("setCondition", {}).get("type") or request.get("removeCondition", ""))
+
+
+def _standing(request: GpuRequest, gpu: Gpu) -> Condition | None:
+    type = request.set_condition.type or request.remove_condition
+    return next((condition for condition in gpu.status.conditions if condition.type == type), None)
+
+
+def _completed(request: GpuRequest, gpu: Gpu, writer: str) -> Document:
+    """With what its author saw, so that however late it comes, it lifts nothing else."""
+    whole = GpuRequest(writer=writer)
+    whole.MergeFrom(request)
+    if request.HasField("clear"):
+        whole.clear.faults.extend(gpu.status.faults)
+        whole.clear.xids.extend(XidRecord(code=each.code, count=each.count) for each in gpu.status.xids)
+    elif request.set_condition.status != "False":
+        whole.seen.CopyFrom(_standing(request, gpu) or Condition())
+    return fields_to_json(whole)
+
+
+def _changes_nothing(request: GpuRequest, gpu: Gpu) -> bool:
+    """As on the node, that is no write, so a reconciler which says the same again comes to rest."""
+
+    def said(condition: Condition) -> object:
+        terms = condition.observed_generation, condition.recommended_action, condition.expire_time
+        return condition.status, condition.reason, condition.message, terms
+
+    if request.HasField("clear"):
+        return not gpu.status.faults
+    if (standing := _standing(request, gpu)) is None or request.remove_condition:
+        return standing is None and bool(request.remove_condition)
+    return said(standing) == said(request.set_condition)

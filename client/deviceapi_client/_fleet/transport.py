@@ -1,0 +1,88 @@
+"""Answers the Device API's calls from a cluster, so that every client, informer and controller works unchanged."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from deviceapi.clock import Clock
+from deviceapi.errors import Unimplemented
+from deviceapi.internal.cluster import Cluster
+from deviceapi.internal.vocabulary import BUILT_IN_PACKAGE, SDK_USER_AGENT
+from deviceapi.runtime import Kind
+from deviceapi.selectors import Selector
+from deviceapi.wire.device_v1alpha1 import EVENT_KIND, GPU_KIND, GPU_NODE_KIND, GpuRequest, SeenFaults
+from deviceapi_client._fleet.events import list_events
+from deviceapi_client._fleet.reading import Reader
+from deviceapi_client._fleet.requests import Requester
+from deviceapi_client._transport.interceptors import Call
+
+_MIRRORED = {kind.name: kind for kind in (GPU_KIND, GPU_NODE_KIND)}
+_QUIET_MS = 5000
+
+
+class FleetTransport:
+    def __init__(self, kubeconfig: str | None, context: str | None, user_agent: str, clock: Clock) -> None:
+        self._cluster = Cluster(kubeconfig, context, user_agent, clock)
+        self.reader = Reader(self._cluster)
+        self._requester = Requester(self._cluster, self.reader, user_agent.removesuffix(f" {SDK_USER_AGENT}"), clock)
+
+    async def open(self) -> None:
+        await self._cluster.__aenter__()
+
+    async def close(self) -> None:
+        await self._cluster.__aexit__()
+
+    async def unary(self, call: Call) -> bytes:
+        return bytes((await self._answer(call, call.request)).SerializeToString())
+
+    async def stream(self, call: Call) -> AsyncGenerator[bytes, None]:
+        request: Any = call.request
+        rpc = (kind := _mirrored(call)).rpcs["watch_batches"]
+        quiet_seconds = (request.opts.bookmark_interval_ms or _QUIET_MS) / 1000
+        batches = self.reader.watch(kind, _selector(kind, request), request.opts.resource_version, quiet_seconds)
+        async with contextlib.aclosing(batches):
+            async for version, changes in batches:
+                events = [{"type": type, "object": wire} for type, wire in changes]
+                yield rpc.response(events=events, resource_version=version).SerializeToString()
+
+    async def _answer(self, call: Call, request: Any) -> Any:
+        if call.method == EVENT_KIND.rpcs["list"].path:
+            return _listed(EVENT_KIND, *await list_events(self._cluster, _selector(EVENT_KIND, request), call.timeout))
+        kind = _mirrored(call)
+        match call.verb:
+            case "get":
+                _, mirror, is_silent = await self.reader.get(kind, request.name, call.timeout)
+                return kind.rpcs["get"].response(**{kind.field: mirror.shown(is_silent)})
+            case "list":
+                return _listed(kind, *await self.reader.select(kind, _selector(kind, request), call.timeout))
+            case "set_condition":
+                asked = GpuRequest(set_condition=request.condition)
+            case "remove_condition":
+                asked = GpuRequest(remove_condition=request.type)
+            case "clear_fault":
+                asked = GpuRequest(clear=SeenFaults())
+            case _:
+                raise _needs_the_node(call)
+        return await self._requester.ask(request.name, request.resource_version, asked, call.timeout)
+
+
+def _mirrored(call: Call) -> Kind:
+    if call.kind not in _MIRRORED or not call.method.startswith(f"/{BUILT_IN_PACKAGE}."):
+        raise _needs_the_node(call)
+    return _MIRRORED[call.kind]
+
+
+def _needs_the_node(call: Call) -> Unimplemented:
+    return Unimplemented(
+        f"{call.verb} of {call.kind} needs the node's own socket. A cluster has Gpus and GpuNodes to read, "
+        "events to list, and a Gpu's set_condition, remove_condition and clear_fault"
+    )
+
+
+def _selector(kind: Kind, request: Any) -> Selector:
+    return Selector(kind, request.opts.label_selector, request.opts.field_selector)
+
+
+def _listed(kind: Kind, version: str, items: list[Any]) -> Any:
+    listed = {"metadata": {"resource_version": version}, "items": items}
+    return kind.rpcs["list"].response(**{f"{kind.field}_list": listed})

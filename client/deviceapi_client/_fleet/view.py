@@ -1,0 +1,143 @@
+"""What a list has shown, and then its watch. A node that falls silent changes no resource, so this tells of it."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any
+
+from deviceapi.errors import ApiError, Expired
+from deviceapi.internal.cluster import Cluster, Document, Query
+from deviceapi.internal.mirrors import leases_path, node_of, path_of
+from deviceapi.internal.resource_versions import revision_of
+from deviceapi.internal.tasks import stop_task
+from deviceapi.runtime import Kind
+from deviceapi.selectors import Selector
+from deviceapi.wire.device_v1alpha1 import GPU_KIND
+from deviceapi_client._fleet.leases import Agent, Leases
+from deviceapi_client._fleet.mirror import Mirror
+
+Change = tuple[str, Any]
+
+# Those of a Gpu that the API server can select by, as the definition spells them. The rest are tested here.
+_SELECTABLE = {
+    "spec.uuid": "spec.uuid",
+    "status.hardware.nodeName": "spec.nodeName",
+    "status.hardware.productName": "status.hardware.productName",
+    "status.hardware.driverVersion": "status.hardware.driverVersion",
+}
+_MOST_IN_A_BATCH = 256
+
+
+class View:
+    def __init__(self, cluster: Cluster, kind: Kind, selector: Selector) -> None:
+        self._cluster, self._kind, self._selector = cluster, kind, selector
+        selectable = {"metadata.name": "metadata.name"} | (_SELECTABLE if kind is GPU_KIND else {})
+        terms = {path: value for path, value in selector.equalities.items() if path in selectable and value}
+        fields = ",".join(f"{selectable[path]}={_escaped(value)}" for path, value in terms.items())
+        self.query = {"labelSelector": selector.labels, "fieldSelector": fields}
+        self._node = terms.get("status.hardware.nodeName") or node_of(kind, terms.get("metadata.name", ""))
+        self.version = ""
+        self.leases = Leases(cluster, self._node)
+        self._mirrors: dict[str, Mirror] = {}
+        self._selected: set[str] = set()
+        self._names: defaultdict[Agent, set[str]] = defaultdict(set)
+        self._silent: set[Agent] = set()
+
+    async def list_leases(self, timeout: float | None) -> None:
+        leases = Leases(self._cluster, self._node)
+        await leases.list(timeout)
+        self.leases = leases
+
+    async def load(self, options: Query, timeout: float | None) -> AsyncGenerator[Any, None]:
+        """Lists, and yields what is selected."""
+        async for page in self._cluster.pages(path_of(self._kind), {**self.query, **options}, timeout):
+            self.version = page["metadata"]["resourceVersion"]
+            for document in page["items"]:
+                for _, wire in self._take("ADDED", document):
+                    yield wire
+
+    async def follow(self, quiet_seconds: float) -> AsyncGenerator[list[Change], None]:
+        """Batches of changes: one at once, and an empty one after so long a quiet."""
+        before = revision_of(self.leases.version)
+        await self.list_leases(None)
+        if revision_of(self.leases.version) < before:
+            raise Expired("the cluster has gone back in time, as after a restore; list again")
+        news: asyncio.Queue[tuple[bool, str, Document] | ApiError] = asyncio.Queue(_MOST_IN_A_BATCH)
+
+        async def pump(is_lease: bool, events: AsyncGenerator[tuple[str, Document], None]) -> None:
+            try:
+                async with contextlib.aclosing(events):
+                    async for type, document in events:
+                        await news.put((is_lease, type, document))
+            except ApiError as error:
+                await news.put(error)
+
+        async with contextlib.AsyncExitStack() as pumps:
+            for is_lease, events in (
+                (False, self._cluster.watch(path_of(self._kind), self.query, self.version)),
+                (True, self._cluster.watch(leases_path(), self.leases.query, self.leases.version)),
+            ):
+                pumps.push_async_callback(stop_task, asyncio.create_task(pump(is_lease, events)))
+            starting = 2
+            changes: list[Change] = []
+            loop = asyncio.get_running_loop()
+            review_at = loop.time()
+            while True:
+                item = None
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout_at(None if starting else review_at):
+                        item = await news.get()
+                if isinstance(item, ApiError):
+                    if changes:
+                        yield changes
+                    raise item
+                is_bookmark = item is not None and item[1] == "BOOKMARK"
+                starting -= bool(starting and is_bookmark)
+                changes += self._hear(*item) if item else ()
+                if is_due := is_bookmark or loop.time() >= review_at:
+                    changes += (change for agent in list(self._names) for change in self._review(agent))
+                    review_at = loop.time() + quiet_seconds
+                if not starting and (is_due or len(changes) >= _MOST_IN_A_BATCH or (changes and news.empty())):
+                    batch, changes = changes, []
+                    yield batch
+
+    def _hear(self, is_lease: bool, type: str, document: Document) -> Iterator[Change]:
+        if not is_lease:
+            self.version = document["metadata"]["resourceVersion"]
+        if type != "BOOKMARK":
+            yield from self._review(self.leases.take(type, document)) if is_lease else self._take(type, document)
+
+    def _take(self, type: str, document: Document) -> Iterator[Change]:
+        name, mirror = document["metadata"]["name"], Mirror.read(self._kind, document)
+        if earlier := self._mirrors.pop(name, None):
+            self._names[earlier.agent].remove(name)
+        if mirror and type != "DELETED":
+            yield from self._review(mirror.agent)
+            self._mirrors[name] = mirror
+            self._names[mirror.agent].add(name)
+            yield from self._tell(name, mirror)
+        elif earlier and name in self._selected:
+            self._selected.remove(name)
+            last = earlier.shown(earlier.agent in self._silent)
+            last.metadata.resource_version = document["metadata"]["resourceVersion"]
+            yield "DELETED", last
+
+    def _review(self, agent: Agent) -> Iterator[Change]:
+        if self.leases.is_silent(agent) != (agent in self._silent):
+            self._silent ^= {agent}
+            for name in sorted(self._names.get(agent, ())):
+                yield from self._tell(name, self._mirrors[name])
+
+    def _tell(self, name: str, mirror: Mirror) -> Iterator[Change]:
+        wire, was_selected = mirror.shown(mirror.agent in self._silent), name in self._selected
+        if self._selector.matches(wire):
+            self._selected.add(name)
+            yield "MODIFIED" if was_selected else "ADDED", wire
+        elif was_selected:
+            self._selected.remove(name)
+            yield "DELETED", wire
+
+
+def _escaped(value: str) -> str:
+    return value.translate({ord(each): f"\\{each}" for each in "\\,="})

@@ -1,0 +1,52 @@
+{{- if include "node-device-api.hasAgent" . }}
+{{- $v := .Values }}
+{{- $name := include "node-device-api.fullname" . }}
+{{- $namespace := include "node-device-api.namespace" . }}
+{{- if semverCompare "<1.31-0" .Capabilities.KubeVersion.Version }}
+{{- fail "agent.enabled needs Kubernetes 1.31 or later; for helm template, give --kube-version" }}
+{{- end }}
+{{- /* Not in crds/, which helm upgrade would pass over. */}}
+{{- if ne (toString $v.agent.definitions) "false" }}
+{{ .Files.Get "fleet/definitions.yaml" }}
+---
+{{- end }}
+{{ .Files.Get "fleet/rights.yaml" | replace "${NAMESPACE}" $namespace | replace "${NAME}" $name }}
+{{- /* Helm deletes rights without waiting for pods. This hook stops the agents first, so that they can say so. */}}
+{{- $hook := printf "%s-uninstall" ($name | trunc 52 | trimSuffix "-") }}
+{{- $annotations := dict "helm.sh/hook" "pre-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
+{{- $metadata := dict "name" $hook "namespace" $namespace "annotations" $annotations }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{ toJson $metadata }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {{ toJson $metadata }}
+rules:
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ quote $name }}], verbs: [get, delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {{ toJson $metadata }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ quote $hook }}}
+subjects: [{kind: ServiceAccount, name: {{ quote $hook }}, namespace: {{ quote $namespace }}}]
+---
+apiVersion: batch/v1
+kind: Job
+metadata: {{ merge (dict "annotations" (dict "helm.sh/hook-weight" "1")) $metadata | toJson }}
+spec:
+  backoffLimit: 1
+  template:
+    spec:
+      serviceAccountName: {{ quote $hook }}
+      restartPolicy: Never
+      imagePullSecrets: {{ toJson $v.imagePullSecrets }}
+      tolerations: {{ toJson $v.tolerations }}
+      containers:
+        - name: stop-the-agents
+          {{- include "node-device-api.image" . | nindent 10 }}
+          command: [python, -m, deviceapi_agent._uninstall, {{ quote $namespace }}, {{ quote $name }}]
+          securityContext:
+            {{- include "node-device-api.confined" . | nindent 12 }}
+{{- end }}

@@ -1,0 +1,56 @@
+"""The manifests of `device-agent`: as a container of our pod, or as a DaemonSet of its own."""
+
+import json
+from collections.abc import Mapping
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+import yaml
+
+from deviceapi.internal.names import check_namespace
+
+Manifest = dict[str, Any]
+
+_OWN_NAME = "device-agent"
+
+
+def _read(file: str) -> list[Manifest]:
+    return list(yaml.safe_load_all(files(__package__).joinpath(file).read_text()))
+
+
+def definitions() -> list[Manifest]:
+    return _read("fleet/definitions.yaml")
+
+
+def rights(service_account: str, namespace: str) -> list[Manifest]:
+    check_namespace(namespace, "--namespace")
+    # An unquoted namespace of digits would be read as a number, so the values go in after the parsing.
+    text = json.dumps(_read("fleet/rights.yaml"))
+    manifests: list[Manifest] = json.loads(Template(text).safe_substitute(NAME=service_account, NAMESPACE=namespace))
+    return manifests
+
+
+def on_its_own(namespace: str, image: str, node_selector: Mapping[str, str]) -> list[Manifest]:
+    account, daemon_set = _read("agent.yaml")
+    account["metadata"]["namespace"] = daemon_set["metadata"]["namespace"] = namespace
+    pod = daemon_set["spec"]["template"]["spec"]
+    pod["containers"][0]["image"] = image
+    pod["nodeSelector"] = dict(node_selector) or pod["nodeSelector"]
+    return [*definitions(), account, *rights(_OWN_NAME, namespace), daemon_set]
+
+
+def add_to(pod: Manifest) -> None:
+    """It takes the place and the job of the config-manager sidecar, if there is one."""
+    own = _read("agent.yaml")[1]["spec"]["template"]["spec"]
+    (agent,), (server, *sidecars) = own["containers"], pod["containers"]
+    token_mount, token = agent["volumeMounts"][0], own["volumes"][0]
+    agent |= {key: server[key] for key in ("image", "imagePullPolicy") if key in server}
+    for sidecar in sidecars:
+        agent["env"] += [each for each in sidecar["env"] if each["name"] != "NODE_NAME"]
+        agent["volumeMounts"] += sidecar["volumeMounts"]
+        agent["securityContext"] = sidecar["securityContext"]
+    for container in pod["initContainers"]:
+        if container["name"] == "config-manager-init":
+            container["volumeMounts"].append(token_mount)
+    pod |= {"containers": [server, agent], "automountServiceAccountToken": False, "volumes": [*pod["volumes"], token]}

@@ -1,0 +1,43 @@
+# What `device-deploy agent` starts from. `render --agent` puts the same container into our own pod.
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: device-agent, labels: {app.kubernetes.io/name: device-agent}}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {name: device-agent, labels: {app.kubernetes.io/name: device-agent}}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: device-agent}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: device-agent}
+    spec:
+      serviceAccountName: device-agent
+      automountServiceAccountToken: false
+      priorityClassName: system-node-critical
+      nodeSelector: {nvidia.com/gpu.present: "true"}
+      tolerations:
+        - {key: CriticalAddonsOnly, operator: Exists}
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+      containers:
+        - name: device-agent
+          command: [device-agent]
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}}
+            - {name: POD_NAMESPACE, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.namespace}}}
+          securityContext:
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+            - {name: socket, mountPath: /var/run/nvidia-device-api, readOnly: true}
+      volumes:
+        - name: token
+          projected:
+            sources:
+              - serviceAccountToken: {path: token}
+              - configMap: {name: kube-root-ca.crt, items: [{key: ca.crt, path: ca.crt}]}
+        - {name: socket, hostPath: {path: /var/run/nvidia-device-api, type: DirectoryOrCreate}}

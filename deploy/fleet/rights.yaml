@@ -1,0 +1,94 @@
+# What device-agent may do, and roles for people. The chart and device-deploy fill in ${NAME} and ${NAMESPACE}.
+# The policy comes first, so that the rights which it confines are never there without it.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: "${NAME}-agent"}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [device.nvidia.com], apiVersions: ["*"], operations: ["*"], resources: [gpus, gpus/status, gpunodes, gpunodes/status]}
+      - {apiGroups: [coordination.k8s.io], apiVersions: ["*"], operations: ["*"], resources: [leases]}
+      - {apiGroups: [""], apiVersions: ["*"], operations: ["*"], resources: [nodes/status, events]}
+  matchConditions:
+    - name: the-agent
+      expression: request.userInfo.username == "system:serviceaccount:${NAMESPACE}:${NAME}"
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][0].orValue("")
+    - name: name
+      expression: "(object == null ? oldObject : object).metadata.name"
+    - name: owner
+      expression: >-
+        request.resource.resource == "gpus" ? variables.name.substring(0, variables.name.lastIndexOf(".")) :
+        request.resource.resource == "leases" ? (variables.name.startsWith("gpus.") ? variables.name.substring(5) : "") :
+        request.resource.resource == "events" ? object.?source.?host.orValue("") : variables.name
+  validations:
+    - expression: variables.node != "" && variables.owner == variables.node
+      reason: Forbidden
+      messageExpression: >-
+        "device-agent may write only its own node's objects, and this token is " +
+        (variables.node == "" ? "bound to no node" : "that of " + variables.node)
+    - expression: >-
+        request.resource.resource != "nodes" || (
+        object.metadata.?labels == oldObject.metadata.?labels &&
+        object.metadata.?annotations == oldObject.metadata.?annotations &&
+        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+        object.status.all(key, key in oldObject.status || key == "conditions") &&
+        oldObject.status.all(key, key == "conditions" || object.status[?key] == oldObject.status[?key]) &&
+        object.status.?conditions.orValue([]).filter(each, each.type != "device.nvidia.com/GpusReady") ==
+        oldObject.status.?conditions.orValue([]).filter(each, each.type != "device.nvidia.com/GpusReady"))
+      reason: Forbidden
+      message: of its Node, device-agent may change only the condition device.nvidia.com/GpusReady
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: "${NAME}-agent"}
+spec: {policyName: "${NAME}-agent", validationActions: [Deny]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: "${NAME}-agent"}
+rules:
+  - {apiGroups: [device.nvidia.com], resources: [gpus, gpunodes], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [device.nvidia.com], resources: [gpus/status, gpunodes/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [events], verbs: [get, create]}
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: "${NAME}-agent"}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "${NAME}-agent"}
+subjects: [{kind: ServiceAccount, name: "${NAME}", namespace: "${NAMESPACE}"}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: "${NAME}-agent", namespace: "${NAMESPACE}"}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: "${NAME}-agent", namespace: "${NAMESPACE}"}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "${NAME}-agent"}
+subjects: [{kind: ServiceAccount, name: "${NAME}", namespace: "${NAMESPACE}"}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: "${NAME}-view"}
+rules:
+  - {apiGroups: [device.nvidia.com], resources: [gpus, gpunodes], verbs: [get, list, watch]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [list]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: "${NAME}-cordon"}
+rules:
+  - {apiGroups: [device.nvidia.com], resources: [gpus, gpunodes], verbs: [get, list, watch]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [list]}
+  - {apiGroups: [device.nvidia.com], resources: [gpus], verbs: [patch]}

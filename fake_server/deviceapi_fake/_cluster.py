@@ -1,0 +1,188 @@
+"""Several fake nodes, each with the real agent, around a stand-in for the cluster's API server."""
+
+import asyncio
+import contextlib
+import json
+import math
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from http import HTTPStatus
+from pathlib import Path
+from typing import Self
+
+from deviceapi.errors import DeadlineExceeded
+from deviceapi.internal.resource_versions import revision_of
+from deviceapi.internal.tasks import stop_task
+from deviceapi_client import Clientset, Interceptor
+from deviceapi_client._manager.lasting import StandIn, cluster_stand_ins
+from deviceapi_fake._clock import FakeClock
+from deviceapi_fake._profiles import DEFAULT_PROFILE
+from deviceapi_fake._server import FakeServer
+from deviceapi_fake._settling import POLL_SECONDS
+
+try:
+    from deviceapi_agent._agent import Agent
+    from deviceapi_fake._cluster_api import ClusterApi
+    from deviceapi_fake._cluster_store import Key
+except ImportError as error:
+    raise ImportError("FakeCluster needs an extra: pip install 'node-device-api[kubernetes]'") from error
+
+_NAMESPACE = "gpus"
+# Timers this close together are taken in one step, or each node's would cost a round of its own.
+_LEAST_STEP_SECONDS = 0.05
+
+
+class FakeCluster:
+    """Runs on the test's own event loop inside `async with`. A `Manager(cluster=True)` then runs on it.
+
+    Args:
+        flags, gpus, profile: Of each node's `FakeServer`.
+        nodes: How many, which are called node-0, node-1 and so on, or their names.
+        clock: By default a new `FakeClock`, which they all share.
+    """
+
+    def __init__(
+        self,
+        *flags: str,
+        nodes: int | Sequence[str] = 2,
+        gpus: int | None = None,
+        profile: str | os.PathLike[str] = DEFAULT_PROFILE,
+        clock: FakeClock | None = None,
+    ) -> None:
+        self.clock = clock or FakeClock()
+        names = [f"node-{number}" for number in range(nodes)] if isinstance(nodes, int) else nodes
+        self.nodes = {
+            name: FakeServer(*flags, f"--node-name={name}", gpus=gpus, profile=profile, clock=self.clock)
+            for name in names
+        }
+        """Each has all of a `FakeServer`'s controls. Follow those with this cluster's `settle`."""
+        self.kubeconfig = ""
+        """While it is open, the path of a file that leads `device-ctl --kubeconfig` here."""
+        self._api = ClusterApi(self.clock)
+        self._agents: dict[str, tuple[Agent, asyncio.Task[None], asyncio.Event]] = {}
+        self._clientsets: list[Clientset] = []
+
+    def clientset(self, *, user_agent: str = "", interceptors: Sequence[Interceptor] = ()) -> Clientset:
+        """A cluster clientset to enter, which follows `clock`, and which `settle` waits for."""
+        if not self.kubeconfig:
+            raise RuntimeError("the fake cluster is not running; use it inside 'async with'")
+        clientset = Clientset.for_cluster(
+            kubeconfig=self.kubeconfig, user_agent=user_agent, interceptors=interceptors, clock=self.clock
+        )
+        self._clientsets.append(clientset)
+        return clientset
+
+    async def settle(self, timeout: float = 10) -> None:
+        """Returns once nothing more would happen unless time passed. Raises `DeadlineExceeded`, naming what is busy."""
+        deadline = asyncio.get_running_loop().time() + timeout
+        while True:
+            calls = len(self._api.calls)
+            await self._until_done(deadline)
+            for agent, _, _ in self._agents.values():
+                agent.look_now()
+            await self._until_done(deadline)
+            if calls == len(self._api.calls):
+                return
+            if asyncio.get_running_loop().time() > deadline:
+                raise DeadlineExceeded("nothing settled: something keeps calling the cluster")
+
+    async def _until_done(self, deadline: float) -> None:
+        while True:
+            for server in self.nodes.values():
+                await server.settle(max(deadline - asyncio.get_running_loop().time(), 0))
+            if not (busy := list(self._unfinished())):
+                return
+            if asyncio.get_running_loop().time() > deadline:
+                raise DeadlineExceeded(f"nothing settled: {'; '.join(busy)}")
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def run_for(self, seconds: float | timedelta, *, timeout: float = 10) -> None:
+        """Lets that much time pass on `clock`, and settles at every timer on the way, each within `timeout`."""
+        span = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
+        if not 0 <= span < math.inf:
+            raise ValueError(f"time cannot run for {seconds}; give a number of seconds")
+        await self.settle(timeout)
+        end = self.clock.monotonic() + span
+        while (left := end - self.clock.monotonic()) > 0:
+            self.clock.advance(min(max(self.clock.seconds_to_next_timer(), 0) + _LEAST_STEP_SECONDS, left))
+            await self.settle(timeout)
+
+    async def stop_agent(self, node: str, *, gracefully: bool = True) -> None:
+        """The node falls silent: at once, or else when its Lease runs out. Its server runs on."""
+        _, task, must_stop = self._agents.pop(node)
+        must_stop.set() if gracefully else task.cancel()
+        await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+
+    async def start_agent(self, node: str) -> None:
+        """Starts it after `stop_agent`."""
+        if node in self._agents:
+            raise RuntimeError(f"the agent of {node} is already running")
+        agent = Agent(node, _NAMESPACE, target=self.nodes[node].target, kubeconfig=self.kubeconfig)
+        started, must_stop = asyncio.Event(), asyncio.Event()
+
+        async def run() -> None:  # In a task of its own, since a fixture and its test run in different ones.
+            async with agent.manager:
+                started.set()
+                await must_stop.wait()
+
+        (task := asyncio.create_task(run(), name=f"agent of {node}")).add_done_callback(lambda _: started.set())
+        self._agents[node] = agent, task, must_stop
+        await started.wait()
+
+    @contextlib.contextmanager
+    def api_failing(self, status: int = HTTPStatus.SERVICE_UNAVAILABLE) -> Iterator[None]:
+        """Ends every watch, and answers every call with that HTTP status until the block is left."""
+        self._api.failing_with = status
+        self._api.end_watches()
+        try:
+            yield
+        finally:
+            self._api.failing_with = None
+
+    async def __aenter__(self) -> Self:
+        async with contextlib.AsyncExitStack() as stack:
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cluster-")), "kubeconfig")
+            path.write_text(_kubeconfig(await stack.enter_async_context(self._api.serving())))  # noqa: ASYNC240
+            self.kubeconfig = str(path)
+            for name, server in self.nodes.items():
+                self._api.store.create(Key("nodes", "", name), {"metadata": {"name": name}})
+                await stack.enter_async_context(server)
+            stack.push_async_callback(self._end_agents)
+            for name in self.nodes:
+                await self.start_agent(name)
+            cluster_stand_ins.append(stand_in := StandIn(self.kubeconfig, self.clock, self._clientsets))
+            stack.callback(cluster_stand_ins.remove, stand_in)
+            await self.settle()
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+        self.kubeconfig = ""
+
+    async def _end_agents(self) -> None:
+        while self._agents:
+            await stop_task(self._agents.popitem()[1][1])
+
+    def _unfinished(self) -> Iterator[str]:
+        watchers = [each for clientset in self._clientsets for each in clientset.statistics().informers]
+        for agent, task, _ in self._agents.values():
+            if task.done():
+                task.result()  # Raises what killed it.
+            followers = (follower.statistics() for follower in agent.place.followers)
+            watchers += (each for each in followers if not each.problem)  # The rest wait for time to pass.
+        for each in () if self._api.failing_with else watchers:
+            if not each.connected or revision_of(each.resource_version) < self._api.store.version or each.backlog:
+                yield f"a watch of {each.kind} is behind the cluster"
+        for clientset in (*self._clientsets, *(agent.manager.clientset for agent, _, _ in self._agents.values())):
+            yield from (f"{each.name} is still busy" for each in clientset.statistics().controllers if not each.is_idle)
+
+
+def _kubeconfig(url: str) -> str:
+    context = {"name": "fake", "context": {"cluster": "fake", "user": "fake"}}
+    parts = {"clusters": [{"name": "fake", "cluster": {"server": url}}], "users": [{"name": "fake", "user": {}}]}
+    return json.dumps({"apiVersion": "v1", "kind": "Config", "current-context": "fake", "contexts": [context], **parts})

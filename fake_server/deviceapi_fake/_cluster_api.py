@@ -1,0 +1,121 @@
+"""A stand-in for a Kubernetes API server, on a loopback port. It checks no rights and no schemas."""
+
+import asyncio
+import contextlib
+import json
+import re
+from collections.abc import AsyncIterator, Iterator
+from email.utils import format_datetime
+from http import HTTPStatus
+
+from aiohttp import web
+
+from deviceapi.clock import Clock
+from deviceapi_fake._cluster_store import ClusterStore, Document, Key, Refusal, is_selected
+
+_PATH = re.compile(
+    r"/(?:api/v1|apis/[^/]+/[^/]+)(?:/namespaces/(?P<namespace>[^/]+))?/(?P<plural>\w+)"
+    r"(?:/(?P<name>[^/]+)(?P<status>/status)?)?"
+)
+
+
+class ClusterApi:
+    def __init__(self, clock: Clock) -> None:
+        self._clock, self.store = clock, ClusterStore(clock)
+        self.store.on_change = self.wake_watches
+        self.calls: list[tuple[str, str]] = []
+        """Each one's method and path."""
+        self.failing_with: int | None = None
+        self.watches_began_after = 0
+        """Those that began before this many calls end."""
+        self._watches: set[asyncio.Event] = set()
+
+    @contextlib.asynccontextmanager
+    async def serving(self) -> AsyncIterator[str]:
+        """Yields its URL."""
+        runner = web.ServerRunner(web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.01)
+        await runner.setup()
+        try:
+            await web.TCPSite(runner, "127.0.0.1", 0).start()
+            yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+        finally:
+            await runner.cleanup()
+
+    def wake_watches(self) -> None:
+        for woken in self._watches:
+            woken.set()
+
+    def end_watches(self) -> None:
+        self.watches_began_after = len(self.calls)
+        self.wake_watches()
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        self.calls.append((request.method, request.path))
+        headers = {"Date": format_datetime(self._clock.now(), usegmt=True)}
+        try:
+            if self.failing_with:
+                raise Refusal(self.failing_with, "", f"the fake cluster answers {self.failing_with}")
+            if not (path := _PATH.fullmatch(request.path)):
+                raise Refusal(HTTPStatus.NOT_FOUND, "NotFound", "the server could not find the requested resource")
+            key = Key(path["plural"], path["namespace"] or "", path["name"] or "")
+            if request.query.get("watch"):
+                return await self._watch(request, key, web.StreamResponse(headers=headers))
+            return web.json_response(await self._answer(request, key, bool(path["status"])), headers=headers)
+        except Refusal as refusal:
+            return web.json_response(refusal.status, status=int(str(refusal.status["code"])), headers=headers)
+
+    async def _answer(self, request: web.BaseRequest, key: Key, is_status: bool) -> Document:
+        store = self.store
+        match request.method:
+            case "POST":
+                body = await request.json()
+                return store.create(key._replace(name=body["metadata"]["name"]), body)
+            case "PATCH":
+                return store.patch(key, await request.json(), of_status=is_status)
+            case "DELETE":
+                return store.delete(key)
+            case "GET" if key.name:
+                return store.get(key)
+            case "GET":
+                is_exact = request.query.get("resourceVersionMatch") == "Exact"
+                version = int(request.query["resourceVersion"]) if is_exact else store.version
+                found = sorted(store.as_of(version).items())
+                items = [document for at, document in found if _is_asked_for(request, key, at, document)]
+                return {"metadata": {"resourceVersion": str(version)}, "items": items}
+        raise Refusal(HTTPStatus.METHOD_NOT_ALLOWED, "", f"the fake cluster has no {request.method}")
+
+    async def _watch(self, request: web.BaseRequest, key: Key, response: web.StreamResponse) -> web.StreamResponse:
+        position, number = int(request.query["resourceVersion"]), len(self.calls)
+        await response.prepare(request)
+        self._watches.add(woken := asyncio.Event())
+        try:
+            self.store.check_kept(position)
+            while number > self.watches_began_after:
+                woken.clear()
+                events, is_behind = list(self._events(request, key, position)), position < self.store.version
+                position = self.store.version
+                if is_behind:  # A real one says so only once a minute. This way a test can tell who has caught up.
+                    events.append({"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": str(position)}}})
+                await response.write("".join(f"{json.dumps(event)}\n" for event in events).encode())
+                await woken.wait()
+        except Refusal as refusal:
+            await response.write(f"{json.dumps({'type': 'ERROR', 'object': refusal.status})}\n".encode())
+        except ConnectionError:
+            pass
+        finally:
+            self._watches.remove(woken)
+        return response
+
+    def _events(self, request: web.BaseRequest, key: Key, position: int) -> Iterator[Document]:
+        for change in self.store.since(position):
+            was, is_now = (_is_asked_for(request, key, change.key, each) for each in (change.old, change.new))
+            if is_now:
+                yield {"type": "MODIFIED" if was else "ADDED", "object": change.new}
+            elif was and change.old:
+                metadata = change.old["metadata"] | {"resourceVersion": str(change.version)}
+                yield {"type": "DELETED", "object": change.old | {"metadata": metadata}}
+
+
+def _is_asked_for(request: web.BaseRequest, scope: Key, key: Key, document: Document | None) -> bool:
+    selectors = (request.query.get(name, "") for name in ("labelSelector", "fieldSelector"))
+    return key.plural == scope.plural and scope.namespace in ("", key.namespace) and is_selected(document, *selectors)

@@ -1,0 +1,138 @@
+"""As much of a Kubernetes API server's storage as the agent and the cluster clientset use."""
+
+import copy
+import itertools
+import re
+import uuid
+from collections.abc import Callable, Iterator
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+import jsonpatch
+import jsonpointer
+
+from deviceapi.clock import Clock
+from deviceapi.selectors import matches_labels
+
+Document = dict[str, Any]
+
+
+class Refusal(Exception):
+    def __init__(self, code: int, reason: str, message: str, name: str = "") -> None:
+        self.status = {"kind": "Status", "code": int(code), "reason": reason, "message": message}
+        self.status["details"] = {"name": name}
+
+
+class Key(NamedTuple):
+    plural: str
+    namespace: str
+    name: str
+
+
+class Change(NamedTuple):
+    version: int
+    key: Key
+    old: Document | None
+    new: Document | None
+
+
+class ClusterStore:
+    """Its documents are never changed in place."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock, self._versions = clock, itertools.count(2)
+        self.objects: dict[Key, Document] = {}
+        self.history: list[Change] = []
+        self.version = self.oldest_version = 1
+        self.on_change: Callable[[], None] = lambda: None
+
+    def get(self, key: Key) -> Document:
+        if key not in self.objects:
+            raise Refusal(HTTPStatus.NOT_FOUND, "NotFound", f'{key.plural} "{key.name}" not found', key.name)
+        return self.objects[key]
+
+    def as_of(self, version: int) -> dict[Key, Document]:
+        self.check_kept(version)
+        objects = dict(self.objects)
+        for change in reversed(self.since(version)):
+            objects.pop(change.key, None)
+            objects |= {change.key: change.old} if change.old else {}
+        return objects
+
+    def since(self, version: int) -> list[Change]:
+        return self.history[max(version - 1, 0) :]
+
+    def check_kept(self, version: int) -> None:
+        if version < self.oldest_version:
+            raise Refusal(HTTPStatus.GONE, "Expired", f"too old resource version: {version}")
+
+    def create(self, key: Key, document: Document) -> Document:
+        if key in self.objects:
+            raise Refusal(HTTPStatus.CONFLICT, "AlreadyExists", f'{key.plural} "{key.name}" already exists', key.name)
+        identity = {"uid": str(uuid.uuid4()), "creationTimestamp": f"{self._clock.now():%Y-%m-%dT%H:%M:%SZ}"}
+        metadata = document["metadata"] | identity | ({"namespace": key.namespace} if key.namespace else {})
+        return self._put(key, document | {"metadata": metadata})
+
+    def patch(self, key: Key, patch: Any, *, of_status: bool) -> Document:
+        old = self.get(key)
+        try:
+            new = jsonpatch.apply_patch(old, patch) if isinstance(patch, list) else _merged(old, patch)
+        except (jsonpatch.JsonPatchException, jsonpointer.JsonPointerException) as error:
+            raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, "Invalid", str(error)) from None
+        if new["metadata"]["resourceVersion"] != old["metadata"]["resourceVersion"]:
+            raise Refusal(HTTPStatus.CONFLICT, "Conflict", "the object has been modified", key.name)
+        status = (new if of_status else old).get("status")
+        new = {**(old if of_status else new), "status": status}
+        new = {part: value for part, value in new.items() if value is not None}
+        return old if new == old else self._put(key, new)
+
+    def delete(self, key: Key) -> Document:
+        """What it owned goes too."""
+        self._record(key, old := self.get(key), None)
+        for other, document in list(self.objects.items()):
+            if any(each["uid"] == old["metadata"]["uid"] for each in document["metadata"].get("ownerReferences", ())):
+                self.delete(other)
+        return old
+
+    def _put(self, key: Key, document: Document) -> Document:
+        new = copy.deepcopy(document)
+        if key.plural == "gpus" and len(new["spec"].setdefault("requests", [])) > 32:
+            raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, "Invalid", "spec.requests: must have at most 32 items")
+        new["metadata"]["resourceVersion"] = str(self.version + 1)
+        self._record(key, self.objects.get(key), new)
+        return new
+
+    def _record(self, key: Key, old: Document | None, new: Document | None) -> None:
+        self.version = next(self._versions)
+        self.history.append(Change(self.version, key, old, new))
+        self.objects.pop(key, None)
+        self.objects |= {key: new} if new else {}
+        self.on_change()
+
+
+def _merged(old: Any, patch: Any) -> Any:
+    if not isinstance(patch, dict):
+        return patch
+    merged = dict(old) if isinstance(old, dict) else {}
+    return {key: value for key, value in (merged | _each_merged(merged, patch)).items() if value is not None}
+
+
+def _each_merged(old: Document, patch: Document) -> Document:
+    return {key: _merged(old.get(key), value) for key, value in patch.items()}
+
+
+def is_selected(document: Document | None, labels: str, fields: str) -> bool:
+    if document is None or not matches_labels(labels, document["metadata"].get("labels", {})):
+        return False
+    return all((_field(document, path) == value) == is_equal for path, is_equal, value in _terms(fields))
+
+
+def _terms(fields: str) -> Iterator[tuple[str, bool, str]]:
+    for path, operator, value in re.findall(r"([\w.]+)(!?=)((?:\\.|[^\\,])*)", fields):
+        yield path, operator == "=", re.sub(r"\\(.)", r"\1", value)
+
+
+def _field(document: Any, path: str) -> str:
+    for step in ("source.component" if path == "source" else path).split("."):
+        document = document.get(step, {})
+    return str(document or "")
