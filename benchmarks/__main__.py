@@ -152,6 +152,36 @@ def under_abuse(abuse: Figures) -> None:
     )
 
 
+def the_fleet(fleet: Figures) -> None:
+    def beside(what: str) -> str:
+        return f"the official client's {number(fleet[f'peer sync {what}'])}"
+
+    table(
+        "Across the fleet|Us|Target",
+        [
+            ("Writes a minute of a quiet node with pods on its GPUs", fleet["quiet writes"], 1),
+            ("Further writes for a storm of 600 Xids in 5 minutes", fleet["storm writes"], 2),
+            ("Writes besides its Lease when an agent starts after a kill", fleet["writes after a kill"], 0),
+            ("The same, for a graceful stop and a start together", fleet["writes for a stop"], 0),
+            ("Xid to a cluster informer's handler, p50, ms", fleet["xid ms"], 100),
+            ("Cordon to the kubelet, p50, ms", fleet["cordon ms"], 100),
+            ("`device-ctl --cluster get gpus --not-ready`, s", fleet["not ready s"], 3),
+            ("A typed informer's sync, s", fleet["us sync s"], f"twice {beside('s')}"),
+            ("Its peak memory, MiB", fleet["us sync MiB"], f"under {beside('MiB')}"),
+            ("Server and agent together, idle, MiB", fleet["idle MiB"], 130),
+        ],
+    )
+    costs = {
+        "A Lease's renewal, CPU ms": "renewal ms",
+        "A change of one GPU's status, CPU ms": "change ms",
+        "Further for that change, for each 1,000 agents that watch, CPU ms": "watchers ms",
+        "An agent's start, CPU ms": "start ms",
+        "Memory for each 1,000 GPUs, with their nodes' objects, MiB": "cluster MiB",
+        "One GPU's resource as JSON, bytes": "bytes",
+    }
+    table("Cost to kube-apiserver and etcd|Measured", [(title, fleet[key]) for title, key in costs.items()])
+
+
 def main() -> None:
     turns, plugin, scaling = map(measure, ("side_by_side", "plugin", "scaling"))
     beside_the_peer(turns)
@@ -159,6 +189,7 @@ def main() -> None:
     the_rest(turns, plugin, scaling)
     a_job(measure("job"))
     under_abuse(measure("abuse"))
+    the_fleet(measure("fleet"))
 
 
 main()

@@ -8,7 +8,6 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from datetime import datetime, timedelta
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
-from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -20,7 +19,7 @@ from deviceapi.clock import Clock
 from deviceapi.errors import AlreadyExists, ApiError, DeadlineExceeded, Invalid, Unavailable
 from deviceapi.internal.backoff import Backoff
 from deviceapi.internal.http_errors import error_for
-from deviceapi.internal.kubeconfig import current_context
+from deviceapi.internal.kubeconfig import current_context, existing
 
 Document = dict[str, Any]
 Query = Mapping[str, str]
@@ -61,7 +60,7 @@ async def _load_credentials(configuration: client.Configuration, kubeconfig: str
         if not (paths or context) and "KUBERNETES_SERVICE_HOST" in os.environ:
             config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
         else:
-            paths = paths or str(Path.home() / ".kube/config")
+            paths = existing(paths or "~/.kube/config")
             await config.load_kube_config(paths, context or current_context(paths), configuration)  # type: ignore[no-untyped-call]
     except (config.ConfigException, yaml.YAMLError, OSError, TypeError, ValueError, AttributeError) as error:
         raise Invalid(f"cannot tell how to reach the cluster: {error}; run in a pod, or set KUBECONFIG") from None

@@ -42,3 +42,7 @@ class Leases:
 
     def is_silent(self, agent: Agent) -> bool:
         return (end := self._ends.get(agent)) is None or end < self._cluster.now()
+
+    def seconds_to_next_end(self) -> float | None:
+        now = self._cluster.now()
+        return min(((end - now).total_seconds() for end in self._ends.values() if end and end >= now), default=None)

@@ -1,20 +1,18 @@
 """What a list has shown, and then its watch. A node that falls silent changes no resource, so this tells of it."""
 
-import asyncio
-import contextlib
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
-from deviceapi.errors import ApiError, Expired
+from deviceapi.errors import Expired
 from deviceapi.internal.cluster import Cluster, Document, Query
 from deviceapi.internal.mirrors import leases_path, node_of, path_of
 from deviceapi.internal.resource_versions import revision_of
-from deviceapi.internal.tasks import stop_task
 from deviceapi.runtime import Kind
 from deviceapi.selectors import Selector
 from deviceapi.wire.device_v1alpha1 import GPU_KIND
 from deviceapi_client._fleet.leases import Agent, Leases
+from deviceapi_client._fleet.merging import merged
 from deviceapi_client._fleet.mirror import Mirror
 
 Change = tuple[str, Any]
@@ -58,51 +56,32 @@ class View:
                     yield wire
 
     async def follow(self, quiet_seconds: float) -> AsyncGenerator[list[Change], None]:
-        """Batches of changes: one at once, and an empty one after so long a quiet."""
+        """Batches of changes: one as soon as it is under way, and an empty one after so long a quiet."""
         before = revision_of(self.leases.version)
         await self.list_leases(None)
         if revision_of(self.leases.version) < before:
             raise Expired("the cluster has gone back in time, as after a restore; list again")
-        news: asyncio.Queue[tuple[bool, str, Document] | ApiError] = asyncio.Queue(_MOST_IN_A_BATCH)
-
-        async def pump(is_lease: bool, events: AsyncGenerator[tuple[str, Document], None]) -> None:
-            try:
-                async with contextlib.aclosing(events):
-                    async for type, document in events:
-                        await news.put((is_lease, type, document))
-            except ApiError as error:
-                await news.put(error)
-
-        async with contextlib.AsyncExitStack() as pumps:
-            for is_lease, events in (
-                (False, self._cluster.watch(path_of(self._kind), self.query, self.version)),
-                (True, self._cluster.watch(leases_path(), self.leases.query, self.leases.version)),
-            ):
-                pumps.push_async_callback(stop_task, asyncio.create_task(pump(is_lease, events)))
-            starting = 2
-            changes: list[Change] = []
-            loop = asyncio.get_running_loop()
-            review_at = loop.time()
+        watches = (
+            self._cluster.watch(path_of(self._kind), self.query, self.version),
+            self._cluster.watch(leases_path(), self.leases.query, self.leases.version),
+        )
+        async with merged(watches) as news:
+            changes = list[Change]()
             while True:
-                item = None
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout_at(None if starting else review_at):
-                        item = await news.get()
-                if isinstance(item, ApiError):
-                    if changes:
-                        yield changes
-                    raise item
-                is_bookmark = item is not None and item[1] == "BOOKMARK"
-                starting -= bool(starting and is_bookmark)
-                changes += self._hear(*item) if item else ()
-                if is_due := is_bookmark or loop.time() >= review_at:
-                    changes += (change for agent in list(self._names) for change in self._review(agent))
-                    review_at = loop.time() + quiet_seconds
-                if not starting and (is_due or len(changes) >= _MOST_IN_A_BATCH or (changes and news.empty())):
-                    batch, changes = changes, []
-                    yield batch
+                changes += (change for agent in list(self._names) for change in self._review(agent))
+                news.interrupt_after(quiet_seconds, self._cluster.clock, self.leases.seconds_to_next_end())
+                batch, changes = changes, []
+                yield batch
+                while (item := await news.next()) is not None:
+                    changes += self._hear(*item)
+                    if item[1] == "BOOKMARK":
+                        break
+                    if changes and (len(changes) >= _MOST_IN_A_BATCH or not news.has_more()):
+                        batch, changes = changes, []
+                        yield batch
 
-    def _hear(self, is_lease: bool, type: str, document: Document) -> Iterator[Change]:
+    def _hear(self, source: int, type: str, document: Document) -> Iterator[Change]:
+        is_lease = source == 1
         if not is_lease:
             self.version = document["metadata"]["resourceVersion"]
         if type != "BOOKMARK":

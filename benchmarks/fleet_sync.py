@@ -1,0 +1,46 @@
+"""One informer's sync of every Gpu of a cluster, in a process of its own: `us` or `peer`, and a kubeconfig."""
+
+import asyncio
+import functools
+import sys
+import time
+from types import SimpleNamespace
+
+from kubernetes import client, config
+from kubernetes.informer import SharedInformer
+
+from benchmarks.cluster import KIND
+from benchmarks.common import report, resident_mib
+from deviceapi_client import Clientset, InformerFactory
+
+
+async def ours(kubeconfig: str, count: int) -> None:
+    async with Clientset.for_cluster(kubeconfig=kubeconfig) as clientset, InformerFactory(clientset) as informers:
+        await informers.device_v1alpha1.gpus.wait_for_sync()
+        assert informers.device_v1alpha1.gpus.statistics().objects == count
+
+
+def the_peers(kubeconfig: str, count: int) -> None:
+    custom, added = client.CustomObjectsApi(config.new_client_from_config(kubeconfig)), []
+
+    @functools.wraps(custom.list_cluster_custom_object)
+    def list_gpus(**options: object) -> object:
+        """SharedInformer reads a list by attribute, and a custom one is a dict."""
+        listed = custom.list_cluster_custom_object(*KIND, **options)
+        if options.get("watch"):
+            return listed
+        version = listed["metadata"]["resourceVersion"]
+        return SimpleNamespace(items=listed["items"], metadata=SimpleNamespace(resource_version=version))
+
+    informer = SharedInformer(list_gpus)
+    informer.add_event_handler("ADDED", added.append)
+    informer.start()
+    while len(added) < count:
+        time.sleep(0.01)
+
+
+if __name__ == "__main__":
+    side, kubeconfig, count = sys.argv[1], sys.argv[2], int(sys.argv[3])
+    began, before = time.perf_counter(), resident_mib()
+    asyncio.run(ours(kubeconfig, count)) if side == "us" else the_peers(kubeconfig, count)
+    report({f"{side} sync s": time.perf_counter() - began, f"{side} sync MiB": resident_mib(peak=True) - before})

@@ -1,0 +1,220 @@
+"""What the agent costs the cluster and tells it, on a clock that the tests move."""
+
+import contextlib
+import logging
+
+import pytest
+
+from deviceapi import errors
+from deviceapi_client import InformerFactory
+from deviceapi_fake import FakeCluster
+from deviceapi_fake._cluster_store import Key
+from tests.support.helpers import condition, ready, until
+from tests.support.processes import refusal, run
+
+GPUS_READY = "device.nvidia.com/GpusReady"
+
+
+@pytest.fixture
+async def cluster(request, loop_errors):
+    options = getattr(request, "param", {"gpus": 2})
+    async with FakeCluster("--mig-strategy=mixed", nodes=1, **options) as cluster:
+        yield cluster
+
+
+def api(cluster):
+    return cluster._api  # noqa: SLF001
+
+
+@contextlib.contextmanager
+def counting_writes(cluster):
+    writes, before = [], len(api(cluster).calls)
+    yield writes
+    writes += (path.split("/")[-2:] for method, path in api(cluster).calls[before:] if method != "GET")
+
+
+async def pass_time(cluster, seconds, step=20):
+    """Quicker than `run_for`, which stops at each of the servers' polls."""
+    for _ in range(seconds // step):
+        cluster.clock.advance(step)
+        await cluster.settle()
+
+
+def node_condition(cluster):
+    (found,) = api(cluster).store.get(Key("nodes", "", "node-0"))["status"]["conditions"]
+    assert found["type"] == GPUS_READY
+    return found["status"], found["reason"]
+
+
+def events_of(cluster, kind):
+    events = (each for key, each in api(cluster).store.objects.items() if key.plural == "events")
+    return [
+        (each["involvedObject"]["name"], each["reason"]) for each in events if each["involvedObject"]["kind"] == kind
+    ]
+
+
+async def admit(cluster, kubelet, pod, *arguments, **options):
+    api(cluster).store.create(Key("pods", "default", pod), {"metadata": {"name": pod}, "spec": {"nodeName": "node-0"}})
+    return await kubelet.admit(pod, *arguments, **options)
+
+
+async def test_a_busy_node_writes_once_a_minute_and_twice_more_for_a_storm(cluster, node, gpus, local, uuid):
+    async with node.kubelet() as kubelet:
+        await admit(cluster, kubelet, "trainer", 2)
+        await local.set_condition(uuid, condition("Alive", True), expires_after=100)
+        await cluster.settle()
+        with counting_writes(cluster) as writes:
+            for _ in range(9):
+                for _ in range(5):
+                    await node.inject_xid(uuid, 13)
+                await local.set_condition(uuid, condition("Alive", True), expires_after=100)
+                await pass_time(cluster, 20)
+            await local.set_condition(uuid, condition("Alive", True), expires_after=1000)
+            await pass_time(cluster, 120)
+    assert [last for _, last in writes].count("gpus.node-0") == 5
+    assert len(writes) == 5 + 2
+    assert (await gpus.get(uuid)).status.xids == (await local.get(uuid)).status.xids
+
+
+async def test_a_restart_writes_only_the_lease_and_what_its_stop_took_back(cluster, node, uuid):
+    async with node.kubelet() as kubelet:
+        await admit(cluster, kubelet, "trainer", 2)
+        await node.inject_xid(uuid, 48)
+        await cluster.settle()
+        for gracefully, expected in ((False, []), (True, [["node-0", "status"]])):
+            await cluster.stop_agent("node-0", gracefully=gracefully)
+            assert (node_condition(cluster) == ("Unknown", "AgentStopped")) == gracefully
+            with counting_writes(cluster) as writes:
+                await cluster.start_agent("node-0")
+                await cluster.settle()
+            assert sorted(writes) == [["leases", "gpus.node-0"], *expected]
+
+
+async def test_a_dead_server_makes_all_unknown_even_to_kubectl_and_a_quick_restart_nothing(cluster, node, gpus, uuid):
+    await node.inject_xid(uuid, 48)
+    await node.stop()
+    await pass_time(cluster, 10, step=5)
+    assert node_condition(cluster) == ("False", "GpuOutOfService")
+    await pass_time(cluster, 20, step=5)
+    mirrors = [each for key, each in api(cluster).store.objects.items() if key.plural.startswith("gpu")]
+    assert [each["status"]["summary"]["ready"] for each in mirrors] == ["Unknown"] * 3
+    assert node_condition(cluster) == ("Unknown", "ServerDown")
+    assert "does not answer; it was last False: NVMLReady: Xid 48" in ready(await gpus.get(uuid)).message
+
+    await cluster.stop_agent("node-0", gracefully=False)
+    with counting_writes(cluster) as writes:
+        await cluster.start_agent("node-0")
+        await pass_time(cluster, 40)
+    assert writes == [["leases", "gpus.node-0"]]
+    await node.start()
+    await cluster.settle()
+    assert sorted(ready(gpu).status for gpu in (await gpus.list()).items) == ["False", "True"]
+
+
+async def test_a_killed_agents_gpus_turn_unknown_when_its_lease_ends(cluster, fleet):
+    async with InformerFactory(fleet) as informers:
+        lister = informers.device_v1alpha1.gpus.lister
+        await cluster.stop_agent("node-0", gracefully=False)
+        await pass_time(cluster, 140)
+        assert [ready(gpu).status for gpu in lister.list()] == ["True", "True"]
+        await pass_time(cluster, 20)
+        assert [ready(gpu).status for gpu in lister.list()] == ["Unknown", "Unknown"]
+
+
+@pytest.mark.parametrize("cluster", [{"gpus": 1, "profile": "a100-mig"}], indirect=True)
+async def test_only_the_pods_whose_devices_fail_are_told_and_each_once(cluster, node, local, uuid):
+    first, second, *_ = (mig.uuid for mig in (await local.get(uuid)).status.hardware.mig_devices)
+    async with node.kubelet() as kubelet:
+        for pod, device in (("first", first), ("second", second)):
+            await admit(cluster, kubelet, pod, {"nvidia.com/mig-1g.5gb": 1}, device_ids=[device])
+        await local.set_condition(uuid, condition("OperatorReady", False, reason="Cordoned"))
+        await local.remove_condition(uuid, "OperatorReady")
+        for _ in range(2):
+            await node.inject_xid(uuid, 48, mig=0)
+        await cluster.settle()
+        assert events_of(cluster, "Pod") == [("first", "GpuFailed")]
+        assert node_condition(cluster) == ("False", "GpuOutOfService")
+        await local.set_condition(uuid, condition("ThermalReady", False, reason="Hot"))
+        await cluster.settle()
+    assert sorted(pod for pod, _ in events_of(cluster, "Pod")) == ["first", "first", "second"]
+    reasons = ["Cordoned", "Uncordoned", "XidError", "Hot"]
+    assert [[reason for _, reason in events_of(cluster, kind)] for kind in ("Gpu", "Node")] == [reasons, reasons]
+
+
+async def test_a_flood_of_events_is_bounded(cluster, local, uuid):
+    for number in range(60):
+        await local.set_condition(uuid, condition("FlappingReady", False, reason=f"Reason{number}"))
+        if number % 10 == 9:
+            await cluster.settle()
+    assert len(events_of(cluster, "Gpu") + events_of(cluster, "Node")) in (64, 65)
+
+
+@pytest.mark.parametrize("status", [403, 500, 503])
+async def test_it_backs_off_says_so_once_and_ends_equal_to_the_node(cluster, node, gpus, local, uuid, status, caplog):
+    caplog.set_level(logging.INFO, "device-agent")
+    before = len(api(cluster).calls)
+    with cluster.api_failing(status):
+        await node.inject_xid(uuid, 48)
+        for number in range(60):
+            await local.set_condition(uuid, condition("Busy", True, message=str(number)))
+            await pass_time(cluster, 2, step=2)
+    assert len(api(cluster).calls) - before < 6 * 14, "three watches and three writers, with pauses of up to 30 s"
+    await pass_time(cluster, 80)
+    assert (await gpus.get(uuid)).status.conditions == (await local.get(uuid)).status.conditions
+    assert node_condition(cluster) == ("False", "GpuOutOfService")
+    said = [record.message for record in caplog.records if record.name == "device-agent"]
+    assert [f"answers {status}" in line for line in said if "ended a watch early" not in line] == [True, False]
+
+
+async def test_calls_wait_out_a_429(cluster, node, gpus, uuid):
+    with cluster.api_failing(429):
+        before = len(api(cluster).calls)
+        await node.inject_xid(uuid, 48)
+        await until(lambda: any(method == "PATCH" for method, _ in api(cluster).calls[before:]))
+    assert (await gpus.wait_for(uuid, condition="Ready", status="False", timeout=30)).status.faults
+
+
+async def test_watches_that_have_expired_are_listed_again(cluster, node, fleet, uuid):
+    async with InformerFactory(fleet) as informers:
+        informer, store = informers.device_v1alpha1.gpus, api(cluster).store
+        await cluster.settle()
+        with cluster.api_failing():
+            await until(lambda: not informer.connected)
+            store.delete(Key("gpus", "", f"node-0.{uuid.lower()}"))
+            store.oldest_version = store.version
+        await pass_time(cluster, 80)
+        assert [ready(gpu).status for gpu in informer.lister.list()] == ["True", "True"]
+        assert informer.statistics().lists == 2
+
+
+async def test_a_clear_is_refused_if_its_xid_has_come_again_unseen_and_then_works(cluster, node, gpus, uuid):
+    for _ in range(2):
+        await node.inject_xid(uuid, 48)
+        await cluster.settle()
+    with pytest.raises(errors.Conflict, match="Xid 48 has come more often"):
+        await gpus.clear_fault(uuid)
+    assert ready(await gpus.clear_fault(uuid)).status == "True"
+
+
+async def test_the_command_switches_the_config_and_stops_gracefully(cluster, node, processes, folder):
+    await cluster.stop_agent("node-0")
+    (configs := folder / "configs").mkdir()
+    for name in ("default", "other"):
+        (configs / name).write_text(name)
+    flags = [f"--kubeconfig={cluster.kubeconfig}", f"--target={node.target}", "--send-signal=false"]
+    flags += [f"--config-file-srcdir={configs}", f"--config-file-dst={folder}/config", "--default-config=default"]
+    agent = processes.start("device-agent", *flags, NODE_NAME="node-0", POD_NAMESPACE="gpus")
+    await agent.logs(f"The config is {configs}/default")
+    labels = {"metadata": {"labels": {"nvidia.com/device-plugin.config": "other"}}}
+    api(cluster).store.patch(Key("nodes", "", "node-0"), labels, of_status=False)
+    await until(lambda: (folder / "config").read_text() == "other" and node_condition(cluster)[0] == "True")
+    agent.terminate()
+    assert await agent.ends() == 0
+    assert node_condition(cluster) == ("Unknown", "AgentStopped")
+
+
+def test_the_command_says_when_it_cannot_find_the_cluster(folder):
+    done = run(
+        "device-agent", "--node-name=a", "--namespace=b", f"--kubeconfig={folder}/none", f"--target={folder}/none"
+    )
+    assert "cannot tell how to reach the cluster" in refusal(done)

@@ -1,0 +1,54 @@
+import pytest
+
+from tests.support.helpers import ready
+from tests.support.processes import run, run_async
+
+
+@pytest.fixture
+def ctl(cluster):
+    async def ctl(*arguments, code=0):
+        done = await run_async("device-ctl", "--cluster", *arguments, KUBECONFIG=cluster.kubeconfig)
+        assert done.returncode == code, done.stderr
+        return done.stdout + done.stderr
+
+    return ctl
+
+
+async def test_not_ready_and_doctor_show_faults_and_silent_nodes(ctl, cluster, node, gpus, uuid):
+    await node.inject_xid(uuid, 79)
+    await gpus.wait_for(uuid, condition="Ready", status="False", timeout=30)
+    await cluster.stop_agent("node-1")
+    header, *rows = (line.split() for line in (await ctl("get", "gpus", "--not-ready")).splitlines())
+    assert header[:4] == ["NODE", "INDEX", "NAME", "READY"]
+    assert [(row[0], row[1], row[3]) for row in rows] == [
+        ("node-0", "0", "False"),
+        ("node-1", "0", "Unknown"),
+        ("node-1", "1", "Unknown"),
+    ]
+    report = await ctl("doctor", code=1)
+    assert "the agent of node-1 is silent" in report
+    assert "Xid 79" in report
+    assert "node-1 has not obeyed yet" in await ctl("cordon", "1", "--node=node-1", code=4)
+
+
+async def test_a_cordon_from_afar_is_obeyed_watched_and_told(ctl, cluster, local, uuid, processes):
+    watching = processes.start("device-ctl", f"--kubeconfig={cluster.kubeconfig}", "get", "gpus", "--not-ready", "-w")
+    assert "cordoned" in await ctl("--node", "node-0", "cordon", "0", "--reason", "smoke")
+    assert ready(await local.get(uuid)).status == "False"
+    await watching.logs("OperatorReady: smoke")
+    assert "OperatorReady is False: smoke" in await ctl("describe", "gpu", uuid[:12])
+    await ctl("uncordon", uuid)
+    await watching.logs(" True ")
+    assert len({line.split()[2] for line in watching.log.splitlines()[1:]}) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--cluster", "top"], "needs the node's own socket"),
+        (["get", "gpus", "--node=a"], "--node takes --cluster"),
+        (["--context=a", "get", "gpus"], "cannot tell how to reach the cluster"),
+    ],
+)
+def test_wrong_usage_is_named(arguments, message, folder):
+    assert message in run("device-ctl", *arguments, KUBECONFIG=f"{folder}/none").stderr

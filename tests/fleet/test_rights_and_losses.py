@@ -1,0 +1,159 @@
+"""What only a real API server can show: rights, the admission policy, and objects that it loses."""
+
+import os
+import signal
+
+import pytest
+
+from deviceapi import errors
+from deviceapi.clock import Clock
+from deviceapi.internal.cluster import STRATEGIC_MERGE, Cluster
+from deviceapi_client import Clientset, InformerFactory
+from deviceapi_deploy import _agent as manifests
+from tests.support.helpers import condition, ready, unhealthy, until
+from tests.support.real_cluster import ACCOUNT, GPU_NODES, GPUS, LEASES, NAMESPACE, path_of, works
+
+pytestmark = [pytest.mark.e2e, pytest.mark.timeout(300)]
+
+CORDON = condition("OperatorReady", False)
+
+
+@pytest.fixture
+def cluster(real):
+    return real
+
+
+async def is_forbidden(call):
+    try:
+        await call
+    except errors.Forbidden:
+        return True
+    return False
+
+
+async def test_one_nodes_token_is_refused_on_another_nodes_objects(cluster, name):
+    def writes(api, node, gpu):
+        def call(method, path, body=None, type="application/merge-patch+json"):
+            type = "application/json" if method != "PATCH" else type
+            return api.request(method, path, body, query={"dryRun": "All"}, content_type=type)
+
+        new = {"apiVersion": "device.nvidia.com/v1alpha1", "kind": "Gpu", "metadata": {"name": f"{node}.gpu-new"}}
+        event = {"metadata": {"name": "e"}, "involvedObject": {"kind": "Node", "name": node}, "source": {"host": node}}
+        says = {"status": {"conditions": [{"type": "device.nvidia.com/GpusReady", "status": "False"}]}}
+        yield call("POST", GPUS, new | {"spec": {"nodeName": node, "uuid": "GPU-new"}})
+        yield call("PATCH", f"{GPUS}/{gpu}", {"spec": {"requests": [{"id": "a", "removeCondition": "OperatorReady"}]}})
+        yield call("PATCH", f"{GPUS}/{gpu}/status", {"status": {"summary": {"ready": "False"}}})
+        yield call("DELETE", f"{GPUS}/{gpu}")
+        yield call("PATCH", f"{GPU_NODES}/{node}/status", {"status": {"summary": {"ready": "True"}}})
+        yield call("PATCH", f"{LEASES}/gpus.{node}", {"spec": {"holderIdentity": "other"}})
+        yield call("PATCH", f"/api/v1/nodes/{node}/status", says, STRATEGIC_MERGE)
+        yield call("POST", "/api/v1/namespaces/default/events", event)
+
+    async def refusals(kubeconfig):
+        async with Cluster(str(kubeconfig), None, "tests", Clock()) as api:
+            return [await is_forbidden(call) for call in writes(api, "node-0", name)]
+
+    async def all_are_refused(kubeconfig):
+        return all(await refusals(kubeconfig))
+
+    await until(lambda: all_are_refused(cluster.server.folder / "node-1.kubeconfig"))  # A new policy takes a moment.
+    assert await all_are_refused(await cluster.kubeconfig_of(ACCOUNT, "unbound"))
+    own = cluster.server.folder / "node-0.kubeconfig"
+    assert not any(await refusals(own))
+    async with Cluster(str(own), None, "tests", Clock()) as api:
+        for patch in (
+            {"metadata": {"labels": {"pool": "secret"}}},
+            {"status": {"capacity": {"cpu": "99"}}},
+            {"status": {"nodeInfo": {"kubeletVersion": "v9"}}},
+            {"status": {"conditions": [{"type": "Ready", "status": "True"}]}},
+        ):
+            with pytest.raises(errors.Forbidden, match="may change only the condition"):
+                await api.patch("/api/v1/nodes/node-0/status", patch, STRATEGIC_MERGE)
+
+
+@pytest.mark.parametrize("role", ["view", "cordon"])
+async def test_the_roles_for_people_allow_what_they_say(cluster, name, role):
+    await cluster.add_account(role)
+    await cluster.apply(
+        {
+            "apiVersion": "rbac.authorization.k8s.io/v1",
+            "kind": "ClusterRoleBinding",
+            "metadata": {"name": role},
+            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": f"{ACCOUNT}-{role}"},
+            "subjects": [{"kind": "ServiceAccount", "name": role, "namespace": NAMESPACE}],
+        }
+    )
+    kubeconfig = await cluster.kubeconfig_of(role, role)
+    async with (
+        Clientset.for_cluster(kubeconfig=kubeconfig) as clientset,
+        Cluster(kubeconfig, None, "t", Clock()) as api,
+    ):
+        gpus = clientset.device_v1alpha1.gpus
+        await until(lambda: works(gpus.get(name)))
+        await gpus.wait_for(name, condition="Ready", timeout=30)
+        assert await gpus.events(name) == []
+        assert await is_forbidden(gpus.set_condition(name, CORDON)) == (role == "view")
+        assert await is_forbidden(api.patch(f"{GPUS}/{name}/status", {"status": {"conditions": []}}))
+
+
+async def test_a_deleted_definition_loses_no_cordon_and_its_return_restores_all(cluster, fleet, gpus, name, caplog):
+    await gpus.set_condition(name, CORDON)
+    async with InformerFactory(fleet) as informers:
+        lister = informers.device_v1alpha1.gpus.lister
+        await informers.wait_for_sync()
+        await cluster.admin.request("DELETE", path_of(manifests.definitions()[0]))
+        await until(lambda: "the cluster has no gpus.device.nvidia.com; install the chart" in caplog.text)
+        with pytest.raises(errors.Unavailable, match="device-deploy crds"):
+            await gpus.list()
+        await cluster.install()
+        await until(lambda: sorted(ready(gpu).status for gpu in lister.list()) == ["False", *["True"] * 3], 100)
+
+
+async def test_a_node_that_is_made_again_gets_its_objects_back_with_a_rotated_token(cluster, gpus, admin, name):
+    await gpus.set_condition(name, CORDON)
+    old_token = str(cluster.server.folder / "old.kubeconfig")
+    (cluster.server.folder / "old.kubeconfig").write_bytes((cluster.server.folder / "node-0.kubeconfig").read_bytes())
+    await admin.request("DELETE", "/api/v1/nodes/node-0")
+    for path in (GPUS, GPU_NODES, LEASES):  # As the garbage collector would.
+        await admin.request("DELETE", path, query={"labelSelector": "device.nvidia.com/node=node-0"})
+
+    async def is_expired():
+        async with Cluster(old_token, None, "tests", Clock()) as api:
+            return not await works(api.get(GPUS))
+
+    await until(is_expired)
+    assert len((await gpus.list()).items) == 2
+    await cluster.add_node("node-0")
+    await gpus.wait_for(name, condition="Ready", status="False", timeout=100)
+    node = await admin.get("/api/v1/nodes/node-0")
+    assert (await admin.get(f"{GPUS}/{name}"))["metadata"]["ownerReferences"][0]["uid"] == node["metadata"]["uid"]
+
+
+async def test_the_node_works_on_while_the_api_server_is_frozen(cluster, gpus, node, name, uuid):
+    async with node.kubelet() as kubelet:
+        os.kill(cluster.server.pids[1], signal.SIGSTOP)
+        try:
+            await node.inject_xid(uuid, 48)
+            await until(lambda: unhealthy(kubelet) == [uuid])
+            await kubelet.admit("trainer")
+            with pytest.raises(errors.DeadlineExceeded, match="was silent or too busy"):
+                await gpus.list(timeout=0.2)
+        finally:
+            os.kill(cluster.server.pids[1], signal.SIGCONT)
+        await gpus.wait_for(name, condition="Ready", status="False", timeout=30)
+
+
+async def test_a_missing_right_is_one_clear_line(cluster, gpus, node, name, caplog):
+    role = next(each for each in manifests.rights(ACCOUNT, NAMESPACE) if each["kind"] == "ClusterRole")
+    await cluster.apply(role | {"rules": [rule for rule in role["rules"] if "gpus/status" not in rule["resources"]]})
+    async with Cluster(str(cluster.server.folder / "node-0.kubeconfig"), None, "tests", Clock()) as api:
+        await until(lambda: is_forbidden(api.patch(f"{GPUS}/{name}/status", {})))
+    for gpu in node.gpus:
+        await node.inject_xid(gpu, 48)
+    for _ in range(5):
+        await node.run_for(10)
+    (line,) = [record.message for record in caplog.records if record.name == "device-agent"]
+    assert 'cannot patch resource "gpus/status"' in line
+    await cluster.install()
+    await node.run_for(30)
+    await gpus.wait_for(name, condition="Ready", status="False", timeout=30)
