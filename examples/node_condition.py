@@ -1,6 +1,7 @@
 """Reports GPU health to the cluster: the Node condition GPUsHealthy, and an Event each time that it changes.
 
 One reconciler is driven by the node's GPUs and by its Node, so the condition is also restored if someone removes it.
+It shows how to mix the two kinds of informer. Its condition goes stale when it stops, which device-agent's does not.
 It needs $NODE_NAME, and the rights to list and watch nodes, patch nodes/status and create events.
 """
 

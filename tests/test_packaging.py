@@ -50,6 +50,8 @@ async def test_a_plain_install_runs_the_fake_and_device_ctl(plain, processes, mo
 
 def test_a_command_that_lacks_its_extra_names_it(plain, tmp_path):
     assert "node-device-api[codegen]" in refusal(run(plain / "device-codegen", "a.proto", "--out", "a"))
+    assert "node-device-api[kubernetes]" in refusal(run(plain / "device-agent"))
+    assert "node-device-api[kubernetes]" in refusal(run(plain / "device-ctl", "--cluster", "get", "gpus"))
     assert "node-device-api[kubernetes]" in refusal(
         run(plain / "device-deploy", "render", "--cluster-policy", tmp_path / "p")
     )

@@ -70,7 +70,7 @@ class Agent:
 
             async def send_events(key: ObjectKey) -> Result | None:
                 """Only once the mirrors exist, whose uids the Events need."""
-                return await events(key) if mirror.has_passed else None
+                return await events(key) if mirror.has_passed and local.gpus.has_synced else None
 
             self._add("mirror the node", mirror, place.followers, (local.gpus, local.gpu_nodes))
             self._add("set the Node's condition", condition, [place.nodes], (local.gpus, local.gpu_nodes))

@@ -72,6 +72,8 @@ class Events:
                     yield _Notice(f"{gpu.key} {held.namespace}/{held.pod} {since}", pod, "GpuFailed", message, True)
 
     def _of_the_history(self) -> Iterator[_Notice]:
+        if not self._local.events.has_synced:
+            return
         oldest, node = self._local.clock.now() - _OLDEST, self._place.name
         news = [each for each in self._local.events.lister.list() if each.first_time and each.first_time > oldest]
         news = sorted(filter(_is_news, news), key=lambda event: event.first_time or oldest)

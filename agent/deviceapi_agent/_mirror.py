@@ -56,6 +56,7 @@ class Mirror:
     def _steps(self, node: Document) -> Iterator[Step]:
         gpus = {gpu_name(self._place.name, gpu.metadata.name): gpu for gpu in self._local.gpus.lister.list()}
         for name, gpu in gpus.items():
+            gpu.status.hardware.node_name = self._place.name  # In the operator's pod, the server goes by the host's.
             yield functools.partial(self._reflect, name, gpu, node)
         for name in self._place.gpus.objects.keys() - gpus.keys():
             yield functools.partial(self._retire, name, is_alone=not gpus)

@@ -24,7 +24,9 @@ class Requests:
 
     async def __call__(self, key: ObjectKey) -> None:
         spec = self._place.gpus.objects.get(key.name, {}).get("spec", {})
-        if not spec.get("requests") or (gpu := self._local.gpus.lister.get(spec["uuid"])) is None:
+        if not (spec.get("requests") and self._local.gpus.has_synced):
+            return
+        if (gpu := self._local.gpus.lister.get(spec["uuid"])) is None:
             return
         answered = {outcome.id for outcome in gpu.status.requests}
         with contextlib.suppress(NotFound):  # A clear has removed it.

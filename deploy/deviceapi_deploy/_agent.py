@@ -31,11 +31,12 @@ def rights(service_account: str, namespace: str) -> list[Manifest]:
     return manifests
 
 
-def on_its_own(namespace: str, image: str, node_selector: Mapping[str, str]) -> list[Manifest]:
+def on_its_own(namespace: str, image: str, node_selector: Mapping[str, str], socket_folder: str) -> list[Manifest]:
     account, daemon_set = _read("agent.yaml")
     account["metadata"]["namespace"] = daemon_set["metadata"]["namespace"] = namespace
     pod = daemon_set["spec"]["template"]["spec"]
     pod["containers"][0]["image"] = image
+    pod["volumes"][1]["hostPath"]["path"] = socket_folder
     pod["nodeSelector"] = dict(node_selector) or pod["nodeSelector"]
     return [*definitions(), account, *rights(_OWN_NAME, namespace), daemon_set]
 

@@ -152,9 +152,17 @@ def crds() -> None:
     callback=_labels,
     help="The nodes that run our server. [default: nvidia.com/gpu.present=true]",
 )
-def agent(namespace: str, image: str, node_selector: dict[str, str]) -> None:
+@click.option(
+    "--socket-dir",
+    metavar="PATH",
+    default=f"{DEVICE_PLUGINS_FOLDER}/device-api",
+    show_default=True,
+    callback=_absolute,
+    help="The host folder of the server's main socket.",
+)
+def agent(namespace: str, image: str, node_selector: dict[str, str], socket_dir: str) -> None:
     """Print device-agent as a DaemonSet of its own, for a server in the operator's pod."""
-    _print(_agent.on_its_own(namespace, image, node_selector))
+    _print(_agent.on_its_own(namespace, image, node_selector, socket_dir))
 
 
 def _read(source: str, kind: str) -> dict[str, Any]:

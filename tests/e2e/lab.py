@@ -16,6 +16,7 @@ BUSYBOX = "localhost/busybox:lab"
 IMAGE = "docker.io/library/node-device-api:0.1.0"  # What the runtime makes of the chart's and the examples' name.
 CHART = ROOT / "deploy/chart"
 GPU = "nvidia.com/gpu"
+GPUS_READY = "device.nvidia.com/GpusReady"
 KUBELET_SOCKET = "/var/lib/kubelet/device-plugins/kubelet.sock"
 API_TARGET = "unix:///var/run/nvidia-device-api/device-api.sock"
 

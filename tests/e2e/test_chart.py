@@ -42,13 +42,17 @@ def variables(container):
     return {each["name"]: each.get("value", each.get("valueFrom")) for each in container["env"]}
 
 
-def test_the_chart_and_render_make_the_same_pod(shared_lab):
+@pytest.mark.parametrize("agent", [False, True])
+def test_the_chart_and_render_make_the_same_pod(shared_lab, agent):
     plugin = {"image": "node-device-api:0.1.0", "imagePullPolicy": "IfNotPresent", "config": {"name": "configs"}}
     spec = {"devicePlugin": plugin, "cdi": {"enabled": False}, "gds": {"enabled": True}, "mig": {"strategy": "mixed"}}
     policy = json.dumps({"kind": "ClusterPolicy", "spec": spec})
-    rendered = by_kind(shared_lab.run("device-deploy", "render", "--cluster-policy", "-", input=policy))
+    rendered = by_kind(
+        shared_lab.run("device-deploy", "render", *["--agent"] * agent, "--cluster-policy", "-", input=policy)
+    )
     charted = template(
         shared_lab,
+        agent={"enabled": agent},
         config={"name": "configs", "fallbackStrategies": ["empty"]},
         compatWithCPUManager=True,
         gdsEnabled=True,
@@ -72,7 +76,7 @@ def test_the_chart_and_render_make_the_same_pod(shared_lab):
         return value
 
     assert essence(pod_of(charted)) == essence(pod_of(rendered))
-    assert charted.keys() == rendered.keys()
+    assert charted.keys() - {"Job"} == rendered.keys()
     assert charted["ClusterRole"]["rules"] == rendered["ClusterRole"]["rules"]
 
 

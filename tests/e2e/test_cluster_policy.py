@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from tests.e2e.configs import CONFIG_LABEL, CONFIGS
-from tests.e2e.lab import GPU, NODE, ROOT, eventually
+from tests.e2e.lab import GPU, GPUS_READY, IMAGE, NODE, ROOT, eventually
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600), pytest.mark.usefixtures("image")]
 
@@ -83,6 +83,15 @@ def test_the_live_policy_is_applied_and_a_label_moves_the_node_over(lab):
     eventually(lambda: lab.get("pods", "-n", NAMESPACE)["items"], [])
     lab.label_node(f"{CLIENT_LABEL}=true")
     lab.ready_pod("team=platform", NAMESPACE)
+
+    lab.run("device-deploy", "apply", "--agent")
+    try:
+        eventually(lambda: len(lab.get("gpus", "--field-selector=status.summary.ready=True")["items"]), 4)
+        lab.label_node(f"{CONFIG_LABEL}=whole")
+        eventually(lab.offered, (4, 4))
+    finally:
+        manifests = lab.run("device-deploy", "render", "--agent", "--cluster-policy", "-", input=printed)
+        lab.run("kubectl", "delete", "--ignore-not-found", "-f", "-", input=manifests)
 
 
 def test_what_the_cluster_shows_beats_the_policys_hints(lab):
@@ -160,3 +169,15 @@ def test_the_image_stands_in_for_nvidias_in_the_operators_pod(lab):
     lab.ready_pod("app=stand-in", NAMESPACE)
     lab.label_node(f"{CONFIG_LABEL}=sliced")
     eventually(lab.offered, (9, 12))
+
+    lab.label_node("nvidia.com/gpu.present=true")
+    agent = lab.run("device-deploy", "agent", "-n", NAMESPACE, "--image", IMAGE)
+    lab.run("kubectl", "apply", "--server-side", "--validate=strict", "-f", "-", input=agent)
+    try:
+        eventually(lambda: lab.node_condition(GPUS_READY), "False")
+        eventually(lambda: "uncordoned" in lab.run("device-ctl", "--cluster", "uncordon", gpu["metadata"]["name"]))
+        eventually(lab.offered, (12, 12))
+        lab.run("kubectl", "delete", "daemonset", "-n", NAMESPACE, "device-agent", "--cascade=foreground")
+        assert lab.node_condition(GPUS_READY) == "Unknown"
+    finally:
+        lab.run("kubectl", "delete", "--ignore-not-found", "-f", "-", input=agent)

@@ -90,7 +90,9 @@ async def test_a_restart_writes_only_the_lease_and_what_its_stop_took_back(clust
             assert sorted(writes) == [["leases", "gpus.node-0"], *expected]
 
 
-async def test_a_dead_server_makes_all_unknown_even_to_kubectl_and_a_quick_restart_nothing(cluster, node, gpus, uuid):
+async def test_a_dead_server_makes_all_unknown_even_to_kubectl_and_a_quick_restart_nothing(
+    cluster, node, gpus, uuid, caplog
+):
     await node.inject_xid(uuid, 48)
     await node.stop()
     await pass_time(cluster, 10, step=5)
@@ -102,6 +104,8 @@ async def test_a_dead_server_makes_all_unknown_even_to_kubectl_and_a_quick_resta
     assert "does not answer; it was last False: NVMLReady: Xid 48" in ready(await gpus.get(uuid)).message
 
     await cluster.stop_agent("node-0", gracefully=False)
+    with pytest.raises(errors.DeadlineExceeded):
+        await gpus.set_condition(uuid, condition("Waited", True), timeout=0.3)
     with counting_writes(cluster) as writes:
         await cluster.start_agent("node-0")
         await pass_time(cluster, 40)
@@ -109,6 +113,8 @@ async def test_a_dead_server_makes_all_unknown_even_to_kubectl_and_a_quick_resta
     await node.start()
     await cluster.settle()
     assert sorted(ready(gpu).status for gpu in (await gpus.list()).items) == ["False", "True"]
+    assert (await gpus.get(uuid)).status.requests
+    assert "Traceback" not in caplog.text
 
 
 async def test_a_killed_agents_gpus_turn_unknown_when_its_lease_ends(cluster, fleet):
