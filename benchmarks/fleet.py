@@ -107,7 +107,9 @@ async def load_the_rest(cluster: RealCluster) -> None:
 
     await asyncio.gather(*(load() for _ in range(8)))
     await cluster.install()
-    await asyncio.sleep(30)  # A changed definition has the API server fill its cache anew.
+    await asyncio.sleep(10)  # A changed definition has the API server fill its cache anew, and ends every watch.
+    await until(lambda: works(admin.get(GPUS, {"resourceVersion": "0", "fieldSelector": "spec.nodeName=none"})), 300)
+    await asyncio.sleep(45)
 
 
 async def latencies(cluster: RealCluster) -> Figures:

@@ -75,7 +75,7 @@ def api_server():
 
 
 def _programs():
-    the_labs = Path(os.environ.get("NODE_LAB_CACHE", "/tmp/node-lab-cache"), "k8s/bin")
+    the_labs = Path(os.environ.get("NODE_LAB_CACHE") or Path(tempfile.gettempdir(), "node-lab-cache"), "k8s/bin")
     usual = the_labs if (the_labs / "kube-apiserver").exists() else Path(sys.prefix, "kubernetes/bin")
     folder = Path(os.environ.get("KUBERNETES_PROGRAMS") or usual)
     if not (folder / "kube-apiserver").exists():

@@ -54,7 +54,12 @@ class RealCluster:
         for manifest in (*manifests.definitions(), *manifests.rights(ACCOUNT, NAMESPACE)):
             await self.apply(manifest)
         for path in (GPUS, GPU_NODES):
-            await until(lambda path=path: works(self.admin.get(path, {"resourceVersion": "0"})))
+            await until(
+                lambda path=path: works(
+                    self.admin.get(path, {"resourceVersion": "0", "fieldSelector": "metadata.name=none"})
+                ),
+                timeout=300,
+            )
 
     async def add_account(self, name):
         await self.apply(
