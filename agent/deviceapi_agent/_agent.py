@@ -66,17 +66,12 @@ class Agent:
                 tasks.spawn(follower.run(), "follower")
             local = Local(self.manager)
             mirror, condition = Mirror(local, place), NodeCondition(local, place)
-            lease, events = Lease(place, mirror, clock), Events(local, place)
-
-            async def send_events(key: ObjectKey) -> Result | None:
-                """Only once the mirrors exist, whose uids the Events need."""
-                return await events(key) if mirror.has_passed and local.gpus.has_synced else None
-
+            lease, events = Lease(place, mirror, clock), Events(local, place, lambda: mirror.has_passed)
             self._add("mirror the node", mirror, place.followers, (local.gpus, local.gpu_nodes))
             self._add("set the Node's condition", condition, [place.nodes], (local.gpus, local.gpu_nodes))
             for controller in (
                 self._add("renew the Lease", lease, [place.nodes]),
-                self._add("send Events", send_events, [place.nodes], (local.gpus, local.events)),
+                self._add("send Events", events, [place.nodes], (local.gpus, local.events)),
             ):
                 mirror.on_pass.append(lambda each=controller: each.enqueue(self._key))  # type: ignore[misc]
             self._add_requests(local, place)

@@ -3,11 +3,13 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import NamedTuple
 
-from deviceapi.errors import AlreadyExists, Forbidden, NotFound
+import cachetools
+
+from deviceapi.errors import AlreadyExists, Forbidden, Invalid, NotFound
 from deviceapi.internal.cluster import Document
 from deviceapi.internal.mirrors import EVENT_DETAILS, EVENT_SOURCE, gpu_name
 from deviceapi.internal.vocabulary import CDI_READY, DEGRADED, NVML_READY, READY, is_cordon
@@ -20,6 +22,7 @@ from deviceapi_client import ObjectKey, Result
 BURST, SECONDS_EACH = 64, 10.0
 """After so many, one is sent in so many seconds. Pods' come first, and then the oldest."""
 _MOST_WAITING = 32
+_MOST_REMEMBERED = 4096
 # Less than the hour for which a cluster keeps an Event. So a restart finds those that it has sent.
 _OLDEST = timedelta(minutes=50)
 _RECOVERIES = ("Recovered", "Cleared", "Reset", "Removed")
@@ -39,19 +42,32 @@ class _Notice(NamedTuple):
 class Events:
     """Each is named after what it tells of, so none is sent twice, and nothing need be stored."""
 
-    def __init__(self, local: Local, place: Place) -> None:
-        self._local, self._place = local, place
-        self._sent: set[str] = set()
+    def __init__(self, local: Local, place: Place, has_mirrors: Callable[[], bool]) -> None:
+        self._local, self._place, self._has_mirrors = local, place, has_mirrors
+        self._sent: cachetools.LRUCache[str, None] = cachetools.LRUCache(_MOST_REMEMBERED)
+        self._unsent_to_pods: cachetools.LRUCache[str, _Notice] = cachetools.LRUCache(_MOST_REMEMBERED)
         self._allowance, self._counted_at = float(BURST), local.clock.monotonic()
+        local.gpus.add_event_handler(on_add=self._note_holders, on_update=lambda _, gpu: self._note_holders(gpu))
+
+    def _note_holders(self, gpu: Gpu) -> None:
+        """At once, since a fault may end its pod before the cluster can be told."""
+        self._unsent_to_pods.update({each.identity: each for each in _for_pods(gpu) if each.identity not in self._sent})
 
     async def __call__(self, _: ObjectKey) -> Result | None:
-        notices = [*self._for_pods(), *self._of_the_history()]
-        self._sent &= {notice.identity for notice in notices}
-        for notice in (each for each in notices if each.identity not in self._sent):
-            if not self._may_send():
-                return Result(requeue_after=SECONDS_EACH)
-            await self._send(notice)
-            self._sent.add(notice.identity)
+        refusals = []
+        for notice in [*self._unsent_to_pods.values(), *self._of_the_history()]:
+            if notice.identity not in self._sent:
+                if not self._may_send():
+                    return Result(requeue_after=SECONDS_EACH)
+                try:
+                    await self._send(notice)
+                except (Forbidden, Invalid) as error:  # One namespace's policy must not silence the node.
+                    refusals.append(error)
+                    continue
+            self._sent[notice.identity] = None
+            self._unsent_to_pods.pop(notice.identity, None)
+        if refusals:
+            raise refusals[0]
         return None
 
     def _may_send(self) -> bool:
@@ -60,19 +76,8 @@ class Events:
         self._counted_at = now
         return self._allowance >= 1
 
-    def _for_pods(self) -> Iterator[_Notice]:
-        for gpu in self._local.gpus.lister.list():
-            for held in (each for each in gpu.status.allocations if each.pod):
-                pod = {"apiVersion": "v1", "kind": "Pod", "namespace": held.namespace, "name": held.pod}
-                for since, cause in _failures(gpu, held):
-                    action = f"; recommended action: {gpu.status.recommended_action}" * bool(
-                        gpu.status.recommended_action
-                    )
-                    message = f"GPU {gpu.status.hardware.index} ({gpu.key}) of this pod has failed: {cause}{action}"
-                    yield _Notice(f"{gpu.key} {held.namespace}/{held.pod} {since}", pod, "GpuFailed", message, True)
-
     def _of_the_history(self) -> Iterator[_Notice]:
-        if not self._local.events.has_synced:
+        if not (self._local.events.has_synced and self._has_mirrors()):  # Their Events need their uids.
             return
         oldest, node = self._local.clock.now() - _OLDEST, self._place.name
         news = [each for each in self._local.events.lister.list() if each.first_time and each.first_time > oldest]
@@ -115,9 +120,9 @@ class Events:
             "lastTimestamp": time,
             "count": 1,
         }
-        self._allowance -= 1
         try:
             await cluster.request("POST", path, document)
+            self._allowance -= 1
         except (AlreadyExists, NotFound):
             pass
         except Forbidden as error:
@@ -131,6 +136,15 @@ class Events:
             if pod["spec"].get("nodeName") == self._place.name:
                 return str(pod["metadata"]["uid"])
         return None
+
+
+def _for_pods(gpu: Gpu) -> Iterator[_Notice]:
+    action = f"; recommended action: {gpu.status.recommended_action}" * bool(gpu.status.recommended_action)
+    for held in (each for each in gpu.status.allocations if each.pod):
+        pod = {"apiVersion": "v1", "kind": "Pod", "namespace": held.namespace, "name": held.pod}
+        for since, cause in _failures(gpu, held):
+            message = f"GPU {gpu.status.hardware.index} ({gpu.key}) of this pod has failed: {cause}{action}"
+            yield _Notice(f"{gpu.key} {held.namespace}/{held.pod} {since}", pod, "GpuFailed", message, True)
 
 
 def _is_news(event: Event) -> bool:

@@ -1,12 +1,13 @@
 """What the node's own server says, and whether it still does."""
 
+from deviceapi.internal import mirrors
 from deviceapi.v1alpha1 import Gpu, GpuNode
 from deviceapi_client import Manager
 
 SERVER_GRACE_SECONDS = 15.0
 """A restart of the server takes less, and so costs the cluster nothing."""
 LOOK_SECONDS = 5.0
-SERVER_DOWN = "ServerDown", "the node's Device API server does not answer"
+SERVER_DOWN = mirrors.SERVER_DOWN, "the node's Device API server does not answer"
 
 
 class Local:

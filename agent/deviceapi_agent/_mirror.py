@@ -13,13 +13,14 @@ from deviceapi_agent import _documents as documents
 from deviceapi_agent._follower import Follower
 from deviceapi_agent._local import LOOK_SECONDS, SERVER_DOWN, Local
 from deviceapi_agent._place import Place
+from deviceapi_agent._rivalry import Rivalry
 from deviceapi_client import ObjectKey, Result
 
 # Xids' counts follow once a storm has been over for the first of these, and at most once in the second.
 _CALM_SECONDS, _COUNTS_SECONDS = 60.0, 600.0
 _NOT_FOUND_YET = "NotFound", "the node's server has not found it"
 
-Step = Callable[[], Awaitable[None]]
+Step = Callable[[], Awaitable[object]]
 
 
 class Mirror:
@@ -30,6 +31,7 @@ class Mirror:
         self._statuses: dict[str, tuple[str, Document]] = {}
         self._counts: dict[str, tuple[object, float]] = {}
         self._counts_written_at: dict[str, float] = {}
+        self._rivalry = Rivalry(local.clock)
         self.has_passed = False
         """Whether its last pass left nothing undone."""
         self.on_pass: list[Callable[[], None]] = []
@@ -44,7 +46,7 @@ class Mirror:
             try:
                 if node is None:  # Whatever it owned would be collected at once.
                     raise NotFound(f"the cluster has no node {self._place.name!r}; check --node-name")
-                await _all_of(self._steps(node) if is_up else self._steps_with_no_server())
+                await _all_of(self._steps(node) if is_up else self._steps_with_no_server(node))
             except ApiError:
                 self.has_passed = False
                 raise
@@ -63,7 +65,9 @@ class Mirror:
         if gpu_node := self._local.gpu_node():
             yield functools.partial(self._reflect, self._place.name, gpu_node, node)
 
-    def _steps_with_no_server(self) -> Iterator[Step]:
+    def _steps_with_no_server(self, node: Document) -> Iterator[Step]:
+        if self._place.name not in self._place.gpu_nodes.objects:  # A server that has never come up must show too.
+            yield functools.partial(self._create, self._place.name, GpuNode(), documents.metadata_of(GpuNode(), node))
         for cls, follower in self._followers.items():
             for name in list(follower.objects):
                 yield functools.partial(self._doubt, cls, name, SERVER_DOWN)
@@ -73,13 +77,14 @@ class Mirror:
         metadata = documents.metadata_of(obj, node)
         found = follower.objects.get(name) or await self._create(name, obj, metadata)
         if patch := documents.metadata_patch(found["metadata"], metadata):
-            found = follower.take(await self._cluster.patch(path, {"metadata": patch}))
+            with self._rivalry.writing(f"the metadata of {name}", metadata):
+                found = follower.take(await self._cluster.patch(path, {"metadata": patch}))
         if self._statuses.get(name, ("",))[0] != (version := obj.metadata.resource_version):
             self._statuses[name] = version, documents.status_of(obj, self._place.namespace)
         status, written = self._statuses[name][1], found.get("status", {})
         has_news = documents.without_news(status) != documents.without_news(written)
         if self._are_counts_due(name, status, written) or has_news:
-            found = await self._write_status(type(obj), found, status)
+            found = await self._write_status(type(obj), found, status, version)
         answered = {outcome["id"] for outcome in status.get("requests", ())}
         await self._take_out(found, lambda request: request["id"] in answered)
 
@@ -102,11 +107,16 @@ class Mirror:
             self._counts_written_at[name] = now
         return is_due
 
-    async def _write_status(self, cls: type[Gpu | GpuNode], found: Document, status: Document) -> Document:
+    async def _write_status(
+        self, cls: type[Gpu | GpuNode], found: Document, status: Document, source: object
+    ) -> Document:
         """Under no version, so that a request which comes meanwhile does not delay it."""
         path, follower = path_of(cls._kind, found["metadata"]["name"]), self._followers[cls]
         try:
-            written = await self._cluster.patch(f"{path}/status", [{"op": "add", "path": "/status", "value": status}])
+            with self._rivalry.writing(f"the status of {found['metadata']['name']}", source):
+                written = await self._cluster.patch(
+                    f"{path}/status", [{"op": "add", "path": "/status", "value": status}]
+                )
         except NotFound:
             follower.drop(found)
             raise
@@ -144,7 +154,7 @@ class Mirror:
             written = found.get("status", {})
             status = documents.unknown_status(cls, written, why, self._local.clock.now(), self._place.namespace)
             if status != written:
-                await self._write_status(cls, found, status)
+                await self._write_status(cls, found, status, why)
 
 
 async def _all_of(steps: Iterator[Step]) -> None:

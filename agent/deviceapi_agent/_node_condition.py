@@ -6,6 +6,7 @@ from deviceapi.internal.summaries import reason_of
 from deviceapi.v1alpha1 import Gpu, GpuNode
 from deviceapi_agent._local import LOOK_SECONDS, SERVER_DOWN, Local
 from deviceapi_agent._place import Place
+from deviceapi_agent._rivalry import Rivalry
 from deviceapi_client import ObjectKey, Result
 
 TYPE = "device.nvidia.com/GpusReady"
@@ -15,7 +16,7 @@ _MESSAGE_LENGTH = 1024
 
 class NodeCondition:
     def __init__(self, local: Local, place: Place) -> None:
-        self._local, self._place = local, place
+        self._local, self._place, self._rivalry = local, place, Rivalry(local.clock)
 
     async def __call__(self, _: ObjectKey) -> Result:
         if is_up := self._local.is_up():
@@ -40,7 +41,8 @@ class NodeCondition:
         since = old.get("lastTransitionTime", now) if old.get("status") == status else now
         patch = {"status": {"conditions": [verdict | {"lastHeartbeatTime": now, "lastTransitionTime": since}]}}
         path = f"/api/v1/nodes/{self._place.name}/status"
-        self._place.nodes.take(await self._place.cluster.patch(path, patch, STRATEGIC_MERGE))
+        with self._rivalry.writing(f"the Node's condition {TYPE}", verdict):
+            self._place.nodes.take(await self._place.cluster.patch(path, patch, STRATEGIC_MERGE))
 
 
 def _verdict_on(gpus: list[Gpu], node: GpuNode | None) -> tuple[str, str, str]:

@@ -6,7 +6,8 @@ import logging
 import pytest
 
 from deviceapi import errors
-from deviceapi_client import InformerFactory
+from deviceapi_agent._agent import Agent
+from deviceapi_client import InformerFactory, Manager
 from deviceapi_fake import FakeCluster
 from deviceapi_fake._cluster_store import Key
 from tests.support.helpers import condition, ready, until
@@ -18,7 +19,8 @@ GPUS_READY = "device.nvidia.com/GpusReady"
 @pytest.fixture
 async def cluster(request, loop_errors):
     options = getattr(request, "param", {"gpus": 2})
-    async with FakeCluster("--mig-strategy=mixed", nodes=1, **options) as cluster:
+    flags, options = options.get("flags", ()), {name: value for name, value in options.items() if name != "flags"}
+    async with FakeCluster("--mig-strategy=mixed", *flags, nodes=1, **options) as cluster:
         yield cluster
 
 
@@ -105,7 +107,7 @@ async def test_a_dead_server_makes_all_unknown_even_to_kubectl_and_a_quick_resta
 
     await cluster.stop_agent("node-0", gracefully=False)
     with pytest.raises(errors.DeadlineExceeded):
-        await gpus.set_condition(uuid, condition("Waited", True), timeout=0.3)
+        await gpus.set_condition(uuid, condition("Waited", True))
     with counting_writes(cluster) as writes:
         await cluster.start_agent("node-0")
         await pass_time(cluster, 40)
@@ -145,6 +147,56 @@ async def test_only_the_pods_whose_devices_fail_are_told_and_each_once(cluster, 
     assert sorted(pod for pod, _ in events_of(cluster, "Pod")) == ["first", "first", "second"]
     reasons = ["Cordoned", "Uncordoned", "XidError", "Hot"]
     assert [[reason for _, reason in events_of(cluster, kind)] for kind in ("Gpu", "Node")] == [reasons, reasons]
+
+
+async def test_a_pod_that_its_fault_ends_during_an_outage_is_still_told(cluster, node, uuid):
+    async with node.kubelet() as kubelet:
+        await admit(cluster, kubelet, "trainer", 2)
+        await cluster.settle()
+        with cluster.api_failing():
+            await node.inject_xid(uuid, 48)
+            await cluster.settle()
+            await kubelet.end("trainer")
+            await pass_time(cluster, 20)
+        await pass_time(cluster, 80)
+    assert events_of(cluster, "Pod") == [("trainer", "GpuFailed")]
+
+
+@pytest.mark.parametrize("cluster", [{"gpus": 1, "flags": ["--readiness-gates=BurnInReady"]}], indirect=True)
+async def test_a_late_request_opens_no_gate_after_a_reboot(cluster, node, gpus, local, uuid):
+    await cluster.stop_agent("node-0")
+    with pytest.raises(errors.DeadlineExceeded):
+        await gpus.set_condition(uuid, condition("BurnInReady", True))
+    await node.reboot()
+    await cluster.start_agent("node-0")
+    await cluster.settle()
+    gpu = await local.get(uuid)
+    assert (ready(gpu).status, gpu.status.requests[0].refusal) == ("False", "ABORTED")
+    assert ready(await gpus.set_condition(uuid, condition("BurnInReady", True))).status == "True"
+
+
+async def test_a_server_that_has_never_come_up_shows(cluster, node, fleet):
+    await node.stop()
+    await cluster.stop_agent("node-0")
+    api(cluster).store.delete(Key("gpunodes", "", "node-0"))
+    await cluster.start_agent("node-0")
+    await pass_time(cluster, 40)
+    assert ready(await fleet.device_v1alpha1.gpu_nodes.get("node-0")).reason == "ServerDown"
+
+
+async def test_two_agents_on_a_node_do_not_flood_the_cluster_and_say_so(cluster, node, caplog):
+    with counting_writes(cluster) as writes:
+        async with Agent("node-0", "other", target=node.target, kubeconfig=cluster.kubeconfig).manager:
+            await until(lambda: "is there a second device-agent on this node?" in caplog.text)
+            await pass_time(cluster, 40)
+    assert len(writes) < 40
+
+
+async def test_a_manager_for_a_cluster_never_leaves_a_fake_server_for_the_real_one(device_server, monkeypatch, folder):
+    monkeypatch.setenv("KUBECONFIG", f"{folder}/none")
+    with pytest.raises(RuntimeError, match="test it on a FakeCluster"):
+        async with Manager("a", cluster=True):
+            pass
 
 
 async def test_a_flood_of_events_is_bounded(cluster, local, uuid):

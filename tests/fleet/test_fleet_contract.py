@@ -6,7 +6,7 @@ import pytest
 
 from deviceapi import errors
 from deviceapi.conditions import find_condition
-from deviceapi.v1alpha1 import Gpu
+from deviceapi.v1alpha1 import Gpu, Vitals
 from deviceapi_client import Controller, InformerFactory
 from deviceapi_fake._node import SimulatedNode
 from tests.support.helpers import condition, inside, plain_gpu, ready, statuses, summary, take, until
@@ -78,13 +78,9 @@ async def test_concurrent_writers_lose_nothing(gpus, name):
     assert {f"C{number}" for number in range(12)} <= statuses(await gpus.get(name)).keys()
 
 
-async def test_the_nodes_refusals_come_back_and_a_repeat_of_one_is_no_write(gpus, node, name, uuid):
-    versions = set()
-    for _ in range(2):
-        with pytest.raises(errors.Invalid, match="Ready belongs to the server"):
-            await gpus.set_condition(name, condition("Ready", False))
-        versions.add((await gpus.get(name)).metadata.resource_version)
-    assert len(versions) == 1
+async def test_the_nodes_refusals_come_back(gpus, node, name, uuid):
+    with pytest.raises(errors.Invalid, match="Ready belongs to the server"):
+        await gpus.set_condition(name, condition("Ready", False))
     with pytest.raises(errors.Invalid):
         await gpus.set_condition(name, condition("A", "Perhaps"))
 
@@ -131,7 +127,11 @@ async def test_a_silent_nodes_gpus_are_unknown_to_every_reader_until_it_is_back(
         forged["metadata"] = {"name": "gpus.node-0", "labels": {"device.nvidia.com/node": "node-0"}}
         await admin.request("POST", LEASES.replace("gpus", "default"), forged)
         silent = await gpus.get(name)
-        assert (ready(silent).reason, silent.status.allocations_known) == ("NodeSilent", False)
+        assert (ready(silent).reason, silent.status.allocations_known, silent.status.vitals) == (
+            "NodeSilent",
+            False,
+            Vitals(),
+        )
         assert (await gpus.list()).items == cached.list()
         assert ready(await fleet.device_v1alpha1.gpu_nodes.get("node-0")).status == "Unknown"
         await admin.request("DELETE", f"{LEASES.replace('gpus', 'default')}/gpus.node-0")
@@ -139,6 +139,32 @@ async def test_a_silent_nodes_gpus_are_unknown_to_every_reader_until_it_is_back(
         await cluster.start_agent("node-0")
         await until(lambda: states() == ["True"] * 4)
         assert informers.device_v1alpha1.gpus.statistics().lists == 1
+
+
+async def test_a_watch_from_an_earlier_version_is_told_of_a_node_that_has_fallen_silent(cluster, gpus):
+    version = (await gpus.list()).metadata.resource_version
+    await cluster.stop_agent("node-0")
+    await gpus.list()
+    async with gpus.watch(resource_version=version) as events:
+        assert [ready(event.object).reason for event in await take(events, 2)] == ["NodeSilent"] * 2
+
+
+async def test_a_dead_nodes_mirror_vouches_for_no_cordon_and_the_last_request_wins(cluster, gpus, local, node):
+    first, second = node.gpus
+    await local.set_condition(first, CORDON)
+    await gpus.wait_for(first, condition="Ready", status="False", timeout=30)
+    await cluster.stop_agent("node-0", gracefully=False)
+    await local.remove_condition(first, "OperatorReady")
+    for call in (
+        gpus.set_condition(first, CORDON, timeout=0.5),
+        gpus.set_condition(second, CORDON, timeout=0.5),
+        gpus.remove_condition(second, "OperatorReady", timeout=0.5),
+    ):
+        with pytest.raises(errors.DeadlineExceeded, match="has not obeyed yet"):
+            await call
+    await cluster.start_agent("node-0")
+    answered = [await gpus.wait_for(each, lambda gpu: gpu.status.requests, timeout=30) for each in node.gpus]
+    assert [ready(gpu).status for gpu in answered] == ["False", "True"]
 
 
 async def test_requests_wait_for_an_absent_node_and_lift_only_what_their_author_saw(cluster, gpus, admin, local, node):
@@ -152,7 +178,7 @@ async def test_requests_wait_for_an_absent_node_and_lift_only_what_their_author_
         gpus.clear_fault(faulty),
         *(gpus.set_condition(faulty, condition("Note", True, message=str(number % 2))) for number in range(4)),
     ):
-        with pytest.raises(errors.DeadlineExceeded, match="node-0 has not obeyed yet; the request stands"):
+        with pytest.raises(errors.DeadlineExceeded, match="node-0 has not obeyed yet; the request for .* stands"):
             await call
     assert len((await admin.get(f"{GPUS}/node-0.{faulty.lower()}"))["spec"]["requests"]) == 2
     await local.set_condition(cordoned, condition("OperatorReady", False, reason="Cordoned", message="smoke"))
@@ -185,19 +211,22 @@ async def test_a_replayed_request_does_nothing_even_after_restarts(cluster, gpus
     assert await as_with_kubectl(id="b", removeCondition="OperatorReady") == "False"
 
 
-async def test_a_reconciler_for_one_node_runs_unchanged_and_comes_to_rest(fleet, gpus, cluster):
+@pytest.mark.parametrize("expires_after", [None, 120])
+async def test_a_reconciler_for_one_node_runs_unchanged_and_comes_to_rest(fleet, gpus, expires_after):
     runs = []
 
     async def reconcile(key):
         runs.append(key)
         gpu = informer.lister.get(key)
-        await gpus.set_condition(key, condition("Checked", True, observed_generation=gpu.metadata.generation))
+        await gpus.set_condition(
+            key, condition("Checked", True, observed_generation=gpu.metadata.generation), expires_after=expires_after
+        )
 
     async with InformerFactory(fleet) as informers:
         informer = informers.informer_for(Gpu, field_selector="status.discovered=true")
         async with Controller(reconcile, informer, workers=4) as controller:
             await until(lambda: len(runs) >= 8 and controller.statistics().is_idle)
-    assert [len(gpu.status.requests) for gpu in (await gpus.list()).items] == [1] * 4
+    assert [len(gpu.status.requests) for gpu in (await gpus.list()).items] == [2 if expires_after else 1] * 4
 
 
 async def test_events_tell_of_faults_cordons_and_recoveries(gpus, node, uuid):

@@ -28,7 +28,8 @@ async def test_not_ready_and_doctor_show_faults_and_silent_nodes(ctl, cluster, n
     report = await ctl("doctor", code=1)
     assert "the agent of node-1 is silent" in report
     assert "Xid 79" in report
-    assert "node-1 has not obeyed yet" in await ctl("cordon", "1", "--node=node-1", code=4)
+    assert (await ctl("cordon", "0", "1", "--node=node-1", code=4)).count("node-1 has not obeyed yet") == 2
+    assert "no agent has reported a node typo" in await ctl("get", "gpus", "--not-ready", "--node=typo", code=3)
 
 
 async def test_a_cordon_from_afar_is_obeyed_watched_and_told(ctl, cluster, local, uuid, processes):

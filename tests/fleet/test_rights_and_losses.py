@@ -157,3 +157,31 @@ async def test_a_missing_right_is_one_clear_line(cluster, gpus, node, name, capl
     await cluster.install()
     await node.run_for(30)
     await gpus.wait_for(name, condition="Ready", status="False", timeout=30)
+
+
+async def test_a_namespace_that_refuses_events_keeps_no_other_from_being_sent(cluster, gpus, admin, node, uuid):
+    version, name = "admissionregistration.k8s.io/v1", {"name": "no-events"}
+    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["events"]}
+    policy = {
+        "matchConstraints": {"resourceRules": [rule]},
+        "validations": [{"expression": "request.namespace != 'gpus'"}],
+    }
+    binding = {"policyName": "no-events", "validationActions": ["Deny"]}
+    for kind, spec in (("ValidatingAdmissionPolicy", policy), ("ValidatingAdmissionPolicyBinding", binding)):
+        await cluster.apply({"apiVersion": version, "kind": kind, "metadata": name, "spec": spec})
+    spec = {"nodeName": "node-0", "containers": [{"name": "main", "image": "none"}]}
+    await cluster.apply(
+        {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p", "namespace": NAMESPACE}, "spec": spec}
+    )
+    probe = {"metadata": name, "involvedObject": {"namespace": NAMESPACE}}
+
+    async def is_refused():
+        return not await works(
+            admin.request("POST", f"/api/v1/namespaces/{NAMESPACE}/events", probe, query={"dryRun": "All"})
+        )
+
+    await until(is_refused)
+    async with node.kubelet() as kubelet:
+        await kubelet.admit("p", 2, namespace=NAMESPACE)
+        await node.inject_xid(uuid, 48)
+        assert [event.xid for event in await until(lambda: gpus.events(uuid))] == [48]

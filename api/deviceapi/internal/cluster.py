@@ -26,6 +26,7 @@ Query = Mapping[str, str]
 
 REQUEST_SECONDS = 30.0
 STRATEGIC_MERGE = "application/strategic-merge-patch+json"
+_MOST_REQUESTS_AT_ONCE = 64
 _PAGE_SIZE = "500"
 # The API server ends each watch within these, so a connection that has silently died is noticed soon after.
 _WATCH_SECONDS = (120, 240)
@@ -45,6 +46,7 @@ async def connect(kubeconfig: str | None = None, context: str | None = None) -> 
     configuration = client.Configuration()
     # Python 3.13 would refuse the CA of an older cluster, which has no key identifiers. kubectl takes it.
     configuration.disable_strict_ssl_verification = True
+    configuration.connection_pool_maxsize = 0  # No limit, since each watch keeps one.
     await _load_credentials(configuration, kubeconfig, context)
     try:
         api = client.ApiClient(configuration)
@@ -71,6 +73,7 @@ class Cluster:
 
     def __init__(self, kubeconfig: str | None, context: str | None, user_agent: str, clock: Clock) -> None:
         self._choice, self._user_agent, self.clock = (kubeconfig, context), user_agent, clock
+        self._turns = asyncio.Semaphore(_MOST_REQUESTS_AT_ONCE)
         self._opened = contextlib.AsyncExitStack()
         self._time_of_day, self._told_at = clock.now(), clock.monotonic()
 
@@ -105,7 +108,11 @@ class Cluster:
         timeout: float | None = REQUEST_SECONDS,
     ) -> Document:
         with self._translated(timeout):
-            async with asyncio.timeout(timeout), await self._send(method, path, query, body, content_type) as response:
+            async with (
+                asyncio.timeout(timeout),
+                self._turns,
+                await self._send(method, path, query, body, content_type) as response,
+            ):
                 document: Document = msgspec.json.decode(await response.read())
                 return document
 

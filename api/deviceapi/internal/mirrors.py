@@ -22,6 +22,9 @@ RENEWAL_SECONDS = 60
 LEASE_SECONDS = 150
 """It outlasts one renewal that is lost."""
 
+SERVER_DOWN = "ServerDown"
+"""The reason of the Ready condition that an agent gives when its server does not answer."""
+
 _LABEL_LENGTH = 63
 
 
@@ -70,5 +73,6 @@ def make_unknown(kind: Kind, wire: Any, reason: str, message: str, since: dateti
                 condition.last_transition_time.FromDatetime(since)
     if kind is GPU_KIND:
         status.allocations_known = False
+        status.ClearField("vitals")
         for mig in status.hardware.mig_devices:
             mig.healthy = False

@@ -952,6 +952,9 @@ class GpuRequest(_objects.Message):
     """The condition of that type as its author saw it, or an empty one. If given, no other False one is lifted."""
     writer: str = _betterproto.field(6, "string")
     """Its author, as the GPU's conditions and events will name them."""
+    boot_id: str = _betterproto.field(7, "string")
+    """As its author saw them. If given, no readiness gate is opened after a later reboot or reset."""
+    last_reset_time: _datetime.datetime | None = _betterproto.field(8, "message", optional=True, unwrap=lambda: _objects.Timestamp)
 
     _wire_class = _wire.GpuRequest
 
@@ -964,6 +967,8 @@ class GpuRequest(_objects.Message):
         new.clear = None
         new.seen = None
         new.writer = ""
+        new.boot_id = ""
+        new.last_reset_time = None
         new._unknown_fields = b""
         return new
 
@@ -976,6 +981,8 @@ class GpuRequest(_objects.Message):
         new.clear = SeenFaults._from_wire(wire.clear) if wire.HasField("clear") else None
         new.seen = Condition._from_wire(wire.seen) if wire.HasField("seen") else None
         new.writer = wire.writer
+        new.boot_id = wire.boot_id
+        new.last_reset_time = _objects.read_timestamp(wire.last_reset_time) if wire.HasField("last_reset_time") else None
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -995,6 +1002,11 @@ class GpuRequest(_objects.Message):
             self.seen._to_wire(wire.seen)
         if self.writer:
             wire.writer = self.writer
+        if self.boot_id:
+            wire.boot_id = self.boot_id
+        if self.last_reset_time is not None:
+            wire.last_reset_time.SetInParent()
+            _objects.write_timestamp(self.last_reset_time, wire.last_reset_time)
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -1006,6 +1018,8 @@ class GpuRequest(_objects.Message):
         new.clear = None if self.clear is None else self.clear._copy()
         new.seen = None if self.seen is None else self.seen._copy()
         new.writer = self.writer
+        new.boot_id = self.boot_id
+        new.last_reset_time = self.last_reset_time
         new._unknown_fields = self._unknown_fields
         return new
 

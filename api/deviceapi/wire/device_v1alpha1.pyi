@@ -169,7 +169,9 @@ class GpuRequest(_message.Message):
     clear: SeenFaults
     seen: Condition
     writer: str
-    def __init__(self, *, id: str | None = ..., set_condition: Condition | None = ..., remove_condition: str | None = ..., clear: SeenFaults | None = ..., seen: Condition | None = ..., writer: str | None = ...) -> None: ...
+    boot_id: str
+    last_reset_time: _timestamp.Timestamp
+    def __init__(self, *, id: str | None = ..., set_condition: Condition | None = ..., remove_condition: str | None = ..., clear: SeenFaults | None = ..., seen: Condition | None = ..., writer: str | None = ..., boot_id: str | None = ..., last_reset_time: _timestamp.Timestamp | None = ...) -> None: ...
 
 class SeenFaults(_message.Message):
     faults: _containers.RepeatedCompositeFieldContainer[Fault]

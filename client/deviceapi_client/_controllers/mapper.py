@@ -9,6 +9,7 @@ from deviceapi.clock import Clock, Timer
 from deviceapi.internal.backoff import doubled
 from deviceapi.keys import ObjectKey, key_of
 from deviceapi.objects import Object
+from deviceapi.v1alpha1 import Gpu
 from deviceapi_client._controllers.rate_limiter import RateLimiter
 from deviceapi_client._controllers.source import Source, Subscription
 from deviceapi_client.predicates import Predicate
@@ -110,7 +111,10 @@ def _is_only_renewed(old: Any, new: Any) -> bool:
     if not (isinstance(old, Object) and isinstance(new, Object) and new._kind.has_conditions):
         return False
     before, after = (_renewable_parts(obj) for obj in (old, new))
-    return before != after and _without_renewals(old) == _without_renewals(new)
+    # In a cluster, a request that comes, is answered and goes changes a Gpu's version three times, whatever it says.
+    is_mirrored = isinstance(new, Gpu) and new.status.discovered and new.metadata.name != new.spec.uuid
+    is_a_request = is_mirrored and old.metadata.resource_version != new.metadata.resource_version
+    return (before != after or is_a_request) and _without_renewals(old) == _without_renewals(new)
 
 
 def _renewable_parts(obj: Any) -> list[object]:
@@ -120,6 +124,8 @@ def _renewable_parts(obj: Any) -> list[object]:
 def _without_renewals(obj: Any) -> Any:
     bare = copy.deepcopy(obj)
     bare.metadata.resource_version = ""
+    if isinstance(bare, Gpu):
+        bare.status.requests = []
     for condition in bare.status.conditions:
         condition.expire_time, condition.writer = None, ""
     return bare

@@ -48,7 +48,10 @@ def command(run: Callable[..., Awaitable[int | None]]) -> Callable[..., None]:
             else:
                 clientset = Clientset(options.target, timeout=options.timeout, user_agent=_user_agent())
             async with clientset:
-                return await run((FleetSession if options.cluster else Session)(clientset, options), **arguments)
+                if not options.cluster:
+                    return await run(Session(clientset, options), **arguments)
+                await (session := FleetSession(clientset, options)).check_node()
+                return await run(session, **arguments)
 
         try:
             code = asyncio.run(connected())

@@ -59,7 +59,7 @@ async def _of_the_fleet(session: Session) -> list[Finding]:
     """Only what is wrong gets a line of its own."""
     nodes, findings, unknown = await session.select(GpuNode), list[Finding](), set[str]()
     if not nodes:
-        return [("FAIL", session.options.node or "nodes", "no agent has reported; check device-agent's pod and log")]
+        return [("FAIL", "nodes", "no agent has reported; check device-agent's pod and log")]
     for node in nodes:
         if (ready := find_condition(node, "Ready") or Condition()).status == "Unknown":
             unknown.add(node.metadata.name)

@@ -53,3 +53,11 @@ class FleetSession(Session):
 
     async def _served_kinds(self) -> list[type[Object]]:
         return []
+
+    async def check_node(self) -> None:
+        """A mistyped node would otherwise look like one with nothing wrong."""
+        try:
+            if self.options.node:
+                await self.find(GpuNode, self.options.node)
+        except NotFound:
+            raise NotFound(f"no agent has reported a node {self.options.node}; see 'get gpunodes'") from None

@@ -6,17 +6,17 @@ import os
 import re
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import click
 
 from deviceapi.conditions import find_condition, is_condition_false
-from deviceapi.errors import FailedPrecondition, Invalid
+from deviceapi.errors import DeadlineExceeded, FailedPrecondition, Invalid, Unavailable
 from deviceapi.internal.durations import seconds
 from deviceapi.internal.summaries import holders_of, reason_of
 from deviceapi.internal.text import printable, quote
 from deviceapi.internal.vocabulary import CORDON, cordon_type
-from deviceapi.v1alpha1 import Condition, Gpu
+from deviceapi.v1alpha1 import Condition, Gpu, GpuNode
 from deviceapi_client._ctl.arguments import complete_gpus, gpus_argument
 from deviceapi_client._ctl.command import EXIT_CODES, command
 from deviceapi_client._ctl.session import Session, reference
@@ -25,6 +25,20 @@ from deviceapi_client._ctl.session import Session, reference
 def _report(gpu: Gpu, done: str) -> None:
     still = f", but is still out of service: {reason_of(gpu)}" if is_condition_false(gpu, "Ready") else ""
     click.echo(printable(f"{reference(gpu)} {done}{still}"))
+
+
+async def _for_each(session: Session, names: Sequence[str], act: Callable[[Gpu], Awaitable[None]]) -> int:
+    """In a cluster, a request that is not obeyed yet stands, and those for the other GPUs must too."""
+    code = 0
+    for gpu in [await session.find_gpu(name) for name in names]:
+        try:
+            await act(gpu)
+        except DeadlineExceeded as error:
+            if not session.options.cluster:
+                raise
+            click.echo(f"device-ctl: {printable(str(error))}", err=True)
+            code = EXIT_CODES[DeadlineExceeded]
+    return code
 
 
 def _cordon_type(_: click.Context, __: click.Parameter, holder: str) -> str:
@@ -48,10 +62,11 @@ _as_option = click.option(
 @click.option("--reason", default="", help="Why, for whoever looks next.")
 @_as_option
 @command
-async def cordon(session: Session, names: list[str], reason: str, type: str) -> None:
+async def cordon(session: Session, names: list[str], reason: str, type: str) -> int:
     """Take GPUs out of service. Pods that hold them keep running."""
     condition = Condition(type=type, status="False", reason="Cordoned", message=reason)
-    for gpu in [await session.find_gpu(name) for name in names]:
+
+    async def cordon_one(gpu: Gpu) -> None:
         holders = holders_of(await session.gpus.set_condition(gpu.key, condition))
         remarks = []
         if (earlier := find_condition(gpu, type)) and earlier.status == "False" and earlier.message not in ("", reason):
@@ -61,18 +76,23 @@ async def cordon(session: Session, names: list[str], reason: str, type: str) -> 
             remarks.append(f"still held by {pods}")
         click.echo(printable("; ".join([f"{reference(gpu)} cordoned", *remarks])))
 
+    return await _for_each(session, names, cordon_one)
+
 
 @click.command()
 @gpus_argument
 @_as_option
 @command
-async def uncordon(session: Session, names: list[str], type: str) -> None:
+async def uncordon(session: Session, names: list[str], type: str) -> int:
     """Lift a cordon. Faults, other holds and agents' conditions stay."""
-    for gpu in [await session.find_gpu(name) for name in names]:
+
+    async def uncordon_one(gpu: Gpu) -> None:
         has_no_such_hold = type != CORDON and not find_condition(gpu, type)
         _report(
             await session.gpus.remove_condition(gpu.key, type), "had no such hold" if has_no_such_hold else "uncordoned"
         )
+
+    return await _for_each(session, names, uncordon_one)
 
 
 @click.command()
@@ -92,11 +112,13 @@ async def clear(session: Session, names: list[str], everything: bool, types: lis
         raise click.UsageError("give GPUs, or else --all")
     if everything and session.options.cluster and not session.options.node:
         raise click.UsageError("--all is for one node at a time; give --node too")
+    if everything and session.options.cluster:
+        ready = find_condition(await session.find(GpuNode, session.options.node), "Ready") or Condition()
+        if ready.status == "Unknown":
+            raise Unavailable(f"its faults cannot be told: {ready.message}")
     if everything:
         return await _clear_all(session, types)
-    for gpu in [await session.find_gpu(name) for name in names]:
-        await _clear(session, gpu, types)
-    return 0
+    return await _for_each(session, names, lambda gpu: _clear(session, gpu, types))
 
 
 async def _clear(session: Session, gpu: Gpu, types: Sequence[str]) -> None:

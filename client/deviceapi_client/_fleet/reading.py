@@ -15,7 +15,7 @@ from deviceapi.internal.vocabulary import READY
 from deviceapi.runtime import Kind
 from deviceapi.selectors import Selector
 from deviceapi.wire.device_v1alpha1 import GPU_KIND, GPU_NODE_KIND
-from deviceapi_client._fleet.leases import Leases
+from deviceapi_client._fleet.leases import Agent, Leases
 from deviceapi_client._fleet.mirror import Mirror, agent_of
 from deviceapi_client._fleet.view import Change, View
 
@@ -27,6 +27,7 @@ _MOST_NODES_IN_A_SELECTOR = 100
 class Reader:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
+        self._ever_silent: set[Agent] = set()
         self._resumable: cachetools.LRUCache[tuple[Kind, str, str], View] = cachetools.LRUCache(16)
 
     async def full_name(self, kind: Kind, name: str, timeout: float | None) -> str:
@@ -54,7 +55,7 @@ class Reader:
         return document, mirror, leases.is_silent(mirror.agent)
 
     async def select(self, kind: Kind, selector: Selector, timeout: float | None) -> tuple[str, list[Any]]:
-        view = View(self._cluster, kind, selector)
+        view = View(self._cluster, kind, selector, self._ever_silent)
         await view.list_leases(timeout)
         # One that is listed again is an informer's, whose cache must not go back in time.
         is_first = (slot := (kind, selector.labels, selector.fields)) not in self._resumable
@@ -70,11 +71,11 @@ class Reader:
         if (view := self._resumable.get(slot)) and view.version == version:
             del self._resumable[slot]
         else:
-            await (view := View(self._cluster, kind, selector)).list_leases(None)
+            await (view := View(self._cluster, kind, selector, self._ever_silent)).list_leases(None)
             exactly = {"resourceVersion": version, "resourceVersionMatch": "Exact"} if version.strip("0") else {}
             first = [("ADDED", wire) async for wire in view.load(exactly, None) if not exactly]
         try:
-            async with contextlib.aclosing(view.follow(quiet_seconds)) as batches:
+            async with contextlib.aclosing(view.follow(quiet_seconds, is_resumed=bool(version.strip("0")))) as batches:
                 async for changes in batches:
                     batch, first = first + changes, []
                     yield view.version, batch
@@ -83,7 +84,7 @@ class Reader:
 
     async def not_ready(self, selector: Selector, timeout: float | None) -> list[Any]:
         """The API server finds the GPUs that say so. Those of silent nodes are asked for by node."""
-        await (view := View(self._cluster, GPU_KIND, selector)).list_leases(timeout)
+        await (view := View(self._cluster, GPU_KIND, selector, self._ever_silent)).list_leases(timeout)
         nodes = await self._cluster.get(path_of(GPU_NODE_KIND), _FROM_THE_CACHE, timeout)
         agents = (agent_of(GPU_NODE_KIND, document) for document in nodes["items"])
         silent = [agent.node for agent in agents if view.leases.is_silent(agent)]

@@ -2,58 +2,46 @@
 
 import asyncio
 import contextlib
-import json
 import uuid
 from typing import Any
 
 import cachetools
 
 from deviceapi import errors
-from deviceapi.clock import Clock
 from deviceapi.errors import ApiError, Conflict, DeadlineExceeded, Expired, Invalid, NotFound, Unavailable
 from deviceapi.internal.backoff import Backoff
 from deviceapi.internal.cluster import Cluster, Document
 from deviceapi.internal.json import fields_to_json
-from deviceapi.internal.mirrors import path_of
+from deviceapi.internal.mirrors import SERVER_DOWN, path_of
 from deviceapi.internal.names import check_qualified_name
+from deviceapi.internal.vocabulary import READY
 from deviceapi.wire.device_v1alpha1 import GPU_KIND, Condition, Gpu, GpuRequest, XidRecord
 from deviceapi_client._fleet.mirror import Mirror
 from deviceapi_client._fleet.reading import Reader
 
 _ERRORS: dict[str, type[ApiError]] = {each.code: each for each in map(vars(errors).__getitem__, errors.__all__)}
-# Even a refused request changes the mirror, which would have its reconciler ask again at once, for ever.
-_REFUSAL_STANDS_SECONDS = 5
+_TRIES = 5
 
 
 class Requester:
-    def __init__(self, cluster: Cluster, reader: Reader, writer: str, clock: Clock) -> None:
+    def __init__(self, cluster: Cluster, reader: Reader, writer: str) -> None:
         self._cluster, self._reader, self._writer = cluster, reader, writer
-        self._refusals: cachetools.TTLCache[str, ApiError] = cachetools.TTLCache(
-            10_000, _REFUSAL_STANDS_SECONDS, clock.monotonic
-        )
+        # A mirror may be behind a node that has just died. So a hold counts as there only on the node's own word.
+        self._confirmed_holds: cachetools.LRUCache[tuple[str, str], bool] = cachetools.LRUCache(100_000)
 
     async def ask(self, name: str, version: str, request: GpuRequest, timeout: float | None) -> Any:
         began = asyncio.get_running_loop().time()
         if not request.HasField("clear"):
             check_qualified_name(request.set_condition.type or request.remove_condition, "the condition's type")
-        document, mirror, is_silent = await self._reader.get(GPU_KIND, name, timeout)
-        gpu, name = mirror.shown(is_silent=False), document["metadata"]["name"]
-        if version and version != gpu.metadata.resource_version:
-            raise Conflict(f"Gpu '{name}' is no longer at version {version!r}; read it again and retry")
-        asked = _completed(request, gpu, self._writer)
-        rivals = [each for each in _pending(document) if _subject(each) == _subject(asked)]
-        if not (is_silent or rivals) and _changes_nothing(request, gpu):
-            return gpu
-        if refusal := self._refusals.get(likeness := json.dumps([name, asked])):
-            raise type(refusal)(str(refusal))
-        if rivals and rivals[-1] == asked | {"id": rivals[-1]["id"]}:
-            asked = rivals[-1]
-        else:
-            asked["id"] = uuid.uuid4().hex[:16]
-            document = await self._add(document, asked, rivals if is_silent else [], version)
-        not_yet = f"{mirror.agent.node} has not obeyed yet; the request stands, and takes effect when it does"
-        if is_silent:
-            raise DeadlineExceeded(f"the silent node {not_yet}")
+        document, mirror, asked, is_away = await self._place(name, version, request, timeout)
+        if asked is None:
+            return mirror.shown(is_silent=False)
+        name = document["metadata"]["name"]
+        not_yet = (
+            f"{mirror.agent.node} has not obeyed yet; the request for {name} stands, and takes effect when it does"
+        )
+        if is_away:
+            raise DeadlineExceeded(f"the absent node {not_yet}")
         try:
             async with asyncio.timeout_at(None if timeout is None else began + timeout):
                 document = await self._answered(document, asked)
@@ -61,12 +49,38 @@ class Requester:
             raise DeadlineExceeded(f"the node {not_yet}") from None
         outcomes = {each["id"]: each for each in document.get("status", {}).get("requests", ())}
         if (outcome := outcomes.get(asked["id"], {})).get("refusal"):
-            self._refusals[likeness] = error = _ERRORS.get(outcome["refusal"], ApiError)(outcome.get("message", ""))
-            raise error
+            raise _ERRORS.get(outcome["refusal"], ApiError)(outcome.get("message", ""))
+        if request.set_condition.status == "False":
+            self._confirmed_holds[name, request.set_condition.type] = True
         return (Mirror.read(GPU_KIND, document) or mirror).shown(is_silent=False)
 
+    async def _place(
+        self, name: str, version: str, request: GpuRequest, timeout: float | None, tries: int = _TRIES
+    ) -> tuple[Document, Mirror, Document | None, bool]:
+        """The resource, its mirror, the request that waits in it if one is needed, and whether its node is away."""
+        document, mirror, is_silent = await self._reader.get(GPU_KIND, name, timeout)
+        gpu, name = mirror.shown(is_silent=False), document["metadata"]["name"]
+        if version and version != gpu.metadata.resource_version:
+            raise Conflict(f"Gpu '{name}' is no longer at version {version!r}; read it again and retry")
+        is_away = is_silent or any(each.reason == SERVER_DOWN for each in gpu.status.conditions if each.type == READY)
+        asked = _completed(request, gpu, self._writer)
+        rivals = [each for each in _pending(document) if _subject(each) == _subject(asked)]
+        is_unsure = request.set_condition.status == "False" and (name, _subject(asked)) not in self._confirmed_holds
+        if not (is_away or rivals or is_unsure) and _changes_nothing(request, gpu):
+            return document, mirror, None, is_away
+        answered = {outcome.id for outcome in gpu.status.requests}
+        if rivals and rivals[-1] == asked | {"id": rivals[-1]["id"]} and rivals[-1]["id"] not in answered:
+            return document, mirror, rivals[-1], is_away
+        asked["id"] = uuid.uuid4().hex[:16]
+        try:
+            return await self._add(document, asked, rivals, version), mirror, asked, is_away
+        except Conflict:
+            if version or tries == 1:
+                raise
+        return await self._place(name, version, request, timeout, tries - 1)
+
     async def _add(self, document: Document, asked: Document, outdated: list[Document], version: str) -> Document:
-        """A node that is away keeps only the last word on each subject, so that its requests do not pile up."""
+        """Only the last word on each subject waits, so that requests for a node that is away do not pile up."""
         name, patch = document["metadata"]["name"], list[Document]()
         if version or outdated:
             held = document["metadata"]["resourceVersion"]
@@ -101,7 +115,7 @@ class Requester:
                 with contextlib.suppress(Unavailable):
                     document = await self._cluster.get(path_of(GPU_KIND, name))
         if not any(each["id"] == asked["id"] for each in document.get("status", {}).get("requests", ())):
-            raise Conflict(f"the request was taken out of {name} before its node had obeyed; ask again")
+            raise Conflict(f"the request for {name} was replaced or taken out before its node had answered")
         return document
 
 
@@ -134,6 +148,9 @@ def _completed(request: GpuRequest, gpu: Gpu, writer: str) -> Document:
         whole.clear.xids.extend(XidRecord(code=each.code, count=each.count) for each in gpu.status.xids)
     elif request.set_condition.status != "False":
         whole.seen.CopyFrom(_standing(request, gpu) or Condition())
+        whole.boot_id = gpu.status.boot_id
+        if gpu.status.HasField("last_reset_time"):
+            whole.last_reset_time.CopyFrom(gpu.status.last_reset_time)
     return fields_to_json(whole)
 
 

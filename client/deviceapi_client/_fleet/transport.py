@@ -24,7 +24,7 @@ class FleetTransport:
     def __init__(self, kubeconfig: str | None, context: str | None, user_agent: str, clock: Clock) -> None:
         self._cluster = Cluster(kubeconfig, context, user_agent, clock)
         self.reader = Reader(self._cluster)
-        self._requester = Requester(self._cluster, self.reader, user_agent.removesuffix(f" {SDK_USER_AGENT}"), clock)
+        self._requester = Requester(self._cluster, self.reader, user_agent.removesuffix(f" {SDK_USER_AGENT}"))
 
     async def open(self) -> None:
         await self._cluster.__aenter__()

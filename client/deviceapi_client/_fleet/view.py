@@ -28,8 +28,8 @@ _MOST_IN_A_BATCH = 256
 
 
 class View:
-    def __init__(self, cluster: Cluster, kind: Kind, selector: Selector) -> None:
-        self._cluster, self._kind, self._selector = cluster, kind, selector
+    def __init__(self, cluster: Cluster, kind: Kind, selector: Selector, ever_silent: set[Agent]) -> None:
+        self._cluster, self._kind, self._selector, self._ever_silent = cluster, kind, selector, ever_silent
         selectable = {"metadata.name": "metadata.name"} | (_SELECTABLE if kind is GPU_KIND else {})
         terms = {path: value for path, value in selector.equalities.items() if path in selectable and value}
         fields = ",".join(f"{selectable[path]}={_escaped(value)}" for path, value in terms.items())
@@ -55,7 +55,7 @@ class View:
                 for _, wire in self._take("ADDED", document):
                     yield wire
 
-    async def follow(self, quiet_seconds: float) -> AsyncGenerator[list[Change], None]:
+    async def follow(self, quiet_seconds: float, *, is_resumed: bool) -> AsyncGenerator[list[Change], None]:
         """Batches of changes: one as soon as it is under way, and an empty one after so long a quiet."""
         before = revision_of(self.leases.version)
         await self.list_leases(None)
@@ -66,7 +66,7 @@ class View:
             self._cluster.watch(leases_path(), self.leases.query, self.leases.version),
         )
         async with merged(watches) as news:
-            changes = list[Change]()
+            changes = list(self._restate()) if is_resumed else []
             while True:
                 changes += (change for agent in list(self._names) for change in self._review(agent))
                 news.interrupt_after(quiet_seconds, self._cluster.clock, self.leases.seconds_to_next_end())
@@ -79,6 +79,16 @@ class View:
                     if changes and (len(changes) >= _MOST_IN_A_BATCH or not news.has_more()):
                         batch, changes = changes, []
                         yield batch
+
+    def _restate(self) -> Iterator[Change]:
+        """A version says nothing of which nodes its holder takes for silent, so any that has been is told again."""
+        for agent in list(self._names):
+            changes = list(self._review(agent))
+            if not changes and agent in self._ever_silent:
+                changes = [
+                    each for name in sorted(self._names[agent]) for each in self._tell(name, self._mirrors[name])
+                ]
+            yield from changes
 
     def _hear(self, source: int, type: str, document: Document) -> Iterator[Change]:
         is_lease = source == 1
@@ -105,6 +115,7 @@ class View:
     def _review(self, agent: Agent) -> Iterator[Change]:
         if self.leases.is_silent(agent) != (agent in self._silent):
             self._silent ^= {agent}
+            self._ever_silent.add(agent)
             for name in sorted(self._names.get(agent, ())):
                 yield from self._tell(name, self._mirrors[name])
 

@@ -54,6 +54,8 @@ class LastingClientset(Clientset):
     async def _connect(self) -> Transport:
         candidates = reversed(cluster_stand_ins if self._cluster else stand_ins)
         found = next((each for each in candidates if self._own_target in (None, each.target)), None)
+        if self._cluster and stand_ins and not found:
+            raise RuntimeError("a manager with cluster=True would act on a real cluster; test it on a FakeCluster")
         if self._cluster:
             self._use_cluster(found.target if found else None, None)
         if found and not found.target:

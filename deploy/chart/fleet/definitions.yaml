@@ -241,6 +241,12 @@ spec:
                       type: string
                       description: Its author, as the GPU's conditions and events will name them.
                       maxLength: 256
+                    bootId:
+                      type: string
+                      description: As its author saw them. If given, no readiness gate is opened after a later reboot or reset.
+                    lastResetTime:
+                      type: string
+                      format: date-time
                   description: A change that was asked for from afar, and may arrive late or twice. It has one of the three
                     kinds of change.
                   required:

@@ -51,7 +51,9 @@ class Requests:
 
     async def _carry_out(self, key: ObjectKey, gpu: Gpu, request: GpuRequest) -> Gpu:
         if request.HasField("set_condition") + bool(request.remove_condition) + request.HasField("clear") != 1:
-            raise Invalid("a request has exactly one of setCondition, removeCondition and clear")
+            raise Invalid(
+                "a request needs exactly one of setCondition, removeCondition and clear, with readable values"
+            )
         if not request.HasField("clear"):
             return await self._change_condition(key, gpu, request)
         cleared = await self._clear(key, request.clear)
@@ -68,6 +70,8 @@ class Requests:
             self._rules.admit_condition(proposed, type)
             if request.HasField("seen") and new.status != "False":
                 _check_was_seen(conditions.find(proposed.status.conditions, type), request.seen)
+            if request.boot_id and new.status == "True" and type in proposed.status.readiness_gates:
+                _check_same_life(proposed.status, request)
             if request.remove_condition:
                 conditions.remove(proposed.status.conditions, type)
             else:
@@ -107,6 +111,14 @@ def _check_was_seen(standing: Condition | None, seen: Condition) -> None:
         raise Conflict(
             f"{standing.type} was set False by {standing.writer} ({quote(standing.message or standing.reason)}), "
             "which the request's author had not seen; look again"
+        )
+
+
+def _check_same_life(status: GpuStatus, request: GpuRequest) -> None:
+    now, seen = ((each.boot_id, each.last_reset_time.ToMicroseconds()) for each in (status, request))
+    if now != seen:
+        raise Conflict(
+            "the GPU has been through a reboot or reset that the request's author had not seen; test it again"
         )
 
 
