@@ -9,6 +9,8 @@ import time
 import uuid
 from pathlib import Path
 
+from tests.e2e.configs import CONFIG_LABEL
+
 ROOT = Path(__file__).parents[2]
 NODE_LAB = Path(__file__).with_name("node-lab")
 NODE = "lab-node"
@@ -103,9 +105,10 @@ class Lab:
         return [NODE_LAB, "exec", self.folder, "--", *command]
 
     def clear(self):
-        """Removes the last test's pods and faults, and waits until the kubelet has missed its plugin."""
+        """Removes the last test's pods, faults and choice of config, and waits until the kubelet has missed its plugin."""
         self.run("kubectl", "delete", "daemonsets,pods,events", "--all", "--all-namespaces")
         eventually(lambda: self.get("pods", "--all-namespaces")["items"], [])
+        self.label_node(f"{CONFIG_LABEL}-")
         self.run("rm", "-rf", "/var/lib/nvidia-device-api", "/var/lib/kubelet/device-plugins/device-api-state")
         eventually(lambda: self.offered()[0], 0)
 

@@ -27,7 +27,9 @@ def template(lab, **values):
 
 
 def by_kind(text):
-    return {each["kind"]: each for each in yaml.safe_load_all(text) if each}
+    """Of several, that with the last name, in whatever order they come."""
+    objects = sorted(filter(None, yaml.safe_load_all(text)), key=lambda each: each["metadata"]["name"])
+    return {each["kind"]: each for each in objects}
 
 
 def pod_of(objects):

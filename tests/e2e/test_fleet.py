@@ -22,7 +22,6 @@ def helm(lab):
         "helm", verb, "gpus", chart, "-n", "gpus", *flags, "-f-", input=json.dumps(values)
     )
     lab.run("helm", "uninstall", "gpus", "-n", "gpus", "--ignore-not-found", "--no-hooks")
-    lab.run("kubectl", "label", "node", NODE, f"{CONFIG_LABEL}-")
 
 
 @pytest.fixture
