@@ -1,6 +1,7 @@
 """Puts the agent's parts together on a Manager."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
@@ -18,6 +19,9 @@ from deviceapi_agent._local import Local
 from deviceapi_agent._mirror import Mirror
 from deviceapi_agent._node_condition import NodeCondition
 from deviceapi_agent._place import Place
+from deviceapi_agent._repair.jobs import Jobs
+from deviceapi_agent._repair.policy import Mode, Policy
+from deviceapi_agent._repair.repairer import Repairer
 from deviceapi_agent._requests import Requests
 from deviceapi_agent._troubles import Reconcile, Troubles
 from deviceapi_client import Controller, Informer, Manager, ObjectKey, Result
@@ -43,7 +47,10 @@ class Agent:
         kubeconfig: str | None = None,
         metrics_bind_address: str = "",
         config: tuple[Switch, str] | None = None,
+        repair: Policy | None = None,
+        jobs: Jobs | None = None,
     ) -> None:
+        self._policy, self._jobs, self._has_metrics = repair or Policy(), jobs or Jobs(), bool(metrics_bind_address)
         self._node_name, self._namespace, self._kubeconfig, self._config = node_name, namespace, kubeconfig, config
         self._key, self._config_problem = ObjectKey(node_name), ""
         self.manager = Manager(
@@ -62,11 +69,12 @@ class Agent:
         async with Cluster(self._kubeconfig, None, EVENT_SOURCE, clock) as cluster, TaskScope() as tasks:
             self._troubles = Troubles(clock)
             self.place = place = Place(cluster, self._node_name, self._namespace, self._troubles)
-            for follower in place.followers:
-                tasks.spawn(follower.run(), "follower")
             local = Local(self.manager)
             mirror, condition = Mirror(local, place), NodeCondition(local, place)
-            lease, events = Lease(place, mirror, clock), Events(local, place, lambda: mirror.has_passed)
+            lease, events = (
+                Lease(place, mirror, clock, self._policy.mode),
+                Events(local, place, lambda: mirror.has_passed),
+            )
             self._add("mirror the node", mirror, place.followers, (local.gpus, local.gpu_nodes))
             self._add("set the Node's condition", condition, [place.nodes], (local.gpus, local.gpu_nodes))
             for controller in (
@@ -77,8 +85,12 @@ class Agent:
             self._add_requests(local, place)
             if self._config:
                 self._add("switch the config", self._switch_config, [place.nodes])
-            yield
-            await _last_words(lease, condition)
+            repairer = self._add_repair(local, place, events)
+            for follower in place.followers:
+                tasks.spawn(follower.run(), "follower")
+            with self._metrics_of(repairer):
+                yield
+            await asyncio.gather(_last_words(lease, condition), repairer.let_a_reset_end())
 
     def _add(
         self, work: str, reconcile: Reconcile, followers: Iterable[Follower], informers: Iterable[Informer[Any]] = ()
@@ -110,6 +122,32 @@ class Agent:
         controller = Controller(reconcile, place.gpus, workers=_REQUEST_WORKERS, name=work, clientset=clientset)
         local.gpus.add_event_handler(on_add=lambda gpu: controller.enqueue(gpu_name(place.name, gpu.metadata.name)))
         self.manager.add(controller)
+
+    def _add_repair(self, local: Local, place: Place, events: Events) -> Repairer:
+        """Its source is the server alone, so that what it has begun goes on with the cluster away."""
+        clientset, work = self.manager.clientset, "repair"
+        gpus = clientset.device_v1alpha1.gpus
+        repairer = Repairer(local, place, gpus, self._policy, jobs=self._jobs, tell_pod=events.tell_pod)
+        patient = self._troubles.patiently(work, repairer)
+
+        async def for_the_node(key: ObjectKey) -> Result | None:
+            return await patient(key) if key == self._key else None
+
+        def enqueue(*_: object) -> None:
+            controller.enqueue(self._key)
+
+        controller = Controller(for_the_node, local.gpus, name=work).watch(local.gpus, lambda _: [self._key])
+        repairer.follower.add_event_handler(on_add=enqueue, on_update=enqueue, on_delete=enqueue)
+        repairer.follower.on_connection = enqueue
+        self.manager.add(controller)
+        return repairer
+
+    def _metrics_of(self, repairer: Repairer) -> contextlib.AbstractContextManager[None]:
+        if self._policy.mode is Mode.OFF or not self._has_metrics:
+            return contextlib.nullcontext()
+        from deviceapi_agent._repair.metrics import exported  # An agent with no metrics does not pay for them.
+
+        return exported(repairer, self._node_name)
 
     async def _switch_config(self, _: ObjectKey) -> Result:
         assert self._config

@@ -9,6 +9,7 @@ from deviceapi.internal.addresses import host_and_port
 from deviceapi.internal.config_switch import Switch, option, switch_options
 from deviceapi.internal.text import quote
 from deviceapi_agent._agent import Agent
+from deviceapi_agent._repair.options import repair_options, take_policy
 
 # A mirror's name is the node's, a dot and a UUID, in 253 characters.
 _NODE_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,210}[a-z0-9])?")
@@ -34,6 +35,7 @@ def _address(_: click.Context, __: click.Parameter, address: str) -> str:
 @click.option("--target", metavar="ADDRESS", help="The server's main socket. [default: as for device-ctl]")
 @option("--kubeconfig", help="If it is not to act as its pod's service account.")
 @click.option("--metrics-bind-address", default="", callback=_address, help="For /metrics, /healthz and /readyz.")
+@repair_options
 @switch_options(required=False)
 @click.version_option(package_name="node-device-api", message="%(prog)s %(version)s")
 def device_agent(
@@ -43,13 +45,14 @@ def device_agent(
     kubeconfig: str | None,
     metrics_bind_address: str,
     node_label: str,
-    **switch: Any,
+    **rest: Any,
 ) -> None:
-    """Mirror this node's GPUs to the cluster, and carry out the cluster's requests.
+    """Mirror this node's GPUs to the cluster, carry out the cluster's requests, and with --repair mend faulty GPUs.
 
     With --config-file-srcdir and --config-file-dst it also does what config-manager does.
     """
-    if bool(switch["config_file_srcdir"]) != bool(switch["config_file_dst"]):
+    repair = take_policy(rest)
+    if bool(rest["config_file_srcdir"]) != bool(rest["config_file_dst"]):
         raise click.UsageError("--config-file-srcdir and --config-file-dst go together")
     Agent(
         node_name,
@@ -57,5 +60,6 @@ def device_agent(
         target=target,
         kubeconfig=kubeconfig,
         metrics_bind_address=metrics_bind_address,
-        config=(Switch(**switch), node_label) if switch["config_file_dst"] else None,
+        config=(Switch(**rest), node_label) if rest["config_file_dst"] else None,
+        repair=repair,
     ).manager.run()

@@ -8,6 +8,7 @@ from deviceapi.conditions import find_condition
 from deviceapi.internal.cluster import Document
 from deviceapi.internal.mirrors import NODE_LABEL, PRODUCT_LABEL, label_value, make_unknown
 from deviceapi.internal.quick_json import read_message
+from deviceapi.internal.repairs import PROGRESS
 from deviceapi.internal.summaries import failing_checks, holders_of, reason_of, some
 from deviceapi.manifests import to_manifest
 from deviceapi.v1alpha1 import Condition, Gpu, GpuNode
@@ -32,6 +33,7 @@ def status_of(obj: Gpu | GpuNode, lease_namespace: str) -> Document:
     summary: Document = {"ready": ready.status, "leaseNamespace": lease_namespace}
     if isinstance(obj, Gpu):
         summary |= {"index": obj.status.hardware.index, "reason": reason_of(obj), "holders": some(holders_of(obj))}
+        summary["repair"] = (find_condition(obj, PROGRESS) or Condition()).reason
     else:
         count = obj.status.gpu_count
         summary |= {"reason": failing_checks(obj), "gpus": count.served, "offered": count.offered}

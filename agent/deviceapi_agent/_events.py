@@ -12,10 +12,12 @@ import cachetools
 from deviceapi.errors import AlreadyExists, Forbidden, Invalid, NotFound
 from deviceapi.internal.cluster import Document
 from deviceapi.internal.mirrors import EVENT_DETAILS, EVENT_SOURCE, gpu_name
-from deviceapi.internal.vocabulary import CDI_READY, DEGRADED, NVML_READY, READY, is_cordon
+from deviceapi.internal.repairs import HOLD, NEEDS_PERSON, PROGRESS
+from deviceapi.internal.vocabulary import DEGRADED, NVML_READY, READY, is_cordon
 from deviceapi.manifests import to_manifest
 from deviceapi.v1alpha1 import Allocation, Event, Gpu
 from deviceapi_agent._local import Local
+from deviceapi_agent._monitors import failing_monitors
 from deviceapi_agent._place import Place
 from deviceapi_client import ObjectKey, Result
 
@@ -26,6 +28,7 @@ _MOST_REMEMBERED = 4096
 # Less than the hour for which a cluster keeps an Event. So a restart finds those that it has sent.
 _OLDEST = timedelta(minutes=50)
 _RECOVERIES = ("Recovered", "Cleared", "Reset", "Removed")
+_OF_REPAIRS = ("RepairStarted", "Evicted", "Repaired", "RepairFailed", "RepairRetried")
 _MESSAGE_LENGTH = 1024
 
 
@@ -52,6 +55,12 @@ class Events:
     def _note_holders(self, gpu: Gpu) -> None:
         """At once, since a fault may end its pod before the cluster can be told."""
         self._unsent_to_pods.update({each.identity: each for each in _for_pods(gpu) if each.identity not in self._sent})
+
+    def tell_pod(self, pod: Document, reason: str, message: str) -> None:
+        """By its metadata, since it may be gone by the time that this is sent."""
+        about = {"apiVersion": "v1", "kind": "Pod"} | {key: pod[key] for key in ("namespace", "name", "uid")}
+        notice = _Notice(f"{pod['uid']} {reason}", about, reason, message, True)
+        self._unsent_to_pods[notice.identity] = notice
 
     async def __call__(self, _: ObjectKey) -> Result | None:
         refusals = []
@@ -84,7 +93,8 @@ class Events:
         news = sorted(filter(_is_news, news), key=lambda event: event.first_time or oldest)
         for event in news[-_MOST_WAITING:]:
             is_lifted = is_cordon(event.condition) and event.reason == "ConditionRemoved"
-            said = ("Uncordoned" if is_lifted else event.reason, event.message, event.severity != "Info")
+            is_warning = event.severity != "Info" or event.reason == NEEDS_PERSON
+            said = ("Uncordoned" if is_lifted else event.reason, event.message, is_warning)
             is_a_gpus = event.object_kind == Gpu._kind.name
             name = gpu_name(node, event.object_name) if is_a_gpus else node
             about = {"apiVersion": Gpu._kind.api_version, "kind": event.object_kind, "name": name}
@@ -99,7 +109,7 @@ class Events:
     async def _send(self, notice: _Notice) -> None:
         cluster, about, node = self._place.cluster, notice.about, self._place.name
         namespace, identity = about.get("namespace", "default"), notice.identity
-        if about["kind"] == "Pod":
+        if about["kind"] == "Pod" and "uid" not in about:
             if (uid := await self._uid_of_the_pod(about)) is None:
                 return
             about = about | {"uid": uid}
@@ -151,6 +161,10 @@ def _is_news(event: Event) -> bool:
     """Not the Xids that applications cause, nor checks that fail at each restart."""
     if event.severity == "Critical" or event.object_kind != Gpu._kind.name:
         return event.severity == "Critical" and event.object_kind != "AuxiliaryDevice"
+    if event.condition in (HOLD, PROGRESS):
+        return event.condition == PROGRESS and event.reason not in ("ConditionRemoved", "Waiting")
+    if event.writer == EVENT_SOURCE and event.reason in _OF_REPAIRS:
+        return True
     is_a_verdict = event.condition == DEGRADED or (event.condition.endswith(READY) and event.condition != NVML_READY)
     return is_a_verdict or (event.reason in _RECOVERIES and not event.condition)
 
@@ -161,11 +175,8 @@ def _failures(gpu: Gpu, held: Allocation) -> Iterator[tuple[str, str]]:
     for fault in gpu.status.faults:
         if device not in slices or fault.mig_uuid == device or fault.mig_uuid not in slices:
             yield f"{fault.reason} {fault.xid} {fault.time}", fault.message
-    for each in gpu.status.conditions:
-        is_a_monitors = each.type.endswith(READY) or each.type in gpu.status.readiness_gates
-        is_other = each.type in (READY, NVML_READY, CDI_READY) or is_cordon(each.type)
-        if each.status == "False" and is_a_monitors and not is_other:
-            yield f"{each.type} {each.last_transition_time}", f"{each.type}: {each.message or each.reason}"
+    for each in failing_monitors(gpu):
+        yield f"{each.type} {each.last_transition_time}", f"{each.type}: {each.message or each.reason}"
 
 
 def _details(event: Event | None, mirror_name: str) -> dict[str, str]:

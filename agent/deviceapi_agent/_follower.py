@@ -27,6 +27,7 @@ class Follower:
         self._name, self._troubles = path.rpartition("/")[2], troubles
         self.objects: dict[str, Document] = {}
         self.connected = False
+        self.on_connection: Callable[[], None] = lambda: None
         self._problem = self._version = ""
         self._lists = 0
         self._handlers: list[Callable[[Any], object]] = []
@@ -93,6 +94,8 @@ class Follower:
         async for type, document in self._cluster.watch(self._path, self._query, self._version):
             if self.connected:  # Its first bookmark is no proof that the watch works.
                 self._backoff.reset()
+            else:
+                self.on_connection()
             self._version, self.connected, self._problem = document["metadata"]["resourceVersion"], True, ""
             self._troubles.end(f"watch {self._name}")
             if type != "BOOKMARK":

@@ -14,18 +14,21 @@ from deviceapi.internal.mirrors import (
     label_value,
     leases_path,
 )
+from deviceapi.internal.repairs import MODE_LABEL
 from deviceapi_agent._documents import owned_by
 from deviceapi_agent._follower import version_of
 from deviceapi_agent._local import LOOK_SECONDS
 from deviceapi_agent._mirror import Mirror
 from deviceapi_agent._place import Place
+from deviceapi_agent._repair.policy import Mode
 from deviceapi_client import ObjectKey, Result
 
 
 class Lease:
     """It is renewed only while the mirror keeps up, so an agent that runs but may not write is a silent one."""
 
-    def __init__(self, place: Place, mirror: Mirror, clock: Clock) -> None:
+    def __init__(self, place: Place, mirror: Mirror, clock: Clock, repair: Mode) -> None:
+        self._labels = {NODE_LABEL: label_value(place.name), MODE_LABEL: repair.value}
         self._place, self._mirror, self._clock = place, mirror, clock
         self._name = LEASE_PREFIX + place.name
         self._path = f"{leases_path(place.namespace)}/{self._name}"
@@ -44,7 +47,7 @@ class Lease:
 
     async def _renew(self, owners: list[Document]) -> None:
         cluster, node = self._place.cluster, self._place.name
-        metadata = {"name": self._name, "labels": {NODE_LABEL: label_value(node)}, "ownerReferences": owners}
+        metadata = {"name": self._name, "labels": self._labels, "ownerReferences": owners}
         now = f"{cluster.now():%Y-%m-%dT%H:%M:%S.%fZ}"
         spec = {"holderIdentity": node, "leaseDurationSeconds": LEASE_SECONDS, "renewTime": now}
         lease = {"metadata": metadata, "spec": spec}

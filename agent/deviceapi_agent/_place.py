@@ -9,11 +9,11 @@ from deviceapi_agent._troubles import Troubles
 
 class Place:
     def __init__(self, cluster: Cluster, name: str, namespace: str, troubles: Troubles) -> None:
-        self.cluster, self.name, self.namespace = cluster, name, namespace
+        self.cluster, self.name, self.namespace, self.troubles = cluster, name, namespace, troubles
         self.nodes = Follower(cluster, "/api/v1/nodes", f"metadata.name={name}", troubles)
         self.gpus = Follower(cluster, path_of(Gpu._kind), f"spec.nodeName={name}", troubles)
         self.gpu_nodes = Follower(cluster, path_of(GpuNode._kind), f"metadata.name={name}", troubles)
-        self.followers = self.nodes, self.gpus, self.gpu_nodes
+        self.followers = [self.nodes, self.gpus, self.gpu_nodes]
 
     def node(self) -> Document | None:
         return self.nodes.objects.get(self.name)

@@ -13,6 +13,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.uuid }} on {{ $labels.node }} is in service, but degraded: {{ $labels.reason }}"
+      - alert: GpuNeedsPerson
+        expr: device_api_gpu_condition{type="device.nvidia.com/Repair", reason="NeedsPerson"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Repair can do no more for {{ $labels.uuid }} on {{ $labels.node }}; device-ctl --cluster repair status says why"
+      - alert: GpuRepairBrakeTripped
+        expr: max(device_api_repair_stopped{by="tripped"}) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "All repair of GPUs has stopped itself; device-ctl --cluster repair status says why"
       - alert: MigDeviceOutOfService
         expr: device_api_mig_device_healthy == 0
         for: 5m

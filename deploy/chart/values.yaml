@@ -38,6 +38,23 @@ agent:
   definitions: true # Of Gpu and GpuNode. Only one release in a cluster can have them.
   resources: {}
 
+# The agent's repair of faulty GPUs, which turns the agent on too. It then is privileged, and may evict any pod.
+repair:
+  enabled: false
+  dryRun: false # With enabled, only records what it would do, and has no further right.
+  resetCommand: "" # For sh, with $GPU_UUID. If empty, the driver's nvidia-smi --gpu-reset, under nvidiaDriverRoot.
+  burnInCommand: "" # Likewise. It must succeed before a repaired GPU returns.
+  rebootSentinel: /var/run/reboot-required # The host's file that asks kured for a reboot.
+  maxAttempts: 2 # Resets and requests for a reboot, of one GPU in 24 hours.
+  maxConcurrentRepairs: 3 # In the fleet. A node does one at a time.
+  maxRepairsPerHour: 10 # One more of either of these, in the fleet, stops all repair until it is resumed.
+  maxFailuresPerHour: 3
+  drainTimeout: 30m
+  resetTimeout: 5m
+  burnInTimeout: 30m
+  rebootTimeout: 6h
+  metricsPort: 9421
+
 auxiliaryResources: [] # Any of gds, gdrcopy and mofed, to give only to pods that request nvidia.com/NAME.
 readinessGates: [] # Conditions that must be True before a GPU is in service.
 kernelLog: false # Also hear Xids and SXids in /dev/kmsg. Only a privileged container may open it, so it becomes one.

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from importlib.resources import files
 from string import Template
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -15,6 +15,13 @@ Manifest = dict[str, Any]
 _OWN_NAME = "device-agent"
 
 
+class Jobs(NamedTuple):
+    """What the agent does besides its mirror."""
+
+    repairs: bool = False
+    flags: tuple[str, ...] = ()
+
+
 def _read(file: str) -> list[Manifest]:
     return list(yaml.safe_load_all(files(__package__).joinpath(file).read_text()))
 
@@ -23,22 +30,39 @@ def definitions() -> list[Manifest]:
     return _read("fleet/definitions.yaml")
 
 
-def rights(service_account: str, namespace: str) -> list[Manifest]:
+def rights(service_account: str, namespace: str, *, to_repair: bool = False) -> list[Manifest]:
     check_namespace(namespace, "--namespace")
     # An unquoted namespace of digits would be read as a number, so the values go in after the parsing.
-    text = json.dumps(_read("fleet/rights.yaml"))
+    text = json.dumps(_read("fleet/rights.yaml") + (_read("fleet/repair-rights.yaml") if to_repair else []))
     manifests: list[Manifest] = json.loads(Template(text).safe_substitute(NAME=service_account, NAMESPACE=namespace))
     return manifests
 
 
-def on_its_own(namespace: str, image: str, node_selector: Mapping[str, str], socket_folder: str) -> list[Manifest]:
-    account, daemon_set = _read("agent.yaml")
+def on_its_own(
+    namespace: str, image: str, node_selector: Mapping[str, str], socket_folder: str, jobs: Jobs, driver_root: str
+) -> list[Manifest]:
+    account, daemon_set, _ = _read("agent.yaml")
     account["metadata"]["namespace"] = daemon_set["metadata"]["namespace"] = namespace
     pod = daemon_set["spec"]["template"]["spec"]
     pod["containers"][0]["image"] = image
     pod["volumes"][1]["hostPath"]["path"] = socket_folder
     pod["nodeSelector"] = dict(node_selector) or pod["nodeSelector"]
-    return [*definitions(), account, *rights(_OWN_NAME, namespace), daemon_set]
+    give_jobs(pod, jobs, driver_root)
+    return [*definitions(), account, *rights(_OWN_NAME, namespace, to_repair=jobs.repairs), daemon_set]
+
+
+def give_jobs(pod: Manifest, jobs: Jobs, driver_root: str) -> None:
+    agent = pod["containers"][-1]
+    if jobs.repairs:
+        *_, more = _read("agent.yaml")
+        agent |= more["container"]
+        agent["volumeMounts"] += more["volumeMounts"]
+        pod["volumes"] += [
+            *more["volumes"],
+            {"name": "repair-root", "hostPath": {"path": driver_root, "type": "Directory"}},
+        ]
+    if jobs.flags:  # The kubelet would expand $(NAME), and make one $ of two.
+        agent["args"] = [*agent.get("args", ()), *(flag.replace("$", "$$") for flag in jobs.flags)]
 
 
 def add_to(pod: Manifest) -> None:

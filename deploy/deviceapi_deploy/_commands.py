@@ -14,7 +14,7 @@ from deviceapi_deploy import _agent, _cluster
 from deviceapi_deploy._models import read_object, to_manifest, validate
 from deviceapi_deploy._platform import Known
 from deviceapi_deploy._policy import ignored_settings, parse_policy
-from deviceapi_deploy._render import DEVICE_PLUGINS_FOLDER, Choices, render
+from deviceapi_deploy._render import DEVICE_PLUGINS_FOLDER, DRIVER_CONTAINER_ROOT, Choices, render
 from deviceapi_deploy._transform import RUNTIMES, transform_device_plugin
 
 _POLICY_HELP = "YAML or JSON, as kubectl prints it, or - for standard input."
@@ -36,6 +36,13 @@ def _absolute(_: click.Context, __: click.Parameter, path: str) -> str:
     if not path.startswith("/"):
         raise click.BadParameter(f"{quote(path)} must be an absolute path")
     return path
+
+
+def _job_options(command: Callable[..., None]) -> Callable[..., None]:
+    flag_help = "One more for device-agent, as in --agent-flag=--max-attempts=1."
+    repair_help = "Have the agent repair faulty GPUs. It then is privileged, and may evict any pod."
+    command = click.option("--agent-flag", "agent_flags", metavar="FLAG", multiple=True, help=flag_help)(command)
+    return click.option("--repair", is_flag=True, help=repair_help)(command)
 
 
 def _choice_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -68,13 +75,14 @@ def _choice_options(command: Callable[..., None]) -> Callable[..., None]:
         ),
     ):
         command = option(command)
-    return command
+    return _job_options(command)
 
 
 def _choices(
     seen: Known, namespace: str | None, runtime: str | None, is_openshift: bool | None, **rest: Any
 ) -> Choices:
-    return Choices(known=Known(namespace, runtime, is_openshift).over(seen), **rest)
+    jobs = _agent.Jobs(rest.pop("repair"), rest.pop("agent_flags"))
+    return Choices(agent_jobs=jobs, known=Known(namespace, runtime, is_openshift).over(seen), **rest)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -160,9 +168,28 @@ def crds() -> None:
     callback=_absolute,
     help="The host folder of the server's main socket.",
 )
-def agent(namespace: str, image: str, node_selector: dict[str, str], socket_dir: str) -> None:
+@_job_options
+@click.option(
+    "--driver-root",
+    metavar="PATH",
+    default=DRIVER_CONTAINER_ROOT,
+    show_default=True,
+    callback=_absolute,
+    help="With --repair, the host folder whose nvidia-smi resets: / for a driver on the host.",
+)
+def agent(
+    namespace: str,
+    image: str,
+    node_selector: dict[str, str],
+    socket_dir: str,
+    repair: bool,
+    agent_flags: tuple[str, ...],
+    driver_root: str,
+) -> None:
     """Print device-agent as a DaemonSet of its own, for a server in the operator's pod."""
-    _print(_agent.on_its_own(namespace, image, node_selector, socket_dir))
+    _print(
+        _agent.on_its_own(namespace, image, node_selector, socket_dir, _agent.Jobs(repair, agent_flags), driver_root)
+    )
 
 
 def _read(source: str, kind: str) -> dict[str, Any]:

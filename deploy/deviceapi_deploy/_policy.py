@@ -114,6 +114,10 @@ class Switch(_Section):
     enabled: bool = False
 
 
+class Driver(_Section):
+    enabled: bool = True
+
+
 class Cdi(_Section):
     enabled: bool = True
     nri_plugin_enabled: bool = False
@@ -160,6 +164,7 @@ class Spec(_Section):
     cdi: Cdi = Cdi()
     daemonsets: DaemonSets = DaemonSets()
     device_plugin: DevicePlugin = DevicePlugin()
+    driver: Driver = Driver()
     gdrcopy: Switch = Switch()
     gds: Switch = Switch()
     gfd: FeatureDiscovery = FeatureDiscovery()

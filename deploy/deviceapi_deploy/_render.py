@@ -22,6 +22,7 @@ DEVICE_PLUGINS_FOLDER = "/var/lib/kubelet/device-plugins"
 
 # The operator names this volume after the ConfigMap, whose name may have dots or be that of another volume.
 _CONFIGS_VOLUME = "available-configs"
+DRIVER_CONTAINER_ROOT = "/run/nvidia/driver"
 _RESERVED_LABELS = ("app", "app.kubernetes.io/part-of", "app.kubernetes.io/name")
 
 
@@ -34,6 +35,7 @@ class Choices:
     device_plugins_folder: str = DEVICE_PLUGINS_FOLDER
     known: Known = field(default_factory=Known)
     has_agent: bool = False
+    agent_jobs: _agent.Jobs = field(default_factory=_agent.Jobs)
 
 
 @dataclass(frozen=True)
@@ -75,10 +77,18 @@ def render(policy: ClusterPolicy, choices: Choices) -> Rendering:
             "if this is not OpenShift, give --no-openshift"
         )
     manifests, last = [plain[kind] for kind in kinds], to_manifest(daemon_set)
-    if choices.has_agent:
+    if choices.has_agent or any(choices.agent_jobs):
         _agent.add_to(last["spec"]["template"]["spec"])
-        manifests += [*_agent.definitions(), *_agent.rights(NAME, platform.namespace)]
+        _agent.give_jobs(last["spec"]["template"]["spec"], choices.agent_jobs, _driver_root(spec))
+        rights = _agent.rights(NAME, platform.namespace, to_repair=choices.agent_jobs.repairs)
+        manifests += [*_agent.definitions(), *rights]
     return Rendering(platform.namespace, [*manifests, last], warnings)
+
+
+def _driver_root(spec: Spec) -> str:
+    if spec.driver.enabled:
+        return spec.host_paths.driver_install_dir or DRIVER_CONTAINER_ROOT
+    return spec.host_paths.root_fs or "/"
 
 
 def _plain_manifests(namespace: str) -> dict[str, dict[str, Any]]:

@@ -41,3 +41,20 @@ spec:
               - serviceAccountToken: {path: token}
               - configMap: {name: kube-root-ca.crt, items: [{key: ca.crt, path: ca.crt}]}
         - {name: socket, hostPath: {path: /var/run/nvidia-device-api, type: DirectoryOrCreate}}
+---
+# What --repair adds to that pod and container.
+container:
+  args: [--repair, "--metrics-bind-address=:9421", --host-proc=/host-proc, --reboot-sentinel=/reboot/reboot-required, --driver-root=/driver-root]
+  ports: [{name: repair-metrics, containerPort: 9421}]
+  securityContext: {runAsUser: 0, readOnlyRootFilesystem: true, privileged: true}
+volumeMounts:
+  - {name: repair-jobs, mountPath: /tmp}
+  - {name: host-proc, mountPath: /host-proc, readOnly: true}
+  - {name: reboot, mountPath: /reboot}
+  - {name: repair-root, mountPath: /driver-root, readOnly: true, mountPropagation: HostToContainer}
+  - {name: host-sys, mountPath: /driver-root/sys}
+volumes:
+  - {name: repair-jobs, hostPath: {path: /var/run/nvidia-device-api-repair, type: DirectoryOrCreate}}
+  - {name: host-proc, hostPath: {path: /proc, type: Directory}}
+  - {name: reboot, hostPath: {path: /var/run, type: DirectoryOrCreate}}
+  - {name: host-sys, hostPath: {path: /sys, type: Directory}}

@@ -20,12 +20,14 @@ spec:
         - {name: Reason, type: string, jsonPath: .status.summary.reason}
         - {name: Action, type: string, jsonPath: .status.recommendedAction}
         - {name: Holders, type: string, jsonPath: .status.summary.holders}
+        - {name: Repair, type: string, jsonPath: .status.summary.repair, priority: 1}
         - {name: Driver, type: string, jsonPath: .status.hardware.driverVersion, priority: 1}
         - {name: Serial, type: string, jsonPath: .status.hardware.serial, priority: 1}
       selectableFields:
         - jsonPath: .spec.nodeName
         - jsonPath: .spec.uuid
         - jsonPath: .status.summary.ready
+        - jsonPath: .status.summary.repair
         - jsonPath: .status.hardware.productName
         - jsonPath: .status.hardware.driverVersion
       schema:
@@ -78,6 +80,7 @@ spec:
                     ready: {type: string}
                     reason: {type: string}
                     holders: {type: string}
+                    repair: {type: string}
                     leaseNamespace: {type: string, description: Where the Lease is that says whether all this is current.}
 ---
 apiVersion: apiextensions.k8s.io/v1

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from http import HTTPStatus
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from deviceapi.errors import DeadlineExceeded
 from deviceapi.internal.resource_versions import revision_of
@@ -20,7 +20,7 @@ from deviceapi_client._manager.lasting import StandIn, cluster_stand_ins
 from deviceapi_fake._clock import FakeClock
 from deviceapi_fake._profiles import DEFAULT_PROFILE
 from deviceapi_fake._server import FakeServer
-from deviceapi_fake._settling import POLL_SECONDS
+from deviceapi_fake._settling import POLL_SECONDS, is_busy
 
 try:
     from deviceapi_agent._agent import Agent
@@ -121,7 +121,7 @@ class FakeCluster:
         """Starts it after `stop_agent`."""
         if node in self._agents:
             raise RuntimeError(f"the agent of {node} is already running")
-        agent = Agent(node, _NAMESPACE, target=self.nodes[node].target, kubeconfig=self.kubeconfig)
+        agent = self._new_agent(node)
         started, must_stop = asyncio.Event(), asyncio.Event()
 
         async def run() -> None:  # In a task of its own, since a fixture and its test run in different ones.
@@ -132,6 +132,9 @@ class FakeCluster:
         (task := asyncio.create_task(run(), name=f"agent of {node}")).add_done_callback(lambda _: started.set())
         self._agents[node] = agent, task, must_stop
         await started.wait()
+
+    def _new_agent(self, node: str, **options: Any) -> Agent:
+        return Agent(node, _NAMESPACE, target=self.nodes[node].target, kubeconfig=self.kubeconfig, **options)
 
     @contextlib.contextmanager
     def api_failing(self, status: int = HTTPStatus.SERVICE_UNAVAILABLE) -> Iterator[None]:
@@ -179,7 +182,7 @@ class FakeCluster:
             if not each.connected or revision_of(each.resource_version) < self._api.store.version or each.backlog:
                 yield f"a watch of {each.kind} is behind the cluster"
         for clientset in (*self._clientsets, *(agent.manager.clientset for agent, _, _ in self._agents.values())):
-            yield from (f"{each.name} is still busy" for each in clientset.statistics().controllers if not each.is_idle)
+            yield from (f"{each.name} is still busy" for each in clientset.statistics().controllers if is_busy(each))
 
 
 def _kubeconfig(url: str) -> str:

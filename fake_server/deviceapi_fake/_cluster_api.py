@@ -5,6 +5,7 @@ import contextlib
 import json
 import re
 from collections.abc import AsyncIterator, Iterator
+from datetime import timedelta
 from email.utils import format_datetime
 from http import HTTPStatus
 
@@ -13,9 +14,10 @@ from aiohttp import web
 from deviceapi.clock import Clock
 from deviceapi_fake._cluster_store import ClusterStore, Document, Key, Refusal, is_selected
 
+_GRACE = timedelta(seconds=30)
 _PATH = re.compile(
     r"/(?:api/v1|apis/[^/]+/[^/]+)(?:/namespaces/(?P<namespace>[^/]+))?/(?P<plural>\w+)"
-    r"(?:/(?P<name>[^/]+)(?P<status>/status)?)?"
+    r"(?:/(?P<name>[^/]+)(?:/(?P<part>status|eviction))?)?"
 )
 
 
@@ -49,6 +51,29 @@ class ClusterApi:
         self.watches_began_after = len(self.calls)
         self.wake_watches()
 
+    def evict(self, pod: Key, uid: str) -> Document:
+        """It only begins to end. A disruption budget counts by its status alone, as it does on a real server."""
+        metadata = self.store.get(pod)["metadata"]
+        if metadata["uid"] != uid:
+            raise Refusal(HTTPStatus.CONFLICT, "Conflict", "the UID in the precondition does not match", pod.name)
+        labels = metadata.get("labels", {}).items()
+        budgets = {
+            key.name: each
+            for key, each in self.store.objects.items()
+            if key[:2] == ("poddisruptionbudgets", pod.namespace)
+        }
+        for name, budget in budgets.items():
+            if (
+                budget["spec"]["selector"]["matchLabels"].items() <= labels
+                and not budget["status"]["disruptionsAllowed"]
+            ):
+                refusal = Refusal(HTTPStatus.TOO_MANY_REQUESTS, "TooManyRequests", "Cannot evict pod")
+                cause = {"reason": "DisruptionBudget", "message": f"The disruption budget {name} needs more"}
+                refusal.status["details"] = {"causes": [cause]}
+                raise refusal
+        deadline = f"{self._clock.now() + _GRACE:%Y-%m-%dT%H:%M:%SZ}"
+        return self.store.patch(pod, {"metadata": {"deletionTimestamp": deadline}}, of_status=False)
+
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         self.calls.append((request.method, request.path))
         headers = {"Date": format_datetime(self._clock.now(), usegmt=True)}
@@ -60,18 +85,20 @@ class ClusterApi:
             key = Key(path["plural"], path["namespace"] or "", path["name"] or "")
             if request.query.get("watch"):
                 return await self._watch(request, key, web.StreamResponse(headers=headers))
-            return web.json_response(await self._answer(request, key, bool(path["status"])), headers=headers)
+            return web.json_response(await self._answer(request, key, path["part"] or ""), headers=headers)
         except Refusal as refusal:
             return web.json_response(refusal.status, status=int(str(refusal.status["code"])), headers=headers)
 
-    async def _answer(self, request: web.BaseRequest, key: Key, is_status: bool) -> Document:
+    async def _answer(self, request: web.BaseRequest, key: Key, part: str) -> Document:
         store = self.store
         match request.method:
+            case "POST" if part == "eviction":
+                return self.evict(key, (await request.json())["deleteOptions"]["preconditions"]["uid"])
             case "POST":
                 body = await request.json()
                 return store.create(key._replace(name=body["metadata"]["name"]), body)
             case "PATCH":
-                return store.patch(key, await request.json(), of_status=is_status)
+                return store.patch(key, await request.json(), of_status=part == "status")
             case "DELETE":
                 return store.delete(key)
             case "GET" if key.name:

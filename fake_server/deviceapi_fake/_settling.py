@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 
 from deviceapi.internal.resource_versions import revision_of
-from deviceapi_client import Clientset
+from deviceapi_client import Clientset, ControllerStatistics
 from deviceapi_fake._kubelet import AttachedKubelet
 from deviceapi_fake._node import SimulatedNode
 from deviceapi_server.app.server import Server
@@ -66,6 +66,12 @@ async def _monitor_rests(server: Server, node: SimulatedNode) -> None:
                 await monitor.trigger.idle.wait()
 
 
+def is_busy(controller: ControllerStatistics) -> bool:
+    """Not one that waits to start, for a source that is no informer of ours and has failed. That takes time."""
+    is_cut_off = any(each.problem and not each.api_version for each in controller.sources)
+    return not (controller.is_idle or (is_cut_off and not controller.has_synced))
+
+
 def unfinished(
     server: Server | None, clientsets: Iterable[Clientset], kubelets: Iterable[AttachedKubelet]
 ) -> Iterator[str]:
@@ -79,7 +85,7 @@ def unfinished(
             if informer.backlog:
                 yield f"a handler of {name} is still busy"
         for controller in statistics.controllers:
-            if not controller.is_idle:
+            if is_busy(controller):
                 yield f"the controller {controller.name} is still busy"
     if server and (plugin := server.plugin):
         for kubelet in (kubelet for kubelet in kubelets if kubelet.is_running):

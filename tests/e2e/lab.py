@@ -105,7 +105,7 @@ class Lab:
         return [NODE_LAB, "exec", self.folder, "--", *command]
 
     def clear(self):
-        """Removes the last test's pods, faults and choice of config, and waits until the kubelet has missed its plugin."""
+        """Removes the last test's pods, faults and config label, and waits until the kubelet has missed its plugin."""
         self.run("kubectl", "delete", "daemonsets,pods,events", "--all", "--all-namespaces")
         eventually(lambda: self.get("pods", "--all-namespaces")["items"], [])
         self.label_node(f"{CONFIG_LABEL}-")

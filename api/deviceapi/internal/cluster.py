@@ -16,7 +16,7 @@ import yaml
 from kubernetes.aio import client, config
 
 from deviceapi.clock import Clock
-from deviceapi.errors import AlreadyExists, ApiError, DeadlineExceeded, Invalid, Unavailable
+from deviceapi.errors import AlreadyExists, ApiError, DeadlineExceeded, FailedPrecondition, Invalid, Unavailable
 from deviceapi.internal.backoff import Backoff
 from deviceapi.internal.http_errors import error_for
 from deviceapi.internal.kubeconfig import current_context, existing
@@ -168,6 +168,8 @@ class Cluster:
             if response.status == HTTPStatus.UNAUTHORIZED and not has_reloaded:
                 has_reloaded = await self._reload_credentials()
             elif response.status == HTTPStatus.TOO_MANY_REQUESTS:
+                if budget := _disruption_budget_in(_status_in(answer)):
+                    raise FailedPrecondition(budget)
                 asked = response.headers.get("Retry-After", "")
                 await asyncio.sleep((int(asked) if asked.isdecimal() else 0) + backoff.next_pause() / 2)
             else:
@@ -203,6 +205,12 @@ def _status_in(answer: bytes) -> Document:
         return msgspec.json.decode(answer, type=Document)
     except msgspec.DecodeError:
         return {}
+
+
+def _disruption_budget_in(status: Document) -> str:
+    """One that forbids an eviction is told with the same code as a busy server."""
+    causes = status.get("details", {}).get("causes", ())
+    return next((each.get("message", "") for each in causes if each.get("reason") == "DisruptionBudget"), "")
 
 
 def _refusal(code: int | None, status: Document, path: str) -> ApiError:

@@ -14,6 +14,7 @@ from deviceapi_client._ctl.describe import describe, topology
 from deviceapi_client._ctl.doctor import doctor
 from deviceapi_client._ctl.events import events
 from deviceapi_client._ctl.get import get, wait
+from deviceapi_client._ctl.repair import repair, retry, status
 from deviceapi_client._ctl.service import clear, cordon, release, uncordon
 from deviceapi_client._ctl.session import Options
 from deviceapi_client._ctl.top import top
@@ -36,12 +37,12 @@ def _take_node(context: click.Context, _: object, node: str | None) -> None:
         context.obj.node = node
 
 
-for _command in _FOR_A_CLUSTER_TOO:
+for _command in (*_FOR_A_CLUSTER_TOO, status, retry):
     _command.params.append(click.Option(["--node"], expose_value=False, callback=_take_node, help=_NODE_HELP))
 
 
 @click.group(
-    commands=[*_FOR_A_CLUSTER_TOO, top, release, topology, apply, delete],
+    commands=[*_FOR_A_CLUSTER_TOO, repair, top, release, topology, apply, delete],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog="Exit codes: 1 invalid input or a failed check, 2 wrong usage, 3 not found, 4 timed out, 5 no server, "
     "6 conflict, 7 refused.",
@@ -75,7 +76,7 @@ def main(
     if cluster := bool(cluster or kubeconfig or kube_context):
         if target:
             raise click.UsageError("give --target or --cluster, not both")
-        if context.invoked_subcommand not in (each.name for each in _FOR_A_CLUSTER_TOO):
+        if context.invoked_subcommand not in (each.name for each in (*_FOR_A_CLUSTER_TOO, repair)):
             raise click.UsageError(f"{context.invoked_subcommand} needs the node's own socket; run it there")
     if (
         context.invoked_subcommand == "clear"

@@ -43,10 +43,10 @@ def command(run: Callable[..., Awaitable[int | None]]) -> Callable[..., None]:
             if options.cluster:
                 kubeconfig, context = options.cluster
                 clientset = Clientset.for_cluster(
-                    kubeconfig=kubeconfig, context=context, timeout=options.timeout, user_agent=_user_agent()
+                    kubeconfig=kubeconfig, context=context, timeout=options.timeout, user_agent=user_agent()
                 )
             else:
-                clientset = Clientset(options.target, timeout=options.timeout, user_agent=_user_agent())
+                clientset = Clientset(options.target, timeout=options.timeout, user_agent=user_agent())
             async with clientset:
                 if not options.cluster:
                     return await run(Session(clientset, options), **arguments)
@@ -65,7 +65,7 @@ def command(run: Callable[..., Awaitable[int | None]]) -> Callable[..., None]:
     return invoke
 
 
-def _user_agent() -> str:
+def user_agent() -> str:
     """It names the person, so that the history says who cordoned a GPU."""
     user = os.environ.get("SUDO_USER") or os.environ.get("USER", "")
     return f"device-ctl ({user})" if re.fullmatch(r"[\w.@-]{1,64}", user, re.ASCII) else "device-ctl"

@@ -27,7 +27,7 @@ def _report(gpu: Gpu, done: str) -> None:
     click.echo(printable(f"{reference(gpu)} {done}{still}"))
 
 
-async def _for_each(session: Session, names: Sequence[str], act: Callable[[Gpu], Awaitable[None]]) -> int:
+async def for_each(session: Session, names: Sequence[str], act: Callable[[Gpu], Awaitable[None]]) -> int:
     """In a cluster, a request that is not obeyed yet stands, and those for the other GPUs must too."""
     code = 0
     for gpu in [await session.find_gpu(name) for name in names]:
@@ -76,7 +76,7 @@ async def cordon(session: Session, names: list[str], reason: str, type: str) -> 
             remarks.append(f"still held by {pods}")
         click.echo(printable("; ".join([f"{reference(gpu)} cordoned", *remarks])))
 
-    return await _for_each(session, names, cordon_one)
+    return await for_each(session, names, cordon_one)
 
 
 @click.command()
@@ -92,7 +92,7 @@ async def uncordon(session: Session, names: list[str], type: str) -> int:
             await session.gpus.remove_condition(gpu.key, type), "had no such hold" if has_no_such_hold else "uncordoned"
         )
 
-    return await _for_each(session, names, uncordon_one)
+    return await for_each(session, names, uncordon_one)
 
 
 @click.command()
@@ -118,7 +118,7 @@ async def clear(session: Session, names: list[str], everything: bool, types: lis
             raise Unavailable(f"its faults cannot be told: {ready.message}")
     if everything:
         return await _clear_all(session, types)
-    return await _for_each(session, names, lambda gpu: _clear(session, gpu, types))
+    return await for_each(session, names, lambda gpu: _clear(session, gpu, types))
 
 
 async def _clear(session: Session, gpu: Gpu, types: Sequence[str]) -> None:

@@ -5,7 +5,7 @@ import importlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from deviceapi.conditions import is_condition_true
 from deviceapi.errors import (
@@ -27,6 +27,9 @@ from deviceapi_client._ctl.tables import in_display_order
 from deviceapi_client._transport.collection import Collection
 from deviceapi_client._transport.connection import Connected
 from deviceapi_client._watches.waiting import wait_until
+
+if TYPE_CHECKING:
+    from deviceapi.internal.cluster import Cluster
 
 _ALIASES: dict[type[Object], tuple[str, ...]] = {AuxiliaryDevice: ("aux",), GpuNode: ("node", "nodes")}
 
@@ -85,6 +88,11 @@ class Session(Connected):
         if len(kinds := {await self.kind(kind) for kind, _, _ in pairs}) > 1:
             raise Invalid("name objects of one kind at a time")
         return kinds.pop(), [name for _, _, name in pairs]
+
+    def cluster(self) -> "Cluster":
+        """With `--cluster`, the connection to it."""
+        transport: Any = self._connection.transport()
+        return cast("Cluster", transport.cluster)
 
     def scoped(self, kind: type[Object], field_selector: str = "") -> str:
         """The selector, narrowed to what `--node` names."""

@@ -22,15 +22,15 @@ _QUIET_MS = 5000
 
 class FleetTransport:
     def __init__(self, kubeconfig: str | None, context: str | None, user_agent: str, clock: Clock) -> None:
-        self._cluster = Cluster(kubeconfig, context, user_agent, clock)
-        self.reader = Reader(self._cluster)
-        self._requester = Requester(self._cluster, self.reader, user_agent.removesuffix(f" {SDK_USER_AGENT}"))
+        self.cluster = Cluster(kubeconfig, context, user_agent, clock)
+        self.reader = Reader(self.cluster)
+        self._requester = Requester(self.cluster, self.reader, user_agent.removesuffix(f" {SDK_USER_AGENT}"))
 
     async def open(self) -> None:
-        await self._cluster.__aenter__()
+        await self.cluster.__aenter__()
 
     async def close(self) -> None:
-        await self._cluster.__aexit__()
+        await self.cluster.__aexit__()
 
     async def unary(self, call: Call) -> bytes:
         return bytes((await self._answer(call, call.request)).SerializeToString())
@@ -47,7 +47,7 @@ class FleetTransport:
 
     async def _answer(self, call: Call, request: Any) -> Any:
         if call.method == EVENT_KIND.rpcs["list"].path:
-            return _listed(EVENT_KIND, *await list_events(self._cluster, _selector(EVENT_KIND, request), call.timeout))
+            return _listed(EVENT_KIND, *await list_events(self.cluster, _selector(EVENT_KIND, request), call.timeout))
         kind = _mirrored(call)
         match call.verb:
             case "get":

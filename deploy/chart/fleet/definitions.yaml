@@ -38,6 +38,10 @@ spec:
     - name: Holders
       type: string
       jsonPath: .status.summary.holders
+    - name: Repair
+      type: string
+      jsonPath: .status.summary.repair
+      priority: 1
     - name: Driver
       type: string
       jsonPath: .status.hardware.driverVersion
@@ -50,6 +54,7 @@ spec:
     - jsonPath: .spec.nodeName
     - jsonPath: .spec.uuid
     - jsonPath: .status.summary.ready
+    - jsonPath: .status.summary.repair
     - jsonPath: .status.hardware.productName
     - jsonPath: .status.hardware.driverVersion
     schema:
@@ -725,6 +730,8 @@ spec:
                   reason:
                     type: string
                   holders:
+                    type: string
+                  repair:
                     type: string
                   leaseNamespace:
                     type: string

@@ -223,7 +223,7 @@ capabilities: {drop: [ALL], add: [SYS_ADMIN]}
 
 {{/* "true" or nothing. Values that are reused from an older chart have no such key. */}}
 {{- define "node-device-api.hasAgent" -}}
-{{- if (.Values.agent | default dict).enabled }}true{{ end -}}
+{{- if or (.Values.agent | default dict).enabled (.Values.repair | default dict).enabled }}true{{ end -}}
 {{- end }}
 
 {{/* With an agent, the token is mounted only where it is needed. */}}

@@ -3,7 +3,7 @@
 {{- $name := include "node-device-api.fullname" . }}
 {{- $namespace := include "node-device-api.namespace" . }}
 {{- if semverCompare "<1.31-0" .Capabilities.KubeVersion.Version }}
-{{- fail "agent.enabled needs Kubernetes 1.31 or later; for helm template, give --kube-version" }}
+{{- fail "the agent needs Kubernetes 1.31 or later; for helm template, give --kube-version" }}
 {{- end }}
 {{- /* Not in crds/, which helm upgrade would pass over. */}}
 {{- if ne (toString $v.agent.definitions) "false" }}
@@ -11,6 +11,10 @@
 ---
 {{- end }}
 {{ .Files.Get "fleet/rights.yaml" | replace "${NAMESPACE}" $namespace | replace "${NAME}" $name }}
+{{- if eq (include "node-device-api.repairMode" .) "on" }}
+---
+{{ .Files.Get "fleet/repair-rights.yaml" | replace "${NAMESPACE}" $namespace | replace "${NAME}" $name }}
+{{- end }}
 {{- /* Helm deletes rights without waiting for pods. This hook stops the agents first, so that they can say so. */}}
 {{- $hook := printf "%s-uninstall" ($name | trunc 52 | trimSuffix "-") }}
 {{- $annotations := dict "helm.sh/hook" "pre-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}

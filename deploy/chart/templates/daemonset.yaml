@@ -1,6 +1,7 @@
 {{- $v := .Values }}
 {{- $configMap := include "node-device-api.configMap" . }}
 {{- $hasAgent := include "node-device-api.hasAgent" . }}
+{{- $repair := include "node-device-api.repairMode" . }}
 {{- $driverRoot := include "node-device-api.driverRoot" . }}
 {{- $readsKernelLog := include "node-device-api.readsKernelLog" . }}
 {{- if and $v.readOnlySocket (eq (clean $v.hostPaths.socket) (clean $v.hostPaths.readOnlySocket)) }}
@@ -108,6 +109,12 @@ spec:
         - name: device-agent
           {{- include "node-device-api.image" . | nindent 10 }}
           command: [device-agent]
+          {{- if $repair }}
+          args: {{ include "node-device-api.repairArgs" . }}
+          {{- if $v.metrics.enabled }}
+          ports: [{name: repair-metrics, containerPort: {{ include "node-device-api.repairPort" . }}}]
+          {{- end }}
+          {{- end }}
           env:
             {{- include "node-device-api.nodeName" . | nindent 12 }}
             - {name: POD_NAMESPACE, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.namespace}}}
@@ -117,9 +124,14 @@ spec:
             {{- include "node-device-api.tokenMount" . | nindent 12 }}
             - {name: socket, mountPath: /var/run/nvidia-device-api, readOnly: true}
             {{- if $configMap }}{{ include "node-device-api.configMounts" . | nindent 12 }}{{ end }}
+          {{- if eq $repair "on" }}
+            {{- include "node-device-api.repairMounts" . | nindent 12 }}
+          securityContext: {runAsUser: 0, readOnlyRootFilesystem: true, privileged: true}
+          {{- else }}
           {{- /* To signal the server it needs the server's own, as config-manager does. */}}
           securityContext:
             {{- include (ternary "node-device-api.confined" "node-device-api.securityContext" (empty $configMap)) . | nindent 12 }}
+          {{- end }}
         {{- else if $configMap }}
         - name: config-manager
           {{- include "node-device-api.configManager" . | nindent 10 }}
@@ -136,6 +148,7 @@ spec:
               - serviceAccountToken: {path: token}
               - configMap: {name: kube-root-ca.crt, items: [{key: ca.crt, path: ca.crt}]}
         {{- end }}
+        {{- if eq $repair "on" }}{{ include "node-device-api.repairVolumes" . | nindent 8 }}{{ end }}
         - {name: device-plugins, hostPath: {path: {{ toJson $v.kubelet.devicePluginsDir }}, type: Directory}}
         - {name: pod-resources, hostPath: {path: {{ printf "%s/pod-resources" $v.kubelet.rootDir | clean | toJson }}, type: DirectoryOrCreate}}
         - {name: socket, hostPath: {path: {{ toJson $v.hostPaths.socket }}, type: DirectoryOrCreate}}

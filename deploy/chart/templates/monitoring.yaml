@@ -14,6 +14,9 @@ spec:
       {{- include "node-device-api.selector" . | nindent 6 }}
   podMetricsEndpoints:
     - {port: metrics, interval: {{ toJson $metrics.podMonitor.interval }}}
+    {{- if include "node-device-api.repairMode" . }}
+    - {port: repair-metrics, interval: {{ toJson $metrics.podMonitor.interval }}}
+    {{- end }}
 {{- end }}
 {{- if $metrics.alerts.enabled }}
 ---

@@ -43,10 +43,13 @@ spec:
     expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][0].orValue("")
   - name: name
     expression: '(object == null ? oldObject : object).metadata.name'
+  - name: isOfRepair
+    expression: request.resource.resource == "leases" && variables.name.matches("^gpu-repair(-[0-9]+)?$")
   - name: owner
-    expression: 'request.resource.resource == "gpus" ? variables.name.substring(0, variables.name.lastIndexOf(".")) : request.resource.resource
-      == "leases" ? (variables.name.startsWith("gpus.") ? variables.name.substring(5) : "") : request.resource.resource ==
-      "events" ? object.?source.?host.orValue("") : variables.name'
+    expression: "variables.isOfRepair ? object.?spec.?holderIdentity.orValue(oldObject == null ? variables.node :\n  oldObject.?spec.?holderIdentity.orValue(variables.node))\
+      \ :\nrequest.resource.resource == \"gpus\" ? variables.name.substring(0, variables.name.lastIndexOf(\".\")) : request.resource.resource\
+      \ == \"leases\" ? (variables.name.startsWith(\"gpus.\") ? variables.name.substring(5) : \"\") : request.resource.resource\
+      \ == \"events\" ? object.?source.?host.orValue(\"\") : variables.name"
   validations:
   - expression: variables.node != "" && variables.owner == variables.node
     reason: Forbidden
@@ -59,6 +62,11 @@ spec:
       each.type != "device.nvidia.com/GpusReady") == oldObject.status.?conditions.orValue([]).filter(each, each.type != "device.nvidia.com/GpusReady"))
     reason: Forbidden
     message: of its Node, device-agent may change only the condition device.nvidia.com/GpusReady
+  - expression: '!variables.isOfRepair || oldObject == null || ( object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
+      && ["device.nvidia.com/paused", "device.nvidia.com/tripped"].all(key, !oldObject.metadata.?annotations[?key].hasValue()
+      || object.metadata.?annotations[?key].hasValue()))'
+    reason: Forbidden
+    message: only a person may resume repair
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

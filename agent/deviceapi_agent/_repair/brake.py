@@ -1,0 +1,87 @@
+"""The fleet's brake: one Lease, in which every node counts its repairs and failures, and which stops them all."""
+
+import contextlib
+import json
+import logging
+
+from deviceapi.errors import AlreadyExists, Conflict, NotFound
+from deviceapi.internal.cluster import Document
+from deviceapi.internal.mirrors import leases_path
+from deviceapi.internal.repairs import BRAKE, FAILURES, REPAIRS, TRIPPED, counted_in, stops_of
+from deviceapi_agent._follower import Follower
+from deviceapi_agent._place import Place
+from deviceapi_agent._repair.policy import Policy
+
+log = logging.getLogger("device-agent")
+
+_TRIES = 5
+
+
+class Brake:
+    """A node can trip it, and only a person can release it."""
+
+    def __init__(self, place: Place, follower: Follower, policy: Policy) -> None:
+        self._cluster, self._node, self._leases = place.cluster, place.name, leases_path(place.namespace)
+        self._follower = follower
+        self._limits = {REPAIRS: policy.max_repairs_per_hour, FAILURES: policy.max_failures_per_hour}
+
+    @property
+    def is_followed(self) -> bool:
+        return self._follower.connected
+
+    @property
+    def is_missing(self) -> bool:
+        return self.is_followed and not self._lease
+
+    @property
+    def stops(self) -> dict[str, str]:
+        """As last heard."""
+        return stops_of(self._lease)
+
+    @property
+    def has_repairs_to_spare(self) -> bool:
+        """Warnings use only half of the rate, so that they never keep a fault waiting."""
+        try:
+            return 2 * len(counted_in(self._lease, REPAIRS, self._cluster.now())) < self._limits[REPAIRS]
+        except ValueError:
+            return False
+
+    async def read(self) -> Document:
+        with contextlib.suppress(NotFound):
+            return self._follower.take(await self._cluster.get(f"{self._leases}/{BRAKE}"))
+        with contextlib.suppress(AlreadyExists):
+            await self._cluster.request("POST", self._leases, {"metadata": {"name": BRAKE}})
+        return self._follower.take(await self._cluster.get(f"{self._leases}/{BRAKE}"))
+
+    async def count(self, annotation: str, name: str, tries: int = _TRIES) -> None:
+        """Once for each name. One that passes the rate trips the brake instead."""
+        if stops_of(lease := await self.read()):
+            return
+        changes = self._with_one_more(lease, annotation, name)
+        metadata = {"resourceVersion": lease["metadata"]["resourceVersion"], "annotations": changes}
+        try:
+            self._follower.take(await self._cluster.patch(f"{self._leases}/{BRAKE}", {"metadata": metadata}))
+        except Conflict:
+            if tries == 1:
+                raise
+            await self.count(annotation, name, tries - 1)
+            return
+        if TRIPPED in changes:
+            log.error("Stopped all repair in the fleet: %s", changes[TRIPPED])
+
+    def _with_one_more(self, lease: Document, annotation: str, name: str) -> dict[str, str | None]:
+        now, limit = self._cluster.now(), self._limits[annotation]
+        try:
+            counted = {name: now.timestamp()} | counted_in(lease, annotation, now)
+            if len(counted) <= limit:
+                return {annotation: json.dumps(counted)}
+            nodes = sorted({each.partition("/")[0] for each in counted})
+            why = f"more than {limit} {annotation.rpartition('/')[2]} in an hour, on {', '.join(nodes[:10])}"
+        except ValueError as error:
+            why = str(error)
+        # The counts go, so that a resume begins afresh.
+        return {TRIPPED: f"{why} ({now:%Y-%m-%d %H:%M} UTC)", REPAIRS: None, FAILURES: None}
+
+    @property
+    def _lease(self) -> Document:
+        return self._follower.objects.get(BRAKE, {})

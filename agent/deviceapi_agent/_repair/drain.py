@@ -1,0 +1,90 @@
+"""Evicts the pods that hold a faulty device, and no namesake of theirs."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import datetime
+
+import cachetools
+
+from deviceapi.errors import ApiError, Conflict, NotFound
+from deviceapi.internal.cluster import Document
+from deviceapi.v1alpha1 import Allocation, Gpu
+from deviceapi_agent._place import Place
+
+OPT_OUT = "device.nvidia.com/evict"
+"""As a label or an annotation, of a pod or a namespace, with the value false."""
+CONFIRMATION_SECONDS = 5.0
+"""The kubelet names pods without their uid, and the server asks it every 2 s. A pod that has taken a holder's name, on
+another GPU, is not listed for this one for so long."""
+_STATIC_POD = "kubernetes.io/config.mirror"
+
+
+class Drain:
+    def __init__(self, place: Place) -> None:
+        self._cluster, self._node = place.cluster, place.name
+        self._first_seen: cachetools.LRUCache[tuple[str, str], float] = cachetools.LRUCache(4096)
+
+    async def evict(
+        self,
+        gpu: Gpu,
+        victims: Sequence[Allocation],
+        on_eviction: Callable[[Document], Awaitable[None]],
+        *,
+        passes_over_the_hung: bool,
+    ) -> str:
+        """Asks once for each, and returns what is still in the way. A hung pod is one that outlives its grace."""
+        try:
+            pods = (await self._cluster.get("/api/v1/pods", {"fieldSelector": f"spec.nodeName={self._node}"}))["items"]
+        except ApiError as error:
+            return f"its pods cannot be listed: {error}"
+        obstacles = []
+        for namespace, name, uid in dict.fromkeys((held.namespace, held.pod, held.pod_uid) for held in victims):
+            found = (each["metadata"] for each in pods)
+            pod = next((each for each in found if _is_it(each, namespace, name, uid)), None)
+            if pod is None:
+                obstacles.append(f"the kubelet still lists {f'{namespace}/{name}' if name else 'a pod'}")
+            elif not (passes_over_the_hung and self._is_overdue(pod)):
+                obstacles.append(f"{pod['namespace']}/{pod['name']} {await self._evict(gpu, pod, on_eviction)}")
+        return "; ".join(obstacles[:4]) + (f"; and {len(obstacles) - 4} more" if len(obstacles) > 4 else "")
+
+    def _is_overdue(self, pod: Document) -> bool:
+        return "deletionTimestamp" in pod and datetime.fromisoformat(pod["deletionTimestamp"]) < self._cluster.now()
+
+    async def _evict(self, gpu: Gpu, pod: Document, on_eviction: Callable[[Document], Awaitable[None]]) -> str:
+        if "deletionTimestamp" in pod:
+            return "has not ended yet"
+        if _STATIC_POD in pod.get("annotations", {}):
+            return "is a static pod, which no eviction ends"
+        if _has_opted_out(pod):
+            return f"has opted out, with {OPT_OUT}"
+        now = self._cluster.clock.monotonic()
+        if now - self._first_seen.setdefault((gpu.spec.uuid, pod["uid"]), now) < CONFIRMATION_SECONDS:
+            return "is about to be evicted"
+        namespace = f"/api/v1/namespaces/{pod['namespace']}"
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod["name"]},
+            "deleteOptions": {"preconditions": {"uid": pod["uid"]}},
+        }
+        try:
+            if _has_opted_out((await self._cluster.get(namespace))["metadata"]):
+                return f"is in a namespace that has opted out, with {OPT_OUT}"
+            await self._cluster.request("POST", f"{namespace}/pods/{pod['name']}/eviction", eviction)
+        except (Conflict, NotFound):
+            return "has just gone"
+        except ApiError as error:
+            return f"cannot be evicted: {error}"
+        with contextlib.suppress(ApiError):  # The log has it, if the node's history cannot.
+            await on_eviction(pod)
+        return "has not ended yet"
+
+
+def _is_it(pod: Document, namespace: str, name: str, uid: str) -> bool:
+    return bool(pod["uid"] == uid if uid else (pod["namespace"], pod["name"]) == (namespace, name))
+
+
+def _has_opted_out(metadata: Document) -> bool:
+    values = (metadata.get(part, {}).get(OPT_OUT) for part in ("labels", "annotations"))
+    # Whoever wrote False, no or never did not mean yes.
+    return any(value is not None and value.strip().lower() != "true" for value in values)

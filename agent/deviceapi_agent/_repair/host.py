@@ -1,0 +1,63 @@
+"""What repair needs to know of the machine, and the file with which it asks for a reboot."""
+
+import contextlib
+import logging
+import shlex
+from pathlib import Path
+
+from deviceapi.v1alpha1 import Gpu
+from deviceapi_agent._repair.policy import Policy
+
+log = logging.getLogger("device-agent")
+
+# The server closes the driver for a reset, and nvidia-smi deals with the driver's own daemons.
+_NEVER_IN_THE_WAY = {"device-apiserver", "nvidia-device-plugin", "nvidia-persistenced", "nv-fabricmanager"}
+_FIRST_TO_RESET_ALONE = 8
+"""The compute capability of Ampere."""
+_REBOOT_REQUEST = b"device-agent asks for a reboot, to repair a GPU\n"
+
+
+def reset_command(policy: Policy) -> str:
+    """The driver's own nvidia-smi, since it must match the kernel module."""
+    chroot = "" if policy.driver_root == Path("/") else f"/usr/sbin/chroot {shlex.quote(str(policy.driver_root))} "
+    return policy.reset_command or f'{chroot}nvidia-smi --gpu-reset -i "$GPU_UUID"'
+
+
+def resets_only_with_its_peers(gpu: Gpu) -> bool:
+    hardware = gpu.status.hardware
+    major = hardware.compute_capability.partition(".")[0]
+    has_nvlinks = bool(hardware.nvswitch_links) or any(link.nvlinks for link in hardware.links)
+    return has_nvlinks and major.isdecimal() and int(major) < _FIRST_TO_RESET_ALONE
+
+
+def others_that_have_open(gpu: Gpu, proc: Path) -> str:
+    """Names them. NVML lists only those that compute, and so no monitor, but any of them stops a reset."""
+    node, found = f"/dev/nvidia{gpu.status.hardware.minor_number}", []
+    for process in sorted(proc.glob("[0-9]*")):
+        with contextlib.suppress(OSError):  # It has ended, or is not ours to see.
+            if any(_target_of(descriptor).endswith(node) for descriptor in (process / "fd").iterdir()):
+                words = (process / "cmdline").read_text(errors="replace").split("\0")
+                if _NEVER_IN_THE_WAY.isdisjoint(Path(word).name for word in words[:2]):  # The first may be python.
+                    found.append(f"{Path(words[0]).name[:40]} (process {process.name})")
+    return ", ".join(found[:5])
+
+
+def _target_of(descriptor: Path) -> str:
+    try:
+        return str(descriptor.readlink())
+    except FileNotFoundError:
+        return ""
+
+
+def ask_for_reboot(sentinel: Path) -> None:
+    with contextlib.suppress(FileExistsError), sentinel.open("xb") as file:
+        file.write(_REBOOT_REQUEST)
+        log.warning("Asked for a reboot, by making %s", sentinel)
+
+
+def withdraw_reboot_request(sentinel: Path) -> None:
+    """The package manager asks with the same file, and its request stays."""
+    with contextlib.suppress(OSError):
+        if sentinel.read_bytes() == _REBOOT_REQUEST:
+            sentinel.unlink()
+            log.info("Withdrew its request for a reboot")

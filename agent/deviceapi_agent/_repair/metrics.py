@@ -1,0 +1,36 @@
+"""Repair's own metrics. The server's `gpu_condition` has each GPU's step."""
+
+import contextlib
+from collections.abc import Iterator
+
+from prometheus_client import REGISTRY, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from deviceapi_agent._repair.repairer import Repairer
+
+
+@contextlib.contextmanager
+def exported(repairer: Repairer, node: str) -> Iterator[None]:
+    REGISTRY.register(metrics := _Metrics(repairer, node))
+    try:
+        yield
+    finally:
+        REGISTRY.unregister(metrics)
+
+
+class _Metrics(Collector):
+    def __init__(self, repairer: Repairer, node: str) -> None:
+        self._repairer, self._node = repairer, node
+
+    def collect(self) -> Iterator[Metric]:
+        brake = self._repairer.brake
+        stopped = GaugeMetricFamily("device_api_repair_stopped", "Whether all repair is stopped", labels=["node", "by"])
+        for stop in ("paused", "tripped"):
+            if brake.is_followed or stop in brake.stops:  # Otherwise it cannot tell.
+                stopped.add_metric([self._node, stop], stop in brake.stops)
+        yield stopped
+        steps = CounterMetricFamily("device_api_repair_steps", "Steps and events of repairs", labels=["node", "step"])
+        for step, count in self._repairer.tally.items():
+            steps.add_metric([self._node, step], count)
+        yield steps

@@ -1,0 +1,57 @@
+"""The flags that make a `Policy`."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from deviceapi.internal.config_switch import option
+from deviceapi.internal.durations import seconds
+from deviceapi_agent._repair.policy import Mode, Policy
+
+# The fleet's counts must fit into a Lease's annotations, and a GPU's into its own.
+_COUNT, _ATTEMPTS = click.IntRange(1, 500), click.IntRange(1, 20)
+_PATH = click.Path(path_type=Path)
+# With its margin, a reset must fit into the longest release.
+_LONGEST_SECONDS = 23 * 3600
+
+
+def duration(text: str | float) -> float:
+    if not 1 <= (span := seconds(text)) <= _LONGEST_SECONDS:
+        raise ValueError(f"{text} is not between 1s and 23h")
+    return span
+
+
+_OPTIONS: dict[str, tuple[object, str]] = {
+    "reset_command": (str, "For sh, with $GPU_UUID, in place of nvidia-smi --gpu-reset."),
+    "burn_in_command": (str, "For sh, with $GPU_UUID. It must succeed before a repaired GPU returns."),
+    "driver_root": (_PATH, "Where nvidia-smi is run, by chroot."),
+    "host_proc": (_PATH, "The host's /proc, which tells who has a GPU open."),
+    "reboot_sentinel": (_PATH, "The file that asks for a reboot."),
+    "max_attempts": (_ATTEMPTS, "Resets and requests for a reboot, of one GPU in 24 hours."),
+    "max_concurrent_repairs": (_COUNT, "In the fleet."),
+    "max_repairs_per_hour": (_COUNT, "In the fleet. One more stops all repair."),
+    "max_failures_per_hour": (_COUNT, "In the fleet. One more stops all repair."),
+    "drain_timeout": (duration, "For a GPU's pods to end."),
+    "reset_timeout": (duration, "For the reset command."),
+    "burn_in_timeout": (duration, "For the burn-in command."),
+    "reboot_timeout": (duration, "For something to reboot the node."),
+}
+
+
+def repair_options(command: Callable[..., None]) -> Callable[..., None]:
+    for name, (type, help) in reversed(_OPTIONS.items()):
+        command = option(f"--{name.replace('_', '-')}", type=type, default=getattr(Policy, name), help=help)(command)
+    command = option("--repair-dry-run", is_flag=True, help="Only record what --repair would do.")(command)
+    return option("--repair", is_flag=True, help="Drain and reset faulty GPUs, or ask for a reboot.")(command)
+
+
+def take_policy(arguments: dict[str, Any]) -> Policy:
+    """Removes its own from a command's arguments."""
+    is_on, is_dry = arguments.pop("repair"), arguments.pop("repair_dry_run")
+    given = {each.name: arguments.pop(each.name) for each in fields(Policy) if each.name in _OPTIONS}
+    # A blank command would succeed, and so pass for a reset or a test.
+    given |= {name: given[name].strip() for name in ("reset_command", "burn_in_command")}
+    return Policy(mode=Mode.DRY_RUN if is_dry else Mode.ON if is_on else Mode.OFF, **given)

@@ -1,0 +1,32 @@
+"""What an operator has chosen about repair."""
+
+import enum
+from dataclasses import dataclass
+from pathlib import Path
+
+
+class Mode(enum.StrEnum):
+    OFF = "off"
+    """It still ends what an earlier agent began."""
+    DRY_RUN = "dry-run"
+    ON = "on"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """Times are in seconds."""
+
+    mode: Mode = Mode.OFF
+    reset_command: str = ""
+    burn_in_command: str = ""
+    driver_root: Path = Path("/")
+    host_proc: Path = Path("/proc")
+    reboot_sentinel: Path = Path("/var/run/reboot-required")
+    max_attempts: int = 2
+    max_concurrent_repairs: int = 3
+    max_repairs_per_hour: int = 10
+    max_failures_per_hour: int = 3
+    drain_timeout: float = 1800
+    reset_timeout: float = 300
+    burn_in_timeout: float = 1800
+    reboot_timeout: float = 21_600

@@ -1,0 +1,107 @@
+"""A pass over the node's GPUs, in which one at most is being repaired."""
+
+import asyncio
+import contextlib
+from collections import Counter
+
+from deviceapi.errors import ApiError, NotFound
+from deviceapi.internal.mirrors import EVENT_SOURCE, leases_path
+from deviceapi.internal.repairs import BRAKE, HOLD, PROGRESS, RETRY
+from deviceapi.v1alpha1 import Gpu
+from deviceapi_agent._follower import Follower
+from deviceapi_agent._local import Local
+from deviceapi_agent._place import Place
+from deviceapi_agent._repair import host
+from deviceapi_agent._repair.brake import Brake
+from deviceapi_agent._repair.case import Case, Standing
+from deviceapi_agent._repair.fleet import ASK_AGAIN_SECONDS, Fleet
+from deviceapi_agent._repair.jobs import Jobs
+from deviceapi_agent._repair.ledger import Step, ledger_of
+from deviceapi_agent._repair.needs import need_of
+from deviceapi_agent._repair.policy import Mode, Policy
+from deviceapi_agent._repair.steps import Steps, TellPod
+from deviceapi_agent._repair.turns import Turn
+from deviceapi_client import GpuClient, ObjectKey, Result
+
+# Within the 30 s that the kubelet gives a pod to stop.
+_LAST_RESET_SECONDS = 20.0
+
+
+class Repairer:
+    def __init__(
+        self, local: Local, place: Place, gpus: GpuClient, policy: Policy, *, jobs: Jobs, tell_pod: TellPod
+    ) -> None:
+        self._local, self._gpus, self._policy, self._jobs = local, gpus, policy, jobs
+        self.follower = Follower(place.cluster, leases_path(place.namespace), f"metadata.name={BRAKE}", place.troubles)
+        if policy.mode is Mode.ON:
+            place.followers.append(self.follower)
+        self.brake = Brake(place, self.follower, policy)
+        self._fleet = Fleet(place, self.brake, Turn(place, policy.max_concurrent_repairs))
+        self._steps = Steps(place, self._fleet, jobs, policy, tell_pod)
+        self.tally = Counter[str]()
+        """How often each step and event has come."""
+
+    async def __call__(self, _: ObjectKey) -> Result | None:
+        standings, pauses = [], []
+        if any(map(self._has_business, self._local.gpus.lister.list())):
+            # From the server, since a cache may be behind the last pass, or the kubelet.
+            cases = [Case(gpu, self._gpus, self.tally) for gpu in await self._discovered()]
+            standings = await self._advance(sorted(cases, key=_precedence))
+            pauses = [each.look_again for each in standings if each.look_again]
+            pauses += [ASK_AGAIN_SECONDS for case in cases if case.ledger.unreported_failures]
+        if self._policy.mode is not Mode.OFF and not any(each.wants_reboot for each in standings):
+            host.withdraw_reboot_request(self._policy.reboot_sentinel)
+        if self._policy.mode is Mode.ON and not any(each.is_busy for each in standings):
+            await self._fleet.rest()
+        return Result(requeue_after=min(pauses, default=None))
+
+    async def let_a_reset_end(self) -> None:
+        """For an agent that stops, and whose container's end would kill it. The next one learns how it went."""
+        ledgers = list(map(ledger_of, self._local.gpus.lister.list())) if self._local.gpus.has_synced else []
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_RESET_SECONDS):
+                for job in (ledger.job for ledger in ledgers if ledger.step is Step.RESETTING):
+                    while self._jobs.outcome(job).is_running:  # noqa: ASYNC110 (it may be an earlier agent's child)
+                        await asyncio.sleep(0.1)
+
+    async def _discovered(self) -> list[Gpu]:
+        return (await self._gpus.list(field_selector="status.discovered=true")).items
+
+    async def _advance(self, cases: list[Case]) -> list[Standing]:
+        """One GPU that the server refuses does not hold up the rest, unless its repair is under way."""
+        standings, errors, busy_with = [], [], ""
+        for case in cases:
+            if any(each.writer != EVENT_SOURCE for each in case.gpu.status.releases):
+                busy_with = f"someone has released the driver for {case.title}"
+        for case in cases:
+            try:
+                if standing := await self._steps.advance(case, busy_with):
+                    standings.append(standing)
+                is_busy = standing is not None and standing.is_busy
+            except NotFound:  # A person has removed it.
+                continue
+            except ApiError as error:
+                errors.append(error)
+                is_busy = case.ledger.step is not Step.IDLE
+            if is_busy:
+                busy_with = f"the node is busy with {case.title}"
+        if errors:
+            raise errors[0]
+        return standings
+
+    def _has_business(self, gpu: Gpu) -> bool:
+        ledger = ledger_of(gpu)
+        return bool(
+            (self._policy.mode is not Mode.OFF and need_of(gpu))
+            or any(each.type in (PROGRESS, HOLD, RETRY) for each in gpu.status.conditions)
+            or any(each.writer == EVENT_SOURCE for each in gpu.status.releases)
+            or ledger.step is not Step.IDLE
+            or ledger.unreported_failures
+        )
+
+
+def _precedence(case: Case) -> tuple[bool, ...]:
+    """What is under way comes first, then faults, and then warnings."""
+    need = need_of(case.gpu)
+    is_under_way = bool(case.ledger.job), case.shown_step == "Draining", case.ledger.step is not Step.IDLE
+    return tuple(not each for each in (*is_under_way, need is not None and need.is_urgent))

@@ -1,0 +1,58 @@
+{{/* "on", "dry-run" or nothing. Values that are reused from an older chart lack every key but those that are given. */}}
+{{- define "node-device-api.repairMode" -}}
+{{- with .Values.repair }}{{ if .enabled }}{{ ternary "dry-run" "on" (not (empty .dryRun)) }}{{ end }}{{ end -}}
+{{- end }}
+
+{{- define "node-device-api.rebootSentinel" -}}
+{{ .Values.repair.rebootSentinel | default "/var/run/reboot-required" }}
+{{- end }}
+
+{{- define "node-device-api.repairPort" -}}
+{{ .Values.repair.metricsPort | default 9421 | int }}
+{{- end }}
+
+{{/* The host folder whose nvidia-smi resets. Pretend GPUs have none, unless one is named. */}}
+{{- define "node-device-api.repairRoot" -}}
+{{ .Values.nvidiaDriverRoot | default (ternary "" "/" .Values.fake.enabled) }}
+{{- end }}
+
+{{/* The agent's arguments, as JSON. */}}
+{{- define "node-device-api.repairArgs" -}}
+{{- $repair := deepCopy .Values.repair -}}
+{{- $args := list "--repair" -}}
+{{- if $repair.dryRun }}{{ $args = list "--repair-dry-run" }}{{ end -}}
+{{- if .Values.metrics.enabled }}{{ $args = append $args (printf "--metrics-bind-address=:%s" (include "node-device-api.repairPort" .)) }}{{ end -}}
+{{- if not $repair.dryRun -}}
+  {{- $args = concat $args (list "--host-proc=/host-proc" (printf "--reboot-sentinel=/reboot/%s" (include "node-device-api.rebootSentinel" . | base))) -}}
+  {{- if include "node-device-api.repairRoot" . }}{{ $args = append $args "--driver-root=/driver-root" }}{{ end -}}
+{{- end -}}
+{{- if not (or $repair.resetCommand (include "node-device-api.repairRoot" .)) -}}
+  {{- $_ := set $repair "resetCommand" `device-fake-server inject reset "$GPU_UUID"` -}}
+{{- end -}}
+{{- range $name, $value := omit $repair "enabled" "dryRun" "rebootSentinel" "metricsPort" -}}
+  {{- /* The kubelet would expand $(NAME), and make one $ of two. */ -}}
+  {{- if $value }}{{ $args = append $args (printf "--%s=%s" (kebabcase $name) (toString $value | replace "$" "$$")) }}{{ end -}}
+{{- end -}}
+{{ toJson $args }}
+{{- end }}
+
+{{- define "node-device-api.repairMounts" -}}
+- {name: repair-jobs, mountPath: /tmp}
+- {name: host-proc, mountPath: /host-proc, readOnly: true}
+- {name: reboot, mountPath: /reboot}
+{{- if include "node-device-api.repairRoot" . }}
+- {name: repair-root, mountPath: /driver-root, readOnly: true, mountPropagation: HostToContainer}
+- {name: host-sys, mountPath: /driver-root/sys}
+{{- end }}
+{{- end }}
+
+{{/* The jobs' files are on the host, so that the next pod learns how a reset went. */}}
+{{- define "node-device-api.repairVolumes" -}}
+- {name: repair-jobs, hostPath: {path: /var/run/nvidia-device-api-repair, type: DirectoryOrCreate}}
+- {name: host-proc, hostPath: {path: /proc, type: Directory}}
+- {name: reboot, hostPath: {path: {{ include "node-device-api.rebootSentinel" . | dir | toJson }}, type: DirectoryOrCreate}}
+{{- with include "node-device-api.repairRoot" . }}
+- {name: repair-root, hostPath: {path: {{ toJson . }}, type: Directory}}
+- {name: host-sys, hostPath: {path: /sys, type: Directory}}
+{{- end }}
+{{- end }}

@@ -1,0 +1,91 @@
+"""`device-agent --repair` as a program, with real commands."""
+
+import signal
+import subprocess
+import tempfile
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from deviceapi.v1alpha1 import Gpu
+from deviceapi_agent._repair import host
+from deviceapi_agent._repair.jobs import Jobs
+from tests.support.helpers import ready, until
+from tests.support.processes import environment, run
+
+
+@pytest.fixture
+async def agent(cluster, node, processes, folder):
+    await cluster.stop_agent("node-0", gracefully=False)
+    common = "--node-name=node-0", "--namespace=gpus", f"--kubeconfig={cluster.kubeconfig}", f"--target={node.target}"
+    paths = f"--reboot-sentinel={cluster.sentinel()}", f"--host-proc={folder}"
+    return lambda *flags, **variables: processes.start(
+        "device-agent", *common, *paths, "--repair", *flags, TMPDIR=str(folder), **variables
+    )
+
+
+async def test_a_reset_outlives_a_killed_agent_and_the_next_one_learns_how_it_went(agent, cluster, node, uuid, folder):
+    (program := folder / "nvidia-smi").write_text(
+        f'#!/bin/sh\necho "$@" >>{folder}/calls\nwhile [ -e {folder}/calls -a ! -e {folder}/go ]; do sleep 0.02; done\n'
+    )
+    program.chmod(0o755)
+    first = agent(PATH=f"{folder}:{environment()['PATH']}")
+    await node.inject_xid(uuid, 48)
+    await until((folder / "calls").exists)
+    first.send_signal(signal.SIGKILL)
+    await first.ends()
+    assert not node.driver_is_open
+
+    second = agent("--metrics-bind-address=127.0.0.1:0", '--burn-in-command=test "$GPU_UUID" = "$CUDA_VISIBLE_DEVICES"')
+    await second.logs("has started")
+    (folder / "go").touch()
+    await second.logs("it has passed its burn-in")
+
+    async def is_in_service():
+        return ready(await cluster.gpu()).status == "True"
+
+    await until(is_in_service)
+    assert (folder / "calls").read_text() == f"--gpu-reset -i {uuid}\n"
+    assert list(folder.glob("device-agent-*")) == []
+    port = second.log.partition("probes on port ")[2].split()[0]
+    with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as answer:  # noqa: ASYNC210
+        metrics = answer.read().decode()
+    assert 'device_api_repair_steps_total{node="node-0",step="Repaired"} 1' in metrics
+    assert 'device_api_repair_stopped{by="tripped",node="node-0"} 0' in metrics
+
+
+@pytest.mark.parametrize(
+    ("command", "told"),
+    [
+        ("printf 'GPU is\\n\\377 busy' >&2; exit 3", "ended with 3: GPU is \ufffd busy"),
+        ("no-such-program", "ended with 127: sh: 1: no-such-program: not found"),
+        ("sleep 100 & wait", "ran out of time, or was killed: Killed"),
+        ("sleep 2 & echo 7", "ended with 0: 7"),
+    ],
+)
+async def test_a_commands_outcome_says_how_it_ended(command, told, folder, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    job = (jobs := Jobs()).prepare()
+    assert not jobs.outcome(job).has_started
+    jobs.start(job, command, "GPU-a", 0.2 if "100" in command else 30)
+    await until(lambda: not jobs.outcome(job).is_running)
+    assert Jobs().outcome(job).told() == told
+    jobs.forget(job)
+
+
+def test_a_real_process_that_has_the_gpu_open_is_named(folder):
+    (gpu := Gpu()).status.hardware.minor_number = 917
+    (folder / "dev").mkdir()
+    with (folder / "dev/nvidia917").open("w") as file:
+        holder = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=file)
+    with holder:
+        assert host.others_that_have_open(gpu, Path("/proc")) == f"cat (process {holder.pid})"
+
+
+@pytest.mark.parametrize(
+    "flag", ["--max-attempts=0", "--drain-timeout=soon", "--reset-timeout=0", "--reset-timeout=2d"]
+)
+def test_a_bad_flag_is_refused_by_its_name(flag):
+    done = run("device-agent", "--node-name=a", "--namespace=b", "--repair", flag)
+    assert (done.returncode, flag.partition("=")[0] in done.stderr) == (2, True)

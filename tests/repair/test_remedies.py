@@ -1,0 +1,276 @@
+"""What repair does for each recommended action."""
+
+import pytest
+
+from deviceapi.internal import repairs
+from deviceapi_agent._repair.policy import Mode
+from deviceapi_fake._cluster_store import Key
+from tests.support.helpers import condition, plain_gpu, ready, statuses, unhealthy
+from tests.support.repair_cluster import BURN_IN
+
+OPT_OUT = {"device.nvidia.com/evict": "false"}
+SLICE = "nvidia.com/mig-3g.20gb"
+RESET = {"recommended_action": "COMPONENT_RESET"}
+
+
+@pytest.mark.repair(burn_in_command=BURN_IN)
+async def test_a_faulty_gpu_is_drained_reset_burnt_in_and_returned(cluster, node, kubelet, gpus, uuid):
+    cluster.plan = lambda *_: (10, 0)
+    await cluster.admit("victim", uuid)
+    await cluster.admit("bystander", node.gpus[1])
+    await node.inject_xid(uuid, 48)
+    await cluster.let_pass(24)
+    assert ((await cluster.step()).reason, unhealthy(kubelet)) == ("BurningIn", [uuid])
+    await cluster.let_pass(12)
+
+    assert cluster.evicted == ["victim"]
+    assert [run.kind for run in cluster.runs] == ["reset", BURN_IN]
+    assert statuses(await cluster.gpu()) == {"Ready": "True", "NVMLReady": "True"}
+    story = ["XidError", "RepairStarted", "Draining", "Evicted", "Resetting", "Reset", "BurningIn", "Repaired"]
+    assert [each.reason for each in await gpus.events(uuid) if each.reason in story] == story
+    assert {each["reason"] for each in cluster.events("Gpu")} >= set(story)
+    told = {each["reason"]: each["message"] for each in cluster.events("Pod")}
+    assert told["EvictedForGpuRepair"] == f"GPU 0 ({uuid}) of this pod needs a reset: Xid 48: double-bit ECC error"
+    assert {each["involvedObject"]["name"] for each in cluster.events("Pod")} == {"victim"}
+
+
+async def test_a_pod_that_only_an_init_container_gives_away_is_evicted(cluster, node, uuid):
+    await cluster.admit("loader", uuid, init=True)
+    await node.inject_xid(uuid, 48)
+    await cluster.let_pass(12)
+    assert (cluster.evicted, cluster.resets()) == (["loader"], [uuid])
+
+
+async def test_a_pod_that_has_just_taken_a_holders_name_is_spared(cluster, node, kubelet, uuid):
+    await cluster.admit("web-0", uuid)
+    await node.inject_xid(uuid, 48)
+    await cluster.let_pass(4, step=4)
+    cluster.store.delete(key := Key("pods", "default", "web-0"))
+    cluster.store.create(key, {"metadata": {"name": "web-0"}, "spec": {"nodeName": "node-0"}})
+    await cluster.let_pass(2, step=2)  # The server has not heard yet.
+    await kubelet.end("web-0")
+    cluster.pods["web-0"] = "node-0", set()
+    await cluster.let_pass(12)
+    assert (cluster.evicted, cluster.resets()) == ([], [uuid])
+
+
+@pytest.mark.repair(profile="a100-mig", gpus=1)
+async def test_a_fault_in_one_slice_evicts_its_pod_and_waits_for_the_others(cluster, node, kubelet, uuid):
+    await node.set_mig_devices(uuid, ["3g.20gb", "3g.20gb"])
+    await cluster.let_pass(6)
+    first, second = (mig.uuid for mig in (await cluster.gpu()).status.hardware.mig_devices)
+    await cluster.admit("victim", first, resource=SLICE)
+    await cluster.admit("neighbour", second, resource=SLICE)
+    await node.inject_xid(uuid, 95, mig=0)
+    await cluster.let_pass(18)
+    assert (cluster.evicted, kubelet.allocatable(SLICE), (await cluster.step()).reason) == (
+        ["victim"],
+        0,
+        "WaitingForIdle",
+    )
+    assert "holderIdentity" not in cluster.store.get(Key("leases", "gpus", "gpu-repair-0"))["spec"]
+    await cluster.let_pass(3600, step=1800)
+    assert "its sound MIG devices are held by default/neighbour" in (await cluster.step()).message
+    assert (await cluster.step()).reason == "NeedsPerson"
+
+    await cluster.end("neighbour")
+    await cluster.let_pass(6)
+    assert (cluster.evicted, cluster.resets(), kubelet.allocatable(SLICE)) == (["victim"], [uuid], 2)
+    assert {each["involvedObject"]["name"] for each in cluster.events("Pod")} == {"victim"}
+
+
+async def test_a_warning_waits_until_the_gpu_is_idle_and_evicts_nobody(cluster, node, kubelet, uuid):
+    await cluster.admit("job", uuid)
+    await node.set_vitals(uuid, remap_pending=True)
+    await cluster.let_pass(7200, step=1800)
+    assert (cluster.evicted, unhealthy(kubelet), (await cluster.step()).reason) == ([], [], "WaitingForIdle")
+    await cluster.end("job")
+    await cluster.let_pass(6)
+    assert cluster.resets() == [uuid]
+    assert statuses(await cluster.gpu()) == {"Ready": "True", "NVMLReady": "True"}
+
+
+@pytest.mark.parametrize("xid", [79, 151])
+@pytest.mark.repair(burn_in_command=BURN_IN)
+async def test_a_reboot_is_asked_for_once_the_gpus_pods_are_evicted(cluster, node, kubelet, uuid, xid):
+    await cluster.admit("victim", uuid)
+    await cluster.admit("bystander", node.gpus[1])
+    cluster.hung_pods.add("victim")
+    await node.inject_xid(uuid, xid)
+    await cluster.let_pass(18)
+    assert (cluster.evicted, cluster.sentinel().exists()) == (["victim"], False)
+    await cluster.let_pass(30, step=30)
+    assert ((await cluster.step()).reason, cluster.sentinel().exists()) == ("RebootRequested", True)
+
+    await cluster.end("victim")
+    await node.reboot()
+    await cluster.let_pass(12)
+    assert [run.kind for run in cluster.runs] == [BURN_IN]
+    assert (cluster.evicted, unhealthy(kubelet), cluster.sentinel().exists()) == (["victim"], [], False)
+
+
+async def test_a_reboot_that_does_not_come_needs_a_person_and_a_clear_withdraws_it(cluster, node, gpus, uuid):
+    await node.inject_xid(uuid, 79)
+    await cluster.let_pass(7 * 3600, step=7 * 3600)
+    assert (await cluster.step()).message.startswith("nothing has acted on node-0.reboot-required")
+    assert cluster.sentinel().exists()
+    await gpus.clear_fault(uuid)
+    await cluster.settle()
+    assert (ready(await cluster.gpu()).status, cluster.sentinel().exists()) == ("True", False)
+
+
+async def test_the_package_managers_request_for_a_reboot_stays(cluster, node, gpus, uuid):
+    cluster.sentinel().write_text("*** System restart required ***\n")
+    await node.inject_xid(uuid, 79)
+    await cluster.settle()
+    await gpus.clear_fault(uuid)
+    await cluster.settle()
+    assert cluster.sentinel().read_text() == "*** System restart required ***\n"
+
+
+async def test_anything_else_is_left_as_it_is_for_a_person(cluster, node, kubelet, gpus, uuid):
+    await cluster.admit("job", uuid)
+    await node.inject_xid(uuid, 74)
+    await node.set_vitals(1, pcie_width=4)
+    await cluster.let_pass(12)
+    assert (cluster.evicted, cluster.runs, unhealthy(kubelet)) == ([], [], [uuid])
+    for index, cause in enumerate(["Xid 74", "lanes"]):
+        step, serial = await cluster.step(index), (await cluster.gpu(index)).status.hardware.serial
+        assert step.reason == "NeedsPerson"
+        assert serial
+        assert f"Serial: {serial}" in step.message
+        assert cause in step.message
+    assert ("Warning", "NeedsPerson") in {(each["type"], each["reason"]) for each in cluster.events("Node")}
+    await gpus.clear_fault(uuid)
+    await cluster.settle()
+    assert (await cluster.step()).reason == ""
+
+
+@pytest.mark.repair("--readiness-gates=SiteReady")
+async def test_cordons_gates_and_plain_objects_are_none_of_its_business(cluster, node, gpus, uuid):
+    await gpus.set_condition(uuid, condition("SiteReady", True))
+    await cluster.admit("job", uuid)
+    await gpus.remove_condition(uuid, "SiteReady")
+    await gpus.set_condition(uuid, condition("OperatorReady", False))
+    await gpus.create(plain := plain_gpu("plain", "GPU-plain", [condition("XReady", False, **RESET)]))
+    await cluster.let_pass(12)
+    assert (cluster.evicted, cluster.runs, (await cluster.step()).reason) == ([], [], "")
+    assert statuses(await gpus.get(plain.key)) == {"XReady": "False"}
+
+
+@pytest.mark.parametrize("is_lifted", [True, False])
+async def test_a_clients_verdict_gets_one_reset_and_only_the_client_lifts_it(cluster, gpus, kubelet, uuid, is_lifted):
+    await cluster.admit("victim", uuid)
+    await gpus.set_condition(uuid, condition("MemoryReady", False, reason="Slow", **RESET))
+    await cluster.let_pass(18)
+    assert (cluster.evicted, unhealthy(kubelet), (await cluster.step()).reason) == (
+        ["victim"],
+        [uuid],
+        "AwaitingMonitor",
+    )
+    if is_lifted:
+        await gpus.remove_condition(uuid, "MemoryReady")
+    await cluster.let_pass(900, step=900)
+    assert cluster.resets() == [uuid]
+    assert (unhealthy(kubelet), (await cluster.step()).reason) == (([], "") if is_lifted else ([uuid], "NeedsPerson"))
+
+
+@pytest.mark.repair(burn_in_command=BURN_IN)
+async def test_a_failed_burn_in_keeps_it_out_even_with_repair_off_until_a_retry(cluster, node, kubelet, uuid):
+    cluster.plan = lambda kind, _: (0, int(kind == BURN_IN))
+    await node.inject_xid(uuid, 48)
+    await cluster.let_pass(6)
+    assert (await cluster.step()).reason == "NeedsPerson"
+    await cluster.restart_agent(mode=Mode.OFF)
+    assert (statuses(await cluster.gpu())[repairs.BURN_IN], unhealthy(kubelet)) == ("False", [uuid])
+
+    cluster.plan = lambda *_: (0, 0)
+    await cluster.restart_agent(mode=Mode.ON)
+    await cluster.retry()
+    await cluster.let_pass(6)
+    assert ([run.kind for run in cluster.runs], unhealthy(kubelet)) == (["reset", BURN_IN] * 2, [])
+
+
+def protect(cluster, how):
+    if how == "budget":
+        budget = {"metadata": {}, "spec": {"selector": {"matchLabels": {}}}, "status": {"disruptionsAllowed": 0}}
+        cluster.store.create(Key("poddisruptionbudgets", "default", "web"), budget)
+    if how == "namespace":
+        cluster.store.patch(Key("namespaces", "", "default"), {"metadata": {"labels": OPT_OUT}}, of_status=False)
+    static = {"annotations": {"kubernetes.io/config.mirror": "x"}}
+    return {"label": {"labels": OPT_OUT}, "annotation": {"annotations": OPT_OUT}, "static": static}.get(how, {})
+
+
+@pytest.mark.parametrize(
+    ("how", "why"),
+    [
+        ("budget", "cannot be evicted: The disruption budget web"),
+        ("namespace", "is in a namespace that has opted out"),
+        ("label", "has opted out"),
+        ("annotation", "has opted out"),
+        ("static", "is a static pod"),
+    ],
+)
+async def test_a_drain_that_cannot_finish_times_out_says_why_and_goes_on_later(cluster, node, uuid, how, why):
+    await cluster.admit("job", uuid, **protect(cluster, how))
+    await node.inject_xid(uuid, 48)
+    await cluster.let_pass(6)
+    await node.inject_xid(1, 48)
+    await cluster.let_pass(6)
+    assert [(await cluster.step(index)).reason for index in (0, 1)] == ["Draining", "Waiting"]
+    await cluster.let_pass(1800, step=1800)
+    assert (await cluster.step()).message.startswith(f"its drain has timed out: default/job {why}")
+    assert (cluster.evicted, cluster.resets()) == ([], [node.gpus[1]])
+    await cluster.end("job")
+    await cluster.let_pass(6)
+    assert ready(await cluster.gpu()).status == "True"
+
+
+def have_open(cluster, pid, program, minor):
+    (process := cluster.folder / "proc" / str(pid)).joinpath("fd").mkdir(parents=True)
+    (process / "cmdline").write_text(f"{program}\0--flag\0")
+    (process / "fd/7").symlink_to(f"/dev/nvidia{minor}")
+    return process / "fd/7"
+
+
+async def test_a_process_in_the_way_is_named_and_costs_no_attempt(cluster, node, uuid):
+    minor = (await cluster.gpu()).status.hardware.minor_number
+    have_open(cluster, 10, "/usr/bin/nvidia-persistenced", minor)
+    have_open(cluster, 11, "/usr/bin/other", f"{minor}0")
+    descriptor = have_open(cluster, 12, "/usr/bin/dcgm-exporter", minor)
+    await node.inject_xid(uuid, 48)
+    await cluster.let_pass(1800, step=1800)
+    assert (await cluster.step()).message.startswith(
+        "its drain has timed out: it is open in dcgm-exporter (process 12)."
+    )
+    descriptor.unlink()
+    await node.set_processes(uuid, [4242])
+    await cluster.let_pass(300, step=300)
+    assert "it is in use by the host's process 4242" in (await cluster.step()).message
+    assert cluster.runs == []
+    await node.set_processes(uuid, [])
+    await cluster.let_pass(300, step=300)
+    assert (cluster.resets(), ready(await cluster.gpu()).status) == ([uuid], "True")
+
+
+@pytest.mark.repair(profile="cube-mesh", gpus=8)
+async def test_a_gpu_that_resets_only_with_its_peers_is_not_drained(cluster, node, uuid):
+    await cluster.admit("job", uuid)
+    await node.inject_xid(uuid, 48)
+    await cluster.let_pass(12)
+    assert (cluster.evicted, cluster.runs) == ([], [])
+    assert "NVLink peers" in (await cluster.step()).message
+
+
+@pytest.mark.repair(mode=Mode.DRY_RUN)
+async def test_a_dry_run_only_records(cluster, node, uuid):
+    await cluster.admit("job", uuid)
+    await node.inject_xid(uuid, 48)
+    await node.inject_xid(1, 79)
+    await cluster.let_pass(12)
+    assert (cluster.evicted, cluster.runs, cluster.sentinel().exists()) == ([], [], False)
+    assert [each["message"].partition(": ")[2] for each in cluster.events("Gpu") if each["reason"] == "DryRun"] == [
+        "repair would evict default/job, and reset it. Cause: Xid 48: double-bit ECC error",
+        "repair would ask for a reboot. Cause: Xid 79: the GPU has fallen off the bus",
+    ]
+    assert not [path for _, path in cluster.api.calls if "gpu-repair" in path]

@@ -1,0 +1,169 @@
+"""A fake cluster whose agents repair, with kubelets, pods, and a stand-in for the commands that they run."""
+
+import contextlib
+import dataclasses
+import tempfile
+import uuid
+from pathlib import Path
+
+from deviceapi.conditions import find_condition
+from deviceapi.internal import repairs
+from deviceapi.v1alpha1 import Condition
+from deviceapi_agent._repair.jobs import Outcome
+from deviceapi_agent._repair.policy import Mode, Policy
+from deviceapi_fake import FakeClock, FakeCluster
+from deviceapi_fake._cluster_store import Key
+from tests.support.helpers import inside
+
+BURN_IN = "burn in"
+
+
+@dataclasses.dataclass
+class Run:
+    kind: str
+    node: str
+    gpu: str
+    began: float
+    ends: float
+    code: int | None
+    was_held: bool
+    had_the_driver_open: bool
+
+
+class Commands:
+    """One node's `Jobs`. Like their files, it outlives the node's agents."""
+
+    def __init__(self, cluster, node):
+        self._cluster, self._node, self._runs = cluster, node, {}
+
+    def prepare(self):
+        self._runs[id := uuid.uuid4().hex] = None
+        return id
+
+    def start(self, id, command, gpu, _seconds):
+        cluster, server, now = self._cluster, self._cluster.nodes[self._node], self._cluster.clock.monotonic()
+        kind = BURN_IN if command == BURN_IN else "reset"
+        seconds, code = cluster.plan(kind, gpu)
+        is_held = any(gpu in held for node, held in cluster.pods.values() if node == self._node)
+        self._runs[id] = Run(kind, self._node, gpu, now, now + seconds, code, is_held, server.driver_is_open)
+        cluster.runs.append(self._runs[id])
+        if (kind, code) == ("reset", 0) and gpu not in cluster.incurable:
+            inside(server).node.reset(gpu)
+
+    def outcome(self, id):
+        if (run := self._runs.get(id)) is None:
+            return Outcome(has_started=id not in self._runs)
+        return Outcome(is_running=True) if run.ends > self._cluster.clock.monotonic() else Outcome(code=run.code)
+
+    def forget(self, id):
+        self._runs.pop(id, None)
+
+    def kill(self):
+        """As the end of the agent's container does."""
+        now = self._cluster.clock.monotonic()
+        for run in (each for each in self._runs.values() if each and each.ends > now):
+            run.ends, run.code = now, None
+
+
+class RepairCluster(FakeCluster):
+    def __init__(self, *flags, nodes=1, gpus=2, profile="h100", **policy):
+        super().__init__(
+            "--mig-strategy=mixed", *flags, nodes=nodes, gpus=gpus, profile=profile, clock=FakeClock(frozen=True)
+        )
+        self.policy = Policy(**{"mode": Mode.ON} | policy)
+        self.commands = {node: Commands(self, node) for node in self.nodes}
+        self.plan = lambda kind, gpu: (0, 0)
+        """How long a command takes, and its exit code."""
+        self.interceptors = []
+        self.runs, self.evicted, self.incurable, self.hung_pods = [], [], set(), set()
+        self.pods, self.kubelets, self.clients = {}, {}, {}
+        self.api, self.store = self._api, self._api.store
+        self.store.create(Key("namespaces", "", "default"), {"metadata": {"name": "default"}})
+
+    def _new_agent(self, node):
+        policy = dataclasses.replace(self.policy, reboot_sentinel=self.sentinel(node), host_proc=self.folder / "proc")
+        agent = super()._new_agent(node, repair=policy, jobs=self.commands[node])
+        for interceptor in self.interceptors:
+            agent.manager.clientset.add_interceptor(interceptor)
+        return agent
+
+    async def __aenter__(self):
+        async with contextlib.AsyncExitStack() as stack:
+            self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            await super().__aenter__()
+            stack.push_async_callback(super().__aexit__)
+            for name, server in self.nodes.items():
+                self.kubelets[name] = await stack.enter_async_context(server.kubelet())
+                self.clients[name] = (await stack.enter_async_context(server.clientset())).device_v1alpha1.gpus
+            await self.settle()
+            self._whole = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_):
+        await self._whole.aclose()
+
+    def sentinel(self, node="node-0"):
+        return self.folder / f"{node}.reboot-required"
+
+    async def admit(self, pod, device, node="node-0", *, resource="nvidia.com/gpu", init=False, **metadata):
+        self.store.create(
+            key := Key("pods", "default", pod), {"metadata": {"name": pod, **metadata}, "spec": {"nodeName": node}}
+        )
+        await self.kubelets[node].admit(pod, {resource: 1}, device_ids=[device], init=init)
+        if init:  # The kubelet's checkpoint names it by its uid alone.
+            self.store.patch(key, {"metadata": {"uid": self.kubelets[node]._pods["default", pod].uid}}, of_status=False)  # noqa: SLF001
+        hardware = inside(self.nodes[node]).node.gpus
+        parents = {gpu for gpu in hardware if device in (gpu, *(mig.uuid for mig in hardware[gpu].mig_devices))}
+        self.pods[pod] = node, parents
+
+    async def end(self, pod):
+        self.store.delete(Key("pods", "default", pod))
+        await self.kubelets[self.pods.pop(pod)[0]].end(pod)
+
+    async def let_pass(self, seconds, step=6):
+        """Evicted pods end meanwhile."""
+        await self.settle(10 + len(self.nodes))
+        for _ in range(int(seconds // step)):
+            self.clock.advance(step)
+            await self.settle(10 + len(self.nodes))
+            ending = [
+                pod
+                for pod in self.pods
+                if "deletionTimestamp" in self.store.get(Key("pods", "default", pod))["metadata"]
+            ]
+            self.evicted += (pod for pod in ending if pod not in self.evicted)
+            for pod in set(ending) - self.hung_pods:
+                await self.end(pod)
+                await self.settle(10 + len(self.nodes))
+
+    async def restart_agent(self, node="node-0", **policy):
+        self.policy = dataclasses.replace(self.policy, **policy)
+        await self.stop_agent(node, gracefully=False)
+        await self.start_agent(node)
+        await self.settle()
+
+    async def gpu(self, index=0, node="node-0"):
+        return await self.clients[node].get(self.nodes[node].gpus[index])
+
+    async def step(self, index=0, node="node-0"):
+        return find_condition(await self.gpu(index, node), repairs.PROGRESS) or Condition()
+
+    async def retry(self, index=0, node="node-0"):
+        await self.clients[node].set_condition(
+            self.nodes[node].gpus[index], Condition(type=repairs.RETRY, status="True")
+        )
+
+    def resets(self):
+        return [run.gpu for run in self.runs if run.kind == "reset"]
+
+    def brake(self):
+        return self.store.get(Key("leases", "gpus", repairs.BRAKE))
+
+    def annotate_brake(self, annotation, text):
+        self.store.patch(
+            Key("leases", "gpus", repairs.BRAKE), {"metadata": {"annotations": {annotation: text}}}, of_status=False
+        )
+
+    def events(self, kind):
+        found = (each for key, each in self.store.objects.items() if key.plural == "events")
+        return [each for each in found if each["involvedObject"]["kind"] == kind]
