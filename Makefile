@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-e2e test-packaging test-long lint format generate bench clean
+.PHONY: demo test test-e2e test-packaging test-simulation test-long lint format generate bench clean
 
 demo: $(VENV)/base.done
 	@$(BIN)/python examples/demo.py
@@ -15,6 +15,9 @@ test-e2e: $(VENV)/test.done
 
 test-packaging: $(VENV)/test.done
 	$(BIN)/pytest -m 'packaging and not long'
+
+test-simulation: $(VENV)/test.done
+	$(BIN)/pytest -m simulation
 
 test-long: $(VENV)/test.done
 	$(BIN)/pytest -m long

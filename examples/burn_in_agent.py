@@ -29,6 +29,8 @@ async def burn_in(tested: Gpu) -> None:
     before = tested.status
     if find_condition(tested, GATE) or before.faults or before.releases:
         return
+    if before.allocations or not before.allocations_known:  # The gate was turned on under a job, which goes on.
+        return
     passed = await passes(tested.metadata.name)
     log.info("%s %s", tested.key, "passed" if passed else "failed")
     verdict = Condition(type=GATE, status=str(passed), reason="Passed" if passed else "Failed")

@@ -7,22 +7,23 @@ import pytest
 import burn_in_agent
 import repair_agent
 import xid_agent
-from deviceapi.conditions import find_condition
+from deviceapi.v1alpha1 import Condition
+from deviceapi_fake import FakeServer
 
 pytestmark = pytest.mark.asyncio
 gated = pytest.mark.device_server("--readiness-gates=BurnInReady", gpus=4)
 
 
 class Evictions(list):
-    """Stands in for the Eviction API. While `blocked`, a disruption budget says no."""
+    """Stands in for the Eviction API."""
 
     def __init__(self, kubelet):
         super().__init__()
-        self.kubelet, self.blocked = kubelet, False
+        self.kubelet = kubelet
 
     async def __call__(self, gpu):
         for held in gpu.status.allocations:
-            if held.pod and held.pod not in self and not self.blocked:
+            if held.pod and held.pod not in self:
                 self.append(held.pod)
                 await self.kubelet.end(held.pod)
 
@@ -87,52 +88,45 @@ async def test_the_third_xid_31_in_a_minute_evicts_only_that_gpus_pods(device_se
         assert (evictions, device_kubelet.allocatable()) == (["victim"], 7)
 
 
-@gated
-async def test_a_faulty_gpu_is_drained_reset_burnt_in_and_returned(device_server, device_kubelet, running):
-    evictions, story, faulty = Evictions(device_kubelet), [], device_server.gpus[1]
+async def test_a_gate_that_is_turned_on_under_a_job_tests_its_gpu_only_afterwards(running):
+    tested = []
 
     async def passes(uuid):
-        story.append(("burn in", uuid))
+        tested.append(uuid)
         return True
 
-    async def resets(uuid):
-        story.append(("reset with the driver open" if device_server.driver_is_open else "reset", uuid))
-        await device_server.reset_gpu(uuid)
+    async with FakeServer("--readiness-gates=BurnInReady", gpus=1) as server, server.kubelet() as kubelet:
+        async with server.clientset() as clientset:
+            gpus, (uuid,) = clientset.device_v1alpha1.gpus, server.gpus
+            await gpus.set_condition(uuid, Condition(type="BurnInReady", status="True"))
+            await server.settle()
+            await kubelet.admit("job")
+            await gpus.remove_condition(uuid, "BurnInReady")
+        async with running(burn_in_agent, passes=passes):
+            await server.settle()
+            assert tested == []
+            await kubelet.end("job")
+            await server.settle()
+        assert (tested, kubelet.allocatable()) == ([uuid], 1)
+
+
+async def test_a_faulty_gpu_is_reset_when_its_job_has_ended_and_only_once(device_server, device_kubelet, running):
+    faulty, driver_was_open = device_server.gpus[1], []
+
+    async def resets(_):
+        driver_was_open.append(device_server.driver_is_open)
         return True
 
-    async with running(burn_in_agent, passes=passes), running(repair_agent, drain=evictions, resets=resets):
-        await device_server.settle()
-        await device_kubelet.admit("victim", device_ids=[faulty])
-        await device_kubelet.admit("bystander")
-        story.clear()
-
-        evictions.blocked = True
+    async with running(repair_agent, resets=resets):
+        await device_kubelet.admit("job", device_ids=[faulty])
         await device_server.inject_xid(faulty, 48)
         await device_server.settle()
-        assert (story, device_kubelet.allocatable()) == ([], 3)
+        assert (driver_was_open, device_kubelet.allocatable()) == ([], 7)
 
-        evictions.blocked = False
-        device_server.clock.advance(10)
+        await device_kubelet.end("job")
         await device_server.settle()
+        assert (driver_was_open, device_kubelet.allocatable()) == ([False], 8)
 
-    assert story == [("reset", faulty), ("burn in", faulty)]
-    assert (evictions, device_kubelet.allocatable()) == (["victim"], 4)
-
-
-async def test_a_reset_that_does_not_help_is_not_repeated(device_server, device_clientset, device_kubelet, running):
-    attempts = []
-
-    async def resets(uuid):
-        attempts.append(uuid)
-        return True
-
-    async with running(repair_agent, drain=Evictions(device_kubelet), resets=resets):
-        await device_server.require_reset(0)
+        await device_server.inject_xid(faulty, 48)
         await device_server.settle()
-        device_server.clock.advance(3600)
-        await device_server.settle()
-
-    gpu = await device_clientset.device_v1alpha1.gpus.get(device_server.gpus[0])
-    assert attempts == [gpu.metadata.name]
-    assert find_condition(gpu, "RepairReady").reason == "ResetTried"
-    assert device_kubelet.allocatable() == 7
+        assert (driver_was_open, device_kubelet.allocatable()) == ([False], 7)

@@ -9,6 +9,7 @@ import pytest
 
 import node_condition
 from deviceapi_client.cluster import evict_holders
+from deviceapi_fake import FakeKubelet
 from tests.support.cluster import Cluster
 from tests.support.helpers import until
 from tests.support.processes import ROOT, refusal, run, run_async
@@ -43,7 +44,8 @@ async def test_the_streaming_daemon(device_server, processes):
 async def test_the_burn_in_agent_as_a_program(processes):
     server = await processes.fake("--gpus=2", "--readiness-gates=BurnInReady")
     agent = processes.start("python", EXAMPLES / "burn_in_agent.py", "--", "sh", "-c", 'test "$GPU_UUID"')
-    await server.logs("is ready", times=2)
+    async with FakeKubelet(processes.kubelet_socket):  # It tests only a GPU that is known to be free.
+        await server.logs("is ready", times=2)
     agent.terminate()
     assert await agent.ends() == 0
 

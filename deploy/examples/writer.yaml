@@ -14,7 +14,7 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
-  # An agent that drains GPUs, as examples/repair_agent.py does, also needs:
+  # An agent that drains GPUs, as examples/xid_agent.py does, also needs:
   # - {apiGroups: [""], resources: [pods], verbs: [get]}
   # - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 ---

@@ -92,10 +92,16 @@ class FakeCluster:
         while True:
             for server in self.nodes.values():
                 await server.settle(max(deadline - asyncio.get_running_loop().time(), 0))
-            if not (busy := list(self._unfinished())):
+            if not any(self._unfinished()):
                 return
+            await self._until_agents_rest(deadline)
+
+    async def _until_agents_rest(self, deadline: float) -> None:
+        while busy := list(self._unfinished()):
             if asyncio.get_running_loop().time() > deadline:
                 raise DeadlineExceeded(f"nothing settled: {'; '.join(busy)}")
+            if all(each.startswith("a watch") for each in busy):
+                self._api.wake_watches()
             await asyncio.sleep(POLL_SECONDS)
 
     async def run_for(self, seconds: float | timedelta, *, timeout: float = 10) -> None:

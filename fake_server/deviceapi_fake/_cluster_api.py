@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import re
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from datetime import timedelta
 from email.utils import format_datetime
 from http import HTTPStatus
@@ -24,13 +25,13 @@ _PATH = re.compile(
 class ClusterApi:
     def __init__(self, clock: Clock) -> None:
         self._clock, self.store = clock, ClusterStore(clock)
-        self.store.on_change = self.wake_watches
+        self.store.on_change = self._wake_those_concerned
         self.calls: list[tuple[str, str]] = []
         """Each one's method and path."""
         self.failing_with: int | None = None
         self.watches_began_after = 0
         """Those that began before this many calls end."""
-        self._watches: set[asyncio.Event] = set()
+        self._watches: dict[asyncio.Event, Callable[[Key, Document | None], bool]] = {}
 
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncIterator[str]:
@@ -43,7 +44,14 @@ class ClusterApi:
         finally:
             await runner.cleanup()
 
+    def _wake_those_concerned(self) -> None:
+        change = self.store.history[-1]
+        for woken, is_asked_for in self._watches.items():
+            if is_asked_for(change.key, change.old) or is_asked_for(change.key, change.new):
+                woken.set()
+
     def wake_watches(self) -> None:
+        """Each that is behind then sends a bookmark."""
         for woken in self._watches:
             woken.set()
 
@@ -114,7 +122,8 @@ class ClusterApi:
     async def _watch(self, request: web.BaseRequest, key: Key, response: web.StreamResponse) -> web.StreamResponse:
         position, number = int(request.query["resourceVersion"]), len(self.calls)
         await response.prepare(request)
-        self._watches.add(woken := asyncio.Event())
+        woken = asyncio.Event()
+        self._watches[woken] = functools.partial(_is_asked_for, request, key)
         try:
             self.store.check_kept(position)
             while number > self.watches_began_after:
@@ -130,7 +139,7 @@ class ClusterApi:
         except ConnectionError:
             pass
         finally:
-            self._watches.remove(woken)
+            del self._watches[woken]
         return response
 
     def _events(self, request: web.BaseRequest, key: Key, position: int) -> Iterator[Document]:
@@ -144,5 +153,6 @@ class ClusterApi:
 
 
 def _is_asked_for(request: web.BaseRequest, scope: Key, key: Key, document: Document | None) -> bool:
-    selectors = (request.query.get(name, "") for name in ("labelSelector", "fieldSelector"))
-    return key.plural == scope.plural and scope.namespace in ("", key.namespace) and is_selected(document, *selectors)
+    if key.plural != scope.plural or scope.namespace not in ("", key.namespace):
+        return False
+    return is_selected(document, *(request.query.get(name, "") for name in ("labelSelector", "fieldSelector")))

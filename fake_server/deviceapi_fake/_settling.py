@@ -67,8 +67,8 @@ async def _monitor_rests(server: Server, node: SimulatedNode) -> None:
 
 
 def is_busy(controller: ControllerStatistics) -> bool:
-    """Not one that waits to start, for a source that is no informer of ours and has failed. That takes time."""
-    is_cut_off = any(each.problem and not each.api_version for each in controller.sources)
+    """Not one that waits to start, for a source that has failed and will try again after a pause."""
+    is_cut_off = any(each.problem for each in controller.sources)
     return not (controller.is_idle or (is_cut_off and not controller.has_synced))
 
 

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 import tempfile
@@ -50,3 +51,12 @@ def lab(shared_lab):
     print(shared_lab.run("kubectl", "get", "pods,events", "--all-namespaces"))
     print(shared_lab.run("sh", "-c", "tail -n 30 /var/log/containers/* || true"))
     shared_lab.clear()
+
+
+@pytest.fixture
+def helm(lab):
+    """Runs a verb for the release `gpus`, with these values."""
+    yield lambda verb, chart, *flags, **values: lab.run(
+        "helm", verb, "gpus", chart, "-n", "gpus", *flags, "-f-", input=json.dumps(values)
+    )
+    lab.run("helm", "uninstall", "gpus", "-n", "gpus", "--ignore-not-found", "--no-hooks")

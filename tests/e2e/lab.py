@@ -145,10 +145,10 @@ class Lab:
         conditions = self.get("node", NODE)["status"]["conditions"]
         return next((each["status"] for each in conditions if each["type"] == type), None)
 
-    def start_pod(self, name, limits):
+    def start_pod(self, name, limits, **labels):
         container = {"name": "main", "image": BUSYBOX, "resources": {"limits": limits}}
         spec = {"containers": [container], "terminationGracePeriodSeconds": 0}
-        self.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
+        self.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": labels}, "spec": spec})
         eventually(lambda: self.get("pod", name)["status"]["phase"], "Running")
 
     def container_of(self, pod):

@@ -7,12 +7,18 @@ import shutil
 import pytest
 import yaml
 
+from deviceapi_agent._command import device_agent
+from deviceapi_agent._repair.options import take_policy
+from deviceapi_agent._repair.policy import Mode, Policy
 from tests.e2e.lab import CHART, eventually
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600)]
 
 CONFIG = {"map": {"a": {"version": "v1"}}}
 CLIENT_LABEL = "nvidia.com/gpu.deploy.client"
+DEFAULT_LIMITS = [
+    name for name in yaml.safe_load((CHART / "values.yaml").read_text())["repair"] if re.search("^max|Timeout$", name)
+]
 LARGE, SMALL = {"limits": {"memory": "1Gi"}}, {"requests": {"cpu": "10m"}}
 
 
@@ -44,17 +50,17 @@ def variables(container):
     return {each["name"]: each.get("value", each.get("valueFrom")) for each in container["env"]}
 
 
-@pytest.mark.parametrize("agent", [False, True])
-def test_the_chart_and_render_make_the_same_pod(shared_lab, agent):
+@pytest.mark.parametrize("flags", [(), ("--agent",), ("--repair", "--agent-flag=--reset-command=a $(B) $$")])
+def test_the_chart_and_render_make_the_same_pod(shared_lab, flags):
     plugin = {"image": "node-device-api:0.1.0", "imagePullPolicy": "IfNotPresent", "config": {"name": "configs"}}
     spec = {"devicePlugin": plugin, "cdi": {"enabled": False}, "gds": {"enabled": True}, "mig": {"strategy": "mixed"}}
+    spec["driver"] = {"enabled": False}
     policy = json.dumps({"kind": "ClusterPolicy", "spec": spec})
-    rendered = by_kind(
-        shared_lab.run("device-deploy", "render", *["--agent"] * agent, "--cluster-policy", "-", input=policy)
-    )
+    rendered = by_kind(shared_lab.run("device-deploy", "render", *flags, "--cluster-policy", "-", input=policy))
     charted = template(
         shared_lab,
-        agent={"enabled": agent},
+        agent={"enabled": "--agent" in flags},
+        repair=dict.fromkeys(DEFAULT_LIMITS) | {"enabled": "--repair" in flags, "resetCommand": "a $(B) $$"},
         config={"name": "configs", "fallbackStrategies": ["empty"]},
         compatWithCPUManager=True,
         gdsEnabled=True,
@@ -313,6 +319,18 @@ def test_alerts_use_metrics_and_labels_that_the_server_has(lab):
         if name == "up":  # Prometheus makes this one, and labels it with the names of the container and the port.
             assert f'container="{server["name"]}", endpoint="{endpoint["port"]}"' in rule["expr"]
             continue
+        if name == "device_api_repair_stopped":  # The agent's, which test_repair.py scrapes.
+            assert 'by="tripped"' in rule["expr"]
+            continue
         sample = next(line for line in samples.splitlines() if line.startswith(f"{name}{{"))
         used = re.findall(r"(\w+)=\"", rule["expr"]) + re.findall(r"\$labels\.(\w+)", rule["annotations"]["summary"])
         assert set(used) <= set(re.findall(r"(\w+)=\"", sample)), rule["alert"]
+
+
+def test_the_charts_limits_of_repair_are_the_agents_own_and_a_dry_run_has_no_further_right(shared_lab):
+    objects = template(shared_lab, repair={"enabled": True, "dryRun": True})
+    agent = by_name(pod_of(objects)["containers"])["device-agent"]
+    arguments = device_agent.make_context("device-agent", [*agent["args"], "--node-name=a", "--namespace=b"]).params
+    assert take_policy(arguments) == Policy(mode=Mode.DRY_RUN)
+    assert agent["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+    assert "eviction" not in attempt(shared_lab, {"repair": {"enabled": True, "dryRun": True}}).stdout

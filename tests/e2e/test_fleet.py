@@ -17,14 +17,6 @@ CORDONING, REMOVING = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/fleet.md").
 
 
 @pytest.fixture
-def helm(lab):
-    yield lambda verb, chart, *flags, **values: lab.run(
-        "helm", verb, "gpus", chart, "-n", "gpus", *flags, "-f-", input=json.dumps(values)
-    )
-    lab.run("helm", "uninstall", "gpus", "-n", "gpus", "--ignore-not-found", "--no-hooks")
-
-
-@pytest.fixture
 def last_releases_chart(lab):
     archive = subprocess.run(
         ["git", "-C", ROOT, "archive", RELEASES[-1], "deploy/chart"], capture_output=True, check=False

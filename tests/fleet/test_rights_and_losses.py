@@ -11,6 +11,7 @@ from deviceapi.internal.cluster import STRATEGIC_MERGE, Cluster
 from deviceapi_client import Clientset, InformerFactory
 from deviceapi_deploy import _agent as manifests
 from tests.support.helpers import condition, ready, unhealthy, until
+from tests.support.processes import run_async
 from tests.support.real_cluster import ACCOUNT, GPU_NODES, GPUS, LEASES, NAMESPACE, path_of, works
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(300)]
@@ -185,3 +186,44 @@ async def test_a_namespace_that_refuses_events_keeps_no_other_from_being_sent(cl
         await kubelet.admit("p", 2, namespace=NAMESPACE)
         await node.inject_xid(uuid, 48)
         assert [event.xid for event in await until(lambda: gpus.events(uuid))] == [48]
+
+
+async def test_an_agent_can_take_a_turn_and_trip_the_brake_but_not_act_for_another_or_resume(cluster):
+    for manifest in manifests.rights(ACCOUNT, NAMESPACE, to_repair=True):
+        await cluster.apply(manifest)
+    brake, turn = f"{LEASES}/gpu-repair", f"{LEASES}/gpu-repair-0"
+    tripped, free = ({"metadata": {"annotations": {"device.nvidia.com/tripped": why}}} for why in ("why", None))
+    first, second = (
+        Cluster(str(cluster.server.folder / f"node-{n}.kubeconfig"), None, "tests", Clock()) for n in (0, 1)
+    )
+    async with first, second:
+        await first.request("POST", LEASES, {"metadata": {"name": "gpu-repair"}})
+        await second.patch(brake, tripped)
+        await until(
+            lambda: is_forbidden(
+                first.request(
+                    "PATCH", brake, free, query={"dryRun": "All"}, content_type="application/merge-patch+json"
+                )
+            )
+        )
+        await first.request(
+            "POST", LEASES, {"metadata": {"name": "gpu-repair-0"}, "spec": {"holderIdentity": "node-0"}}
+        )
+        assert await is_forbidden(second.patch(turn, {"spec": {"holderIdentity": None}}))
+        await first.patch(turn, {"spec": {"holderIdentity": None}})
+        assert await is_forbidden(first.patch(turn, {"spec": {"holderIdentity": "node-1"}}))
+        await second.patch(turn, {"spec": {"holderIdentity": "node-1"}})
+
+    await cluster.add_account("on-call")
+    role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": f"{ACCOUNT}-repair"}
+    subjects = [{"kind": "ServiceAccount", "name": "on-call", "namespace": NAMESPACE}]
+    binding = {
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "ClusterRoleBinding",
+        "metadata": {"name": "on-call"},
+    }
+    await cluster.apply(binding | {"roleRef": role, "subjects": subjects})
+    kubeconfig = await cluster.kubeconfig_of("on-call", "on-call")
+    for verb, told in (("resume", "It was tripped: why"), ("pause", "is paused"), ("status", "2 off")):
+        done = await run_async("device-ctl", "--kubeconfig", kubeconfig, "repair", verb)
+        assert told in done.stdout, done.stderr

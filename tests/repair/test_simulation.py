@@ -1,5 +1,6 @@
 """Fifty nodes under random faults, killed agents and outages. The seed fixes what befalls them."""
 
+import asyncio
 import contextlib
 import itertools
 import json
@@ -16,6 +17,14 @@ from tests.support.repair_cluster import BURN_IN, RepairCluster
 
 TURNS, REPAIRS_PER_HOUR, FAILURES_PER_HOUR = 6, 30, 12
 ROUND_SECONDS = 30
+
+
+class RestlessCluster(RepairCluster):
+    """A whole `settle` has fifty servers poll four times. What is checked here must hold at any moment anyway."""
+
+    async def settle(self, timeout=60):
+        await asyncio.sleep(0.01)
+        await self._until_agents_rest(asyncio.get_running_loop().time() + timeout)
 
 
 class World:
@@ -101,10 +110,16 @@ def most_at_once(runs):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 6))])
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(1, marks=pytest.mark.simulation),
+        *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 6)),
+    ],
+)
 async def test_fifty_nodes_keep_every_budget_and_end_in_service_or_with_a_person(seed, loop_errors):
     limits = {"max_repairs_per_hour": REPAIRS_PER_HOUR, "max_failures_per_hour": FAILURES_PER_HOUR}
-    async with RepairCluster(nodes=50, burn_in_command=BURN_IN, max_concurrent_repairs=TURNS, **limits) as cluster:
+    async with RestlessCluster(nodes=50, burn_in_command=BURN_IN, max_concurrent_repairs=TURNS, **limits) as cluster:
         world = World(cluster, seed)
         await world.start_pods(50)
         for number in range(10):

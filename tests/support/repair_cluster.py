@@ -122,10 +122,10 @@ class RepairCluster(FakeCluster):
 
     async def let_pass(self, seconds, step=6):
         """Evicted pods end meanwhile."""
-        await self.settle(10 + len(self.nodes))
+        await self.settle()
         for _ in range(int(seconds // step)):
             self.clock.advance(step)
-            await self.settle(10 + len(self.nodes))
+            await self.settle()
             ending = [
                 pod
                 for pod in self.pods
@@ -134,7 +134,7 @@ class RepairCluster(FakeCluster):
             self.evicted += (pod for pod in ending if pod not in self.evicted)
             for pod in set(ending) - self.hung_pods:
                 await self.end(pod)
-                await self.settle(10 + len(self.nodes))
+                await self.settle()
 
     async def restart_agent(self, node="node-0", **policy):
         self.policy = dataclasses.replace(self.policy, **policy)

@@ -1,0 +1,110 @@
+"""Repair from the chart, under a real kubelet and API server."""
+
+import shutil
+
+import pytest
+
+from tests.e2e.lab import CHART, GPU, NODE, eventually
+
+pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600), pytest.mark.usefixtures("image")]
+
+VALUES = {"fake": {"enabled": True, "gpus": 4}, "deviceListStrategy": "cdi-cri"}
+SENTINEL = "/var/run/reboot-required"
+
+
+@pytest.fixture(autouse=True)
+def no_leftovers(lab):
+    yield
+    lab.run("kubectl", "delete", "leases,poddisruptionbudgets", "-n", "gpus", "--all")
+    lab.run("kubectl", "delete", "poddisruptionbudgets", "--all")
+    lab.run("rm", "-f", SENTINEL)
+
+
+def inject(lab, *fault):
+    pod = lab.ready_pod("app.kubernetes.io/name=node-device-api", "gpus")
+    lab.run(
+        "kubectl", "exec", "-n", "gpus", pod, "-c", "nvidia-device-plugin", "--", "device-fake-server", "inject", *fault
+    )
+
+
+def status(lab):
+    return " ".join(lab.attempt("device-ctl", "--cluster", "repair", "status").stdout.split())
+
+
+def pods(lab):
+    return sorted(pod["metadata"]["name"] for pod in lab.get("pods")["items"])
+
+
+def repaired(lab):
+    return [
+        event
+        for event in lab.get("events")["items"]
+        if (event["reason"], event["involvedObject"]["kind"]) == ("Repaired", "Gpu")
+    ]
+
+
+def test_one_value_repairs_a_gpu_and_a_bad_driver_stops_it(lab, helm):
+    helm("install", CHART, "--create-namespace", **VALUES)
+    eventually(lab.offered, (4, 4))
+    lab.start_pod("victim", {GPU: 1}, app="web")
+    lab.start_pod("bystander", {GPU: 1})
+    uuid, bystander = lab.gpu_held_by("victim")["metadata"]["name"], lab.container_of("bystander")
+    helm("upgrade", CHART, "--reuse-values", repair={"enabled": True})
+    eventually(lambda: "Repair: running Nodes: 1 on" in status(lab))
+
+    lab.run("kubectl", "create", "poddisruptionbudget", "web", "--selector=app=web", "--min-available=1")
+    inject(lab, "require-reset", uuid)
+    inject(lab, "xid", uuid, "48")
+    eventually(lambda: "Draining default/victim cannot be evicted: The disruption budget web" in status(lab))
+    lab.run("kubectl", "delete", "poddisruptionbudget", "web")
+    eventually(lambda: len(repaired(lab)), 1)
+    eventually(lab.offered, (4, 4))
+    assert (pods(lab), lab.container_of("bystander")) == (["bystander"], bystander)
+    (told,) = lab.get("events", "--field-selector=reason=EvictedForGpuRepair,involvedObject.name=victim")["items"]
+    assert uuid in told["message"]
+    assert "Xid 48" in told["message"]
+
+    def break_them_all():
+        for gpu in lab.gpus():
+            if not gpu["status"].get("faults"):
+                inject(lab, "xid", gpu["metadata"]["name"], "119")
+        return "Repair: tripped: more than" in status(lab)
+
+    eventually(break_them_all, seconds=180)
+    break_them_all()
+    eventually(lambda: "Turns: -" in status(lab))
+    break_them_all()
+    eventually(lab.offered, (0, 4))
+    assert len(repaired(lab)) <= 8
+    scrape = f"http://{lab.get('pods', '-n', 'gpus')['items'][0]['status']['podIP']}:9421/metrics"
+    assert f'device_api_repair_stopped{{by="tripped",node="{NODE}"}} 1' in lab.run("busybox", "wget", "-qO-", scrape)
+
+    lab.run("device-ctl", "--cluster", "repair", "resume")
+    eventually(lambda: "Waiting" not in status(lab) and "Turns: -" in status(lab))
+    waiting = lab.get("gpus", "--field-selector=status.summary.repair=NeedsPerson")["items"]
+    lab.run("device-ctl", "--cluster", "repair", "retry", *(gpu["metadata"]["name"] for gpu in waiting))
+    eventually(lab.offered, (4, 4))
+
+    inject(lab, "xid", uuid, "79")
+    eventually(lambda: lab.attempt("test", "-e", SENTINEL).returncode, 0)
+
+
+def test_the_default_reset_is_the_drivers_own_program_and_names_who_is_in_the_way(lab, helm):
+    (root := lab.folder / "driver").joinpath("usr/bin").mkdir(parents=True)
+    for folder in ("sys", "dev"):
+        (root / folder).mkdir()
+    shutil.copy(lab.run("sh", "-c", "command -v busybox").strip(), root / "usr/bin/sh")
+    (root / "usr/bin/nvidia-smi").write_text("""#!/usr/bin/sh
+test -w /sys/bus/pci/rescan || exit 9
+test "$1 $2" = "--gpu-reset -i" && echo "stand-in refuses $3" && exit 3
+""")
+    (root / "usr/bin/nvidia-smi").chmod(0o755)
+    helm("install", CHART, "--create-namespace", **VALUES, nvidiaDriverRoot=str(root), repair={"enabled": True})
+    eventually(lab.offered, (4, 4))
+    gpu = lab.gpus()[0]
+    uuid, node = gpu["metadata"]["name"], root / f"dev/nvidia{gpu['status']['hardware'].get('minorNumber', 0)}"
+    with lab.background("sh", "-c", f"exec sleep 600 3>{node}"):
+        inject(lab, "xid", uuid, "48")
+        eventually(lambda: "Draining it is open in sleep (process" in status(lab))
+    eventually(lambda: "NeedsPerson it has had 2 attempts" in status(lab))
+    assert f"ended with 3: stand-in refuses {uuid}" in status(lab)
