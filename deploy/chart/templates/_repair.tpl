@@ -27,7 +27,7 @@
   {{- if include "node-device-api.repairRoot" . }}{{ $args = append $args "--driver-root=/driver-root" }}{{ end -}}
 {{- end -}}
 {{- if not (or $repair.resetCommand (include "node-device-api.repairRoot" .)) -}}
-  {{- $_ := set $repair "resetCommand" `device-fake-server inject reset "$GPU_UUID"` -}}
+  {{- $_ := set $repair "resetCommand" `device-fake-server inject --bind-address=unix:///var/run/nvidia-device-api/device-api.sock reset "$GPU_UUID"` -}}
 {{- end -}}
 {{- range $name, $value := omit $repair "enabled" "dryRun" "rebootSentinel" "metricsPort" -}}
   {{- /* The kubelet would expand $(NAME), and make one $ of two. */ -}}
