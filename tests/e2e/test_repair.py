@@ -105,6 +105,6 @@ test "$1 $2" = "--gpu-reset -i" && echo "stand-in refuses $3" && exit 3
     uuid, node = gpu["metadata"]["name"], root / f"dev/nvidia{gpu['status']['hardware'].get('minorNumber', 0)}"
     with lab.background("sh", "-c", f"exec sleep 600 3>{node}"):
         inject(lab, "xid", uuid, "48")
-        eventually(lambda: "Draining it is open in sleep (process" in status(lab))
+        eventually(lambda: "WaitingForIdle it is open in sleep (process" in status(lab))
     eventually(lambda: "NeedsPerson it has had 2 attempts" in status(lab))
     assert f"ended with 3: stand-in refuses {uuid}" in status(lab)

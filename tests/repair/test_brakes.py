@@ -119,18 +119,64 @@ async def test_nothing_starts_with_the_api_server_away_and_what_runs_ends(cluste
     assert unhealthy(kubelet) == []
 
 
-async def test_a_pause_stops_a_drain_and_withdraws_a_request_for_a_reboot(cluster, node, uuid):
-    await node.inject_xid(1, 79)
+async def test_a_pause_stops_a_drain(cluster, node, uuid):
     await cluster.admit("job", uuid)
     await node.inject_xid(uuid, 48)
     await cluster.settle()
     cluster.annotate_brake(repairs.PAUSED, "upgrade")
     await cluster.let_pass(7200, step=3600)
-    assert (cluster.evicted, cluster.sentinel().exists()) == ([], False)
-    assert (await cluster.step()).message == "repair is paused: upgrade"
+    assert (cluster.evicted, (await cluster.step()).message) == ([], "repair is paused: upgrade")
     cluster.annotate_brake(repairs.PAUSED, None)
     await cluster.let_pass(12)
-    assert (cluster.evicted, cluster.sentinel().exists()) == (["job"], True)
+    assert (cluster.evicted, cluster.resets()) == (["job"], [uuid])
+
+
+@pytest.mark.repair(burn_in_command=BURN_IN)
+async def test_a_pause_withdraws_a_request_for_a_reboot_and_holds_back_its_burn_in(cluster, node, uuid):
+    await node.inject_xid(uuid, 79)
+    await cluster.settle()
+    await node.inject_xid(1, 48)
+    await cluster.settle()
+    assert (await cluster.step(1)).message == "the node may be rebooted at any moment"
+    cluster.annotate_brake(repairs.PAUSED, "upgrade")
+    await cluster.let_pass(7 * 3600, step=7 * 3600)
+    assert not cluster.sentinel().exists()
+    cluster.annotate_brake(repairs.PAUSED, None)
+    await cluster.let_pass(6)
+    assert ((await cluster.step()).reason, cluster.sentinel().exists()) == ("RebootRequested", True)
+
+    cluster.annotate_brake(repairs.PAUSED, "upgrade")
+    await node.reboot()
+    await cluster.let_pass(60, step=30)
+    assert cluster.runs == []
+    cluster.annotate_brake(repairs.PAUSED, None)
+    await cluster.let_pass(6)
+    assert [run.kind for run in cluster.runs] == [BURN_IN]
+
+
+@pytest.mark.repair(gpus=4)
+async def test_a_late_reboot_that_does_not_help_is_one_failure_and_a_second_is_asked_for(cluster, node):
+    for gpu in node.gpus:
+        await node.inject_xid(gpu, 79)
+    await cluster.let_pass(7200, step=7200)
+    await node.reboot()
+    await cluster.let_pass(12)
+    for gpu in node.gpus:
+        await node.inject_xid(gpu, 79)
+    await cluster.settle()
+    failures = repairs.counted_in(cluster.brake(), repairs.FAILURES, cluster.clock.now())
+    assert (len(failures), cluster.sentinel().exists()) == (1, True)
+
+
+@pytest.mark.repair(max_repairs_per_hour=1)
+async def test_a_warning_trips_nothing_although_its_agent_has_not_heard_of_the_fleets_repairs(cluster, node):
+    await node.inject_xid(1, 48)
+    await cluster.settle()
+    with cluster.api_failing():
+        await node.set_vitals(0, remap_pending=True)
+        await cluster.restart_agent()
+    await cluster.let_pass(60, step=20)
+    assert (cluster.resets(), repairs.stops_of(cluster.brake())) == ([node.gpus[1]], {})
 
 
 async def test_records_that_cannot_be_read_stop_repair(cluster, node, gpus, uuid):
@@ -198,13 +244,17 @@ async def test_a_reset_that_is_killed_with_its_agent_is_not_repeated(cluster, no
     assert "nobody knows whether it was done" in (await cluster.step()).message
 
 
+@pytest.mark.parametrize("away", [60, 600], ids=["in its release", "after it"])
 @pytest.mark.parametrize("has_failed_again", [False, True])
-async def test_a_reset_counts_although_its_release_ran_out_with_no_agent(cluster, node, uuid, has_failed_again):
+async def test_a_reset_that_ended_with_no_agent_cures_only_what_came_before(
+    cluster, node, uuid, has_failed_again, away
+):
     cluster.plan = lambda *_: (10, 0)
     await node.inject_xid(uuid, 48)
     await cluster.settle()
     await cluster.stop_agent("node-0", gracefully=False)
-    await cluster.let_pass(600, step=600)
+    await node.inject_xid(uuid, 119)  # The reset has not ended yet.
+    await cluster.let_pass(away, step=away)
     if has_failed_again:
         await node.inject_xid(uuid, 48)
     await cluster.start_agent("node-0")

@@ -119,13 +119,59 @@ async def test_a_reboot_that_does_not_come_needs_a_person_and_a_clear_withdraws_
     assert (ready(await cluster.gpu()).status, cluster.sentinel().exists()) == ("True", False)
 
 
-async def test_the_package_managers_request_for_a_reboot_stays(cluster, node, gpus, uuid):
-    cluster.sentinel().write_text("*** System restart required ***\n")
+@pytest.mark.parametrize("is_first", [True, False])
+async def test_anothers_request_for_a_reboot_stays(cluster, node, gpus, uuid, is_first):
+    if is_first:
+        cluster.sentinel().write_text("*** System restart required ***\n")
     await node.inject_xid(uuid, 79)
+    await cluster.settle()
+    cluster.sentinel().touch()
+    await gpus.clear_fault(uuid)
+    await cluster.settle()
+    assert cluster.sentinel().exists()
+
+
+async def test_a_drain_that_has_timed_out_does_not_keep_a_later_reboot_away(cluster, node, uuid):
+    await cluster.admit("victim", uuid)
+    cluster.hung_pods.add("victim")
+    await node.inject_xid(uuid, 48)
+    await cluster.let_pass(3600, step=1800)
+    assert (await cluster.step()).reason == "NeedsPerson"
+    await node.inject_xid(uuid, 79)
+    await cluster.settle()
+    assert cluster.sentinel().exists()
+
+
+@pytest.mark.repair(burn_in_command=BURN_IN)
+async def test_a_gpu_is_burnt_in_however_its_fault_ends_after_an_attempt(cluster, node, kubelet, gpus, uuid):
+    cluster.plan = lambda kind, _: (10, 0) if kind == BURN_IN else (0, 137)
+    await node.inject_xid(uuid, 48)
     await cluster.settle()
     await gpus.clear_fault(uuid)
     await cluster.settle()
-    assert cluster.sentinel().read_text() == "*** System restart required ***\n"
+    assert ((await cluster.step()).reason, unhealthy(kubelet)) == ("BurningIn", [uuid])
+    await cluster.let_pass(12)
+    assert unhealthy(kubelet) == []
+
+
+@pytest.mark.repair(burn_in_command=BURN_IN)
+async def test_a_burn_in_that_cannot_start_needs_a_person(cluster, node, kubelet, uuid):
+    await node.inject_xid(uuid, 79)
+    await cluster.settle()
+    await kubelet.stop()
+    await node.reboot()
+    await cluster.let_pass(3600, step=1800)
+    assert (await cluster.step()).message.startswith("its burn-in cannot start: a pod may hold the GPU. Serial")
+
+
+async def test_other_gpus_news_costs_a_drain_no_call(cluster, node, uuid):
+    await cluster.admit("victim", uuid)
+    await node.inject_xid(uuid, 48)
+    await cluster.settle()
+    for _ in range(5):
+        await node.inject_xid(1, 31)
+        await cluster.settle()
+    assert cluster.api.calls.count(("GET", "/api/v1/pods")) == 1
 
 
 async def test_anything_else_is_left_as_it_is_for_a_person(cluster, node, kubelet, gpus, uuid):
@@ -217,7 +263,8 @@ async def test_a_drain_that_cannot_finish_times_out_says_why_and_goes_on_later(c
     await cluster.let_pass(6)
     await node.inject_xid(1, 48)
     await cluster.let_pass(6)
-    assert [(await cluster.step(index)).reason for index in (0, 1)] == ["Draining", "Waiting"]
+    steps = [(await cluster.step(index)).reason for index in (0, 1)]
+    assert steps == (["Draining", "Waiting"] if how == "budget" else ["WaitingForIdle", ""])  # Only one needs a turn.
     await cluster.let_pass(1800, step=1800)
     assert (await cluster.step()).message.startswith(f"its drain has timed out: default/job {why}")
     assert (cluster.evicted, cluster.resets()) == ([], [node.gpus[1]])

@@ -148,7 +148,7 @@ async def test_fifty_nodes_keep_every_budget_and_end_in_service_or_with_a_person
     assert not [run for run in resets if run.had_the_driver_open]
     assert not [gpu for gpu in gpus if gpu.status.releases or (gpu.status.faults and ready(gpu).status != "False")]
     assert max((Counter(run.gpu for run in resets) + world.reboots).values()) == 2
-    assert 1 < most_at_once(resets) <= TURNS
+    assert 1 < most_at_once(cluster.runs) <= TURNS
     for node in {run.node for run in cluster.runs}:
         assert most_at_once([run for run in cluster.runs if run.node == node]) <= 1
     brakes = [change.new for change in cluster.store.history if change.key.name == repairs.BRAKE]

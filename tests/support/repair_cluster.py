@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import tempfile
 import uuid
+from datetime import timedelta
 from pathlib import Path
 
 from deviceapi.conditions import find_condition
@@ -53,7 +54,9 @@ class Commands:
     def outcome(self, id):
         if (run := self._runs.get(id)) is None:
             return Outcome(has_started=id not in self._runs)
-        return Outcome(is_running=True) if run.ends > self._cluster.clock.monotonic() else Outcome(code=run.code)
+        if (ago := self._cluster.clock.monotonic() - run.ends) < 0:
+            return Outcome(is_running=True)
+        return Outcome(code=run.code, ended=self._cluster.clock.now() - timedelta(seconds=ago))
 
     def forget(self, id):
         self._runs.pop(id, None)

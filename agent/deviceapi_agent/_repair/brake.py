@@ -40,11 +40,7 @@ class Brake:
 
     @property
     def has_repairs_to_spare(self) -> bool:
-        """Warnings use only half of the rate, so that they never keep a fault waiting."""
-        try:
-            return 2 * len(counted_in(self._lease, REPAIRS, self._cluster.now())) < self._limits[REPAIRS]
-        except ValueError:
-            return False
+        return self._has_to_spare(self._lease)
 
     async def read(self) -> Document:
         with contextlib.suppress(NotFound):
@@ -53,10 +49,12 @@ class Brake:
             await self._cluster.request("POST", self._leases, {"metadata": {"name": BRAKE}})
         return self._follower.take(await self._cluster.get(f"{self._leases}/{BRAKE}"))
 
-    async def count(self, annotation: str, name: str, tries: int = _TRIES) -> None:
-        """Once for each name. One that passes the rate trips the brake instead."""
+    async def count(self, annotation: str, name: str, *, only_if_spare: bool = False, tries: int = _TRIES) -> bool:
+        """Once for each name. One that passes the rate trips the brake instead. False if there was none to spare."""
         if stops_of(lease := await self.read()):
-            return
+            return True
+        if only_if_spare and not self._has_to_spare(lease):
+            return False
         changes = self._with_one_more(lease, annotation, name)
         metadata = {"resourceVersion": lease["metadata"]["resourceVersion"], "annotations": changes}
         try:
@@ -64,10 +62,17 @@ class Brake:
         except Conflict:
             if tries == 1:
                 raise
-            await self.count(annotation, name, tries - 1)
-            return
+            return await self.count(annotation, name, only_if_spare=only_if_spare, tries=tries - 1)
         if TRIPPED in changes:
             log.error("Stopped all repair in the fleet: %s", changes[TRIPPED])
+        return True
+
+    def _has_to_spare(self, lease: Document) -> bool:
+        """Warnings use only half of the rate, so that they never keep a fault waiting."""
+        try:
+            return 2 * len(counted_in(lease, REPAIRS, self._cluster.now())) < self._limits[REPAIRS]
+        except ValueError:
+            return False
 
     def _with_one_more(self, lease: Document, annotation: str, name: str) -> dict[str, str | None]:
         now, limit = self._cluster.now(), self._limits[annotation]

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections import Counter
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import msgspec
@@ -12,7 +13,7 @@ from deviceapi.internal.repairs import HOLD, NEEDS_PERSON, PROGRESS
 from deviceapi.internal.text import printable
 from deviceapi.v1alpha1 import Condition, Gpu
 from deviceapi_agent._repair.ledger import ANNOTATION, Attempt, Step, ledger_of
-from deviceapi_agent._repair.needs import Need, need_of
+from deviceapi_agent._repair.needs import Need, Remedy, need_of
 from deviceapi_client import GpuClient
 
 log = logging.getLogger("device-agent")
@@ -53,6 +54,25 @@ class Case:
         faults = [(each.reason, each.xid, each.mig_uuid, counts.get(each.xid)) for each in self.gpu.status.faults]
         return hashlib.sha256(repr(faults).encode()).hexdigest()[:16]
 
+    def has_failed_since(self, time: datetime | None) -> bool:
+        """Since its reset ended. Xids may go on until the reset, and are cured by it."""
+        faults = self.gpu.status.faults
+        times = [each.time for each in faults]
+        times += [
+            each.times[-1]
+            for each in self.gpu.status.xids
+            if each.times and each.code in {fault.xid for fault in faults}
+        ]
+        is_later = time is None or any(each is None or each > time for each in times)
+        return is_later and self.faults_digest != self.ledger.faults_at_reset
+
+    async def has_waited(self, seconds: float, now: datetime, *, passively: bool = True) -> bool:
+        """The first call begins the wait, as does one for a wait of the other kind."""
+        since = self.ledger.waiting_since
+        if since is None or passively != self.ledger.is_waiting_passively:
+            await self.store(waiting_since=(since := now), is_waiting_passively=passively)
+        return (now - since).total_seconds() >= seconds
+
     async def store(self, **changes: Any) -> None:
         if (ledger := msgspec.structs.replace(self.ledger, **changes)) != self.ledger:
             self.gpu = await self.gpus.patch(self.uuid, {"metadata": {"annotations": {ANNOTATION: ledger.encoded()}}})
@@ -64,10 +84,15 @@ class Case:
 
     async def fail(self, why: str, **changes: Any) -> None:
         """Ends the repair, with its last attempt as one of the fleet's failures."""
-        name = f"{self.gpu.status.hardware.index}/{self.ledger.number}"
+        last = self.ledger.attempts[-1]
+        name = self.name_for_the_fleet(last.remedy, last.boot_id, self.ledger.number)
         attempts, unreported = self.ledger.with_last_attempt(failure=why), (*self.ledger.unreported_failures, name)
         await self.go_to(Step.IDLE, attempts=attempts, unreported_failures=unreported, answered=(), **changes)
         await self.note("RepairFailed", f"the {attempts[-1].remedy} has failed: {why}", "Warning")
+
+    def name_for_the_fleet(self, remedy: Remedy, boot_id: str, number: int) -> str:
+        """One reboot serves all of the node's GPUs, and so counts once."""
+        return f"boot {boot_id}" if remedy is Remedy.REBOOT else f"{self.gpu.status.hardware.index}/{number}"
 
     async def note(self, reason: str, message: str, severity: str = "Info") -> None:
         self._tally[reason] += 1
@@ -116,13 +141,15 @@ class Case:
         return Standing(NEEDS_PERSON, ". ".join(parts), look_again)
 
     def _must_be_held(self) -> bool:
+        if self.ledger.owes_burn_in:
+            return True
         if self.ledger.step is Step.DRAINING:
             return (need := need_of(self.gpu)) is not None and need.is_urgent
         return self.ledger.step is not Step.IDLE
 
 
 def _told(attempt: Attempt) -> str:
-    outcome = attempt.failure[:100] or ("worked" if attempt.has_worked else "no outcome")
+    outcome = attempt.failure[:100] or ("worked" if attempt.returned else "no outcome")
     return f"{attempt.remedy} at {attempt.time:%Y-%m-%d %H:%M} UTC: {outcome}"
 
 

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import datetime
+from typing import NamedTuple
 
 import cachetools
 
@@ -19,6 +20,12 @@ another GPU, is not listed for this one for so long."""
 _STATIC_POD = "kubernetes.io/config.mirror"
 
 
+class Obstacle(NamedTuple):
+    text: str
+    is_lasting: bool = False
+    """No eviction will end it."""
+
+
 class Drain:
     def __init__(self, place: Place) -> None:
         self._cluster, self._node = place.cluster, place.name
@@ -31,36 +38,35 @@ class Drain:
         on_eviction: Callable[[Document], Awaitable[None]],
         *,
         passes_over_the_hung: bool,
-    ) -> str:
+    ) -> Obstacle | None:
         """Asks once for each, and returns what is still in the way. A hung pod is one that outlives its grace."""
         try:
             pods = (await self._cluster.get("/api/v1/pods", {"fieldSelector": f"spec.nodeName={self._node}"}))["items"]
         except ApiError as error:
-            return f"its pods cannot be listed: {error}"
+            return Obstacle(f"its pods cannot be listed: {error}")
         obstacles = []
         for namespace, name, uid in dict.fromkeys((held.namespace, held.pod, held.pod_uid) for held in victims):
             found = (each["metadata"] for each in pods)
             pod = next((each for each in found if _is_it(each, namespace, name, uid)), None)
             if pod is None:
-                obstacles.append(f"the kubelet still lists {f'{namespace}/{name}' if name else 'a pod'}")
+                obstacles.append(Obstacle(f"the kubelet still lists {f'{namespace}/{name}' if name else 'a pod'}"))
             elif not (passes_over_the_hung and self._is_overdue(pod)):
-                obstacles.append(f"{pod['namespace']}/{pod['name']} {await self._evict(gpu, pod, on_eviction)}")
-        return "; ".join(obstacles[:4]) + (f"; and {len(obstacles) - 4} more" if len(obstacles) > 4 else "")
+                text, is_lasting = await self._evict(gpu, pod, on_eviction)
+                obstacles.append(Obstacle(f"{pod['namespace']}/{pod['name']} {text}", is_lasting))
+        texts = [each.text for each in obstacles[:4]] + ([f"and {len(obstacles) - 4} more"] if obstacles[4:] else [])
+        return Obstacle("; ".join(texts), all(each.is_lasting for each in obstacles)) if obstacles else None
 
     def _is_overdue(self, pod: Document) -> bool:
         return "deletionTimestamp" in pod and datetime.fromisoformat(pod["deletionTimestamp"]) < self._cluster.now()
 
-    async def _evict(self, gpu: Gpu, pod: Document, on_eviction: Callable[[Document], Awaitable[None]]) -> str:
+    async def _evict(self, gpu: Gpu, pod: Document, on_eviction: Callable[[Document], Awaitable[None]]) -> Obstacle:
         if "deletionTimestamp" in pod:
-            return "has not ended yet"
+            return Obstacle("has not ended yet")
         if _STATIC_POD in pod.get("annotations", {}):
-            return "is a static pod, which no eviction ends"
+            return Obstacle("is a static pod, which no eviction ends", is_lasting=True)
         if _has_opted_out(pod):
-            return f"has opted out, with {OPT_OUT}"
-        now = self._cluster.clock.monotonic()
-        if now - self._first_seen.setdefault((gpu.spec.uuid, pod["uid"]), now) < CONFIRMATION_SECONDS:
-            return "is about to be evicted"
-        namespace = f"/api/v1/namespaces/{pod['namespace']}"
+            return Obstacle(f"has opted out, with {OPT_OUT}", is_lasting=True)
+        namespace, now = f"/api/v1/namespaces/{pod['namespace']}", self._cluster.clock.monotonic()
         eviction = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",
@@ -69,15 +75,17 @@ class Drain:
         }
         try:
             if _has_opted_out((await self._cluster.get(namespace))["metadata"]):
-                return f"is in a namespace that has opted out, with {OPT_OUT}"
+                return Obstacle(f"is in a namespace that has opted out, with {OPT_OUT}", is_lasting=True)
+            if now - self._first_seen.setdefault((gpu.spec.uuid, pod["uid"]), now) < CONFIRMATION_SECONDS:
+                return Obstacle("is about to be evicted")
             await self._cluster.request("POST", f"{namespace}/pods/{pod['name']}/eviction", eviction)
         except (Conflict, NotFound):
-            return "has just gone"
+            return Obstacle("has just gone")
         except ApiError as error:
-            return f"cannot be evicted: {error}"
+            return Obstacle(f"cannot be evicted: {error}")
         with contextlib.suppress(ApiError):  # The log has it, if the node's history cannot.
             await on_eviction(pod)
-        return "has not ended yet"
+        return Obstacle("has not ended yet")
 
 
 def _is_it(pod: Document, namespace: str, name: str, uid: str) -> bool:

@@ -9,16 +9,23 @@ from deviceapi.errors import ApiError, DeadlineExceeded
 from deviceapi.internal.repairs import FAILURES, REPAIRS
 from deviceapi_agent._place import Place
 from deviceapi_agent._repair.brake import Brake
+from deviceapi_agent._repair.case import Standing
 from deviceapi_agent._repair.turns import Turn
 
 ASK_AGAIN_SECONDS = 20.0
 """At most, after a no. Each pause is cut at random."""
+NONE_TO_SPARE = "the fleet keeps the rest of this hour's repairs for faults"
 _ANSWER_SECONDS = 10.0
 _WORK = "coordinate repair"
 
 
+def waiting(why: str) -> Standing:
+    return Standing("Waiting", why, ASK_AGAIN_SECONDS / 4)
+
+
 class Fleet:
-    def __init__(self, place: Place, brake: Brake, turn: Turn) -> None:
+    def __init__(self, place: Place, brake: Brake, turn: Turn, *, is_on: bool) -> None:
+        self._is_on = is_on
         self.brake, self._turn, self._troubles = brake, turn, place.troubles
         self._node, self._clock = place.name, place.cluster.clock
         self._refusal, self._refused_until = "", -math.inf
@@ -27,15 +34,17 @@ class Fleet:
         told = {"paused": "repair is paused", "tripped": "the fleet's brake has tripped"}
         return "; ".join(f"{told[stop]}: {why[:300]}" for stop, why in self.brake.stops.items())
 
-    async def why_not(self, *, new_repair: str = "", seconds: float = 0) -> str:
+    async def why_not(self, *, new_repair: str = "", is_urgent: bool = True, seconds: float = 0) -> str:
         """Empty if the cluster has just answered, the brake is off, and this node has a turn for that long."""
 
         async def ask() -> str:
             await self.brake.read()
             if not (self.brake.stops or await self._turn.take(seconds)):
                 return "other nodes have all of the fleet's turns"
-            if new_repair:
-                await self.brake.count(REPAIRS, f"{self._node}/{new_repair}")
+            if new_repair and not await self.brake.count(
+                REPAIRS, f"{self._node}/{new_repair}", only_if_spare=not is_urgent
+            ):
+                return NONE_TO_SPARE
             return ""
 
         return self.why_stopped() or await self._paced(ask) or self.why_stopped()
@@ -45,7 +54,8 @@ class Fleet:
 
     async def keep_turn(self, seconds: float) -> None:
         """For a command that is running, and so goes on whatever the answer."""
-        await self._paced(lambda: self._turn.take(seconds))
+        if self._is_on:
+            await self._paced(lambda: self._turn.take(seconds))
 
     async def rest(self) -> None:
         await self._asking(self._turn.give_back)

@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import os
 import shlex
+import time
 from pathlib import Path
 
 from deviceapi.v1alpha1 import Gpu
@@ -10,11 +12,12 @@ from deviceapi_agent._repair.policy import Policy
 
 log = logging.getLogger("device-agent")
 
-# The server closes the driver for a reset, and nvidia-smi deals with the driver's own daemons.
-_NEVER_IN_THE_WAY = {"device-apiserver", "nvidia-device-plugin", "nvidia-persistenced", "nv-fabricmanager"}
+_SERVER = frozenset({"device-apiserver", "nvidia-device-plugin"})
+# A reset is tried in spite of these, since nvidia-smi may deal with them.
+_THE_DRIVERS_OWN = frozenset({"nvidia-persistenced", "nv-fabricmanager"})
 _FIRST_TO_RESET_ALONE = 8
 """The compute capability of Ampere."""
-_REBOOT_REQUEST = b"device-agent asks for a reboot, to repair a GPU\n"
+_REBOOT_REQUEST = "device-agent asks for a reboot, to repair a GPU (made at {})\n"
 
 
 def reset_command(policy: Policy) -> str:
@@ -30,14 +33,15 @@ def resets_only_with_its_peers(gpu: Gpu) -> bool:
     return has_nvlinks and major.isdecimal() and int(major) < _FIRST_TO_RESET_ALONE
 
 
-def others_that_have_open(gpu: Gpu, proc: Path) -> str:
+def others_that_have_open(gpu: Gpu, proc: Path, *, with_the_drivers_own: bool = False) -> str:
     """Names them. NVML lists only those that compute, and so no monitor, but any of them stops a reset."""
     node, found = f"/dev/nvidia{gpu.status.hardware.minor_number}", []
+    passed_over = _SERVER if with_the_drivers_own else _SERVER | _THE_DRIVERS_OWN
     for process in sorted(proc.glob("[0-9]*")):
         with contextlib.suppress(OSError):  # It has ended, or is not ours to see.
             if any(_target_of(descriptor).endswith(node) for descriptor in (process / "fd").iterdir()):
                 words = (process / "cmdline").read_text(errors="replace").split("\0")
-                if _NEVER_IN_THE_WAY.isdisjoint(Path(word).name for word in words[:2]):  # The first may be python.
+                if passed_over.isdisjoint(Path(word).name for word in words[:2]):  # The first may be python.
                     found.append(f"{Path(words[0]).name[:40]} (process {process.name})")
     return ", ".join(found[:5])
 
@@ -50,14 +54,17 @@ def _target_of(descriptor: Path) -> str:
 
 
 def ask_for_reboot(sentinel: Path) -> None:
-    with contextlib.suppress(FileExistsError), sentinel.open("xb") as file:
-        file.write(_REBOOT_REQUEST)
+    if not sentinel.is_file():
+        with sentinel.open("x") as file:
+            file.write(_REBOOT_REQUEST.format(now := int(time.time())))
+        os.utime(sentinel, (now, now))
         log.warning("Asked for a reboot, by making %s", sentinel)
 
 
 def withdraw_reboot_request(sentinel: Path) -> None:
-    """The package manager asks with the same file, and its request stays."""
+    """Others ask by writing or touching the same file, and their request stays."""
     with contextlib.suppress(OSError):
-        if sentinel.read_bytes() == _REBOOT_REQUEST:
+        made, nanoseconds = divmod(sentinel.stat().st_mtime_ns, 10**9)
+        if not nanoseconds and sentinel.read_bytes() == _REBOOT_REQUEST.format(made).encode():
             sentinel.unlink()
             log.info("Withdrew its request for a reboot")

@@ -6,11 +6,14 @@ import os
 import signal
 import tempfile
 import uuid
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
 # Only this shell has the first file open, so its lock ends with it, whatever the command leaves running.
 _WRAPPER = 'echo started; timeout --signal=KILL "$1" sh -c "$2" >&2; echo $?'
+LOOK_SECONDS = 1.0
+"""Nothing tells of the end of an earlier agent's child."""
 _KILLED = 128 + signal.SIGKILL
 _OUTPUT_BYTES = 200
 
@@ -21,6 +24,7 @@ class Outcome(NamedTuple):
     code: int | None = None
     """None for one that was killed along with its agent."""
     output: str = ""
+    ended: datetime | None = None
 
     def told(self) -> str:
         how = "ran out of time, or was killed" if self.code == _KILLED else f"ended with {self.code}"
@@ -60,14 +64,16 @@ class Jobs:
         try:
             with state_path.open() as state, output_path.open("rb") as output:
                 fcntl.flock(state, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                words = state.read().split()
+                words, ended = state.read().split(), datetime.fromtimestamp(state_path.stat().st_mtime, UTC)
                 output.seek(max(output_path.stat().st_size - _OUTPUT_BYTES, 0))
                 last_output = " ".join(output.read().decode(errors="replace").split())
         except BlockingIOError:
             return Outcome(is_running=True)
         except FileNotFoundError:
             return Outcome()
-        return Outcome(has_started=bool(words), code=int(words[1]) if len(words) > 1 else None, output=last_output)
+        return Outcome(
+            has_started=bool(words), code=int(words[1]) if len(words) > 1 else None, output=last_output, ended=ended
+        )
 
     def forget(self, id: str) -> None:
         """Once it has ended."""

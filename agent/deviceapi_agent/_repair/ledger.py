@@ -28,7 +28,8 @@ class Attempt(msgspec.Struct, frozen=True, omit_defaults=True):
     time: _Time
     """By the cluster's clock, as all of these are."""
     boot_id: str
-    has_worked: bool = False
+    returned: _Time | None = None
+    """If it worked."""
     failure: str = ""
 
 
@@ -39,23 +40,26 @@ class Ledger(msgspec.Struct, frozen=True, omit_defaults=True):
     attempts: tuple[Attempt, ...] = ()
     job: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]*\Z")] = ""
     """Names the command that runs, and a reset's release."""
+    owes_burn_in: bool = False
+    """From an attempt on, however its faults then end."""
     lost_burn_ins: int = 0
     faults_at_reset: str = ""
     answered: tuple[str, ...] = ()
     """The clients' verdicts that the last attempt was for."""
+    drained_for: Remedy | None = None
     waiting_since: _Time | None = None
     is_waiting_passively: bool = False
-    """For pods that it may not evict."""
+    """For what it cannot hasten, such as pods that it may not evict."""
     given_up: str = ""
-    """Why. It lasts until the need ends or a person retries, or in a drain until the pods are gone."""
+    """Why. It lasts until the need ends or a person retries, or in a drain until those pods are gone."""
     unreported_failures: tuple[str, ...] = ()
 
     def recent_attempts(self, now: datetime) -> tuple[Attempt, ...]:
         return tuple(each for each in self.attempts if now - each.time < BUDGET_SPAN)
 
-    def with_last_attempt(self, *, has_worked: bool = False, failure: str = "") -> tuple[Attempt, ...]:
+    def with_last_attempt(self, *, returned: datetime | None = None, failure: str = "") -> tuple[Attempt, ...]:
         *earlier, last = self.attempts
-        return (*earlier, msgspec.structs.replace(last, has_worked=has_worked, failure=failure[:300]))
+        return (*earlier, msgspec.structs.replace(last, returned=returned, failure=failure[:300]))
 
     def encoded(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -65,7 +69,9 @@ def ledger_of(gpu: Gpu) -> Ledger:
     """One that cannot be read may have had attempts in it."""
     try:
         ledger = msgspec.json.decode(gpu.metadata.annotations.get(ANNOTATION, "{}"), type=Ledger)
-        if ledger.attempts or ledger.step in (Step.IDLE, Step.DRAINING):
+        if ledger.attempts or (
+            ledger.step in (Step.IDLE, Step.DRAINING) and not (ledger.owes_burn_in or ledger.answered)
+        ):
             return ledger
     except msgspec.DecodeError:
         pass

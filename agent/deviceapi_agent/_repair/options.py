@@ -15,12 +15,18 @@ from deviceapi_agent._repair.policy import Mode, Policy
 _COUNT, _ATTEMPTS = click.IntRange(1, 500), click.IntRange(1, 20)
 _PATH = click.Path(path_type=Path)
 # With its margin, a reset must fit into the longest release.
-_LONGEST_SECONDS = 23 * 3600
+_LONGEST_RESET_SECONDS = 23 * 3600
 
 
 def duration(text: str | float) -> float:
-    if not 1 <= (span := seconds(text)) <= _LONGEST_SECONDS:
-        raise ValueError(f"{text} is not between 1s and 23h")
+    if (span := seconds(text)) < 1:
+        raise ValueError(f"{text} is less than 1s")
+    return span
+
+
+def reset_duration(text: str | float) -> float:
+    if (span := duration(text)) > _LONGEST_RESET_SECONDS:
+        raise ValueError(f"{text} is more than 23h")
     return span
 
 
@@ -35,7 +41,7 @@ _OPTIONS: dict[str, tuple[object, str]] = {
     "max_repairs_per_hour": (_COUNT, "In the fleet. One more stops all repair."),
     "max_failures_per_hour": (_COUNT, "In the fleet. One more stops all repair."),
     "drain_timeout": (duration, "For a GPU's pods to end."),
-    "reset_timeout": (duration, "For the reset command."),
+    "reset_timeout": (reset_duration, "For the reset command."),
     "burn_in_timeout": (duration, "For the burn-in command."),
     "reboot_timeout": (duration, "For something to reboot the node."),
 }

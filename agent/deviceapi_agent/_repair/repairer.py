@@ -14,12 +14,13 @@ from deviceapi_agent._place import Place
 from deviceapi_agent._repair import host
 from deviceapi_agent._repair.brake import Brake
 from deviceapi_agent._repair.case import Case, Standing
+from deviceapi_agent._repair.clearing import TellPod
 from deviceapi_agent._repair.fleet import ASK_AGAIN_SECONDS, Fleet
 from deviceapi_agent._repair.jobs import Jobs
 from deviceapi_agent._repair.ledger import Step, ledger_of
 from deviceapi_agent._repair.needs import need_of
 from deviceapi_agent._repair.policy import Mode, Policy
-from deviceapi_agent._repair.steps import Steps, TellPod
+from deviceapi_agent._repair.steps import Node, Steps
 from deviceapi_agent._repair.turns import Turn
 from deviceapi_client import GpuClient, ObjectKey, Result
 
@@ -36,7 +37,7 @@ class Repairer:
         if policy.mode is Mode.ON:
             place.followers.append(self.follower)
         self.brake = Brake(place, self.follower, policy)
-        self._fleet = Fleet(place, self.brake, Turn(place, policy.max_concurrent_repairs))
+        self._fleet = Fleet(place, self.brake, Turn(place, policy.max_concurrent_repairs), is_on=policy.mode is Mode.ON)
         self._steps = Steps(place, self._fleet, jobs, policy, tell_pod)
         self.tally = Counter[str]()
         """How often each step and event has come."""
@@ -69,13 +70,13 @@ class Repairer:
 
     async def _advance(self, cases: list[Case]) -> list[Standing]:
         """One GPU that the server refuses does not hold up the rest, unless its repair is under way."""
-        standings, errors, busy_with = [], [], ""
+        standings, errors, node = [], [], Node()
         for case in cases:
             if any(each.writer != EVENT_SOURCE for each in case.gpu.status.releases):
-                busy_with = f"someone has released the driver for {case.title}"
+                node = Node(f"someone has released the driver for {case.title}")
         for case in cases:
             try:
-                if standing := await self._steps.advance(case, busy_with):
+                if standing := await self._steps.advance(case, node):
                     standings.append(standing)
                 is_busy = standing is not None and standing.is_busy
             except NotFound:  # A person has removed it.
@@ -83,8 +84,8 @@ class Repairer:
             except ApiError as error:
                 errors.append(error)
                 is_busy = case.ledger.step is not Step.IDLE
-            if is_busy:
-                busy_with = f"the node is busy with {case.title}"
+            busy_with = f"the node is busy with {case.title}" if is_busy else node.busy_with
+            node = Node(busy_with, node.awaits_reboot or case.shown_step == "RebootRequested")
         if errors:
             raise errors[0]
         return standings
@@ -96,6 +97,7 @@ class Repairer:
             or any(each.type in (PROGRESS, HOLD, RETRY) for each in gpu.status.conditions)
             or any(each.writer == EVENT_SOURCE for each in gpu.status.releases)
             or ledger.step is not Step.IDLE
+            or ledger.owes_burn_in
             or ledger.unreported_failures
         )
 
@@ -103,5 +105,10 @@ class Repairer:
 def _precedence(case: Case) -> tuple[bool, ...]:
     """What is under way comes first, then faults, and then warnings."""
     need = need_of(case.gpu)
-    is_under_way = bool(case.ledger.job), case.shown_step == "Draining", case.ledger.step is not Step.IDLE
+    is_under_way = (
+        bool(case.ledger.job),
+        case.shown_step == "Draining",
+        case.ledger.step is Step.REBOOTING,
+        case.ledger.step is not Step.IDLE,
+    )
     return tuple(not each for each in (*is_under_way, need is not None and need.is_urgent))

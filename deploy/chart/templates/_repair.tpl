@@ -8,7 +8,9 @@
 {{- end }}
 
 {{- define "node-device-api.repairPort" -}}
-{{ .Values.repair.metricsPort | default 9421 | int }}
+{{- $port := .Values.repair.metricsPort | default 9421 | int -}}
+{{- if eq $port (int .Values.metrics.port) }}{{ fail "repair.metricsPort must differ from metrics.port" }}{{ end -}}
+{{ $port }}
 {{- end }}
 
 {{/* The host folder whose nvidia-smi resets. Pretend GPUs have none, unless one is named. */}}
