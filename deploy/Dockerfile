@@ -11,6 +11,8 @@ COPY deploy/image/ /opt/venv/bin/
 FROM $BASE
 COPY --from=build /opt/venv /opt/venv
 ENV PATH=/opt/venv/bin:/usr/local/bin:/usr/bin:/bin
+# The operator's pod for feature discovery leaves it to the image to ask NVIDIA's runtime for the driver.
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # The GPU Operator's entrypoint writes a file into the working folder.
 WORKDIR /tmp
 CMD ["nvidia-device-plugin"]

@@ -67,12 +67,16 @@ async def test_the_sample_files_are_accepted(tmp_path):
     for name, page, language in (
         ("config.yaml", "configuration", "yaml"),
         ("checks.yaml", "health", "yaml"),
+        ("mps.yaml", "mps", "yaml"),
+        ("per-gpu.yaml", "per-gpu", "yaml"),
         ("node.yaml", "testing", "yaml"),
         ("r.proto", "new-kinds", "proto"),
     ):
         (tmp_path / name).write_text(*blocks(ROOT / f"docs/{page}.md", language))
-    for name in ("config.yaml", "checks.yaml"):
-        done = await run_async("device-apiserver", "--check-config", f"--config-file={name}", cwd=tmp_path)
+    for name in ("config.yaml", "checks.yaml", "mps.yaml", "per-gpu.yaml"):
+        done = await run_async(
+            "device-apiserver", "--check-config", "--mps-root=/mps", f"--config-file={name}", cwd=tmp_path
+        )
         assert done.returncode == 0, done.stderr
     assert len(FakeServer(profile=tmp_path / "node.yaml").gpus) == 3
     await run_async("device-codegen", "r.proto", "--out", "reservations", cwd=tmp_path)

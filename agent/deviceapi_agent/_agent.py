@@ -18,6 +18,7 @@ from deviceapi_agent._lease import Lease
 from deviceapi_agent._local import Local
 from deviceapi_agent._mirror import Mirror
 from deviceapi_agent._node_condition import NodeCondition
+from deviceapi_agent._node_labels import NodeLabels
 from deviceapi_agent._place import Place
 from deviceapi_agent._repair.jobs import Jobs
 from deviceapi_agent._repair.policy import Mode, Policy
@@ -47,11 +48,13 @@ class Agent:
         kubeconfig: str | None = None,
         metrics_bind_address: str = "",
         config: tuple[Switch, str] | None = None,
+        labels: bool = False,
         repair: Policy | None = None,
         jobs: Jobs | None = None,
     ) -> None:
         self._policy, self._jobs, self._has_metrics = repair or Policy(), jobs or Jobs(), bool(metrics_bind_address)
         self._node_name, self._namespace, self._kubeconfig, self._config = node_name, namespace, kubeconfig, config
+        self._keeps_labels = labels
         self._key, self._config_problem = ObjectKey(node_name), ""
         self.manager = Manager(
             EVENT_SOURCE, target=target, metrics_bind_address=metrics_bind_address, grace=_GRACE_SECONDS
@@ -83,6 +86,8 @@ class Agent:
             ):
                 mirror.on_pass.append(lambda each=controller: each.enqueue(self._key))  # type: ignore[misc]
             self._add_requests(local, place)
+            if self._keeps_labels:
+                self._add("label the Node", NodeLabels(local, place), [place.nodes], [local.gpu_nodes])
             if self._config:
                 self._add("switch the config", self._switch_config, [place.nodes])
             repairer = self._add_repair(local, place, events)

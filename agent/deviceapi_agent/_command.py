@@ -35,6 +35,7 @@ def _address(_: click.Context, __: click.Parameter, address: str) -> str:
 @click.option("--target", metavar="ADDRESS", help="The server's main socket. [default: as for device-ctl]")
 @option("--kubeconfig", help="If it is not to act as its pod's service account.")
 @click.option("--metrics-bind-address", default="", callback=_address, help="For /metrics, /healthz and /readyz.")
+@option("--labels", is_flag=True, help="Keep the labels of NVIDIA's GPU feature discovery on the Node.")
 @repair_options
 @switch_options(required=False)
 @click.version_option(package_name="node-device-api", message="%(prog)s %(version)s")
@@ -45,6 +46,7 @@ def device_agent(
     kubeconfig: str | None,
     metrics_bind_address: str,
     node_label: str,
+    labels: bool,
     **rest: Any,
 ) -> None:
     """Mirror this node's GPUs to the cluster, carry out the cluster's requests, and with --repair mend faulty GPUs.
@@ -61,5 +63,6 @@ def device_agent(
         kubeconfig=kubeconfig,
         metrics_bind_address=metrics_bind_address,
         config=(Switch(**rest), node_label) if rest["config_file_dst"] else None,
+        labels=labels,
         repair=repair,
     ).manager.run()

@@ -24,6 +24,7 @@ cdi:
   featureFlags: null
 mps:
   root: /run/nvidia/mps
+  daemon: false # Runs the MPS control daemon, privileged, on the nodes that have the label nvidia.com/mps.capable=true.
 
 # Config files, of which the label nvidia.com/device-plugin.config picks one for each node.
 config:
@@ -37,6 +38,10 @@ agent:
   enabled: false
   definitions: true # Of Gpu and GpuNode. Only one release in a cluster can have them.
   resources: {}
+
+# Has the agent keep the labels of NVIDIA's GPU feature discovery on each Node. It turns the agent on too.
+labels:
+  enabled: false
 
 # The agent's repair of faulty GPUs, which turns the agent on too. It then is privileged, and may evict any pod.
 repair:
@@ -55,6 +60,8 @@ repair:
   rebootTimeout: 6h
   metricsPort: 9421
 
+excludeGpus: [] # Indexes, UUIDs or PCI addresses of GPUs to monitor and not offer. A config file can say so for each node.
+perGpuResources: null # True honours the config files' resources, and rename and devices under sharing.
 auxiliaryResources: [] # Any of gds, gdrcopy and mofed, to give only to pods that request nvidia.com/NAME.
 readinessGates: [] # Conditions that must be True before a GPU is in service.
 kernelLog: false # Also hear Xids and SXids in /dev/kmsg. Only a privileged container may open it, so it becomes one.

@@ -19,7 +19,11 @@ class Jobs(NamedTuple):
     """What the agent does besides its mirror."""
 
     repairs: bool = False
+    labels: bool = False
     flags: tuple[str, ...] = ()
+
+
+_NO_JOBS = Jobs()
 
 
 def _read(file: str) -> list[Manifest]:
@@ -30,10 +34,11 @@ def definitions() -> list[Manifest]:
     return _read("fleet/definitions.yaml")
 
 
-def rights(service_account: str, namespace: str, *, to_repair: bool = False) -> list[Manifest]:
+def rights(service_account: str, namespace: str, jobs: Jobs = _NO_JOBS) -> list[Manifest]:
     check_namespace(namespace, "--namespace")
     # An unquoted namespace of digits would be read as a number, so the values go in after the parsing.
-    text = json.dumps(_read("fleet/rights.yaml") + (_read("fleet/repair-rights.yaml") if to_repair else []))
+    wanted = {"rights": True, "labels-rights": jobs.labels, "repair-rights": jobs.repairs}
+    text = json.dumps([each for name in wanted if wanted[name] for each in _read(f"fleet/{name}.yaml")])
     manifests: list[Manifest] = json.loads(Template(text).safe_substitute(NAME=service_account, NAMESPACE=namespace))
     return manifests
 
@@ -48,11 +53,13 @@ def on_its_own(
     pod["volumes"][1]["hostPath"]["path"] = socket_folder
     pod["nodeSelector"] = dict(node_selector) or pod["nodeSelector"]
     give_jobs(pod, jobs, driver_root)
-    return [*definitions(), account, *rights(_OWN_NAME, namespace, to_repair=jobs.repairs), daemon_set]
+    return [*definitions(), account, *rights(_OWN_NAME, namespace, jobs), daemon_set]
 
 
 def give_jobs(pod: Manifest, jobs: Jobs, driver_root: str) -> None:
     agent = pod["containers"][-1]
+    if jobs.labels:
+        agent["env"].append({"name": "LABELS", "value": "true"})
     if jobs.repairs:
         *_, more = _read("agent.yaml")
         agent |= more["container"]
@@ -72,7 +79,7 @@ def add_to(pod: Manifest) -> None:
     token_mount, token = agent["volumeMounts"][0], own["volumes"][0]
     agent |= {key: server[key] for key in ("image", "imagePullPolicy") if key in server}
     for sidecar in sidecars:
-        agent["env"] += [each for each in sidecar["env"] if each["name"] != "NODE_NAME"]
+        agent["env"] += [each for each in sidecar["env"] if each["name"] not in ("NODE_NAME", "NVIDIA_VISIBLE_DEVICES")]
         agent["volumeMounts"] += sidecar["volumeMounts"]
         agent["securityContext"] = sidecar["securityContext"]
     for container in pod["initContainers"]:

@@ -42,6 +42,7 @@ def _job_options(command: Callable[..., None]) -> Callable[..., None]:
     flag_help = "One more for device-agent, as in --agent-flag=--max-attempts=1."
     repair_help = "Have the agent repair faulty GPUs. It then is privileged, and may evict any pod."
     command = click.option("--agent-flag", "agent_flags", metavar="FLAG", multiple=True, help=flag_help)(command)
+    command = click.option("--labels", is_flag=True, help="Have the agent label each Node by its GPUs.")(command)
     return click.option("--repair", is_flag=True, help=repair_help)(command)
 
 
@@ -81,7 +82,7 @@ def _choice_options(command: Callable[..., None]) -> Callable[..., None]:
 def _choices(
     seen: Known, namespace: str | None, runtime: str | None, is_openshift: bool | None, **rest: Any
 ) -> Choices:
-    jobs = _agent.Jobs(rest.pop("repair"), rest.pop("agent_flags"))
+    jobs = _agent.Jobs(rest.pop("repair"), rest.pop("labels"), rest.pop("agent_flags"))
     return Choices(agent_jobs=jobs, known=Known(namespace, runtime, is_openshift).over(seen), **rest)
 
 
@@ -183,12 +184,15 @@ def agent(
     node_selector: dict[str, str],
     socket_dir: str,
     repair: bool,
+    labels: bool,
     agent_flags: tuple[str, ...],
     driver_root: str,
 ) -> None:
     """Print device-agent as a DaemonSet of its own, for a server in the operator's pod."""
     _print(
-        _agent.on_its_own(namespace, image, node_selector, socket_dir, _agent.Jobs(repair, agent_flags), driver_root)
+        _agent.on_its_own(
+            namespace, image, node_selector, socket_dir, _agent.Jobs(repair, labels, agent_flags), driver_root
+        )
     )
 
 

@@ -80,7 +80,7 @@ def render(policy: ClusterPolicy, choices: Choices) -> Rendering:
     if choices.has_agent or any(choices.agent_jobs):
         _agent.add_to(last["spec"]["template"]["spec"])
         _agent.give_jobs(last["spec"]["template"]["spec"], choices.agent_jobs, _driver_root(spec))
-        rights = _agent.rights(NAME, platform.namespace, to_repair=choices.agent_jobs.repairs)
+        rights = _agent.rights(NAME, platform.namespace, choices.agent_jobs)
         manifests += [*_agent.definitions(), *rights]
     return Rendering(platform.namespace, [*manifests, last], warnings)
 

@@ -26,6 +26,7 @@ spec:
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}}
             - {name: POD_NAMESPACE, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.namespace}}}
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
           securityContext:
             runAsUser: 0
             readOnlyRootFilesystem: true

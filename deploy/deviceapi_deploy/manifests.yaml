@@ -70,6 +70,7 @@ spec:
             - &node {name: NODE_NAME, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}}
             - &source {name: CONFIG_FILE_SRCDIR, value: /available-configs}
             - &destination {name: CONFIG_FILE_DST, value: /config/config.yaml}
+            - &no-gpus {name: NVIDIA_VISIBLE_DEVICES, value: void}
             - {name: ONESHOT, value: "true"}
             - {name: SEND_SIGNAL, value: "false"}
           securityContext:
@@ -112,7 +113,7 @@ spec:
             - {name: host-root, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
         - name: config-manager
           command: [config-manager]
-          env: [*node, *source, *destination]
+          env: [*node, *source, *destination, *no-gpus]
           # AppArmor and SELinux do not let a confined process signal a privileged one.
           securityContext: *privileged
       volumes:

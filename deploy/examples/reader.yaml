@@ -22,6 +22,7 @@ spec:
           command: [device-ctl, get, gpus, --watch]
           env:
             - {name: NVIDIA_DEVICE_API_TARGET, value: "unix:///device-api/device-api.sock"}
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void} # The image would ask NVIDIA's runtime for every GPU.
           securityContext: {readOnlyRootFilesystem: true, allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           volumeMounts:
             # The folder, not the socket: a restarted server makes a new one.

@@ -52,6 +52,7 @@ spec:
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: NVIDIA_DEVICE_API_TARGET, value: "unix:///device-api/device-api.sock"}
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void} # The image would ask NVIDIA's runtime for every GPU.
           securityContext: {readOnlyRootFilesystem: true, allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           volumeMounts:
             # A read-only mount still lets it call the socket, and keeps it from replacing that.

@@ -9,7 +9,7 @@ spec:
     resourceRules:
       - {apiGroups: [device.nvidia.com], apiVersions: ["*"], operations: ["*"], resources: [gpus, gpus/status, gpunodes, gpunodes/status]}
       - {apiGroups: [coordination.k8s.io], apiVersions: ["*"], operations: ["*"], resources: [leases]}
-      - {apiGroups: [""], apiVersions: ["*"], operations: ["*"], resources: [nodes/status, events]}
+      - {apiGroups: [""], apiVersions: ["*"], operations: ["*"], resources: [nodes, nodes/status, events]}
   matchConditions:
     - name: the-agent
       expression: request.userInfo.username == "system:serviceaccount:${NAMESPACE}:${NAME}"
@@ -18,6 +18,11 @@ spec:
       expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][0].orValue("")
     - name: name
       expression: "(object == null ? oldObject : object).metadata.name"
+    # Not those that steer the GPU Operator or choose a config.
+    - name: featureLabel
+      expression: >-
+        "^nvidia[.]com/((cuda|vgpu)[.](driver|runtime|present|host-driver).*|(mig|mps)[.]capable|mig[.]strategy|gpu[.](machine|mode|clique)|" +
+        ".+[.](product|count|replicas|sharing-strategy|memory|family|multiprocessors|(compute|slices|engines)[.][a-z]+))$"
     - name: isOfRepair
       expression: request.resource.resource == "leases" && variables.name.matches("^gpu-repair(-[0-9]+)?$")
     - name: owner
@@ -34,7 +39,7 @@ spec:
         "device-agent may write only its own node's objects, and this token is " +
         (variables.node == "" ? "bound to no node" : "that of " + variables.node)
     - expression: >-
-        request.resource.resource != "nodes" || (
+        request.resource.resource != "nodes" || request.?subResource.orValue("") == "" || (
         object.metadata.?labels == oldObject.metadata.?labels &&
         object.metadata.?annotations == oldObject.metadata.?annotations &&
         object.metadata.?finalizers == oldObject.metadata.?finalizers &&
@@ -45,6 +50,18 @@ spec:
         oldObject.status.?conditions.orValue([]).filter(each, each.type != "device.nvidia.com/GpusReady"))
       reason: Forbidden
       message: of its Node, device-agent may change only the condition device.nvidia.com/GpusReady
+    - expression: >-
+        request.resource.resource != "nodes" || request.?subResource.orValue("") != "" || (
+        object.spec == oldObject.spec &&
+        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+        [object, oldObject].all(node,
+        node.metadata.?annotations.orValue({}).all(key, key == "device.nvidia.com/labels" ||
+        object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key]) &&
+        node.metadata.?labels.orValue({}).all(key, object.metadata.?labels[?key] == oldObject.metadata.?labels[?key] ||
+        key.matches(variables.featureLabel))))
+      reason: Forbidden
+      message: of its Node, device-agent may change only the labels that describe its GPUs
     - expression: >-
         !variables.isOfRepair || oldObject == null || (
         object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&

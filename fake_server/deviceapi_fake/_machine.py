@@ -15,6 +15,7 @@ from deviceapi_server.driver.files.edits import DeviceNode, Edits, Mount
 from deviceapi_server.driver.files.interface import HookProgram
 from deviceapi_server.driver.interface import FAST_VITALS, Discovery, MigLayout, Probe, Xid
 from deviceapi_server.driver.kernel_log import DEVICE, KernelLog, KernelLogFile
+from deviceapi_server.labels.host import HostLabels
 from deviceapi_server.node.kubelet import Checkpoint, Kubelet, Listing
 from deviceapi_server.store.disk import Contents, Disk, DiskError, Row
 
@@ -186,6 +187,7 @@ def simulated_machine(node: SimulatedNode, settings: Settings, disk: Disk | None
         plugins_folder=settings.plugins_folder if has_kubelet else None,
         disk=disk or database(settings),
         kernel_log=_kernel_log(node, settings),
+        host_labels=lambda: HostLabels(machine_type="Fake Node", vgpu={"vgpu.present": "false"}),
     )
 
 

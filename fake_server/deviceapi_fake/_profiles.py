@@ -142,6 +142,8 @@ def _hardware(gpus: list[_Gpu], uuids: list[str], index: int, driver_version: st
         mig_enabled=bool(gpu.mig),
         brand="Tesla" if "Tesla" in gpu.product else "GeForce" if "GeForce" in gpu.product else "Nvidia",
         cuda_version="12.8",
+        mig_capable=bool(gpu.mig) or any(model in gpu.product for model in ("A100", "H100")),
+        pci_class=0x030200,
         pcie_root=f"pci0000:{0x17 + 6 * (index // 2):02x}",
     )
     generation = next((each for model, each in _GENERATIONS.items() if model in gpu.product), ("", ""))

@@ -50,7 +50,7 @@ def variables(container):
     return {each["name"]: each.get("value", each.get("valueFrom")) for each in container["env"]}
 
 
-@pytest.mark.parametrize("flags", [(), ("--agent",), ("--repair", "--agent-flag=--reset-command=a $(B) $$")])
+@pytest.mark.parametrize("flags", [(), ("--labels",), ("--repair", "--agent-flag=--reset-command=a $(B) $$")])
 def test_the_chart_and_render_make_the_same_pod(shared_lab, flags):
     plugin = {"image": "node-device-api:0.1.0", "imagePullPolicy": "IfNotPresent", "config": {"name": "configs"}}
     spec = {"devicePlugin": plugin, "cdi": {"enabled": False}, "gds": {"enabled": True}, "mig": {"strategy": "mixed"}}
@@ -59,7 +59,7 @@ def test_the_chart_and_render_make_the_same_pod(shared_lab, flags):
     rendered = by_kind(shared_lab.run("device-deploy", "render", *flags, "--cluster-policy", "-", input=policy))
     charted = template(
         shared_lab,
-        agent={"enabled": "--agent" in flags},
+        labels={"enabled": "--labels" in flags},
         repair=dict.fromkeys(DEFAULT_LIMITS) | {"enabled": "--repair" in flags, "resetCommand": "a $(B) $$"},
         config={"name": "configs", "fallbackStrategies": ["empty"]},
         compatWithCPUManager=True,

@@ -2,7 +2,7 @@ import pytest
 
 from deviceapi_server.config.flags import build_parser, with_two_dashes
 from deviceapi_server.config.load import Sources, load
-from deviceapi_server.config.sharing import Sharing
+from deviceapi_server.config.sharing import Sharing, SharingRule
 from deviceapi_server.system.errors import SetupError
 from tests.support.processes import refusal, run
 
@@ -46,7 +46,7 @@ def test_a_flag_beats_a_variable_and_a_variable_beats_the_file(configure):
         "uuid",
         ["gdrcopy"],
     )
-    assert (settings.sharing, loaded.warnings) == (Sharing({"nvidia.com/gpu": 4}), [])
+    assert (settings.sharing, loaded.warnings) == (Sharing((SharingRule("nvidia.com/gpu", 4, "nvidia.com/gpu"),)), [])
     assert [
         loaded.origins[name].split(" in ")[0] for name in ("mig_strategy", "gds_enabled", "gdrcopy_enabled", "dev_root")
     ] == [

@@ -17,6 +17,7 @@ from tests.support.processes import run
 
 PACKAGES = (
     "deviceapi",
+    "deviceapi_agent",
     "deviceapi_client",
     "deviceapi_codegen",
     "deviceapi_deploy",
@@ -114,6 +115,11 @@ def flag_lines():
         "device-deploy transform",
         "device-deploy render",
         "device-deploy apply",
+        "device-deploy agent",
+        "device-agent",
+        "device-labels",
+        "device-mps-daemon",
+        "device-ctl repair pause",
     ):
         yield from (f"{command} {flag}" for flag in flags_in_help(*command.split()))
     for name, command in {"": device_ctl, **device_ctl.commands}.items():

@@ -61,7 +61,7 @@ def _processes_named(name: str) -> Iterator[Path]:
             continue
         # A Python program's first word is its interpreter.
         program = words[1] if Path(words[0]).name.startswith("python") and words[1:] else words[0]
-        if name in (program, Path(program).name):
+        if Path(name).name == Path(program).name:  # NVIDIA's pods name a folder that is not our image's.
             yield process
 
 

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 
 from deviceapi.conditions import find_condition
-from deviceapi.internal.vocabulary import DEGRADED
+from deviceapi.internal.vocabulary import DEGRADED, OFFERED
 from deviceapi.v1alpha1 import Allocation, Condition, Gpu, GpuNode
 
 
 def reason_of(gpu: Gpu) -> str:
     ready = find_condition(gpu, "Ready") or Condition()
     causes = [] if ready.status == "True" else [(ready.message or ready.reason).removeprefix("NVMLReady: ")]
-    if degraded := find_condition(gpu, DEGRADED):
-        causes.append(degraded.message)
+    causes += [each.message for each in gpu.status.conditions if each.type in (DEGRADED, OFFERED)]
     numbers = {mig.uuid: mig.index for mig in gpu.status.hardware.mig_devices}
     causes += [
         f"MIG {numbers.get(fault.mig_uuid, fault.mig_uuid)}: {fault.message}"

@@ -11,6 +11,7 @@ NVML_READY = "NVMLReady"
 CDI_READY = "CDIReady"
 CORDON = "OperatorReady"
 DEGRADED = "device.nvidia.com/Degraded"
+OFFERED = "device.nvidia.com/Offered"
 
 RELEASED = "Released"
 """The reason why NVMLReady is False during a GPU's own release."""

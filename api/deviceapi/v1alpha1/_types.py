@@ -1148,6 +1148,10 @@ class Hardware(_objects.Message):
     """Its root complex, as sysfs spells it: pci0000:00."""
     addressing_mode: str = _betterproto.field(20, "string")
     """How it reaches the CPU's memory: ATS, HMM or None."""
+    mig_capable: bool = _betterproto.field(21, "bool")
+    """Whether it has a MIG mode, on or off."""
+    pci_class: int = _betterproto.field(22, "uint32")
+    """As sysfs has it: 0x030200 for a 3D controller, and 0x030000 for a VGA one. 0 if unknown."""
 
     _wire_class = _wire.Hardware
 
@@ -1174,6 +1178,8 @@ class Hardware(_objects.Message):
         new.cuda_version = ""
         new.pcie_root = ""
         new.addressing_mode = ""
+        new.mig_capable = False
+        new.pci_class = 0
         new._unknown_fields = b""
         return new
 
@@ -1200,6 +1206,8 @@ class Hardware(_objects.Message):
         new.cuda_version = wire.cuda_version
         new.pcie_root = wire.pcie_root
         new.addressing_mode = wire.addressing_mode
+        new.mig_capable = wire.mig_capable
+        new.pci_class = wire.pci_class
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -1244,6 +1252,10 @@ class Hardware(_objects.Message):
             wire.pcie_root = self.pcie_root
         if self.addressing_mode:
             wire.addressing_mode = self.addressing_mode
+        if self.mig_capable:
+            wire.mig_capable = self.mig_capable
+        if self.pci_class:
+            wire.pci_class = self.pci_class
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -1269,6 +1281,8 @@ class Hardware(_objects.Message):
         new.cuda_version = self.cuda_version
         new.pcie_root = self.pcie_root
         new.addressing_mode = self.addressing_mode
+        new.mig_capable = self.mig_capable
+        new.pci_class = self.pci_class
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -1606,6 +1620,8 @@ class Allocation(_objects.Message):
     """When the kubelet last confirmed it, refreshed once a minute."""
     pod_uid: str = _betterproto.field(6, "string")
     """Set for an init container, where it may be all that is known of the pod."""
+    resource: str = _betterproto.field(7, "string")
+    """The resource under which the kubelet gave it, such as nvidia.com/gpu. Empty for a DRA claim."""
 
     _wire_class = _wire.Allocation
 
@@ -1618,6 +1634,7 @@ class Allocation(_objects.Message):
         new.device_id = ""
         new.confirmed_time = None
         new.pod_uid = ""
+        new.resource = ""
         new._unknown_fields = b""
         return new
 
@@ -1630,6 +1647,7 @@ class Allocation(_objects.Message):
         new.device_id = wire.device_id
         new.confirmed_time = _objects.read_timestamp(wire.confirmed_time) if wire.HasField("confirmed_time") else None
         new.pod_uid = wire.pod_uid
+        new.resource = wire.resource
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -1647,6 +1665,8 @@ class Allocation(_objects.Message):
             _objects.write_timestamp(self.confirmed_time, wire.confirmed_time)
         if self.pod_uid:
             wire.pod_uid = self.pod_uid
+        if self.resource:
+            wire.resource = self.resource
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -1658,6 +1678,7 @@ class Allocation(_objects.Message):
         new.device_id = self.device_id
         new.confirmed_time = self.confirmed_time
         new.pod_uid = self.pod_uid
+        new.resource = self.resource
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -2017,6 +2038,8 @@ class GpuNodeStatus(_objects.Message):
     """The errors of NVSwitches since boot. Only the kernel's log has them."""
     kernel_log: KernelLogPosition | None = _betterproto.field(5, "message", optional=True)
     """Where reading the kernel's log resumes. Absent while it is not read."""
+    labels: dict[str, str] = _betterproto.field(6, "map", map_meta=_betterproto.map_meta("string", "string"))
+    """The labels of NVIDIA's GPU feature discovery, for the Node. Empty until the driver has answered."""
 
     _wire_class = _wire.GpuNodeStatus
 
@@ -2028,6 +2051,7 @@ class GpuNodeStatus(_objects.Message):
         new.resources = []
         new.sxids = []
         new.kernel_log = None
+        new.labels = {}
         new._unknown_fields = b""
         return new
 
@@ -2039,6 +2063,7 @@ class GpuNodeStatus(_objects.Message):
         new.resources = [OfferedResource._from_wire(item) for item in wire.resources[:]] if wire.resources else []
         new.sxids = [SxidRecord._from_wire(item) for item in wire.sxids[:]] if wire.sxids else []
         new.kernel_log = KernelLogPosition._from_wire(wire.kernel_log) if wire.HasField("kernel_log") else None
+        new.labels = {key: wire.labels[key] for key in wire.labels} if wire.labels else {}
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -2053,6 +2078,8 @@ class GpuNodeStatus(_objects.Message):
         if self.kernel_log is not None:
             wire.kernel_log.SetInParent()
             self.kernel_log._to_wire(wire.kernel_log)
+        if self.labels:
+            wire.labels.update(self.labels)
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -2063,6 +2090,7 @@ class GpuNodeStatus(_objects.Message):
         new.resources = [item._copy() for item in self.resources]
         new.sxids = [item._copy() for item in self.sxids]
         new.kernel_log = None if self.kernel_log is None else self.kernel_log._copy()
+        new.labels = self.labels.copy()
         new._unknown_fields = self._unknown_fields
         return new
 

@@ -205,7 +205,9 @@ class Hardware(_message.Message):
     cuda_version: str
     pcie_root: str
     addressing_mode: str
-    def __init__(self, *, node_name: str | None = ..., product_name: str | None = ..., serial: str | None = ..., memory_bytes: int | None = ..., index: int | None = ..., minor_number: int | None = ..., pci_address: str | None = ..., numa_node: int | None = ..., links: _abc.Iterable[Link] | None = ..., nvswitch_links: int | None = ..., driver_version: str | None = ..., mig_enabled: bool | None = ..., mig_devices: _abc.Iterable[MigDevice] | None = ..., coherent: bool | None = ..., brand: str | None = ..., architecture: str | None = ..., compute_capability: str | None = ..., cuda_version: str | None = ..., pcie_root: str | None = ..., addressing_mode: str | None = ...) -> None: ...
+    mig_capable: bool
+    pci_class: int
+    def __init__(self, *, node_name: str | None = ..., product_name: str | None = ..., serial: str | None = ..., memory_bytes: int | None = ..., index: int | None = ..., minor_number: int | None = ..., pci_address: str | None = ..., numa_node: int | None = ..., links: _abc.Iterable[Link] | None = ..., nvswitch_links: int | None = ..., driver_version: str | None = ..., mig_enabled: bool | None = ..., mig_devices: _abc.Iterable[MigDevice] | None = ..., coherent: bool | None = ..., brand: str | None = ..., architecture: str | None = ..., compute_capability: str | None = ..., cuda_version: str | None = ..., pcie_root: str | None = ..., addressing_mode: str | None = ..., mig_capable: bool | None = ..., pci_class: int | None = ...) -> None: ...
 
 class Link(_message.Message):
     peer_uuid: str
@@ -257,7 +259,8 @@ class Allocation(_message.Message):
     device_id: str
     confirmed_time: _timestamp.Timestamp
     pod_uid: str
-    def __init__(self, *, namespace: str | None = ..., pod: str | None = ..., container: str | None = ..., device_id: str | None = ..., confirmed_time: _timestamp.Timestamp | None = ..., pod_uid: str | None = ...) -> None: ...
+    resource: str
+    def __init__(self, *, namespace: str | None = ..., pod: str | None = ..., container: str | None = ..., device_id: str | None = ..., confirmed_time: _timestamp.Timestamp | None = ..., pod_uid: str | None = ..., resource: str | None = ...) -> None: ...
 
 class Release(_message.Message):
     id: str
@@ -306,7 +309,8 @@ class GpuNodeStatus(_message.Message):
     resources: _containers.RepeatedCompositeFieldContainer[OfferedResource]
     sxids: _containers.RepeatedCompositeFieldContainer[SxidRecord]
     kernel_log: KernelLogPosition
-    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., gpu_count: GpuCount | None = ..., resources: _abc.Iterable[OfferedResource] | None = ..., sxids: _abc.Iterable[SxidRecord] | None = ..., kernel_log: KernelLogPosition | None = ...) -> None: ...
+    labels: _containers.ScalarMap[str, str]
+    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., gpu_count: GpuCount | None = ..., resources: _abc.Iterable[OfferedResource] | None = ..., sxids: _abc.Iterable[SxidRecord] | None = ..., kernel_log: KernelLogPosition | None = ..., labels: _abc.Mapping[str, str] | None = ...) -> None: ...
 
 class SxidRecord(_message.Message):
     pci_address: str

@@ -463,6 +463,14 @@ spec:
                   addressingMode:
                     type: string
                     description: 'How it reaches the CPU''s memory: ATS, HMM or None.'
+                  migCapable:
+                    type: boolean
+                    description: Whether it has a MIG mode, on or off.
+                  pciClass:
+                    type: integer
+                    minimum: 0
+                    maximum: 4294967295
+                    description: 'As sysfs has it: 0x030200 for a 3D controller, and 0x030000 for a VGA one. 0 if unknown.'
                 description: A GPU as the driver describes it.
               faults:
                 type: array
@@ -540,6 +548,9 @@ spec:
                     podUid:
                       type: string
                       description: Set for an init container, where it may be all that is known of the pod.
+                    resource:
+                      type: string
+                      description: The resource under which the kubelet gave it, such as nvidia.com/gpu. Empty for a DRA claim.
                   description: A container's hold on a GPU, a replica of it or one of its MIG devices.
                 description: Who holds the GPU. Empty means idle only if allocations_known is true.
               allocationsKnown:
@@ -902,6 +913,11 @@ spec:
                     minimum: 0
                     description: The lines before this number have been counted.
                 description: Where reading the kernel's log resumes. Absent while it is not read.
+              labels:
+                type: object
+                additionalProperties:
+                  type: string
+                description: The labels of NVIDIA's GPU feature discovery, for the Node. Empty until the driver has answered.
               summary:
                 type: object
                 description: For columns and selectors.

@@ -33,6 +33,7 @@ spec:
       operations:
       - '*'
       resources:
+      - nodes
       - nodes/status
       - events
   matchConditions:
@@ -43,6 +44,9 @@ spec:
     expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][0].orValue("")
   - name: name
     expression: '(object == null ? oldObject : object).metadata.name'
+  - name: featureLabel
+    expression: '"^nvidia[.]com/((cuda|vgpu)[.](driver|runtime|present|host-driver).*|(mig|mps)[.]capable|mig[.]strategy|gpu[.](machine|mode|clique)|"
+      + ".+[.](product|count|replicas|sharing-strategy|memory|family|multiprocessors|(compute|slices|engines)[.][a-z]+))$"'
   - name: isOfRepair
     expression: request.resource.resource == "leases" && variables.name.matches("^gpu-repair(-[0-9]+)?$")
   - name: owner
@@ -55,13 +59,21 @@ spec:
     reason: Forbidden
     messageExpression: '"device-agent may write only its own node''s objects, and this token is " + (variables.node == ""
       ? "bound to no node" : "that of " + variables.node)'
-  - expression: request.resource.resource != "nodes" || ( object.metadata.?labels == oldObject.metadata.?labels && object.metadata.?annotations
-      == oldObject.metadata.?annotations && object.metadata.?finalizers == oldObject.metadata.?finalizers && object.metadata.?ownerReferences
-      == oldObject.metadata.?ownerReferences && object.status.all(key, key in oldObject.status || key == "conditions") &&
-      oldObject.status.all(key, key == "conditions" || object.status[?key] == oldObject.status[?key]) && object.status.?conditions.orValue([]).filter(each,
-      each.type != "device.nvidia.com/GpusReady") == oldObject.status.?conditions.orValue([]).filter(each, each.type != "device.nvidia.com/GpusReady"))
+  - expression: request.resource.resource != "nodes" || request.?subResource.orValue("") == "" || ( object.metadata.?labels
+      == oldObject.metadata.?labels && object.metadata.?annotations == oldObject.metadata.?annotations && object.metadata.?finalizers
+      == oldObject.metadata.?finalizers && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences && object.status.all(key,
+      key in oldObject.status || key == "conditions") && oldObject.status.all(key, key == "conditions" || object.status[?key]
+      == oldObject.status[?key]) && object.status.?conditions.orValue([]).filter(each, each.type != "device.nvidia.com/GpusReady")
+      == oldObject.status.?conditions.orValue([]).filter(each, each.type != "device.nvidia.com/GpusReady"))
     reason: Forbidden
     message: of its Node, device-agent may change only the condition device.nvidia.com/GpusReady
+  - expression: request.resource.resource != "nodes" || request.?subResource.orValue("") != "" || ( object.spec == oldObject.spec
+      && object.metadata.?finalizers == oldObject.metadata.?finalizers && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
+      && [object, oldObject].all(node, node.metadata.?annotations.orValue({}).all(key, key == "device.nvidia.com/labels" ||
+      object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key]) && node.metadata.?labels.orValue({}).all(key,
+      object.metadata.?labels[?key] == oldObject.metadata.?labels[?key] || key.matches(variables.featureLabel))))
+    reason: Forbidden
+    message: of its Node, device-agent may change only the labels that describe its GPUs
   - expression: '!variables.isOfRepair || oldObject == null || ( object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
       && ["device.nvidia.com/paused", "device.nvidia.com/tripped"].all(key, !oldObject.metadata.?annotations[?key].hasValue()
       || object.metadata.?annotations[?key].hasValue()))'

@@ -160,6 +160,8 @@ capabilities: {drop: [ALL], add: [SYS_ADMIN]}
   "DEVICE_API_DATASTORE_ENDPOINT" "sqlite:///var/lib/nvidia-device-api/state.db"
   "DEVICE_API_POD_RESOURCES_SOCKET" "/var/lib/kubelet/pod-resources/kubelet.sock"
   "DEVICE_API_AUXILIARY_RESOURCES" (join "," $v.auxiliaryResources)
+  "DEVICE_API_EXCLUDE_GPUS" (join "," $v.excludeGpus)
+  "DEVICE_API_PER_GPU_RESOURCES" $v.perGpuResources
   "DEVICE_API_READINESS_GATES" (join "," $v.readinessGates)
   "DEVICE_API_KERNEL_LOG" (include "node-device-api.readsKernelLog" .)
   "DEVICE_API_LOG_LEVEL" $v.logLevel
@@ -193,6 +195,7 @@ capabilities: {drop: [ALL], add: [SYS_ADMIN]}
 {{- if $v.fake.enabled }}
   {{- $_ := set $env "DEVICE_API_FAKE_GPUS" (int $v.fake.gpus) }}
   {{- $_ := set $env "DEVICE_API_FAKE_PROFILE" $v.fake.profile }}
+  {{- $_ := set $env "NVIDIA_VISIBLE_DEVICES" "void" }}
 {{- else }}
   {{- $_ := set $env "NVIDIA_VISIBLE_DEVICES" "all" }}
   {{- $_ := set $env "NVIDIA_DRIVER_CAPABILITIES" "compute,utility" }}
@@ -223,12 +226,20 @@ capabilities: {drop: [ALL], add: [SYS_ADMIN]}
 
 {{/* "true" or nothing. Values that are reused from an older chart have no such key. */}}
 {{- define "node-device-api.hasAgent" -}}
-{{- if or (.Values.agent | default dict).enabled (.Values.repair | default dict).enabled }}true{{ end -}}
+{{- if or (.Values.agent | default dict).enabled (.Values.repair | default dict).enabled (.Values.labels | default dict).enabled }}true{{ end -}}
 {{- end }}
 
 {{/* With an agent, the token is mounted only where it is needed. */}}
 {{- define "node-device-api.tokenMount" -}}
 - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+{{- end }}
+
+{{- define "node-device-api.tokenVolume" -}}
+- name: token
+  projected:
+    sources:
+      - serviceAccountToken: {path: token}
+      - configMap: {name: kube-root-ca.crt, items: [{key: ca.crt, path: ca.crt}]}
 {{- end }}
 
 {{/* Its last key is env, so that a caller can add variables. */}}
@@ -243,4 +254,10 @@ volumeMounts:
 env:
   {{- include "node-device-api.nodeName" . | nindent 2 }}
   {{- include "node-device-api.configEnv" . | nindent 2 }}
+  {{- include "node-device-api.noGpus" . | nindent 2 }}
+{{- end }}
+
+{{/* The image asks NVIDIA's runtime for every GPU, as the operator's pods expect of it. */}}
+{{- define "node-device-api.noGpus" -}}
+- {name: NVIDIA_VISIBLE_DEVICES, value: void}
 {{- end }}

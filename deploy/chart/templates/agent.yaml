@@ -11,6 +11,10 @@
 ---
 {{- end }}
 {{ .Files.Get "fleet/rights.yaml" | replace "${NAMESPACE}" $namespace | replace "${NAME}" $name }}
+{{- if ($v.labels | default dict).enabled }}
+---
+{{ .Files.Get "fleet/labels-rights.yaml" | replace "${NAMESPACE}" $namespace | replace "${NAME}" $name }}
+{{- end }}
 {{- if eq (include "node-device-api.repairMode" .) "on" }}
 ---
 {{ .Files.Get "fleet/repair-rights.yaml" | replace "${NAMESPACE}" $namespace | replace "${NAME}" $name }}
@@ -51,6 +55,8 @@ spec:
         - name: stop-the-agents
           {{- include "node-device-api.image" . | nindent 10 }}
           command: [python, -m, deviceapi_agent._uninstall, {{ quote $namespace }}, {{ quote $name }}]
+          env:
+            {{- include "node-device-api.noGpus" . | nindent 12 }}
           securityContext:
             {{- include "node-device-api.confined" . | nindent 12 }}
 {{- end }}

@@ -118,6 +118,10 @@ spec:
           env:
             {{- include "node-device-api.nodeName" . | nindent 12 }}
             - {name: POD_NAMESPACE, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.namespace}}}
+            {{- include "node-device-api.noGpus" . | nindent 12 }}
+            {{- if ($v.labels | default dict).enabled }}
+            - {name: LABELS, value: "true"}
+            {{- end }}
             {{- if $configMap }}{{ include "node-device-api.configEnv" . | nindent 12 }}{{ end }}
           resources: {{ $v.agent.resources | default dict | toJson }}
           volumeMounts:
@@ -141,13 +145,7 @@ spec:
         {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
-        {{- if $hasAgent }}
-        - name: token
-          projected:
-            sources:
-              - serviceAccountToken: {path: token}
-              - configMap: {name: kube-root-ca.crt, items: [{key: ca.crt, path: ca.crt}]}
-        {{- end }}
+        {{- if $hasAgent }}{{ include "node-device-api.tokenVolume" . | nindent 8 }}{{ end }}
         {{- if eq $repair "on" }}{{ include "node-device-api.repairVolumes" . | nindent 8 }}{{ end }}
         - {name: device-plugins, hostPath: {path: {{ toJson $v.kubelet.devicePluginsDir }}, type: Directory}}
         - {name: pod-resources, hostPath: {path: {{ printf "%s/pod-resources" $v.kubelet.rootDir | clean | toJson }}, type: DirectoryOrCreate}}

@@ -1,5 +1,6 @@
 """Everything that the server learns from the machine. The fake server swaps it for a simulation."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from deviceapi_server.driver.files.interface import NodeFiles
 from deviceapi_server.driver.interface import Driver
 from deviceapi_server.driver.kernel import Kernel
 from deviceapi_server.driver.kernel_log import KernelLog, KernelLogFile
+from deviceapi_server.labels.host import MACHINE_TYPE_FILE, HostLabels, read_host
 from deviceapi_server.node.kubelet import Kubelet
 from deviceapi_server.store.disk import Disk
 from deviceapi_server.store.sqlite import SqliteDisk
@@ -24,6 +26,7 @@ class Machine:
     """Where to look for other device plugins."""
     disk: Disk | None
     kernel_log: KernelLog | None
+    host_labels: Callable[[], HostLabels]
 
 
 def kernel_boot_id() -> str:
@@ -46,4 +49,5 @@ def this_machine(settings: Settings) -> Machine:
         plugins_folder=settings.plugins_folder,
         disk=database(settings),
         kernel_log=KernelLogFile(settings.kernel_log) if settings.kernel_log else None,
+        host_labels=functools.partial(read_host, MACHINE_TYPE_FILE, Kernel()),
     )

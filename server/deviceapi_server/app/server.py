@@ -27,6 +27,7 @@ from deviceapi_server.config.settings import Settings
 from deviceapi_server.generated.device_v1alpha1 import BINDINGS, AuxiliaryDeviceBinding, EventBinding, GpuNodeBinding
 from deviceapi_server.history.archive import Archive
 from deviceapi_server.history.chronicle import Chronicle
+from deviceapi_server.labels.labeller import Labeller
 from deviceapi_server.node.gpu_rules import GpuRules
 from deviceapi_server.node.holders import Holders
 from deviceapi_server.node.init_containers import InitContainers
@@ -110,6 +111,7 @@ class Server(Part):
             registrar = Registrar(kubelet_socket, machine.kubelet, on_kubelet_restart=self.monitor.rediscover)
             self.plugin = DevicePlugin(registrar, inventory, rivals, recorder, self.holders.note_allocation)
         offered = self.plugin.offered if self.plugin else Offered
+        self.labeller = Labeller(inventory, machine.host_labels, files_thread)
         self.report = NodeReport(
             settings.node,
             store,
@@ -119,6 +121,7 @@ class Server(Part):
             problems=self.problems,
             offered=offered,
             from_the_log=self.log_reader.status if self.log_reader else GpuNodeStatus,
+            labels=self.labeller.labels,
         )
 
         repairs = Repairs(
@@ -228,6 +231,7 @@ class Server(Part):
         if self.log_reader:
             await self.log_reader.catch_up()
         await self.provisioner.look_now()
+        await self.labeller.read_the_host()
         if self.descriptors:
             await self.descriptors.trigger.rested(_FIRST_LOOK_SECONDS)
         self.report.publish()

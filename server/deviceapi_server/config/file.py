@@ -3,9 +3,8 @@
 import difflib
 import re
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any
+from typing import Any
 
-import msgspec
 import yaml
 
 from deviceapi.errors import Invalid
@@ -15,14 +14,13 @@ from deviceapi.internal.text import quote
 from deviceapi_server.config import values
 from deviceapi_server.config.checks import ACTIONS, DEFAULT_RULES, CheckRule, CheckRules
 from deviceapi_server.config.settings import OPTIONS
-from deviceapi_server.config.sharing import Sharing
 from deviceapi_server.system.errors import SetupError
 
 _METHODS = ("sharing.timeSlicing", "sharing.mps")
-# NVIDIA's feature discovery reads the same file.
+# `device-labels` reads the same file.
 _FOR_OTHERS = ("flags.gfd", "flags.useNodeFeatureAPI")
-# NVIDIA's plugin declares these, and ignores them too.
-_IGNORED = ("resources", *(f"{method}.resources[].{key}" for method in _METHODS for key in ("rename", "devices")))
+# NVIDIA's plugin declares these and ignores them. So they are read only on request, whatever is in them.
+_PER_GPU = ("resources", *(f"{method}.resources[].{key}" for method in _METHODS for key in ("rename", "devices")))
 _RULE_KEYS = {"action": "action", "for": "for_seconds", "clearAfter": "clear_after_seconds"}
 _KEYS = (
     "version",
@@ -34,22 +32,11 @@ _KEYS = (
     ),
     *(f"health.checks.{name}.{key}" for name in DEFAULT_RULES for key in _RULE_KEYS),
     *_FOR_OTHERS,
-    *_IGNORED,
+    *_PER_GPU,
 )
 _SECTIONS = {key[: dot.start()] for key in _KEYS for dot in re.finditer(r"\.|\[]", key)}
 # Go matches keys whatever their case, so files that work today may spell them any way.
 _SPELLINGS = {key.lower(): key for key in (*_KEYS, *_SECTIONS)}
-
-
-class _Replicated(msgspec.Struct):
-    name: str
-    replicas: Annotated[int, msgspec.Meta(ge=2)]
-
-
-class _Method(msgspec.Struct, rename="camel"):
-    resources: Annotated[list[_Replicated], msgspec.Meta(min_length=1)]
-    rename_by_default: bool = False
-    fail_requests_greater_than_one: bool | None = None
 
 
 @dataclass
@@ -57,7 +44,9 @@ class ConfigFile:
     path: str
     values: dict[str, object] = field(default_factory=dict)
     """By dotted key."""
-    sharing: Sharing = field(default_factory=Sharing)
+    sharing_section: dict[str, Any] = field(default_factory=dict)
+    per_gpu_keys: list[str] = field(default_factory=list)
+    """Those that it has, of the keys that take --per-gpu-resources."""
     checks: CheckRules = field(default_factory=CheckRules)
     warnings: list[str] = field(default_factory=list)
     text: str = ""
@@ -82,11 +71,7 @@ def read_config_file(path: str) -> ConfigFile:
     if (version := file.values.get("version") or "v1") != "v1":
         raise file.error(f"version: {quote(str(version))} is unknown; the only one is v1")
 
-    methods = {name: method for name, method in tree.get("sharing", {}).items() if method}
-    if len(methods) > 1:
-        file.warnings.append(f"{path}: sharing.timeSlicing is ignored, because sharing.mps is set too")
-    for name in sorted(methods, reverse=True):
-        file.sharing = _read_sharing(file, name, methods[name])
+    file.sharing_section = tree.get("sharing", {})
     checks = tree.get("health", {}).get("checks", {})
     file.checks = CheckRules({name: _read_rule(file, name, section) for name, section in checks.items()})
     return file
@@ -107,9 +92,9 @@ def _read_section(file: ConfigFile, section: object, key: str, shown: str) -> di
                 f"{file.path}: the key {quote(place)} is unknown and ignored{_suggest(key, str(name))}"
             )
             continue
-        if child in _IGNORED and value and value != "all":
-            file.warnings.append(f"{file.path}: {place} is ignored, as it is by NVIDIA's plugin")
-        if value is None or child in _IGNORED:
+        if child in _PER_GPU and value and value != "all":
+            file.per_gpu_keys.append(place)
+        if value is None:
             continue
         if f"{child}[]" in _SECTIONS and isinstance(value, list):
             value = [_read_section(file, item, f"{child}[]", f"{place}[{n}]") for n, item in enumerate(value)]
@@ -121,7 +106,7 @@ def _read_section(file: ConfigFile, section: object, key: str, shown: str) -> di
 
 def _suggest(section: str, name: str) -> str:
     places: dict[str, list[str]] = {}
-    for key in sorted({*_KEYS, *_SECTIONS} - {*_IGNORED}):
+    for key in sorted({*_KEYS, *_SECTIONS} - {*_PER_GPU}):
         places.setdefault(key.rpartition(".")[2].lower(), []).append(key)
     for close in difflib.get_close_matches(name.rpartition(".")[2].lower()[:100], places, n=1, cutoff=0.8):
         beside = [key for key in places[close] if key.rpartition(".")[0] == section]
@@ -139,22 +124,3 @@ def _read_rule(file: ConfigFile, name: str, section: dict[str, object]) -> Check
         except ValueError as error:
             raise file.error(f"health.checks.{name}.{key}: {error}") from None
     return replace(DEFAULT_RULES[name], **given)
-
-
-def _read_sharing(file: ConfigFile, name: str, section: object) -> Sharing:
-    try:
-        method = msgspec.convert(section, _Method, strict=False)
-    except msgspec.ValidationError as error:
-        problem, _, place = str(error).partition(" - at `$")
-        raise file.error(f"sharing.{name}{place.rstrip('`')}: {problem}") from None
-    replicas: dict[str, int] = {}
-    for number, resource in enumerate(method.resources):
-        where = f"sharing.{name}.resources[{number}].name"
-        full_name = f"nvidia.com/{resource.name.strip().removeprefix('nvidia.com/')}"
-        if len(full_name) > 63 or not re.fullmatch(r"nvidia\.com/[a-z0-9]([a-z0-9.-]*[a-z0-9])?", full_name):
-            raise file.error(f"{where}: {quote(resource.name)} is not a resource's name, such as nvidia.com/gpu")
-        if full_name in replicas:
-            file.warnings.append(f"{file.path}: {where}: {full_name} is given twice; the larger count is used")
-        replicas[full_name] = max(resource.replicas, replicas.get(full_name, 0))
-    limit = method.fail_requests_greater_than_one
-    return Sharing(replicas, name == "mps", method.rename_by_default, name == "mps" if limit is None else limit)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from deviceapi_server.config import values
-from deviceapi_server.config.settings import OPTIONS
+from deviceapi_server.config.settings import OPTIONS, Option
 from deviceapi_server.system.errors import SetupError
 
 _METAVARS: dict[object, str] = {values.boolean: "BOOL", values.absolute_path: "PATH", values.kernel_log: "PATH"}
@@ -28,7 +28,12 @@ def build_parser(
     parser.add_argument(
         "--check-config", action="store_true", help="print each setting with its origin, and fail on any warning"
     )
-    for name, option in OPTIONS.items():
+    add_options(parser, OPTIONS, defaults)
+    return parser
+
+
+def add_options(parser: argparse.ArgumentParser, options: Mapping[str, Option], defaults: Mapping[str, str]) -> None:
+    for name, option in options.items():
         default = defaults.get(name, option.default)
         notes = [f"default {default}"] if default else []
         notes += [f"${variable}" for variable in option.variables]
@@ -42,7 +47,6 @@ def build_parser(
             metavar="LIST" if option.repeats else _METAVARS.get(option.parse, "VALUE"),
             help=f"{option.help} ({'; '.join(notes)})".replace("%", "%%"),
         )
-    return parser
 
 
 def with_two_dashes(arguments: Sequence[str]) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from deviceapi.internal.text import quote
-from deviceapi_server.config.settings import CDI_FEATURE_FLAGS, CDI_HOOKS, OPTIONS, Settings
+from deviceapi_server.config.settings import CDI_FEATURE_FLAGS, CDI_HOOKS, OPTIONS, Option, Settings
 from deviceapi_server.system.errors import SetupError
 
 
@@ -26,6 +26,8 @@ class Configuration:
     warnings: list[str]
     file_text: str | None = field(default=None, compare=False)
     """What the config file said, if there is one."""
+    in_file: Mapping[str, object] = field(default_factory=dict, compare=False)
+    """The same, by dotted key."""
 
     def name(self, setting: str) -> str:
         return f"{OPTIONS[setting].flags[0]} (from {self.origins[setting]})"
@@ -44,35 +46,45 @@ class Configuration:
 
 def resolve_setting(name: str, sources: Sources) -> Any:
     """For one that has no key in the config file."""
-    return _resolve(name, sources, {}, "")[0]
+    return resolve(name, OPTIONS[name], sources, {}, "")[0]
 
 
 def load(sources: Sources, file_instead: str = "") -> Configuration:
-    in_file: Mapping[str, object] = {}
+    configuration = read_settings(sources, file_instead)
+    _check_together(configuration)
+    configuration.warnings.extend(_warnings_about(configuration))
+    return configuration
+
+
+def read_settings(sources: Sources, file_instead: str = "") -> Configuration:
+    """Without asking whether a server could run on them."""
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
-    warnings: list[str] = []
-    path, file_text = file_instead or resolve_setting("config_file", sources), None
+    path, file = file_instead or resolve_setting("config_file", sources), None
     if path:
         from deviceapi_server.config.file import read_config_file  # Only a node with a file pays for YAML at the start.
 
         file = read_config_file(path)
-        in_file, warnings, values["sharing"] = file.values, file.warnings, file.sharing
-        file_text, values["checks"] = file.text, file.checks
-    for name in OPTIONS:
-        values[name], origins[name] = _resolve(name, sources, in_file, path)
+    in_file = file.values if file else {}
+    for name, option in OPTIONS.items():
+        values[name], origins[name] = resolve(name, option, sources, in_file, path)
     origins["sharing"] = f"sharing in {path}" if "sharing" in in_file else "the default"
+    if file is None:
+        return Configuration(Settings(**values), origins, [])
+
+    from deviceapi_server.config.resources import read_resources
+
+    naming, sharing = read_resources(file, per_gpu=values["per_gpu_resources"])
+    if naming.gpus or naming.mig:
+        origins["naming"] = f"resources in {path}"
     if "health.checks" in in_file:
         origins["checks"] = f"health.checks in {path}"
-
-    configuration = Configuration(Settings(**values), origins, warnings, file_text)
-    _check_together(configuration)
-    warnings += _warnings_about(configuration)
-    return configuration
+    settings = Settings(**values, naming=naming, sharing=sharing, checks=file.checks)
+    return Configuration(settings, origins, file.warnings, file.text, in_file)
 
 
-def _resolve(name: str, sources: Sources, in_file: Mapping[str, object], path: str) -> tuple[Any, str]:
-    option = OPTIONS[name]
+def resolve(name: str, option: Option, sources: Sources, in_file: Mapping[str, object], path: str) -> tuple[Any, str]:
+    """Its value, and where that is from."""
     default = (sources.defaults.get(name, option.default), "the default")
     candidates = [
         (sources.flags.get(name), "the command line"),

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from deviceapi.internal.addresses import DEFAULT_TARGET, TARGET_VARIABLE
 from deviceapi_server.config import values
 from deviceapi_server.config.checks import CheckRules
-from deviceapi_server.config.sharing import Sharing
+from deviceapi_server.config.sharing import Naming, Sharing
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class Option:
     """Whether an empty value means something. Otherwise it stands for the default."""
 
 
-def _setting(
+def setting(
     parse: Callable[[object], T],
     default: str,
     flags: str,
@@ -76,142 +76,149 @@ def _unless_empty(parse: Callable[[object], T]) -> Callable[[object], T | None]:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     # The Device API.
-    bind_address: Path = _setting(
+    bind_address: Path = setting(
         values.socket_address, DEFAULT_TARGET, "bind-address", TARGET_VARIABLE,
         help="the Device API's Unix socket, mode 0660")
-    socket_group: int | None = _setting(
+    socket_group: int | None = setting(
         _unless_empty(values.group), "", "socket-group", "DEVICE_API_SOCKET_GROUP",
         help="the group, by name or number, that may use the main socket")
-    read_only_bind_address: Path | None = _setting(
+    read_only_bind_address: Path | None = setting(
         _unless_empty(values.socket_address), "", "read-only-bind-address", "DEVICE_API_READ_ONLY_BIND_ADDRESS",
         help="a second socket for get, list and watch, mode 0666; give it a folder of its own")
-    datastore: Path | None = _setting(
+    datastore: Path | None = setting(
         values.datastore, "sqlite:///var/lib/nvidia-device-api/state.db", "datastore-endpoint",
         "DEVICE_API_DATASTORE_ENDPOINT", help="where state is kept: sqlite:///PATH or memory")
-    kinds: tuple[str, ...] = _setting(
+    kinds: tuple[str, ...] = setting(
         values.words, "", "kind", "DEVICE_API_KINDS", repeats=True,
         help="also serve the kinds of this package, written by device-codegen")
-    kind_descriptors: Path | None = _setting(
+    kind_descriptors: Path | None = setting(
         _unless_empty(values.path), "", "kind-descriptors", "DEVICE_API_KIND_DESCRIPTORS",
         help="also serve the kinds of the descriptor files, *.json, in this folder")
-    metrics_bind_address: tuple[str, int] | None = _setting(
+    metrics_bind_address: tuple[str, int] | None = setting(
         values.host_and_port, "", "metrics-bind-address", "DEVICE_API_METRICS_BIND_ADDRESS",
         help="HOST:PORT or :PORT for /metrics, /healthz and /readyz")
-    log_format: str = _setting(
+    log_format: str = setting(
         values.one_of("text", "json"), "text", "log-format", "DEVICE_API_LOG_FORMAT", help="text or json")
-    log_level: str = _setting(
+    log_level: str = setting(
         values.one_of("debug", "info", "warning", "error"), "info", "log-level", "DEVICE_API_LOG_LEVEL",
         help="debug, info, warning or error")
-    node_name: str = _setting(
+    node_name: str = setting(
         values.text, "", "node-name", "NODE_NAME", help="the node's name in each Gpu, if not the host name")
 
     # Health.
-    readiness_gates: tuple[str, ...] = _setting(
+    readiness_gates: tuple[str, ...] = setting(
         values.gates, "", "readiness-gates", "DEVICE_API_READINESS_GATES", repeats=True,
         help="conditions that must be True before a GPU is in service")
-    expected_gpus: int | None = _setting(
+    expected_gpus: int | None = setting(
         _unless_empty(values.count), "", "expected-gpus", "DEVICE_API_EXPECTED_GPUS",
         help="how many GPUs must be served, if not all that NVML and the PCI bus show")
-    kernel_log: Path | None = _setting(
+    kernel_log: Path | None = setting(
         values.kernel_log, "", "kernel-log", "DEVICE_API_KERNEL_LOG", may_be_empty=True,
         help="also hear Xids and SXids in /dev/kmsg or, with a path, in a file or pipe of its format")
-    disabled_xids: tuple[str, ...] = _setting(
+    disabled_xids: tuple[str, ...] = setting(
         values.words, "", "disable-healthchecks", "DP_DISABLE_HEALTHCHECKS", "health.disabledXids", repeats=True,
         help="Xids that leave a GPU in service, or all")
-    enabled_xids: tuple[str, ...] = _setting(
+    enabled_xids: tuple[str, ...] = setting(
         values.words, "", "enable-healthchecks", "DP_ENABLE_HEALTHCHECKS", "health.enabledXids", repeats=True,
         help="Xids that take a GPU out of service whatever else says, or all")
 
     # Our additions to the device plugin.
-    auxiliary_resources: tuple[str, ...] = _setting(
+    auxiliary_resources: tuple[str, ...] = setting(
         values.some_of(*AUXILIARY_NAMES), "", "auxiliary-resources", "DEVICE_API_AUXILIARY_RESOURCES",
         "flags.auxiliaryResources", repeats=True,
         help="offer gds, gdrcopy or mofed as nvidia.com/NAME, and give it only to pods that ask")
-    share_api_with_pods: bool = _setting(
+    excluded_gpus: tuple[str, ...] = setting(
+        values.gpu_names, "", "exclude-gpus", "DEVICE_API_EXCLUDE_GPUS", "flags.excludeGpus", repeats=True,
+        help="GPUs to monitor and not offer, by index, UUID or PCI address")
+    per_gpu_resources: bool = setting(
+        values.boolean, "false", "per-gpu-resources", "DEVICE_API_PER_GPU_RESOURCES", "flags.perGpuResources",
+        help="honour the config file's resources, and rename and devices under sharing")
+    share_api_with_pods: bool = setting(
         values.boolean, "false", "share-api-with-pods", "DEVICE_API_SHARE_API_WITH_PODS",
         help="mount the read-only socket's folder into every container that gets a GPU")
-    read_only_host_folder: str | None = _setting(
+    read_only_host_folder: str | None = setting(
         _unless_empty(values.absolute_path), "", "read-only-host-folder", "DEVICE_API_READ_ONLY_HOST_FOLDER",
         help="where that folder is on the host, if not where this process has it")
-    pod_resources_socket: Path | None = _setting(
+    pod_resources_socket: Path | None = setting(
         values.optional_socket, "", "pod-resources-socket", "DEVICE_API_POD_RESOURCES_SOCKET",
         help="where the kubelet tells who holds each GPU, if not pod-resources/kubelet.sock in its folder")
-    own_plugin_sockets: bool = _setting(
+    own_plugin_sockets: bool = setting(
         values.boolean, "false", "own-plugin-sockets", "DEVICE_API_OWN_PLUGIN_SOCKETS",
         help="register under socket names that NVIDIA's plugin does not use, so that it can start beside us")
-    cdi_root: str = _setting(
+    cdi_root: str = setting(
         values.absolute_path, "/var/run/cdi", "cdi-root", "CDI_ROOT", help="the folder for CDI specs")
 
     # NVIDIA's device plugin.
-    kubelet_socket: Path | None = _setting(
+    kubelet_socket: Path | None = setting(
         values.optional_socket, f"{_PLUGINS_FOLDER}/kubelet.sock", "kubelet-socket", "KUBELET_SOCKET",
         may_be_empty=True, help="the kubelet's registration socket; ours go beside it; empty for no device plugin")
-    config_file: str = _setting(
+    config_file: str = setting(
         values.text, "", "config-file", "CONFIG_FILE", help="a version v1 config file, read again on SIGHUP")
-    mig_strategy: str = _setting(
+    mig_strategy: str = setting(
         values.one_of("none", "single", "mixed"), "none", "mig-strategy", "MIG_STRATEGY", "flags.migStrategy",
         help="how MIG devices are offered: none, single or mixed")
-    fail_on_init_error: bool = _setting(
+    fail_on_init_error: bool = setting(
         values.boolean, "true", "fail-on-init-error", "FAIL_ON_INIT_ERROR", "flags.failOnInitError",
         help="exit if the driver cannot be opened at the start, rather than keep trying")
-    driver_root: str = _setting(
+    driver_root: str = setting(
         values.absolute_path, "/", "driver-root nvidia-driver-root", "NVIDIA_DRIVER_ROOT", "flags.nvidiaDriverRoot",
         help="where the driver is installed on the host")
-    dev_root: str | None = _setting(
+    dev_root: str | None = setting(
         _unless_empty(values.absolute_path), "", "dev-root nvidia-dev-root", "NVIDIA_DEV_ROOT", "flags.nvidiaDevRoot",
         help="the folder that holds the driver's dev folder on the host, if not the driver root")
-    container_driver_root: str = _setting(
+    container_driver_root: str = setting(
         values.absolute_path, "/driver-root", "driver-root-ctr-path container-driver-root",
         "DRIVER_ROOT_CTR_PATH CONTAINER_DRIVER_ROOT", "flags.plugin.containerDriverRoot",
         help="where the driver root is mounted for this process")
-    pass_device_specs: bool = _setting(
+    pass_device_specs: bool = setting(
         values.boolean, "false", "pass-device-specs", "PASS_DEVICE_SPECS", "flags.plugin.passDeviceSpecs",
         help="also hand the kubelet the device nodes")
-    device_list_strategies: tuple[str, ...] = _setting(
+    device_list_strategies: tuple[str, ...] = setting(
         values.some_of("envvar", "volume-mounts", "cdi-annotations", "cdi-cri"), "envvar", "device-list-strategy",
         "DEVICE_LIST_STRATEGY", "flags.plugin.deviceListStrategy", repeats=True,
         help="how the runtime learns a container's devices: any of envvar, volume-mounts, cdi-annotations, cdi-cri")
-    device_id_strategy: str = _setting(
+    device_id_strategy: str = setting(
         values.one_of("uuid", "index"), "uuid", "device-id-strategy", "DEVICE_ID_STRATEGY",
         "flags.plugin.deviceIDStrategy", help="how devices are named to the runtime: uuid or index")
-    gdrcopy_enabled: bool = _setting(
+    gdrcopy_enabled: bool = setting(
         values.boolean, "false", "gdrcopy-enabled", "GDRCOPY_ENABLED", "flags.gdrcopyEnabled",
         help="give GDRCopy to every container that gets a GPU")
-    gds_enabled: bool = _setting(
+    gds_enabled: bool = setting(
         values.boolean, "false", "gds-enabled", "GDS_ENABLED", "flags.gdsEnabled",
         help="give GPUDirect Storage to every container that gets a GPU")
-    mofed_enabled: bool = _setting(
+    mofed_enabled: bool = setting(
         values.boolean, "false", "mofed-enabled", "MOFED_ENABLED", "flags.mofedEnabled",
         help="give every RDMA device to every container that gets a GPU")
-    cdi_annotation_prefix: str = _setting(
+    cdi_annotation_prefix: str = setting(
         values.annotation_prefix, "cdi.k8s.io/", "cdi-annotation-prefix", "CDI_ANNOTATION_PREFIX",
         "flags.plugin.cdiAnnotationPrefix", help="the prefix of the annotation that names CDI devices")
-    cdi_hook_path: str = _setting(
+    cdi_hook_path: str = setting(
         values.absolute_path, "/usr/bin/nvidia-ctk", "nvidia-cdi-hook-path nvidia-ctk-path",
         "NVIDIA_CDI_HOOK_PATH NVIDIA_CTK_PATH", "flags.plugin.nvidiaCTKPath",
         help="the host's program for CDI hooks")
-    cdi_feature_flags: tuple[str, ...] = _setting(
+    cdi_feature_flags: tuple[str, ...] = setting(
         values.words, "", "cdi-feature-flags", "CDI_FEATURE_FLAGS", repeats=True,
         help=f"any of {', '.join(CDI_FEATURE_FLAGS[:3])}")
-    cdi_disabled_hooks: tuple[str, ...] = _setting(
+    cdi_disabled_hooks: tuple[str, ...] = setting(
         values.words, "", "cdi-disable-hooks", "CDI_DISABLE_HOOKS", repeats=True,
         help="hooks to leave out of CDI specs, or all")
-    mps_root: str | None = _setting(
+    mps_root: str | None = setting(
         _unless_empty(values.absolute_path), "", "mps-root", "MPS_ROOT", "flags.mpsRoot",
-        help="the host folder of NVIDIA's MPS control daemon")
-    allocation_policy: str = _setting(
+        help="the host folder of the MPS control daemon")
+    allocation_policy: str = setting(
         values.one_of("distributed", "packed"), "distributed", "shared-devices-allocation-policy",
         "SHARED_DEVICES_ALLOCATION_POLICY", "flags.plugin.sharedDevicesAllocationPolicy",
         help="which replicas to prefer: distributed (the least used GPU) or packed (the most used)")
-    discovery_strategy: str = _setting(
+    discovery_strategy: str = setting(
         values.one_of("auto", "nvml", "tegra"), "auto", "device-discovery-strategy", "DEVICE_DISCOVERY_STRATEGY",
         "flags.deviceDiscoveryStrategy", help="auto or nvml; tegra is refused")
-    imex_channels: tuple[str, ...] = _setting(
+    imex_channels: tuple[str, ...] = setting(
         values.imex_channels, "", "imex-channel-ids", "IMEX_CHANNEL_IDS", "imex.channelIDs", repeats=True,
         help="the IMEX channel to give every container: 0, or none")
-    imex_required: bool = _setting(
+    imex_required: bool = setting(
         values.boolean, "false", "imex-required", "IMEX_REQUIRED", "imex.required",
         help="refuse to start without that channel")
+    naming: Naming = dataclasses.field(default_factory=Naming)
     sharing: Sharing = dataclasses.field(default_factory=Sharing)
     checks: CheckRules = dataclasses.field(default_factory=CheckRules)
     # fmt: on
@@ -252,6 +259,9 @@ class Settings:
         return [name for name in enabled if name not in self.auxiliary_resources]
 
 
-OPTIONS: dict[str, Option] = {
-    field.name: field.metadata["option"] for field in dataclasses.fields(Settings) if field.metadata
-}
+def options_of(settings: Any) -> dict[str, Option]:
+    """Of a dataclass whose fields `setting` has made."""
+    return {field.name: field.metadata["option"] for field in dataclasses.fields(settings) if field.metadata}
+
+
+OPTIONS = options_of(Settings)

@@ -129,3 +129,19 @@ def count(value: object) -> int:
     if not re.fullmatch(r"[0-9]{1,4}", digits := text(value).strip()):
         raise ValueError(f"{quote(digits)} is not a number from 0 to 9999")
     return int(digits)
+
+
+def gpu_names(value: object) -> tuple[str, ...]:
+    """Indexes, UUIDs and PCI addresses, each in the one spelling that a device answers to."""
+    return tuple(dict.fromkeys(map(device_name, words(value))))
+
+
+def device_name(value: object, *, may_be_mig: bool = False) -> str:
+    name = text(value).lower()
+    if address := re.fullmatch(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])", name):
+        return f"{int(address[1] or '0', 16):04x}:{address[2]}"
+    if re.fullmatch(r"[0-9]{1,4}(:[0-9]{1,2})?" if may_be_mig else r"[0-9]{1,4}", name):
+        return ":".join(str(int(number)) for number in name.split(":"))
+    if re.fullmatch(r"(gpu|mig)-[0-9a-z-]+" if may_be_mig else r"gpu-[0-9a-z-]+", name):
+        return name
+    raise ValueError(f"{quote(text(value))} is not a GPU's index, UUID or PCI address, such as 0 or 0000:3b:00.0")

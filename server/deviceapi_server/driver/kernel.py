@@ -12,6 +12,7 @@ from deviceapi_server.system.folders import names_in
 _NVIDIA = "0x10de"
 _GPU_CLASSES = ("0x0300", "0x0302")  # VGA and 3D controllers. An NVSwitch is a bridge.
 _CAP_SYS_ADMIN = 21
+_CONFIG_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,22 @@ class Kernel:
     def numa_node(self, address: str) -> int | None:
         node = _text(self._pci_devices / address / "numa_node")
         return int(node) if node.isdigit() else None  # It is -1 on a machine with one node.
+
+    def pci_class(self, address: str) -> int:
+        text = _text(self._pci_devices / address / "class")
+        return int(text, 16) if re.fullmatch(r"0x[0-9a-f]{6}", text) else 0
+
+    def nvidia_pci_configs(self) -> list[bytes] | None:
+        """The configuration space of each of NVIDIA's devices. None unless all can be read in full, as by root."""
+        folders = (self._pci_devices / address for address in names_in(self._pci_devices))
+        configs = []
+        for folder in (folder for folder in folders if _text(folder / "vendor") == _NVIDIA):
+            try:
+                with (folder / "config").open("rb", buffering=0) as file:
+                    configs.append(file.read(_CONFIG_BYTES))
+            except OSError:
+                return None
+        return configs if all(len(config) == _CONFIG_BYTES for config in configs) else None
 
     def pcie_root(self, address: str) -> str:
         with contextlib.suppress(OSError):

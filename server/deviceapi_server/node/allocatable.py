@@ -8,6 +8,7 @@ from pathlib import Path
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.files.edits import DeviceNode
 from deviceapi_server.driver.files.interface import CONTROL_NODES, HookProgram, NodeFiles
+from deviceapi_server.node.assignments import Assignment, assign, is_excluded
 from deviceapi_server.node.auxiliaries import Auxiliary, find_auxiliaries
 from deviceapi_server.node.devices import Device, KnownGpu, devices_of
 
@@ -35,6 +36,16 @@ class Allocatable:
     def devices(self) -> list[Device]:
         """Those of absent GPUs too, which still count in the node's capacity."""
         return devices_of(self.gpus or (), self.settings.mig_strategy)
+
+    @cached_property
+    def assignments(self) -> list[Assignment]:
+        """Of those that the settings do not exclude."""
+        return assign(self.gpus or (), self.settings)
+
+    @cached_property
+    def excluded(self) -> frozenset[str]:
+        """The UUIDs of the GPUs that they do."""
+        return frozenset(gpu.uuid for gpu in self.gpus or () if is_excluded(gpu, self.settings))
 
     @cached_property
     def present_uuids(self) -> frozenset[str]:

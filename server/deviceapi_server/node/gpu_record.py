@@ -1,7 +1,7 @@
 """What the server knows of one discovered GPU, and what it knows after a probe or an Xid."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -61,6 +61,9 @@ class GpuRecord:
     awaiting_advice: Xid | None = None
     """An Xid that says only that the driver's advice has changed. It is judged again once that is known."""
     cdi_problem: str = ""
+    is_excluded: bool = False
+    withheld: Mapping[str, str] = field(default_factory=dict)
+    """As in the node's view."""
     vitals: Vitals
     checks: Mapping[str, CheckState]
     vital_warnings: tuple[Remark, ...] = ()
@@ -210,7 +213,7 @@ class GpuRecord:
 
 
 def only_bests(vitals: Vitals) -> Vitals:
-    return Vitals(**{field.name: value for field, value in vitals.ListFields() if field.name.startswith("best_")})
+    return Vitals(**{each.name: value for each, value in vitals.ListFields() if each.name.startswith("best_")})
 
 
 def _stored_warnings(status: GpuStatus) -> Iterator[Remark]:

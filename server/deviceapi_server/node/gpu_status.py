@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from deviceapi.internal.vocabulary import CDI_READY, DEGRADED, NVML_READY, RELEASED
+from deviceapi.internal.vocabulary import CDI_READY, DEGRADED, NVML_READY, OFFERED, RELEASED
 from deviceapi.wire.device_v1alpha1 import Condition, Fault, Gpu, GpuStatus
 from deviceapi_server.node import actions, xids
 from deviceapi_server.node.cdi import SPEC_INCOMPLETE
@@ -60,6 +60,11 @@ def _servers_conditions(record: GpuRecord, faults: Sequence[Fault]) -> Iterator[
     yield Condition(type=NVML_READY, status=status, reason=reason, message=message)
     if record.cdi_problem:
         yield Condition(type=CDI_READY, status="False", reason=SPEC_INCOMPLETE, message=record.cdi_problem)
+    if record.is_excluded:
+        yield Condition(type=OFFERED, status="False", reason="Excluded", message="not offered: --exclude-gpus names it")
+    elif record.withheld:
+        message = f"not offered: {min(record.withheld.values())}"
+        yield Condition(type=OFFERED, status="False", reason="HeldUnderEarlierSettings", message=message)
     if warnings := [*record.warnings, *record.vital_warnings]:
         yield Condition(
             type=DEGRADED,

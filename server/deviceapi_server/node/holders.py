@@ -1,6 +1,7 @@
 """Which containers hold each GPU, from the kubelet's pod-resources socket. It has no watch, so it is polled."""
 
 import asyncio
+import copy
 import functools
 import logging
 import re
@@ -40,6 +41,7 @@ class _Pending(NamedTuple):
     """An allocation whose pod the kubelet has not listed yet."""
 
     gpu_uuid: str
+    resource: str
     since: float
 
 
@@ -67,14 +69,16 @@ class Holders(Part):
         self._problem = ""
         inventory.subscribe(self._follow_view)
 
-    def note_allocation(self, gpu_uuid: str, device_ids: Sequence[str]) -> None:
+    def note_allocation(self, gpu_uuid: str, resource: str, device_ids: Sequence[str]) -> None:
         """The devices count as held from now, though the kubelet has not yet said by whom."""
         if not self._pending:
             self.trigger.fire()
-        self._pending |= dict.fromkeys(device_ids, _Pending(gpu_uuid, self._clock.monotonic()))
+        self._pending |= dict.fromkeys(device_ids, _Pending(gpu_uuid, resource, self._clock.monotonic()))
         record = self._inventory.records[gpu_uuid]
         noted = {held.device_id for held in record.allocations if not held.container}
-        if unnamed := [Allocation(device_id=id) for id in dict.fromkeys(device_ids) if id not in noted]:
+        if unnamed := [
+            Allocation(device_id=id, resource=resource) for id in dict.fromkeys(device_ids) if id not in noted
+        ]:
             self._inventory.set_holders(gpu_uuid, [*record.allocations, *unnamed], known=record.allocations_known)
 
     async def run(self) -> None:
@@ -100,7 +104,11 @@ class Holders(Part):
             }
             async for uuid in self._pacer.paced(list(self._inventory.records)):
                 if record := self._inventory.records.get(uuid):
-                    unnamed = [Allocation(device_id=id) for id, each in self._pending.items() if each.gpu_uuid == uuid]
+                    unnamed = [
+                        Allocation(device_id=id, resource=each.resource)
+                        for id, each in self._pending.items()
+                        if each.gpu_uuid == uuid
+                    ]
                     holders = self._confirmed(record, listed.get(uuid, [])) + unnamed
                     self._inventory.set_holders(uuid, holders, known=uuid not in doubtful)
 
@@ -137,7 +145,9 @@ class Holders(Part):
         self._trusted_kubelet = listing.kubelet
         of_gpus = frozenset(entry for entry in checkpoint.entries if owners.of_device_id(entry.device_id))
         unlisted = await self._init_containers.holders(of_gpus, listing.pods, listed)
-        for held in unlisted.holders:
+        # One that cannot be confirmed now has not ended for that.
+        doubted = [copy.copy(held) for held in on_record if held.pod_uid and held.device_id in unlisted.doubtful_ids]
+        for held in (*unlisted.holders, *doubted):
             by_gpu.setdefault(owners.of_device_id(held.device_id) or "", []).append(held)
         return by_gpu, set(map(owners.of_device_id, unlisted.doubtful_ids))
 
@@ -159,4 +169,4 @@ class Holders(Part):
 
 
 def _holder(held: Allocation) -> tuple[str, ...]:
-    return held.namespace, held.pod, held.pod_uid, held.container, held.device_id
+    return held.namespace, held.pod, held.pod_uid, held.container, held.device_id, held.resource

@@ -60,8 +60,8 @@ class InitContainers:
         confirmed = await self._still_held(of_strangers, pods)
 
         holders = []
-        for uid, container, device_id in sorted(of_listed_pods | (confirmed or set())):
-            holders.append(held := Allocation(pod_uid=uid, container=container, device_id=device_id))
+        for uid, container, device_id, resource in sorted(of_listed_pods | (confirmed or set())):
+            holders.append(held := Allocation(pod_uid=uid, container=container, device_id=device_id, resource=resource))
             if uid in listed_by_uid:
                 held.namespace, held.pod = listed_by_uid[uid].namespace, listed_by_uid[uid].pod
         return Unlisted(holders, {entry.device_id for entry in of_strangers} if confirmed is None else set())

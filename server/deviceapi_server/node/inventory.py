@@ -14,6 +14,7 @@ from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.interface import Discovery, Probe, Xid
 from deviceapi_server.driver.session import Survey
 from deviceapi_server.node.allocatable import Allocatable
+from deviceapi_server.node.assignments import held_otherwise
 from deviceapi_server.node.auxiliaries import write_auxiliary
 from deviceapi_server.node.checks import CHECKS, Moment
 from deviceapi_server.node.devices import KnownGpu
@@ -169,7 +170,11 @@ class Inventory(Part):
 
     def set_holders(self, uuid: str, allocations: Iterable[Allocation], *, known: bool) -> None:
         record = replace(self._records[uuid], allocations=tuple(allocations), allocations_known=known)
-        if record != self._records[uuid]:
+        if record == self._records[uuid]:
+            return
+        if self._view.allocatable and (under_it := _under(self._view.allocatable, record)) != record:
+            self._replace([under_it])
+        else:
             self._records[uuid] = record
             self._publish(uuid)
 
@@ -178,7 +183,7 @@ class Inventory(Part):
             return
         problems = allocatable.cdi_problems
         records = [replace(record, cdi_problem=problems.get(uuid, "")) for uuid, record in self._records.items()]
-        self._replace(records, allocatable)
+        self._replace([_under(allocatable, record) for record in records], allocatable)
         for name, auxiliary in allocatable.auxiliaries.items():
             edit = functools.partial(write_auxiliary, name=name, auxiliary=auxiliary, settings=allocatable.settings)
             self._publisher.publish(self._auxiliaries, name, edit)
@@ -258,8 +263,9 @@ class Inventory(Part):
         verdicts = {gpu.spec.uuid: reasons_out_of_service(gpu) for gpu in gpus}
         view = self._view
         degraded = frozenset(uuid for uuid, each in self._records.items() if each.warnings or each.vital_warnings)
-        allocatable = allocatable or view.allocatable
-        self._show(replace(view, verdicts={**view.verdicts, **verdicts}, degraded=degraded, allocatable=allocatable))
+        withheld = {device: why for each in self._records.values() for device, why in each.withheld.items()}
+        view = replace(view, withheld=withheld, allocatable=allocatable or view.allocatable)
+        self._show(replace(view, verdicts={**view.verdicts, **verdicts}, degraded=degraded))
         for gpu in gpus:
             self._health_log.note(gpu)
 
@@ -285,3 +291,10 @@ class Inventory(Part):
         gpu = self._gpus.find(ObjectKey(uuid)) or Gpu()
         self._write_into(uuid, gpu)
         return gpu
+
+
+def _under(allocatable: Allocatable, record: GpuRecord) -> GpuRecord:
+    """With what keeps it from being offered."""
+    assigned = [each for each in allocatable.assignments if each.gpu.uuid == record.uuid]
+    withheld = held_otherwise(assigned, record.allocations, record.uuid)
+    return replace(record, is_excluded=record.uuid in allocatable.excluded, withheld=withheld)

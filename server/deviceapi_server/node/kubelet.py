@@ -25,6 +25,7 @@ class CheckpointEntry(NamedTuple):
     pod_uid: str
     container: str
     device_id: str
+    resource: str
 
 
 class Checkpoint(NamedTuple):
@@ -74,7 +75,7 @@ class Kubelet:
 def _entries_in(path: Path) -> frozenset[CheckpointEntry]:
     try:
         return frozenset(
-            CheckpointEntry(entry["PodUID"], entry["ContainerName"], id)
+            CheckpointEntry(entry["PodUID"], entry["ContainerName"], id, entry["ResourceName"])
             for entry in json.loads(path.read_bytes())["Data"]["PodDeviceEntries"] or ()
             if entry["ResourceName"].startswith("nvidia.com/")
             for ids_of_a_numa_node in entry["DeviceIDs"].values()

@@ -47,20 +47,24 @@ def _looks_like_a_gpu(device: ClaimedDevice) -> bool:
 def listed_holders(pods: PodList, owners: Owners) -> dict[str, list[Allocation]]:
     """By the GPU's UUID."""
     holds = {
-        (gpu, pod.namespace, pod.name, container.name, id)
+        (gpu, pod.namespace, pod.name, container.name, id, resource)
         for pod in pods.pods
         for container in pod.containers
-        for gpu, id in _devices_of(container, owners)
+        for gpu, id, resource in _devices_of(container, owners)
     }
     found: dict[str, list[Allocation]] = {}
-    for gpu, namespace, pod, container, id in sorted(holds):
-        found.setdefault(gpu, []).append(Allocation(namespace=namespace, pod=pod, container=container, device_id=id))
+    for gpu, namespace, pod, container, id, resource in sorted(holds):
+        found.setdefault(gpu, []).append(
+            Allocation(namespace=namespace, pod=pod, container=container, device_id=id, resource=resource)
+        )
     return found
 
 
-def _devices_of(container: Container, owners: Owners) -> Iterator[tuple[str, str]]:
+def _devices_of(container: Container, owners: Owners) -> Iterator[tuple[str, str, str]]:
     for devices in container.devices:
         if devices.resource_name.startswith("nvidia.com/"):
-            yield from ((gpu, id) for id in devices.device_ids if (gpu := owners.of_device_id(id)))
+            yield from (
+                (gpu, id, devices.resource_name) for id in devices.device_ids if (gpu := owners.of_device_id(id))
+            )
     for device in (device for claim in container.claims for device in claim.devices):
-        yield from ((gpu, f"{device.driver}/{device.name}") for gpu in owners.of_claimed(device))
+        yield from ((gpu, f"{device.driver}/{device.name}", "") for gpu in owners.of_claimed(device))

@@ -10,6 +10,7 @@ from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.files.interface import NodeFiles
 from deviceapi_server.driver.files.specs import specs_on_disk
 from deviceapi_server.node.allocatable import Allocatable, look_at_files
+from deviceapi_server.node.assignments import unmatched
 from deviceapi_server.node.cdi import has_every_spec, write_specs
 from deviceapi_server.node.devices import KnownGpu
 from deviceapi_server.node.inventory import Inventory
@@ -144,6 +145,8 @@ def _warnings_about(allocatable: Allocatable) -> Iterator[str]:
         yield hook.problem
     elif hook and hook.path != settings.cdi_hook_path:
         yield f"The host has no {settings.cdi_hook_path}, so the CDI specs run {hook.path}"
+    if allocatable.gpus:
+        yield from unmatched(allocatable.gpus, allocatable.assignments, settings)
     for name in settings.enabled_auxiliaries:
         if problem := allocatable.auxiliaries[name].problem:
             yield f"{name} is enabled, but {problem}"

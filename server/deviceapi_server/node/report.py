@@ -73,7 +73,9 @@ class NodeReport(Part):
         problems: Callable[[], Mapping[str, str]],
         offered: Callable[[], Offered],
         from_the_log: Callable[[], GpuNodeStatus],
+        labels: Callable[[], Mapping[str, str]],
     ) -> None:
+        self._labels = labels
         self._name, self._publisher, self._inventory = name, publisher, inventory
         self._problems, self._offered, self._from_the_log = problems, offered, from_the_log
         self._objects = Objects(GPU_NODE_KIND, store, clock, trusted=True)
@@ -87,7 +89,9 @@ class NodeReport(Part):
             count.nvml = census.listed_by_nvml
             if census.on_the_bus is not None:
                 count.pci_bus = len(census.on_the_bus)
-        status = GpuNodeStatus(conditions=_conditions(problems), gpu_count=count, resources=offered.resources)
+        status = GpuNodeStatus(
+            conditions=_conditions(problems), gpu_count=count, resources=offered.resources, labels=self._labels()
+        )
         status.MergeFrom(self._from_the_log())
         return status
 

@@ -19,10 +19,14 @@ class NodeView:
     """By the UUID of a GPU and then of its devices: why that is out of service, or an empty text."""
     degraded: frozenset[str] = frozenset()
     """The GPUs that have a warning."""
+    withheld: Mapping[str, str] = field(default_factory=dict)
+    """By a device's UUID: why it cannot be given under today's settings, although it is well."""
 
     def why_out(self, device: Device) -> str:
         """Why the device must not be given to a container now. Empty if it may be."""
         if verdict := self.verdicts.get(device.gpu_uuid, {}).get(device.uuid, "it no longer exists"):
             return verdict
+        if device.uuid in self.withheld:
+            return self.withheld[device.uuid]
         # Such as a GPU that has just come back, or has been split: the CDI spec does not have it.
         return "" if self.allocatable and device.uuid in self.allocatable.present_uuids else "its layout has changed"

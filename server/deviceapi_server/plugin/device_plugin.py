@@ -50,6 +50,8 @@ class DevicePlugin(Part):
             return {"kubelet": f"another device plugin serves {allocatable.rival}; remove it from this node"}
         if self.endpoints:
             kubelet = "; ".join(endpoint.problem for endpoint in self.endpoints.values() if endpoint.problem)
+        elif allocatable and allocatable.excluded and not allocatable.assignments:
+            kubelet = ""
         else:
             kubelet = "there are no devices to offer the kubelet; check the driver, and --mig-strategy"
         problems = {"kubelet": kubelet, "offers": self._why_not_all_offered()}
@@ -103,6 +105,8 @@ class DevicePlugin(Part):
             return ""  # The offers are about to be made again.
         offered = {device.gpu_uuid for each in self.resources.values() for device in each.devices_in_service()}
         in_service = [gpu for gpu in view.gpus or () if not view.verdicts[gpu.uuid][gpu.uuid]]
+        offered |= view.allocatable.excluded  # Their own conditions say why.
+        offered |= {each.gpu.uuid for each in view.allocatable.assignments if each.device.uuid in view.withheld}
         if not (left_out := [str(gpu.hardware.index) for gpu in in_service if gpu.uuid not in offered]):
             return ""
         cause = self._misfit or "in MIG mode, a GPU needs MIG devices"

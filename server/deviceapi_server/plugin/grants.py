@@ -11,11 +11,12 @@ from deviceapi_server.driver.files.specs import device_name
 from deviceapi_server.node.allocatable import Allocatable
 from deviceapi_server.node.devices import Device
 from deviceapi_server.plugin import mps
+from deviceapi_server.plugin.offers import Offer
 
 _SHARED_FOLDER = socket_path(READ_ONLY_TARGET).parent
 
 
-def grant_gpus(grant: Grant, allocatable: Allocatable, resource: str, devices: Sequence[Device]) -> None:
+def grant_gpus(grant: Grant, allocatable: Allocatable, offer: Offer, devices: Sequence[Device]) -> None:
     settings, channels = allocatable.settings, allocatable.imex_channels
     strategies, bundled = settings.device_list_strategies, settings.bundled_auxiliaries
     names = list(dict.fromkeys(device.name(settings.device_id_strategy) for device in devices))
@@ -23,8 +24,8 @@ def grant_gpus(grant: Grant, allocatable: Allocatable, resource: str, devices: S
         grant.envs[f"NVIDIA_{auxiliary.upper()}"] = "enabled"
     if settings.share_api_with_pods:
         _share_the_api(grant, settings, devices)
-    if settings.sharing.mps:
-        mps.grant(grant, settings, resource)
+    if settings.sharing.mps and offer.shared:
+        mps.grant(grant, settings, offer.resource)
     if settings.uses_cdi:
         cdi_names = [device_name("gpu", name) for name in names]
         cdi_names += [device_name("imex-channel", channel) for channel in channels]

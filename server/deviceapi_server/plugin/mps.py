@@ -1,4 +1,4 @@
-"""The plugin's side of MPS sharing. NVIDIA's control daemon runs beside us, and owns the folders named here."""
+"""The plugin's side of MPS sharing. The control daemon runs beside us, and owns the folders named here."""
 
 import asyncio
 import logging

@@ -11,10 +11,10 @@ from deviceapi.internal.addresses import MAX_PATH_BYTES
 from deviceapi.wire.device_v1alpha1 import Hardware
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.node.allocatable import Allocatable
+from deviceapi_server.node.assignments import Assignment
 from deviceapi_server.node.devices import Device, is_given_whole
 from deviceapi_server.system.errors import SetupError
 
-GPU_RESOURCE = "nvidia.com/gpu"
 AUXILIARY_SLOTS = 1000
 OWN_SOCKETS = 9
 # The kubelet takes a device list of up to 4 MiB, and an entry has up to 70 bytes.
@@ -62,11 +62,13 @@ def build_offers(allocatable: Allocatable) -> dict[str, Offer]:
     if allocatable.gpus is None:
         return {}
     if settings.mig_strategy == "single":
-        _check_uniform([gpu.hardware for gpu in allocatable.gpus if gpu.is_present])
-    by_resource: dict[str, dict[str, Device]] = {}
-    for device in allocatable.devices:
-        by_resource.setdefault(_resource_of(device, settings.mig_strategy), {})[device.uuid] = device
-    offers = [_shared(Offer(resource, devices), settings) for resource, devices in by_resource.items()]
+        _check_uniform(
+            [gpu.hardware for gpu in allocatable.gpus if gpu.is_present and gpu.uuid not in allocatable.excluded]
+        )
+    by_resource: dict[str, list[Assignment]] = {}
+    for each in allocatable.assignments:
+        by_resource.setdefault(each.resource, []).append(each)
+    offers = [_offer(resource, assigned, settings) for resource, assigned in by_resource.items()]
     offers += [Offer(f"nvidia.com/{name}", {}, auxiliary=name) for name in settings.auxiliary_resources]
     for offer in offers:
         path = settings.kubelet_socket and offer.socket(settings.kubelet_socket, int(settings.own_plugin_sockets))
@@ -81,19 +83,10 @@ def warnings_about(allocatable: Allocatable, offers: Mapping[str, Offer]) -> Ite
     """What an operator may not have meant."""
     if not offers:
         return
-    settings, offered = allocatable.settings, {resource.removesuffix(".shared") for resource in offers}
-    for name in settings.sharing.replicas:
-        if name not in offered:
-            yield f"sharing names {name}, which this node does not have"
+    settings = allocatable.settings
     for gpu in allocatable.gpus or ():
         if not is_given_whole(gpu, settings.mig_strategy) and not gpu.hardware.mig_devices:
             yield f"GPU {gpu.hardware.index} is in MIG mode and has no MIG devices to offer"
-
-
-def _resource_of(device: Device, mig_strategy: str) -> str:
-    if device.mig_profile and mig_strategy == "mixed":
-        return f"nvidia.com/mig-{device.mig_profile.replace('+', '.')}"
-    return GPU_RESOURCE
 
 
 def _check_uniform(gpus: Sequence[Hardware]) -> None:
@@ -113,17 +106,17 @@ def _check_uniform(gpus: Sequence[Hardware]) -> None:
     )
 
 
-def _shared(offer: Offer, settings: Settings) -> Offer:
-    sharing = settings.sharing
-    if sharing.mps and any(device.mig_profile for device in offer.devices.values()):
+def _offer(resource: str, assigned: Sequence[Assignment], settings: Settings) -> Offer:
+    counts = {each.replicas for each in assigned}
+    if settings.sharing.mps and any(each.device.mig_profile for each in assigned):
         raise SetupError("sharing.mps cannot share MIG devices; use sharing.timeSlicing")
-    if not (replicas := sharing.replicas.get(offer.resource)):
-        return offer
-    if replicas * len(offer.devices) > MAX_DEVICES:
+    if settings.sharing.mps and len(counts) > 1:
         raise SetupError(
-            f"sharing: {replicas} replicas of {len(offer.devices)} {offer.resource} devices are more than the kubelet "
+            f"sharing.mps must share all of {resource} alike; give each entry's devices a rename of their own"
+        )
+    if sum(each.replicas for each in assigned) > MAX_DEVICES:
+        raise SetupError(
+            f"sharing: {max(counts)} replicas of {len(assigned)} {resource} devices are more than the kubelet "
             f"can be told of; the limit is {MAX_DEVICES} in all"
         )
-    devices = {f"{uuid}::{replica}": device for uuid, device in offer.devices.items() for replica in range(replicas)}
-    resource = f"{offer.resource}.shared" if sharing.rename else offer.resource
-    return Offer(resource, devices, shared=True)
+    return Offer(resource, {id: each.device for each in assigned for id in each.ids}, shared=any(counts))

@@ -15,8 +15,8 @@ from deviceapi_server.plugin.offers import Offer
 from deviceapi_server.plugin.replicas import choose_replicas
 from deviceapi_server.plugin.topology import Topology
 
-OnAllocate = Callable[[str, Sequence[str]], None]
-"""Hears of a GPU's UUID, and the IDs of its devices that have been granted."""
+OnAllocate = Callable[[str, str, Sequence[str]], None]
+"""Hears of a GPU's UUID, the resource, and the IDs of its devices that have been granted."""
 
 
 class Resource:
@@ -79,11 +79,11 @@ class Resource:
             if offer.auxiliary:
                 grant_auxiliary(answer.containers.add(), self._allocatable, offer.auxiliary)
                 continue
-            grant_gpus(answer.containers.add(), self._allocatable, offer.resource, [offer.devices[id] for id in ids])
+            grant_gpus(answer.containers.add(), self._allocatable, offer, [offer.devices[id] for id in ids])
             for id in ids:
                 granted.setdefault(offer.devices[id].gpu_uuid, []).append(id)
         for gpu_uuid, ids in granted.items():
-            self._on_allocate(gpu_uuid, ids)
+            self._on_allocate(gpu_uuid, offer.resource, ids)
         return answer
 
     def _with_degraded_last(self, available: list[str], required: list[str], size: int) -> tuple[list[str], list[str]]:
@@ -107,7 +107,7 @@ class Resource:
 
     def _check_allocatable(self, ids: list[str]) -> None:
         self._check_known(ids)
-        if len(ids) > 1 and self.offer.shared and self.settings.sharing.one_per_request:
+        if len(ids) > 1 and any("::" in id for id in ids) and self.settings.sharing.one_per_request:
             raise Invalid(
                 f"the maximum request size for shared resources is 1; {len(ids)} {self.offer.resource} were asked for"
             )

@@ -63,6 +63,8 @@ def describe(handle: Handle, index: int, driver_version: str, kernel: Kernel) ->
         cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else "",
         pcie_root=kernel.pcie_root(address),
         addressing_mode=addressing,
+        mig_capable=optional(nvml.nvmlDeviceGetMigMode, handle) is not None,
+        pci_class=kernel.pci_class(address),
     )
     if hardware.mig_enabled:
         hardware.mig_devices.extend(_mig_devices(handle, hardware))

@@ -1,0 +1,54 @@
+"""What the labels say of the machine, which needs no driver."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from deviceapi_server.driver.kernel import Kernel
+
+MACHINE_TYPE_FILE = "/sys/class/dmi/id/product_name"
+
+# In a PCI device's configuration space.
+_STATUS, _HAS_CAPABILITIES, _FIRST_CAPABILITY, _VENDOR_SPECIFIC = 0x06, 0x10, 0x34, 0x09
+_VGPU_SIGNATURE, _TEXT_BYTES = b"VF", 10
+
+
+class HostLabels(NamedTuple):
+    machine_type: str
+    vgpu: Mapping[str, str]
+
+
+def read_host(machine_type_file: str, kernel: Kernel) -> HostLabels:
+    try:
+        machine_type = Path(machine_type_file).read_text(errors="replace").strip()
+    except OSError:
+        machine_type = "unknown"
+    configs = kernel.nvidia_pci_configs()
+    return HostLabels(machine_type, {} if configs is None else _vgpu_labels(configs))
+
+
+def _vgpu_labels(configs: list[bytes]) -> dict[str, str]:
+    """A vGPU's vendor capability has a signature, and then records. That of type 0 names the host's driver."""
+    vgpus = [each[5:] for each in map(_vendor_capability, configs) if each[3:5] == _VGPU_SIGNATURE]
+    labels = {"vgpu.present": str(bool(vgpus)).lower()}
+    for records in vgpus:
+        start = 0
+        while start + 1 < len(records) and records[start] and records[start + 1]:
+            start += records[start + 1]
+        if len(texts := records[start + 2 :]) >= 2 * _TEXT_BYTES and records[start] == 0:
+            labels["vgpu.host-driver-version"] = texts[:_TEXT_BYTES].strip(b"\0").decode(errors="ignore")
+            labels["vgpu.host-driver-branch"] = (
+                texts[_TEXT_BYTES : 2 * _TEXT_BYTES].strip(b"\0").decode(errors="ignore")
+            )
+    return labels
+
+
+def _vendor_capability(config: bytes) -> bytes:
+    """Capabilities are a linked list, each with its type, the next one's place and its length."""
+    place, seen = config[_FIRST_CAPABILITY] if config[_STATUS] & _HAS_CAPABILITIES else 0, set()
+    while 0 < place < len(config) - 2 and place not in seen:
+        if config[place] == _VENDOR_SPECIFIC:
+            return config[place : place + config[place + 2]]
+        seen.add(place)
+        place = config[place + 1]
+    return b""

@@ -1,0 +1,57 @@
+"""The NodeFeature object, from which Node Feature Discovery labels the Node. It needs the `kubernetes` extra."""
+
+import logging
+
+from deviceapi.clock import Clock
+from deviceapi.errors import ApiError, NotFound, Unavailable
+from deviceapi.internal.cluster import Cluster, Document, NotDefined
+from deviceapi.internal.text import printable
+from deviceapi_server.labels.settings import LabelSettings
+
+log = logging.getLogger(__name__)
+
+_API_VERSION = "nfd.k8s-sigs.io/v1alpha1"
+
+
+async def keep_node_feature(labels: dict[str, str], node: str, settings: LabelSettings) -> None:
+    collection, name = (
+        f"/apis/{_API_VERSION}/namespaces/{settings.namespace}/nodefeatures",
+        f"nvidia-features-for-{node}",
+    )
+    spec = {"features": {"flags": {}, "attributes": {}, "instances": {}}, "labels": labels}
+    async with Cluster(settings.kubeconfig or None, None, "device-labels", Clock()) as cluster:
+        metadata = {"name": name, "labels": {"nfd.node.kubernetes.io/node-name": node}} | await _owners(
+            cluster, settings
+        )
+        try:
+            found = await cluster.get(f"{collection}/{name}")
+        except NotFound:
+            new = {"apiVersion": _API_VERSION, "kind": "NodeFeature", "metadata": metadata, "spec": spec}
+            await cluster.request("POST", collection, new)
+            log.info("Made the NodeFeature %s", name)
+            return
+        except NotDefined:
+            remedy = "install Node Feature Discovery, or give --use-node-feature-api=false"
+            raise Unavailable(f"the cluster has no NodeFeatures; {remedy}") from None
+        if found.get("spec", {}).get("labels", {}) != labels or found["metadata"] | metadata != found["metadata"]:
+            await cluster.request(
+                "PUT", f"{collection}/{name}", found | {"metadata": found["metadata"] | metadata, "spec": spec}
+            )
+            log.info("Changed the NodeFeature %s", name)
+
+
+async def _owners(cluster: Cluster, settings: LabelSettings) -> Document:
+    """So that the labels go with the DaemonSet. If they cannot be told, they stay as they are."""
+    if not settings.pod_name:
+        return {}
+    try:
+        pod = (await cluster.get(f"/api/v1/namespaces/{settings.namespace}/pods/{settings.pod_name}"))["metadata"]
+    except ApiError as error:
+        log.warning("Cannot tell the NodeFeature's owners: %s", printable(str(error)))
+        return {}
+    for owner in (each for each in pod.get("ownerReferences", ()) if each["kind"] == "DaemonSet"):
+        daemon_set = {key: owner[key] for key in ("apiVersion", "kind", "name", "uid")} | {"controller": True}
+        return {
+            "ownerReferences": [daemon_set, {"apiVersion": "v1", "kind": "Pod", "name": pod["name"], "uid": pod["uid"]}]
+        }
+    return {}

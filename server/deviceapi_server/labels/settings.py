@@ -1,0 +1,68 @@
+"""The settings of `device-labels` that the server lacks. They are those of NVIDIA's gpu-feature-discovery."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from deviceapi.internal.durations import seconds
+from deviceapi_server.config import values
+from deviceapi_server.config.load import Configuration, Sources, resolve
+from deviceapi_server.config.settings import options_of, setting
+from deviceapi_server.labels.host import MACHINE_TYPE_FILE
+from deviceapi_server.system.errors import SetupError
+
+_LEAST_INTERVAL = 1.0
+# These may also have the prefix GFD_, which then wins.
+_PREFIXED = ("MIG_STRATEGY", "FAIL_ON_INIT_ERROR", "CONFIG_FILE")
+
+
+def _interval(value: object) -> float | None:
+    if values.text(value) == "infinite":
+        return None
+    # Go reads a number in the config file as nanoseconds.
+    return max(value / 1e9 if isinstance(value, int | float) else seconds(values.text(value)), _LEAST_INTERVAL)
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class LabelSettings:
+    oneshot: bool = setting(
+        values.boolean, "false", "oneshot", "GFD_ONESHOT", "flags.gfd.oneshot", help="label once, and exit")
+    no_timestamp: bool = setting(
+        values.boolean, "false", "no-timestamp", "GFD_NO_TIMESTAMP", "flags.gfd.noTimestamp",
+        help="leave out the label gfd.timestamp")
+    sleep_interval: float | None = setting(
+        _interval, "60s", "sleep-interval", "GFD_SLEEP_INTERVAL", "flags.gfd.sleepInterval",
+        help="the time between rounds, or infinite")
+    output_file: str = setting(
+        values.text, "/etc/kubernetes/node-feature-discovery/features.d/gfd", "output-file output", "GFD_OUTPUT_FILE",
+        "flags.gfd.outputFile", may_be_empty=True, help="the feature file; empty for standard output")
+    machine_type_file: str = setting(
+        values.text, MACHINE_TYPE_FILE, "machine-type-file", "GFD_MACHINE_TYPE_FILE", "flags.gfd.machineTypeFile",
+        may_be_empty=True, help="the file that names the machine's model")
+    use_node_feature_api: bool = setting(
+        values.boolean, "true", "use-node-feature-api", "GFD_USE_NODE_FEATURE_API USE_NODE_FEATURE_API",
+        "flags.useNodeFeatureAPI", help="keep a NodeFeature object, in place of the file")
+    namespace: str = setting(values.text, "default", "namespace", "NAMESPACE", help="that object's")
+    pod_name: str = setting(values.text, "", "pod-name", "POD_NAME", help="the pod that owns it, with its DaemonSet")
+    kubeconfig: str = setting(values.text, "", "kubeconfig", "KUBECONFIG", help="if it is not to act as its pod")
+    kube_api_qps: str = setting(values.text, "", "kube-api-qps", "KUBE_API_QPS", help="taken, and not used")
+    kube_api_burst: str = setting(values.text, "", "kube-api-burst", "KUBE_API_BURST", help="taken, and not used")
+    # fmt: on
+
+
+LABEL_OPTIONS = options_of(LabelSettings)
+
+
+def with_prefixed(variables: Mapping[str, str]) -> dict[str, str]:
+    return {**variables, **{name: variables[f"GFD_{name}"] for name in _PREFIXED if f"GFD_{name}" in variables}}
+
+
+def read_label_settings(sources: Sources, configuration: Configuration) -> LabelSettings:
+    path, section = configuration.settings.config_file, configuration.in_file.get("flags.gfd", {})
+    if not isinstance(section, dict):
+        raise SetupError(f"{path}: flags.gfd must be a mapping of 'key: value' lines")
+    # The server leaves that section unread. As in the rest of the file, a key's case does not count.
+    given = {f"flags.gfd.{key}".lower(): value for key, value in section.items()}
+    in_file = {each.key: given.get(each.key.lower()) for each in LABEL_OPTIONS.values()} | dict(configuration.in_file)
+    resolved = {name: resolve(name, each, sources, in_file, path)[0] for name, each in LABEL_OPTIONS.items()}
+    return LabelSettings(**resolved)

@@ -1,0 +1,1 @@
+"""`device-mps-daemon`, which runs NVIDIA's MPS control daemon for each shared resource."""

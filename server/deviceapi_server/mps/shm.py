@@ -1,0 +1,22 @@
+"""The shared memory through which MPS and its clients talk."""
+
+import ctypes
+import os
+from pathlib import Path
+
+from deviceapi_server.system.errors import SetupError
+
+_NOSUID_NODEV_NOEXEC, _RELATIME, _DETACH = 0b1110, 1 << 21, 2
+
+
+def mount_shm(folder: Path) -> None:
+    """An empty tmpfs of half the machine's memory, in place of any that is there. The image has no `mount`."""
+    libc, path = ctypes.CDLL(None, use_errno=True), os.fsencode(folder)
+    try:
+        folder.mkdir(0o755, parents=True, exist_ok=True)
+        if folder.is_mount() and libc.umount2(path, _DETACH):
+            raise OSError(os.strerror(ctypes.get_errno()))
+        if libc.mount(b"shm", path, b"tmpfs", ctypes.c_ulong(_NOSUID_NODEV_NOEXEC | _RELATIME), b"size=50%"):
+            raise OSError(os.strerror(ctypes.get_errno()))
+    except OSError as error:
+        raise SetupError(f"cannot mount a tmpfs at {folder}: {error}; its container must be privileged") from None
