@@ -24,7 +24,7 @@ _RESTLESS = {
     "xids": ("count", "times", "line"),
     "sxids": ("count", "time", "line"),
 }
-_ONLY_THE_NODES = ("kernelLogPosition", "kernelLog")
+_ONLY_THE_NODES = ("kernelLogPosition", "kernelLog", "claims")
 
 
 def status_of(obj: Gpu | GpuNode, lease_namespace: str) -> Document:

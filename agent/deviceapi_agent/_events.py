@@ -13,7 +13,7 @@ from deviceapi.errors import AlreadyExists, Forbidden, Invalid, NotFound
 from deviceapi.internal.cluster import Document
 from deviceapi.internal.mirrors import EVENT_DETAILS, EVENT_SOURCE, gpu_name
 from deviceapi.internal.repairs import HOLD, NEEDS_PERSON, PROGRESS
-from deviceapi.internal.vocabulary import DEGRADED, NVML_READY, READY, is_cordon
+from deviceapi.internal.vocabulary import DEGRADED, NVML_READY, READY, device_of, is_cordon
 from deviceapi.manifests import to_manifest
 from deviceapi.v1alpha1 import Allocation, Event, Gpu
 from deviceapi_agent._local import Local
@@ -171,7 +171,7 @@ def _is_news(event: Event) -> bool:
 
 def _failures(gpu: Gpu, held: Allocation) -> Iterator[tuple[str, str]]:
     """What tells each from a later one, and its cause. A cordon, or a fault of a neighbouring MIG device, is none."""
-    slices, device = {mig.uuid for mig in gpu.status.hardware.mig_devices}, held.device_id.partition("::")[0]
+    slices, device = {mig.uuid for mig in gpu.status.hardware.mig_devices}, device_of(held)
     for fault in gpu.status.faults:
         if device not in slices or fault.mig_uuid == device or fault.mig_uuid not in slices:
             yield f"{fault.reason} {fault.xid} {fault.time}", fault.message

@@ -6,6 +6,7 @@ import math
 from deviceapi.clock import Clock
 from deviceapi.errors import NotFound
 from deviceapi.internal.cluster import Document
+from deviceapi.internal.follower import version_of
 from deviceapi.internal.mirrors import (
     LEASE_PREFIX,
     LEASE_SECONDS,
@@ -16,7 +17,6 @@ from deviceapi.internal.mirrors import (
 )
 from deviceapi.internal.repairs import MODE_LABEL
 from deviceapi_agent._documents import owned_by
-from deviceapi_agent._follower import version_of
 from deviceapi_agent._local import LOOK_SECONDS
 from deviceapi_agent._mirror import Mirror
 from deviceapi_agent._place import Place

@@ -39,6 +39,12 @@ agent:
   definitions: true # Of Gpu and GpuNode. Only one release in a cluster can have them.
   resources: {}
 
+# Dynamic Resource Allocation, in place of the device plugin. It needs Kubernetes 1.34 and CDI. Drain a node to change it.
+dra:
+  enabled: false
+  classes: true # The DeviceClasses. Only one release in a cluster can have them.
+  taints: false # Taint a device that is out of service, where the cluster keeps taints, rather than leave it out.
+
 # Has the agent keep the labels of NVIDIA's GPU feature discovery on each Node. It turns the agent on too.
 labels:
   enabled: false

@@ -138,8 +138,9 @@ def _move_host_paths(pod: k8s.V1PodSpec, spec: Spec, choices: Choices) -> None:
     moved = {
         "host-root": paths.root_fs,
         "driver-install-dir": paths.driver_install_dir,
-        # The kubelet's --root-dir moves this socket. It does not move the device-plugins folder.
+        # The kubelet's --root-dir moves these two. It does not move the device-plugins folder.
         "pod-resources": paths.kubelet_root_dir and join_path(paths.kubelet_root_dir, "pod-resources"),
+        "plugins-registry": paths.kubelet_root_dir and join_path(paths.kubelet_root_dir, "plugins_registry"),
         "device-plugins": choices.device_plugins_folder,
     }
     for volume in pod.volumes or ():

@@ -101,6 +101,7 @@ spec:
           volumeMounts:
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            - {name: plugins-registry, mountPath: /var/lib/kubelet/plugins_registry, readOnly: true}
             - {name: socket, mountPath: /var/run/nvidia-device-api}
             - {name: read-only-socket, mountPath: /var/run/nvidia-device-api-read-only}
             - {name: state, mountPath: /var/lib/nvidia-device-api}
@@ -120,6 +121,7 @@ spec:
         - {name: tmp, emptyDir: {}}
         - {name: device-plugins, hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}}
         - {name: pod-resources, hostPath: {path: /var/lib/kubelet/pod-resources, type: DirectoryOrCreate}}
+        - {name: plugins-registry, hostPath: {path: /var/lib/kubelet/plugins_registry, type: DirectoryOrCreate}}
         - {name: socket, hostPath: {path: /var/run/nvidia-device-api, type: DirectoryOrCreate}}
         - {name: read-only-socket, hostPath: {path: /var/run/nvidia-device-api-read-only, type: DirectoryOrCreate}}
         - {name: state, hostPath: {path: /var/lib/nvidia-device-api, type: DirectoryOrCreate}}

@@ -2,14 +2,11 @@
 
 import asyncio
 import contextlib
-import json
 import math
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from http import HTTPStatus
-from pathlib import Path
 from typing import Any, Self
 
 from deviceapi.errors import DeadlineExceeded
@@ -154,11 +151,11 @@ class FakeCluster:
 
     async def __aenter__(self) -> Self:
         async with contextlib.AsyncExitStack() as stack:
-            path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cluster-")), "kubeconfig")
-            path.write_text(_kubeconfig(await stack.enter_async_context(self._api.serving())))  # noqa: ASYNC240
-            self.kubeconfig = str(path)
+            await stack.enter_async_context(self._api.serving())
+            self.kubeconfig = self._api.kubeconfig
             for name, server in self.nodes.items():
                 self._api.store.create(Key("nodes", "", name), {"metadata": {"name": name}})
+                server._simulation.cluster = self._api  # noqa: SLF001
                 await stack.enter_async_context(server)
             stack.push_async_callback(self._end_agents)
             for name in self.nodes:
@@ -189,9 +186,3 @@ class FakeCluster:
                 yield f"a watch of {each.kind} is behind the cluster"
         for clientset in (*self._clientsets, *(agent.manager.clientset for agent, _, _ in self._agents.values())):
             yield from (f"{each.name} is still busy" for each in clientset.statistics().controllers if is_busy(each))
-
-
-def _kubeconfig(url: str) -> str:
-    context = {"name": "fake", "context": {"cluster": "fake", "user": "fake"}}
-    parts = {"clusters": [{"name": "fake", "cluster": {"server": url}}], "users": [{"name": "fake", "user": {}}]}
-    return json.dumps({"apiVersion": "v1", "kind": "Config", "current-context": "fake", "contexts": [context], **parts})

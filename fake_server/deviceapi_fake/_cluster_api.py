@@ -5,10 +5,12 @@ import contextlib
 import functools
 import json
 import re
+import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator
 from datetime import timedelta
 from email.utils import format_datetime
 from http import HTTPStatus
+from pathlib import Path
 
 from aiohttp import web
 
@@ -28,19 +30,27 @@ class ClusterApi:
         self.store.on_change = self._wake_those_concerned
         self.calls: list[tuple[str, str]] = []
         """Each one's method and path."""
+        self.kubeconfig = ""
+        """While it serves, the path of a file that leads here."""
+        self.keeps_device_taints = False
+        """As with Kubernetes 1.34's default feature gates."""
         self.failing_with: int | None = None
         self.watches_began_after = 0
         """Those that began before this many calls end."""
         self._watches: dict[asyncio.Event, Callable[[Key, Document | None], bool]] = {}
 
     @contextlib.asynccontextmanager
-    async def serving(self) -> AsyncIterator[str]:
-        """Yields its URL."""
+    async def serving(self) -> AsyncIterator[None]:
         runner = web.ServerRunner(web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.01)
         await runner.setup()
         try:
             await web.TCPSite(runner, "127.0.0.1", 0).start()
-            yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+            with tempfile.TemporaryDirectory(prefix="cluster-") as folder:
+                (path := Path(folder, "kubeconfig")).write_text(
+                    _kubeconfig(f"http://127.0.0.1:{runner.addresses[0][1]}")
+                )
+                self.kubeconfig = str(path)
+                yield
         finally:
             await runner.cleanup()
 
@@ -82,6 +92,12 @@ class ClusterApi:
         deadline = f"{self._clock.now() + _GRACE:%Y-%m-%dT%H:%M:%SZ}"
         return self.store.patch(pod, {"metadata": {"deletionTimestamp": deadline}}, of_status=False)
 
+    def _admitted(self, key: Key, document: Document) -> Document:
+        if key.plural == "resourceslices" and not self.keeps_device_taints:
+            for device in document["spec"].get("devices", ()):
+                device.pop("taints", None)
+        return document
+
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         self.calls.append((request.method, request.path))
         headers = {"Date": format_datetime(self._clock.now(), usegmt=True)}
@@ -102,9 +118,17 @@ class ClusterApi:
         match request.method:
             case "POST" if part == "eviction":
                 return self.evict(key, (await request.json())["deleteOptions"]["preconditions"]["uid"])
+            case "POST" if key.plural == "selfsubjectreviews":
+                return {"status": {"userInfo": {}}}
             case "POST":
-                body = await request.json()
-                return store.create(key._replace(name=body["metadata"]["name"]), body)
+                body = self._admitted(key, await request.json())
+                return (
+                    body
+                    if "dryRun" in request.query
+                    else store.create(key._replace(name=body["metadata"]["name"]), body)
+                )
+            case "PUT":
+                return store.replace(key, self._admitted(key, await request.json()))
             case "PATCH":
                 return store.patch(key, await request.json(), of_status=part == "status")
             case "DELETE":
@@ -156,3 +180,9 @@ def _is_asked_for(request: web.BaseRequest, scope: Key, key: Key, document: Docu
     if key.plural != scope.plural or scope.namespace not in ("", key.namespace):
         return False
     return is_selected(document, *(request.query.get(name, "") for name in ("labelSelector", "fieldSelector")))
+
+
+def _kubeconfig(url: str) -> str:
+    context = {"name": "fake", "context": {"cluster": "fake", "user": "fake"}}
+    parts = {"clusters": [{"name": "fake", "cluster": {"server": url}}], "users": [{"name": "fake", "user": {}}]}
+    return json.dumps({"apiVersion": "v1", "kind": "Config", "current-context": "fake", "contexts": [context], **parts})

@@ -79,7 +79,10 @@ class ClusterStore:
             new = jsonpatch.apply_patch(old, patch) if isinstance(patch, list) else _merged(old, patch)
         except (jsonpatch.JsonPatchException, jsonpointer.JsonPointerException) as error:
             raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, "Invalid", str(error)) from None
-        if new["metadata"]["resourceVersion"] != old["metadata"]["resourceVersion"]:
+        return self.replace(key, new, of_status=of_status)
+
+    def replace(self, key: Key, new: Document, *, of_status: bool = False) -> Document:
+        if new["metadata"]["resourceVersion"] != (old := self.get(key))["metadata"]["resourceVersion"]:
             raise Refusal(HTTPStatus.CONFLICT, "Conflict", "the object has been modified", key.name)
         status = (new if of_status else old).get("status")
         new = {**(old if of_status else new), "status": status}

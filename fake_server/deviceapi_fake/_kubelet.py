@@ -261,6 +261,9 @@ class AttachedKubelet(FakeKubelet):
         super().__init__(socket, second_register=second_register)
         self._catch_up = catch_up
 
+    async def register_drivers(self) -> None:
+        """In DRA mode."""
+
     @property
     def is_running(self) -> bool:
         return self._running is not None

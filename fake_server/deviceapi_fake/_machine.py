@@ -185,6 +185,7 @@ def simulated_machine(node: SimulatedNode, settings: Settings, disk: Disk | None
         boot_id=node.boot_id,
         kubelet=(Kubelet if has_kubelet else _NoKubelet)(settings.holders_socket, settings.plugins_folder),
         plugins_folder=settings.plugins_folder if has_kubelet else None,
+        registry=settings.registry_folder if has_kubelet or settings.plugins_registry else None,
         disk=disk or database(settings),
         kernel_log=_kernel_log(node, settings),
         host_labels=lambda: HostLabels(machine_type="Fake Node", vgpu={"vgpu.present": "false"}),

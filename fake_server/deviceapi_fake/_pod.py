@@ -95,7 +95,7 @@ def _start_container(
     variables, paths = dict(admission.envs), [*admission.devices, *admission.mounts]
     paths += [node for name, nodes in nodes_by_variable.items() if name in variables for node in nodes]
     names = [*admission.cdi_devices, *(name for each in admission.annotations.values() for name in each.split(","))]
-    for spec in (json.loads(path.read_text()) for path in cdi_root.glob("*.json")):
+    for spec in (json.loads(path.read_text()) for path in (*cdi_root.glob("*.json"), *cdi_root.glob("*.yaml"))):
         chosen = [each for each in spec["devices"] if f"{spec['kind']}={each['name']}" in names]
         for edits in (each.get("containerEdits", {}) for each in ([spec, *chosen] if chosen else ())):
             paths += [node["path"] for node in edits.get("deviceNodes", ())]

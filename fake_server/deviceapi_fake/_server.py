@@ -13,7 +13,7 @@ from deviceapi_client import Clientset, Interceptor
 from deviceapi_client._manager.lasting import StandIn, stand_ins
 from deviceapi_fake._call_faults import CallFault
 from deviceapi_fake._clock import FakeClock
-from deviceapi_fake._kubelet import AttachedKubelet, FakeKubelet
+from deviceapi_fake._kubelet import FakeKubelet
 from deviceapi_fake._plugins import SecondRegister
 from deviceapi_fake._profiles import DEFAULT_PROFILE
 from deviceapi_fake._settling import unfinished
@@ -79,7 +79,7 @@ class FakeServer:
         simulation = self._simulation
         if not (socket := simulation.running.settings.kubelet_socket):
             raise ValueError("this server has no device plugin, because its --kubelet-socket is empty")
-        async with AttachedKubelet(socket, simulation.catch_up, second_register) as kubelet:
+        async with simulation.new_kubelet(socket, second_register) as kubelet:
             simulation.kubelets.append(kubelet)
             await simulation.until_done(lambda: unfinished(simulation.server, (), [kubelet]), 10)
             await simulation.catch_up()

@@ -7,6 +7,7 @@ whatever the real server would miss, the fake misses too.
 import asyncio
 import contextlib
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from deviceapi.internal.resource_versions import revision_of
 from deviceapi_client import Clientset, ControllerStatistics
@@ -14,6 +15,9 @@ from deviceapi_fake._kubelet import AttachedKubelet
 from deviceapi_fake._node import SimulatedNode
 from deviceapi_server.app.server import Server
 from deviceapi_server.system.triggers import Trigger
+
+if TYPE_CHECKING:
+    from deviceapi_fake._cluster_api import ClusterApi
 
 POLL_SECONDS = 0.001
 
@@ -40,6 +44,28 @@ async def catch_up(server: Server, node: SimulatedNode) -> None:
         await _rests(expiry.trigger)
     await _next_round(server.catalog.collector.trigger)
     await _rests(server.archive.trigger)
+
+
+async def catch_up_dra(server: Server, cluster: "ClusterApi | None", kubelets: Iterable[AttachedKubelet]) -> None:
+    """Until its slices are written, or it waits to try again."""
+    assert server.dra
+    for trigger in (server.dra.trigger, server.dra.endpoint.trigger):
+        await _next_round(trigger)
+    for kubelet in kubelets:
+        await kubelet.register_drivers()
+    while cluster and not _has_heard_all(server, cluster):
+        cluster.wake_watches()
+        await asyncio.sleep(POLL_SECONDS)
+    for trigger in (server.report.trigger, server.publisher.trigger):
+        await _next_round(trigger)
+
+
+def _has_heard_all(server: Server, cluster: "ClusterApi") -> bool:
+    if server.dra is None or (slices := server.dra.slices) is None:
+        return False
+    follower = slices.follower
+    is_current = follower.connected and revision_of(follower.version) >= cluster.store.version
+    return slices.trigger.idle.is_set() and bool(is_current or follower.problem)
 
 
 async def _next_round(trigger: Trigger) -> None:

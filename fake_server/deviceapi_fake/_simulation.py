@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from deviceapi.errors import DeadlineExceeded
 from deviceapi.internal.tasks import stop_task
@@ -16,12 +17,16 @@ from deviceapi_fake._clock import FakeClock
 from deviceapi_fake._kubelet import AttachedKubelet
 from deviceapi_fake._machine import SimulatedDisk, simulated_machine
 from deviceapi_fake._node import SimulatedNode
+from deviceapi_fake._plugins import SecondRegister
 from deviceapi_fake._profiles import load_profile
 from deviceapi_server.app.configuration import ConfigKeeper
 from deviceapi_server.app.server import Server, running_server
 from deviceapi_server.config.flags import build_parser
-from deviceapi_server.config.load import Sources
+from deviceapi_server.config.load import Sources, resolve_setting
 from deviceapi_server.system.errors import SetupError
+
+if TYPE_CHECKING:
+    from deviceapi_fake._cluster_api import ClusterApi
 
 _NODE_NAME = "fake-node"
 # A short timeout is for what is attached to the server, and must not cut the server's own round short.
@@ -43,6 +48,9 @@ class Simulation:
         self.clientsets: list[Clientset] = []
         self.kubelets: list[AttachedKubelet] = []
         self.has_sockets = True
+        self.cluster: ClusterApi | None = None
+        """For --dra. A `FakeCluster` gives it its own."""
+        self._own_cluster = contextlib.AsyncExitStack()
         self.server: Server | None = None
         self._clock = clock
         self._folder: tempfile.TemporaryDirectory[str] | None = None
@@ -65,22 +73,47 @@ class Simulation:
             "datastore": "memory",
             "node_name": _NODE_NAME,
             "kernel_log": "true",
+            "kubeconfig": self.cluster.kubeconfig if self.cluster else "",
         }
         return Sources(self._flags, {}, defaults)
 
     async def open(self) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="device-api-")
         try:
+            if resolve_setting("dra", self.sources()):
+                await self._prepare_for_dra()
             await self.start()
         except BaseException:
             await self.close()
             raise
+
+    def new_kubelet(self, socket: Path, second_register: SecondRegister) -> AttachedKubelet:
+        if not (settings := self.running.settings).dra:
+            return AttachedKubelet(socket, self.catch_up, second_register)
+        if self.cluster is None:
+            raise ValueError("a fake kubelet makes no claims in the cluster of a --kubeconfig; leave that flag out")
+        from deviceapi_fake._claims import ClaimingKubelet
+
+        return ClaimingKubelet(socket, self.catch_up, settings.registry_folder, self.cluster.store, settings.node)
+
+    async def _prepare_for_dra(self) -> None:
+        if self._folder:
+            Path(self._folder.name, "plugins_registry").mkdir()  # noqa: ASYNC240
+        if self.cluster is None and not self._flags["kubeconfig"]:
+            from deviceapi_fake._cluster_api import ClusterApi
+            from deviceapi_fake._cluster_store import Key
+
+            self.cluster, node = ClusterApi(self._clock), resolve_setting("node_name", self.sources())
+            self._own_cluster.callback(setattr, self, "cluster", None)
+            await self._own_cluster.enter_async_context(self.cluster.serving())
+            self.cluster.store.create(Key("nodes", "", node), {"metadata": {"name": node}})
 
     async def close(self) -> None:
         self.node.resume()
         try:
             await self.stop()
         finally:
+            await self._own_cluster.aclose()
             if self._folder:
                 self._folder.cleanup()
             self._folder = None
@@ -108,7 +141,7 @@ class Simulation:
         if (serving := self._task) is None:
             return
         if self.server:
-            catching_up = asyncio.create_task(_settling.catch_up(self.server, self.node))
+            catching_up = asyncio.create_task(self._catch_up(self.server))
             try:
                 await asyncio.wait([catching_up, serving], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -121,6 +154,11 @@ class Simulation:
                 )
         if serving.done() and serving is self._task:
             await self.stop()  # Raises what killed it.
+
+    async def _catch_up(self, server: Server) -> None:
+        await _settling.catch_up(server, self.node)
+        if server.dra:
+            await _settling.catch_up_dra(server, self.cluster, self.kubelets)
 
     async def settle(self, timeout: float) -> None:
         deadline = asyncio.get_running_loop().time() + timeout

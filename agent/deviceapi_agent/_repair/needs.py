@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from deviceapi.internal.repairs import BURN_IN
-from deviceapi.internal.vocabulary import DEGRADED, READY
+from deviceapi.internal.vocabulary import DEGRADED, READY, device_of
 from deviceapi.v1alpha1 import Allocation, Gpu
 from deviceapi_agent._monitors import failing_monitors
 
@@ -52,7 +52,7 @@ class Need(NamedTuple):
         if self.remedy is Remedy.REBOOT or faulty - slices:
             return gpu.status.allocations
         faulty |= {gpu.spec.uuid} if faulty else set()
-        return [held for held in gpu.status.allocations if held.device_id.partition("::")[0] in faulty]
+        return [held for held in gpu.status.allocations if device_of(held) in faulty]
 
 
 def need_of(gpu: Gpu) -> Need | None:

@@ -1,5 +1,7 @@
 """Names that the server and the client must agree on, and that the schema does not carry."""
 
+from typing import Any
+
 BUILT_IN_PACKAGE = "nvidia.nvsentinel.v1alpha1"
 
 READ_VERBS = ("get", "list", "watch", "watch_batches")
@@ -27,6 +29,11 @@ CONTAINER_ROOT_VARIABLE = "DEVICE_API_CONTAINER_ROOT"
 # The writer of what the server itself does, and what the SDK adds to its user's own user agent.
 SERVER_WRITER = "device-apiserver"
 SDK_USER_AGENT = "node-device-api"
+
+
+def device_of(allocation: Any) -> str:
+    """The UUID of the GPU or the MIG device that is held. It takes a wire message or a dataclass."""
+    return str(allocation.device_uuid or allocation.device_id.partition("::")[0])
 
 
 def cordon_type(holder: str) -> str:

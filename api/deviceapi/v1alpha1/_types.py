@@ -1621,7 +1621,10 @@ class Allocation(_objects.Message):
     pod_uid: str = _betterproto.field(6, "string")
     """Set for an init container, where it may be all that is known of the pod."""
     resource: str = _betterproto.field(7, "string")
-    """The resource under which the kubelet gave it, such as nvidia.com/gpu. Empty for a DRA claim."""
+    """The resource under which the kubelet gave it, such as nvidia.com/gpu. For a DRA claim, its driver."""
+    claim: str = _betterproto.field(8, "string")
+    """For a DRA claim: its NAMESPACE/NAME, and the GPU or MIG device that it has."""
+    device_uuid: str = _betterproto.field(9, "string")
 
     _wire_class = _wire.Allocation
 
@@ -1635,6 +1638,8 @@ class Allocation(_objects.Message):
         new.confirmed_time = None
         new.pod_uid = ""
         new.resource = ""
+        new.claim = ""
+        new.device_uuid = ""
         new._unknown_fields = b""
         return new
 
@@ -1648,6 +1653,8 @@ class Allocation(_objects.Message):
         new.confirmed_time = _objects.read_timestamp(wire.confirmed_time) if wire.HasField("confirmed_time") else None
         new.pod_uid = wire.pod_uid
         new.resource = wire.resource
+        new.claim = wire.claim
+        new.device_uuid = wire.device_uuid
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -1667,6 +1674,10 @@ class Allocation(_objects.Message):
             wire.pod_uid = self.pod_uid
         if self.resource:
             wire.resource = self.resource
+        if self.claim:
+            wire.claim = self.claim
+        if self.device_uuid:
+            wire.device_uuid = self.device_uuid
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -1679,6 +1690,8 @@ class Allocation(_objects.Message):
         new.confirmed_time = self.confirmed_time
         new.pod_uid = self.pod_uid
         new.resource = self.resource
+        new.claim = self.claim
+        new.device_uuid = self.device_uuid
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -2033,13 +2046,15 @@ class GpuNodeStatus(_objects.Message):
     """One for each check, such as device.nvidia.com/DriverReady. Ready is what /readyz answers."""
     gpu_count: GpuCount = _objects.message_field(2, lambda: GpuCount())
     resources: list[OfferedResource] = _betterproto.field(3, "message", repeated=True)
-    """By name. Empty while there is no device plugin, or another plugin has the GPUs."""
+    """By name. Empty while nothing is offered, as when another plugin has the GPUs."""
     sxids: list[SxidRecord] = _betterproto.field(4, "message", repeated=True)
     """The errors of NVSwitches since boot. Only the kernel's log has them."""
     kernel_log: KernelLogPosition | None = _betterproto.field(5, "message", optional=True)
     """Where reading the kernel's log resumes. Absent while it is not read."""
     labels: dict[str, str] = _betterproto.field(6, "map", map_meta=_betterproto.map_meta("string", "string"))
     """The labels of NVIDIA's GPU feature discovery, for the Node. Empty until the driver has answered."""
+    claims: list[PreparedClaim] = _betterproto.field(7, "message", repeated=True)
+    """In DRA mode, those that the kubelet has had prepared in this boot. They are not mirrored."""
 
     _wire_class = _wire.GpuNodeStatus
 
@@ -2052,6 +2067,7 @@ class GpuNodeStatus(_objects.Message):
         new.sxids = []
         new.kernel_log = None
         new.labels = {}
+        new.claims = []
         new._unknown_fields = b""
         return new
 
@@ -2064,6 +2080,7 @@ class GpuNodeStatus(_objects.Message):
         new.sxids = [SxidRecord._from_wire(item) for item in wire.sxids[:]] if wire.sxids else []
         new.kernel_log = KernelLogPosition._from_wire(wire.kernel_log) if wire.HasField("kernel_log") else None
         new.labels = {key: wire.labels[key] for key in wire.labels} if wire.labels else {}
+        new.claims = [PreparedClaim._from_wire(item) for item in wire.claims[:]] if wire.claims else []
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -2080,6 +2097,8 @@ class GpuNodeStatus(_objects.Message):
             self.kernel_log._to_wire(wire.kernel_log)
         if self.labels:
             wire.labels.update(self.labels)
+        for claims_item in self.claims:
+            claims_item._to_wire(wire.claims.add())
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -2091,6 +2110,134 @@ class GpuNodeStatus(_objects.Message):
         new.sxids = [item._copy() for item in self.sxids]
         new.kernel_log = None if self.kernel_log is None else self.kernel_log._copy()
         new.labels = self.labels.copy()
+        new.claims = [item._copy() for item in self.claims]
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class PreparedClaim(_objects.Message):
+    """A ResourceClaim, from the kubelet's Prepare until its Unprepare."""
+
+    namespace: str = _betterproto.field(1, "string")
+    name: str = _betterproto.field(2, "string")
+    uid: str = _betterproto.field(3, "string")
+    devices: list[PreparedDevice] = _betterproto.field(4, "message", repeated=True)
+    pods: list[str] = _betterproto.field(5, "string", repeated=True)
+    """The names of those that it was reserved for then."""
+    boot_id: str = _betterproto.field(6, "string")
+
+    _wire_class = _wire.PreparedClaim
+
+    @classmethod
+    def _empty(cls) -> PreparedClaim:
+        new = _objects.blank(cls)
+        new.namespace = ""
+        new.name = ""
+        new.uid = ""
+        new.devices = []
+        new.pods = []
+        new.boot_id = ""
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.PreparedClaim) -> PreparedClaim:
+        new = _objects.blank(cls)
+        new.namespace = wire.namespace
+        new.name = wire.name
+        new.uid = wire.uid
+        new.devices = [PreparedDevice._from_wire(item) for item in wire.devices[:]] if wire.devices else []
+        new.pods = [item for item in wire.pods[:]] if wire.pods else []
+        new.boot_id = wire.boot_id
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.PreparedClaim) -> None:
+        if self.namespace:
+            wire.namespace = self.namespace
+        if self.name:
+            wire.name = self.name
+        if self.uid:
+            wire.uid = self.uid
+        for devices_item in self.devices:
+            devices_item._to_wire(wire.devices.add())
+        if self.pods:
+            wire.pods.extend(self.pods)
+        if self.boot_id:
+            wire.boot_id = self.boot_id
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> PreparedClaim:
+        new = _objects.blank(PreparedClaim)
+        new.namespace = self.namespace
+        new.name = self.name
+        new.uid = self.uid
+        new.devices = [item._copy() for item in self.devices]
+        new.pods = self.pods.copy()
+        new.boot_id = self.boot_id
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class PreparedDevice(_objects.Message):
+    """One of a claim's devices."""
+
+    pool: str = _betterproto.field(1, "string")
+    name: str = _betterproto.field(2, "string")
+    uuid: str = _betterproto.field(3, "string")
+    """Both are empty for a slot of an auxiliary device."""
+    gpu_uuid: str = _betterproto.field(4, "string")
+    admin_access: bool = _betterproto.field(5, "bool")
+    """Such access holds nothing."""
+
+    _wire_class = _wire.PreparedDevice
+
+    @classmethod
+    def _empty(cls) -> PreparedDevice:
+        new = _objects.blank(cls)
+        new.pool = ""
+        new.name = ""
+        new.uuid = ""
+        new.gpu_uuid = ""
+        new.admin_access = False
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.PreparedDevice) -> PreparedDevice:
+        new = _objects.blank(cls)
+        new.pool = wire.pool
+        new.name = wire.name
+        new.uuid = wire.uuid
+        new.gpu_uuid = wire.gpu_uuid
+        new.admin_access = wire.admin_access
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.PreparedDevice) -> None:
+        if self.pool:
+            wire.pool = self.pool
+        if self.name:
+            wire.name = self.name
+        if self.uuid:
+            wire.uuid = self.uuid
+        if self.gpu_uuid:
+            wire.gpu_uuid = self.gpu_uuid
+        if self.admin_access:
+            wire.admin_access = self.admin_access
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> PreparedDevice:
+        new = _objects.blank(PreparedDevice)
+        new.pool = self.pool
+        new.name = self.name
+        new.uuid = self.uuid
+        new.gpu_uuid = self.gpu_uuid
+        new.admin_access = self.admin_access
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -2264,7 +2411,7 @@ class GpuCount(_objects.Message):
 
 @_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class OfferedResource(_objects.Message):
-    """One resource of the device plugin."""
+    """One resource of the device plugin, or in DRA mode one device class."""
 
     name: str = _betterproto.field(1, "string")
     """Such as nvidia.com/gpu."""

@@ -187,19 +187,20 @@ _runtime.add_file(  # device/v1alpha1/gpu.proto
     b'oot_id\x18\x07 \x01(\tR\x06bootId"{\n\tXidRecord\x12\x12\n\x04code\x18\x01 \x01(\x04R'
     b'\x04code\x12\x14\n\x05count\x18\x02 \x01(\x04R\x05count\x120\n\x05times\x18\x03 \x03(\x0b2\x1a.goo'
     b'gle.protobuf.TimestampR\x05times\x12\x12\n\x04line\x18\x04 \x01(\tR\x04lin'
-    b'e"\xef\x01\n\nAllocation\x12\x1c\n\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x10'
+    b'e"\xa6\x02\n\nAllocation\x12\x1c\n\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x10'
     b'\n\x03pod\x18\x02 \x01(\tR\x03pod\x12\x1c\n\tcontainer\x18\x03 \x01(\tR\tcontainer\x12\x1b'
     b'\n\tdevice_id\x18\x04 \x01(\tR\x08deviceId\x12A\n\x0econfirmed_time\x18\x05 '
     b'\x01(\x0b2\x1a.google.protobuf.TimestampR\rconfirmedTime\x12\x17'
     b'\n\x07pod_uid\x18\x06 \x01(\tR\x06podUid\x12\x1a\n\x08resource\x18\x07 \x01(\tR\x08resou'
-    b'rce"\xc4\x01\n\x07Release\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x126\n\x08deadline\x18\x02 \x01('
-    b'\x0b2\x1a.google.protobuf.TimestampR\x08deadline\x12\x14\n\x05ended'
-    b'\x18\x03 \x01(\x08R\x05ended\x12\x14\n\x05reset\x18\x04 \x01(\x08R\x05reset\x12-\n\x12monotonic'
-    b'_deadline\x18\x05 \x01(\x01R\x11monotonicDeadline\x12\x16\n\x06writer\x18\x06 \x01'
-    b'(\tR\x06writer"i\n\x0cReleaseTerms\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x123\n\x07ti'
-    b'meout\x18\x02 \x01(\x0b2\x19.google.protobuf.DurationR\x07timeout\x12'
-    b'\x14\n\x05force\x18\x03 \x01(\x08R\x05force"6\n\x0eReleaseOutcome\x12\x0e\n\x02id\x18\x01 '
-    b'\x01(\tR\x02id\x12\x14\n\x05reset\x18\x02 \x01(\x08R\x05resetb\x06proto3'
+    b'rce\x12\x14\n\x05claim\x18\x08 \x01(\tR\x05claim\x12\x1f\n\x0bdevice_uuid\x18\t \x01(\tR\n'
+    b'deviceUuid"\xc4\x01\n\x07Release\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x126\n\x08deadli'
+    b'ne\x18\x02 \x01(\x0b2\x1a.google.protobuf.TimestampR\x08deadline\x12\x14'
+    b'\n\x05ended\x18\x03 \x01(\x08R\x05ended\x12\x14\n\x05reset\x18\x04 \x01(\x08R\x05reset\x12-\n\x12mo'
+    b'notonic_deadline\x18\x05 \x01(\x01R\x11monotonicDeadline\x12\x16\n\x06wri'
+    b'ter\x18\x06 \x01(\tR\x06writer"i\n\x0cReleaseTerms\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02i'
+    b'd\x123\n\x07timeout\x18\x02 \x01(\x0b2\x19.google.protobuf.DurationR\x07t'
+    b'imeout\x12\x14\n\x05force\x18\x03 \x01(\x08R\x05force"6\n\x0eReleaseOutcome\x12\x0e'
+    b'\n\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n\x05reset\x18\x02 \x01(\x08R\x05resetb\x06proto3'
 )
 
 _runtime.add_file(  # device/v1alpha1/auxiliary_device.proto
@@ -223,7 +224,7 @@ _runtime.add_file(  # device/v1alpha1/gpu_node.proto
     b'/protobuf/timestamp.proto"\x90\x01\n\x07GpuNode\x12B\n\x08metadat'
     b'a\x18\x01 \x01(\x0b2&.nvidia.nvsentinel.v1alpha1.ObjectMetaR'
     b'\x08metadata\x12A\n\x06status\x18\x03 \x01(\x0b2).nvidia.nvsentinel.v1'
-    b'alpha1.GpuNodeStatusR\x06status"\x8e\x04\n\rGpuNodeStatus\x12E'
+    b'alpha1.GpuNodeStatusR\x06status"\xd1\x04\n\rGpuNodeStatus\x12E'
     b'\n\nconditions\x18\x01 \x03(\x0b2%.nvidia.nvsentinel.v1alpha1.'
     b'ConditionR\nconditions\x12A\n\tgpu_count\x18\x02 \x01(\x0b2$.nvidi'
     b'a.nvsentinel.v1alpha1.GpuCountR\x08gpuCount\x12I\n\treso'
@@ -233,19 +234,28 @@ _runtime.add_file(  # device/v1alpha1/gpu_node.proto
     b'\x05 \x01(\x0b2-.nvidia.nvsentinel.v1alpha1.KernelLogPosi'
     b'tionH\x00R\tkernelLog\x88\x01\x01\x12M\n\x06labels\x18\x06 \x03(\x0b25.nvidia.nv'
     b'sentinel.v1alpha1.GpuNodeStatus.LabelsEntryR\x06lab'
-    b'els\x1a9\n\x0bLabelsEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 '
-    b'\x01(\tR\x05value:\x028\x01B\r\n\x0b_kernel_log"\xb1\x01\n\nSxidRecord\x12\x1f\n\x0b'
-    b'pci_address\x18\x01 \x01(\tR\npciAddress\x12\x12\n\x04code\x18\x02 \x01(\x04R\x04cod'
-    b'e\x12\x14\n\x05fatal\x18\x03 \x01(\x08R\x05fatal\x12\x14\n\x05count\x18\x04 \x01(\x04R\x05count\x12.\n'
-    b'\x04time\x18\x05 \x01(\x0b2\x1a.google.protobuf.TimestampR\x04time\x12\x12\n'
-    b'\x04line\x18\x06 \x01(\tR\x04line"I\n\x11KernelLogPosition\x12\x17\n\x07boot_i'
-    b'd\x18\x01 \x01(\tR\x06bootId\x12\x1b\n\tnext_line\x18\x02 \x01(\x04R\x08nextLine"\x88\x01\n'
-    b'\x08GpuCount\x12\x16\n\x06served\x18\x01 \x01(\rR\x06served\x12\x18\n\x07offered\x18\x02 \x01'
-    b'(\rR\x07offered\x12\x17\n\x04nvml\x18\x03 \x01(\rH\x00R\x04nvml\x88\x01\x01\x12\x1c\n\x07pci_bus\x18'
-    b'\x04 \x01(\rH\x01R\x06pciBus\x88\x01\x01B\x07\n\x05_nvmlB\n\n\x08_pci_bus"y\n\x0fOffer'
-    b'edResource\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n\x07devices\x18\x02 \x01(\rR'
-    b'\x07devices\x12\x18\n\x07healthy\x18\x03 \x01(\rR\x07healthy\x12\x1e\n\nregistered'
-    b'\x18\x04 \x01(\x08R\nregisteredb\x06proto3'
+    b'els\x12A\n\x06claims\x18\x07 \x03(\x0b2).nvidia.nvsentinel.v1alpha1'
+    b'.PreparedClaimR\x06claims\x1a9\n\x0bLabelsEntry\x12\x10\n\x03key\x18\x01 \x01'
+    b'(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\r\n\x0b_kernel_log'
+    b'"\xc6\x01\n\rPreparedClaim\x12\x1c\n\tnamespace\x18\x01 \x01(\tR\tnamespace'
+    b'\x12\x12\n\x04name\x18\x02 \x01(\tR\x04name\x12\x10\n\x03uid\x18\x03 \x01(\tR\x03uid\x12D\n\x07device'
+    b's\x18\x04 \x03(\x0b2*.nvidia.nvsentinel.v1alpha1.PreparedDev'
+    b'iceR\x07devices\x12\x12\n\x04pods\x18\x05 \x03(\tR\x04pods\x12\x17\n\x07boot_id\x18\x06 \x01('
+    b'\tR\x06bootId"\x8a\x01\n\x0ePreparedDevice\x12\x12\n\x04pool\x18\x01 \x01(\tR\x04pool'
+    b'\x12\x12\n\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n\x04uuid\x18\x03 \x01(\tR\x04uuid\x12\x19\n\x08gpu_'
+    b'uuid\x18\x04 \x01(\tR\x07gpuUuid\x12!\n\x0cadmin_access\x18\x05 \x01(\x08R\x0badmin'
+    b'Access"\xb1\x01\n\nSxidRecord\x12\x1f\n\x0bpci_address\x18\x01 \x01(\tR\npciA'
+    b'ddress\x12\x12\n\x04code\x18\x02 \x01(\x04R\x04code\x12\x14\n\x05fatal\x18\x03 \x01(\x08R\x05fatal'
+    b'\x12\x14\n\x05count\x18\x04 \x01(\x04R\x05count\x12.\n\x04time\x18\x05 \x01(\x0b2\x1a.google.pr'
+    b'otobuf.TimestampR\x04time\x12\x12\n\x04line\x18\x06 \x01(\tR\x04line"I\n\x11Ke'
+    b'rnelLogPosition\x12\x17\n\x07boot_id\x18\x01 \x01(\tR\x06bootId\x12\x1b\n\tnext'
+    b'_line\x18\x02 \x01(\x04R\x08nextLine"\x88\x01\n\x08GpuCount\x12\x16\n\x06served\x18\x01 \x01'
+    b'(\rR\x06served\x12\x18\n\x07offered\x18\x02 \x01(\rR\x07offered\x12\x17\n\x04nvml\x18\x03 \x01'
+    b'(\rH\x00R\x04nvml\x88\x01\x01\x12\x1c\n\x07pci_bus\x18\x04 \x01(\rH\x01R\x06pciBus\x88\x01\x01B\x07\n\x05_'
+    b'nvmlB\n\n\x08_pci_bus"y\n\x0fOfferedResource\x12\x12\n\x04name\x18\x01 \x01('
+    b'\tR\x04name\x12\x18\n\x07devices\x18\x02 \x01(\rR\x07devices\x12\x18\n\x07healthy\x18\x03 \x01'
+    b'(\rR\x07healthy\x12\x1e\n\nregistered\x18\x04 \x01(\x08R\nregisteredb\x06pro'
+    b'to3'
 )
 
 _runtime.add_file(  # device/v1alpha1/event.proto
@@ -550,6 +560,8 @@ AuxiliaryDeviceSpec = _runtime.message_class("nvidia.nvsentinel.v1alpha1.Auxilia
 AuxiliaryDeviceStatus = _runtime.message_class("nvidia.nvsentinel.v1alpha1.AuxiliaryDeviceStatus")
 GpuNode = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GpuNode")
 GpuNodeStatus = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GpuNodeStatus")
+PreparedClaim = _runtime.message_class("nvidia.nvsentinel.v1alpha1.PreparedClaim")
+PreparedDevice = _runtime.message_class("nvidia.nvsentinel.v1alpha1.PreparedDevice")
 SxidRecord = _runtime.message_class("nvidia.nvsentinel.v1alpha1.SxidRecord")
 KernelLogPosition = _runtime.message_class("nvidia.nvsentinel.v1alpha1.KernelLogPosition")
 GpuCount = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GpuCount")

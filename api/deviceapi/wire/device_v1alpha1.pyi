@@ -260,7 +260,9 @@ class Allocation(_message.Message):
     confirmed_time: _timestamp.Timestamp
     pod_uid: str
     resource: str
-    def __init__(self, *, namespace: str | None = ..., pod: str | None = ..., container: str | None = ..., device_id: str | None = ..., confirmed_time: _timestamp.Timestamp | None = ..., pod_uid: str | None = ..., resource: str | None = ...) -> None: ...
+    claim: str
+    device_uuid: str
+    def __init__(self, *, namespace: str | None = ..., pod: str | None = ..., container: str | None = ..., device_id: str | None = ..., confirmed_time: _timestamp.Timestamp | None = ..., pod_uid: str | None = ..., resource: str | None = ..., claim: str | None = ..., device_uuid: str | None = ...) -> None: ...
 
 class Release(_message.Message):
     id: str
@@ -310,7 +312,25 @@ class GpuNodeStatus(_message.Message):
     sxids: _containers.RepeatedCompositeFieldContainer[SxidRecord]
     kernel_log: KernelLogPosition
     labels: _containers.ScalarMap[str, str]
-    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., gpu_count: GpuCount | None = ..., resources: _abc.Iterable[OfferedResource] | None = ..., sxids: _abc.Iterable[SxidRecord] | None = ..., kernel_log: KernelLogPosition | None = ..., labels: _abc.Mapping[str, str] | None = ...) -> None: ...
+    claims: _containers.RepeatedCompositeFieldContainer[PreparedClaim]
+    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., gpu_count: GpuCount | None = ..., resources: _abc.Iterable[OfferedResource] | None = ..., sxids: _abc.Iterable[SxidRecord] | None = ..., kernel_log: KernelLogPosition | None = ..., labels: _abc.Mapping[str, str] | None = ..., claims: _abc.Iterable[PreparedClaim] | None = ...) -> None: ...
+
+class PreparedClaim(_message.Message):
+    namespace: str
+    name: str
+    uid: str
+    devices: _containers.RepeatedCompositeFieldContainer[PreparedDevice]
+    pods: _containers.RepeatedScalarFieldContainer[str]
+    boot_id: str
+    def __init__(self, *, namespace: str | None = ..., name: str | None = ..., uid: str | None = ..., devices: _abc.Iterable[PreparedDevice] | None = ..., pods: _abc.Iterable[str] | None = ..., boot_id: str | None = ...) -> None: ...
+
+class PreparedDevice(_message.Message):
+    pool: str
+    name: str
+    uuid: str
+    gpu_uuid: str
+    admin_access: bool
+    def __init__(self, *, pool: str | None = ..., name: str | None = ..., uuid: str | None = ..., gpu_uuid: str | None = ..., admin_access: bool | None = ...) -> None: ...
 
 class SxidRecord(_message.Message):
     pci_address: str

@@ -26,8 +26,10 @@ class Container(_message.Message):
     def __init__(self, *, name: str | None = ..., devices: _abc.Iterable[HeldDevices] | None = ..., claims: _abc.Iterable[Claim] | None = ...) -> None: ...
 
 class Claim(_message.Message):
+    name: str
+    namespace: str
     devices: _containers.RepeatedCompositeFieldContainer[ClaimedDevice]
-    def __init__(self, *, devices: _abc.Iterable[ClaimedDevice] | None = ...) -> None: ...
+    def __init__(self, *, name: str | None = ..., namespace: str | None = ..., devices: _abc.Iterable[ClaimedDevice] | None = ...) -> None: ...
 
 class ClaimedDevice(_message.Message):
     cdi_devices: _containers.RepeatedCompositeFieldContainer[CdiName]

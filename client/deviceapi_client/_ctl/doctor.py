@@ -20,6 +20,7 @@ _PASSED = {
     "driver": "NVML answers",
     "cdi": "the spec on disk has every GPU",
     "kubelet": "every resource is registered and watched",
+    "slices": "the cluster's ResourceSlices are as they should be",
     "offers": "every GPU that is in service is in a resource",
     "mig": "the Xids of GPUs in MIG mode can be heard",
     "kernel-log": "it is read",
@@ -83,6 +84,8 @@ async def _of_the_fleet(session: Session) -> list[Finding]:
 
 def _server_checks(checks: CheckList, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     passed = _PASSED | {"count": _accounts(checks.node.gpu_count)}
+    if any(check.name == "slices" for check in checks.checks):
+        passed["kubelet"] = f"the DRA driver is registered, and has {len(checks.node.claims)} claims prepared"
     is_released = any(gpu.status.releases for gpu in gpus)
     for check in checks.checks:
         if is_released and check.name == "driver" and not check.problem:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from deviceapi.errors import NotFound
 from deviceapi.internal.text import quote
-from deviceapi.internal.vocabulary import DEVICE_MOUNTS, DEVICES_VARIABLE, VISIBLE_DEVICES
+from deviceapi.internal.vocabulary import DEVICE_MOUNTS, DEVICES_VARIABLE, VISIBLE_DEVICES, device_of
 from deviceapi.wire.device_v1alpha1 import Gpu
 
 
@@ -55,7 +55,7 @@ def _holdings(gpus: list[Gpu]) -> list[set[str]]:
     """The UUIDs of each container of this pod. Its name is its host name, unless it has chosen another."""
     by_container, pod = defaultdict(set), socket.gethostname()
     for held in (each for gpu in gpus for each in gpu.status.allocations if each.pod == pod):
-        by_container[held.namespace, held.container].add(held.device_id.partition("::")[0])
+        by_container[held.namespace, held.container].add(device_of(held))
     return list(by_container.values())
 
 

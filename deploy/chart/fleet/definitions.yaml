@@ -550,7 +550,13 @@ spec:
                       description: Set for an init container, where it may be all that is known of the pod.
                     resource:
                       type: string
-                      description: The resource under which the kubelet gave it, such as nvidia.com/gpu. Empty for a DRA claim.
+                      description: The resource under which the kubelet gave it, such as nvidia.com/gpu. For a DRA claim,
+                        its driver.
+                    claim:
+                      type: string
+                      description: 'For a DRA claim: its NAMESPACE/NAME, and the GPU or MIG device that it has.'
+                    deviceUuid:
+                      type: string
                   description: A container's hold on a GPU, a replica of it or one of its MIG devices.
                 description: Who holds the GPU. Empty means idle only if allocations_known is true.
               allocationsKnown:
@@ -874,8 +880,8 @@ spec:
                     registered:
                       type: boolean
                       description: Whether the kubelet is watching it.
-                  description: One resource of the device plugin.
-                description: By name. Empty while there is no device plugin, or another plugin has the GPUs.
+                  description: One resource of the device plugin, or in DRA mode one device class.
+                description: By name. Empty while nothing is offered, as when another plugin has the GPUs.
               sxids:
                 type: array
                 items:
@@ -918,6 +924,44 @@ spec:
                 additionalProperties:
                   type: string
                 description: The labels of NVIDIA's GPU feature discovery, for the Node. Empty until the driver has answered.
+              claims:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    namespace:
+                      type: string
+                    name:
+                      type: string
+                    uid:
+                      type: string
+                    devices:
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          pool:
+                            type: string
+                          name:
+                            type: string
+                          uuid:
+                            type: string
+                            description: Both are empty for a slot of an auxiliary device.
+                          gpuUuid:
+                            type: string
+                          adminAccess:
+                            type: boolean
+                            description: Such access holds nothing.
+                        description: One of a claim's devices.
+                    pods:
+                      type: array
+                      items:
+                        type: string
+                      description: The names of those that it was reserved for then.
+                    bootId:
+                      type: string
+                  description: A ResourceClaim, from the kubelet's Prepare until its Unprepare.
+                description: In DRA mode, those that the kubelet has had prepared in this boot. They are not mirrored.
               summary:
                 type: object
                 description: For columns and selectors.

@@ -61,7 +61,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy | default "IfNotPresent" }}
 {{- define "node-device-api.driverRoot" -}}
 {{- with .Values -}}
 {{- $named := regexMatch "(?i)cdi-(cri|annotations)|(gds|gdrcopy|mofed)[-_]?enabled|auxiliary" (include "node-device-api.strategies" $) -}}
-{{- $needed := or $named .config.name .gdsEnabled .gdrcopyEnabled .mofedEnabled .auxiliaryResources -}}
+{{- $needed := or $named (include "node-device-api.usesDra" $) .config.name .gdsEnabled .gdrcopyEnabled .mofedEnabled .auxiliaryResources -}}
 {{- if and (not .fake.enabled) (or .nvidiaDriverRoot $needed) }}{{ .nvidiaDriverRoot | default "/" }}{{ end -}}
 {{- end -}}
 {{- end }}
@@ -180,6 +180,7 @@ capabilities: {drop: [ALL], add: [SYS_ADMIN]}
   "CDI_FEATURE_FLAGS" $v.cdi.featureFlags
   "PASS_DEVICE_SPECS" (include "node-device-api.passDeviceSpecs" .)
 -}}
+{{- if include "node-device-api.usesDra" . }}{{ $env = merge $env (dict "DEVICE_API_DRA" true "DEVICE_API_DRA_TAINTS" (ternary true "" (not (empty $v.dra.taints)))) }}{{ end }}
 {{- if $v.readOnlySocket }}
   {{- $_ := set $env "DEVICE_API_READ_ONLY_BIND_ADDRESS" "unix:///var/run/nvidia-device-api-read-only/device-api.sock" }}
 {{- end }}
@@ -227,6 +228,10 @@ capabilities: {drop: [ALL], add: [SYS_ADMIN]}
 {{/* "true" or nothing. Values that are reused from an older chart have no such key. */}}
 {{- define "node-device-api.hasAgent" -}}
 {{- if or (.Values.agent | default dict).enabled (.Values.repair | default dict).enabled (.Values.labels | default dict).enabled }}true{{ end -}}
+{{- end }}
+
+{{- define "node-device-api.usesDra" -}}
+{{- if (.Values.dra | default dict).enabled }}true{{ end -}}
 {{- end }}
 
 {{/* With an agent, the token is mounted only where it is needed. */}}

@@ -2,6 +2,7 @@
 {{- $configMap := include "node-device-api.configMap" . }}
 {{- $hasAgent := include "node-device-api.hasAgent" . }}
 {{- $repair := include "node-device-api.repairMode" . }}
+{{- $usesDra := include "node-device-api.usesDra" . }}
 {{- $driverRoot := include "node-device-api.driverRoot" . }}
 {{- $readsKernelLog := include "node-device-api.readsKernelLog" . }}
 {{- if and $v.readOnlySocket (eq (clean $v.hostPaths.socket) (clean $v.hostPaths.readOnlySocket)) }}
@@ -84,6 +85,9 @@ spec:
           volumeMounts:
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            {{- /* The device plugin looks there for a DRA driver of the same GPUs. */}}
+            - {name: plugins-registry, mountPath: /var/lib/kubelet/plugins_registry{{ if not $usesDra }}, readOnly: true{{ end }}}
+            {{- if and $usesDra (or $hasAgent (not $configMap)) }}{{ include "node-device-api.tokenMount" . | nindent 12 }}{{ end }}
             - {name: socket, mountPath: /var/run/nvidia-device-api}
             - {name: state, mountPath: /var/lib/nvidia-device-api}
             - {name: cdi-root, mountPath: /var/run/cdi}
@@ -145,10 +149,11 @@ spec:
         {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
-        {{- if $hasAgent }}{{ include "node-device-api.tokenVolume" . | nindent 8 }}{{ end }}
+        {{- if or $hasAgent (and $usesDra (not $configMap)) }}{{ include "node-device-api.tokenVolume" . | nindent 8 }}{{ end }}
         {{- if eq $repair "on" }}{{ include "node-device-api.repairVolumes" . | nindent 8 }}{{ end }}
         - {name: device-plugins, hostPath: {path: {{ toJson $v.kubelet.devicePluginsDir }}, type: Directory}}
         - {name: pod-resources, hostPath: {path: {{ printf "%s/pod-resources" $v.kubelet.rootDir | clean | toJson }}, type: DirectoryOrCreate}}
+        - {name: plugins-registry, hostPath: {path: {{ printf "%s/plugins_registry" $v.kubelet.rootDir | clean | toJson }}, type: DirectoryOrCreate}}
         - {name: socket, hostPath: {path: {{ toJson $v.hostPaths.socket }}, type: DirectoryOrCreate}}
         - {name: state, hostPath: {path: {{ toJson $v.hostPaths.state }}, type: DirectoryOrCreate}}
         - {name: cdi-root, hostPath: {path: {{ toJson $v.hostPaths.cdi }}, type: DirectoryOrCreate}}

@@ -2,7 +2,7 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- include "node-device-api.metadata" (dict "root" .) | nindent 2 }}
-{{- /* The server never calls the cluster. config-manager does, to read its node's label. The agent's rights are in agent.yaml. */}}
+{{- /* For config-manager, which reads its node's label. The agent's rights are in agent.yaml, and the server's in dra.yaml. */}}
 {{- if include "node-device-api.configMap" . }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -24,6 +24,8 @@ class Machine:
     kubelet: Kubelet
     plugins_folder: Path | None
     """Where to look for other device plugins."""
+    registry: Path | None
+    """And for DRA drivers, ours included."""
     disk: Disk | None
     kernel_log: KernelLog | None
     host_labels: Callable[[], HostLabels]
@@ -47,6 +49,7 @@ def this_machine(settings: Settings) -> Machine:
         boot_id=kernel_boot_id(),
         kubelet=Kubelet(settings.holders_socket, settings.plugins_folder),
         plugins_folder=settings.plugins_folder,
+        registry=settings.registry_folder,
         disk=database(settings),
         kernel_log=KernelLogFile(settings.kernel_log) if settings.kernel_log else None,
         host_labels=functools.partial(read_host, MACHINE_TYPE_FILE, Kernel()),

@@ -5,12 +5,14 @@ import contextlib
 import functools
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from typing import Any
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from deviceapi.clock import Clock
 from deviceapi.errors import Unavailable
 from deviceapi.internal.tasks import TaskScope
-from deviceapi.wire.device_v1alpha1 import GPU_KIND, Check, CheckList, GpuNodeStatus
+from deviceapi.wire.device_v1alpha1 import GPU_KIND, Check, CheckList, GpuNodeStatus, PreparedClaim
 from deviceapi_server.api.binding import Binding
 from deviceapi_server.api.catalog import Catalog
 from deviceapi_server.api.objects import Objects
@@ -24,6 +26,7 @@ from deviceapi_server.app.kinds import load_bindings
 from deviceapi_server.app.machine import Machine
 from deviceapi_server.config.load import Configuration
 from deviceapi_server.config.settings import Settings
+from deviceapi_server.dra.wiring import Wiring
 from deviceapi_server.generated.device_v1alpha1 import BINDINGS, AuxiliaryDeviceBinding, EventBinding, GpuNodeBinding
 from deviceapi_server.history.archive import Archive
 from deviceapi_server.history.chronicle import Chronicle
@@ -51,6 +54,9 @@ from deviceapi_server.system.recorder import Recorder
 from deviceapi_server.system.triggers import Trigger
 from deviceapi_server.system.worker import Worker
 
+if TYPE_CHECKING:
+    from deviceapi_server.dra.driver import DraDriver
+
 log = logging.getLogger(__name__)
 
 # The first list should show the GPUs, but a slow driver or disk must not keep clients out.
@@ -77,7 +83,8 @@ class Server(Part):
         before_call: BeforeCall | None,
     ) -> None:
         self.config, self.store, settings = config, store, config.settings
-        kubelet_socket, rivals = settings.kubelet_socket, Rivals(machine.plugins_folder)
+        kubelet_socket = None if settings.dra else settings.kubelet_socket
+        rivals = Rivals(machine.plugins_folder, machine.registry)
         self.trigger = Trigger()
         self.sockets: Sequence[ApiSocket] = ()
         self.publisher, self.archive, chronicle = Publisher(), Archive(store, clock), Chronicle(store, clock)
@@ -103,14 +110,19 @@ class Server(Part):
             inventory,
             settings.node,
             clock,
-            is_told_of_allocations=kubelet_socket is not None,
+            is_told_of_allocations=settings.dra or kubelet_socket is not None,
         )
         self.plugin: DevicePlugin | None = None
         if kubelet_socket:
             # Operators restart the kubelet to have devices found again, since NVIDIA's plugin starts afresh then.
             registrar = Registrar(kubelet_socket, machine.kubelet, on_kubelet_restart=self.monitor.rediscover)
             self.plugin = DevicePlugin(registrar, inventory, rivals, recorder, self.holders.note_allocation)
-        offered = self.plugin.offered if self.plugin else Offered
+        self.dra: DraDriver | None = None
+        if settings.dra:
+            earlier = [claim for claim in stored_status(store).claims if claim.boot_id == machine.boot_id]
+            wiring = Wiring(inventory, self.holders, rivals, recorder, clock, machine.boot_id, self._store_the_report)
+            self.dra = _dra_driver(settings, machine.registry, wiring, earlier)
+        offered = offering.offered if (offering := self.plugin or self.dra) else Offered
         self.labeller = Labeller(inventory, machine.host_labels, files_thread)
         self.report = NodeReport(
             settings.node,
@@ -146,7 +158,7 @@ class Server(Part):
         folder = settings.kind_descriptors
         self.descriptors = DescriptorFolder(folder, catalog, store) if folder else None
 
-        checked = (store, self.monitor, inventory, self.provisioner, self.plugin, self.log_reader, config)
+        checked = (store, self.monitor, inventory, self.provisioner, self.plugin, self.dra, self.log_reader, config)
         others = (self.descriptors, self.vitals, self.holders, self.report, self.publisher, self.archive, catalog)
         self._parts: list[Part] = [*filter(None, (*checked, *others)), *services]
 
@@ -203,6 +215,10 @@ class Server(Part):
         if self.plugin:
             self.plugin.register_again()
 
+    async def _store_the_report(self) -> None:
+        self.report.publish()
+        await self.publisher.flush()
+
     def _fall_back(self, error: SetupError) -> Settings:
         self.monitor.reconfigure(settings := self.config.fall_back(error))
         self.vitals.reconfigure(settings)
@@ -242,6 +258,19 @@ class Server(Part):
         with contextlib.suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(timeout):
                 await self.publisher.flush()
+
+
+def _dra_driver(
+    settings: Settings, registry: Path | None, wiring: Wiring, earlier: Sequence[PreparedClaim]
+) -> "DraDriver":
+    """Imported only now, so that it costs nothing when it is off."""
+    if find_spec("kubernetes") is None:
+        raise SetupError("--dra needs an extra: pip install 'node-device-api[kubernetes]'")
+    if registry is None:
+        raise SetupError("--dra needs a kubelet; give --plugins-registry or --kubelet-socket")
+    from deviceapi_server.dra.driver import DraDriver
+
+    return DraDriver(settings, registry, wiring, earlier)
 
 
 @contextlib.asynccontextmanager

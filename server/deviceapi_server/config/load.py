@@ -106,6 +106,10 @@ def _check_together(configuration: Configuration) -> None:
         raise SetupError(f"{name('device_list_strategies')}: name at least one, or no container would get its GPUs")
     if settings.discovery_strategy == "tegra":
         raise SetupError(f"{name('discovery_strategy')}: Tegra is not supported; keep NVIDIA's device plugin there")
+    if settings.dra and (settings.sharing.rules or settings.naming.gpus or settings.naming.mig):
+        raise SetupError(
+            f"{name('dra')}: the config file's sharing and resources are for the device plugin; remove them"
+        )
     if settings.sharing.mps and settings.mig_strategy == "mixed":
         raise SetupError(f"{name('mig_strategy')}: mixed cannot be used with MPS sharing; use none")
     if settings.sharing.mps and not settings.mps_root:

@@ -148,6 +148,19 @@ class Settings:
     cdi_root: str = setting(
         values.absolute_path, "/var/run/cdi", "cdi-root", "CDI_ROOT", help="the folder for CDI specs")
 
+    # Dynamic Resource Allocation.
+    dra: bool = setting(
+        values.boolean, "false", "dra", "DEVICE_API_DRA",
+        help="offer the devices as the DRA driver gpu.nvidia.com, in place of the device plugin")
+    dra_taints: bool = setting(
+        values.boolean, "false", "dra-taints", "DEVICE_API_DRA_TAINTS",
+        help="taint a device that is out of service, if the cluster keeps taints, rather than leave it out")
+    kubeconfig: str = setting(
+        values.text, "", "kubeconfig", "DEVICE_API_KUBECONFIG", help="for --dra, if it is not to act as its pod")
+    plugins_registry: Path | None = setting(
+        _unless_empty(values.path), "", "plugins-registry", "DEVICE_API_PLUGINS_REGISTRY",
+        help="the kubelet's folder for DRA drivers' sockets, if not plugins_registry beside pod-resources")
+
     # NVIDIA's device plugin.
     kubelet_socket: Path | None = setting(
         values.optional_socket, f"{_PLUGINS_FOLDER}/kubelet.sock", "kubelet-socket", "KUBELET_SOCKET",
@@ -225,7 +238,12 @@ class Settings:
 
     @property
     def uses_cdi(self) -> bool:
-        return not CDI_STRATEGIES.isdisjoint(self.device_list_strategies)
+        return self.dra or not CDI_STRATEGIES.isdisjoint(self.device_list_strategies)
+
+    @property
+    def mig_offering(self) -> str:
+        """The strategy in force. DRA has no other than to offer each MIG device as what it is."""
+        return "mixed" if self.dra else self.mig_strategy
 
     @property
     def host_dev_root(self) -> str:
@@ -247,6 +265,10 @@ class Settings:
     @property
     def holders_socket(self) -> Path:
         return self.pod_resources_socket or self.plugins_folder.parent / "pod-resources/kubelet.sock"
+
+    @property
+    def registry_folder(self) -> Path:
+        return self.plugins_registry or self.holders_socket.parent.parent / "plugins_registry"
 
     @property
     def enabled_auxiliaries(self) -> list[str]:

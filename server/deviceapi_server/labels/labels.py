@@ -64,8 +64,8 @@ def _of_the_node(gpus: Sequence[Hardware], cliques: Collection[str], host: HostL
         "mig.capable": str(any(gpu.mig_capable or gpu.mig_enabled for gpu in gpus)).lower(),
         "mps.capable": str(settings.sharing.mps and not any(gpu.mig_enabled for gpu in gpus)).lower(),
     }
-    if settings.mig_strategy != "none":
-        labels["mig.strategy"] = settings.mig_strategy
+    if settings.mig_offering != "none":
+        labels["mig.strategy"] = settings.mig_offering
     if len(set(cliques)) == 1:
         labels["gpu.clique"] = min(cliques)
     return labels
@@ -99,7 +99,7 @@ def _of_the_resources(gpus: Sequence[KnownGpu], settings: Settings, counts_split
     is_uniform = len({mig.profile for gpu in split for mig in gpu.mig_devices}) == 1
     if (
         split
-        and settings.mig_strategy == "single"
+        and settings.mig_offering == "single"
         and not (is_uniform and all(gpu.hardware.mig_devices for gpu in gpus))
     ):
         invalid = {"product": f"{split[0].product_name} MIG INVALID", "count": 0, "replicas": 0, "memory": 0}
@@ -109,7 +109,7 @@ def _of_the_resources(gpus: Sequence[KnownGpu], settings: Settings, counts_split
             if not key.startswith(("gpu.engines", "gpu.slices", "gpu.multi"))
         }
         labels |= _under("gpu", invalid | {"sharing-strategy": ""})
-    elif split and settings.mig_strategy == "mixed" and counts_split_gpus:
+    elif split and settings.mig_offering == "mixed" and counts_split_gpus:
         whole = _commonest([each for each in assigned if each.name == GPU_RESOURCE])
         product = (whole[0].gpu.hardware if whole else split[0]).product_name
         labels["gpu.count"] = len(whole) + sum(gpu.product_name == product for gpu in split)

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from deviceapi_server.config.settings import Settings
-from deviceapi_server.driver.files.edits import DeviceNode
+from deviceapi_server.driver.files.edits import DeviceNode, Edits
 from deviceapi_server.driver.files.interface import CONTROL_NODES, HookProgram, NodeFiles
 from deviceapi_server.node.assignments import Assignment, assign, is_excluded
 from deviceapi_server.node.auxiliaries import Auxiliary, find_auxiliaries
@@ -25,17 +25,20 @@ class Allocatable:
     control_nodes: tuple[str, ...]
     imex_channels: Mapping[str, DeviceNode]
     rival: Path | None
-    """The socket of another plugin for these GPUs. Until it goes nothing is offered, and its CDI specs stay."""
+    """The socket of another plugin or driver for these GPUs. Meanwhile nothing is offered, and its specs stay."""
     cdi_problems: Mapping[str, str] = field(default_factory=dict)
     """By a GPU's UUID: why the CDI spec lacks it."""
     hook_program: HookProgram | None = None
     """That of the CDI specs, once they are written."""
+    device_edits: Mapping[str, Edits] = field(default_factory=dict)
+    """By a device's UUID, as in those specs."""
+    common_edits: Edits = field(default_factory=Edits)
     device_spec_path: Callable[[str], str] = field(compare=False)
 
     @cached_property
     def devices(self) -> list[Device]:
         """Those of absent GPUs too, which still count in the node's capacity."""
-        return devices_of(self.gpus or (), self.settings.mig_strategy)
+        return devices_of(self.gpus or (), self.settings.mig_offering)
 
     @cached_property
     def assignments(self) -> list[Assignment]:

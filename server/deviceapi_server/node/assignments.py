@@ -4,9 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from deviceapi.internal.text import quote
+from deviceapi.internal.vocabulary import device_of
 from deviceapi.wire.device_v1alpha1 import Allocation
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.config.sharing import SharingRule
+from deviceapi_server.node.claims import DRIVER
 from deviceapi_server.node.devices import Device, KnownGpu, devices_of
 
 GPU_RESOURCE = "nvidia.com/gpu"
@@ -33,10 +35,10 @@ def is_excluded(gpu: KnownGpu, settings: Settings) -> bool:
 def assign(gpus: Iterable[KnownGpu], settings: Settings) -> list[Assignment]:
     """In the GPUs' order. Of the rules that match a device, the first counts."""
     assigned = [
-        Assignment(device, gpu, name := _name_for(device, gpu, settings), name)
+        Assignment(device, gpu, name := _name_for(device, gpu, settings), DRIVER if settings.dra else name)
         for gpu in gpus
         if not is_excluded(gpu, settings)
-        for device in devices_of([gpu], settings.mig_strategy)
+        for device in devices_of([gpu], settings.mig_offering)
     ]
     for rule in settings.sharing.rules:
         chosen = {each.device for each in _chosen(rule, [each for each in assigned if not each.replicas])}
@@ -80,7 +82,7 @@ def held_otherwise(assigned: Sequence[Assignment], holders: Iterable[Allocation]
     The kubelet keeps its accounts by resource and ID, so it would give such a device to a second pod.
     """
     withheld = {}
-    for resource, uuid, is_replica in {(held.resource, *_form_of(held.device_id)) for held in holders}:
+    for resource, uuid, is_replica in {(held.resource, device_of(held), "::" in held.device_id) for held in holders}:
         for each in assigned:
             overlaps = uuid in (each.device.uuid, gpu_uuid) or (
                 each.device.uuid == gpu_uuid and uuid.startswith("MIG-")
@@ -94,16 +96,11 @@ def held_otherwise(assigned: Sequence[Assignment], holders: Iterable[Allocation]
     return withheld
 
 
-def _form_of(device_id: str) -> tuple[str, bool]:
-    uuid, _, replica = device_id.partition("::")
-    return uuid, bool(replica)
-
-
 def _name_for(device: Device, gpu: KnownGpu, settings: Settings) -> str:
     rules = settings.naming.mig if device.mig_profile else settings.naming.gpus
     if rule := next((rule for rule in rules if rule.matches(device.mig_profile or gpu.hardware.product_name)), None):
         return rule.resource
-    if device.mig_profile and settings.mig_strategy == "mixed":
+    if device.mig_profile and settings.mig_offering == "mixed":
         return f"nvidia.com/mig-{device.mig_profile.replace('+', '.')}"
     return GPU_RESOURCE
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.files.edits import DeviceNode, Edits
@@ -13,6 +14,13 @@ from deviceapi_server.node.devices import Device, KnownGpu, is_given_whole, mig_
 SPEC_INCOMPLETE = "SpecIncomplete"
 # Keeps NVIDIA's runtime from also acting on the variable in the image, which often says "all".
 _NO_LEGACY_INJECTION = Edits(env=["NVIDIA_VISIBLE_DEVICES=void"])
+
+
+class _GpuSpec(NamedTuple):
+    problems: dict[str, str]
+    """Why each GPU that it lacks is not in it."""
+    devices: dict[str, Edits]
+    common: Edits
 
 
 def write_specs(allocatable: Allocatable, files: NodeFiles) -> Allocatable:
@@ -33,10 +41,11 @@ def write_specs(allocatable: Allocatable, files: NodeFiles) -> Allocatable:
         if settings.imex_channels:
             channels = {channel: Edits(nodes=[node]) for channel, node in allocatable.imex_channels.items()}
             write_spec(settings, "imex-channel", channels, Edits())
-        problems = _write_gpu_spec(settings, files, present) if present else {}
+        spec = _write_gpu_spec(settings, files, present) if present else _GpuSpec({}, {}, Edits())
     except IncompleteSpec as error:
-        problems = {gpu.uuid: str(error) for gpu in present}
-    return replace(allocatable, auxiliaries=auxiliaries, cdi_problems=problems, hook_program=hook_program)
+        spec = _GpuSpec({gpu.uuid: str(error) for gpu in present}, {}, Edits())
+    written = replace(allocatable, auxiliaries=auxiliaries, hook_program=hook_program)
+    return replace(written, cdi_problems=spec.problems, device_edits=spec.devices, common_edits=spec.common)
 
 
 def has_every_spec(allocatable: Allocatable) -> bool:
@@ -44,24 +53,26 @@ def has_every_spec(allocatable: Allocatable) -> bool:
     return not (allocatable.cdi_problems or unwritten)
 
 
-def _write_gpu_spec(settings: Settings, files: NodeFiles, gpus: Sequence[KnownGpu]) -> dict[str, str]:
-    """Returns why each GPU that it lacks is not in it. Raises IncompleteSpec for what they all need."""
+def _write_gpu_spec(settings: Settings, files: NodeFiles, gpus: Sequence[KnownGpu]) -> _GpuSpec:
+    """Raises IncompleteSpec for what they all need."""
     _require(files, NVIDIACTL)
     _require(files, UVM, "nvidia-modprobe -u -c=0")  # nvidia-smi works without it, and CUDA does not.
     common = Edits(nodes=files.device_nodes(*CONTROL_NODES)) + files.driver_edits(gpus[0].hardware.driver_version)
     devices: dict[str, Edits] = {}
+    by_uuid: dict[str, Edits] = {}
     owners: dict[str, str] = {}
     annotations, problems = {}, {}
     for gpu in gpus:
         named, whole = mig_devices(gpu), whole_device(gpu)
         # The whole of a GPU in MIG mode is of no use to a container, and is named only if it is what we offer.
-        if is_given_whole(gpu, settings.mig_strategy):
+        if is_given_whole(gpu, settings.mig_offering):
             named.append(whole)
         try:
             devices |= {each.name(settings.device_id_strategy): _device_edits(files, gpu, each) for each in named}
         except IncompleteSpec as error:
             problems[gpu.uuid] = str(error)
             continue
+        by_uuid |= {each.uuid: devices[each.name(settings.device_id_strategy)] for each in named}
         owners |= {each.name(settings.device_id_strategy): gpu.uuid for each in named}
         if "enable-coherent-annotations" in settings.cdi_feature_flags and whole in named:
             coherent = str(gpu.hardware.coherent).lower()
@@ -70,7 +81,7 @@ def _write_gpu_spec(settings: Settings, files: NodeFiles, gpus: Sequence[KnownGp
         write_spec(settings, "gpu", devices, common + _NO_LEGACY_INJECTION, annotations)
     except SpecNotWritten as error:
         problems |= {uuid: str(error) for name, uuid in owners.items() if name not in error.covered}
-    return problems
+    return _GpuSpec(problems, by_uuid, common + _NO_LEGACY_INJECTION)
 
 
 def _device_edits(files: NodeFiles, gpu: KnownGpu, device: Device) -> Edits:

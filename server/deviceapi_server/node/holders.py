@@ -10,9 +10,10 @@ from datetime import UTC
 from typing import NamedTuple
 
 from deviceapi.clock import Clock
-from deviceapi.wire.device_v1alpha1 import Allocation
+from deviceapi.wire.device_v1alpha1 import Allocation, PreparedClaim
 from deviceapi.wire.pod_resources_v1 import PodList
 from deviceapi_server.api.pacer import Pacer
+from deviceapi_server.node.claims import key_of, unlisted_holders, without_admins
 from deviceapi_server.node.gpu_record import GpuRecord
 from deviceapi_server.node.init_containers import InitContainers
 from deviceapi_server.node.inventory import Inventory
@@ -67,6 +68,9 @@ class Holders(Part):
         self._pending: dict[str, _Pending] = {}
         self._refreshing, self._pacer = asyncio.Lock(), Pacer()
         self._problem = ""
+        self._claims: Sequence[PreparedClaim] = ()
+        self.listed_claims: frozenset[str] | None = None
+        """Those that the kubelet lists, as NAMESPACE/NAME. None while it cannot be believed."""
         inventory.subscribe(self._follow_view)
 
     def note_allocation(self, gpu_uuid: str, resource: str, device_ids: Sequence[str]) -> None:
@@ -80,6 +84,18 @@ class Holders(Part):
             Allocation(device_id=id, resource=resource) for id in dict.fromkeys(device_ids) if id not in noted
         ]:
             self._inventory.set_holders(gpu_uuid, [*record.allocations, *unnamed], known=record.allocations_known)
+
+    def note_claims(self, claims: Sequence[PreparedClaim]) -> None:
+        """All that are prepared. They count from now, and one that has gone counts no more."""
+        gone, self._claims = set(map(key_of, self._claims)) - set(map(key_of, claims)), claims
+        for record in list(self._inventory.records.values()):
+            kept = [
+                held for held in record.allocations if not held.claim or (held.container and held.claim not in gone)
+            ]
+            holders = [*without_admins(kept, claims), *unlisted_holders(record.uuid, kept, claims)]
+            self._inventory.set_holders(record.uuid, holders, known=record.allocations_known)
+        if self._inventory.is_known:
+            self.trigger.fire()
 
     async def run(self) -> None:
         await self.trigger.wait()  # For the GPUs to be known.
@@ -109,7 +125,8 @@ class Holders(Part):
                         for id, each in self._pending.items()
                         if each.gpu_uuid == uuid
                     ]
-                    holders = self._confirmed(record, listed.get(uuid, [])) + unnamed
+                    named = self._confirmed(record, without_admins(listed.get(uuid, []), self._claims))
+                    holders = [*named, *unnamed, *unlisted_holders(uuid, named, self._claims)]
                     self._inventory.set_holders(uuid, holders, known=uuid not in doubtful)
 
     def _follow_view(self, old: NodeView, new: NodeView) -> None:
@@ -127,7 +144,7 @@ class Holders(Part):
     def _note_unknown(self, problem: str) -> None:
         if problem != self._problem:
             log.warning("Who holds the GPUs is unknown: %s", problem)
-        self._problem = problem
+        self._problem, self.listed_claims = problem, None
         for record in list(self._inventory.records.values()):
             self._inventory.set_holders(record.uuid, record.allocations, known=False)
 
@@ -143,6 +160,8 @@ class Holders(Part):
         if listing.kubelet != self._trusted_kubelet:
             self._check_caught_up(listing.pods, listed, on_record)
         self._trusted_kubelet = listing.kubelet
+        containers = (container for pod in listing.pods.pods for container in pod.containers)
+        self.listed_claims = frozenset(f"{each.namespace}/{each.name}" for one in containers for each in one.claims)
         of_gpus = frozenset(entry for entry in checkpoint.entries if owners.of_device_id(entry.device_id))
         unlisted = await self._init_containers.holders(of_gpus, listing.pods, listed)
         # One that cannot be confirmed now has not ended for that.
@@ -169,4 +188,4 @@ class Holders(Part):
 
 
 def _holder(held: Allocation) -> tuple[str, ...]:
-    return held.namespace, held.pod, held.pod_uid, held.container, held.device_id, held.resource
+    return held.namespace, held.pod, held.pod_uid, held.container, held.device_id, held.resource, held.claim

@@ -24,7 +24,7 @@ from deviceapi_server.node.gpu_statistics import gpu_statistics
 from deviceapi_server.node.gpu_status import write_record
 from deviceapi_server.node.health_log import HealthLog
 from deviceapi_server.node.publisher import Publisher
-from deviceapi_server.node.readiness import reasons_out_of_service
+from deviceapi_server.node.readiness import ready_of, reasons_out_of_service
 from deviceapi_server.node.signals import MIG_RIGHTS_PROBLEM
 from deviceapi_server.node.view import NodeView
 from deviceapi_server.node.vital_signs import after_vitals
@@ -83,6 +83,11 @@ class Inventory(Part):
         """Raises NotFound, or Conflict if it is not at a version that is named."""
         gpu: Gpu = self._gpus.get(key, version)
         return gpu
+
+    def reason_out(self, uuid: str) -> str:
+        """In one word, for a GPU of which some device is out of service."""
+        faults = list(self._records[uuid].faults)
+        return faults[0].reason if faults else ready_of(self._as_it_will_be_stored(uuid).status).reason
 
     @property
     def census(self) -> Census | None:

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from deviceapi.wire.device_v1alpha1 import Allocation
 from deviceapi.wire.pod_resources_v1 import ClaimedDevice, Container, PodList
+from deviceapi_server.config.settings import AUXILIARY_NAMES
+from deviceapi_server.node.claims import DRIVER, device_name
 from deviceapi_server.node.gpu_record import GpuRecord
 
-_NVIDIAS_DRIVER = "gpu.nvidia.com"
 _UUID = re.compile(r"(?:GPU|MIG)-[0-9a-f-]{36}")
 _OTHER_VENDORS = ("amd.com", "intel.com")
 
@@ -19,18 +21,26 @@ class Owners:
         self._by_uuid = {record.uuid: record.uuid for record in records}
         self._by_uuid |= {mig.uuid: record.uuid for record in records for mig in record.hardware.mig_devices}
         self._minors = {record.uuid: record.hardware.minor_number for record in records}
+        self._migs = {
+            (record.uuid, device_name(record.hardware, mig)): mig.uuid
+            for record in records
+            for mig in record.hardware.mig_devices
+        }
 
     def of_device_id(self, id: str) -> str | None:
         uuid, _, _replica = id.partition("::")
         return self._by_uuid.get(uuid)
 
-    def of_claimed(self, device: ClaimedDevice) -> set[str]:
-        """Raises ConnectionError for what looks like an NVIDIA GPU, and does not say which."""
-        if device.driver == _NVIDIAS_DRIVER and (minor := re.match(r"gpu-(\d+)(-|$)", device.name)):
-            return {uuid for uuid, number in self._minors.items() if number == int(minor[1])}
+    def of_claimed(self, device: ClaimedDevice) -> set[tuple[str, str]]:
+        """Each GPU's UUID, with its device's. Raises ConnectionError for what may be any NVIDIA GPU."""
+        if device.driver == DRIVER and (minor := re.match(r"gpu-(\d+)(-|$)", device.name)):
+            gpus = (uuid for uuid, number in self._minors.items() if number == int(minor[1]))
+            return {(uuid, self._migs.get((uuid, device.name), uuid)) for uuid in gpus}
+        if device.driver == DRIVER and device.name.partition("-")[0] in AUXILIARY_NAMES:
+            return set()
         names = " ".join([device.name, *(each.name for each in device.cdi_devices)])
         if uuids := _UUID.findall(names):
-            return {self._by_uuid[uuid] for uuid in uuids if uuid in self._by_uuid}
+            return {(self._by_uuid[uuid], uuid) for uuid in uuids if uuid in self._by_uuid}
         if _looks_like_a_gpu(device) and not device.driver.endswith(_OTHER_VENDORS):
             raise ConnectionError(
                 f"a pod has claimed {device.name} of the DRA driver {device.driver}, which may be any GPU"
@@ -44,27 +54,39 @@ def _looks_like_a_gpu(device: ClaimedDevice) -> bool:
     return any("gpu" in kind.lower() for kind in kinds) or bool(re.fullmatch(r"gpu-?\d+", device.name))
 
 
+class _Hold(NamedTuple):
+    gpu: str
+    device_id: str
+    resource: str
+    claim: str = ""
+    device_uuid: str = ""
+
+
 def listed_holders(pods: PodList, owners: Owners) -> dict[str, list[Allocation]]:
     """By the GPU's UUID."""
     holds = {
-        (gpu, pod.namespace, pod.name, container.name, id, resource)
+        (pod.namespace, pod.name, container.name, hold)
         for pod in pods.pods
         for container in pod.containers
-        for gpu, id, resource in _devices_of(container, owners)
+        for hold in _holds_of(container, owners)
     }
     found: dict[str, list[Allocation]] = {}
-    for gpu, namespace, pod, container, id, resource in sorted(holds):
-        found.setdefault(gpu, []).append(
-            Allocation(namespace=namespace, pod=pod, container=container, device_id=id, resource=resource)
-        )
+    for namespace, pod, container, hold in sorted(holds):
+        held = Allocation(namespace=namespace, pod=pod, container=container, device_id=hold.device_id)
+        held.resource, held.claim, held.device_uuid = hold.resource, hold.claim, hold.device_uuid
+        found.setdefault(hold.gpu, []).append(held)
     return found
 
 
-def _devices_of(container: Container, owners: Owners) -> Iterator[tuple[str, str, str]]:
+def _holds_of(container: Container, owners: Owners) -> Iterator[_Hold]:
     for devices in container.devices:
         if devices.resource_name.startswith("nvidia.com/"):
             yield from (
-                (gpu, id, devices.resource_name) for id in devices.device_ids if (gpu := owners.of_device_id(id))
+                _Hold(gpu, id, devices.resource_name) for id in devices.device_ids if (gpu := owners.of_device_id(id))
             )
-    for device in (device for claim in container.claims for device in claim.devices):
-        yield from ((gpu, f"{device.driver}/{device.name}", "") for gpu in owners.of_claimed(device))
+    for claim in container.claims:
+        for device in claim.devices:
+            for gpu, uuid in owners.of_claimed(device):
+                yield _Hold(
+                    gpu, f"{device.driver}/{device.name}", device.driver, f"{claim.namespace}/{claim.name}", uuid
+                )

@@ -14,7 +14,7 @@ from deviceapi_server.node.assignments import unmatched
 from deviceapi_server.node.cdi import has_every_spec, write_specs
 from deviceapi_server.node.devices import KnownGpu
 from deviceapi_server.node.inventory import Inventory
-from deviceapi_server.node.rivals import Rivals
+from deviceapi_server.node.rivals import Rivals, told
 from deviceapi_server.node.view import NodeView
 from deviceapi_server.system.errors import SetupError
 from deviceapi_server.system.parts import Part, Statistic
@@ -95,7 +95,7 @@ class Provisioner(Part):
             await self._renew(settings, must_fit=True)
 
     async def _renew(self, settings: Settings, *, must_fit: bool) -> None:
-        gpus, rival = self._inventory.view.gpus, self._rival(settings)
+        rival, gpus = await self._rival(settings), self._inventory.view.gpus
         allocatable, self._files_have_changed = await self._worker.call(
             functools.partial(self._provision, settings, gpus, rival, must_fit)
         )
@@ -104,9 +104,9 @@ class Provisioner(Part):
         self._inventory.set_allocatable(allocatable)
         self._warnings.update(_warnings_about(allocatable))
 
-    def _rival(self, settings: Settings) -> Path | None:
+    async def _rival(self, settings: Settings) -> Path | None:
         """With neither a plugin nor CDI specs of ours, there is nothing to get in its way."""
-        return self._rivals.find() if settings.kubelet_socket or settings.uses_cdi else None
+        return await self._rivals.find() if settings.kubelet_socket or settings.uses_cdi else None
 
     def _follow_view(self, old: NodeView, new: NodeView) -> None:
         if new.gpus is not old.gpus:
@@ -116,7 +116,7 @@ class Provisioner(Part):
         view = self._inventory.view
         if (allocatable := view.allocatable) is None or not has_every_spec(allocatable):
             return True
-        if (allocatable.gpus, allocatable.rival) != (view.gpus, self._rival(self._settings)):
+        if allocatable.gpus != view.gpus or allocatable.rival != await self._rival(self._settings):
             return True
         return await self._worker.call(self._files_have_changed)
 
@@ -140,7 +140,7 @@ def _fingerprint(settings: Settings, files: NodeFiles) -> object:
 def _warnings_about(allocatable: Allocatable) -> Iterator[str]:
     settings = allocatable.settings
     if allocatable.rival:
-        yield f"Another device plugin serves {allocatable.rival}; waiting until it is removed from this node"
+        yield f"A{told(allocatable.rival).removeprefix('a')}; waiting until it is removed from this node"
     if (hook := allocatable.hook_program) and hook.problem:
         yield hook.problem
     elif hook and hook.path != settings.cdi_hook_path:

@@ -8,7 +8,15 @@ from deviceapi.clock import Clock
 from deviceapi.errors import NotFound, Unavailable
 from deviceapi.internal.vocabulary import READY
 from deviceapi.keys import ObjectKey
-from deviceapi.wire.device_v1alpha1 import GPU_NODE_KIND, Condition, GpuCount, GpuNode, GpuNodeStatus, OfferedResource
+from deviceapi.wire.device_v1alpha1 import (
+    GPU_NODE_KIND,
+    Condition,
+    GpuCount,
+    GpuNode,
+    GpuNodeStatus,
+    OfferedResource,
+    PreparedClaim,
+)
 from deviceapi_server.api.objects import Objects
 from deviceapi_server.node.inventory import Inventory
 from deviceapi_server.node.publisher import Publisher
@@ -34,6 +42,7 @@ CHECKS = {
     "count": _Check("GpuCountReady", "GpusUnaccountedFor", makes_unready=True),
     "cdi": _Check("CDIReady", "SpecUnusable", makes_unready=True),
     "kubelet": _Check("KubeletReady", "NotRegistered", makes_unready=True),
+    "slices": _Check("SlicesReady", "SlicesNotCurrent", makes_unready=False),
     "offers": _Check("OffersReady", "GpusNotOffered", makes_unready=False),
     "handover": _Check("HandoverReady", "KubeletNeedsRestart", makes_unready=False),
     "mig": _Check("MigMonitorReady", "NoMigRights", makes_unready=False),
@@ -57,6 +66,7 @@ def stored_status(store: Store) -> GpuNodeStatus:
 class Offered(NamedTuple):
     resources: Sequence[OfferedResource] = ()
     gpu_uuids: Collection[str] = ()
+    claims: Sequence[PreparedClaim] = ()
 
 
 class NodeReport(Part):
@@ -92,6 +102,7 @@ class NodeReport(Part):
         status = GpuNodeStatus(
             conditions=_conditions(problems), gpu_count=count, resources=offered.resources, labels=self._labels()
         )
+        status.claims.extend(offered.claims)
         status.MergeFrom(self._from_the_log())
         return status
 

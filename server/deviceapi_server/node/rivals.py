@@ -1,21 +1,36 @@
-"""Finds another device plugin that offers this node's GPUs, under whichever resource name."""
+"""Finds another device plugin or DRA driver that offers this node's GPUs."""
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import grpc
+from google.protobuf.message import DecodeError
+
+from deviceapi.internal.sockets import call_once
+from deviceapi_server.node.claims import DRIVER
 from deviceapi_server.system.folders import names_in
 from deviceapi_server.system.sockets import Identity, identity, is_served
 
 _GPU_SOCKET = re.compile(r"nvidia-(gpu|gpu\.shared|mig-.+)(\.\d)?\.sock")
+_ANSWER_SECONDS = 0.5
+
+
+def told(rival: Path) -> str:
+    return f"another {'DRA driver' if is_a_driver(rival) else 'device plugin'} serves {rival}"
+
+
+def is_a_driver(rival: Path) -> bool:
+    return not _GPU_SOCKET.fullmatch(rival.name)
 
 
 class Rivals:
     """For the event loop alone, on which our own sockets come and go."""
 
-    def __init__(self, plugins_folder: Path | None) -> None:
-        self._folder = plugins_folder
+    def __init__(self, plugins_folder: Path | None, registry: Path | None) -> None:
+        self._folder, self._registry = plugins_folder, registry
+        self._drivers: dict[Identity | None, str] = {}
         self._ours: set[Identity] = set()
 
     @contextlib.contextmanager
@@ -26,8 +41,26 @@ class Rivals:
         finally:
             self._ours.remove(ours)
 
-    def find(self) -> Path | None:
-        if self._folder is None:
-            return None
-        sockets = (self._folder / name for name in names_in(self._folder) if _GPU_SOCKET.fullmatch(name))
-        return next((path for path in sockets if identity(path) not in self._ours and is_served(path)), None)
+    async def find(self) -> Path | None:
+        """A driver comes first, since the ResourceSlices are then its own."""
+        for path in self._others_in(self._registry, lambda _: True):
+            if await self._driver_at(path) == DRIVER and is_served(path):
+                return path
+        return next(filter(is_served, self._others_in(self._folder, _GPU_SOCKET.fullmatch)), None)
+
+    def _others_in(self, folder: Path | None, is_wanted: Callable[[str], object]) -> list[Path]:
+        paths = [folder / name for name in names_in(folder) if is_wanted(name)] if folder else []
+        return [path for path in paths if identity(path) not in self._ours]
+
+    async def _driver_at(self, path: Path) -> str:
+        """Each socket is asked once. That of a storage driver is here too."""
+        if path.name.startswith(DRIVER):
+            return DRIVER
+        if (socket := identity(path)) not in self._drivers and is_served(path):
+            from deviceapi.wire.dra_v1 import PluginInfo
+
+            self._drivers[socket] = ""
+            with contextlib.suppress(grpc.aio.AioRpcError, DecodeError):
+                answer = await call_once(path, "/pluginregistration.Registration/GetInfo", b"", _ANSWER_SECONDS)
+                self._drivers[socket] = PluginInfo.FromString(answer).name
+        return self._drivers.get(socket, "")

@@ -7,7 +7,7 @@ from deviceapi.internal.tasks import TaskScope, stop_task
 from deviceapi_server.node.allocatable import Allocatable
 from deviceapi_server.node.inventory import Inventory
 from deviceapi_server.node.report import Offered
-from deviceapi_server.node.rivals import Rivals
+from deviceapi_server.node.rivals import Rivals, told
 from deviceapi_server.node.view import NodeView
 from deviceapi_server.plugin.endpoint import Endpoint
 from deviceapi_server.plugin.offers import Offer, build_offers, warnings_about
@@ -47,7 +47,7 @@ class DevicePlugin(Part):
 
     def problems(self) -> dict[str, str]:
         if (allocatable := self._inventory.view.allocatable) and allocatable.rival:
-            return {"kubelet": f"another device plugin serves {allocatable.rival}; remove it from this node"}
+            return {"kubelet": f"{told(allocatable.rival)}; remove it from this node"}
         if self.endpoints:
             kubelet = "; ".join(endpoint.problem for endpoint in self.endpoints.values() if endpoint.problem)
         elif allocatable and allocatable.excluded and not allocatable.assignments:

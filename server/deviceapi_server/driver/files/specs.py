@@ -51,19 +51,8 @@ def write_spec(
     annotations: Mapping[str, Mapping[str, str]] | None = None,
 ) -> None:
     """Replaces the spec in one step, if it differs. One with no devices is removed, since runtimes refuse it."""
-    hooks, annotations = (settings.cdi_hook_path, settings.cdi_disabled_hooks), annotations or {}
-    spec = {
-        # The lowest that will do: an older runtime drops a newer spec whole.
-        "cdiVersion": "0.6.0" if annotations else "0.5.0",
-        "kind": f"{VENDOR}/{cdi_class}",
-        "devices": [
-            {"name": name, "containerEdits": edits.to_json(*hooks)}
-            | ({"annotations": annotations[name]} if name in annotations else {})
-            for name, edits in devices.items()
-        ],
-        "containerEdits": common.to_json(*hooks),
-    }
-    path, text = spec_path(settings, cdi_class), json.dumps(spec, indent=2).encode()
+    path = spec_path(settings, cdi_class)
+    text = spec_text(settings, f"{VENDOR}/{cdi_class}", devices, common, annotations or {})
     try:
         if not devices:
             path.unlink(missing_ok=True)
@@ -73,6 +62,28 @@ def write_spec(
     except OSError as error:
         problem = f"cannot write {path}: {error.strerror}; make it writable, or set --cdi-root"
         raise SpecNotWritten(problem, _already_right(path, json.loads(text))) from None
+
+
+def spec_text(
+    settings: Settings,
+    kind: str,
+    devices: Mapping[str, Edits],
+    common: Edits,
+    annotations: Mapping[str, Mapping[str, str]],
+) -> bytes:
+    hooks = settings.cdi_hook_path, settings.cdi_disabled_hooks
+    spec = {
+        # The lowest that will do: an older runtime drops a newer spec whole.
+        "cdiVersion": "0.6.0" if annotations else "0.5.0",
+        "kind": kind,
+        "devices": [
+            {"name": name, "containerEdits": edits.to_json(*hooks)}
+            | ({"annotations": annotations[name]} if name in annotations else {})
+            for name, edits in devices.items()
+        ],
+        "containerEdits": common.to_json(*hooks),
+    }
+    return json.dumps(spec, indent=2).encode()
 
 
 def _already_right(path: Path, wanted: dict[str, Any]) -> set[str]:

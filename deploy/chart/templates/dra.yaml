@@ -1,0 +1,22 @@
+{{- if include "node-device-api.usesDra" . }}
+{{- if semverCompare "<1.34-0" .Capabilities.KubeVersion.Version }}
+{{- fail "dra.enabled needs Kubernetes 1.34 or later; for helm template, give --kube-version" }}
+{{- end }}
+{{- if .Values.mps.daemon }}{{ fail "mps.daemon is for the device plugin, and cannot go with dra.enabled" }}{{ end }}
+{{ .Files.Get "fleet/dra.yaml" | replace "${NAMESPACE}" (include "node-device-api.namespace" .) | replace "${NAME}" (include "node-device-api.fullname" .) }}
+{{- if ne (toString .Values.dra.classes) "false" }}
+{{- range list "gpu" "mig" "gds" "gdrcopy" "mofed" }}
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata: {name: {{ . }}.nvidia.com}
+spec:
+  selectors:
+    - cel:
+        expression: "device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == '{{ . }}'"
+  {{- if eq . "gpu" }}
+  extendedResourceName: nvidia.com/gpu
+  {{- end }}
+{{- end }}
+{{- end }}
+{{- end }}

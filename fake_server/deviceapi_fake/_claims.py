@@ -1,0 +1,179 @@
+"""A fake kubelet for a server in DRA mode. It plays the scheduler too, so pods are admitted as in the other mode."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from deviceapi.errors import DeadlineExceeded
+from deviceapi.internal.sockets import call_once
+from deviceapi.wire import dra_v1 as wire
+from deviceapi.wire.pod_resources_v1 import PodList
+from deviceapi_fake._cluster_store import ClusterStore, Document, Key, Refusal
+from deviceapi_fake._kubelet import Admission, AdmissionError, AttachedKubelet
+from deviceapi_fake._settling import POLL_SECONDS
+from deviceapi_server.node.assignments import GPU_RESOURCE
+from deviceapi_server.node.claims import DRIVER
+from deviceapi_server.system.sockets import Identity, identity
+
+_CALL_SECONDS = 45.0
+
+
+class ClaimingKubelet(AttachedKubelet):
+    """Each container gets a claim of its own, called POD-CONTAINER."""
+
+    def __init__(
+        self, socket: Path, catch_up: Callable[[], Awaitable[None]], registry: Path, store: ClusterStore, node: str
+    ) -> None:
+        super().__init__(socket, catch_up, "accept")
+        self._registry, self._store, self._node = registry, store, node
+        self._driver: tuple[Path, Identity | None] | None = None
+        self._claims: dict[tuple[str, str, str], tuple[wire.ClaimName, wire.Preparation, bool]] = {}
+
+    def devices(self, resource: str = GPU_RESOURCE) -> dict[str, str]:
+        """Those in the slices, by UUID or a slot's name. One that is left out is not here."""
+        return {_id_of(each): "Unhealthy" if each.get("taints") else "Healthy" for _, each in self._listed(resource)}
+
+    async def wait_for_allocatable(self, count: int, resource: str = GPU_RESOURCE, *, timeout: float = 10) -> None:
+        deadline = asyncio.get_running_loop().time() + timeout
+        while (found := self.allocatable(resource)) != count:
+            if asyncio.get_running_loop().time() > deadline:
+                raise DeadlineExceeded(f"after {timeout} s {resource} has {found} healthy, and {count} were waited for")
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def admit(
+        self,
+        pod: str,
+        requests: int | Mapping[str, int] = 1,
+        *,
+        namespace: str = "default",
+        container: str = "main",
+        device_ids: Sequence[str] = (),
+        init: bool = False,
+    ) -> Admission:
+        async with self._admitting:
+            if (namespace, pod, container) in self._claims:
+                raise AdmissionError(f"{namespace}/{pod} already has a container called {container}")
+            admission, results = Admission(), []
+            for resource, count in ({GPU_RESOURCE: requests} if isinstance(requests, int) else requests).items():
+                chosen, request = (
+                    self._choose(resource, count, device_ids),
+                    re.sub(r"\W", "-", resource.partition("/")[2]),
+                )
+                admission.device_ids[resource] = [_id_of(each) for _, each in chosen]
+                results += [
+                    {"request": request, "driver": DRIVER, "pool": pool, "device": each["name"]}
+                    for pool, each in chosen
+                ]
+            if unplaced := set(device_ids).difference(*admission.device_ids.values()):
+                raise AdmissionError(f"{min(unplaced)} is not a free, healthy device among those requested")
+            name = self._make_claim(namespace, f"{pod}-{container}", pod, results)
+            try:
+                prepared = (await self._call("NodePrepareResources", name, wire.Preparations)).claims[name.uid]
+                if prepared.error:
+                    raise AdmissionError(f"the driver refused the claim: {prepared.error}")
+            except AdmissionError:
+                self._store.delete(Key("resourceclaims", namespace, name.name))
+                raise
+            self._claims[namespace, pod, container] = name, prepared, init
+            admission.cdi_devices = [id for device in prepared.devices for id in device.cdi_device_ids]
+        await self._tell_of_change()
+        return admission
+
+    async def end(self, pod: str, *, namespace: str = "default") -> None:
+        """As a real one, it cannot while the driver is away."""
+        if not (keys := [key for key in self._claims if key[:2] == (namespace, pod)]):
+            raise KeyError(f"there is no pod {namespace}/{pod}")
+        for key in keys:
+            await self._call("NodeUnprepareResources", name := self._claims[key][0], wire.Endings)
+            del self._claims[key]
+            with contextlib.suppress(Refusal):
+                self._store.delete(Key("resourceclaims", namespace, name.name))
+        await self._tell_of_change()
+
+    async def start(self) -> None:
+        """As a real one, it deletes the node's slices."""
+        await super().start()
+        self._driver = None
+        for key, _ in self._slices():
+            self._store.delete(key)
+        await self.register_drivers()
+
+    async def register_drivers(self) -> None:
+        """A real one is told of a new socket by the kernel."""
+        for path in sorted(self._registry.glob("*.sock")) if self.is_running else ():
+            if (path, identity(path)) != self._driver:
+                with contextlib.suppress(grpc.aio.AioRpcError):
+                    service, registered = "/pluginregistration.Registration", wire.RegistrationStatus(registered=True)
+                    if wire.PluginInfo.FromString(await call_once(path, f"{service}/GetInfo", b"", 1)).name == DRIVER:
+                        await call_once(path, f"{service}/NotifyRegistrationStatus", registered.SerializeToString(), 1)
+                        self._driver = path, identity(path)
+
+    async def _call(self, method: str, claim: wire.ClaimName, answer: Any) -> Any:
+        await self.register_drivers()
+        if self._driver is None:
+            raise AdmissionError(f"the driver {DRIVER} is not registered")
+        request, path = (
+            wire.ClaimNames(claims=[claim]).SerializeToString(),
+            f"/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin/{method}",
+        )
+        try:
+            return answer.FromString(await call_once(self._driver[0], path, request, _CALL_SECONDS))
+        except grpc.aio.AioRpcError as error:
+            raise AdmissionError(f"the driver {DRIVER} does not answer: {error.details()}") from None
+
+    def _slices(self) -> list[tuple[Key, Document]]:
+        found = ((key, each) for key, each in self._store.objects.items() if key.plural == "resourceslices")
+        return [(key, each["spec"]) for key, each in found if each["spec"]["nodeName"] == self._node]
+
+    def _listed(self, resource: str) -> Iterator[tuple[str, Document]]:
+        for _, spec in self._slices():
+            yield from (
+                (spec["pool"]["name"], each) for each in spec.get("devices", ()) if _resource_of(each) == resource
+            )
+
+    def _choose(self, resource: str, count: int, wanted: Sequence[str]) -> list[tuple[str, Document]]:
+        held = {
+            (each.pool_name, each.device_name) for _, prepared, _ in self._claims.values() for each in prepared.devices
+        }
+        free = [
+            (pool, each)
+            for pool, each in self._listed(resource)
+            if not (each.get("taints") or (pool, each["name"]) in held)
+        ]
+        if not 0 < count <= len(free):
+            raise AdmissionError(f"{count} {resource} were requested, and {len(free)} healthy ones are free")
+        return sorted(free, key=lambda each: _id_of(each[1]) not in wanted)[:count]
+
+    def _make_claim(self, namespace: str, name: str, pod: str, results: list[dict[str, str]]) -> wire.ClaimName:
+        spec = {
+            "devices": {"requests": [{"name": each} for each in dict.fromkeys(each["request"] for each in results)]}
+        }
+        status = {"allocation": {"devices": {"results": results}}, "reservedFor": [{"resource": "pods", "name": pod}]}
+        claim = self._store.create(
+            Key("resourceclaims", namespace, name), {"metadata": {"name": name}, "spec": spec, "status": status}
+        )
+        return wire.ClaimName(namespace=namespace, name=name, uid=claim["metadata"]["uid"])
+
+    async def _list_pods(self, request: bytes) -> bytes:
+        answer = PodList.FromString(await super()._list_pods(request))
+        for (namespace, pod, container), (name, prepared, is_init) in self._claims.items():
+            listed = answer.pods.add(name=pod, namespace=namespace)
+            if not is_init:
+                devices = [{"driver": DRIVER, "name": each.device_name} for each in prepared.devices]
+                listed.containers.add(name=container).claims.add(name=name.name, namespace=namespace, devices=devices)
+        return answer.SerializeToString()
+
+
+def _id_of(device: Document) -> str:
+    return str(device["attributes"].get("uuid", {}).get("string", device["name"]))
+
+
+def _resource_of(device: Document) -> str:
+    """As the device plugin calls it under the MIG strategy mixed."""
+    type, profile = (device["attributes"].get(name, {}).get("string", "") for name in ("type", "profile"))
+    return f"nvidia.com/mig-{profile.replace('+', '.')}" if profile else f"nvidia.com/{type}"

@@ -1,0 +1,200 @@
+"""The DRA driver, as one part of the server."""
+
+import asyncio
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from deviceapi.errors import FailedPrecondition, Invalid, Unavailable
+from deviceapi.internal.cluster import Cluster
+from deviceapi.internal.tasks import TaskScope
+from deviceapi.internal.vocabulary import SERVER_WRITER
+from deviceapi.wire.device_v1alpha1 import OfferedResource, PreparedClaim
+from deviceapi.wire.dra_v1 import ClaimName, GrantedDevice, HealthList
+from deviceapi_server.config.settings import Settings
+from deviceapi_server.dra.endpoint import Endpoint
+from deviceapi_server.dra.health import health_of
+from deviceapi_server.dra.offers import wanted_devices, why_out
+from deviceapi_server.dra.pools import SLOTS, Listed, Pools
+from deviceapi_server.dra.preparer import Preparer
+from deviceapi_server.dra.records import Records
+from deviceapi_server.dra.service import DraService
+from deviceapi_server.dra.slices import Slices, Wanted
+from deviceapi_server.dra.wiring import Wiring
+from deviceapi_server.node.report import Offered
+from deviceapi_server.node.rivals import is_a_driver, told
+from deviceapi_server.node.view import NodeView
+from deviceapi_server.system.parts import Part, Statistic
+from deviceapi_server.system.triggers import Trigger
+from deviceapi_server.system.worker import Worker
+
+log = logging.getLogger(__name__)
+
+_SPEC_SECONDS, STALE_SECONDS, _CREDENTIALS_SECONDS = 5.0, 60.0, 5.0
+
+
+class DraDriver(Part):
+    """Only Prepare and the slices need the cluster. With it away, all else goes on."""
+
+    def __init__(self, settings: Settings, registry: Path, wiring: Wiring, earlier: Sequence[PreparedClaim]) -> None:
+        self._settings, self._wiring, self._inventory = settings, wiring, wiring.inventory
+        self._worker = Worker("claims")
+        self._records = Records(wiring, settings.cdi_root, earlier, self._worker)
+        self._service = DraService(self._prepare, self._records.remove, self._health, wiring.recorder, wiring.clock)
+        self.endpoint = Endpoint(registry, settings.holders_socket, self._service, wiring.rivals, self._may_serve)
+        self.slices: Slices | None = None
+        self._preparer: Preparer | None = None
+        self._pools: Pools | None = None
+        self._cluster_problem = "the cluster has not been reached yet"
+        self.trigger, self.sweep = Trigger(), Trigger(wiring.clock)
+        self._inventory.subscribe(self._follow_view)
+
+    def problems(self) -> dict[str, str]:
+        if rival := self._rival:
+            return {"kubelet": f"{told(rival)}; remove it from this node"}
+        problems = {
+            "kubelet": self.endpoint.problem,
+            "slices": self.slices.problem if self.slices else self._cluster_problem,
+        }
+        return problems | ({"offers": _why_not_all_offered(self._pools)} if self._pools else {})
+
+    def offered(self) -> Offered:
+        claims, view = list(self._records.by_uid.values()), self._inventory.view
+        if self._pools is None or self._rival:
+            return Offered(claims=claims)
+        listed, is_registered = list(self._pools.by_name.values()), not self.endpoint.problem
+        well = [each for each in listed if not why_out(each, view)]
+        devices, healthy = (Counter(each.type for each in these) for these in (listed, well))
+        classes = [
+            OfferedResource(
+                name=f"{type}.nvidia.com", devices=devices[type], healthy=healthy[type], registered=is_registered
+            )
+            for type in sorted(devices)
+        ]
+        published = (
+            {(pool, each["name"]) for pool, each in self.slices.published()} if self.slices and is_registered else set()
+        )
+        return Offered(
+            classes,
+            {each.device.gpu_uuid for each in well if each.device and (each.pool, each.name) in published},
+            claims,
+        )
+
+    def statistics(self) -> Iterator[Statistic]:
+        node, slices = self._settings.node, self.slices
+        published = Counter[tuple[str, ...]]((node, pool) for pool, _ in (slices.published() if slices else ()))
+        yield Statistic(
+            "dra_slice_devices",
+            "Devices that the cluster lists in a pool",
+            ("node", "pool"),
+            {(node, node): 0, **published},
+        )
+        writes = slices.writes if slices else 0
+        yield Statistic("dra_slice_writes", "Writes of ResourceSlices", ("node",), {(node,): writes}, is_counter=True)
+        yield Statistic(
+            "dra_prepared_claims", "Claims that are prepared", ("node",), {(node,): len(self._records.by_uid)}
+        )
+
+    async def run(self) -> None:
+        with self._worker:
+            async with TaskScope() as tasks:
+                tasks.spawn(self.endpoint.run(), "DRA socket")
+                tasks.spawn(self._work_with_the_cluster(), "DRA cluster")
+                while True:
+                    await self.trigger.wait(_SPEC_SECONDS)
+                    if self._pools and not self._rival:
+                        await self._records.renew_specs()
+
+    async def _work_with_the_cluster(self) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            cluster = await self._connect(stack)
+            self._preparer = Preparer(cluster, self._wiring, self._records, self._current_pools, self._taint_for)
+            self.slices = Slices(cluster, self._settings.node, self._wanted, taints=self._settings.dra_taints)
+            (await stack.enter_async_context(TaskScope())).spawn(self.slices.run(), "slices")
+            while True:
+                await self.sweep.wait(STALE_SECONDS)
+                await self._preparer.drop_stale_records()
+
+    async def _connect(self, stack: contextlib.AsyncExitStack) -> Cluster:
+        while True:
+            try:
+                return await stack.enter_async_context(
+                    Cluster(self._settings.kubeconfig or None, None, SERVER_WRITER, self._wiring.clock)
+                )
+            except Invalid as error:
+                if str(error) != self._cluster_problem:
+                    log.error("%s", error)
+                self._cluster_problem = str(error)
+            await asyncio.sleep(_CREDENTIALS_SECONDS)
+
+    @property
+    def _rival(self) -> Path | None:
+        allocatable = self._inventory.view.allocatable
+        return allocatable.rival if allocatable else None
+
+    def _may_serve(self) -> bool:
+        """Beside a device plugin it serves for as long as it has claims, since their pods cannot end without it."""
+        if self._inventory.view.allocatable is None:  # Nobody has looked for a rival yet.
+            return False
+        return not (rival := self._rival) or (bool(self._records.by_uid) and not is_a_driver(rival))
+
+    def _wanted(self, may_taint: bool) -> Wanted | None:
+        if rival := self._rival:
+            return None if is_a_driver(rival) else {}
+        if self._pools is None:
+            # Slices from before a restart or a reboot must not go on offering GPUs that nobody can see.
+            return {} if self._inventory.view.allocatable else None
+        return wanted_devices(self._pools, self._inventory.view, self._taint_for)
+
+    def _taint_for(self, listed: Listed) -> str:
+        """Empty for one that not even a claim which tolerates it may have."""
+        device, view = listed.device, self._inventory.view
+        if not (self.slices and self.slices.uses_taints and device and view.allocatable):
+            return ""
+        record = self._inventory.records.get(device.gpu_uuid)
+        if (
+            record is None
+            or record.releases
+            or device.uuid in view.withheld
+            or device.uuid not in view.allocatable.device_edits
+        ):
+            return ""
+        return self._inventory.reason_out(device.gpu_uuid)
+
+    def _follow_view(self, old: NodeView, new: NodeView) -> None:
+        if new.allocatable is not old.allocatable:
+            self._pools = Pools(new.allocatable) if new.allocatable and new.allocatable.gpus is not None else None
+            self.trigger.fire()
+            self.endpoint.trigger.fire()
+        if self.slices:
+            self.slices.trigger.fire()
+        self._service.health_changed()
+
+    def _current_pools(self) -> Pools:
+        if rival := self._rival:
+            raise FailedPrecondition(told(rival))
+        if self._pools is None:
+            raise Unavailable("the NVIDIA driver has not answered yet")
+        return self._pools
+
+    async def _prepare(self, claim: ClaimName) -> list[GrantedDevice]:
+        if self._preparer is None:
+            raise Unavailable(self._cluster_problem)
+        return await self._preparer.prepare(claim)
+
+    def _health(self) -> HealthList:
+        if self._pools is None:
+            return HealthList()
+        return health_of(self._pools, self._inventory, self._records.by_uid.values(), self._wiring.clock.now())
+
+
+def _why_not_all_offered(pools: Pools) -> str:
+    if pools.unnamed:
+        return "MIG devices have no DRA name unless the container has SYS_ADMIN and NVIDIA_MIG_MONITOR_DEVICES=all"
+    if len(pools.gpus) > SLOTS:
+        return f"a ResourceSlice holds only {SLOTS} of the node's {len(pools.gpus)} devices"
+    offered = {each.device.gpu_uuid for each in pools.gpus if each.device} | pools.allocatable.excluded
+    empty = [str(gpu.hardware.index) for gpu in pools.allocatable.gpus or () if gpu.uuid not in offered]
+    return f"not offered: GPU {', '.join(empty)} (in MIG mode, a GPU needs MIG devices)" if empty else ""

@@ -1,0 +1,59 @@
+"""The driver's socket in the kubelet's registry. The kubelet dials it, and again after its own restart."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from deviceapi_server.dra.service import DraService
+from deviceapi_server.node.claims import DRIVER
+from deviceapi_server.node.rivals import Rivals
+from deviceapi_server.system.errors import SetupError
+from deviceapi_server.system.sockets import identity, is_served, listening
+from deviceapi_server.system.triggers import Trigger
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 1.0
+
+
+class Endpoint:
+    def __init__(
+        self, registry: Path, kubelets_own: Path, service: DraService, rivals: Rivals, may_serve: Callable[[], bool]
+    ) -> None:
+        """`kubelets_own` is any socket of the kubelet's, which shows whether it runs."""
+        self._socket, self._kubelets_own = registry / f"{DRIVER}-device-api-reg.sock", kubelets_own
+        self._service, self._rivals, self._may_serve = service, rivals, may_serve
+        self.trigger = Trigger()
+        self._problem = ""
+
+    @property
+    def problem(self) -> str:
+        if self._problem:
+            return self._problem
+        if (status := self._service.registration) is None:
+            remedy = f"check that it watches {self._socket.parent}, or set --plugins-registry"
+            return f"the kubelet has not registered {DRIVER}; {remedy}"
+        if not status.registered:
+            return f"the kubelet has refused {DRIVER}: {status.error}"
+        return "" if is_served(self._kubelets_own) else f"the kubelet does not answer at {self._kubelets_own}"
+
+    async def run(self) -> None:
+        while True:
+            try:
+                if self._may_serve():
+                    await self._serve()
+            except SetupError as error:
+                if str(error) != self._problem:
+                    log.warning("%s", error)
+                self._problem = str(error)
+            await self.trigger.wait(_POLL_SECONDS)
+
+    async def _serve(self) -> None:
+        try:
+            async with listening(self._service.grpc_server(), self._socket, 0o660) as bound:
+                self._problem = ""
+                with self._rivals.excepting(bound):
+                    while self._may_serve() and identity(self._socket) == bound:
+                        await self.trigger.wait(_POLL_SECONDS)
+        finally:
+            self._service.registration = None

@@ -1,0 +1,36 @@
+"""The devices' health, which the kubelet shows in the status of the pods that have them."""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+from deviceapi.wire.device_v1alpha1 import PreparedClaim
+from deviceapi.wire.dra_v1 import HealthList
+from deviceapi_server.dra.offers import why_out
+from deviceapi_server.dra.pools import Pools
+from deviceapi_server.node.inventory import Inventory
+
+_UNKNOWN, _HEALTHY, _UNHEALTHY = range(3)
+_VALID_SECONDS = 30
+_MESSAGE_LENGTH = 1024
+
+
+def health_of(pools: Pools, inventory: Inventory, claims: Iterable[PreparedClaim], now: datetime) -> HealthList:
+    """Of the slots, only those that are claimed."""
+    names = {(each.pool, each.name) for each in pools.gpus} | {
+        (each.pool, each.name) for claim in claims for each in claim.devices
+    }
+    health = HealthList()
+    for pool, name in sorted(names):
+        entry = health.devices.add(
+            device={"pool_name": pool, "device_name": name}, last_updated_time=int(now.timestamp())
+        )
+        listed = pools.by_name.get((pool, name))
+        record = inventory.records.get(listed.device.gpu_uuid) if listed and listed.device else None
+        if why := why_out(listed, inventory.view) if listed else "it is no longer offered":
+            entry.health, entry.message = _UNHEALTHY, why[:_MESSAGE_LENGTH]
+        elif record and record.unmonitored:
+            entry.health, entry.message = _UNKNOWN, record.unmonitored.message[:_MESSAGE_LENGTH]
+        else:
+            entry.health = _HEALTHY
+        entry.health_check_timeout_seconds = _VALID_SECONDS
+    return health

@@ -1,0 +1,68 @@
+"""The claims that are prepared: in the holders at once, and then on disk, each with its CDI spec."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterable
+
+from deviceapi.errors import FailedPrecondition, Unavailable
+from deviceapi.wire.device_v1alpha1 import PreparedClaim
+from deviceapi_server.dra import specs
+from deviceapi_server.dra.wiring import Wiring
+from deviceapi_server.system.standing_warnings import StandingWarnings
+from deviceapi_server.system.worker import Worker
+
+log = logging.getLogger(__name__)
+
+
+class Records:
+    """Files are changed on one thread, in the order in which the records were."""
+
+    def __init__(self, wiring: Wiring, cdi_root: str, earlier: Iterable[PreparedClaim], worker: Worker) -> None:
+        self._wiring, self._cdi_root, self._worker = wiring, cdi_root, worker
+        self.by_uid = {claim.uid: claim for claim in earlier}
+        self._warnings = StandingWarnings(log)
+        self._tell_the_holders()
+
+    async def add(self, claim: PreparedClaim) -> None:
+        """Its devices are held before anything is awaited, so no release can slip in."""
+        was_prepared = claim.uid in self.by_uid
+        self.by_uid[claim.uid] = claim
+        self._tell_the_holders()
+        try:
+            if problem := await self._write_spec(claim):
+                raise FailedPrecondition(problem)
+            await self._wiring.store_the_report()
+        except BaseException:
+            if not was_prepared:  # Its spec goes with the Unprepare that follows even so.
+                self.by_uid.pop(claim.uid, None)
+                self._tell_the_holders()
+            raise
+
+    async def remove(self, uid: str) -> None:
+        """Also the spec of one that NVIDIA's driver prepared. A failing disk keeps no pod from ending."""
+        was_prepared = self.by_uid.pop(uid, None) is not None
+        self._tell_the_holders()
+        with contextlib.suppress(OSError):
+            await self._worker.call(specs.spec_path(self._cdi_root, uid).unlink)
+        if was_prepared:
+            with contextlib.suppress(Unavailable):
+                await self._wiring.store_the_report()
+
+    async def renew_specs(self) -> None:
+        """A container that restarts gets no Prepare, and needs its spec all the same."""
+        problems = [await self._write_spec(claim) for claim in list(self.by_uid.values()) if claim.uid in self.by_uid]
+        self._warnings.update(list(filter(None, problems)))
+
+    async def _write_spec(self, claim: PreparedClaim) -> str:
+        allocatable, path = self._wiring.inventory.view.allocatable, specs.spec_path(self._cdi_root, claim.uid)
+        if allocatable is None or (text := specs.spec_of(claim, allocatable)) is None:
+            return f"the CDI spec of {claim.namespace}/{claim.name} cannot be made: one of its devices is not there"
+        try:
+            await self._worker.call(functools.partial(specs.write_if_other, path, text))
+        except OSError as error:
+            return f"cannot write {path}: {error.strerror}"
+        return ""
+
+    def _tell_the_holders(self) -> None:
+        self._wiring.holders.note_claims(list(self.by_uid.values()))

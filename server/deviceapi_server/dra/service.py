@@ -1,0 +1,105 @@
+"""The three services that the kubelet calls, on one socket."""
+
+import asyncio
+import logging
+import re
+from collections.abc import AsyncGenerator, Awaitable, Callable
+
+import grpc
+
+from deviceapi.clock import Clock
+from deviceapi.errors import ApiError, Invalid
+from deviceapi.wire import dra_v1 as wire
+from deviceapi_server.api.requests import decode
+from deviceapi_server.node.claims import DRIVER
+from deviceapi_server.system import grpc_handlers
+from deviceapi_server.system.recorder import Recorder
+
+log = logging.getLogger(__name__)
+
+HEALTH_SECONDS = 10.0
+_HEALTH_SERVICES = ("v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth")
+# They go into a URL and a file's name.
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9.-]{0,252}")
+
+
+class DraService:
+    def __init__(
+        self,
+        prepare: Callable[[wire.ClaimName], Awaitable[list[wire.GrantedDevice]]],
+        unprepare: Callable[[str], Awaitable[None]],
+        health: Callable[[], wire.HealthList],
+        recorder: Recorder,
+        clock: Clock,
+    ) -> None:
+        self._prepare, self._unprepare, self._health = prepare, unprepare, health
+        self._recorder, self._clock = recorder, clock
+        self._streams: set[asyncio.Event] = set()
+        self.registration: wire.RegistrationStatus | None = None
+        """What the kubelet last said of it."""
+
+    def health_changed(self) -> None:
+        for changed in self._streams:
+            changed.set()
+
+    def grpc_server(self) -> grpc.aio.Server:
+        unary = grpc_handlers.unary
+        services = {
+            "pluginregistration.Registration": {
+                "GetInfo": unary(self._info),
+                "NotifyRegistrationStatus": unary(self._note),
+            },
+            "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin": {
+                "NodePrepareResources": unary(self._prepare_all),
+                "NodeUnprepareResources": unary(self._unprepare_all),
+            },
+        }
+        services |= {name: {"NodeWatchResources": grpc_handlers.streaming(self._watch)} for name in _HEALTH_SERVICES}
+        return grpc.aio.server(handlers=[grpc.method_handlers_generic_handler(*each) for each in services.items()])
+
+    async def _info(self, _: bytes) -> bytes:
+        versions = ["v1.DRAPlugin", *_HEALTH_SERVICES]
+        return wire.PluginInfo(type="DRAPlugin", name=DRIVER, supported_versions=versions).SerializeToString()
+
+    async def _note(self, request: bytes) -> bytes:
+        self.registration = status = decode(wire.RegistrationStatus, request)
+        if status.registered:
+            log.info("The kubelet has registered the DRA driver %s", DRIVER)
+        else:
+            log.warning("The kubelet has refused the DRA driver %s: %s", DRIVER, status.error)
+        return b""
+
+    async def _prepare_all(self, request: bytes) -> bytes:
+        """Each claim fails alone."""
+        claims = decode(wire.ClaimNames, request).claims
+        outcomes = await asyncio.gather(*map(self._prepare_one, claims))
+        return wire.Preparations(
+            claims={each.uid: outcome for each, outcome in zip(claims, outcomes, strict=True)}
+        ).SerializeToString()
+
+    async def _prepare_one(self, claim: wire.ClaimName) -> wire.Preparation:
+        try:
+            if not all(map(_NAME.fullmatch, (claim.namespace, claim.name, claim.uid))):
+                raise Invalid("that is not a claim's namespace, name and UID")
+            devices = await self._prepare(claim)
+        except ApiError as error:
+            log.warning("Refused to prepare the claim %s/%s: %s", claim.namespace, claim.name, error)
+            self._recorder.allocation(DRIVER, error.code)
+            return wire.Preparation(error=str(error))
+        self._recorder.allocation(DRIVER, "OK")
+        return wire.Preparation(devices=devices)
+
+    async def _unprepare_all(self, request: bytes) -> bytes:
+        uids = [claim.uid for claim in decode(wire.ClaimNames, request).claims]
+        await asyncio.gather(*map(self._unprepare, filter(_NAME.fullmatch, uids)))
+        return wire.Endings(claims={uid: wire.Ending() for uid in uids}).SerializeToString()
+
+    async def _watch(self, _: bytes) -> AsyncGenerator[bytes, None]:
+        self._streams.add(changed := asyncio.Event())
+        try:
+            while True:
+                changed.clear()
+                yield self._health().SerializeToString()
+                await self._clock.wait(changed, HEALTH_SECONDS)
+        finally:
+            self._streams.discard(changed)

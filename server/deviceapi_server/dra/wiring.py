@@ -1,0 +1,21 @@
+"""What the DRA driver needs of the rest of the server."""
+
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from deviceapi.clock import Clock
+from deviceapi_server.node.holders import Holders
+from deviceapi_server.node.inventory import Inventory
+from deviceapi_server.node.rivals import Rivals
+from deviceapi_server.system.recorder import Recorder
+
+
+class Wiring(NamedTuple):
+    inventory: Inventory
+    holders: Holders
+    rivals: Rivals
+    recorder: Recorder
+    clock: Clock
+    boot_id: str
+    store_the_report: Callable[[], Awaitable[None]]
+    """Returns once the GpuNode, and with it the prepared claims, is on disk."""
