@@ -1,5 +1,5 @@
 # From the repository's root: docker build --file deploy/Dockerfile --tag node-device-api:0.1.0 .
-# The base needs glibc, for the driver's libraries, and python3 (3.11 or later) with venv, sh and grep.
+# The base needs glibc, for the driver's libraries, and python3 (3.11 or later) with venv, sh, cat, grep, tail and test.
 ARG BASE=python:3.13-slim
 
 FROM $BASE AS build

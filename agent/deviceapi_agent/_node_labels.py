@@ -32,8 +32,9 @@ class NodeLabels:
         metadata, wanted = node["metadata"], gpu_node.status.labels
         found, written = metadata.get("labels", {}), _written_in(metadata)
         claimed = metadata.get("annotations", {}).get(_OF_FEATURE_DISCOVERY, "").split(",")
-        others = {key for key, value in found.items() if written.get(key) != value or key in claimed}
-        self._tell_of([key for key in wanted if key in others and found[key] != wanted[key]])
+        # Also those that are claimed and absent: once written, such a label could not be told from the claimant's.
+        others = {key for key, value in found.items() if written.get(key) != value} | set(claimed)
+        self._tell_of([key for key in wanted if key in others and key in found and found[key] != wanted[key]])
 
         ours = {key: value for key, value in wanted.items() if key not in others}
         changes = {key: ours.get(key) for key in (written | ours).keys() - others if found.get(key) != ours.get(key)}

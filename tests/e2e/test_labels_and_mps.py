@@ -45,10 +45,21 @@ def test_a_pod_is_scheduled_by_its_gpus_product_and_keeps_it_when_the_config_cha
     assert (label(lab, "nvidia.com/gpu.count"), lab.offered()) == ("3", (3, 3))
 
     lab.label_node(f"{CONFIG_LABEL}=named")
-    eventually(lambda: (label(lab, PRODUCT), label(lab, "nvidia.com/h100.count")), (None, "3"))
+    eventually(lambda: (label(lab, "nvidia.com/gpu.count"), label(lab, "nvidia.com/h100.count")), ("0", "3"))
+    assert label(lab, PRODUCT) == "NVIDIA-H100-80GB-HBM3"
     eventually(lambda: lab.offered("nvidia.com/h100"), (2, 3))
     lab.run("kubectl", "delete", "pod", "choosy")
     eventually(lambda: lab.offered("nvidia.com/h100"), (3, 3))
+
+
+def test_the_mps_daemon_gets_the_flags_that_it_shares_with_the_server_and_time_to_stop(lab):
+    shared = ["--exclude-gpus=1", "-exclude-gpus", "2", "--per-gpu-resources"]
+    arguments = ["--log-level", "debug", *shared, "--kernel-log", "false"]
+    values = json.dumps({"config": {"name": "configs"}, "mps": {"daemon": True}, "extraArgs": arguments})
+    text = lab.run("helm", "template", "gpus", CHART, "--show-only=templates/mps.yaml", "-f-", input=values)
+    pod = yaml.safe_load(text)["spec"]["template"]["spec"]
+    assert pod["containers"][0]["args"] == shared
+    assert pod["terminationGracePeriodSeconds"] >= 2 * (11 + 16 * 11)
 
 
 def test_the_label_brings_the_mps_daemon_which_follows_the_config_and_leaves_with_it(lab):

@@ -35,6 +35,8 @@ class LabellingCluster(FakeCluster):
 @pytest.fixture
 async def cluster(loop_errors):
     async with LabellingCluster("--mig-strategy=mixed", nodes=1, gpus=1, profile="a100-mig") as cluster:
+        # Its first write may lose a race with its Node condition, and `settle` does not wait out the pause.
+        await until(lambda: PRODUCT in cluster.labels())
         yield cluster
 
 
@@ -69,6 +71,18 @@ async def test_anothers_labels_stay_until_it_takes_them_away(cluster, node, capl
 
     await cluster.edit(labels={PRODUCT: None, SMALL: None}, annotations={NFD: None})
     assert (cluster.labels()[PRODUCT], cluster.labels()[SMALL]) == ("NVIDIA-A100-SXM4-40GB", "1")
+
+
+@pytest.mark.parametrize("order", [("labels", "annotations"), ("annotations", "labels")])
+async def test_it_takes_over_what_feature_discovery_left_behind_in_either_order(cluster, node, order):
+    await cluster.edit(labels={PRODUCT: "theirs", SMALL: "7"}, annotations={NFD: f"{PRODUCT},{SMALL}"})
+    removals = {"labels": {PRODUCT: None, SMALL: None}, "annotations": {NFD: None}}
+    for part in order:
+        await cluster.edit(**{part: removals[part]})
+    assert (cluster.labels()[PRODUCT], cluster.labels()[SMALL]) == ("NVIDIA-A100-SXM4-40GB", "7")
+    await node.set_mig_devices(0, ["3g.20gb"])
+    await cluster.settle()
+    assert SMALL not in cluster.labels()
 
 
 @pytest.mark.e2e

@@ -181,3 +181,32 @@ def test_check_config_prints_origins_and_fails_on_a_warning(tmp_path):
     ]
     path.write_text(FILE + "surprise: 1")
     assert "'surprise' is unknown" in refusal(run("device-apiserver", "--check-config", f"--config-file={path}"))
+
+
+def per_gpu(devices, method="timeSlicing"):
+    entry = f"{{name: 4090, replicas: 2, rename: part, devices: {devices}}}"
+    return f"flags: {{perGpuResources: true}}\nsharing: {{{method}: {{resources: [{entry}]}}}}\n"
+
+
+def test_unquoted_addresses_are_no_numbers_in_base_60(configure):
+    file = "flags:\n  excludeGpus:\n  - 0000:17:00.0\n  - 00000000:41:00.0\n"
+    assert configure(file=file).settings.excluded_gpus == ("0000:17:00.0", "0000:41:00.0")
+    assert configure(file=per_gpu("[1:0, 2]")).settings.sharing.rules[0].devices == ("1:0", "2")
+
+
+def test_a_count_may_be_in_quotes_and_a_name_a_number(configure):
+    settings = configure(file=per_gpu('"2"') + "resources: {gpus: [{pattern: '*4090', name: 4090}]}").settings
+    assert settings.sharing.rules == (SharingRule("nvidia.com/4090", 2, "nvidia.com/part", 2),)
+    assert settings.naming.gpus[0].resource == "nvidia.com/4090"
+
+
+@pytest.mark.parametrize("pattern", ["*A100*", "*A100", "*"])
+def test_an_unquoted_pattern_gets_a_hint(configure, pattern):
+    with pytest.raises(SetupError, match=r"line 3.*put a value that starts with \* in quotes"):
+        configure(file=f"resources:\n  gpus:\n  - pattern: {pattern}\n    name: a100\n")
+
+
+def test_mps_takes_a_list_of_devices_and_no_count(configure):
+    assert configure("--mps-root=/mps", file=per_gpu("[2]", "mps")).settings.sharing.rules[0].devices == ("2",)
+    with pytest.raises(SetupError, match=r"sharing\.mps\.resources\[0\]\.devices: MPS takes no count"):
+        configure("--mps-root=/mps", file=per_gpu("2", "mps"))

@@ -20,6 +20,7 @@ from deviceapi_server.labels.host import HostLabels, read_host
 from deviceapi_server.labels.labels import labels_of
 from deviceapi_server.node.devices import KnownGpu
 from tests.support.helpers import until
+from tests.support.nvml import gpu
 from tests.support.processes import refusal, run
 
 GPU = "nvidia.com/gpu"
@@ -88,6 +89,56 @@ def test_named_resources_get_labels_of_their_own_and_excluded_gpus_none():
     settings = Settings(naming=Naming((NamingRule("B", "nvidia.com/b"),)), excluded_gpus=("0",))
     labels = short(labels_of(gpus_of("Display", "A", "B", "B"), (), HOST, settings))
     assert [labels[key] for key in ("gpu.product", "gpu.count", "b.product", "b.count")] == ["A", "1", "B", "2"]
+
+
+def described(labels, resource):
+    return [labels.get(f"{resource}.{key}") for key in ("product", "count", "replicas", "sharing-strategy")]
+
+
+def test_a_partly_renamed_resource_is_described_as_it_is_offered():
+    naming = Naming((NamingRule("A", "nvidia.com/a"),))
+    sharing = Sharing((SharingRule("nvidia.com/a", 4, "nvidia.com/a-shared", ("2", "3")),))
+    labels = short(labels_of(gpus_of(*"A" * 8), (), HOST, Settings(naming=naming, sharing=sharing)))
+    assert described(labels, "a") == ["A", "6", "1", "none"]
+    assert described(labels, "a-shared") == ["A", "2", "4", "time-slicing"]
+
+
+def test_a_resource_renamed_as_a_whole_keeps_the_labels_of_its_first_name():
+    sharing = Sharing((SharingRule(GPU, 4, f"{GPU}.shared"),))
+    labels = short(labels_of(gpus_of("A", "A"), (), HOST, Settings(sharing=sharing)))
+    assert described(labels, "gpu") == ["A", "2", "4", "time-slicing"]
+    assert "gpu.shared.count" not in labels
+
+
+def test_the_model_stays_when_every_gpu_has_another_name():
+    gpus = gpus_of("A")
+    gpus[0].hardware.MergeFrom(Hardware(memory_bytes=2**30, compute_capability="8.0"))
+    labels = short(labels_of(gpus, (), HOST, Settings(naming=Naming((NamingRule("*", "nvidia.com/a"),)))))
+    assert described(labels, "gpu") == ["A", "0", "0", "none"]
+    assert [labels[f"gpu.{key}"] for key in ("family", "memory", "compute.major")] == ["ampere", "1024", "8"]
+
+
+def test_a_whole_gpu_wins_over_more_in_mig_mode():
+    gpus = gpus_of("A", "A", "B")
+    gpus[0].hardware.mig_enabled = gpus[1].hardware.mig_enabled = True
+    assert described(short(labels_of(gpus, (), HOST, Settings())), "gpu") == ["B", "1", "1", "none"]
+
+
+async def test_an_excluded_gpu_has_no_say_in_the_clique():
+    async with FakeServer("--exclude-gpus=0", gpus=2) as server, server.clientset() as clientset:
+        for index, clique in enumerate(["a.1", "b.1"]):
+            await server.set_vitals(index, fabric_state="Completed", fabric_clique=clique)
+        await server.settle()
+        assert (await labels_in(clientset))["gpu.clique"] == "b.1"
+
+
+def test_the_program_gives_an_excluded_gpu_no_say_in_the_clique(node):
+    fabric = {"fabric_state": 3, "fabric_status": 0, "cluster": 0xAB}
+    node.describe([gpu(index, vitals=fabric | {"clique": index}) for index in range(2)])
+    node.install()
+    flags = "--oneshot", "--use-node-feature-api=false", "--output-file=", f"--container-driver-root={node.root}"
+    printed = run("device-labels", *flags, "--exclude-gpus=0", **node.variables).stdout
+    assert "nvidia.com/gpu.clique=00000000-0000-0000-0000-0000000000ab.1" in printed.splitlines()
 
 
 def test_mps_with_a_gpu_in_mig_mode_is_only_not_capable():

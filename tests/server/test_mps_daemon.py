@@ -8,9 +8,12 @@ import subprocess
 import pytest
 
 from deviceapi.internal.config_files import signal_processes
+from tests.support.helpers import until
 from tests.support.mps import install_stand_ins
 from tests.support.nvml import gpu
 from tests.support.processes import BIN, environment
+
+HURRIED = "from deviceapi_server.mps import cli, supervisor; supervisor._LOOK_SECONDS = 0.05; cli.main()"
 
 
 class Mps:
@@ -28,15 +31,23 @@ class Mps:
             json.dumps({"flags": flags, "sharing": {"mps": {"resources": resources}} if entries else {}})
         )
 
-    def start(self):
+    def start(self, *, hurried=False):
+        command = ["python", "-c", HURRIED] if hurried else ["device-mps-daemon"]
         flags = f"--folder={self.root}", f"--container-driver-root={self.node.root}"
         path = f"{self.programs}:{environment()['PATH']}"
-        return self._processes.start(
-            "device-mps-daemon", *flags, CONFIG_FILE=str(self.config), PATH=path, **self.node.variables
-        )
+        return self._processes.start(*command, *flags, CONFIG_FILE=str(self.config), PATH=path, **self.node.variables)
 
     def fail(self, *texts):
         (self.programs / "failing").write_text("".join(f"{text}\n" for text in texts))
+
+    def hang(self, text):
+        """A call with that text does not end, and makes the file `hanging`."""
+        for name in ("nvidia-smi", "nvidia-cuda-mps-control"):
+            with (self.programs / name).open("a") as program:
+                program.write(f'case "$call" in *"{text}"*) : >{self.programs}/hanging; exec /bin/sleep 100; esac\n')
+
+    def has_had(self, call):
+        return call in (self.programs / "calls").read_text()
 
     def calls(self):
         """Since it was last asked."""
@@ -106,6 +117,80 @@ async def test_a_start_that_fails_puts_the_modes_back_and_is_tried_again(mps, st
     await daemon.logs("Ready")
     daemon.terminate()
     assert (await daemon.ends(), mps.calls()[-2:], mps.files()) == (0, PUT_BACK, [])
+
+
+@pytest.mark.parametrize("step", ["0000001-1111-2222-3333-444444444444 -c EXCLUSIVE", "mem_limit", "get_default"])
+async def test_a_stop_interrupts_a_program_that_hangs(mps, step):
+    mps.share({})
+    mps.hang(step)
+    daemon = mps.start(hurried=True)
+    await until((mps.programs / "hanging").exists)
+    daemon.terminate()
+    assert (await daemon.ends(), mps.calls()[-2:], mps.files()) == (0, PUT_BACK, [])
+    assert "has not ended" not in daemon.log
+
+
+async def test_a_stop_interrupts_a_look_at_a_driver_that_hangs(mps):
+    mps.share({})
+    daemon = mps.start()
+    await daemon.logs("Ready")
+    mps.node.say("hang 0")
+    daemon.send_signal(signal.SIGHUP)
+    await until(lambda: "hanging" in mps.node.notes)
+    daemon.terminate()
+    assert (await daemon.ends(), mps.calls()[-2:], mps.files()) == (0, PUT_BACK, [])
+
+
+def share_apart(mps):
+    mps.share({"devices": [0], "rename": "a"}, {"devices": [1], "rename": "b"}, perGpuResources=True)
+
+
+async def test_all_daemons_are_told_to_quit_at_once(mps):
+    share_apart(mps)
+    with (mps.programs / "nvidia-cuda-mps-control").open("a") as program:  # Neither quits before the other is told.
+        both_told = f'[ "$(/bin/grep -c quit {mps.programs}/calls)" = 2 ]'
+        program.write(f'[ "$input" != quit ] || until {both_told}; do /bin/sleep 0.01; done\n')
+    daemon = mps.start()
+    await daemon.logs("Ready")
+    daemon.terminate()
+    assert (await daemon.ends(), mps.calls()[-2:]) == (0, PUT_BACK)
+    assert "has not ended" not in daemon.log
+
+
+@pytest.mark.parametrize("step", ["-d", "get_default"])
+async def test_one_resources_failure_stops_no_other(mps, step):
+    share_apart(mps)
+    mps.fail(f"a/pipe {mps.node.uuids[0]}: {step}")
+    daemon = mps.start(hurried=True)
+    await daemon.logs("MPS is not running for nvidia.com/a", times=2)
+    assert "nvidia.com/b/.started" in mps.files()
+    if step == "-d":
+        assert ".ready" not in mps.files()
+    mps.fail()
+    await until(lambda: ".ready" in mps.files())
+    calls = mps.calls()
+    assert PUT_BACK[0] in calls
+    assert not {"b/pipe GPU1: quit", PUT_BACK[1]} & set(calls)
+    daemon.terminate()
+    assert await daemon.ends() == 0
+
+
+@pytest.mark.parametrize("is_apart", [False, True])
+async def test_a_gpu_that_comes_back_gets_mps_and_only_its_resource_restarts(mps, is_apart):
+    mps.share({})
+    if is_apart:
+        share_apart(mps)
+    mps.node.say("lost 1")
+    daemon = mps.start(hurried=True)
+    await until(lambda: mps.has_had("get_default"))
+    assert not mps.has_had(mps.node.uuids[1])
+    mps.node.say("back 1")
+    await daemon.logs("Ready", times=2)
+    calls = mps.calls()
+    assert "-i GPU1 -c EXCLUSIVE_PROCESS" in calls
+    assert [call for call in calls if call.endswith("quit")] == ([] if is_apart else ["gpu/pipe GPU0: quit"])
+    daemon.terminate()
+    assert await daemon.ends() == 0
 
 
 async def test_the_next_daemon_puts_back_what_one_could_not(mps):

@@ -32,13 +32,13 @@ def read_documents(source: str, on_duplicate_key: Callable[[str], None] | None =
             if on_duplicate_key is None:
                 raise ValueError(f"{duplicate}; remove one")
             on_duplicate_key(f"{name}: {duplicate}; the last one counts")
-        return [document for document in yaml.load_all(data, yaml.CSafeLoader) if document is not None]
+        return [document for document in yaml.load_all(data, _Loader) if document is not None]
     except OSError as error:
         raise Invalid(f"cannot read {name}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         where = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise Invalid(f"{name}{where}: not YAML or JSON: {error.problem}{_hint(data, mark)}") from None
+        raise Invalid(f"{name}{where}: not YAML or JSON: {error.problem}{_hint(data, error)}") from None
     except yaml.reader.ReaderError as error:
         raise Invalid(f"{name}, byte {error.position}: not UTF-8 text ({error.reason}); save it as UTF-8") from None
     except ValueError as error:
@@ -50,6 +50,14 @@ def read_documents(source: str, on_duplicate_key: Callable[[str], None] | None =
 def to_yaml(documents: Iterable[Any], *, sort_keys: bool = False) -> str:
     """Plain values as YAML that means the same to Python and to Go, which kubectl and Helm are written in."""
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=sort_keys, width=120)
+
+
+class _Loader(yaml.CSafeLoader):
+    """Like Go's, it has no numbers in base 60: 0000:17:00.0 is a PCI address, and 1:0 a MIG device."""
+
+    def resolve(self, kind: type[yaml.Node], value: str | None, implicit: object) -> str:
+        tag: str = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        return "tag:yaml.org,2002:str" if tag.endswith((":int", ":float")) and ":" in (value or "") else tag
 
 
 class _Dumper(yaml.SafeDumper):
@@ -66,10 +74,16 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
-def _hint(data: bytes, mark: yaml.Mark | None) -> str:
+def _hint(data: bytes, error: yaml.MarkedYAMLError) -> str:
     """Shows the line, escaped, since the cause is often something that cannot be seen."""
+    mark = error.problem_mark
     line = b"".join(data.splitlines()[mark.line : mark.line + 1]).decode(errors="replace") if mark else ""
-    return f", in {quote(line)}" * bool(line) + "; indent with spaces, not tabs" * line.startswith("\t")
+    shown = f", in {quote(line)}" if line else ""
+    if line.startswith("\t"):
+        return f"{shown}; indent with spaces, not tabs"
+    if "alias" in f"{error.context} {error.problem}":
+        return f"{shown}; put a value that starts with * in quotes"
+    return shown
 
 
 @dataclass

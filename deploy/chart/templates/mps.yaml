@@ -5,6 +5,13 @@
 {{- $name := printf "%s-mps" (include "node-device-api.fullname" . | trunc 59 | trimSuffix "-") }}
 {{- $selector := dict "app.kubernetes.io/name" (printf "%s-mps" (include "node-device-api.name" . | trunc 59)) "app.kubernetes.io/instance" .Release.Name }}
 {{- $shared := list "MIG_STRATEGY" "DEVICE_API_EXCLUDE_GPUS" "DEVICE_API_PER_GPU_RESOURCES" "CONFIG_FILE" "NVIDIA_MIG_MONITOR_DEVICES" }}
+{{- /* The flags for those variables, each with its value if that is the next argument. */}}
+{{- $sharedArgs := list }}
+{{- $isShared := false }}
+{{- range $v.extraArgs }}
+  {{- if hasPrefix "-" . }}{{ $isShared = regexMatch "^--?(mig-strategy|exclude-gpus|per-gpu-resources|config-file)(=|$)" . }}{{ end }}
+  {{- if $isShared }}{{ $sharedArgs = append $sharedArgs . }}{{ end }}
+{{- end }}
 {{- $privileged := dict "runAsUser" 0 "readOnlyRootFilesystem" true "privileged" true }}
 {{- $hasAgent := include "node-device-api.hasAgent" . }}
 apiVersion: apps/v1
@@ -24,6 +31,8 @@ spec:
     spec:
       serviceAccountName: {{ include "node-device-api.fullname" . | quote }}
       automountServiceAccountToken: {{ not $hasAgent }}
+      {{- /* If all hangs, quitting takes 11 s, and so does the compute mode of each of 16 GPUs. One stop may follow another. */}}
+      terminationGracePeriodSeconds: 400
       priorityClassName: {{ toJson $v.priorityClassName }}
       {{- with $v.runtimeClassName }}
       runtimeClassName: {{ toJson . }}
@@ -61,6 +70,7 @@ spec:
         - name: mps-control-daemon
           {{- include "node-device-api.image" . | nindent 10 }}
           command: [mps-control-daemon]
+          args: {{ toJson $sharedArgs }}
           env:
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class _Replicated(msgspec.Struct):
-    name: str
+    name: str | int
     replicas: Annotated[int, msgspec.Meta(ge=2)]
     rename: Any = ""
     devices: Any = "all"
@@ -30,7 +30,7 @@ class _Method(msgspec.Struct, rename="camel"):
 
 class _Pattern(msgspec.Struct, forbid_unknown_fields=True):
     pattern: Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
-    name: str
+    name: str | int  # Such as 4090.
 
 
 class _Patterns(msgspec.Struct, forbid_unknown_fields=True):
@@ -72,16 +72,22 @@ def _rules_for_some(file: ConfigFile, place: str, method: _Method) -> Iterator[S
         if resource.rename != "":
             offered_as = _new_name(file, resource.rename, f"{where}.rename")
         try:
-            yield SharingRule(name, resource.replicas, offered_as, _devices(resource.devices))
+            devices = _devices(resource.devices)
         except ValueError as error:
             raise file.error(f"{where}.devices: {error}") from None
+        if isinstance(devices, int) and place == "sharing.mps":
+            raise file.error(
+                f"{where}.devices: MPS takes no count, since its daemon and the server could choose different GPUs; "
+                f"it must share all of {name} alike, or the devices of a list such as [0, 1]"
+            )
+        yield SharingRule(name, resource.replicas, offered_as, devices)
 
 
 def _devices(given: object) -> int | tuple[str, ...] | None:
     if isinstance(given, list) and given:
         return tuple(values.device_name(each, may_be_mig=True) for each in given)
-    if isinstance(given, int) and not isinstance(given, bool) and given > 0:
-        return given
+    if re.fullmatch(r"[0-9]+", digits := str(given).strip()) and int(digits) > 0:
+        return int(digits)
     if isinstance(given, str) and given.strip().lower() == "all":
         return None
     raise ValueError(f"{quote(str(given))} is not all, a count above 0, or a list such as [0, 1]")

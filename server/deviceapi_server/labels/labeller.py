@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from deviceapi_server.labels.host import HostLabels
 from deviceapi_server.labels.labels import labels_of
 from deviceapi_server.node.allocatable import Allocatable
+from deviceapi_server.node.assignments import is_excluded
 from deviceapi_server.node.inventory import Inventory
 from deviceapi_server.system.worker import Worker
 
@@ -30,7 +31,8 @@ class Labeller:
             uuid: each.vitals.fabric_clique for uuid, each in records.items() if each.vitals.HasField("fabric_state")
         }
         self._cliques |= known
-        cliques = {clique for uuid, clique in self._cliques.items() if clique and uuid in records}
+        counted = records.keys() - {gpu.uuid for gpu in allocatable.gpus if is_excluded(gpu, allocatable.settings)}
+        cliques = {clique for uuid, clique in self._cliques.items() if clique and uuid in counted}
         if self._made_from[0] is not allocatable or self._made_from[1] != cliques:
             self._made_from = allocatable, cliques
             self._labels = labels_of(allocatable.gpus, cliques, self._host, allocatable.settings)

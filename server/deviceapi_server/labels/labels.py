@@ -88,13 +88,13 @@ def _of_the_resources(gpus: Sequence[KnownGpu], settings: Settings, counts_split
     assigned, split = assign(gpus, settings), [gpu.hardware for gpu in gpus if gpu.hardware.mig_enabled]
     # One that is present has today's driver.
     labels = _versions(max(gpus, key=lambda gpu: (gpu.is_present, bool(gpu.hardware.driver_version))).hardware)
+    described = _by_labelled_resource(assigned)
     if split:  # Whatever else is offered as nvidia.com/gpu speaks over this.
-        none_whole = {"product": split[0].product_name, "count": 0, "replicas": 0, "sharing-strategy": "none"}
-        labels |= _under("gpu", _of_the_model(split[0]) | none_whole)
-    for name in dict.fromkeys(each.name for each in assigned):
-        labels |= _under(
-            name.removeprefix(_PREFIX), _of_a_resource([each for each in assigned if each.name == name], settings)
-        )
+        labels |= _of_none_offered(split[0])
+    elif assigned and GPU_RESOURCE not in described:  # Pods go on selecting nodes by gpu.product.
+        labels |= _of_none_offered(_best_known(_commonest(assigned)))
+    for resource, devices in described.items():
+        labels |= _under(resource.removeprefix(_PREFIX), _of_a_resource(devices, settings))
 
     is_uniform = len({mig.profile for gpu in split for mig in gpu.mig_devices}) == 1
     if (
@@ -110,17 +110,35 @@ def _of_the_resources(gpus: Sequence[KnownGpu], settings: Settings, counts_split
         }
         labels |= _under("gpu", invalid | {"sharing-strategy": ""})
     elif split and settings.mig_offering == "mixed" and counts_split_gpus:
-        whole = _commonest([each for each in assigned if each.name == GPU_RESOURCE])
+        whole = _commonest(described.get(GPU_RESOURCE, []))
         product = (whole[0].gpu.hardware if whole else split[0]).product_name
         labels["gpu.count"] = len(whole) + sum(gpu.product_name == product for gpu in split)
     return labels
 
 
+def _by_labelled_resource(assigned: Sequence[Assignment]) -> dict[str, list[Assignment]]:
+    """As NVIDIA's, a resource that sharing renames as a whole keeps the labels of its first name."""
+    grouped: dict[str, list[Assignment]] = {}
+    for each in assigned:
+        is_divided = any(other.name == each.name and other.resource != each.resource for other in assigned)
+        grouped.setdefault(each.resource if is_divided else each.name, []).append(each)
+    return grouped
+
+
+def _of_none_offered(gpu: Hardware) -> Labels:
+    none = {"product": gpu.product_name, "count": 0, "replicas": 0, "sharing-strategy": "none"}
+    return _under("gpu", _of_the_model(gpu) | none)
+
+
+def _best_known(alike: Sequence[Assignment]) -> Hardware:
+    """A GPU that is lost may have no facts, and one in MIG mode is of no use whole."""
+    return max((each.gpu.hardware for each in alike), key=lambda gpu: (not gpu.mig_enabled, gpu.memory_bytes))
+
+
 def _of_a_resource(assigned: Sequence[Assignment], settings: Settings) -> Labels:
     """Of several products, the labels describe the commonest."""
     alike = _commonest(assigned)
-    # A GPU that is lost may have no facts, and one in MIG mode is of no use whole.
-    gpu = max((each.gpu.hardware for each in alike), key=lambda gpu: (not gpu.mig_enabled, gpu.memory_bytes))
+    gpu = _best_known(alike)
     shared = max(alike, key=lambda each: each.replicas)
     words, labels = [gpu.product_name], _of_the_model(gpu)
     if profile := alike[0].device.mig_profile:
@@ -141,13 +159,14 @@ def _of_a_resource(assigned: Sequence[Assignment], settings: Settings) -> Labels
 
 
 def _commonest(assigned: Sequence[Assignment]) -> list[Assignment]:
-    """A tie goes to the first by name, which no change of the GPUs' order affects."""
+    """A GPU in MIG mode is of no use whole, and has no vote. A tie goes to the first by name, in any order."""
 
     def kind(each: Assignment) -> tuple[str, str]:
         return each.gpu.hardware.product_name, each.device.mig_profile
 
     counts = Counter(map(kind, assigned))
-    chosen = min(counts, key=lambda each: (not each[0], -counts[each], each), default=None)
+    votes = Counter(kind(each) for each in assigned if each.device.mig_profile or not each.gpu.hardware.mig_enabled)
+    chosen = min(counts, key=lambda each: (not each[0], -votes[each], -counts[each], each), default=None)
     return [each for each in assigned if kind(each) == chosen]
 
 

@@ -10,7 +10,7 @@ _NOSUID_NODEV_NOEXEC, _RELATIME, _DETACH = 0b1110, 1 << 21, 2
 
 
 def mount_shm(folder: Path) -> None:
-    """An empty tmpfs of half the machine's memory, in place of any that is there. The image has no `mount`."""
+    """An empty tmpfs of half the machine's memory, in place of any that is there. A base image may lack `mount`."""
     libc, path = ctypes.CDLL(None, use_errno=True), os.fsencode(folder)
     try:
         folder.mkdir(0o755, parents=True, exist_ok=True)

@@ -10,8 +10,10 @@ from deviceapi_server.driver.files.host import driver_root
 from deviceapi_server.driver.interface import DriverError
 from deviceapi_server.driver.kernel import Kernel
 from deviceapi_server.driver.nvml.driver import NvmlDriver
+from deviceapi_server.node.assignments import is_excluded
 from deviceapi_server.node.devices import KnownGpu
 from deviceapi_server.system.errors import NoDriver, SetupError
+from deviceapi_server.tools.waiting import Interrupt, wait_for
 
 # With no persistence daemon, opening the driver can take minutes.
 _SECONDS = 180.0
@@ -21,10 +23,11 @@ class Glance(NamedTuple):
     gpus: list[KnownGpu]
     """By index, as the server has them."""
     cliques: set[str]
+    """Of the GPUs that are not excluded."""
     problems: list[str]
 
 
-def glance(settings: Settings) -> Glance:
+def glance(settings: Settings, interrupt: Interrupt | None = None) -> Glance:
     """Raises NoDriver, or SetupError for a system that is not supported."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
@@ -33,7 +36,8 @@ def glance(settings: Settings) -> Glance:
         with theirs:
             child.start()
         try:
-            answer = ours.recv() if ours.poll(_SECONDS) else NoDriver(f"the driver has not answered in {_SECONDS:g} s")
+            has_answered = wait_for(ours.poll, _SECONDS, interrupt)
+            answer = ours.recv() if has_answered else NoDriver(f"the driver has not answered in {_SECONDS:g} s")
         except EOFError:
             answer = NoDriver("the driver's library has crashed")
         finally:
@@ -41,8 +45,9 @@ def glance(settings: Settings) -> Glance:
             child.join(1)
     if isinstance(answer, SetupError):
         raise answer
-    found, cliques, problems = answer
-    gpus = (KnownGpu(uuid, Hardware.FromString(data), is_present) for uuid, data, is_present in found)
+    found, clique_of, problems = answer
+    gpus = [KnownGpu(uuid, Hardware.FromString(data), is_present) for uuid, data, is_present in found]
+    cliques = {clique_of.get(gpu.uuid, "") for gpu in gpus if not is_excluded(gpu, settings)} - {""}
     return Glance(sorted(gpus, key=lambda gpu: (gpu.hardware.index, gpu.uuid)), cliques, problems)
 
 
@@ -51,11 +56,11 @@ def _answer(settings: Settings, parent: Connection) -> None:
     try:
         driver.open()
         discovery = driver.discover()
-        cliques = {driver.vitals(uuid, only_fast=False).fabric_clique for uuid in discovery.gpus} - {""}
+        clique_of = {uuid: driver.vitals(uuid, only_fast=False).fabric_clique for uuid in discovery.gpus}
         driver.close()
     except (DriverError, SetupError) as error:
         parent.send(error if isinstance(error, SetupError) else NoDriver(f"the NVIDIA driver cannot be used: {error}"))
         return
     gpus = {**discovery.unreadable, **discovery.gpus}
     found = [(uuid, hardware.SerializeToString(), uuid in discovery.gpus) for uuid, hardware in gpus.items()]
-    parent.send((found, cliques, list(discovery.problems)))
+    parent.send((found, clique_of, list(discovery.problems)))

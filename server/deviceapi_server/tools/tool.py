@@ -22,13 +22,18 @@ log = logging.getLogger(__name__)
 _SHARED = ("config_file", "mig_strategy", "excluded_gpus", "per_gpu_resources", "container_driver_root")
 
 
+class Stopped(Exception):
+    """A signal has told the program to end."""
+
+
 class Tool:
     """Make it first of all: a config manager may signal as soon as the process exists."""
 
     def __init__(self, name: str, description: str, own: Mapping[str, Option], more_shared: Sequence[str] = ()) -> None:
         self._name, self._signals = name, queue.SimpleQueue[int]()
+        self._is_told_to_stop = False
         for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGQUIT):
-            signal.signal(number, lambda number, _: self._signals.put(number))
+            signal.signal(number, self._note)
         self._options = {**{name: OPTIONS[name] for name in (*_SHARED, *more_shared)}, **own}
         self.parser = argparse.ArgumentParser(prog=name, description=description, allow_abbrev=False)
         self.parser.add_argument("--version", "-v", action="version", version=f"{name} {version('node-device-api')}")
@@ -54,6 +59,15 @@ class Tool:
             return self._signals.get(timeout=seconds)
         except queue.Empty:
             return None
+
+    def raise_if_stopped(self) -> None:
+        """For slow work to call as it waits. An exception from the handler itself could land in any cleanup."""
+        if self._is_told_to_stop:
+            raise Stopped
+
+    def _note(self, number: int, _: object) -> None:
+        self._is_told_to_stop |= number != signal.SIGHUP
+        self._signals.put(number)
 
     @contextlib.contextmanager
     def ending_on_errors(self) -> Iterator[None]:
