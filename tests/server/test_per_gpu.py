@@ -15,7 +15,7 @@ from deviceapi_server.config.settings import Settings
 from deviceapi_server.config.sharing import Naming, NamingRule, Sharing, SharingRule
 from deviceapi_server.node.assignments import assign
 from deviceapi_server.node.devices import KnownGpu
-from tests.support.helpers import allocate, checks, ready, unhealthy
+from tests.support.helpers import allocate, checks, ready, unhealthy, until
 
 GPU = "nvidia.com/gpu"
 PROFILE = {"gpus": [{"product": "NVIDIA L4", "count": 2}, {"product": "NVIDIA A100-SXM4-40GB", "count": 2}]}
@@ -116,6 +116,36 @@ async def test_new_settings_give_no_held_gpu_to_a_second_pod(serving, after, res
         assert unhealthy(kubelet, resource) == []
 
 
+@pytest.mark.parametrize(("is_init", "flags"), [(True, []), (False, []), (False, ["--pod-resources-socket=/none"])])
+async def test_a_first_start_never_offers_a_gpu_that_the_kubelet_has_under_another_name(serving, is_init, flags):
+    async with serving({}, "--datastore-endpoint=memory", *flags) as (server, kubelet, _):
+        await kubelet.admit("job", device_ids=[uuid := server.gpus[2]], init=is_init)
+        await server.stop()
+        serving.configure(OPT_IN | BY_PRODUCT)
+        await server.start()
+        await server.settle()
+        assert {each[uuid] for each in kubelet.device_lists["nvidia.com/a100"]} == {"Unhealthy"}
+        assert unhealthy(kubelet, "nvidia.com/a100") == [uuid]
+
+
+@pytest.mark.parametrize(("replica", "withheld"), [(1, 0), (3, 2)])
+async def test_fewer_replicas_are_withheld_while_one_that_has_gone_is_held(serving, replica, withheld):
+    async with serving(sliced({"replicas": 4})) as (server, kubelet, _):
+        await kubelet.admit("job", device_ids=[f"{server.gpus[0]}::{replica}"])
+        serving.configure(sliced({}))
+        await server.reload()
+        await server.settle()
+        assert len(unhealthy(kubelet)) == withheld
+
+
+async def test_a_resource_that_turns_to_mps_is_not_offered_before_its_daemon_answers(serving, folder):
+    async with serving({}, f"--mps-root={folder}") as (server, kubelet, _):
+        serving.configure(sliced({}, method="mps"))
+        await server.reload()
+        await until(lambda: not kubelet.allocatable())
+        assert not any("::" in id for each in kubelet.device_lists[GPU] for id in each)
+
+
 async def test_a_gpu_that_was_shared_is_given_whole_only_when_its_last_pod_has_ended(serving):
     async with serving(sliced({})) as (server, kubelet, _):
         await kubelet.admit("job", device_ids=[f"{server.gpus[0]}::1"])
@@ -154,7 +184,7 @@ async def test_what_matches_nothing_is_a_warning(serving, caplog, config, warnin
         (OPT_IN | {"resources": {"gpus": [{"pattern": "*", "name": "A 100"}]}}, "is not a resource's name"),
         (OPT_IN | sliced({"rename": "gds"}), "an auxiliary resource"),
         (OPT_IN | sliced({"devices": 0}), r"resources\[0\]\.devices: '0' is not all, a count above 0, or a list"),
-        (OPT_IN | sliced({"devices": 1}, method="mps"), "must share all of nvidia.com/gpu alike"),
+        (OPT_IN | sliced({"devices": [0]}, method="mps"), "must share all of nvidia.com/gpu alike"),
     ],
 )
 async def test_a_bad_setting_is_refused_by_its_place(serving, config, refusal):

@@ -111,6 +111,7 @@ class Server(Part):
             settings.node,
             clock,
             is_told_of_allocations=settings.dra or kubelet_socket is not None,
+            is_a_device_plugin=kubelet_socket is not None,
         )
         self.plugin: DevicePlugin | None = None
         if kubelet_socket:
@@ -227,6 +228,7 @@ class Server(Part):
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Runs every part. The store's runs longest, to take the others' last changes."""
+        await self.holders.believe_the_checkpoint()  # Before any device is offered.
         async with TaskScope() as storing:
             storing.spawn(self.store.run(), "Store")
             try:

@@ -1,6 +1,6 @@
 """Under which resource each device is offered, and as how many replicas. Each has one name at most."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from deviceapi.internal.text import quote
@@ -81,19 +81,26 @@ def held_otherwise(assigned: Sequence[Assignment], holders: Iterable[Allocation]
 
     The kubelet keeps its accounts by resource and ID, so it would give such a device to a second pod.
     """
-    withheld = {}
-    for resource, uuid, is_replica in {(held.resource, device_of(held), "::" in held.device_id) for held in holders}:
+    withheld, ids = {}, {each.device.uuid: set(each.ids) for each in assigned}
+    forms = {
+        (held.resource, device_of(held), "::" in held.device_id, _is_among(held, ids.get(device_of(held), ())))
+        for held in holders
+    }
+    for resource, uuid, is_replica, is_still_offered in forms:
         for each in assigned:
             overlaps = uuid in (each.device.uuid, gpu_uuid) or (
                 each.device.uuid == gpu_uuid and uuid.startswith("MIG-")
             )
-            is_alike = (uuid, is_replica) == (each.device.uuid, bool(each.replicas)) and resource in ("", each.resource)
-            if overlaps and not is_alike:
+            if overlaps and not (uuid == each.device.uuid and is_still_offered and resource in ("", each.resource)):
                 form = "a replica of " if is_replica else ""
                 withheld[each.device.uuid] = (
                     f"a pod holds it as {form}{resource or 'a device'}, from before the settings changed"
                 )
     return withheld
+
+
+def _is_among(held: Allocation, ids: Container[str]) -> bool:
+    return (held.device_id if "::" in held.device_id else device_of(held)) in ids
 
 
 def _name_for(device: Device, gpu: KnownGpu, settings: Settings) -> str:

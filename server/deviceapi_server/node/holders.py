@@ -1,11 +1,12 @@
 """Which containers hold each GPU, from the kubelet's pod-resources socket. It has no watch, so it is polled."""
 
 import asyncio
+import contextlib
 import copy
 import functools
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from deviceapi_server.node.claims import key_of, unlisted_holders, without_admin
 from deviceapi_server.node.gpu_record import GpuRecord
 from deviceapi_server.node.init_containers import InitContainers
 from deviceapi_server.node.inventory import Inventory
-from deviceapi_server.node.kubelet import Kubelet
+from deviceapi_server.node.kubelet import CheckpointEntry, Kubelet
 from deviceapi_server.node.listed_holders import Owners, listed_holders
 from deviceapi_server.node.view import NodeView
 from deviceapi_server.system.parts import Part
@@ -58,9 +59,11 @@ class Holders(Part):
         clock: Clock,
         *,
         is_told_of_allocations: bool,
+        is_a_device_plugin: bool,
     ) -> None:
         self._kubelet, self._init_containers, self._inventory, self._clock = kubelet, init_containers, inventory, clock
         self._idle_poll_seconds = IDLE_POLL_SECONDS if is_told_of_allocations else POLL_SECONDS
+        self._is_a_device_plugin = is_a_device_plugin
         # A static pod's name ends in the node's, which may have a domain that our host name lacks.
         self._static_pod = re.compile(rf"-{re.escape(node.lower().partition('.')[0])}(\.|$)")
         self.trigger = Trigger(clock)
@@ -97,6 +100,11 @@ class Holders(Part):
         if self._inventory.is_known:
             self.trigger.fire()
 
+    async def believe_the_checkpoint(self) -> None:
+        """For as long as the kubelet has not said which of the pods in it still run."""
+        with contextlib.suppress(OSError):
+            self._note_possible((await self._kubelet.read_checkpoint()).entries)
+
     async def run(self) -> None:
         await self.trigger.wait()  # For the GPUs to be known.
         while True:
@@ -107,8 +115,9 @@ class Holders(Part):
         async with self._refreshing:
             asked_at = self._clock.monotonic()
             try:
-                listed, doubtful = await self._ask_kubelet()
+                listed, doubtful, doubtful_entries = await self._ask_kubelet()
             except OSError as error:
+                await self.believe_the_checkpoint()
                 self._note_unknown(str(error))
                 return
             self._problem = ""
@@ -128,6 +137,12 @@ class Holders(Part):
                     named = self._confirmed(record, without_admins(listed.get(uuid, []), self._claims))
                     holders = [*named, *unnamed, *unlisted_holders(uuid, named, self._claims)]
                     self._inventory.set_holders(uuid, holders, known=uuid not in doubtful)
+            # Only a device plugin can have the kubelet settle them, and no GPU may be kept out for good.
+            self._note_possible(doubtful_entries if self._is_a_device_plugin else ())
+
+    def _note_possible(self, entries: Iterable[CheckpointEntry]) -> None:
+        possible = [Allocation(device_id=each.device_id, resource=each.resource) for each in sorted(entries)]
+        self._inventory.set_possible_holders(possible)
 
     def _follow_view(self, old: NodeView, new: NodeView) -> None:
         if new.gpus is not old.gpus:
@@ -148,8 +163,8 @@ class Holders(Part):
         for record in list(self._inventory.records.values()):
             self._inventory.set_holders(record.uuid, record.allocations, known=False)
 
-    async def _ask_kubelet(self) -> tuple[dict[str, list[Allocation]], set[str | None]]:
-        """The holders by the GPU's UUID, and the GPUs that may have more."""
+    async def _ask_kubelet(self) -> tuple[dict[str, list[Allocation]], set[str | None], list[CheckpointEntry]]:
+        """The holders by the GPU's UUID, the GPUs that may have more, and the checkpoint's entries for those."""
         checkpoint, listing = await self._kubelet.read_checkpoint(), await self._kubelet.list_pods()
         records = self._inventory.records.values()
         owners, on_record = Owners(records), [held for record in records for held in record.allocations]
@@ -168,7 +183,8 @@ class Holders(Part):
         doubted = [copy.copy(held) for held in on_record if held.pod_uid and held.device_id in unlisted.doubtful_ids]
         for held in (*unlisted.holders, *doubted):
             by_gpu.setdefault(owners.of_device_id(held.device_id) or "", []).append(held)
-        return by_gpu, set(map(owners.of_device_id, unlisted.doubtful_ids))
+        doubtful_entries = [entry for entry in of_gpus if entry.device_id in unlisted.doubtful_ids]
+        return by_gpu, set(map(owners.of_device_id, unlisted.doubtful_ids)), doubtful_entries
 
     def _check_caught_up(self, pods: PodList, listed: list[Allocation], on_record: list[Allocation]) -> None:
         """A restarted kubelet lists only its static pods until it has heard from the API server, whatever runs."""

@@ -1,11 +1,12 @@
 """The owner of the node's model."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 
 from deviceapi.clock import Clock
+from deviceapi.internal.vocabulary import device_of
 from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import AUXILIARY_DEVICE_KIND, GPU_KIND, Allocation, Gpu, GpuStatus, Release, Vitals
 from deviceapi_server.api.objects import Objects
@@ -55,6 +56,7 @@ class Inventory(Part):
         }
         self._view = NodeView()
         self._census: Census | None = None
+        self._possible_holders: Sequence[Allocation] = ()
         self._subscribers: list[Callable[[NodeView, NodeView], None]] = []
         self._health_log = HealthLog()
         self._gpus.subscribe(self._stored_changed)
@@ -177,18 +179,25 @@ class Inventory(Part):
         record = replace(self._records[uuid], allocations=tuple(allocations), allocations_known=known)
         if record == self._records[uuid]:
             return
-        if self._view.allocatable and (under_it := _under(self._view.allocatable, record)) != record:
+        if self._view.allocatable and (under_it := self._under(self._view.allocatable, record)) != record:
             self._replace([under_it])
         else:
             self._records[uuid] = record
             self._publish(uuid)
+
+    def set_possible_holders(self, allocations: Sequence[Allocation]) -> None:
+        """Of any GPU. They are not shown, but a device that one may hold in another form is withheld."""
+        if allocations != self._possible_holders:
+            self._possible_holders = allocations
+            if allocatable := self._view.allocatable:
+                self._replace([self._under(allocatable, record) for record in self._records.values()])
 
     def set_allocatable(self, allocatable: Allocatable) -> None:
         if allocatable == self._view.allocatable:
             return
         problems = allocatable.cdi_problems
         records = [replace(record, cdi_problem=problems.get(uuid, "")) for uuid, record in self._records.items()]
-        self._replace([_under(allocatable, record) for record in records], allocatable)
+        self._replace([self._under(allocatable, record) for record in records], allocatable)
         for name, auxiliary in allocatable.auxiliaries.items():
             edit = functools.partial(write_auxiliary, name=name, auxiliary=auxiliary, settings=allocatable.settings)
             self._publisher.publish(self._auxiliaries, name, edit)
@@ -297,9 +306,10 @@ class Inventory(Part):
         self._write_into(uuid, gpu)
         return gpu
 
-
-def _under(allocatable: Allocatable, record: GpuRecord) -> GpuRecord:
-    """With what keeps it from being offered."""
-    assigned = [each for each in allocatable.assignments if each.gpu.uuid == record.uuid]
-    withheld = held_otherwise(assigned, record.allocations, record.uuid)
-    return replace(record, is_excluded=record.uuid in allocatable.excluded, withheld=withheld)
+    def _under(self, allocatable: Allocatable, record: GpuRecord) -> GpuRecord:
+        """With what keeps it from being offered."""
+        assigned = [each for each in allocatable.assignments if each.gpu.uuid == record.uuid]
+        its_devices = {record.uuid, *(mig.uuid for mig in record.hardware.mig_devices)}
+        possible = (held for held in self._possible_holders if device_of(held) in its_devices)
+        withheld = held_otherwise(assigned, [*record.allocations, *possible], record.uuid)
+        return replace(record, is_excluded=record.uuid in allocatable.excluded, withheld=withheld)

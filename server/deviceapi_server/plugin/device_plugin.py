@@ -130,5 +130,8 @@ class DevicePlugin(Part):
             name: Resource(offer, allocatable, self._inventory, self._on_allocate) for name, offer in offers.items()
         }
         for name in self.endpoints.keys() & offers.keys():
-            self.endpoints[name].resource = self.resources[name]
+            if self.resources[name].needs_mps and not self.endpoints[name].resource.needs_mps:
+                self._must_register = True  # A new endpoint waits for the daemon.
+            else:
+                self.endpoints[name].resource = self.resources[name]
         self.trigger.fire()

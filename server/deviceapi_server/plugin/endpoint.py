@@ -54,7 +54,7 @@ class Endpoint:
         return self._problem or f"{self._name} is not registered with the kubelet yet"
 
     async def run(self) -> None:
-        if self.resource.settings.sharing.mps and self.resource.offer.shared:
+        if self.resource.needs_mps:
             self._problem = f"{self._name} waits for its MPS control daemon"
             await mps.wait_for_daemon(self._name)
         backoff, kubelet = Backoff(0.02, 0.5), None

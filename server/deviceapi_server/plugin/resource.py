@@ -50,6 +50,10 @@ class Resource:
             healthy = sum(self.offer.replicas[device] for device in self.devices_in_service())
         return OfferedResource(name=self.offer.resource, devices=len(self._ids), healthy=healthy, registered=registered)
 
+    @property
+    def needs_mps(self) -> bool:
+        return self.settings.sharing.mps and bool(self.offer.shared)
+
     def devices_in_service(self) -> list[Device]:
         return [device for device in self.offer.replicas if not self._inventory.view.why_out(device)]
 
