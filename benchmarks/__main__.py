@@ -182,6 +182,18 @@ def the_fleet(fleet: Figures) -> None:
     table("Cost to kube-apiserver and etcd|Measured", [(title, fleet[key]) for title, key in costs.items()])
 
 
+def as_a_dra_driver(dra: Figures) -> None:
+    table(
+        "As a DRA driver|Us|Target",
+        [
+            ("Xid to a watcher of the slice, p50, ms", dra["fault ms"], 100),
+            ("Prepare, p50, ms", dra["prepare ms"], 30),
+            ("Writes of a quiet node with a claim, in 65 s", int(dra["quiet writes"]), 0),
+            ("Server memory, MiB", dra["MiB"], 90),
+        ],
+    )
+
+
 def main() -> None:
     turns, plugin, scaling = map(measure, ("side_by_side", "plugin", "scaling"))
     beside_the_peer(turns)
@@ -190,6 +202,7 @@ def main() -> None:
     a_job(measure("job"))
     under_abuse(measure("abuse"))
     the_fleet(measure("fleet"))
+    as_a_dra_driver(measure("dra"))
 
 
 main()

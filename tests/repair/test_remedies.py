@@ -195,6 +195,7 @@ async def test_anything_else_is_left_as_it_is_for_a_person(cluster, node, kubele
 @pytest.mark.repair("--readiness-gates=SiteReady")
 async def test_cordons_gates_and_plain_objects_are_none_of_its_business(cluster, node, gpus, uuid):
     await gpus.set_condition(uuid, condition("SiteReady", True))
+    await node.settle()
     await cluster.admit("job", uuid)
     await gpus.remove_condition(uuid, "SiteReady")
     await gpus.set_condition(uuid, condition("OperatorReady", False))

@@ -197,6 +197,8 @@ def _check_idle(record: GpuRecord, processes: Sequence[int] | None) -> None:
 def _holder(held: Allocation) -> str:
     if held.pod:
         return f"{held.namespace}/{held.pod}"
+    if held.claim:
+        return f"the claim {held.claim}"
     return (
         f"the init container {held.container} of the pod with UID {held.pod_uid}" if held.pod_uid else "a starting pod"
     )
