@@ -2,7 +2,9 @@
 
 import asyncio
 import functools
+import os
 import re
+import stat
 import time
 
 from benchmarks.common import Figures, median_ms, report, resident_mib, scratch, timed
@@ -17,7 +19,7 @@ from deviceapi_client import Clientset
 from deviceapi_fake import FakeKubelet
 from deviceapi_server.dra.slices import PATH
 from tests.support.api_server import ApiServer, api_server
-from tests.support.nvml import StubNode, build_stub, gpu
+from tests.support.nvml import VERSION, StubNode, build_stub, gpu
 
 NODE, CLAIMS, QUIET_SECONDS = "node", "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims", 65
 
@@ -46,6 +48,10 @@ async def measure() -> Figures:
         node, kubeconfig = StubNode(processes, build_stub(processes.folder)), api.kubeconfig("admin", api.admin_token)
         node.describe([gpu(index, minor=index) for index in range(8)])
         node.install()
+        (node.root / "dev").mkdir()
+        for name in ("nvidiactl", "nvidia-uvm", *(f"nvidia{minor}" for minor in range(8))):
+            os.mknod(node.root / "dev" / name, stat.S_IFCHR | 0o666, 0)  # Device 0 needs no root.
+        (node.root / "usr/lib/x86_64-linux-gnu" / f"libcuda.so.{VERSION}").touch()
         (registry := processes.folder / "registry").mkdir()
         async with (
             Cluster(kubeconfig, None, "benchmark", Clock()) as cluster,
@@ -59,7 +65,7 @@ async def measure() -> Figures:
             tasks.spawn(slices.run(), "slices")
 
             async def until_listed(count: int) -> None:
-                while sum(len(each["spec"].get("devices", ())) for each in slices.objects.values()) != count:
+                while sum(len(each["spec"]["devices"] or ()) for each in slices.objects.values()) != count:
                     await changed.wait()
                     changed.clear()
 
@@ -70,7 +76,7 @@ async def measure() -> Figures:
 
             flags = f"--kubeconfig={kubeconfig}", f"--node-name={NODE}", f"--plugins-registry={registry}"
             server, claim = await node.serve("--dra", *flags), await allocated_claim(cluster)
-            await until_listed(8)
+            await asyncio.wait_for(until_listed(8), 20)
             faults, prepares = [], []
             for index in list(range(8)) * 5:
                 await asyncio.sleep(0.05)

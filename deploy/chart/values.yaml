@@ -42,7 +42,7 @@ agent:
 # Dynamic Resource Allocation, in place of the device plugin. It needs Kubernetes 1.34 and CDI. Drain a node to change it.
 dra:
   enabled: false
-  classes: true # The DeviceClasses. Only one release in a cluster can have them.
+  classes: [gpu, mig, gds, gdrcopy, mofed] # The DeviceClasses to make, under nvidia.com. Only one release can have each.
   taints: false # Taint a device that is out of service, where the cluster keeps taints, rather than leave it out.
 
 # Has the agent keep the labels of NVIDIA's GPU feature discovery on each Node. It turns the agent on too.

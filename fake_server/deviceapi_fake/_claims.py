@@ -133,7 +133,7 @@ class ClaimingKubelet(AttachedKubelet):
     def _listed(self, resource: str) -> Iterator[tuple[str, Document]]:
         for _, spec in self._slices():
             yield from (
-                (spec["pool"]["name"], each) for each in spec.get("devices", ()) if _resource_of(each) == resource
+                (spec["pool"]["name"], each) for each in spec["devices"] or () if _resource_of(each) == resource
             )
 
     def _choose(self, resource: str, count: int, wanted: Sequence[str]) -> list[tuple[str, Document]]:
@@ -153,7 +153,9 @@ class ClaimingKubelet(AttachedKubelet):
         spec = {
             "devices": {"requests": [{"name": each} for each in dict.fromkeys(each["request"] for each in results)]}
         }
-        status = {"allocation": {"devices": {"results": results}}, "reservedFor": [{"resource": "pods", "name": pod}]}
+        known = self._store.objects.get(Key("pods", namespace, pod))
+        user = {"resource": "pods", "name": pod, "uid": known["metadata"]["uid"] if known else ""}
+        status = {"allocation": {"devices": {"results": results}}, "reservedFor": [user]}
         claim = self._store.create(
             Key("resourceclaims", namespace, name), {"metadata": {"name": name}, "spec": spec, "status": status}
         )

@@ -83,6 +83,10 @@ def main() -> None:
 @contextlib.asynccontextmanager
 async def _start(config: ConfigKeeper, options: argparse.Namespace) -> AsyncIterator[Server]:
     settings = config.settings
+    if settings.dra and not (settings.kubeconfig or "KUBERNETES_SERVICE_HOST" in os.environ):
+        raise SetupError(
+            "--dra would list simulated GPUs in your current cluster; name the one to use with --kubeconfig"
+        )
     gpus = load_profile(options.profile, options.gpus, settings.node)
     node = SimulatedNode(gpus, kernel_boot_id() if settings.datastore else "")
     writes_specs_there = settings.uses_cdi and Path(settings.cdi_root).parent == _user_folder()

@@ -93,8 +93,9 @@ class ClusterApi:
         return self.store.patch(pod, {"metadata": {"deletionTimestamp": deadline}}, of_status=False)
 
     def _admitted(self, key: Key, document: Document) -> Document:
-        if key.plural == "resourceslices" and not self.keeps_device_taints:
-            for device in document["spec"].get("devices", ()):
+        if key.plural == "resourceslices":
+            devices = document["spec"]["devices"] = document["spec"].get("devices") or None
+            for device in () if self.keeps_device_taints else devices or ():
                 device.pop("taints", None)
         return document
 

@@ -24,20 +24,26 @@ class DraNode:
         return {each["spec"]["pool"]["name"]: each for each in found}
 
     def listed(self, pool="fake-node"):
-        return {each["name"]: each for each in self.slices()[pool]["spec"].get("devices", ())}
+        return {each["name"]: each for each in self.slices()[pool]["spec"]["devices"] or ()}
 
     def claim(self, name, *devices, config=None, terms=None, **result):
         results = [
             {"request": "gpu", "driver": DRIVER, "pool": "fake-node", "device": each} | result for each in devices
         ]
         configs = [{"source": "FromClaim", "opaque": {"driver": DRIVER, "parameters": config}}] if config else []
+        users = [{"resource": "pods", "name": f"{name}-pod", "uid": f"uid-of-{name}"}]
         claim = {
             "metadata": {"name": name},
             "spec": {"devices": {"requests": [{"name": "gpu", "exactly": terms or {}}]}},
-            "status": {"allocation": {"devices": {"results": results, "config": configs}}},
+            "status": {"allocation": {"devices": {"results": results, "config": configs}}, "reservedFor": users},
         }
         uid = self.cluster.store.create(Key("resourceclaims", "default", name), claim)["metadata"]["uid"]
         return wire.ClaimName(namespace="default", name=name, uid=uid)
+
+    def list_as_running(self, claim, *devices):
+        """As a kubelet does with a claim that it once prepared."""
+        prepared = wire.Preparation(devices=[{"pool_name": "fake-node", "device_name": each} for each in devices])
+        self.kubelet._claims["default", f"{claim.name}-pod", "main"] = claim, prepared, False  # noqa: SLF001
 
     def delete(self, claim):
         self.cluster.store.delete(Key("resourceclaims", claim.namespace, claim.name))

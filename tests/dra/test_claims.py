@@ -71,7 +71,7 @@ async def test_a_prepared_claim_holds_its_gpu_across_a_restart_and_not_across_a_
     spec.unlink()
     await dra.server.start()
     assert (await dra.holders(), spec.read_text()) == (["default/job"], text)
-    with pytest.raises(errors.FailedPrecondition, match="default/job"):
+    with pytest.raises(errors.FailedPrecondition, match="default/job-pod"):
         async with dra.gpus.released(dra.server.gpus[0]):
             pass
     await dra.server.reboot()
@@ -117,6 +117,34 @@ async def test_a_claim_that_is_deleted_holds_its_gpu_while_its_pod_runs(dra):
     await dra.server.run_for(125)
     (held,) = (await dra.gpus.get(dra.server.gpus[0])).status.allocations
     assert (held.pod, held.container, held.claim) == ("job", "main", "default/job-main")
+
+
+async def test_a_stale_claim_goes_though_a_namesake_runs_and_names_no_namesake_of_its_pod(dra):
+    await dra.prepare(old := dra.claim("job", "gpu-0"))
+    dra.delete(old)
+    await dra.prepare(new := dra.claim("job", "gpu-1"))
+    dra.list_as_running(new, "gpu-1")
+    (held,) = (await dra.gpus.get(dra.server.gpus[0])).status.allocations
+    assert (held.pod, held.pod_uid) == ("job-pod", "uid-of-job")
+    await dra.server.run_for(125)
+    assert (await dra.holders(0), await dra.holders(1)) == ([], ["default/job"])
+
+
+@pytest.mark.parametrize("is_admin", [False, True])
+async def test_a_claim_that_another_driver_prepared_holds_its_gpu_unless_it_is_a_monitors(dra, is_admin):
+    dra.list_as_running(dra.claim("earlier", "gpu-0", adminAccess=is_admin), "gpu-0")
+    await dra.server.run_for(11)
+    (error,) = await with_time_passing(dra, dra.prepare(dra.claim("new", "gpu-0")))
+    assert (bool(error), await dra.holders()) == (not is_admin, ["default/new" if is_admin else "default/earlier"])
+
+
+async def test_a_monitors_claim_keeps_no_new_mig_device_out(start):
+    dra = await start(profile="a100-mig", gpus=1)
+    await dra.prepare(monitor := dra.claim("monitor", *dra.listed(), adminAccess=True))
+    dra.list_as_running(monitor, *dra.listed())
+    await dra.server.set_mig_devices(0, ["7g.40gb"])
+    await dra.server.run_for(15)
+    assert (await dra.holders(), len(dra.listed())) == ([], 1)
 
 
 async def test_only_a_pod_that_claims_gds_gets_it(start):

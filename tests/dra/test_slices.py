@@ -1,5 +1,6 @@
 """What the scheduler is told."""
 
+import asyncio
 import contextlib
 import sys
 
@@ -8,11 +9,13 @@ import pytest
 
 from deviceapi.internal.sockets import dial
 from deviceapi.wire import dra_v1 as wire
+from deviceapi.wire.device_v1alpha1 import Hardware, MigDevice
 from deviceapi_fake import FakeServer
 from deviceapi_fake._cluster_store import Key
+from deviceapi_server.node.claims import device_name
 from deviceapi_server.system.sockets import listening
 from tests.support.helpers import checks, condition, inside, statistic, until
-from tests.support.processes import run
+from tests.support.processes import refusal, run
 
 CORDON = condition("OperatorReady", False, reason="Cordoned")
 
@@ -153,6 +156,22 @@ async def test_the_health_stream_tells_of_a_fault_at_once(dra, version):
         assert await healths() == [1, 1]
         await dra.server.inject_xid(1, 48)
         await until(has_heard)
+
+
+def test_compute_instances_of_one_gpu_instance_have_names_of_their_own():
+    twins = [MigDevice(profile="1c.3g.20gb", profile_id=9, compute_instance_id=id) for id in range(2)]
+    assert [device_name(Hardware(), each) for each in twins] == [f"gpu-0-mig-1c3g20gb-9-0-ci{id}" for id in range(2)]
+
+
+async def test_a_new_kubelet_that_does_not_register_us_is_noticed(dra, monkeypatch):
+    monkeypatch.setattr(dra.kubelet, "register_drivers", lambda: asyncio.sleep(0))
+    await dra.kubelet.stop()
+    await dra.kubelet.start()
+    assert "has not registered" in inside(dra.server).running.problems()["kubelet"]
+
+
+def test_the_fake_command_never_takes_the_current_cluster():
+    assert "name the one to use with --kubeconfig" in refusal(run("device-fake-server", "--dra"))
 
 
 async def test_sharing_is_refused(folder):

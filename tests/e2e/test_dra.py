@@ -28,7 +28,7 @@ def install(lab, helm):
 
 def listed(lab):
     specs = [each["spec"] for each in lab.get("resourceslices")["items"]]
-    return [device["name"] for spec in specs if spec["pool"]["name"] == NODE for device in spec.get("devices", ())]
+    return [device["name"] for spec in specs if spec["pool"]["name"] == NODE for device in spec["devices"] or ()]
 
 
 def request(name, type="gpu", selector=""):
@@ -138,8 +138,12 @@ def test_a_pod_waits_for_a_faulty_gpu_and_restarts_lose_no_pod_claim_or_fault(la
     lab.run("device-ctl", "clear", free)
     until_running(lab, "second")
     assert lab.gpu_held_by("second")["metadata"]["name"] == free
+    for name in (held, free):
+        lab.run("device-ctl", "cordon", name)
+    eventually(lambda: listed(lab), [])
     lab.run("kubectl", "delete", "pod", "first")
     eventually(lambda: [len(gpu["status"].get("allocations", ())) for gpu in lab.gpus()].count(0), 1)
+    assert is_all_well(lab)
 
 
 def is_all_well(lab):

@@ -2123,8 +2123,8 @@ class PreparedClaim(_objects.Message):
     name: str = _betterproto.field(2, "string")
     uid: str = _betterproto.field(3, "string")
     devices: list[PreparedDevice] = _betterproto.field(4, "message", repeated=True)
-    pods: list[str] = _betterproto.field(5, "string", repeated=True)
-    """The names of those that it was reserved for then."""
+    pods: dict[str, str] = _betterproto.field(5, "map", map_meta=_betterproto.map_meta("string", "string"))
+    """The UIDs of those that it was reserved for then, by name."""
     boot_id: str = _betterproto.field(6, "string")
 
     _wire_class = _wire.PreparedClaim
@@ -2136,7 +2136,7 @@ class PreparedClaim(_objects.Message):
         new.name = ""
         new.uid = ""
         new.devices = []
-        new.pods = []
+        new.pods = {}
         new.boot_id = ""
         new._unknown_fields = b""
         return new
@@ -2148,7 +2148,7 @@ class PreparedClaim(_objects.Message):
         new.name = wire.name
         new.uid = wire.uid
         new.devices = [PreparedDevice._from_wire(item) for item in wire.devices[:]] if wire.devices else []
-        new.pods = [item for item in wire.pods[:]] if wire.pods else []
+        new.pods = {key: wire.pods[key] for key in wire.pods} if wire.pods else {}
         new.boot_id = wire.boot_id
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
@@ -2163,7 +2163,7 @@ class PreparedClaim(_objects.Message):
         for devices_item in self.devices:
             devices_item._to_wire(wire.devices.add())
         if self.pods:
-            wire.pods.extend(self.pods)
+            wire.pods.update(self.pods)
         if self.boot_id:
             wire.boot_id = self.boot_id
         if self._unknown_fields:

@@ -320,9 +320,9 @@ class PreparedClaim(_message.Message):
     name: str
     uid: str
     devices: _containers.RepeatedCompositeFieldContainer[PreparedDevice]
-    pods: _containers.RepeatedScalarFieldContainer[str]
+    pods: _containers.ScalarMap[str, str]
     boot_id: str
-    def __init__(self, *, namespace: str | None = ..., name: str | None = ..., uid: str | None = ..., devices: _abc.Iterable[PreparedDevice] | None = ..., pods: _abc.Iterable[str] | None = ..., boot_id: str | None = ...) -> None: ...
+    def __init__(self, *, namespace: str | None = ..., name: str | None = ..., uid: str | None = ..., devices: _abc.Iterable[PreparedDevice] | None = ..., pods: _abc.Mapping[str, str] | None = ..., boot_id: str | None = ...) -> None: ...
 
 class PreparedDevice(_message.Message):
     pool: str

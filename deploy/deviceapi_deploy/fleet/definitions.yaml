@@ -954,10 +954,10 @@ spec:
                             description: Such access holds nothing.
                         description: One of a claim's devices.
                     pods:
-                      type: array
-                      items:
+                      type: object
+                      additionalProperties:
                         type: string
-                      description: The names of those that it was reserved for then.
+                      description: The UIDs of those that it was reserved for then, by name.
                     bootId:
                       type: string
                   description: A ResourceClaim, from the kubelet's Prepare until its Unprepare.

@@ -49,6 +49,8 @@ class DraDriver(Part):
         self._pools: Pools | None = None
         self._cluster_problem = "the cluster has not been reached yet"
         self.trigger, self.sweep = Trigger(), Trigger(wiring.clock)
+        self.listing = Trigger(wiring.clock)
+        wiring.holders.on_listed_claims = self.listing.fire
         self._inventory.subscribe(self._follow_view)
 
     def problems(self) -> dict[str, str]:
@@ -112,10 +114,17 @@ class DraDriver(Part):
             cluster = await self._connect(stack)
             self._preparer = Preparer(cluster, self._wiring, self._records, self._current_pools, self._taint_for)
             self.slices = Slices(cluster, self._settings.node, self._wanted, taints=self._settings.dra_taints)
-            (await stack.enter_async_context(TaskScope())).spawn(self.slices.run(), "slices")
+            tasks = await stack.enter_async_context(TaskScope())
+            tasks.spawn(self.slices.run(), "slices")
+            tasks.spawn(self._follow_the_listing(self._preparer), "listed claims")
             while True:
                 await self.sweep.wait(STALE_SECONDS)
                 await self._preparer.drop_stale_records()
+
+    async def _follow_the_listing(self, preparer: Preparer) -> None:
+        while True:
+            await self.listing.wait(STALE_SECONDS)
+            await preparer.find_unrecorded_admins()
 
     async def _connect(self, stack: contextlib.AsyncExitStack) -> Cluster:
         while True:

@@ -8,7 +8,7 @@ from deviceapi_server.dra.service import DraService
 from deviceapi_server.node.claims import DRIVER
 from deviceapi_server.node.rivals import Rivals
 from deviceapi_server.system.errors import SetupError
-from deviceapi_server.system.sockets import identity, is_served, listening
+from deviceapi_server.system.sockets import Identity, identity, is_served, listening
 from deviceapi_server.system.triggers import Trigger
 
 log = logging.getLogger(__name__)
@@ -25,12 +25,18 @@ class Endpoint:
         self._service, self._rivals, self._may_serve = service, rivals, may_serve
         self.trigger = Trigger()
         self._problem = ""
+        self._registered_by: Identity | None = None
+        service.on_registration = self._note_which_kubelet
+
+    def _note_which_kubelet(self) -> None:
+        self._registered_by = identity(self._kubelets_own) if is_served(self._kubelets_own) else None
 
     @property
     def problem(self) -> str:
         if self._problem:
             return self._problem
-        if (status := self._service.registration) is None:
+        is_another_kubelet = self._registered_by not in (None, identity(self._kubelets_own) or self._registered_by)
+        if (status := self._service.registration) is None or is_another_kubelet:
             remedy = f"check that it watches {self._socket.parent}, or set --plugins-registry"
             return f"the kubelet has not registered {DRIVER}; {remedy}"
         if not status.registered:

@@ -19,7 +19,8 @@ def why_out(listed: Listed, view: NodeView) -> str:
 def wanted_devices(pools: Pools, view: NodeView, taint_for: Callable[[Listed], str]) -> dict[str, list[Document]]:
     """By pool. A device that is out of service is left out, unless `taint_for` gives a reason to taint it with."""
     gpus = []
-    for each in pools.gpus[:SLOTS]:
+    # One name twice would have the whole slice refused.
+    for each in (each for each in pools.gpus[:SLOTS] if pools.by_name[each.pool, each.name] is each):
         if not why_out(each, view):
             gpus.append(each.document)
         elif len(pools.gpus) <= _MOST_WITH_A_TAINT and (reason := taint_for(each)):

@@ -66,6 +66,17 @@ class Preparer:
             await self._drop(uid)
         self._suspects = stale
 
+    async def find_unrecorded_admins(self) -> None:
+        """A monitor that was prepared before a reboot, or by NVIDIA's driver, must not count as every GPU's holder."""
+        if (listed := self._wiring.holders.listed_claims) is None:
+            return
+        admins = self._records.unrecorded_admins & listed
+        for key in {key for key, _ in listed - admins} - set(map(key_of, self._records.by_uid.values())):
+            with contextlib.suppress(ApiError):
+                claim = await self._get(*key.split("/"))
+                admins |= {(key, each.device) for each in claim.results if each.admin_access}
+        self._records.note_unrecorded_admins(admins)
+
     async def _once_free(self, name: ClaimName, claim: ResourceClaim) -> PreparedClaim:
         """Nothing is awaited between its last judgement and its return."""
         clock = self._wiring.clock
@@ -125,7 +136,9 @@ class Preparer:
     async def _is_stale(self, record: PreparedClaim, *, is_replaced: bool = False) -> bool:
         """Only if the kubelet and the cluster both say so."""
         listed = self._wiring.holders.listed_claims
-        if listed is None or (key_of(record) in listed and not is_replaced):
+        # A namesake may have other devices, though any two may have had the same slot.
+        names = [each.name for each in record.devices if each.uuid] or [each.name for each in record.devices]
+        if listed is None or (any((key_of(record), name) in listed for name in names) and not is_replaced):
             return False
         with contextlib.suppress(ApiError):
             try:

@@ -9,6 +9,7 @@ from deviceapi.errors import FailedPrecondition, Unavailable
 from deviceapi.wire.device_v1alpha1 import PreparedClaim
 from deviceapi_server.dra import specs
 from deviceapi_server.dra.wiring import Wiring
+from deviceapi_server.node.claims import Claimed
 from deviceapi_server.system.standing_warnings import StandingWarnings
 from deviceapi_server.system.worker import Worker
 
@@ -21,6 +22,7 @@ class Records:
     def __init__(self, wiring: Wiring, cdi_root: str, earlier: Iterable[PreparedClaim], worker: Worker) -> None:
         self._wiring, self._cdi_root, self._worker = wiring, cdi_root, worker
         self.by_uid = {claim.uid: claim for claim in earlier}
+        self.unrecorded_admins: set[Claimed] = set()
         self._warnings = StandingWarnings(log)
         self._tell_the_holders()
 
@@ -49,6 +51,11 @@ class Records:
             with contextlib.suppress(Unavailable):
                 await self._wiring.store_the_report()
 
+    def note_unrecorded_admins(self, admins: set[Claimed]) -> None:
+        if admins != self.unrecorded_admins:
+            self.unrecorded_admins = admins
+            self._tell_the_holders()
+
     async def renew_specs(self) -> None:
         """A container that restarts gets no Prepare, and needs its spec all the same."""
         problems = [await self._write_spec(claim) for claim in list(self.by_uid.values()) if claim.uid in self.by_uid]
@@ -65,4 +72,4 @@ class Records:
         return ""
 
     def _tell_the_holders(self) -> None:
-        self._wiring.holders.note_claims(list(self.by_uid.values()))
+        self._wiring.holders.note_claims(list(self.by_uid.values()), self.unrecorded_admins)

@@ -72,16 +72,15 @@ class ResourceClaim:
         status = document.get("status", {})
         allocated = status.get("allocation", {}).get("devices", {})
         try:
-            self._requests = msgspec.convert(document["spec"].get("devices", {}).get("requests", []), list[_Request])
+            self._requests = msgspec.convert(document["spec"].get("devices", {}).get("requests") or [], list[_Request])
             results = msgspec.convert(allocated.get("results", []), list[Result])
             configs = msgspec.convert(allocated.get("config", []), list[_Config])
         except msgspec.ValidationError as error:
             raise Invalid(f"the claim cannot be read: {error}") from None
         self.uid: str = document["metadata"]["uid"]
         self.is_allocated = "allocation" in status
-        self.pods: list[str] = [
-            each["name"] for each in status.get("reservedFor", ()) if each.get("resource") == "pods"
-        ]
+        users = status.get("reservedFor", ())
+        self.pods = {each["name"]: each.get("uid", "") for each in users if each.get("resource") == "pods"}
         self.results = [each for each in results if each.driver == DRIVER]
         # A claim's beats a class's, and a later an earlier.
         self._configs = sorted(

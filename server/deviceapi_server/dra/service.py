@@ -37,6 +37,7 @@ class DraService:
         self._streams: set[asyncio.Event] = set()
         self.registration: wire.RegistrationStatus | None = None
         """What the kubelet last said of it."""
+        self.on_registration: Callable[[], None] = lambda: None
 
     def health_changed(self) -> None:
         for changed in self._streams:
@@ -63,6 +64,7 @@ class DraService:
 
     async def _note(self, request: bytes) -> bytes:
         self.registration = status = decode(wire.RegistrationStatus, request)
+        self.on_registration()
         if status.registered:
             log.info("The kubelet has registered the DRA driver %s", DRIVER)
         else:

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 
 from deviceapi.errors import ApiError, Conflict, NotFound, Unavailable
@@ -36,7 +36,7 @@ class Slices:
         self.writes = 0
         self._problem = "the ResourceSlices have not been written yet"
         self._written: dict[str, tuple[list[Document], Document]] = {}
-        self._repeats = deque[float](maxlen=_MOST_REPEATS)
+        self._repeats = defaultdict[str, deque[float]](lambda: deque(maxlen=_MOST_REPEATS))
 
     @property
     def problem(self) -> str:
@@ -45,7 +45,7 @@ class Slices:
     def published(self) -> Iterator[tuple[str, Document]]:
         """Each device that the cluster lists, with its pool."""
         for found in self.follower.objects.values():
-            yield from ((found["spec"]["pool"]["name"], each) for each in found["spec"].get("devices", ()))
+            yield from ((found["spec"]["pool"]["name"], each) for each in found["spec"]["devices"] or ())
 
     async def run(self) -> None:
         backoff, pause = Backoff(*_PAUSES), None
@@ -100,7 +100,7 @@ class Slices:
         ):
             return
         if is_a_repeat:
-            self._check_no_fight()
+            self._check_no_fight(self._repeats[pool])
         if found:
             written = await self._write("PUT", f"{PATH}/{name}", found | {"spec": spec})
         else:
@@ -119,13 +119,13 @@ class Slices:
             "nodeName": self._node,
             "pool": {"name": pool, "generation": generation, "resourceSliceCount": 1},
         }
-        return spec | ({"devices": devices} if devices else {})
+        return spec | {"devices": devices or None}  # As the API server gives an empty list back.
 
-    def _check_no_fight(self) -> None:
+    def _check_no_fight(self, repeats: deque[float]) -> None:
         now = self._cluster.clock.monotonic()
-        if len(self._repeats) == _MOST_REPEATS and now - self._repeats[0] < _REPEAT_SECONDS:
+        if len(repeats) == _MOST_REPEATS and now - repeats[0] < _REPEAT_SECONDS:
             raise Unavailable(f"something keeps changing them; is there another driver {DRIVER} for this node?")
-        self._repeats.append(now)
+        repeats.append(now)
 
     async def _write(self, method: str, path: str, body: Document | None = None) -> Document:
         answer = await self._cluster.request(method, path, body)
@@ -163,4 +163,4 @@ def _slice(metadata: Document, spec: Document) -> Document:
 
 
 def _taints_in(spec: Document) -> int:
-    return sum(len(device.get("taints", ())) for device in spec.get("devices", ()))
+    return sum(len(device.get("taints", ())) for device in spec["devices"] or ())

@@ -1,10 +1,14 @@
 """DRA's names for the node's devices, which are those of NVIDIA's driver, and how claims count as holders."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Container, Iterable, Iterator
 
 from deviceapi.wire.device_v1alpha1 import Allocation, Hardware, MigDevice, PreparedClaim
 
 DRIVER = "gpu.nvidia.com"
+
+Claimed = tuple[str, str]
+"""A claim's NAMESPACE/NAME, and the name of one of its devices."""
 
 
 def device_name(gpu: Hardware, mig: MigDevice | None = None) -> str:
@@ -14,17 +18,24 @@ def device_name(gpu: Hardware, mig: MigDevice | None = None) -> str:
     if not mig.HasField("profile_id"):
         return ""
     profile = mig.profile.replace(".", "").replace("+", "-").lower()
-    return f"gpu-{gpu.minor_number}-mig-{profile}-{mig.profile_id}-{mig.placement_start}"
+    # Compute instances that split a GPU instance, such as 1c.3g.20gb, have its profile and placement in common.
+    part = f"-ci{mig.compute_instance_id}" if re.match(r"[0-9]+c\.", mig.profile) else ""
+    return f"gpu-{gpu.minor_number}-mig-{profile}-{mig.profile_id}-{mig.placement_start}{part}"
 
 
 def key_of(claim: PreparedClaim) -> str:
     return f"{claim.namespace}/{claim.name}"
 
 
-def without_admins(listed: Iterable[Allocation], claims: Iterable[PreparedClaim]) -> list[Allocation]:
+def admins_among(claims: Iterable[PreparedClaim], unrecorded: Iterable[Claimed]) -> set[Claimed]:
+    """A record counts for more than what was learnt of a claim of its name."""
+    is_admin = {(key_of(claim), each.name): each.admin_access for claim in claims for each in claim.devices}
+    return {each for each in (*is_admin, *unrecorded) if is_admin.get(each, True)}
+
+
+def without_admins(listed: Iterable[Allocation], admins: Container[Claimed]) -> list[Allocation]:
     """The kubelet lists a monitor's claim like any other."""
-    admins = {(key_of(claim), each.uuid) for claim in claims for each in claim.devices if each.admin_access}
-    return [held for held in listed if (held.claim, held.device_uuid) not in admins]
+    return [held for held in listed if (held.claim, held.device_id.partition("/")[2]) not in admins]
 
 
 def unlisted_holders(
@@ -35,10 +46,11 @@ def unlisted_holders(
     for claim in claims:
         for device in claim.devices:
             if device.gpu_uuid == gpu_uuid and not device.admin_access and (key_of(claim), device.uuid) not in named:
-                for pod in claim.pods or [""]:
+                for pod, uid in sorted(claim.pods.items()) or [("", "")]:
                     yield Allocation(
                         namespace=claim.namespace if pod else "",
                         pod=pod,
+                        pod_uid=uid,
                         device_id=f"{DRIVER}/{device.name}",
                         resource=DRIVER,
                         claim=key_of(claim),

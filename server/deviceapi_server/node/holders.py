@@ -6,7 +6,7 @@ import copy
 import functools
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import UTC
 from typing import NamedTuple
 
@@ -14,12 +14,12 @@ from deviceapi.clock import Clock
 from deviceapi.wire.device_v1alpha1 import Allocation, PreparedClaim
 from deviceapi.wire.pod_resources_v1 import PodList
 from deviceapi_server.api.pacer import Pacer
-from deviceapi_server.node.claims import key_of, unlisted_holders, without_admins
+from deviceapi_server.node.claims import Claimed, admins_among, key_of, unlisted_holders, without_admins
 from deviceapi_server.node.gpu_record import GpuRecord
 from deviceapi_server.node.init_containers import InitContainers
 from deviceapi_server.node.inventory import Inventory
 from deviceapi_server.node.kubelet import CheckpointEntry, Kubelet
-from deviceapi_server.node.listed_holders import Owners, listed_holders
+from deviceapi_server.node.listed_holders import Owners, claimed_in, listed_holders
 from deviceapi_server.node.view import NodeView
 from deviceapi_server.system.parts import Part
 from deviceapi_server.system.sockets import Identity
@@ -72,8 +72,10 @@ class Holders(Part):
         self._refreshing, self._pacer = asyncio.Lock(), Pacer()
         self._problem = ""
         self._claims: Sequence[PreparedClaim] = ()
-        self.listed_claims: frozenset[str] | None = None
-        """Those that the kubelet lists, as NAMESPACE/NAME. None while it cannot be believed."""
+        self._admins: set[Claimed] = set()
+        self.listed_claims: frozenset[Claimed] | None = None
+        """Those of our driver's name that the kubelet lists. None while it cannot be believed."""
+        self.on_listed_claims: Callable[[], None] = lambda: None
         inventory.subscribe(self._follow_view)
 
     def note_allocation(self, gpu_uuid: str, resource: str, device_ids: Sequence[str]) -> None:
@@ -88,14 +90,15 @@ class Holders(Part):
         ]:
             self._inventory.set_holders(gpu_uuid, [*record.allocations, *unnamed], known=record.allocations_known)
 
-    def note_claims(self, claims: Sequence[PreparedClaim]) -> None:
+    def note_claims(self, claims: Sequence[PreparedClaim], unrecorded_admins: Collection[Claimed]) -> None:
         """All that are prepared. They count from now, and one that has gone counts no more."""
+        self._admins = admins_among(claims, unrecorded_admins)
         gone, self._claims = set(map(key_of, self._claims)) - set(map(key_of, claims)), claims
         for record in list(self._inventory.records.values()):
             kept = [
                 held for held in record.allocations if not held.claim or (held.container and held.claim not in gone)
             ]
-            holders = [*without_admins(kept, claims), *unlisted_holders(record.uuid, kept, claims)]
+            holders = [*without_admins(kept, self._admins), *unlisted_holders(record.uuid, kept, claims)]
             self._inventory.set_holders(record.uuid, holders, known=record.allocations_known)
         if self._inventory.is_known:
             self.trigger.fire()
@@ -134,7 +137,7 @@ class Holders(Part):
                         for id, each in self._pending.items()
                         if each.gpu_uuid == uuid
                     ]
-                    named = self._confirmed(record, without_admins(listed.get(uuid, []), self._claims))
+                    named = self._confirmed(record, without_admins(listed.get(uuid, []), self._admins))
                     holders = [*named, *unnamed, *unlisted_holders(uuid, named, self._claims)]
                     self._inventory.set_holders(uuid, holders, known=uuid not in doubtful)
             # Only a device plugin can have the kubelet settle them, and no GPU may be kept out for good.
@@ -175,8 +178,9 @@ class Holders(Part):
         if listing.kubelet != self._trusted_kubelet:
             self._check_caught_up(listing.pods, listed, on_record)
         self._trusted_kubelet = listing.kubelet
-        containers = (container for pod in listing.pods.pods for container in pod.containers)
-        self.listed_claims = frozenset(f"{each.namespace}/{each.name}" for one in containers for each in one.claims)
+        if (claimed := claimed_in(listing.pods)) != self.listed_claims:
+            self.listed_claims = claimed
+            self.on_listed_claims()
         of_gpus = frozenset(entry for entry in checkpoint.entries if owners.of_device_id(entry.device_id))
         unlisted = await self._init_containers.holders(of_gpus, listing.pods, listed)
         # One that cannot be confirmed now has not ended for that.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from deviceapi.wire.device_v1alpha1 import Allocation
 from deviceapi.wire.pod_resources_v1 import ClaimedDevice, Container, PodList
 from deviceapi_server.config.settings import AUXILIARY_NAMES
-from deviceapi_server.node.claims import DRIVER, device_name
+from deviceapi_server.node.claims import DRIVER, Claimed, device_name
 from deviceapi_server.node.gpu_record import GpuRecord
 
 _UUID = re.compile(r"(?:GPU|MIG)-[0-9a-f-]{36}")
@@ -76,6 +76,16 @@ def listed_holders(pods: PodList, owners: Owners) -> dict[str, list[Allocation]]
         held.resource, held.claim, held.device_uuid = hold.resource, hold.claim, hold.device_uuid
         found.setdefault(hold.gpu, []).append(held)
     return found
+
+
+def claimed_in(pods: PodList) -> frozenset[Claimed]:
+    claims = (claim for pod in pods.pods for container in pod.containers for claim in container.claims)
+    return frozenset(
+        (f"{claim.namespace}/{claim.name}", each.name)
+        for claim in claims
+        for each in claim.devices
+        if each.driver == DRIVER
+    )
 
 
 def _holds_of(container: Container, owners: Owners) -> Iterator[_Hold]:

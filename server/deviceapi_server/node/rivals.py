@@ -53,14 +53,16 @@ class Rivals:
         return [path for path in paths if identity(path) not in self._ours]
 
     async def _driver_at(self, path: Path) -> str:
-        """Each socket is asked once. That of a storage driver is here too."""
+        """Each socket is asked until it answers. That of a storage driver is here too."""
         if path.name.startswith(DRIVER):
             return DRIVER
         if (socket := identity(path)) not in self._drivers and is_served(path):
             from deviceapi.wire.dra_v1 import PluginInfo
 
-            self._drivers[socket] = ""
-            with contextlib.suppress(grpc.aio.AioRpcError, DecodeError):
+            try:
                 answer = await call_once(path, "/pluginregistration.Registration/GetInfo", b"", _ANSWER_SECONDS)
                 self._drivers[socket] = PluginInfo.FromString(answer).name
+            except (grpc.aio.AioRpcError, DecodeError) as error:
+                if isinstance(error, DecodeError) or error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
+                    self._drivers[socket] = ""
         return self._drivers.get(socket, "")
