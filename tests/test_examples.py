@@ -21,7 +21,7 @@ def test_the_demo_tells_its_story():
     done = run("python", EXAMPLES / "demo.py")
     assert (done.returncode, done.stderr) == (0, "")
     story = iter(done.stdout.splitlines())
-    for words in ("4 of 4", "gdrcopy=all", "gds=all", "Ready=False", "Xid 48", "3 of 4", "Ready=True", "4 of 4"):
+    for words in ("GDRCOPY", "GDS", "Ready=False", "3 of 4", "job:      Xid 48", "Ready=True", "4 of 4", "Reset"):
         assert any(words in line for line in story), words
 
 
