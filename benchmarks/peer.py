@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,6 +20,10 @@ from benchmarks.common import BACKLOG, WATCHERS, WRITERS, median_ms, next_messag
 from deviceapi.manifests import to_manifest
 
 logging.getLogger("kubernetes.informer").setLevel(logging.CRITICAL)  # It reports its own stop as an error.
+
+
+def _ready(gpu: dict[str, Any]) -> Any:
+    return next(each for each in gpu["status"]["conditions"] if each["type"] == "Ready")
 
 
 class Peer:
@@ -44,7 +49,7 @@ class Peer:
 
         arrivals, synced, shared = queue.Queue[float](), threading.Event(), informer.SharedInformer(list_gpus)
         shared.add_event_handler(informer.ADDED, lambda _: synced.set())
-        shared.add_event_handler(informer.MODIFIED, lambda _: arrivals.put(time.perf_counter()))
+        shared.add_event_handler(informer.MODIFIED, lambda gpu: _ready(gpu) and arrivals.put(time.perf_counter()))
         shared.start()
         synced.wait()
         try:
@@ -62,7 +67,7 @@ class Peer:
         started = time.perf_counter()
         with contextlib.closing(self._events_since(version)) as events:
             for _ in range(BACKLOG):
-                next(events)
+                assert _ready(next(events)["object"])
         return BACKLOG / (time.perf_counter() - started)
 
     def fan_out_ms(self, count: int) -> float:
@@ -79,7 +84,7 @@ class Peer:
             return self._arrival_ms(arrivals, WATCHERS, count)
 
     def _write(self, gpu: dict[str, Any]) -> None:
-        gpu["status"]["conditions"][2]["message"] = next_message()
+        gpu["status"]["conditions"][0].update(message=next_message(), lastTransitionTime=datetime.now(UTC).isoformat())
         gpu.update(self._custom.replace_cluster_custom_object(*KIND, gpu["metadata"]["name"], gpu))
 
     def _events_since(self, version: str) -> Iterator[Any]:

@@ -4,15 +4,18 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator
+from datetime import UTC, datetime
 
 from benchmarks.common import BACKLOG, WATCHERS, WRITERS, median_ms, next_message, sample_gpu, scratch, timed
+from deviceapi.conditions import find_condition
 from deviceapi.internal.tasks import TaskScope
 from deviceapi.v1alpha1 import Gpu
 from deviceapi_client import Clientset, GpuClient, InformerFactory
 
 
 async def write(gpus: GpuClient, gpu: Gpu) -> None:
-    gpu.status.conditions[2].message = next_message()
+    ready = gpu.status.conditions[0]
+    ready.message, ready.last_transition_time = next_message(), datetime.now(UTC)
     gpu.metadata = (await gpus.update_status(gpu)).metadata
 
 
@@ -28,7 +31,9 @@ class Sdk:
         arrivals, seconds = asyncio.Queue[float](), []
         async with InformerFactory(self._clientset) as informers:
             informer = informers.device_v1alpha1.gpus
-            informer.add_event_handler(on_update=lambda *_: arrivals.put_nowait(time.perf_counter()))
+            informer.add_event_handler(
+                on_update=lambda _, new: find_condition(new, "Ready") and arrivals.put_nowait(time.perf_counter())
+            )
             await informer.wait_for_sync()
             for _ in range(count):
                 started = time.perf_counter()
@@ -49,7 +54,7 @@ class Sdk:
         started = time.perf_counter()
         async with self._gpus.watch(resource_version=version) as events:
             for _ in range(BACKLOG):
-                await anext(events)
+                assert find_condition((await anext(events)).object, "Ready")
         return BACKLOG / (time.perf_counter() - started)
 
     async def fan_out_ms(self, count: int) -> float:

@@ -14,6 +14,7 @@ from deviceapi.internal.http_errors import error_for
 from deviceapi.internal.tasks import TaskScope
 from deviceapi.selectors import matches_labels
 from deviceapi_client._informers.broadcaster import Broadcaster
+from deviceapi_client._informers.cache import Form
 from deviceapi_client._informers.lister import Lister
 from deviceapi_client._statistics import InformerStatistics
 
@@ -51,7 +52,9 @@ class ClusterInformer(Broadcaster[T]):
     """
 
     def __init__(self, list_objects: Callable[..., Awaitable[_List[T]]], /, *arguments: str, **options: str) -> None:
-        super().__init__(list_objects.__name__.removeprefix("list_"), copy.deepcopy)
+        super().__init__(
+            list_objects.__name__.removeprefix("list_"), Form(lambda obj: obj, lambda obj: obj, copy.deepcopy)
+        )
         self._list_objects, self._arguments, self._options = list_objects, arguments, options
         self._backoff = Backoff(0.1, 15.0)
         self._connected = False

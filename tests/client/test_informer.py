@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from deviceapi import errors
 from deviceapi.v1alpha1 import Gpu
 from deviceapi_client import Clientset, InformerFactory, Interceptor
-from deviceapi_client._informers.cache import Cache
+from deviceapi_client._informers.cache import Cache, Form
 from deviceapi_client._informers.handlers import _folded
 from tests.support.helpers import Recorder, condition, plain_gpu, statistic, until
 
@@ -150,7 +150,7 @@ async def test_a_stuck_or_failing_handler_hurts_no_other_and_ends_at_the_truth(d
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.sampled_from(["put", "recreate", "delete"]))), st.integers(0, 8))
 def test_a_folded_backlog_tells_a_consistent_story_with_the_true_ending(steps, delivered):
     changes = []
-    cache = Cache(lambda gpu: gpu, changes.append, lambda: None)
+    cache = Cache(Form(lambda gpu: gpu, lambda gpu: gpu, lambda gpu: gpu), changes.append, lambda: None)
     for version, (name, action) in enumerate(steps):
         gpu = plain_gpu(name)
         old = cache.objects.get(gpu.key)

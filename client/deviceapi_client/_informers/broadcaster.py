@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from deviceapi.errors import DeadlineExceeded
 from deviceapi.internal.tasks import TaskScope
-from deviceapi_client._informers.cache import Cache, Change
+from deviceapi_client._informers.cache import Cache, Change, Form
 from deviceapi_client._informers.handlers import Listener, Registration
 from deviceapi_client._statistics import InformerStatistics
 
@@ -16,9 +16,9 @@ T = TypeVar("T")
 class Broadcaster(Generic[T]):
     """Hands each change of its cache to every set of handlers, in order. A slow set delays no other."""
 
-    def __init__(self, name: str, copy: Callable[[T], T]) -> None:
+    def __init__(self, name: str, form: Form[T]) -> None:
         self._name = name
-        self._cache = Cache(copy, self._broadcast, self._note_synced)
+        self._cache = Cache(form, self._broadcast, self._note_synced)
         self._listeners: dict[Listener, asyncio.Task[None] | None] = {}
         self._tasks: TaskScope | None = None
         self._synced_or_stopped = asyncio.Event()
@@ -55,7 +55,7 @@ class Broadcaster(Generic[T]):
         `on_update` gets the old and the new state, and `on_delete` the last. An error in one is logged, and the next
         change is delivered; for retries, use a `Controller`.
         """
-        listener = Listener((on_add, on_update, on_delete), self._cache.copy, max_backlog)
+        listener = Listener((on_add, on_update, on_delete), self._cache.form.hand_out, max_backlog)
         for key, obj in self._cache.objects.items():
             listener.offer(Change(key, None, obj))
         if self.has_synced:
@@ -104,7 +104,7 @@ class Broadcaster(Generic[T]):
         if task := self._listeners.pop(listener, None):
             task.cancel()
 
-    def _broadcast(self, change: Change[T]) -> None:
+    def _broadcast(self, change: Change) -> None:
         for listener in self._listeners:
             listener.offer(change)
 

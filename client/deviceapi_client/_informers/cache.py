@@ -12,11 +12,23 @@ log = logging.getLogger("deviceapi_client")
 T = TypeVar("T")
 
 
-class Change(NamedTuple, Generic[T]):
+class Change(NamedTuple):
+    """Of an object as its cache keeps it."""
+
     key: ObjectKey
-    old: T | None
+    old: Any
     """None for an addition. For a deletion, the last state."""
-    new: T | None
+    new: Any
+
+
+class Form(NamedTuple, Generic[T]):
+    """How a cache keeps the objects that its server sends."""
+
+    pack: Callable[[Any], Any]
+    unpack: Callable[[Any], Any]
+    """Back to what was sent, which is only to be looked at."""
+    hand_out: Callable[[Any], T]
+    """A new object from what is kept."""
 
 
 @dataclass
@@ -48,11 +60,10 @@ class Index(Generic[T]):
 class Cache(Generic[T]):
     """A reflector's sink. It tells of a change only once it holds it, and says nothing of what did not change."""
 
-    def __init__(
-        self, copy: Callable[[T], T], notify: Callable[[Change[T]], None], on_sync: Callable[[], None]
-    ) -> None:
-        self.copy, self._notify, self._on_sync = copy, notify, on_sync
-        self.objects: dict[ObjectKey, T] = {}
+    def __init__(self, form: Form[T], notify: Callable[[Change], None], on_sync: Callable[[], None]) -> None:
+        self.form, self._notify, self._on_sync = form, notify, on_sync
+        self.objects: dict[ObjectKey, Any] = {}
+        """Packed."""
         self.indexes: dict[str, Index[T]] = {}
         self.has_synced = False
 
@@ -60,40 +71,39 @@ class Cache(Generic[T]):
         if name in self.indexes:
             raise ValueError(f"there is already an indexer called {name!r}")
         self.indexes[name] = index = Index(name, function)
-        for key, obj in self.objects.items():
-            index.update(key, self.copy(obj))
+        for key, kept in self.objects.items():
+            index.update(key, self.form.hand_out(kept))
 
     def empty(self, indexes_to_keep: Collection[str]) -> None:
         """Tells nobody."""
         self.objects, self.has_synced = {}, False
         self.indexes = {name: Index(name, self.indexes[name].function) for name in indexes_to_keep}
 
-    def replace(self, objects: Sequence[T]) -> None:
+    def replace(self, objects: Sequence[Any]) -> None:
         listed = set(map(key_of, objects))
         for key in [key for key in self.objects if key not in listed]:
-            self.delete(self.objects[key])
+            self.delete(self.form.unpack(self.objects[key]))
         for obj in objects:
             self.put(obj)
         self.has_synced = True
         self._on_sync()
 
     def put(self, obj: Any) -> None:
-        key = key_of(obj)
-        old: Any = self.objects.get(key)
-        if old is not None:
+        if (kept := self.objects.get(key := key_of(obj))) is not None:
+            old = self.form.unpack(kept)
             if old.metadata.uid != obj.metadata.uid:
                 self.delete(old)
-                old = None
+                kept = None
             # Not by version alone: NVIDIA's example server gives two states the same one.
             elif old.metadata.resource_version == obj.metadata.resource_version and old == obj:
                 return
-        self.objects[key] = obj
+        self.objects[key] = new = self.form.pack(obj)
         for index in self.indexes.values():
-            index.update(key, self.copy(obj))
-        self._notify(Change(key, old, obj))
+            index.update(key, self.form.hand_out(new))
+        self._notify(Change(key, kept, new))
 
-    def delete(self, obj: T) -> None:
+    def delete(self, obj: Any) -> None:
         if self.objects.pop(key := key_of(obj), None) is not None:
             for index in self.indexes.values():
                 index.update(key, None)
-            self._notify(Change(key, obj, None))
+            self._notify(Change(key, self.form.pack(obj), None))

@@ -60,7 +60,7 @@ class Listener:
 
     def rewind(self) -> None:
         """As it was before anything was offered."""
-        self._backlog: deque[Change[Any]] = deque()
+        self._backlog: deque[Change] = deque()
         self._fold_at = self._max_backlog
         self._has_work = asyncio.Event()
         self._has_synced = False
@@ -83,7 +83,7 @@ class Listener:
         """Nothing more will be offered."""
         self._synced_or_ended.set()
 
-    def offer(self, change: Change[Any]) -> None:
+    def offer(self, change: Change) -> None:
         self._backlog.append(change)
         self._has_work.set()
         if len(self._backlog) > self._fold_at:
@@ -116,7 +116,7 @@ class Listener:
             if (handled := handled + 1) % _CHANGES_PER_TURN == 0:
                 await asyncio.sleep(0)  # Plain handlers never yield by themselves.
 
-    async def _deliver(self, change: Change[Any]) -> None:
+    async def _deliver(self, change: Change) -> None:
         key, old, new = change
         handler = self._on_add if old is None else self._on_delete if new is None else self._on_update
         if handler is None:
@@ -133,10 +133,10 @@ class Listener:
             self._is_busy = False
 
 
-def _folded(changes: Iterable[Change[Any]]) -> list[Change[Any]]:
+def _folded(changes: Iterable[Change]) -> list[Change]:
     """For each key, at most the deletion of the object that the handlers know, and then one change."""
-    deletions: dict[ObjectKey, Change[Any]] = {}
-    latest: dict[ObjectKey, Change[Any]] = {}
+    deletions: dict[ObjectKey, Change] = {}
+    latest: dict[ObjectKey, Change] = {}
     for change in changes:
         key, first = change.key, latest.get(change.key, change)
         if change.new is not None:

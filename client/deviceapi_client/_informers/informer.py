@@ -20,7 +20,7 @@ from deviceapi.keys import ObjectKey
 from deviceapi.objects import Object
 from deviceapi.selectors import Selector
 from deviceapi_client._informers.broadcaster import Broadcaster
-from deviceapi_client._informers.cache import Change
+from deviceapi_client._informers.cache import Change, Form
 from deviceapi_client._informers.lister import Lister
 from deviceapi_client._statistics import InformerStatistics
 from deviceapi_client._transport import own_writes
@@ -31,13 +31,19 @@ from deviceapi_client._watches.reflector import Reflector
 T = TypeVar("T", bound=Object)
 
 
+def _as_bytes(collection: Collection[T]) -> Form[T]:
+    """A fifth of the memory that objects take, and nothing for Python's garbage collector to go through."""
+    message, convert = collection.kind.message, collection.cls._from_wire
+    return Form(message.SerializeToString, message.FromString, lambda data: convert(message.FromString(data)))
+
+
 class Informer(Broadcaster[T], Connected):
     """One list and watch, shared by all its handlers and readers. An `InformerFactory` makes and runs it."""
 
     def __init__(
         self, collection: Collection[T], selector: Selector, resync_period: float | None, stall_timeout: float
     ) -> None:
-        Broadcaster.__init__(self, collection.kind.plural, collection.cls._copy)
+        Broadcaster.__init__(self, collection.kind.plural, _as_bytes(collection))
         Connected.__init__(self, collection.connection)
         self._collection, self._selector, self._resync_period = collection, selector, resync_period
         self._stall_timeout = stall_timeout
@@ -84,7 +90,7 @@ class Informer(Broadcaster[T], Connected):
     def _select(self, labels: str, fields: str) -> Callable[[T], bool]:
         return Selector(self._collection.kind, labels, fields).matches
 
-    def _unseen_writes(self) -> dict[ObjectKey, T | None]:
+    def _unseen_writes(self) -> dict[ObjectKey, bytes | None]:
         raise NotImplementedError
 
 
@@ -114,7 +120,11 @@ class SharedInformer(Informer[T]):
         if write.time < self._reflector.listed_at:
             return False
         cached = self._cache.objects.get(write.obj.key)
-        is_still_there = write.deleted and cached is not None and cached.metadata.uid == write.obj.metadata.uid
+        is_still_there = (
+            write.deleted
+            and cached is not None
+            and self._cache.form.unpack(cached).metadata.uid == write.obj.metadata.uid
+        )
         return is_still_there or revision_of(self._reflector.version) < revision_of(write.obj.metadata.resource_version)
 
     async def catch_up(self, key: ObjectKey, timeout: float) -> None:
@@ -133,19 +143,19 @@ class SharedInformer(Informer[T]):
             for key, obj in self._cache.objects.items():
                 self._broadcast(Change(key, obj, obj))
 
-    def _broadcast(self, change: Change[T]) -> None:
+    def _broadcast(self, change: Change) -> None:
         super()._broadcast(change)
         for waiter in self._change_waiters:
             waiter.set()
 
-    def _unseen_writes(self) -> dict[ObjectKey, T | None]:
+    def _unseen_writes(self) -> dict[ObjectKey, bytes | None]:
         """What the cache would hold, where that differs, if it had the running controller's writes."""
-        unseen: dict[ObjectKey, T | None] = {}
+        unseen: dict[ObjectKey, bytes | None] = {}
         for write in filter(self.lacks, own_writes.recorded()):
             key = write.obj.key
             is_selected = self._collection.namespace in ("", key.namespace) and self._selector.matches(write.obj)
             if is_selected and not write.deleted:
-                unseen[key] = write.obj
+                unseen[key] = bytes(write.obj)
             elif key in self._cache.objects:
                 unseen[key] = None
         return unseen

@@ -2,7 +2,7 @@
 
 import builtins
 from collections.abc import Callable, Mapping
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
 from deviceapi_client._informers.cache import Cache
@@ -21,7 +21,7 @@ class Lister(Generic[T]):
         self,
         cache: Cache[T],
         select: Callable[[str, str], Callable[[T], bool]],
-        unseen_writes: Callable[[], Mapping[ObjectKey, T | None]],
+        unseen_writes: Callable[[], Mapping[ObjectKey, Any]],
         namespace: str,
     ) -> None:
         self._cache, self._select, self._unseen_writes = cache, select, unseen_writes
@@ -31,7 +31,7 @@ class Lister(Generic[T]):
         """The object, or None if there is none. A bare name is looked up in the informer's namespace, or in default."""
         key = name if isinstance(name, ObjectKey) else ObjectKey(name, self._namespace)
         found = self._overlay().get(key, self._cache.objects.get(key))
-        return None if found is None else self._cache.copy(found)
+        return None if found is None else self._cache.form.hand_out(found)
 
     def list(self, *, label_selector: str = "", field_selector: str = "", namespace: str = "") -> builtins.list[T]:
         """The selected objects, ordered by namespace and name."""
@@ -40,7 +40,7 @@ class Lister(Generic[T]):
             {
                 key: obj
                 for key, obj in objects.items()
-                if obj is not None and namespace in ("", key.namespace) and matches(obj)
+                if obj is not None and namespace in ("", key.namespace) and matches(self._cache.form.unpack(obj))
             }
         )
 
@@ -53,14 +53,16 @@ class Lister(Generic[T]):
         found |= {
             key: obj
             for key, obj in overlay.items()
-            if obj is not None and value in index.values_of(self._cache.copy(obj))
+            if obj is not None and value in index.values_of(self._cache.form.hand_out(obj))
         }
         return self._copies(found)
 
-    def _overlay(self) -> Mapping[ObjectKey, T | None]:
+    def _overlay(self) -> Mapping[ObjectKey, Any]:
+        """As the cache would keep them, and None for one that has gone."""
         if not self._cache.has_synced:
             raise RuntimeError("the informer has not synced yet; await its wait_for_sync() before reading")
         return self._unseen_writes()
 
-    def _copies(self, objects: Mapping[ObjectKey, T]) -> builtins.list[T]:
-        return [self._cache.copy(objects[key]) for key in sorted(objects, key=lambda key: (key.namespace, key.name))]
+    def _copies(self, objects: Mapping[ObjectKey, Any]) -> builtins.list[T]:
+        keys = sorted(objects, key=lambda key: (key.namespace, key.name))
+        return [self._cache.form.hand_out(objects[key]) for key in keys]

@@ -49,11 +49,15 @@ class Collection(Generic[T]):
         return found
 
     async def list(self, selector: Selector, timeout: float | None) -> Any:
+        return self.cls._list_from_wire(await self.list_wire(selector, timeout))
+
+    async def list_wire(self, selector: Selector, timeout: float | None) -> Any:
         response = await self.connection.unary(self.kind, "list", self._selecting("list", selector), "", timeout)
-        listed = self.cls._list_from_wire(getattr(response, f"{self.kind.field}_list"))
-        if not selector.selects_all:  # Older servers ignore selectors.
-            listed.items = list(filter(selector.matches, listed.items))
-        return listed
+        listed = getattr(response, f"{self.kind.field}_list")
+        if selector.selects_all or all(map(selector.matches, listed.items)):
+            return listed
+        # Older servers ignore selectors.
+        return type(listed)(metadata=listed.metadata, items=filter(selector.matches, listed.items))
 
     def watch(self, verb: str, selector: Selector, version: str, bookmark_ms: int) -> AsyncGenerator[Any, None]:
         self.connection.transport()  # Its errors belong here, and not to the first read.

@@ -26,7 +26,6 @@ from deviceapi_client._watches.feeds import Batch, PlainFeed, open_feed
 log = logging.getLogger("deviceapi_client")
 
 T = TypeVar("T", bound=Object)
-T_contra = TypeVar("T_contra", contravariant=True)
 
 STALL_SECONDS = 15.0
 RELIST_SECONDS = 10.0
@@ -36,19 +35,21 @@ _BURST_EVENTS = 10
 _LONGEST_BOOKMARK_SECONDS = 3600.0  # The request has no room for an infinite one.
 
 
-class Sink(Protocol[T_contra]):
-    def replace(self, objects: Sequence[T_contra]) -> None: ...
+class Sink(Protocol):
+    """It is given wire messages."""
 
-    def put(self, obj: T_contra) -> None: ...
+    def replace(self, objects: Sequence[Any]) -> None: ...
 
-    def delete(self, obj: T_contra) -> None: ...
+    def put(self, obj: Any) -> None: ...
+
+    def delete(self, obj: Any) -> None: ...
 
 
 class Reflector(Generic[T]):
     """Runs until it is cancelled, or the server gives a refusal that asking again would not change."""
 
     def __init__(
-        self, collection: Collection[T], selector: Selector, sink: Sink[T], stall_timeout: float = STALL_SECONDS
+        self, collection: Collection[T], selector: Selector, sink: Sink, stall_timeout: float = STALL_SECONDS
     ) -> None:
         self._collection, self._selector, self._sink, self._stall_timeout = collection, selector, sink, stall_timeout
         self._must_list = True
@@ -123,7 +124,7 @@ class Reflector(Generic[T]):
 
     async def _list(self) -> set[str]:
         asked_at = time.monotonic()
-        listed = await self._collection.list(self._selector, self._stall_timeout)
+        listed = await self._collection.list_wire(self._selector, self._stall_timeout)
         self.version, self._must_list = listed.metadata.resource_version, False
         self.heard_at = self.listed_at = asked_at
         self.lists += 1
@@ -133,7 +134,7 @@ class Reflector(Generic[T]):
     def _apply(self, events: Sequence[tuple[str, Any]]) -> None:
         self.heard_at = time.monotonic()
         for type, wire in events:
-            (self._sink.delete if type == "DELETED" else self._sink.put)(self._collection.cls._from_wire(wire))
+            (self._sink.delete if type == "DELETED" else self._sink.put)(wire)
 
     def _note_connected(self) -> None:
         had_failed, self.connected, self.problem = bool(self.problem), True, ""

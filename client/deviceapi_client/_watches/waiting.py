@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from deviceapi.errors import DeadlineExceeded, NotFound
 from deviceapi.internal.names import check_name
@@ -29,7 +29,7 @@ async def wait_until(
     check_name(key.name, "name")
     described = f"{collection.kind.name} '{key}'"
     waiter, scoped = (
-        _Waiter(is_wanted, described, exists),
+        _Waiter(collection.cls, is_wanted, described, exists),
         Collection(collection.connection, collection.cls, key.namespace),
     )
     reflector = Reflector(scoped, Selector(collection.kind, "", f"metadata.name={key.name}"), waiter)
@@ -44,23 +44,23 @@ async def wait_until(
 
 
 class _Waiter(Generic[T]):
-    def __init__(self, is_wanted: Callable[[T], bool], described: str, exists: bool) -> None:
-        self._is_wanted, self._described = is_wanted, described
+    def __init__(self, cls: type[T], is_wanted: Callable[[T], bool], described: str, exists: bool) -> None:
+        self._cls, self._is_wanted, self._described = cls, is_wanted, described
         self.exists = exists
         self.outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
 
-    def replace(self, objects: Sequence[T]) -> None:
+    def replace(self, objects: Sequence[Any]) -> None:
         if objects:
             self.put(objects[0])
         elif self.exists:
             self._fail()
 
-    def put(self, obj: T) -> None:
+    def put(self, obj: Any) -> None:
         self.exists = True
-        if not self.outcome.done() and self._is_wanted(obj):
-            self.outcome.set_result(obj)
+        if not self.outcome.done() and self._is_wanted(found := self._cls._from_wire(obj)):
+            self.outcome.set_result(found)
 
-    def delete(self, obj: T) -> None:
+    def delete(self, obj: Any) -> None:
         self._fail()
 
     def _fail(self) -> None:
