@@ -32,11 +32,11 @@ def ratio(figures: Figures, key: str) -> str:
 
 def beside_the_peer(turns: Figures) -> None:
     works = {
-        "to handler": ("Write to the informer's handler, p50, ms", "0.4 or less"),
-        "drain": (f"Draining {BACKLOG:,} events, a second", "4 or more"),
-        "one writer": ("Durable writes a second, one writer", "4 or more"),
-        "many writers": (f"Durable writes a second, {WRITERS} writers", ""),
-        "fan-out": (f"One write reaching {WATCHERS} watchers, p50, ms", ""),
+        "to handler": "Write to the informer's handler, p50, ms",
+        "drain": f"Draining {BACKLOG:,} events, a second",
+        "one writer": "Durable writes a second, one writer",
+        "many writers": f"Durable writes a second, {WRITERS} writers",
+        "fan-out": f"One write reaching {WATCHERS} watchers, p50, ms",
     }
 
     def sides(work: str) -> tuple[object, ...]:
@@ -46,85 +46,63 @@ def beside_the_peer(turns: Figures) -> None:
         return (turns[f"{work}: floor"], ratio(turns, f"{work}: floor/peer")) if f"{work}: floor" in turns else ("", "")
 
     table(
-        f"Work, on {turns['bytes']} bytes|Us|Peer|Us to peer|Target|Floor|Floor to peer",
-        [(title, *sides(work), target, *floor(work)) for work, (title, target) in works.items()],
+        f"Work, on {turns['bytes']} bytes|Us|Peer|Us to peer|Floor|Floor to peer",
+        [(title, *sides(work), *floor(work)) for work, title in works.items()],
     )
     table(
         f"Work, on {turns['full bytes']} bytes|Us|Peer|Us to peer",
-        [(title, *sides(f"full {work}")) for work, (title, _) in works.items()],
+        [(title, *sides(f"full {work}")) for work, title in works.items()],
     )
 
 
 def beside_the_floor(turns: Figures, plugin: Figures) -> None:
-    def row(title: str, figures: Figures, key: str, floor: str, target: float | str) -> tuple[object, ...]:
-        return (
-            title,
-            figures[key],
-            f"{number(figures[floor])} ({floor.removesuffix(' ms')})",
-            figures[key] / figures[floor],
-            target,
-        )
+    def row(title: str, key: str, floor: str) -> tuple[object, ...]:
+        return title, plugin[key], f"{number(plugin[f'{floor} ms'])} ({floor})", plugin[key] / plugin[f"{floor} ms"]
 
     table(
-        "Work, ms|Us|Floor|Ratio|Target ratio",
+        "Work, ms|Us|Floor|Ratio",
         [
             (
                 "Write to the handler, in memory, p50",
                 turns["in memory: us"],
                 f"{number(turns['in memory: floor'])} (empty call)",
                 turns["in memory: us/floor"],
-                2.5,
             ),
-            row("Allocate, p50", plugin, "allocate ms", "empty call ms", 1.3),
-            row("Preferred allocation, 4 of 8, p50", plugin, "prefer ms", "empty call ms", 2.0),
-            row("The same, the first, uncached call", plugin, "first prefer ms", "empty call ms", ""),
-            row("Start to the kubelet's first device list", plugin, "start ms", "import grpc ms", 4.0),
-            row("Importing the SDK", plugin, "import sdk alone ms", "import grpc ms", 2.5),
-            row("The same, with pydantic installed", plugin, "import sdk ms", "import grpc ms", ""),
+            row("Allocate, p50", "allocate ms", "empty call"),
+            row("Preferred allocation, 4 of 8, p50", "prefer ms", "empty call"),
+            row("The same, the first, uncached call", "first prefer ms", "empty call"),
+            row("Start to the kubelet's first device list", "start ms", "import grpc"),
+            row("Importing the SDK", "import sdk alone ms", "import grpc"),
+            row("The same, with pydantic installed", "import sdk ms", "import grpc"),
         ],
     )
 
 
 def the_rest(turns: Figures, plugin: Figures, scaling: Figures) -> None:
     bare, peer = number(plugin["floor resident MiB"]), number(turns["peer resident MiB"])
-    memory = f"bare grpc.aio {bare}; the peer's servers {peer}"
+    writes, with_a_pod = number(plugin["loaded writes/s"]), number(plugin["idle % with a pod"])
+    decoding = f"{ratio(turns, 'drain: decoding/peer')} times the peer's drain"
     table(
-        "Work|Us|Target|Beside",
+        "Work|Us|Beside",
         [
-            ("Xid to Unhealthy at the kubelet, p50, ms", plugin["xid ms"], 3, ""),
-            (
-                "Allocate under load, p99, ms",
-                plugin["loaded allocate p99 ms"],
-                50,
-                f"{number(plugin['loaded writes/s'])} writes a second",
-            ),
-            ("The slowest preferred allocation on 16 GPUs, ms", plugin["slowest choice ms"], 50, ""),
-            ("Server memory, 8 GPUs, MiB", plugin["resident MiB"], 70, memory),
-            (
-                "Idle server with 10 watchers, % of a core",
-                plugin["idle %"],
-                0.7,
-                f"{number(plugin['idle % with a pod'])} while a pod holds a GPU",
-            ),
-            ("SIGTERM to exit, with a hung driver, ms", plugin["sigterm ms"], "2,000", ""),
+            ("Xid to Unhealthy at the kubelet, p50, ms", plugin["xid ms"], ""),
+            ("Allocate under load, p99, ms", plugin["loaded allocate p99 ms"], f"{writes} writes a second"),
+            ("The slowest preferred allocation on 16 GPUs, ms", plugin["slowest choice ms"], ""),
+            ("Server memory, 8 GPUs, MiB", plugin["resident MiB"], f"bare grpc.aio {bare}; the peer's servers {peer}"),
+            ("Idle server with 10 watchers, % of a core", plugin["idle %"], f"{with_a_pod} while a pod holds a GPU"),
+            ("SIGTERM to exit, with a hung driver, ms", plugin["sigterm ms"], ""),
             (
                 "Informer watching again after the server's return, worst, ms",
                 scaling["recovery ms"],
-                "1,000",
                 "outages of up to 60 s",
             ),
-            ("Starting all three pytest fixtures, p50, ms", scaling["fixtures ms"], 100, ""),
-            (
-                "Decoding alone, objects a second",
-                turns["drain: decoding"],
-                "",
-                f"{ratio(turns, 'drain: decoding/peer')} times the peer's drain",
-            ),
+            ("Starting all three pytest fixtures, p50, ms", scaling["fixtures ms"], ""),
+            ("Decoding alone, objects a second", turns["drain: decoding"], decoding),
         ],
     )
-    columns = ("sync ms", "collector ms", "MiB", "get us", "index us")
+    columns = ("sync ms", "MiB", "get us", "index us")
     table(
-        "Objects|Sync, ms|Of that, Python's collector|Cache, MiB|Lister get, µs|Index look-up, µs",
+        "Objects|Sync, ms|Cache, MiB|Lister get, µs|Index look-up, µs",
         [(f"{size:,}", *(scaling[f"{size} {each}"] for each in columns)) for size in SIZES],
     )
 
@@ -153,24 +131,21 @@ def under_abuse(abuse: Figures) -> None:
 
 
 def the_fleet(fleet: Figures) -> None:
-    def beside(what: str) -> str:
-        return f"the official client's {number(fleet[f'peer sync {what}'])}"
-
-    table(
-        "Across the fleet|Us|Target",
-        [
-            ("Writes a minute of a quiet node with pods on its GPUs", fleet["quiet writes"], 1),
-            ("Further writes for a storm of 600 Xids in 5 minutes", fleet["storm writes"], 2),
-            ("Writes besides its Lease when an agent starts after a kill", fleet["writes after a kill"], 0),
-            ("The same, for a graceful stop and a start together", fleet["writes for a stop"], 0),
-            ("Xid to a cluster informer's handler, p50, ms", fleet["xid ms"], 100),
-            ("Cordon to the kubelet, p50, ms", fleet["cordon ms"], 100),
-            ("`device-ctl --cluster get gpus --not-ready`, s", fleet["not ready s"], 3),
-            ("A typed informer's sync, s", fleet["us sync s"], f"twice {beside('s')}"),
-            ("Its peak memory, MiB", fleet["us sync MiB"], f"under {beside('MiB')}"),
-            ("Server and agent together, idle, MiB", fleet["idle MiB"], 130),
-        ],
-    )
+    works = {
+        "Writes a minute of a quiet node with pods on its GPUs": "quiet writes",
+        "Further writes for a storm of 600 Xids in 5 minutes": "storm writes",
+        "Writes besides its Lease when an agent starts after a kill": "writes after a kill",
+        "The same, for a graceful stop and a start together": "writes for a stop",
+        "Xid to a cluster informer's handler, p50, ms": "xid ms",
+        "Cordon to the kubelet, p50, ms": "cordon ms",
+        "`device-ctl --cluster get gpus --not-ready`, s": "not ready s",
+        "A typed informer's sync, s": "us sync s",
+        "The official client's, s": "peer sync s",
+        "That informer's peak memory, MiB": "us sync MiB",
+        "The official client's, MiB": "peer sync MiB",
+        "Server and agent together, idle, MiB": "idle MiB",
+    }
+    table("Across the fleet|Measured", [(title, fleet[key]) for title, key in works.items()])
     costs = {
         "A Lease's renewal, CPU ms": "renewal ms",
         "A change of one GPU's status, CPU ms": "change ms",
@@ -184,12 +159,12 @@ def the_fleet(fleet: Figures) -> None:
 
 def as_a_dra_driver(dra: Figures) -> None:
     table(
-        "As a DRA driver|Us|Target",
+        "As a DRA driver|Measured",
         [
-            ("Xid to a watcher of the slice, p50, ms", dra["fault ms"], 100),
-            ("Prepare, p50, ms", dra["prepare ms"], 30),
-            ("Writes of a quiet node with a claim, in 65 s", int(dra["quiet writes"]), 0),
-            ("Server memory, MiB", dra["MiB"], 90),
+            ("Xid to a watcher of the slice, p50, ms", dra["fault ms"]),
+            ("Prepare, p50, ms", dra["prepare ms"]),
+            ("Writes of a quiet node with a claim, in 65 s", int(dra["quiet writes"])),
+            ("Server memory, MiB", dra["MiB"]),
         ],
     )
 

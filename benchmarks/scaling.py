@@ -18,16 +18,12 @@ from tests.support.helpers import until
 SIZES = (1000, 2500, 5000, 10_000)
 
 
-async def sync_ms(clientset: Clientset) -> tuple[float, float]:
-    """In all, and in the garbage collector."""
-    marks: list[float] = []
+async def sync_ms(clientset: Clientset) -> float:
     gc.collect()
     async with InformerFactory(clientset) as informers:
-        gc.callbacks.append(lambda *_: marks.append(time.perf_counter()))
         started = time.perf_counter()
         await informers.device_v1alpha1.gpus.wait_for_sync()
-        gc.callbacks.pop()
-        return (time.perf_counter() - started) * 1000, (sum(marks[1::2]) - sum(marks[::2])) * 1000
+        return (time.perf_counter() - started) * 1000
 
 
 async def filled_cache(clientset: Clientset, size: int) -> tuple[float, dict[str, Callable[[], object]]]:
@@ -63,9 +59,7 @@ async def growth() -> Figures:
         clientsets = [await stack.enter_async_context(server_with(size)) for size in SIZES]
         rounds = [[await sync_ms(clientset) for clientset in clientsets] for _ in range(15)]
         for size, clientset, syncs in zip(SIZES, clientsets, zip(*rounds, strict=True), strict=True):
-            figures[f"{size} sync ms"], figures[f"{size} collector ms"] = map(
-                statistics.median, zip(*syncs, strict=True)
-            )
+            figures[f"{size} sync ms"] = statistics.median(syncs)
             figures[f"{size} MiB"], more = await filled_cache(clientset, size)
             look_ups |= more
     timings = [{name: timeit.timeit(call, number=1000) * 1000 for name, call in look_ups.items()} for _ in range(50)]

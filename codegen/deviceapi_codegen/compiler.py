@@ -84,5 +84,7 @@ def compile_protos(protos: Sequence[Path], include: Sequence[Path], generated: M
 def _import_name(proto: Path, roots: Sequence[Path]) -> str:
     if not proto.is_file():
         raise GeneratorError(f"{proto}: no such file")
+    if b"\0" in proto.read_bytes():  # protoc would complain of each character.
+        raise GeneratorError(f"{proto}: this is not UTF-8 text; save it as UTF-8")
     root = next(root.absolute() for root in roots if proto.absolute().is_relative_to(root.absolute()))
     return proto.absolute().relative_to(root).as_posix()

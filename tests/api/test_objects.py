@@ -113,6 +113,11 @@ def test_a_wrong_manifest_is_refused_by_name(manifest, named):
         from_manifest(Gpu, manifest)
 
 
+def test_a_number_where_text_belongs_is_told_to_be_quoted():
+    with pytest.raises(Invalid, match=r"uuid field.*; put the value in quotes"):
+        from_manifest(Gpu, {"spec": {"uuid": 0}})
+
+
 def test_setting_a_condition_moves_its_time_only_with_its_status():
     gpu = plain_gpu("a", conditions=[condition("Ready", True, last_transition_time=NOON)])
     assert not conditions.set_condition(gpu, condition("Ready", True))

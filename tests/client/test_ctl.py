@@ -226,6 +226,15 @@ async def test_events_and_describe_tell_the_history_and_top_the_readings(ctl, de
     assert (await ctl("top", "1", "--no-headers")).stdout.split()[2:5] == ["91C", "-", "700W"]
 
 
+async def test_delete_takes_off_only_the_finalizers_that_are_named(ctl, gpus):
+    await gpus.create(plain_gpu("a"))
+    for name in ("example.com/one", "example.com/two"):
+        await gpus.add_finalizer("a", name)
+    await ctl("delete", "gpu/a", "--remove-finalizer=example.com/one", "--no-wait")
+    assert (await gpus.get("a")).metadata.finalizers == ["example.com/two"]
+    assert (await ctl("delete", "gpu/a", "--remove-finalizer=example.com/two")).stdout == "gpu/a deleted\n"
+
+
 async def test_delete_waits_for_finalizers_and_names_them(ctl, device_server, gpus, processes):
     await gpus.create(plain_gpu("a"))
     await gpus.add_finalizer("a", "example.com/drain")

@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import io
+import re
 import shutil
 import sys
 import textwrap
@@ -15,8 +16,8 @@ import pytest
 from deviceapi import errors
 from deviceapi.manifests import from_manifest, to_manifest
 from deviceapi.v1alpha1 import ObjectMeta
-from deviceapi_client import Clientset, InformerFactory, ObjectKey
-from deviceapi_fake import FakeClientset
+from deviceapi_client import Clientset, InformerFactory, Manager, ObjectKey
+from deviceapi_fake import FakeClientset, FakeServer
 from tests.support.helpers import condition, statuses, until
 from tests.support.processes import BIN, ROOT, refusal, run, run_async
 
@@ -282,6 +283,30 @@ async def test_an_informer_waits_until_its_kind_is_served_and_names_the_flag(pro
             await until(lambda created=created: created in informer.lister.list())
             server.terminate()
             await server.ends()
+
+
+async def test_a_cluster_refuses_a_kind_of_ones_own_and_a_finalizer_at_once(device_cluster, w):
+    with pytest.raises(ValueError, match="finalizer= needs the node"):
+        Manager("test", cluster=True).reconciler(w.Widget, finalizer="example.com/x")
+    async with device_cluster.clientset() as clientset:
+        with pytest.raises(errors.Unimplemented, match=r"needs the node's own socket.*clear_fault$"):
+            await clientset.resource(w.Widget).wait_for("any", bool, timeout=30)
+
+
+def test_a_file_saved_as_utf_16_is_refused_in_one_line(tmp_path):
+    (tmp_path / "widget.proto").write_text(PROTO.read_text(), "utf-16")
+    assert "save it as UTF-8" in refusal(run("device-codegen", "widget.proto", "--out", "widgets", cwd=tmp_path))
+
+
+async def test_the_manuals_manifest_fits_its_kind(tmp_path):
+    proto, manifest = re.findall(
+        r"^```(?:proto|yaml)\n(.*?)^```", (ROOT / "docs/new-kinds.md").read_text(), re.M | re.S
+    )
+    (tmp_path / "reservation.proto").write_text(proto)
+    await run_async("device-codegen", "reservation.proto", "--out", "reservations", cwd=tmp_path)
+    async with FakeServer(f"--kind-descriptors={tmp_path}/reservations") as server:
+        done = await run_async("device-ctl", "--target", server.target, "apply", "-f-", input=manifest)
+    assert done.stdout == "reservation/tonight created\n", done.stderr
 
 
 async def test_a_patch_may_hold_whatever_a_field_does(w, widget):

@@ -31,7 +31,9 @@ def from_json(kind: Kind, document: object) -> Any:
         json.dumps(fields, ensure_ascii=False).encode()  # JSON can spell a lone surrogate, which crashes ParseDict.
         return json_format.ParseDict(fields, kind.message())
     except (json_format.ParseError, ValueError, TypeError, OverflowError) as error:
-        raise Invalid(f"not a {kind.name}: {' '.join(str(error).split())[:600]}") from None
+        problem = " ".join(str(error).split()).rstrip(".")[:600]
+        hint = "; put the value in quotes" if "expected string" in problem else ""
+        raise Invalid(f"not a {kind.name}: {problem}{hint}") from None
 
 
 def _with_plain_integers(message: Descriptor, fields: dict[str, Any]) -> dict[str, Any]:

@@ -98,6 +98,7 @@ async def _apply(session: Session, obj: Any, has_spec: bool, namespace: str) -> 
     "-f", "--filename", "files", multiple=True, type=click.Path(allow_dash=True), help="Delete what this file names."
 )
 @selector_option
+@click.option("--remove-finalizer", multiple=True, metavar="NAME", help="Take this one off, and skip its clean-up.")
 @click.option("--ignore-not-found", is_flag=True, help="Succeed if an object is already gone.")
 @click.option("--wait/--no-wait", default=True, show_default=True, help="Until finalizers let them go.")
 @click.option("--timeout", type=seconds, help="For all of them together. By default it waits for ever.")
@@ -109,6 +110,7 @@ async def delete(
     files: list[str],
     selector: str,
     ignore_not_found: bool,
+    remove_finalizer: list[str],
     wait: bool,
     timeout: float | None,
     namespace: str,
@@ -128,7 +130,7 @@ async def delete(
     try:
         for obj in objects:
             with contextlib.suppress(*[NotFound] if ignore_not_found else []):
-                held += await _delete(session, obj, namespace)
+                held += await _delete(session, obj, namespace, remove_finalizer)
     finally:
         for obj in held:
             click.echo(
@@ -139,11 +141,13 @@ async def delete(
         await _wait_until_gone(session, obj, deadline)
 
 
-async def _delete(session: Session, obj: Any, namespace: str) -> list[Any]:
+async def _delete(session: Session, obj: Any, namespace: str, finalizers_to_remove: Sequence[str]) -> list[Any]:
     """Returns the object if finalizers hold it."""
     client = session.clientset.resource(type(obj), obj.metadata.namespace or namespace)
     await client.delete(obj.metadata.name)
     with contextlib.suppress(NotFound, Unimplemented):
+        for finalizer in finalizers_to_remove:
+            await client.remove_finalizer(obj.metadata.name, finalizer)
         if (left := await client.get(obj.metadata.name)).metadata.deletion_timestamp:
             return [left]
     click.echo(f"{reference(obj)} deleted")
@@ -162,5 +166,6 @@ async def _wait_until_gone(session: Session, obj: Any, deadline: float | None) -
         with contextlib.suppress(NotFound):
             await session.wait_until(obj, is_a_namesake, "deletion", left)
     except DeadlineExceeded:
-        raise DeadlineExceeded(f"{reference(obj)} still waits for {', '.join(finalizers)}") from None
+        remedy = "if an agent is gone for good, --remove-finalizer skips its clean-up"
+        raise DeadlineExceeded(f"{reference(obj)} still waits for {', '.join(finalizers)}; {remedy}") from None
     click.echo(f"{reference(obj)} deleted")

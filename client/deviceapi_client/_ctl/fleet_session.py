@@ -16,6 +16,8 @@ from deviceapi_client._ctl.tables import in_display_order
 
 
 class FleetSession(Session):
+    _KINDS_ARE = "a kind of your own stays on its node, and the built-in ones are"
+
     def scoped(self, kind: type[Object], field_selector: str = "") -> str:
         path = {Gpu: "status.hardware.nodeName", GpuNode: "metadata.name"}.get(kind)
         return ",".join(filter(None, (field_selector, path and self.options.node and f"{path}={self.options.node}")))

@@ -45,6 +45,8 @@ class Options:
 
 
 class Session(Connected):
+    _KINDS_ARE = "the kinds are"
+
     def __init__(self, clientset: Clientset, options: Options) -> None:
         super().__init__(clientset)
         self.clientset, self.options = clientset, options
@@ -70,7 +72,7 @@ class Session(Connected):
             raise Invalid(f"{quote(word)} could be {' or '.join(each._kind.resource for each in found)}; name one so")
         if not found and not (found := _named([*self.kinds, *(self._served or ())], word, "")):
             plurals = dict.fromkeys(each._kind.plural for each in (*self.kinds, *(self._served or ())))
-            raise Invalid(f"there is no kind {quote(word)}; the kinds are {', '.join(plurals)}")
+            raise Invalid(f"there is no kind {quote(word)}; {self._KINDS_ARE} {', '.join(plurals)}")
         return found[0]
 
     async def _served_kinds(self) -> list[type[Object]]:

@@ -5,7 +5,6 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from deviceapi.clock import Clock
-from deviceapi.errors import Unimplemented
 from deviceapi.internal.cluster import Cluster
 from deviceapi.internal.vocabulary import BUILT_IN_PACKAGE, SDK_USER_AGENT
 from deviceapi.runtime import Kind
@@ -14,6 +13,7 @@ from deviceapi.wire.device_v1alpha1 import EVENT_KIND, GPU_KIND, GPU_NODE_KIND, 
 from deviceapi_client._fleet.events import list_events
 from deviceapi_client._fleet.reading import Reader
 from deviceapi_client._fleet.requests import Requester
+from deviceapi_client._transport.connection import NeedsTheNode
 from deviceapi_client._transport.interceptors import Call
 
 _MIRRORED = {kind.name: kind for kind in (GPU_KIND, GPU_NODE_KIND)}
@@ -72,8 +72,8 @@ def _mirrored(call: Call) -> Kind:
     return _MIRRORED[call.kind]
 
 
-def _needs_the_node(call: Call) -> Unimplemented:
-    return Unimplemented(
+def _needs_the_node(call: Call) -> NeedsTheNode:
+    return NeedsTheNode(
         f"{call.verb} of {call.kind} needs the node's own socket. A cluster has Gpus and GpuNodes to read, "
         "events to list, and a Gpu's set_condition, remove_condition and clear_fault"
     )

@@ -67,6 +67,7 @@ class Manager:
         self.name, self._grace, self._address = name, grace, host_and_port(metrics_bind_address)
         if cluster and target:
             raise ValueError("give a target or cluster=True, not both")
+        self._is_over_a_cluster = cluster
         self._clientset = LastingClientset(target, name, cluster=cluster)
         self.clientset: Clientset = self._clientset
         self.informers: InformerFactory = LastingInformers(self.clientset)
@@ -130,6 +131,8 @@ class Manager:
 
     def _claim(self, kind: type[Object], finalizer: str) -> None:
         check_qualified_name(finalizer, "the finalizer")
+        if self._is_over_a_cluster:
+            raise ValueError("finalizer= needs the node's own socket, and cannot go with cluster=True")
         if not kind._kind.rpcs.keys() & {"update", "patch"}:
             raise ValueError(f"a {kind._kind.name} cannot be written, and so can have no finalizer")
         if (kind, finalizer) in self._finalizers:

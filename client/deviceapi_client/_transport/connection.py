@@ -26,6 +26,10 @@ log = logging.getLogger("deviceapi_client")
 _STANDARD_VERBS = (*READ_VERBS, *WRITE_VERBS)
 
 
+class NeedsTheNode(Unimplemented):
+    """What no cluster can do, whatever its nodes serve."""
+
+
 class KindNotServed(Unimplemented):
     """A user's kind, which the server may yet be restarted with."""
 
@@ -155,7 +159,8 @@ def find_rpc(kind: Kind, verb: str) -> Rpc:
 
 
 def _explained(error: Unimplemented, kind: Kind, verb: str) -> Unimplemented:
-    if kind.service.startswith(f"{BUILT_IN_PACKAGE}.") or verb not in _STANDARD_VERBS:
+    is_built_in = kind.service.startswith(f"{BUILT_IN_PACKAGE}.")
+    if is_built_in or verb not in _STANDARD_VERBS or isinstance(error, NeedsTheNode):
         return error
     return KindNotServed(
         f"{str(error).rstrip('!.')}; start the server with --kind and the package that has {kind.name}, "
