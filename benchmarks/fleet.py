@@ -152,7 +152,7 @@ async def readers(cluster: RealCluster) -> Figures:
     for side in ("us", "peer"):
         arguments = "-m", "benchmarks.fleet_sync", side, cluster.kubeconfig, NODES * GPUS_EACH
         done = await run_async("python", *arguments, PYTHONPATH=str(ROOT))
-        assert done.returncode == 0, done.stderr
+        assert done.returncode == 0, (side, done.returncode, done.stderr)
         figures |= json.loads(done.stdout)
     return figures
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import os
 import sys
 import time
 from types import SimpleNamespace
@@ -44,3 +45,5 @@ if __name__ == "__main__":
     began, before = time.perf_counter(), resident_mib()
     asyncio.run(ours(kubeconfig, count)) if side == "us" else the_peers(kubeconfig, count)
     report({f"{side} sync s": time.perf_counter() - began, f"{side} sync MiB": resident_mib(peak=True) - before})
+    sys.stdout.flush()
+    os._exit(0)  # The peer's thread is still reading, and may abort an interpreter that shuts down.
