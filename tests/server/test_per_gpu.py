@@ -128,6 +128,16 @@ async def test_a_first_start_never_offers_a_gpu_that_the_kubelet_has_under_anoth
         assert unhealthy(kubelet, "nvidia.com/a100") == [uuid]
 
 
+async def test_with_no_list_of_pods_only_an_allocation_that_the_kubelet_kept_withholds(serving):
+    async with serving({}, "--pod-resources-socket=/none") as (server, kubelet, _):
+        await allocate(kubelet, server.gpus[0])
+        await kubelet.admit("job", device_ids=[server.gpus[1]])
+        serving.configure(sliced({}))
+        await server.reload()
+        await server.settle()
+        assert unhealthy(kubelet) == [f"{server.gpus[1]}::0", f"{server.gpus[1]}::1"]
+
+
 @pytest.mark.parametrize(("replica", "withheld"), [(1, 0), (3, 2)])
 async def test_fewer_replicas_are_withheld_while_one_that_has_gone_is_held(serving, replica, withheld):
     async with serving(sliced({"replicas": 4})) as (server, kubelet, _):

@@ -194,6 +194,7 @@ class Server(Part):
             configuration = self.config.read_again()
             with contextlib.suppress(Unavailable):
                 await self.monitor.refresh()  # A new MIG strategy often comes with a new MIG layout.
+            await self.holders.refresh()  # What is held must not be offered in a new form.
             await self.provisioner.reconfigure(configuration.settings)
         except SetupError as error:
             self.config.reject(error)

@@ -311,5 +311,7 @@ class Inventory(Part):
         assigned = [each for each in allocatable.assignments if each.gpu.uuid == record.uuid]
         its_devices = {record.uuid, *(mig.uuid for mig in record.hardware.mig_devices)}
         possible = (held for held in self._possible_holders if device_of(held) in its_devices)
-        withheld = held_otherwise(assigned, [*record.allocations, *possible], record.uuid)
+        # With no list of pods, a bare Allocate would never expire. The checkpoint says whether it came to anything.
+        holders = (held for held in record.allocations if record.allocations_known or held.container or held.claim)
+        withheld = held_otherwise(assigned, [*holders, *possible], record.uuid)
         return replace(record, is_excluded=record.uuid in allocatable.excluded, withheld=withheld)
