@@ -7,8 +7,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/base.done
 	@$(BIN)/python examples/demo.py
 
+# More workers than two cores, since many tests wait for a process.
 test: $(VENV)/test.done
-	$(BIN)/pytest -n auto --maxprocesses 4
+	$(BIN)/pytest -n 3
 
 test-e2e: $(VENV)/test.done
 	$(BIN)/pytest -m e2e

@@ -117,6 +117,8 @@ def test_auxiliary_devices_go_to_pods_that_ask_and_the_label_switches_time_slici
     assert lab.devices_in("does-not-ask") & {"/dev/nvidiactl", *AUXILIARY_NODES} == {"/dev/nvidiactl"}
 
     lab.label_node(f"{CONFIG_LABEL}=sliced")
+    eventually(lab.offered, (6, 12))  # Two GPUs are held whole.
+    lab.run("kubectl", "delete", "pods", "asks", "does-not-ask")
     eventually(lab.offered, (12, 12))
 
     lab.label_node(f"{CONFIG_LABEL}=misspelt")

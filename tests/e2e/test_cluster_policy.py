@@ -76,7 +76,7 @@ def test_the_live_policy_is_applied_and_a_label_moves_the_node_over(lab):
     lab.start_pod("trainer", {GPU: 1})
     assert lab.devices_in("trainer") >= DEVICES
     lab.label_node(f"{CONFIG_LABEL}=sliced")
-    eventually(lab.offered, (12, 12))
+    eventually(lab.offered, (9, 12))  # One GPU is held whole.
 
     # This DaemonSet was made before the node had the label, and still obeys it.
     lab.label_node(f"{CLIENT_LABEL}=paused-for-driver-upgrade")
@@ -169,6 +169,7 @@ def test_the_image_stands_in_for_nvidias_in_the_operators_pod(lab):
     lab.ready_pod("app=stand-in", NAMESPACE)
     lab.label_node(f"{CONFIG_LABEL}=sliced")
     eventually(lab.offered, (9, 12))
+    lab.run("kubectl", "delete", "pod", "trainer")  # It holds its GPU whole, so only the cordon is left.
 
     lab.label_node("nvidia.com/gpu.present=true")
     agent = lab.run("device-deploy", "agent", "-n", NAMESPACE, "--image", IMAGE)

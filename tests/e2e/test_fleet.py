@@ -29,6 +29,12 @@ def last_releases_chart(lab):
 
 def test_kubectl_finds_the_gpu_the_cause_and_the_pod_and_cordons_another(lab, helm, last_releases_chart):
     values = {"fake": {"enabled": True, "gpus": 4}, "deviceListStrategy": "cdi-cri"}
+
+    def cluster_wide():
+        return lab.run("kubectl", "get", "-o=name", "-n", "gpus", "crds,validatingadmissionpolicies,jobs")
+
+    before = cluster_wide()
+    assert "device.nvidia.com" not in before
     helm("install", last_releases_chart, "--create-namespace", **values, config={"map": CONFIGS, "default": "whole"})
     eventually(lab.offered, (4, 4))
     helm("upgrade", CHART, "--reuse-values", agent={"enabled": True})
@@ -67,7 +73,7 @@ def test_kubectl_finds_the_gpu_the_cause_and_the_pod_and_cordons_another(lab, he
 
     lab.run("helm", "uninstall", "gpus", "-n", "gpus")
     assert lab.node_condition(GPUS_READY) == "Unknown"
-    eventually(lambda: lab.get("crds,validatingadmissionpolicies,jobs", "-n", "gpus")["items"], [])
+    eventually(cluster_wide, before)
     lab.run("env", f"NODE={NODE}", "sh", "-ec", REMOVING)
     assert lab.node_condition(GPUS_READY) is None
     eventually(lambda: lab.offered()[0], 0)

@@ -120,7 +120,9 @@ class Holders(Part):
             try:
                 listed, doubtful, doubtful_entries = await self._ask_kubelet()
             except OSError as error:
-                await self.believe_the_checkpoint()
+                # With no device plugin it only grows stale, and the last list has said all that it could.
+                if self._is_a_device_plugin:
+                    await self.believe_the_checkpoint()
                 self._note_unknown(str(error))
                 return
             self._problem = ""
