@@ -149,7 +149,7 @@ class DraDriver(Part):
             return False
         return not (rival := self._rival) or (bool(self._records.by_uid) and not is_a_driver(rival))
 
-    def _wanted(self, may_taint: bool) -> Wanted | None:
+    def _wanted(self) -> Wanted | None:
         if rival := self._rival:
             return None if is_a_driver(rival) else {}
         if self._pools is None:

@@ -25,8 +25,8 @@ Wanted = dict[str, list[Document]]
 
 
 class Slices:
-    def __init__(self, cluster: Cluster, node: str, wanted: Callable[[bool], Wanted | None], *, taints: bool) -> None:
-        """`wanted` is told whether taints can be used. It returns None while the slices are not ours to touch."""
+    def __init__(self, cluster: Cluster, node: str, wanted: Callable[[], Wanted | None], *, taints: bool) -> None:
+        """`wanted` returns None while the slices are not ours to touch."""
         self._cluster, self._node, self._wanted = cluster, node, wanted
         self.trigger = Trigger(cluster.clock)
         self.follower = Follower(cluster, PATH, f"spec.nodeName={node},spec.driver={DRIVER}", Backoff(*_PAUSES))
@@ -68,7 +68,7 @@ class Slices:
     async def _reconcile(self) -> None:
         if self.uses_taints is None:
             self.uses_taints = await self._keeps_taints()
-        if (wanted := self._wanted(self.uses_taints)) is None:
+        if (wanted := self._wanted()) is None:
             return
         for pool, devices in wanted.items():
             await self._keep(pool, devices)
