@@ -1,7 +1,6 @@
 import asyncio
 import contextlib
 import json
-from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -107,7 +106,7 @@ async def test_a_time_that_no_client_could_read_is_refused(device_server):
 
 
 async def test_the_read_only_socket_reads_refuses_writes_and_has_its_own_watcher_limit(folder, monkeypatch):
-    monkeypatch.setattr(share, "READ_ONLY", replace(share.READ_ONLY, watchers=1))
+    monkeypatch.setattr(share, "READ_ONLY", share.READ_ONLY._replace(watchers=1))
     async with (
         FakeServer(f"--read-only-bind-address={folder}/ro/s", gpus=1) as server,
         server.clientset() as main,

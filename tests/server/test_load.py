@@ -6,7 +6,6 @@ import logging
 import re
 import resource
 import socket
-from dataclasses import replace
 
 import grpc
 import pytest
@@ -112,7 +111,7 @@ async def test_idle_connections_to_one_socket_leave_descriptors_for_the_rest(pro
 
 
 async def test_unread_lists_use_up_only_their_own_sockets_room(folder, monkeypatch):
-    monkeypatch.setattr(share, "READ_ONLY", replace(share.READ_ONLY, unread_bytes=1_500_000))
+    monkeypatch.setattr(share, "READ_ONLY", share.READ_ONLY._replace(unread_bytes=1_500_000))
     monkeypatch.setattr(room, "WAIT_SECONDS", 0.05)
     target = f"unix://{folder}/read-only/api.sock"
     async with (

@@ -1,8 +1,7 @@
 """Reads the parts that requests share, in either of the API's layouts."""
 
 import re
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
@@ -45,8 +44,7 @@ def revision_of(version: str) -> int:
     return int(version or 0)
 
 
-@dataclass(frozen=True)
-class Scope:
+class Scope(NamedTuple):
     """The objects that a list or watch is about."""
 
     kind: Kind

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import enum
 import time
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from deviceapi_server.api.pacer import Pacer
 from deviceapi_server.api.room import Room
@@ -14,8 +14,7 @@ SMALL_BYTES = 64 * _KIB
 """So much may be unread on each stream, whatever the others do."""
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(NamedTuple):
     socket: str
     watchers: int
     calls_per_connection: int

@@ -1,13 +1,19 @@
 """The `device-apiserver` command."""
 
-from deviceapi_server.app.machine import this_machine
-from deviceapi_server.app.program import Program
-from deviceapi_server.app.server import running_server
+import gc
 
 DESCRIPTION = "Serves this node's GPUs over the Device API, and to the kubelet as its device plugin."
 
 
 def main() -> None:
+    # Imports make no garbage, and collecting among them only delays the kubelet's first list of devices.
+    gc.disable()
+    from deviceapi_server.app.machine import this_machine
+    from deviceapi_server.app.program import Program
+    from deviceapi_server.app.server import running_server
+
+    gc.freeze()
+    gc.enable()
     Program("device-apiserver", DESCRIPTION, {}).run(
         lambda config, _: running_server(config, this_machine(config.settings))
     )

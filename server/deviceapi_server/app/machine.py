@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.files.interface import NodeFiles
@@ -16,8 +16,7 @@ from deviceapi_server.store.disk import Disk
 from deviceapi_server.store.sqlite import SqliteDisk
 
 
-@dataclass(frozen=True)
-class Machine:
+class Machine(NamedTuple):
     driver: Driver
     files_for: Callable[[Settings], NodeFiles]
     boot_id: str

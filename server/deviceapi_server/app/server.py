@@ -21,7 +21,6 @@ from deviceapi_server.api.share import Share
 from deviceapi_server.api.watches import Watches
 from deviceapi_server.app.api_socket import ApiSocket
 from deviceapi_server.app.configuration import ConfigKeeper
-from deviceapi_server.app.descriptor_folder import DescriptorFolder
 from deviceapi_server.app.kinds import load_bindings
 from deviceapi_server.app.machine import Machine
 from deviceapi_server.config.load import Configuration
@@ -55,6 +54,7 @@ from deviceapi_server.system.triggers import Trigger
 from deviceapi_server.system.worker import Worker
 
 if TYPE_CHECKING:
+    from deviceapi_server.app.descriptor_folder import DescriptorFolder
     from deviceapi_server.dra.driver import DraDriver
 
 log = logging.getLogger(__name__)
@@ -156,8 +156,7 @@ class Server(Part):
             catalog.serve(binding)
         for binding in (AuxiliaryDeviceBinding(), GpuNodeBinding(), EventBinding()):
             catalog.serve(binding, expires_conditions=False)
-        folder = settings.kind_descriptors
-        self.descriptors = DescriptorFolder(folder, catalog, store) if folder else None
+        self.descriptors = _descriptor_folder(folder, catalog, store) if (folder := settings.kind_descriptors) else None
 
         checked = (store, self.monitor, inventory, self.provisioner, self.plugin, self.dra, self.log_reader, config)
         others = (self.descriptors, self.vitals, self.holders, self.report, self.publisher, self.archive, catalog)
@@ -261,6 +260,13 @@ class Server(Part):
         with contextlib.suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(timeout):
                 await self.publisher.flush()
+
+
+def _descriptor_folder(folder: Path, catalog: Catalog, store: Store) -> "DescriptorFolder":
+    """Imported only now, since it brings YAML and protobuf's JSON with it."""
+    from deviceapi_server.app.descriptor_folder import DescriptorFolder
+
+    return DescriptorFolder(folder, catalog, store)
 
 
 def _dra_driver(

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from deviceapi.internal.addresses import DEFAULT_TARGET, TARGET_VARIABLE
 from deviceapi_server.config import values
@@ -37,8 +37,7 @@ CDI_HOOKS = (
 )
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     flags: tuple[str, ...]
     variables: tuple[str, ...]
     key: str

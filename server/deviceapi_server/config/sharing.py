@@ -2,7 +2,6 @@
 
 import fnmatch
 import re
-from dataclasses import dataclass
 from typing import NamedTuple
 
 
@@ -15,8 +14,7 @@ class NamingRule(NamedTuple):
         return fnmatch.fnmatchcase(text, re.sub(r"[?[]", r"[\g<0>]", self.pattern))
 
 
-@dataclass(frozen=True)
-class Naming:
+class Naming(NamedTuple):
     gpus: tuple[NamingRule, ...] = ()
     mig: tuple[NamingRule, ...] = ()
 
@@ -32,8 +30,7 @@ class SharingRule(NamedTuple):
     """The first so many, those that are named, or all."""
 
 
-@dataclass(frozen=True)
-class Sharing:
+class Sharing(NamedTuple):
     rules: tuple[SharingRule, ...] = ()
     mps: bool = False
     one_per_request: bool = False

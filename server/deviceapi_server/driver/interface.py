@@ -87,8 +87,7 @@ class Probe:
         return self.answered and not self.asks_for_recovery
 
 
-@dataclass(frozen=True)
-class Xid:
+class Xid(NamedTuple):
     uuid: str
     code: int
     gpu_instance_id: int | None = None

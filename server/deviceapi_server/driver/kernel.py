@@ -3,8 +3,8 @@
 import contextlib
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from deviceapi.wire.device_v1alpha1 import Hardware
 from deviceapi_server.system.folders import names_in
@@ -15,8 +15,7 @@ _CAP_SYS_ADMIN = 21
 _CONFIG_BYTES = 256
 
 
-@dataclass(frozen=True)
-class Kernel:
+class Kernel(NamedTuple):
     root: Path = Path("/")
 
     def gpus_on_the_bus(self) -> list[str] | None:

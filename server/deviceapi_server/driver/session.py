@@ -5,8 +5,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from deviceapi_server.driver.interface import Discovery, Driver, DriverError, Probe, Xid
 from deviceapi_server.system.worker import Worker, call_on_loop
@@ -23,8 +22,7 @@ class DriverBusy(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class Survey:
+class Survey(NamedTuple):
     discovery: Discovery | None
     probes: dict[str, Probe]
 

@@ -5,7 +5,6 @@ These are the signals of probes and Xids. `checks` has those of its vitals.
 
 import enum
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from deviceapi.wire.device_v1alpha1 import Fault, Hardware
@@ -54,8 +53,7 @@ class Evidence(enum.Flag):
     """The fault is from an earlier boot, and the GPU answers and is described."""
 
 
-@dataclass(frozen=True)
-class Observation:
+class Observation(NamedTuple):
     """What is known of one GPU, just after a probe or an Xid."""
 
     hardware: Hardware

@@ -1,29 +1,26 @@
 """What a container needs added, in CDI's terms."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 READ_ONLY = ("ro", "nosuid", "nodev", "rbind", "rprivate")
 SOCKET = ("nosuid", "nodev", "rbind", "rprivate", "noexec")
 
 
-@dataclass(frozen=True)
-class DeviceNode:
+class DeviceNode(NamedTuple):
     path: str
     host_path: str
     mode: int = 0o666
     gid: int = 0
 
 
-@dataclass(frozen=True)
-class Mount:
+class Mount(NamedTuple):
     path: str
     host_path: str
     options: tuple[str, ...] = READ_ONLY
 
 
-@dataclass(frozen=True)
-class Hook:
+class Hook(NamedTuple):
     """A run of NVIDIA's hook program as the container is created."""
 
     name: str

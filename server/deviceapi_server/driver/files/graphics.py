@@ -1,6 +1,6 @@
 """The driver's files for EGL, Vulkan, OpenCL, OptiX and X."""
 
-import platform
+import os
 import posixpath
 
 from deviceapi_server.driver.files.edits import Edits, Mount, symlinks_hook
@@ -20,7 +20,7 @@ _CONFIGS = (
 # These go under /etc in the container, wherever the host keeps them.
 _VULKAN_CONFIGS = (
     "vulkan/icd.d/nvidia_icd.json",
-    f"vulkan/icd.d/nvidia_icd.{platform.machine()}.json",
+    f"vulkan/icd.d/nvidia_icd.{os.uname().machine}.json",
     "vulkan/icd.d/nvidia_layers.json",
     "vulkan/implicit_layer.d/nvidia_layers.json",
 )

@@ -4,8 +4,8 @@ import fnmatch
 import os
 import posixpath
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from deviceapi_server.driver.files.edits import READ_ONLY, Mount
 from deviceapi_server.system.folders import names_in
@@ -23,8 +23,7 @@ LIBRARY_FOLDERS = tuple(
 _MAX_LINKS = 40
 
 
-@dataclass(frozen=True)
-class Root:
+class Root(NamedTuple):
     """Paths given and returned are absolute within the root, which is also where a container will find them."""
 
     mounted_at: Path
