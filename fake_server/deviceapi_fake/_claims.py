@@ -133,7 +133,7 @@ class ClaimingKubelet(AttachedKubelet):
     def _listed(self, resource: str) -> Iterator[tuple[str, Document]]:
         for _, spec in self._slices():
             yield from (
-                (spec["pool"]["name"], each) for each in spec["devices"] or () if _resource_of(each) == resource
+                (spec["pool"]["name"], each) for each in spec.get("devices", ()) if _resource_of(each) == resource
             )
 
     def _choose(self, resource: str, count: int, wanted: Sequence[str]) -> list[tuple[str, Document]]:

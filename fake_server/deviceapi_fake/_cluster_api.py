@@ -94,7 +94,8 @@ class ClusterApi:
 
     def _admitted(self, key: Key, document: Document) -> Document:
         if key.plural == "resourceslices":
-            devices = document["spec"]["devices"] = document["spec"].get("devices") or None
+            if not (devices := document["spec"].get("devices")):
+                document["spec"].pop("devices", None)  # As from Kubernetes 1.35.
             for device in () if self.keeps_device_taints else devices or ():
                 device.pop("taints", None)
         return document

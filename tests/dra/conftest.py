@@ -24,7 +24,7 @@ class DraNode:
         return {each["spec"]["pool"]["name"]: each for each in found}
 
     def listed(self, pool="fake-node"):
-        return {each["name"]: each for each in self.slices()[pool]["spec"]["devices"] or ()}
+        return {each["name"]: each for each in self.slices()[pool]["spec"].get("devices", ())}
 
     def claim(self, name, *devices, config=None, terms=None, **result):
         results = [

@@ -79,6 +79,21 @@ async def test_the_slices_come_back_after_the_kubelet_deletes_them_and_a_predece
     assert (await problems(dra), list(dra.listed())) == ({}, ["gpu-0", "gpu-1"])
 
 
+async def test_a_slice_with_no_devices_is_not_written_again_after_a_restart(dra):
+    for index in range(2):
+        await dra.server.inject_xid(index, 48)
+    await dra.server.restart()
+    assert (await problems(dra), dra.listed(), statistic(dra.server, "dra_slice_writes", "fake-node")) == ({}, {}, 0)
+
+
+async def test_a_fault_reaches_a_slice_that_a_restore_has_changed_in_silence(dra):
+    await dra.server.settle()
+    key, restored = Key("resourceslices", "", "fake-node.gpu.nvidia.com"), dra.slices()["fake-node"]
+    dra.cluster.store.objects[key] = restored | {"metadata": restored["metadata"] | {"resourceVersion": "1"}}
+    await dra.server.inject_xid(0, 48)
+    await until(lambda: list(dra.listed()) == ["gpu-1"])
+
+
 async def test_with_the_cluster_away_all_else_goes_on_and_the_slices_catch_up(dra):
     await dra.kubelet.admit("job")
     waiting = dra.claim("waiting", "gpu-0")
@@ -182,5 +197,5 @@ async def test_sharing_is_refused(folder):
 
 
 def test_it_costs_no_import_when_it_is_off():
-    code = "import sys, deviceapi_server.app.server; print(sys.modules.keys() & {'aiohttp', 'kubernetes'})"
+    code = "import sys, deviceapi_server.app.server; print(sys.modules.keys() & {'aiohttp', 'kubernetes', 'yaml'})"
     assert run(sys.executable, "-c", code).stdout == "set()\n"

@@ -5,7 +5,7 @@ import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 
-from deviceapi.errors import ApiError, Conflict, NotFound, Unavailable
+from deviceapi.errors import AlreadyExists, ApiError, Conflict, NotFound, Unavailable
 from deviceapi.internal.backoff import Backoff
 from deviceapi.internal.cluster import Cluster, Document
 from deviceapi.internal.follower import Follower
@@ -45,7 +45,7 @@ class Slices:
     def published(self) -> Iterator[tuple[str, Document]]:
         """Each device that the cluster lists, with its pool."""
         for found in self.follower.objects.values():
-            yield from ((found["spec"]["pool"]["name"], each) for each in found["spec"]["devices"] or ())
+            yield from ((found["spec"]["pool"]["name"], each) for each in _devices_in(found["spec"]))
 
     async def run(self) -> None:
         backoff, pause = Backoff(*_PAUSES), None
@@ -59,10 +59,11 @@ class Slices:
                     backoff.reset()
                     pause = None
                 except ApiError as error:
+                    # After a restore of the cluster its watch is silent, and only a refused write shows that.
+                    if is_outdated := isinstance(error, AlreadyExists | Conflict | NotFound):
+                        self.follower.list_again()
                     if (problem := f"cannot write the ResourceSlices: {error}") != self._problem:
-                        log.log(
-                            logging.DEBUG if isinstance(error, Conflict | NotFound) else logging.WARNING, "%s", problem
-                        )
+                        log.log(logging.DEBUG if is_outdated else logging.WARNING, "%s", problem)
                     self._problem, pause = problem, backoff.next_pause()
 
     async def _reconcile(self) -> None:
@@ -95,9 +96,8 @@ class Slices:
         spec = self._spec(pool, devices, generation)
         is_a_repeat = name in self._written and self._written[name][0] == devices
         # The API server may spell it in a way of its own.
-        if found and (
-            found["spec"] == spec or (is_a_repeat and not others and found["spec"] == self._written[name][1])
-        ):
+        is_as_written = found and is_a_repeat and not others and found["spec"] == self._written[name][1]
+        if is_as_written or (found and found["spec"] | {"devices": _devices_in(found["spec"])} == spec):
             return
         if is_a_repeat:
             self._check_no_fight(self._repeats[pool])
@@ -114,12 +114,8 @@ class Slices:
             self.trigger.fire()
 
     def _spec(self, pool: str, devices: list[Document], generation: int = 1) -> Document:
-        spec = {
-            "driver": DRIVER,
-            "nodeName": self._node,
-            "pool": {"name": pool, "generation": generation, "resourceSliceCount": 1},
-        }
-        return spec | {"devices": devices or None}  # As the API server gives an empty list back.
+        pool_spec = {"name": pool, "generation": generation, "resourceSliceCount": 1}
+        return {"driver": DRIVER, "nodeName": self._node, "pool": pool_spec, "devices": devices}
 
     def _check_no_fight(self, repeats: deque[float]) -> None:
         now = self._cluster.clock.monotonic()
@@ -162,5 +158,10 @@ def _slice(metadata: Document, spec: Document) -> Document:
     return {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": metadata, "spec": spec}
 
 
+def _devices_in(spec: Document) -> list[Document]:
+    """Kubernetes 1.34 gives an empty list back as null, and later ones leave it out."""
+    return spec.get("devices") or []
+
+
 def _taints_in(spec: Document) -> int:
-    return sum(len(device.get("taints", ())) for device in spec["devices"] or ())
+    return sum(len(device.get("taints", ())) for device in _devices_in(spec))
