@@ -19,7 +19,7 @@ from deviceapi.clock import Clock
 from deviceapi.errors import AlreadyExists, ApiError, DeadlineExceeded, FailedPrecondition, Invalid, Unavailable
 from deviceapi.internal.backoff import Backoff
 from deviceapi.internal.http_errors import error_for
-from deviceapi.internal.kubeconfig import current_context, existing
+from deviceapi.internal.kubeconfig import current_context, existing, is_in_a_range_with_no_proxy
 
 Document = dict[str, Any]
 Query = Mapping[str, str]
@@ -48,6 +48,8 @@ async def connect(kubeconfig: str | None = None, context: str | None = None) -> 
     configuration.disable_strict_ssl_verification = True
     configuration.connection_pool_maxsize = 0  # No limit, since each watch keeps one.
     await _load_credentials(configuration, kubeconfig, context)
+    if is_in_a_range_with_no_proxy(configuration.host):
+        configuration.client_session_kwargs = {"trust_env": False}
     try:
         api = client.ApiClient(configuration)
     except OSError as error:

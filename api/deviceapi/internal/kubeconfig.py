@@ -1,7 +1,11 @@
-"""What kubectl makes of its files, where the `kubernetes` package differs."""
+"""What kubectl makes of its files and variables, where the `kubernetes` package differs."""
 
+import contextlib
 import os
+import urllib.request
+from ipaddress import ip_address, ip_network
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import yaml
 
@@ -18,3 +22,12 @@ def existing(paths: str) -> str:
     if found := [path for path in paths.split(os.pathsep) if Path(path).expanduser().is_file()]:
         return os.pathsep.join(found)
     raise ValueError(f"there is no file {paths}")
+
+
+def is_in_a_range_with_no_proxy(url: str) -> bool:
+    """Go takes ranges such as 10.96.0.0/12 in $NO_PROXY. aiohttp takes only names and single addresses."""
+    for entry in urllib.request.getproxies().get("no", "").split(","):
+        with contextlib.suppress(ValueError):
+            if ip_address(urlsplit(url).hostname or "") in ip_network(entry.strip(), strict=False):
+                return True
+    return False
