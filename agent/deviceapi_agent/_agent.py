@@ -102,12 +102,7 @@ class Agent:
     ) -> Controller:
         """Whatever has changed, the work is the node's."""
         first, *others = followers
-        patient = self._troubles.patiently(work, reconcile)
-
-        async def for_the_node(key: ObjectKey) -> Result | None:
-            return await patient(key) if key == self._key else None
-
-        controller = Controller(for_the_node, first, name=work, clientset=self.manager.clientset)
+        controller = Controller(self._for_the_node(work, reconcile), first, name=work, clientset=self.manager.clientset)
         for follower in others:
             controller.watch(follower, lambda _: [self._key])
 
@@ -121,6 +116,15 @@ class Agent:
         self.manager.add(controller)
         return controller
 
+    def _for_the_node(self, work: str, reconcile: Reconcile) -> Reconcile:
+        """A controller's first source also gives it the keys of its own objects, which are passed over."""
+        patient = self._troubles.patiently(work, reconcile)
+
+        async def for_the_node(key: ObjectKey) -> Result | None:
+            return await patient(key) if key == self._key else None
+
+        return for_the_node
+
     def _add_requests(self, local: Local, place: Place) -> None:
         work, clientset = "carry out requests", self.manager.clientset
         reconcile = self._troubles.patiently(work, Requests(local, place, clientset.device_v1alpha1.gpus))
@@ -133,15 +137,12 @@ class Agent:
         clientset, work = self.manager.clientset, "repair"
         gpus = clientset.device_v1alpha1.gpus
         repairer = Repairer(local, place, gpus, self._policy, jobs=self._jobs, tell_pod=events.tell_pod)
-        patient = self._troubles.patiently(work, repairer)
-
-        async def for_the_node(key: ObjectKey) -> Result | None:
-            return await patient(key) if key == self._key else None
 
         def enqueue(*_: object) -> None:
             controller.enqueue(self._key)
 
-        controller = Controller(for_the_node, local.gpus, name=work).watch(local.gpus, lambda _: [self._key])
+        controller = Controller(self._for_the_node(work, repairer), local.gpus, name=work)
+        controller.watch(local.gpus, lambda _: [self._key])
         repairer.follower.add_event_handler(on_add=enqueue, on_update=enqueue, on_delete=enqueue)
         repairer.follower.on_connection = enqueue
         self.manager.add(controller)

@@ -1,7 +1,7 @@
 """Tells a monitor's verdict on a GPU from its other conditions."""
 
 from deviceapi.internal.repairs import HOLD
-from deviceapi.internal.vocabulary import CDI_READY, NVML_READY, READY, is_cordon
+from deviceapi.internal.vocabulary import CDI_READY, NVML_READY, READY, decides_readiness, is_cordon
 from deviceapi.v1alpha1 import Condition, Gpu
 
 
@@ -11,6 +11,6 @@ def failing_monitors(gpu: Gpu) -> list[Condition]:
         each
         for each in gpu.status.conditions
         if each.status == "False"
-        and (each.type.endswith(READY) or each.type in gpu.status.readiness_gates)
+        and decides_readiness(each.type, gpu.status.readiness_gates)
         and not (each.type in (READY, NVML_READY, CDI_READY, HOLD) or is_cordon(each.type))
     ]

@@ -72,3 +72,10 @@ class FakeClock(Clock):
             timer.real.cancel()
         if (left := timer.due - self.monotonic()) <= 0 or not self._frozen:
             timer.real = asyncio.get_running_loop().call_later(max(left, 0), timer.fire)
+
+
+def seconds_to_run(span: float | timedelta) -> float:
+    seconds = span.total_seconds() if isinstance(span, timedelta) else span
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"time cannot run for {span}; give a number of seconds")
+    return seconds

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import os
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -14,7 +13,7 @@ from deviceapi.internal.resource_versions import revision_of
 from deviceapi.internal.tasks import stop_task
 from deviceapi_client import Clientset, Interceptor
 from deviceapi_client._manager.lasting import StandIn, cluster_stand_ins
-from deviceapi_fake._clock import FakeClock
+from deviceapi_fake._clock import FakeClock, seconds_to_run
 from deviceapi_fake._profiles import DEFAULT_PROFILE
 from deviceapi_fake._server import FakeServer
 from deviceapi_fake._settling import POLL_SECONDS, is_busy
@@ -103,9 +102,7 @@ class FakeCluster:
 
     async def run_for(self, seconds: float | timedelta, *, timeout: float = 10) -> None:
         """Lets that much time pass on `clock`, and settles at every timer on the way, each within `timeout`."""
-        span = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
-        if not 0 <= span < math.inf:
-            raise ValueError(f"time cannot run for {seconds}; give a number of seconds")
+        span = seconds_to_run(seconds)
         await self.settle(timeout)
         end = self.clock.monotonic() + span
         while (left := end - self.clock.monotonic()) > 0:

@@ -1,7 +1,6 @@
 """As much of a Kubernetes API server's storage as the agent and the cluster clientset use."""
 
 import copy
-import itertools
 import re
 import uuid
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ import jsonpatch
 import jsonpointer
 
 from deviceapi.clock import Clock
+from deviceapi.internal.patch import merge
 from deviceapi.selectors import matches_labels
 
 Document = dict[str, Any]
@@ -40,7 +40,7 @@ class ClusterStore:
     """Its documents are never changed in place."""
 
     def __init__(self, clock: Clock) -> None:
-        self._clock, self._versions = clock, itertools.count(2)
+        self._clock = clock
         self.objects: dict[Key, Document] = {}
         self.history: list[Change] = []
         self.version = self.oldest_version = 1
@@ -76,7 +76,7 @@ class ClusterStore:
     def patch(self, key: Key, patch: Any, *, of_status: bool) -> Document:
         old = self.get(key)
         try:
-            new = jsonpatch.apply_patch(old, patch) if isinstance(patch, list) else _merged(old, patch)
+            new = jsonpatch.apply_patch(old, patch) if isinstance(patch, list) else merge(old, patch)
         except (jsonpatch.JsonPatchException, jsonpointer.JsonPointerException) as error:
             raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, "Invalid", str(error)) from None
         return self.replace(key, new, of_status=of_status)
@@ -106,22 +106,11 @@ class ClusterStore:
         return new
 
     def _record(self, key: Key, old: Document | None, new: Document | None) -> None:
-        self.version = next(self._versions)
+        self.version += 1
         self.history.append(Change(self.version, key, old, new))
         self.objects.pop(key, None)
         self.objects |= {key: new} if new else {}
         self.on_change()
-
-
-def _merged(old: Any, patch: Any) -> Any:
-    if not isinstance(patch, dict):
-        return patch
-    merged = dict(old) if isinstance(old, dict) else {}
-    return {key: value for key, value in (merged | _each_merged(merged, patch)).items() if value is not None}
-
-
-def _each_merged(old: Document, patch: Document) -> Document:
-    return {key: _merged(old.get(key), value) for key, value in patch.items()}
 
 
 def is_selected(document: Document | None, labels: str, fields: str) -> bool:

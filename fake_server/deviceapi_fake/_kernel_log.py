@@ -4,8 +4,6 @@ import itertools
 import time
 from collections import deque
 
-from deviceapi_server.driver.interface import Xid
-
 _KEPT_LINES = 10_000
 
 
@@ -24,11 +22,9 @@ class SimulatedLog:
         self._lines.append(line)
         self._unread.append(line)
 
-    def write_xid(self, pci_address: str, xid: Xid, message: str) -> None:
-        place = f"PCI:{pci_address.rpartition('.')[0]}"
-        if xid.gpu_instance_id is not None:
-            place += f" GPU-I:{xid.gpu_instance_id:02} GPU-CI:{xid.compute_instance_id:02}"
-        self.write(f"NVRM: Xid ({place}): {xid.code}, {message or 'simulated'}")
+    def write_xid(self, pci_address: str, code: int, message: str) -> None:
+        """As the open kernel modules do, it names no MIG instance."""
+        self.write(f"NVRM: Xid (PCI:{pci_address.rpartition('.')[0]}): {code}, {message or 'simulated'}")
 
     def open(self) -> None:
         self._unread = self._lines.copy()

@@ -63,7 +63,7 @@ class SimulatedNode:
             if not 0 <= mig < len(migs):
                 raise ValueError(f"{name} has {len(migs)} MIG devices, so there is no number {mig}")
             xid = Xid(name, code, migs[mig].gpu_instance_id, migs[mig].compute_instance_id)
-        self.kernel_log.write_xid(self.gpus[name].pci_address, xid, message)
+        self.kernel_log.write_xid(self.gpus[name].pci_address, code, message)
         for listener in self.listeners:
             listener.put(xid)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import os
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from datetime import timedelta
@@ -12,7 +11,7 @@ from deviceapi.errors import ApiError, Unavailable
 from deviceapi_client import Clientset, Interceptor
 from deviceapi_client._manager.lasting import StandIn, stand_ins
 from deviceapi_fake._call_faults import CallFault
-from deviceapi_fake._clock import FakeClock
+from deviceapi_fake._clock import FakeClock, seconds_to_run
 from deviceapi_fake._kubelet import FakeKubelet
 from deviceapi_fake._plugins import SecondRegister
 from deviceapi_fake._profiles import DEFAULT_PROFILE
@@ -94,10 +93,7 @@ class FakeServer:
 
     async def run_for(self, seconds: float | timedelta, *, timeout: float = 10) -> None:
         """Lets that much time pass on `clock`, and settles at every timer on the way, each within `timeout`."""
-        span = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
-        if not 0 <= span < math.inf:
-            raise ValueError(f"time cannot run for {seconds}; give a number of seconds")
-        await self._simulation.run_for(span, timeout)
+        await self._simulation.run_for(seconds_to_run(seconds), timeout)
 
     # The hardware.
 

@@ -11,6 +11,7 @@ import pytest
 from deviceapi.v1alpha1 import Gpu
 from deviceapi_agent._repair import host
 from deviceapi_agent._repair.jobs import Jobs
+from deviceapi_agent._repair.policy import Policy
 from tests.support.helpers import ready, until
 from tests.support.processes import environment, run
 
@@ -27,7 +28,8 @@ async def agent(cluster, node, processes, folder):
 
 async def test_a_reset_outlives_a_killed_agent_and_the_next_one_learns_how_it_went(agent, cluster, node, uuid, folder):
     (program := folder / "nvidia-smi").write_text(
-        f'#!/bin/sh\necho "$@" >>{folder}/calls\nwhile [ -e {folder}/calls -a ! -e {folder}/go ]; do sleep 0.02; done\n'
+        f'#!/bin/sh\ntest "$1" = --gpu-reset || exit\necho "$@" >>{folder}/calls\n'
+        f"while [ -e {folder}/calls -a ! -e {folder}/go ]; do sleep 0.02; done\n"
     )
     program.chmod(0o755)
     first = agent(PATH=f"{folder}:{environment()['PATH']}")
@@ -72,6 +74,23 @@ async def test_a_commands_outcome_says_how_it_ended(command, told, folder, monke
     await until(lambda: not jobs.outcome(job).is_running)
     assert Jobs().outcome(job).told() == told
     jobs.forget(job)
+
+
+@pytest.mark.parametrize("code", [0, 255])
+@pytest.mark.parametrize(
+    ("mode", "calls"), [("Enabled", ["-pm 0", "--gpu-reset", "-pm 1"]), ("Disabled", ["--gpu-reset"])]
+)
+def test_the_default_reset_turns_persistence_mode_off_and_puts_it_back(folder, mode, calls, code):
+    (program := folder / "nvidia-smi").write_text(f"""#!/bin/sh
+case "$*" in --query-gpu=persistence_mode*) echo {mode}; exit;; esac
+echo "$@" | tee -a {folder}/calls
+test "$1" != --gpu-reset || exit {code}
+""")
+    program.chmod(0o755)
+    variables = {"PATH": f"{folder}:{environment()['PATH']}", "GPU_UUID": "GPU-a"}
+    done = subprocess.run(["sh", "-c", host.reset_command(Policy())], env=variables, capture_output=True, text=True)
+    assert (folder / "calls").read_text().splitlines() == [f"{call} -i GPU-a" for call in calls]
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (code, "--gpu-reset -i GPU-a")
 
 
 def test_a_real_process_that_has_the_gpu_open_is_named(folder):

@@ -5,7 +5,7 @@ import pytest
 from deviceapi.internal import repairs
 from deviceapi_agent._repair.policy import Mode
 from deviceapi_fake._cluster_store import Key
-from tests.support.helpers import condition, plain_gpu, ready, statuses, unhealthy
+from tests.support.helpers import condition, inside, plain_gpu, ready, statuses, unhealthy
 from tests.support.repair_cluster import BURN_IN
 
 OPT_OUT = {"device.nvidia.com/evict": "false"}
@@ -70,13 +70,54 @@ async def test_a_fault_in_one_slice_evicts_its_pod_and_waits_for_the_others(clus
     )
     assert "holderIdentity" not in cluster.store.get(Key("leases", "gpus", "gpu-repair-0"))["spec"]
     await cluster.let_pass(3600, step=1800)
-    assert "its sound MIG devices are held by default/neighbour" in (await cluster.step()).message
+    assert "it is held by default/neighbour, whose work is sound" in (await cluster.step()).message
     assert (await cluster.step()).reason == "NeedsPerson"
 
     await cluster.end("neighbour")
     await cluster.let_pass(6)
     assert (cluster.evicted, cluster.resets(), kubelet.allocatable(SLICE)) == (["victim"], [uuid], 2)
     assert {each["involvedObject"]["name"] for each in cluster.events("Pod")} == {"victim"}
+
+
+async def test_a_gpu_whose_driver_asks_for_a_drain_takes_no_new_pod_and_its_job_may_finish(
+    cluster, node, kubelet, uuid
+):
+    await cluster.admit("job", uuid)
+    inside(node).node.require_recovery(uuid, 4)
+    await node.inject_xid(uuid, 154)
+    await cluster.let_pass(60)
+    assert (cluster.evicted, unhealthy(kubelet), (await cluster.step()).reason) == ([], [uuid], "WaitingForIdle")
+    await cluster.end("job")
+    await cluster.let_pass(12)
+    assert (cluster.resets(), unhealthy(kubelet)) == ([uuid], [])
+
+
+@pytest.mark.repair("--dra")
+async def test_under_dra_a_claims_pod_is_evicted_and_the_gpu_returns_to_the_slice(cluster, node, kubelet, uuid):
+    await cluster.admit("victim", uuid)
+    await cluster.admit("bystander", node.gpus[1])
+    await node.inject_xid(uuid, 48)
+    await cluster.let_pass(24)
+    assert (cluster.evicted, cluster.resets(), kubelet.allocatable()) == (["victim"], [uuid], 2)
+
+
+@pytest.mark.repair("--dra")
+async def test_a_pod_that_joins_a_shared_claim_during_the_drain_ends_the_evictions(cluster, node, kubelet, uuid):
+    await cluster.admit("first", uuid)
+    cluster.hung_pods.add("first")
+    await node.inject_xid(uuid, 48)
+    await cluster.let_pass(18)
+    # The kubelet asks no driver about a claim that is prepared already.
+    claims = kubelet._claims  # noqa: SLF001
+    claims["default", "second", "main"] = claims.pop(("default", "first", "main"))
+    cluster.store.create(
+        Key("pods", "default", "second"), {"metadata": {"name": "second"}, "spec": {"nodeName": "node-0"}}
+    )
+    cluster.store.delete(Key("pods", "default", "first"))
+    cluster.pods["second"] = cluster.pods.pop("first")
+    await cluster.let_pass(60)
+    assert (cluster.evicted, (await cluster.step()).reason) == (["first"], "WaitingForIdle")
+    assert "default/second has joined the claim default/first-main" in (await cluster.step()).message
 
 
 async def test_a_warning_waits_until_the_gpu_is_idle_and_evicts_nobody(cluster, node, kubelet, uuid):

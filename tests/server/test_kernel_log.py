@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 from deviceapi_client import Clientset
 from deviceapi_fake import FakeServer
 from deviceapi_fake._kernel_log import SimulatedLog
+from deviceapi_server.driver.interface import Xid
 from deviceapi_server.driver.kernel_log import parse_record, parse_report
 from tests.support.helpers import checks, inside, ready, until
 
 pytestmark = [pytest.mark.device_server(gpus=2), pytest.mark.usefixtures("loop_errors")]
 
-NVLINK = "RLW_RXPIPE {} XC0 i0 Link 03 (0x00000002 0x00000008 0x00000000 0x00000000 0x00000000 0x00000000)"
+NVLINK = "RLW_RXPIPE {} XC0 i0 Link 03 (0x004001C6 0x0000000a 0x00000000 0x00000000 0x00000000 0x00000000)"
 SXID = "nvidia-nvswitch2: SXid (PCI:0000:c4:00.0): {}, {}, Link 28 MC TS crumbstore"
 
 
@@ -39,6 +40,14 @@ def report_in(text):
             "NVRM: fallen off the bus and is not responding to commands.",
             ("0000:3b:00", 79),
         ),
+        (
+            "NVRM: The NVIDIA GPU 0000:3b:00.0 (PCI ID: 10de:2330) installed in this\n"
+            "NVRM: system has fallen off the bus and is not responding to commands.",
+            ("0000:3b:00", 79),
+        ),
+        ("nvidia-nvswitch2: SXid (PCI:0000:c4:00.0): 26006, SOE HALTED", ("0000:c4:00", 26006)),
+        ("nvidia-nvswitch2: SXid (PCI:0000:c4:00.0): 26006, SOE HALT data[0] = 0x0", None),
+        (SXID.format(12028, "Severity 1 Engine instance 28"), None),
         (SXID.format(12028, "Non-fatal"), ("0000:c4:00", 12028)),
         (SXID.format(12028, "Data {0x00000000}"), None),
         ("NVRM: GPU at PCI:0000:3b:00: GPU-5d1f", None),
@@ -116,6 +125,35 @@ async def test_an_xid_heard_both_ways_counts_once_and_its_event_has_the_line(dev
     first, second = await gpus.events(name)
     assert (first.count, second.count) == (3, 1)
     assert first.message.endswith(f"NVRM: Xid (PCI:{slot}): 31, pid=7, name=train\\x1b[2J, MMU Fault")
+
+
+@pytest.mark.device_server(profile="a100-mig", gpus=1)
+@pytest.mark.parametrize("is_the_line_first", [False, True])
+async def test_a_line_that_names_no_mig_instance_takes_that_of_nvmls_event(
+    device_server, gpus, name, slot, is_the_line_first
+):
+    node, reader = inside(device_server).node, inside(device_server).running.log_reader
+    third = node.gpus[name].mig_devices[2]
+    event = Xid(name, 109, third.gpu_instance_id, third.compute_instance_id)
+    if is_the_line_first:
+        node.write_kernel_log(f"NVRM: Xid (PCI:{slot}): 109, x")
+        reader.trigger.fire()
+        await until(lambda: not node.kernel_log._unread)  # noqa: SLF001
+        for listener in node.listeners:
+            listener.put(event)
+    else:
+        await device_server.inject_xid(0, 109, mig=2, message="x")
+    await device_server.settle()
+    status = (await gpus.get(name)).status
+    assert [fault.mig_uuid for fault in status.faults] == [third.uuid]
+    assert [(each.count, each.line) for each in status.xids] == [(1, f"NVRM: Xid (PCI:{slot}): 109, x")]
+
+
+@pytest.mark.device_server(profile="a100-mig", gpus=1)
+@pytest.mark.parametrize(("instance", "healthy"), [("", 0), (" GPU-I:03 GPU-CI:00", 6)])
+async def test_with_no_event_a_line_alone_says_what_is_out(device_server, gpus, name, slot, instance, healthy):
+    await device_server.write_kernel_log(f"NVRM: Xid (PCI:{slot}{instance}): 109, x")
+    assert sum(mig.healthy for mig in (await gpus.get(name)).status.hardware.mig_devices) == healthy
 
 
 async def test_an_xid_during_another_gpus_release_is_heard(device_server, gpus, name):

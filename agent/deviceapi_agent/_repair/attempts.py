@@ -8,6 +8,7 @@ from datetime import timedelta
 from deviceapi.errors import Conflict, FailedPrecondition
 from deviceapi.internal.cluster import Cluster
 from deviceapi.internal.mirrors import EVENT_SOURCE
+from deviceapi.internal.vocabulary import GPU_MISSING
 from deviceapi.v1alpha1 import ReleaseOutcome, ReleaseTerms
 from deviceapi_agent._repair import host
 from deviceapi_agent._repair.case import Case, Standing
@@ -98,7 +99,7 @@ class Attempts:
     async def _report_a_reset_late(self, case: Case) -> None:
         """Its release ran out while no agent was there."""
         status, version = case.gpu.status, case.gpu.metadata.resource_version
-        is_missing = any(fault.reason == "GpuMissing" for fault in status.faults)  # A clear would remove it.
+        is_missing = any(fault.reason == GPU_MISSING for fault in status.faults)  # A clear would remove it.
         if status.faults and not is_missing:
             with contextlib.suppress(Conflict, FailedPrecondition):
                 case.gpu = await case.gpus.clear_fault(case.uuid, resource_version=version, timeout=_DRIVER_SECONDS)

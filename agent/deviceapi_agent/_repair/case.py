@@ -10,7 +10,7 @@ import msgspec
 
 from deviceapi.conditions import find_condition
 from deviceapi.internal.repairs import HOLD, NEEDS_PERSON, PROGRESS
-from deviceapi.internal.text import printable
+from deviceapi.internal.text import cut_to_bytes, printable
 from deviceapi.v1alpha1 import Condition, Gpu
 from deviceapi_agent._repair.ledger import ANNOTATION, Attempt, Step, ledger_of
 from deviceapi_agent._repair.needs import Need, Remedy, need_of
@@ -97,7 +97,9 @@ class Case:
     async def note(self, reason: str, message: str, severity: str = "Info") -> None:
         self._tally[reason] += 1
         log.info("%s: %s: %s", self.title, reason, printable(message))
-        await self.gpus.record_event(self.uuid, reason=reason, message=_cut(message), severity=severity)
+        await self.gpus.record_event(
+            self.uuid, reason=reason, message=cut_to_bytes(message, _MESSAGE_BYTES), severity=severity
+        )
 
     async def hold_if_due(self) -> None:
         if self._must_be_held():
@@ -110,7 +112,7 @@ class Case:
             if standing.reason != self.shown_step:
                 self._tally[standing.reason] += 1
                 log.info("%s: %s: %s", self.title, standing.reason, printable(standing.message))
-            message = _cut(standing.message)
+            message = cut_to_bytes(standing.message, _MESSAGE_BYTES)
             await self.set(Condition(type=PROGRESS, status="True", reason=standing.reason, message=message))
         if not self._must_be_held():
             await self.remove(HOLD)
@@ -151,7 +153,3 @@ class Case:
 def _told(attempt: Attempt) -> str:
     outcome = attempt.failure[:100] or ("worked" if attempt.returned else "no outcome")
     return f"{attempt.remedy} at {attempt.time:%Y-%m-%d %H:%M} UTC: {outcome}"
-
-
-def _cut(message: str) -> str:
-    return message.encode()[:_MESSAGE_BYTES].decode(errors="ignore")

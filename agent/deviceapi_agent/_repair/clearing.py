@@ -50,7 +50,7 @@ class Clearing:
         if case.ledger.given_up and victims:
             return case.needs_person(f"its drain has timed out: {case.ledger.given_up}", need)
         if status.allocations and not victims:
-            return await self._wait(case, need, f"its sound MIG devices are held by {some(holders_of(case.gpu))}")
+            return await self._wait(case, need, f"it is held by {some(holders_of(case.gpu))}, whose work is sound")
         if why := node_is_busy or await self._fleet.why_not():
             if not case.ledger.is_waiting_passively:  # The time in which it may not evict does not count.
                 await case.store(waiting_since=None)

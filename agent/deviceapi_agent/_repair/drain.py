@@ -11,6 +11,7 @@ from deviceapi.errors import ApiError, Conflict, NotFound
 from deviceapi.internal.cluster import Document
 from deviceapi.v1alpha1 import Allocation, Gpu
 from deviceapi_agent._place import Place
+from deviceapi_agent._repair.ledger import ledger_of
 
 OPT_OUT = "device.nvidia.com/evict"
 """As a label or an annotation, of a pod or a namespace, with the value false."""
@@ -30,6 +31,8 @@ class Drain:
     def __init__(self, place: Place) -> None:
         self._cluster, self._node = place.cluster, place.name
         self._first_seen: cachetools.LRUCache[tuple[str, str], float] = cachetools.LRUCache(4096)
+        self._first_evictions: cachetools.LRUCache[object, datetime] = cachetools.LRUCache(4096)
+        """By a GPU, the number of its repair, and a claim."""
 
     async def evict(
         self,
@@ -45,13 +48,14 @@ class Drain:
         except ApiError as error:
             return Obstacle(f"its pods cannot be listed: {error}")
         obstacles = []
-        for namespace, name, uid in dict.fromkeys((held.namespace, held.pod, held.pod_uid) for held in victims):
+        claims = {(held.namespace, held.pod, held.pod_uid): held.claim for held in victims}
+        for (namespace, name, uid), claim in claims.items():
             found = (each["metadata"] for each in pods)
             pod = next((each for each in found if _is_it(each, namespace, name, uid)), None)
             if pod is None:
                 obstacles.append(Obstacle(f"the kubelet still lists {f'{namespace}/{name}' if name else 'a pod'}"))
             elif not (passes_over_the_hung and self._is_overdue(pod)):
-                text, is_lasting = await self._evict(gpu, pod, on_eviction)
+                text, is_lasting = await self._evict(gpu, pod, claim, on_eviction)
                 obstacles.append(Obstacle(f"{pod['namespace']}/{pod['name']} {text}", is_lasting))
         texts = [each.text for each in obstacles[:4]] + ([f"and {len(obstacles) - 4} more"] if obstacles[4:] else [])
         return Obstacle("; ".join(texts), all(each.is_lasting for each in obstacles)) if obstacles else None
@@ -59,13 +63,19 @@ class Drain:
     def _is_overdue(self, pod: Document) -> bool:
         return "deletionTimestamp" in pod and datetime.fromisoformat(pod["deletionTimestamp"]) < self._cluster.now()
 
-    async def _evict(self, gpu: Gpu, pod: Document, on_eviction: Callable[[Document], Awaitable[None]]) -> Obstacle:
+    async def _evict(
+        self, gpu: Gpu, pod: Document, claim: str, on_eviction: Callable[[Document], Awaitable[None]]
+    ) -> Obstacle:
         if "deletionTimestamp" in pod:
             return Obstacle("has not ended yet")
         if _STATIC_POD in pod.get("annotations", {}):
             return Obstacle("is a static pod, which no eviction ends", is_lasting=True)
         if _has_opted_out(pod):
             return Obstacle(f"has opted out, with {OPT_OUT}", is_lasting=True)
+        # Nothing keeps a new pod off a claim that is in use, so evicting replacements would never end.
+        drain = gpu.spec.uuid, ledger_of(gpu).number, claim
+        if (began := self._first_evictions.get(drain)) and datetime.fromisoformat(pod["creationTimestamp"]) >= began:
+            return Obstacle(f"has joined the claim {claim} during the drain; end all of its pods at once", True)
         namespace, now = f"/api/v1/namespaces/{pod['namespace']}", self._cluster.clock.monotonic()
         eviction = {
             "apiVersion": "policy/v1",
@@ -83,6 +93,8 @@ class Drain:
             return Obstacle("has just gone")
         except ApiError as error:
             return Obstacle(f"cannot be evicted: {error}")
+        if claim:
+            self._first_evictions.setdefault(drain, self._cluster.now().replace(microsecond=0))
         with contextlib.suppress(ApiError):  # The log has it, if the node's history cannot.
             await on_eviction(pod)
         return Obstacle("has not ended yet")

@@ -13,17 +13,26 @@ from deviceapi_agent._repair.policy import Policy
 log = logging.getLogger("device-agent")
 
 _SERVER = frozenset({"device-apiserver", "nvidia-device-plugin"})
-# A reset is tried in spite of these, since nvidia-smi may deal with them.
+# A reset is tried in spite of these: the first lets go with persistence mode, and the second takes part.
 _THE_DRIVERS_OWN = frozenset({"nvidia-persistenced", "nv-fabricmanager"})
 _FIRST_TO_RESET_ALONE = 8
 """The compute capability of Ampere."""
+# Persistence mode keeps the GPU open, and the driver then refuses the reset.
+_RESET = """
+test "$(smi --query-gpu=persistence_mode --format=csv,noheader)" = Enabled || { smi --gpu-reset; exit; }
+smi -pm 0
+smi --gpu-reset
+code=$?
+smi -pm 1 >/dev/null || echo "Persistence mode is left off."
+exit $code
+"""
 _REBOOT_REQUEST = "device-agent asks for a reboot, to repair a GPU (made at {})\n"
 
 
 def reset_command(policy: Policy) -> str:
     """The driver's own nvidia-smi, since it must match the kernel module."""
     chroot = "" if policy.driver_root == Path("/") else f"/usr/sbin/chroot {shlex.quote(str(policy.driver_root))} "
-    return policy.reset_command or f'{chroot}nvidia-smi --gpu-reset -i "$GPU_UUID"'
+    return policy.reset_command or f'smi() {{ {chroot}nvidia-smi "$@" -i "$GPU_UUID"; }}{_RESET}'
 
 
 def resets_only_with_its_peers(gpu: Gpu) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from deviceapi.internal.repairs import BURN_IN
-from deviceapi.internal.vocabulary import DEGRADED, READY, device_of
+from deviceapi.internal.vocabulary import DEGRADED, DRAIN_THEN_RESET, RECOVERY_XID, decides_readiness, device_of
 from deviceapi.v1alpha1 import Allocation, Gpu
 from deviceapi_agent._monitors import failing_monitors
 
@@ -30,6 +30,7 @@ class Cause(NamedTuple):
     mig_uuid: str = ""
     verdict: str = ""
     """Tells one of a client's verdicts from its next. No reset lifts those: only the client does."""
+    spares_jobs: bool = False
 
 
 class Need(NamedTuple):
@@ -48,7 +49,7 @@ class Need(NamedTuple):
     def victims(self, gpu: Gpu) -> list[Allocation]:
         """Those that hold a faulty device. A reboot takes every MIG device with it."""
         slices = {mig.uuid for mig in gpu.status.hardware.mig_devices}
-        faulty = {cause.mig_uuid for cause in self.causes if cause.is_urgent}
+        faulty = {cause.mig_uuid for cause in self.causes if cause.is_urgent and not cause.spares_jobs}
         if self.remedy is Remedy.REBOOT or faulty - slices:
             return gpu.status.allocations
         faulty |= {gpu.spec.uuid} if faulty else set()
@@ -82,9 +83,10 @@ def awaits_a_probe(gpu: Gpu) -> bool:
 def _causes(gpu: Gpu) -> Iterator[Cause]:
     status = gpu.status
     for fault in status.faults:
-        yield Cause(fault.message, fault.recommended_action, True, fault.mig_uuid)
+        spares_jobs = fault.xid == RECOVERY_XID or fault.message.endswith(DRAIN_THEN_RESET)
+        yield Cause(fault.message, fault.recommended_action, True, fault.mig_uuid, spares_jobs=spares_jobs)
     for each in status.conditions:
-        takes_it_out = each.type.endswith(READY) or each.type in status.readiness_gates
+        takes_it_out = decides_readiness(each.type, status.readiness_gates)
         if each.status != ("False" if takes_it_out else "True"):
             continue
         if each.recommended_action not in _NO_ACTION:

@@ -8,7 +8,8 @@ from deviceapi.internal.text import quote
 
 TARGET_VARIABLE = "NVIDIA_DEVICE_API_TARGET"
 DEFAULT_TARGET = "unix:///var/run/nvidia-device-api/device-api.sock"
-READ_ONLY_TARGET = "unix:///var/run/nvidia-device-api-read-only/device-api.sock"
+READ_ONLY_FOLDER = Path("/var/run/nvidia-device-api-read-only")
+READ_ONLY_TARGET = f"unix://{READ_ONLY_FOLDER}/device-api.sock"
 MAX_PATH_BYTES = 107  # sockaddr_un.sun_path, less its NUL
 
 

@@ -55,7 +55,7 @@ class Patch:
         if kind.has_conditions:
             document.setdefault("status", {}).setdefault("conditions", [])
         before = copy.deepcopy(document)
-        after = _merge(document, self._body) if self.is_merge else self._operate(document)
+        after = merge(document, self._body) if self.is_merge else self._operate(document)
         _drop_unchanged(current.DESCRIPTOR, before, after)
         unpatched, patched = from_json(kind, before), from_json(kind, after)
         result = kind.message()
@@ -88,7 +88,8 @@ class Patch:
         return document
 
 
-def _merge(target: Any, patch: Any) -> Any:
+def merge(target: Any, patch: Any) -> Any:
+    """A merge patch, on JSON values. The result shares with `target` what it does not change."""
     if not isinstance(patch, dict):
         return patch
     merged = dict(target) if isinstance(target, dict) else {}
@@ -96,7 +97,7 @@ def _merge(target: Any, patch: Any) -> Any:
         if value is None:
             merged.pop(key, None)
         else:
-            merged[key] = _merge(merged.get(key), value)
+            merged[key] = merge(merged.get(key), value)
     return merged
 
 

@@ -44,3 +44,8 @@ def failing_checks(node: GpuNode) -> str:
         return ready.message
     failing = (each for each in node.status.conditions if each.status != "True" and each is not ready)
     return "; ".join(each.type.rpartition("/")[2] for each in failing)
+
+
+def is_mirrored(gpu: Gpu) -> bool:
+    """Whether it is a cluster's copy, whose name is not its UUID."""
+    return gpu.status.discovered and gpu.metadata.name != gpu.spec.uuid

@@ -9,3 +9,8 @@ def quote(text: str) -> str:
 def printable(text: str) -> str:
     """The text with line breaks and terminal controls spelled out, so that it cannot forge a line or a screen."""
     return text if text.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def cut_to_bytes(text: str, most: int) -> str:
+    """Its start, in whole characters."""
+    return text.encode()[:most].decode(errors="ignore")

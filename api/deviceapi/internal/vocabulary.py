@@ -1,5 +1,6 @@
 """Names that the server and the client must agree on, and that the schema does not carry."""
 
+from collections.abc import Container
 from typing import Any
 
 BUILT_IN_PACKAGE = "nvidia.nvsentinel.v1alpha1"
@@ -17,6 +18,13 @@ OFFERED = "device.nvidia.com/Offered"
 
 RELEASED = "Released"
 """The reason why NVMLReady is False during a GPU's own release."""
+
+# Of a Gpu's faults.
+GPU_MISSING = "GpuMissing"
+RECOVERY_XID = 154
+"""It only announces that the driver's advice has changed."""
+DRAIN_THEN_RESET = "a drain, then a GPU reset"
+"""The driver's advice after a contained error, which ends a fault's message. The jobs that still run are sound."""
 
 # How a container learns its devices: NVIDIA's two ways, and what --share-api-with-pods adds.
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
@@ -43,3 +51,8 @@ def cordon_type(holder: str) -> str:
 
 def is_cordon(type: str) -> bool:
     return type == CORDON or type.endswith(f".{CORDON}")
+
+
+def decides_readiness(type: str, gates: Container[str]) -> bool:
+    """Whether a condition of this type takes its GPU out of service while it is False."""
+    return type.endswith(READY) or type in gates

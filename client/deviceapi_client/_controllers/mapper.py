@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from deviceapi.clock import Clock, Timer
 from deviceapi.internal.backoff import doubled
+from deviceapi.internal.summaries import is_mirrored
 from deviceapi.keys import ObjectKey, key_of
 from deviceapi.objects import Object
 from deviceapi.v1alpha1 import Gpu
@@ -112,8 +113,8 @@ def _is_only_renewed(old: Any, new: Any) -> bool:
         return False
     before, after = (_renewable_parts(obj) for obj in (old, new))
     # In a cluster, a request that comes, is answered and goes changes a Gpu's version three times, whatever it says.
-    is_mirrored = isinstance(new, Gpu) and new.status.discovered and new.metadata.name != new.spec.uuid
-    is_a_request = is_mirrored and old.metadata.resource_version != new.metadata.resource_version
+    is_in_a_cluster = isinstance(new, Gpu) and is_mirrored(new)
+    is_a_request = is_in_a_cluster and old.metadata.resource_version != new.metadata.resource_version
     return (before != after or is_a_request) and _without_renewals(old) == _without_renewals(new)
 
 

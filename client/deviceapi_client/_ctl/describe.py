@@ -9,12 +9,13 @@ from typing import Any
 import click
 
 from deviceapi.errors import Unimplemented
+from deviceapi.internal.summaries import is_mirrored
 from deviceapi.v1alpha1 import Condition, Gpu
 from deviceapi_client._ctl.arguments import namespace_option, objects_argument, selector_option
 from deviceapi_client._ctl.command import command
 from deviceapi_client._ctl.printer import Printer
 from deviceapi_client._ctl.session import Session
-from deviceapi_client._ctl.tables import Table, age, in_display_order, is_mirrored
+from deviceapi_client._ctl.tables import Table, age, in_display_order
 
 _RECENT_EVENTS = 10
 _ADVICE = {

@@ -15,7 +15,7 @@ from deviceapi.errors import DeadlineExceeded, FailedPrecondition, Invalid, Unav
 from deviceapi.internal.durations import seconds
 from deviceapi.internal.summaries import holders_of, reason_of
 from deviceapi.internal.text import printable, quote
-from deviceapi.internal.vocabulary import CORDON, cordon_type
+from deviceapi.internal.vocabulary import CORDON, GPU_MISSING, cordon_type
 from deviceapi.v1alpha1 import Condition, Gpu, GpuNode
 from deviceapi_client._ctl.arguments import complete_gpus, gpus_argument
 from deviceapi_client._ctl.command import EXIT_CODES, command
@@ -154,7 +154,7 @@ async def _clear_all(session: Session, types: Sequence[str]) -> int:
 
 
 def _is_missing(gpu: Gpu) -> bool:
-    return any(fault.reason == "GpuMissing" for fault in gpu.status.faults)
+    return any(fault.reason == GPU_MISSING for fault in gpu.status.faults)
 
 
 @click.command()

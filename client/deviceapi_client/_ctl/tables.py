@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from deviceapi.conditions import find_condition
-from deviceapi.internal.summaries import failing_checks, holders_of, reason_of, some
+from deviceapi.internal.summaries import failing_checks, holders_of, is_mirrored, reason_of, some
 from deviceapi.internal.text import printable
 from deviceapi.v1alpha1 import AuxiliaryDevice, Condition, Event, Gpu, GpuNode
 
@@ -58,10 +58,6 @@ def in_display_order(objects: Sequence[Any]) -> list[Any]:
         return True, "", 0
 
     return sorted(objects, key=place)
-
-
-def is_mirrored(gpu: Gpu) -> bool:
-    return gpu.status.discovered and gpu.metadata.name != gpu.spec.uuid
 
 
 def row_of(obj: Any, *, wide: bool) -> dict[str, object]:

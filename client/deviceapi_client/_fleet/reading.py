@@ -11,7 +11,7 @@ from deviceapi.internal.cluster import Cluster, Document
 from deviceapi.internal.mirrors import NODE_LABEL, label_value, path_of
 from deviceapi.internal.names import check_name
 from deviceapi.internal.text import quote
-from deviceapi.internal.vocabulary import READY
+from deviceapi.internal.vocabulary import GPU_MISSING, READY
 from deviceapi.runtime import Kind
 from deviceapi.selectors import Selector
 from deviceapi.wire.device_v1alpha1 import GPU_KIND, GPU_NODE_KIND
@@ -36,7 +36,7 @@ class Reader:
         if kind is not GPU_KIND or "." in name:
             return name
         _, found = await self.select(kind, Selector(kind, "", f"spec.uuid={name}"), timeout)
-        present = [gpu for gpu in found if all(fault.reason != "GpuMissing" for fault in gpu.status.faults)] or found
+        present = [gpu for gpu in found if all(fault.reason != GPU_MISSING for fault in gpu.status.faults)] or found
         if len(present) > 1:
             raise Invalid(f"{name} could be {' or '.join(gpu.metadata.name for gpu in present)}; name one so")
         if not present:

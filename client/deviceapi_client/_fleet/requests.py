@@ -7,19 +7,18 @@ from typing import Any
 
 import cachetools
 
-from deviceapi import errors
 from deviceapi.errors import ApiError, Conflict, DeadlineExceeded, Expired, Invalid, NotFound, Unavailable
 from deviceapi.internal.backoff import Backoff
 from deviceapi.internal.cluster import Cluster, Document
 from deviceapi.internal.json import fields_to_json
 from deviceapi.internal.mirrors import SERVER_DOWN, path_of
 from deviceapi.internal.names import check_qualified_name
-from deviceapi.internal.vocabulary import READY
+from deviceapi.internal.vocabulary import GPU_MISSING, READY
 from deviceapi.wire.device_v1alpha1 import GPU_KIND, Condition, Gpu, GpuRequest, XidRecord
 from deviceapi_client._fleet.mirror import Mirror
 from deviceapi_client._fleet.reading import Reader
+from deviceapi_client._transport.grpc_transport import ERRORS_BY_CODE
 
-_ERRORS: dict[str, type[ApiError]] = {each.code: each for each in map(vars(errors).__getitem__, errors.__all__)}
 _TRIES = 5
 
 
@@ -49,7 +48,7 @@ class Requester:
             raise DeadlineExceeded(f"the node {not_yet}") from None
         outcomes = {each["id"]: each for each in document.get("status", {}).get("requests", ())}
         if (outcome := outcomes.get(asked["id"], {})).get("refusal"):
-            raise _ERRORS.get(outcome["refusal"], ApiError)(outcome.get("message", ""))
+            raise ERRORS_BY_CODE.get(outcome["refusal"], ApiError)(outcome.get("message", ""))
         if request.set_condition.status == "False":
             self._confirmed_holds[name, request.set_condition.type] = True
         return (Mirror.read(GPU_KIND, document) or mirror).shown(is_silent=False)
@@ -120,7 +119,7 @@ class Requester:
 
 
 def _deleted(document: Document, asked: Document) -> Document:
-    if not any(fault.get("reason") == "GpuMissing" for fault in asked.get("clear", {}).get("faults", ())):
+    if not any(fault.get("reason") == GPU_MISSING for fault in asked.get("clear", {}).get("faults", ())):
         raise NotFound(f"{document['metadata']['name']} was deleted before its node had obeyed")
     return document
 

@@ -14,10 +14,14 @@ from deviceapi.internal.sockets import connect_error, dial, hang_up
 from deviceapi.internal.tasks import is_cancelling, keeping_cancellation
 from deviceapi_client._transport.interceptors import Call
 
-_ERRORS: dict[str, type[errors.ApiError]] = {
+ERRORS_BY_CODE: dict[str, type[errors.ApiError]] = {
     error.code: error for error in map(vars(errors).__getitem__, errors.__all__)
 }
-_ERRORS |= {"CANCELLED": errors.Unavailable, "UNAUTHENTICATED": errors.Forbidden, "RESOURCE_EXHAUSTED": errors.Invalid}
+ERRORS_BY_CODE |= {
+    "CANCELLED": errors.Unavailable,
+    "UNAUTHENTICATED": errors.Forbidden,
+    "RESOURCE_EXHAUSTED": errors.Invalid,
+}
 # NVIDIA's server takes a ping every 5 s at most.
 _KEEPALIVE = (
     ("grpc.keepalive_time_ms", 10_000),
@@ -98,7 +102,7 @@ class GrpcTransport:
         try:
             yield
         except grpc.aio.AioRpcError as error:
-            kind, message = _ERRORS.get(error.code().name, errors.ApiError), error.details() or error.code().name
+            kind, message = ERRORS_BY_CODE.get(error.code().name, errors.ApiError), error.details() or error.code().name
             if kind is errors.Unavailable:
                 self._may_be_down = True
                 kind = Unreachable if message.startswith("failed to connect to all addresses") else kind

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from deviceapi.errors import NotFound
 from deviceapi.internal.text import quote
-from deviceapi.internal.vocabulary import DEVICE_MOUNTS, DEVICES_VARIABLE, VISIBLE_DEVICES, device_of
+from deviceapi.internal.vocabulary import DEVICE_MOUNTS, DEVICES_VARIABLE, GPU_MISSING, VISIBLE_DEVICES, device_of
 from deviceapi.wire.device_v1alpha1 import Gpu
 
 
@@ -35,7 +35,7 @@ class Device:
 
 def find_devices(gpus: Iterable[Gpu], root: Path) -> tuple[Device, ...]:
     """By the most exact account that the container has."""
-    gpus = sorted(gpus, key=lambda gpu: (any(each.reason == "GpuMissing" for each in gpu.status.faults), _index(gpu)))
+    gpus = sorted(gpus, key=lambda gpu: (any(each.reason == GPU_MISSING for each in gpu.status.faults), _index(gpu)))
     known = [device for gpu in gpus for device in _devices_of(gpu)]
     holdings = _holdings(gpus)
     if names := list(dict.fromkeys(_names_given(root))):

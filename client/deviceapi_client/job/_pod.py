@@ -6,7 +6,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from deviceapi.errors import FailedPrecondition, Invalid, Unavailable
-from deviceapi.internal.addresses import DEFAULT_TARGET, READ_ONLY_TARGET, TARGET_VARIABLE, socket_path
+from deviceapi.internal.addresses import (
+    DEFAULT_TARGET,
+    READ_ONLY_FOLDER,
+    READ_ONLY_TARGET,
+    TARGET_VARIABLE,
+    socket_path,
+)
 from deviceapi.internal.vocabulary import CONTAINER_ROOT_VARIABLE, SHARED_TARGET_VARIABLE
 from deviceapi_client.job._devices import Device, find_devices
 from deviceapi_client.job._gpus import list_gpus
@@ -82,7 +88,7 @@ def this_pod(target: str | os.PathLike[str] | None = None) -> Pod:
     if given is None:
         raise Unavailable(
             "this container has no socket of the Device API; start the server with --share-api-with-pods, "
-            f"or mount its read-only folder at {socket_path(READ_ONLY_TARGET).parent}"
+            f"or mount its read-only folder at {READ_ONLY_FOLDER}"
         )
     try:
         path = socket_path(os.fspath(given))

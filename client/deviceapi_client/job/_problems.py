@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Literal
 
-from deviceapi.internal.vocabulary import CDI_READY, NVML_READY, READY, RELEASED, is_cordon
+from deviceapi.internal.vocabulary import CDI_READY, NVML_READY, READY, RELEASED, decides_readiness, is_cordon
 from deviceapi.wire.device_v1alpha1 import Condition, Gpu
 from deviceapi_client.job._devices import Device
 
@@ -72,7 +72,7 @@ def _not_true_yet(gate: str) -> Condition:
 
 def _kind_of(condition: Condition, gates: Sequence[str]) -> Kind | None:
     type = condition.type
-    if condition.status == "True" or type == READY or not (type.endswith(READY) or type in gates):
+    if condition.status == "True" or type == READY or not decides_readiness(type, gates):
         return None
     if condition.status != "False":
         return "gate" if type in gates else "unknown"

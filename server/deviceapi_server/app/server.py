@@ -83,7 +83,7 @@ class Server(Part):
         before_call: BeforeCall | None,
     ) -> None:
         self.config, self.store, settings = config, store, config.settings
-        kubelet_socket = None if settings.dra else settings.kubelet_socket
+        kubelet_socket = settings.plugin_kubelet
         rivals = Rivals(machine.plugins_folder, machine.registry)
         self.trigger = Trigger()
         self.sockets: Sequence[ApiSocket] = ()
@@ -108,10 +108,8 @@ class Server(Part):
             machine.kubelet,
             InitContainers(machine.kubelet, lambda: bool(self.plugin and self.plugin.resend_devices()), clock),
             inventory,
-            settings.node,
+            settings,
             clock,
-            is_told_of_allocations=settings.dra or kubelet_socket is not None,
-            is_a_device_plugin=kubelet_socket is not None,
         )
         self.plugin: DevicePlugin | None = None
         if kubelet_socket:

@@ -253,6 +253,11 @@ class Settings:
         return self.node_name or socket.gethostname()
 
     @property
+    def plugin_kubelet(self) -> Path | None:
+        """The socket at which our device plugin registers, if there is one."""
+        return None if self.dra else self.kubelet_socket
+
+    @property
     def plugins_folder(self) -> Path:
         """Where the kubelet's device plugins have their sockets, whether or not we are one."""
         if self.kubelet_socket:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from deviceapi.internal.text import cut_to_bytes
 from deviceapi.wire.device_v1alpha1 import Hardware, MigDevice
 from deviceapi_server.node.allocatable import Allocatable
 from deviceapi_server.node.claims import device_name
@@ -85,9 +86,7 @@ def _attributes(device: Device, gpu: Hardware, mig: MigDevice | None) -> Documen
         "cudaDriverVersion": gpu.cuda_version,
     }
     attributes: Document = {
-        name: {"string": text.encode()[:_STRING_BYTES].decode(errors="ignore")}
-        for name, text in strings.items()
-        if text
+        name: {"string": cut_to_bytes(text, _STRING_BYTES)} for name, text in strings.items() if text
     }
     attributes |= {name: {"version": version} for name, text in versions.items() if (version := _semver(text))}
     if device.numa_node is not None:

@@ -3,16 +3,16 @@
 from dataclasses import replace
 from pathlib import Path
 
-from deviceapi.internal.addresses import READ_ONLY_TARGET, socket_path
+from deviceapi.internal.addresses import READ_ONLY_FOLDER
 from deviceapi.internal.vocabulary import SHARED_TARGET_VARIABLE
 from deviceapi.wire.device_v1alpha1 import PreparedClaim, PreparedDevice
 from deviceapi_server.driver.files.edits import Edits, Mount
 from deviceapi_server.driver.files.specs import spec_text
 from deviceapi_server.node.allocatable import Allocatable
+from deviceapi_server.node.cdi import NO_LEGACY_INJECTION
 from deviceapi_server.system.folders import replace_file
 
 _KIND = "k8s.gpu.nvidia.com/claim"
-_SHARED_FOLDER = socket_path(READ_ONLY_TARGET).parent
 
 
 def cdi_name(claim_uid: str, device: str) -> str:
@@ -31,7 +31,7 @@ def spec_of(claim: PreparedClaim, allocatable: Allocatable) -> bytes | None:
     if allocatable.hook_program is None or len(described) < len(devices):
         return None
     has_a_gpu = any(each.uuid for each in claim.devices)
-    common = allocatable.common_edits if has_a_gpu else Edits(env=["NVIDIA_VISIBLE_DEVICES=void"])
+    common = allocatable.common_edits if has_a_gpu else NO_LEGACY_INJECTION
     return spec_text(
         replace(allocatable.settings, cdi_hook_path=allocatable.hook_program.path), _KIND, described, common, {}
     )
@@ -52,8 +52,8 @@ def _edits_of(device: PreparedDevice, allocatable: Allocatable) -> Edits | None:
         edits += _auxiliary(name, allocatable) or Edits()
     edits += Edits(nodes=list(allocatable.imex_channels.values()))
     if settings.share_api_with_pods and (socket := settings.read_only_bind_address):
-        mount = Mount(str(_SHARED_FOLDER), settings.read_only_host_folder or str(socket.parent))
-        edits += Edits(env=[f"{SHARED_TARGET_VARIABLE}=unix://{_SHARED_FOLDER / socket.name}"], mounts=[mount])
+        mount = Mount(str(READ_ONLY_FOLDER), settings.read_only_host_folder or str(socket.parent))
+        edits += Edits(env=[f"{SHARED_TARGET_VARIABLE}=unix://{READ_ONLY_FOLDER / socket.name}"], mounts=[mount])
     return edits
 
 

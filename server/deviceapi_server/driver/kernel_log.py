@@ -21,6 +21,7 @@ _LINE_LENGTH = 512
 _READ_BYTES = 16 * 1024  # The device refuses a read that is shorter than its next record.
 _RECORD = re.compile(rb"(\d{1,4}),(\d{1,19}),(\d{1,19}),[^;]*;(.*)", re.DOTALL)
 _ADDRESS = r"(?:(?P<domain>[0-9a-fA-F]{4,8}):)?(?P<slot>[0-9a-fA-F]{2}:[0-9a-fA-F]{2})(?:\.[0-7])?"
+_BREAK = r"(?: |\\x0aNVRM: )"
 _XID = re.compile(
     rf"NVRM: Xid \((?:PCI:)?{_ADDRESS}(?: GPU-I:(?P<gi>\d{{1,5}}))?(?: GPU-CI:(?P<ci>\d{{1,5}}))?\): "
     r"(?P<code>\d{1,9}),",
@@ -28,13 +29,14 @@ _XID = re.compile(
 )
 _OFF_THE_BUS = re.compile(
     rf"NVRM: (?:GPU (?:at )?|The NVIDIA GPU ){_ADDRESS}"
-    r"(?::? (?:GPU )?has |\\x0aNVRM: \(PCI ID: \w+:\w+\) installed in this system has\\x0aNVRM: )fallen off the bus"
+    rf"(?::? (?:GPU )?has |{_BREAK}\(PCI ID: \w+:\w+\) installed in this{_BREAK}system has{_BREAK})fallen off the bus"
 )
 _SXID = re.compile(
-    rf"nvidia-nvswitch\d+: SXid \(PCI:{_ADDRESS}\): (?P<code>\d{{1,9}}), (?P<mark>Fatal|Non-fatal|Correctable)\b",
+    rf"nvidia-nvswitch\d+: SXid \(PCI:{_ADDRESS}\): (?P<code>\d{{1,9}}), "
+    r"(?:(?P<mark>Fatal|Non-fatal|Correctable)\b|(?!Severity |Data \{|.*data\[))",
     re.ASCII,
 )
-_NVLINK_MARK = re.compile(r" (Fatal|Nonfatal) +XC\d+ i\d+ Link +-?\d+(?: \([0-9a-fx ]*\))? *\Z")
+_NVLINK_MARK = re.compile(r" (Fatal|Nonfatal) +XC\d+ i\d+ Link +-?\d+(?: \([0-9a-fA-Fx ]*\))? *\Z")
 
 
 class Record(NamedTuple):

@@ -48,6 +48,10 @@ class DriverSession:
         """Why waiting for Xids last failed, if it has not worked since."""
 
     @property
+    def is_listening(self) -> bool:
+        return self._listener is not None
+
+    @property
     def deaf_for(self) -> float:
         """For how long the wait for Xids has overstayed or failed."""
         return time.monotonic() - self._heard_at - _WAIT_SECONDS if self._listener else 0.0

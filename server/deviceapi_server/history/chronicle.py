@@ -9,7 +9,7 @@ import cachetools
 
 from deviceapi.clock import Clock
 from deviceapi.errors import Invalid
-from deviceapi.internal.text import quote
+from deviceapi.internal.text import cut_to_bytes, quote
 from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import (
     AUXILIARY_DEVICE_KIND,
@@ -139,7 +139,7 @@ class Chronicle:
                 event.first_time.FromDatetime(happening.time or now)
             event.time.FromDatetime(happening.time or now)
             event.count = max(event.count + happening.times, 1)
-            event.message = happening.message.encode()[:MAX_MESSAGE_BYTES].decode(errors="ignore")
+            event.message = cut_to_bytes(happening.message, MAX_MESSAGE_BYTES)
             event.ready = happenings.readiness_of(obj)
             return event
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from deviceapi.internal.vocabulary import READY
+from deviceapi.internal.vocabulary import decides_readiness
 from deviceapi.wire.device_v1alpha1 import GpuStatus
 from deviceapi_server.node import xids
 from deviceapi_server.node.checks import CHECK_REASONS
@@ -16,7 +16,7 @@ def recommended_action(status: GpuStatus, gates: Sequence[str]) -> str:
     judged += [
         condition.recommended_action
         for condition in status.conditions
-        if condition.status == "False" and (condition.type.endswith(READY) or condition.type in gates)
+        if condition.status == "False" and decides_readiness(condition.type, gates)
     ]
     judged.append(status.client_action)
     incurable = next((action for action in judged if action not in _CURED_BY_A_RESTART), "")

@@ -13,7 +13,7 @@ from deviceapi_server.node.devices import Device, KnownGpu, is_given_whole, mig_
 
 SPEC_INCOMPLETE = "SpecIncomplete"
 # Keeps NVIDIA's runtime from also acting on the variable in the image, which often says "all".
-_NO_LEGACY_INJECTION = Edits(env=["NVIDIA_VISIBLE_DEVICES=void"])
+NO_LEGACY_INJECTION = Edits(env=["NVIDIA_VISIBLE_DEVICES=void"])
 
 
 class _GpuSpec(NamedTuple):
@@ -33,7 +33,7 @@ def write_specs(allocatable: Allocatable, files: NodeFiles) -> Allocatable:
     for name in settings.enabled_auxiliaries:
         auxiliary = auxiliaries[name]
         try:
-            write_spec(settings, name, {} if auxiliary.problem else {"all": auxiliary.edits}, _NO_LEGACY_INJECTION)
+            write_spec(settings, name, {} if auxiliary.problem else {"all": auxiliary.edits}, NO_LEGACY_INJECTION)
         except IncompleteSpec as error:
             auxiliaries[name] = replace(auxiliary, reason=SPEC_INCOMPLETE, problem=str(error))
     present = [gpu for gpu in allocatable.gpus or () if gpu.is_present]
@@ -78,10 +78,10 @@ def _write_gpu_spec(settings: Settings, files: NodeFiles, gpus: Sequence[KnownGp
             coherent = str(gpu.hardware.coherent).lower()
             annotations[whole.name(settings.device_id_strategy)] = {"gpu.nvidia.com/coherent": coherent}
     try:
-        write_spec(settings, "gpu", devices, common + _NO_LEGACY_INJECTION, annotations)
+        write_spec(settings, "gpu", devices, common + NO_LEGACY_INJECTION, annotations)
     except SpecNotWritten as error:
         problems |= {uuid: str(error) for name, uuid in owners.items() if name not in error.covered}
-    return _GpuSpec(problems, by_uuid, common + _NO_LEGACY_INJECTION)
+    return _GpuSpec(problems, by_uuid, common + NO_LEGACY_INJECTION)
 
 
 def _device_edits(files: NodeFiles, gpu: KnownGpu, device: Device) -> Edits:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from deviceapi.internal.vocabulary import GPU_MISSING, RECOVERY_XID
 from deviceapi.wire.device_v1alpha1 import (
     Allocation,
     CheckState,
@@ -22,10 +23,10 @@ from deviceapi_server.node import signals
 from deviceapi_server.node.checks import CHECKS
 from deviceapi_server.node.faults import Faults
 from deviceapi_server.node.signals import Evidence, Finding, Observation, Severity
-from deviceapi_server.node.xids import RECOVERY_XID, XidPolicy
+from deviceapi_server.node.xids import XidPolicy
 
 _KEPT_XID_TIMES = 16
-_NOT_PRESENT = (signals.GPU_LOST, signals.GPU_MISSING, signals.GPU_UNREADABLE)
+_NOT_PRESENT = (signals.GPU_LOST, GPU_MISSING, signals.GPU_UNREADABLE)
 
 
 class Remark(NamedTuple):
@@ -166,7 +167,7 @@ class GpuRecord:
             return bool(shown & signals.ending_of(fault, policy))
 
         # One that went missing may have been reset, so it passes its gates again. That is no proof of a cure.
-        has_returned = probe.answered and any(fault.reason == signals.GPU_MISSING for fault in this_boot)
+        has_returned = probe.answered and any(fault.reason == GPU_MISSING for fault in this_boot)
         may_be_reset = Evidence.RESET in evidence or reset_was_reported or has_returned
         found = signals.findings(signals.ON_PROBE, seen)
         if self.reset_at_report is not None:

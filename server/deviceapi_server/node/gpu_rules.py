@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from deviceapi.errors import Forbidden, Invalid
-from deviceapi.internal.vocabulary import CORDON, NVML_READY, READY, is_cordon
+from deviceapi.internal.vocabulary import CORDON, NVML_READY, decides_readiness, is_cordon
 from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import (
     Condition,
@@ -80,7 +80,7 @@ class GpuRules(GpuBinding):
             most = _CORDON_BYTES if condition.type == CORDON else _VERDICT_BYTES
             return current.status.discovered and condition.ByteSize() <= most
         # The limit on their number still holds for these, and so bounds them.
-        takes_it_out = condition.status == "False" and (condition.type.endswith(READY) or condition.type in self._gates)
+        takes_it_out = condition.status == "False" and decides_readiness(condition.type, self._gates)
         return current.status.discovered and takes_it_out and condition.ByteSize() <= _VERDICT_BYTES
 
     def admit_delete(self, current: Gpu) -> None:

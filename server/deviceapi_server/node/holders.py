@@ -14,6 +14,7 @@ from deviceapi.clock import Clock
 from deviceapi.wire.device_v1alpha1 import Allocation, PreparedClaim
 from deviceapi.wire.pod_resources_v1 import PodList
 from deviceapi_server.api.pacer import Pacer
+from deviceapi_server.config.settings import Settings
 from deviceapi_server.node.claims import Claimed, admins_among, key_of, unlisted_holders, without_admins
 from deviceapi_server.node.gpu_record import GpuRecord
 from deviceapi_server.node.init_containers import InitContainers
@@ -55,17 +56,15 @@ class Holders(Part):
         kubelet: Kubelet,
         init_containers: InitContainers,
         inventory: Inventory,
-        node: str,
+        settings: Settings,
         clock: Clock,
-        *,
-        is_told_of_allocations: bool,
-        is_a_device_plugin: bool,
     ) -> None:
         self._kubelet, self._init_containers, self._inventory, self._clock = kubelet, init_containers, inventory, clock
+        self._is_a_device_plugin = settings.plugin_kubelet is not None
+        is_told_of_allocations = settings.dra or self._is_a_device_plugin
         self._idle_poll_seconds = IDLE_POLL_SECONDS if is_told_of_allocations else POLL_SECONDS
-        self._is_a_device_plugin = is_a_device_plugin
         # A static pod's name ends in the node's, which may have a domain that our host name lacks.
-        self._static_pod = re.compile(rf"-{re.escape(node.lower().partition('.')[0])}(\.|$)")
+        self._static_pod = re.compile(rf"-{re.escape(settings.node.lower().partition('.')[0])}(\.|$)")
         self.trigger = Trigger(clock)
         self._trusted_kubelet: Identity | None = None
         self._pending: dict[str, _Pending] = {}

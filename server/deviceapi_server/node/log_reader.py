@@ -102,7 +102,7 @@ class LogReader(Part):
             elif self._inventory.is_known:  # Until then a PCI address may be another GPU's than it was.
                 async for record in self._pacer.paced(self._records()):
                     if record and record.number >= self._next_line and (report := parse_report(record.text)):
-                        self._take(record, report)
+                        await self._take(record, report)
                 self._is_behind = False
         except OSError as error:
             self._give_up_position(error)
@@ -139,7 +139,7 @@ class LogReader(Part):
             self._is_open, self._unfinished_line = False, b""
             self._source.close()
 
-    def _take(self, record: Record, report: Report) -> None:
+    async def _take(self, record: Record, report: Report) -> None:
         if report.is_of_a_switch:
             self._count_sxid(report)
         elif (gpu := self._gpu_in(report.slot)) is None:
@@ -148,8 +148,10 @@ class LogReader(Part):
             self._strangers.add(report.slot)
         else:
             if record.number >= gpu.kernel_log_position:
-                self._monitor.hear(self._xid_of(gpu, record, report))
-            if not self._inventory.records[gpu.uuid].faults:
+                xid = self._xid_of(gpu, record, report)
+                may_be_a_slices = gpu.hardware.mig_devices and report.is_numbered and report.gpu_instance_id is None
+                self._monitor.hear(await self._monitor.with_instance(xid) if may_be_a_slices else xid)
+            if not self._inventory.records.get(gpu.uuid, gpu).faults:
                 return  # The Gpu's own position covers it, so a job's Xids cost the GpuNode no write.
         self._next_line = record.number + 1
 

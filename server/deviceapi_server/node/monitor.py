@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import UTC
@@ -10,6 +11,7 @@ from datetime import UTC
 from deviceapi.clock import Clock
 from deviceapi.errors import NotFound, Unavailable
 from deviceapi.internal.tasks import uninterrupted
+from deviceapi.internal.vocabulary import RECOVERY_XID
 from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import Release
 from deviceapi_server.config.settings import Settings
@@ -20,7 +22,7 @@ from deviceapi_server.node.gpu_record import GpuRecord, Remark
 from deviceapi_server.node.gpu_status import DRIVER_RELEASED
 from deviceapi_server.node.inventory import Inventory
 from deviceapi_server.node.xid_tally import XidTally, likeness
-from deviceapi_server.node.xids import RECOVERY_XID, XidPolicy
+from deviceapi_server.node.xids import XidPolicy
 from deviceapi_server.system.errors import NoDriver
 from deviceapi_server.system.parts import Part
 from deviceapi_server.system.triggers import Timer, Trigger
@@ -34,6 +36,7 @@ OPEN_SECONDS = 180.0
 _RETRY_SECONDS = 1.0
 _CLOSE_SECONDS = 0.1
 _LINE_SECONDS = 0.75
+_EVENT_POLL_SECONDS = 0.005
 
 
 class Monitor(Part):
@@ -204,6 +207,16 @@ class Monitor(Part):
         if xid := next(filter(is_it, self._awaiting_lines), None):
             self._awaiting_lines.remove(xid)
             self.hear(xid)
+
+    async def with_instance(self, line: Xid) -> Xid:
+        """The open kernel modules name no MIG instance in a line. NVML's event does, and may be a moment behind."""
+        deadline = time.monotonic() + _LINE_SECONDS
+        while (named := self._tally.with_instance(line)) is None:
+            may_come = self.session.is_listening and not (line.seconds_ago or self._tally.is_only_logged(line))
+            if not may_come or time.monotonic() > deadline:
+                return line
+            await asyncio.sleep(_EVENT_POLL_SECONDS)
+        return named
 
     def hear(self, xid: Xid) -> None:
         if not self._inventory.is_known or xid.uuid not in self._inventory.records:

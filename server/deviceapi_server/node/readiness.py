@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from deviceapi.internal.vocabulary import READY, SERVER_WRITER
+from deviceapi.internal.vocabulary import READY, SERVER_WRITER, decides_readiness
 from deviceapi.wire.device_v1alpha1 import Condition, Gpu, GpuStatus
 from deviceapi_server.api.conditions import find
 from deviceapi_server.config.conditions import SERVER_CONDITIONS
@@ -23,7 +23,7 @@ def set_conditions(
 
 
 def _sum_up(conditions: Sequence[Condition], gates: Sequence[str]) -> Condition:
-    verdicts = [each for each in conditions if each.type.endswith(READY) or each.type in gates]
+    verdicts = [each for each in conditions if decides_readiness(each.type, gates)]
     closed = [
         Condition(type=gate, status="False", reason="AwaitingGate", message="not True yet")
         for gate in gates

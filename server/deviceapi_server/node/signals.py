@@ -7,6 +7,7 @@ import enum
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from deviceapi.internal.vocabulary import GPU_MISSING, RECOVERY_XID
 from deviceapi.wire.device_v1alpha1 import Fault, Hardware
 from deviceapi_server.driver.interface import RECOVER_IMEX, Probe, Xid
 from deviceapi_server.node import xids
@@ -14,7 +15,6 @@ from deviceapi_server.node.checks import CHECK_REASONS
 
 XID_ERROR = "XidError"
 GPU_LOST = "GpuLost"
-GPU_MISSING = "GpuMissing"
 GPU_UNREADABLE = "GpuUnreadable"
 RECOVERY_REQUIRED = "RecoveryRequired"
 MIG_RIGHTS_PROBLEM = (
@@ -117,7 +117,7 @@ def _driver_cannot_describe_it(seen: Observation) -> Iterator[Symptom]:
 
 
 def _driver_asks_for_recovery(seen: Observation) -> Iterator[Symptom]:
-    if seen.probe.asks_for_recovery and seen.policy.is_fault(xids.RECOVERY_XID):
+    if seen.probe.asks_for_recovery and seen.policy.is_fault(RECOVERY_XID):
         need, action = xids.recovery(seen.probe.recovery_action or 0)
         yield Symptom(f"the driver asks for {need}", action)
 
@@ -184,7 +184,7 @@ def ending_of(fault: Fault, policy: xids.XidPolicy) -> Evidence:
 
 
 def _only_announces_advice(code: int, policy: xids.XidPolicy) -> bool:
-    return code == xids.RECOVERY_XID and not policy.insists_on(code)
+    return code == RECOVERY_XID and not policy.insists_on(code)
 
 
 def evidence_in(seen: Observation, faults_of_this_boot: Iterable[Fault], *, reset_was_reported: bool) -> Evidence:

@@ -5,6 +5,8 @@ The classes are those of NVIDIA's Xid catalog (docs.nvidia.com/deploy/xid-errors
 
 from collections.abc import Collection, Iterable
 
+from deviceapi.internal.vocabulary import DRAIN_THEN_RESET
+
 # fmt: off
 _IGNORE = {14, 37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 108, 121, 137, 141, 152, 153, 157, 160, 161}
 _RESTART_APP = {
@@ -41,12 +43,11 @@ _MEANINGS = {
 # Loading the module boots this firmware afresh, or fails. The driver's source shows that of no other Xid's cause.
 OF_THE_GSP_FIRMWARE = (119, 120)
 
-RECOVERY_XID = 154
 _RECOVERIES = {
     1: ("a GPU reset", "COMPONENT_RESET"),
     2: ("a reboot", "RESTART_BM"),
     3: ("peer-to-peer traffic to be drained", "CONTACT_SUPPORT"),
-    4: ("a drain, then a GPU reset", "COMPONENT_RESET"),
+    4: (DRAIN_THEN_RESET, "COMPONENT_RESET"),
     6: ("a bus reset", "COMPONENT_RESET"),
     7: ("a reboot", "RESTART_BM"),
 }

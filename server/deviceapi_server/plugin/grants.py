@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Iterable, Sequence
 
-from deviceapi.internal.addresses import READ_ONLY_TARGET, socket_path
+from deviceapi.internal.addresses import READ_ONLY_FOLDER
 from deviceapi.internal.vocabulary import DEVICE_MOUNTS, DEVICES_VARIABLE, SHARED_TARGET_VARIABLE, VISIBLE_DEVICES
 from deviceapi.wire.device_plugin_v1beta1 import Grant
 from deviceapi_server.config.settings import CDI_STRATEGIES, Settings
@@ -12,8 +12,6 @@ from deviceapi_server.node.allocatable import Allocatable
 from deviceapi_server.node.devices import Device
 from deviceapi_server.plugin import mps
 from deviceapi_server.plugin.offers import Offer
-
-_SHARED_FOLDER = socket_path(READ_ONLY_TARGET).parent
 
 
 def grant_gpus(grant: Grant, allocatable: Allocatable, offer: Offer, devices: Sequence[Device]) -> None:
@@ -61,9 +59,9 @@ def _share_the_api(grant: Grant, settings: Settings, devices: Sequence[Device]) 
     socket = settings.read_only_bind_address
     assert socket is not None
     host_folder = settings.read_only_host_folder or str(socket.parent)
-    grant.mounts.add(container_path=str(_SHARED_FOLDER), host_path=host_folder, read_only=True)
+    grant.mounts.add(container_path=str(READ_ONLY_FOLDER), host_path=host_folder, read_only=True)
     # Not NVIDIA_DEVICE_API_TARGET, which would lead an agent that has a GPU away from the main socket.
-    grant.envs[SHARED_TARGET_VARIABLE] = f"unix://{_SHARED_FOLDER / socket.name}"
+    grant.envs[SHARED_TARGET_VARIABLE] = f"unix://{READ_ONLY_FOLDER / socket.name}"
     grant.envs[DEVICES_VARIABLE] = ",".join(dict.fromkeys(device.uuid for device in devices))
 
 
