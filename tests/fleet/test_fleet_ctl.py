@@ -2,6 +2,7 @@ import socket
 
 import pytest
 
+from deviceapi.errors import Invalid
 from deviceapi_client import Clientset
 from deviceapi_fake import FakeCluster
 from tests.support.helpers import ready
@@ -69,3 +70,16 @@ async def test_a_range_in_no_proxy_counts_as_it_does_for_kubectl(monkeypatch, no
             monkeypatch.setenv("no_proxy", no_proxy)
             async with Clientset.for_cluster(kubeconfig=cluster.kubeconfig) as clientset:
                 assert bool(await works(clientset.device_v1alpha1.gpus.list())) == is_reached
+
+
+async def test_an_empty_kubeconfig_is_passed_over_and_a_broken_one_is_named(folder):
+    (empty := folder / "empty").touch()
+    (broken := folder / "broken").write_text("clusters:\n\t- name: a\n")
+    async with (
+        FakeCluster(nodes=1, gpus=1) as cluster,
+        Clientset.for_cluster(kubeconfig=f"{empty}:{cluster.kubeconfig}") as clientset,
+    ):
+        assert len((await clientset.device_v1alpha1.gpus.list()).items) == 1
+    for path, cause in ((empty, "or it is empty"), (broken, f'"{broken}", line 2')):
+        with pytest.raises(Invalid, match=cause):
+            await Clientset.for_cluster(kubeconfig=path).__aenter__()

@@ -98,6 +98,11 @@ def test_no_bytes_break_the_parser(line):
     assert not report or b"NVRM" in line
 
 
+def test_a_carriage_return_hides_no_mark():
+    line = f"4,5,1,-;NVRM: Xid (PCI:0000:3b:00): 145, {NVLINK.format('Nonfatal')}\r"
+    assert parse_report(parse_record(line.encode()).text).is_fatal is False
+
+
 def test_what_a_program_writes_to_the_log_is_not_the_kernels():
     assert parse_record(b"12,5,1,-;NVRM: Xid (PCI:0000:3b:00): 79, x") == (5, 1e-6, "")
 

@@ -67,7 +67,8 @@ async def _load_credentials(configuration: client.Configuration, kubeconfig: str
             paths = existing(paths or "~/.kube/config")
             await config.load_kube_config(paths, context or current_context(paths), configuration)  # type: ignore[no-untyped-call]
     except (config.ConfigException, yaml.YAMLError, OSError, TypeError, ValueError, AttributeError) as error:
-        raise Invalid(f"cannot tell how to reach the cluster: {error}; run in a pod, or set KUBECONFIG") from None
+        why = f"{str(error).rstrip('.')}; set KUBECONFIG, or run in a container that has a service account's token"
+        raise Invalid(f"cannot tell how to reach the cluster: {why}") from None
 
 
 class Cluster:

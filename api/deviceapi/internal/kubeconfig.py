@@ -13,15 +13,19 @@ import yaml
 def current_context(paths: str) -> str | None:
     """Of several files, kubectl obeys the first that names one. The `kubernetes` package would take the last."""
     files = (Path(path).expanduser() for path in paths.split(os.pathsep))
-    documents = (yaml.safe_load(file.read_bytes()) or {} for file in files if file.is_file())
-    return next(filter(None, (document.get("current-context") for document in documents)), None)
+    for file in filter(Path.is_file, files):
+        with file.open("rb") as stream:  # So that an error names it.
+            if context := (yaml.safe_load(stream) or {}).get("current-context"):
+                return str(context)
+    return None
 
 
 def existing(paths: str) -> str:
-    """kubectl passes over files that are not there in silence. Raises ValueError if none is."""
-    if found := [path for path in paths.split(os.pathsep) if Path(path).expanduser().is_file()]:
+    """kubectl passes over files that are empty or not there in silence. Raises ValueError if all are."""
+    files = (Path(path).expanduser() for path in paths.split(os.pathsep))
+    if found := [str(file) for file in files if file.is_file() and file.stat().st_size]:
         return os.pathsep.join(found)
-    raise ValueError(f"there is no file {paths}")
+    raise ValueError(f"there is no file {paths}, or it is empty")
 
 
 def is_in_a_range_with_no_proxy(url: str) -> bool:

@@ -63,7 +63,7 @@ class Report(NamedTuple):
 
 def parse_record(line: bytes) -> Record | None:
     """None for the lines that add keys and values to a record."""
-    if not (fields := _RECORD.match(line)):
+    if not (fields := _RECORD.match(line.rstrip(b"\r"))):
         return None
     is_the_kernels = int(fields[1]) < 8  # The facility is above the three bits of the level.
     return Record(int(fields[2]), int(fields[3]) / 1e6, fields[4].decode(errors="replace") if is_the_kernels else "")
