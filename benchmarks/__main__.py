@@ -56,8 +56,9 @@ def beside_the_peer(turns: Figures) -> None:
 
 
 def beside_the_floor(turns: Figures, plugin: Figures) -> None:
-    def row(title: str, key: str, floor: str) -> tuple[object, ...]:
-        return title, plugin[key], f"{number(plugin[f'{floor} ms'])} ({floor})", plugin[key] / plugin[f"{floor} ms"]
+    def row(title: str, key: str, floor: str, when: str = "") -> tuple[object, ...]:
+        floor_ms = plugin[f"{floor}{when} ms"]
+        return title, plugin[key], f"{number(floor_ms)} ({floor})", plugin[key] / floor_ms
 
     table(
         "Work, ms|Us|Floor|Ratio",
@@ -71,7 +72,7 @@ def beside_the_floor(turns: Figures, plugin: Figures) -> None:
             row("Allocate, p50", "allocate ms", "empty call"),
             row("Preferred allocation, 4 of 8, p50", "prefer ms", "empty call"),
             row("The same, the first, uncached call", "first prefer ms", "empty call"),
-            row("Start to the kubelet's first device list", "start ms", "import grpc"),
+            row("Start to the kubelet's first device list", "start ms", "import grpc", " between starts"),
             row("Importing the SDK", "import sdk alone ms", "import grpc"),
             row("The same, with pydantic installed", "import sdk ms", "import grpc"),
         ],

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import random
-import statistics
 import sys
 import time
 from typing import Any
@@ -118,16 +117,19 @@ async def measure() -> Figures:
             bare_server() as floor,
             Clientset(processes.target) as clientset,
         ):
-            starts = []
-            for _ in range(7):
+            starts, imports = [], []
+            for _ in range(25):  # In turn, so that the machine's moods fall on both.
                 await kubelet.drop_plugins()
+                started = time.perf_counter()
+                run("python", "-c", "import grpc").check_returncode()
+                imports.append(time.perf_counter() - started)
                 started, server = time.perf_counter(), node.start()
                 await kubelet.wait_for_allocatable(8)
                 starts.append(time.perf_counter() - started)
                 await server.logs("Serving the Device API")
                 server.terminate()
                 await server.ends()
-            figures["start ms"] = statistics.median(starts) * 1000
+            figures |= {"start ms": median_ms(starts), "import grpc between starts ms": median_ms(imports)}
 
             server, gpus = await node.serve(), clientset.device_v1alpha1.gpus
             await kubelet.wait_for_allocatable(8)
