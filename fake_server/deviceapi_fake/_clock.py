@@ -59,10 +59,6 @@ class FakeClock(Clock):
             elif timer in self._timers:
                 self._arm(timer)
 
-    def seconds_to_next_timer(self) -> float:
-        """Infinite if there is none."""
-        return min((timer.due for timer in self._timers), default=math.inf) - self.monotonic()
-
     def set(self, now: datetime) -> None:
         """Changes the time of day, as an operator might. Timers take no notice."""
         self._origin += now - self.now()
@@ -79,3 +75,8 @@ def seconds_to_run(span: float | timedelta) -> float:
     if not 0 <= seconds < math.inf:
         raise ValueError(f"time cannot run for {span}; give a number of seconds")
     return seconds
+
+
+def seconds_to_next_timer(clock: FakeClock) -> float:
+    """Infinite if there is none."""
+    return min((timer.due for timer in clock._timers), default=math.inf) - clock.monotonic()  # noqa: SLF001

@@ -13,7 +13,7 @@ from deviceapi.internal.resource_versions import revision_of
 from deviceapi.internal.tasks import stop_task
 from deviceapi_client import Clientset, Interceptor
 from deviceapi_client._manager.lasting import StandIn, cluster_stand_ins
-from deviceapi_fake._clock import FakeClock, seconds_to_run
+from deviceapi_fake._clock import FakeClock, seconds_to_next_timer, seconds_to_run
 from deviceapi_fake._profiles import DEFAULT_PROFILE
 from deviceapi_fake._server import FakeServer
 from deviceapi_fake._settling import POLL_SECONDS, is_busy
@@ -106,7 +106,7 @@ class FakeCluster:
         await self.settle(timeout)
         end = self.clock.monotonic() + span
         while (left := end - self.clock.monotonic()) > 0:
-            self.clock.advance(min(max(self.clock.seconds_to_next_timer(), 0) + _LEAST_STEP_SECONDS, left))
+            self.clock.advance(min(max(seconds_to_next_timer(self.clock), 0) + _LEAST_STEP_SECONDS, left))
             await self.settle(timeout)
 
     async def stop_agent(self, node: str, *, gracefully: bool = True) -> None:

@@ -13,7 +13,7 @@ from deviceapi.internal.tasks import stop_task
 from deviceapi_client import Clientset
 from deviceapi_fake import _settling
 from deviceapi_fake._call_faults import CallFaults
-from deviceapi_fake._clock import FakeClock
+from deviceapi_fake._clock import FakeClock, seconds_to_next_timer
 from deviceapi_fake._kubelet import AttachedKubelet
 from deviceapi_fake._machine import SimulatedDisk, simulated_machine
 from deviceapi_fake._node import SimulatedNode
@@ -178,7 +178,7 @@ class Simulation:
         await self.settle(timeout)
         end = self._clock.monotonic() + seconds
         while (left := end - self._clock.monotonic()) > 0:
-            self._clock.advance(min(max(self._clock.seconds_to_next_timer(), _LEAST_STEP_SECONDS), left))
+            self._clock.advance(min(max(seconds_to_next_timer(self._clock), _LEAST_STEP_SECONDS), left))
             await self.settle(timeout)
 
     async def until_done(self, unfinished: Callable[[], Iterator[str]], timeout: float) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import time
-from dataclasses import replace
 
 import grpc
 import pytest
@@ -26,7 +25,7 @@ def serve(folder, monkeypatch):
 
     @contextlib.asynccontextmanager
     async def serving(socket, **limits):
-        monkeypatch.setattr(share, socket, replace(getattr(share, socket), **limits))
+        monkeypatch.setattr(share, socket, getattr(share, socket)._replace(**limits))
         async with (
             FakeServer(f"--bind-address={folder}/main", f"--read-only-bind-address={folder}/ro", gpus=1) as server,
             server.clientset() as main,

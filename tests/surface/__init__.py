@@ -74,6 +74,7 @@ def _signature_lines(name, function):
 
 
 def _lines_of(name, value):
+    value = value.__func__ if isinstance(value, staticmethod) else value
     return _signature_lines(name, value) if inspect.isfunction(value) else [name]
 
 
@@ -83,15 +84,18 @@ def python_lines():
             yield from _lines_of(name, value)
         elif hasattr(value, "__dataclass_fields__"):
             yield from (f"{name}.{field}" for field in value.__dataclass_fields__)
+            yield from (f"{name}.{member}" for member, item in vars(value).items() if isinstance(item, property))
         else:
             yield from _lines_of(name, None if _HANDED_OUT.search(name) else value.__init__)
-            yield from (f"{name}.{attribute}" for attribute in _instance_attributes(value))
+            attributes = *_instance_attributes(value), *vars(value).get("__annotations__", ())
+            yield from (f"{name}.{attribute}" for attribute in attributes if not attribute.startswith("_"))
             for member, item in public_members(value).items():
                 yield from _lines_of(f"{name}.{member}", item)
 
 
 def flags_in_help(*command):
-    return set(re.findall(r"(?<![\w-])--[a-z][a-z-]*[a-z]\b(?!-)", run(*command, "--help", COLUMNS="1000").stdout))
+    text = run(*command, "--help", COLUMNS="1000").stdout.replace("nvidia-smi --gpu-reset", "")
+    return set(re.findall(r"(?<![\w-])--[a-z][a-z-]*[a-z]\b(?!-)", text))
 
 
 def flag_lines():
