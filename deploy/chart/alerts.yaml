@@ -7,12 +7,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.uuid }} on {{ $labels.node }} is out of service: {{ $labels.reason }}"
+          description: "device-ctl describe gpu {{ $labels.uuid }}, on the node or with --cluster, says why and what to do"
       - alert: GpuDegraded
         expr: device_api_gpu_condition{type="device.nvidia.com/Degraded", status="True"} == 1
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.uuid }} on {{ $labels.node }} is in service, but degraded: {{ $labels.reason }}"
+          description: "device-ctl describe gpu {{ $labels.uuid }}, on the node or with --cluster, says why and what to do"
       - alert: GpuNeedsPerson
         expr: device_api_gpu_condition{type="device.nvidia.com/Repair", reason="NeedsPerson"} == 1
         for: 5m

@@ -169,6 +169,19 @@ async def test_clear_all_clears_what_it_can_and_says_what_it_cannot(ctl, device_
     await ctl("clear", "0", "--all", code=2)
 
 
+async def test_an_action_that_a_client_has_left_behind_can_be_cleared(ctl, device_server, gpus):
+    gpu = await gpus.get(device_server.gpus[0])
+    gpu.status.recommended_action = "COMPONENT_RESET"
+    await gpus.update_status(gpu)
+    assert "device-ctl clear 0 --action" in (await ctl("describe", "gpu", "0")).stdout
+    assert "cleared of a client's COMPONENT_RESET" in (await ctl("clear", "0", "--action")).stdout
+    assert (await gpus.get(gpu.key)).status.recommended_action == ""
+
+    await device_server.inject_xid(0, 79)
+    assert "had no client's action" in (await ctl("clear", "0", "--action")).stdout
+    assert (await gpus.get(gpu.key)).status.recommended_action == "RESTART_BM"
+
+
 @pytest.mark.device_server("--mig-strategy=single", gpus=2)
 async def test_doctor_does_not_count_a_gpu_that_is_not_offered(ctl, device_server, device_kubelet):
     await device_server.set_mig_devices(1, ["7g.80gb"])

@@ -187,6 +187,15 @@ def test_the_null_affinity_among_the_reused_values_of_format_1_keeps_the_server_
     assert "runs on every node" in shared_lab.run("helm", "install", "--dry-run", "a", CHART, "--set", "affinity=null")
 
 
+@pytest.mark.parametrize("feature", ["agent", "repair", "labels", "dra"])
+def test_each_feature_can_be_turned_on_among_the_reused_values_of_format_1(shared_lab, feature):
+    absent = ["agent", "repair", "labels", "dra", "kindDescriptors", "configManager", "excludeGpus", "valuesFormat"]
+    on = {feature: {"enabled": True}}
+    defaults = yaml.safe_load((CHART / "values.yaml").read_text())
+    reused = dict.fromkeys(absent) | {feature: dict.fromkeys(defaults[feature]) | on[feature]}
+    assert template(shared_lab, **reused).keys() == template(shared_lab, **on).keys()
+
+
 def test_values_may_be_null_or_empty_and_the_cluster_accepts_the_result(shared_lab):
     nulls = ["tolerations", "nodeSelector", "podAnnotations", "podLabels", "podSecurityContext", "securityContext"]
     nulls += ["resources", "updateStrategy", "priorityClassName", "imagePullSecrets", "nameOverride", "gfd", "nfd"]

@@ -81,6 +81,18 @@ async def test_failures_trip_it_sooner(cluster, node):
     assert "its command ended with 3" in (await cluster.step()).message
 
 
+async def test_retrying_one_hopeless_gpu_does_not_stop_the_fleet_and_each_repair_is_told(cluster, node, uuid):
+    cluster.plan = lambda *_: (0, 3)
+    await node.inject_xid(uuid, 48)
+    for _ in range(2):
+        await cluster.let_pass(60, step=60)
+        await cluster.retry()
+    await cluster.let_pass(600, step=120)
+    assert (len(cluster.resets()), repairs.stops_of(cluster.brake())) == (6, {})
+    failures = [each["message"] for each in cluster.events("Gpu") if each["reason"] == "RepairFailed"]
+    assert [each.partition(",")[0] for each in failures] == [f"repair {number}" for number in range(1, 7)]
+
+
 @pytest.mark.repair(gpus=4, max_repairs_per_hour=4)
 async def test_warnings_leave_half_of_the_rate_to_faults_and_trip_nothing(cluster, node):
     for gpu in node.gpus:
@@ -274,21 +286,27 @@ async def test_turning_repair_off_lifts_its_hold_and_leaves_the_fault(cluster, n
 
 async def test_device_ctl_shows_pauses_resumes_and_retries(cluster, node, uuid):
     async def ctl(*arguments, code=0):
-        done = await run_async("device-ctl", "--cluster", "repair", *arguments, KUBECONFIG=cluster.kubeconfig)
+        done = await run_async("device-ctl", "--cluster", *arguments, KUBECONFIG=cluster.kubeconfig)
         assert done.returncode == code, done.stderr
         await cluster.settle()
         return " ".join((done.stdout + done.stderr).split())
 
-    await ctl("pause", "--reason", "upgrade")
+    await ctl("repair", "pause", "--reason", "upgrade")
     cluster.incurable.add(uuid)
     await node.require_reset(uuid)
     await cluster.settle()
-    assert "Repair: paused: upgrade (by device-ctl" in await ctl("status")
-    assert "it is at the step Waiting" in await ctl("retry", uuid, code=7)
-    assert "It was paused: upgrade" in await ctl("resume")
-    report = await ctl("status", code=1)
+    assert "Repair: paused: upgrade (by device-ctl" in await ctl("repair", "status")
+    assert "it is at the step Waiting" in await ctl("repair", "retry", uuid, code=7)
+    assert "leave it to repair, which is at the step Waiting" in await ctl("describe", "gpu", uuid)
+    assert "warn repair paused: upgrade" in await ctl("doctor", code=1)
+    assert "It was paused: upgrade" in await ctl("repair", "resume")
+    report = await ctl("repair", "status", code=1)
     assert "Repair: running Nodes: 1 on Last hour: repairs 2, failures 2 Turns: -" in report
     assert "node-0 0 NeedsPerson it has had 2 attempts" in report
+    assert "again: device-ctl --cluster --node node-0 repair retry 0" in await ctl("describe", "gpu", uuid)
     cluster.incurable.clear()
-    await ctl("retry", "--node", "node-0", "0")
+    cluster.annotate_brake(repairs.TRIPPED, "too many")
+    assert "repair: NeedsPerson FAIL repair tripped: too many" in await ctl("doctor", code=1)
+    assert "before 'repair resume', since it is tripped" in await ctl("repair", "retry", "--node", "node-0", "0")
+    await ctl("repair", "resume")
     assert ready(await cluster.gpu()).status == "True"

@@ -81,7 +81,7 @@ class BurnIn:
             return
         await case.remove(BURN_IN)
         await case.go_to(Step.IDLE, owes_burn_in=False, attempts=ledger.with_last_attempt(returned=self._cluster.now()))
-        await case.note("Repaired", f"after its {last.remedy}, it {proof}")
+        await case.note("Repaired", f"after repair {ledger.number}, a {last.remedy}, it {proof}")
 
 
 def _obstacle_in(case: Case) -> str:

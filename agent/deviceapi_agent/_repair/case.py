@@ -85,10 +85,11 @@ class Case:
     async def fail(self, why: str, **changes: Any) -> None:
         """Ends the repair, with its last attempt as one of the fleet's failures."""
         last = self.ledger.attempts[-1]
-        name = self.name_for_the_fleet(last.remedy, last.boot_id, self.ledger.number)
+        # By its place among the attempts, which a retry counts afresh. So retrying one bad GPU never stops the fleet.
+        name = self.name_for_the_fleet(last.remedy, last.boot_id, len(self.ledger.attempts))
         attempts, unreported = self.ledger.with_last_attempt(failure=why), (*self.ledger.unreported_failures, name)
         await self.go_to(Step.IDLE, attempts=attempts, unreported_failures=unreported, answered=(), **changes)
-        await self.note("RepairFailed", f"the {attempts[-1].remedy} has failed: {why}", "Warning")
+        await self.note("RepairFailed", f"repair {self.ledger.number}, a {last.remedy}, has failed: {why}", "Warning")
 
     def name_for_the_fleet(self, remedy: Remedy, boot_id: str, number: int) -> str:
         """One reboot serves all of the node's GPUs, and so counts once."""

@@ -36,7 +36,7 @@ class Attempt(msgspec.Struct, frozen=True, omit_defaults=True):
 class Ledger(msgspec.Struct, frozen=True, omit_defaults=True):
     step: Step = Step.IDLE
     number: int = 0
-    """How many repairs have begun. It names each to the fleet, which so counts none twice."""
+    """How many repairs have begun. It tells their events apart, and the fleet counts none twice."""
     attempts: tuple[Attempt, ...] = ()
     job: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]*\Z")] = ""
     """Names the command that runs, and a reset's release."""

@@ -110,7 +110,7 @@ class Steps:
         if all(cause.verdict in ledger.answered for cause in need.causes):
             return await self._await_the_monitor(case, need)
         if ledger.attempts and (returned := ledger.attempts[-1].returned) and now - returned < RATE_SPAN:
-            await case.fail(f"within the hour, {need.told}")
+            await case.fail(f"the GPU is faulty again within the hour: {need.told}")
             return None
         if why := ledger.given_up or self._why_give_up(case, need):
             await case.store(given_up=why)
@@ -145,7 +145,7 @@ class Steps:
         if why := node.why_not(need.remedy) or await self._fleet.why_not(new_repair=name, is_urgent=need.is_urgent):
             return waiting(why)
         await case.go_to(Step.DRAINING, number=number)
-        await case.note("RepairStarted", f"repair will {_plan(case, need)}")
+        await case.note("RepairStarted", f"repair {number} will {_plan(case, need)}")
         return None
 
     async def _clear_the_way(self, case: Case, need: Need | None, node: Node) -> Standing | None:

@@ -6,10 +6,12 @@ import click
 
 from deviceapi.conditions import find_condition, is_condition_true
 from deviceapi.errors import ApiError, Unimplemented
+from deviceapi.internal.repairs import PROGRESS
 from deviceapi.internal.summaries import reason_of
 from deviceapi.v1alpha1 import AuxiliaryDevice, Condition, Gpu, GpuNode
 from deviceapi.wire.device_v1alpha1 import CheckList, GpuCount
 from deviceapi_client._ctl.command import command
+from deviceapi_client._ctl.repair import stops_in
 from deviceapi_client._ctl.session import Session
 from deviceapi_client._ctl.tables import Table, in_display_order
 
@@ -75,7 +77,11 @@ async def _of_the_fleet(session: Session) -> list[Finding]:
     troubled = [gpu for gpu in gpus if reason_of(gpu) or not is_condition_true(gpu, "Ready")]
     for gpu in troubled:
         where = f"{gpu.status.hardware.node_name} gpu {gpu.status.hardware.index}"
-        findings.append(("FAIL" if gpu.status.faults else "warn", where, reason_of(gpu)))
+        step = find_condition(gpu, PROGRESS)
+        told = f"{reason_of(gpu)}; repair: {step.reason}" if step else reason_of(gpu)
+        findings.append(("FAIL" if gpu.status.faults else "warn", where, told))
+    for stop, why in (await stops_in(session.cluster())).items():
+        findings.append(("FAIL" if stop == "tripped" else "warn", "repair", f"{stop}: {why}; see 'repair status'"))
     summary = (
         f"{passing} of {len(nodes)} nodes pass every check, and {len(gpus) - len(troubled)} GPUs are known to be well"
     )

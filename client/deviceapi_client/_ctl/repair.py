@@ -76,13 +76,14 @@ def _show_the_fleet(cluster: "Cluster", namespace: str, leases: dict[str, Any]) 
         last_hour = "repairs {}, failures {}".format(*counts)
     except ValueError as error:
         last_hour = str(error)
+    idle = "a dry run" if modes["dry-run"] else "not on for any node that is heard"
     turns = sorted(holders[name] for name in leases if repairs.TURN_LABEL in labels[name] and holders[name])
     Table().show(
         [
             ("Namespace:", namespace),
-            ("Repair:", stops or ("running" if modes["on"] else "not on for any node that is heard")),
+            ("Repair:", stops or ("running" if modes["on"] else idle)),
             ("Nodes:", ", ".join(f"{count} {mode}" for mode, count in sorted(modes.items()))),
-            ("Last hour:", last_hour),
+            ("Last hour:", "" if "tripped" in repairs.stops_of(brake) else last_hour),  # Tripping empties the counts.
             ("Turns:", ", ".join(turns)),
         ]
     )
@@ -108,6 +109,16 @@ async def _namespaces(cluster: "Cluster") -> list[str]:
     if not (found := sorted({each["leaseNamespace"] for each in summaries if "leaseNamespace" in each})):
         raise NotFound("no agent has reported a node; see 'get gpunodes'")
     return found
+
+
+async def stops_in(cluster: "Cluster") -> dict[str, str]:
+    """As `repairs.stops_of`, of all the agents' namespaces."""
+    stops: dict[str, str] = {}
+    with contextlib.suppress(NotFound):
+        for namespace in await _namespaces(cluster):
+            with contextlib.suppress(NotFound):  # Repair has not been on there.
+                stops |= repairs.stops_of(await cluster.get(f"{leases_path(namespace)}/{repairs.BRAKE}"))
+    return stops
 
 
 def _whole_fleet(session: Session) -> "Cluster":
@@ -170,4 +181,8 @@ async def retry(session: Session, names: list[str]) -> int:
         await session.gpus.set_condition(gpu.key, Condition(type=repairs.RETRY, status="True", reason="RetryRequested"))
         click.echo(f"{reference(gpu)} will be considered afresh; see 'repair status'")
 
-    return await for_each(session, names, retry_one)
+    code = await for_each(session, names, retry_one)
+    if session.options.cluster:
+        for stop, why in (await stops_in(session.cluster())).items():
+            click.echo(printable(f"No repair starts before 'repair resume', since it is {stop}: {why}"))
+    return code

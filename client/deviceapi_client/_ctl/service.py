@@ -17,6 +17,7 @@ from deviceapi.internal.summaries import holders_of, reason_of
 from deviceapi.internal.text import printable, quote
 from deviceapi.internal.vocabulary import CORDON, GPU_MISSING, cordon_type
 from deviceapi.v1alpha1 import Condition, Gpu, GpuNode
+from deviceapi_client._clients.retry import retry_on_conflict
 from deviceapi_client._ctl.arguments import complete_gpus, gpus_argument
 from deviceapi_client._ctl.command import EXIT_CODES, command
 from deviceapi_client._ctl.session import Session, reference
@@ -105,11 +106,16 @@ async def uncordon(session: Session, names: list[str], type: str) -> int:
     metavar="TYPE",
     help="Remove this condition instead, as for an agent that is gone.",
 )
+@click.option("--action", is_flag=True, help="Remove the action that a client has recommended instead.")
 @command
-async def clear(session: Session, names: list[str], everything: bool, types: list[str]) -> int:
+async def clear(session: Session, names: list[str], everything: bool, types: list[str], action: bool) -> int:
     """End GPUs' hardware faults, if they probe well. Remove those that are missing, if they are named."""
     if bool(names) == everything:
         raise click.UsageError("give GPUs, or else --all")
+    if action and (everything or types or session.options.cluster):
+        raise click.UsageError("--action takes GPUs and nothing else, and is given on their node")
+    if action:
+        return await for_each(session, names, lambda gpu: _clear_action(session, gpu.metadata.name))
     if everything and session.options.cluster and not session.options.node:
         raise click.UsageError("--all is for one node at a time; give --node too")
     if everything and session.options.cluster:
@@ -130,6 +136,18 @@ async def _clear(session: Session, gpu: Gpu, types: Sequence[str]) -> None:
         click.echo(f"{reference(gpu)} removed")
     else:
         _report(cleared, "cleared" if gpu.status.faults else "had no fault")
+
+
+async def _clear_action(session: Session, name: str) -> None:
+    async def attempt() -> None:
+        gpu = await session.gpus.get(name)
+        if action := gpu.status.client_action:
+            gpu.status.recommended_action = ""
+            _report(await session.gpus.update_status(gpu), f"cleared of a client's {action}")
+        else:
+            _report(gpu, "had no client's action")
+
+    await retry_on_conflict(attempt)
 
 
 async def _clear_all(session: Session, types: Sequence[str]) -> int:

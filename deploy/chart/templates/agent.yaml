@@ -6,7 +6,7 @@
 {{- fail "the agent needs Kubernetes 1.31 or later; for helm template, give --kube-version" }}
 {{- end }}
 {{- /* Not in crds/, which helm upgrade would pass over. */}}
-{{- if ne (toString $v.agent.definitions) "false" }}
+{{- if ne (toString ($v.agent | default dict).definitions) "false" }}
 {{ .Files.Get "fleet/definitions.yaml" }}
 ---
 {{- end }}

@@ -127,7 +127,7 @@ spec:
             - {name: LABELS, value: "true"}
             {{- end }}
             {{- if $configMap }}{{ include "node-device-api.configEnv" . | nindent 12 }}{{ end }}
-          resources: {{ $v.agent.resources | default dict | toJson }}
+          resources: {{ ($v.agent | default dict).resources | default dict | toJson }}
           volumeMounts:
             {{- include "node-device-api.tokenMount" . | nindent 12 }}
             - {name: socket, mountPath: /var/run/nvidia-device-api, readOnly: true}
