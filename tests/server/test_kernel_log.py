@@ -155,6 +155,16 @@ async def test_a_line_that_names_no_mig_instance_takes_that_of_nvmls_event(
 
 
 @pytest.mark.device_server(profile="a100-mig", gpus=1)
+@pytest.mark.parametrize("mig", [None, 2])
+@pytest.mark.parametrize(("mark", "actions"), [("Nonfatal", []), ("Fatal", ["COMPONENT_RESET"])])
+async def test_an_nvlink_xids_mark_counts_in_mig_mode_too(device_server, gpus, name, mig, mark, actions):
+    await device_server.inject_xid(0, 145, mig=mig, message=NVLINK.format(mark))
+    status = (await gpus.get(name)).status
+    assert [fault.recommended_action for fault in status.faults] == actions
+    assert [each.count for each in status.xids] == [1]
+
+
+@pytest.mark.device_server(profile="a100-mig", gpus=1)
 @pytest.mark.parametrize(("instance", "healthy"), [("", 0), (" GPU-I:03 GPU-CI:00", 6)])
 async def test_with_no_event_a_line_alone_says_what_is_out(device_server, gpus, name, slot, instance, healthy):
     await device_server.write_kernel_log(f"NVRM: Xid (PCI:{slot}{instance}): 109, x")

@@ -212,11 +212,18 @@ class Monitor(Part):
         """The open kernel modules name no MIG instance in a line. NVML's event does, and may be a moment behind."""
         deadline = time.monotonic() + _LINE_SECONDS
         while (named := self._tally.with_instance(line)) is None:
+            if event := self._event_awaiting(line):
+                return line._replace(
+                    gpu_instance_id=event.gpu_instance_id, compute_instance_id=event.compute_instance_id
+                )
             may_come = self.session.is_listening and not (line.seconds_ago or self._tally.is_only_logged(line))
             if not may_come or time.monotonic() > deadline:
                 return line
             await asyncio.sleep(_EVENT_POLL_SECONDS)
         return named
+
+    def _event_awaiting(self, line: Xid) -> Xid | None:
+        return next((each for each in self._awaiting_lines if (each.uuid, each.code) == (line.uuid, line.code)), None)
 
     def hear(self, xid: Xid) -> None:
         if not self._inventory.is_known or xid.uuid not in self._inventory.records:
