@@ -179,6 +179,10 @@ def test_check_config_prints_origins_and_fails_on_a_warning(tmp_path):
     assert ["mig-strategy", "mixed", "flags.migStrategy", "in", str(path)] in [
         line.split() for line in done.stdout.splitlines()
     ]
+    path.write_text("version: v1\nsharing: {timeSlicing: {resources: [{name: nvidia.com/gpu, replicas: 4}]}}")
+    shown = run("device-apiserver", "--check-config", f"--config-file={path}").stdout
+    assert "time-slicing: nvidia.com/gpu x4" in shown
+    assert "()" not in shown
     path.write_text(FILE + "surprise: 1")
     assert "'surprise' is unknown" in refusal(run("device-apiserver", "--check-config", f"--config-file={path}"))
 

@@ -36,7 +36,7 @@ class Configuration:
         """Each setting's name, effective value and origin."""
         for name, origin in self.origins.items():
             value = getattr(self.settings, name)
-            if isinstance(value, tuple):
+            if type(value) is tuple:  # A named one has words of its own.
                 value = (":" if name == "metrics_bind_address" else ",").join(map(str, value))
             elif name == "datastore":
                 value = f"sqlite://{value}" if value else "memory"
