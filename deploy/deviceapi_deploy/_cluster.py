@@ -14,7 +14,7 @@ from kubernetes import config
 
 from deviceapi.errors import Forbidden, Invalid, NotFound, Unavailable
 from deviceapi.internal.http_errors import error_for
-from deviceapi.internal.kubeconfig import current_context
+from deviceapi.internal.kubeconfig import current_context, existing
 from deviceapi.internal.text import quote
 from deviceapi_deploy._platform import CLIENT_LABEL, Known
 from deviceapi_deploy._policy import PluginConfig
@@ -32,7 +32,7 @@ def connect(kubeconfig: str | None, context: str | None = None) -> k8s.ApiClient
         if not (kubeconfig or context) and "KUBERNETES_SERVICE_HOST" in os.environ:
             config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
         else:
-            path = kubeconfig or "~/.kube/config"
+            path = existing(kubeconfig or "~/.kube/config")
             config.load_kube_config(path, context or current_context(path), configuration)  # type: ignore[no-untyped-call]
     except (config.ConfigException, yaml.YAMLError, OSError, TypeError, ValueError, AttributeError) as error:
         raise Invalid(f"cannot tell how to reach the cluster: {error}; check --kubeconfig or $KUBECONFIG") from None

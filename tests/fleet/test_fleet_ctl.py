@@ -73,7 +73,7 @@ async def test_a_range_in_no_proxy_counts_as_it_does_for_kubectl(monkeypatch, no
 
 
 async def test_an_empty_kubeconfig_is_passed_over_and_a_broken_one_is_named(folder):
-    (empty := folder / "empty").touch()
+    (empty := folder / "empty").write_text("# Nothing yet.\n")
     (broken := folder / "broken").write_text("clusters:\n\t- name: a\n")
     async with (
         FakeCluster(nodes=1, gpus=1) as cluster,

@@ -11,21 +11,22 @@ import yaml
 
 
 def current_context(paths: str) -> str | None:
-    """Of several files, kubectl obeys the first that names one. The `kubernetes` package would take the last."""
-    files = (Path(path).expanduser() for path in paths.split(os.pathsep))
-    for file in filter(Path.is_file, files):
-        with file.open("rb") as stream:  # So that an error names it.
-            if context := (yaml.safe_load(stream) or {}).get("current-context"):
-                return str(context)
-    return None
+    """Of several `existing` files, kubectl obeys the first that names one, and the `kubernetes` package the last."""
+    contexts = (_content_of(Path(path)).get("current-context") for path in paths.split(os.pathsep))
+    return next((str(context) for context in contexts if context), None)
 
 
 def existing(paths: str) -> str:
     """kubectl passes over files that are empty or not there in silence. Raises ValueError if all are."""
     files = (Path(path).expanduser() for path in paths.split(os.pathsep))
-    if found := [str(file) for file in files if file.is_file() and file.stat().st_size]:
+    if found := [str(file) for file in files if file.is_file() and _content_of(file)]:
         return os.pathsep.join(found)
     raise ValueError(f"there is no file {paths}, or it is empty")
+
+
+def _content_of(file: Path) -> dict[str, object]:
+    with file.open("rb") as stream:  # So that an error names it.
+        return yaml.safe_load(stream) or {}
 
 
 def is_in_a_range_with_no_proxy(url: str) -> bool:
