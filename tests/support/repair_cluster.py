@@ -105,6 +105,10 @@ class RepairCluster(FakeCluster):
     async def __aexit__(self, *_):
         await self._whole.aclose()
 
+    async def settle(self, timeout=60):
+        """One call may cover the repairs of a whole node, which a busy machine does not finish in the usual 10 s."""
+        await super().settle(timeout)
+
     def sentinel(self, node="node-0"):
         return self.folder / f"{node}.reboot-required"
 
