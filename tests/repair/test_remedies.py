@@ -4,6 +4,7 @@ import pytest
 
 from deviceapi.internal import repairs
 from deviceapi_agent._repair.policy import Mode
+from deviceapi_client._ctl.advice import action_with_advice
 from deviceapi_fake._cluster_store import Key
 from tests.support.helpers import condition, inside, plain_gpu, ready, statuses, unhealthy
 from tests.support.repair_cluster import BURN_IN
@@ -87,6 +88,9 @@ async def test_a_gpu_whose_driver_asks_for_a_drain_takes_no_new_pod_and_its_job_
     await node.inject_xid(uuid, 154)
     await cluster.let_pass(60)
     assert (cluster.evicted, unhealthy(kubelet), (await cluster.step()).reason) == ([], [uuid], "WaitingForIdle")
+    await cluster.let_pass(3600, step=3600)
+    assert (cluster.evicted, (await cluster.step()).reason) == ([], "NeedsPerson")
+    assert "repair goes on once the GPU is free" in action_with_advice(await cluster.gpu())
     await cluster.end("job")
     await cluster.let_pass(12)
     assert (cluster.resets(), unhealthy(kubelet)) == ([uuid], [])

@@ -85,7 +85,7 @@ class Case:
     async def fail(self, why: str, **changes: Any) -> None:
         """Ends the repair, with its last attempt as one of the fleet's failures."""
         last = self.ledger.attempts[-1]
-        # By its place among the attempts, which a retry counts afresh. So retrying one bad GPU never stops the fleet.
+        # By its place among the attempts, which a retry counts afresh. So a retried reset is no further failure.
         name = self.name_for_the_fleet(last.remedy, last.boot_id, len(self.ledger.attempts))
         attempts, unreported = self.ledger.with_last_attempt(failure=why), (*self.ledger.unreported_failures, name)
         await self.go_to(Step.IDLE, attempts=attempts, unreported_failures=unreported, answered=(), **changes)

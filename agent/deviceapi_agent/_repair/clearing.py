@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from deviceapi.internal.cluster import Document
+from deviceapi.internal.repairs import DRAIN_TIMED_OUT
 from deviceapi.internal.summaries import holders_of, some
 from deviceapi_agent._place import Place
 from deviceapi_agent._repair.attempts import Attempts
@@ -48,7 +49,7 @@ class Clearing:
         if not status.allocations_known:
             return await self._wait(case, need, "the kubelet has not said who holds it")
         if case.ledger.given_up and victims:
-            return case.needs_person(f"its drain has timed out: {case.ledger.given_up}", need)
+            return case.needs_person(f"{DRAIN_TIMED_OUT}: {case.ledger.given_up}", need)
         if status.allocations and not victims:
             return await self._wait(case, need, f"it is held by {some(holders_of(case.gpu))}, whose work is sound")
         if why := node_is_busy or await self._fleet.why_not():
@@ -64,13 +65,13 @@ class Clearing:
         if not await case.has_waited(self._timeout, self._cluster.now(), passively=False):
             return Standing("Draining", obstacle, CONFIRMATION_SECONDS, is_busy=True)
         await case.store(given_up=obstacle[:400])
-        return case.needs_person(f"its drain has timed out: {obstacle}", need)
+        return case.needs_person(f"{DRAIN_TIMED_OUT}: {obstacle}", need)
 
     async def _wait(self, case: Case, need: Need, obstacle: str) -> Standing:
         """It may take days, so it has no turn meanwhile."""
         has_timed_out = await case.has_waited(self._timeout, self._cluster.now())
         if need.is_urgent and (has_timed_out or case.ledger.given_up):
-            return case.needs_person(f"its drain has timed out: {obstacle}", need)
+            return case.needs_person(f"{DRAIN_TIMED_OUT}: {obstacle}", need)
         return Standing("WaitingForIdle", obstacle)
 
     async def _evict(self, case: Case, need: Need) -> Obstacle | None:

@@ -16,6 +16,8 @@ RETRY = "device.nvidia.com/RepairRetry"
 """A person's request, which the agent takes away."""
 
 NEEDS_PERSON = "NeedsPerson"
+DRAIN_TIMED_OUT = "its drain has timed out"
+"""Begins the message of a repair that needs a person, and yet goes on once the GPU is free."""
 
 MODE_LABEL = "device.nvidia.com/repair"
 """On an agent's own Lease: `on`, `dry-run` or `off`."""

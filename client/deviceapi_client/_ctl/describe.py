@@ -8,11 +8,9 @@ from typing import Any
 
 import click
 
-from deviceapi.conditions import find_condition
 from deviceapi.errors import Unimplemented
-from deviceapi.internal.repairs import BURN_IN, NEEDS_PERSON, PROGRESS
-from deviceapi.internal.summaries import is_mirrored
 from deviceapi.v1alpha1 import Condition, Gpu
+from deviceapi_client._ctl.advice import action_with_advice
 from deviceapi_client._ctl.arguments import namespace_option, objects_argument, selector_option
 from deviceapi_client._ctl.command import command
 from deviceapi_client._ctl.printer import Printer
@@ -20,12 +18,6 @@ from deviceapi_client._ctl.session import Session
 from deviceapi_client._ctl.tables import Table, age, in_display_order
 
 _RECENT_EVENTS = 10
-_ADVICE = {
-    "COMPONENT_RESET": "end its pods, then{where}: device-ctl release {index} -- nvidia-smi --gpu-reset -i {name}",
-    "RESTART_BM": "drain the node and reboot it",
-    "RESTART_VM": "drain the node and restart its virtual machine",
-    "CONTACT_SUPPORT": "read its events and the kernel's log; once it is mended: {ctl} clear {index}",
-}
 # As nvidia-smi topo -m spells them.
 _PCIE = {"Board": "BRD", "Switch": "PIX", "Switches": "PXB", "HostBridge": "PHB", "NumaNode": "NODE", "System": "SYS"}
 
@@ -68,7 +60,7 @@ def _describe_gpu(gpu: Gpu) -> None:
         facts[title] = ", ".join(f"{key}={value}" for key, value in sorted(pairs.items()))
     if status.last_reset_time:
         facts["Last reset"] = _when(status.last_reset_time)
-    facts["Action"] = ": ".join(filter(None, (status.recommended_action, _advice(gpu))))
+    facts["Action"] = action_with_advice(gpu)
     Table().show([(f"{title}:", value) for title, value in facts.items()])
 
     conditions = [
@@ -113,26 +105,6 @@ def _describe_gpu(gpu: Gpu) -> None:
     if status.releases:
         releases = [(each.id, each.deadline, _yes_or_no(each.ended)) for each in status.releases]
         _section("Releases", "ID DEADLINE ENDED", releases)
-
-
-def _advice(gpu: Gpu) -> str:
-    if not (action := gpu.status.recommended_action):
-        return ""
-    hardware, step = gpu.status.hardware, (find_condition(gpu, PROGRESS) or Condition()).reason
-    ctl = f"device-ctl --cluster --node {hardware.node_name}" if is_mirrored(gpu) else "device-ctl"
-    if step not in ("", "DryRun", NEEDS_PERSON):
-        return f"leave it to repair, which is at the step {step}"
-    on_the_node = ", on the node" * is_mirrored(gpu)
-    if action == gpu.status.client_action and not gpu.status.faults:
-        return (
-            f"a client recommends it. If that no longer holds{on_the_node}: device-ctl clear {hardware.index} --action"
-        )
-    advice = _ADVICE.get(action, "").format(ctl=ctl, index=hardware.index, name=gpu.spec.uuid, where=on_the_node)
-    if find_condition(gpu, BURN_IN):
-        advice = f"to overrule its burn-in: {ctl} clear {hardware.index} --condition {BURN_IN}"
-    if step == NEEDS_PERSON and (action != "CONTACT_SUPPORT" or find_condition(gpu, BURN_IN)):
-        return f"repair has given up. To let it try again: {ctl} repair retry {hardware.index}. Or, {advice}"
-    return advice
 
 
 def _with_terms(condition: Condition) -> str:

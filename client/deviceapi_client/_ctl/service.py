@@ -141,7 +141,7 @@ async def _clear(session: Session, gpu: Gpu, types: Sequence[str]) -> None:
 async def _clear_action(session: Session, name: str) -> None:
     async def attempt() -> None:
         gpu = await session.gpus.get(name)
-        if action := gpu.status.client_action:
+        if action := gpu.status.client_action if gpu.status.discovered else gpu.status.recommended_action:
             gpu.status.recommended_action = ""
             _report(await session.gpus.update_status(gpu), f"cleared of a client's {action}")
         else:
