@@ -46,7 +46,7 @@ class Rpc:
 def find_rpc(service: str, name: str, pool: descriptor_pool.DescriptorPool = POOL) -> Rpc:
     method = pool.FindServiceByName(service).methods_by_name[name]
     request, response = map(message_factory.GetMessageClass, (method.input_type, method.output_type))
-    is_query = method.has_options and method.GetOptions().idempotency_level == _NO_SIDE_EFFECTS
+    is_query = method.GetOptions().idempotency_level == _NO_SIDE_EFFECTS
     return Rpc(service, name, request, response, method.server_streaming, is_query)
 
 
