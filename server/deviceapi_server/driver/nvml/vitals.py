@@ -109,9 +109,20 @@ def _nvlinks(gpu: Handle) -> dict[str, object]:
     return {"nvlinks_up": len(states) - len(down), "nvlinks_down": down} if states else {}
 
 
+class _FabricInfo(ctypes.Structure):
+    """nvml.h's nvmlGpuFabricInfo_t. nvidia-ml-py 12.570 gives its UUID 80 bytes, and so reads no state."""
+
+    _fields_ = (
+        ("clusterUuid", ctypes.c_uint8 * 16),
+        ("status", ctypes.c_uint),
+        ("cliqueId", ctypes.c_uint),
+        ("state", ctypes.c_uint8),
+    )
+
+
 def _fabric(gpu: Handle) -> dict[str, object]:
     try:
-        nvml.nvmlDeviceGetGpuFabricInfo(gpu, ctypes.byref(info := nvml.c_nvmlGpuFabricInfo_t()))
+        nvml.nvmlDeviceGetGpuFabricInfo(gpu, ctypes.byref(info := _FabricInfo()))
     except nvml.NVMLError as error:
         if not is_absent(error):
             raise
