@@ -15,7 +15,7 @@ test-e2e: $(VENV)/test.done
 	$(BIN)/pytest -m e2e
 
 test-packaging: $(VENV)/test.done
-	$(BIN)/pytest -m 'packaging and not long'
+	$(BIN)/pytest -m packaging
 
 test-simulation: $(VENV)/test.done
 	$(BIN)/pytest -m simulation

@@ -71,18 +71,17 @@ def test_a_users_code_is_typed_down_to_nested_fields(plain, tmp_path):
     assert re.findall(r'Revealed type is "(.*)"', done.stdout.replace("builtins.", "")) == ["int", "list[str]"]
 
 
-@pytest.mark.long
 def test_the_lowest_versions_allowed_pass_the_tests_of_each_part(wheel, tmp_path):
     extras = PROJECT["optional-dependencies"]
     floors = [
         re.sub("[>~]=", "==", each) for each in (*PROJECT["dependencies"], *extras["codegen"], *extras["kubernetes"])
     ]
     programs = install(tmp_path / "venv", f"{wheel}[test]", *floors)
-    for name in ("tests", "examples"):
+    for name in ("tests", "examples", "docs"):
         shutil.copytree(ROOT / name, tmp_path / name)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     parts = ["api", "codegen", "client/test_contract.py", "client/test_transport.py"]
-    parts += [f"server/test_{name}.py" for name in ("cdi", "config", "nvidia_clients", "nvml", "process")]
+    parts += [f"server/test_{name}.py" for name in ("cdi", "config", "labels", "nvidia_clients", "nvml", "process")]
     subprocess.run(
         [programs / "pytest", "-q", "-n2", "--tb=short", *(f"tests/{part}" for part in parts)], cwd=tmp_path, check=True
     )
