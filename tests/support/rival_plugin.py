@@ -13,6 +13,7 @@ from deviceapi_server.system import grpc_handlers
 from deviceapi_server.system.sockets import listening
 
 DEVICES = 20
+RETRY_SECONDS = 5
 
 
 @contextlib.asynccontextmanager
@@ -38,8 +39,14 @@ async def rival_plugin(kubelet_socket, name="gpu"):
 
 
 async def main():
-    async with rival_plugin(Path(sys.argv[1])):
-        await asyncio.Event().wait()
+    # The kubelet drops a Register during which another plugin's stream ends. NVIDIA's then tries again after 30 s.
+    while True:
+        try:
+            async with rival_plugin(Path(sys.argv[1])):
+                await asyncio.Event().wait()
+        except grpc.aio.AioRpcError as error:
+            print(error.details(), file=sys.stderr)
+        await asyncio.sleep(RETRY_SECONDS)
 
 
 if __name__ == "__main__":
