@@ -3,18 +3,14 @@
 import json
 import re
 import shutil
-import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 from tests.support.installs import build_wheel, install
-from tests.support.processes import BIN, ROOT, run, run_async
-
-RELEASES = [
-    "2147a29",
-]
+from tests.support.processes import BIN, run, run_async
+from tests.support.releases import RELEASES, unpack_release
 
 pytestmark = [pytest.mark.packaging, pytest.mark.timeout(600)]
 
@@ -56,13 +52,8 @@ class Release(NamedTuple):
 
 @pytest.fixture(scope="module", params=RELEASES)
 def release(request, tmp_path_factory):
-    commit, folder = request.param, tmp_path_factory.mktemp("release")
-    git = ["git", "-C", ROOT]
-    if not shutil.which("git") or subprocess.run([*git, "cat-file", "-e", commit], check=False).returncode:
-        pytest.skip(f"needs the git history back to {commit}")
-    subprocess.run([*git, "archive", "--output", folder / "tree.tar", commit], check=True)
-    (tree := folder / "tree").mkdir()
-    subprocess.run(["tar", "-xf", folder / "tree.tar", "-C", tree], check=True)
+    folder = tmp_path_factory.mktemp("release")
+    tree = unpack_release(request.param, folder)
     wheel = build_wheel(tree, folder)
     return Release(tree, install(folder / "venv", "--constraint", tree / "constraints.txt", f"{wheel}[codegen]"))
 

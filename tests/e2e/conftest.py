@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.lab import IMAGE, NODE_LAB, Lab
+from tests.e2e.lab import IMAGE, NODE_LAB, REBOOT_SENTINEL, Lab
 
 
 @pytest.fixture(scope="session")
@@ -51,6 +51,14 @@ def lab(shared_lab):
     print(shared_lab.run("kubectl", "get", "pods,events", "--all-namespaces"))
     print(shared_lab.run("sh", "-c", "tail -n 30 /var/log/containers/* || true"))
     shared_lab.clear()
+
+
+@pytest.fixture
+def no_repair_leftovers(lab):
+    yield
+    lab.run("kubectl", "delete", "leases,poddisruptionbudgets", "-n", "gpus", "--all")
+    lab.run("kubectl", "delete", "poddisruptionbudgets", "--all")
+    lab.run("rm", "-f", REBOOT_SENTINEL)
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ CHART = ROOT / "deploy/chart"
 GPU = "nvidia.com/gpu"
 GPUS_READY = "device.nvidia.com/GpusReady"
 KUBELET_SOCKET = "/var/lib/kubelet/device-plugins/kubelet.sock"
+REBOOT_SENTINEL = Path("/var/run/reboot-required")
 API_TARGET = "unix:///var/run/nvidia-device-api/device-api.sock"
 
 
@@ -123,6 +124,18 @@ class Lab:
 
         eventually(count, 1)
         return names[0]
+
+    def run_beside_the_server(self, *command):
+        """Runs a command in the server's container of the chart's pod."""
+        pod = self.ready_pod("app.kubernetes.io/name=node-device-api", "gpus")
+        return self.run("kubectl", "exec", "-n", "gpus", pod, "-c", "nvidia-device-plugin", "--", *command)
+
+    def repair_status(self):
+        """What `repair status` prints, with single spaces."""
+        return " ".join(self.attempt("device-ctl", "--cluster", "repair", "status").stdout.split())
+
+    def wants_a_reboot(self):
+        return self.run("find", f"{REBOOT_SENTINEL.parent}/", "-maxdepth", "1", "-name", REBOOT_SENTINEL.name) != ""
 
     def ensure_namespace(self, name):
         self.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}})

@@ -2,13 +2,12 @@
 
 import json
 import re
-import subprocess
 
 import pytest
 
 from tests.e2e.configs import CONFIG_LABEL, CONFIGS
 from tests.e2e.lab import CHART, GPU, GPUS_READY, NODE, ROOT, eventually
-from tests.test_releases import RELEASES
+from tests.support.releases import RELEASES, unpack_release
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600), pytest.mark.usefixtures("image")]
 
@@ -18,13 +17,7 @@ CORDONING, REMOVING = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/fleet.md").
 
 @pytest.fixture
 def last_releases_chart(lab):
-    archive = subprocess.run(
-        ["git", "-C", ROOT, "archive", RELEASES[-1], "deploy/chart"], capture_output=True, check=False
-    )
-    if archive.returncode:
-        pytest.skip("the release is not in this checkout's history")
-    subprocess.run(["tar", "-xC", lab.folder], input=archive.stdout, check=True)
-    return lab.folder / "deploy/chart"
+    return unpack_release(RELEASES[-1], lab.folder) / "deploy/chart"
 
 
 def test_kubectl_finds_the_gpu_the_cause_and_the_pod_and_cordons_another(lab, helm, last_releases_chart):

@@ -6,29 +6,13 @@ import pytest
 
 from tests.e2e.lab import CHART, GPU, NODE, eventually
 
-pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600), pytest.mark.usefixtures("image")]
+pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600), pytest.mark.usefixtures("image", "no_repair_leftovers")]
 
 VALUES = {"fake": {"enabled": True, "gpus": 4}, "deviceListStrategy": "cdi-cri"}
-SENTINEL = "/var/run/reboot-required"
-
-
-@pytest.fixture(autouse=True)
-def no_leftovers(lab):
-    yield
-    lab.run("kubectl", "delete", "leases,poddisruptionbudgets", "-n", "gpus", "--all")
-    lab.run("kubectl", "delete", "poddisruptionbudgets", "--all")
-    lab.run("rm", "-f", SENTINEL)
 
 
 def inject(lab, *fault):
-    pod = lab.ready_pod("app.kubernetes.io/name=node-device-api", "gpus")
-    lab.run(
-        "kubectl", "exec", "-n", "gpus", pod, "-c", "nvidia-device-plugin", "--", "device-fake-server", "inject", *fault
-    )
-
-
-def status(lab):
-    return " ".join(lab.attempt("device-ctl", "--cluster", "repair", "status").stdout.split())
+    lab.run_beside_the_server("device-fake-server", "inject", *fault)
 
 
 def pods(lab):
@@ -50,12 +34,12 @@ def test_one_value_repairs_a_gpu_and_a_bad_driver_stops_it(lab, helm):
     lab.start_pod("bystander", {GPU: 1})
     uuid, bystander = lab.gpu_held_by("victim")["metadata"]["name"], lab.container_of("bystander")
     helm("upgrade", CHART, "--reuse-values", repair={"enabled": True})
-    eventually(lambda: "Repair: running Nodes: 1 on" in status(lab))
+    eventually(lambda: "Repair: running Nodes: 1 on" in lab.repair_status())
 
     lab.run("kubectl", "create", "poddisruptionbudget", "web", "--selector=app=web", "--min-available=1")
     inject(lab, "require-reset", uuid)
     inject(lab, "xid", uuid, "48")
-    eventually(lambda: "Draining default/victim cannot be evicted: The disruption budget web" in status(lab))
+    eventually(lambda: "Draining default/victim cannot be evicted: The disruption budget web" in lab.repair_status())
     lab.run("kubectl", "delete", "poddisruptionbudget", "web")
     eventually(lambda: len(repaired(lab)), 1)
     eventually(lab.offered, (4, 4))
@@ -68,11 +52,11 @@ def test_one_value_repairs_a_gpu_and_a_bad_driver_stops_it(lab, helm):
         for gpu in lab.gpus():
             if not gpu["status"].get("faults"):
                 inject(lab, "xid", gpu["metadata"]["name"], "119")
-        return "Repair: tripped: more than" in status(lab)
+        return "Repair: tripped: more than" in lab.repair_status()
 
     eventually(break_them_all, seconds=180)
     break_them_all()
-    eventually(lambda: "Turns: -" in status(lab))
+    eventually(lambda: "Turns: -" in lab.repair_status())
     break_them_all()
     eventually(lab.offered, (0, 4))
     assert len(repaired(lab)) <= 8
@@ -80,13 +64,13 @@ def test_one_value_repairs_a_gpu_and_a_bad_driver_stops_it(lab, helm):
     assert f'device_api_repair_stopped{{by="tripped",node="{NODE}"}} 1' in lab.run("busybox", "wget", "-qO-", scrape)
 
     lab.run("device-ctl", "--cluster", "repair", "resume")
-    eventually(lambda: "Waiting" not in status(lab) and "Turns: -" in status(lab))
+    eventually(lambda: "Waiting" not in lab.repair_status() and "Turns: -" in lab.repair_status())
     waiting = lab.get("gpus", "--field-selector=status.summary.repair=NeedsPerson")["items"]
     lab.run("device-ctl", "--cluster", "repair", "retry", *(gpu["metadata"]["name"] for gpu in waiting))
     eventually(lab.offered, (4, 4))
 
     inject(lab, "xid", uuid, "79")
-    eventually(lambda: lab.attempt("test", "-e", SENTINEL).returncode, 0)
+    eventually(lab.wants_a_reboot)
 
 
 def test_the_default_reset_is_the_drivers_own_program_and_names_who_is_in_the_way(lab, helm):
@@ -105,6 +89,6 @@ test "$1 $2" = "--gpu-reset -i" && echo "stand-in refuses $3" && exit 3
     uuid, node = gpu["metadata"]["name"], root / f"dev/nvidia{gpu['status']['hardware'].get('minorNumber', 0)}"
     with lab.background("sh", "-c", f"exec sleep 600 3>{node}"):
         inject(lab, "xid", uuid, "48")
-        eventually(lambda: "WaitingForIdle it is open in sleep (process" in status(lab))
-    eventually(lambda: "NeedsPerson it has had 2 attempts" in status(lab))
-    assert f"ended with 3: stand-in refuses {uuid}" in status(lab)
+        eventually(lambda: "WaitingForIdle it is open in sleep (process" in lab.repair_status())
+    eventually(lambda: "NeedsPerson it has had 2 attempts" in lab.repair_status())
+    assert f"ended with 3: stand-in refuses {uuid}" in lab.repair_status()
