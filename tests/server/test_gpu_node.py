@@ -63,6 +63,19 @@ async def test_a_renamed_node_has_one(folder):
             assert [each.metadata.name for each in (await clientset.device_v1alpha1.gpu_nodes.list()).items] == [name]
 
 
+@pytest.mark.parametrize(
+    ("given", "name"),
+    [("GPU_7.example.com", "GPU_7.example.com"), ("rack 4/nœud", "rack-4-n-ud"), ("n" * 300, "n" * 253)],
+    ids=["valid", "odd characters", "too long"],
+)
+async def test_it_can_be_got_whatever_the_node_is_called(given, name):
+    async with FakeServer(f"--node-name={given}") as server, server.clientset() as clientset:
+        await server.settle()
+        nodes = clientset.device_v1alpha1.gpu_nodes
+        assert (await nodes.list()).items == [await nodes.get(name)]
+        assert (await clientset.device_v1alpha1.gpus.get(server.gpus[0])).status.hardware.node_name == given
+
+
 @pytest.mark.device_server("--expected-gpus=3", gpus=2)
 async def test_fewer_gpus_than_are_expected_make_it_unready(device_kubelet, device_clientset):
     assert "2 GPUs are served, but --expected-gpus is 3" in (await checks(device_clientset))["Ready"].message

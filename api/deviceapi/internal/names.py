@@ -8,8 +8,9 @@ from deviceapi.internal.text import quote
 _WORD = r"[A-Za-z0-9](?:[A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 _DNS_LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
 _WORD_RULE = "up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
+_NAME_CHARACTERS, _LONGEST_NAME = "A-Za-z0-9_.-", 253
 
-_NAME = re.compile(r"[A-Za-z0-9_.-]{1,253}")
+_NAME = re.compile(f"[{_NAME_CHARACTERS}]{{1,{_LONGEST_NAME}}}")
 _NAMESPACE = re.compile(_DNS_LABEL)
 _LABEL_VALUE = re.compile(f"(?:{_WORD})?")
 _QUALIFIED = re.compile(rf"(?:(?=[^/]{{1,253}}/){_DNS_LABEL}(?:\.{_DNS_LABEL})*/)?{_WORD}")
@@ -17,7 +18,12 @@ _QUALIFIED = re.compile(rf"(?:(?=[^/]{{1,253}}/){_DNS_LABEL}(?:\.{_DNS_LABEL})*/
 
 def check_name(name: str, field: str) -> None:
     if not _NAME.fullmatch(name):
-        raise Invalid(f"{field}: {quote(name)} must be 1 to 253 letters, digits, '-', '_' and '.'")
+        raise Invalid(f"{field}: {quote(name)} must be 1 to {_LONGEST_NAME} letters, digits, '-', '_' and '.'")
+
+
+def name_from(text: str) -> str:
+    """Cut to a name's length, with '-' for each character that a name cannot have."""
+    return re.sub(f"[^{_NAME_CHARACTERS}]", "-", text[:_LONGEST_NAME])
 
 
 def check_namespace(namespace: str, field: str) -> None:

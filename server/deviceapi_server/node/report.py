@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from deviceapi.clock import Clock
 from deviceapi.errors import NotFound, Unavailable
+from deviceapi.internal.names import name_from
 from deviceapi.internal.vocabulary import READY
 from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import (
@@ -87,6 +88,7 @@ class NodeReport(Part):
     ) -> None:
         self._labels = labels
         self._name, self._publisher, self._inventory = name, publisher, inventory
+        self._key = ObjectKey(name_from(name))  # --node-name takes any text.
         self._problems, self._offered, self._from_the_log = problems, offered, from_the_log
         self._objects = Objects(GPU_NODE_KIND, store, clock, trusted=True)
         self._published: GpuNodeStatus | None = None
@@ -127,14 +129,14 @@ class NodeReport(Part):
         while True:
             await self.trigger.wait(POLL_SECONDS)
             self.publish()
-            for other in self._objects.keys() - {ObjectKey(self._name)}:  # From before the node was renamed.
+            for other in self._objects.keys() - {self._key}:  # From before the node was renamed.
                 with contextlib.suppress(Unavailable, NotFound):
                     await self._objects.delete(other)
 
     def publish(self) -> None:
         if (status := self.status()) != self._published:
             self._published = status
-            self._publisher.publish(self._objects, self._name, self._write_into)
+            self._publisher.publish(self._objects, self._key.name, self._write_into)
 
     def _write_into(self, node: GpuNode) -> None:
         assert self._published is not None
