@@ -13,11 +13,11 @@ from deviceapi.errors import AlreadyExists, Forbidden, Invalid, NotFound
 from deviceapi.internal.cluster import Document
 from deviceapi.internal.mirrors import EVENT_DETAILS, EVENT_SOURCE, gpu_name
 from deviceapi.internal.repairs import HOLD, NEEDS_PERSON, PROGRESS
+from deviceapi.internal.verdicts import failing_monitors
 from deviceapi.internal.vocabulary import DEGRADED, NVML_READY, READY, device_of, is_cordon
 from deviceapi.manifests import to_manifest
 from deviceapi.v1alpha1 import Allocation, Event, Gpu
 from deviceapi_agent._local import Local
-from deviceapi_agent._monitors import failing_monitors
 from deviceapi_agent._place import Place
 from deviceapi_client import ObjectKey, Result
 

@@ -8,7 +8,6 @@ from datetime import timedelta
 import pytest
 import yaml
 
-from deviceapi.v1alpha1 import Condition
 from tests.support.helpers import condition, plain_gpu, ready
 from tests.support.processes import BIN, environment, refusal, run_async
 
@@ -168,26 +167,6 @@ async def test_clear_all_clears_what_it_can_and_says_what_it_cannot(ctl, device_
     ).stdout == f"gpu/{cordoned} cleared of OperatorReady\n"
     await ctl("clear", code=2)
     await ctl("clear", "0", "--all", code=2)
-
-
-async def test_describes_advice_is_for_the_cause(ctl, device_server, gpus):
-    async def advice(name):
-        lines = (await ctl("describe", "gpu", name)).stdout.splitlines()
-        return next(line for line in lines if line.startswith("Action:")).split(maxsplit=1)[1]
-
-    verdict = Condition(type="MonitorReady", status="False", recommended_action="REPLACE_VM")
-    await gpus.set_condition(device_server.gpus[0], verdict)
-    assert await advice("0") == "REPLACE_VM: To overrule MonitorReady: device-ctl clear 0 --condition MonitorReady"
-
-    await device_server.set_vitals(1, remap_pending=True)
-    assert "device-ctl release 1 --" in await advice("1")
-
-    mine = await gpus.create(plain_gpu("mine"))
-    mine.status.recommended_action = "COMPONENT_RESET"
-    await gpus.update_status(mine)
-    assert await advice("mine") == "COMPONENT_RESET"
-    await ctl("clear", "mine", "--action")
-    assert await advice("mine") == "-"
 
 
 async def test_an_action_that_a_client_has_left_behind_can_be_cleared(ctl, device_server, gpus):

@@ -23,7 +23,9 @@ def kubeconfig(folder, name, current=True, **cluster):
 
 def test_of_several_kubeconfigs_the_first_to_name_a_context_wins_as_for_kubectl(tmp_path):
     files = [kubeconfig(tmp_path, "none", False), kubeconfig(tmp_path, "staging"), kubeconfig(tmp_path, "production")]
-    paths = ":".join([f"{tmp_path}/absent", *files])
+    (tmp_path / "empty").touch()
+    (tmp_path / "comments").write_text("# Nothing yet.\n")
+    paths = ":".join([*(f"{tmp_path}/{name}" for name in ("absent", "empty", "comments")), *files])
     assert connect(paths).configuration.host == "https://staging.invalid"
     assert connect(paths, "production").configuration.host == "https://production.invalid"
 

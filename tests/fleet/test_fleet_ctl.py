@@ -72,8 +72,9 @@ async def test_a_range_in_no_proxy_counts_as_it_does_for_kubectl(monkeypatch, no
                 assert bool(await works(clientset.device_v1alpha1.gpus.list())) == is_reached
 
 
-async def test_an_empty_kubeconfig_is_passed_over_and_a_broken_one_is_named(folder):
-    (empty := folder / "empty").write_text("# Nothing yet.\n")
+@pytest.mark.parametrize("nothing", ["", "# Nothing yet.\n"])
+async def test_an_empty_kubeconfig_is_passed_over_and_a_broken_one_is_named(folder, nothing):
+    (empty := folder / "empty").write_text(nothing)
     (broken := folder / "broken").write_text("clusters:\n\t- name: a\n")
     async with (
         FakeCluster(nodes=1, gpus=1) as cluster,

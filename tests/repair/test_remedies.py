@@ -319,6 +319,33 @@ async def test_a_drain_that_cannot_finish_times_out_says_why_and_goes_on_later(c
     assert ready(await cluster.gpu()).status == "True"
 
 
+async def test_after_a_budget_is_lifted_too_late_the_advised_retry_evicts(cluster, node, uuid):
+    await cluster.admit("job", uuid, **protect(cluster, "budget"))
+    await node.inject_xid(uuid, 48)
+    await cluster.let_pass(12)
+    await cluster.let_pass(1800, step=1800)
+    cluster.store.delete(Key("poddisruptionbudgets", "default", "web"))
+    await cluster.let_pass(60, step=60)
+    assert cluster.evicted == []
+    assert action_with_advice(await cluster.gpu()).endswith("may now be evicted: device-ctl repair retry 0")
+    await cluster.retry()
+    await cluster.let_pass(30)
+    assert (len(cluster.evicted), ready(await cluster.gpu()).status) == (1, "True")
+
+
+@pytest.mark.repair(gpus=1, max_attempts=1)
+async def test_when_its_attempts_are_spent_the_advised_retry_asks_for_the_reboot(cluster, node, uuid):
+    cluster.incurable.add(uuid)
+    for xid in (48, 79):
+        await node.inject_xid(uuid, xid)
+        await cluster.let_pass(30)
+    assert not cluster.sentinel().exists()
+    assert action_with_advice(await cluster.gpu()).endswith("instead: device-ctl repair retry 0")
+    await cluster.retry()
+    await cluster.let_pass(12)
+    assert cluster.sentinel().exists()
+
+
 def have_open(cluster, pid, program, minor):
     (process := cluster.folder / "proc" / str(pid)).joinpath("fd").mkdir(parents=True)
     (process / "cmdline").write_text(f"{program}\0--flag\0")

@@ -5,12 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from deviceapi.internal.repairs import BURN_IN
+from deviceapi.internal.verdicts import NO_ACTION, REBOOT_ACTIONS, RESET_ACTION, calls_for_action, failing_monitors
 from deviceapi.internal.vocabulary import DEGRADED, DRAIN_THEN_RESET, RECOVERY_XID, decides_readiness, device_of
 from deviceapi.v1alpha1 import Allocation, Gpu
-from deviceapi_agent._monitors import failing_monitors
-
-RESET_ACTION = "COMPONENT_RESET"
-_NO_ACTION = ("", "NONE")
 
 
 class Remedy(enum.StrEnum):
@@ -19,7 +16,7 @@ class Remedy(enum.StrEnum):
     PERSON = "person"
 
 
-_REMEDIES = {RESET_ACTION: Remedy.RESET, "RESTART_BM": Remedy.REBOOT, "RESTART_VM": Remedy.REBOOT}
+_REMEDIES = {RESET_ACTION: Remedy.RESET} | dict.fromkeys(REBOOT_ACTIONS, Remedy.REBOOT)
 
 
 class Cause(NamedTuple):
@@ -86,17 +83,15 @@ def _causes(gpu: Gpu) -> Iterator[Cause]:
         spares_jobs = fault.xid == RECOVERY_XID or fault.message.endswith(DRAIN_THEN_RESET)
         yield Cause(fault.message, fault.recommended_action, True, fault.mig_uuid, spares_jobs=spares_jobs)
     for each in status.conditions:
-        takes_it_out = decides_readiness(each.type, status.readiness_gates)
-        if each.status != ("False" if takes_it_out else "True"):
-            continue
-        if each.recommended_action not in _NO_ACTION:
+        if calls_for_action(each, gpu):
             verdict = (
                 ""
                 if each.type in (DEGRADED, BURN_IN)
                 else f"{each.type} {each.recommended_action} {each.last_transition_time}"
             )
             text = each.message if each.type == DEGRADED else f"{each.type}: {each.message or each.reason}"
+            takes_it_out = decides_readiness(each.type, status.readiness_gates)
             yield Cause(text, each.recommended_action, takes_it_out, verdict=verdict)
     # NVIDIA's schema has no action on a condition, so its clients write one beside theirs.
-    if (action := status.client_action) not in _NO_ACTION:
+    if (action := status.client_action) not in NO_ACTION:
         yield Cause(f"a client recommends {action}", action, any(failing_monitors(gpu)), verdict=action)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from deviceapi.conditions import find_condition
 from deviceapi.internal.repairs import BURN_IN, NEEDS_PERSON, RATE_SPAN, RETRY
 from deviceapi.internal.summaries import some
+from deviceapi.internal.verdicts import RESET_ACTION
 from deviceapi_agent._place import Place
 from deviceapi_agent._repair import host
 from deviceapi_agent._repair.attempts import Attempts
@@ -23,7 +24,7 @@ from deviceapi_agent._repair.clearing import Clearing, TellPod
 from deviceapi_agent._repair.fleet import NONE_TO_SPARE, Fleet, waiting
 from deviceapi_agent._repair.jobs import Jobs
 from deviceapi_agent._repair.ledger import Step
-from deviceapi_agent._repair.needs import RESET_ACTION, Need, Remedy, awaits_a_probe, need_of
+from deviceapi_agent._repair.needs import Need, Remedy, awaits_a_probe, need_of
 from deviceapi_agent._repair.policy import Mode, Policy
 
 _MONITORS_TIME = timedelta(minutes=10)

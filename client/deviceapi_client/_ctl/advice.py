@@ -1,14 +1,15 @@
 """What a person should do about a GPU, as `describe` tells it."""
 
-from deviceapi.conditions import find_condition
+from deviceapi.conditions import find_condition, is_condition_true
 from deviceapi.internal.repairs import BURN_IN, DRAIN_TIMED_OUT, NEEDS_PERSON, PROGRESS
 from deviceapi.internal.summaries import is_mirrored
-from deviceapi.internal.vocabulary import DEGRADED
+from deviceapi.internal.verdicts import NO_ACTION, REBOOT_ACTIONS, RESET_ACTION, calls_for_action, failing_monitors
+from deviceapi.internal.vocabulary import GPU_MISSING, READY
 from deviceapi.v1alpha1 import Condition, Gpu
 
 _REMEDIES = {
-    "COMPONENT_RESET": (
-        "end its pods and turn persistence mode off, then{where}: "
+    RESET_ACTION: (
+        "end its pods and turn persistence mode off meanwhile, then{where}: "
         "device-ctl release {index} -- nvidia-smi --gpu-reset -i {uuid}"
     ),
     "RESTART_BM": "drain the node and reboot it",
@@ -18,35 +19,75 @@ _REMEDIES = {
 
 
 def action_with_advice(gpu: Gpu) -> str:
-    warning = find_condition(gpu, DEGRADED) or Condition()
-    if not (action := gpu.status.recommended_action or warning.recommended_action) or not gpu.status.discovered:
-        return action
-    repair = find_condition(gpu, PROGRESS) or Condition()
+    if not gpu.status.discovered:
+        return gpu.status.recommended_action
+    action = _action_of(gpu)
+    return ": ".join(filter(None, (action, ". ".join(_advice(gpu, action)))))
+
+
+def is_missing(gpu: Gpu) -> bool:
+    return any(fault.reason == GPU_MISSING for fault in gpu.status.faults)
+
+
+def _action_of(gpu: Gpu) -> str:
+    """Its own, or else a warning's. As for repair, one that a reset does not cure comes first."""
+    own = gpu.status.recommended_action
+    warned = [each.recommended_action for each in gpu.status.conditions if calls_for_action(each, gpu)]
+    return min(warned, key=lambda action: action == RESET_ACTION) if warned and own in NO_ACTION else own
+
+
+def _advice(gpu: Gpu, action: str) -> list[str]:
+    repair, retry = find_condition(gpu, PROGRESS) or Condition(), _ctl(gpu, "repair retry")
     if repair.reason not in ("", "DryRun", NEEDS_PERSON):
-        return f"{action}: leave it to repair, which is at the step {repair.reason}"
+        return [f"leave it to repair, which is at the step {repair.reason}"]
     if repair.message.startswith(DRAIN_TIMED_OUT):
-        return f"{action}: repair goes on once the GPU is free. Wait for what its message names, or end that"
-    sentences = _by_hand(gpu, action)
-    if repair.reason == NEEDS_PERSON and (action == "COMPONENT_RESET" or find_condition(gpu, BURN_IN)):
-        sentences.append(f"To let repair try again instead: {_ctl(gpu)} repair retry {gpu.status.hardware.index}")
-    return ": ".join(filter(None, (action, ". ".join(sentences))))
-
-
-def _by_hand(gpu: Gpu, action: str) -> list[str]:
-    """The remedy, and then what returns the GPU if that alone does not."""
-    status, index, where = gpu.status, gpu.status.hardware.index, ", on the node" * is_mirrored(gpu)
-    sentences = [_REMEDIES[action].format(index=index, uuid=gpu.spec.uuid, where=where)] if action in _REMEDIES else []
-    if status.faults and action == "CONTACT_SUPPORT":
-        sentences.append(f"Once it is mended: {_ctl(gpu)} clear {index}")
-    sentences += [
-        f"To overrule {each.type}: {_ctl(gpu)} clear {index} --condition {each.type}"
-        for each in status.conditions
-        if each.status == "False" and each.recommended_action
-    ]
-    if action == status.client_action:
-        sentences.append(f"A client recommends it. If that no longer holds{where}: device-ctl clear {index} --action")
+        return [
+            "repair goes on once the GPU is free, so end the pod or process that its message names, or let it finish",
+            f"If the pod may now be evicted: {retry}",
+        ]
+    sentences = _remedy(gpu, action) + _what_returns_it(gpu, action)
+    is_for_repair = action == RESET_ACTION or gpu.status.recommended_action in REBOOT_ACTIONS
+    if repair.reason == NEEDS_PERSON and (is_for_repair or find_condition(gpu, BURN_IN)):
+        sentences.append(f"To let repair try again instead: {retry}")
     return sentences
 
 
-def _ctl(gpu: Gpu) -> str:
-    return f"device-ctl --cluster --node {gpu.status.hardware.node_name}" if is_mirrored(gpu) else "device-ctl"
+def _remedy(gpu: Gpu, action: str) -> list[str]:
+    if action not in _REMEDIES:
+        return []
+    remedy = _REMEDIES[action].format(index=gpu.status.hardware.index, uuid=gpu.spec.uuid, where=_where(gpu))
+    if action == RESET_ACTION and is_condition_true(gpu, READY):
+        return [
+            f"it still takes new pods, so first: {_ctl(gpu, 'cordon')}",
+            f"Next, {remedy}",
+            f"Last: {_ctl(gpu, 'uncordon')}",
+        ]
+    return [remedy]
+
+
+def _what_returns_it(gpu: Gpu, action: str) -> list[str]:
+    """If the remedy alone does not."""
+    status, clear = gpu.status, _ctl(gpu, "clear")
+    sentences = []
+    if is_missing(gpu):
+        sentences.append(f"If it is gone for good, this removes it: {clear}")
+    elif status.faults and action == "CONTACT_SUPPORT":
+        sentences.append(f"Once it is mended: {clear}")
+    sentences += [
+        f"To overrule {each.type}: {clear} --condition {each.type}"
+        for each in failing_monitors(gpu)
+        if each.type not in status.readiness_gates  # A gate stays closed without its condition.
+    ]
+    if action == status.client_action and action not in NO_ACTION:
+        command = f"device-ctl clear {status.hardware.index} --action"
+        sentences.append(f"A client recommends it. If that no longer holds{_where(gpu)}: {command}")
+    return sentences
+
+
+def _where(gpu: Gpu) -> str:
+    return ", on the node" if is_mirrored(gpu) else ""
+
+
+def _ctl(gpu: Gpu, verb: str) -> str:
+    reach = f" --cluster --node {gpu.status.hardware.node_name}" if is_mirrored(gpu) else ""
+    return f"device-ctl{reach} {verb} {gpu.status.hardware.index}"

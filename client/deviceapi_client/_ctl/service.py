@@ -15,9 +15,10 @@ from deviceapi.errors import DeadlineExceeded, FailedPrecondition, Invalid, Unav
 from deviceapi.internal.durations import seconds
 from deviceapi.internal.summaries import holders_of, reason_of
 from deviceapi.internal.text import printable, quote
-from deviceapi.internal.vocabulary import CORDON, GPU_MISSING, cordon_type
+from deviceapi.internal.vocabulary import CORDON, cordon_type
 from deviceapi.v1alpha1 import Condition, Gpu, GpuNode
 from deviceapi_client._clients.retry import retry_on_conflict
+from deviceapi_client._ctl.advice import is_missing
 from deviceapi_client._ctl.arguments import complete_gpus, gpus_argument
 from deviceapi_client._ctl.command import EXIT_CODES, command
 from deviceapi_client._ctl.session import Session, reference
@@ -132,7 +133,7 @@ async def _clear(session: Session, gpu: Gpu, types: Sequence[str]) -> None:
         _report(await session.gpus.remove_condition(gpu.key, type), f"cleared of {type}")
     if types:
         return
-    if _is_missing(cleared := await session.gpus.clear_fault(gpu.key)):
+    if is_missing(cleared := await session.gpus.clear_fault(gpu.key)):
         click.echo(f"{reference(gpu)} removed")
     else:
         _report(cleared, "cleared" if gpu.status.faults else "had no fault")
@@ -160,7 +161,7 @@ async def _clear_all(session: Session, types: Sequence[str]) -> int:
             continue
         is_anything_found = True
         try:
-            if not types and _is_missing(gpu):
+            if not types and is_missing(gpu):
                 raise FailedPrecondition(f"{gpu.key} is missing; if it was taken out, clear it by its name")
             await _clear(session, gpu, present)
         except FailedPrecondition as error:
@@ -169,10 +170,6 @@ async def _clear_all(session: Session, types: Sequence[str]) -> int:
     if not is_anything_found:
         click.echo("There is nothing to clear.")
     return code
-
-
-def _is_missing(gpu: Gpu) -> bool:
-    return any(fault.reason == GPU_MISSING for fault in gpu.status.faults)
 
 
 @click.command()

@@ -88,7 +88,7 @@ class NodeReport(Part):
     ) -> None:
         self._labels = labels
         self._name, self._publisher, self._inventory = name, publisher, inventory
-        self._key = ObjectKey(name_from(name))  # --node-name takes any text.
+        self._key = ObjectKey(name_from(name))  # --node-name need not be a valid name.
         self._problems, self._offered, self._from_the_log = problems, offered, from_the_log
         self._objects = Objects(GPU_NODE_KIND, store, clock, trusted=True)
         self._published: GpuNodeStatus | None = None
