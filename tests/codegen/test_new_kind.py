@@ -309,6 +309,22 @@ async def test_the_manuals_manifest_fits_its_kind(tmp_path):
     assert done.stdout == "reservation/tonight created\n", done.stderr
 
 
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("10m", 600), ("1h30m", 5400), ("2d", 172_800), ("250ms", 0.25), ("90s", 90), ("-1.5s", -1.5)]
+)
+def test_a_manifest_takes_durations_as_people_write_them(w, text, seconds):
+    part, span = {"spare": {"outages": [text]}}, timedelta(seconds=seconds)
+    spec = from_manifest(w.Widget, {"spec": {"life": text, "parts": [part], "by_name": {"a": part}, "url": text}}).spec
+    assert (spec.life, spec.url) == (span, text)
+    assert spec.parts[0].spare.outages == spec.by_name["a"].spare.outages == [span]
+
+
+@pytest.mark.parametrize("life", ["10 minutes", "m", 600, "600", ["10m"]])
+def test_a_manifests_wrong_duration_is_named(w, life):
+    with pytest.raises(errors.Invalid, match=r"not a Widget: .*([Dd]uration|life)"):
+        from_manifest(w.Widget, {"spec": {"life": life}})
+
+
 async def test_a_patch_may_hold_whatever_a_field_does(w, widget):
     then = datetime(2026, 1, 2, 3, 4, 5, 6, tzinfo=timezone(timedelta(hours=2)))
     async with FakeClientset("--kind=widgets", objects=[w.Widget(metadata=widget.metadata)], gpus=0) as clientset:
