@@ -159,6 +159,8 @@ async def test_clear_all_clears_what_it_can_and_says_what_it_cannot(ctl, device_
     await ctl("cordon", cordoned)
     done = await ctl("clear", "--all", code=7)
     assert done.stdout == f"gpu/{cured} cleared\n"
+    assert f"warning: gpu/{cured} needed COMPONENT_RESET, which clear does not do" in done.stderr
+    assert done.stderr.count("warning:") == 1
     assert f"{broken} is still faulty" in done.stderr
     assert f"{missing} is missing" in done.stderr
     assert len((await gpus.list()).items) == 5

@@ -15,6 +15,7 @@ from deviceapi.errors import DeadlineExceeded, FailedPrecondition, Invalid, Unav
 from deviceapi.internal.durations import seconds
 from deviceapi.internal.summaries import holders_of, reason_of
 from deviceapi.internal.text import printable, quote
+from deviceapi.internal.verdicts import REBOOT_ACTIONS, RESET_ACTION
 from deviceapi.internal.vocabulary import CORDON, cordon_type
 from deviceapi.v1alpha1 import Condition, Gpu, GpuNode
 from deviceapi_client._clients.retry import retry_on_conflict
@@ -137,6 +138,9 @@ async def _clear(session: Session, gpu: Gpu, types: Sequence[str]) -> None:
         click.echo(f"{reference(gpu)} removed")
     else:
         _report(cleared, "cleared" if gpu.status.faults else "had no fault")
+        if owed := {fault.recommended_action for fault in gpu.status.faults} & {RESET_ACTION, *REBOOT_ACTIONS}:
+            warning = f"{reference(gpu)} needed {' and '.join(sorted(owed))}, which clear does not do"
+            click.echo(f"warning: {warning}; cordon it unless that has been done", err=True)
 
 
 async def _clear_action(session: Session, name: str) -> None:
