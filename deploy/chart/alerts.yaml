@@ -26,6 +26,19 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "All repair of GPUs has stopped itself; device-ctl --cluster repair status says why"
+      - alert: GpuRepairLeftPaused
+        expr: max(device_api_repair_stopped{by="paused"}) == 1
+        for: 12h
+        labels: {severity: warning}
+        annotations:
+          summary: "Repair of GPUs has been paused for 12 hours; device-ctl --cluster repair status says why"
+      # Only the agents report the brake, and a node whose agent is down repairs nothing.
+      - alert: GpuRepairAgentDown
+        expr: up{container="device-agent", endpoint="repair-metrics"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent in {{ $labels.namespace }}/{{ $labels.pod }} does not answer"
       - alert: MigDeviceOutOfService
         expr: device_api_mig_device_healthy == 0
         for: 5m

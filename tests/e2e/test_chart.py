@@ -314,10 +314,11 @@ def test_wrong_values_are_named(shared_lab, values, message):
 
 
 def test_alerts_use_metrics_and_labels_that_the_server_has(lab):
-    objects = template(lab, metrics={"podMonitor": {"enabled": True}, "alerts": {"enabled": True}})
-    (endpoint,) = objects["PodMonitor"]["spec"]["podMetricsEndpoints"]
-    (server,) = pod_of(objects)["containers"]
-    port = by_name(server["ports"])[endpoint["port"]]["containerPort"]
+    metrics = {"podMonitor": {"enabled": True}, "alerts": {"enabled": True}}
+    objects = template(lab, metrics=metrics, repair={"enabled": True})
+    endpoints = {each["port"] for each in objects["PodMonitor"]["spec"]["podMetricsEndpoints"]}
+    containers = by_name(pod_of(objects)["containers"])
+    port = by_name(containers["nvidia-device-plugin"]["ports"])["metrics"]["containerPort"]
     scrape = ("busybox", "wget", "-qO-", f"http://127.0.0.1:{port}/metrics")
     with lab.background("device-fake-server", "--profile", "a100-mig", "--metrics-bind-address", f"127.0.0.1:{port}"):
         eventually(lambda: "device_api_gpu_condition{" in lab.run(*scrape))
@@ -326,10 +327,11 @@ def test_alerts_use_metrics_and_labels_that_the_server_has(lab):
     for rule in objects["PrometheusRule"]["spec"]["groups"][0]["rules"]:
         name = re.search(r"device_api_\w+|^up\b", rule["expr"])[0]
         if name == "up":  # Prometheus makes this one, and labels it with the names of the container and the port.
-            assert f'container="{server["name"]}", endpoint="{endpoint["port"]}"' in rule["expr"]
+            container, endpoint = re.search(r'container="(.*)", endpoint="(.*)"', rule["expr"]).groups()
+            assert endpoint in endpoints & by_name(containers[container]["ports"]).keys()
             continue
         if name == "device_api_repair_stopped":  # The agent's, which test_repair.py scrapes.
-            assert 'by="tripped"' in rule["expr"]
+            assert re.search('by="(tripped|paused)"', rule["expr"])
             continue
         sample = next(line for line in samples.splitlines() if line.startswith(f"{name}{{"))
         used = re.findall(r"(\w+)=\"", rule["expr"]) + re.findall(r"\$labels\.(\w+)", rule["annotations"]["summary"])

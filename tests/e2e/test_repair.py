@@ -61,7 +61,9 @@ def test_one_value_repairs_a_gpu_and_a_bad_driver_stops_it(lab, helm):
     eventually(lab.offered, (0, 4))
     assert len(repaired(lab)) <= 8
     scrape = f"http://{lab.get('pods', '-n', 'gpus')['items'][0]['status']['podIP']}:9421/metrics"
-    assert f'device_api_repair_stopped{{by="tripped",node="{NODE}"}} 1' in lab.run("busybox", "wget", "-qO-", scrape)
+    samples = lab.run("busybox", "wget", "-qO-", scrape)
+    assert f'device_api_repair_stopped{{by="tripped",node="{NODE}"}} 1' in samples
+    assert f'device_api_repair_stopped{{by="paused",node="{NODE}"}} 0' in samples
 
     lab.run("device-ctl", "--cluster", "repair", "resume")
     eventually(lambda: "Waiting" not in lab.repair_status() and "Turns: -" in lab.repair_status())
