@@ -29,27 +29,32 @@ def from_manifest(kind: type[T], manifest: Mapping[str, Any]) -> T:
     try:
         # YAML loads an unquoted time as a datetime.
         document = json.loads(json.dumps(manifest, default=_plain))
-        document = _with_durations_in_seconds(kind._kind.message.DESCRIPTOR, document)
+        document = _with_durations_in_seconds(kind._kind.message.DESCRIPTOR, document, "")
     except (TypeError, ValueError, RecursionError) as error:
         raise Invalid(f"not a {kind._kind.name}: {error}") from None
     obj: T = kind._from_wire(from_json(kind._kind, document))
     return obj
 
 
-def _with_durations_in_seconds(message: Descriptor, value: Any) -> Any:
+def _with_durations_in_seconds(message: Descriptor, value: Any, name: str) -> Any:
     """People write 10m, as for Kubernetes, and protobuf reads only 600s. Any other mistake is left for it to name."""
     if message.full_name == "google.protobuf.Duration":
-        return f"{seconds(value):.6f}s" if isinstance(value, str) and re.search("[mhd]", value) else value
+        if not isinstance(value, str) or re.fullmatch("-?[0-9.]+s?", value):
+            return value
+        try:
+            return f"{seconds(value):.6f}s"
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
     for field in message.fields if isinstance(value, dict) else ():
         if (inner := (map_value(field) or field).message_type) is None:
             continue
         for key in value.keys() & {field.json_name, field.name}:
             if map_value(field) and isinstance(value[key], dict):
-                value[key] = {name: _with_durations_in_seconds(inner, each) for name, each in value[key].items()}
+                value[key] = {at: _with_durations_in_seconds(inner, each, key) for at, each in value[key].items()}
             elif is_repeated(field) and isinstance(value[key], list):
-                value[key] = [_with_durations_in_seconds(inner, each) for each in value[key]]
+                value[key] = [_with_durations_in_seconds(inner, each, key) for each in value[key]]
             else:
-                value[key] = _with_durations_in_seconds(inner, value[key])
+                value[key] = _with_durations_in_seconds(inner, value[key], key)
     return value
 
 
