@@ -175,7 +175,7 @@ async def test_an_action_that_a_client_has_left_behind_can_be_cleared(ctl, devic
     gpu = await gpus.get(device_server.gpus[0])
     gpu.status.recommended_action = "COMPONENT_RESET"
     await gpus.update_status(gpu)
-    assert "device-ctl clear 0 --action" in (await ctl("describe", "gpu", "0")).stdout
+    assert f"clear {gpu.spec.uuid} --action" in (await ctl("describe", "gpu", "0")).stdout
     assert "cleared of a client's COMPONENT_RESET" in (await ctl("clear", "0", "--action")).stdout
     assert (await gpus.get(gpu.key)).status.recommended_action == ""
 

@@ -3,6 +3,8 @@
 import pytest
 
 from deviceapi.v1alpha1 import Condition
+from deviceapi_client._ctl.advice import action_with_advice
+from deviceapi_fake import FakeCluster
 from tests.support.helpers import plain_gpu, ready
 from tests.support.processes import run_async
 
@@ -42,7 +44,7 @@ async def recommend(gpus, name, action):
 async def test_only_what_keeps_it_out_is_there_to_overrule(ctl, advice, gpus, uuid):
     await gpus.set_condition(uuid, Condition(type="Overheating", status="False", recommended_action="RESTART_BM"))
     await gpus.set_condition(uuid, Condition(type="MemoryReady", status="False"))
-    overrule = "To overrule MemoryReady: device-ctl clear 0 --condition MemoryReady"
+    overrule = f"To overrule MemoryReady: device-ctl clear {uuid} --condition MemoryReady"
     assert await advice() == overrule
     await gpus.set_condition(uuid, Condition(type="MemoryReady", status="False", recommended_action="REPLACE_VM"))
     assert await advice() == f"REPLACE_VM: {overrule}"
@@ -63,9 +65,9 @@ async def test_a_warning_needs_a_cordon_around_its_reset_whatever_none_a_client_
     await device_server.set_vitals(0, remap_pending=True)
     await recommend(gpus, uuid, "NONE")
     first, second, last = (await advice()).split(". ")
-    assert first == "COMPONENT_RESET: it still takes new pods, so first: device-ctl cordon 0"
-    assert second.endswith(f"device-ctl release 0 -- nvidia-smi --gpu-reset -i {uuid}")
-    assert last == "Last: device-ctl uncordon 0"
+    assert first == f"COMPONENT_RESET: it still takes new pods, so first: device-ctl cordon {uuid}"
+    assert second.endswith(f"device-ctl release {uuid} -- nvidia-smi --gpu-reset -i {uuid}")
+    assert last == f"Last: device-ctl uncordon {uuid}"
     await ctl("cordon", "0")
     assert (await advice()).startswith("COMPONENT_RESET: end its pods")
 
@@ -73,12 +75,36 @@ async def test_a_warning_needs_a_cordon_around_its_reset_whatever_none_a_client_
 async def test_a_clients_warning_counts_and_one_that_no_reset_cures_comes_first(advice, device_server, gpus, uuid):
     await device_server.set_vitals(0, remap_pending=True)
     await gpus.set_condition(uuid, Condition(type="example.com/Worn", status="True", recommended_action="RESTART_BM"))
-    assert await advice() == "RESTART_BM: drain the node and reboot it"
+    await recommend(gpus, uuid, "COMPONENT_RESET")
+    overrule = f"To overrule example.com/Worn: device-ctl clear {uuid} --condition example.com/Worn"
+    assert await advice() == f"RESTART_BM: drain the node and reboot it. {overrule}"
+
+
+@pytest.mark.device_server(gpus=2)
+@pytest.mark.usefixtures("device_kubelet")
+async def test_during_a_release_its_gpu_waits_and_another_still_needs_its_cordon(advice, device_server, gpus, uuid):
+    for index in (0, 1):
+        await device_server.set_vitals(index, remap_pending=True)
+    async with gpus.released(uuid):
+        assert await advice("0") == "COMPONENT_RESET: wait for its release to end"
+        assert "it still takes new pods" in await advice("1")
+
+
+async def test_on_a_silent_node_only_the_gpu_with_a_warning_needs_a_cordon():
+    async with FakeCluster(nodes=1, gpus=2) as cluster, cluster.clientset() as clientset:
+        await cluster.nodes["node-0"].set_vitals(0, remap_pending=True)
+        await cluster.nodes["node-0"].inject_xid(1, 48)
+        await cluster.settle()
+        await cluster.stop_agent("node-0")
+        gpus = (await clientset.device_v1alpha1.gpus.list()).items
+    assert {ready(gpu).status for gpu in gpus} == {"Unknown"}
+    assert {gpu.status.hardware.index: "cordon" in action_with_advice(gpu) for gpu in gpus} == {0: True, 1: False}
 
 
 async def test_a_clients_action_is_named_as_such(ctl, advice, gpus, uuid):
     await recommend(gpus, uuid, "REPLACE_VM")
-    assert await advice() == "REPLACE_VM: A client recommends it. If that no longer holds: device-ctl clear 0 --action"
+    lift = f"If that no longer holds: device-ctl clear {uuid} --action"
+    assert await advice() == f"REPLACE_VM: A client recommends it. {lift}"
     await ctl("clear", "0", "--action")
     assert await advice() == "-"
 
@@ -88,8 +114,14 @@ async def test_it_says_when_clear_would_remove_the_gpu(advice, device_server):
     kept, gone = device_server.gpus
     await device_server.unplug_gpu(gone)
     await device_server.inject_xid(kept, 9999)
-    assert (await advice(kept)).endswith("Once it is mended: device-ctl clear 0")
-    assert (await advice(gone)).endswith("If it is gone for good, this removes it: device-ctl clear 1")
+    assert (await advice(kept)).endswith(f"Once it is mended: device-ctl clear {kept}")
+    assert (await advice(gone)).endswith(f"If it is gone for good, this removes it: device-ctl clear {gone}")
+
+
+async def test_clear_warns_that_it_reboots_nothing(device_server):
+    await device_server.inject_xid(0, 79)
+    done = await run_async("device-ctl", "--target", device_server.target, "clear", "0")
+    assert (done.returncode, "needed RESTART_BM, which clear does not do" in done.stderr) == (0, True)
 
 
 async def test_a_plain_object_gets_none(ctl, advice, gpus):

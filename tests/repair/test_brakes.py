@@ -304,7 +304,7 @@ async def test_device_ctl_shows_pauses_resumes_and_retries(cluster, node, uuid):
     report = await ctl("repair", "status", code=1)
     assert "Repair: running Nodes: 1 on Last hour: repairs 2, failures 2 Turns: -" in report
     assert "node-0 0 NeedsPerson it has had 2 attempts" in report
-    assert "instead: device-ctl --cluster --node node-0 repair retry 0" in await ctl("describe", "gpu", uuid)
+    assert f"instead: device-ctl --cluster --node node-0 repair retry {uuid}" in await ctl("describe", "gpu", uuid)
     cluster.incurable.clear()
     cluster.annotate_brake(repairs.TRIPPED, "too many")
     assert "repair: NeedsPerson FAIL repair tripped: too many" in await ctl("doctor", code=1)

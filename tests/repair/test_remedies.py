@@ -327,7 +327,7 @@ async def test_after_a_budget_is_lifted_too_late_the_advised_retry_evicts(cluste
     cluster.store.delete(Key("poddisruptionbudgets", "default", "web"))
     await cluster.let_pass(60, step=60)
     assert cluster.evicted == []
-    assert action_with_advice(await cluster.gpu()).endswith("may now be evicted: device-ctl repair retry 0")
+    assert action_with_advice(await cluster.gpu()).endswith(f"may now be evicted: device-ctl repair retry {uuid}")
     await cluster.retry()
     await cluster.let_pass(30)
     assert (len(cluster.evicted), ready(await cluster.gpu()).status) == (1, "True")
@@ -340,10 +340,19 @@ async def test_when_its_attempts_are_spent_the_advised_retry_asks_for_the_reboot
         await node.inject_xid(uuid, xid)
         await cluster.let_pass(30)
     assert not cluster.sentinel().exists()
-    assert action_with_advice(await cluster.gpu()).endswith("instead: device-ctl repair retry 0")
+    assert action_with_advice(await cluster.gpu()).endswith(f"instead: device-ctl repair retry {uuid}")
     await cluster.retry()
     await cluster.let_pass(12)
     assert cluster.sentinel().exists()
+
+
+async def test_no_retry_is_advised_for_a_reboot_that_is_only_a_warning(cluster, gpus, uuid):
+    gpu = await gpus.get(uuid)
+    gpu.status.recommended_action = "RESTART_BM"
+    await gpus.update_status(gpu)
+    await cluster.let_pass(12)
+    assert (await cluster.step()).reason == "NeedsPerson"
+    assert action_with_advice(await cluster.gpu()).endswith(f"device-ctl clear {uuid} --action")
 
 
 def have_open(cluster, pid, program, minor):

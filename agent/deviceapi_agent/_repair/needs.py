@@ -1,12 +1,10 @@
 """What a GPU needs, and whose pods must go for it."""
 
 import enum
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from deviceapi.internal.repairs import BURN_IN
-from deviceapi.internal.verdicts import NO_ACTION, REBOOT_ACTIONS, RESET_ACTION, calls_for_action, failing_monitors
-from deviceapi.internal.vocabulary import DEGRADED, DRAIN_THEN_RESET, RECOVERY_XID, decides_readiness, device_of
+from deviceapi.internal.verdicts import REBOOT_ACTIONS, RESET_ACTION, Cause, action_for, causes_of
+from deviceapi.internal.vocabulary import DEGRADED, device_of
 from deviceapi.v1alpha1 import Allocation, Gpu
 
 
@@ -17,17 +15,6 @@ class Remedy(enum.StrEnum):
 
 
 _REMEDIES = {RESET_ACTION: Remedy.RESET} | dict.fromkeys(REBOOT_ACTIONS, Remedy.REBOOT)
-
-
-class Cause(NamedTuple):
-    text: str
-    action: str
-    is_urgent: bool
-    """It has taken a device out of service. Any other is a warning."""
-    mig_uuid: str = ""
-    verdict: str = ""
-    """Tells one of a client's verdicts from its next. No reset lifts those: only the client does."""
-    spares_jobs: bool = False
 
 
 class Need(NamedTuple):
@@ -54,14 +41,13 @@ class Need(NamedTuple):
 
 
 def need_of(gpu: Gpu) -> Need | None:
-    causes, action = list(_causes(gpu)), gpu.status.recommended_action
+    if not (causes := list(causes_of(gpu))):
+        return None
+    action = action_for(gpu)
     if urgent := [cause for cause in causes if cause.is_urgent]:
         return Need(_REMEDIES.get(action, Remedy.PERSON), action or "NONE", urgent)
-    if not causes:
-        return None
     # A reboot ends the pods of good GPUs, so no warning gets one.
-    other = next((cause.action for cause in causes if cause.action != RESET_ACTION), "")
-    return Need(Remedy.PERSON if other else Remedy.RESET, other or RESET_ACTION, causes)
+    return Need(Remedy.RESET if action == RESET_ACTION else Remedy.PERSON, action, causes)
 
 
 def what_a_reset_left(gpu: Gpu) -> str:
@@ -75,23 +61,3 @@ def what_a_reset_left(gpu: Gpu) -> str:
 def awaits_a_probe(gpu: Gpu) -> bool:
     """After a reboot, its faults stand until the driver answers."""
     return bool(gpu.status.faults) and all(fault.boot_id != gpu.status.boot_id for fault in gpu.status.faults)
-
-
-def _causes(gpu: Gpu) -> Iterator[Cause]:
-    status = gpu.status
-    for fault in status.faults:
-        spares_jobs = fault.xid == RECOVERY_XID or fault.message.endswith(DRAIN_THEN_RESET)
-        yield Cause(fault.message, fault.recommended_action, True, fault.mig_uuid, spares_jobs=spares_jobs)
-    for each in status.conditions:
-        if calls_for_action(each, gpu):
-            verdict = (
-                ""
-                if each.type in (DEGRADED, BURN_IN)
-                else f"{each.type} {each.recommended_action} {each.last_transition_time}"
-            )
-            text = each.message if each.type == DEGRADED else f"{each.type}: {each.message or each.reason}"
-            takes_it_out = decides_readiness(each.type, status.readiness_gates)
-            yield Cause(text, each.recommended_action, takes_it_out, verdict=verdict)
-    # NVIDIA's schema has no action on a condition, so its clients write one beside theirs.
-    if (action := status.client_action) not in NO_ACTION:
-        yield Cause(f"a client recommends {action}", action, any(failing_monitors(gpu)), verdict=action)

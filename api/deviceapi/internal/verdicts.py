@@ -1,12 +1,63 @@
-"""Which of a GPU's conditions are verdicts and call for action: what repair and `describe` agree on."""
+"""What calls for action on a GPU, and for which: what repair and `describe` agree on."""
 
-from deviceapi.internal.repairs import HOLD
-from deviceapi.internal.vocabulary import CDI_READY, NVML_READY, READY, decides_readiness, is_cordon
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from deviceapi.internal.repairs import BURN_IN, HOLD
+from deviceapi.internal.vocabulary import (
+    CDI_READY,
+    DEGRADED,
+    DRAIN_THEN_RESET,
+    NVML_READY,
+    READY,
+    RECOVERY_XID,
+    decides_readiness,
+    is_cordon,
+)
 from deviceapi.v1alpha1 import Condition, Gpu
 
 RESET_ACTION = "COMPONENT_RESET"
 REBOOT_ACTIONS = ("RESTART_BM", "RESTART_VM")
 NO_ACTION = ("", "NONE")
+
+
+class Cause(NamedTuple):
+    text: str
+    action: str
+    is_urgent: bool
+    """It has taken a device out of service. Any other is a warning."""
+    mig_uuid: str = ""
+    verdict: str = ""
+    """Tells one of a client's verdicts from its next. No reset lifts those: only the client does."""
+    spares_jobs: bool = False
+
+
+def causes_of(gpu: Gpu) -> Iterator[Cause]:
+    status = gpu.status
+    for fault in status.faults:
+        spares_jobs = fault.xid == RECOVERY_XID or fault.message.endswith(DRAIN_THEN_RESET)
+        yield Cause(fault.message, fault.recommended_action, True, fault.mig_uuid, spares_jobs=spares_jobs)
+    for each in status.conditions:
+        if calls_for_action(each, gpu):
+            verdict = (
+                ""
+                if each.type in (DEGRADED, BURN_IN)
+                else f"{each.type} {each.recommended_action} {each.last_transition_time}"
+            )
+            text = each.message if each.type == DEGRADED else f"{each.type}: {each.message or each.reason}"
+            takes_it_out = decides_readiness(each.type, status.readiness_gates)
+            yield Cause(text, each.recommended_action, takes_it_out, verdict=verdict)
+    # NVIDIA's schema has no action on a condition, so its clients write one beside theirs.
+    if (action := status.client_action) not in NO_ACTION:
+        yield Cause(f"a client recommends {action}", action, any(failing_monitors(gpu)), verdict=action)
+
+
+def action_for(gpu: Gpu) -> str:
+    """Its own. With warnings alone, one that a reset does not cure comes first."""
+    causes = list(causes_of(gpu))
+    if not causes or any(cause.is_urgent for cause in causes):
+        return gpu.status.recommended_action
+    return next((cause.action for cause in causes if cause.action != RESET_ACTION), RESET_ACTION)
 
 
 def calls_for_action(condition: Condition, gpu: Gpu) -> bool:

@@ -1,16 +1,24 @@
 """What a person should do about a GPU, as `describe` tells it."""
 
-from deviceapi.conditions import find_condition, is_condition_true
+from deviceapi.conditions import find_condition
 from deviceapi.internal.repairs import BURN_IN, DRAIN_TIMED_OUT, NEEDS_PERSON, PROGRESS
 from deviceapi.internal.summaries import is_mirrored
-from deviceapi.internal.verdicts import NO_ACTION, REBOOT_ACTIONS, RESET_ACTION, calls_for_action, failing_monitors
-from deviceapi.internal.vocabulary import GPU_MISSING, READY
+from deviceapi.internal.verdicts import (
+    NO_ACTION,
+    REBOOT_ACTIONS,
+    RESET_ACTION,
+    action_for,
+    calls_for_action,
+    causes_of,
+    failing_monitors,
+)
+from deviceapi.internal.vocabulary import DEGRADED, GPU_MISSING, NVML_READY, READY, RELEASED, decides_readiness
 from deviceapi.v1alpha1 import Condition, Gpu
 
 _REMEDIES = {
     RESET_ACTION: (
         "end its pods and turn persistence mode off meanwhile, then{where}: "
-        "device-ctl release {index} -- nvidia-smi --gpu-reset -i {uuid}"
+        "device-ctl release {uuid} -- nvidia-smi --gpu-reset -i {uuid}"
     ),
     "RESTART_BM": "drain the node and reboot it",
     "RESTART_VM": "drain the node and restart its virtual machine",
@@ -21,19 +29,12 @@ _REMEDIES = {
 def action_with_advice(gpu: Gpu) -> str:
     if not gpu.status.discovered:
         return gpu.status.recommended_action
-    action = _action_of(gpu)
+    action = action_for(gpu)
     return ": ".join(filter(None, (action, ". ".join(_advice(gpu, action)))))
 
 
 def is_missing(gpu: Gpu) -> bool:
     return any(fault.reason == GPU_MISSING for fault in gpu.status.faults)
-
-
-def _action_of(gpu: Gpu) -> str:
-    """Its own, or else a warning's. As for repair, one that a reset does not cure comes first."""
-    own = gpu.status.recommended_action
-    warned = [each.recommended_action for each in gpu.status.conditions if calls_for_action(each, gpu)]
-    return min(warned, key=lambda action: action == RESET_ACTION) if warned and own in NO_ACTION else own
 
 
 def _advice(gpu: Gpu, action: str) -> list[str]:
@@ -45,8 +46,11 @@ def _advice(gpu: Gpu, action: str) -> list[str]:
             "repair goes on once the GPU is free, so end the pod or process that its message names, or let it finish",
             f"If the pod may now be evicted: {retry}",
         ]
+    if (find_condition(gpu, NVML_READY) or Condition()).reason == RELEASED:
+        return ["wait for its release to end"]
     sentences = _remedy(gpu, action) + _what_returns_it(gpu, action)
-    is_for_repair = action == RESET_ACTION or gpu.status.recommended_action in REBOOT_ACTIONS
+    is_urgent = any(cause.is_urgent for cause in causes_of(gpu))
+    is_for_repair = action == RESET_ACTION or (is_urgent and action in REBOOT_ACTIONS)
     if repair.reason == NEEDS_PERSON and (is_for_repair or find_condition(gpu, BURN_IN)):
         sentences.append(f"To let repair try again instead: {retry}")
     return sentences
@@ -55,14 +59,22 @@ def _advice(gpu: Gpu, action: str) -> list[str]:
 def _remedy(gpu: Gpu, action: str) -> list[str]:
     if action not in _REMEDIES:
         return []
-    remedy = _REMEDIES[action].format(index=gpu.status.hardware.index, uuid=gpu.spec.uuid, where=_where(gpu))
-    if action == RESET_ACTION and is_condition_true(gpu, READY):
+    remedy = _REMEDIES[action].format(uuid=gpu.spec.uuid, where=_where(gpu))
+    if action == RESET_ACTION and not _is_kept_out(gpu):
         return [
             f"it still takes new pods, so first: {_ctl(gpu, 'cordon')}",
             f"Next, {remedy}",
             f"Last: {_ctl(gpu, 'uncordon')}",
         ]
     return [remedy]
+
+
+def _is_kept_out(gpu: Gpu) -> bool:
+    """With all of its MIG devices. `Ready` does not tell: it is Unknown on a silent node, or during a release."""
+    status = gpu.status
+    false = {each.type for each in status.conditions if each.status == "False"} - {READY, NVML_READY}
+    has_a_whole_fault = any(not fault.mig_uuid for fault in status.faults)
+    return has_a_whole_fault or any(decides_readiness(type, status.readiness_gates) for type in false)
 
 
 def _what_returns_it(gpu: Gpu, action: str) -> list[str]:
@@ -73,13 +85,13 @@ def _what_returns_it(gpu: Gpu, action: str) -> list[str]:
         sentences.append(f"If it is gone for good, this removes it: {clear}")
     elif status.faults and action == "CONTACT_SUPPORT":
         sentences.append(f"Once it is mended: {clear}")
-    sentences += [
-        f"To overrule {each.type}: {clear} --condition {each.type}"
-        for each in failing_monitors(gpu)
-        if each.type not in status.readiness_gates  # A gate stays closed without its condition.
-    ]
+    called = (each for each in status.conditions if calls_for_action(each, gpu))
+    verdicts = {each.type for each in (*failing_monitors(gpu), *called)} - {READY, NVML_READY, DEGRADED}
+    # A gate stays closed without its condition.
+    for type in sorted(verdicts - set(status.readiness_gates)):
+        sentences.append(f"To overrule {type}: {clear} --condition {type}")
     if action == status.client_action and action not in NO_ACTION:
-        command = f"device-ctl clear {status.hardware.index} --action"
+        command = f"device-ctl clear {gpu.spec.uuid} --action"
         sentences.append(f"A client recommends it. If that no longer holds{_where(gpu)}: {command}")
     return sentences
 
@@ -89,5 +101,6 @@ def _where(gpu: Gpu) -> str:
 
 
 def _ctl(gpu: Gpu, verb: str) -> str:
+    """By UUID, since a missing GPU shares its index with the one that has moved up."""
     reach = f" --cluster --node {gpu.status.hardware.node_name}" if is_mirrored(gpu) else ""
-    return f"device-ctl{reach} {verb} {gpu.status.hardware.index}"
+    return f"device-ctl{reach} {verb} {gpu.spec.uuid}"

@@ -140,7 +140,7 @@ async def _clear(session: Session, gpu: Gpu, types: Sequence[str]) -> None:
         _report(cleared, "cleared" if gpu.status.faults else "had no fault")
         if owed := {fault.recommended_action for fault in gpu.status.faults} & {RESET_ACTION, *REBOOT_ACTIONS}:
             warning = f"{reference(gpu)} needed {' and '.join(sorted(owed))}, which clear does not do"
-            click.echo(f"warning: {warning}; cordon it unless that has been done", err=True)
+            click.echo(f"warning: {warning}; if it has not had that, keep it cordoned", err=True)
 
 
 async def _clear_action(session: Session, name: str) -> None:
