@@ -319,7 +319,7 @@ def test_a_manifest_takes_durations_as_people_write_them(w, text, seconds):
     assert spec.parts[0].spare.outages == spec.by_name["a"].spare.outages == [span]
 
 
-@pytest.mark.parametrize("life", ["10 minutes", "1h30", "10M", "1w", "m", "", 600, "600", ["10m"]])
+@pytest.mark.parametrize("life", ["10 minutes", "1h30x", "10M", "1w", "m", "", 600, "600", ["10m"]])
 def test_a_manifests_wrong_duration_is_named(w, life):
     with pytest.raises(errors.Invalid, match=r"not a Widget: .*life"):
         from_manifest(w.Widget, {"spec": {"life": life}})

@@ -1,0 +1,18 @@
+import pytest
+
+from deviceapi.internal.durations import seconds
+
+
+@pytest.mark.parametrize(
+    ("short", "whole", "expected"),
+    [("90", "90s", 90), ("1m30", "1m30s", 90), ("1h30", "1h30m", 5400), ("1d12", "1d12h", 129_600)],
+)
+def test_a_last_unit_may_be_left_out(short, whole, expected):
+    assert seconds(short) == seconds(whole) == expected
+
+
+@pytest.mark.parametrize("text", ["", "h30", "1h.", "1h3.0.0", "1h 30", "-1h30", "1H30"])
+def test_what_is_no_duration_is_quoted_as_typed(text):
+    with pytest.raises(ValueError, match="is not a duration") as refusal:
+        seconds(text)
+    assert str(refusal.value).startswith(repr(text))
