@@ -115,6 +115,7 @@ def test_a_config_maps_symlinks_are_followed(configure, tmp_path):
             {},
             "pods would also get /var/run/.*a folder of its own",
         ),
+        (("--node-name=caf\udce9",), {}, "node-name.*is not UTF-8"),
         (("--gds-enabled=yes",), {}, r"from the command line\): 'yes' is not true or false"),
         (
             (),

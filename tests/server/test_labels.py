@@ -200,6 +200,7 @@ async def test_the_program_keeps_a_file_holds_no_driver_and_outlasts_a_bad_confi
     ("flags", "told"),
     [
         ((), "needs --node-name"),
+        (("--node-name=a", "--namespace=caf\udce9"), "is not UTF-8"),
         (("--sleep-interval=soon",), "is not a duration"),
         (("--device-discovery-strategy=vfio",), "not one of"),
     ],

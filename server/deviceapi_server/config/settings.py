@@ -102,7 +102,7 @@ class Settings:
         values.one_of("debug", "info", "warning", "error"), "info", "log-level", "DEVICE_API_LOG_LEVEL",
         help="debug, info, warning or error")
     node_name: str = setting(
-        values.text, "", "node-name", "NODE_NAME", help="the node's name in each Gpu, if not the host name")
+        values.utf8_text, "", "node-name", "NODE_NAME", help="the node's name in each Gpu, if not the host name")
 
     # Health.
     readiness_gates: tuple[str, ...] = setting(

@@ -27,6 +27,13 @@ def text(value: object) -> str:
     return stripped
 
 
+def utf8_text(value: object) -> str:
+    """For what goes into objects. A path may hold any bytes."""
+    if re.search("[\ud800-\udfff]", word := text(value)):
+        raise ValueError(f"{quote(word)} is not UTF-8")
+    return word
+
+
 def boolean(value: object) -> bool:
     """Go's spellings. As in NVIDIA's plugin, a variable that is set and empty is false."""
     if (word := text(value)) not in _TRUE + _FALSE:

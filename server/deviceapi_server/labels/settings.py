@@ -42,8 +42,9 @@ class LabelSettings:
     use_node_feature_api: bool = setting(
         values.boolean, "true", "use-node-feature-api", "GFD_USE_NODE_FEATURE_API USE_NODE_FEATURE_API",
         "flags.useNodeFeatureAPI", help="keep a NodeFeature object, in place of the file")
-    namespace: str = setting(values.text, "default", "namespace", "NAMESPACE", help="that object's")
-    pod_name: str = setting(values.text, "", "pod-name", "POD_NAME", help="the pod that owns it, with its DaemonSet")
+    namespace: str = setting(values.utf8_text, "default", "namespace", "NAMESPACE", help="that object's")
+    pod_name: str = setting(
+        values.utf8_text, "", "pod-name", "POD_NAME", help="the pod that owns it, with its DaemonSet")
     kubeconfig: str = setting(values.text, "", "kubeconfig", "KUBECONFIG", help="if it is not to act as its pod")
     kube_api_qps: str = setting(values.text, "", "kube-api-qps", "KUBE_API_QPS", help="taken, and not used")
     kube_api_burst: str = setting(values.text, "", "kube-api-burst", "KUBE_API_BURST", help="taken, and not used")
