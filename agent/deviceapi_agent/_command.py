@@ -5,8 +5,10 @@ from typing import Any
 
 import click
 
+from deviceapi.errors import Invalid
 from deviceapi.internal.addresses import host_and_port
 from deviceapi.internal.config_switch import Switch, option, switch_options
+from deviceapi.internal.names import check_namespace
 from deviceapi.internal.text import quote
 from deviceapi_agent._agent import Agent
 from deviceapi_agent._repair.options import repair_options, take_policy
@@ -21,6 +23,14 @@ def _node_name(_: click.Context, __: click.Parameter, name: str) -> str:
     return name
 
 
+def _namespace(_: click.Context, __: click.Parameter, namespace: str) -> str:
+    try:
+        check_namespace(namespace, "a namespace")
+    except Invalid as error:
+        raise click.BadParameter(str(error)) from None
+    return namespace
+
+
 def _address(_: click.Context, __: click.Parameter, address: str) -> str:
     try:
         host_and_port(address)
@@ -31,7 +41,14 @@ def _address(_: click.Context, __: click.Parameter, address: str) -> str:
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @option("--node-name", required=True, callback=_node_name, help="Of this node's Node.")
-@click.option("--namespace", envvar="POD_NAMESPACE", show_envvar=True, required=True, help="Where its Lease goes.")
+@click.option(
+    "--namespace",
+    envvar="POD_NAMESPACE",
+    show_envvar=True,
+    required=True,
+    callback=_namespace,
+    help="Where its Lease goes.",
+)
 @click.option("--target", metavar="ADDRESS", help="The server's main socket. [default: as for device-ctl]")
 @option("--kubeconfig", help="If it is not to act as its pod's service account.")
 @click.option("--metrics-bind-address", default="", callback=_address, help="For /metrics, /healthz and /readyz.")

@@ -271,6 +271,13 @@ async def test_the_command_switches_the_config_and_stops_gracefully(cluster, nod
     assert node_condition(cluster) == ("Unknown", "AgentStopped")
 
 
+@pytest.mark.parametrize("namespace", ["GPUs", "a/b", "caf\udce9"])
+def test_the_command_refuses_what_no_namespace_is_called(folder, namespace):
+    flags = f"--namespace={namespace}", f"--kubeconfig={folder}/none", f"--target={folder}/none"
+    done = run("device-agent", "--node-name=a", *flags)
+    assert (done.returncode, "must be a DNS label" in done.stderr) == (2, True)
+
+
 def test_the_command_says_when_it_cannot_find_the_cluster(folder):
     done = run(
         "device-agent", "--node-name=a", "--namespace=b", f"--kubeconfig={folder}/none", f"--target={folder}/none"
