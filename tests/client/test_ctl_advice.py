@@ -65,7 +65,7 @@ async def test_a_warning_needs_a_cordon_around_its_reset_whatever_none_a_client_
     await device_server.set_vitals(0, remap_pending=True)
     await recommend(gpus, uuid, "NONE")
     first, second, last = (await advice()).split(". ")
-    assert first == f"COMPONENT_RESET: it still takes new pods, so first: device-ctl cordon {uuid}"
+    assert first == f"COMPONENT_RESET: it may still take new pods, so first: device-ctl cordon {uuid}"
     assert second.endswith(f"device-ctl release {uuid} -- nvidia-smi --gpu-reset -i {uuid}")
     assert last == f"Last: device-ctl uncordon {uuid}"
     await ctl("cordon", "0")
@@ -80,6 +80,14 @@ async def test_a_clients_warning_counts_and_one_that_no_reset_cures_comes_first(
     assert await advice() == f"RESTART_BM: drain the node and reboot it. {overrule}"
 
 
+async def test_a_warning_hides_no_graver_action_of_a_client(advice, gpus, uuid):
+    await recommend(gpus, uuid, "REPLACE_VM")
+    await gpus.set_condition(uuid, Condition(type="example.com/Worn", status="True", recommended_action="RESTART_BM"))
+    told = await advice()
+    assert told.startswith("REPLACE_VM: ")
+    assert told.endswith(f"device-ctl clear {uuid} --action")
+
+
 @pytest.mark.device_server(gpus=2)
 @pytest.mark.usefixtures("device_kubelet")
 async def test_during_a_release_its_gpu_waits_and_another_still_needs_its_cordon(advice, device_server, gpus, uuid):
@@ -87,7 +95,14 @@ async def test_during_a_release_its_gpu_waits_and_another_still_needs_its_cordon
         await device_server.set_vitals(index, remap_pending=True)
     async with gpus.released(uuid):
         assert await advice("0") == "COMPONENT_RESET: wait for its release to end"
-        assert "it still takes new pods" in await advice("1")
+        assert "so first: device-ctl cordon" in await advice("1")
+
+
+@pytest.mark.usefixtures("device_kubelet")
+async def test_a_faulty_gpu_is_not_to_be_reset_again_during_its_release(advice, device_server, gpus, uuid):
+    await device_server.inject_xid(0, 48)
+    async with gpus.released(uuid):
+        assert await advice() == "COMPONENT_RESET: wait for its release to end"
 
 
 async def test_on_a_silent_node_only_the_gpu_with_a_warning_needs_a_cordon():

@@ -53,11 +53,12 @@ def causes_of(gpu: Gpu) -> Iterator[Cause]:
 
 
 def action_for(gpu: Gpu) -> str:
-    """Its own. With warnings alone, one that a reset does not cure comes first."""
+    """Its own. With warnings alone the gravest: one that no reboot cures, then a reboot, then a reset."""
     causes = list(causes_of(gpu))
     if not causes or any(cause.is_urgent for cause in causes):
         return gpu.status.recommended_action
-    return next((cause.action for cause in causes if cause.action != RESET_ACTION), RESET_ACTION)
+    actions = [cause.action for cause in reversed(causes)]  # So that a client's wins a tie.
+    return max(actions, key=lambda action: (action != RESET_ACTION, action not in REBOOT_ACTIONS))
 
 
 def calls_for_action(condition: Condition, gpu: Gpu) -> bool:

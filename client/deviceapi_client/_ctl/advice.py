@@ -12,7 +12,7 @@ from deviceapi.internal.verdicts import (
     causes_of,
     failing_monitors,
 )
-from deviceapi.internal.vocabulary import DEGRADED, GPU_MISSING, NVML_READY, READY, RELEASED, decides_readiness
+from deviceapi.internal.vocabulary import DEGRADED, GPU_MISSING, NVML_READY, READY, decides_readiness
 from deviceapi.v1alpha1 import Condition, Gpu
 
 _REMEDIES = {
@@ -46,7 +46,7 @@ def _advice(gpu: Gpu, action: str) -> list[str]:
             "repair goes on once the GPU is free, so end the pod or process that its message names, or let it finish",
             f"If the pod may now be evicted: {retry}",
         ]
-    if (find_condition(gpu, NVML_READY) or Condition()).reason == RELEASED:
+    if gpu.status.releases:
         return ["wait for its release to end"]
     sentences = _remedy(gpu, action) + _what_returns_it(gpu, action)
     is_urgent = any(cause.is_urgent for cause in causes_of(gpu))
@@ -62,7 +62,7 @@ def _remedy(gpu: Gpu, action: str) -> list[str]:
     remedy = _REMEDIES[action].format(uuid=gpu.spec.uuid, where=_where(gpu))
     if action == RESET_ACTION and not _is_kept_out(gpu):
         return [
-            f"it still takes new pods, so first: {_ctl(gpu, 'cordon')}",
+            f"it may still take new pods, so first: {_ctl(gpu, 'cordon')}",
             f"Next, {remedy}",
             f"Last: {_ctl(gpu, 'uncordon')}",
         ]
