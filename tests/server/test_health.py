@@ -1,6 +1,7 @@
 import asyncio
 import logging
 import threading
+import time
 
 import pytest
 
@@ -251,7 +252,7 @@ async def test_a_hung_driver_makes_health_unknown_and_holds_no_more_threads(devi
 
 async def test_an_xid_storm_is_one_transition_a_counter_and_few_writes(device_server, device_kubelet, gpus, name):
     await device_server.inject_xid(name, 79)
-    before = await gpus.get(name)
+    before, began = await gpus.get(name), time.monotonic()
     for _ in range(60):
         for _ in range(200):
             inside(device_server).node.raise_xid(name, 79)
@@ -260,7 +261,9 @@ async def test_an_xid_storm_is_one_transition_a_counter_and_few_writes(device_se
     gpu = await gpus.get(name)
     assert (gpu.status.xids[0].count, len(gpu.status.xids[0].times)) == (12_001, 16)
     assert (gpu.status.faults, gpu.status.conditions) == (before.status.faults, before.status.conditions)
-    assert int(gpu.metadata.resource_version) - int(before.metadata.resource_version) < 60
+    # The Gpu, its Event and the GpuNode are each written once a second, and a few times more by `settle`.
+    writes = int(gpu.metadata.resource_version) - int(before.metadata.resource_version)
+    assert writes <= 3 * (time.monotonic() - began + 4)
     assert len(device_kubelet.device_lists[GPU]) == 2
 
 
