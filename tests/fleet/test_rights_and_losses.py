@@ -1,7 +1,10 @@
 """What only a real API server can show: rights, the admission policy, and objects that it loses."""
 
+import asyncio
+import contextlib
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -227,3 +230,24 @@ async def test_an_agent_can_take_a_turn_and_trip_the_brake_but_not_act_for_anoth
     for verb, told in (("resume", "It was tripped: why"), ("pause", "is paused"), ("status", "2 off")):
         done = await run_async("device-ctl", "--kubeconfig", kubeconfig, "repair", verb)
         assert told in done.stdout, done.stderr
+
+
+async def test_a_closed_connection_keeps_no_socket_though_the_api_server_is_frozen(real_api_server):
+    def sockets():
+        return {each.readlink() for each in Path("/proc/self/fd").iterdir() if each.is_socket()}
+
+    before, pid = sockets(), real_api_server.pids[1]
+    try:
+        async with Cluster(real_api_server.kubeconfig("admin", real_api_server.admin_token), None, "t", Clock()) as api:
+            version = (await api.get("/api/v1/nodes"))["metadata"]["resourceVersion"]
+            async with contextlib.aclosing(api.watch("/api/v1/nodes", {}, version)) as events:
+                await anext(events)
+                await api.get("/version")
+                assert len(sockets() - before) == 2
+                os.kill(pid, signal.SIGSTOP)
+            with pytest.raises(errors.DeadlineExceeded):
+                await api.get("/version", timeout=0.2)
+        await asyncio.sleep(0)
+        assert sockets() <= before
+    finally:
+        os.kill(pid, signal.SIGCONT)

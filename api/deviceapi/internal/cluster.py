@@ -40,6 +40,22 @@ class NotAuthenticated(Unavailable):
     """It may pass, since tokens are renewed."""
 
 
+class _AbortingResponse(aiohttp.ClientResponse):
+    """Drops an unfinished answer's connection at once. TLS's goodbye waits on the server, and outlives the session."""
+
+    def close(self) -> None:
+        self._abort_if_unfinished()
+        super().close()
+
+    def release(self) -> Any:
+        self._abort_if_unfinished()
+        return super().release()
+
+    def _abort_if_unfinished(self) -> None:
+        if self.connection and self.connection.transport:
+            self.connection.transport.abort()
+
+
 @contextlib.asynccontextmanager
 async def connect(kubeconfig: str | None = None, context: str | None = None) -> AsyncIterator[client.ApiClient]:
     """The cluster's API: by that file or $KUBECONFIG, else as the pod's service account, else by ~/.kube/config."""
@@ -48,8 +64,10 @@ async def connect(kubeconfig: str | None = None, context: str | None = None) -> 
     configuration.disable_strict_ssl_verification = True
     configuration.connection_pool_maxsize = 0  # No limit, since each watch keeps one.
     await _load_credentials(configuration, kubeconfig, context)
-    if is_in_a_range_with_no_proxy(configuration.host):
-        configuration.client_session_kwargs = {"trust_env": False}
+    configuration.client_session_kwargs = {
+        "response_class": _AbortingResponse,
+        "trust_env": not is_in_a_range_with_no_proxy(configuration.host),
+    }
     try:
         api = client.ApiClient(configuration)
     except OSError as error:
