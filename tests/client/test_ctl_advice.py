@@ -2,10 +2,11 @@
 
 import pytest
 
+from deviceapi.internal.repairs import PROGRESS
 from deviceapi.v1alpha1 import Condition
 from deviceapi_client._ctl.advice import action_with_advice
 from deviceapi_fake import FakeCluster
-from tests.support.helpers import plain_gpu, ready
+from tests.support.helpers import plain_gpu, ready, until
 from tests.support.processes import run_async
 
 pytestmark = pytest.mark.device_server(gpus=1)
@@ -114,6 +115,27 @@ async def test_on_a_silent_node_only_the_gpu_with_a_warning_needs_a_cordon():
         gpus = (await clientset.device_v1alpha1.gpus.list()).items
     assert {ready(gpu).status for gpu in gpus} == {"Unknown"}
     assert {gpu.status.hardware.index: "cordon" in action_with_advice(gpu) for gpu in gpus} == {0: True, 1: False}
+
+
+@pytest.mark.parametrize("reason", ["NodeSilent", "ServerDown"])
+async def test_nobody_is_told_to_wait_for_a_node_that_has_stopped_reporting(reason):
+    async with FakeCluster(nodes=1, gpus=1) as cluster, cluster.clientset() as fleet:
+        node, mirrors = cluster.nodes["node-0"], fleet.device_v1alpha1.gpus
+
+        async def mirror_once_unknown():
+            (gpu,) = (await mirrors.list()).items
+            return ready(gpu).reason == reason and gpu
+
+        await node.inject_xid(0, 48)
+        async with node.clientset() as local, local.device_v1alpha1.gpus.released(node.gpus[0], force=True):
+            await cluster.settle()
+            await (cluster.stop_agent("node-0") if reason == "NodeSilent" else node.stop())
+            gpu = await until(mirror_once_unknown)
+            if reason == "ServerDown":
+                await node.start()
+    assert action_with_advice(gpu) == "COMPONENT_RESET: look at its node, which stopped reporting during its release"
+    gpu.status.conditions.append(Condition(type=PROGRESS, status="True", reason="Draining"))
+    assert action_with_advice(gpu) == "COMPONENT_RESET: look at its node, which stopped reporting during its repair"
 
 
 async def test_a_clients_action_is_named_as_such(ctl, advice, gpus, uuid):

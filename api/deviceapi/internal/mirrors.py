@@ -23,6 +23,7 @@ LEASE_SECONDS = 150
 """It outlasts one renewal that is lost."""
 
 SERVER_DOWN = "ServerDown"
+NODE_SILENT = "NodeSilent"
 """The reason of the Ready condition that an agent gives when its server does not answer."""
 
 _LABEL_LENGTH = 63

@@ -1,6 +1,7 @@
 """What a person should do about a GPU, as `describe` tells it."""
 
 from deviceapi.conditions import find_condition
+from deviceapi.internal.mirrors import NODE_SILENT, SERVER_DOWN
 from deviceapi.internal.repairs import BURN_IN, DRAIN_TIMED_OUT, NEEDS_PERSON, PROGRESS
 from deviceapi.internal.summaries import is_mirrored
 from deviceapi.internal.verdicts import (
@@ -39,7 +40,12 @@ def is_missing(gpu: Gpu) -> bool:
 
 def _advice(gpu: Gpu, action: str) -> list[str]:
     repair, retry = find_condition(gpu, PROGRESS) or Condition(), _ctl(gpu, "repair retry")
-    if repair.reason not in ("", "DryRun", NEEDS_PERSON):
+    is_in_repair = repair.reason not in ("", "DryRun", NEEDS_PERSON)
+    ready = find_condition(gpu, READY) or Condition()
+    if ready.reason in (NODE_SILENT, SERVER_DOWN) and (is_in_repair or gpu.status.releases):
+        work = "repair" if is_in_repair else "release"
+        return [f"look at its node, which stopped reporting during its {work}"]
+    if is_in_repair:
         return [f"leave it to repair, which is at the step {repair.reason}"]
     if repair.message.startswith(DRAIN_TIMED_OUT):
         return [

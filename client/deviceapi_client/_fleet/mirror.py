@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from deviceapi.internal.cluster import Document
-from deviceapi.internal.mirrors import make_unknown, node_of
+from deviceapi.internal.mirrors import NODE_SILENT, make_unknown, node_of
 from deviceapi.internal.quick_json import read_message
 from deviceapi.keys import DEFAULT_NAMESPACE
 from deviceapi.runtime import Kind
@@ -43,5 +43,5 @@ class Mirror:
     def shown(self, is_silent: bool) -> Any:
         wire = self.kind.message.FromString(self.data)
         if is_silent:
-            make_unknown(self.kind, wire, "NodeSilent", f"the agent of {self.agent.node} is silent", None)
+            make_unknown(self.kind, wire, NODE_SILENT, f"the agent of {self.agent.node} is silent", None)
         return wire
