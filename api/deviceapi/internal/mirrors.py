@@ -23,8 +23,9 @@ LEASE_SECONDS = 150
 """It outlasts one renewal that is lost."""
 
 SERVER_DOWN = "ServerDown"
-NODE_SILENT = "NodeSilent"
 """The reason of the Ready condition that an agent gives when its server does not answer."""
+NODE_SILENT = "NodeSilent"
+"""The reason of the Ready condition that a client shows when the agent no longer renews its Lease."""
 
 _LABEL_LENGTH = 63
 
