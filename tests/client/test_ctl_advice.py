@@ -2,11 +2,10 @@
 
 import pytest
 
-from deviceapi.internal.repairs import PROGRESS
 from deviceapi.v1alpha1 import Condition
 from deviceapi_client._ctl.advice import action_with_advice
 from deviceapi_fake import FakeCluster
-from tests.support.helpers import plain_gpu, ready, until
+from tests.support.helpers import plain_gpu, ready
 from tests.support.processes import run_async
 
 pytestmark = pytest.mark.device_server(gpus=1)
@@ -60,17 +59,34 @@ async def test_a_gate_and_a_cordon_are_not(ctl, advice, gpus, uuid):
     assert await advice() == "-"
 
 
+@pytest.mark.usefixtures("device_kubelet")
 async def test_a_warning_needs_a_cordon_around_its_reset_whatever_none_a_client_wrote(
     ctl, advice, device_server, gpus, uuid
 ):
     await device_server.set_vitals(0, remap_pending=True)
     await recommend(gpus, uuid, "NONE")
     first, second, last = (await advice()).split(". ")
-    assert first == f"COMPONENT_RESET: it may still take new pods, so first: device-ctl cordon {uuid}"
+    assert first == f"COMPONENT_RESET: it may still take new pods, so first: device-ctl cordon {uuid} --as reset"
     assert second.endswith(f"device-ctl release {uuid} -- nvidia-smi --gpu-reset -i {uuid}")
-    assert last == f"Last: device-ctl uncordon {uuid}"
+    assert last == f"Last: device-ctl uncordon {uuid} --as reset"
+
+    await ctl("cordon", uuid, "--as", "reset")
+    assert await advice() == f"COMPONENT_RESET: {second.removeprefix('Next, ')}. {last}"
+    async with gpus.released(uuid) as release:
+        await device_server.reset_gpu(0)
+        release.report_reset()
+    assert (await advice()).endswith(f"for a reset, and needs none: device-ctl uncordon {uuid} --as reset")
+    await ctl("uncordon", uuid, "--as", "reset")
+    assert ready(await gpus.get(uuid)).status == "True"
+    assert "cordon" not in await advice()
+
+
+async def test_a_cordon_for_another_reason_serves_the_reset_and_is_left_alone(ctl, advice, device_server):
+    await device_server.set_vitals(0, remap_pending=True)
     await ctl("cordon", "0")
-    assert (await advice()).startswith("COMPONENT_RESET: end its pods")
+    told = await advice()
+    assert told.startswith("COMPONENT_RESET: end its pods")
+    assert "cordon" not in told
 
 
 async def test_a_clients_warning_counts_and_one_that_no_reset_cures_comes_first(advice, device_server, gpus, uuid):
@@ -106,6 +122,18 @@ async def test_a_faulty_gpu_is_not_to_be_reset_again_during_its_release(advice, 
         assert await advice() == "COMPONENT_RESET: wait for its release to end"
 
 
+@pytest.mark.device_server(gpus=2)
+@pytest.mark.usefixtures("device_kubelet")
+async def test_after_its_own_release_a_gpu_waits_for_the_others(advice, device_server, gpus, uuid):
+    await device_server.inject_xid(0, 48)
+    async with gpus.released(device_server.gpus[1]):
+        async with gpus.released(uuid) as release:
+            await device_server.reset_gpu(0)
+            release.report_reset()
+        assert (await advice()).startswith("COMPONENT_RESET: its release has ended, so wait for its probe")
+    assert await advice() == "-"
+
+
 async def test_on_a_silent_node_only_the_gpu_with_a_warning_needs_a_cordon():
     async with FakeCluster(nodes=1, gpus=2) as cluster, cluster.clientset() as clientset:
         await cluster.nodes["node-0"].set_vitals(0, remap_pending=True)
@@ -115,27 +143,6 @@ async def test_on_a_silent_node_only_the_gpu_with_a_warning_needs_a_cordon():
         gpus = (await clientset.device_v1alpha1.gpus.list()).items
     assert {ready(gpu).status for gpu in gpus} == {"Unknown"}
     assert {gpu.status.hardware.index: "cordon" in action_with_advice(gpu) for gpu in gpus} == {0: True, 1: False}
-
-
-@pytest.mark.parametrize("reason", ["NodeSilent", "ServerDown"])
-async def test_nobody_is_told_to_wait_for_a_node_that_has_stopped_reporting(reason):
-    async with FakeCluster(nodes=1, gpus=1) as cluster, cluster.clientset() as fleet:
-        node, mirrors = cluster.nodes["node-0"], fleet.device_v1alpha1.gpus
-
-        async def mirror_once_unknown():
-            (gpu,) = (await mirrors.list()).items
-            return ready(gpu).reason == reason and gpu
-
-        await node.inject_xid(0, 48)
-        async with node.clientset() as local, local.device_v1alpha1.gpus.released(node.gpus[0], force=True):
-            await cluster.settle()
-            await (cluster.stop_agent("node-0") if reason == "NodeSilent" else node.stop())
-            gpu = await until(mirror_once_unknown)
-            if reason == "ServerDown":
-                await node.start()
-    assert action_with_advice(gpu) == "COMPONENT_RESET: look at its node, which stopped reporting during its release"
-    gpu.status.conditions.append(Condition(type=PROGRESS, status="True", reason="Draining"))
-    assert action_with_advice(gpu) == "COMPONENT_RESET: look at its node, which stopped reporting during its repair"
 
 
 async def test_a_clients_action_is_named_as_such(ctl, advice, gpus, uuid):

@@ -8,6 +8,7 @@ from datetime import timedelta
 from deviceapi.errors import Conflict, FailedPrecondition
 from deviceapi.internal.cluster import Cluster
 from deviceapi.internal.mirrors import EVENT_SOURCE
+from deviceapi.internal.repairs import REBOOT_REQUESTED
 from deviceapi.internal.vocabulary import GPU_MISSING
 from deviceapi.v1alpha1 import ReleaseOutcome, ReleaseTerms
 from deviceapi_agent._repair import host
@@ -134,7 +135,7 @@ class Attempts:
             host.ask_for_reboot(sentinel)
         except OSError as error:
             return case.needs_person(f"it cannot ask for a reboot: {error}", need, _REBOOT_LOOK_SECONDS)
-        standing = Standing("RebootRequested", f"{sentinel.name} asks for a reboot. Cause: {need.told}")
+        standing = Standing(REBOOT_REQUESTED, f"{sentinel.name} asks for a reboot. Cause: {need.told}")
         if await case.has_waited(self._policy.reboot_timeout, self._cluster.now(), passively=False):
             standing = case.needs_person(f"nothing has acted on {sentinel.name}, and rebooted the node", need)
         return standing._replace(look_again=_REBOOT_LOOK_SECONDS, wants_reboot=True)

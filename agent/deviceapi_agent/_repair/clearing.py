@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from deviceapi.internal.cluster import Document
-from deviceapi.internal.repairs import DRAIN_TIMED_OUT
+from deviceapi.internal.repairs import DRAIN_TIMED_OUT, WAITING_FOR_IDLE
 from deviceapi.internal.summaries import holders_of, some
 from deviceapi_agent._place import Place
 from deviceapi_agent._repair.attempts import Attempts
@@ -72,7 +72,7 @@ class Clearing:
         has_timed_out = await case.has_waited(self._timeout, self._cluster.now())
         if need.is_urgent and (has_timed_out or case.ledger.given_up):
             return case.needs_person(f"{DRAIN_TIMED_OUT}: {obstacle}", need)
-        return Standing("WaitingForIdle", obstacle)
+        return Standing(WAITING_FOR_IDLE, obstacle)
 
     async def _evict(self, case: Case, need: Need) -> Obstacle | None:
         async def tell(pod: Document) -> None:

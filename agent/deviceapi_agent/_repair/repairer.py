@@ -6,7 +6,7 @@ from collections import Counter
 
 from deviceapi.errors import ApiError, NotFound
 from deviceapi.internal.mirrors import EVENT_SOURCE, leases_path
-from deviceapi.internal.repairs import BRAKE, HOLD, PROGRESS, RETRY
+from deviceapi.internal.repairs import BRAKE, HOLD, PROGRESS, REBOOT_REQUESTED, RETRY
 from deviceapi.v1alpha1 import Gpu
 from deviceapi_agent._follower import Follower
 from deviceapi_agent._local import Local
@@ -85,7 +85,7 @@ class Repairer:
                 errors.append(error)
                 is_busy = case.ledger.step is not Step.IDLE
             busy_with = f"the node is busy with {case.title}" if is_busy else node.busy_with
-            node = Node(busy_with, node.awaits_reboot or case.shown_step == "RebootRequested")
+            node = Node(busy_with, node.awaits_reboot or case.shown_step == REBOOT_REQUESTED)
         if errors:
             raise errors[0]
         return standings

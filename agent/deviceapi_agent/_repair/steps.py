@@ -12,7 +12,7 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from deviceapi.conditions import find_condition
-from deviceapi.internal.repairs import BURN_IN, NEEDS_PERSON, RATE_SPAN, RETRY
+from deviceapi.internal.repairs import BURN_IN, NEEDS_PERSON, RATE_SPAN, RETRY, WAITING_FOR_IDLE
 from deviceapi.internal.summaries import some
 from deviceapi.internal.verdicts import RESET_ACTION
 from deviceapi_agent._place import Place
@@ -137,7 +137,7 @@ class Steps:
 
     async def _begin(self, case: Case, need: Need, node: Node) -> Standing | None:
         if not need.is_urgent and case.is_held:
-            return Standing("WaitingForIdle", f"it is reset once no pod holds it. Cause: {need.told}")
+            return Standing(WAITING_FOR_IDLE, f"it is reset once no pod holds it. Cause: {need.told}")
         if not (need.is_urgent or self._fleet.brake.has_repairs_to_spare):
             return Standing("Waiting", NONE_TO_SPARE, _SLOW_LOOK_SECONDS)
         if case.ledger.unreported_failures:

@@ -15,6 +15,8 @@ BURN_IN = "device.nvidia.com/BurnInReady"
 RETRY = "device.nvidia.com/RepairRetry"
 """A person's request, which the agent takes away."""
 
+WAITING_FOR_IDLE = "WaitingForIdle"
+REBOOT_REQUESTED = "RebootRequested"
 NEEDS_PERSON = "NeedsPerson"
 DRAIN_TIMED_OUT = "its drain has timed out"
 """Begins the message of a repair that needs a person, and yet goes on once the GPU is free."""

@@ -2,7 +2,14 @@
 
 from deviceapi.conditions import find_condition
 from deviceapi.internal.mirrors import NODE_SILENT, SERVER_DOWN
-from deviceapi.internal.repairs import BURN_IN, DRAIN_TIMED_OUT, NEEDS_PERSON, PROGRESS
+from deviceapi.internal.repairs import (
+    BURN_IN,
+    DRAIN_TIMED_OUT,
+    NEEDS_PERSON,
+    PROGRESS,
+    REBOOT_REQUESTED,
+    WAITING_FOR_IDLE,
+)
 from deviceapi.internal.summaries import is_mirrored
 from deviceapi.internal.verdicts import (
     NO_ACTION,
@@ -13,7 +20,7 @@ from deviceapi.internal.verdicts import (
     causes_of,
     failing_monitors,
 )
-from deviceapi.internal.vocabulary import DEGRADED, GPU_MISSING, NVML_READY, READY, decides_readiness
+from deviceapi.internal.vocabulary import DEGRADED, GPU_MISSING, NVML_READY, READY, cordon_type, decides_readiness
 from deviceapi.v1alpha1 import Condition, Gpu
 
 _REMEDIES = {
@@ -25,35 +32,54 @@ _REMEDIES = {
     "RESTART_VM": "drain the node and restart its virtual machine",
     "CONTACT_SUPPORT": "read its events and the kernel's log",
 }
+_SILENCES = {NODE_SILENT: "its node's agent has stopped reporting", SERVER_DOWN: "its node's server does not answer"}
+_RESET_HOLD = "reset"
+"""The advised cordon has a name of its own, so that later advice can tell it from one that must stay."""
 
 
 def action_with_advice(gpu: Gpu) -> str:
     if not gpu.status.discovered:
         return gpu.status.recommended_action
     action = action_for(gpu)
-    return ": ".join(filter(None, (action, ". ".join(_advice(gpu, action)))))
+    sentences = _advice(gpu, action)
+    if (find_condition(gpu, cordon_type(_RESET_HOLD)) or Condition()).status == "False":
+        when = "Last" if sentences else "it is still cordoned for a reset, and needs none"
+        sentences.append(f"{when}: {_uncordon_command(gpu)}")
+    advice = ". ".join(sentences)
+    if silence := silence_of(gpu):
+        may_reboot = ", unless it is rebooting" if _repair_of(gpu).reason == REBOOT_REQUESTED else ""
+        advice = f"{silence}, so look at the node first{may_reboot}" + (advice and f". Once it is back: {advice}")
+    return ": ".join(filter(None, (action, advice)))
+
+
+def silence_of(gpu: Gpu) -> str:
+    """Why a mirror is only as last reported. Empty if it is current."""
+    return _SILENCES.get((find_condition(gpu, READY) or Condition()).reason, "")
 
 
 def is_missing(gpu: Gpu) -> bool:
     return any(fault.reason == GPU_MISSING for fault in gpu.status.faults)
 
 
+def _repair_of(gpu: Gpu) -> Condition:
+    return find_condition(gpu, PROGRESS) or Condition()
+
+
 def _advice(gpu: Gpu, action: str) -> list[str]:
-    repair, retry = find_condition(gpu, PROGRESS) or Condition(), _ctl(gpu, "repair retry")
-    is_in_repair = repair.reason not in ("", "DryRun", NEEDS_PERSON)
-    ready = find_condition(gpu, READY) or Condition()
-    if ready.reason in (NODE_SILENT, SERVER_DOWN) and (is_in_repair or gpu.status.releases):
-        work = "repair" if is_in_repair else "release"
-        return [f"look at its node, which stopped reporting during its {work}"]
-    if is_in_repair:
+    repair, retry = _repair_of(gpu), _ctl(gpu, "repair retry")
+    if repair.reason == WAITING_FOR_IDLE and not _is_kept_out(gpu):
+        return _behind_a_cordon(gpu, "leave it to repair, which resets it once no pod holds it")
+    if repair.reason not in ("", "DryRun", NEEDS_PERSON):
         return [f"leave it to repair, which is at the step {repair.reason}"]
     if repair.message.startswith(DRAIN_TIMED_OUT):
         return [
             "repair goes on once the GPU is free, so end the pod or process that its message names, or let it finish",
             f"If the pod may now be evicted: {retry}",
         ]
-    if gpu.status.releases:
+    if any(not release.ended for release in gpu.status.releases):
         return ["wait for its release to end"]
+    if gpu.status.releases:
+        return ["its release has ended, so wait for its probe, which comes after every other release on its node"]
     sentences = _remedy(gpu, action) + _what_returns_it(gpu, action)
     is_urgent = any(cause.is_urgent for cause in causes_of(gpu))
     is_for_repair = action == RESET_ACTION or (is_urgent and action in REBOOT_ACTIONS)
@@ -66,13 +92,15 @@ def _remedy(gpu: Gpu, action: str) -> list[str]:
     if action not in _REMEDIES:
         return []
     remedy = _REMEDIES[action].format(uuid=gpu.spec.uuid, where=_where(gpu))
-    if action == RESET_ACTION and not _is_kept_out(gpu):
-        return [
-            f"it may still take new pods, so first: {_ctl(gpu, 'cordon')}",
-            f"Next, {remedy}",
-            f"Last: {_ctl(gpu, 'uncordon')}",
-        ]
-    return [remedy]
+    return _behind_a_cordon(gpu, remedy) if action == RESET_ACTION and not _is_kept_out(gpu) else [remedy]
+
+
+def _behind_a_cordon(gpu: Gpu, remedy: str) -> list[str]:
+    return [
+        f"it may still take new pods, so first: {_ctl(gpu, 'cordon')} --as {_RESET_HOLD}",
+        f"Next, {remedy}",
+        f"Last: {_uncordon_command(gpu)}",
+    ]
 
 
 def _is_kept_out(gpu: Gpu) -> bool:
@@ -100,6 +128,10 @@ def _what_returns_it(gpu: Gpu, action: str) -> list[str]:
         command = f"device-ctl clear {gpu.spec.uuid} --action"
         sentences.append(f"A client recommends it. If that no longer holds{_where(gpu)}: {command}")
     return sentences
+
+
+def _uncordon_command(gpu: Gpu) -> str:
+    return f"{_ctl(gpu, 'uncordon')} --as {_RESET_HOLD}"
 
 
 def _where(gpu: Gpu) -> str:

@@ -10,7 +10,7 @@ import click
 
 from deviceapi.errors import Unimplemented
 from deviceapi.v1alpha1 import Condition, Gpu
-from deviceapi_client._ctl.advice import action_with_advice
+from deviceapi_client._ctl.advice import action_with_advice, silence_of
 from deviceapi_client._ctl.arguments import namespace_option, objects_argument, selector_option
 from deviceapi_client._ctl.command import command
 from deviceapi_client._ctl.printer import Printer
@@ -86,7 +86,7 @@ def _describe_gpu(gpu: Gpu) -> None:
         "Holders",
         "NAMESPACE POD CONTAINER DEVICE CONFIRMED",
         holders,
-        "unknown: the kubelet has not answered" if unknown else "",
+        f"unknown: {silence_of(gpu) or 'the kubelet has not answered'}" if unknown else "",
     )
     vitals = [(field.name, getattr(status.vitals, field.name)) for field in dataclasses.fields(status.vitals)]
     if status.discovered:

@@ -2,15 +2,16 @@
 
 import contextlib
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
 from deviceapi.conditions import find_condition
 from deviceapi.errors import AlreadyExists, FailedPrecondition, NotFound
 from deviceapi.internal import repairs
-from deviceapi.internal.mirrors import LEASE_PREFIX, leases_path, path_of
+from deviceapi.internal.mirrors import LEASE_PREFIX, SERVER_DOWN, leases_path, path_of
 from deviceapi.internal.text import printable
+from deviceapi.internal.vocabulary import READY
 from deviceapi.v1alpha1 import Condition, Gpu, GpuNode
 from deviceapi_client._ctl.arguments import gpus_argument
 from deviceapi_client._ctl.command import command, user_agent
@@ -22,6 +23,15 @@ if TYPE_CHECKING:
     from deviceapi.internal.cluster import Cluster
 
 _REASON_LENGTH = 500
+
+
+class _Progress(NamedTuple):
+    node: str
+    gpu_index: int
+    step: str
+    message: str
+    doubt: str = ""
+    """Why the step may be out of date."""
 
 
 @click.group()
@@ -36,7 +46,7 @@ async def status(session: Session) -> int:
 
     It exits with 1 if the brake has tripped, or a GPU needs a person.
     """
-    has_tripped, heard = False, None
+    has_tripped = False
     if session.options.cluster:
         cluster, heard = session.cluster(), set()
         for namespace in await _namespaces(cluster):
@@ -44,23 +54,23 @@ async def status(session: Session) -> int:
             leases = {each["metadata"]["name"]: each async for page in pages for each in page["items"]}
             has_tripped |= "tripped" in repairs.stops_of(leases.get(repairs.BRAKE, {}))
             heard |= _show_the_fleet(cluster, namespace, leases)
-        gpus = await _mirrored_steps(cluster, session.options.node)
+        gpus = await _mirrored_steps(cluster, session.options.node, heard)
     else:
         found = ((gpu, find_condition(gpu, repairs.PROGRESS)) for gpu in await session.select(Gpu))
         gpus = [
-            (gpu.status.hardware.node_name, gpu.status.hardware.index, step.reason, step.message)
+            _Progress(gpu.status.hardware.node_name, gpu.status.hardware.index, step.reason, step.message)
             for gpu, step in found
             if step
         ]
     rows = [
-        (node, index, step if heard is None or node in heard else f"{step} (node silent)", message)
-        for node, index, step, message in sorted(gpus)
+        (node, index, f"{step} ({doubt})" if doubt else step, message)
+        for node, index, step, message, doubt in sorted(gpus)
     ]
     if rows:
         Table().show([("NODE", "INDEX", "STEP", "MESSAGE"), *rows])
     else:
         click.echo("No GPU is being repaired, or waits for it.")
-    return int(has_tripped or any(step == repairs.NEEDS_PERSON for _, _, step, _ in gpus))
+    return int(has_tripped or any(gpu.step == repairs.NEEDS_PERSON for gpu in gpus))
 
 
 def _show_the_fleet(cluster: "Cluster", namespace: str, leases: dict[str, Any]) -> set[str]:
@@ -91,15 +101,28 @@ def _show_the_fleet(cluster: "Cluster", namespace: str, leases: dict[str, Any]) 
     return {holders[name] for name in agents}
 
 
-async def _mirrored_steps(cluster: "Cluster", node: str) -> list[tuple[str, int, str, str]]:
+async def _mirrored_steps(cluster: "Cluster", node: str, heard: set[str]) -> list[_Progress]:
     selector = "status.summary.repair!=" + (f",spec.nodeName={node}" if node else "")
     return [
-        (gpu["spec"]["nodeName"], gpu["status"]["summary"].get("index", 0), each["reason"], each.get("message", ""))
+        _Progress(
+            gpu["spec"]["nodeName"],
+            gpu["status"]["summary"].get("index", 0),
+            each["reason"],
+            each.get("message", ""),
+            _doubt_about(gpu, heard),
+        )
         async for page in cluster.pages(path_of(Gpu._kind), {"fieldSelector": selector})
         for gpu in page["items"]
         for each in gpu["status"]["conditions"]
         if each["type"] == repairs.PROGRESS
     ]
+
+
+def _doubt_about(gpu: dict[str, Any], heard: set[str]) -> str:
+    if gpu["spec"]["nodeName"] not in heard:
+        return "node silent"
+    reasons = [each.get("reason") for each in gpu["status"]["conditions"] if each["type"] == READY]
+    return "server down" if SERVER_DOWN in reasons else ""
 
 
 async def _namespaces(cluster: "Cluster") -> list[str]:
