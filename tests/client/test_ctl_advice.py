@@ -75,7 +75,7 @@ async def test_a_warning_needs_a_cordon_around_its_reset_whatever_none_a_client_
     async with gpus.released(uuid) as release:
         await device_server.reset_gpu(0)
         release.report_reset()
-    assert (await advice()).endswith(f"for a reset, and needs none: device-ctl uncordon {uuid} --as reset")
+    assert (await advice()).endswith(f"so lift its cordon: device-ctl uncordon {uuid} --as reset")
     await ctl("uncordon", uuid, "--as", "reset")
     assert ready(await gpus.get(uuid)).status == "True"
     assert "cordon" not in await advice()
@@ -130,7 +130,9 @@ async def test_after_its_own_release_a_gpu_waits_for_the_others(advice, device_s
         async with gpus.released(uuid) as release:
             await device_server.reset_gpu(0)
             release.report_reset()
-        assert (await advice()).startswith("COMPONENT_RESET: its release has ended, so wait for its probe")
+        wait, otherwise = (await advice()).split(". ")
+        assert wait.startswith("COMPONENT_RESET: its release has ended, so wait for its probe")
+        assert otherwise == "If there is none, check the driver: device-ctl doctor"
     assert await advice() == "-"
 
 

@@ -382,6 +382,15 @@ async def test_a_process_in_the_way_is_named_and_costs_no_attempt(cluster, node,
     assert (cluster.resets(), ready(await cluster.gpu()).status) == ([uuid], "True")
 
 
+async def test_a_warned_gpu_that_only_a_process_holds_is_not_to_be_cordoned(cluster, node, uuid):
+    await node.set_processes(uuid, [4242])
+    await node.set_vitals(uuid, remap_pending=True)
+    await cluster.let_pass(12)
+    assert "process 4242" in (await cluster.step()).message
+    advice = action_with_advice(await cluster.gpu())
+    assert advice == "COMPONENT_RESET: no pod holds it, and repair waits until you have seen to what its message names"
+
+
 @pytest.mark.repair(profile="cube-mesh", gpus=8)
 async def test_a_gpu_that_resets_only_with_its_peers_is_not_drained(cluster, node, uuid):
     await cluster.admit("job", uuid)
@@ -389,6 +398,9 @@ async def test_a_gpu_that_resets_only_with_its_peers_is_not_drained(cluster, nod
     await cluster.let_pass(12)
     assert (cluster.evicted, cluster.runs) == ([], [])
     assert "NVLink peers" in (await cluster.step()).message
+    advice = action_with_advice(await cluster.gpu())
+    assert "NVLink peers, so drain the node and reboot it" in advice
+    assert "--gpu-reset" not in advice
 
 
 @pytest.mark.repair(mode=Mode.DRY_RUN)

@@ -15,8 +15,6 @@ log = logging.getLogger("device-agent")
 _SERVER = frozenset({"device-apiserver", "nvidia-device-plugin"})
 # A reset is tried in spite of these: the first lets go with persistence mode, and the second takes part.
 _THE_DRIVERS_OWN = frozenset({"nvidia-persistenced", "nv-fabricmanager"})
-_FIRST_TO_RESET_ALONE = 8
-"""The compute capability of Ampere."""
 # Persistence mode keeps the GPU open, and the driver then refuses the reset.
 _RESET = """
 test "$(smi --query-gpu=persistence_mode --format=csv,noheader)" = Enabled || { smi --gpu-reset; exit; }
@@ -33,13 +31,6 @@ def reset_command(policy: Policy) -> str:
     """The driver's own nvidia-smi, since it must match the kernel module."""
     chroot = "" if policy.driver_root == Path("/") else f"/usr/sbin/chroot {shlex.quote(str(policy.driver_root))} "
     return policy.reset_command or f'smi() {{ {chroot}nvidia-smi "$@" -i "$GPU_UUID"; }}{_RESET}'
-
-
-def resets_only_with_its_peers(gpu: Gpu) -> bool:
-    hardware = gpu.status.hardware
-    major = hardware.compute_capability.partition(".")[0]
-    has_nvlinks = bool(hardware.nvswitch_links) or any(link.nvlinks for link in hardware.links)
-    return has_nvlinks and major.isdecimal() and int(major) < _FIRST_TO_RESET_ALONE
 
 
 def others_that_have_open(gpu: Gpu, proc: Path, *, with_the_drivers_own: bool = False) -> str:

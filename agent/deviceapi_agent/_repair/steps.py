@@ -14,9 +14,8 @@ from typing import NamedTuple
 from deviceapi.conditions import find_condition
 from deviceapi.internal.repairs import BURN_IN, NEEDS_PERSON, RATE_SPAN, RETRY, WAITING_FOR_IDLE
 from deviceapi.internal.summaries import some
-from deviceapi.internal.verdicts import RESET_ACTION
+from deviceapi.internal.verdicts import RESET_ACTION, resets_only_with_its_peers
 from deviceapi_agent._place import Place
-from deviceapi_agent._repair import host
 from deviceapi_agent._repair.attempts import Attempts
 from deviceapi_agent._repair.burn_in import BurnIn
 from deviceapi_agent._repair.case import Case, Standing
@@ -131,7 +130,7 @@ class Steps:
     def _why_give_up(self, case: Case, need: Need) -> str:
         if (count := len(case.ledger.recent_attempts(self._cluster.now()))) >= self._policy.max_attempts:
             return f"it has had {count} attempt{'s' if count > 1 else ''} in 24 hours"
-        if need.remedy is Remedy.RESET and not self._policy.reset_command and host.resets_only_with_its_peers(case.gpu):
+        if need.remedy is Remedy.RESET and not self._policy.reset_command and resets_only_with_its_peers(case.gpu):
             return "before Ampere, a GPU can be reset only together with its NVLink peers"
         return ""
 

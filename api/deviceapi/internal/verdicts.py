@@ -19,6 +19,8 @@ from deviceapi.v1alpha1 import Condition, Gpu
 RESET_ACTION = "COMPONENT_RESET"
 REBOOT_ACTIONS = ("RESTART_BM", "RESTART_VM")
 NO_ACTION = ("", "NONE")
+_FIRST_TO_RESET_ALONE = 8
+"""The compute capability of Ampere."""
 
 
 class Cause(NamedTuple):
@@ -59,6 +61,13 @@ def action_for(gpu: Gpu) -> str:
         return gpu.status.recommended_action
     actions = [cause.action for cause in reversed(causes)]  # So that a client's wins a tie.
     return max(actions, key=lambda action: (action != RESET_ACTION, action not in REBOOT_ACTIONS))
+
+
+def resets_only_with_its_peers(gpu: Gpu) -> bool:
+    hardware = gpu.status.hardware
+    major = hardware.compute_capability.partition(".")[0]
+    has_nvlinks = bool(hardware.nvswitch_links) or any(link.nvlinks for link in hardware.links)
+    return has_nvlinks and major.isdecimal() and int(major) < _FIRST_TO_RESET_ALONE
 
 
 def calls_for_action(condition: Condition, gpu: Gpu) -> bool:

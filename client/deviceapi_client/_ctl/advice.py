@@ -19,6 +19,7 @@ from deviceapi.internal.verdicts import (
     calls_for_action,
     causes_of,
     failing_monitors,
+    resets_only_with_its_peers,
 )
 from deviceapi.internal.vocabulary import DEGRADED, GPU_MISSING, NVML_READY, READY, cordon_type, decides_readiness
 from deviceapi.v1alpha1 import Condition, Gpu
@@ -43,7 +44,7 @@ def action_with_advice(gpu: Gpu) -> str:
     action = action_for(gpu)
     sentences = _advice(gpu, action)
     if (find_condition(gpu, cordon_type(_RESET_HOLD)) or Condition()).status == "False":
-        when = "Last" if sentences else "it is still cordoned for a reset, and needs none"
+        when = "Last" if sentences else "it needs no reset any more, so lift its cordon"
         sentences.append(f"{when}: {_uncordon_command(gpu)}")
     advice = ". ".join(sentences)
     if silence := silence_of(gpu):
@@ -67,6 +68,8 @@ def _repair_of(gpu: Gpu) -> Condition:
 
 def _advice(gpu: Gpu, action: str) -> list[str]:
     repair, retry = _repair_of(gpu), _ctl(gpu, "repair retry")
+    if repair.reason == WAITING_FOR_IDLE and not gpu.status.allocations:
+        return ["no pod holds it, and repair waits until you have seen to what its message names"]
     if repair.reason == WAITING_FOR_IDLE and not _is_kept_out(gpu):
         return _behind_a_cordon(gpu, "leave it to repair, which resets it once no pod holds it")
     if repair.reason not in ("", "DryRun", NEEDS_PERSON):
@@ -79,7 +82,10 @@ def _advice(gpu: Gpu, action: str) -> list[str]:
     if any(not release.ended for release in gpu.status.releases):
         return ["wait for its release to end"]
     if gpu.status.releases:
-        return ["its release has ended, so wait for its probe, which comes after every other release on its node"]
+        return [
+            "its release has ended, so wait for its probe, which comes after every other release on its node",
+            f"If there is none, check the driver{_where(gpu)}: device-ctl doctor",
+        ]
     sentences = _remedy(gpu, action) + _what_returns_it(gpu, action)
     is_urgent = any(cause.is_urgent for cause in causes_of(gpu))
     is_for_repair = action == RESET_ACTION or (is_urgent and action in REBOOT_ACTIONS)
@@ -91,6 +97,8 @@ def _advice(gpu: Gpu, action: str) -> list[str]:
 def _remedy(gpu: Gpu, action: str) -> list[str]:
     if action not in _REMEDIES:
         return []
+    if action == RESET_ACTION and resets_only_with_its_peers(gpu):
+        return [f"it can be reset only together with its NVLink peers, so {_REMEDIES['RESTART_BM']}"]
     remedy = _REMEDIES[action].format(uuid=gpu.spec.uuid, where=_where(gpu))
     return _behind_a_cordon(gpu, remedy) if action == RESET_ACTION and not _is_kept_out(gpu) else [remedy]
 
