@@ -222,6 +222,7 @@ class Freezer(Interceptor):
 
 
 @pytest.mark.repair(gpus=1, burn_in_command=BURN_IN)
+@pytest.mark.simulation
 @pytest.mark.timeout(600)  # Some twenty whole repairs, each with a restart of the agent.
 async def test_killed_around_any_write_it_goes_on_with_no_second_reset(cluster, node, kubelet, uuid):
     cluster.interceptors.append(freezer := Freezer())
