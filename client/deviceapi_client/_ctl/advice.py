@@ -1,6 +1,6 @@
 """What a person should do about a GPU, as `describe` tells it."""
 
-from deviceapi.conditions import find_condition
+from deviceapi.conditions import find_condition, is_condition_false
 from deviceapi.internal.mirrors import NODE_SILENT, SERVER_DOWN
 from deviceapi.internal.repairs import (
     BURN_IN,
@@ -43,7 +43,7 @@ def action_with_advice(gpu: Gpu) -> str:
         return gpu.status.recommended_action
     action = action_for(gpu)
     sentences = _advice(gpu, action)
-    if (find_condition(gpu, cordon_type(_RESET_HOLD)) or Condition()).status == "False":
+    if is_condition_false(gpu, cordon_type(_RESET_HOLD)):
         when = "Last" if sentences else "it needs no reset any more, so lift its cordon"
         sentences.append(f"{when}: {_uncordon_command(gpu)}")
     advice = ". ".join(sentences)
