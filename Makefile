@@ -2,10 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-e2e test-packaging test-simulation test-long lint format generate bench clean
+.PHONY: check-gpu demo test test-e2e test-packaging test-simulation test-long lint format generate bench clean
 
 demo: $(VENV)/base.done
 	@$(BIN)/python examples/demo.py
+
+check-gpu: $(VENV)/base.done
+	@$(BIN)/device-check $(ARGS)
 
 # More workers than two cores, since many tests wait for a process.
 test: $(VENV)/test.done

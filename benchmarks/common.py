@@ -36,7 +36,9 @@ def sample_gpu(number: int, *, full: bool = False) -> Gpu:
     ]
     gpu = Gpu(metadata=ObjectMeta(name=name), spec=GpuSpec(uuid=name), status=GpuStatus(conditions=conditions))
     if full:
-        gpu.status.hardware = type(gpu.status.hardware)._from_wire(next(iter(load_profile("h100", 8, "node").values())))
+        gpu.status.hardware = type(gpu.status.hardware)._from_wire(
+            next(iter(load_profile("h100", 8, "node").gpus.values()))
+        )
     return gpu
 
 

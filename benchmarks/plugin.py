@@ -28,7 +28,7 @@ LOAD_WATCHERS, STALLED = 200, 20
 
 
 def cube_mesh() -> list[dict[str, Any]]:
-    meshed = list(load_profile("cube-mesh", 8, "node").values())
+    meshed = list(load_profile("cube-mesh", 8, "node").gpus.values())
     peers = [[peer for peer in range(8) if peer != index] for index in range(8)]
     links = [
         [peer for peer, link in zip(peers[index], each.links, strict=True) for _ in range(link.nvlinks)]

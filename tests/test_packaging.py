@@ -8,7 +8,8 @@ import tomllib
 import pytest
 
 from deviceapi_client import Clientset
-from tests.support.installs import build_wheel, install
+from tests.support.gpu_machine import GpuMachine, build_libraries
+from tests.support.installs import build_wheel, install, pip
 from tests.support.nvml import StubNode, build_stub
 from tests.support.processes import BIN, ROOT, refusal, run
 
@@ -46,6 +47,16 @@ async def test_a_plain_install_runs_the_fake_and_device_ctl(plain, processes, mo
     await processes.fake("--gpus=3")
     listing = processes.start("device-ctl", "get", "gpus", "-o", "name")
     assert (await listing.ends(), listing.log.count("gpu/GPU-")) == (0, 3)
+
+
+def test_device_check_runs_from_a_folder_of_wheels_under_40_mib(wheel, processes, tmp_path):
+    wheels = tmp_path / "wheels"
+    pip("download", "--only-binary=:all:", "--constraint", ROOT / "constraints.txt", "--dest", wheels, wheel)
+    assert sum(each.stat().st_size for each in wheels.iterdir()) < 40 * 2**20
+    programs = install(tmp_path / "venv", "--no-index", "--find-links", wheels, "node-device-api")
+    machine = GpuMachine(processes, build_libraries(tmp_path))
+    done = run(programs / "device-check", *machine.flags, **machine.variables)
+    assert done.returncode == 0, done.stdout
 
 
 def test_a_command_that_lacks_its_extra_names_it(plain, tmp_path):

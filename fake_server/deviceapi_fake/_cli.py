@@ -87,8 +87,8 @@ async def _start(config: ConfigKeeper, options: argparse.Namespace) -> AsyncIter
         raise SetupError(
             "--dra would list simulated GPUs in your current cluster; name the one to use with --kubeconfig"
         )
-    gpus = load_profile(options.profile, options.gpus, settings.node)
-    node = SimulatedNode(gpus, kernel_boot_id() if settings.datastore else "")
+    profile = load_profile(options.profile, options.gpus, settings.node)
+    node = SimulatedNode(profile, kernel_boot_id() if settings.datastore else "")
     writes_specs_there = settings.uses_cdi and Path(settings.cdi_root).parent == _user_folder()
     if settings.bind_address.parent == _user_folder() or writes_specs_there:
         _claim_user_folder()

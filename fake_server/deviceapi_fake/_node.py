@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 
 from deviceapi.internal.text import quote
 from deviceapi.wire.device_v1alpha1 import Hardware
+from deviceapi_fake._hardware import set_mig_devices
 from deviceapi_fake._kernel_log import SimulatedLog
-from deviceapi_fake._profiles import set_mig_devices
+from deviceapi_fake._profiles import LoadedProfile
 from deviceapi_fake._vitals import cured_by_a_reset, healthy_vitals, idle_readings, with_values
 from deviceapi_server.driver.files.interface import CONTROL_NODES
 from deviceapi_server.driver.interface import Xid
@@ -26,8 +27,8 @@ _RESETS = (1, 4)
 class SimulatedNode:
     """Driver threads read it while the event loop changes it, so its collections are replaced, never edited."""
 
-    def __init__(self, gpus: dict[str, Hardware], boot_id: str = "") -> None:
-        self.gpus = gpus
+    def __init__(self, profile: LoadedProfile, boot_id: str = "") -> None:
+        self.gpus = gpus = profile.gpus
         self.boot_id = boot_id or str(uuid.uuid4())
         self.lost: frozenset[str] = frozenset()
         self.unplugged: frozenset[str] = frozenset()
@@ -45,6 +46,8 @@ class SimulatedNode:
         self._has_held_a_call = False
         for hardware in gpus.values():
             self._add_nodes_of(hardware)
+        for name, values in profile.vitals.items():
+            self.set_vitals(name, values)
 
     def find(self, gpu: str | int) -> str:
         """The UUID of a GPU that is named by UUID or by index."""

@@ -10,7 +10,7 @@ M = TypeVar("M", Vitals, Readings)
 
 _FABRIC_STATES = ("NotStarted", "InProgress", "Completed", "Failed", None)
 # The server works out the rest.
-_SETTABLE = {
+SETTABLE = {
     field.name
     for message in (Vitals, Readings)
     for field in message.DESCRIPTOR.fields
@@ -55,8 +55,8 @@ def idle_readings(gpu: Hardware) -> Readings:
 
 
 def with_values(vitals: Vitals, readings: Readings, values: Mapping[str, object]) -> tuple[Vitals, Readings]:
-    if unknown := values.keys() - _SETTABLE:
-        raise ValueError(f"{quote(min(unknown))} is no vital or reading; they are {', '.join(sorted(_SETTABLE))}")
+    if unknown := values.keys() - SETTABLE:
+        raise ValueError(f"{quote(min(unknown))} is no vital or reading; they are {', '.join(sorted(SETTABLE))}")
     if values.get("fabric_state") not in _FABRIC_STATES:
         raise ValueError(f"fabric_state must be one of {', '.join(map(str, _FABRIC_STATES))}")
     return _with(vitals, values), _with(readings, values)

@@ -101,7 +101,7 @@ async def test_wrong_arguments_are_value_errors(device_server):
     {"h100": (8, 18, 0, 0), "cube-mesh": (8, 0, 6, 0), "a100-mig": (2, 0, 0, 7), "l4": (1, 0, 0, 0)}.items(),
 )
 def test_built_in_profiles(profile, shape):
-    first, *others = load_profile(profile, None, "node").values()
+    first, *others = load_profile(profile, None, "node").gpus.values()
     assert (
         1 + len(others),
         first.nvswitch_links,
@@ -114,7 +114,7 @@ def test_a_profile_file(tmp_path):
     (path := tmp_path / "node.yaml").write_text(
         "gpus:\n- {product: L40S, count: 2, memoryMiB: 46068}\n- {uuid: GPU-mine, nvlinks: [0, 0], mig: [1g.10gb]}"
     )
-    gpus = load_profile(str(path), None, "node")
+    gpus = load_profile(str(path), None, "node").gpus
     assert [gpu.product_name for gpu in gpus.values()][:2] == ["L40S"] * 2
     assert (gpus["GPU-mine"].links[0].nvlinks, gpus["GPU-mine"].mig_devices[0].profile) == (2, "1g.10gb")
     for text, cause in (

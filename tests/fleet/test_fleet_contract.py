@@ -9,6 +9,7 @@ from deviceapi.conditions import find_condition
 from deviceapi.v1alpha1 import Gpu, Vitals
 from deviceapi_client import Controller, InformerFactory
 from deviceapi_fake._node import SimulatedNode
+from deviceapi_fake._profiles import LoadedProfile
 from tests.support.helpers import condition, inside, plain_gpu, ready, statuses, summary, take, until
 from tests.support.real_cluster import GPUS, LEASES
 
@@ -266,7 +267,9 @@ async def test_a_gpu_that_moves_has_an_object_for_each_node_and_its_uuid_means_t
     await node.unplug_gpu(uuid)
     await (other := cluster.nodes["node-1"]).stop()
     hardware = inside(other).node.gpus
-    inside(other).node = SimulatedNode(dict(zip([uuid, other.gpus[1]], hardware.values(), strict=True)))
+    inside(other).node = SimulatedNode(
+        LoadedProfile(dict(zip([uuid, other.gpus[1]], hardware.values(), strict=True)), {})
+    )
     await other.start()
     await gpus.wait_for(f"node-1.{uuid.lower()}", timeout=30)
     await gpus.wait_for(f"node-0.{uuid.lower()}", condition="Ready", status="False", timeout=30)

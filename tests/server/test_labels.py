@@ -142,7 +142,7 @@ def test_the_program_gives_an_excluded_gpu_no_say_in_the_clique(node):
 
 
 def test_mps_with_a_gpu_in_mig_mode_is_only_not_capable():
-    gpus = [KnownGpu(uuid, hardware, True) for uuid, hardware in load_profile("a100-mig", 1, "n").items()]
+    gpus = [KnownGpu(uuid, hardware, True) for uuid, hardware in load_profile("a100-mig", 1, "n").gpus.items()]
     labels = short(labels_of(gpus, (), HOST, Settings(sharing=Sharing((SharingRule(GPU, 2, GPU),), mps=True))))
     assert (labels["mps.capable"], labels["gpu.product"]) == ("false", "NVIDIA-A100-SXM4-40GB")
 

@@ -51,7 +51,7 @@ async def offered(clientset):
 
 
 async def test_an_excluded_gpu_is_monitored_and_says_why_it_is_not_offered(serving):
-    second = list(load_profile("l4", 2, "fake-node"))[1]
+    second = list(load_profile("l4", 2, "fake-node").gpus)[1]
     async with serving({}, f"--exclude-gpus=0, {second.upper()},00000000:1E:00.0") as (server, kubelet, clientset):
         assert list(kubelet.devices()) == [server.gpus[3]]
         gpu = await clientset.device_v1alpha1.gpus.get(server.gpus[0])
@@ -214,6 +214,6 @@ CHOICE = st.none() | st.integers(1, 9) | st.lists(st.sampled_from(["0", "1", "0:
     st.sampled_from(["none", "mixed"]),
 )
 def test_under_any_rules_each_device_has_exactly_one_name(naming, rules, strategy):
-    gpus = [KnownGpu(uuid, hardware, True) for uuid, hardware in load_profile("a100-mig", 2, "n").items()]
+    gpus = [KnownGpu(uuid, hardware, True) for uuid, hardware in load_profile("a100-mig", 2, "n").gpus.items()]
     assigned = assign(gpus, Settings(naming=naming, sharing=Sharing(tuple(rules)), mig_strategy=strategy))
     assert len({each.device.uuid for each in assigned}) == len(assigned) == (2 if strategy == "none" else 11)

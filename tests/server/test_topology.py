@@ -59,6 +59,6 @@ def test_the_search_on_16_gpus_finds_scattered_islands(size):
 
 
 def test_four_of_a_cube_mesh_are_fully_linked():
-    gpus = load_profile("cube-mesh", None, "node")
+    gpus = load_profile("cube-mesh", None, "node").gpus
     chosen = Topology([KnownGpu(uuid, hardware, True) for uuid, hardware in gpus.items()]).choose(list(gpus), [], 4)
     assert all(link.nvlinks for uuid in chosen for link in gpus[uuid].links if link.peer_uuid in chosen)

@@ -54,10 +54,10 @@ class StubNode:
         self._events.touch()
         self.describe([gpu(index) for index in range(4)])
 
-    def describe(self, gpus):
+    def describe(self, gpus, **more):
         self.uuids = [each["uuid"] for each in gpus]
         node = {"driver_version": VERSION, "cuda_version": 12_080, "gpus": gpus, "mig_profiles": MIG_PROFILES}
-        (self._processes.folder / "node.json").write_text(json.dumps(node))
+        (self._processes.folder / "node.json").write_text(json.dumps(node | more))
 
     def install(self):
         (self.root / LIBRARIES).mkdir(parents=True, exist_ok=True)

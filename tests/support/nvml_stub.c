@@ -28,6 +28,9 @@
  *                   An event set sees only lines appended after it was created. The first
  *                   wait on a set appends "waiting", so a test can tell when to begin.
  *
+ * The description's "device_node" is held open from nvmlInit to the last nvmlShutdown, or with
+ * "leaks" for ever. A GPU with "lost_at_shutdown" is lost from then on.
+ *
  * With -DDRIVER_470 it lacks the calls and events that came later.
  * The functions listed at the end answer NOT_SUPPORTED; any other name is not exported.
  */
@@ -107,7 +110,7 @@ static json *node;
 static dev gpus[MAX_GPUS], migs[MAX_GPUS][MAX_MIGS];
 static u32 gpu_count;
 static _Atomic int users, upgraded, init_ms, init_error;
-static int events_fd = -1;
+static int events_fd = -1, device_fd = -1;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static json *profile_where(const char *key, long long wanted) {
@@ -215,13 +218,22 @@ int nvmlInit_v2(void) {
     usleep(init_ms * 1000);
     for (dev *d = gpus; d < gpus + gpu_count; d++)
         if (d->awaits_init) d->lost = d->awaits_init = 0;
+    if (device_fd < 0) device_fd = open(str(node, "device_node"), O_RDWR | O_CLOEXEC);
     users++;
     note("init\n");
     return OK;
 }
 ALIAS(nvmlInit, nvmlInit_v2);
 int nvmlInitWithFlags(u32 flags) { (void)flags; return nvmlInit_v2(); }
-int nvmlShutdown(void) { READY(); if (--users == 0) note("shutdown\n"); return OK; }
+
+int nvmlShutdown(void) {
+    READY();
+    if (--users) return OK;
+    if (device_fd >= 0 && !num(node, "leaks")) close(device_fd), device_fd = -1;
+    for (dev *d = gpus; d < gpus + gpu_count; d++) d->lost |= num(d->j, "lost_at_shutdown");
+    note("shutdown\n");
+    return OK;
+}
 
 const char *nvmlErrorString(int code) {
     switch (code) {
@@ -348,7 +360,7 @@ int nvmlDeviceGetMemoryInfo_v2(dev *d, memory_v2 *out) {
     ANY(d);
     NEED(out, BAD_ARG);
     NEED(out->version >> 24 == 2, BAD_VERSION);
-    GIVE(out, ((memory_v2){out->version, memory_of(d), reserved_of(d), memory_of(d) - reserved_of(d), 0}));
+    GIVE(out, ((memory_v2){out->version, memory_of(d), reserved_of(d), memory_of(d) - reserved_of(d), num(d->j, "used_mib") << 20}));
 }
 
 typedef struct { u32 id, scope; long long time, latency; u32 type, status; u64 value; } field_value;

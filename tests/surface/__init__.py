@@ -115,6 +115,7 @@ def flag_lines():
     for command in (
         "device-fake-server inject",
         "device-fake-server inject xid",
+        "device-check",
         "device-codegen",
         "device-deploy transform",
         "device-deploy render",

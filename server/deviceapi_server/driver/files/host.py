@@ -14,7 +14,7 @@ from deviceapi_server.driver.files.interface import HookProgram, IncompleteSpec
 from deviceapi_server.driver.files.root import Root
 from deviceapi_server.system.folders import names_in
 
-_PROGRAM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+PROGRAM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _PROGRAMS = ("smi", "debugdump", "persistenced", "cuda-mps-control", "cuda-mps-server", "imex", "imex-ctl")
 _NODE_FOLDERS = ("/dev", "/dev/dri", "/dev/infiniband", "/dev/nvidia-caps", "/dev/nvidia-caps-imex-channels")
 # For each daemon, the places to try in turn.
@@ -56,8 +56,8 @@ class HostFiles:
         """Following links is most of a poll's cost, so it is done once. Each change brings a new HostFiles."""
         folders = (str(root.seen(folder)) for root in (self._root, _OWN_ROOT) for folder in _NODE_FOLDERS)
         files = [str(self._root.seen(path)) for paths in _SOCKETS for path in paths]
-        if self._settings.uses_cdi and (host := self._host_root):
-            hooks = {self._settings.cdi_hook_path, *(f"{folder}/nvidia-ctk" for folder in _PROGRAM_FOLDERS)}
+        if self._settings.uses_cdi and (host := self.host_root):
+            hooks = {self._settings.cdi_hook_path, *(f"{folder}/nvidia-ctk" for folder in PROGRAM_FOLDERS)}
             files += sorted({str(host.seen(path)) for path in hooks})
         return list(dict.fromkeys(folders)), files
 
@@ -88,7 +88,7 @@ class HostFiles:
                 f"there is no libcuda.so.{version} under {root.mounted_at}; "
                 "install the driver's compute libraries, and mount its root at --container-driver-root"
             )
-        programs = filter(None, (root.first(_PROGRAM_FOLDERS, f"nvidia-{name}") for name in _PROGRAMS))
+        programs = filter(None, (root.first(PROGRAM_FOLDERS, f"nvidia-{name}") for name in _PROGRAMS))
         firmware = root.find_in(_firmware_folders(), f"nvidia/{version}/gsp*.bin")
         sockets = [] if "disable-ipc-discoverer" in flags else self._sockets()
         mounts = root.mounts(sockets, SOCKET) + root.mounts([*programs, *firmware])
@@ -116,10 +116,10 @@ class HostFiles:
         return [Mount(path, root.host_source(path) or root.host_path(root.resolve(path))) for path in paths]
 
     def hook_program(self) -> HookProgram:
-        wanted, host = self._settings.cdi_hook_path, self._host_root
+        wanted, host = self._settings.cdi_hook_path, self.host_root
         if host is None or "all" in self._settings.cdi_disabled_hooks or host.find(wanted):
             return HookProgram(wanted)
-        if wanted == OPTIONS["cdi_hook_path"].default and (found := host.first(_PROGRAM_FOLDERS, "nvidia-ctk")):
+        if wanted == OPTIONS["cdi_hook_path"].default and (found := host.first(PROGRAM_FOLDERS, "nvidia-ctk")):
             return HookProgram(found)
         return HookProgram(
             wanted,
@@ -128,7 +128,7 @@ class HostFiles:
         )
 
     @functools.cached_property
-    def _host_root(self) -> Root | None:
+    def host_root(self) -> Root | None:
         """The host's own root, if this process can see it."""
         is_container = any(map(os.path.exists, _CONTAINER_MARKS)) or "KUBERNETES_SERVICE_HOST" in os.environ
         if self._root.on_host == "/" and self._root.mounted_at != Path("/"):

@@ -18,7 +18,7 @@ from deviceapi_server.driver.nvml.probing import probe_gpu, probe_of_error, proc
 from deviceapi_server.driver.nvml.vitals import read_vitals, take_readings
 
 # A DGX Station drives its screens with one of these. NVIDIA's plugin knows them by the same names.
-_DISPLAY_ADAPTERS = ("DGX Display", "NVIDIA DGX Display")
+DISPLAY_ADAPTERS = ("DGX Display", "NVIDIA DGX Display")
 
 
 class NvmlDriver:
@@ -58,7 +58,7 @@ class NvmlDriver:
                 continue
             if "(nvgpu)" in hardware.product_name or "NVIDIA Thor" in hardware.product_name:
                 raise unsupported("Tegra")
-            if hardware.product_name in _DISPLAY_ADAPTERS:
+            if hardware.product_name in DISPLAY_ADAPTERS:
                 displays[uuid] = hardware.pci_address
                 continue
             gpus[uuid], self._handles[uuid] = hardware, handle
@@ -71,7 +71,7 @@ class NvmlDriver:
             # NVML numbers its GPUs in the order of their addresses. One that it does not list comes after them all.
             indexes = itertools.chain(nameless, itertools.count(count))
             for uuid, known in self._kernel.gpus_of_the_module().items():
-                if uuid not in gpus and known.product_name not in _DISPLAY_ADAPTERS:
+                if uuid not in gpus and known.product_name not in DISPLAY_ADAPTERS:
                     known.index = unreadable[uuid].index if uuid in unreadable else next(indexes)
                     unreadable[uuid] = known
             if (addresses := self._kernel.gpus_on_the_bus()) is not None:
