@@ -1,5 +1,5 @@
 # From the repository's root: docker build --file deploy/Dockerfile --tag node-device-api:0.1.0 .
-# The base needs glibc, for the driver's libraries, and python3 (3.11 or later) with venv, sh, cat, grep, tail and test.
+# The base needs glibc, for the driver's libraries, and python3 (3.11 or later) with venv, sh, grep and coreutils.
 ARG BASE=python:3.13-slim
 
 FROM $BASE AS build
@@ -10,7 +10,8 @@ COPY deploy/image/ /opt/venv/bin/
 
 FROM $BASE
 COPY --from=build /opt/venv /opt/venv
-ENV PATH=/opt/venv/bin:/usr/local/bin:/usr/bin:/bin
+# The last folder runs the driver's programs from the host's files, unless NVIDIA's runtime has put them into /usr/bin.
+ENV PATH=/opt/venv/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt/venv/bin/driver-programs
 # The operator's pod for feature discovery leaves it to the image to ask NVIDIA's runtime for the driver.
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # The GPU Operator's entrypoint writes a file into the working folder.

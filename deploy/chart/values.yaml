@@ -13,7 +13,7 @@ failOnInitError: null
 gdrcopyEnabled: null
 gdsEnabled: null
 mofedEnabled: null
-nvidiaDriverRoot: null # Mounted read-only. If null, / is mounted when CDI or an auxiliary device needs it.
+nvidiaDriverRoot: null # If null, it is looked for in the usual places whenever the server mounts the host's files.
 nvidiaDevRoot: null
 # Whether device nodes go to the kubelet, so that a reload of systemd cannot take them from a pod. If null they do,
 # unless only a config file moves the driver root. True also makes the server privileged, which protects its own access
@@ -49,11 +49,12 @@ dra:
 labels:
   enabled: false
 
-# The agent's repair of faulty GPUs, which turns the agent on too. It then is privileged, and may evict any pod.
+# The agent's repair of faulty GPUs, which turns the agent on too. It may then evict any pod, and both it and the
+# server are privileged.
 repair:
   enabled: false
   dryRun: false # With enabled, only records what it would do, and has no further right.
-  resetCommand: "" # For sh, with $GPU_UUID. If empty, the driver's nvidia-smi --gpu-reset, under nvidiaDriverRoot.
+  resetCommand: "" # For sh, with $GPU_UUID and $GPU_INDEX. If empty, the driver's nvidia-smi --gpu-reset.
   burnInCommand: "" # Likewise. It must succeed before a repaired GPU returns.
   rebootSentinel: /var/run/reboot-required # The host's file that asks kured for a reboot.
   maxAttempts: 2 # Resets and requests for a reboot, of one GPU in 24 hours.
@@ -124,6 +125,9 @@ configManager:
 podLabels: {}
 podAnnotations: {}
 podSecurityContext: {}
+# A privileged server takes the driver from the host's files, and not from NVIDIA's runtime. It then starts while a GPU
+# needs a reset, and reads MIG devices with any toolkit. Repair, kernelLog and compatWithCPUManager imply it.
+privileged: false
 securityContext: {} # Replaces the one that the chart works out.
 devicePlugin:
   enableHostNetwork: false

@@ -64,10 +64,9 @@ def give_jobs(pod: Manifest, jobs: Jobs, driver_root: str) -> None:
         *_, more = _read("agent.yaml")
         agent |= more["container"]
         agent["volumeMounts"] += more["volumeMounts"]
-        pod["volumes"] += [
-            *more["volumes"],
-            {"name": "repair-root", "hostPath": {"path": driver_root, "type": "Directory"}},
-        ]
+        pod["volumes"] += more["volumes"]
+        if driver_root != "/":
+            agent["args"].append(f"--driver-root={driver_root}")
     if jobs.flags:  # The kubelet would expand $(NAME), and make one $ of two.
         agent["args"] = [*agent.get("args", ()), *(flag.replace("$", "$$") for flag in jobs.flags)]
 

@@ -14,7 +14,7 @@ from deviceapi_deploy import _agent, _cluster
 from deviceapi_deploy._models import read_object, to_manifest, validate
 from deviceapi_deploy._platform import Known
 from deviceapi_deploy._policy import ignored_settings, parse_policy
-from deviceapi_deploy._render import DEVICE_PLUGINS_FOLDER, DRIVER_CONTAINER_ROOT, Choices, render
+from deviceapi_deploy._render import DEVICE_PLUGINS_FOLDER, Choices, render
 from deviceapi_deploy._transform import RUNTIMES, transform_device_plugin
 
 _POLICY_HELP = "YAML or JSON, as kubectl prints it, or - for standard input."
@@ -173,10 +173,9 @@ def crds() -> None:
 @click.option(
     "--driver-root",
     metavar="PATH",
-    default=DRIVER_CONTAINER_ROOT,
-    show_default=True,
+    default="/",
     callback=_absolute,
-    help="With --repair, the host folder whose nvidia-smi resets: / for a driver on the host.",
+    help="With --repair, the host folder whose nvidia-smi resets. [default: wherever the driver is found]",
 )
 def agent(
     namespace: str,

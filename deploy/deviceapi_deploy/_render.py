@@ -10,19 +10,20 @@ import yaml
 from kubernetes import client as k8s
 
 from deviceapi.internal.text import quote
+from deviceapi.internal.vocabulary import VISIBLE_DEVICES
 from deviceapi_deploy import _agent
 from deviceapi_deploy._models import to_manifest
 from deviceapi_deploy._platform import CLIENT_LABEL, Known, platform_of
 from deviceapi_deploy._policy import ClusterPolicy, DaemonSets, Spec, ignored_settings
 from deviceapi_deploy._toolkit import toolkit_variables
-from deviceapi_deploy._transform import PLUGIN, join_path, transform_pod
+from deviceapi_deploy._transform import MANAGEMENT_DEVICE_ANNOTATION, PLUGIN, join_path, transform_pod
 
 NAME = "node-device-api"
 DEVICE_PLUGINS_FOLDER = "/var/lib/kubelet/device-plugins"
 
 # The operator names this volume after the ConfigMap, whose name may have dots or be that of another volume.
 _CONFIGS_VOLUME = "available-configs"
-DRIVER_CONTAINER_ROOT = "/run/nvidia/driver"
+_DRIVER_CONTAINER_ROOT = "/run/nvidia/driver"
 _RESERVED_LABELS = ("app", "app.kubernetes.io/part-of", "app.kubernetes.io/name")
 
 
@@ -61,6 +62,9 @@ def render(policy: ClusterPolicy, choices: Choices) -> Rendering:
     pod.automount_service_account_token = bool(config_map)
     _move_host_paths(pod, spec, choices)
     transform_pod(template, _for_our_pod(spec, choices, warnings), platform.runtime)
+    if template.metadata and template.metadata.annotations:
+        # It asks NVIDIA's NRI plugin for every GPU, which fails while one of them needs a reset.
+        template.metadata.annotations.pop(MANAGEMENT_DEVICE_ANNOTATION, None)
     for volume in pod.volumes or ():
         if volume.config_map:
             volume.config_map.name = config_map
@@ -86,8 +90,11 @@ def render(policy: ClusterPolicy, choices: Choices) -> Rendering:
 
 
 def _driver_root(spec: Spec) -> str:
+    """The agent finds the usual roots itself, since the operator takes a host's own driver where there is one."""
+    if spec.host_paths.driver_install_dir not in ("", _DRIVER_CONTAINER_ROOT):
+        return spec.host_paths.driver_install_dir
     if spec.driver.enabled:
-        return spec.host_paths.driver_install_dir or DRIVER_CONTAINER_ROOT
+        return "/"
     return spec.host_paths.root_fs or "/"
 
 
@@ -123,7 +130,15 @@ def _for_our_pod(spec: Spec, choices: Choices, warnings: list[str]) -> Spec:
     # The validation step needs only a shell.
     validator_image = validator.image_reference("spec.validator", "VALIDATOR_IMAGE") or image
     whole = {"repository": "", "version": ""}
-    env = [*toolkit_variables(spec, warnings), *plugin.env]
+    env = toolkit_variables(spec, warnings)
+    for variable in plugin.env:
+        # Policies that began as an older operator's defaults set it to all.
+        if variable.name == VISIBLE_DEVICES and variable.value != "void":
+            warnings.append(
+                f"{VISIBLE_DEVICES} in spec.devicePlugin.env is ignored: the server takes the driver from the host"
+            )
+        else:
+            env.append(variable)
     ours = {**whole, "image": image, "args": args, "config": config, "env": env}
     return spec.model_copy(
         update={
@@ -136,8 +151,6 @@ def _for_our_pod(spec: Spec, choices: Choices, warnings: list[str]) -> Spec:
 def _move_host_paths(pod: k8s.V1PodSpec, spec: Spec, choices: Choices) -> None:
     paths = spec.host_paths
     moved = {
-        "host-root": paths.root_fs,
-        "driver-install-dir": paths.driver_install_dir,
         # The kubelet's --root-dir moves these two. It does not move the device-plugins folder.
         "pod-resources": paths.kubelet_root_dir and join_path(paths.kubelet_root_dir, "pod-resources"),
         "plugins-registry": paths.kubelet_root_dir and join_path(paths.kubelet_root_dir, "plugins_registry"),

@@ -13,6 +13,7 @@ from deviceapi_deploy._policy import DEFAULT_MPS_ROOT, Component, Resources, Spe
 PLUGIN = "nvidia-device-plugin"
 CONFIG_MANAGER = "config-manager"
 CONFIG_MANAGER_INIT = "config-manager-init"
+MANAGEMENT_DEVICE_ANNOTATION = f"nvidia.cdi.k8s.io/container.{PLUGIN}"
 RUNTIMES = ("containerd", "crio", "docker")
 
 _FEATURE_DISCOVERY = "gpu-feature-discovery"
@@ -108,7 +109,7 @@ def _add_config(pod: k8s.V1PodSpec, spec: Spec, image: str) -> None:
 def _reach_the_driver(template: k8s.V1PodTemplateSpec, pod: k8s.V1PodSpec, spec: Spec, runtime: str) -> None:
     if spec.cdi.nri_plugin_enabled:
         metadata = template.metadata = template.metadata or k8s.V1ObjectMeta()
-        request = {f"nvidia.cdi.k8s.io/container.{PLUGIN}": "management.nvidia.com/gpu=all"}
+        request = {MANAGEMENT_DEVICE_ANNOTATION: "management.nvidia.com/gpu=all"}
         metadata.annotations = (metadata.annotations or {}) | request
     elif spec.cdi.enabled or runtime != "crio":  # Without CDI, CRI-O has a hook in place of a runtime class.
         pod.runtime_class_name = spec.operator.runtime_class or "nvidia"

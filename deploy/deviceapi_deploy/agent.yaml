@@ -45,17 +45,21 @@ spec:
 ---
 # What --repair adds to that pod and container.
 container:
-  args: [--repair, "--metrics-bind-address=:9421", --host-proc=/host-proc, --reboot-sentinel=/reboot/reboot-required, --driver-root=/driver-root]
+  args: [--repair, "--metrics-bind-address=:9421", --host-proc=/host-proc, --reboot-sentinel=/reboot/reboot-required, --host-root=/host]
   ports: [{name: repair-metrics, containerPort: 9421}]
   securityContext: {runAsUser: 0, readOnlyRootFilesystem: true, privileged: true}
 volumeMounts:
   - {name: repair-jobs, mountPath: /tmp}
   - {name: host-proc, mountPath: /host-proc, readOnly: true}
   - {name: reboot, mountPath: /reboot}
-  - {name: repair-root, mountPath: /driver-root, readOnly: true, mountPropagation: HostToContainer}
-  - {name: host-sys, mountPath: /driver-root/sys}
+  - {name: repair-host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+  - {name: repair-root, mountPath: /driver-root}
+  - {name: host-sys, mountPath: /sys}
 volumes:
   - {name: repair-jobs, hostPath: {path: /var/run/nvidia-device-api-repair, type: DirectoryOrCreate}}
   - {name: host-proc, hostPath: {path: /proc, type: Directory}}
   - {name: reboot, hostPath: {path: /var/run, type: DirectoryOrCreate}}
+  - {name: repair-host, hostPath: {path: /, type: Directory}}
+  # Each command mounts the driver's current root on this empty folder.
+  - {name: repair-root, emptyDir: {}}
   - {name: host-sys, hostPath: {path: /sys, type: Directory}}

@@ -61,6 +61,8 @@ spec:
             - >-
               cd /run/nvidia/validations; echo "Waiting for the GPU Operator to validate the driver and the toolkit";
               while [ ! -f driver-ready ] || [ ! -f toolkit-ready ]; do sleep 1; done
+          env:
+            - &no-gpus {name: NVIDIA_VISIBLE_DEVICES, value: void}
           securityContext: {privileged: true}
           volumeMounts:
             - &validations {name: validations, mountPath: /run/nvidia/validations, readOnly: true}
@@ -70,7 +72,7 @@ spec:
             - &node {name: NODE_NAME, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}}
             - &source {name: CONFIG_FILE_SRCDIR, value: /available-configs}
             - &destination {name: CONFIG_FILE_DST, value: /config/config.yaml}
-            - &no-gpus {name: NVIDIA_VISIBLE_DEVICES, value: void}
+            - *no-gpus
             - {name: ONESHOT, value: "true"}
             - {name: SEND_SIGNAL, value: "false"}
           securityContext:
@@ -92,8 +94,9 @@ spec:
             - {name: DEVICE_API_DRIVER_REPORT, value: /run/nvidia/validations/driver-ready}
             - {name: PASS_DEVICE_SPECS, value: "true"}
             - {name: MPS_ROOT, value: /run/nvidia/mps}
-            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
-            - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
+            # NVIDIA's runtime refuses a container that asks for every GPU while one of them needs a reset.
+            - *no-gpus
+            - {name: DEVICE_API_HOST_ROOT, value: /host}
           startupProbe: {httpGet: {path: /healthz, port: metrics}, periodSeconds: 2, failureThreshold: 150}
           livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 6, failureThreshold: 6}
           readinessProbe: {httpGet: {path: /readyz, port: metrics}, timeoutSeconds: 6, periodSeconds: 5}
@@ -110,7 +113,6 @@ spec:
             - {name: mps-root, mountPath: /mps}
             - {name: mps-shm, mountPath: /dev/shm}
             - *validations
-            - {name: driver-install-dir, mountPath: /driver-root, readOnly: true, mountPropagation: HostToContainer}
             - {name: host-root, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
         - name: config-manager
           command: [config-manager]
@@ -129,5 +131,4 @@ spec:
         - {name: mps-root, hostPath: {path: /run/nvidia/mps, type: DirectoryOrCreate}}
         - {name: mps-shm, hostPath: {path: /run/nvidia/mps/shm, type: DirectoryOrCreate}}
         - {name: validations, hostPath: {path: /run/nvidia/validations, type: DirectoryOrCreate}}
-        - {name: driver-install-dir, hostPath: {path: /run/nvidia/driver, type: DirectoryOrCreate}}
-        - {name: host-root, hostPath: {path: /}}
+        - {name: host-root, hostPath: {path: /, type: DirectoryOrCreate}}

@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from deviceapi.errors import Invalid
+from deviceapi_deploy._agent import Jobs
 from deviceapi_deploy._platform import Known
 from deviceapi_deploy._policy import parse_policy
 from deviceapi_deploy._render import Choices, render
@@ -92,10 +93,38 @@ def test_the_kubelets_root_moves_pod_resources_alone():
     assert {
         "pod-resources": "/data/kubelet/pod-resources",
         "device-plugins": "/var/lib/kubelet/device-plugins",
-        "host-root": "/real",
-        "driver-install-dir": "/opt/driver",
+        "host-root": "/",  # The operator reports the driver's root as a path from here.
     }.items() <= paths(Choices()).items()
     assert paths(Choices(device_plugins_folder="/plugins"))["device-plugins"] == "/plugins"
+
+
+@pytest.mark.parametrize(
+    ("sections", "flags"),
+    [
+        ({}, []),
+        ({"hostPaths": {"driverInstallDir": "/run/nvidia/driver"}}, []),
+        (
+            {"hostPaths": {"driverInstallDir": "/opt/driver"}, "driver": {"enabled": False}},
+            ["--driver-root=/opt/driver"],
+        ),
+        ({"hostPaths": {"rootFS": "/real"}, "driver": {"enabled": False}}, ["--driver-root=/real"]),
+    ],
+)
+def test_repair_is_told_only_of_a_driver_root_that_it_would_not_find(sections, flags):
+    agent = pod_of(rendering(Choices(agent_jobs=Jobs(repairs=True)), **sections))["containers"][-1]
+
+    assert [each for each in agent["args"] if each.startswith("--driver-root")] == flags
+
+
+def test_no_container_asks_nvidias_runtime_for_a_gpu():
+    older_default = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]
+    result = rendering(cdi={"nriPluginEnabled": True}, devicePlugin={"env": older_default})
+    template = result.manifests[-1]["spec"]["template"]
+    containers = [*template["spec"]["initContainers"], *template["spec"]["containers"]]
+
+    assert {variables(each)["NVIDIA_VISIBLE_DEVICES"] for each in containers} == {"void"}
+    assert template["metadata"]["annotations"].keys() == {"example.com/owner"}
+    assert "NVIDIA_VISIBLE_DEVICES in spec.devicePlugin.env is ignored" in result.warnings[0]
 
 
 def test_it_keeps_off_the_nodes_of_the_operators_plugin():

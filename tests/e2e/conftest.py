@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.e2e.driver_root import DriverRoots
 from tests.e2e.lab import IMAGE, NODE_LAB, REBOOT_SENTINEL, Lab
 
 
@@ -59,6 +60,14 @@ def no_repair_leftovers(lab):
     lab.run("kubectl", "delete", "leases,poddisruptionbudgets", "-n", "gpus", "--all")
     lab.run("kubectl", "delete", "poddisruptionbudgets", "--all")
     lab.run("rm", "-f", REBOOT_SENTINEL)
+
+
+@pytest.fixture
+def driver_roots(lab):
+    with tempfile.TemporaryDirectory(dir=lab.folder) as folder:
+        roots = DriverRoots(lab, Path(folder))
+        yield roots
+        roots.remove()
 
 
 @pytest.fixture

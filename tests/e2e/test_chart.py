@@ -71,10 +71,7 @@ def test_the_chart_and_render_make_the_same_pod(shared_lab, flags):
     )
 
     # They differ in how they find the driver alone: the operator says where it is.
-    finding_the_driver = {
-        *("toolkit-validation", "DEVICE_API_DRIVER_REPORT"),
-        *("validations", "host-root", "driver-install-dir", "driver-root"),
-    }
+    finding_the_driver = {"toolkit-validation", "DEVICE_API_DRIVER_REPORT", "validations"}
 
     def essence(value):
         if isinstance(value, dict):
@@ -96,13 +93,13 @@ def test_by_default_the_server_has_no_capability_token_or_host_root(shared_lab):
     assert objects.keys() == {"DaemonSet", "ServiceAccount"}
     assert pod["automountServiceAccountToken"] is False
     assert server["securityContext"]["capabilities"] == {"drop": ["ALL"]}
-    assert "driver-root" not in by_name(pod["volumes"])
+    assert "host-root" not in by_name(pod["volumes"])
     assert variables(server)["PASS_DEVICE_SPECS"] == "true"
     assert "GDS_ENABLED" not in variables(server)
 
 
 @pytest.mark.parametrize(
-    ("values", "capabilities", "driver_root"),
+    ("values", "capabilities", "host_folder"),
     [
         ({"migStrategy": "single"}, ["SYS_ADMIN"], None),
         ({"config": {"map": {"a": "version: v1\nflags:\n  migStrategy: mixed\n"}}}, ["SYS_ADMIN"], None),
@@ -110,15 +107,37 @@ def test_by_default_the_server_has_no_capability_token_or_host_root(shared_lab):
         ({"config": CONFIG}, None, None),
         ({"config": {"name": "mine"}}, ["SYS_ADMIN"], "/"),
         ({"config": {"name": "mine"}, "migStrategy": "none"}, None, "/"),
-        ({"deviceListStrategy": ["envvar", "cdi-cri"], "nvidiaDriverRoot": "/opt/driver"}, None, "/opt/driver"),
+        ({"deviceListStrategy": ["envvar", "cdi-cri"], "nvidiaDriverRoot": "/opt/driver"}, None, "/opt"),
         ({"fake": {"enabled": True}, "migStrategy": "mixed", "gdsEnabled": True}, None, None),
     ],
 )
-def test_rights_are_added_as_the_settings_need_them(shared_lab, values, capabilities, driver_root):
+def test_rights_are_added_as_the_settings_need_them(shared_lab, values, capabilities, host_folder):
     pod = pod_of(template(shared_lab, **values))
 
     assert pod["containers"][0]["securityContext"]["capabilities"].get("add") == capabilities
-    assert by_name(pod["volumes"]).get("driver-root", {}).get("hostPath", {}).get("path") == driver_root
+    assert by_name(pod["volumes"]).get("host-root", {}).get("hostPath", {}).get("path") == host_folder
+
+
+@pytest.mark.parametrize(
+    ("values", "visible_devices"),
+    [
+        ({}, "all"),
+        ({"repair": {"enabled": True, "dryRun": True}}, "all"),
+        ({"repair": {"enabled": True}, "securityContext": {"runAsUser": 0}}, "all"),
+        ({"repair": {"enabled": True}}, "void"),
+        ({"privileged": True}, "void"),
+        ({"kernelLog": True}, "void"),
+        ({"compatWithCPUManager": True, "runtimeClassName": "nvidia"}, "void"),
+        ({"securityContext": {"privileged": True}}, "void"),
+    ],
+)
+def test_a_privileged_server_asks_nvidias_runtime_for_nothing(shared_lab, values, visible_devices):
+    server = pod_of(template(shared_lab, **values))["containers"][0]
+    is_on_its_own = visible_devices == "void"
+
+    assert variables(server)["NVIDIA_VISIBLE_DEVICES"] == visible_devices
+    assert server["securityContext"].get("privileged", False) == is_on_its_own
+    assert ("host-root" in by_name(server["volumeMounts"])) == is_on_its_own
 
 
 @pytest.mark.parametrize("is_fake", [False, True])

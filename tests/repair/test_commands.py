@@ -70,7 +70,7 @@ async def test_a_commands_outcome_says_how_it_ended(command, told, folder, monke
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     job = (jobs := Jobs()).prepare()
     assert not jobs.outcome(job).has_started
-    jobs.start(job, command, "GPU-a", 0.2 if "100" in command else 30)
+    jobs.start(job, command, Gpu(), 0.2 if "100" in command else 30)
     await until(lambda: not jobs.outcome(job).is_running)
     assert Jobs().outcome(job).told() == told
     jobs.forget(job)

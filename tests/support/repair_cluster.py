@@ -41,7 +41,8 @@ class Commands:
         self._runs[id := uuid.uuid4().hex] = None
         return id
 
-    def start(self, id, command, gpu, _seconds):
+    def start(self, id, command, target, _seconds):
+        gpu = target.spec.uuid
         cluster, server, now = self._cluster, self._cluster.nodes[self._node], self._cluster.clock.monotonic()
         kind = BURN_IN if command == BURN_IN else "reset"
         seconds, code = cluster.plan(kind, gpu)

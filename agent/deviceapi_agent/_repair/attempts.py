@@ -34,6 +34,8 @@ class Attempts:
         if need.remedy is Remedy.REBOOT:
             await self._store_attempt(case, need, Step.REBOOTING)
             return ""
+        if obstacle := host.why_no_reset_program(self._policy):
+            return obstacle
         # A command of the operator's own may stop those first.
         if not self._policy.reset_command and (obstacle := await self._who_has_it_open(case)):
             return obstacle
@@ -47,7 +49,7 @@ class Attempts:
                 return obstacle
             unless_stored.pop_all()  # A write that fails may have been stored all the same.
         await self._store_attempt(case, need, Step.RESETTING, job=job, faults_at_reset=case.faults_digest)
-        self._jobs.start(job, host.reset_command(self._policy), case.uuid, self._policy.reset_timeout)
+        self._jobs.start(job, host.reset_command(self._policy), case.gpu, self._policy.reset_timeout)
         return ""
 
     async def _release(self, case: Case, job: str) -> str:

@@ -5,6 +5,7 @@ from deviceapi.internal.cluster import Cluster
 from deviceapi.internal.repairs import BURN_IN
 from deviceapi.internal.vocabulary import NVML_READY
 from deviceapi.v1alpha1 import Condition
+from deviceapi_agent._repair import host
 from deviceapi_agent._repair.case import Case, Standing
 from deviceapi_agent._repair.fleet import Fleet, waiting
 from deviceapi_agent._repair.jobs import LOOK_SECONDS, Jobs, Outcome
@@ -47,7 +48,7 @@ class BurnIn:
                 obstacle = f"no command can be run: {error}"
             else:
                 await case.store(job=job)
-                self._jobs.start(job, self._policy.burn_in_command, case.uuid, self._policy.burn_in_timeout)
+                self._jobs.start(job, host.burn_in_command(self._policy), case.gpu, self._policy.burn_in_timeout)
                 return None
         if await case.has_waited(self._policy.drain_timeout, self._cluster.now()):
             return case.needs_person(f"its burn-in cannot start: {obstacle}", None, _SLOW_LOOK_SECONDS)

@@ -4,14 +4,18 @@ import contextlib
 import logging
 import os
 import shlex
+import sys
 import time
 from pathlib import Path
 
+from deviceapi.internal.driver_roots import find_driver_root, find_program, path_in
 from deviceapi.v1alpha1 import Gpu
+from deviceapi_agent._repair import mount_driver_root
 from deviceapi_agent._repair.policy import Policy
 
 log = logging.getLogger("device-agent")
 
+_CHROOT = "/usr/sbin/chroot"
 _SERVER = frozenset({"device-apiserver", "nvidia-device-plugin"})
 # A reset is tried in spite of these: the first lets go with persistence mode, and the second takes part.
 _THE_DRIVERS_OWN = frozenset({"nvidia-persistenced", "nv-fabricmanager"})
@@ -28,9 +32,41 @@ _REBOOT_REQUEST = "device-agent asks for a reboot, to repair a GPU (made at {})\
 
 
 def reset_command(policy: Policy) -> str:
-    """The driver's own nvidia-smi, since it must match the kernel module."""
-    chroot = "" if policy.driver_root == Path("/") else f"/usr/sbin/chroot {shlex.quote(str(policy.driver_root))} "
-    return policy.reset_command or f'smi() {{ {chroot}nvidia-smi "$@" -i "$GPU_UUID"; }}{_RESET}'
+    """The default runs the driver's own nvidia-smi, since that must match the kernel module."""
+    command = policy.reset_command or f'smi() {{ {_nvidia_smi(policy)} "$@" -i "$GPU_UUID"; }}{_RESET}'
+    return _with_the_driver_root(command, policy)
+
+
+def burn_in_command(policy: Policy) -> str:
+    return _with_the_driver_root(policy.burn_in_command, policy)
+
+
+def why_no_reset_program(policy: Policy) -> str:
+    """A driver container's root is empty while it restarts, and a reset that fails for that would use up an attempt."""
+    if policy.reset_command or policy.host_root is None:
+        return ""
+    on_host = find_driver_root(policy.host_root, str(policy.driver_root))
+    if find_program(path_in(policy.host_root, on_host), "nvidia-smi"):
+        return ""
+    return f"the driver root {on_host} has no nvidia-smi"
+
+
+def _nvidia_smi(policy: Policy) -> str:
+    if policy.host_root is None:
+        is_our_own_root = policy.driver_root == Path("/")
+        return "nvidia-smi" if is_our_own_root else f"{_CHROOT} {shlex.quote(str(policy.driver_root))} nvidia-smi"
+    # A root with no /sys, such as GKE's, is not a whole file system. The image's nvidia-smi runs the driver's in place.
+    root = mount_driver_root.MOUNT_POINT
+    return f"$(test -d {root}/sys && echo {_CHROOT} {root}) nvidia-smi"
+
+
+def _with_the_driver_root(command: str, policy: Policy) -> str:
+    if policy.host_root is None:
+        return command
+    on_host = find_driver_root(policy.host_root, str(policy.driver_root))
+    variables = [f"DEVICE_API_HOST_ROOT={policy.host_root}", f"NVIDIA_DRIVER_ROOT={on_host}"]
+    mounter = [sys.executable, "-m", mount_driver_root.__name__, str(path_in(policy.host_root, on_host))]
+    return shlex.join(["exec", "env", *variables, *mounter, command])
 
 
 def others_that_have_open(gpu: Gpu, proc: Path, *, with_the_drivers_own: bool = False) -> str:

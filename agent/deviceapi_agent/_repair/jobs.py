@@ -10,6 +10,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from deviceapi.v1alpha1 import Gpu
+
 # Only this shell has the first file open, so its lock ends with it, whatever the command leaves running.
 _WRAPPER = 'echo started; timeout --signal=KILL "$1" sh -c "$2" >&2; echo $?'
 LOOK_SECONDS = 1.0
@@ -42,7 +44,12 @@ class Jobs:
             path.touch(0o600, exist_ok=False)
         return id
 
-    def start(self, id: str, command: str, gpu_uuid: str, seconds: float) -> None:
+    def start(self, id: str, command: str, gpu: Gpu, seconds: float) -> None:
+        variables = {
+            "GPU_UUID": gpu.spec.uuid,
+            "GPU_INDEX": str(gpu.status.hardware.index),
+            "CUDA_VISIBLE_DEVICES": gpu.spec.uuid,
+        }
         state_path, output_path = _files(id)
         with state_path.open("a") as state, output_path.open("a") as output:
             fcntl.flock(state, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -50,7 +57,7 @@ class Jobs:
                 self._children[id] = os.posix_spawn(
                     "/bin/sh",
                     ["sh", "-c", _WRAPPER, "sh", str(seconds), command],
-                    os.environ | {"GPU_UUID": gpu_uuid, "CUDA_VISIBLE_DEVICES": gpu_uuid},
+                    os.environ | variables,
                     file_actions=[(os.POSIX_SPAWN_DUP2, state.fileno(), 1), (os.POSIX_SPAWN_DUP2, output.fileno(), 2)],
                     setsid=True,
                     setsigdef=[signal.SIGPIPE],

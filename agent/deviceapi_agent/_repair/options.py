@@ -31,9 +31,10 @@ def reset_duration(text: str | float) -> float:
 
 
 _OPTIONS: dict[str, tuple[object, str]] = {
-    "reset_command": (str, "For sh, with $GPU_UUID, in place of nvidia-smi --gpu-reset."),
-    "burn_in_command": (str, "For sh, with $GPU_UUID. It must succeed before a repaired GPU returns."),
+    "reset_command": (str, "For sh, with $GPU_UUID and $GPU_INDEX, in place of nvidia-smi --gpu-reset."),
+    "burn_in_command": (str, "For sh, with $GPU_UUID and $GPU_INDEX. A repaired GPU must pass it."),
     "driver_root": (_PATH, "Where nvidia-smi is run, by chroot."),
+    "host_root": (_PATH, "Where the host's / is mounted. Each command then gets --driver-root at /driver-root."),
     "host_proc": (_PATH, "The host's /proc, which tells who has a GPU open."),
     "reboot_sentinel": (_PATH, "The file that asks for a reboot."),
     "max_attempts": (_ATTEMPTS, "Resets and requests for a reboot, of one GPU in 24 hours."),

@@ -20,6 +20,7 @@ class Policy:
     reset_command: str = ""
     burn_in_command: str = ""
     driver_root: Path = Path("/")
+    host_root: Path | None = None
     host_proc: Path = Path("/proc")
     reboot_sentinel: Path = Path("/var/run/reboot-required")
     max_attempts: int = 2

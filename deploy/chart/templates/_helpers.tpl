@@ -57,12 +57,32 @@ imagePullPolicy: {{ .Values.image.pullPolicy | default "IfNotPresent" }}
 {{ .Values.deviceListStrategy }} {{ .Values.config.map | default dict | values | toJson }} {{ .Values.extraArgs }} {{ .Values.extraEnv }}
 {{- end }}
 
-{{/* The host folder to mount as the driver's root, or nothing. */}}
-{{- define "node-device-api.driverRoot" -}}
+{{/* "true" if the server's container is privileged. */}}
+{{- define "node-device-api.isPrivileged" -}}
+{{- with .Values -}}
+{{- if .securityContext -}}
+  {{- if .securityContext.privileged }}true{{ end -}}
+{{- else if or .privileged .compatWithCPUManager (include "node-device-api.readsKernelLog" $) -}}
+  true
+{{- else if and (eq (include "node-device-api.repairMode" $) "on") (not .fake.enabled) -}}
+  true
+{{- end -}}
+{{- end -}}
+{{- end }}
+
+{{/*
+The host folder in which the server looks for the driver's root, or nothing. It is never that root itself, whose mount
+would go stale when a driver container restarts.
+*/}}
+{{- define "node-device-api.hostFolder" -}}
 {{- with .Values -}}
 {{- $named := regexMatch "(?i)cdi-(cri|annotations)|(gds|gdrcopy|mofed)[-_]?enabled|auxiliary" (include "node-device-api.strategies" $) -}}
 {{- $needed := or $named (include "node-device-api.usesDra" $) .config.name .gdsEnabled .gdrcopyEnabled .mofedEnabled .auxiliaryResources -}}
-{{- if and (not .fake.enabled) (or .nvidiaDriverRoot $needed) }}{{ .nvidiaDriverRoot | default "/" }}{{ end -}}
+{{- if .fake.enabled -}}
+{{- else if include "node-device-api.isPrivileged" $ }}/
+{{- else if .nvidiaDriverRoot }}{{ .nvidiaDriverRoot | clean | dir }}
+{{- else if $needed }}/
+{{- end -}}
 {{- end -}}
 {{- end }}
 
@@ -135,7 +155,7 @@ capabilities: {drop: [ALL]}
 {{- define "node-device-api.securityContext" -}}
 {{- if .Values.securityContext -}}
 {{ toYaml .Values.securityContext }}
-{{- else if or .Values.compatWithCPUManager (include "node-device-api.readsKernelLog" .) -}}
+{{- else if include "node-device-api.isPrivileged" . -}}
 {{- /* No capability gets a mounted device past the container's device cgroup. */ -}}
 runAsUser: 0
 readOnlyRootFilesystem: true
@@ -192,10 +212,14 @@ capabilities: {drop: [ALL], add: [SYS_ADMIN]}
 {{- if $v.socketGroup }}{{ $_ := set $env "DEVICE_API_SOCKET_GROUP" (int64 $v.socketGroup) }}{{ end }}
 {{- if $v.metrics.enabled }}{{ $_ := set $env "DEVICE_API_METRICS_BIND_ADDRESS" (printf ":%d" (int $v.metrics.port)) }}{{ end }}
 {{- if include "node-device-api.configMap" . }}{{ $env = merge $env (dict "CONFIG_FILE" "/config/config.yaml" "MPS_ROOT" $v.mps.root) }}{{ end }}
+{{- if include "node-device-api.hostFolder" . }}{{ $_ := set $env "DEVICE_API_HOST_ROOT" "/host" }}{{ end }}
 {{- if include "node-device-api.usesMig" . }}{{ $_ := set $env "NVIDIA_MIG_MONITOR_DEVICES" "all" }}{{ end }}
 {{- if $v.fake.enabled }}
   {{- $_ := set $env "DEVICE_API_FAKE_GPUS" (int $v.fake.gpus) }}
   {{- $_ := set $env "DEVICE_API_FAKE_PROFILE" $v.fake.profile }}
+  {{- $_ := set $env "NVIDIA_VISIBLE_DEVICES" "void" }}
+{{- else if include "node-device-api.isPrivileged" . }}
+  {{- /* NVIDIA's runtime refuses a container that asks for every GPU while one of them needs a reset. */}}
   {{- $_ := set $env "NVIDIA_VISIBLE_DEVICES" "void" }}
 {{- else }}
   {{- $_ := set $env "NVIDIA_VISIBLE_DEVICES" "all" }}

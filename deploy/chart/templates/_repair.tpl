@@ -13,9 +13,9 @@
 {{ $port }}
 {{- end }}
 
-{{/* The host folder whose nvidia-smi resets. Pretend GPUs have none, unless one is named. */}}
-{{- define "node-device-api.repairRoot" -}}
-{{ .Values.nvidiaDriverRoot | default (ternary "" "/" .Values.fake.enabled) }}
+{{/* "true" if a driver's nvidia-smi resets. Pretend GPUs have none, unless its root is named. */}}
+{{- define "node-device-api.repairUsesDriver" -}}
+{{- if or .Values.nvidiaDriverRoot (not .Values.fake.enabled) }}true{{ end -}}
 {{- end }}
 
 {{/* The agent's arguments, as JSON. */}}
@@ -26,9 +26,10 @@
 {{- if .Values.metrics.enabled }}{{ $args = append $args (printf "--metrics-bind-address=:%s" (include "node-device-api.repairPort" .)) }}{{ end -}}
 {{- if not $repair.dryRun -}}
   {{- $args = concat $args (list "--host-proc=/host-proc" (printf "--reboot-sentinel=/reboot/%s" (include "node-device-api.rebootSentinel" . | base))) -}}
-  {{- if include "node-device-api.repairRoot" . }}{{ $args = append $args "--driver-root=/driver-root" }}{{ end -}}
+  {{- if include "node-device-api.repairUsesDriver" . }}{{ $args = append $args "--host-root=/host" }}{{ end -}}
+  {{- with .Values.nvidiaDriverRoot }}{{ $args = append $args (printf "--driver-root=%s" .) }}{{ end -}}
 {{- end -}}
-{{- if not (or $repair.resetCommand (include "node-device-api.repairRoot" .)) -}}
+{{- if not (or $repair.resetCommand (include "node-device-api.repairUsesDriver" .)) -}}
   {{- $_ := set $repair "resetCommand" `device-fake-server inject --bind-address=unix:///var/run/nvidia-device-api/device-api.sock reset "$GPU_UUID"` -}}
 {{- end -}}
 {{- range $name, $value := omit $repair "enabled" "dryRun" "rebootSentinel" "metricsPort" -}}
@@ -42,9 +43,10 @@
 - {name: repair-jobs, mountPath: /tmp}
 - {name: host-proc, mountPath: /host-proc, readOnly: true}
 - {name: reboot, mountPath: /reboot}
-{{- if include "node-device-api.repairRoot" . }}
-- {name: repair-root, mountPath: /driver-root, readOnly: true, mountPropagation: HostToContainer}
-- {name: host-sys, mountPath: /driver-root/sys}
+{{- if include "node-device-api.repairUsesDriver" . }}
+- {name: repair-host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+- {name: repair-root, mountPath: /driver-root}
+- {name: host-sys, mountPath: /sys}
 {{- end }}
 {{- end }}
 
@@ -53,8 +55,10 @@
 - {name: repair-jobs, hostPath: {path: /var/run/nvidia-device-api-repair, type: DirectoryOrCreate}}
 - {name: host-proc, hostPath: {path: /proc, type: Directory}}
 - {name: reboot, hostPath: {path: {{ include "node-device-api.rebootSentinel" . | dir | toJson }}, type: DirectoryOrCreate}}
-{{- with include "node-device-api.repairRoot" . }}
-- {name: repair-root, hostPath: {path: {{ toJson . }}, type: Directory}}
+{{- if include "node-device-api.repairUsesDriver" . }}
+- {name: repair-host, hostPath: {path: /, type: Directory}}
+{{- /* Each command mounts the driver's current root on this empty folder. */}}
+- {name: repair-root, emptyDir: {}}
 - {name: host-sys, hostPath: {path: /sys, type: Directory}}
 {{- end }}
 {{- end }}

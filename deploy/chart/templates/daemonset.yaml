@@ -3,7 +3,7 @@
 {{- $hasAgent := include "node-device-api.hasAgent" . }}
 {{- $repair := include "node-device-api.repairMode" . }}
 {{- $usesDra := include "node-device-api.usesDra" . }}
-{{- $driverRoot := include "node-device-api.driverRoot" . }}
+{{- $hostFolder := include "node-device-api.hostFolder" . }}
 {{- $readsKernelLog := include "node-device-api.readsKernelLog" . }}
 {{- if and $v.readOnlySocket (eq (clean $v.hostPaths.socket) (clean $v.hostPaths.readOnlySocket)) }}
 {{- fail "hostPaths.readOnlySocket must differ from hostPaths.socket" }}
@@ -101,8 +101,8 @@ spec:
             {{- if $readsKernelLog }}
             - {name: kernel-log, mountPath: /dev/kmsg, readOnly: true}
             {{- end }}
-            {{- if $driverRoot }}
-            - {name: driver-root, mountPath: /driver-root, readOnly: true, mountPropagation: HostToContainer}
+            {{- if $hostFolder }}
+            - {name: host-root, mountPath: {{ printf "/host%s" $hostFolder | clean | toJson }}, readOnly: true, mountPropagation: HostToContainer}
             {{- end }}
         {{- if $configMap }}
             - {name: mps-root, mountPath: /mps}
@@ -167,8 +167,8 @@ spec:
         {{- if $readsKernelLog }}
         - {name: kernel-log, hostPath: {path: /dev/kmsg}}
         {{- end }}
-        {{- if $driverRoot }}
-        - {name: driver-root, hostPath: {path: {{ toJson $driverRoot }}, type: Directory}}
+        {{- if $hostFolder }}
+        - {name: host-root, hostPath: {path: {{ toJson $hostFolder }}, type: DirectoryOrCreate}}
         {{- end }}
         {{- if $configMap }}
         - {name: mps-root, hostPath: {path: {{ toJson $v.mps.root }}, type: DirectoryOrCreate}}

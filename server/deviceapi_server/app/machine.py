@@ -43,7 +43,7 @@ def this_machine(settings: Settings) -> Machine:
     from deviceapi_server.driver.nvml.driver import NvmlDriver  # The fake server never loads nvidia-ml-py.
 
     return Machine(
-        driver=NvmlDriver(driver_root(settings), Kernel()),
+        driver=NvmlDriver(lambda: driver_root(settings), Kernel()),
         files_for=HostFiles,
         boot_id=kernel_boot_id(),
         kubelet=Kubelet(settings.holders_socket, settings.plugins_folder),

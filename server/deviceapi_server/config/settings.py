@@ -182,6 +182,9 @@ class Settings:
         values.absolute_path, "/driver-root", "driver-root-ctr-path container-driver-root",
         "DRIVER_ROOT_CTR_PATH CONTAINER_DRIVER_ROOT", "flags.plugin.containerDriverRoot",
         help="where the driver root is mounted for this process")
+    host_root: str | None = setting(
+        _unless_empty(values.absolute_path), "", "host-root", "DEVICE_API_HOST_ROOT",
+        help="where the host's / is mounted for this process, which then looks for the driver root there")
     pass_device_specs: bool = setting(
         values.boolean, "false", "pass-device-specs", "PASS_DEVICE_SPECS", "flags.plugin.passDeviceSpecs",
         help="also hand the kubelet the device nodes")

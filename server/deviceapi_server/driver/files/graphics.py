@@ -3,8 +3,9 @@
 import os
 import posixpath
 
+from deviceapi.internal.driver_roots import LIBRARY_FOLDERS
 from deviceapi_server.driver.files.edits import Edits, Mount, symlinks_hook
-from deviceapi_server.driver.files.root import LIBRARY_FOLDERS, Root
+from deviceapi_server.driver.files.root import Root
 
 _CONFIG_FOLDERS = ("/etc", "/usr/local/share", "/usr/share")
 _CONFIGS = (

@@ -7,6 +7,7 @@ import posixpath
 import stat
 from pathlib import Path
 
+from deviceapi.internal.driver_roots import PROGRAM_FOLDERS, find_driver_root, path_in
 from deviceapi_server.config.settings import OPTIONS, Settings
 from deviceapi_server.driver.files.edits import SOCKET, DeviceNode, Edits, Hook, Mount, symlinks_hook
 from deviceapi_server.driver.files.graphics import graphics_edits
@@ -14,7 +15,6 @@ from deviceapi_server.driver.files.interface import HookProgram, IncompleteSpec
 from deviceapi_server.driver.files.root import Root
 from deviceapi_server.system.folders import names_in
 
-PROGRAM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _PROGRAMS = ("smi", "debugdump", "persistenced", "cuda-mps-control", "cuda-mps-server", "imex", "imex-ctl")
 _NODE_FOLDERS = ("/dev", "/dev/dri", "/dev/infiniband", "/dev/nvidia-caps", "/dev/nvidia-caps-imex-channels")
 # For each daemon, the places to try in turn.
@@ -30,6 +30,10 @@ _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
 
 def driver_root(settings: Settings) -> Root:
     """With nothing mounted for us we are on the host, where the driver root is at its own path."""
+    if settings.host_root:
+        host_root = Path(settings.host_root)
+        on_host = find_driver_root(host_root, settings.driver_root)
+        return Root(path_in(host_root, on_host), on_host)
     mounted = Path(settings.container_driver_root)
     return Root(mounted if mounted.is_dir() else Path(settings.driver_root), settings.driver_root)
 
@@ -38,12 +42,23 @@ class HostFiles:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._root = driver_root(settings)
-        self._host_dev = Root(Path("/"), settings.host_dev_root)
+        # Without NVIDIA's runtime, our /dev is a copy of the host's from the container's start. It lacks later nodes,
+        # and those of a driver container.
+        self._has_stale_dev = bool(settings.host_root) and os.environ.get("NVIDIA_VISIBLE_DEVICES") == "void"
+        self._host_dev = self._find_host_dev()
+
+    def _find_host_dev(self) -> Root:
+        """The folder on the host that holds the driver's dev folder, and where we see those nodes."""
+        settings = self._settings
+        if not settings.host_root:
+            return Root(Path("/"), settings.host_dev_root)
+        on_host = settings.dev_root or (self._root.on_host if self._root.find("/dev") else "/")
+        return Root(path_in(Path(settings.host_root), on_host) if self._has_stale_dev else Path("/"), on_host)
 
     @property
     def _dev_root(self) -> Root:
         # As in NVIDIA's plugin, a driver root with a dev folder of its own settles where CDI's nodes are on the host.
-        is_mounted = self._root.mounted_at == Path(self._settings.container_driver_root)
+        is_mounted = self._settings.host_root or self._root.mounted_at == Path(self._settings.container_driver_root)
         has_own_dev = (is_mounted or not self._settings.dev_root) and self._root.find("/dev")
         return self._root if has_own_dev else self._host_dev
 
@@ -54,7 +69,7 @@ class HostFiles:
     @functools.cached_property
     def _polled(self) -> tuple[list[str], list[str]]:
         """Following links is most of a poll's cost, so it is done once. Each change brings a new HostFiles."""
-        folders = (str(root.seen(folder)) for root in (self._root, _OWN_ROOT) for folder in _NODE_FOLDERS)
+        folders = (str(root.seen(folder)) for root in (self._root, self._host_dev) for folder in _NODE_FOLDERS)
         files = [str(self._root.seen(path)) for paths in _SOCKETS for path in paths]
         if self._settings.uses_cdi and (host := self.host_root):
             hooks = {self._settings.cdi_hook_path, *(f"{folder}/nvidia-ctk" for folder in PROGRAM_FOLDERS)}
@@ -71,7 +86,7 @@ class HostFiles:
         return nodes
 
     def has_own_node(self, path: str) -> bool:
-        return Path(path).exists()
+        return bool(self._host_dev.find(path)) if self._has_stale_dev else Path(path).exists()
 
     def device_spec_path(self, path: str) -> str:
         if not self._settings.dev_root and self._root.mounted_at.is_dir() and not self._root.find("/dev"):
@@ -135,7 +150,7 @@ class HostFiles:
             return self._root
         if not is_container:
             return _OWN_ROOT
-        return _OPERATORS_HOST_ROOT if _OPERATORS_HOST_ROOT.find("/usr") else None
+        return _OPERATORS_HOST_ROOT if _OPERATORS_HOST_ROOT.find("/usr/bin") else None
 
 
 def _firmware_folders() -> list[str]:

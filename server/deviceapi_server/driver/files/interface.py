@@ -27,7 +27,7 @@ class NodeFiles(Protocol):
     def device_nodes(self, *patterns: str) -> list[DeviceNode]: ...
 
     def has_own_node(self, path: str) -> bool:
-        """Whether this process's own /dev has the node."""
+        """Whether this process's own /dev has the node, or would if NVIDIA's runtime had filled it."""
 
     def device_spec_path(self, path: str) -> str:
         """A node's host path for the kubelet's device specs. It can differ from the one for CDI."""

@@ -7,8 +7,9 @@ from typing import Any
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
+from deviceapi.internal.driver_roots import LIBRARY_FOLDERS
 from deviceapi_server.driver.files.edits import Edits, Hook, repeated_hook, symlinks_hook
-from deviceapi_server.driver.files.root import LIBRARY_FOLDERS, Root
+from deviceapi_server.driver.files.root import Root
 
 # Not versioned as the driver is, and often the image's own, so only on request.
 _EXPLICIT = ("EGL", "GL", "GLESv1_CM", "GLESv2", "GLX", "GLdispatch", "OpenCL", "OpenGL")

@@ -7,20 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from deviceapi.internal.driver_roots import resolve_in
 from deviceapi_server.driver.files.edits import READ_ONLY, Mount
 from deviceapi_server.system.folders import names_in
-
-_ARCHITECTURES = ("x86_64-linux-gnu", "aarch64-linux-gnu")
-LIBRARY_FOLDERS = tuple(
-    f"{prefix}/{folder}"
-    for prefix in ("/usr", "")
-    for folder in (
-        "lib64",
-        *(f"lib/{architecture}" for architecture in _ARCHITECTURES),
-        *(f"lib/{architecture}/nvidia/current" for architecture in _ARCHITECTURES),
-    )
-)
-_MAX_LINKS = 40
 
 
 class Root(NamedTuple):
@@ -54,20 +43,7 @@ class Root(NamedTuple):
         return str(self.mounted_at).rstrip("/") + self.resolve(path)
 
     def resolve(self, path: str) -> str:
-        """Follows links as the host would: an absolute one starts again from the root, not from our own."""
-        resolved, pending, links = "/", path.split("/")[::-1], 0
-        while pending:
-            candidate = posixpath.normpath(posixpath.join(resolved, pending.pop()))
-            try:
-                target = os.readlink(f"{self.mounted_at}{candidate}")
-            except OSError:
-                resolved = candidate
-                continue
-            if (links := links + 1) > _MAX_LINKS:
-                return path
-            resolved = "/" if target.startswith("/") else resolved
-            pending += target.split("/")[::-1]
-        return resolved
+        return resolve_in(self.mounted_at, path)
 
     def find(self, pattern: str) -> list[str]:
         """The paths that match, and lead to something. Only the last part may hold wildcards."""

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+from collections.abc import Callable
 
 import pynvml as nvml
 
@@ -24,8 +25,10 @@ DISPLAY_ADAPTERS = ("DGX Display", "NVIDIA DGX Display")
 class NvmlDriver:
     """One GPU's errors stay with that GPU: only those of NVML as a whole are raised."""
 
-    def __init__(self, root: Root, kernel: Kernel) -> None:
-        self._loader, self._kernel = Loader(root, kernel), kernel
+    def __init__(self, root: Root | Callable[[], Root], kernel: Kernel) -> None:
+        """A function for `root` is asked at each opening, since the driver may be installed after we start."""
+        self._loader = Loader(root if callable(root) else lambda: root, kernel)
+        self._kernel = kernel
         self._handles: dict[str, Handle] = {}
         self._events: XidEvents
 

@@ -1,16 +1,17 @@
 """Loads and starts NVML, and tells the failures that may pass from those that this process cannot outlive."""
 
 import ctypes
+from collections.abc import Callable
 from pathlib import Path
 
 import pynvml as nvml
 
-from deviceapi_server.driver.files.root import LIBRARY_FOLDERS, Root
+from deviceapi.internal.driver_roots import LIBRARY_FOLDERS, NVML_LIBRARY, find_nvml
+from deviceapi_server.driver.files.root import Root
 from deviceapi_server.driver.interface import DriverError
 from deviceapi_server.driver.kernel import Kernel
 from deviceapi_server.system.errors import SetupError
 
-_LIBRARY = "libnvidia-ml.so.1"
 _WSL_DEVICE = Path("/dev/dxg")
 _REMEDIES = {
     nvml.NVML_ERROR_DRIVER_NOT_LOADED: "load the nvidia kernel module",
@@ -20,8 +21,9 @@ _REMEDIES = {
 
 
 class Loader:
-    def __init__(self, root: Root, kernel: Kernel) -> None:
-        self._root, self._kernel = root, kernel
+    def __init__(self, find_root: Callable[[], Root], kernel: Kernel) -> None:
+        self._find_root = find_root
+        self._kernel = kernel
         self._first_library: str | None = None
         self._has_started = False
 
@@ -29,24 +31,25 @@ class Loader:
         """Raises DriverError if it may work later, and SetupError if that takes a new process or container."""
         if _WSL_DEVICE.exists():
             raise unsupported("WSL")
-        library = self._load_library()
+        root = self._find_root()
+        library = self._load_library(root)
         try:
             nvml.nvmlInit()
         except nvml.NVMLError as error:
-            if self._root.find("/etc/nv_tegra_release"):
+            if root.find("/etc/nv_tegra_release"):
                 raise unsupported("Tegra") from None
             if cause := self._why_only_a_restart_helps(error, library):
                 raise SetupError(f"{cause}; start the server again") from None
-            raise DriverError(self._explain(error)) from None
+            raise DriverError(self._explain(error, root)) from None
         self._has_started = True
 
-    def _load_library(self) -> str | None:
+    def _load_library(self, root: Root) -> str | None:
         """nvidia-ml-py loads it by name alone, once, and so takes a copy that is already loaded."""
-        found = self._root.first(LIBRARY_FOLDERS, _LIBRARY)
-        library = found and self._root.resolve(found)
+        found = find_nvml(root.mounted_at)
+        library = f"/{found.relative_to(root.mounted_at)}" if found else None
         if library and not self._first_library:
             try:
-                ctypes.CDLL(str(self._root.seen(library)))
+                ctypes.CDLL(str(found))
             except OSError as error:
                 raise DriverError(f"cannot load NVML from the driver root: {error}; check its install") from None
             self._first_library = library
@@ -63,13 +66,14 @@ class Loader:
             return f"NVML cannot start again ({error}): this container has lost its access to /dev/nvidia*"
         return ""
 
-    def _explain(self, error: nvml.NVMLError) -> str:
+    def _explain(self, error: nvml.NVMLError, root: Root) -> str:
         if error.value != nvml.NVML_ERROR_LIBRARY_NOT_FOUND:
             return f"NVML cannot start: {error}; {_REMEDIES.get(error.value, 'check that nvidia-smi works here')}"
         return (
-            f"the NVML library {_LIBRARY} is not on the loader's path, nor in {', '.join(LIBRARY_FOLDERS[:3])} or the "
-            f"like under the driver root {self._root.seen('/')}. Install the NVIDIA driver, and in a container "
-            "mount its root at --container-driver-root; with no GPU, run device-fake-server"
+            f"the NVML library {NVML_LIBRARY} is not on the loader's path, nor in {', '.join(LIBRARY_FOLDERS[:3])} "
+            f"or the like under the driver root {root.seen('/')}. Install the NVIDIA driver, and in a container "
+            "mount its root at --container-driver-root, or name it in the chart's nvidiaDriverRoot; "
+            "with no GPU, run device-fake-server"
         )
 
 
