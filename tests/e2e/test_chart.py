@@ -364,3 +364,13 @@ def test_the_charts_limits_of_repair_are_the_agents_own_and_a_dry_run_has_no_fur
     assert take_policy(arguments) == Policy(mode=Mode.DRY_RUN)
     assert agent["securityContext"]["capabilities"] == {"drop": ["ALL"]}
     assert "eviction" not in attempt(shared_lab, {"repair": {"enabled": True, "dryRun": True}}).stdout
+
+
+def notes(lab, **values):
+    printed = lab.run("helm", "install", "--dry-run=server", "gpus", CHART, "-f", "-", input=json.dumps(values))
+    return printed.partition("\nNOTES:\n")[2]
+
+
+def test_mig_in_an_unprivileged_server_is_warned_of(shared_lab):
+    assert "set privileged=true" in notes(shared_lab, migStrategy="mixed")
+    assert "set privileged=true" not in notes(shared_lab, migStrategy="mixed", privileged=True)

@@ -198,16 +198,26 @@ async def test_a_restart_survives_a_reload_that_mistyped_the_driver_root(node, p
 
 
 @needs_root
-@pytest.mark.parametrize(("prefix", "verdict"), [((), "ok"), (("setpriv", "--bounding-set=-sys_admin"), "FAIL")])
-async def test_missing_mig_rights_make_health_unknown(node, gpus, processes, prefix, verdict):
+@pytest.mark.parametrize(
+    ("prefix", "reason"), [((), "InService"), (("setpriv", "--bounding-set=-sys_admin"), "NoMigRights")]
+)
+async def test_a_refused_mig_read_fails_the_check_and_hides_xids_without_sys_admin(
+    node, gpus, processes, prefix, reason
+):
     node.describe([gpu(0, mig_enabled=True, mig=MIGS, errors={"nvmlDeviceGetMemoryInfo": NO_PERMISSION}), gpu(1)])
     node.install()
     await node.serve(prefix=prefix)
-    assert [ready(each).reason for each in (await gpus.list()).items] == [
-        "NoMigRights" if verdict == "FAIL" else "InService",
-        "InService",
-    ]
-    assert (await doctor(processes))["mig"][0] == verdict
+    assert [ready(each).reason for each in (await gpus.list()).items] == [reason, "InService"]
+    verdict, text = (await doctor(processes))["mig"]
+    assert verdict == "FAIL"
+    assert "Toolkit 1.18 to 1.20.0" in text
+
+
+async def test_a_mig_gpu_that_can_be_read_passes_the_check(node, processes):
+    node.describe([gpu(0, mig_enabled=True, mig=MIGS)])
+    node.install()
+    await node.serve()
+    assert (await doctor(processes))["mig"][0] == "ok"
 
 
 @needs_root

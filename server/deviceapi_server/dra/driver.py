@@ -25,6 +25,7 @@ from deviceapi_server.dra.slices import Slices, Wanted
 from deviceapi_server.dra.wiring import Wiring
 from deviceapi_server.node.report import Offered
 from deviceapi_server.node.rivals import is_a_driver, told
+from deviceapi_server.node.signals import MIG_RIGHTS_REMEDY
 from deviceapi_server.node.view import NodeView
 from deviceapi_server.system.parts import Part, Statistic
 from deviceapi_server.system.triggers import Trigger
@@ -201,7 +202,7 @@ class DraDriver(Part):
 
 def _why_not_all_offered(pools: Pools) -> str:
     if pools.unnamed:
-        return "MIG devices have no DRA name unless the container has SYS_ADMIN and NVIDIA_MIG_MONITOR_DEVICES=all"
+        return f"MIG devices have no DRA name while the driver hides their place from this process; {MIG_RIGHTS_REMEDY}"
     if len(pools.gpus) > SLOTS:
         return f"a ResourceSlice holds only {SLOTS} of the node's {len(pools.gpus)} devices"
     offered = {each.device.gpu_uuid for each in pools.gpus if each.device} | pools.allocatable.excluded

@@ -62,6 +62,8 @@ class Probe:
     reports_xids: bool = True
     lacks_mig_rights: bool = False
     """The GPU is split, and the kernel keeps its Xids from this process."""
+    is_mig_read_refused: bool = False
+    """The GPU is split, and the driver refuses to tell its memory. Its Xids may be heard all the same."""
     mig_layout: MigLayout | None = None
     """None if the driver cannot say."""
 

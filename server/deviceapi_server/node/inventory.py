@@ -26,7 +26,7 @@ from deviceapi_server.node.gpu_status import write_record
 from deviceapi_server.node.health_log import HealthLog
 from deviceapi_server.node.publisher import Publisher
 from deviceapi_server.node.readiness import ready_of, reasons_out_of_service
-from deviceapi_server.node.signals import MIG_RIGHTS_PROBLEM
+from deviceapi_server.node.signals import MIG_READ_PROBLEM, MIG_RIGHTS_PROBLEM
 from deviceapi_server.node.view import NodeView
 from deviceapi_server.node.vital_signs import after_vitals
 from deviceapi_server.node.xids import XidPolicy
@@ -103,6 +103,8 @@ class Inventory(Part):
         split = [record for record in records if record.hardware.mig_enabled]
         if any(record.probe.lacks_mig_rights for record in split):
             problems["mig"] = MIG_RIGHTS_PROBLEM
+        elif any(record.probe.is_mig_read_refused for record in split):
+            problems["mig"] = MIG_READ_PROBLEM
         elif split and all(record.probe.answered and not record.unmonitored for record in split):
             problems["mig"] = ""
         return problems

@@ -17,10 +17,12 @@ XID_ERROR = "XidError"
 GPU_LOST = "GpuLost"
 GPU_UNREADABLE = "GpuUnreadable"
 RECOVERY_REQUIRED = "RecoveryRequired"
-MIG_RIGHTS_PROBLEM = (
-    "the kernel keeps the Xids of a GPU in MIG mode from this process; "
-    "give its container SYS_ADMIN and NVIDIA_MIG_MONITOR_DEVICES=all"
+MIG_RIGHTS_REMEDY = (
+    "make its container privileged (the chart's privileged=true), or give it SYS_ADMIN and "
+    "NVIDIA_MIG_MONITOR_DEVICES=all, which NVIDIA Container Toolkit 1.18 to 1.20.0 ignores by default"
 )
+MIG_RIGHTS_PROBLEM = f"the kernel keeps the Xids of a GPU in MIG mode from this process; {MIG_RIGHTS_REMEDY}"
+MIG_READ_PROBLEM = f"the driver keeps the memory size of a GPU in MIG mode from this process; {MIG_RIGHTS_REMEDY}"
 
 
 class Severity(enum.Enum):

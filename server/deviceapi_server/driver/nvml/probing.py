@@ -39,8 +39,14 @@ def probe_gpu(handle: Handle, kernel: Kernel, subscribe: Callable[[], bool]) -> 
         probe = replace(probe, recovery_action=nvml.NVML_GPU_RECOVERY_ACTION_GPU_RESET)
     layout = mig_layout(handle)
     # The kernel gives a split GPU's memory to holders of the MIG monitor capability, and its Xids to those and to root.
-    is_hidden = memory_is_forbidden and bool(layout and layout.enabled) and not kernel.is_administrator()
-    return replace(probe, reports_xids=subscribe(), mig_layout=layout, lacks_mig_rights=is_hidden)
+    is_refused = memory_is_forbidden and bool(layout and layout.enabled)
+    return replace(
+        probe,
+        reports_xids=subscribe(),
+        mig_layout=layout,
+        is_mig_read_refused=is_refused,
+        lacks_mig_rights=is_refused and not kernel.is_administrator(),
+    )
 
 
 def probe_of_error(error: nvml.NVMLError) -> Probe:
