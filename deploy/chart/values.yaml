@@ -116,6 +116,7 @@ tolerations:
   - {key: CriticalAddonsOnly, operator: Exists}
   - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 priorityClassName: system-node-critical
+criticalPodQuota: true # A ResourceQuota that limits nothing. Without one, GKE refuses pods of that priority class.
 runtimeClassName: null
 updateStrategy:
   type: RollingUpdate

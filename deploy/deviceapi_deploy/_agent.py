@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from deviceapi.internal.names import check_namespace
+from deviceapi_deploy._quota import quotas_for
 
 Manifest = dict[str, Any]
 
@@ -53,7 +54,7 @@ def on_its_own(
     pod["volumes"][1]["hostPath"]["path"] = socket_folder
     pod["nodeSelector"] = dict(node_selector) or pod["nodeSelector"]
     give_jobs(pod, jobs, driver_root)
-    return [*definitions(), account, *rights(_OWN_NAME, namespace, jobs), daemon_set]
+    return [*definitions(), account, *rights(_OWN_NAME, namespace, jobs), *quotas_for(daemon_set), daemon_set]
 
 
 def give_jobs(pod: Manifest, jobs: Jobs, driver_root: str) -> None:

@@ -120,6 +120,7 @@ def apply(api: k8s.ApiClient, manifest: dict[str, Any], *, dry_run: bool) -> Non
     admission = k8s.AdmissionregistrationV1Api(api)
     patches: dict[str, Any] = {
         "ServiceAccount": k8s.CoreV1Api(api).patch_namespaced_service_account,
+        "ResourceQuota": k8s.CoreV1Api(api).patch_namespaced_resource_quota,
         "ClusterRole": k8s.RbacAuthorizationV1Api(api).patch_cluster_role,
         "ClusterRoleBinding": k8s.RbacAuthorizationV1Api(api).patch_cluster_role_binding,
         "Role": k8s.RbacAuthorizationV1Api(api).patch_namespaced_role,

@@ -15,6 +15,7 @@ from deviceapi_deploy import _agent
 from deviceapi_deploy._models import to_manifest
 from deviceapi_deploy._platform import CLIENT_LABEL, Known, platform_of
 from deviceapi_deploy._policy import ClusterPolicy, DaemonSets, Spec, ignored_settings
+from deviceapi_deploy._quota import quotas_for
 from deviceapi_deploy._toolkit import toolkit_variables
 from deviceapi_deploy._transform import MANAGEMENT_DEVICE_ANNOTATION, PLUGIN, join_path, transform_pod
 
@@ -86,7 +87,7 @@ def render(policy: ClusterPolicy, choices: Choices) -> Rendering:
         _agent.give_jobs(last["spec"]["template"]["spec"], choices.agent_jobs, _driver_root(spec))
         rights = _agent.rights(NAME, platform.namespace, choices.agent_jobs)
         manifests += [*_agent.definitions(), *rights]
-    return Rendering(platform.namespace, [*manifests, last], warnings)
+    return Rendering(platform.namespace, [*manifests, *quotas_for(last), last], warnings)
 
 
 def _driver_root(spec: Spec) -> str:

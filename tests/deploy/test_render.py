@@ -80,7 +80,7 @@ def test_a_config_map_of_any_name_is_mounted_and_used(name):
 def test_without_a_config_map_the_pod_has_no_rights_in_the_cluster():
     result = rendering(devicePlugin={"config": None})
 
-    assert [each["kind"] for each in result.manifests] == ["ServiceAccount", "DaemonSet"]
+    assert [each["kind"] for each in result.manifests] == ["ServiceAccount", "ResourceQuota", "DaemonSet"]
     assert pod_of(result)["automountServiceAccountToken"] is False
 
 
@@ -125,6 +125,22 @@ def test_no_container_asks_nvidias_runtime_for_a_gpu():
     assert {variables(each)["NVIDIA_VISIBLE_DEVICES"] for each in containers} == {"void"}
     assert template["metadata"]["annotations"].keys() == {"example.com/owner"}
     assert "NVIDIA_VISIBLE_DEVICES in spec.devicePlugin.env is ignored" in result.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("namespace", "priority_class", "covered"),
+    [
+        ("gpus", "", [["system-node-critical"]]),
+        ("gpus", "system-cluster-critical", [["system-cluster-critical"]]),
+        ("gpus", "high", []),
+        ("kube-system", "", []),
+    ],
+)
+def test_a_critical_priority_class_gets_the_quota_that_gke_asks_for(namespace, priority_class, covered):
+    result = rendering(Choices(known=Known(namespace)), daemonsets={"priorityClassName": priority_class})
+    quotas = [each["spec"] for each in result.manifests if each["kind"] == "ResourceQuota"]
+
+    assert [each["scopeSelector"]["matchExpressions"][0]["values"] for each in quotas] == covered
 
 
 def test_it_keeps_off_the_nodes_of_the_operators_plugin():

@@ -82,6 +82,7 @@ def test_the_chart_and_render_make_the_same_pod(shared_lab, flags):
 
     assert essence(pod_of(charted)) == essence(pod_of(rendered))
     assert charted.keys() - {"Job"} == rendered.keys()
+    assert charted["ResourceQuota"]["spec"] == rendered["ResourceQuota"]["spec"]
     assert charted["ClusterRole"]["rules"] == rendered["ClusterRole"]["rules"]
 
 
@@ -90,7 +91,7 @@ def test_by_default_the_server_has_no_capability_token_or_host_root(shared_lab):
     pod = pod_of(objects)
     (server,) = pod["containers"]
 
-    assert objects.keys() == {"DaemonSet", "ServiceAccount"}
+    assert objects.keys() == {"DaemonSet", "ResourceQuota", "ServiceAccount"}
     assert pod["automountServiceAccountToken"] is False
     assert server["securityContext"]["capabilities"] == {"drop": ["ALL"]}
     assert "host-root" not in by_name(pod["volumes"])
@@ -374,3 +375,20 @@ def notes(lab, **values):
 def test_mig_in_an_unprivileged_server_is_warned_of(shared_lab):
     assert "set privileged=true" in notes(shared_lab, migStrategy="mixed")
     assert "set privileged=true" not in notes(shared_lab, migStrategy="mixed", privileged=True)
+
+
+@pytest.mark.parametrize(
+    "values", [{"criticalPodQuota": False}, {"priorityClassName": "high"}, {"namespaceOverride": "kube-system"}]
+)
+def test_there_is_no_quota_where_none_is_needed_or_wanted(shared_lab, values):
+    assert "ResourceQuota" not in template(shared_lab, **values)
+
+
+def test_the_uninstall_job_fits_openshifts_restricted_scc(shared_lab):
+    (container,) = template(shared_lab, agent={"enabled": True})["Job"]["spec"]["template"]["spec"]["containers"]
+
+    assert container["securityContext"] == {
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "readOnlyRootFilesystem": True,
+    }

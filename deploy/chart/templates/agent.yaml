@@ -57,6 +57,6 @@ spec:
           command: [python, -m, deviceapi_agent._uninstall, {{ quote $namespace }}, {{ quote $name }}]
           env:
             {{- include "node-device-api.noGpus" . | nindent 12 }}
-          securityContext:
-            {{- include "node-device-api.confined" . | nindent 12 }}
+          {{- /* It names no user: this account has only OpenShift's restricted SCC, which chooses one. */}}
+          securityContext: {{ omit (include "node-device-api.confined" . | fromYaml) "runAsUser" | toJson }}
 {{- end }}

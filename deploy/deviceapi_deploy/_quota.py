@@ -1,0 +1,21 @@
+"""GKE admits a pod of a critical priority class only in a namespace that has a quota for that class."""
+
+import copy
+from typing import Any
+
+
+def quotas_for(daemon_set: dict[str, Any]) -> list[dict[str, Any]]:
+    """The quota counts no pod of another class, and is too large to limit any. GKE's kube-system has one already."""
+    metadata = daemon_set["metadata"]
+    priority_class = daemon_set["spec"]["template"]["spec"]["priorityClassName"]
+    if not priority_class.startswith("system-") or metadata["namespace"] == "kube-system":
+        return []
+    scope = {"scopeName": "PriorityClass", "operator": "In", "values": [priority_class]}
+    return [
+        {
+            "apiVersion": "v1",
+            "kind": "ResourceQuota",
+            "metadata": copy.deepcopy(metadata),
+            "spec": {"hard": {"pods": "1M"}, "scopeSelector": {"matchExpressions": [scope]}},
+        }
+    ]
