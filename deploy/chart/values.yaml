@@ -25,6 +25,7 @@ cdi:
 mps:
   root: /run/nvidia/mps
   daemon: false # Runs the MPS control daemon, privileged, on the nodes that have the label nvidia.com/mps.capable=true.
+  resources: {} # The daemon's. It requests 50m and 128Mi by default.
 
 # Config files, of which the label nvidia.com/device-plugin.config picks one for each node.
 config:
@@ -37,7 +38,7 @@ config:
 agent:
   enabled: false
   definitions: true # Of Gpu and GpuNode. Only one release in a cluster can have them.
-  resources: {}
+  resources: {} # It requests 20m and 96Mi by default.
 
 # Dynamic Resource Allocation, in place of the device plugin. It needs Kubernetes 1.34 and CDI. Drain a node to change it.
 dra:
@@ -65,7 +66,7 @@ repair:
   resetTimeout: 5m
   burnInTimeout: 30m
   rebootTimeout: 6h
-  metricsPort: 9421
+  metricsPort: 9421 # For the agent's metrics and probes, with or without repair.
 
 excludeGpus: [] # Indexes, UUIDs or PCI addresses of GPUs to monitor and not offer. A config file can say so for each node.
 perGpuResources: null # True honours the config files' resources, and rename and devices under sharing.
@@ -120,9 +121,10 @@ criticalPodQuota: true # A ResourceQuota that limits nothing. Without one, GKE r
 runtimeClassName: null
 updateStrategy:
   type: RollingUpdate
-resources: {} # The server's.
+# Each container gets its default request of CPU or memory unless you give a request or a limit for it.
+resources: {} # The server's. It requests 50m and 128Mi by default.
 configManager:
-  resources: null # Those of the containers that `config` adds. If null, the same as the server's.
+  resources: null # Those of the containers that `config` adds. If null, what you gave the server. By default 10m and 96Mi.
 podLabels: {}
 podAnnotations: {}
 podSecurityContext: {}

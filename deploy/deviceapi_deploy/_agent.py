@@ -1,5 +1,6 @@
 """The manifests of `device-agent`: as a container of our pod, or as a DaemonSet of its own."""
 
+import itertools
 import json
 from collections.abc import Mapping
 from importlib.resources import files
@@ -63,13 +64,30 @@ def give_jobs(pod: Manifest, jobs: Jobs, driver_root: str) -> None:
         agent["env"].append({"name": "LABELS", "value": "true"})
     if jobs.repairs:
         *_, more = _read("agent.yaml")
-        agent |= more["container"]
+        agent["args"] += more["args"]
+        agent["securityContext"] = more["securityContext"]
         agent["volumeMounts"] += more["volumeMounts"]
         pod["volumes"] += more["volumes"]
         if driver_root != "/":
             agent["args"].append(f"--driver-root={driver_root}")
-    if jobs.flags:  # The kubelet would expand $(NAME), and make one $ of two.
-        agent["args"] = [*agent.get("args", ()), *(flag.replace("$", "$$") for flag in jobs.flags)]
+    # The kubelet would expand $(NAME), and make one $ of two.
+    agent["args"] += [flag.replace("$", "$$") for flag in jobs.flags]
+    _follow_the_metrics_address(agent)
+
+
+def _follow_the_metrics_address(agent: Manifest) -> None:
+    """A user's flag may move or close the port, and probes that then failed would have the agent killed."""
+    address = ""
+    for argument, following in itertools.pairwise([*agent["args"], ""]):
+        flag, equals, value = argument.partition("=")
+        if flag == "--metrics-bind-address":
+            address = value if equals else following
+    host, _, port = address.rpartition(":")
+    if host in ("", "0.0.0.0", "[::]") and port.isdecimal() and int(port) > 0:
+        agent["ports"][0]["containerPort"] = int(port)
+    else:
+        for key in ("ports", "startupProbe", "livenessProbe", "readinessProbe"):
+            del agent[key]
 
 
 def add_to(pod: Manifest) -> None:

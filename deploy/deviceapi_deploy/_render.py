@@ -17,7 +17,14 @@ from deviceapi_deploy._platform import CLIENT_LABEL, Known, platform_of
 from deviceapi_deploy._policy import ClusterPolicy, DaemonSets, Spec, ignored_settings
 from deviceapi_deploy._quota import quotas_for
 from deviceapi_deploy._toolkit import toolkit_variables
-from deviceapi_deploy._transform import MANAGEMENT_DEVICE_ANNOTATION, PLUGIN, join_path, transform_pod
+from deviceapi_deploy._transform import (
+    CONFIG_MANAGER,
+    CONFIG_MANAGER_INIT,
+    MANAGEMENT_DEVICE_ANNOTATION,
+    PLUGIN,
+    join_path,
+    transform_pod,
+)
 
 NAME = "node-device-api"
 DEVICE_PLUGINS_FOLDER = "/var/lib/kubelet/device-plugins"
@@ -25,6 +32,12 @@ DEVICE_PLUGINS_FOLDER = "/var/lib/kubelet/device-plugins"
 # The operator names this volume after the ConfigMap, whose name may have dots or be that of another volume.
 _CONFIGS_VOLUME = "available-configs"
 _DRIVER_CONTAINER_ROOT = "/run/nvidia/driver"
+_DEFAULT_REQUESTS = {
+    PLUGIN: {"cpu": "50m", "memory": "128Mi"},
+    CONFIG_MANAGER: {"cpu": "10m", "memory": "96Mi"},
+    CONFIG_MANAGER_INIT: {"cpu": "10m", "memory": "96Mi"},
+    "toolkit-validation": {"cpu": "10m", "memory": "16Mi"},
+}
 _RESERVED_LABELS = ("app", "app.kubernetes.io/part-of", "app.kubernetes.io/name")
 
 
@@ -70,6 +83,7 @@ def render(policy: ClusterPolicy, choices: Choices) -> Rendering:
         if volume.config_map:
             volume.config_map.name = config_map
     _follow_users_variables(pod)
+    _add_default_requests(pod)
     warnings += _apply_daemonsets(daemon_set.spec, spec.daemonsets)
 
     kinds = ["ServiceAccount"]
@@ -174,6 +188,16 @@ def _follow_users_variables(pod: k8s.V1PodSpec) -> None:
         plugin.ports = [k8s.V1ContainerPort(name="metrics", container_port=int(port))]
     else:
         plugin.ports = plugin.startup_probe = plugin.liveness_probe = plugin.readiness_probe = None
+
+
+def _add_default_requests(pod: k8s.V1PodSpec) -> None:
+    """Only for what the policy leaves open: a limit alone is also the request, and may be below our default."""
+    for container in (*(pod.init_containers or ()), *pod.containers):
+        resources = container.resources or k8s.V1ResourceRequirements()
+        limits = resources.limits or {}
+        defaults = {name: amount for name, amount in _DEFAULT_REQUESTS[container.name].items() if name not in limits}
+        resources.requests = defaults | (resources.requests or {}) or None
+        container.resources = resources
 
 
 def _apply_daemonsets(daemon_set: k8s.V1DaemonSetSpec, common: DaemonSets) -> Iterator[str]:

@@ -23,6 +23,13 @@ spec:
       containers:
         - name: device-agent
           command: [device-agent]
+          args: ["--metrics-bind-address=:9421"]
+          ports: [{name: repair-metrics, containerPort: 9421}]
+          startupProbe: {httpGet: {path: /healthz, port: repair-metrics}, periodSeconds: 2, failureThreshold: 150}
+          # A restart kills a reset that is running, so the agent must have hung for five minutes.
+          livenessProbe: {httpGet: {path: /healthz, port: repair-metrics}, timeoutSeconds: 6, periodSeconds: 30, failureThreshold: 10}
+          readinessProbe: {httpGet: {path: /readyz, port: repair-metrics}, timeoutSeconds: 6, periodSeconds: 5}
+          resources: {requests: {cpu: 20m, memory: 96Mi}}
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}}
             - {name: POD_NAMESPACE, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.namespace}}}
@@ -44,10 +51,8 @@ spec:
         - {name: socket, hostPath: {path: /var/run/nvidia-device-api, type: DirectoryOrCreate}}
 ---
 # What --repair adds to that pod and container.
-container:
-  args: [--repair, "--metrics-bind-address=:9421", --host-proc=/host-proc, --reboot-sentinel=/reboot/reboot-required, --host-root=/host]
-  ports: [{name: repair-metrics, containerPort: 9421}]
-  securityContext: {runAsUser: 0, readOnlyRootFilesystem: true, privileged: true}
+args: [--repair, --host-proc=/host-proc, --reboot-sentinel=/reboot/reboot-required, --host-root=/host]
+securityContext: {runAsUser: 0, readOnlyRootFilesystem: true, privileged: true}
 volumeMounts:
   - {name: repair-jobs, mountPath: /tmp}
   - {name: host-proc, mountPath: /host-proc, readOnly: true}

@@ -143,6 +143,38 @@ def test_a_critical_priority_class_gets_the_quota_that_gke_asks_for(namespace, p
     assert [each["scopeSelector"]["matchExpressions"][0]["values"] for each in quotas] == covered
 
 
+@pytest.mark.parametrize("has_agent", [False, True])
+def test_every_container_has_requests_and_no_limit(has_agent):
+    pod = pod_of(rendering(Choices(has_agent=has_agent)))
+
+    for container in (*pod["initContainers"], *pod["containers"]):
+        assert container["resources"].keys() == {"requests"}, container["name"]
+        assert container["resources"]["requests"].keys() == {"cpu", "memory"}, container["name"]
+
+
+def test_a_limit_below_the_default_request_gets_no_request():
+    server = pod_of(rendering(devicePlugin={"resources": {"limits": {"memory": "100Mi"}}}))["containers"][0]
+
+    assert server["resources"] == {"limits": {"memory": "100Mi"}, "requests": {"cpu": "50m"}}
+
+
+@pytest.mark.parametrize(
+    ("flags", "ports"),
+    [
+        ((), [9421]),
+        (("--metrics-bind-address=:81",), [81]),
+        (("--metrics-bind-address", ":82"), [82]),
+        (("--metrics-bind-address=127.0.0.1:83",), []),
+        (("--metrics-bind-address=",), []),
+    ],
+)
+def test_the_agents_probes_follow_its_flags(flags, ports):
+    agent = pod_of(rendering(Choices(has_agent=True, agent_jobs=Jobs(flags=flags))))["containers"][-1]
+
+    assert [each["containerPort"] for each in agent.get("ports", ())] == ports
+    assert ("livenessProbe" in agent) == bool(ports)
+
+
 def test_it_keeps_off_the_nodes_of_the_operators_plugin():
     assert pod_of(rendering())["nodeSelector"] == {"nvidia.com/gpu.deploy.device-plugin": "false"}
     assert pod_of(rendering(devicePlugin={"enabled": False}))["nodeSelector"] == {"nvidia.com/gpu.present": "true"}

@@ -19,7 +19,8 @@ CLIENT_LABEL = "nvidia.com/gpu.deploy.client"
 DEFAULT_LIMITS = [
     name for name in yaml.safe_load((CHART / "values.yaml").read_text())["repair"] if re.search("^max|Timeout$", name)
 ]
-LARGE, SMALL = {"limits": {"memory": "1Gi"}}, {"requests": {"cpu": "10m"}}
+LARGE = {"limits": {"cpu": "1", "memory": "1Gi"}}
+SMALL = {"requests": {"cpu": "5m", "memory": "70Mi"}}
 
 
 def attempt(lab, values):
@@ -301,7 +302,9 @@ def test_of_the_kubelets_folders_only_that_of_device_plugins_must_exist(shared_l
     assert [name for name, type in types.items() if type != "DirectoryOrCreate"] == ["device-plugins"]
 
 
-@pytest.mark.parametrize(("own", "expected"), [(None, LARGE), (SMALL, SMALL), ({}, {})])
+@pytest.mark.parametrize(
+    ("own", "expected"), [(None, LARGE), (SMALL, SMALL), ({}, {"requests": {"cpu": "10m", "memory": "96Mi"}})]
+)
 def test_the_config_managers_have_the_servers_resources_unless_given_their_own(shared_lab, own, expected):
     pod = pod_of(template(shared_lab, config=CONFIG, resources=LARGE, configManager={"resources": own}))
     server, manager = pod["containers"]
@@ -392,3 +395,21 @@ def test_the_uninstall_job_fits_openshifts_restricted_scc(shared_lab):
         "capabilities": {"drop": ["ALL"]},
         "readOnlyRootFilesystem": True,
     }
+
+
+def test_every_container_has_requests_and_no_limit(shared_lab):
+    done = attempt(shared_lab, {"config": CONFIG, "mps": {"daemon": True}, "agent": {"enabled": True}})
+    workloads = [each for each in yaml.safe_load_all(done.stdout) if each and each["kind"] in ("DaemonSet", "Job")]
+    pods = [each["spec"]["template"]["spec"] for each in workloads]
+    containers = [each for pod in pods for each in (*pod.get("initContainers", ()), *pod["containers"])]
+
+    assert len(containers) == 8
+    for container in containers:
+        assert container["resources"].keys() == {"requests"}, container["name"]
+        assert container["resources"]["requests"].keys() == {"cpu", "memory"}, container["name"]
+
+
+def test_a_limit_below_the_default_request_gets_no_request(shared_lab):
+    (server,) = pod_of(template(shared_lab, resources={"limits": {"memory": "100Mi"}}))["containers"]
+
+    assert server["resources"] == {"limits": {"memory": "100Mi"}, "requests": {"cpu": "50m"}}

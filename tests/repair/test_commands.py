@@ -1,12 +1,16 @@
 """`device-agent --repair` as a program, with real commands."""
 
+import contextlib
+import http.client
 import signal
+import socket
 import subprocess
 import tempfile
 import urllib.request
 from pathlib import Path
 
 import pytest
+import yaml
 
 from deviceapi.v1alpha1 import Gpu
 from deviceapi_agent._repair import host
@@ -41,6 +45,8 @@ async def test_a_reset_outlives_a_killed_agent_and_the_next_one_learns_how_it_we
 
     second = agent("--metrics-bind-address=127.0.0.1:0", '--burn-in-command=test "$GPU_UUID" = "$CUDA_VISIBLE_DEVICES"')
     await second.logs("has started")
+    port = int(second.log.partition("probes on port ")[2].split()[0])
+    assert status_of(port, "/healthz") == 200  # The reset is still running.
     (folder / "go").touch()
     await second.logs("it has passed its burn-in")
 
@@ -50,11 +56,32 @@ async def test_a_reset_outlives_a_killed_agent_and_the_next_one_learns_how_it_we
     await until(is_in_service)
     assert (folder / "calls").read_text() == f"--gpu-reset -i {uuid}\n"
     assert list(folder.glob("device-agent-*")) == []
-    port = second.log.partition("probes on port ")[2].split()[0]
     with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as answer:  # noqa: ASYNC210
         metrics = answer.read().decode()
     assert 'device_api_repair_steps_total{node="node-0",step="Repaired"} 1' in metrics
     assert 'device_api_repair_stopped{by="tripped",node="node-0"} 0' in metrics
+
+
+def status_of(port, path):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=10)) as connection:
+        connection.request("GET", path)
+        return connection.getresponse().status
+
+
+async def test_with_no_cluster_and_no_server_the_agent_is_alive_but_not_ready(cluster, processes, folder):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))  # It never listens, so every connection is refused.
+        config = yaml.safe_load(Path(cluster.kubeconfig).read_text())
+        config["clusters"][0]["cluster"]["server"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        (folder / "kubeconfig").write_text(yaml.safe_dump(config))
+        sources = f"--kubeconfig={folder}/kubeconfig", f"--target=unix://{folder}/absent.sock"
+        flags = "--node-name=node-0", "--namespace=gpus", "--repair", f"--reboot-sentinel={folder}/reboot"
+        agent = processes.start("device-agent", *sources, *flags, "--metrics-bind-address=127.0.0.1:0")
+        await agent.logs("has started")
+        port = int(agent.log.partition("probes on port ")[2].split()[0])
+
+        assert status_of(port, "/healthz") == 200
+        assert status_of(port, "/readyz") == 503
 
 
 @pytest.mark.parametrize(

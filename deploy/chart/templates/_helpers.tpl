@@ -169,6 +169,21 @@ capabilities: {drop: [ALL], add: [SYS_ADMIN]}
 {{- end -}}
 {{- end }}
 
+{{/*
+Takes a list of a container's given resources, and its default CPU and memory requests. These are not in values.yaml,
+where Helm would merge them with a user's limits: a limit alone is also the request, and may be below our default.
+*/}}
+{{- define "node-device-api.resources" -}}
+{{- $resources := deepCopy (index . 0 | default dict) -}}
+{{- $requests := $resources.requests | default dict -}}
+{{- range $name, $default := dict "cpu" (index . 1) "memory" (index . 2) -}}
+  {{- if not (or (hasKey $requests $name) (hasKey ($resources.limits | default dict) $name)) -}}
+    {{- $_ := set $resources "requests" (set $requests $name $default) -}}
+  {{- end -}}
+{{- end -}}
+{{ toJson $resources }}
+{{- end }}
+
 {{- define "node-device-api.nodeName" -}}
 - {name: NODE_NAME, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}}
 {{- end }}
@@ -276,7 +291,7 @@ capabilities: {drop: [ALL], add: [SYS_ADMIN]}
 {{ include "node-device-api.image" . }}
 command: [config-manager]
 {{- $own := (.Values.configManager | default dict).resources }}
-resources: {{ ternary $own .Values.resources (kindIs "map" $own) | toJson }}
+resources: {{ include "node-device-api.resources" (list (ternary $own .Values.resources (kindIs "map" $own)) "10m" "96Mi") }}
 volumeMounts:
   {{- include "node-device-api.configMounts" . | nindent 2 }}
   {{- if include "node-device-api.hasAgent" . }}{{ include "node-device-api.tokenMount" . | nindent 2 }}{{ end }}

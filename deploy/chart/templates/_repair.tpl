@@ -7,8 +7,8 @@
 {{ .Values.repair.rebootSentinel | default "/var/run/reboot-required" }}
 {{- end }}
 
-{{- define "node-device-api.repairPort" -}}
-{{- $port := .Values.repair.metricsPort | default 9421 | int -}}
+{{- define "node-device-api.agentPort" -}}
+{{- $port := (.Values.repair | default dict).metricsPort | default 9421 | int -}}
 {{- if eq $port (int .Values.metrics.port) }}{{ fail "repair.metricsPort must differ from metrics.port" }}{{ end -}}
 {{ $port }}
 {{- end }}
@@ -18,12 +18,11 @@
 {{- if or .Values.nvidiaDriverRoot (not .Values.fake.enabled) }}true{{ end -}}
 {{- end }}
 
-{{/* The agent's arguments, as JSON. */}}
+{{/* The agent's arguments for repair, as JSON. */}}
 {{- define "node-device-api.repairArgs" -}}
 {{- $repair := deepCopy .Values.repair -}}
 {{- $args := list "--repair" -}}
 {{- if $repair.dryRun }}{{ $args = list "--repair-dry-run" }}{{ end -}}
-{{- if .Values.metrics.enabled }}{{ $args = append $args (printf "--metrics-bind-address=:%s" (include "node-device-api.repairPort" .)) }}{{ end -}}
 {{- if not $repair.dryRun -}}
   {{- $args = concat $args (list "--host-proc=/host-proc" (printf "--reboot-sentinel=/reboot/%s" (include "node-device-api.rebootSentinel" . | base))) -}}
   {{- if include "node-device-api.repairUsesDriver" . }}{{ $args = append $args "--host-root=/host" }}{{ end -}}

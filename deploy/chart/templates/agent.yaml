@@ -57,6 +57,7 @@ spec:
           command: [python, -m, deviceapi_agent._uninstall, {{ quote $namespace }}, {{ quote $name }}]
           env:
             {{- include "node-device-api.noGpus" . | nindent 12 }}
+          resources: {{ include "node-device-api.resources" (list ($v.agent | default dict).resources "10m" "64Mi") }}
           {{- /* It names no user: this account has only OpenShift's restricted SCC, which chooses one. */}}
           securityContext: {{ omit (include "node-device-api.confined" . | fromYaml) "runAsUser" | toJson }}
 {{- end }}

@@ -79,7 +79,7 @@ spec:
           livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 6, failureThreshold: 6}
           readinessProbe: {httpGet: {path: /readyz, port: metrics}, timeoutSeconds: 6, periodSeconds: 5}
           {{- end }}
-          resources: {{ toJson $v.resources }}
+          resources: {{ include "node-device-api.resources" (list $v.resources "50m" "128Mi") }}
           securityContext:
             {{- include "node-device-api.securityContext" . | nindent 12 }}
           volumeMounts:
@@ -113,12 +113,18 @@ spec:
         - name: device-agent
           {{- include "node-device-api.image" . | nindent 10 }}
           command: [device-agent]
-          {{- if $repair }}
-          args: {{ include "node-device-api.repairArgs" . }}
+          {{- $args := list }}
+          {{- if $repair }}{{ $args = include "node-device-api.repairArgs" . | fromJsonArray }}{{ end }}
           {{- if $v.metrics.enabled }}
-          ports: [{name: repair-metrics, containerPort: {{ include "node-device-api.repairPort" . }}}]
+          {{- $port := include "node-device-api.agentPort" . }}
+          {{- $args = prepend $args (printf "--metrics-bind-address=:%s" $port) }}
+          ports: [{name: repair-metrics, containerPort: {{ $port }}}]
+          startupProbe: {httpGet: {path: /healthz, port: repair-metrics}, periodSeconds: 2, failureThreshold: 150}
+          {{- /* A restart kills a reset that is running, so the agent must have hung for five minutes. */}}
+          livenessProbe: {httpGet: {path: /healthz, port: repair-metrics}, timeoutSeconds: 6, periodSeconds: 30, failureThreshold: 10}
+          readinessProbe: {httpGet: {path: /readyz, port: repair-metrics}, timeoutSeconds: 6, periodSeconds: 5}
           {{- end }}
-          {{- end }}
+          args: {{ toJson $args }}
           env:
             {{- include "node-device-api.nodeName" . | nindent 12 }}
             - {name: POD_NAMESPACE, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.namespace}}}
@@ -127,7 +133,7 @@ spec:
             - {name: LABELS, value: "true"}
             {{- end }}
             {{- if $configMap }}{{ include "node-device-api.configEnv" . | nindent 12 }}{{ end }}
-          resources: {{ ($v.agent | default dict).resources | default dict | toJson }}
+          resources: {{ include "node-device-api.resources" (list ($v.agent | default dict).resources "20m" "96Mi") }}
           volumeMounts:
             {{- include "node-device-api.tokenMount" . | nindent 12 }}
             - {name: socket, mountPath: /var/run/nvidia-device-api, readOnly: true}

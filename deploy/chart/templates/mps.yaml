@@ -58,6 +58,7 @@ spec:
           command: [mps-control-daemon, mount-shm]
           env:
             {{- include "node-device-api.noGpus" . | nindent 12 }}
+          resources: {{ include "node-device-api.resources" (list $v.mps.resources "10m" "32Mi") }}
           securityContext: {{ toJson $privileged }}
           volumeMounts: [{name: mps-root, mountPath: /mps, mountPropagation: Bidirectional}]
         - name: config-manager-init
@@ -80,6 +81,7 @@ spec:
             - {{ toJson . }}
             {{- end }}
             {{- end }}
+          resources: {{ include "node-device-api.resources" (list $v.mps.resources "50m" "128Mi") }}
           readinessProbe: {exec: {command: [test, -e, /mps/.ready]}, periodSeconds: 5}
           securityContext: {{ toJson $privileged }}
           volumeMounts:
