@@ -103,8 +103,8 @@ def survey(api: k8s.ApiClient) -> Known:
     )
 
 
-def check_config_map(api: k8s.ApiClient, namespace: str, wanted: PluginConfig) -> None:
-    """Without it, or without its default key, no pod would start."""
+def check_config_map(api: k8s.ApiClient, namespace: str, wanted: PluginConfig) -> list[str]:
+    """Without it, or without its default key, no pod would start. Returns warnings about its configs."""
     with attempting(f"read the ConfigMap of spec.devicePlugin.config.name in {namespace}"):
         found = k8s.CoreV1Api(api).read_namespaced_config_map(wanted.name, namespace, _request_timeout=REQUEST_SECONDS)
     keys = sorted([*(found.data or ()), *(found.binary_data or ())])
@@ -113,6 +113,19 @@ def check_config_map(api: k8s.ApiClient, namespace: str, wanted: PluginConfig) -
             f"the ClusterPolicy's spec.devicePlugin.config.default: {quote(wanted.default)} is not a key of "
             f"the ConfigMap {wanted.name}, which has {', '.join(keys) or 'none'}"
         )
+    return [
+        f"the config {quote(name)} uses MPS, and device-deploy runs no MPS control daemon, so a node with that config "
+        "offers none of its shared GPUs; apply the chart's daemon with mps.daemon=true, as docs/mps.md shows"
+        for name, text in sorted((found.data or {}).items())
+        if _uses_mps(text)
+    ]
+
+
+def _uses_mps(config: str) -> bool:
+    try:
+        return bool(yaml.safe_load(config)["sharing"]["mps"])
+    except (yaml.YAMLError, ValueError, KeyError, TypeError):  # The server judges a config that is malformed.
+        return False
 
 
 def apply(api: k8s.ApiClient, manifest: dict[str, Any], *, dry_run: bool) -> None:

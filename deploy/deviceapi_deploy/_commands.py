@@ -135,7 +135,7 @@ def apply(
     rendering = render(policy, _choices(_cluster.survey(api), **choices))
     _warn(rendering.warnings)
     if (config := policy.spec.device_plugin.config).name:
-        _cluster.check_config_map(api, rendering.namespace, config)
+        _warn(_cluster.check_config_map(api, rendering.namespace, config))
     # All are tried first, so that one which the cluster refuses leaves nothing half done.
     for manifest in rendering.manifests:
         _cluster.apply(api, manifest, dry_run=True)

@@ -10,6 +10,7 @@ import yaml
 from deviceapi_agent._command import device_agent
 from deviceapi_agent._repair.options import take_policy
 from deviceapi_agent._repair.policy import Mode, Policy
+from tests.e2e.configs import CONFIGS, MPS_CONFIG
 from tests.e2e.lab import CHART, eventually
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600)]
@@ -413,3 +414,21 @@ def test_a_limit_below_the_default_request_gets_no_request(shared_lab):
     (server,) = pod_of(template(shared_lab, resources={"limits": {"memory": "100Mi"}}))["containers"]
 
     assert server["resources"] == {"limits": {"memory": "100Mi"}, "requests": {"cpu": "50m"}}
+
+
+@pytest.mark.parametrize("config", [MPS_CONFIG, yaml.safe_load(MPS_CONFIG)])
+def test_an_mps_config_with_no_daemon_is_named_with_the_value_to_set(shared_lab, config):
+    configs = {"map": CONFIGS | {"shared": config, "broken": "sharing: ["}}
+    printed = notes(shared_lab, config=configs)
+
+    assert "these configs use MPS: shared." in printed
+    assert "Set mps.daemon=true" in printed
+    assert "Set labels.enabled=true" in notes(shared_lab, config=configs, mps={"daemon": True})
+    assert "MPS" not in notes(shared_lab, config=configs, mps={"daemon": True}, labels={"enabled": True})
+
+
+def test_an_mps_config_in_the_users_own_config_map_is_named_too(shared_lab):
+    assert "MPS" not in notes(shared_lab, config={"name": "with-mps"})
+    shared_lab.run("kubectl", "create", "configmap", "with-mps", f"--from-literal=shared={MPS_CONFIG}")
+
+    assert "these configs use MPS: shared." in notes(shared_lab, config={"name": "with-mps"})

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.e2e.configs import CONFIG_LABEL, CONFIGS
+from tests.e2e.configs import CONFIG_LABEL, CONFIGS, MPS_CONFIG
 from tests.e2e.lab import GPU, GPUS_READY, IMAGE, NODE, ROOT, eventually
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600), pytest.mark.usefixtures("image")]
@@ -108,6 +108,21 @@ def test_what_the_cluster_shows_beats_the_policys_hints(lab):
     assert "role/node-device-api applied" not in applied.splitlines()
     assert pod["runtimeClassName"] == "nvidia"
     assert pod["nodeSelector"][CLIENT_LABEL] == "true"
+
+
+def test_apply_warns_of_a_config_that_needs_an_mps_daemon(lab):
+    data = CONFIGS | {"shared": MPS_CONFIG, "broken": "sharing: ["}
+    lab.apply(
+        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "plugin.configs"}, "data": data},
+        namespace=NAMESPACE,
+    )
+
+    done = lab.attempt("device-deploy", "apply", "--dry-run", "--cluster-policy", POLICY)
+    (warning,) = (line for line in done.stderr.splitlines() if "MPS" in line)
+
+    assert done.returncode == 0
+    assert "the config 'shared' uses MPS" in warning
+    assert "mps.daemon=true" in warning
 
 
 def test_a_cluster_with_sccs_lets_our_account_use_the_privileged_one_alone(lab):

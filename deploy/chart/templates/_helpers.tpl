@@ -52,6 +52,18 @@ imagePullPolicy: {{ .Values.image.pullPolicy | default "IfNotPresent" }}
 {{- end -}}
 {{- end }}
 
+{{/* The names of the configs that share a GPU through MPS. A ConfigMap of the user's own is read from the cluster. */}}
+{{- define "node-device-api.mpsConfigs" -}}
+{{- $configs := .Values.config.map -}}
+{{- with .Values.config.name }}{{ $configs = (lookup "v1" "ConfigMap" (include "node-device-api.namespace" $) .).data }}{{ end -}}
+{{- $names := list -}}
+{{- range $name, $config := $configs -}}
+  {{- if kindIs "string" $config }}{{ $config = fromYaml $config }}{{ end -}}
+  {{- if kindIs "map" $config.sharing }}{{ if $config.sharing.mps }}{{ $names = append $names $name }}{{ end }}{{ end -}}
+{{- end -}}
+{{ join ", " $names }}
+{{- end }}
+
 {{/* All that may choose a strategy, to be searched for its name. A ConfigMap of the user's own cannot be read. */}}
 {{- define "node-device-api.strategies" -}}
 {{ .Values.deviceListStrategy }} {{ .Values.config.map | default dict | values | toJson }} {{ .Values.extraArgs }} {{ .Values.extraEnv }}

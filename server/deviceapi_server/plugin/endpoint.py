@@ -55,7 +55,7 @@ class Endpoint:
 
     async def run(self) -> None:
         if self.resource.needs_mps:
-            self._problem = f"{self._name} waits for its MPS control daemon"
+            self._problem = f"{self._name} waits for its MPS control daemon, which the chart runs with mps.daemon=true"
             await mps.wait_for_daemon(self._name)
         backoff, kubelet = Backoff(0.02, 0.5), None
         while True:
