@@ -388,6 +388,15 @@ def test_there_is_no_quota_where_none_is_needed_or_wanted(shared_lab, values):
     assert "ResourceQuota" not in template(shared_lab, **values)
 
 
+def test_a_cluster_that_limits_critical_pods_as_gke_does_admits_ours(lab, helm):
+    values = {"fake": {"enabled": True}, "priorityClassName": "system-cluster-critical"}
+    helm("install", CHART, "--create-namespace", **values, criticalPodQuota=False)
+    eventually(lambda: "insufficient quota" in lab.run("kubectl", "get", "events", "-n", "gpus"))
+
+    helm("upgrade", CHART, **values)
+    eventually(lambda: len(lab.get("pods", "-n", "gpus")["items"]), 1)
+
+
 def test_the_uninstall_job_fits_openshifts_restricted_scc(shared_lab):
     (container,) = template(shared_lab, agent={"enabled": True})["Job"]["spec"]["template"]["spec"]["containers"]
 

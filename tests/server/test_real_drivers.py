@@ -201,9 +201,7 @@ async def test_a_restart_survives_a_reload_that_mistyped_the_driver_root(node, p
 @pytest.mark.parametrize(
     ("prefix", "reason"), [((), "InService"), (("setpriv", "--bounding-set=-sys_admin"), "NoMigRights")]
 )
-async def test_a_refused_mig_read_fails_the_check_and_hides_xids_without_sys_admin(
-    node, gpus, processes, prefix, reason
-):
+async def test_a_refused_mig_read_fails_the_check(node, gpus, processes, prefix, reason):
     node.describe([gpu(0, mig_enabled=True, mig=MIGS, errors={"nvmlDeviceGetMemoryInfo": NO_PERMISSION}), gpu(1)])
     node.install()
     await node.serve(prefix=prefix)
