@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from deviceapi.internal.driver_roots import path_in
 from deviceapi_check._results import Difference, Result, counted, failed, not_checked, passed
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.files.host import HostFiles, driver_root
@@ -64,9 +65,13 @@ def check_specs(specs: Specs, names: Iterable[str], settings: Settings, servers_
 def _modes(host_path: str, settings: Settings) -> list[int]:
     """The modes of the files that this process sees for a path of the host. Empty if there is none."""
     root = driver_root(settings)
-    places = [Path(host_path)]
-    if root.mounted_at != Path(root.on_host) and Path(host_path).is_relative_to(root.on_host):
-        in_root = root.seen("/" + os.path.relpath(host_path, root.on_host))
-        # A root of libraries alone leaves the device nodes to our own /dev.
-        places = [in_root, *places] if host_path.startswith("/dev/") else [in_root]
+    if settings.host_root:
+        places = [path_in(Path(settings.host_root), host_path)]
+    elif root.mounted_at != Path(root.on_host) and Path(host_path).is_relative_to(root.on_host):
+        places = [root.seen("/" + os.path.relpath(host_path, root.on_host))]
+    else:
+        places = [Path(host_path)]
+    # A mount that has the libraries alone leaves the device nodes to our own /dev.
+    if host_path.startswith("/dev/"):
+        places.append(Path(host_path))
     return [place.stat().st_mode for place in places if os.path.exists(place)]  # noqa: PTH110 (Path.exists can raise)

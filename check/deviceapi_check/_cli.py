@@ -26,7 +26,7 @@ _DESCRIPTION = (
 )
 _EPILOG = "It exits with 0 if the main job ran, 1 if a check failed, and 3 if none failed but the job could not run."
 # The server's settings that say where things are. No other setting is taken from the environment.
-_SERVER_SETTINGS = ("driver_root", "dev_root", "container_driver_root", "cdi_hook_path", "kernel_log")
+_SERVER_SETTINGS = ("driver_root", "dev_root", "container_driver_root", "host_root", "cdi_hook_path", "kernel_log")
 _DEFAULTS = {"kernel_log": "true"}
 _LOG_LINES = 200
 

@@ -111,7 +111,7 @@ class Run:
         yield not_checked("kernel-log", self._unreadable_log) if self._unreadable_log else check_kernel_log(server)
 
     async def _check_what_it_reports(self, server: ScratchServer) -> AsyncIterator[Result]:
-        smi = Smi.find(driver_root(server.settings), server.scratch, server.timeout)
+        smi = Smi.find(driver_root(server.settings).mounted_at, server.scratch, server.timeout)
         report: SmiReport | None = None
         without_report = not_checked("", "there is no nvidia-smi in the driver root or on the PATH")
         try:

@@ -89,6 +89,7 @@ async def scratch_server(settings: Settings, scratch: Path, timeout: float) -> A
         f"--driver-root={settings.driver_root}",
         f"--dev-root={settings.dev_root or ''}",
         f"--container-driver-root={settings.container_driver_root}",
+        f"--host-root={settings.host_root or ''}",
         f"--nvidia-cdi-hook-path={settings.cdi_hook_path}",
         f"--kernel-log={settings.kernel_log or ''}",
     ]

@@ -6,10 +6,9 @@ from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
+from deviceapi.internal.driver_roots import find_nvml, find_program
 from deviceapi_check import _programs
 from deviceapi_check._programs import ProgramFailed
-from deviceapi_server.driver.files.host import PROGRAM_FOLDERS
-from deviceapi_server.driver.files.root import LIBRARY_FOLDERS, Root
 from deviceapi_server.driver.nvml.driver import DISPLAY_ADAPTERS
 
 _TERMINAL_STYLE = re.compile(r"\x1b?\[[0-9;]*m")
@@ -63,17 +62,13 @@ class Smi:
         self._timeout = timeout
 
     @classmethod
-    def find(cls, root: Root, scratch: Path, timeout: float) -> "Smi | None":
-        in_root = root.first(PROGRAM_FOLDERS, "nvidia-smi")
-        program = str(root.seen(in_root)) if in_root else shutil.which("nvidia-smi")
+    def find(cls, driver_root: Path, scratch: Path, timeout: float) -> "Smi | None":
+        program = find_program(driver_root, "nvidia-smi") or shutil.which("nvidia-smi")
         if program is None:
             return None
         # Under another root, the loader does not find the driver's NVML by itself.
-        library = root.first(LIBRARY_FOLDERS, "libnvidia-ml.so.1")
-        is_elsewhere = library and root.mounted_at != Path("/")
-        return cls(
-            program, {"LD_PRELOAD": str(root.seen(library))} if library and is_elsewhere else {}, scratch, timeout
-        )
+        library = find_nvml(driver_root) if driver_root != Path("/") else None
+        return cls(str(program), {"LD_PRELOAD": str(library)} if library else {}, scratch, timeout)
 
     async def report(self) -> SmiReport:
         # The exit code is ignored, since a corrupt InfoROM or a lost GPU sets it beside a whole report.

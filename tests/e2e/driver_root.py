@@ -6,15 +6,18 @@ import shutil
 import stat
 
 from tests.e2e.lab import eventually
-from tests.support.nvml import LIBRARIES, VERSION, build_stub, gpu
+from tests.support import smi
+from tests.support.gpu_machine import NVLINKS, a100, build_libraries
+from tests.support.nvml import LIBRARIES, VERSION
 
 DRIVER_CONTAINER_ROOT = "/run/nvidia/driver"
-GPUS = [gpu(index) for index in range(4)]
+GPUS = [a100(index) for index in range(4)]
 # The stand-in library's files lie in a folder that the server's container mounts in every shape.
 _SHARED = "/var/run/nvidia-device-api"
 STUB_VARIABLES = [
     {"name": "NVML_STUB_NODE", "value": f"{_SHARED}/node.json"},
     {"name": "NVML_STUB_EVENTS", "value": f"{_SHARED}/events"},
+    {"name": "CUDA_STUB_CONTEXTS", "value": "/tmp/contexts"},
 ]
 
 # By default it refuses the reset, since repair's status then shows what it printed.
@@ -30,7 +33,7 @@ class DriverRoots:
     def __init__(self, lab, folder):
         self._lab = lab
         self._folder = folder
-        self._library = build_stub(folder)
+        self._library, self._cuda = build_libraries(folder)
         node = json.dumps({"driver_version": VERSION, "cuda_version": 12_080, "gpus": GPUS})
         lab.run("sh", "-c", f"mkdir -p {_SHARED} && cat >{_SHARED}/node.json && touch {_SHARED}/events", input=node)
 
@@ -46,6 +49,13 @@ class DriverRoots:
         for node in ("nvidiactl", *(f"nvidia{each['minor']}" for each in GPUS), *more_nodes):
             os.mknod(root / "dev" / node, stat.S_IFCHR | 0o666, os.makedev(1, 3))
         return root
+
+    def add_cuda_and_reports(self, root):
+        """Adds what `device-check` needs to a whole file system."""
+        shutil.copy(self._library, root / LIBRARIES / f"libnvidia-ml.so.{VERSION}")
+        shutil.copy(self._cuda, root / LIBRARIES / f"libcuda.so.{VERSION}")
+        matrix = smi.topology(len(GPUS), f"NV{NVLINKS}")
+        smi.install(root / "usr/bin/nvidia-smi", xml=smi.report(GPUS), matrix=matrix, links=smi.nvlinks(GPUS, NVLINKS))
 
     def libraries_and_programs_alone(self, name):
         """As GKE has."""

@@ -54,6 +54,21 @@ def test_the_reset_by_hand_runs_the_drivers_nvidia_smi(lab, helm, driver_roots):
     eventually(lambda: is_ready(lab, uuid))
 
 
+def test_device_check_finds_the_driver_from_the_deployed_pod(lab, helm, driver_roots):
+    (command,) = re.findall(r"kubectl exec .* -- device-check", (ROOT / "docs/device-check.md").read_text())
+    root = driver_roots.whole_file_system("driver", "nvidia-uvm")
+    driver_roots.add_cuda_and_reports(root)
+    driver_roots.start_driver_container(root)
+    hook = {"name": "NVIDIA_CDI_HOOK_PATH", "value": "/usr/bin/true"}
+    pod = install(lab, helm, privileged=True, extraEnv=[*STUB_VARIABLES, hook])
+
+    done = lab.attempt("env", f"POD={pod}", "sh", "-c", f"{command} --kernel-log=false")
+
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert len(re.findall(r"^passed +cuda", done.stdout, re.MULTILINE)) == len(GPUS)
+    assert re.search(r"^passed +facts", done.stdout, re.MULTILINE)
+
+
 def test_the_burn_in_tests_the_repaired_gpu_alone(lab, helm, driver_roots):
     (example,) = (yaml.safe_load(each) for each in code_blocks("yaml") if "burnInCommand" in each)
     root = driver_roots.whole_file_system("driver", reset_code=0)
