@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.common import Figures, report, resident_mib, scratch, timed
 from benchmarks.worst_peer import ABUSES
 from deviceapi.errors import Forbidden
-from deviceapi.internal.sockets import dial
+from deviceapi.internal.runtime.sockets import dial
 from deviceapi.v1alpha1 import Condition, Gpu, ObjectMeta
 from deviceapi.wire import device_plugin_v1beta1 as wire
 from deviceapi_client import Clientset

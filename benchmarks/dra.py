@@ -9,11 +9,11 @@ import time
 
 from benchmarks.common import Figures, median_ms, report, resident_mib, scratch, timed
 from deviceapi.clock import Clock
-from deviceapi.internal.backoff import Backoff
-from deviceapi.internal.cluster import Cluster
-from deviceapi.internal.follower import Follower
-from deviceapi.internal.sockets import call_once
-from deviceapi.internal.tasks import TaskScope
+from deviceapi.internal.cluster.connection import Cluster
+from deviceapi.internal.cluster.reflector import JsonReflector
+from deviceapi.internal.runtime.backoff import Backoff
+from deviceapi.internal.runtime.sockets import call_once
+from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.wire import dra_v1 as wire
 from deviceapi_client import Clientset
 from deviceapi_fake import FakeKubelet
@@ -60,7 +60,7 @@ async def measure() -> Figures:
             TaskScope() as tasks,
         ):
             await cluster.request("POST", "/api/v1/nodes", {"metadata": {"name": NODE}})
-            slices, changed = Follower(cluster, PATH, f"spec.nodeName={NODE}", Backoff(0.1, 1)), asyncio.Event()
+            slices, changed = JsonReflector(cluster, PATH, f"spec.nodeName={NODE}", Backoff(0.1, 1)), asyncio.Event()
             slices.on_change = lambda _: changed.set()
             tasks.spawn(slices.run(), "slices")
 

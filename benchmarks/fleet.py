@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.common import Figures, cpu_seconds, median_ms, report, resident_mib, scratch, timed
 from deviceapi.clock import Clock
-from deviceapi.internal.cluster import Cluster
+from deviceapi.internal.cluster.connection import Cluster
 from deviceapi.v1alpha1 import Condition
 from deviceapi_client import InformerFactory
 from deviceapi_deploy._agent import definitions

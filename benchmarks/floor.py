@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from benchmarks.common import BACKLOG, median_ms, scratch, timed
-from deviceapi.internal.tasks import TaskScope
+from deviceapi.internal.runtime.tasks import TaskScope
 
 _PAYLOAD = 400
 

@@ -12,14 +12,14 @@ from benchmarks.common import WRITERS, Figures, cpu_seconds, median_ms, report, 
 from benchmarks.floor import Floor, bare_server
 from benchmarks.sdk import write
 from deviceapi.errors import Expired
-from deviceapi.internal.sockets import dial
-from deviceapi.internal.tasks import TaskScope
+from deviceapi.internal.runtime.sockets import dial
+from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.wire import device_plugin_v1beta1 as wire
 from deviceapi.wire.device_v1alpha1 import Hardware
 from deviceapi_client import Clientset
 from deviceapi_fake import FakeKubelet
 from deviceapi_fake._profiles import load_profile
-from deviceapi_server.node.devices import KnownGpu
+from deviceapi_server.node.model.devices import KnownGpu
 from deviceapi_server.plugin.topology import Topology
 from tests.support.nvml import StubNode, build_stub, gpu
 from tests.support.processes import ROOT, run

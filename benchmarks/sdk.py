@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from benchmarks.common import BACKLOG, WATCHERS, WRITERS, median_ms, next_message, sample_gpu, scratch, timed
 from deviceapi.conditions import find_condition
-from deviceapi.internal.tasks import TaskScope
+from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.v1alpha1 import Gpu
 from deviceapi_client import Clientset, GpuClient, InformerFactory
 

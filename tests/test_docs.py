@@ -4,12 +4,12 @@ import re
 
 import pytest
 
-from deviceapi.internal.durations import seconds
+from deviceapi.internal.codec.durations import seconds
 from deviceapi_fake import FakeServer
 from deviceapi_server.config.checks import DEFAULT_RULES, CheckRule
 from deviceapi_server.config.settings import OPTIONS
-from deviceapi_server.node.checks import CHECKS
-from deviceapi_server.node.xids import XidPolicy, action_for
+from deviceapi_server.node.health.checks import CHECKS
+from deviceapi_server.node.health.xids import XidPolicy, action_for
 from tests.support.processes import ROOT, run, run_async
 from tests.surface import flags_in_help
 

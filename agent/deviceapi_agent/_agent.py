@@ -7,24 +7,24 @@ from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 from deviceapi.errors import ApiError, Invalid
-from deviceapi.internal.cluster import Cluster
-from deviceapi.internal.config_switch import Switch
-from deviceapi.internal.mirrors import EVENT_SOURCE, gpu_name
-from deviceapi.internal.tasks import TaskScope
-from deviceapi.internal.text import printable
-from deviceapi_agent._events import Events
-from deviceapi_agent._follower import Follower
-from deviceapi_agent._lease import Lease
-from deviceapi_agent._local import Local
-from deviceapi_agent._mirror import Mirror
-from deviceapi_agent._node_condition import NodeCondition
-from deviceapi_agent._node_labels import NodeLabels
-from deviceapi_agent._place import Place
-from deviceapi_agent._repair.jobs import Jobs
+from deviceapi.internal.cluster.config_switch import Switch
+from deviceapi.internal.cluster.connection import Cluster
+from deviceapi.internal.fleet.mirrors import EVENT_SOURCE, gpu_name
+from deviceapi.internal.runtime.tasks import TaskScope
+from deviceapi.internal.runtime.text import printable
+from deviceapi_agent._commands.runner import CommandRunner
 from deviceapi_agent._repair.policy import Mode, Policy
 from deviceapi_agent._repair.repairer import Repairer
-from deviceapi_agent._requests import Requests
-from deviceapi_agent._troubles import Reconcile, Troubles
+from deviceapi_agent._reporting.events import Events
+from deviceapi_agent._reporting.lease import Lease
+from deviceapi_agent._reporting.mirror import Mirror
+from deviceapi_agent._reporting.node_condition import NodeCondition
+from deviceapi_agent._reporting.node_labels import NodeLabels
+from deviceapi_agent._reporting.requests import Requests
+from deviceapi_agent._sources.cluster_caches import ClusterCaches
+from deviceapi_agent._sources.error_log import ClusterErrorLog, Reconcile
+from deviceapi_agent._sources.local_informers import LocalInformers
+from deviceapi_agent._sources.reflector import JsonReflector
 from deviceapi_client import Controller, Informer, Manager, ObjectKey, Result
 
 log = logging.getLogger("device-agent")
@@ -50,9 +50,13 @@ class Agent:
         config: tuple[Switch, str] | None = None,
         labels: bool = False,
         repair: Policy | None = None,
-        jobs: Jobs | None = None,
+        jobs: CommandRunner | None = None,
     ) -> None:
-        self._policy, self._jobs, self._has_metrics = repair or Policy(), jobs or Jobs(), bool(metrics_bind_address)
+        self._policy, self._jobs, self._has_metrics = (
+            repair or Policy(),
+            jobs or CommandRunner(),
+            bool(metrics_bind_address),
+        )
         self._node_name, self._namespace, self._kubeconfig, self._config = node_name, namespace, kubeconfig, config
         self._keeps_labels = labels
         self._key, self._config_problem = ObjectKey(node_name), ""
@@ -70,35 +74,39 @@ class Agent:
     async def _in_the_cluster(self) -> AsyncIterator[None]:
         clock = self.manager.clientset.clock
         async with Cluster(self._kubeconfig, None, EVENT_SOURCE, clock) as cluster, TaskScope() as tasks:
-            self._troubles = Troubles(clock)
-            self.place = place = Place(cluster, self._node_name, self._namespace, self._troubles)
-            local = Local(self.manager)
-            mirror, condition = Mirror(local, place), NodeCondition(local, place)
+            self._error_log = ClusterErrorLog(clock)
+            self.caches = caches = ClusterCaches(cluster, self._node_name, self._namespace, self._error_log)
+            local = LocalInformers(self.manager)
+            mirror, condition = Mirror(local, caches), NodeCondition(local, caches)
             lease, events = (
-                Lease(place, mirror, clock, self._policy.mode),
-                Events(local, place, lambda: mirror.has_passed),
+                Lease(caches, mirror, clock, self._policy.mode),
+                Events(local, caches, lambda: mirror.has_passed),
             )
-            self._add("mirror the node", mirror, place.followers, (local.gpus, local.gpu_nodes))
-            self._add("set the Node's condition", condition, [place.nodes], (local.gpus, local.gpu_nodes))
+            self._add("mirror the node", mirror, caches.followers, (local.gpus, local.gpu_nodes))
+            self._add("set the Node's condition", condition, [caches.nodes], (local.gpus, local.gpu_nodes))
             for controller in (
-                self._add("renew the Lease", lease, [place.nodes]),
-                self._add("send Events", events, [place.nodes], (local.gpus, local.events)),
+                self._add("renew the Lease", lease, [caches.nodes]),
+                self._add("send Events", events, [caches.nodes], (local.gpus, local.events)),
             ):
                 mirror.on_pass.append(lambda each=controller: each.enqueue(self._key))  # type: ignore[misc]
-            self._add_requests(local, place)
+            self._add_requests(local, caches)
             if self._keeps_labels:
-                self._add("label the Node", NodeLabels(local, place), [place.nodes], [local.gpu_nodes])
+                self._add("label the Node", NodeLabels(local, caches), [caches.nodes], [local.gpu_nodes])
             if self._config:
-                self._add("switch the config", self._switch_config, [place.nodes])
-            repairer = self._add_repair(local, place, events)
-            for follower in place.followers:
+                self._add("switch the config", self._switch_config, [caches.nodes])
+            repairer = self._add_repair(local, caches, events)
+            for follower in caches.followers:
                 tasks.spawn(follower.run(), "follower")
             with self._metrics_of(repairer):
                 yield
             await asyncio.gather(_last_words(lease, condition), repairer.let_a_reset_end())
 
     def _add(
-        self, work: str, reconcile: Reconcile, followers: Iterable[Follower], informers: Iterable[Informer[Any]] = ()
+        self,
+        work: str,
+        reconcile: Reconcile,
+        followers: Iterable[JsonReflector],
+        informers: Iterable[Informer[Any]] = (),
     ) -> Controller:
         """Whatever has changed, the work is the node's."""
         first, *others = followers
@@ -118,25 +126,25 @@ class Agent:
 
     def _for_the_node(self, work: str, reconcile: Reconcile) -> Reconcile:
         """A controller's first source also gives it the keys of its own objects, which are passed over."""
-        patient = self._troubles.patiently(work, reconcile)
+        patient = self._error_log.with_backoff(work, reconcile)
 
         async def for_the_node(key: ObjectKey) -> Result | None:
             return await patient(key) if key == self._key else None
 
         return for_the_node
 
-    def _add_requests(self, local: Local, place: Place) -> None:
+    def _add_requests(self, local: LocalInformers, caches: ClusterCaches) -> None:
         work, clientset = "carry out requests", self.manager.clientset
-        reconcile = self._troubles.patiently(work, Requests(local, place, clientset.device_v1alpha1.gpus))
-        controller = Controller(reconcile, place.gpus, workers=_REQUEST_WORKERS, name=work, clientset=clientset)
-        local.gpus.add_event_handler(on_add=lambda gpu: controller.enqueue(gpu_name(place.name, gpu.metadata.name)))
+        reconcile = self._error_log.with_backoff(work, Requests(local, caches, clientset.device_v1alpha1.gpus))
+        controller = Controller(reconcile, caches.gpus, workers=_REQUEST_WORKERS, name=work, clientset=clientset)
+        local.gpus.add_event_handler(on_add=lambda gpu: controller.enqueue(gpu_name(caches.name, gpu.metadata.name)))
         self.manager.add(controller)
 
-    def _add_repair(self, local: Local, place: Place, events: Events) -> Repairer:
+    def _add_repair(self, local: LocalInformers, caches: ClusterCaches, events: Events) -> Repairer:
         """Its source is the server alone, so that what it has begun goes on with the cluster away."""
         clientset, work = self.manager.clientset, "repair"
         gpus = clientset.device_v1alpha1.gpus
-        repairer = Repairer(local, place, gpus, self._policy, jobs=self._jobs, tell_pod=events.tell_pod)
+        repairer = Repairer(local, caches, gpus, self._policy, jobs=self._jobs, tell_pod=events.tell_pod)
 
         def enqueue(*_: object) -> None:
             controller.enqueue(self._key)
@@ -158,7 +166,7 @@ class Agent:
     async def _switch_config(self, _: ObjectKey) -> Result:
         assert self._config
         switch, label = self._config
-        if node := self.place.node():
+        if node := self.caches.node():
             try:
                 switch.follow(node["metadata"].get("labels", {}).get(label, ""))
                 self._config_problem = ""

@@ -7,6 +7,6 @@ from importlib.util import find_spec
 def main() -> None:
     if find_spec("kubernetes") is None:
         sys.exit("device-agent needs an extra: pip install 'node-device-api[kubernetes]'")
-    from deviceapi_agent._command import device_agent
+    from deviceapi_agent._flags import device_agent
 
     device_agent(prog_name="device-agent")

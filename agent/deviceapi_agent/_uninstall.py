@@ -6,7 +6,7 @@ import sys
 
 from deviceapi.clock import Clock
 from deviceapi.errors import ApiError, NotFound
-from deviceapi.internal.cluster import Cluster
+from deviceapi.internal.cluster.connection import Cluster
 
 _WAIT_SECONDS = 120
 

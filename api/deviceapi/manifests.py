@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from google.protobuf.descriptor import Descriptor
 
 from deviceapi.errors import Invalid
-from deviceapi.internal.descriptors import is_repeated, map_value
-from deviceapi.internal.durations import seconds
-from deviceapi.internal.json import from_json, to_json
+from deviceapi.internal.codec.descriptors import is_repeated, map_value
+from deviceapi.internal.codec.durations import seconds
+from deviceapi.internal.codec.json import from_json, to_json
 from deviceapi.objects import Object, to_wire
 
 __all__ = ["from_manifest", "to_manifest"]

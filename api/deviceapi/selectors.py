@@ -11,9 +11,9 @@ from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import Message
 
 from deviceapi.errors import Invalid
-from deviceapi.internal.descriptors import is_repeated, is_time
-from deviceapi.internal.names import check_label_value, check_qualified_name
-from deviceapi.internal.text import quote
+from deviceapi.internal.codec.descriptors import is_repeated, is_time
+from deviceapi.internal.codec.names import check_label_value, check_qualified_name
+from deviceapi.internal.runtime.text import quote
 from deviceapi.runtime import Kind
 
 __all__ = ["matches_labels"]

@@ -12,7 +12,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from deviceapi.internal.text import printable
+from deviceapi.internal.runtime.text import printable
 from deviceapi_check._results import Result, Verdict, verdict_on
 from deviceapi_check._run import Run
 from deviceapi_server.config.flags import add_options

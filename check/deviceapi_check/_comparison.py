@@ -11,7 +11,7 @@ from deviceapi_check._programs import ProgramFailed
 from deviceapi_check._results import Difference, Result, counted, failed, not_checked, passed
 from deviceapi_check._server import ScratchServer
 from deviceapi_check._smi import Smi, SmiReport
-from deviceapi_server.node.vitals_monitor import READINGS_KEPT_SECONDS
+from deviceapi_server.node.monitors.vitals import READINGS_KEPT_SECONDS
 
 CHECKS = ("facts", "vitals", "readings", "links", "labels")
 

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from deviceapi.internal.text import printable
+from deviceapi.internal.runtime.text import printable
 
 
 class Status(enum.StrEnum):

@@ -7,7 +7,7 @@ from typing import ClassVar, Self, TypeVar
 
 from deviceapi.clock import Clock
 from deviceapi.errors import Invalid
-from deviceapi.internal.addresses import DEFAULT_TARGET, TARGET_VARIABLE, socket_path
+from deviceapi.internal.runtime.addresses import DEFAULT_TARGET, TARGET_VARIABLE, socket_path
 from deviceapi.internal.vocabulary import SDK_USER_AGENT
 from deviceapi.objects import Object
 from deviceapi_client._clients.resource import ResourceClient

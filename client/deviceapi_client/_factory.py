@@ -4,7 +4,7 @@ import asyncio
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from deviceapi.internal.tasks import TaskScope
+from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.objects import Object
 from deviceapi.selectors import Selector
 from deviceapi_client._clientset import Clientset

@@ -9,9 +9,9 @@ from types import TracebackType
 from typing import Any, Protocol, Self, TypeVar
 
 from deviceapi.errors import Expired, Forbidden, Invalid, NotFound
-from deviceapi.internal.backoff import Backoff
-from deviceapi.internal.http_errors import error_for
-from deviceapi.internal.tasks import TaskScope
+from deviceapi.internal.cluster.http_errors import error_for
+from deviceapi.internal.runtime.backoff import Backoff
+from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.selectors import matches_labels
 from deviceapi_client._informers.broadcaster import Broadcaster
 from deviceapi_client._informers.cache import Form
@@ -23,7 +23,7 @@ try:
     from kubernetes.aio.client.exceptions import ApiException
     from kubernetes.aio.watch.watch import Watch
 
-    from deviceapi.internal.cluster import connect
+    from deviceapi.internal.cluster.connection import connect
     from deviceapi_client._evictions import evict_holders
 except ImportError as error:
     raise ImportError("deviceapi_client.cluster needs an extra: pip install 'node-device-api[kubernetes]'") from error

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from deviceapi.internal.names import check_namespace
+from deviceapi.internal.codec.names import check_namespace
 from deviceapi_deploy._quota import quotas_for
 
 Manifest = dict[str, Any]

@@ -13,9 +13,9 @@ from kubernetes import client as k8s
 from kubernetes import config
 
 from deviceapi.errors import Forbidden, Invalid, NotFound, Unavailable
-from deviceapi.internal.http_errors import error_for
-from deviceapi.internal.kubeconfig import current_context, existing
-from deviceapi.internal.text import quote
+from deviceapi.internal.cluster.http_errors import error_for
+from deviceapi.internal.cluster.kubeconfig import current_context, existing
+from deviceapi.internal.runtime.text import quote
 from deviceapi_deploy._platform import CLIENT_LABEL, Known
 from deviceapi_deploy._policy import PluginConfig
 

@@ -7,9 +7,9 @@ import click
 from kubernetes import client as k8s
 
 from deviceapi.errors import Invalid
-from deviceapi.internal.documents import to_yaml
-from deviceapi.internal.names import check_label_value, check_qualified_name
-from deviceapi.internal.text import printable, quote
+from deviceapi.internal.codec.documents import to_yaml
+from deviceapi.internal.codec.names import check_label_value, check_qualified_name
+from deviceapi.internal.runtime.text import printable, quote
 from deviceapi_deploy import _agent, _cluster
 from deviceapi_deploy._models import read_object, to_manifest, validate
 from deviceapi_deploy._platform import Known

@@ -12,9 +12,9 @@ from kubernetes import client as k8s
 from kubernetes import watch
 
 from deviceapi.errors import ApiError, Expired, Invalid, NotFound, Unavailable
-from deviceapi.internal.backoff import Backoff
-from deviceapi.internal.config_switch import Switch, option, switch_options
-from deviceapi.internal.text import printable, quote
+from deviceapi.internal.cluster.config_switch import Switch, option, switch_options
+from deviceapi.internal.runtime.backoff import Backoff
+from deviceapi.internal.runtime.text import printable, quote
 from deviceapi_deploy._cluster import REQUEST_SECONDS, attempting, connect
 
 log = logging.getLogger("config-manager")

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from deviceapi.errors import Invalid
-from deviceapi.internal.documents import read_documents
-from deviceapi.internal.text import quote
+from deviceapi.internal.codec.documents import read_documents
+from deviceapi.internal.runtime.text import quote
 
 M = TypeVar("M", bound=BaseModel)
 

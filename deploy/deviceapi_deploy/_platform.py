@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from deviceapi.internal.names import check_namespace
-from deviceapi.internal.text import quote
+from deviceapi.internal.codec.names import check_namespace
+from deviceapi.internal.runtime.text import quote
 from deviceapi_deploy._policy import ClusterPolicy
 from deviceapi_deploy._versions import Version, version_in
 

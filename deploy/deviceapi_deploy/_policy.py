@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic.alias_generators import to_camel
 
 from deviceapi.errors import Invalid
-from deviceapi.internal.text import quote
+from deviceapi.internal.runtime.text import quote
 from deviceapi_deploy._models import validate
 
 DEFAULT_MPS_ROOT = "/run/nvidia/mps"

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from kubernetes import client as k8s
 
-from deviceapi.internal.text import quote
+from deviceapi.internal.runtime.text import quote
 from deviceapi.internal.vocabulary import VISIBLE_DEVICES
 from deviceapi_deploy import _agent
 from deviceapi_deploy._models import to_manifest

@@ -1,6 +1,6 @@
 """Keeps the server's CDI specs within what the policy's NVIDIA Container Toolkit can run."""
 
-from deviceapi.internal.text import quote
+from deviceapi.internal.runtime.text import quote
 from deviceapi_deploy._policy import Spec, Variable
 from deviceapi_deploy._transform import join_path
 from deviceapi_deploy._versions import Version, version_in

@@ -7,7 +7,7 @@ from typing import Any
 from kubernetes import client as k8s
 
 from deviceapi.errors import Invalid
-from deviceapi.internal.text import quote
+from deviceapi.internal.runtime.text import quote
 from deviceapi_deploy._policy import DEFAULT_MPS_ROOT, Component, Resources, Spec, Variable, parse_policy
 
 PLUGIN = "nvidia-device-plugin"

@@ -4,7 +4,7 @@ import sys
 from importlib.util import find_spec
 
 from deviceapi.errors import ApiError
-from deviceapi.internal.text import printable
+from deviceapi.internal.runtime.text import printable
 
 
 def main() -> None:

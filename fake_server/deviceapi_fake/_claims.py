@@ -10,14 +10,14 @@ from typing import Any
 import grpc
 
 from deviceapi.errors import DeadlineExceeded
-from deviceapi.internal.sockets import call_once
+from deviceapi.internal.runtime.sockets import call_once
 from deviceapi.wire import dra_v1 as wire
 from deviceapi.wire.pod_resources_v1 import PodList
 from deviceapi_fake._cluster_store import ClusterStore, Document, Key, Refusal
 from deviceapi_fake._kubelet import Admission, AdmissionError, AttachedKubelet
 from deviceapi_fake._settling import POLL_SECONDS
-from deviceapi_server.node.assignments import GPU_RESOURCE
-from deviceapi_server.node.claims import DRIVER
+from deviceapi_server.node.model.assignments import GPU_RESOURCE
+from deviceapi_server.node.model.claims import DRIVER
 from deviceapi_server.system.sockets import Identity, identity
 
 _CALL_SECONDS = 45.0

@@ -8,8 +8,8 @@ import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from deviceapi.internal.addresses import TARGET_VARIABLE
-from deviceapi.internal.tasks import TaskScope
+from deviceapi.internal.runtime.addresses import TARGET_VARIABLE
+from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi_fake import _inject
 from deviceapi_fake._churn import churn
 from deviceapi_fake._machine import simulated_machine

@@ -9,10 +9,10 @@ from http import HTTPStatus
 from typing import Any, Self
 
 from deviceapi.errors import DeadlineExceeded
-from deviceapi.internal.resource_versions import revision_of
-from deviceapi.internal.tasks import stop_task
+from deviceapi.internal.codec.resource_versions import revision_of
+from deviceapi.internal.runtime.tasks import stop_task
 from deviceapi_client import Clientset, Interceptor
-from deviceapi_client._manager.lasting import StandIn, cluster_stand_ins
+from deviceapi_client._manager.reusable import StandIn, cluster_stand_ins
 from deviceapi_fake._clock import FakeClock, seconds_to_next_timer, seconds_to_run
 from deviceapi_fake._profiles import DEFAULT_PROFILE
 from deviceapi_fake._server import FakeServer
@@ -176,7 +176,7 @@ class FakeCluster:
         for agent, task, _ in self._agents.values():
             if task.done():
                 task.result()  # Raises what killed it.
-            followers = (follower.statistics() for follower in agent.place.followers)
+            followers = (follower.statistics() for follower in agent.caches.followers)
             watchers += (each for each in followers if not each.problem)  # The rest wait for time to pass.
         for each in () if self._api.failing_with else watchers:
             if not each.connected or revision_of(each.resource_version) < self._api.store.version or each.backlog:

@@ -11,7 +11,7 @@ import jsonpatch
 import jsonpointer
 
 from deviceapi.clock import Clock
-from deviceapi.internal.patch import merge
+from deviceapi.internal.codec.patch import merge
 from deviceapi.selectors import matches_labels
 
 Document = dict[str, Any]

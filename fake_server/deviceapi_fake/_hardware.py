@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from deviceapi.internal.text import quote
+from deviceapi.internal.runtime.text import quote
 from deviceapi.wire.device_v1alpha1 import Hardware
 from deviceapi_fake._profile_format import GpuProfile, MigProfile, NodeProfile
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import grpc
 
 from deviceapi.errors import Invalid
-from deviceapi.internal.addresses import TARGET_VARIABLE, socket_path
-from deviceapi.internal.sockets import call_once
+from deviceapi.internal.runtime.addresses import TARGET_VARIABLE, socket_path
+from deviceapi.internal.runtime.sockets import call_once
 from deviceapi_fake._node import SimulatedNode
 from deviceapi_fake._settling import catch_up
 from deviceapi_server.app.server import Server

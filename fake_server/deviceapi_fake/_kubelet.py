@@ -16,7 +16,7 @@ from deviceapi.errors import ApiError, DeadlineExceeded
 from deviceapi.wire import device_plugin_v1beta1 as wire
 from deviceapi.wire.pod_resources_v1 import HealthyDevices, Pod, PodList
 from deviceapi_fake._plugins import Plugins, SecondRegister
-from deviceapi_server.node.assignments import GPU_RESOURCE
+from deviceapi_server.node.model.assignments import GPU_RESOURCE
 from deviceapi_server.system import grpc_handlers
 from deviceapi_server.system.sockets import listening
 

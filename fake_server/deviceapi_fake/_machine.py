@@ -16,7 +16,7 @@ from deviceapi_server.driver.files.interface import HookProgram
 from deviceapi_server.driver.interface import FAST_VITALS, Discovery, MigLayout, Probe, Xid
 from deviceapi_server.driver.kernel_log import DEVICE, KernelLog, KernelLogFile
 from deviceapi_server.labels.host import HostLabels
-from deviceapi_server.node.kubelet import Checkpoint, Kubelet, Listing
+from deviceapi_server.node.holders.kubelet import Checkpoint, Kubelet, Listing
 from deviceapi_server.store.disk import Contents, Disk, DiskError, Row
 
 # Every simulated device node is this one on the host, so a real runtime can start a pod with it, and no harm is done.

@@ -5,7 +5,7 @@ import threading
 import uuid
 from collections.abc import Mapping, Sequence
 
-from deviceapi.internal.text import quote
+from deviceapi.internal.runtime.text import quote
 from deviceapi.wire.device_v1alpha1 import Hardware
 from deviceapi_fake._hardware import set_mig_devices
 from deviceapi_fake._kernel_log import SimulatedLog

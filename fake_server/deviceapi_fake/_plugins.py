@@ -8,8 +8,8 @@ from typing import Any, Literal
 import grpc
 
 from deviceapi.errors import ApiError
-from deviceapi.internal.sockets import dial, hang_up
-from deviceapi.internal.tasks import stop_task, uninterrupted
+from deviceapi.internal.runtime.sockets import dial, hang_up
+from deviceapi.internal.runtime.tasks import stop_task, uninterrupted
 from deviceapi.wire import device_plugin_v1beta1 as wire
 
 SecondRegister = Literal["accept", "refuse", "ignore"]

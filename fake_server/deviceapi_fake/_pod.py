@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 from unittest import mock
 
-from deviceapi.internal.addresses import TARGET_VARIABLE
+from deviceapi.internal.runtime.addresses import TARGET_VARIABLE
 from deviceapi.internal.vocabulary import CONTAINER_ROOT_VARIABLE, DEVICES_VARIABLE, VISIBLE_DEVICES
 from deviceapi.v1alpha1 import Condition
 from deviceapi_client import Clientset

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from deviceapi.errors import Invalid
-from deviceapi.internal.text import quote
+from deviceapi.internal.runtime.text import quote
 from deviceapi.wire.device_v1alpha1 import Hardware, Readings, Vitals
 from deviceapi_fake._hardware import hardware_of, made_up_uuid
 from deviceapi_fake._profile_format import MAX_GPUS, GpuProfile, NodeProfile
@@ -106,7 +106,7 @@ def _check(gpus: list[GpuProfile], uuids: list[str], hardware: list[Hardware]) -
 
 
 def _read(path: str) -> NodeProfile:
-    from deviceapi.internal.documents import read_documents
+    from deviceapi.internal.codec.documents import read_documents
 
     if not Path(path).exists():
         raise SetupError(f"--profile: {quote(path)} is neither a file nor one of {', '.join(BUILT_IN)}")

@@ -9,7 +9,7 @@ from typing import Self
 
 from deviceapi.errors import ApiError, Unavailable
 from deviceapi_client import Clientset, Interceptor
-from deviceapi_client._manager.lasting import StandIn, stand_ins
+from deviceapi_client._manager.reusable import StandIn, stand_ins
 from deviceapi_fake._call_faults import CallFault
 from deviceapi_fake._clock import FakeClock, seconds_to_run
 from deviceapi_fake._kubelet import FakeKubelet

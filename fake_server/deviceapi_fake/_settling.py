@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from deviceapi.internal.resource_versions import revision_of
+from deviceapi.internal.codec.resource_versions import revision_of
 from deviceapi_client import Clientset, ControllerStatistics
 from deviceapi_fake._kubelet import AttachedKubelet
 from deviceapi_fake._node import SimulatedNode
@@ -43,7 +43,7 @@ async def catch_up(server: Server, node: SimulatedNode) -> None:
     for expiry in list(server.catalog.expiries.values()):
         await _rests(expiry.trigger)
     await _next_round(server.catalog.collector.trigger)
-    await _rests(server.archive.trigger)
+    await _rests(server.event_pruner.trigger)
 
 
 async def catch_up_dra(server: Server, cluster: "ClusterApi | None", kubelets: Iterable[AttachedKubelet]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from deviceapi.errors import DeadlineExceeded
-from deviceapi.internal.tasks import stop_task
+from deviceapi.internal.runtime.tasks import stop_task
 from deviceapi_client import Clientset
 from deviceapi_fake import _settling
 from deviceapi_fake._call_faults import CallFaults

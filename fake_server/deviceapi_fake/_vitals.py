@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
-from deviceapi.internal.text import quote
+from deviceapi.internal.runtime.text import quote
 from deviceapi.wire.device_v1alpha1 import Hardware, Readings, Vitals
 
 M = TypeVar("M", Vitals, Readings)

@@ -1,7 +1,7 @@
 import pytest
 
 from deviceapi.errors import Invalid
-from deviceapi.internal.documents import read_documents
+from deviceapi.internal.codec.documents import read_documents
 
 CLEAN = "a:\n  b: é\n"
 

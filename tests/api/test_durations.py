@@ -1,6 +1,6 @@
 import pytest
 
-from deviceapi.internal.durations import seconds
+from deviceapi.internal.codec.durations import seconds
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import contextlib
 
 import pytest
 
-from deviceapi.internal.tasks import TaskScope, keeping_cancellation, uninterrupted
+from deviceapi.internal.runtime.tasks import TaskScope, keeping_cancellation, uninterrupted
 
 
 async def test_a_task_that_dies_fails_its_owner_with_its_own_error():

@@ -3,7 +3,7 @@
 import pytest
 
 from deviceapi.v1alpha1 import Condition
-from deviceapi_client._ctl.advice import action_with_advice
+from deviceapi_client._ctl.output.advice import action_with_advice
 from deviceapi_fake import FakeCluster
 from tests.support.helpers import plain_gpu, ready
 from tests.support.processes import run_async

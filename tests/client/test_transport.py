@@ -12,7 +12,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from deviceapi import errors
-from deviceapi.internal.sockets import call_once
+from deviceapi.internal.runtime.sockets import call_once
 from deviceapi_client import Clientset, Controller, InformerFactory, Interceptor
 from deviceapi_client.metrics import instrument
 from deviceapi_fake import FakeServer

@@ -15,7 +15,7 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorP
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from deviceapi import errors
-from deviceapi.internal.sockets import dial
+from deviceapi.internal.runtime.sockets import dial
 from deviceapi.owners import set_owner
 from deviceapi.v1alpha1 import ObjectMeta
 from deviceapi_client import InformerFactory

@@ -9,8 +9,8 @@ import uuid
 import pytest
 
 from deviceapi.errors import Invalid
-from deviceapi.internal.config_files import choose_config, signal_processes
-from deviceapi.internal.config_switch import Switch
+from deviceapi.internal.cluster.config_files import choose_config, signal_processes
+from deviceapi.internal.cluster.config_switch import Switch
 
 READS_ON_SIGNAL = """
 import asyncio, pathlib, signal, sys

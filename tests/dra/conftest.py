@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from deviceapi.internal.sockets import call_once
+from deviceapi.internal.runtime.sockets import call_once
 from deviceapi.wire import dra_v1 as wire
 from deviceapi_fake import FakeServer
 from deviceapi_fake._cluster_store import Key

@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 from deviceapi.clock import Clock
-from deviceapi.internal.sockets import call_once
+from deviceapi.internal.runtime.sockets import call_once
 from deviceapi.wire import dra_v1 as wire
 from deviceapi_fake._cluster_api import ClusterApi
 from deviceapi_fake._cluster_store import Key

@@ -7,12 +7,12 @@ import sys
 import grpc
 import pytest
 
-from deviceapi.internal.sockets import dial
+from deviceapi.internal.runtime.sockets import dial
 from deviceapi.wire import dra_v1 as wire
 from deviceapi.wire.device_v1alpha1 import Hardware, MigDevice
 from deviceapi_fake import FakeServer
 from deviceapi_fake._cluster_store import Key
-from deviceapi_server.node.claims import device_name
+from deviceapi_server.node.model.claims import device_name
 from deviceapi_server.system.sockets import listening
 from tests.support.helpers import checks, condition, inside, statistic, until
 from tests.support.processes import refusal, run

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import yaml
 
-from deviceapi_agent._command import device_agent
+from deviceapi_agent._flags import device_agent
 from deviceapi_agent._repair.options import take_policy
 from deviceapi_agent._repair.policy import Mode, Policy
 from tests.e2e.configs import CONFIGS, MPS_CONFIG

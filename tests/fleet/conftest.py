@@ -1,7 +1,7 @@
 import pytest
 
 from deviceapi.clock import Clock
-from deviceapi.internal.cluster import Cluster
+from deviceapi.internal.cluster.connection import Cluster
 from deviceapi_fake import FakeCluster
 from tests.support.api_server import api_server
 from tests.support.real_cluster import RealCluster

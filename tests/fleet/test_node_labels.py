@@ -4,7 +4,7 @@ import pytest
 
 from deviceapi import errors
 from deviceapi.clock import Clock
-from deviceapi.internal.cluster import Cluster
+from deviceapi.internal.cluster.connection import Cluster
 from deviceapi_deploy import _agent as manifests
 from deviceapi_fake import FakeCluster
 from deviceapi_fake._cluster_store import Key
@@ -87,7 +87,7 @@ async def test_it_takes_over_what_feature_discovery_left_behind_in_either_order(
 
 @pytest.mark.e2e
 async def test_an_agent_may_change_only_feature_labels_and_only_its_own_nodes(real):
-    for manifest in manifests.rights(ACCOUNT, NAMESPACE, manifests.Jobs(labels=True)):
+    for manifest in manifests.rights(ACCOUNT, NAMESPACE, manifests.CommandRunner(labels=True)):
         await real.apply(manifest)
     async with real.nodes["node-0"].clientset() as clientset:
         (gpu_node,) = (await clientset.device_v1alpha1.gpu_nodes.list()).items

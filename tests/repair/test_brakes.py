@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from deviceapi.internal import repairs
+from deviceapi.internal.fleet import repairs
 from deviceapi_agent._repair.policy import Mode
 from deviceapi_client import Interceptor
 from tests.support.helpers import ready, statuses, unhealthy, until

@@ -13,8 +13,8 @@ import pytest
 import yaml
 
 from deviceapi.v1alpha1 import Gpu
+from deviceapi_agent._commands.runner import CommandRunner
 from deviceapi_agent._repair import host
-from deviceapi_agent._repair.jobs import Jobs
 from deviceapi_agent._repair.policy import Policy
 from tests.support.helpers import ready, until
 from tests.support.processes import environment, run
@@ -95,11 +95,11 @@ async def test_with_no_cluster_and_no_server_the_agent_is_alive_but_not_ready(cl
 )
 async def test_a_commands_outcome_says_how_it_ended(command, told, folder, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    job = (jobs := Jobs()).prepare()
+    job = (jobs := CommandRunner()).prepare()
     assert not jobs.outcome(job).has_started
     jobs.start(job, command, Gpu(), 0.2 if "100" in command else 30)
     await until(lambda: not jobs.outcome(job).is_running)
-    assert Jobs().outcome(job).told() == told
+    assert CommandRunner().outcome(job).told() == told
     jobs.forget(job)
 
 

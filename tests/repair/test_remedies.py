@@ -2,9 +2,9 @@
 
 import pytest
 
-from deviceapi.internal import repairs
+from deviceapi.internal.fleet import repairs
 from deviceapi_agent._repair.policy import Mode
-from deviceapi_client._ctl.advice import action_with_advice
+from deviceapi_client._ctl.output.advice import action_with_advice
 from deviceapi_fake._cluster_store import Key
 from tests.support.helpers import condition, inside, plain_gpu, ready, statuses, unhealthy
 from tests.support.repair_cluster import BURN_IN

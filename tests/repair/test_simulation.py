@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 
 from deviceapi.conditions import find_condition
-from deviceapi.internal import repairs
+from deviceapi.internal.fleet import repairs
 from deviceapi_fake import AdmissionError
 from tests.support.helpers import inside, ready
 from tests.support.repair_cluster import BURN_IN, RepairCluster

@@ -11,7 +11,7 @@ from deviceapi import errors
 from deviceapi.wire.device_v1alpha1 import GPU_KIND
 from deviceapi_client import Clientset
 from deviceapi_fake import FakeServer
-from deviceapi_server.api import admission, room, share
+from deviceapi_server.api import admission, byte_semaphore, socket_quota
 from tests.support.bare_peer import BarePeer
 from tests.support.helpers import condition, plain_gpu, until
 
@@ -21,11 +21,11 @@ PATHS = {verb: rpc.path for verb, rpc in GPU_KIND.rpcs.items()}
 @pytest.fixture
 def serve(folder, monkeypatch):
     """Gives a server whose sockets have these limits, the main socket's GPUs, and the read-only one's."""
-    monkeypatch.setattr(room, "WAIT_SECONDS", 0.2)
+    monkeypatch.setattr(byte_semaphore, "WAIT_SECONDS", 0.2)
 
     @contextlib.asynccontextmanager
     async def serving(socket, **limits):
-        monkeypatch.setattr(share, socket, getattr(share, socket)._replace(**limits))
+        monkeypatch.setattr(socket_quota, socket, getattr(socket_quota, socket)._replace(**limits))
         async with (
             FakeServer(f"--bind-address={folder}/main", f"--read-only-bind-address={folder}/ro", gpus=1) as server,
             server.clientset() as main,
@@ -86,7 +86,7 @@ async def test_a_cordon_waits_behind_no_flood_of_objects(serve, folder):
 
 
 async def test_a_client_that_froze_in_mid_burst_keeps_no_cordon_out(serve, folder, monkeypatch):
-    monkeypatch.setattr(room, "_STALL_SECONDS", float("inf"))
+    monkeypatch.setattr(byte_semaphore, "_STALL_SECONDS", float("inf"))
     async with serve("MAIN") as (server, gpus, _):
         with contextlib.closing(await asyncio.to_thread(BarePeer, folder / "main")) as peer:
             for _ in range(100):
@@ -96,14 +96,14 @@ async def test_a_client_that_froze_in_mid_burst_keeps_no_cordon_out(serve, folde
                 return refusal_of(gpus.set_condition(server.gpus[0], condition("OperatorReady", False)))
 
             assert "bytes of other writes" in await until(cordon)
-            monkeypatch.setattr(room, "_STALL_SECONDS", 0)
+            monkeypatch.setattr(byte_semaphore, "_STALL_SECONDS", 0)
             assert not await cordon()
 
 
 async def test_a_burst_from_one_client_waits_its_turn_and_is_never_refused(serve, monkeypatch):
-    monkeypatch.setattr(room, "WAIT_SECONDS", 30)
+    monkeypatch.setattr(byte_semaphore, "WAIT_SECONDS", 30)
     async with serve("READ_ONLY") as (server, _, gpus):
-        answers = await asyncio.gather(*(gpus.get(server.gpus[0]) for _ in range(3 * share.READ_ONLY.calls)))
+        answers = await asyncio.gather(*(gpus.get(server.gpus[0]) for _ in range(3 * socket_quota.READ_ONLY.calls)))
         assert {each.metadata.name for each in answers} == set(server.gpus)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from deviceapi import errors
 from deviceapi.conditions import find_condition
-from deviceapi.internal.sockets import dial
+from deviceapi.internal.runtime.sockets import dial
 from deviceapi_client import Controller, InformerFactory, Result
 from deviceapi_fake import FakeClock
 from tests.support.helpers import condition, plain_gpu, ready, unhealthy

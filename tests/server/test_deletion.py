@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from deviceapi import errors
-from deviceapi.internal.sockets import dial
+from deviceapi.internal.runtime.sockets import dial
 from deviceapi.owners import set_owner
 from deviceapi.v1alpha1 import Gpu, OwnerReference
 from deviceapi_client import Clientset, Controller, InformerFactory

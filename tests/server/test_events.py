@@ -7,8 +7,8 @@ from datetime import datetime, timedelta
 import pytest
 
 from deviceapi import errors
-from deviceapi_server.history import archive
-from deviceapi_server.history.archive import Origin
+from deviceapi_server.history import pruner
+from deviceapi_server.history.pruner import Origin
 from tests.support.helpers import condition, plain_gpu, take
 
 pytestmark = [pytest.mark.device_server(gpus=2), pytest.mark.usefixtures("loop_errors")]
@@ -126,7 +126,7 @@ async def test_since_is_a_time_or_a_span(device_server, gpus, name):
 
 
 async def test_no_clients_events_crowd_out_the_servers(device_server, gpus, name, monkeypatch):
-    monkeypatch.setattr(archive, "KEPT_EVENTS", {Origin.NODE: 3, Origin.WRITE: 5, Origin.NOTE: 7})
+    monkeypatch.setattr(pruner, "KEPT_EVENTS", {Origin.NODE: 3, Origin.WRITE: 5, Origin.NOTE: 7})
     for code in (8, 11, 13, 14):
         await device_server.inject_xid(0, code)
     await asyncio.gather(*(gpus.record_event(name, reason=f"Note{number}") for number in range(20)))

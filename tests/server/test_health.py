@@ -10,7 +10,7 @@ from deviceapi.conditions import find_condition
 from deviceapi_fake import AdmissionError, FakeClientset
 from deviceapi_fake._machine import SimulatedDriver
 from deviceapi_server.driver.interface import Discovery
-from deviceapi_server.node.xids import XidPolicy, action_for
+from deviceapi_server.node.health.xids import XidPolicy, action_for
 from tests.support.helpers import condition, inside, ready, statuses, take, unhealthy, until
 
 pytestmark = pytest.mark.usefixtures("loop_errors")

@@ -5,7 +5,7 @@ import pytest
 from deviceapi import errors
 from deviceapi.wire.pod_resources_v1 import Pod, PodList
 from deviceapi_fake import FakeServer
-from deviceapi_server.node.holders import PENDING_SECONDS
+from deviceapi_server.node.holders.tracker import PENDING_SECONDS
 from tests.support.helpers import allocate
 
 pytestmark = pytest.mark.usefixtures("loop_errors")

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deviceapi.internal.names import check_label_value, check_qualified_name
+from deviceapi.internal.codec.names import check_label_value, check_qualified_name
 from deviceapi.wire.device_v1alpha1 import Hardware
 from deviceapi_fake import FakeServer
 from deviceapi_fake._profiles import load_profile
@@ -18,7 +18,7 @@ from deviceapi_server.config.sharing import Naming, NamingRule, Sharing, Sharing
 from deviceapi_server.driver.kernel import Kernel
 from deviceapi_server.labels.host import HostLabels, read_host
 from deviceapi_server.labels.labels import labels_of
-from deviceapi_server.node.devices import KnownGpu
+from deviceapi_server.node.model.devices import KnownGpu
 from tests.support.helpers import until
 from tests.support.nvml import gpu
 from tests.support.processes import refusal, run

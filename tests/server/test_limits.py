@@ -12,7 +12,7 @@ from deviceapi.v1alpha1 import Gpu, GpuStatus, Hardware, MigDevice, ObjectMeta
 from deviceapi.wire import device_v1alpha1 as wire
 from deviceapi_client import Clientset
 from deviceapi_fake import FakeClientset, FakeServer
-from deviceapi_server.api import share
+from deviceapi_server.api import socket_quota
 from tests.support.helpers import condition, inside, plain_gpu, summary, take, until
 
 pytestmark = pytest.mark.device_server(gpus=0)
@@ -106,7 +106,7 @@ async def test_a_time_that_no_client_could_read_is_refused(device_server):
 
 
 async def test_the_read_only_socket_reads_refuses_writes_and_has_its_own_watcher_limit(folder, monkeypatch):
-    monkeypatch.setattr(share, "READ_ONLY", share.READ_ONLY._replace(watchers=1))
+    monkeypatch.setattr(socket_quota, "READ_ONLY", socket_quota.READ_ONLY._replace(watchers=1))
     async with (
         FakeServer(f"--read-only-bind-address={folder}/ro/s", gpus=1) as server,
         server.clientset() as main,

@@ -11,13 +11,13 @@ import grpc
 import pytest
 
 from deviceapi import errors
-from deviceapi.internal import http
+from deviceapi.internal.runtime import probes
 from deviceapi.wire.device_v1alpha1 import GPU_KIND
 from deviceapi_client import Clientset
 from deviceapi_fake import FakeServer
-from deviceapi_server.api import pacer, room, share, watches
+from deviceapi_server.api import byte_semaphore, pacer, socket_quota, watches
 from deviceapi_server.api.requests import Scope
-from deviceapi_server.node.inventory import Inventory
+from deviceapi_server.node.model.inventory import Inventory
 from tests.support.helpers import inside, plain_gpu, summary, take, until
 
 COUNT = 40
@@ -111,8 +111,8 @@ async def test_idle_connections_to_one_socket_leave_descriptors_for_the_rest(pro
 
 
 async def test_unread_lists_use_up_only_their_own_sockets_room(folder, monkeypatch):
-    monkeypatch.setattr(share, "READ_ONLY", share.READ_ONLY._replace(unread_bytes=1_500_000))
-    monkeypatch.setattr(room, "WAIT_SECONDS", 0.05)
+    monkeypatch.setattr(socket_quota, "READ_ONLY", socket_quota.READ_ONLY._replace(unread_bytes=1_500_000))
+    monkeypatch.setattr(byte_semaphore, "WAIT_SECONDS", 0.05)
     target = f"unix://{folder}/read-only/api.sock"
     async with (
         FakeServer(f"--read-only-bind-address={target}", gpus=0) as server,
@@ -147,13 +147,13 @@ async def test_idle_connections_to_the_metrics_port_make_way_for_a_probe(caplog)
     caplog.set_level(logging.INFO)
     async with FakeServer("--metrics-bind-address=127.0.0.1:0", gpus=1), contextlib.AsyncExitStack() as stack:
         port, readers = int(re.search(r"on port (\d+)", caplog.text)[1]), []
-        for _ in range(2 * http.MAX_CONNECTIONS):
+        for _ in range(2 * probes.MAX_CONNECTIONS):
             reader, writer = await asyncio.open_connection("127.0.0.1", port)
             stack.callback(writer.close)
             readers.append(reader)
         writer.write(b"GET /healthz HTTP/1.0\r\n\r\n")
         assert b" 200 " in await reader.readline()
-        await until(lambda: sum(each.at_eof() for each in readers) >= http.MAX_CONNECTIONS, timeout=3)
+        await until(lambda: sum(each.at_eof() for each in readers) >= probes.MAX_CONNECTIONS, timeout=3)
 
 
 async def test_long_headers_are_refused_before_they_end(caplog):
@@ -161,5 +161,5 @@ async def test_long_headers_are_refused_before_they_end(caplog):
     async with FakeServer("--metrics-bind-address=127.0.0.1:0", gpus=1):
         reader, writer = await asyncio.open_connection("127.0.0.1", int(re.search(r"on port (\d+)", caplog.text)[1]))
         with contextlib.closing(writer):
-            writer.write(b"GET /healthz HTTP/1.0\r\nA: " + b"x" * (http.MAX_HEAD_BYTES - 5) + b"\r\n")
+            writer.write(b"GET /healthz HTTP/1.0\r\nA: " + b"x" * (probes.MAX_HEAD_BYTES - 5) + b"\r\n")
             assert b" 431 " in await reader.readline()

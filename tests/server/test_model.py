@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deviceapi import errors
-from deviceapi.internal.tasks import TaskScope
+from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.owners import set_owner
 from deviceapi.v1alpha1 import Gpu
 from deviceapi_client import Clientset, InformerFactory

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from deviceapi.internal.config_files import signal_processes
+from deviceapi.internal.cluster.config_files import signal_processes
 from tests.support.helpers import until
 from tests.support.mps import install_stand_ins
 from tests.support.nvml import gpu

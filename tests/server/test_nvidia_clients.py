@@ -9,7 +9,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from deviceapi import errors
-from deviceapi.internal.sockets import dial
+from deviceapi.internal.runtime.sockets import dial
 from deviceapi.objects import to_wire
 from deviceapi.v1alpha1 import Hardware
 from deviceapi.wire import device_v1alpha1 as wire

@@ -13,8 +13,8 @@ from deviceapi_fake import FakeServer
 from deviceapi_fake._profiles import load_profile
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.config.sharing import Naming, NamingRule, Sharing, SharingRule
-from deviceapi_server.node.assignments import assign
-from deviceapi_server.node.devices import KnownGpu
+from deviceapi_server.node.model.assignments import assign
+from deviceapi_server.node.model.devices import KnownGpu
 from tests.support.helpers import allocate, checks, ready, unhealthy, until
 
 GPU = "nvidia.com/gpu"

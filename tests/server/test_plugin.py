@@ -221,11 +221,15 @@ async def test_another_live_plugin_keeps_its_socket_and_its_specs_until_it_goes(
         f"--cdi-root={folder}/cdi",
         "--device-list-strategy=cdi-cri",
     )
-    async with FakeServer(*flags, gpus=2) as rival, rival.kubelet() as kubelet, FakeServer(*flags, gpus=4) as ours:
+    async with (
+        FakeServer(*flags, gpus=2) as competitor,
+        competitor.kubelet() as kubelet,
+        FakeServer(*flags, gpus=4) as ours,
+    ):
         await until(lambda: "Another device plugin serves" in caplog.text)
         await inside(ours).catch_up()
         assert (kubelet.allocatable(), len(specs(ours))) == (2, 2)
-        await rival.stop()
+        await competitor.stop()
         await kubelet.wait_for_allocatable(4)
         assert len(specs(ours)) == 4
 
@@ -285,12 +289,12 @@ async def test_a_gpu_that_no_longer_fits_the_mig_strategy_is_not_handed_out(devi
 
 async def test_a_server_that_waits_behind_another_plugin_survives_a_mig_change(folder):
     socket = folder / "plugins/kubelet.sock"
-    async with FakeKubelet(socket) as kubelet, contextlib.AsyncExitStack() as rival:
-        await rival.enter_async_context(rival_plugin(socket))
+    async with FakeKubelet(socket) as kubelet, contextlib.AsyncExitStack() as competitor:
+        await competitor.enter_async_context(rival_plugin(socket))
         async with FakeServer(f"--kubelet-socket={socket}", "--mig-strategy=single", gpus=2) as server:
             for gpu in server.gpus:
                 await server.set_mig_devices(gpu, ["3g.40gb"] * 2)
-            await rival.aclose()
+            await competitor.aclose()
             await kubelet.wait_for_allocatable(4)
 
 

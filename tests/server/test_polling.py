@@ -92,7 +92,7 @@ async def test_facts_are_read_again_when_the_kubelet_restarts_and_not_by_settlin
 
 
 async def test_a_hung_driver_is_given_up_on(device_server, machine, gpus, name, monkeypatch):
-    monkeypatch.setattr("deviceapi_server.node.monitor.HANG_SECONDS", 0.05)
+    monkeypatch.setattr("deviceapi_server.node.monitors.nvml.HANG_SECONDS", 0.05)
     machine.hang()
     device_server.clock.advance(5)
     await gpus.wait_for(name, lambda gpu: ready(gpu).reason == "DriverHung", timeout=30)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from deviceapi.wire.device_v1alpha1 import Hardware
 from deviceapi_fake._profiles import load_profile
-from deviceapi_server.node.devices import KnownGpu
+from deviceapi_server.node.model.devices import KnownGpu
 from deviceapi_server.plugin.topology import Topology
 
 LEVELS = ["", "Board", "Switch", "Switches", "HostBridge", "NumaNode", "System"]

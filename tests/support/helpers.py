@@ -3,7 +3,7 @@ import inspect
 import time
 
 from deviceapi.conditions import find_condition
-from deviceapi.internal.sockets import call_once
+from deviceapi.internal.runtime.sockets import call_once
 from deviceapi.v1alpha1 import Condition, Gpu, GpuSpec, GpuStatus, ObjectMeta
 from deviceapi.wire import device_plugin_v1beta1 as wire
 

@@ -5,7 +5,7 @@ import contextlib
 
 from deviceapi import errors
 from deviceapi.clock import Clock
-from deviceapi.internal.cluster import Cluster
+from deviceapi.internal.cluster.connection import Cluster
 from deviceapi_agent._agent import Agent
 from deviceapi_client import Clientset
 from deviceapi_deploy import _agent as manifests

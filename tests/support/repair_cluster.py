@@ -8,9 +8,9 @@ from datetime import timedelta
 from pathlib import Path
 
 from deviceapi.conditions import find_condition
-from deviceapi.internal import repairs
+from deviceapi.internal.fleet import repairs
 from deviceapi.v1alpha1 import Condition
-from deviceapi_agent._repair.jobs import Outcome
+from deviceapi_agent._commands.runner import Outcome
 from deviceapi_agent._repair.policy import Mode, Policy
 from deviceapi_fake import FakeClock, FakeCluster
 from deviceapi_fake._cluster_store import Key
@@ -32,7 +32,7 @@ class Run:
 
 
 class Commands:
-    """One node's `Jobs`. Like their files, it outlives the node's agents."""
+    """One node's `CommandRunner`. Like their files, it outlives the node's agents."""
 
     def __init__(self, cluster, node):
         self._cluster, self._node, self._runs = cluster, node, {}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import grpc
 
-from deviceapi.internal.sockets import call_once
+from deviceapi.internal.runtime.sockets import call_once
 from deviceapi.wire import device_plugin_v1beta1 as wire
 from deviceapi_server.system import grpc_handlers
 from deviceapi_server.system.sockets import listening

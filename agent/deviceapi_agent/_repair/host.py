@@ -10,7 +10,7 @@ from pathlib import Path
 
 from deviceapi.internal.driver_roots import find_driver_root, find_program, path_in
 from deviceapi.v1alpha1 import Gpu
-from deviceapi_agent._repair import mount_driver_root
+from deviceapi_agent._commands import mount_driver_root
 from deviceapi_agent._repair.policy import Policy
 
 log = logging.getLogger("device-agent")

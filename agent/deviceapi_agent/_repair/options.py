@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from deviceapi.internal.config_switch import option
-from deviceapi.internal.durations import seconds
+from deviceapi.internal.cluster.config_switch import option
+from deviceapi.internal.codec.durations import seconds
 from deviceapi_agent._repair.policy import Mode, Policy
 
 # The fleet's counts must fit into a Lease's annotations, and a GPU's into its own.

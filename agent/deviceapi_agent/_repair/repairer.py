@@ -5,23 +5,23 @@ import contextlib
 from collections import Counter
 
 from deviceapi.errors import ApiError, NotFound
-from deviceapi.internal.mirrors import EVENT_SOURCE, leases_path
-from deviceapi.internal.repairs import BRAKE, HOLD, PROGRESS, REBOOT_REQUESTED, RETRY
+from deviceapi.internal.fleet.mirrors import EVENT_SOURCE, leases_path
+from deviceapi.internal.fleet.repairs import BRAKE, HOLD, PROGRESS, REBOOT_REQUESTED, RETRY
 from deviceapi.v1alpha1 import Gpu
-from deviceapi_agent._follower import Follower
-from deviceapi_agent._local import Local
-from deviceapi_agent._place import Place
+from deviceapi_agent._commands.runner import CommandRunner
 from deviceapi_agent._repair import host
-from deviceapi_agent._repair.brake import Brake
-from deviceapi_agent._repair.case import Case, Standing
-from deviceapi_agent._repair.clearing import TellPod
-from deviceapi_agent._repair.fleet import ASK_AGAIN_SECONDS, Fleet
-from deviceapi_agent._repair.jobs import Jobs
+from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
 from deviceapi_agent._repair.ledger import Step, ledger_of
+from deviceapi_agent._repair.limits.brake import Brake
+from deviceapi_agent._repair.limits.fleet import ASK_AGAIN_SECONDS, Fleet
+from deviceapi_agent._repair.limits.slots import RepairSlot
 from deviceapi_agent._repair.needs import need_of
 from deviceapi_agent._repair.policy import Mode, Policy
-from deviceapi_agent._repair.steps import Node, Steps
-from deviceapi_agent._repair.turns import Turn
+from deviceapi_agent._repair.steps.draining import TellPod
+from deviceapi_agent._repair.steps.machine import Node, Steps
+from deviceapi_agent._sources.cluster_caches import ClusterCaches
+from deviceapi_agent._sources.local_informers import LocalInformers
+from deviceapi_agent._sources.reflector import JsonReflector
 from deviceapi_client import GpuClient, ObjectKey, Result
 
 # Within the 30 s that the kubelet gives a pod to stop.
@@ -30,15 +30,26 @@ _LAST_RESET_SECONDS = 20.0
 
 class Repairer:
     def __init__(
-        self, local: Local, place: Place, gpus: GpuClient, policy: Policy, *, jobs: Jobs, tell_pod: TellPod
+        self,
+        local: LocalInformers,
+        caches: ClusterCaches,
+        gpus: GpuClient,
+        policy: Policy,
+        *,
+        jobs: CommandRunner,
+        tell_pod: TellPod,
     ) -> None:
         self._local, self._gpus, self._policy, self._jobs = local, gpus, policy, jobs
-        self.follower = Follower(place.cluster, leases_path(place.namespace), f"metadata.name={BRAKE}", place.troubles)
+        self.follower = JsonReflector(
+            caches.cluster, leases_path(caches.namespace), f"metadata.name={BRAKE}", caches.error_log
+        )
         if policy.mode is Mode.ON:
-            place.followers.append(self.follower)
-        self.brake = Brake(place, self.follower, policy)
-        self._fleet = Fleet(place, self.brake, Turn(place, policy.max_concurrent_repairs), is_on=policy.mode is Mode.ON)
-        self._steps = Steps(place, self._fleet, jobs, policy, tell_pod)
+            caches.followers.append(self.follower)
+        self.brake = Brake(caches, self.follower, policy)
+        self._fleet = Fleet(
+            caches, self.brake, RepairSlot(caches, policy.max_concurrent_repairs), is_on=policy.mode is Mode.ON
+        )
+        self._steps = Steps(caches, self._fleet, jobs, policy, tell_pod)
         self.tally = Counter[str]()
         """How often each step and event has come."""
 
@@ -46,7 +57,7 @@ class Repairer:
         standings, pauses = [], []
         if any(map(self._has_business, self._local.gpus.lister.list())):
             # From the server, since a cache may be behind the last pass, or the kubelet.
-            cases = [Case(gpu, self._gpus, self.tally) for gpu in await self._discovered()]
+            cases = [GpuRepair(gpu, self._gpus, self.tally) for gpu in await self._discovered()]
             standings = await self._advance(sorted(cases, key=_precedence))
             pauses = [each.look_again for each in standings if each.look_again]
             pauses += [ASK_AGAIN_SECONDS for case in cases if case.ledger.unreported_failures]
@@ -68,7 +79,7 @@ class Repairer:
     async def _discovered(self) -> list[Gpu]:
         return (await self._gpus.list(field_selector="status.discovered=true")).items
 
-    async def _advance(self, cases: list[Case]) -> list[Standing]:
+    async def _advance(self, cases: list[GpuRepair]) -> list[RepairStatus]:
         """One GPU that the server refuses does not hold up the rest, unless its repair is under way."""
         standings, errors, node = [], [], Node()
         for case in cases:
@@ -102,7 +113,7 @@ class Repairer:
         )
 
 
-def _precedence(case: Case) -> tuple[bool, ...]:
+def _precedence(case: GpuRepair) -> tuple[bool, ...]:
     """What is under way comes first, then faults, and then warnings."""
     need = need_of(case.gpu)
     is_under_way = (

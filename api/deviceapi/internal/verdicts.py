@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from deviceapi.internal.repairs import BURN_IN, HOLD
+from deviceapi.internal.fleet.repairs import BURN_IN, HOLD
 from deviceapi.internal.vocabulary import (
     CDI_READY,
     DEGRADED,

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from deviceapi.errors import Conflict, Invalid, Unimplemented
-from deviceapi.internal.backoff import Backoff
-from deviceapi.internal.names import check_qualified_name
+from deviceapi.internal.codec.names import check_qualified_name
+from deviceapi.internal.runtime.backoff import Backoff
 from deviceapi.keys import ObjectKey
 from deviceapi.objects import Object
 from deviceapi_client._clients.base import Client, check_preconditions

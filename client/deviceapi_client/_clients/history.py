@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 
 from deviceapi.errors import Invalid
-from deviceapi.internal.names import check_name
+from deviceapi.internal.codec.names import check_name
 from deviceapi.keys import ObjectKey
 from deviceapi.selectors import Selector
 from deviceapi.v1alpha1 import Event, EventNote, Gpu

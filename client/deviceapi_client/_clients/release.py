@@ -19,7 +19,7 @@ from deviceapi.errors import (
     Unavailable,
     Unimplemented,
 )
-from deviceapi.internal.backoff import Backoff
+from deviceapi.internal.runtime.backoff import Backoff
 from deviceapi.keys import ObjectKey
 from deviceapi.v1alpha1 import Gpu, ReleaseOutcome, ReleaseTerms
 from deviceapi_client._clients.base import Client

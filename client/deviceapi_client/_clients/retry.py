@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from deviceapi.errors import Conflict
-from deviceapi.internal.backoff import Backoff
+from deviceapi.internal.runtime.backoff import Backoff
 
 R = TypeVar("R")
 

@@ -14,7 +14,7 @@ from google.protobuf import duration_pb2, timestamp_pb2
 
 from deviceapi import conditions
 from deviceapi.errors import ApiError, Invalid, NotFound, Unimplemented
-from deviceapi.internal.json import fields_to_json
+from deviceapi.internal.codec.json import fields_to_json
 from deviceapi.keys import ObjectKey
 from deviceapi.objects import Message, Object, to_wire
 from deviceapi.v1alpha1 import Condition
@@ -128,7 +128,7 @@ class Patches(_Rewrites[T], Finalizes[T]):
             raise Invalid(f"the patch is not JSON: {error}") from None
 
         async def rewrite(obj: Any) -> T:
-            from deviceapi.internal.patch import Patch
+            from deviceapi.internal.codec.patch import Patch
 
             before = to_wire(obj)
             after = Patch(text).apply(self._kind, before)

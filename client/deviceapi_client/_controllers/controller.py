@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 
 from deviceapi.clock import Clock
 from deviceapi.errors import Conflict, Unavailable
-from deviceapi.internal.tasks import TaskScope, is_cancelling, isolated
+from deviceapi.internal.runtime.tasks import TaskScope, is_cancelling, isolated
 from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey, key_of
 from deviceapi_client._clientset import Clientset
 from deviceapi_client._controllers.mapper import Mapper

@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 from deviceapi.clock import Clock, Timer
-from deviceapi.internal.backoff import doubled
-from deviceapi.internal.summaries import is_mirrored
+from deviceapi.internal.fleet.summaries import is_mirrored
+from deviceapi.internal.runtime.backoff import doubled
 from deviceapi.keys import ObjectKey, key_of
 from deviceapi.objects import Object
 from deviceapi.v1alpha1 import Gpu

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from deviceapi.internal.backoff import doubled
+from deviceapi.internal.runtime.backoff import doubled
 
 
 @dataclass(frozen=True, kw_only=True)

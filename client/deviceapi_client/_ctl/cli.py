@@ -6,18 +6,18 @@ import click
 from click.core import ParameterSource
 from click.shell_completion import get_completion_class
 
-from deviceapi.internal.addresses import DEFAULT_TARGET, TARGET_VARIABLE
-from deviceapi.internal.durations import seconds
-from deviceapi.internal.text import quote
-from deviceapi_client._ctl.apply import apply, delete
-from deviceapi_client._ctl.describe import describe, topology
-from deviceapi_client._ctl.doctor import doctor
-from deviceapi_client._ctl.events import events
-from deviceapi_client._ctl.get import get, wait
-from deviceapi_client._ctl.repair import repair, retry, status
-from deviceapi_client._ctl.service import clear, cordon, release, uncordon
+from deviceapi.internal.codec.durations import seconds
+from deviceapi.internal.runtime.addresses import DEFAULT_TARGET, TARGET_VARIABLE
+from deviceapi.internal.runtime.text import quote
+from deviceapi_client._ctl.commands.apply import apply, delete
+from deviceapi_client._ctl.commands.describe import describe, topology
+from deviceapi_client._ctl.commands.doctor import doctor
+from deviceapi_client._ctl.commands.events import events
+from deviceapi_client._ctl.commands.get import get, wait
+from deviceapi_client._ctl.commands.repair import repair, retry, status
+from deviceapi_client._ctl.commands.service import clear, cordon, release, uncordon
+from deviceapi_client._ctl.commands.top import top
 from deviceapi_client._ctl.session import Options
-from deviceapi_client._ctl.top import top
 
 # It may open the driver afresh, for which the server allows 180 s.
 _CLEAR_SECONDS = 200.0

@@ -18,7 +18,7 @@ from deviceapi.errors import (
     NotFound,
     Unavailable,
 )
-from deviceapi.internal.text import printable
+from deviceapi.internal.runtime.text import printable
 from deviceapi_client import Clientset
 from deviceapi_client._ctl.fleet_session import FleetSession
 from deviceapi_client._ctl.session import Options, Session

@@ -6,13 +6,13 @@ from deviceapi.errors import (
     Invalid,
     NotFound,
 )
-from deviceapi.internal.mirrors import node_of
-from deviceapi.internal.text import quote
+from deviceapi.internal.fleet.mirrors import node_of
+from deviceapi.internal.runtime.text import quote
 from deviceapi.objects import Object
 from deviceapi.selectors import Selector
 from deviceapi.v1alpha1 import Event, Gpu, GpuNode
+from deviceapi_client._ctl.output.tables import in_display_order
 from deviceapi_client._ctl.session import Session
-from deviceapi_client._ctl.tables import in_display_order
 
 
 class FleetSession(Session):

@@ -13,23 +13,23 @@ from deviceapi.errors import (
     NotFound,
     Unimplemented,
 )
-from deviceapi.internal.kind_packages import loading_kinds
-from deviceapi.internal.kind_sets import load_kinds
-from deviceapi.internal.text import quote
+from deviceapi.internal.codec.kind_packages import loading_kinds
+from deviceapi.internal.codec.kind_sets import load_kinds
+from deviceapi.internal.runtime.text import quote
 from deviceapi.internal.vocabulary import BUILT_IN_PACKAGE
 from deviceapi.objects import Object
 from deviceapi.v1alpha1 import AuxiliaryDevice, Event, Gpu, GpuNode
 from deviceapi.wire.device_v1alpha1 import CheckList, KindSets, ListKindsRequest, RunChecksRequest
 from deviceapi_client import Call, Clientset
 from deviceapi_client._clients.history import find_events
+from deviceapi_client._ctl.output.tables import in_display_order
 from deviceapi_client._ctl.reflected import class_of
-from deviceapi_client._ctl.tables import in_display_order
 from deviceapi_client._transport.collection import Collection
 from deviceapi_client._transport.connection import Connected
 from deviceapi_client._watches.waiting import wait_until
 
 if TYPE_CHECKING:
-    from deviceapi.internal.cluster import Cluster
+    from deviceapi.internal.cluster.connection import Cluster
 
 _ALIASES: dict[type[Object], tuple[str, ...]] = {AuxiliaryDevice: ("aux",), GpuNode: ("node", "nodes")}
 
@@ -162,7 +162,3 @@ def _named(kinds: Sequence[type[Object]], word: str, api_version: str) -> list[t
         return api_version in ("", kind.api_version) and (is_named or word.lower() == kind.resource)
 
     return list(filter(answers, kinds))
-
-
-def reference(obj: Object) -> str:
-    return f"{obj._kind.name.lower()}/{obj.metadata.name}"

@@ -4,10 +4,10 @@ import contextlib
 import json
 from typing import Any
 
-from deviceapi.internal.cluster import Cluster
-from deviceapi.internal.mirrors import EVENT_DETAILS, EVENT_SOURCE, EVENTS_PATH
-from deviceapi.internal.names import check_name
-from deviceapi.internal.quick_json import read_message
+from deviceapi.internal.cluster.connection import Cluster
+from deviceapi.internal.codec.names import check_name
+from deviceapi.internal.codec.quick_json import read_message
+from deviceapi.internal.fleet.mirrors import EVENT_DETAILS, EVENT_SOURCE, EVENTS_PATH
 from deviceapi.selectors import Selector
 from deviceapi.wire.device_v1alpha1 import GPU_KIND, Event
 

@@ -5,8 +5,8 @@ from datetime import datetime
 from typing import NamedTuple
 
 from deviceapi.errors import NotFound
-from deviceapi.internal.cluster import Cluster, Document
-from deviceapi.internal.mirrors import LEASE_PREFIX, NODE_LABEL, end_of, label_value, leases_path
+from deviceapi.internal.cluster.connection import Cluster, Document
+from deviceapi.internal.fleet.mirrors import LEASE_PREFIX, NODE_LABEL, end_of, label_value, leases_path
 
 
 class Agent(NamedTuple):

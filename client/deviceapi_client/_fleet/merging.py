@@ -6,8 +6,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 
 from deviceapi.clock import Clock, Timer
 from deviceapi.errors import ApiError
-from deviceapi.internal.cluster import Document
-from deviceapi.internal.tasks import stop_task
+from deviceapi.internal.cluster.connection import Document
+from deviceapi.internal.runtime.tasks import stop_task
 
 Watch = AsyncGenerator[tuple[str, Document], None]
 Item = tuple[int, str, Document]

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from deviceapi.internal.cluster import Document
-from deviceapi.internal.mirrors import NODE_SILENT, make_unknown, node_of
-from deviceapi.internal.quick_json import read_message
+from deviceapi.internal.cluster.connection import Document
+from deviceapi.internal.codec.quick_json import read_message
+from deviceapi.internal.fleet.mirrors import NODE_SILENT, make_unknown, node_of
 from deviceapi.keys import DEFAULT_NAMESPACE
 from deviceapi.runtime import Kind
 from deviceapi_client._fleet.leases import Agent

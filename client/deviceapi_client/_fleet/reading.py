@@ -7,10 +7,10 @@ from typing import Any
 import cachetools
 
 from deviceapi.errors import Invalid, NotFound
-from deviceapi.internal.cluster import Cluster, Document
-from deviceapi.internal.mirrors import NODE_LABEL, label_value, path_of
-from deviceapi.internal.names import check_name
-from deviceapi.internal.text import quote
+from deviceapi.internal.cluster.connection import Cluster, Document
+from deviceapi.internal.codec.names import check_name
+from deviceapi.internal.fleet.mirrors import NODE_LABEL, label_value, path_of
+from deviceapi.internal.runtime.text import quote
 from deviceapi.internal.vocabulary import GPU_MISSING, READY
 from deviceapi.runtime import Kind
 from deviceapi.selectors import Selector

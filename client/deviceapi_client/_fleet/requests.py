@@ -8,11 +8,11 @@ from typing import Any
 import cachetools
 
 from deviceapi.errors import ApiError, Conflict, DeadlineExceeded, Expired, Invalid, NotFound, Unavailable
-from deviceapi.internal.backoff import Backoff
-from deviceapi.internal.cluster import Cluster, Document
-from deviceapi.internal.json import fields_to_json
-from deviceapi.internal.mirrors import SERVER_DOWN, path_of
-from deviceapi.internal.names import check_qualified_name
+from deviceapi.internal.cluster.connection import Cluster, Document
+from deviceapi.internal.codec.json import fields_to_json
+from deviceapi.internal.codec.names import check_qualified_name
+from deviceapi.internal.fleet.mirrors import SERVER_DOWN, path_of
+from deviceapi.internal.runtime.backoff import Backoff
 from deviceapi.internal.vocabulary import GPU_MISSING, READY
 from deviceapi.wire.device_v1alpha1 import GPU_KIND, Condition, Gpu, GpuRequest, XidRecord
 from deviceapi_client._fleet.mirror import Mirror

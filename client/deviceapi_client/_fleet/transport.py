@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from deviceapi.clock import Clock
-from deviceapi.internal.cluster import Cluster
+from deviceapi.internal.cluster.connection import Cluster
 from deviceapi.internal.vocabulary import BUILT_IN_PACKAGE, SDK_USER_AGENT
 from deviceapi.runtime import Kind
 from deviceapi.selectors import Selector

@@ -5,9 +5,9 @@ from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
 from deviceapi.errors import Expired
-from deviceapi.internal.cluster import Cluster, Document, Query
-from deviceapi.internal.mirrors import leases_path, node_of, path_of
-from deviceapi.internal.resource_versions import revision_of
+from deviceapi.internal.cluster.connection import Cluster, Document, Query
+from deviceapi.internal.codec.resource_versions import revision_of
+from deviceapi.internal.fleet.mirrors import leases_path, node_of, path_of
 from deviceapi.runtime import Kind
 from deviceapi.selectors import Selector
 from deviceapi.wire.device_v1alpha1 import GPU_KIND

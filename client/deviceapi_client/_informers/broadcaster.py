@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Generic, TypeVar
 
 from deviceapi.errors import DeadlineExceeded
-from deviceapi.internal.tasks import TaskScope
+from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi_client._informers.cache import Cache, Change, Form
 from deviceapi_client._informers.handlers import Listener, Registration
 from deviceapi_client._statistics import InformerStatistics

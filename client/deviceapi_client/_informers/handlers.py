@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from deviceapi.internal.tasks import is_cancelling, isolated
+from deviceapi.internal.runtime.tasks import is_cancelling, isolated
 from deviceapi.keys import ObjectKey
 from deviceapi_client._informers.cache import Change
 

@@ -14,8 +14,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from deviceapi.clock import Clock
-from deviceapi.internal.resource_versions import revision_of
-from deviceapi.internal.tasks import TaskScope
+from deviceapi.internal.codec.resource_versions import revision_of
+from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.keys import ObjectKey
 from deviceapi.objects import Object
 from deviceapi.selectors import Selector

@@ -6,7 +6,7 @@ import os
 import signal
 from collections.abc import Sequence
 
-from deviceapi.internal.tasks import uninterrupted
+from deviceapi.internal.runtime.tasks import uninterrupted
 
 
 async def run_command(command: Sequence[str], /, **variables: str) -> int:

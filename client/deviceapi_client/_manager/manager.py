@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from deviceapi.conditions import find_condition
 from deviceapi.errors import ApiError, Invalid
-from deviceapi.internal.addresses import host_and_port
-from deviceapi.internal.names import check_qualified_name
-from deviceapi.internal.tasks import TaskScope
-from deviceapi.internal.text import printable
+from deviceapi.internal.codec.names import check_qualified_name
+from deviceapi.internal.runtime.addresses import host_and_port
+from deviceapi.internal.runtime.tasks import TaskScope
+from deviceapi.internal.runtime.text import printable
 from deviceapi.objects import Object
 from deviceapi.selectors import Selector
 from deviceapi.v1alpha1 import Condition
@@ -25,13 +25,13 @@ from deviceapi_client._clientset import Clientset
 from deviceapi_client._controllers.controller import GRACE_SECONDS, Controller, Result
 from deviceapi_client._controllers.rate_limiter import RateLimiter
 from deviceapi_client._factory import InformerFactory
-from deviceapi_client._manager.lasting import LastingClientset, LastingInformers
 from deviceapi_client._manager.reconcilers import Reconciler, in_seconds, owners_among, requeue_after
+from deviceapi_client._manager.reusable import ReusableClientset, ReusableInformers
 from deviceapi_client._manager.timers import OnceSynced, timer
 from deviceapi_client.predicates import Predicate
 
 if TYPE_CHECKING:
-    from deviceapi_client._manager.site import AgentSite
+    from deviceapi_client._manager.probes import ManagerProbes
 
 log = logging.getLogger("deviceapi_client")
 
@@ -68,14 +68,14 @@ class Manager:
         if cluster and target:
             raise ValueError("give a target or cluster=True, not both")
         self._is_over_a_cluster = cluster
-        self._clientset = LastingClientset(target, name, cluster=cluster)
+        self._clientset = ReusableClientset(target, name, cluster=cluster)
         self.clientset: Clientset = self._clientset
-        self.informers: InformerFactory = LastingInformers(self.clientset)
+        self.informers: InformerFactory = ReusableInformers(self.clientset)
         """Those asked for before it starts have synced before any reconciler or timer runs."""
         self._controllers: list[Controller] = []
         self._lifespans: list[Callable[[], contextlib.AbstractAsyncContextManager[None]]] = []
         self._finalizers: set[tuple[type, str]] = set()
-        self._site: AgentSite | None = None
+        self._site: ManagerProbes | None = None
         self._run: contextlib.AsyncExitStack | None = None
         self._tasks: TaskScope | None = None
         self._working: list[asyncio.Task[None]] = []
@@ -251,10 +251,10 @@ class Manager:
 
     async def _serve_probes(self, run: contextlib.AsyncExitStack, address: tuple[str, int]) -> None:
         # Imported only now, so that an agent with no metrics does not pay for them.
-        from deviceapi.internal.http import serving
-        from deviceapi_client._manager.site import AgentSite
+        from deviceapi.internal.runtime.probes import serving
+        from deviceapi_client._manager.probes import ManagerProbes
 
-        self._site = self._site or AgentSite(self.clientset)
+        self._site = self._site or ManagerProbes(self.clientset)
         self._site.has_started = False
         try:
             port = await run.enter_async_context(serving(self._site, address))

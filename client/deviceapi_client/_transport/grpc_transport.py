@@ -9,9 +9,9 @@ from typing import Any, Protocol
 import grpc
 
 from deviceapi import errors
-from deviceapi.internal.addresses import obstacle
-from deviceapi.internal.sockets import connect_error, dial, hang_up
-from deviceapi.internal.tasks import is_cancelling, keeping_cancellation
+from deviceapi.internal.runtime.addresses import obstacle
+from deviceapi.internal.runtime.sockets import connect_error, dial, hang_up
+from deviceapi.internal.runtime.tasks import is_cancelling, keeping_cancellation
 from deviceapi_client._transport.interceptors import Call
 
 ERRORS_BY_CODE: dict[str, type[errors.ApiError]] = {

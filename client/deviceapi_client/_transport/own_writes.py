@@ -8,7 +8,7 @@ from typing import Any
 
 import cachetools
 
-from deviceapi.internal.resource_versions import revision_of
+from deviceapi.internal.codec.resource_versions import revision_of
 from deviceapi.keys import ObjectKey
 from deviceapi.objects import Object
 from deviceapi_client._transport.connection import Connection

@@ -15,8 +15,8 @@ from collections.abc import Sequence
 from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 from deviceapi.errors import ApiError, Expired, Forbidden, Invalid, Unavailable, Unimplemented
-from deviceapi.internal.backoff import Backoff
-from deviceapi.internal.resource_versions import revision_of
+from deviceapi.internal.codec.resource_versions import revision_of
+from deviceapi.internal.runtime.backoff import Backoff
 from deviceapi.objects import Object
 from deviceapi.selectors import Selector
 from deviceapi_client._transport.collection import Collection

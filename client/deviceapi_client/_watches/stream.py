@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from deviceapi.errors import Unavailable
-from deviceapi.internal.tasks import keeping_cancellation
+from deviceapi.internal.runtime.tasks import keeping_cancellation
 
 
 class Stream:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 from deviceapi.errors import DeadlineExceeded, NotFound
-from deviceapi.internal.names import check_name
-from deviceapi.internal.tasks import TaskScope
+from deviceapi.internal.codec.names import check_name
+from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.keys import ObjectKey
 from deviceapi.objects import Object
 from deviceapi.selectors import Selector

@@ -17,7 +17,7 @@ from h2.connection import H2Connection
 from h2.exceptions import H2Error
 
 from deviceapi.errors import DeadlineExceeded, Unavailable, Unimplemented
-from deviceapi.internal.addresses import obstacle
+from deviceapi.internal.runtime.addresses import obstacle
 from deviceapi.internal.vocabulary import SDK_USER_AGENT
 from deviceapi.runtime import Rpc
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from deviceapi.errors import NotFound
-from deviceapi.internal.text import quote
+from deviceapi.internal.runtime.text import quote
 from deviceapi.internal.vocabulary import DEVICE_MOUNTS, DEVICES_VARIABLE, GPU_MISSING, VISIBLE_DEVICES, device_of
 from deviceapi.wire.device_v1alpha1 import Gpu
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from deviceapi.errors import FailedPrecondition, Invalid, Unavailable
-from deviceapi.internal.addresses import (
+from deviceapi.internal.runtime.addresses import (
     DEFAULT_TARGET,
     READ_ONLY_FOLDER,
     READ_ONLY_TARGET,

@@ -12,7 +12,7 @@ from typing import Any
 import grpc
 
 from deviceapi.errors import ApiError, Unavailable
-from deviceapi_server.api.room import Room
+from deviceapi_server.api.byte_semaphore import ByteSemaphore
 from deviceapi_server.api.service import Service
 from deviceapi_server.api.writers import current_writer, writer_of
 from deviceapi_server.store.transaction import MAX_OBJECT_BYTES
@@ -32,7 +32,7 @@ _OBJECT_VERBS = ("create", "update", "update_status", "patch")
 class _Hold:
     """One call's part of a room."""
 
-    def __init__(self, room: Room, size: int) -> None:
+    def __init__(self, room: ByteSemaphore, size: int) -> None:
         self._room, self._size = room, size
 
     def resize(self, size: int) -> None:
@@ -52,7 +52,7 @@ class Admission(grpc.aio.ServerInterceptor):
         self._calls: Counter[str] = Counter()
         self._most_calls = {_HEALTH: MAX_HEALTH_WATCHES, _REFLECTION: MAX_REFLECTION_STREAMS}
         self._rooms, self._spare_rooms = (
-            {lane: Room(self._limits.call_bytes, lane) for lane in (_READS, _OBJECT_WRITES, _OTHER_WRITES)}
+            {lane: ByteSemaphore(self._limits.call_bytes, lane) for lane in (_READS, _OBJECT_WRITES, _OTHER_WRITES)}
             for _ in range(2)
         )
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from deviceapi.clock import Clock
-from deviceapi.internal.kind_sets import describe_kinds
-from deviceapi.internal.tasks import TaskScope
+from deviceapi.internal.codec.kind_sets import describe_kinds
+from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.runtime import Kind
 from deviceapi_server.api.binding import Binding
 from deviceapi_server.api.collector import Collector

@@ -12,7 +12,7 @@ from deviceapi_server.api.binding import Binding, serving
 from deviceapi_server.api.objects import Objects
 from deviceapi_server.api.reads import Reads
 from deviceapi_server.api.requests import key_of
-from deviceapi_server.api.share import Share
+from deviceapi_server.api.socket_quota import SocketQuota
 from deviceapi_server.api.validation import check_readable
 from deviceapi_server.api.watches import Watches
 from deviceapi_server.api.writes import Writes
@@ -31,7 +31,7 @@ class Method(NamedTuple):
 
 
 def bind_methods(
-    bindings: Sequence[Binding[Any]], store: Store, watches: Watches, share: Share, clock: Clock
+    bindings: Sequence[Binding[Any]], store: Store, watches: Watches, share: SocketQuota, clock: Clock
 ) -> dict[str, Method]:
     """By gRPC's path."""
     methods = {}

@@ -7,7 +7,7 @@ from typing import Any
 
 from deviceapi.clock import Clock
 from deviceapi.errors import AlreadyExists, Conflict, Invalid, NotFound
-from deviceapi.internal.text import quote
+from deviceapi.internal.runtime.text import quote
 from deviceapi.internal.vocabulary import SERVER_WRITER
 from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
 from deviceapi.runtime import Kind

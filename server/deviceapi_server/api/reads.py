@@ -8,7 +8,7 @@ from typing import Any
 from deviceapi_server.api.encoding import field, head
 from deviceapi_server.api.objects import Objects
 from deviceapi_server.api.requests import Scope, key_of, revision_of, upgrade_layout
-from deviceapi_server.api.share import Share, Use
+from deviceapi_server.api.socket_quota import SocketQuota, Use
 from deviceapi_server.api.watches import BOOKMARK, Batch, Watches
 from deviceapi_server.store.store import Store
 
@@ -28,7 +28,7 @@ class Reads:
     Those that yield are resumed once the peer has taken a response, and hold its room until then.
     """
 
-    def __init__(self, objects: Objects, store: Store, watches: Watches, share: Share) -> None:
+    def __init__(self, objects: Objects, store: Store, watches: Watches, share: SocketQuota) -> None:
         self._objects, self._kind, self._table = objects, objects.kind, store.tables[objects.kind]
         self._store, self._watches, self._share = store, watches, share
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError
 
 from deviceapi.errors import Invalid
-from deviceapi.internal.names import check_name, check_namespace
-from deviceapi.internal.text import quote
+from deviceapi.internal.codec.names import check_name, check_namespace
+from deviceapi.internal.runtime.text import quote
 from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
 from deviceapi.runtime import Kind
 from deviceapi.selectors import Selector

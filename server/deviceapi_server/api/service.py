@@ -10,7 +10,7 @@ from deviceapi.errors import ApiError, Forbidden, Invalid, Unavailable, Unimplem
 from deviceapi.runtime import Kind
 from deviceapi_server.api.methods import Method
 from deviceapi_server.api.requests import decode
-from deviceapi_server.api.share import Share
+from deviceapi_server.api.socket_quota import SocketQuota
 from deviceapi_server.system.parts import Part, Statistic
 from deviceapi_server.system.recorder import Recorder
 
@@ -23,7 +23,7 @@ BeforeCall = Callable[[Kind, str], Awaitable[None]]
 class Service(Part):
     """What one socket offers. Every call ends in an answer or an ApiError, and is counted."""
 
-    def __init__(self, share: Share, recorder: Recorder, before_call: BeforeCall | None) -> None:
+    def __init__(self, share: SocketQuota, recorder: Recorder, before_call: BeforeCall | None) -> None:
         self.share = share
         self.methods: dict[str, Method] = {}
         """By gRPC's path."""

@@ -14,7 +14,7 @@ from deviceapi_server.api.admission import Admission
 from deviceapi_server.api.catalog import Catalog
 from deviceapi_server.api.reflection import Reflection
 from deviceapi_server.api.service import Service
-from deviceapi_server.api.share import Limits, Use
+from deviceapi_server.api.socket_quota import Limits, Use
 from deviceapi_server.system import grpc_handlers
 from deviceapi_server.system.descriptors import connections_per_socket
 

@@ -9,9 +9,9 @@ from typing import Any
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 from deviceapi.errors import Invalid
-from deviceapi.internal.descriptors import is_repeated, is_time, map_value
-from deviceapi.internal.names import check_label_value, check_name, check_qualified_name
-from deviceapi.internal.text import quote
+from deviceapi.internal.codec.descriptors import is_repeated, is_time, map_value
+from deviceapi.internal.codec.names import check_label_value, check_name, check_qualified_name
+from deviceapi.internal.runtime.text import quote
 from deviceapi.runtime import Kind
 from deviceapi.wire.device_v1alpha1 import Condition
 from deviceapi_server.store.transaction import MAX_OBJECT_BYTES

@@ -9,7 +9,7 @@ from deviceapi.errors import Unavailable
 from deviceapi_server.api.encoding import field
 from deviceapi_server.api.pacer import TURN_SECONDS
 from deviceapi_server.api.requests import Scope
-from deviceapi_server.api.share import SMALL_BYTES, Share, Use
+from deviceapi_server.api.socket_quota import SMALL_BYTES, SocketQuota, Use
 from deviceapi_server.store.history import Event, History
 from deviceapi_server.store.store import Store
 from deviceapi_server.store.table import Table
@@ -51,7 +51,7 @@ class Watches:
             table.history.wake()
 
     async def follow(
-        self, scope: Scope, revision: int, bookmark_interval: float | None, share: Share
+        self, scope: Scope, revision: int, bookmark_interval: float | None, share: SocketQuota
     ) -> AsyncGenerator[Batch, None]:
         """With a `bookmark_interval`, a batch comes at once and then at least that often, empty if need be."""
         store, interruptions, requests = self._store, self._interruptions, self._bookmark_requests
@@ -84,7 +84,7 @@ class Watches:
         raise Unavailable("the server ended the watch; watch again from the last version")
 
 
-async def _existing(table: Table, scope: Scope, share: Share) -> AsyncGenerator[Batch, None]:
+async def _existing(table: Table, scope: Scope, share: SocketQuota) -> AsyncGenerator[Batch, None]:
     """Oldest first, as the table has them, so that a client that resumes from an event's version misses none."""
     changes: list[_Change] = []
     size = 0

@@ -2,7 +2,7 @@
 
 from contextvars import ContextVar
 
-from deviceapi.internal.text import printable
+from deviceapi.internal.runtime.text import printable
 from deviceapi.internal.vocabulary import SDK_USER_AGENT, SERVER_WRITER
 
 MAX_WRITER_LENGTH = 128

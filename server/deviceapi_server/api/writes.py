@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from deviceapi.errors import Invalid
-from deviceapi.internal.tasks import uninterrupted
+from deviceapi.internal.runtime.tasks import uninterrupted
 from deviceapi.keys import ObjectKey
 from deviceapi_server.api import conditions
 from deviceapi_server.api.binding import Binding
@@ -16,7 +16,7 @@ from deviceapi_server.api.requests import key_of
 from deviceapi_server.api.writers import current_writer
 
 if TYPE_CHECKING:
-    from deviceapi.internal.patch import Patch
+    from deviceapi.internal.codec.patch import Patch
 
 # Up to here a patch takes a few milliseconds. Its cost goes by the object's size too, which it takes through JSON.
 _QUICK_PATCH_BYTES = 8 * 1024
@@ -88,7 +88,9 @@ class Writes:
         return await self._modify(key_of(request), edit, request.resource_version, limited=False)
 
     async def patch(self, request: Any) -> bytes:
-        from deviceapi.internal.patch import Patch  # Its imports would slow the start, and most nodes never patch.
+        from deviceapi.internal.codec.patch import (
+            Patch,  # Its imports would slow the start, and most nodes never patch.
+        )
 
         key, version, kind = key_of(request), request.resource_version, self._kind
         if len(request.patch) + self._objects.size_of(key) <= _QUICK_PATCH_BYTES:

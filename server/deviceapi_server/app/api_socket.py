@@ -8,8 +8,8 @@ from typing import Self
 
 import grpc
 
-from deviceapi.internal.tasks import TaskScope
-from deviceapi_server.system.descriptors import outlasting_a_shortage
+from deviceapi.internal.runtime.tasks import TaskScope
+from deviceapi_server.system.descriptors import retry_on_fd_exhaustion
 from deviceapi_server.system.errors import SetupError
 from deviceapi_server.system.sockets import Identity, claim, identity, listening
 from deviceapi_server.system.triggers import Trigger
@@ -44,7 +44,7 @@ class ApiSocket:
         try:
             await self._listen(new_server)
             async with TaskScope() as tasks:
-                tasks.spawn(outlasting_a_shortage(lambda: self._keep(new_server)), self._flag)
+                tasks.spawn(retry_on_fd_exhaustion(lambda: self._keep(new_server)), self._flag)
                 yield
         finally:
             await self._listening.aclose()

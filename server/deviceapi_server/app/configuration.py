@@ -7,7 +7,7 @@ from pathlib import Path
 
 from deviceapi_server.config.load import Configuration, Sources, load, resolve_setting
 from deviceapi_server.config.settings import Settings
-from deviceapi_server.node.view import NodeView
+from deviceapi_server.node.model.view import NodeView
 from deviceapi_server.system.errors import NoDriver, SetupError
 from deviceapi_server.system.folders import replace_file
 from deviceapi_server.system.parts import Part

@@ -10,10 +10,10 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from deviceapi.errors import Invalid
-from deviceapi.internal.descriptors import is_repeated, map_value
-from deviceapi.internal.documents import read_documents
-from deviceapi.internal.kind_sets import load_kinds
-from deviceapi.internal.text import printable
+from deviceapi.internal.codec.descriptors import is_repeated, map_value
+from deviceapi.internal.codec.documents import read_documents
+from deviceapi.internal.codec.kind_sets import load_kinds
+from deviceapi.internal.runtime.text import printable
 from deviceapi.keys import DEFAULT_NAMESPACE
 from deviceapi.runtime import Kind
 from deviceapi.wire.device_v1alpha1 import KindSet

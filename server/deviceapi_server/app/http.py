@@ -6,17 +6,17 @@ from collections.abc import AsyncIterator
 
 from prometheus_client import generate_latest
 
-from deviceapi.internal.http import Probes, Site, serving
+from deviceapi.internal.runtime.probes import ProbeEndpoints, Probes, serving
 from deviceapi_server.api.pacer import Pacer
 from deviceapi_server.app.metrics import PrometheusRecorder, StateCollector
-from deviceapi_server.node.report import unready_checks
+from deviceapi_server.node.kinds.gpu_node import unready_checks
 from deviceapi_server.system.errors import SetupError
 from deviceapi_server.system.parts import Part, Statistic
 
 log = logging.getLogger(__name__)
 
 
-class ServerSite(Site):
+class ServerProbes(ProbeEndpoints):
     """It listens before the store is open, and says so until it is shown the server."""
 
     def __init__(self) -> None:
@@ -42,10 +42,10 @@ class ServerSite(Site):
 
 
 @contextlib.asynccontextmanager
-async def serving_metrics(address: tuple[str, int]) -> AsyncIterator[ServerSite]:
+async def serving_metrics(address: tuple[str, int]) -> AsyncIterator[ServerProbes]:
     async with contextlib.AsyncExitStack() as stack:
         try:
-            port = await stack.enter_async_context(serving(site := ServerSite(), address))
+            port = await stack.enter_async_context(serving(site := ServerProbes(), address))
         except OSError as error:
             raise SetupError(
                 f"cannot serve metrics on {address[0]}:{address[1]}: {error.strerror}; "

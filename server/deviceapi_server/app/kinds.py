@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from deviceapi.errors import Invalid
-from deviceapi.internal.kind_packages import loading_kinds
+from deviceapi.internal.codec.kind_packages import loading_kinds
 from deviceapi_server.api.binding import Binding
 from deviceapi_server.generated.device_v1alpha1 import BINDINGS
 from deviceapi_server.system.errors import SetupError

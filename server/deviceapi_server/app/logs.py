@@ -4,7 +4,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from deviceapi.internal.text import printable
+from deviceapi.internal.runtime.text import printable
 
 _FIELDS = ("gpu", "ready", "reason")
 

@@ -11,7 +11,7 @@ from deviceapi_server.driver.interface import Driver
 from deviceapi_server.driver.kernel import Kernel
 from deviceapi_server.driver.kernel_log import KernelLog, KernelLogFile
 from deviceapi_server.labels.host import MACHINE_TYPE_FILE, HostLabels, read_host
-from deviceapi_server.node.kubelet import Kubelet
+from deviceapi_server.node.holders.kubelet import Kubelet
 from deviceapi_server.store.disk import Disk
 from deviceapi_server.store.sqlite import SqliteDisk
 

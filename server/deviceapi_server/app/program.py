@@ -11,12 +11,12 @@ import sys
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING
 
-from deviceapi.internal.text import printable
+from deviceapi.internal.runtime.text import printable
 from deviceapi_server.app.configuration import ConfigKeeper
 from deviceapi_server.app.logs import configure_logging
 from deviceapi_server.config.flags import build_parser, with_two_dashes
 from deviceapi_server.config.load import Configuration, Sources, load
-from deviceapi_server.system.descriptors import outlasting_a_shortage, raise_descriptor_limit
+from deviceapi_server.system.descriptors import raise_descriptor_limit, retry_on_fd_exhaustion
 from deviceapi_server.system.errors import NoDriver, SetupError
 from deviceapi_server.system.memory import share_one_heap
 
@@ -105,4 +105,4 @@ async def _serve(starting: contextlib.AbstractAsyncContextManager["Server"], rel
             await reload.wait()
             reload.clear()
             with contextlib.suppress(SetupError):  # The server reports it, and runs on.
-                await outlasting_a_shortage(server.reload)
+                await retry_on_fd_exhaustion(server.reload)

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from deviceapi.clock import Clock
 from deviceapi.errors import Unavailable
-from deviceapi.internal.tasks import TaskScope
+from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.wire.device_v1alpha1 import GPU_KIND, Check, CheckList, GpuNodeStatus, PreparedClaim
 from deviceapi_server.api.binding import Binding
 from deviceapi_server.api.catalog import Catalog
 from deviceapi_server.api.objects import Objects
 from deviceapi_server.api.service import BeforeCall, Service
-from deviceapi_server.api.share import Share
+from deviceapi_server.api.socket_quota import SocketQuota
 from deviceapi_server.api.watches import Watches
 from deviceapi_server.app.api_socket import ApiSocket
 from deviceapi_server.app.configuration import ConfigKeeper
@@ -27,26 +27,26 @@ from deviceapi_server.config.load import Configuration
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.dra.wiring import Wiring
 from deviceapi_server.generated.device_v1alpha1 import BINDINGS, AuxiliaryDeviceBinding, EventBinding, GpuNodeBinding
-from deviceapi_server.history.archive import Archive
-from deviceapi_server.history.chronicle import Chronicle
+from deviceapi_server.history.pruner import EventPruner
+from deviceapi_server.history.recorder import EventRecorder
 from deviceapi_server.labels.labeller import Labeller
-from deviceapi_server.node.gpu_rules import GpuRules
-from deviceapi_server.node.holders import Holders
-from deviceapi_server.node.init_containers import InitContainers
-from deviceapi_server.node.inventory import Inventory
-from deviceapi_server.node.log_reader import LogReader
-from deviceapi_server.node.monitor import Monitor
-from deviceapi_server.node.provisioner import Provisioner
-from deviceapi_server.node.publisher import Publisher
-from deviceapi_server.node.repairs import Repairs
-from deviceapi_server.node.report import NodeReport, Offered, stored_status
-from deviceapi_server.node.rivals import Rivals
-from deviceapi_server.node.vitals_monitor import VitalsMonitor
+from deviceapi_server.node.holders.init_containers import InitContainers
+from deviceapi_server.node.holders.tracker import HolderTracker
+from deviceapi_server.node.kinds.gpu_node import NodeReport, Offered, stored_status
+from deviceapi_server.node.kinds.gpu_rules import GpuRules
+from deviceapi_server.node.kinds.repairs import Repairs
+from deviceapi_server.node.model.inventory import Inventory
+from deviceapi_server.node.model.publisher import Publisher
+from deviceapi_server.node.monitors.kernel_log import KernelLogMonitor
+from deviceapi_server.node.monitors.nvml import NvmlMonitor
+from deviceapi_server.node.monitors.vitals import VitalsMonitor
+from deviceapi_server.node.provisioning.competing_plugins import CompetingPlugins
+from deviceapi_server.node.provisioning.provisioner import Provisioner
 from deviceapi_server.plugin.device_plugin import DevicePlugin
 from deviceapi_server.plugin.offers import check_fit
 from deviceapi_server.plugin.registrar import Registrar
 from deviceapi_server.store.store import Store, open_store
-from deviceapi_server.system.descriptors import outlasting_a_shortage
+from deviceapi_server.system.descriptors import retry_on_fd_exhaustion
 from deviceapi_server.system.errors import SetupError
 from deviceapi_server.system.parts import Part, Statistic
 from deviceapi_server.system.recorder import Recorder
@@ -84,27 +84,33 @@ class Server(Part):
     ) -> None:
         self.config, self.store, settings = config, store, config.settings
         kubelet_socket = settings.plugin_kubelet
-        rivals = Rivals(machine.plugins_folder, machine.registry)
+        competing_plugins = CompetingPlugins(machine.plugins_folder, machine.registry)
         self.trigger = Trigger()
         self.sockets: Sequence[ApiSocket] = ()
-        self.publisher, self.archive, chronicle = Publisher(), Archive(store, clock), Chronicle(store, clock)
+        self.publisher, self.event_pruner, event_recorder = (
+            Publisher(),
+            EventPruner(store, clock),
+            EventRecorder(store, clock),
+        )
         self.inventory = inventory = Inventory(store, self.publisher, settings, machine.boot_id, clock)
         inventory.subscribe(lambda _, view: config.keep_if_proven(view))
-        self.monitor = Monitor(machine.driver, driver_thread, inventory, settings, clock)
+        self.monitor = NvmlMonitor(machine.driver, driver_thread, inventory, settings, clock)
         self.vitals = VitalsMonitor(self.monitor, vitals_thread, inventory, settings, clock)
-        self.log_reader: LogReader | None = None
+        self.log_reader: KernelLogMonitor | None = None
         if source := machine.kernel_log:
-            self.log_reader = LogReader(source, stored_status(store), machine.boot_id, inventory, self.monitor, clock)
+            self.log_reader = KernelLogMonitor(
+                source, stored_status(store), machine.boot_id, inventory, self.monitor, clock
+            )
         self.provisioner = Provisioner(
             settings,
             machine.files_for,
             inventory,
-            rivals,
+            competing_plugins,
             files_thread,
             check_fit=check_fit if kubelet_socket else None,
             fall_back=self._fall_back,
         )
-        self.holders = Holders(
+        self.holders = HolderTracker(
             machine.kubelet,
             InitContainers(machine.kubelet, lambda: bool(self.plugin and self.plugin.resend_devices()), clock),
             inventory,
@@ -115,11 +121,13 @@ class Server(Part):
         if kubelet_socket:
             # Operators restart the kubelet to have devices found again, since NVIDIA's plugin starts afresh then.
             registrar = Registrar(kubelet_socket, machine.kubelet, on_kubelet_restart=self.monitor.rediscover)
-            self.plugin = DevicePlugin(registrar, inventory, rivals, recorder, self.holders.note_allocation)
+            self.plugin = DevicePlugin(registrar, inventory, competing_plugins, recorder, self.holders.note_allocation)
         self.dra: DraDriver | None = None
         if settings.dra:
             earlier = [claim for claim in stored_status(store).claims if claim.boot_id == machine.boot_id]
-            wiring = Wiring(inventory, self.holders, rivals, recorder, clock, machine.boot_id, self._store_the_report)
+            wiring = Wiring(
+                inventory, self.holders, competing_plugins, recorder, clock, machine.boot_id, self._store_the_report
+            )
             self.dra = _dra_driver(settings, machine.registry, wiring, earlier)
         offered = offering.offered if (offering := self.plugin or self.dra) else Offered
         self.labeller = Labeller(inventory, machine.host_labels, files_thread)
@@ -143,11 +151,11 @@ class Server(Part):
             settings.readiness_gates,
             gpus=Objects(GPU_KIND, store, clock),
             take_readings=self.vitals.readings,
-            add_note=chronicle.add_note,
+            add_note=event_recorder.add_note,
         )
         self.watches = Watches(store)
         self.service, self.read_only_service = services = [
-            Service(Share(read_only=read_only), recorder, before_call) for read_only in (False, True)
+            Service(SocketQuota(read_only=read_only), recorder, before_call) for read_only in (False, True)
         ]
         self.catalog = catalog = Catalog(store, self.watches, services, clock)
         for binding in (gpu_rules, *more_bindings):
@@ -157,7 +165,7 @@ class Server(Part):
         self.descriptors = _descriptor_folder(folder, catalog, store) if (folder := settings.kind_descriptors) else None
 
         checked = (store, self.monitor, inventory, self.provisioner, self.plugin, self.dra, self.log_reader, config)
-        others = (self.descriptors, self.vitals, self.holders, self.report, self.publisher, self.archive, catalog)
+        others = (self.descriptors, self.vitals, self.holders, self.report, self.publisher, self.event_pruner, catalog)
         self._parts: list[Part] = [*filter(None, (*checked, *others)), *services]
 
     @property
@@ -233,7 +241,7 @@ class Server(Part):
                 async with TaskScope() as tasks:
                     for part in (*self._parts, self):
                         if part is not self.store:
-                            tasks.spawn(outlasting_a_shortage(part.run), type(part).__name__)
+                            tasks.spawn(retry_on_fd_exhaustion(part.run), type(part).__name__)
                     await self._take_first_look()
                     yield
             finally:

@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 
 from deviceapi.errors import Invalid
-from deviceapi.internal.documents import read_documents
-from deviceapi.internal.durations import seconds
-from deviceapi.internal.text import quote
+from deviceapi.internal.codec.documents import read_documents
+from deviceapi.internal.codec.durations import seconds
+from deviceapi.internal.runtime.text import quote
 from deviceapi_server.config import values
 from deviceapi_server.config.checks import ACTIONS, DEFAULT_RULES, CheckRule, CheckRules
 from deviceapi_server.config.settings import OPTIONS

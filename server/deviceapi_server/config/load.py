@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from deviceapi.internal.text import quote
+from deviceapi.internal.runtime.text import quote
 from deviceapi_server.config.settings import CDI_FEATURE_FLAGS, CDI_HOOKS, OPTIONS, Option, Settings
 from deviceapi_server.system.errors import SetupError
 

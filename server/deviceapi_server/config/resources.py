@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from deviceapi.internal.text import quote
+from deviceapi.internal.runtime.text import quote
 from deviceapi_server.config import values
 from deviceapi_server.config.file import ConfigFile
 from deviceapi_server.config.settings import AUXILIARY_NAMES

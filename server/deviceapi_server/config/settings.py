@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from deviceapi.internal.addresses import DEFAULT_TARGET, TARGET_VARIABLE
+from deviceapi.internal.runtime.addresses import DEFAULT_TARGET, TARGET_VARIABLE
 from deviceapi_server.config import values
 from deviceapi_server.config.checks import CheckRules
 from deviceapi_server.config.sharing import Naming, Sharing

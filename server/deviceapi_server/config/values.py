@@ -9,10 +9,10 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from deviceapi.errors import Invalid
-from deviceapi.internal import addresses
-from deviceapi.internal.addresses import socket_path
-from deviceapi.internal.names import check_qualified_name
-from deviceapi.internal.text import quote
+from deviceapi.internal.codec.names import check_qualified_name
+from deviceapi.internal.runtime import addresses
+from deviceapi.internal.runtime.addresses import socket_path
+from deviceapi.internal.runtime.text import quote
 from deviceapi_server.config.conditions import SERVER_CONDITIONS
 
 _TRUE = ("1", "t", "T", "true", "True", "TRUE")

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from deviceapi.errors import FailedPrecondition, Invalid, Unavailable
-from deviceapi.internal.cluster import Cluster
-from deviceapi.internal.tasks import TaskScope
+from deviceapi.internal.cluster.connection import Cluster
+from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.internal.vocabulary import SERVER_WRITER
 from deviceapi.wire.device_v1alpha1 import OfferedResource, PreparedClaim
 from deviceapi.wire.dra_v1 import ClaimName, GrantedDevice, HealthList
@@ -23,10 +23,10 @@ from deviceapi_server.dra.records import Records
 from deviceapi_server.dra.service import DraService
 from deviceapi_server.dra.slices import Slices, Wanted
 from deviceapi_server.dra.wiring import Wiring
-from deviceapi_server.node.report import Offered
-from deviceapi_server.node.rivals import is_a_driver, told
-from deviceapi_server.node.signals import MIG_RIGHTS_REMEDY
-from deviceapi_server.node.view import NodeView
+from deviceapi_server.node.health.signals import MIG_RIGHTS_REMEDY
+from deviceapi_server.node.kinds.gpu_node import Offered
+from deviceapi_server.node.model.view import NodeView
+from deviceapi_server.node.provisioning.competing_plugins import is_a_driver, told
 from deviceapi_server.system.parts import Part, Statistic
 from deviceapi_server.system.triggers import Trigger
 from deviceapi_server.system.worker import Worker
@@ -44,7 +44,9 @@ class DraDriver(Part):
         self._worker = Worker("claims")
         self._records = Records(wiring, settings.cdi_root, earlier, self._worker)
         self._service = DraService(self._prepare, self._records.remove, self._health, wiring.recorder, wiring.clock)
-        self.endpoint = Endpoint(registry, settings.holders_socket, self._service, wiring.rivals, self._may_serve)
+        self.endpoint = Endpoint(
+            registry, settings.holders_socket, self._service, wiring.competing_plugins, self._may_serve
+        )
         self.slices: Slices | None = None
         self._preparer: Preparer | None = None
         self._pools: Pools | None = None
@@ -55,8 +57,8 @@ class DraDriver(Part):
         self._inventory.subscribe(self._follow_view)
 
     def problems(self) -> dict[str, str]:
-        if rival := self._rival:
-            return {"kubelet": f"{told(rival)}; remove it from this node"}
+        if competitor := self._rival:
+            return {"kubelet": f"{told(competitor)}; remove it from this node"}
         problems = {
             "kubelet": self.endpoint.problem,
             "slices": self.slices.problem if self.slices else self._cluster_problem,
@@ -142,17 +144,17 @@ class DraDriver(Part):
     @property
     def _rival(self) -> Path | None:
         allocatable = self._inventory.view.allocatable
-        return allocatable.rival if allocatable else None
+        return allocatable.competitor if allocatable else None
 
     def _may_serve(self) -> bool:
         """Beside a device plugin it serves for as long as it has claims, since their pods cannot end without it."""
         if self._inventory.view.allocatable is None:  # Nobody has looked for a rival yet.
             return False
-        return not (rival := self._rival) or (bool(self._records.by_uid) and not is_a_driver(rival))
+        return not (competitor := self._rival) or (bool(self._records.by_uid) and not is_a_driver(competitor))
 
     def _wanted(self) -> Wanted | None:
-        if rival := self._rival:
-            return None if is_a_driver(rival) else {}
+        if competitor := self._rival:
+            return None if is_a_driver(competitor) else {}
         if self._pools is None:
             # Slices from before a restart or a reboot must not go on offering GPUs that nobody can see.
             return {} if self._inventory.view.allocatable else None
@@ -183,8 +185,8 @@ class DraDriver(Part):
         self._service.health_changed()
 
     def _current_pools(self) -> Pools:
-        if rival := self._rival:
-            raise FailedPrecondition(told(rival))
+        if competitor := self._rival:
+            raise FailedPrecondition(told(competitor))
         if self._pools is None:
             raise Unavailable("the NVIDIA driver has not answered yet")
         return self._pools

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from deviceapi_server.dra.service import DraService
-from deviceapi_server.node.claims import DRIVER
-from deviceapi_server.node.rivals import Rivals
+from deviceapi_server.node.model.claims import DRIVER
+from deviceapi_server.node.provisioning.competing_plugins import CompetingPlugins
 from deviceapi_server.system.errors import SetupError
 from deviceapi_server.system.sockets import Identity, identity, is_served, listening
 from deviceapi_server.system.triggers import Trigger
@@ -18,11 +18,16 @@ _POLL_SECONDS = 1.0
 
 class Endpoint:
     def __init__(
-        self, registry: Path, kubelets_own: Path, service: DraService, rivals: Rivals, may_serve: Callable[[], bool]
+        self,
+        registry: Path,
+        kubelets_own: Path,
+        service: DraService,
+        competing_plugins: CompetingPlugins,
+        may_serve: Callable[[], bool],
     ) -> None:
         """`kubelets_own` is any socket of the kubelet's, which shows whether it runs."""
         self._socket, self._kubelets_own = registry / f"{DRIVER}-device-api-reg.sock", kubelets_own
-        self._service, self._rivals, self._may_serve = service, rivals, may_serve
+        self._service, self._competing_plugins, self._may_serve = service, competing_plugins, may_serve
         self.trigger = Trigger()
         self._problem = ""
         self._registered_by: Identity | None = None
@@ -58,7 +63,7 @@ class Endpoint:
         try:
             async with listening(self._service.grpc_server(), self._socket, 0o660) as bound:
                 self._problem = ""
-                with self._rivals.excepting(bound):
+                with self._competing_plugins.excepting(bound):
                     while self._may_serve() and identity(self._socket) == bound:
                         await self.trigger.wait(_POLL_SECONDS)
         finally:

@@ -7,7 +7,7 @@ from deviceapi.wire.device_v1alpha1 import PreparedClaim
 from deviceapi.wire.dra_v1 import HealthList
 from deviceapi_server.dra.offers import why_out
 from deviceapi_server.dra.pools import Pools
-from deviceapi_server.node.inventory import Inventory
+from deviceapi_server.node.model.inventory import Inventory
 
 _UNKNOWN, _HEALTHY, _UNHEALTHY = range(3)
 _VALID_SECONDS = 30

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from deviceapi.internal.mirrors import label_value
+from deviceapi.internal.fleet.mirrors import label_value
 from deviceapi_server.dra.pools import SLOTS, Document, Listed, Pools
-from deviceapi_server.node.view import NodeView
+from deviceapi_server.node.model.view import NodeView
 
 TAINT = "device.nvidia.com/out-of-service"
 _MOST_WITH_A_TAINT = 64

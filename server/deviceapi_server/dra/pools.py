@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from deviceapi.internal.text import cut_to_bytes
+from deviceapi.internal.runtime.text import cut_to_bytes
 from deviceapi.wire.device_v1alpha1 import Hardware, MigDevice
-from deviceapi_server.node.allocatable import Allocatable
-from deviceapi_server.node.claims import device_name
-from deviceapi_server.node.devices import Device
+from deviceapi_server.node.model.allocatable import Allocatable
+from deviceapi_server.node.model.claims import device_name
+from deviceapi_server.node.model.devices import Device
 
 SLOTS = 128
 """As many as a slice holds."""

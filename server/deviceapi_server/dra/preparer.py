@@ -6,9 +6,9 @@ import logging
 from collections.abc import Callable
 
 from deviceapi.errors import ApiError, FailedPrecondition, NotFound
-from deviceapi.internal.cluster import Cluster
-from deviceapi.internal.mirrors import label_value
-from deviceapi.internal.text import quote
+from deviceapi.internal.cluster.connection import Cluster
+from deviceapi.internal.fleet.mirrors import label_value
+from deviceapi.internal.runtime.text import quote
 from deviceapi.wire.device_v1alpha1 import PreparedClaim, PreparedDevice
 from deviceapi.wire.dra_v1 import ClaimName, GrantedDevice
 from deviceapi_server.dra.offers import why_out
@@ -17,7 +17,7 @@ from deviceapi_server.dra.records import Records
 from deviceapi_server.dra.resource_claim import ResourceClaim, Result
 from deviceapi_server.dra.specs import cdi_name
 from deviceapi_server.dra.wiring import Wiring
-from deviceapi_server.node.claims import key_of
+from deviceapi_server.node.model.claims import key_of
 
 log = logging.getLogger(__name__)
 

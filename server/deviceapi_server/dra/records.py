@@ -9,7 +9,7 @@ from deviceapi.errors import FailedPrecondition, Unavailable
 from deviceapi.wire.device_v1alpha1 import PreparedClaim
 from deviceapi_server.dra import specs
 from deviceapi_server.dra.wiring import Wiring
-from deviceapi_server.node.claims import Claimed
+from deviceapi_server.node.model.claims import Claimed
 from deviceapi_server.system.standing_warnings import StandingWarnings
 from deviceapi_server.system.worker import Worker
 

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 
 from deviceapi.errors import FailedPrecondition, Invalid
-from deviceapi.internal.text import quote
+from deviceapi.internal.runtime.text import quote
 from deviceapi_server.dra.offers import TAINT
-from deviceapi_server.node.claims import DRIVER
+from deviceapi_server.node.model.claims import DRIVER
 
 _CONFIG_VERSION = "resource.nvidia.com/v1beta1"
 _CONFIG_KINDS = {"GpuConfig": "gpu", "MigDeviceConfig": "mig"}

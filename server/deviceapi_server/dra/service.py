@@ -11,7 +11,7 @@ from deviceapi.clock import Clock
 from deviceapi.errors import ApiError, Invalid
 from deviceapi.wire import dra_v1 as wire
 from deviceapi_server.api.requests import decode
-from deviceapi_server.node.claims import DRIVER
+from deviceapi_server.node.model.claims import DRIVER
 from deviceapi_server.system import grpc_handlers
 from deviceapi_server.system.recorder import Recorder
 

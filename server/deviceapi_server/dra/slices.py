@@ -6,12 +6,12 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 
 from deviceapi.errors import AlreadyExists, ApiError, Conflict, NotFound, Unavailable
-from deviceapi.internal.backoff import Backoff
-from deviceapi.internal.cluster import Cluster, Document
-from deviceapi.internal.follower import Follower
-from deviceapi.internal.tasks import TaskScope
+from deviceapi.internal.cluster.connection import Cluster, Document
+from deviceapi.internal.cluster.reflector import JsonReflector
+from deviceapi.internal.runtime.backoff import Backoff
+from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi_server.dra.offers import TAINT
-from deviceapi_server.node.claims import DRIVER
+from deviceapi_server.node.model.claims import DRIVER
 from deviceapi_server.system.triggers import Trigger
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class Slices:
         """`wanted` returns None while the slices are not ours to touch."""
         self._cluster, self._node, self._wanted = cluster, node, wanted
         self.trigger = Trigger(cluster.clock)
-        self.follower = Follower(cluster, PATH, f"spec.nodeName={node},spec.driver={DRIVER}", Backoff(*_PAUSES))
+        self.follower = JsonReflector(cluster, PATH, f"spec.nodeName={node},spec.driver={DRIVER}", Backoff(*_PAUSES))
         self.follower.on_change, self.follower.on_connection = lambda _: self.trigger.fire(), self.trigger.fire
         self.uses_taints: bool | None = None if taints else False
         """None until the cluster has been asked."""

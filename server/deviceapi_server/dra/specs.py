@@ -3,13 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
-from deviceapi.internal.addresses import READ_ONLY_FOLDER
+from deviceapi.internal.runtime.addresses import READ_ONLY_FOLDER
 from deviceapi.internal.vocabulary import SHARED_TARGET_VARIABLE
 from deviceapi.wire.device_v1alpha1 import PreparedClaim, PreparedDevice
 from deviceapi_server.driver.files.edits import Edits, Mount
 from deviceapi_server.driver.files.specs import spec_text
-from deviceapi_server.node.allocatable import Allocatable
-from deviceapi_server.node.cdi import NO_LEGACY_INJECTION
+from deviceapi_server.node.model.allocatable import Allocatable
+from deviceapi_server.node.provisioning.cdi import NO_LEGACY_INJECTION
 from deviceapi_server.system.folders import replace_file
 
 _KIND = "k8s.gpu.nvidia.com/claim"

@@ -4,16 +4,16 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from deviceapi.clock import Clock
-from deviceapi_server.node.holders import Holders
-from deviceapi_server.node.inventory import Inventory
-from deviceapi_server.node.rivals import Rivals
+from deviceapi_server.node.holders.tracker import HolderTracker
+from deviceapi_server.node.model.inventory import Inventory
+from deviceapi_server.node.provisioning.competing_plugins import CompetingPlugins
 from deviceapi_server.system.recorder import Recorder
 
 
 class Wiring(NamedTuple):
     inventory: Inventory
-    holders: Holders
-    rivals: Rivals
+    holders: HolderTracker
+    competing_plugins: CompetingPlugins
     recorder: Recorder
     clock: Clock
     boot_id: str

@@ -11,7 +11,7 @@ import stat
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from deviceapi.internal.text import printable
+from deviceapi.internal.runtime.text import printable
 
 DEVICE = Path("/dev/kmsg")
 FELL_OFF_THE_BUS = 79

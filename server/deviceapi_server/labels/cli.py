@@ -10,18 +10,18 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from deviceapi.errors import ApiError, Conflict, DeadlineExceeded, Unavailable
-from deviceapi.internal.text import printable
+from deviceapi.internal.runtime.text import printable
 from deviceapi_server.config.load import Sources
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.kernel import Kernel
 from deviceapi_server.labels.host import read_host
 from deviceapi_server.labels.labels import labels_of
 from deviceapi_server.labels.settings import LABEL_OPTIONS, LabelSettings, read_label_settings, with_prefixed
-from deviceapi_server.node.assignments import is_excluded
+from deviceapi_server.node.model.assignments import is_excluded
 from deviceapi_server.system.errors import NoDriver, SetupError
 from deviceapi_server.system.folders import replace_file
 from deviceapi_server.system.standing_warnings import StandingWarnings
-from deviceapi_server.tools.glance import Glance, glance
+from deviceapi_server.tools.discovery import DiscoveredGpus, discover_in_subprocess
 from deviceapi_server.tools.tool import Tool
 
 log = logging.getLogger(__name__)
@@ -98,13 +98,13 @@ class _Rounds:
             with contextlib.suppress(OSError):
                 self.file.unlink()
 
-    def _look(self) -> Glance:
+    def _look(self) -> DiscoveredGpus:
         try:
-            seen = glance(self._settings)
+            seen = discover_in_subprocess(self._settings)
         except NoDriver as error:
             if self._settings.fail_on_init_error:
                 raise
-            return Glance([], set(), [str(error)])
+            return DiscoveredGpus([], set(), [str(error)])
         is_split = any(gpu.hardware.mig_enabled and not is_excluded(gpu, self._settings) for gpu in seen.gpus)
         if self._settings.sharing.mps and is_split:
             problem = "sharing.mps cannot be used while a GPU is in MIG mode; use sharing.timeSlicing"

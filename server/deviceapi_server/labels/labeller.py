@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 
 from deviceapi_server.labels.host import HostLabels
 from deviceapi_server.labels.labels import labels_of
-from deviceapi_server.node.allocatable import Allocatable
-from deviceapi_server.node.assignments import is_excluded
-from deviceapi_server.node.inventory import Inventory
+from deviceapi_server.node.model.allocatable import Allocatable
+from deviceapi_server.node.model.assignments import is_excluded
+from deviceapi_server.node.model.inventory import Inventory
 from deviceapi_server.system.worker import Worker
 
 

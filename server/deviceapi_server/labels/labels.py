@@ -4,12 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from deviceapi.internal.mirrors import label_value
+from deviceapi.internal.fleet.mirrors import label_value
 from deviceapi.wire.device_v1alpha1 import Hardware, MigDevice
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.labels.host import HostLabels
-from deviceapi_server.node.assignments import GPU_RESOURCE, Assignment, assign, is_excluded
-from deviceapi_server.node.devices import KnownGpu
+from deviceapi_server.node.model.assignments import GPU_RESOURCE, Assignment, assign, is_excluded
+from deviceapi_server.node.model.devices import KnownGpu
 
 Labels = dict[str, object]
 

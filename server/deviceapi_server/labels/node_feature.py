@@ -4,8 +4,8 @@ import logging
 
 from deviceapi.clock import Clock
 from deviceapi.errors import ApiError, NotFound, Unavailable
-from deviceapi.internal.cluster import Cluster, Document, NotDefined
-from deviceapi.internal.text import printable
+from deviceapi.internal.cluster.connection import Cluster, Document, NotDefined
+from deviceapi.internal.runtime.text import printable
 from deviceapi_server.labels.settings import LabelSettings
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from deviceapi.internal.durations import seconds
+from deviceapi.internal.codec.durations import seconds
 from deviceapi_server.config import values
 from deviceapi_server.config.load import Configuration, Sources, resolve
 from deviceapi_server.config.settings import options_of, setting

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from deviceapi.internal.text import printable
+from deviceapi.internal.runtime.text import printable
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.mps.modes import ComputeModes
 from deviceapi_server.mps.programs import CONTROL, Failure, TimedOut, run
-from deviceapi_server.node.assignments import Assignment, assign
+from deviceapi_server.node.model.assignments import Assignment, assign
 from deviceapi_server.system.errors import SetupError
-from deviceapi_server.tools.glance import Glance
+from deviceapi_server.tools.discovery import DiscoveredGpus
 from deviceapi_server.tools.waiting import Interrupt
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ def stop_all(daemons: Sequence[Daemon]) -> None:
         stop.result()
 
 
-def daemons_for(root: Path, seen: Glance, settings: Settings) -> list[Daemon]:
+def daemons_for(root: Path, seen: DiscoveredGpus, settings: Settings) -> list[Daemon]:
     """Raises SetupError if the settings do not fit these GPUs."""
     by_resource: dict[str, list[Assignment]] = {}
     for each in assign(seen.gpus, settings) if settings.sharing.mps else ():

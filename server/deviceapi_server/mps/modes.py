@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection
 from pathlib import Path
 
-from deviceapi.internal.text import printable
+from deviceapi.internal.runtime.text import printable
 from deviceapi_server.mps.programs import Failure, run
 from deviceapi_server.system.folders import names_in
 from deviceapi_server.tools.waiting import Interrupt

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from deviceapi.internal.text import printable
+from deviceapi.internal.runtime.text import printable
 from deviceapi_server.config.load import Sources
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.mps.daemon import Daemon, daemons_for, stop_all
@@ -18,7 +18,7 @@ from deviceapi_server.mps.modes import ComputeModes
 from deviceapi_server.mps.programs import Failure
 from deviceapi_server.system.errors import SetupError
 from deviceapi_server.system.standing_warnings import StandingWarnings
-from deviceapi_server.tools.glance import glance
+from deviceapi_server.tools.discovery import discover_in_subprocess
 from deviceapi_server.tools.tool import Stopped, Tool
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class Supervisor:
                 plan = self._with_todays_gpus(plan)
 
     def _plan(self, settings: Settings) -> _Plan:
-        seen = glance(settings, self._tool.raise_if_stopped)
+        seen = discover_in_subprocess(settings, self._tool.raise_if_stopped)
         self._warnings.update(seen.problems)
         saw_every_gpu = not seen.problems and all(gpu.is_present for gpu in seen.gpus)
         return _Plan(settings, daemons_for(self._root, seen, settings), saw_every_gpu)

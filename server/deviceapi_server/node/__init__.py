@@ -1,1 +1,1 @@
-"""The model of the node. Begin at `inventory`, which owns it, and `view`, which is how others see it."""
+"""The node: its monitors feed one model, which the API's kinds and the kubelet's plugin both read."""

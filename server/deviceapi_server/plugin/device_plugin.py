@@ -3,17 +3,17 @@
 import asyncio
 import logging
 
-from deviceapi.internal.tasks import TaskScope, stop_task
-from deviceapi_server.node.allocatable import Allocatable
-from deviceapi_server.node.inventory import Inventory
-from deviceapi_server.node.report import Offered
-from deviceapi_server.node.rivals import Rivals, told
-from deviceapi_server.node.view import NodeView
+from deviceapi.internal.runtime.tasks import TaskScope, stop_task
+from deviceapi_server.node.kinds.gpu_node import Offered
+from deviceapi_server.node.model.allocatable import Allocatable
+from deviceapi_server.node.model.inventory import Inventory
+from deviceapi_server.node.model.view import NodeView
+from deviceapi_server.node.provisioning.competing_plugins import CompetingPlugins, told
 from deviceapi_server.plugin.endpoint import Endpoint
 from deviceapi_server.plugin.offers import Offer, build_offers, warnings_about
 from deviceapi_server.plugin.registrar import Registrar
 from deviceapi_server.plugin.resource import OnAllocate, Resource
-from deviceapi_server.system.descriptors import outlasting_a_shortage
+from deviceapi_server.system.descriptors import retry_on_fd_exhaustion
 from deviceapi_server.system.errors import SetupError
 from deviceapi_server.system.parts import Part
 from deviceapi_server.system.recorder import Recorder
@@ -30,11 +30,11 @@ class DevicePlugin(Part):
         self,
         registrar: Registrar,
         inventory: Inventory,
-        rivals: Rivals,
+        competing_plugins: CompetingPlugins,
         recorder: Recorder,
         on_allocate: OnAllocate,
     ) -> None:
-        self._registrar, self._inventory, self._rivals = registrar, inventory, rivals
+        self._registrar, self._inventory, self._competing_plugins = registrar, inventory, competing_plugins
         self._recorder, self._on_allocate = recorder, on_allocate
         self.trigger = Trigger()
         self.resources: dict[str, Resource] = {}
@@ -46,8 +46,8 @@ class DevicePlugin(Part):
         inventory.subscribe(self._follow_view)
 
     def problems(self) -> dict[str, str]:
-        if (allocatable := self._inventory.view.allocatable) and allocatable.rival:
-            return {"kubelet": f"{told(allocatable.rival)}; remove it from this node"}
+        if (allocatable := self._inventory.view.allocatable) and allocatable.competitor:
+            return {"kubelet": f"{told(allocatable.competitor)}; remove it from this node"}
         if self.endpoints:
             kubelet = "; ".join(endpoint.problem for endpoint in self.endpoints.values() if endpoint.problem)
         elif allocatable and allocatable.excluded and not allocatable.assignments:
@@ -96,8 +96,10 @@ class DevicePlugin(Part):
                 self.endpoints = {name: self.endpoints[name] for name in running if name not in ending}
                 await asyncio.gather(*(stop_task(running.pop(name)) for name in ending))
                 for name in self.resources.keys() - running.keys():
-                    self.endpoints[name] = Endpoint(self.resources[name], self._registrar, self._rivals, self._recorder)
-                    running[name] = tasks.spawn(outlasting_a_shortage(self.endpoints[name].run), name)
+                    self.endpoints[name] = Endpoint(
+                        self.resources[name], self._registrar, self._competing_plugins, self._recorder
+                    )
+                    running[name] = tasks.spawn(retry_on_fd_exhaustion(self.endpoints[name].run), name)
 
     def _why_not_all_offered(self) -> str:
         view = self._inventory.view
@@ -125,7 +127,7 @@ class DevicePlugin(Part):
             self._misfit = str(error)
         warnings = [f"The GPUs have changed, and new devices are not offered: {self._misfit}"] if self._misfit else []
         self._warnings.update([*warnings, *warnings_about(allocatable, self._offers)])
-        offers = {} if allocatable.rival else self._offers
+        offers = {} if allocatable.competitor else self._offers
         self.resources = {
             name: Resource(offer, allocatable, self._inventory, self._on_allocate) for name, offer in offers.items()
         }

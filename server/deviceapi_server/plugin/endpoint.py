@@ -6,9 +6,9 @@ from pathlib import Path
 
 import grpc
 
-from deviceapi.internal.backoff import Backoff
-from deviceapi.internal.tasks import uninterrupted
-from deviceapi_server.node.rivals import Rivals
+from deviceapi.internal.runtime.backoff import Backoff
+from deviceapi.internal.runtime.tasks import uninterrupted
+from deviceapi_server.node.provisioning.competing_plugins import CompetingPlugins
 from deviceapi_server.plugin import mps
 from deviceapi_server.plugin.offers import OWN_SOCKETS
 from deviceapi_server.plugin.registrar import Registrar
@@ -37,8 +37,15 @@ class Endpoint:
     When the kubelet will not let go of a socket's name, it moves on to the next of its own.
     """
 
-    def __init__(self, resource: Resource, registrar: Registrar, rivals: Rivals, recorder: Recorder) -> None:
-        self.resource, self._registrar, self._rivals, self._recorder = resource, registrar, rivals, recorder
+    def __init__(
+        self, resource: Resource, registrar: Registrar, competing_plugins: CompetingPlugins, recorder: Recorder
+    ) -> None:
+        self.resource, self._registrar, self._competing_plugins, self._recorder = (
+            resource,
+            registrar,
+            competing_plugins,
+            recorder,
+        )
         self.trigger = Trigger()
         self._name = resource.offer.resource
         self._nvidias_socket = resource.offer.socket(registrar.socket)
@@ -116,7 +123,7 @@ class Endpoint:
         self.service = service = self._new_service()
         try:
             async with listening(service.grpc_server(), self._socket, 0o660) as bound:
-                with self._rivals.excepting(bound):
+                with self._competing_plugins.excepting(bound):
                     try:
                         await self._stay_registered(bound, kubelet)
                     finally:

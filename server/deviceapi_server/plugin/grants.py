@@ -3,13 +3,13 @@
 import uuid
 from collections.abc import Iterable, Sequence
 
-from deviceapi.internal.addresses import READ_ONLY_FOLDER
+from deviceapi.internal.runtime.addresses import READ_ONLY_FOLDER
 from deviceapi.internal.vocabulary import DEVICE_MOUNTS, DEVICES_VARIABLE, SHARED_TARGET_VARIABLE, VISIBLE_DEVICES
 from deviceapi.wire.device_plugin_v1beta1 import Grant
 from deviceapi_server.config.settings import CDI_STRATEGIES, Settings
 from deviceapi_server.driver.files.specs import device_name
-from deviceapi_server.node.allocatable import Allocatable
-from deviceapi_server.node.devices import Device
+from deviceapi_server.node.model.allocatable import Allocatable
+from deviceapi_server.node.model.devices import Device
 from deviceapi_server.plugin import mps
 from deviceapi_server.plugin.offers import Offer
 

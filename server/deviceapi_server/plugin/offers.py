@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from deviceapi.internal.addresses import MAX_PATH_BYTES
+from deviceapi.internal.runtime.addresses import MAX_PATH_BYTES
 from deviceapi.wire.device_v1alpha1 import Hardware
 from deviceapi_server.config.settings import Settings
-from deviceapi_server.node.allocatable import Allocatable
-from deviceapi_server.node.assignments import Assignment
-from deviceapi_server.node.devices import Device, is_given_whole
+from deviceapi_server.node.model.allocatable import Allocatable
+from deviceapi_server.node.model.assignments import Assignment
+from deviceapi_server.node.model.devices import Device, is_given_whole
 from deviceapi_server.system.errors import SetupError
 
 AUXILIARY_SLOTS = 1000

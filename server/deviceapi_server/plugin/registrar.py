@@ -18,9 +18,9 @@ from typing import NamedTuple
 
 import grpc
 
-from deviceapi.internal.sockets import call_once
+from deviceapi.internal.runtime.sockets import call_once
 from deviceapi.wire import device_plugin_v1beta1 as wire
-from deviceapi_server.node.kubelet import Kubelet
+from deviceapi_server.node.holders.kubelet import Kubelet
 from deviceapi_server.system.sockets import Identity, identity
 
 log = logging.getLogger(__name__)

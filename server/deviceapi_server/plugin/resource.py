@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 from deviceapi.errors import FailedPrecondition, Invalid
-from deviceapi.internal.text import quote
+from deviceapi.internal.runtime.text import quote
 from deviceapi.wire import device_plugin_v1beta1 as wire
 from deviceapi.wire.device_v1alpha1 import OfferedResource
-from deviceapi_server.node.allocatable import Allocatable
-from deviceapi_server.node.devices import Device
-from deviceapi_server.node.inventory import Inventory
+from deviceapi_server.node.model.allocatable import Allocatable
+from deviceapi_server.node.model.devices import Device
+from deviceapi_server.node.model.inventory import Inventory
 from deviceapi_server.plugin.grants import grant_auxiliary, grant_gpus
 from deviceapi_server.plugin.offers import Offer
 from deviceapi_server.plugin.replicas import choose_replicas

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 import cachetools
 
-from deviceapi_server.node.devices import KnownGpu
+from deviceapi_server.node.model.devices import KnownGpu
 
 # The weights of NVIDIA's best-effort policy, so that pods land where they did.
 _PCIE_SCORES = {"Board": 60, "Switch": 50, "Switches": 40, "HostBridge": 30, "NumaNode": 20, "System": 10}

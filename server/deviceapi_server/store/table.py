@@ -5,7 +5,7 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
-from deviceapi.internal.resource_versions import revision_of
+from deviceapi.internal.codec.resource_versions import revision_of
 from deviceapi.keys import ObjectKey
 from deviceapi.runtime import Kind
 from deviceapi_server.store.history import Event, History

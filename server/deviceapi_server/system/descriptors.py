@@ -22,7 +22,7 @@ def connections_per_socket() -> int:
     return min(MAX_CONNECTIONS, soft // 4)
 
 
-async def outlasting_a_shortage(run: Callable[[], Awaitable[None]]) -> None:
+async def retry_on_fd_exhaustion(run: Callable[[], Awaitable[None]]) -> None:
     """Runs it again for as long as it fails for want of a descriptor, which the whole machine may be out of."""
     has_warned = False
     while True:

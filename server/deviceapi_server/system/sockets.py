@@ -14,9 +14,9 @@ from pathlib import Path
 
 import grpc
 
-from deviceapi.internal.addresses import MAX_PATH_BYTES
-from deviceapi.internal.sockets import connect_error, grpc_target
-from deviceapi.internal.tasks import uninterrupted
+from deviceapi.internal.runtime.addresses import MAX_PATH_BYTES
+from deviceapi.internal.runtime.sockets import connect_error, grpc_target
+from deviceapi.internal.runtime.tasks import uninterrupted
 from deviceapi_server.system.errors import SetupError
 
 Identity = tuple[int, int]

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 
-from deviceapi.internal.text import printable
+from deviceapi.internal.runtime.text import printable
 from deviceapi_server.config.flags import add_options, with_two_dashes
 from deviceapi_server.config.load import Configuration, Sources, read_settings
 from deviceapi_server.config.settings import OPTIONS, Option

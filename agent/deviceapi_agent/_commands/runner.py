@@ -1,0 +1,96 @@
+"""Commands whose outcome a later agent can learn, since it is in a file."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import tempfile
+import uuid
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from deviceapi.v1alpha1 import Gpu
+
+# Only this shell has the first file open, so its lock ends with it, whatever the command leaves running.
+_WRAPPER = 'echo started; timeout --signal=KILL "$1" sh -c "$2" >&2; echo $?'
+LOOK_SECONDS = 1.0
+"""Nothing tells of the end of an earlier agent's child."""
+_KILLED = 128 + signal.SIGKILL
+_OUTPUT_BYTES = 200
+
+
+class Outcome(NamedTuple):
+    is_running: bool = False
+    has_started: bool = True
+    code: int | None = None
+    """None for one that was killed along with its agent."""
+    output: str = ""
+    ended: datetime | None = None
+
+    def told(self) -> str:
+        how = "ran out of time, or was killed" if self.code == _KILLED else f"ended with {self.code}"
+        return f"{how}: {self.output}" if self.output else how
+
+
+class CommandRunner:
+    def __init__(self) -> None:
+        self._children: dict[str, int] = {}
+
+    def prepare(self) -> str:
+        """Returns a new id. Store it before `start`, so that one which never started can be told."""
+        id = uuid.uuid4().hex
+        for path in _files(id):
+            path.touch(0o600, exist_ok=False)
+        return id
+
+    def start(self, id: str, command: str, gpu: Gpu, seconds: float) -> None:
+        variables = {
+            "GPU_UUID": gpu.spec.uuid,
+            "GPU_INDEX": str(gpu.status.hardware.index),
+            "CUDA_VISIBLE_DEVICES": gpu.spec.uuid,
+        }
+        state_path, output_path = _files(id)
+        with state_path.open("a") as state, output_path.open("a") as output:
+            fcntl.flock(state, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            try:
+                self._children[id] = os.posix_spawn(
+                    "/bin/sh",
+                    ["sh", "-c", _WRAPPER, "sh", str(seconds), command],
+                    os.environ | variables,
+                    file_actions=[(os.POSIX_SPAWN_DUP2, state.fileno(), 1), (os.POSIX_SPAWN_DUP2, output.fileno(), 2)],
+                    setsid=True,
+                    setsigdef=[signal.SIGPIPE],
+                )
+            except OSError as error:
+                output.write(str(error))
+                state.write("started\n126\n")
+
+    def outcome(self, id: str) -> Outcome:
+        state_path, output_path = _files(id)
+        try:
+            with state_path.open() as state, output_path.open("rb") as output:
+                fcntl.flock(state, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                words, ended = state.read().split(), datetime.fromtimestamp(state_path.stat().st_mtime, UTC)
+                output.seek(max(output_path.stat().st_size - _OUTPUT_BYTES, 0))
+                last_output = " ".join(output.read().decode(errors="replace").split())
+        except BlockingIOError:
+            return Outcome(is_running=True)
+        except FileNotFoundError:
+            return Outcome()
+        return Outcome(
+            has_started=bool(words), code=int(words[1]) if len(words) > 1 else None, output=last_output, ended=ended
+        )
+
+    def forget(self, id: str) -> None:
+        """Once it has ended."""
+        if child := self._children.pop(id, None):
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(child, 0)
+        for path in _files(id):
+            path.unlink(missing_ok=True)
+
+
+def _files(id: str) -> tuple[Path, Path]:
+    folder = Path(tempfile.gettempdir())
+    return folder / f"device-agent-{id}.state", folder / f"device-agent-{id}.output"

@@ -1,0 +1,67 @@
+"""Keeps the GpuNode's labels on the Node, and touches none that another has written."""
+
+import json
+import logging
+
+import msgspec
+
+from deviceapi.internal.cluster.connection import Document
+from deviceapi.v1alpha1 import GpuCount
+from deviceapi_agent._reporting.write_loop_guard import WriteLoopGuard
+from deviceapi_agent._sources.cluster_caches import ClusterCaches
+from deviceapi_agent._sources.local_informers import LocalInformers
+from deviceapi_client import ObjectKey
+
+log = logging.getLogger("device-agent")
+
+WRITTEN = "device.nvidia.com/labels"
+"""An annotation with the labels that the agent wrote. One that now has another value is no longer its own."""
+_OF_FEATURE_DISCOVERY = "nfd.node.kubernetes.io/feature-labels"
+
+
+class NodeLabels:
+    def __init__(self, local: LocalInformers, caches: ClusterCaches) -> None:
+        self._local, self._caches, self._write_guard = local, caches, WriteLoopGuard(local.clock)
+        self._differing: list[str] = []
+
+    async def __call__(self, _: ObjectKey) -> None:
+        node, gpu_node = self._caches.node(), self._local.gpu_node() if self._local.gpu_nodes.has_synced else None
+        # While the server or its driver is away they stay, since pods and the MPS daemon are placed by them.
+        if node is None or gpu_node is None or not (gpu_node.status.labels or _has_no_gpu(gpu_node.status.gpu_count)):
+            return
+        metadata, wanted = node["metadata"], gpu_node.status.labels
+        found, written = metadata.get("labels", {}), _written_in(metadata)
+        claimed = metadata.get("annotations", {}).get(_OF_FEATURE_DISCOVERY, "").split(",")
+        # Also those that are claimed and absent: once written, such a label could not be told from the claimant's.
+        others = {key for key, value in found.items() if written.get(key) != value} | set(claimed)
+        self._tell_of([key for key in wanted if key in others and key in found and found[key] != wanted[key]])
+
+        ours = {key: value for key, value in wanted.items() if key not in others}
+        changes = {key: ours.get(key) for key in (written | ours).keys() - others if found.get(key) != ours.get(key)}
+        if changes or ours != written:
+            annotations = {WRITTEN: json.dumps(ours, sort_keys=True, separators=(",", ":")) if ours else None}
+            patch = {"resourceVersion": metadata["resourceVersion"], "labels": changes, "annotations": annotations}
+            with self._write_guard.writing("the Node's labels", ours):
+                written_node = await self._caches.cluster.patch(
+                    f"/api/v1/nodes/{self._caches.name}", {"metadata": patch}
+                )
+            self._caches.nodes.take(written_node)
+
+    def _tell_of(self, differing: list[str]) -> None:
+        if differing and differing != self._differing:
+            log.warning(
+                "Another has written these labels of the Node, with other values, and they stay: %s",
+                ", ".join(differing),
+            )
+        self._differing = differing
+
+
+def _has_no_gpu(count: GpuCount) -> bool:
+    return count.nvml is not None and not count.served
+
+
+def _written_in(metadata: Document) -> dict[str, str]:
+    try:
+        return msgspec.json.decode(metadata.get("annotations", {}).get(WRITTEN, "{}"), type=dict[str, str])
+    except msgspec.DecodeError:
+        return {}

@@ -1,0 +1,48 @@
+"""Hands the requests in a mirror's spec to the server, which carries out each only once."""
+
+import contextlib
+import logging
+
+from deviceapi.errors import NotFound
+from deviceapi.internal.cluster.connection import Document
+from deviceapi.internal.codec.quick_json import read_message
+from deviceapi.internal.runtime.text import printable
+from deviceapi.v1alpha1 import GpuRequest
+from deviceapi_agent._sources.cluster_caches import ClusterCaches
+from deviceapi_agent._sources.local_informers import LocalInformers
+from deviceapi_client import GpuClient, ObjectKey
+
+log = logging.getLogger("device-agent")
+
+# A clear may open the driver afresh, for which the server allows 180 s.
+_OBEY_SECONDS = 200.0
+
+
+class Requests:
+    def __init__(self, local: LocalInformers, caches: ClusterCaches, gpus: GpuClient) -> None:
+        self._local, self._caches, self._gpus = local, caches, gpus
+
+    async def __call__(self, key: ObjectKey) -> None:
+        spec = self._caches.gpus.objects.get(key.name, {}).get("spec", {})
+        if not (spec.get("requests") and self._local.gpus.has_synced):
+            return
+        if (gpu := self._local.gpus.lister.get(spec["uuid"])) is None:
+            return
+        answered = {outcome.id for outcome in gpu.status.requests}
+        with contextlib.suppress(NotFound):  # A clear has removed it.
+            for request in (_typed(each) for each in spec["requests"] if each["id"] not in answered):
+                gpu = await self._gpus.obey(gpu.key, request, timeout=_OBEY_SECONDS)
+                refusal = next((each.message for each in gpu.status.requests if each.id == request.id), "")
+                told = f"was refused: {refusal}" if refusal else "is carried out"
+                log.info(
+                    "The request %s of %s for %s %s", request.id, printable(request.writer), gpu.key, printable(told)
+                )
+
+
+def _typed(request: Document) -> GpuRequest:
+    try:
+        typed = GpuRequest.parse(read_message(GpuRequest._wire_class, request).SerializeToString())
+    except (ValueError, TypeError, OverflowError):
+        typed = GpuRequest(id=request["id"])  # The server refuses it, which frees those behind it.
+    typed.writer = typed.writer or "the cluster"
+    return typed

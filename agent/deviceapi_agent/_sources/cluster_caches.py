@@ -1,0 +1,19 @@
+"""This node's part of the cluster."""
+
+from deviceapi.internal.cluster.connection import Cluster, Document
+from deviceapi.internal.fleet.mirrors import path_of
+from deviceapi.v1alpha1 import Gpu, GpuNode
+from deviceapi_agent._sources.error_log import ClusterErrorLog
+from deviceapi_agent._sources.reflector import JsonReflector
+
+
+class ClusterCaches:
+    def __init__(self, cluster: Cluster, name: str, namespace: str, error_log: ClusterErrorLog) -> None:
+        self.cluster, self.name, self.namespace, self.error_log = cluster, name, namespace, error_log
+        self.nodes = JsonReflector(cluster, "/api/v1/nodes", f"metadata.name={name}", error_log)
+        self.gpus = JsonReflector(cluster, path_of(Gpu._kind), f"spec.nodeName={name}", error_log)
+        self.gpu_nodes = JsonReflector(cluster, path_of(GpuNode._kind), f"metadata.name={name}", error_log)
+        self.followers = [self.nodes, self.gpus, self.gpu_nodes]
+
+    def node(self) -> Document | None:
+        return self.nodes.objects.get(self.name)

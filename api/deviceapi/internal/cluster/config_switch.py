@@ -1,0 +1,84 @@
+"""Keeps a node's config in step with its label, for `config-manager` and `device-agent`. The variables are NVIDIA's."""
+
+import contextlib
+import logging
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from deviceapi.errors import Invalid
+from deviceapi.internal.cluster.config_files import FALLBACKS, choose_config, link, signal_processes
+from deviceapi.internal.runtime.text import printable, quote
+
+log = logging.getLogger("config-manager")
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
+
+@dataclass
+class Switch:
+    config_file_srcdir: Path
+    config_file_dst: Path
+    default_config: str
+    fallback_strategies: list[str]
+    send_signal: bool
+    signal_number: int
+    process_to_signal: str
+    _delivered: tuple[Path, bytes] | None = None
+
+    def __post_init__(self) -> None:
+        with contextlib.suppress(OSError):
+            self._delivered = self.config_file_dst.readlink(), self.config_file_dst.read_bytes()
+
+    def follow(self, label: str) -> None:
+        try:
+            config = choose_config(self.config_file_srcdir, label, self.default_config, self.fallback_strategies)
+            wanted = config.absolute(), config.read_bytes()
+            if wanted == self._delivered:
+                return
+            link(self.config_file_dst, config)
+            log.info("The config is %s", printable(str(config)))
+            if self.send_signal:
+                count = signal_processes(self.process_to_signal, self.signal_number)
+                log.info("Signalled %d running %s", count, self.process_to_signal)
+        except OSError as error:
+            raise Invalid(f"cannot switch the config: {error}") from None
+        self._delivered = wanted
+
+
+def _fallbacks(_: click.Context, __: click.Parameter, text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",") if name.strip()]
+    if unknown := [name for name in names if name not in FALLBACKS]:
+        raise click.BadParameter(f"{quote(unknown[0])} is not one of {', '.join(FALLBACKS)}")
+    return names
+
+
+def option(flag: str, *name: str, **settings: Any) -> Decorator:
+    variable = flag.removeprefix("--").replace("-", "_").upper()
+    return click.option(flag, *name, envvar=variable, show_envvar=True, show_default=True, **settings)
+
+
+def switch_options(*, required: bool) -> Decorator:
+    """Those of `Switch`, and `node_label`."""
+    path = {"required": required, "type": click.Path(path_type=Path)}
+    options = (
+        option("--node-label", default="nvidia.com/device-plugin.config", help="The label that names the config."),
+        option("--config-file-srcdir", **path, help="The mounted ConfigMap."),
+        option("--config-file-dst", **path, help="The link that the server reads."),
+        option("--default-config", default="", help="The config of a node without the label."),
+        option("--fallback-strategies", default="", callback=_fallbacks, help="Failing that: named, single, empty."),
+        option("--send-signal", type=bool, default=True, is_flag=False, flag_value=True),
+        option("--signal", "signal_number", type=click.IntRange(1, signal.NSIG - 1), default=int(signal.SIGHUP)),
+        option("--process-to-signal", default="nvidia-device-plugin"),
+    )
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        for each in reversed(options):
+            command = each(command)
+        return command
+
+    return decorate

@@ -1,0 +1,1 @@
+"""Converts and validates objects: JSON, patches, YAML, descriptors, names and durations."""

@@ -1,0 +1,160 @@
+"""Merge patches (RFC 7386) and JSON patches (RFC 6902), applied to wire messages."""
+
+import contextlib
+import copy
+import json
+from typing import Any
+
+import jsonpatch
+import jsonpointer
+from google.protobuf.descriptor import Descriptor
+
+from deviceapi.errors import Conflict, Invalid
+from deviceapi.internal.codec.descriptors import is_repeated, is_time
+from deviceapi.internal.codec.json import from_json, to_json
+from deviceapi.internal.runtime.text import quote
+from deviceapi.runtime import Kind
+
+MAX_PATCH_BYTES = 256 * 1024
+MAX_PATCH_DEPTH = 32
+MAX_PATCH_OPERATIONS = 256
+# A patch's cost goes by its values, not its bytes.
+MAX_PATCH_VALUES = 10_000
+
+
+class Patch:
+    def __init__(self, text: str) -> None:
+        if (size := len(text.encode())) > MAX_PATCH_BYTES:
+            raise Invalid(f"the patch has {size} bytes; the limit is {MAX_PATCH_BYTES}")
+        try:
+            self._body = json.loads(text)
+        except RecursionError:
+            raise _too_deep() from None
+        except ValueError as error:
+            raise Invalid(f"the patch is not JSON: {error}") from None
+        self._values = _count_values(self._body)
+        if not isinstance(self._body, dict | list):
+            raise Invalid("the patch must be an object (a merge patch) or an array (a JSON patch)")
+        self.is_merge = isinstance(self._body, dict)
+        if not self.is_merge and len(self._body) > MAX_PATCH_OPERATIONS:
+            raise Invalid(f"the patch has {len(self._body)} operations; the limit is {MAX_PATCH_OPERATIONS}")
+
+    @property
+    def is_conditional(self) -> bool:
+        """Whether it shows that its writer has read the object: by a test, or by naming a version."""
+        if self.is_merge:
+            return isinstance(metadata := self._body.get("metadata"), dict) and bool(metadata.get("resourceVersion"))
+        return any(isinstance(operation, dict) and operation.get("op") == "test" for operation in self._body)
+
+    def apply(self, kind: Kind, current: Any) -> Any:
+        """A patched copy of `current`."""
+        document = to_json(kind, current)
+        # Empty maps and lists are not on the wire, but a patch must be able to add to them.
+        for key in ("labels", "annotations"):
+            document["metadata"].setdefault(key, {})
+        if kind.has_conditions:
+            document.setdefault("status", {}).setdefault("conditions", [])
+        before = copy.deepcopy(document)
+        after = merge(document, self._body) if self.is_merge else self._operate(document)
+        _drop_unchanged(current.DESCRIPTOR, before, after)
+        unpatched, patched = from_json(kind, before), from_json(kind, after)
+        result = kind.message()
+        result.CopyFrom(current)
+        _carry_changes(unpatched, patched, result)
+        return result
+
+    def _operate(self, document: Any) -> Any:
+        values, copied_bytes = self._values, 0
+        for number, operation in enumerate(self._body, 1):
+            where = f"operation {number} of the patch"
+            # Each copy can double the document, and each move can deepen it.
+            if (moved := _moved_by(operation, document)) is not None:
+                values = _count_values(moved, values, depth=str(operation.get("path")).count("/"))
+                if (copied_bytes := copied_bytes + len(json.dumps(moved))) > 2 * MAX_PATCH_BYTES:
+                    raise Invalid(f"{where} copies or moves past the limit of {2 * MAX_PATCH_BYTES} bytes of JSON")
+            try:
+                # By way of text, so that the document never shares a value with the patch.
+                document = jsonpatch.apply_patch(document, json.dumps([operation]), in_place=True)
+            except jsonpatch.JsonPatchTestFailed:
+                raise Conflict(f"{where}, a test of {quote(operation['path'])}, failed") from None
+            except (
+                jsonpatch.JsonPatchException,
+                jsonpointer.JsonPointerException,
+                TypeError,
+                ValueError,
+                LookupError,
+            ) as error:
+                raise Invalid(f"{where} cannot be applied: {quote(str(error))}") from None
+        return document
+
+
+def merge(target: Any, patch: Any) -> Any:
+    """A merge patch, on JSON values. The result shares with `target` what it does not change."""
+    if not isinstance(patch, dict):
+        return patch
+    merged = dict(target) if isinstance(target, dict) else {}
+    for key, value in patch.items():
+        if value is None:
+            merged.pop(key, None)
+        else:
+            merged[key] = merge(merged.get(key), value)
+    return merged
+
+
+def _drop_unchanged(message: Descriptor, before: Any, after: Any) -> None:
+    """Parsing a long string holds the interpreter throughout, even on a thread."""
+    if not (isinstance(before, dict) and isinstance(after, dict)):
+        return
+    for field in message.fields:
+        key = field.json_name
+        has_a_rival = field.containing_oneof or (field.name != key and field.name in after)
+        if has_a_rival or key not in before or key not in after:
+            continue
+        if json.dumps(before[key]) == json.dumps(after[key]):  # To Python, true equals 1.
+            del before[key], after[key]
+        elif field.message_type and not is_repeated(field):
+            _drop_unchanged(field.message_type, before[key], after[key])
+
+
+def _carry_changes(before: Any, after: Any, result: Any) -> None:
+    """Copies over only the fields that changed, so that `result` keeps the unknown fields that JSON cannot hold."""
+    changed = []
+    for field in result.DESCRIPTOR.fields:
+        name = field.name
+        was_set, is_set = (field.has_presence and each.HasField(name) for each in (before, after))
+        if getattr(before, name) == getattr(after, name) and was_set == is_set:
+            continue
+        if was_set and is_set and field.message_type and not is_time(field.message_type):
+            _carry_changes(getattr(before, name), getattr(after, name), getattr(result, name))
+        else:
+            result.ClearField(name)
+            changed.append(field)
+    for field, value in after.ListFields():
+        if field in changed:
+            result.MergeFrom(type(result)(**{field.name: value}))
+
+
+def _moved_by(operation: Any, document: Any) -> Any | None:
+    """None also for a malformed operation, which applying it reports."""
+    if isinstance(operation, dict) and operation.get("op") in ("copy", "move"):
+        with contextlib.suppress(jsonpointer.JsonPointerException, TypeError, LookupError):
+            found = jsonpointer.resolve_pointer(document, operation["from"])
+            return None if isinstance(found, jsonpointer.EndOfList) else found
+    return None
+
+
+def _count_values(value: Any, so_far: int = 0, depth: int = 0) -> int:
+    """Adds those in `value`, which lies at that depth. Raises Invalid past either limit."""
+    level = [value]
+    for _ in range(depth, MAX_PATCH_DEPTH + 1):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if (so_far := so_far + sum(map(len, containers))) > MAX_PATCH_VALUES:
+            raise Invalid(f"the patch holds, copies and moves more than the limit of {MAX_PATCH_VALUES} values")
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+        if not level:
+            return so_far
+    raise _too_deep()
+
+
+def _too_deep() -> Invalid:
+    return Invalid(f"the patch nests deeper than the limit of {MAX_PATCH_DEPTH} levels")

@@ -1,0 +1,1 @@
+"""The formats in which the agent shows a node to its cluster, and in which clients read it there."""

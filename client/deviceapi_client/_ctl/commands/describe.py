@@ -1,0 +1,167 @@
+"""`describe` and `topology`."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+import click
+
+from deviceapi.errors import Unimplemented
+from deviceapi.v1alpha1 import Condition, Gpu
+from deviceapi_client._ctl.arguments import namespace_option, objects_argument, selector_option
+from deviceapi_client._ctl.command import command
+from deviceapi_client._ctl.output.advice import action_with_advice, silence_of
+from deviceapi_client._ctl.output.printer import Printer
+from deviceapi_client._ctl.output.tables import Table, age, in_display_order
+from deviceapi_client._ctl.session import Session
+
+_RECENT_EVENTS = 10
+# As nvidia-smi topo -m spells them.
+_PCIE = {"Board": "BRD", "Switch": "PIX", "Switches": "PXB", "HostBridge": "PHB", "NumaNode": "NODE", "System": "SYS"}
+
+
+@click.command()
+@objects_argument
+@selector_option
+@namespace_option
+@command
+async def describe(session: Session, words: list[str], selector: str, namespace: str) -> None:
+    """Show everything about some objects."""
+    kind, names = await session.split(words)
+    objects = [await session.find(kind, name, namespace) for name in names]
+    for number, obj in enumerate(objects or await session.select(kind, namespace, selector)):
+        if number:
+            click.echo()
+        if isinstance(obj, Gpu):
+            _describe_gpu(obj)
+            await _recent_events(session, obj)
+        else:
+            Printer("yaml", headers=False).one(obj)
+
+
+def _describe_gpu(gpu: Gpu) -> None:
+    status, hardware, metadata = gpu.status, gpu.status.hardware, gpu.metadata
+    facts: dict[str, object] = {"Name": metadata.name, "Version": metadata.resource_version}
+    if hardware:
+        facts |= {
+            "Node": hardware.node_name,
+            "Product": hardware.product_name,
+            "Serial": hardware.serial,
+            "Memory": f"{hardware.memory_bytes >> 20} MiB",
+            "Index": f"{hardware.index} (/dev/nvidia{hardware.minor_number})",
+            "PCI address": hardware.pci_address,
+            "NUMA node": "" if hardware.numa_node is None else hardware.numa_node,
+            "Driver": hardware.driver_version + (f" (CUDA {hardware.cuda_version})" if hardware.cuda_version else ""),
+            "Architecture": f"{hardware.architecture} {hardware.compute_capability}".strip(),
+        }
+    for title, pairs in (("Labels", metadata.labels), ("Annotations", metadata.annotations)):
+        facts[title] = ", ".join(f"{key}={value}" for key, value in sorted(pairs.items()))
+    if status.last_reset_time:
+        facts["Last reset"] = _when(status.last_reset_time)
+    facts["Action"] = action_with_advice(gpu)
+    Table().show([(f"{title}:", value) for title, value in facts.items()])
+
+    conditions = [
+        (each.type, each.status, _when(each.last_transition_time), each.reason, each.writer, _with_terms(each))
+        for each in status.conditions
+    ]
+    _section("Conditions", "TYPE STATUS SINCE REASON WRITER MESSAGE", conditions)
+    faults = [
+        (each.reason, _when(each.time), each.recommended_action, each.mig_uuid, each.message) for each in status.faults
+    ]
+    _section("Faults", "REASON SINCE ACTION MIG MESSAGE", faults)
+    _section(
+        "Xids",
+        "CODE COUNT LAST",
+        [(each.code, each.count, _when(max(each.times, default=None))) for each in status.xids],
+    )
+    holders = [
+        (each.namespace, each.pod or each.pod_uid, each.container, each.device_id, _when(each.confirmed_time))
+        for each in status.allocations
+    ]
+    unknown = status.discovered and not status.allocations_known
+    _section(
+        "Holders",
+        "NAMESPACE POD CONTAINER DEVICE CONFIRMED",
+        holders,
+        f"unknown: {silence_of(gpu) or 'the kubelet has not answered'}" if unknown else "",
+    )
+    vitals = [(field.name, getattr(status.vitals, field.name)) for field in dataclasses.fields(status.vitals)]
+    if status.discovered:
+        _section(
+            "Vitals", "VITAL VALUE", [(name, _yes_or_no(value)) for name, value in vitals if value not in (None, [])]
+        )
+    if status.checks:
+        checks = [
+            (each.name, _yes_or_no(each.failing), _when(each.since), _yes_or_no(each.raised), each.message)
+            for each in status.checks
+        ]
+        _section("Checks", "NAME FAILING SINCE RAISED MESSAGE", checks)
+    if hardware.mig_devices:
+        migs = [(each.index, each.uuid, each.profile, each.healthy) for each in hardware.mig_devices]
+        _section("MIG devices", "INDEX UUID PROFILE HEALTHY", migs)
+    if status.releases:
+        releases = [(each.id, each.deadline, _yes_or_no(each.ended)) for each in status.releases]
+        _section("Releases", "ID DEADLINE ENDED", releases)
+
+
+def _with_terms(condition: Condition) -> str:
+    terms = [condition.recommended_action] if condition.recommended_action else []
+    if condition.expire_time and condition.status == "True":
+        terms.append(f"expires {condition.expire_time:%Y-%m-%dT%H:%M:%SZ}")
+    return f"{condition.message} ({', '.join(terms)})".strip() if terms else condition.message
+
+
+async def _recent_events(session: Session, gpu: Gpu) -> None:
+    with contextlib.suppress(Unimplemented):  # An older server keeps none.
+        recent = (await session.gpus.events(gpu.key))[-_RECENT_EVENTS:]
+        rows = [
+            (_when(each.time), each.severity, each.reason, each.count, each.writer, each.message) for each in recent
+        ]
+        _section("Events", "TIME SEVERITY REASON COUNT WRITER MESSAGE", rows)
+
+
+def _section(title: str, headers: str, rows: Sequence[Sequence[Any]], note: str = "") -> None:
+    click.echo(f"{title}: {note or ('' if rows else 'none')}".rstrip())
+    if rows:
+        Table(indent="  ").show([headers.split(), *rows])
+
+
+def _yes_or_no(value: object) -> object:
+    return ("yes" if value else "no") if isinstance(value, bool) else value
+
+
+def _when(time: datetime | None) -> str:
+    return f"{time:%Y-%m-%dT%H:%M:%SZ} ({age(time)} ago)" if time else ""
+
+
+@click.command()
+@command
+async def topology(session: Session) -> None:
+    """Show how the GPUs are linked to each other."""
+    gpus: list[Gpu] = in_display_order([gpu for gpu in (await session.gpus.list()).items if gpu.status.discovered])
+    titles = [f"GPU{gpu.status.hardware.index}" for gpu in gpus]
+    rows = [
+        [
+            title,
+            *(_link(gpu, peer) for peer in gpus),
+            "" if gpu.status.hardware.numa_node is None else gpu.status.hardware.numa_node,
+        ]
+        for title, gpu in zip(titles, gpus, strict=True)
+    ]
+    Table().show([[" ", *titles, "NUMA"], *rows])
+    click.echo(
+        "\nNV# = that many NVLinks, direct or through NVSwitch. Otherwise the PCIe path:"
+        "\nBRD = one board, PIX = one switch, PXB = several switches, PHB = a host bridge,"
+        "\nNODE = within a NUMA node, SYS = across NUMA nodes."
+    )
+
+
+def _link(gpu: Gpu, peer: Gpu) -> str:
+    for link in gpu.status.hardware.links:
+        if link.peer_uuid == peer.metadata.name:
+            nvlinks = link.nvlinks + min(gpu.status.hardware.nvswitch_links, peer.status.hardware.nvswitch_links)
+            return f"NV{nvlinks}" if nvlinks else _PCIE.get(link.pcie, "?")
+    return "X" if gpu is peer else "?"

@@ -1,0 +1,141 @@
+"""`doctor`: what is wrong with this node, and what to do about it."""
+
+from collections.abc import Iterator, Sequence
+
+import click
+
+from deviceapi.conditions import find_condition, is_condition_true
+from deviceapi.errors import ApiError, Unimplemented
+from deviceapi.internal.fleet.repairs import PROGRESS
+from deviceapi.internal.fleet.summaries import reason_of
+from deviceapi.v1alpha1 import AuxiliaryDevice, Condition, Gpu, GpuNode
+from deviceapi.wire.device_v1alpha1 import CheckList, GpuCount
+from deviceapi_client._ctl.command import command
+from deviceapi_client._ctl.commands.repair import stops_in
+from deviceapi_client._ctl.output.tables import Table, in_display_order
+from deviceapi_client._ctl.session import Session
+
+Finding = tuple[str, str, str]
+
+_PASSED = {
+    "store": "it takes writes",
+    "driver": "NVML answers",
+    "cdi": "the spec on disk has every GPU",
+    "kubelet": "every resource is registered and watched",
+    "slices": "the cluster's ResourceSlices are as they should be",
+    "offers": "every GPU that is in service is in a resource",
+    "mig": "the Xids of GPUs in MIG mode can be heard",
+    "kernel-log": "it is read",
+    "kinds": "every descriptor file is served",
+    "configuration": "the server runs on what it was last given",
+}
+
+
+@click.command()
+@command
+async def doctor(session: Session) -> int:
+    """Check the socket, driver, GPU count, device nodes, CDI specs, kubelet and configuration."""
+    if session.options.cluster:
+        return _report(await _of_the_fleet(session))
+    try:
+        gpus = [gpu for gpu in (await session.gpus.list()).items if gpu.status.discovered]
+    except ApiError as error:
+        Table().show([("FAIL", "socket", str(error))])
+        return 1
+    findings: list[Finding] = [("ok", "socket", "the server answers")]
+    try:
+        checks = await session.run_checks()
+        findings += _server_checks(checks, gpus)
+        findings += map(_auxiliary, (await session.clientset.device_v1alpha1.auxiliary_devices.list()).items)
+        findings += _gpus(gpus, checks)
+    except Unimplemented:
+        findings.append(("warn", "server", "it is not device-apiserver, so nothing more can be checked"))
+    return _report(findings)
+
+
+def _report(findings: Sequence[Finding]) -> int:
+    Table().show(findings)
+    return int(any(verdict == "FAIL" for verdict, _, _ in findings))
+
+
+async def _of_the_fleet(session: Session) -> list[Finding]:
+    """Only what is wrong gets a line of its own."""
+    nodes, findings, unknown = await session.select(GpuNode), list[Finding](), set[str]()
+    if not nodes:
+        return [("FAIL", "nodes", "no agent has reported; check device-agent's pod and log")]
+    for node in nodes:
+        if (ready := find_condition(node, "Ready") or Condition()).status == "Unknown":
+            unknown.add(node.metadata.name)
+            findings.append(("FAIL", node.metadata.name, ready.message))
+            continue
+        failing = (each for each in node.status.conditions if each.status != "True" and each is not ready)
+        findings += (
+            ("FAIL", node.metadata.name, f"{each.type.rpartition('/')[2]}: {each.message}") for each in failing
+        )
+    passing = len(nodes) - len({name for _, name, _ in findings})
+    gpus = [gpu for gpu in await session.select(Gpu) if gpu.status.hardware.node_name not in unknown]
+    troubled = [gpu for gpu in gpus if reason_of(gpu) or not is_condition_true(gpu, "Ready")]
+    for gpu in troubled:
+        where = f"{gpu.status.hardware.node_name} gpu {gpu.status.hardware.index}"
+        step = find_condition(gpu, PROGRESS)
+        told = f"{reason_of(gpu)}; repair: {step.reason}" if step else reason_of(gpu)
+        findings.append(("FAIL" if gpu.status.faults else "warn", where, told))
+    for stop, why in (await stops_in(session.cluster())).items():
+        findings.append(("FAIL" if stop == "tripped" else "warn", "repair", f"{stop}: {why}; see 'repair status'"))
+    summary = (
+        f"{passing} of {len(nodes)} nodes pass every check, and {len(gpus) - len(troubled)} GPUs are known to be well"
+    )
+    return [*findings, ("warn" if findings else "ok", "fleet", summary)]
+
+
+def _server_checks(checks: CheckList, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    passed = _PASSED | {"count": _accounts(checks.node.gpu_count)}
+    if any(check.name == "slices" for check in checks.checks):
+        passed["kubelet"] = f"the DRA driver is registered, and has {len(checks.node.claims)} claims prepared"
+    is_released = any(gpu.status.releases for gpu in gpus)
+    for check in checks.checks:
+        if is_released and check.name == "driver" and not check.problem:
+            yield "warn", "driver", "it is released for a repair, so no GPU is probed or counted"
+            continue
+        yield "FAIL" if check.problem else "ok", check.name, check.problem or passed.get(check.name, "")
+    if "kubelet" not in [check.name for check in checks.checks]:
+        yield "warn", "kubelet", "the device plugin is off; set --kubelet-socket to offer the GPUs to pods"
+
+
+def _accounts(count: GpuCount) -> str:
+    bus = f"the PCI bus has {count.pci_bus}" if count.HasField("pci_bus") else "the PCI bus was not counted"
+    return f"{count.served} are served, NVML lists {count.nvml}, and {bus}"
+
+
+def _auxiliary(device: AuxiliaryDevice) -> Finding:
+    name, ready = device.metadata.name, find_condition(device, "Ready") or Condition()
+    if not device.spec.enabled:
+        return "ok", name, f"off; its device nodes are {'there' if ready.status == 'True' else 'absent'}"
+    return (
+        ("ok", name, " ".join(device.status.device_nodes)) if ready.status == "True" else ("FAIL", name, ready.message)
+    )
+
+
+def _gpus(gpus: Sequence[Gpu], checks: CheckList) -> Iterator[Finding]:
+    if not gpus:
+        yield "FAIL", "gpus", "none was found; check that nvidia-smi lists them, and read the server's log"
+    elif troubled := [
+        gpu for gpu in gpus if gpu.status.faults or reason_of(gpu) or not is_condition_true(gpu, "Ready")
+    ]:
+        for gpu in in_display_order(troubled):
+            index = gpu.status.hardware.index
+            yield (
+                "FAIL" if gpu.status.faults else "warn",
+                f"gpu {index}",
+                f"{reason_of(gpu)}; see 'device-ctl describe gpu {index}'",
+            )
+    elif checks.HasField("node") and (offered := checks.node.gpu_count.offered) < len(gpus):
+        yield "warn", "gpus", f"all {len(gpus)} are in service, but the kubelet can give pods only {offered}"
+    else:
+        yield "ok", "gpus", f"all {len(gpus)} are in service"
+    if not all(gpu.status.allocations_known for gpu in gpus):
+        yield (
+            "warn",
+            "holders",
+            "unknown; give the server the kubelet's pod-resources socket, with --pod-resources-socket",
+        )

@@ -1,0 +1,211 @@
+"""`repair`: seeing and steering the agents' repair of GPUs."""
+
+import contextlib
+from collections import Counter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import click
+
+from deviceapi.conditions import find_condition
+from deviceapi.errors import AlreadyExists, FailedPrecondition, NotFound
+from deviceapi.internal.fleet import repairs
+from deviceapi.internal.fleet.mirrors import LEASE_PREFIX, SERVER_DOWN, leases_path, path_of
+from deviceapi.internal.runtime.text import printable
+from deviceapi.internal.vocabulary import READY
+from deviceapi.v1alpha1 import Condition, Gpu, GpuNode
+from deviceapi_client._ctl.arguments import gpus_argument
+from deviceapi_client._ctl.command import command, user_agent
+from deviceapi_client._ctl.commands.service import for_each
+from deviceapi_client._ctl.output.tables import Table, reference
+from deviceapi_client._ctl.session import Session
+
+if TYPE_CHECKING:
+    from deviceapi.internal.cluster.connection import Cluster
+
+_REASON_LENGTH = 500
+
+
+class _Progress(NamedTuple):
+    node: str
+    gpu_index: int
+    step: str
+    message: str
+    doubt: str = ""
+    """Why the step may be out of date."""
+
+
+@click.group()
+def repair() -> None:
+    """See and steer device-agent's repair of GPUs."""
+
+
+@repair.command()
+@command
+async def status(session: Session) -> int:
+    """Show the brake, and each GPU that repair is concerned with.
+
+    It exits with 1 if the brake has tripped, or a GPU needs a person.
+    """
+    has_tripped = False
+    if session.options.cluster:
+        cluster, heard = session.cluster(), set()
+        for namespace in await _namespaces(cluster):
+            pages = cluster.pages(leases_path(namespace), {}, session.options.timeout)
+            leases = {each["metadata"]["name"]: each async for page in pages for each in page["items"]}
+            has_tripped |= "tripped" in repairs.stops_of(leases.get(repairs.BRAKE, {}))
+            heard |= _show_the_fleet(cluster, namespace, leases)
+        gpus = await _mirrored_steps(cluster, session.options.node, heard)
+    else:
+        found = ((gpu, find_condition(gpu, repairs.PROGRESS)) for gpu in await session.select(Gpu))
+        gpus = [
+            _Progress(gpu.status.hardware.node_name, gpu.status.hardware.index, step.reason, step.message)
+            for gpu, step in found
+            if step
+        ]
+    rows = [
+        (node, index, f"{step} ({doubt})" if doubt else step, message)
+        for node, index, step, message, doubt in sorted(gpus)
+    ]
+    if rows:
+        Table().show([("NODE", "INDEX", "STEP", "MESSAGE"), *rows])
+    else:
+        click.echo("No GPU is being repaired, or waits for it.")
+    return int(has_tripped or any(gpu.step == repairs.NEEDS_PERSON for gpu in gpus))
+
+
+def _show_the_fleet(cluster: "Cluster", namespace: str, leases: dict[str, Any]) -> set[str]:
+    """Returns the nodes whose agents are alive."""
+    now, brake = cluster.now(), leases.get(repairs.BRAKE, {})
+    labels = {name: lease["metadata"].get("labels", {}) for name, lease in leases.items()}
+    holders = {name: repairs.holder_of(lease, now) for name, lease in leases.items()}
+    agents = [name for name in leases if name.startswith(LEASE_PREFIX)]
+    modes = Counter(labels[name].get(repairs.MODE_LABEL, "off") if holders[name] else "silent" for name in agents)
+    stops = "; ".join(f"{stop}: {why}" for stop, why in repairs.stops_of(brake).items())
+    try:
+        counts = [len(repairs.counted_in(brake, each, now)) for each in (repairs.REPAIRS, repairs.FAILURES)]
+        last_hour = "repairs {}, failures {}".format(*counts)
+    except ValueError as error:
+        last_hour = str(error)
+    idle = "a dry run" if modes["dry-run"] else "not on for any node that is heard"
+    turns = sorted(holders[name] for name in leases if repairs.TURN_LABEL in labels[name] and holders[name])
+    Table().show(
+        [
+            ("Namespace:", namespace),
+            ("Repair:", stops or ("running" if modes["on"] else idle)),
+            ("Nodes:", ", ".join(f"{count} {mode}" for mode, count in sorted(modes.items()))),
+            ("Last hour:", "" if "tripped" in repairs.stops_of(brake) else last_hour),  # Tripping empties the counts.
+            ("Turns:", ", ".join(turns)),
+        ]
+    )
+    click.echo()
+    return {holders[name] for name in agents}
+
+
+async def _mirrored_steps(cluster: "Cluster", node: str, heard: set[str]) -> list[_Progress]:
+    selector = "status.summary.repair!=" + (f",spec.nodeName={node}" if node else "")
+    return [
+        _Progress(
+            gpu["spec"]["nodeName"],
+            gpu["status"]["summary"].get("index", 0),
+            each["reason"],
+            each.get("message", ""),
+            _doubt_about(gpu, heard),
+        )
+        async for page in cluster.pages(path_of(Gpu._kind), {"fieldSelector": selector})
+        for gpu in page["items"]
+        for each in gpu["status"]["conditions"]
+        if each["type"] == repairs.PROGRESS
+    ]
+
+
+def _doubt_about(gpu: dict[str, Any], heard: set[str]) -> str:
+    if gpu["spec"]["nodeName"] not in heard:
+        return "node silent"
+    reasons = [each.get("reason") for each in gpu["status"]["conditions"] if each["type"] == READY]
+    return "server down" if SERVER_DOWN in reasons else ""
+
+
+async def _namespaces(cluster: "Cluster") -> list[str]:
+    """Those of the agents. The mirrors say which, so that a namesake of the brake in a tenant's counts for nothing."""
+    pages = cluster.pages(path_of(GpuNode._kind), {"resourceVersion": "0"})
+    summaries = [each.get("status", {}).get("summary", {}) async for page in pages for each in page["items"]]
+    if not (found := sorted({each["leaseNamespace"] for each in summaries if "leaseNamespace" in each})):
+        raise NotFound("no agent has reported a node; see 'get gpunodes'")
+    return found
+
+
+async def stops_in(cluster: "Cluster") -> dict[str, str]:
+    """As `repairs.stops_of`, of all the agents' namespaces."""
+    stops: dict[str, str] = {}
+    with contextlib.suppress(NotFound):
+        for namespace in await _namespaces(cluster):
+            with contextlib.suppress(NotFound):  # Repair has not been on there.
+                stops |= repairs.stops_of(await cluster.get(f"{leases_path(namespace)}/{repairs.BRAKE}"))
+    return stops
+
+
+def _whole_fleet(session: Session) -> "Cluster":
+    if not session.options.cluster or session.options.node:
+        raise click.UsageError("this is for the whole fleet: give --cluster, and no --node")
+    return session.cluster()
+
+
+@repair.command()
+@click.option("--reason", default="", help="Why, for whoever looks next.")
+@command
+async def pause(session: Session, reason: str) -> None:
+    """Stop all repair until it is resumed. A reset or a burn-in that is running goes on."""
+    cluster = _whole_fleet(session)
+    if len(reason) > _REASON_LENGTH:
+        raise click.UsageError(f"--reason has {len(reason)} characters; the limit is {_REASON_LENGTH}")
+    why = f"{reason or 'no reason given'} (by {user_agent()}, {cluster.now():%Y-%m-%d %H:%M} UTC)"
+    for namespace in await _namespaces(cluster):
+        path, metadata = leases_path(namespace), {"name": repairs.BRAKE, "annotations": {repairs.PAUSED: why}}
+        try:
+            await cluster.patch(f"{path}/{repairs.BRAKE}", {"metadata": metadata})
+        except NotFound:  # Repair has not been on yet.
+            with contextlib.suppress(AlreadyExists):
+                await cluster.request("POST", path, {"metadata": metadata})
+            await cluster.patch(f"{path}/{repairs.BRAKE}", {"metadata": metadata})
+        click.echo(f"Repair is paused in {namespace}.")
+
+
+@repair.command()
+@command
+async def resume(session: Session) -> None:
+    """End a pause, and release a brake that has tripped."""
+    cluster = _whole_fleet(session)
+    for namespace in await _namespaces(cluster):
+        path, stops = f"{leases_path(namespace)}/{repairs.BRAKE}", {}
+        with contextlib.suppress(NotFound):
+            if stops := repairs.stops_of(brake := await cluster.get(path)):
+                lifted = dict.fromkeys((repairs.PAUSED, repairs.TRIPPED))
+                metadata = {"resourceVersion": brake["metadata"]["resourceVersion"], "annotations": lifted}
+                await cluster.patch(path, {"metadata": metadata})
+        was = "; ".join(f"{stop}: {why}" for stop, why in stops.items())
+        click.echo(
+            printable(
+                f"Repair is resumed in {namespace}. It was {was}" if was else f"Repair was not stopped in {namespace}."
+            )
+        )
+
+
+@repair.command()
+@gpus_argument
+@command
+async def retry(session: Session, names: list[str]) -> int:
+    """Forget the attempts of GPUs that need a person, so that repair considers them afresh."""
+
+    async def retry_one(gpu: Gpu) -> None:
+        step = find_condition(gpu, repairs.PROGRESS)
+        if step is None or step.reason != repairs.NEEDS_PERSON:
+            where = f"it is at the step {step.reason}" if step else "it has nothing to do for it"
+            raise FailedPrecondition(f"repair has not given up on {gpu.key}: {where}")
+        await session.gpus.set_condition(gpu.key, Condition(type=repairs.RETRY, status="True", reason="RetryRequested"))
+        click.echo(f"{reference(gpu)} will be considered afresh; see 'repair status'")
+
+    code = await for_each(session, names, retry_one)
+    if session.options.cluster:
+        for stop, why in (await stops_in(session.cluster())).items():
+            click.echo(printable(f"No repair starts before 'repair resume', since it is {stop}: {why}"))
+    return code

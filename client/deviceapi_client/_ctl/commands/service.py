@@ -1,0 +1,217 @@
+"""`cordon`, `uncordon`, `clear` and `release`: taking GPUs out of service, and back."""
+
+import asyncio
+import contextlib
+import os
+import re
+import signal
+import subprocess
+from collections.abc import Awaitable, Callable, Sequence
+
+import click
+
+from deviceapi.conditions import find_condition, is_condition_false
+from deviceapi.errors import DeadlineExceeded, FailedPrecondition, Invalid, Unavailable
+from deviceapi.internal.codec.durations import seconds
+from deviceapi.internal.fleet.summaries import holders_of, reason_of
+from deviceapi.internal.runtime.text import printable, quote
+from deviceapi.internal.verdicts import REBOOT_ACTIONS, RESET_ACTION
+from deviceapi.internal.vocabulary import CORDON, cordon_type
+from deviceapi.v1alpha1 import Condition, Gpu, GpuNode
+from deviceapi_client._clients.retry import retry_on_conflict
+from deviceapi_client._ctl.arguments import complete_gpus, gpus_argument
+from deviceapi_client._ctl.command import EXIT_CODES, command
+from deviceapi_client._ctl.output.advice import is_missing
+from deviceapi_client._ctl.output.tables import reference
+from deviceapi_client._ctl.session import Session
+
+
+def _report(gpu: Gpu, done: str) -> None:
+    still = f", but is still out of service: {reason_of(gpu)}" if is_condition_false(gpu, "Ready") else ""
+    click.echo(printable(f"{reference(gpu)} {done}{still}"))
+
+
+async def for_each(session: Session, names: Sequence[str], act: Callable[[Gpu], Awaitable[None]]) -> int:
+    """In a cluster, a request that is not obeyed yet stands, and those for the other GPUs must too."""
+    code = 0
+    for gpu in [await session.find_gpu(name) for name in names]:
+        try:
+            await act(gpu)
+        except DeadlineExceeded as error:
+            if not session.options.cluster:
+                raise
+            click.echo(f"device-ctl: {printable(str(error))}", err=True)
+            code = EXIT_CODES[DeadlineExceeded]
+    return code
+
+
+def _cordon_type(_: click.Context, __: click.Parameter, holder: str) -> str:
+    if holder and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}", holder):
+        raise click.BadParameter("give up to 48 letters, digits, '-', '_' and '.', that begin with a letter or digit")
+    return cordon_type(holder)
+
+
+_as_option = click.option(
+    "--as",
+    "type",
+    default="",
+    metavar="NAME",
+    callback=_cordon_type,
+    help="A hold of NAME's own, apart from any other.",
+)
+
+
+@click.command()
+@gpus_argument
+@click.option("--reason", default="", help="Why, for whoever looks next.")
+@_as_option
+@command
+async def cordon(session: Session, names: list[str], reason: str, type: str) -> int:
+    """Take GPUs out of service. Pods that hold them keep running."""
+    condition = Condition(type=type, status="False", reason="Cordoned", message=reason)
+
+    async def cordon_one(gpu: Gpu) -> None:
+        holders = holders_of(await session.gpus.set_condition(gpu.key, condition))
+        remarks = []
+        if (earlier := find_condition(gpu, type)) and earlier.status == "False" and earlier.message not in ("", reason):
+            advice = "; to keep both, cordon with --as NAME" if type == CORDON else ""
+            remarks.append(f"this replaces the reason {quote(earlier.message)}{advice}")
+        if pods := ", ".join(pod for pod in holders if pod != "<unknown>"):
+            remarks.append(f"still held by {pods}")
+        click.echo(printable("; ".join([f"{reference(gpu)} cordoned", *remarks])))
+
+    return await for_each(session, names, cordon_one)
+
+
+@click.command()
+@gpus_argument
+@_as_option
+@command
+async def uncordon(session: Session, names: list[str], type: str) -> int:
+    """Lift a cordon. Faults, other holds and agents' conditions stay."""
+
+    async def uncordon_one(gpu: Gpu) -> None:
+        has_no_such_hold = type != CORDON and not find_condition(gpu, type)
+        _report(
+            await session.gpus.remove_condition(gpu.key, type), "had no such hold" if has_no_such_hold else "uncordoned"
+        )
+
+    return await for_each(session, names, uncordon_one)
+
+
+@click.command()
+@click.argument("names", metavar="GPU...", nargs=-1, shell_complete=complete_gpus)
+@click.option("--all", "everything", is_flag=True, help="Every GPU that has a fault, or that condition.")
+@click.option(
+    "--condition",
+    "types",
+    multiple=True,
+    metavar="TYPE",
+    help="Remove this condition instead, as for an agent that is gone.",
+)
+@click.option("--action", is_flag=True, help="Remove the action that a client has recommended instead.")
+@command
+async def clear(session: Session, names: list[str], everything: bool, types: list[str], action: bool) -> int:
+    """End GPUs' hardware faults, if they probe well. Remove those that are missing, if they are named."""
+    if bool(names) == everything:
+        raise click.UsageError("give GPUs, or else --all")
+    if action and (everything or types or session.options.cluster):
+        raise click.UsageError("--action takes GPUs and nothing else, and is given on their node")
+    if action:
+        return await for_each(session, names, lambda gpu: _clear_action(session, gpu.metadata.name))
+    if everything and session.options.cluster and not session.options.node:
+        raise click.UsageError("--all is for one node at a time; give --node too")
+    if everything and session.options.cluster:
+        ready = find_condition(await session.find(GpuNode, session.options.node), "Ready") or Condition()
+        if ready.status == "Unknown":
+            raise Unavailable(f"its faults cannot be told: {ready.message}")
+    if everything:
+        return await _clear_all(session, types)
+    return await for_each(session, names, lambda gpu: _clear(session, gpu, types))
+
+
+async def _clear(session: Session, gpu: Gpu, types: Sequence[str]) -> None:
+    for type in types:
+        _report(await session.gpus.remove_condition(gpu.key, type), f"cleared of {type}")
+    if types:
+        return
+    if is_missing(cleared := await session.gpus.clear_fault(gpu.key)):
+        click.echo(f"{reference(gpu)} removed")
+    else:
+        _report(cleared, "cleared" if gpu.status.faults else "had no fault")
+        if owed := {fault.recommended_action for fault in gpu.status.faults} & {RESET_ACTION, *REBOOT_ACTIONS}:
+            warning = f"{reference(gpu)} needed {' and '.join(sorted(owed))}, which clear does not do"
+            click.echo(f"warning: {warning}; if it has not had that, keep it cordoned", err=True)
+
+
+async def _clear_action(session: Session, name: str) -> None:
+    async def attempt() -> None:
+        gpu = await session.gpus.get(name)
+        if action := gpu.status.client_action if gpu.status.discovered else gpu.status.recommended_action:
+            gpu.status.recommended_action = ""
+            _report(await session.gpus.update_status(gpu), f"cleared of a client's {action}")
+        else:
+            _report(gpu, "had no client's action")
+
+    await retry_on_conflict(attempt)
+
+
+async def _clear_all(session: Session, types: Sequence[str]) -> int:
+    """One GPU that is still faulty does not keep the rest out."""
+    gpus = [gpu for gpu in await session.select(Gpu) if gpu.status.discovered]
+    code, is_anything_found = 0, False
+    for gpu in gpus:
+        present = [type for type in types if find_condition(gpu, type)]
+        if not (present if types else gpu.status.faults):
+            continue
+        is_anything_found = True
+        try:
+            if not types and is_missing(gpu):
+                raise FailedPrecondition(f"{gpu.key} is missing; if it was taken out, clear it by its name")
+            await _clear(session, gpu, present)
+        except FailedPrecondition as error:
+            click.echo(f"device-ctl: {printable(str(error))}", err=True)
+            code = EXIT_CODES[FailedPrecondition]
+    if not is_anything_found:
+        click.echo("There is nothing to clear.")
+    return code
+
+
+@click.command()
+@click.argument("name", metavar="GPU", shell_complete=complete_gpus)
+@click.argument("program", metavar="-- COMMAND...", nargs=-1, required=True)
+@click.option(
+    "--timeout", type=seconds, default="5m", show_default=True, help="When the server takes the driver back regardless."
+)
+@click.option("--force", is_flag=True, help="Go ahead although pods hold the GPU, or the holders are unknown.")
+@click.option("--no-reset", is_flag=True, help="COMMAND is no reset, so its success must not end the GPU's faults.")
+@command
+async def release(session: Session, name: str, program: list[str], timeout: float, force: bool, no_reset: bool) -> int:
+    """Run COMMAND while the server has the driver closed.
+
+    The GPU is out of service meanwhile, and its UUID is in $GPU_UUID. If COMMAND succeeds the GPU counts as reset, and
+    its faults end if it then probes well. A COMMAND that fails gives its own exit code.
+    """
+    gpu = await session.find_gpu(name)
+    async with session.gpus.released(gpu.key, timeout=timeout, force=force) as released:
+        code = await _run(program, gpu.metadata.name)
+        if code == 0 and not no_reset:
+            released.report_reset()
+    waits = released.gpu.status.releases
+    _report(released.gpu, "awaits the end of another release" if waits else "returned")
+    return code or (7 if released.gpu.status.faults and not no_reset and not waits else 0)
+
+
+async def _run(program: list[str], uuid: str) -> int:
+    try:
+        child = subprocess.Popen(program, env=os.environ | {"GPU_UUID": uuid})  # noqa: ASYNC220 (it returns at once)
+    except OSError as error:
+        raise Invalid(f"cannot run {program[0]!r}: {error.strerror}") from None
+    # The driver must not be opened under a reset that is still running, so signals go to it and we wait.
+    loop = asyncio.get_running_loop()
+    with contextlib.ExitStack() as handlers:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, child.send_signal, number)
+            handlers.callback(loop.remove_signal_handler, number)
+        code = await asyncio.to_thread(child.wait)
+    return 128 - code if code < 0 else code

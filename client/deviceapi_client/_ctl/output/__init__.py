@@ -1,0 +1,1 @@
+"""How `device-ctl` shows objects: tables, formats and advice."""

@@ -1,0 +1,47 @@
+"""Objects in the format that `-o` names."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from deviceapi.internal.codec.documents import to_yaml
+from deviceapi.manifests import to_manifest
+from deviceapi_client._ctl.output.tables import Table, reference, row_of
+
+
+class Printer:
+    def __init__(self, output: str, headers: bool) -> None:
+        self._output, self._needs_headers, self._table = output, headers, Table()
+
+    def many(self, objects: Sequence[Any], event: str = "") -> None:
+        if self._output in ("json", "yaml"):
+            self._dump({"apiVersion": "v1", "kind": "List", "items": list(map(to_manifest, objects))})
+        elif self._output == "name":
+            for obj in objects:
+                click.echo(reference(obj))
+        elif objects:
+            rows = [row_of(obj, wide=self._output == "wide") for obj in objects]
+            rows = [row | {"READY": event} if event else row for row in rows]
+            headers = [list(rows[0])] if self._needs_headers else []
+            self._table.show([*headers, *(list(row.values()) for row in rows)])
+            self._needs_headers = False
+
+    def one(self, obj: Any, event: str = "") -> None:
+        if self._output in ("json", "yaml"):
+            self._dump(to_manifest(obj))
+        else:
+            self.many([obj], event)
+
+    def stream(self, objects: Sequence[Any], event: str = "") -> None:
+        if self._output not in ("json", "yaml"):
+            self.many(objects, event)
+            return
+        for obj in objects:
+            if self._output == "yaml":
+                click.echo("---")
+            self.one(obj)
+
+    def _dump(self, manifest: object) -> None:
+        click.echo(json.dumps(manifest, indent=2) if self._output == "json" else to_yaml([manifest]).rstrip())

@@ -1,0 +1,135 @@
+"""Objects as rows. Whatever a client wrote is shown as text, never as control codes."""
+
+import os
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import click
+
+from deviceapi.conditions import find_condition
+from deviceapi.internal.fleet.summaries import failing_checks, holders_of, is_mirrored, reason_of, some
+from deviceapi.internal.runtime.text import printable
+from deviceapi.objects import Object
+from deviceapi.v1alpha1 import AuxiliaryDevice, Condition, Event, Gpu, GpuNode
+
+_COLOURS = {"True": "green", "ok": "green", "False": "red", "FAIL": "red", "Unknown": "yellow", "warn": "yellow"}
+_REASON_WIDTH = 60
+
+
+class Table:
+    """Columns only widen, so that the rows of a watch stay in line with those before them."""
+
+    def __init__(self, indent: str = "") -> None:
+        self._indent = indent
+        self._widths: dict[int, int] = {}
+
+    def show(self, rows: Sequence[Sequence[object]]) -> None:
+        texts = [[printable(str(cell)) or "-" for cell in row] for row in rows]
+        for row in texts:
+            for column, text in enumerate(row):
+                self._widths[column] = max(self._widths.get(column, 0), len(text))
+        for row in texts:
+            cells = (_coloured(text) + " " * (self._widths[column] - len(text)) for column, text in enumerate(row))
+            click.echo(self._indent + "  ".join(cells).rstrip())  # click drops the colour unless this is a terminal.
+
+
+def _coloured(text: str) -> str:
+    return click.style(text, fg=_COLOURS[text]) if text in _COLOURS and not os.environ.get("NO_COLOR") else text
+
+
+def age(time: datetime | None) -> str:
+    if time is None:
+        return ""
+    elapsed = max(int((datetime.now(UTC) - time).total_seconds()), 0)
+    size, unit = next(
+        ((size, unit) for size, unit in ((86_400, "d"), (3600, "h"), (60, "m")) if elapsed >= 2 * size), (1, "s")
+    )
+    return f"{elapsed // size}{unit}"
+
+
+def in_display_order(objects: Sequence[Any]) -> list[Any]:
+    """Discovered GPUs come first, by node and index. Events are in the order in which they last happened."""
+    if objects and isinstance(objects[0], Event):
+        return sorted(objects, key=lambda event: int(event.metadata.resource_version))
+
+    def place(obj: Any) -> tuple[bool, str, int]:
+        if isinstance(obj, Gpu) and obj.status.discovered:
+            return False, obj.status.hardware.node_name * is_mirrored(obj), obj.status.hardware.index
+        return True, "", 0
+
+    return sorted(objects, key=place)
+
+
+def row_of(obj: Any, *, wide: bool) -> dict[str, object]:
+    if isinstance(obj, Gpu):
+        return _gpu_row(obj, wide)
+    if isinstance(obj, Event):
+        return event_row(obj, wide=wide)
+    row: dict[str, object] = {"NAMESPACE": obj.metadata.namespace} if obj._kind.namespaced else {}
+    row["NAME"] = obj.metadata.name
+    ready = (find_condition(obj, "Ready") if obj._kind.has_conditions else None) or Condition()
+    if isinstance(obj, GpuNode):
+        failing = [each for each in obj.status.conditions if each.status != "True" and each is not ready]
+        resources = [f"{each.name}={each.healthy}/{each.devices}" for each in obj.status.resources]
+        return row | {
+            "READY": ready.status,
+            "GPUS": obj.status.gpu_count.served,
+            "OFFERED": obj.status.gpu_count.offered,
+            "RESOURCES": ",".join(resources) if wide else some(resources),
+            "FAILING": "; ".join(dict.fromkeys(each.message for each in failing)) if wide else failing_checks(obj),
+        }
+    if isinstance(obj, AuxiliaryDevice):
+        nodes = obj.status.device_nodes
+        return row | {
+            "ENABLED": obj.spec.resource_name or ("yes" if obj.spec.enabled else "no"),
+            "READY": ready.status,
+            "DETAIL": ready.message or (" ".join(nodes) if wide else some(nodes)),
+        }
+    return row | {
+        "READY": "<deleting>" if obj.metadata.deletion_timestamp else ready.status,
+        "AGE": age(obj.metadata.creation_timestamp),
+    }
+
+
+def event_row(event: Event, *, wide: bool) -> dict[str, object]:
+    node, dot, uuid = event.object_name.rpartition(".")
+    name = event.object_name if wide or event.object_kind != "Gpu" else f"{node}{dot}{uuid[:12]}"
+    return {
+        "TIME": f"{event.time:%Y-%m-%dT%H:%M:%SZ}",
+        "OBJECT": f"{event.object_kind.lower()}/{name}",
+        "SEVERITY": event.severity,
+        "REASON": event.reason,
+        "COUNT": event.count,
+        "READY": event.ready,
+        "WRITER": event.writer,
+        "MESSAGE": event.message,
+    }
+
+
+def _gpu_row(gpu: Gpu, wide: bool) -> dict[str, object]:
+    status, hardware, ready = gpu.status, gpu.status.hardware, find_condition(gpu, "Ready") or Condition()
+    why, pods = reason_of(gpu), holders_of(gpu)
+    row: dict[str, object] = {"NODE": hardware.node_name} if is_mirrored(gpu) else {}
+    row |= {
+        "INDEX": hardware.index if status.discovered else "",
+        "NAME": gpu.spec.uuid if is_mirrored(gpu) else gpu.metadata.name,
+        "READY": ready.status,
+        "SINCE": age(ready.last_transition_time),
+        "HOLDERS": ",".join(pods) if wide else some(pods),
+        "ACTION": status.recommended_action,
+    }
+    if wide:
+        row |= {
+            "PRODUCT": hardware.product_name,
+            "MEMORY": f"{hardware.memory_bytes >> 20}Mi" if hardware.memory_bytes else "",
+            "PCI": hardware.pci_address,
+            "NUMA": "" if hardware.numa_node is None else hardware.numa_node,
+            "MIG": len(hardware.mig_devices) or "",
+            "XIDS": ",".join(f"{record.code}x{record.count}" for record in status.xids),
+        }
+    return row | {"REASON": why if wide or len(why) <= _REASON_WIDTH else f"{why[: _REASON_WIDTH - 3]}..."}
+
+
+def reference(obj: Object) -> str:
+    return f"{obj._kind.name.lower()}/{obj.metadata.name}"

@@ -1,0 +1,85 @@
+"""A clientset and informers that a module builds once, and that may then run many times, on any test's server."""
+
+import os
+from collections.abc import Callable
+from datetime import datetime
+from types import TracebackType
+from typing import NamedTuple
+
+from deviceapi.clock import Clock, Timer
+from deviceapi_client._clientset import Clientset
+from deviceapi_client._factory import InformerFactory
+from deviceapi_client._transport.grpc_transport import Transport
+
+
+class StandIn(NamedTuple):
+    target: str
+    """Empty for one that has no socket."""
+    clock: Clock
+    clientsets: list[Clientset]
+    """Those that its `settle` waits for."""
+
+
+stand_ins: list[StandIn] = []
+"""The fake servers that are open in this process. Only they write here."""
+cluster_stand_ins: list[StandIn] = []
+"""The fake clusters likewise, each with its kubeconfig as its target."""
+
+
+class _BorrowedClock(Clock):
+    """Controllers keep the clock that they were built with, so it is this one's source that changes."""
+
+    def __init__(self) -> None:
+        self.source = Clock()
+
+    def now(self) -> datetime:
+        return self.source.now()
+
+    def monotonic(self) -> float:
+        return self.source.monotonic()
+
+    def call_later(self, delay: float, callback: Callable[[], object]) -> Timer:
+        return self.source.call_later(delay, callback)
+
+
+class ReusableClientset(Clientset):
+    def __init__(self, target: str | os.PathLike[str] | None, user_agent: str, *, cluster: bool) -> None:
+        self._borrowed = _BorrowedClock()
+        super().__init__(target, user_agent=user_agent, clock=self._borrowed)
+        self._own_target = self._target
+        self.is_on_a_stand_in = False
+        if cluster:
+            self._use_cluster(None, None)
+
+    async def _connect(self) -> Transport:
+        candidates = reversed(cluster_stand_ins if self._cluster else stand_ins)
+        found = next((each for each in candidates if self._own_target in (None, each.target)), None)
+        if self._cluster and stand_ins and not found:
+            raise RuntimeError("a manager with cluster=True would act on a real cluster; test it on a FakeCluster")
+        if self._cluster:
+            self._use_cluster(found.target if found else None, None)
+        if found and not found.target:
+            raise RuntimeError("a manager cannot run on a FakeClientset, which has no socket; use a FakeServer")
+        self._target, self._borrowed.source = (found.target, found.clock) if found else (self._own_target, Clock())
+        self.is_on_a_stand_in = found is not None
+        if found and self not in found.clientsets:
+            found.clientsets.append(self)
+        return await super()._connect()
+
+
+class ReusableInformers(InformerFactory):
+    """Each run begins with the informers, handlers and indexers that were there before the last."""
+
+    async def __aenter__(self) -> "ReusableInformers":
+        self._before = dict(self._informers)
+        return await super().__aenter__()
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            await super().__aexit__(kind, error, traceback)
+        finally:
+            self._informers = self._before
+            for informer in self._informers.values():
+                informer.rewind()

@@ -1,0 +1,154 @@
+"""Tells what happened to an object from its states before and after a write."""
+
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from deviceapi.internal.vocabulary import DEGRADED, NVML_READY, READY, RELEASED, SERVER_WRITER, is_cordon
+from deviceapi.wire.device_v1alpha1 import Condition, Fault, GpuNodeStatus, GpuStatus
+from deviceapi_server.api.conditions import find
+from deviceapi_server.history.pruner import Origin
+from deviceapi_server.node.health import xids
+from deviceapi_server.node.model.gpu_status import DRIVER_RELEASED
+
+INFO, WARNING, CRITICAL = SEVERITIES = ("Info", "Warning", "Critical")
+
+
+class EventDraft(NamedTuple):
+    reason: str
+    message: str
+    severity: str = INFO
+    writer: str = SERVER_WRITER
+    origin: Origin = Origin.NODE
+    condition: str = ""
+    xid: int = 0
+    times: int = 1
+    """0 for more news of one that has been counted."""
+    time: datetime | None = None
+    """If it is not now, as for an Xid that was logged while the server was down."""
+
+
+def to_gpu(old: GpuStatus, new: GpuStatus, writer: str) -> Iterator[EventDraft]:
+    """Causes come before their effects."""
+    is_rebooted = old.boot_id not in ("", new.boot_id)
+    this_boot = GpuStatus() if is_rebooted else old
+    if is_rebooted:
+        yield EventDraft("Rebooted", "the node has rebooted")
+    yield from _releases(this_boot, new)
+    if new.HasField("last_reset_time") and new.last_reset_time != this_boot.last_reset_time:
+        yield EventDraft("Reset", "the GPU has been reset")
+    for fault in _lacking_in(new.faults, old.faults):
+        if writer == SERVER_WRITER:
+            yield EventDraft("Recovered", f"this fault has ended: {_told(fault)}")
+        else:
+            yield EventDraft("Cleared", f"this fault was cleared: {_told(fault)}", INFO, writer)
+    yield from _faults_and_xids(_lacking_in(old.faults, new.faults), this_boot, new)
+    for before, after in _changed_conditions(old.conditions, new.conditions):
+        if not _follows_from_the_rest(before, after):
+            yield _of_condition(before, after, writer)
+
+
+def to_node(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[EventDraft]:
+    known = {(each.pci_address, each.code): each for each in old.sxids}
+    is_same_boot = len({old.kernel_log.boot_id, new.kernel_log.boot_id} - {""}) < 2
+    for record in new.sxids:
+        before = known.get((record.pci_address, record.code)) if is_same_boot else None
+        if (count := record.count - (before.count if before else 0)) > 0:
+            yield EventDraft("Sxid", record.line, CRITICAL if record.fatal else WARNING, xid=record.code, times=count)
+    for earlier, later in _changed_conditions(old.conditions, new.conditions):
+        # Ready is their sum. And a check that passes may come and go, with what it has to look at.
+        is_trouble = any(each and each.status != "True" for each in (earlier, later))
+        if is_trouble and _type_of(earlier, later) != READY:
+            yield _of_condition(earlier, later, SERVER_WRITER)
+
+
+def to_auxiliary(old: Any, new: Any) -> Iterator[EventDraft]:
+    for before, after in _changed_conditions(old.conditions, new.conditions):
+        if before:
+            yield _of_condition(before, after, SERVER_WRITER)
+
+
+def _releases(old: GpuStatus, new: GpuStatus) -> Iterator[EventDraft]:
+    before, after = ({release.id: release for release in each.releases} for each in (old, new))
+    for id, release in (before | after).items():
+        writer = release.writer or SERVER_WRITER
+        if id not in before:
+            yield EventDraft(RELEASED, "the driver is released for this GPU", INFO, writer, Origin.WRITE)
+        if id not in after:
+            yield EventDraft("ReleaseEnded", "its release has ended", INFO, writer, Origin.WRITE)
+
+
+def _lacking_in(these: Sequence[Fault], others: Sequence[Fault]) -> list[Fault]:
+    present = {(fault.reason, fault.xid, fault.mig_uuid) for fault in these}
+    return [fault for fault in others if (fault.reason, fault.xid, fault.mig_uuid) not in present]
+
+
+def _told(fault: Fault) -> str:
+    return f"{fault.message} (on {fault.mig_uuid})" if fault.mig_uuid else fault.message
+
+
+def _faults_and_xids(new_faults: list[Fault], old: GpuStatus, new: GpuStatus) -> Iterator[EventDraft]:
+    """An Xid and the fault that it brings are one event."""
+    known, told = {record.code: record for record in old.xids}, set()
+    for record in new.xids:
+        before = known.get(record.code)
+        count = record.count - (before.count if before else 0)
+        if count > 0 or (before and before.line != record.line):
+            told.add(record.code)
+            faults = [fault for fault in new.faults if fault.xid == record.code]
+            message = "; ".join(map(_told, faults)) or xids.describe(record.code)
+            message += f"; the kernel says: {record.line}" if record.line else ""
+            reason, severity = (faults[0].reason, CRITICAL) if faults else ("Xid", WARNING)
+            time = record.times[-1].ToDatetime(UTC) if record.times else None
+            yield EventDraft(reason, message, severity, xid=record.code, times=max(count, 0), time=time)
+    for fault in new_faults:
+        if fault.xid not in told:
+            yield EventDraft(fault.reason, _told(fault), CRITICAL, xid=fault.xid)
+
+
+def _changed_conditions(
+    old: Sequence[Condition], new: Sequence[Condition]
+) -> Iterator[tuple[Condition | None, Condition | None]]:
+    earlier = {condition.type: condition for condition in old}
+    for after in new:
+        before = earlier.pop(after.type, None)
+        if before is None or _has_changed(before, after):
+            yield before, after
+    yield from ((before, None) for before in earlier.values())
+
+
+def _has_changed(before: Condition, after: Condition) -> bool:
+    has_new_writer = before.writer not in ("", after.writer)  # An older server named none.
+    # Only these two say in their message what they are about.
+    has_new_cause = (after.type == DEGRADED or is_cordon(after.type)) and before.message != after.message
+    return (before.status, before.reason) != (after.status, after.reason) or has_new_writer or has_new_cause
+
+
+def _type_of(before: Condition | None, after: Condition | None) -> str:
+    return next(each.type for each in (after, before) if each)
+
+
+def _follows_from_the_rest(before: Condition | None, after: Condition | None) -> bool:
+    """Ready only sums up, and NVMLReady is False only for faults and releases, which have events of their own."""
+    if (type := _type_of(before, after)) != NVML_READY:
+        return type == READY
+    was, now = (each.status if each else "True" for each in (before, after))
+    return not (now == "Unknown" or (was, now) == ("Unknown", "True"))
+
+
+def _of_condition(before: Condition | None, after: Condition | None, writer: str) -> EventDraft:
+    type, both = _type_of(before, after), [each for each in (before, after) if each]
+    is_a_clients = writer != SERVER_WRITER or any(
+        each.writer != SERVER_WRITER or each.reason == DRIVER_RELEASED for each in both
+    )
+    origin = Origin.WRITE if is_a_clients else Origin.NODE
+    if after is None:
+        was = "".join(f"{each.status} ({each.reason})" if each.reason else each.status for each in both)
+        return EventDraft("ConditionRemoved", f"{type} is removed; it was {was}", INFO, writer, origin, type)
+    is_bad = after.status != "True" if type.endswith(READY) else type == DEGRADED
+    message = f"{type} is {after.status}" + (f": {after.message}" if after.message else "")
+    return EventDraft(after.reason or "ConditionChanged", message, WARNING if is_bad else INFO, writer, origin, type)
+
+
+def readiness_of(obj: Any) -> str:
+    return ready.status if (ready := find(obj.status.conditions, READY)) else ""

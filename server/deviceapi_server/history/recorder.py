@@ -1,0 +1,160 @@
+"""Writes the events of each change to the node's objects, in the same commit as the change, and logs them."""
+
+import logging
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import cachetools
+
+from deviceapi.clock import Clock
+from deviceapi.errors import Invalid
+from deviceapi.internal.runtime.text import cut_to_bytes, quote
+from deviceapi.keys import ObjectKey
+from deviceapi.wire.device_v1alpha1 import (
+    AUXILIARY_DEVICE_KIND,
+    EVENT_KIND,
+    GPU_KIND,
+    GPU_NODE_KIND,
+    Event,
+    EventNote,
+    Gpu,
+)
+from deviceapi_server.api.objects import give_identity
+from deviceapi_server.api.writers import current_writer
+from deviceapi_server.history import drafts
+from deviceapi_server.history.drafts import INFO, SEVERITIES, EventDraft
+from deviceapi_server.history.pruner import Origin
+from deviceapi_server.node.model.health_log import health_of
+from deviceapi_server.store import history
+from deviceapi_server.store.store import Store
+from deviceapi_server.store.table import Table
+from deviceapi_server.store.transaction import Change, Transaction
+
+log = logging.getLogger(__name__)
+
+MAX_MESSAGE_BYTES = 1024
+MAX_REASON_LENGTH = 128
+REPEAT_SECONDS = 600.0
+"""After so long a pause, the same happening is a new event."""
+KEPT_APART = 5
+"""A state that comes back is a new event this often, so that the order shows. After that it is flapping."""
+
+
+@dataclass
+class _Series:
+    key: ObjectKey
+    time: float
+    length: int = 1
+
+
+class EventRecorder:
+    """Repeats are added to the count of one event. That is known only to this process, so a restart begins anew."""
+
+    def __init__(self, store: Store, clock: Clock) -> None:
+        self._store, self._events, self._clock = store, store.tables[EVENT_KIND], clock
+        self._series: cachetools.LRUCache[tuple[object, ...], _Series] = cachetools.LRUCache(4096)
+        self._logged_as_health: cachetools.LRUCache[ObjectKey, None] = cachetools.LRUCache(4096)
+        self._last_number = max((int(key.name.partition("-")[2]) for key in self._events.objects), default=0)
+        store.follow_up = self._follow_up
+        self._events.subscribe(self._log)
+
+    async def add_note(self, gpu: Gpu, note: EventNote) -> None:
+        if not re.fullmatch(rf"[A-Za-z][A-Za-z0-9_.-]{{0,{MAX_REASON_LENGTH - 1}}}", note.reason):
+            raise Invalid(
+                f"reason: {quote(note.reason)} must be one word of up to 128 characters, such as BurnInPassed"
+            )
+        if (size := len(note.message.encode())) > MAX_MESSAGE_BYTES:
+            raise Invalid(f"the event's message has {size} bytes; the limit is {MAX_MESSAGE_BYTES}")
+        if note.severity not in ("", *SEVERITIES):
+            raise Invalid(f"severity: {quote(note.severity)} is not one of {', '.join(SEVERITIES)}")
+        draft = EventDraft(note.reason, note.message, note.severity or INFO, current_writer.get(), Origin.NOTE)
+        key = self._key_for(gpu, draft)
+        await self._store.write(EVENT_KIND, key, self._recording(key, gpu, draft), limited=False)
+
+    def _follow_up(self, transaction: Transaction, table: Table, change: history.Event, writer: str) -> None:
+        if table.kind not in (GPU_KIND, GPU_NODE_KIND, AUXILIARY_DEVICE_KIND):
+            return
+        new = table.kind.message.FromString(change.data)
+        old = table.kind.message.FromString(change.previous or b"")
+        is_plain_data = table.kind is GPU_KIND and not new.status.discovered
+        if is_plain_data and not old.status.discovered:
+            return
+        if change.deleted or is_plain_data:
+            found = [EventDraft("Removed", "it is no longer one of the node's", INFO, writer)]
+        elif table.kind is GPU_KIND:
+            found = list(drafts.to_gpu(old.status, new.status, writer))
+        elif change.previous is None:
+            found = []  # The first report is from before the kubelet has been asked, and shows no trouble.
+        else:
+            tell = drafts.to_node if table.kind is GPU_NODE_KIND else drafts.to_auxiliary
+            found = list(tell(old.status, new.status))
+        for draft in found:
+            if draft.reason in ("Recovered", "Cleared", "Rebooted"):
+                self._end_series_of_xids(new)
+            if draft.times or self._series_key(new, draft) in self._series:
+                key = self._key_for(new, draft)
+                transaction.stage(self._events, key, self._recording(key, new, draft), limited=False)
+                if draft is found[-1] and table.kind is GPU_KIND and health_of(old) != health_of(new):
+                    self._logged_as_health[key] = None
+
+    def _series_key(self, obj: Any, draft: EventDraft) -> tuple[object, ...]:
+        """An Xid's line differs each time."""
+        likeness = draft._replace(times=0, time=None, message="" if draft.xid else draft.message)
+        return obj.metadata.name, bool(draft.xid), likeness
+
+    def _end_series_of_xids(self, gpu: Any) -> None:
+        for series_key in [each for each in self._series if each[:2] == (gpu.metadata.name, True)]:
+            del self._series[series_key]
+
+    def _key_for(self, obj: Any, draft: EventDraft) -> ObjectKey:
+        series_key, now = self._series_key(obj, draft), self._clock.monotonic()
+        series = self._series.get(series_key)
+        if series is None or now - series.time > REPEAT_SECONDS:
+            series = self._series[series_key] = _Series(self._new_key(draft), now)
+        elif not (draft.xid or draft.origin is Origin.NOTE) and series.length < KEPT_APART:
+            series.key, series.length = self._new_key(draft), series.length + 1
+        series.time = now
+        return series.key
+
+    def _new_key(self, draft: EventDraft) -> ObjectKey:
+        self._last_number += 1
+        return ObjectKey(f"{draft.origin}-{self._last_number:012}")
+
+    def _recording(self, key: ObjectKey, obj: Any, draft: EventDraft) -> Change:
+        now = self._clock.now()
+
+        def change(event: Event | None) -> Event:
+            if event is None:
+                event = Event(
+                    object_kind=obj.DESCRIPTOR.name,
+                    object_name=obj.metadata.name,
+                    severity=draft.severity,
+                    reason=draft.reason[:MAX_REASON_LENGTH],
+                    writer=draft.writer,
+                    condition=draft.condition,
+                    xid=draft.xid,
+                )
+                give_identity(event, key, now)
+                event.first_time.FromDatetime(draft.time or now)
+            event.time.FromDatetime(draft.time or now)
+            event.count = max(event.count + draft.times, 1)
+            event.message = cut_to_bytes(draft.message, MAX_MESSAGE_BYTES)
+            event.ready = drafts.readiness_of(obj)
+            return event
+
+        return change
+
+    def _log(self, change: history.Event) -> None:
+        """A change of a GPU's health has been logged already, without waiting for the disk."""
+        if change.key in self._logged_as_health:
+            del self._logged_as_health[change.key]
+        elif change.previous is None:
+            event = Event.FromString(change.data)
+            fields = {"gpu": event.object_name} if event.object_kind == GPU_KIND.name else {}
+            log.log(
+                logging.INFO if event.severity == INFO else logging.WARNING,
+                "%s %s: %s, by %s: %s",
+                *(event.object_kind, event.object_name, event.reason, event.writer, event.message),
+                extra=fields | {"ready": event.ready, "reason": event.reason},
+            )

@@ -1,0 +1,1 @@
+"""Asks the kubelet which containers hold each GPU."""

@@ -1,0 +1,85 @@
+"""What the kubelet can be asked: through its pod-resources socket, and from its device manager's checkpoint."""
+
+import asyncio
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from deviceapi.internal.runtime.sockets import call_once
+from deviceapi.wire.pod_resources_v1 import HealthyDevices, PodList
+from deviceapi_server.system.sockets import Identity, identity
+
+_ANSWER_SECONDS = 3.0
+
+
+class Listing(NamedTuple):
+    pods: PodList
+    kubelet: Identity
+    """Differs after the kubelet has restarted."""
+
+
+class CheckpointEntry(NamedTuple):
+    pod_uid: str
+    container: str
+    device_id: str
+    resource: str
+
+
+class Checkpoint(NamedTuple):
+    entries: frozenset[CheckpointEntry] = frozenset()
+    version: Identity | None = None
+    """Differs each time that it is written."""
+
+
+class Kubelet:
+    """Each question raises ConnectionError if the kubelet does not answer it."""
+
+    def __init__(self, pod_resources_socket: Path, plugins_folder: Path) -> None:
+        self._socket, self._checkpoint_path = pod_resources_socket, plugins_folder / "kubelet_internal_checkpoint"
+        self._checkpoint = Checkpoint()
+
+    async def list_pods(self) -> Listing:
+        kubelet = identity(self._socket)
+        pods = await self._ask("List", PodList)
+        if kubelet is None or identity(self._socket) != kubelet:
+            raise ConnectionError("the kubelet is restarting")
+        return Listing(pods, kubelet)
+
+    async def has_healthy_devices(self, resource: str) -> bool:
+        """It has none from the moment at which it has let go of the resource's last plugin."""
+        healthy = await self._ask("GetAllocatableResources", HealthyDevices)
+        return any(each.resource_name == resource and each.device_ids for each in healthy.devices)
+
+    async def read_checkpoint(self) -> Checkpoint:
+        """Every container's NVIDIA devices, as of when the kubelet last wrote them down."""
+        if (version := identity(self._checkpoint_path)) != self._checkpoint.version:
+            entries = await asyncio.to_thread(_entries_in, self._checkpoint_path) if version else frozenset()
+            self._checkpoint = Checkpoint(entries, version)
+        return self._checkpoint
+
+    async def _ask(self, method: str, answer: Any) -> Any:
+        socket = self._socket
+        if identity(socket) is None:
+            raise ConnectionError(f"there is no socket at {socket}; mount it, or set --pod-resources-socket")
+        try:
+            return answer.FromString(await call_once(socket, f"/v1.PodResourcesLister/{method}", b"", _ANSWER_SECONDS))
+        except grpc.aio.AioRpcError as error:
+            raise ConnectionError(f"{socket} answers {error.code().name}") from None
+        except DecodeError:
+            raise ConnectionError(f"{socket} is not the kubelet's pod-resources socket") from None
+
+
+def _entries_in(path: Path) -> frozenset[CheckpointEntry]:
+    try:
+        return frozenset(
+            CheckpointEntry(entry["PodUID"], entry["ContainerName"], id, entry["ResourceName"])
+            for entry in json.loads(path.read_bytes())["Data"]["PodDeviceEntries"] or ()
+            if entry["ResourceName"].startswith("nvidia.com/")
+            for ids_of_a_numa_node in entry["DeviceIDs"].values()
+            for id in ids_of_a_numa_node
+        )
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ConnectionError(f"cannot read the kubelet's {path}: {error!r}") from None

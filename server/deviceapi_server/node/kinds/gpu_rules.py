@@ -1,0 +1,137 @@
+"""Who owns what on a Gpu."""
+
+from collections.abc import Awaitable, Callable
+
+from deviceapi.errors import Forbidden, Invalid
+from deviceapi.internal.vocabulary import CORDON, NVML_READY, decides_readiness, is_cordon
+from deviceapi.keys import ObjectKey
+from deviceapi.wire.device_v1alpha1 import (
+    Condition,
+    EventNote,
+    Gpu,
+    GpuRequest,
+    GpuStatus,
+    Readings,
+    ReleaseOutcome,
+    ReleaseTerms,
+)
+from deviceapi_server.api import conditions
+from deviceapi_server.api.objects import Objects
+from deviceapi_server.api.validation import check_condition_count
+from deviceapi_server.config.conditions import SERVER_CONDITIONS
+from deviceapi_server.generated.device_v1alpha1 import GpuBinding
+from deviceapi_server.node.health import actions
+from deviceapi_server.node.health.readiness import set_conditions
+from deviceapi_server.node.kinds.repairs import Repairs
+from deviceapi_server.node.kinds.requests import Requests
+
+EXTERNAL_NVML_READY = "ExternalNVMLReady"
+_CORDON_BYTES = 64 * 1024
+MAX_NAMED_CORDONS = 32
+_VERDICT_BYTES = 2 * 1024
+
+
+class GpuRules(GpuBinding):
+    """A discovered GPU's facts and verdicts are the server's. A Gpu that a client created is plain data."""
+
+    def __init__(
+        self,
+        repairs: Repairs,
+        gates: tuple[str, ...],
+        *,
+        gpus: Objects,
+        take_readings: Callable[[str], Awaitable[Readings]],
+        add_note: Callable[[Gpu, EventNote], Awaitable[None]],
+    ) -> None:
+        self._repairs, self._gates, self._take_readings, self._add_note = repairs, gates, take_readings, add_note
+        self._requests = Requests(gpus, self, repairs)
+
+    def admit_create(self, proposed: Gpu) -> None:
+        proposed.status.discovered = False
+
+    def admit_update(self, current: Gpu, proposed: Gpu, *, blind: bool) -> None:
+        if not current.status.discovered:
+            proposed.status.discovered = False
+            return
+        if proposed.spec.uuid not in ("", current.spec.uuid):
+            raise Invalid(f"spec.uuid: a discovered GPU's is {current.spec.uuid}, and cannot change")
+        old, given = current.status, proposed.status
+        new = GpuStatus()
+        new.CopyFrom(old)
+        new.client_action = actions.client_action(old, self._gates)
+        if given.recommended_action != old.recommended_action and (given.recommended_action or not blind):
+            actions.take_clients_action(new, given.recommended_action, self._gates)
+        servers = [condition for condition in old.conditions if condition.type in SERVER_CONDITIONS]
+        set_conditions(new, servers, _merged(old, given) if blind else given.conditions, self._gates)
+        new.recommended_action = actions.recommended_action(new, self._gates)
+        _check_counts(old, new)
+        proposed.spec.uuid = current.spec.uuid
+        proposed.status.CopyFrom(new)
+
+    def admit_condition(self, current: Gpu, type: str) -> None:
+        if current.status.discovered and type in SERVER_CONDITIONS:
+            raise Invalid(
+                f"{type} belongs to the server. To take the GPU out of service, set a condition of your own whose type "
+                "ends in Ready, such as BurnInReady, to False. To end a hardware fault, call clear_fault"
+            )
+
+    def has_room_for(self, current: Gpu, condition: Condition) -> bool:
+        if is_cordon(condition.type):
+            most = _CORDON_BYTES if condition.type == CORDON else _VERDICT_BYTES
+            return current.status.discovered and condition.ByteSize() <= most
+        # The limit on their number still holds for these, and so bounds them.
+        takes_it_out = condition.status == "False" and decides_readiness(condition.type, self._gates)
+        return current.status.discovered and takes_it_out and condition.ByteSize() <= _VERDICT_BYTES
+
+    def admit_delete(self, current: Gpu) -> None:
+        if current.status.discovered:
+            raise Forbidden(
+                f"{current.metadata.name} was discovered on this node, and cannot be deleted. Cordon it to take it out "
+                "of service; if it has been removed, call clear_fault"
+            )
+
+    async def clear_fault(self, key: ObjectKey, resource_version: str) -> Gpu:
+        return await self._repairs.clear_fault(key, resource_version)
+
+    async def add_event(self, key: ObjectKey, resource_version: str, input: EventNote) -> Gpu:
+        await self._add_note(gpu := self.objects.get(key, resource_version), input)
+        return gpu
+
+    async def obey(self, key: ObjectKey, resource_version: str, input: GpuRequest) -> Gpu:
+        return await self._requests.obey(key, resource_version, input)
+
+    async def readings(self, key: ObjectKey) -> Readings:
+        if not self.objects.get(key).status.discovered:
+            raise Invalid(f"{key} is plain data, not a GPU discovered on this node, and has no readings")
+        return await self._take_readings(key.name)
+
+    async def begin_release(self, key: ObjectKey, resource_version: str, input: ReleaseTerms) -> Gpu:
+        return await self._repairs.begin_release(key, resource_version, input)
+
+    async def end_release(self, key: ObjectKey, resource_version: str, input: ReleaseOutcome) -> Gpu:
+        return await self._repairs.end_release(key, resource_version, input)
+
+
+def _check_counts(old: GpuStatus, new: GpuStatus) -> None:
+    """Cordons are counted apart, so that no other conditions keep one out."""
+    check_condition_count(*([each for each in status.conditions if not is_cordon(each.type)] for status in (new, old)))
+    named, before = (sum(is_cordon(c.type) and c.type != CORDON for c in status.conditions) for status in (new, old))
+    if named > max(before, MAX_NAMED_CORDONS):
+        raise Invalid(f"the limit of {MAX_NAMED_CORDONS} named cordons of one GPU is reached; use a plain one")
+
+
+def _merged(old: GpuStatus, given: GpuStatus) -> list[Condition]:
+    """A writer that names no version cannot know of others' conditions, and so cannot erase them."""
+    merged = GpuStatus(conditions=old.conditions).conditions
+    for condition in GpuStatus(conditions=given.conditions).conditions:
+        if condition.type == NVML_READY and not _is_echo(old, given, condition):
+            condition.type = EXTERNAL_NVML_READY  # The verdict of NVIDIA's NVML sidecar.
+        conditions.put(merged, condition)
+    return list(merged)
+
+
+def _is_echo(old: GpuStatus, given: GpuStatus, condition: Condition) -> bool:
+    """Whether the writer merely read our NVMLReady and sent it back. Kept as its own, it would outlive the fault."""
+    ours = conditions.find(old.conditions, NVML_READY) or Condition()
+    same = (condition.status, condition.reason, condition.message) == (ours.status, ours.reason, ours.message)
+    return given.discovered or same

@@ -1,0 +1,134 @@
+"""Requests from the cluster, which may come late or twice, and must then never return a bad GPU to service."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+
+from deviceapi.errors import ApiError, Conflict, Invalid, NotFound, Unavailable
+from deviceapi.internal.codec.names import check_name
+from deviceapi.internal.runtime.text import quote
+from deviceapi.keys import ObjectKey
+from deviceapi.wire.device_v1alpha1 import Condition, Fault, Gpu, GpuRequest, GpuStatus, RequestOutcome, SeenFaults
+from deviceapi_server.api import conditions
+from deviceapi_server.api.binding import Binding
+from deviceapi_server.api.objects import Objects
+from deviceapi_server.api.writers import current_writer, writer_of
+from deviceapi_server.node.kinds.repairs import Repairs
+
+REMEMBERED = 64
+MAX_ID_LENGTH = 64
+_MESSAGE_LENGTH = 300
+_TRIES_OF_A_CLEAR = 3
+
+
+class Requests:
+    """A refusal is remembered as a success is, so that what was refused today is not carried out tomorrow."""
+
+    def __init__(self, gpus: Objects, rules: Binding[Gpu], repairs: Repairs) -> None:
+        self._gpus, self._rules, self._repairs = gpus, rules, repairs
+        self._turns: defaultdict[ObjectKey, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def obey(self, key: ObjectKey, version: str, request: GpuRequest) -> Gpu:
+        check_name(request.id, "the request's id")
+        if len(request.id) > MAX_ID_LENGTH:
+            raise Invalid(f"the request's id has {len(request.id)} characters; the limit is {MAX_ID_LENGTH}")
+        if not self._gpus.get(key, version).status.discovered:
+            raise Invalid(f"{key} is plain data, not a GPU discovered on this node, and takes no requests")
+        if request.writer:
+            current_writer.set(writer_of(request.writer))
+        async with self._turns[key]:
+            gpu: Gpu = self._gpus.get(key)
+            if any(outcome.id == request.id for outcome in gpu.status.requests):
+                return gpu
+            try:
+                return await self._carry_out(key, gpu, request)
+            except ApiError as error:
+                # A change waits for a failing disk. A clear does not wait for the driver, with cordons behind it.
+                if isinstance(error, Unavailable) and not request.HasField("clear"):
+                    raise
+                refusal = RequestOutcome(id=request.id, refusal=error.code, message=str(error)[:_MESSAGE_LENGTH])
+                return await self._remember(key, refusal)
+
+    async def _carry_out(self, key: ObjectKey, gpu: Gpu, request: GpuRequest) -> Gpu:
+        if request.HasField("set_condition") + bool(request.remove_condition) + request.HasField("clear") != 1:
+            raise Invalid(
+                "a request needs exactly one of setCondition, removeCondition and clear, with readable values"
+            )
+        if not request.HasField("clear"):
+            return await self._change_condition(key, gpu, request)
+        cleared = await self._clear(key, request.clear)
+        # A crash just here repeats the clear, which then finds none of the faults that it names.
+        with contextlib.suppress(NotFound, Invalid):
+            return await self._remember(key, RequestOutcome(id=request.id))
+        return cleared  # It was missing, and has been removed.
+
+    async def _change_condition(self, key: ObjectKey, gpu: Gpu, request: GpuRequest) -> Gpu:
+        """In one commit with its outcome."""
+        new, type = request.set_condition, request.set_condition.type or request.remove_condition
+
+        def edit(proposed: Gpu) -> None:
+            self._rules.admit_condition(proposed, type)
+            if request.HasField("seen") and new.status != "False":
+                _check_was_seen(conditions.find(proposed.status.conditions, type), request.seen)
+            if request.boot_id and new.status == "True" and type in proposed.status.readiness_gates:
+                _check_same_life(proposed.status, request)
+            if request.remove_condition:
+                conditions.remove(proposed.status.conditions, type)
+            else:
+                new.writer = current_writer.get()
+                conditions.put(proposed.status.conditions, new)
+
+        def admit(current: Gpu, proposed: Gpu) -> None:
+            self._rules.admit_update(current, proposed, blind=False)
+            _note(proposed.status, RequestOutcome(id=request.id))
+
+        limited = not (request.remove_condition or self._rules.has_room_for(gpu, new))
+        return Gpu.FromString(await self._gpus.modify(key, edit, admit=admit, limited=limited))
+
+    async def _clear(self, key: ObjectKey, seen: SeenFaults, tries: int = _TRIES_OF_A_CLEAR) -> Gpu:
+        _check_nothing_is_new((gpu := self._gpus.get(key)).status, seen)
+        try:
+            return await self._repairs.clear_fault(key, gpu.metadata.resource_version)
+        except Conflict:
+            if tries == 1:
+                raise
+        return await self._clear(key, seen, tries - 1)
+
+    async def _remember(self, key: ObjectKey, outcome: RequestOutcome) -> Gpu:
+        return Gpu.FromString(await self._gpus.modify(key, lambda gpu: _note(gpu.status, outcome), limited=False))
+
+
+def _note(status: GpuStatus, outcome: RequestOutcome) -> None:
+    status.requests.append(outcome)
+    del status.requests[:-REMEMBERED]
+
+
+def _check_was_seen(standing: Condition | None, seen: Condition) -> None:
+    def identity(condition: Condition) -> object:
+        return condition.status, condition.reason, condition.message, condition.last_transition_time.ToMicroseconds()
+
+    if standing and standing.status == "False" and identity(standing) != identity(seen):
+        raise Conflict(
+            f"{standing.type} was set False by {standing.writer} ({quote(standing.message or standing.reason)}), "
+            "which the request's author had not seen; look again"
+        )
+
+
+def _check_same_life(status: GpuStatus, request: GpuRequest) -> None:
+    now, seen = ((each.boot_id, each.last_reset_time.ToMicroseconds()) for each in (status, request))
+    if now != seen:
+        raise Conflict(
+            "the GPU has been through a reboot or reset that the request's author had not seen; test it again"
+        )
+
+
+def _check_nothing_is_new(status: GpuStatus, seen: SeenFaults) -> None:
+    def identity(fault: Fault) -> object:
+        return fault.reason, fault.xid, fault.mig_uuid, fault.time.ToMicroseconds()
+
+    counts, seen_counts = ({each.code: each.count for each in xids} for xids in (status.xids, seen.xids))
+    for fault in status.faults:
+        if identity(fault) not in map(identity, seen.faults):
+            raise Conflict(f"the GPU has a fault that the request's author had not seen ({fault.message}); look again")
+        if counts.get(fault.xid, 0) > seen_counts.get(fault.xid, 0):
+            raise Conflict(f"Xid {fault.xid} has come more often than the request's author had seen; look again")

@@ -1,0 +1,1 @@
+"""What the server knows of the node. Begin at `inventory`, which owns it, and `view`, its snapshot."""

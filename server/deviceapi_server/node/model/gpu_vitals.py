@@ -1,0 +1,81 @@
+"""What a GPU's record becomes after its vitals have been read."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from deviceapi.wire.device_v1alpha1 import CheckState, Fault, Vitals
+from deviceapi_server.config.checks import FAIL, OFF, WARN, CheckRule
+from deviceapi_server.node.health.checks import CHECK_REASONS, CHECKS, Check, Moment, next_state, seconds_until_due
+from deviceapi_server.node.model.gpu_record import GpuRecord, HealthNote
+
+# By the check that compares them: a vital, and the most that it has been.
+_BESTS = {"pcieWidth": ("pcie_width", "best_pcie_width"), "nvlinkDown": ("nvlinks_up", "best_nvlinks_up")}
+
+
+def after_vitals(record: GpuRecord, read: Vitals, rules: Mapping[str, CheckRule], now: Moment) -> GpuRecord:
+    vitals, states = _with_bests(read, record.vitals, rules), {}
+    faults = record.faults
+    for check in CHECKS:
+        rule = rules[check.name]
+        if record.was_reset_since_vitals:  # What was cured cannot be flapping.
+            rule = replace(rule, clear_after_seconds=0)
+        verdict = check.judge(vitals, record.hardware)
+        earlier = _state_of(check, record)
+        if earlier and not record.has_read_vitals and seconds_until_due(earlier, rule, now.monotonic) < 0:
+            earlier = earlier if earlier.raised else None  # It fell due while no server was looking.
+        state = None if rule.action == OFF else next_state(check.name, earlier, verdict, rule, now)
+        if state:
+            states[check.name] = state
+        if state and state.raised and rule.action == FAIL:
+            fault = Fault(reason=check.reason, message=state.message, recommended_action=check.action)
+            fault.boot_id = record.boot_id
+            fault.time.FromDatetime(now.time)
+            faults = faults.with_report(fault)
+        else:
+            faults = faults.without_reason(check.reason)
+    return replace(
+        record,
+        vitals=vitals,
+        checks=states,
+        faults=faults,
+        vital_warnings=warnings_of(states, rules),
+        has_read_vitals=True,
+        was_reset_since_vitals=record.was_reset_since_vitals and not record.probe.answered,
+    )
+
+
+def warnings_of(states: Mapping[str, CheckState], rules: Mapping[str, CheckRule]) -> tuple[HealthNote, ...]:
+    return tuple(
+        HealthNote(check.reason, state.message, check.action)
+        for check in CHECKS
+        if (state := states.get(check.name)) and state.raised and rules[check.name].action == WARN
+    )
+
+
+def failing_checks(record: GpuRecord) -> list[str]:
+    """What those find that keep the GPU out, and that its latest vitals do not pass."""
+    reasons = CHECK_REASONS & {fault.reason for fault in record.faults}
+    verdicts = {check.name: check.judge(record.vitals, record.hardware) for check in CHECKS if check.reason in reasons}
+    problems = (each.problem if each else f"the check {name} cannot tell" for name, each in verdicts.items())
+    return list(filter(None, problems))
+
+
+def _state_of(check: Check, record: GpuRecord) -> CheckState | None:
+    """A fault outlives a reboot, and its state does not."""
+    fault = next((fault for fault in record.faults if fault.reason == check.reason), None)
+    if check.name in record.checks or fault is None:
+        return record.checks.get(check.name)
+    return CheckState(name=check.name, failing=True, raised=True, since=fault.time, message=fault.message)
+
+
+def _with_bests(read: Vitals, earlier: Vitals, rules: Mapping[str, CheckRule]) -> Vitals:
+    """Turning a check off forgets its best, which is how an operator accepts less."""
+    vitals = Vitals()
+    vitals.CopyFrom(read)
+    for check, (present, best) in _BESTS.items():
+        known = [getattr(read, present)] if read.HasField(present) else []
+        known += [getattr(earlier, best)] if earlier.HasField(best) else []
+        vitals.ClearField(best)
+        if known and rules[check].action != OFF:
+            setattr(vitals, best, max(known))
+    return vitals

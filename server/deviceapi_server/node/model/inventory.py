@@ -1,0 +1,319 @@
+"""The owner of the node's model."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+
+from deviceapi.clock import Clock
+from deviceapi.internal.vocabulary import device_of
+from deviceapi.keys import ObjectKey
+from deviceapi.wire.device_v1alpha1 import AUXILIARY_DEVICE_KIND, GPU_KIND, Allocation, Gpu, GpuStatus, Release, Vitals
+from deviceapi_server.api.objects import Objects
+from deviceapi_server.config.checks import CheckRule
+from deviceapi_server.config.settings import Settings
+from deviceapi_server.driver.interface import Discovery, Probe, Xid
+from deviceapi_server.driver.session import Survey
+from deviceapi_server.node.health.checks import CHECKS, Moment
+from deviceapi_server.node.health.readiness import ready_of, reasons_out_of_service
+from deviceapi_server.node.health.signals import MIG_READ_PROBLEM, MIG_RIGHTS_PROBLEM
+from deviceapi_server.node.health.xids import XidPolicy
+from deviceapi_server.node.model.allocatable import Allocatable
+from deviceapi_server.node.model.assignments import held_otherwise
+from deviceapi_server.node.model.auxiliaries import write_auxiliary
+from deviceapi_server.node.model.devices import KnownGpu
+from deviceapi_server.node.model.gpu_count import Census, count_problem
+from deviceapi_server.node.model.gpu_record import GpuRecord, HealthNote, only_bests
+from deviceapi_server.node.model.gpu_statistics import gpu_statistics
+from deviceapi_server.node.model.gpu_status import write_record
+from deviceapi_server.node.model.gpu_vitals import after_vitals
+from deviceapi_server.node.model.health_log import HealthLog
+from deviceapi_server.node.model.publisher import Publisher
+from deviceapi_server.node.model.view import NodeView
+from deviceapi_server.store.history import Event
+from deviceapi_server.store.store import Store
+from deviceapi_server.system.parts import Part, Statistic
+
+
+class Inventory(Part):
+    """What the server knows of the node. Only its methods change that, and each passes its change on: to the view's
+    subscribers before it returns, and to the store as soon as that takes it.
+
+    A GPU's service is judged on the stored object with its record laid over it. So a client's condition counts once it
+    is on disk, and a hardware fault counts at once.
+    """
+
+    def __init__(self, store: Store, publisher: Publisher, settings: Settings, boot_id: str, clock: Clock) -> None:
+        self._publisher, self._boot_id, self._clock = publisher, boot_id, clock
+        self._node, self._gates = settings.node, settings.readiness_gates
+        self._expected_gpus = settings.expected_gpus
+        self._gpus = Objects(GPU_KIND, store, clock, trusted=True)
+        self._auxiliaries = Objects(AUXILIARY_DEVICE_KIND, store, clock, trusted=True)
+        self._records = {
+            gpu.metadata.name: GpuRecord.from_stored(gpu.metadata.name, gpu.status, boot_id)
+            for gpu in self._gpus.list()
+            if gpu.status.discovered
+        }
+        self._view = NodeView()
+        self._census: Census | None = None
+        self._possible_holders: Sequence[Allocation] = ()
+        self._subscribers: list[Callable[[NodeView, NodeView], None]] = []
+        self._health_log = HealthLog()
+        self._gpus.subscribe(self._stored_changed)
+
+    # Reading.
+
+    @property
+    def view(self) -> NodeView:
+        return self._view
+
+    def subscribe(self, subscriber: Callable[[NodeView, NodeView], None]) -> None:
+        """It is called with the old view and the new at each change, and must not change the inventory."""
+        self._subscribers.append(subscriber)
+
+    @property
+    def records(self) -> Mapping[str, GpuRecord]:
+        """By UUID. Until `is_known`, they are what was stored."""
+        return MappingProxyType(self._records)
+
+    @property
+    def is_known(self) -> bool:
+        """Whether the records can be trusted to be the node's."""
+        return self._view.gpus is not None
+
+    def stored(self, key: ObjectKey, version: str = "") -> Gpu:
+        """Raises NotFound, or Conflict if it is not at a version that is named."""
+        gpu: Gpu = self._gpus.get(key, version)
+        return gpu
+
+    def reason_out(self, uuid: str) -> str:
+        """In one word, for a GPU of which some device is out of service."""
+        faults = list(self._records[uuid].faults)
+        return faults[0].reason if faults else ready_of(self._as_it_will_be_stored(uuid).status).reason
+
+    @property
+    def census(self) -> Census | None:
+        return self._census
+
+    def problems(self) -> dict[str, str]:
+        """A check is left out while there is nothing for it to look at."""
+        problems, records = {}, self._records.values()
+        if self._census:
+            problems["count"] = count_problem(self._census, records, self._expected_gpus)
+        split = [record for record in records if record.hardware.mig_enabled]
+        if any(record.probe.lacks_mig_rights for record in split):
+            problems["mig"] = MIG_RIGHTS_PROBLEM
+        elif any(record.probe.is_mig_read_refused for record in split):
+            problems["mig"] = MIG_READ_PROBLEM
+        elif split and all(record.probe.answered and not record.unmonitored for record in split):
+            problems["mig"] = ""
+        return problems
+
+    def statistics(self) -> Iterator[Statistic]:
+        """As the kubelet is told of the GPUs, so that a failing disk hides no fault."""
+        yield from gpu_statistics(self._node, [])  # So that each metric is declared on a node with no GPU.
+        for uuid in list(self._records):
+            if uuid in self._records:  # A scrape lets other work run between two of these.
+                yield from gpu_statistics(self._node, [self._as_it_will_be_stored(uuid)])
+
+    # What the driver says.
+
+    def record_survey(
+        self, survey: Survey, began_at_reports: Mapping[str, int], xid_wait_error: str, policy: XidPolicy
+    ) -> None:
+        now, records = self._clock.now(), []
+        if discovery := survey.discovery:
+            listed = discovery.count - len(discovery.display_adapters)
+            self._census = Census(listed, discovery.on_the_bus, discovery.problems)
+        for uuid, probe in survey.probes.items():
+            # A GPU has no record if it was removed during the survey.
+            if record := self._after_discovery(uuid, discovery, probe) if discovery else self._records.get(uuid):
+                records.append(record.after_probe(probe, began_at_reports.get(uuid, 0), xid_wait_error, policy, now))
+        self._replace(records)
+        self._show_gpus()
+
+    def _after_discovery(self, uuid: str, discovery: Discovery, probe: Probe) -> GpuRecord | None:
+        record = self._records.get(uuid)
+        if (hardware := discovery.gpus.get(uuid)) is not None:
+            hardware.node_name = self._node
+            record = record or GpuRecord.from_stored(uuid, GpuStatus(), self._boot_id)
+            return record.after_discovery(hardware, discovery.load_id)
+        if record is not None:
+            # If it has been split anew, its facts are out of date, and no new ones came.
+            return replace(record, is_described=False) if record.is_split_anew(probe) else record
+        # The kernel also knows GPUs that are hidden from us on purpose.
+        is_expected = self._expected_gpus is None or len(discovery.gpus) < self._expected_gpus
+        if (hardware := discovery.unreadable.get(uuid)) is None or not is_expected:
+            return None
+        hardware.node_name = self._node
+        return GpuRecord.from_stored(uuid, GpuStatus(hardware=hardware), self._boot_id)
+
+    def record_xid(self, xid: Xid, policy: XidPolicy, *, is_new: bool) -> bool:
+        """Returns whether it is a new fault. Of one that has been heard another way, only the line is news."""
+        before = self._records[xid.uuid]
+        counted = before.after_xid(xid, policy, self._clock.now()) if is_new or xid.code not in before.xids else before
+        after = self._records[xid.uuid] = counted.with_line_of(xid)
+        if is_new_fault := list(after.faults) != list(before.faults):
+            self._judge([xid.uuid])
+        self._publish(xid.uuid, urgent=is_new_fault)
+        return is_new_fault
+
+    def record_vitals(self, uuid: str, vitals: Vitals, rules: Mapping[str, CheckRule], now: Moment) -> None:
+        self._replace([after_vitals(self._records[uuid], vitals, rules, now)])
+
+    def lose_vitals(self, why: HealthNote) -> None:
+        self._replace(
+            replace(record, vitals=only_bests(record.vitals), vital_warnings=(*record.vital_warnings, why))
+            for record in list(self._records.values())
+        )
+
+    def mark_health_unknown(self, why: HealthNote, policy: XidPolicy) -> None:
+        """Every GPU's health is unknown until the next survey."""
+        self._replace([record.with_unknown_health(why, policy, self._clock.now()) for record in self._records.values()])
+
+    def trust_stored_gpus(self) -> None:
+        """For a start at which the driver must stay closed."""
+        self._show_gpus()
+
+    # What the kubelet and the node's files say.
+
+    def set_holders(self, uuid: str, allocations: Iterable[Allocation], *, known: bool) -> None:
+        record = replace(self._records[uuid], allocations=tuple(allocations), allocations_known=known)
+        if record == self._records[uuid]:
+            return
+        if self._view.allocatable and (under_it := self._under(self._view.allocatable, record)) != record:
+            self._replace([under_it])
+        else:
+            self._records[uuid] = record
+            self._publish(uuid)
+
+    def set_possible_holders(self, allocations: Sequence[Allocation]) -> None:
+        """Of any GPU. They are not shown, but a device that one may hold in another form is withheld."""
+        if allocations != self._possible_holders:
+            self._possible_holders = allocations
+            if allocatable := self._view.allocatable:
+                self._replace([self._under(allocatable, record) for record in self._records.values()])
+
+    def set_allocatable(self, allocatable: Allocatable) -> None:
+        if allocatable == self._view.allocatable:
+            return
+        problems = allocatable.cdi_problems
+        records = [replace(record, cdi_problem=problems.get(uuid, "")) for uuid, record in self._records.items()]
+        self._replace([self._under(allocatable, record) for record in records], allocatable)
+        for name, auxiliary in allocatable.auxiliaries.items():
+            edit = functools.partial(write_auxiliary, name=name, auxiliary=auxiliary, settings=allocatable.settings)
+            self._publisher.publish(self._auxiliaries, name, edit)
+
+    # Repairs.
+
+    def begin_release(self, uuid: str, release: Release) -> None:
+        self._set_releases(uuid, {**self._records[uuid].releases, release.id: release})
+
+    def end_release(self, uuid: str, id: str, *, was_reset: bool) -> None:
+        """It stays, as ended, until the GPU has been probed."""
+        releases = self._records[uuid].releases
+        ended = Release(id=id, deadline=releases[id].deadline, ended=True, reset=was_reset, writer=releases[id].writer)
+        if was_reset:
+            self._records[uuid] = replace(record := self._records[uuid], reset_at_report=record.faults.last_report)
+        self._set_releases(uuid, {**releases, id: ended})
+
+    def withdraw_release(self, uuid: str, id: str) -> None:
+        """For one that never began."""
+        if record := self._records.get(uuid):
+            self._set_releases(uuid, {each: release for each, release in record.releases.items() if each != id})
+
+    async def clear_faults(self, key: ObjectKey, up_to_report: int, check: Callable[[GpuRecord], None]) -> Gpu:
+        """The disk comes first, so that no GPU returns on a write that then fails. It must not be cancelled."""
+
+        def cleared() -> GpuRecord:
+            record = self._records[key.name]
+            reasons = {fault.reason for fault in record.faults}
+            ended = {each.name for each in CHECKS if each.reason in reasons}
+            checks = {name: state for name, state in record.checks.items() if name not in ended}
+            return replace(record, faults=record.faults.without(up_to_report), checks=checks)
+
+        def edit(gpu: Gpu) -> None:
+            check(self._records[key.name])
+            write_record(gpu, cleared(), self._gates)
+
+        async with self._publisher.paused():
+            stored = await self._gpus.modify(key, edit)
+            self._replace([cleared()])
+        return Gpu.FromString(stored)
+
+    async def remove(self, key: ObjectKey) -> Gpu:
+        """Returns its last state. As with `clear_faults`, the disk comes first."""
+
+        def leave_as_plain_data(gpu: Gpu) -> None:
+            gpu.status.discovered = False  # For as long as finalizers hold it.
+
+        async with self._publisher.paused():
+            last = await self._gpus.delete(key, admit=leave_as_plain_data)
+            del self._records[key.name]
+            self._publisher.forget(self._gpus, key.name)
+            self._health_log.forget(key.name)
+            verdicts = {uuid: each for uuid, each in self._view.verdicts.items() if uuid != key.name}
+            self._show(replace(self._view, verdicts=verdicts))
+            self._show_gpus()
+        return Gpu.FromString(last)
+
+    # Passing changes on.
+
+    def _set_releases(self, uuid: str, releases: Mapping[str, Release]) -> None:
+        self._replace([replace(self._records[uuid], releases=releases)])
+
+    def _replace(self, records: Iterable[GpuRecord], allocatable: Allocatable | None = None) -> None:
+        changed = {record.uuid: record for record in records if record != self._records.get(record.uuid)}
+        self._records.update(changed)
+        self._judge(changed, allocatable)
+        for uuid in changed:
+            self._publish(uuid)
+
+    def _stored_changed(self, event: Event) -> None:
+        if event.key.name in self._view.verdicts and not event.deleted:
+            self._judge([event.key.name])
+
+    def _judge(self, uuids: Iterable[str], allocatable: Allocatable | None = None) -> None:
+        """A new `allocatable` goes out in the same view as the verdicts that it brings."""
+        gpus = [self._as_it_will_be_stored(uuid) for uuid in uuids]
+        verdicts = {gpu.spec.uuid: reasons_out_of_service(gpu) for gpu in gpus}
+        view = self._view
+        degraded = frozenset(uuid for uuid, each in self._records.items() if each.warnings or each.vital_warnings)
+        withheld = {device: why for each in self._records.values() for device, why in each.withheld.items()}
+        view = replace(view, withheld=withheld, allocatable=allocatable or view.allocatable)
+        self._show(replace(view, verdicts={**view.verdicts, **verdicts}, degraded=degraded))
+        for gpu in gpus:
+            self._health_log.note(gpu)
+
+    def _show_gpus(self) -> None:
+        gpus = (KnownGpu(record.uuid, record.hardware, record.is_present) for record in self._records.values())
+        by_index = tuple(sorted(gpus, key=lambda gpu: (gpu.hardware.index, gpu.uuid)))
+        if by_index != self._view.gpus:
+            self._show(replace(self._view, gpus=by_index))
+
+    def _show(self, view: NodeView) -> None:
+        if view != self._view:
+            old, self._view = self._view, view
+            for subscriber in self._subscribers:
+                subscriber(old, view)
+
+    def _publish(self, uuid: str, *, urgent: bool = True) -> None:
+        self._publisher.publish(self._gpus, uuid, functools.partial(self._write_into, uuid), urgent=urgent)
+
+    def _write_into(self, uuid: str, gpu: Gpu) -> None:
+        write_record(gpu, self._records[uuid], self._gates)
+
+    def _as_it_will_be_stored(self, uuid: str) -> Gpu:
+        gpu = self._gpus.find(ObjectKey(uuid)) or Gpu()
+        self._write_into(uuid, gpu)
+        return gpu
+
+    def _under(self, allocatable: Allocatable, record: GpuRecord) -> GpuRecord:
+        """With what keeps it from being offered."""
+        assigned = [each for each in allocatable.assignments if each.gpu.uuid == record.uuid]
+        its_devices = {record.uuid, *(mig.uuid for mig in record.hardware.mig_devices)}
+        possible = (held for held in self._possible_holders if device_of(held) in its_devices)
+        # With no list of pods, a bare Allocate would never expire. The checkpoint says whether it came to anything.
+        holders = (held for held in record.allocations if record.allocations_known or held.container or held.claim)
+        withheld = held_otherwise(assigned, [*holders, *possible], record.uuid)
+        return replace(record, is_excluded=record.uuid in allocatable.excluded, withheld=withheld)

@@ -1,0 +1,155 @@
+"""Keeps what is allocatable, and the CDI specs for it, true as the GPUs, the node's files and the settings change."""
+
+import asyncio
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from deviceapi_server.config.settings import Settings
+from deviceapi_server.driver.files.interface import NodeFiles
+from deviceapi_server.driver.files.specs import specs_on_disk
+from deviceapi_server.node.model.allocatable import Allocatable, look_at_files
+from deviceapi_server.node.model.assignments import unmatched
+from deviceapi_server.node.model.devices import KnownGpu
+from deviceapi_server.node.model.inventory import Inventory
+from deviceapi_server.node.model.view import NodeView
+from deviceapi_server.node.provisioning.cdi import has_every_spec, write_specs
+from deviceapi_server.node.provisioning.competing_plugins import CompetingPlugins, told
+from deviceapi_server.system.errors import SetupError
+from deviceapi_server.system.parts import Part, Statistic
+from deviceapi_server.system.standing_warnings import StandingWarnings
+from deviceapi_server.system.triggers import Trigger
+from deviceapi_server.system.worker import Worker
+
+log = logging.getLogger(__name__)
+
+# Polled, because the folders themselves come and go with the driver, and a watch on one would go with it.
+POLL_SECONDS = 1.0
+
+FitCheck = Callable[[Allocatable], object]
+"""Raises SetupError if the settings do not fit the node. It runs on another thread, before any spec is written."""
+
+
+class Provisioner(Part):
+    """Puts an `Allocatable` into the view only once its CDI specs are on disk, so a runtime finds every name in it."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        files_for: Callable[[Settings], NodeFiles],
+        inventory: Inventory,
+        competing_plugins: CompetingPlugins,
+        worker: Worker,
+        check_fit: FitCheck | None,
+        fall_back: Callable[[SetupError], Settings],
+    ) -> None:
+        """`fall_back` gives other settings for a start at which these do not fit, or raises the error."""
+        self._fall_back = fall_back
+        self._settings, self._files_for, self._inventory = settings, files_for, inventory
+        self._competing_plugins, self._worker, self._check_fit = competing_plugins, worker, check_fit
+        self.trigger = Trigger()
+        self._renewing = asyncio.Lock()
+        self._warnings = StandingWarnings(log)
+        self._has_fitted = False
+        self._files_have_changed: Callable[[], bool] = lambda: True
+        inventory.subscribe(self._follow_view)
+
+    def problems(self) -> dict[str, str]:
+        if not (allocatable := self._inventory.view.allocatable) or not allocatable.settings.uses_cdi:
+            return {}
+        return {"cdi": allocatable.cdi_problem}
+
+    def statistics(self) -> Iterator[Statistic]:
+        if allocatable := self._inventory.view.allocatable:
+            node, enabled = allocatable.settings.node, allocatable.settings.enabled_auxiliaries
+            yield Statistic(
+                "auxiliary_device_ready",
+                "Whether its device nodes exist",
+                ("node", "name", "enabled"),
+                {
+                    (node, name, str(name in enabled).lower()): not auxiliary.problem
+                    for name, auxiliary in allocatable.auxiliaries.items()
+                },
+            )
+
+    async def run(self) -> None:
+        """Raises SetupError if the settings do not fit the node, unless they once fitted its GPUs."""
+        while True:
+            await self.trigger.wait(POLL_SECONDS)
+            async with self._renewing:
+                if await self._is_outdated():
+                    try:
+                        await self._renew(self._settings, must_fit=not self._has_fitted)
+                    except SetupError as error:
+                        await self._renew(self._fall_back(error), must_fit=True)
+
+    async def look_now(self) -> None:
+        """Returns once the view has what is allocatable at this moment."""
+        self.trigger.fire()
+        await self.trigger.idle.wait()
+
+    async def reconfigure(self, settings: Settings) -> None:
+        """Raises SetupError, and changes nothing, if the settings do not fit the node."""
+        async with self._renewing:
+            await self._renew(settings, must_fit=True)
+
+    async def _renew(self, settings: Settings, *, must_fit: bool) -> None:
+        competitor, gpus = await self._rival(settings), self._inventory.view.gpus
+        allocatable, self._files_have_changed = await self._worker.call(
+            functools.partial(self._provision, settings, gpus, competitor, must_fit)
+        )
+        self._settings = settings
+        self._has_fitted |= bool(allocatable.devices)
+        self._inventory.set_allocatable(allocatable)
+        self._warnings.update(_warnings_about(allocatable))
+
+    async def _rival(self, settings: Settings) -> Path | None:
+        """With neither a plugin nor CDI specs of ours, there is nothing to get in its way."""
+        return await self._competing_plugins.find() if settings.kubelet_socket or settings.uses_cdi else None
+
+    def _follow_view(self, old: NodeView, new: NodeView) -> None:
+        if new.gpus is not old.gpus:
+            self.trigger.fire()
+
+    async def _is_outdated(self) -> bool:
+        view = self._inventory.view
+        if (allocatable := view.allocatable) is None or not has_every_spec(allocatable):
+            return True
+        if allocatable.gpus != view.gpus or allocatable.competitor != await self._rival(self._settings):
+            return True
+        return await self._worker.call(self._files_have_changed)
+
+    def _provision(
+        self, settings: Settings, gpus: tuple[KnownGpu, ...] | None, competitor: Path | None, must_fit: bool
+    ) -> tuple[Allocatable, Callable[[], bool]]:
+        files = self._files_for(settings)
+        fingerprint = _fingerprint(settings, files)
+        allocatable = look_at_files(settings, files, gpus, competitor)
+        if must_fit and self._check_fit:
+            self._check_fit(allocatable)
+        if settings.uses_cdi and allocatable.is_ours_to_give:
+            allocatable = write_specs(allocatable, files)
+        return allocatable, lambda: _fingerprint(settings, files) != fingerprint
+
+
+def _fingerprint(settings: Settings, files: NodeFiles) -> object:
+    return files.fingerprint(), settings.uses_cdi and specs_on_disk(settings)
+
+
+def _warnings_about(allocatable: Allocatable) -> Iterator[str]:
+    settings = allocatable.settings
+    if allocatable.competitor:
+        yield f"A{told(allocatable.competitor).removeprefix('a')}; waiting until it is removed from this node"
+    if (hook := allocatable.hook_program) and hook.problem:
+        yield hook.problem
+    elif hook and hook.path != settings.cdi_hook_path:
+        yield f"The host has no {settings.cdi_hook_path}, so the CDI specs run {hook.path}"
+    if allocatable.gpus:
+        yield from unmatched(allocatable.gpus, allocatable.assignments, settings)
+    for name in settings.enabled_auxiliaries:
+        if problem := allocatable.auxiliaries[name].problem:
+            yield f"{name} is enabled, but {problem}"
+    for channel in settings.imex_channels:
+        if channel not in allocatable.imex_channels:
+            yield f"IMEX channel {channel} does not exist yet"
