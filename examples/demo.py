@@ -17,7 +17,8 @@ def step(title: str) -> None:
 
 
 def show_readiness(old: Gpu, new: Gpu) -> None:
-    before, ready = find_condition(old, "Ready"), find_condition(new, "Ready")
+    before = find_condition(old, "Ready")
+    ready = find_condition(new, "Ready")
     if before and ready and (before.status == "False") != (ready.status == "False"):
         holders = "".join(f", held by {each.namespace}/{each.pod}" for each in new.status.allocations)
         print(f"   informer: GPU {new.status.hardware.index} is now Ready={ready.status}{holders}")

@@ -36,15 +36,18 @@ def verdict_on(gpus: list[Gpu]) -> dict[str, str]:
 
 
 def reporter(nodes: ClusterInformer[Any], core: Any, name: str) -> Controller:
-    gpus, node_key = manager.informers.device_v1alpha1.gpus, ObjectKey(name)
+    gpus = manager.informers.device_v1alpha1.gpus
+    node_key = ObjectKey(name)
 
     async def reconcile(key: ObjectKey) -> None:
         if key != node_key:
             controller.enqueue(node_key)  # Whichever GPU changed, the work is the node's.
             return
-        if (node := nodes.lister.get(name)) is None:
+        node = nodes.lister.get(name)
+        if node is None:
             return
-        verdict, now = verdict_on(gpus.lister.list()), manager.clientset.clock.now()
+        verdict = verdict_on(gpus.lister.list())
+        now = manager.clientset.clock.now()
         old = next((each for each in node.status.conditions or [] if each.type == CONDITION), None)
         if old and verdict == {"status": old.status, "reason": old.reason, "message": old.message}:
             return
@@ -78,7 +81,8 @@ def event_for(node: Any, verdict: dict[str, str], now: datetime) -> dict[str, An
 @manager.lifespan
 async def with_the_cluster() -> AsyncIterator[None]:
     async with connect() as api:
-        core, name = CoreV1Api(api), os.environ["NODE_NAME"]
+        core = CoreV1Api(api)
+        name = os.environ["NODE_NAME"]
         async with ClusterInformer(core.list_node, field_selector=f"metadata.name={name}") as nodes:
             manager.add(reporter(nodes, core, name))
             yield

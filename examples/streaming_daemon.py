@@ -31,7 +31,8 @@ class CallLogger(Interceptor):
 
 async def main() -> None:
     async with Clientset(user_agent="streaming-daemon", interceptors=[CallLogger()]) as clientset:
-        gpus, version = clientset.device_v1alpha1.gpus, ""
+        gpus = clientset.device_v1alpha1.gpus
+        version = ""
         while True:
             try:
                 if not version:
@@ -40,7 +41,8 @@ async def main() -> None:
                     print(f"{len(listed.items)} GPUs", flush=True)
                 async with gpus.watch(resource_version=version) as events:
                     async for event in events:
-                        gpu, version = event.object, events.resource_version
+                        gpu = event.object
+                        version = events.resource_version
                         print(event.type, gpu.metadata.name, "ready:", is_condition_true(gpu, "Ready"), flush=True)
             except Expired:
                 version = ""

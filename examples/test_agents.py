@@ -81,11 +81,13 @@ async def test_the_third_xid_31_in_a_minute_evicts_only_that_gpus_pods(device_se
             device_server.clock.advance(35)
             await device_server.inject_xid(0, 31)
             await device_server.settle()
-        assert (evictions, device_kubelet.allocatable()) == ([], 8)
+        assert evictions == []
+        assert device_kubelet.allocatable() == 8
 
         await device_server.inject_xid(0, 31)
         await device_server.settle()
-        assert (evictions, device_kubelet.allocatable()) == (["victim"], 7)
+        assert evictions == ["victim"]
+        assert device_kubelet.allocatable() == 7
 
 
 async def test_a_gate_that_is_turned_on_under_a_job_tests_its_gpu_only_afterwards(running):
@@ -107,7 +109,8 @@ async def test_a_gate_that_is_turned_on_under_a_job_tests_its_gpu_only_afterward
             assert tested == []
             await kubelet.end("job")
             await server.settle()
-        assert (tested, kubelet.allocatable()) == ([uuid], 1)
+        assert tested == [uuid]
+        assert kubelet.allocatable() == 1
 
 
 async def test_a_faulty_gpu_is_reset_when_its_job_has_ended_and_only_once(device_server, device_kubelet, running):
@@ -121,12 +124,15 @@ async def test_a_faulty_gpu_is_reset_when_its_job_has_ended_and_only_once(device
         await device_kubelet.admit("job", device_ids=[faulty])
         await device_server.inject_xid(faulty, 48)
         await device_server.settle()
-        assert (driver_was_open, device_kubelet.allocatable()) == ([], 7)
+        assert driver_was_open == []
+        assert device_kubelet.allocatable() == 7
 
         await device_kubelet.end("job")
         await device_server.settle()
-        assert (driver_was_open, device_kubelet.allocatable()) == ([False], 8)
+        assert driver_was_open == [False]
+        assert device_kubelet.allocatable() == 8
 
         await device_server.inject_xid(faulty, 48)
         await device_server.settle()
-        assert (driver_was_open, device_kubelet.allocatable()) == ([False], 7)
+        assert driver_was_open == [False]
+        assert device_kubelet.allocatable() == 7

@@ -11,7 +11,9 @@ from deviceapi.v1alpha1 import Condition, Gpu
 from deviceapi_client import Manager, Result, cluster
 
 CONDITION = "MemoryAccessReady"
-XID, LIMIT, WINDOW = 31, 3, timedelta(minutes=1)
+XID = 31
+LIMIT = 3
+WINDOW = timedelta(minutes=1)
 
 manager = Manager("xid-agent")
 gpus = manager.clientset.device_v1alpha1.gpus
@@ -26,7 +28,8 @@ async def drain(gpu: Gpu) -> None:
 async def guard(gpu: Gpu) -> Result | None:
     if not is_condition_false(gpu, CONDITION):
         times = (time for record in gpu.status.xids if record.code == XID for time in record.times)
-        if (recent := sum(manager.clientset.clock.now() - time <= WINDOW for time in times)) < LIMIT:
+        recent = sum(manager.clientset.clock.now() - time <= WINDOW for time in times)
+        if recent < LIMIT:
             return None
         message = f"Xid {XID} {recent} times in a minute"
         verdict = Condition(type=CONDITION, status="False", reason="RepeatedXid", message=message)

@@ -33,7 +33,8 @@ async def test_a_python_sample_runs(name, device_server, device_kubelet, monkeyp
     if "this_pod" in SAMPLES[name]:
         variables = {"NVIDIA_DEVICE_API_TARGET": device_server.target} | (await device_kubelet.admit("job")).envs
         done = await run_async("python", "-c", SAMPLES[name], **variables)
-        assert (done.stderr, device_server.gpus[0] in done.stdout) == ("", True)
+        assert done.stderr == ""
+        assert (device_server.gpus[0] in done.stdout) is True
         return
     running = eval(compile(SAMPLES[name], name, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), {})
     assert inspect.iscoroutine(running)

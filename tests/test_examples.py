@@ -19,7 +19,8 @@ EXAMPLES = ROOT / "examples"
 
 def test_the_demo_tells_its_story():
     done = run("python", EXAMPLES / "demo.py")
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0
+    assert done.stderr == ""
     story = iter(done.stdout.splitlines())
     for words in ("GDRCOPY", "GDS", "Ready=False", "3 of 4", "job:      Xid 48", "Ready=True", "4 of 4", "Reset"):
         assert any(words in line for line in story), words
@@ -55,7 +56,8 @@ async def test_the_new_kind(processes):
     await run_async("device-codegen", "reservation.proto", "--out", "reservations", cwd=folder)
     await processes.fake("--kind=reservations", PYTHONPATH=str(folder))
     done = await run_async("python", "reserve.py", cwd=folder, NVIDIA_DEVICE_API_TARGET=processes.target)
-    assert (done.stdout, done.stderr) == ("team-a/tonight 2 4:00:00 Granted\n", "")
+    assert done.stdout == "team-a/tonight 2 4:00:00 Granted\n"
+    assert done.stderr == ""
 
 
 async def test_gpu_health_becomes_a_node_condition_and_events(device_server, gpus, monkeypatch, tmp_path):

@@ -46,7 +46,8 @@ async def test_a_plain_install_runs_the_fake_and_device_ctl(plain, processes, mo
     monkeypatch.setattr("tests.support.processes.BIN", plain)
     await processes.fake("--gpus=3")
     listing = processes.start("device-ctl", "get", "gpus", "-o", "name")
-    assert (await listing.ends(), listing.log.count("gpu/GPU-")) == (0, 3)
+    assert await listing.ends() == 0
+    assert listing.log.count("gpu/GPU-") == 3
 
 
 def test_device_check_runs_from_a_folder_of_wheels_under_40_mib(wheel, processes, tmp_path):

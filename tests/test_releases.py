@@ -93,14 +93,16 @@ def test_its_examples_pass_their_own_tests(release):
 
 def test_its_demo_runs(release):
     done = run("python", release.tree / "examples/demo.py")
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0
+    assert done.stderr == ""
     assert re.findall(r"(\d) of 4", done.stdout) == ["4", "3", "4"]
 
 
 def test_each_of_its_examples_can_be_imported(release):
     modules = [path.stem for path in (release.tree / "examples").glob("*.py")]
     done = run("python", "-c", f"import {', '.join(modules)}", cwd=release.tree / "examples")
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0
+    assert done.stderr == ""
 
 
 async def test_its_example_programs_work_with_todays_server(release, python, generated, processes):

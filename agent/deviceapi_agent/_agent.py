@@ -52,14 +52,16 @@ class Agent:
         repair: Policy | None = None,
         jobs: CommandRunner | None = None,
     ) -> None:
-        self._policy, self._jobs, self._has_metrics = (
-            repair or Policy(),
-            jobs or CommandRunner(),
-            bool(metrics_bind_address),
-        )
-        self._node_name, self._namespace, self._kubeconfig, self._config = node_name, namespace, kubeconfig, config
+        self._policy = repair or Policy()
+        self._jobs = jobs or CommandRunner()
+        self._has_metrics = bool(metrics_bind_address)
+        self._node_name = node_name
+        self._namespace = namespace
+        self._kubeconfig = kubeconfig
+        self._config = config
         self._keeps_labels = labels
-        self._key, self._config_problem = ObjectKey(node_name), ""
+        self._key = ObjectKey(node_name)
+        self._config_problem = ""
         self.manager = Manager(
             EVENT_SOURCE, target=target, metrics_bind_address=metrics_bind_address, grace=_GRACE_SECONDS
         )
@@ -77,11 +79,10 @@ class Agent:
             self._error_log = ClusterErrorLog(clock)
             self.caches = caches = ClusterCaches(cluster, self._node_name, self._namespace, self._error_log)
             local = LocalInformers(self.manager)
-            mirror, condition = Mirror(local, caches), NodeCondition(local, caches)
-            lease, events = (
-                Lease(caches, mirror, clock, self._policy.mode),
-                Events(local, caches, lambda: mirror.has_passed),
-            )
+            mirror = Mirror(local, caches)
+            condition = NodeCondition(local, caches)
+            lease = Lease(caches, mirror, clock, self._policy.mode)
+            events = Events(local, caches, lambda: mirror.has_passed)
             self._add("mirror the node", mirror, caches.followers, (local.gpus, local.gpu_nodes))
             self._add("set the Node's condition", condition, [caches.nodes], (local.gpus, local.gpu_nodes))
             for controller in (
@@ -134,7 +135,8 @@ class Agent:
         return for_the_node
 
     def _add_requests(self, local: LocalInformers, caches: ClusterCaches) -> None:
-        work, clientset = "carry out requests", self.manager.clientset
+        work = "carry out requests"
+        clientset = self.manager.clientset
         reconcile = self._error_log.with_backoff(work, Requests(local, caches, clientset.device_v1alpha1.gpus))
         controller = Controller(reconcile, caches.gpus, workers=_REQUEST_WORKERS, name=work, clientset=clientset)
         local.gpus.add_event_handler(on_add=lambda gpu: controller.enqueue(gpu_name(caches.name, gpu.metadata.name)))
@@ -142,7 +144,8 @@ class Agent:
 
     def _add_repair(self, local: LocalInformers, caches: ClusterCaches, events: Events) -> Repairer:
         """Its source is the server alone, so that what it has begun goes on with the cluster away."""
-        clientset, work = self.manager.clientset, "repair"
+        clientset = self.manager.clientset
+        work = "repair"
         gpus = clientset.device_v1alpha1.gpus
         repairer = Repairer(local, caches, gpus, self._policy, jobs=self._jobs, tell_pod=events.tell_pod)
 

@@ -35,7 +35,8 @@ def is_condition_false(obj: HasConditions, type: str) -> bool:
 
 def set_condition(obj: HasConditions, condition: Condition) -> bool:
     """Adds or replaces the condition, keeping its transition time if the status stays. Returns whether it changed."""
-    new, old = copy.deepcopy(condition), find_condition(obj, condition.type)
+    new = copy.deepcopy(condition)
+    old = find_condition(obj, condition.type)
     if old is not None and old.status == new.status:
         new.last_transition_time = old.last_transition_time
     elif new.last_transition_time is None:
@@ -51,6 +52,7 @@ def set_condition(obj: HasConditions, condition: Condition) -> bool:
 
 def remove_condition(obj: HasConditions, type: str) -> bool:
     """Removes the condition of that type. Returns whether there was one."""
-    if (condition := find_condition(obj, type)) is not None:
+    condition = find_condition(obj, type)
+    if condition is not None:
         obj.status.conditions.remove(condition)
     return condition is not None

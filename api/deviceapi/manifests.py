@@ -46,7 +46,8 @@ def _with_durations_in_seconds(message: Descriptor, value: Any, name: str) -> An
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
     for field in message.fields if isinstance(value, dict) else ():
-        if (inner := (map_value(field) or field).message_type) is None:
+        inner = (map_value(field) or field).message_type
+        if inner is None:
             continue
         for key in value.keys() & {field.json_name, field.name}:
             if map_value(field) and isinstance(value[key], dict):

@@ -99,7 +99,8 @@ def unknown_bytes(wire: WireMessage) -> bytes:
 
 
 def check_oneof(group: str, /, **members: object) -> None:
-    if len(given := [name for name, value in members.items() if value is not None]) > 1:
+    given = [name for name, value in members.items() if value is not None]
+    if len(given) > 1:
         raise ValueError(f"{' and '.join(given)} are both set, but {group} takes only one")
 
 
@@ -165,8 +166,12 @@ class _Wrapper:
 
 
 class Timestamp(_Wrapper):
-    _wire_class, read, write = timestamp_pb2.Timestamp, read_timestamp, write_timestamp
+    _wire_class = timestamp_pb2.Timestamp
+    read = read_timestamp
+    write = write_timestamp
 
 
 class Duration(_Wrapper):
-    _wire_class, read, write = duration_pb2.Duration, read_duration, write_duration
+    _wire_class = duration_pb2.Duration
+    read = read_duration
+    write = write_duration

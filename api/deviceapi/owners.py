@@ -10,7 +10,8 @@ __all__ = ["set_owner"]
 
 def set_owner(obj: Object, owner: Object) -> None:
     """Adds `owner` to the object's owners. An object with no namespace yet gets its owner's."""
-    kind, metadata = owner._kind, owner.metadata
+    kind = owner._kind
+    metadata = owner.metadata
     if not metadata.uid:
         raise Invalid(f"the owner {metadata.name!r} has no uid; pass it as the server returned it")
     if kind.namespaced:

@@ -63,7 +63,8 @@ class _FieldTest:
     def __call__(self, obj: Any) -> bool:
         holder = None
         for attribute in self.attributes:
-            holder, obj = obj, getattr(obj, attribute, None)
+            holder = obj
+            obj = getattr(obj, attribute, None)
         if obj is None or (self.optional and isinstance(holder, Message) and not holder.HasField(self.attributes[-1])):
             obj = "" if self.optional else self.default
         if isinstance(obj, int):  # A dataclass's enum prints as its name, and a wire message's as its number.
@@ -75,7 +76,8 @@ class Selector:
     """Both selectors of a list or watch. It tests dataclasses and wire messages alike."""
 
     def __init__(self, kind: Kind, labels: str = "", fields: str = "") -> None:
-        self.labels, self.fields = labels, fields
+        self.labels = labels
+        self.fields = fields
         self._label_tests = _parse_labels(labels)
         self._field_tests = _parse_fields(kind, fields)
         self.selects_all = not (self._label_tests or self._field_tests)
@@ -97,7 +99,8 @@ def _terms(pattern: re.Pattern[str], selector: str, what: str, examples: str) ->
         raise Invalid(f"the {what} has {len(selector)} characters; the limit is {MAX_SELECTOR_LENGTH}")
     rest = selector.strip()
     while rest:
-        if not (term := pattern.match(rest)):
+        term = pattern.match(rest)
+        if not term:
             raise Invalid(f"the {what} cannot be read from {quote(rest)}; terms look like {examples}")
         yield term
         rest = rest[term.end() :]
@@ -110,7 +113,8 @@ def _parse_labels(selector: str) -> tuple[_LabelTest, ...]:
 
 
 def _label_test(term: re.Match[str]) -> _LabelTest:
-    key, operator = term["key"] or term["absent"], term["operator"] or term["set_operator"]
+    key = term["key"] or term["absent"]
+    operator = term["operator"] or term["set_operator"]
     check_qualified_name(key, "the label selector's key")
     if not operator:
         wanted = not term["absent"]
@@ -121,7 +125,8 @@ def _label_test(term: re.Match[str]) -> _LabelTest:
     if operator in ("<", ">"):
         if not _INTEGER.fullmatch(term["value"]):
             raise Invalid(f"the label selector's {operator} needs a whole number, not {quote(term['value'])}")
-        bound, sign = int(term["value"]), 1 if operator == ">" else -1
+        bound = int(term["value"])
+        sign = 1 if operator == ">" else -1
         return lambda labels: bool(_INTEGER.fullmatch(labels.get(key, ""))) and (int(labels[key]) - bound) * sign > 0
     among = operator not in ("!=", "notin")
     return lambda labels: (labels.get(key) in values) == among

@@ -61,7 +61,8 @@ class AllocationCheck:
         return next((resource for resource in kubelet.device_lists if device.uuid in kubelet.devices(resource)), None)
 
     async def _admit(self, device: Device) -> Difference | None:
-        if (resource := self._resource_of(device)) is None:
+        resource = self._resource_of(device)
+        if resource is None:
             return Difference(device.name, "that it is not offered", "an offer")
         if is_condition_false(device.gpu, READY):
             ready = find_condition(device.gpu, READY) or Condition()
@@ -70,7 +71,8 @@ class AllocationCheck:
             admission = await self._server.kubelet.admit(device.uuid.lower(), {resource: 1}, device_ids=[device.uuid])
         except AdmissionError as error:
             return Difference(device.name, f"a refusal ({error})", "a grant")
-        if (wanted := device_name("gpu", device.uuid)) not in admission.cdi_devices:
+        wanted = device_name("gpu", device.uuid)
+        if wanted not in admission.cdi_devices:
             return Difference(f"the CDI devices of {device.name}", ", ".join(admission.cdi_devices) or "none", wanted)
         self.granted[device.uuid] = admission.cdi_devices
         self.devices.append(device)

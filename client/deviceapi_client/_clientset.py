@@ -73,7 +73,8 @@ class Clientset(Connected):
         return clientset
 
     def _use_cluster(self, kubeconfig: str | None, context: str | None) -> None:
-        self._cluster, self._connection.retry_pauses = (kubeconfig, context), _CLUSTER_RETRY_PAUSES
+        self._cluster = (kubeconfig, context)
+        self._connection.retry_pauses = _CLUSTER_RETRY_PAUSES
 
     @property
     def device_v1alpha1(self) -> DeviceV1alpha1Client:

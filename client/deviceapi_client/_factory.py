@@ -32,7 +32,8 @@ class InformerFactory(Connected):
         if not (stall_timeout > 0 and (resync_period or 0) >= 0):
             raise ValueError("stall_timeout must be above 0, and resync_period cannot be negative")
         super().__init__(clientset)
-        self._resync_period, self._stall_timeout = resync_period, stall_timeout
+        self._resync_period = resync_period
+        self._stall_timeout = stall_timeout
         self._informers: dict[tuple[type, str, str, str], SharedInformer[Any]] = {}
         self._tasks: TaskScope | None = None
 
@@ -73,7 +74,10 @@ class InformerFactory(Connected):
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        tasks, informers, self._tasks, self._informers = self._tasks, self._informers, None, {}
+        tasks = self._tasks
+        informers = self._informers
+        self._tasks = None
+        self._informers = {}
         assert tasks is not None
         for informer in informers.values():
             informer.stop()

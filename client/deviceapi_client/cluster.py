@@ -55,7 +55,9 @@ class ClusterInformer(Broadcaster[T]):
         super().__init__(
             list_objects.__name__.removeprefix("list_"), Form(lambda obj: obj, lambda obj: obj, copy.deepcopy)
         )
-        self._list_objects, self._arguments, self._options = list_objects, arguments, options
+        self._list_objects = list_objects
+        self._arguments = arguments
+        self._options = options
         self._backoff = Backoff(0.1, 15.0)
         self._connected = False
         self._problem = self._version = ""
@@ -120,7 +122,8 @@ class ClusterInformer(Broadcaster[T]):
         listed: Any = await self._list_objects(*self._arguments, **self._options, _request_timeout=_LIST_SECONDS)
         if isinstance(listed, dict):
             raise TypeError(f"{self._name} gives plain dicts; a ClusterInformer needs a typed list method")
-        self._version, self._heard_at = listed.metadata.resource_version, time.monotonic()
+        self._version = listed.metadata.resource_version
+        self._heard_at = time.monotonic()
         self._lists += 1
         self._connected = True
         self._cache.replace(listed.items)
@@ -147,7 +150,9 @@ class ClusterInformer(Broadcaster[T]):
                     self._cache.delete(event["object"])
                 elif event["type"] != "BOOKMARK":
                     self._cache.put(event["object"])
-                self._version, self._heard_at, self._problem = watch.resource_version, time.monotonic(), ""
+                self._version = watch.resource_version
+                self._heard_at = time.monotonic()
+                self._problem = ""
                 self._backoff.reset()
 
     def _note(self, problem: str) -> None:

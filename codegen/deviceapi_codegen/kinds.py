@@ -101,7 +101,8 @@ class Kind:
 
     @property
     def rpcs(self) -> list[Rpc]:
-        one, many = self.name, self.plural
+        one = self.name
+        many = self.plural
 
         def rpc(verb: str, name: str, response: str = one) -> Rpc:
             return Rpc(verb, name, f"{name}Request", response)
@@ -157,7 +158,8 @@ def _read_kind(
     if not domain or not re.fullmatch(r"v\d+((alpha|beta)\d+)?", version):
         raise file.error(PACKAGE, "a kind's package must end in its version, such as example.widgets.v1")
 
-    fields, verbs = {field.name: field for field in message.field}, _read_verbs(marked)
+    fields = {field.name: field for field in message.field}
+    verbs = _read_verbs(marked)
     # A write changes a spec or a status. A kind that clients only read needs neither.
     is_free_form = verbs <= {"get", "list", "watch"}
     for index, field in enumerate(message.field):
@@ -202,7 +204,8 @@ def _read_verbs(marked: dict[str, Marker]) -> set[str]:
             raise marker.error(f"unknown verb {unknown[0]!r}; the verbs are {', '.join(_VERBS)}")
         return verbs
 
-    only, skip = marked.get("genclient:onlyVerbs"), marked.get("genclient:skipVerbs")
+    only = marked.get("genclient:onlyVerbs")
+    skip = marked.get("genclient:skipVerbs")
     return (listed(only) if only else set(_VERBS)) - (listed(skip) if skip else set())
 
 

@@ -28,7 +28,8 @@ def manifests_from(source: Path, header: str, schema: Schema) -> str:
         given = {key: expanded(each) for key, each in value.items() if key != "$message"}
         if "$message" not in value:
             return given
-        if (message := schema.messages.get(f".{value['$message']}")) is None:
+        message = schema.messages.get(f".{value['$message']}")
+        if message is None:
             raise GeneratorError(f"{source}: there is no message {value['$message']}")
         return _merged(_of_message(message), given)
 
@@ -49,7 +50,8 @@ def _of_message(message: Message) -> dict[str, Any]:
 
 def _of_field(holder: Message, field: Field) -> dict[str, Any]:
     scalar = _SCALARS.get(field.type_name or field.proto_type)
-    if not (one := _of_message(field.message) if field.message else dict(scalar or {})):
+    one = _of_message(field.message) if field.message else dict(scalar or {})
+    if not one:
         raise GeneratorError(f"{holder.name}.{field.name}: a definition cannot hold a field of this type")
     shapes = {"repeated": {"type": "array", "items": one}, "map": {"type": "object", "additionalProperties": one}}
     return _described(shapes.get(field.shape, one), field.comment)

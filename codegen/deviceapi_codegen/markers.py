@@ -48,7 +48,8 @@ def read_markers(file: SourceFile) -> dict[Place, list[Marker]]:
 
     found: dict[Place, list[Marker]] = {}
     for number, line in enumerate(lines, 1):
-        if not (match := _MARKER.fullmatch(line)):
+        match = _MARKER.fullmatch(line)
+        if not match:
             continue
         marker = Marker(match["name"].strip(), (match["value"] or "").strip(), f"{file.path}:{number}")
         spelling = marker.name + (match["equals"] or "")

@@ -103,14 +103,16 @@ class Schema:
         self, file: SourceFile, own: bool, scope: str, parent: Place, descriptors: Iterable[DescriptorProto]
     ) -> Iterator[tuple[Place, DescriptorProto, Message]]:
         for index, descriptor in enumerate(descriptors):
-            place, full_name = (*parent, index), f"{scope}.{descriptor.name}"
+            place = (*parent, index)
+            full_name = f"{scope}.{descriptor.name}"
             if descriptor.options.map_entry:
                 self._map_entries[full_name] = descriptor
                 continue
             message = Message(self._claim(file, own, place, full_name), full_name[1:], own, file.comment(place))
             self.messages[full_name] = message
             yield place, descriptor, message
-            enums, nested = DescriptorProto.ENUM_TYPE_FIELD_NUMBER, DescriptorProto.NESTED_TYPE_FIELD_NUMBER
+            enums = DescriptorProto.ENUM_TYPE_FIELD_NUMBER
+            nested = DescriptorProto.NESTED_TYPE_FIELD_NUMBER
             self._declare_enums(file, own, full_name, (*place, enums), descriptor.enum_type)
             yield from self._declare_messages(file, own, full_name, (*place, nested), descriptor.nested_type)
 
@@ -118,7 +120,8 @@ class Schema:
         self, file: SourceFile, own: bool, scope: str, parent: Place, descriptors: Iterable[EnumDescriptorProto]
     ) -> None:
         for index, descriptor in enumerate(descriptors):
-            place, full_name = (*parent, index), f"{scope}.{descriptor.name}"
+            place = (*parent, index)
+            full_name = f"{scope}.{descriptor.name}"
             for position, value in enumerate(descriptor.value):
                 _check_name(file, (*place, descriptor.VALUE_FIELD_NUMBER, position), value.name, _TAKEN_ENUM_NAMES)
             values = {value.name: value.number for value in descriptor.value}
@@ -132,17 +135,22 @@ class Schema:
         return name
 
     def _read_field(self, file: SourceFile, parent: Place, holder: DescriptorProto, index: int) -> Field:
-        place, declared = (*parent, DescriptorProto.FIELD_FIELD_NUMBER, index), holder.field[index]
+        place = (*parent, DescriptorProto.FIELD_FIELD_NUMBER, index)
+        declared = holder.field[index]
         _check_name(file, place, declared.name, _TAKEN_FIELD_NAMES)
-        value, key_type = declared, ""
+        value = declared
+        key_type = ""
         shape: Shape = "single"
         if entry := self._map_entries.get(declared.type_name):
-            shape, key_type, value = "map", _proto_type(entry.field[0]), entry.field[1]
+            shape = "map"
+            key_type = _proto_type(entry.field[0])
+            value = entry.field[1]
         elif declared.label == declared.LABEL_REPEATED:
             shape = "repeated"
         elif declared.HasField("oneof_index") or declared.type_name in TIMES:
             shape = "optional"
-        message, enum = self.messages.get(value.type_name), self.enums.get(value.type_name)
+        message = self.messages.get(value.type_name)
+        enum = self.enums.get(value.type_name)
         # The API's options are for requests alone, and have no dataclass that a kind could hold.
         is_option = message and not message.own and value.type_name not in _SHARED_TYPES and declared.name != "opts"
         if is_option or (value.type_name and not (message or enum or value.type_name in TIMES)):

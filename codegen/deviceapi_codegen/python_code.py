@@ -78,7 +78,8 @@ class FieldCode:
     @property
     def read(self) -> str:
         """The field's value, from the wire message `wire`."""
-        field, source = self._field, f"wire.{self._field.name}"
+        field = self._field
+        source = f"wire.{self._field.name}"
         if field.message:
             convert = f"{self._class}._from_wire({{}})"
         elif self._time:
@@ -99,7 +100,9 @@ class FieldCode:
     @property
     def write(self) -> list[str]:
         """Statements that put `self`'s value into the empty wire message `wire`."""
-        field, value, slot = self._field, f"self.{self._field.name}", f"wire.{self._field.name}"
+        field = self._field
+        value = f"self.{self._field.name}"
+        slot = f"wire.{self._field.name}"
         if not field.message and not self._time:
             condition = f"{value} is not None" if field.shape == "optional" else value
             store = {"repeated": f"{slot}.extend({value})", "map": f"{slot}.update({value})"}
@@ -120,7 +123,8 @@ class FieldCode:
     @property
     def copy(self) -> str:
         """A value like `self`'s that shares nothing mutable with it."""
-        field, value = self._field, f"self.{self._field.name}"
+        field = self._field
+        value = f"self.{self._field.name}"
         if not field.message:
             return f"{value}.copy()" if field.shape in ("repeated", "map") else value
         return {
@@ -140,7 +144,8 @@ class FieldCode:
 
     @property
     def wire_annotation(self) -> str:
-        field, value = self._field, self._wire_value
+        field = self._field
+        value = self._wire_value
         composite = field.proto_type == "message"
         if field.shape == "repeated":
             return f"_containers.Repeated{'Composite' if composite else 'Scalar'}FieldContainer[{value}]"
@@ -150,7 +155,8 @@ class FieldCode:
 
     @property
     def wire_argument(self) -> str:
-        field, value = self._field, self._wire_value
+        field = self._field
+        value = self._wire_value
         containers = {
             "repeated": f"_abc.Iterable[{value}]",
             "map": f"_abc.Mapping[{self._scalar(field.key_type)}, {value}]",

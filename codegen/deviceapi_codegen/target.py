@@ -22,7 +22,8 @@ class Target:
 
     @classmethod
     def in_one_package(cls, protos: list[Path], include: list[Path], package: Path) -> Self:
-        client, server = package / "client.py", package / "server.py"
+        client = package / "client.py"
+        server = package / "server.py"
         return cls(
             protos, include, package / "wire.py", package, client, server, package / f"{package.name}.kinds.json"
         )

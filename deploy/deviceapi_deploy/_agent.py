@@ -93,8 +93,10 @@ def _follow_the_metrics_address(agent: Manifest) -> None:
 def add_to(pod: Manifest) -> None:
     """It takes the place and the job of the config-manager sidecar, if there is one."""
     own = _read("agent.yaml")[1]["spec"]["template"]["spec"]
-    (agent,), (server, *sidecars) = own["containers"], pod["containers"]
-    token_mount, token = agent["volumeMounts"][0], own["volumes"][0]
+    (agent,) = own["containers"]
+    (server, *sidecars) = pod["containers"]
+    token_mount = agent["volumeMounts"][0]
+    token = own["volumes"][0]
     agent |= {key: server[key] for key in ("image", "imagePullPolicy") if key in server}
     for sidecar in sidecars:
         agent["env"] += [each for each in sidecar["env"] if each["name"] not in ("NODE_NAME", "NVIDIA_VISIBLE_DEVICES")]

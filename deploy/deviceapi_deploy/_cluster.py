@@ -129,7 +129,8 @@ def _uses_mps(config: str) -> bool:
 
 
 def apply(api: k8s.ApiClient, manifest: dict[str, Any], *, dry_run: bool) -> None:
-    kind, metadata = manifest["kind"], manifest["metadata"]
+    kind = manifest["kind"]
+    metadata = manifest["metadata"]
     admission = k8s.AdmissionregistrationV1Api(api)
     patches: dict[str, Any] = {
         "ServiceAccount": k8s.CoreV1Api(api).patch_namespaced_service_account,

@@ -134,7 +134,8 @@ def apply(
     policy = from_file or parse_policy(_cluster.live_policy(api))
     rendering = render(policy, _choices(_cluster.survey(api), **choices))
     _warn(rendering.warnings)
-    if (config := policy.spec.device_plugin.config).name:
+    config = policy.spec.device_plugin.config
+    if config.name:
         _warn(_cluster.check_config_map(api, rendering.namespace, config))
     # All are tried first, so that one which the cluster refuses leaves nothing half done.
     for manifest in rendering.manifests:

@@ -68,7 +68,8 @@ def main(node_name: str, node_label: str, oneshot: bool, kubeconfig: str | None,
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
-        core, switch = k8s.CoreV1Api(connect(kubeconfig)), Switch(**settings)
+        core = k8s.CoreV1Api(connect(kubeconfig))
+        switch = Switch(**settings)
         if oneshot:
             switch.follow(next(_label_values(core, node_name, node_label)))
         else:

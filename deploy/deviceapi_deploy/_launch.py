@@ -34,7 +34,8 @@ def prepare(arguments: list[str], variables: MutableMapping[str, str], root: Pat
     for name, value in defaults.items():
         variables.setdefault(name, value)
 
-    gpus, profile = variables.get("DEVICE_API_FAKE_GPUS"), variables.get("DEVICE_API_FAKE_PROFILE")
+    gpus = variables.get("DEVICE_API_FAKE_GPUS")
+    profile = variables.get("DEVICE_API_FAKE_PROFILE")
     if gpus:
         arguments[1:1] = [f"--gpus={gpus}", *([f"--profile={profile}"] if profile else [])]
     return Launch(is_fake=bool(gpus))

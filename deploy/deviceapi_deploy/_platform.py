@@ -60,8 +60,10 @@ def _namespace(policy: ClusterPolicy, is_openshift: bool, warnings: list[str]) -
 
 def _runtime(policy: ClusterPolicy, is_openshift: bool, warnings: list[str]) -> str:
     # "docker" says nothing: older operators filled it in on every cluster.
-    if (named := policy.spec.operator.default_runtime) in ("containerd", "crio"):
-        runtime, source = named, "spec.operator.defaultRuntime"
+    named = policy.spec.operator.default_runtime
+    if named in ("containerd", "crio"):
+        runtime = named
+        source = "spec.operator.defaultRuntime"
     else:
         runtime, source = ("crio", "OpenShift") if is_openshift else ("containerd", "")
     if runtime == "crio":

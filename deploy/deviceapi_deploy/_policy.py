@@ -202,7 +202,8 @@ def ignored_settings(policy: ClusterPolicy) -> Iterator[str]:
     for name, section in (("", spec), *((f".{to_camel(name)}", getattr(spec, name)) for name in Spec.model_fields)):
         is_ours = name in (".devicePlugin", ".daemonsets", ".hostPaths", ".mig")
         yield from _unknown_fields(section, f"spec{name}", is_ours)
-    if (pull_policy := spec.device_plugin.image_pull_policy) not in ("", spec.device_plugin.pull_policy):
+    pull_policy = spec.device_plugin.image_pull_policy
+    if pull_policy not in ("", spec.device_plugin.pull_policy):
         yield f"spec.devicePlugin.imagePullPolicy is ignored: {quote(pull_policy)} is not Always, Never or IfNotPresent"
     if spec.device_plugin.config.default and not spec.device_plugin.config.name:
         yield "spec.devicePlugin.config.default is ignored: config.name names no ConfigMap"

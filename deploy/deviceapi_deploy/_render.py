@@ -61,14 +61,16 @@ class Rendering:
 
 
 def render(policy: ClusterPolicy, choices: Choices) -> Rendering:
-    spec, warnings = policy.spec, list(ignored_settings(policy))
+    spec = policy.spec
+    warnings = list(ignored_settings(policy))
     platform = platform_of(policy, choices.known, warnings)
     plain = _plain_manifests(platform.namespace)
 
     daemon_set = k8s.V1DaemonSet.model_validate(plain["DaemonSet"])
     template = daemon_set.spec.template
     assert template.spec
-    pod, config_map = template.spec, spec.device_plugin.config.name
+    pod = template.spec
+    config_map = spec.device_plugin.config.name
     pod.node_selector = dict(choices.node_selector) or _nodes_without_another_plugin(spec)
     if platform.has_client_label and not choices.node_selector:
         # The affinity makes the pod leave, but the operator waits only for pods that have the label in this field.
@@ -95,7 +97,8 @@ def render(policy: ClusterPolicy, choices: Choices) -> Rendering:
             f"for OpenShift, a Role lets the service account {platform.namespace}/{NAME} use the privileged SCC; "
             "if this is not OpenShift, give --no-openshift"
         )
-    manifests, last = [plain[kind] for kind in kinds], to_manifest(daemon_set)
+    manifests = [plain[kind] for kind in kinds]
+    last = to_manifest(daemon_set)
     if choices.has_agent or any(choices.agent_jobs):
         _agent.add_to(last["spec"]["template"]["spec"])
         _agent.give_jobs(last["spec"]["template"]["spec"], choices.agent_jobs, _driver_root(spec))
@@ -131,7 +134,8 @@ def _nodes_without_another_plugin(spec: Spec) -> dict[str, str]:
 
 
 def _for_our_pod(spec: Spec, choices: Choices, warnings: list[str]) -> Spec:
-    plugin, validator = spec.device_plugin, spec.validator
+    plugin = spec.device_plugin
+    validator = spec.validator
     image = choices.image or plugin.image_reference("spec.devicePlugin", "DEVICE_PLUGIN_IMAGE")
     if not choices.image and (not image or "/k8s-device-plugin" in image):
         cause = f"is ignored: {quote(image)} is NVIDIA's plugin" if image else "is not set"
@@ -201,7 +205,8 @@ def _add_default_requests(pod: k8s.V1PodSpec) -> None:
 
 
 def _apply_daemonsets(daemon_set: k8s.V1DaemonSetSpec, common: DaemonSets) -> Iterator[str]:
-    pod, metadata = daemon_set.template.spec, daemon_set.template.metadata
+    pod = daemon_set.template.spec
+    metadata = daemon_set.template.metadata
     assert pod
     assert metadata
     if common.update_strategy == "OnDelete":

@@ -37,7 +37,8 @@ def transform_pod(template: k8s.V1PodTemplateSpec, spec: Spec, runtime: str) -> 
     """The steps keep the operator's order, which decides the order of the variables and which of them wins."""
     if runtime not in RUNTIMES:
         raise Invalid(f"the runtime {quote(runtime)} is not one of {', '.join(RUNTIMES)}")
-    pod, settings = template.spec, spec.device_plugin
+    pod = template.spec
+    settings = spec.device_plugin
     if pod is None or (plugin := _find(pod.containers, PLUGIN)) is None:
         raise Invalid(f"the DaemonSet's spec.template.spec.containers: none is named {PLUGIN}")
 
@@ -63,7 +64,8 @@ def transform_pod(template: k8s.V1PodTemplateSpec, spec: Spec, runtime: str) -> 
     _move_mps_root(pod, plugin, settings.mps.root)
     _set_users_variables(plugin, settings.env)
     if settings.host_network:
-        pod.host_network, pod.dns_policy = True, "ClusterFirstWithHostNet"
+        pod.host_network = True
+        pod.dns_policy = "ClusterFirstWithHostNet"
 
 
 def _set_up_validation(pod: k8s.V1PodSpec, spec: Spec) -> None:
@@ -80,7 +82,8 @@ def _set_up_validation(pod: k8s.V1PodSpec, spec: Spec) -> None:
 
 
 def _add_config(pod: k8s.V1PodSpec, spec: Spec, image: str) -> None:
-    settings, config_map = spec.device_plugin, spec.device_plugin.config.name
+    settings = spec.device_plugin
+    config_map = spec.device_plugin.config.name
     readers = [each for each in pod.containers if each.name in _CONFIG_READERS]
     first_manager = _find(pod.init_containers, CONFIG_MANAGER_INIT)
     managers = [each for each in (first_manager, _find(pod.containers, CONFIG_MANAGER)) if each]
@@ -152,7 +155,8 @@ def _find(containers: list[k8s.V1Container] | None, name: str) -> k8s.V1Containe
 
 
 def _image(component: Component, path: str, variable: str) -> str:
-    if not (image := component.image_reference(path, variable)):
+    image = component.image_reference(path, variable)
+    if not image:
         raise Invalid(f"the ClusterPolicy's {path}.image: is missing; set it, or the variable {variable}")
     return image
 

@@ -30,7 +30,9 @@ class ClaimingKubelet(AttachedKubelet):
         self, socket: Path, catch_up: Callable[[], Awaitable[None]], registry: Path, store: ClusterStore, node: str
     ) -> None:
         super().__init__(socket, catch_up, "accept")
-        self._registry, self._store, self._node = registry, store, node
+        self._registry = registry
+        self._store = store
+        self._node = node
         self._driver: tuple[Path, Identity | None] | None = None
         self._claims: dict[tuple[str, str, str], tuple[wire.ClaimName, wire.Preparation, bool]] = {}
 
@@ -58,12 +60,11 @@ class ClaimingKubelet(AttachedKubelet):
         async with self._admitting:
             if (namespace, pod, container) in self._claims:
                 raise AdmissionError(f"{namespace}/{pod} already has a container called {container}")
-            admission, results = Admission(), []
+            admission = Admission()
+            results = []
             for resource, count in ({GPU_RESOURCE: requests} if isinstance(requests, int) else requests).items():
-                chosen, request = (
-                    self._choose(resource, count, device_ids),
-                    re.sub(r"\W", "-", resource.partition("/")[2]),
-                )
+                chosen = self._choose(resource, count, device_ids)
+                request = re.sub(r"\W", "-", resource.partition("/")[2])
                 admission.device_ids[resource] = [_id_of(each) for _, each in chosen]
                 results += [
                     {"request": request, "driver": DRIVER, "pool": pool, "device": each["name"]}
@@ -86,7 +87,8 @@ class ClaimingKubelet(AttachedKubelet):
 
     async def end(self, pod: str, *, namespace: str = "default") -> None:
         """As a real one, it cannot while the driver is away."""
-        if not (keys := [key for key in self._claims if key[:2] == (namespace, pod)]):
+        keys = [key for key in self._claims if key[:2] == (namespace, pod)]
+        if not keys:
             raise KeyError(f"there is no pod {namespace}/{pod}")
         for key in keys:
             await self._call("NodeUnprepareResources", name := self._claims[key][0], wire.Endings)
@@ -108,7 +110,8 @@ class ClaimingKubelet(AttachedKubelet):
         for path in sorted(self._registry.glob("*.sock")) if self.is_running else ():
             if (path, identity(path)) != self._driver:
                 with contextlib.suppress(grpc.aio.AioRpcError):
-                    service, registered = "/pluginregistration.Registration", wire.RegistrationStatus(registered=True)
+                    service = "/pluginregistration.Registration"
+                    registered = wire.RegistrationStatus(registered=True)
                     if wire.PluginInfo.FromString(await call_once(path, f"{service}/GetInfo", b"", 1)).name == DRIVER:
                         await call_once(path, f"{service}/NotifyRegistrationStatus", registered.SerializeToString(), 1)
                         self._driver = path, identity(path)
@@ -117,10 +120,8 @@ class ClaimingKubelet(AttachedKubelet):
         await self.register_drivers()
         if self._driver is None:
             raise AdmissionError(f"the driver {DRIVER} is not registered")
-        request, path = (
-            wire.ClaimNames(claims=[claim]).SerializeToString(),
-            f"/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin/{method}",
-        )
+        request = wire.ClaimNames(claims=[claim]).SerializeToString()
+        path = f"/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin/{method}"
         try:
             return answer.FromString(await call_once(self._driver[0], path, request, _CALL_SECONDS))
         except grpc.aio.AioRpcError as error:

@@ -48,7 +48,8 @@ class FakeClientset(Clientset):
         """For its fault controls and `settle`."""
         self.actions: list[Call] = []
         """Every call so far, oldest first. Clear it when you like."""
-        self._objects, self._reactions = list(objects), _Reactions(self.actions)
+        self._objects = list(objects)
+        self._reactions = _Reactions(self.actions)
         self._created = 0
         super().__init__(user_agent=user_agent, interceptors=[*interceptors, self._reactions], clock=self.server.clock)
         self._server.belong_to(self)
@@ -63,7 +64,8 @@ class FakeClientset(Clientset):
 
     async def __aenter__(self) -> Self:
         await super().__aenter__()
-        interceptors, self._connection.interceptors = self._connection.interceptors, []
+        interceptors = self._connection.interceptors
+        self._connection.interceptors = []
         try:
             if not self._server.keeps_objects:
                 self._created = 0
@@ -104,9 +106,11 @@ class _Reactions(Interceptor):
         self.reactors: list[tuple[str, str, Reactor]] = []
 
     async def unary(self, call: Call, proceed: Callable[[Call], Awaitable[Message]]) -> Message:
-        if (answer := await self._react(call)) is None:
+        answer = await self._react(call)
+        if answer is None:
             return await proceed(call)
-        kind, wire = answer._kind, to_wire(answer)
+        kind = answer._kind
+        wire = to_wire(answer)
         response: Message = kind.rpcs["get"].response(**{kind.field: wire}) if call.verb == "get" else wire
         return response
 
@@ -120,7 +124,8 @@ class _Reactions(Interceptor):
         for verb, kind, reactor in self.reactors:
             if verb in ("*", call.verb) and kind in ("", call.kind):
                 answer: Any = reactor(call)
-                if isinstance(answer := await answer if inspect.isawaitable(answer) else answer, Object):
+                answer = await answer if inspect.isawaitable(answer) else answer
+                if isinstance(answer, Object):
                     if call.verb in ("list", "watch"):
                         raise TypeError(f"a reactor cannot answer a {call.verb}; create the objects instead")
                     return answer
@@ -129,7 +134,8 @@ class _Reactions(Interceptor):
 
 class _DirectTransport:
     def __init__(self, server: _SocketlessServer, writer: str) -> None:
-        self._server, self._writer = server, writer
+        self._server = server
+        self._writer = writer
 
     async def unary(self, call: Call) -> bytes:
         token = current_writer.set(self._writer)

@@ -11,7 +11,9 @@ from deviceapi.clock import Clock
 
 class _Timer:
     def __init__(self, due: float, callback: Callable[[], object], pending: dict["_Timer", None]) -> None:
-        self.due, self._callback, self._pending = due, callback, pending
+        self.due = due
+        self._callback = callback
+        self._pending = pending
         self.real: asyncio.TimerHandle | None = None
         pending[self] = None
 
@@ -32,7 +34,9 @@ class FakeClock(Clock):
     """
 
     def __init__(self, now: datetime | None = None, *, frozen: bool = False) -> None:
-        self._frozen, self._started, self._jumped = frozen, time.monotonic(), 0.0
+        self._frozen = frozen
+        self._started = time.monotonic()
+        self._jumped = 0.0
         self._origin = (now or datetime.now(UTC)).astimezone(UTC)
         self._timers: dict[_Timer, None] = {}
 
@@ -66,7 +70,8 @@ class FakeClock(Clock):
     def _arm(self, timer: _Timer) -> None:
         if timer.real:
             timer.real.cancel()
-        if (left := timer.due - self.monotonic()) <= 0 or not self._frozen:
+        left = timer.due - self.monotonic()
+        if left <= 0 or not self._frozen:
             timer.real = asyncio.get_running_loop().call_later(max(left, 0), timer.fire)
 
 

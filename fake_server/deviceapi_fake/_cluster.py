@@ -122,7 +122,8 @@ class FakeCluster:
         if node in self._agents:
             raise RuntimeError(f"the agent of {node} is already running")
         agent = self._new_agent(node)
-        started, must_stop = asyncio.Event(), asyncio.Event()
+        started = asyncio.Event()
+        must_stop = asyncio.Event()
 
         async def run() -> None:  # In a task of its own, since a fixture and its test run in different ones.
             async with agent.manager:

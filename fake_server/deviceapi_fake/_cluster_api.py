@@ -26,7 +26,8 @@ _PATH = re.compile(
 
 class ClusterApi:
     def __init__(self, clock: Clock) -> None:
-        self._clock, self.store = clock, ClusterStore(clock)
+        self._clock = clock
+        self.store = ClusterStore(clock)
         self.store.on_change = self._wake_those_concerned
         self.calls: list[tuple[str, str]] = []
         """Each one's method and path."""
@@ -94,7 +95,8 @@ class ClusterApi:
 
     def _admitted(self, key: Key, document: Document) -> Document:
         if key.plural == "resourceslices":
-            if not (devices := document["spec"].get("devices")):
+            devices = document["spec"].get("devices")
+            if not devices:
                 document["spec"].pop("devices", None)  # As from Kubernetes 1.35.
             for device in () if self.keeps_device_taints else devices or ():
                 device.pop("taints", None)
@@ -106,7 +108,8 @@ class ClusterApi:
         try:
             if self.failing_with:
                 raise Refusal(self.failing_with, "", f"the fake cluster answers {self.failing_with}")
-            if not (path := _PATH.fullmatch(request.path)):
+            path = _PATH.fullmatch(request.path)
+            if not path:
                 raise Refusal(HTTPStatus.NOT_FOUND, "NotFound", "the server could not find the requested resource")
             key = Key(path["plural"], path["namespace"] or "", path["name"] or "")
             if request.query.get("watch"):
@@ -146,7 +149,8 @@ class ClusterApi:
         raise Refusal(HTTPStatus.METHOD_NOT_ALLOWED, "", f"the fake cluster has no {request.method}")
 
     async def _watch(self, request: web.BaseRequest, key: Key, response: web.StreamResponse) -> web.StreamResponse:
-        position, number = int(request.query["resourceVersion"]), len(self.calls)
+        position = int(request.query["resourceVersion"])
+        number = len(self.calls)
         await response.prepare(request)
         woken = asyncio.Event()
         self._watches[woken] = functools.partial(_is_asked_for, request, key)
@@ -154,7 +158,8 @@ class ClusterApi:
             self.store.check_kept(position)
             while number > self.watches_began_after:
                 woken.clear()
-                events, is_behind = list(self._events(request, key, position)), position < self.store.version
+                events = list(self._events(request, key, position))
+                is_behind = position < self.store.version
                 position = self.store.version
                 if is_behind:  # A real one says so only once a minute. This way a test can tell who has caught up.
                     events.append({"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": str(position)}}})

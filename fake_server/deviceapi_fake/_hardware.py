@@ -88,7 +88,8 @@ def set_mig_devices(hardware: Hardware, gpu_uuid: str, devices: Sequence[str | M
     start = 0
     for index, device in enumerate(devices):
         mig = MigProfile(profile=device) if isinstance(device, str) else device
-        if not (size := re.search(r"(\d+)gb", mig.profile)):
+        size = re.search(r"(\d+)gb", mig.profile)
+        if not size:
             raise ValueError(f"{quote(mig.profile)} is not a MIG profile, such as 1g.5gb")
         slices = int(found[1]) if (found := re.search(r"(\d)g\.", mig.profile)) else 1
         profile_id, memory_slices = _A100_PROFILES.get(slices, (0, slices))

@@ -126,7 +126,8 @@ class FakeKubelet:
                     raise AdmissionError(f"the plugin of {resource} is gone") from None
             if unplaced := set(device_ids).difference(*admission.device_ids.values()):
                 raise AdmissionError(f"{min(unplaced)} is not a free, healthy device among those requested")
-            self._pods[namespace, pod], record.containers[container] = record, admission
+            self._pods[namespace, pod] = record
+            record.containers[container] = admission
             if init:
                 record.init_containers.add(container)
             self._write_checkpoint()
@@ -146,7 +147,8 @@ class FakeKubelet:
 
     async def stop(self) -> None:
         """Goes away until `start`."""
-        running, self._running = self._running, None
+        running = self._running
+        self._running = None
         if running:
             await running.aclose()
         await self.drop_plugins()
@@ -185,7 +187,8 @@ class FakeKubelet:
     async def _allocate(
         self, owner: _Pod, admission: Admission, resource: str, count: int, wanted: Sequence[str]
     ) -> None:
-        held, reusable = set(), []
+        held = set()
+        reusable = []
         for pod in self._pods.values():
             for name, earlier in pod.containers.items():
                 ids = earlier.device_ids.get(resource, [])
@@ -197,7 +200,8 @@ class FakeKubelet:
         free = [id for id, health in self.devices(resource).items() if health == "Healthy" and id not in held]
         if not 0 < count <= len(free):
             raise AdmissionError(f"{count} {resource} were requested, and {len(free)} healthy ones are free")
-        plugin, chosen = self._plugins.serving(resource), [id for id in wanted if id in free][:count]
+        plugin = self._plugins.serving(resource)
+        chosen = [id for id in wanted if id in free][:count]
         if plugin.options.get_preferred_allocation_available:
             request = wire.PreferenceRequest(containers=[wire.Choice(available=free, must_include=chosen, size=count)])
             chosen += (await plugin.call("GetPreferredAllocation", request, wire.Selections)).containers[0].ids

@@ -31,7 +31,8 @@ class SimulatedDriver:
 
     def open(self) -> None:
         self._node.wait_until_responsive()
-        self._xids, self._owes_receipt = queue.Queue(), False
+        self._xids = queue.Queue()
+        self._owes_receipt = False
         self._node.listeners |= {self._xids}
 
     def count(self) -> int:
@@ -103,7 +104,8 @@ class SimulatedFiles:
     """There is no driver to mount, and so no hook to run."""
 
     def __init__(self, node: SimulatedNode, settings: Settings) -> None:
-        self._node, self._settings = node, settings
+        self._node = node
+        self._settings = settings
 
     def fingerprint(self) -> object:
         return self._node.device_nodes
@@ -143,7 +145,8 @@ class SimulatedDisk:
         return Contents(self._revision, list(self._rows.values())) if self._revision else None
 
     def set_aside(self, cause: str) -> None:
-        self._revision, self._rows = 0, {}
+        self._revision = 0
+        self._rows = {}
 
     def commit(self, revision: int, rows: Sequence[Row]) -> None:
         if self.is_full:

@@ -61,7 +61,8 @@ class SimulatedNode:
         name = self.find(gpu)
         if not 0 <= code < 2**63:
             raise ValueError(f"{code} is not an Xid")
-        xid, migs = Xid(name, code), self.gpus[name].mig_devices
+        xid = Xid(name, code)
+        migs = self.gpus[name].mig_devices
         if mig is not None:
             if not 0 <= mig < len(migs):
                 raise ValueError(f"{name} has {len(migs)} MIG devices, so there is no number {mig}")
@@ -73,7 +74,8 @@ class SimulatedNode:
     def set_vitals(self, gpu: str | int, values: Mapping[str, object]) -> None:
         name = self.find(gpu)
         vitals, readings = with_values(self.vitals[name], self.readings[name], values)
-        self.vitals, self.readings = self.vitals | {name: vitals}, self.readings | {name: readings}
+        self.vitals = self.vitals | {name: vitals}
+        self.readings = self.readings | {name: readings}
 
     def write_kernel_log(self, line: str) -> None:
         self.kernel_log.write(line)
@@ -135,8 +137,11 @@ class SimulatedNode:
         return self._has_held_a_call and not self._responsive.is_set()
 
     def reboot(self) -> None:
-        self.boot_id, self.lost, self.recovery_actions = str(uuid.uuid4()), frozenset(), {}
-        self.processes, self.kernel_log = {}, SimulatedLog()
+        self.boot_id = str(uuid.uuid4())
+        self.lost = frozenset()
+        self.recovery_actions = {}
+        self.processes = {}
+        self.kernel_log = SimulatedLog()
         for name, vitals in self.vitals.items():
             self.set_vitals(name, cured_by_a_reset(vitals))
         self.resume()

@@ -21,7 +21,8 @@ _NOTICE_SECONDS = 0.05
 
 class Plugin:
     def __init__(self, resource: str, socket: Path) -> None:
-        self.resource, self.socket = resource, socket
+        self.resource = resource
+        self.socket = socket
         self.channel = dial(socket)
         self.options = wire.Options()
         self.stream: Any = None
@@ -35,7 +36,8 @@ class Plugins:
     """Two tables, as in the kubelet: whom to hang up on when a stream ends, and whom to ask for devices."""
 
     def __init__(self, second_register: SecondRegister, on_list: Callable[[str, dict[str, str]], None]) -> None:
-        self._second_register, self._on_list = second_register, on_list
+        self._second_register = second_register
+        self._on_list = on_list
         self._is_by_socket = second_register != "accept"
         self._to_hang_up_on: dict[object, Plugin] = {}
         self._connected: dict[str, dict[Path, Plugin]] = {}
@@ -64,7 +66,8 @@ class Plugins:
                 raise ApiError("failed to dial device plugin") from None
             raise
         others = self._connected.get(resource, {}) if self._is_by_socket else {}
-        self._to_hang_up_on[slot], self._connected[resource] = plugin, others | {socket: plugin}
+        self._to_hang_up_on[slot] = plugin
+        self._connected[resource] = others | {socket: plugin}
         method: Any = plugin.channel.unary_stream("/v1beta1.DevicePlugin/ListAndWatch")
         plugin.stream = method(b"")
         self._watches.add(watch := asyncio.create_task(self._watch(plugin)))

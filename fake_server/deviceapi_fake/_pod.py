@@ -92,7 +92,8 @@ def _start_container(
     root: Path, admission: Admission, cdi_root: Path, nodes_by_variable: Mapping[str, list[str]]
 ) -> dict[str, str]:
     """What a runtime makes of the plugin's answer: an empty file for each device node and mount, and variables."""
-    variables, paths = dict(admission.envs), [*admission.devices, *admission.mounts]
+    variables = dict(admission.envs)
+    paths = [*admission.devices, *admission.mounts]
     paths += [node for name, nodes in nodes_by_variable.items() if name in variables for node in nodes]
     names = [*admission.cdi_devices, *(name for each in admission.annotations.values() for name in each.split(","))]
     for spec in (json.loads(path.read_text()) for path in (*cdi_root.glob("*.json"), *cdi_root.glob("*.yaml"))):

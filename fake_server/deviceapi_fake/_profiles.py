@@ -76,7 +76,8 @@ def load_profile(profile: str, count: int | None, node_name: str) -> LoadedProfi
         raise SetupError("--gpus does not go with a profile file, which lists its own GPUs")
     else:
         node = _read(profile)
-    if (total := sum(gpu.count for gpu in node.gpus)) > MAX_GPUS:
+    total = sum(gpu.count for gpu in node.gpus)
+    if total > MAX_GPUS:
         raise SetupError(f"{profile}: it has {total} GPUs; the limit is {MAX_GPUS}")
     gpus = [gpu for gpu in node.gpus for _ in range(gpu.count)]
     uuids = [gpu.uuid or made_up_uuid("GPU", f"{node_name}/{index}") for index, gpu in enumerate(gpus)]

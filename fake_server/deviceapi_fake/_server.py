@@ -76,7 +76,8 @@ class FakeServer:
     async def kubelet(self, *, second_register: SecondRegister = "accept") -> AsyncIterator[FakeKubelet]:
         """Runs a `FakeKubelet`, from the moment at which it has this server's devices."""
         simulation = self._simulation
-        if not (socket := simulation.running.settings.kubelet_socket):
+        socket = simulation.running.settings.kubelet_socket
+        if not socket:
             raise ValueError("this server has no device plugin, because its --kubelet-socket is empty")
         async with simulation.new_kubelet(socket, second_register) as kubelet:
             simulation.kubelets.append(kubelet)
@@ -219,7 +220,8 @@ class FakeServer:
     @contextlib.contextmanager
     def full_disk(self) -> Iterator[None]:
         """Fails every commit inside the block."""
-        if (disk := self._simulation.disk) is None:
+        disk = self._simulation.disk
+        if disk is None:
             raise ValueError("only the simulated disk can be filled, and this server has its own --datastore-endpoint")
         disk.is_full = True
         try:

@@ -88,7 +88,8 @@ class Simulation:
             raise
 
     def new_kubelet(self, socket: Path, second_register: SecondRegister) -> AttachedKubelet:
-        if not (settings := self.running.settings).dra:
+        settings = self.running.settings
+        if not settings.dra:
             return AttachedKubelet(socket, self.catch_up, second_register)
         if self.cluster is None:
             raise ValueError("a fake kubelet makes no claims in the cluster of a --kubeconfig; leave that flag out")
@@ -130,7 +131,8 @@ class Simulation:
             await self.stop()
 
     async def stop(self) -> None:
-        task, self._task = self._task, None
+        task = self._task
+        self._task = None
         if task:
             await stop_task(task)
             if not task.cancelled():
@@ -138,7 +140,8 @@ class Simulation:
                     task.result()
 
     async def catch_up(self, timeout: float | None = None) -> None:
-        if (serving := self._task) is None:
+        serving = self._task
+        if serving is None:
             return
         if self.server:
             catching_up = asyncio.create_task(self._catch_up(self.server))

@@ -23,9 +23,11 @@ def healthy_vitals(gpu: Hardware) -> Vitals:
     vitals = Vitals(hardware_slowdown=False, thermal_slowdown=False, power_brake_slowdown=False)
     vitals.pcie_width = vitals.max_pcie_width = 16
     if gpu.brand != "GeForce":
-        vitals.ecc_enabled, vitals.uncorrectable_ecc_errors = True, 0
+        vitals.ecc_enabled = True
+        vitals.uncorrectable_ecc_errors = 0
         if gpu.architecture == "Volta":
-            vitals.retired_pages, vitals.retirement_pending = 0, False
+            vitals.retired_pages = 0
+            vitals.retirement_pending = False
         else:
             vitals.remapped_rows_correctable = vitals.remapped_rows_uncorrectable = 0
             vitals.remap_pending = vitals.remap_failed = False

@@ -51,7 +51,10 @@ def test_every_form_gives_the_same_object_back(gpu):
 
 def test_the_parts_of_an_object_are_never_none():
     for gpu in (Gpu(), Gpu.parse(b""), Gpu.from_dict({})):
-        assert (gpu.metadata.name, gpu.spec.uuid, gpu.status.conditions, gpu.status.hardware.links) == ("", "", [], [])
+        assert gpu.metadata.name == ""
+        assert gpu.spec.uuid == ""
+        assert gpu.status.conditions == []
+        assert gpu.status.hardware.links == []
     assert Gpu().status is not Gpu().status
 
 

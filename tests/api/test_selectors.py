@@ -82,7 +82,8 @@ def test_a_malformed_label_selector_is_refused(selector):
 )
 def test_field_selectors_judge_dataclasses_and_wire_messages_alike(selector, matches):
     parsed = Selector(Gpu._kind, "", selector)
-    assert (parsed.matches(GPU), parsed.matches(to_wire(GPU))) == (matches, matches)
+    assert parsed.matches(GPU) == matches
+    assert parsed.matches(to_wire(GPU)) == matches
 
 
 def test_an_unset_optional_field_is_empty_rather_than_zero():

@@ -43,4 +43,5 @@ async def test_an_uninterrupted_step_ends_before_its_caller_is_cancelled():
     await asyncio.sleep(0)
     may_end.set()
     await asyncio.wait([task])
-    assert (ended, task.cancelled()) == ([True], True)
+    assert ended == [True]
+    assert task.cancelled() is True

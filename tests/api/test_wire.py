@@ -31,10 +31,8 @@ def test_the_bytes_agree_with_recordings_of_nvidias_schema():
         else:
             upgrade_layout(request := message.FromString(data))
             options = sample["json"]["opts"]
-            assert (request.namespace, request.opts.resource_version) == (
-                options.get("namespace", ""),
-                options.get("resourceVersion", ""),
-            )
+            assert request.namespace == options.get("namespace", "")
+            assert request.opts.resource_version == options.get("resourceVersion", "")
         if sample["message"] == "Gpu":
             assert bytes(Gpu.from_dict(sample["json"])) == data
 

@@ -34,12 +34,10 @@ async def test_create_gives_an_identity_and_get_returns_it(gpus):
     given.metadata.uid, given.metadata.generation = "mine", 7
     created = await gpus.create(given)
     metadata = created.metadata
-    assert (metadata.namespace, metadata.generation, len(metadata.uid), metadata.labels) == (
-        "default",
-        1,
-        36,
-        {"pool": "a"},
-    )
+    assert metadata.namespace == "default"
+    assert metadata.generation == 1
+    assert len(metadata.uid) == 36
+    assert metadata.labels == {"pool": "a"}
     assert created.status.conditions[0].last_transition_time == metadata.creation_timestamp is not None
     assert await gpus.get("gpu-0") == await gpus.get(ObjectKey("gpu-0")) == created
     with pytest.raises(errors.AlreadyExists):
@@ -65,15 +63,15 @@ async def test_update_and_update_status_each_keep_to_their_half(gpus):
     gpu = await gpus.create(plain_gpu("a", "old", pool="a"))
     gpu.spec.uuid, gpu.status.recommended_action, gpu.metadata.labels = "new", "ignored", {}
     gpu = await gpus.update(gpu)
-    assert (gpu.spec.uuid, gpu.status.recommended_action, gpu.metadata.generation, gpu.metadata.labels) == (
-        "new",
-        "",
-        2,
-        {},
-    )
+    assert gpu.spec.uuid == "new"
+    assert gpu.status.recommended_action == ""
+    assert gpu.metadata.generation == 2
+    assert gpu.metadata.labels == {}
     gpu.spec.uuid, gpu.status.recommended_action = "ignored", "NONE"
     gpu = await gpus.update_status(gpu)
-    assert (gpu.spec.uuid, gpu.status.recommended_action, gpu.metadata.generation) == ("new", "NONE", 2)
+    assert gpu.spec.uuid == "new"
+    assert gpu.status.recommended_action == "NONE"
+    assert gpu.metadata.generation == 2
     gpu.metadata.labels["pool"] = "b"
     assert (await gpus.update(gpu)).metadata.generation == 2
 
@@ -135,13 +133,16 @@ async def test_concurrent_writers_lose_nothing(gpus):
     await asyncio.gather(*(gpus.set_condition("a", condition(f"C{n}", True)) for n in range(30)))
     await asyncio.gather(*(retry_on_conflict(increment) for _ in range(8)))
     gpu = await gpus.get("a")
-    assert (len(gpu.status.conditions), gpu.spec.uuid) == (30, "8")
+    assert len(gpu.status.conditions) == 30
+    assert gpu.spec.uuid == "8"
 
 
 async def test_merge_and_json_patches(gpus):
     await gpus.create(plain_gpu("a", "u", old="1", kept="2"))
     gpu = await gpus.patch("a", {"metadata": {"labels": {"old": None, "new": "3"}}, "spec": {"uuid": "v"}})
-    assert (gpu.metadata.labels, gpu.spec.uuid, gpu.metadata.generation) == ({"kept": "2", "new": "3"}, "v", 2)
+    assert gpu.metadata.labels == {"kept": "2", "new": "3"}
+    assert gpu.spec.uuid == "v"
+    assert gpu.metadata.generation == 2
     gpu = await gpus.patch(
         "a",
         [
@@ -150,7 +151,8 @@ async def test_merge_and_json_patches(gpus):
             {"op": "add", "path": "/status/conditions/-", "value": {"type": "A", "status": "True"}},
         ],
     )
-    assert (gpu.metadata.annotations, statuses(gpu)) == ({"example.com/note": "hi"}, {"A": "True"})
+    assert gpu.metadata.annotations == {"example.com/note": "hi"}
+    assert statuses(gpu) == {"A": "True"}
 
 
 @pytest.mark.parametrize(

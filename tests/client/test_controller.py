@@ -220,7 +220,8 @@ async def test_a_keys_next_run_waits_until_the_cache_has_its_write(clientset, gp
         await until(
             lambda: controller.statistics().reconciles.get("requeue") and not controller.statistics().queue.ready
         )
-        assert (controller.statistics().queue.running, cached_at_each_run) == (1, [""])
+        assert controller.statistics().queue.running == 1
+        assert cached_at_each_run == [""]
         valve.open.set()
         await clientset.server.settle()
     assert cached_at_each_run[:2] == ["", "written"]
@@ -284,7 +285,8 @@ async def test_a_failed_task_group_in_users_code_ends_neither_a_worker_nor_a_han
         await clientset.server.settle()
         clientset.clock.advance(1)
         await clientset.server.settle()
-    assert (runs, handled) == ({"a": 2, "b": 2}, {"a": 1, "b": 1})
+    assert runs == {"a": 2, "b": 2}
+    assert handled == {"a": 1, "b": 1}
 
 
 async def test_cluster_objects_alone_can_drive_a_controller():
@@ -306,7 +308,10 @@ async def test_cluster_objects_alone_can_drive_a_controller():
         controller.enqueue("other")
         await until(lambda: keys[2:] == ["ml/other"])
         (source,) = controller.statistics().sources
-        assert (source.kind, source.namespace, source.connected, source.objects) == ("namespaced_pod", "ml", True, 0)
+        assert source.kind == "namespaced_pod"
+        assert source.namespace == "ml"
+        assert source.connected is True
+        assert source.objects == 0
 
 
 async def test_a_controller_of_cluster_objects_follows_the_clientset_that_it_is_given(clientset):
@@ -362,8 +367,11 @@ async def test_statistics_say_where_each_key_is(clientset, informer):
         may_end.set()
         await clientset.server.settle()
         rested = controller.statistics()
-    assert (busy.queue.ready, busy.is_idle, busy.reconciles) == (1, False, {"error": 1})
-    assert (rested.is_idle, rested.reconciles) == (True, {"error": 1, "success": 2})
+    assert busy.queue.ready == 1
+    assert busy.is_idle is False
+    assert busy.reconciles == {"error": 1}
+    assert rested.is_idle is True
+    assert rested.reconciles == {"error": 1, "success": 2}
     assert [(each.kind, each.objects, each.lists) for each in rested.sources] == [("Gpu", 2, 1)]
 
 

@@ -90,7 +90,8 @@ async def test_wait_and_watch_follow_changes(device_server, gpus, processes):
     await gpus.set_condition(device_server.gpus[0], condition("AReady", False, message="too hot"))
     await gpus.delete("mine")
     await watching.logs("<gone>")
-    assert (await waiting.ends(), "AReady: too hot" in watching.log) == (0, True)
+    assert await waiting.ends() == 0
+    assert ("AReady: too hot" in watching.log) is True
 
 
 MANIFESTS = """\
@@ -220,7 +221,8 @@ async def test_a_named_cordon_is_a_hold_of_its_own_and_a_plain_one_says_what_it_
     await ctl("cordon", "0", "--as", "ml-team", "--reason", "slow")
     assert "this replaces the reason 'fan'" in (await ctl("cordon", "0", "--reason", "pump", USER="ops")).stdout
     last = (await gpus.events(device_server.gpus[0]))[-1]
-    assert (last.writer, last.message) == ("device-ctl (ops)", "OperatorReady is False: pump")
+    assert last.writer == "device-ctl (ops)"
+    assert last.message == "OperatorReady is False: pump"
     assert "still out of service: ml-team.OperatorReady: slow" in (await ctl("uncordon", "0")).stdout
     assert "had no such hold" in (await ctl("uncordon", "0", "--as", "ml")).stdout
     await ctl("uncordon", "0", "--as", "ml-team")

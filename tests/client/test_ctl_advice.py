@@ -167,7 +167,8 @@ async def test_it_says_when_clear_would_remove_the_gpu(advice, device_server):
 async def test_clear_warns_that_it_reboots_nothing(device_server):
     await device_server.inject_xid(0, 79)
     done = await run_async("device-ctl", "--target", device_server.target, "clear", "0")
-    assert (done.returncode, "needed RESTART_BM, which clear does not do" in done.stderr) == (0, True)
+    assert done.returncode == 0
+    assert ("needed RESTART_BM, which clear does not do" in done.stderr) is True
 
 
 async def test_a_plain_object_gets_none(ctl, advice, gpus):

@@ -48,7 +48,9 @@ async def test_handlers_get_each_change_with_the_old_and_the_last_state(device_s
     await gpus.delete("a")
     await device_server.settle()
     assert seen[:2] == ["1", ("1", "2")]
-    assert (type(seen[2]), seen[2].spec.uuid, informer.lister.get("a")) == (Gpu, "2", None)
+    assert type(seen[2]) is Gpu
+    assert seen[2].spec.uuid == "2"
+    assert informer.lister.get("a") is None
 
 
 async def test_one_watch_serves_each_kind_and_selector(device_server, informers, informer):
@@ -188,7 +190,8 @@ async def test_a_dropped_watch_resumes_without_a_list(device_server, gpus, infor
         await gpus.create(plain_gpu("a"))
         await gpus.delete("a")
     await device_server.settle()
-    assert (events, informer.statistics().lists) == ([("add", "a"), ("delete", "a")], 1)
+    assert events == [("add", "a"), ("delete", "a")]
+    assert informer.statistics().lists == 1
 
 
 async def test_bookmarks_keep_a_quiet_selection_resumable(device_server, gpus, informers):
@@ -201,7 +204,8 @@ async def test_bookmarks_keep_a_quiet_selection_resumable(device_server, gpus, i
     device_server.drop_watches()
     await gpus.create(plain_gpu("b", rare="yes"))
     await device_server.settle()
-    assert (names(informer.lister.list()), informer.statistics().lists) == (["b"], 1)
+    assert names(informer.lister.list()) == ["b"]
+    assert informer.statistics().lists == 1
 
 
 async def test_a_relist_gives_exact_changes_by_uid_and_nothing_for_the_rest(device_server, gpus, informer):

@@ -44,7 +44,9 @@ def test_it_finds_its_own_devices_under_every_strategy(strategy, ids, requests):
         assert len(held) == 2
         assert {device.uuid for device in pod.devices} == held
         assert {device.mig_profile for device in pod.devices} == {"1g.5gb" if SLICE in requests else ""}
-        assert (pod.gds, pod.gdrcopy, pod.problems()) == (False, False, [])
+        assert pod.gds is False
+        assert pod.gdrcopy is False
+        assert pod.problems() == []
 
 
 @pytest.mark.parametrize("strategy", ["envvar", "cdi-cri"])
@@ -52,7 +54,8 @@ def test_it_tells_whether_it_has_gds_and_gdrcopy(strategy):
     flags = f"--device-list-strategy={strategy}", "--gdrcopy-enabled", "--auxiliary-resources=gds"
     for requests, has_gds in (({}, False), ({"nvidia.com/gds": 1}, True)):
         with pod_on(*flags, requests={"nvidia.com/gpu": 1} | requests, gpus=1):
-            assert (this_pod().gds, this_pod().gdrcopy) == (has_gds, True)
+            assert this_pod().gds == has_gds
+            assert this_pod().gdrcopy is True
 
 
 def test_a_container_with_no_gpu_or_a_strange_one_is_told_so(device_pod, monkeypatch):
@@ -99,7 +102,8 @@ def test_a_slice_is_judged_by_its_own_faults_and_its_gpus_and_not_its_neighbours
             pod.require_healthy()
             fake.inject_xid(48, mig=own)
             assert (problem := heard.next()).devices == pod.devices
-            assert (problem.kind, problem.xid) == ("fault", 48)
+            assert problem.kind == "fault"
+            assert problem.xid == 48
             fake.inject_xid(79)
             assert heard.next().xid == 79
             assert heard.up_to_a_marker(fake) == []

@@ -171,7 +171,8 @@ async def test_a_wait_outlasts_a_restart_and_begins_anew_with_any_other_state(ma
     assert await run("yes", 2) == [True]
     assert await run("no", 61) == [True, False]
     gpu = await gpus.get(name)
-    assert (statuses(gpu)["Hot"], ready(gpu).status) == ("False", "True")
+    assert statuses(gpu)["Hot"] == "False"
+    assert ready(gpu).status == "True"
     with pytest.raises(ValueError, match="does not end in Ready"):
         await manager.has_lasted(gpu, "ThermalReady", False, 60)
 
@@ -271,7 +272,8 @@ async def test_probes_and_metrics_follow_the_server(processes, device_server):
             with error:
                 return error.code, error.read().decode()
 
-    assert (get("healthz")[0], get("readyz")[0]) == (200, 503)
+    assert get("healthz")[0] == 200
+    assert get("readyz")[0] == 503
     await device_server.start()
     await until(lambda: get("readyz")[0] == 200)
     assert 'controller="look"' in get("metrics")[1]

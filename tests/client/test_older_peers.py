@@ -90,7 +90,8 @@ async def test_conditions_fall_back_to_read_modify_write_and_lose_no_rival(peer,
 async def test_a_patch_falls_back_to_read_modify_write(peer, gpus):
     peer.put("a", "old")
     gpu = await gpus.patch("a", {"spec": {"uuid": "new"}, "status": {"conditions": [{"type": "A", "status": "True"}]}})
-    assert (gpu.spec.uuid, statuses(gpu)) == ("new", {"A": "True"})
+    assert gpu.spec.uuid == "new"
+    assert statuses(gpu) == {"A": "True"}
 
 
 async def test_delete_preconditions_hold_although_the_peer_ignores_them(peer, gpus):

@@ -131,7 +131,8 @@ async def test_a_clientset_built_at_import_serves_two_event_loops_in_turn(device
         asyncio.run(count())
     """
     done = await run_script(device_server, script)
-    assert (done.stdout, done.stderr) == ("8\n8\n", "")
+    assert done.stdout == "8\n8\n"
+    assert done.stderr == ""
 
 
 async def test_the_watches_of_one_event_loop_leave_nothing_for_the_next(device_server):

@@ -103,7 +103,8 @@ async def test_it_is_served_whole_and_outlives_its_file(t, file, device_server, 
         device_server.clock.advance(11)
         await device_server.settle()
         kept = await tickets.get("a")
-        assert (kept.spec.note, statuses(kept)) == (b"kept", {"Done": "True"})
+        assert kept.spec.note == b"kept"
+        assert statuses(kept) == {"Done": "True"}
         await tickets.delete("a")
         await tickets.create(ticket(t, "b"))
         await device_server.settle()
@@ -194,7 +195,9 @@ async def test_a_bad_file_fails_its_check_and_nothing_else(file, device_server, 
     await device_server.restart()
     async with device_server.kubelet() as kubelet:
         await device_server.settle()
-        assert (len(kubelet.devices()), unhealthy(kubelet), (await tickets.list()).items) == (1, [], [])
+        assert len(kubelet.devices()) == 1
+        assert unhealthy(kubelet) == []
+        assert (await tickets.list()).items == []
     file.with_name("r\udce9.json").unlink()
     file.write_bytes(f"\ufeff{good}".replace("\n", "\r\n").encode())
     assert await reloaded(device_server, device_clientset) == ""

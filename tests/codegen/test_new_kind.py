@@ -82,12 +82,10 @@ async def test_our_server_serves_it_with_namespaces_informers_and_a_restart(proj
         patched = await clientset.resource(w.Widget).patch(
             ObjectKey("one", "a"), {"spec": {"madeOf": None, "url": "x"}}
         )
-        assert (patched.spec.url, patched.spec.made_of, patched.spec.parts, statuses(patched)) == (
-            "x",
-            None,
-            widget.spec.parts,
-            {"Ready": "True"},
-        )
+        assert patched.spec.url == "x"
+        assert patched.spec.made_of is None
+        assert patched.spec.parts == widget.spec.parts
+        assert statuses(patched) == {"Ready": "True"}
         await until(lambda: in_a.lister.list() == [patched] == everywhere.lister.list(namespace="a"))
         assert [str(each.key) for each in everywhere.lister.list()] == ["a/one", "b/one"]
         with pytest.raises(errors.NotFound):
@@ -184,7 +182,8 @@ async def test_a_custom_method_reads_and_writes_its_own_object(spinning, w):
             spun = await widgets.spin("one", w.Part(), resource_version=created.metadata.resource_version)
             assert (await anext(events)).object == spun
         assert spun.spec.parts == [w.Part()] == [await widgets.last_part("one")]
-        assert (spun.metadata.uid, spun.metadata.generation) == (created.metadata.uid, 2)
+        assert spun.metadata.uid == created.metadata.uid
+        assert spun.metadata.generation == 2
 
         with pytest.raises(errors.Conflict):
             await widgets.spin("one", w.Part(), resource_version=created.metadata.resource_version)
@@ -315,7 +314,8 @@ async def test_the_manuals_manifest_fits_its_kind(tmp_path):
 def test_a_manifest_takes_durations_as_people_write_them(w, text, seconds):
     part, span = {"spare": {"outages": [text]}}, timedelta(seconds=seconds)
     spec = from_manifest(w.Widget, {"spec": {"life": text, "parts": [part], "by_name": {"a": part}, "url": text}}).spec
-    assert (spec.life, spec.url) == (span, text)
+    assert spec.life == span
+    assert spec.url == text
     assert spec.parts[0].spare.outages == spec.by_name["a"].spare.outages == [span]
 
 

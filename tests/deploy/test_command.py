@@ -101,7 +101,8 @@ def test_transform_names_a_wrong_field_of_the_daemon_set():
 def test_apply_says_when_there_is_no_cluster(tmp_path):
     kubeconfig = tmp_path / "kubeconfig"
     code, _, message = device_deploy("apply", "--kubeconfig", kubeconfig)
-    assert (code, "check --kubeconfig" in message) == (1, True)
+    assert code == 1
+    assert ("check --kubeconfig" in message) is True
 
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))

@@ -30,7 +30,8 @@ def test_the_operators_findings_fill_in_what_is_unset(tmp_path):
     prepare(["nvidia-device-plugin"], variables, tmp_path)
     settings = load(Sources({}, variables)).settings
 
-    assert (settings.container_driver_root, settings.dev_root) == ("/host", "/mine")
+    assert settings.container_driver_root == "/host"
+    assert settings.dev_root == "/mine"
     assert settings.bundled_auxiliaries == ["gds"]
 
 

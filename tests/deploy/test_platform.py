@@ -23,7 +23,8 @@ def find(known=None, **parts):
 def test_the_namespace_that_the_policy_names_is_followed(parts, namespace):
     platform, warnings = find(**parts)
 
-    assert (platform.namespace, warnings) == (namespace, "")
+    assert platform.namespace == namespace
+    assert warnings == ""
 
 
 @pytest.mark.parametrize(("spec", "namespace"), [({}, "gpu-operator"), (OPENSHIFT, "nvidia-gpu-operator")])

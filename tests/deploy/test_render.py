@@ -45,7 +45,8 @@ def test_the_server_takes_the_variables_and_never_leaves_device_nodes_to_a_hook(
     settings = configuration.settings
 
     assert configuration.warnings == []
-    assert (settings.uses_cdi, settings.pass_device_specs) == (cdi, True)
+    assert settings.uses_cdi == cdi
+    assert settings.pass_device_specs is True
     assert settings.bundled_auxiliaries == ["gdrcopy", "gds", "mofed"]
     mounted = {Path(each["mountPath"]) for each in pod["containers"][0]["volumeMounts"]}
     for path in (settings.bind_address, settings.read_only_bind_address, settings.datastore, settings.holders_socket):
@@ -197,7 +198,8 @@ def test_on_openshift_our_account_alone_may_use_one_scc_and_the_user_is_told():
     objects = {each["kind"]: each for each in result.manifests}
     (rule,) = objects["Role"]["rules"]
 
-    assert (rule["resourceNames"], rule["verbs"]) == (["privileged"], ["use"])
+    assert rule["resourceNames"] == ["privileged"]
+    assert rule["verbs"] == ["use"]
     assert objects["RoleBinding"]["subjects"] == [
         {"kind": "ServiceAccount", "name": pod_of(result)["serviceAccountName"], "namespace": "gpu-operator"}
     ]
@@ -221,7 +223,8 @@ def test_nvidias_image_is_never_run_in_our_pod():
 
     assert {each["image"] for each in pod_of(default)["containers"]} == {"node-device-api:0.1.0"}
     assert "--image" in default.warnings[0]
-    assert ({each["image"] for each in pod_of(chosen)["containers"]}, chosen.warnings) == ({"mine:1"}, [])
+    assert {each["image"] for each in pod_of(chosen)["containers"]} == {"mine:1"}
+    assert chosen.warnings == []
 
 
 @pytest.mark.parametrize(

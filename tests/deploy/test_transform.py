@@ -88,8 +88,11 @@ def test_each_validation_gets_its_own_variables():
     validator = {name: {"env": [{"name": name}]} for name in ("driver", "toolkit")}
     driver, toolkit, other = template(start, validator=validator)["spec"]["initContainers"]
 
-    assert (variables(driver), variables(toolkit), other) == ({"driver": ""}, {"toolkit": ""}, {"name": "other"})
-    assert (driver["image"], driver["securityContext"]) == ("validator:1", {"runAsUser": 0})
+    assert variables(driver) == {"driver": ""}
+    assert variables(toolkit) == {"toolkit": ""}
+    assert other == {"name": "other"}
+    assert driver["image"] == "validator:1"
+    assert driver["securityContext"] == {"runAsUser": 0}
 
 
 def test_a_config_reaches_every_reader_and_resources_every_container():

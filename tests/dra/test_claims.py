@@ -38,7 +38,10 @@ async def with_time_passing(dra, call):
 async def test_a_claim_is_refused_by_name_and_alone(dra, device, options, refusal):
     bad, good = await dra.prepare(dra.claim("bad", device, **options), dra.claim("good", "gpu-1", config=GPU_CONFIG))
     assert refusal in bad
-    assert (good, await dra.holders(0), await dra.holders(1), len(specs(dra))) == ("", [], ["default/good"], 1)
+    assert good == ""
+    assert await dra.holders(0) == []
+    assert await dra.holders(1) == ["default/good"]
+    assert len(specs(dra)) == 1
 
 
 async def test_a_claim_that_was_replaced_or_is_misnamed_is_refused(dra):
@@ -70,7 +73,8 @@ async def test_a_prepared_claim_holds_its_gpu_across_a_restart_and_not_across_a_
     await dra.server.stop()
     spec.unlink()
     await dra.server.start()
-    assert (await dra.holders(), spec.read_text()) == (["default/job"], text)
+    assert await dra.holders() == ["default/job"]
+    assert spec.read_text() == text
     with pytest.raises(errors.FailedPrecondition, match="default/job-pod"):
         async with dra.gpus.released(dra.server.gpus[0]):
             pass
@@ -87,7 +91,8 @@ async def test_a_claim_that_cannot_be_stored_is_not_prepared_and_one_still_ends(
         assert await dra.prepare(second) != [""]
         await dra.unprepare(first)
     await dra.server.run_for(10)
-    assert (await dra.holders(0), await dra.holders(1)) == ([], [])
+    assert await dra.holders(0) == []
+    assert await dra.holders(1) == []
 
 
 async def test_a_held_gpu_is_waited_for_and_never_given_twice(dra):
@@ -107,7 +112,9 @@ async def test_a_stale_claim_gives_way_to_the_next_and_goes_by_itself(dra):
     assert await with_time_passing(dra, dra.prepare(dra.claim("new", "gpu-0"))) == [""]
     dra.delete(forgotten)
     await dra.server.run_for(125)
-    assert (await dra.holders(0), await dra.holders(1), len(specs(dra))) == (["default/new"], [], 1)
+    assert await dra.holders(0) == ["default/new"]
+    assert await dra.holders(1) == []
+    assert len(specs(dra)) == 1
 
 
 async def test_a_claim_that_is_deleted_holds_its_gpu_while_its_pod_runs(dra):
@@ -116,7 +123,9 @@ async def test_a_claim_that_is_deleted_holds_its_gpu_while_its_pod_runs(dra):
     dra.cluster.store.delete(key)
     await dra.server.run_for(125)
     (held,) = (await dra.gpus.get(dra.server.gpus[0])).status.allocations
-    assert (held.pod, held.container, held.claim) == ("job", "main", "default/job-main")
+    assert held.pod == "job"
+    assert held.container == "main"
+    assert held.claim == "default/job-main"
 
 
 async def test_a_stale_claim_goes_though_a_namesake_runs_and_names_no_namesake_of_its_pod(dra):
@@ -125,9 +134,11 @@ async def test_a_stale_claim_goes_though_a_namesake_runs_and_names_no_namesake_o
     await dra.prepare(new := dra.claim("job", "gpu-1"))
     dra.list_as_running(new, "gpu-1")
     (held,) = (await dra.gpus.get(dra.server.gpus[0])).status.allocations
-    assert (held.pod, held.pod_uid) == ("job-pod", "uid-of-job")
+    assert held.pod == "job-pod"
+    assert held.pod_uid == "uid-of-job"
     await dra.server.run_for(125)
-    assert (await dra.holders(0), await dra.holders(1)) == ([], ["default/job"])
+    assert await dra.holders(0) == []
+    assert await dra.holders(1) == ["default/job"]
 
 
 @pytest.mark.parametrize("is_admin", [False, True])
@@ -135,7 +146,8 @@ async def test_a_claim_that_another_driver_prepared_holds_its_gpu_unless_it_is_a
     dra.list_as_running(dra.claim("earlier", "gpu-0", adminAccess=is_admin), "gpu-0")
     await dra.server.run_for(11)
     (error,) = await with_time_passing(dra, dra.prepare(dra.claim("new", "gpu-0")))
-    assert (bool(error), await dra.holders()) == (not is_admin, ["default/new" if is_admin else "default/earlier"])
+    assert bool(error) == (not is_admin)
+    assert await dra.holders() == ["default/new" if is_admin else "default/earlier"]
 
 
 async def test_a_monitors_claim_keeps_no_new_mig_device_out(start):
@@ -144,7 +156,8 @@ async def test_a_monitors_claim_keeps_no_new_mig_device_out(start):
     dra.list_as_running(monitor, *dra.listed())
     await dra.server.set_mig_devices(0, ["7g.40gb"])
     await dra.server.run_for(15)
-    assert (await dra.holders(), len(dra.listed())) == ([], 1)
+    assert await dra.holders() == []
+    assert len(dra.listed()) == 1
 
 
 async def test_only_a_pod_that_claims_gds_gets_it(start):
@@ -162,8 +175,11 @@ def test_this_pod_finds_what_it_claimed(resource, profile):
     with FakePod({resource: 2, "nvidia.com/gds": 1}, server=server) as fake:
         gpus = fake.run(fake.clientset.device_v1alpha1.gpus.list()).items
         held, pod = {each.device_uuid for gpu in gpus for each in gpu.status.allocations}, this_pod()
-        assert (len(held), {device.uuid for device in pod.devices}) == (2, held)
-        assert (pod.gds, pod.gdrcopy, pod.problems()) == (True, False, [])
+        assert len(held) == 2
+        assert {device.uuid for device in pod.devices} == held
+        assert pod.gds is True
+        assert pod.gdrcopy is False
+        assert pod.problems() == []
 
 
 async def test_the_fleet_view_shows_the_claims_pod():

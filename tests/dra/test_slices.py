@@ -65,7 +65,8 @@ async def test_a_quiet_node_writes_nothing_even_across_a_restart(dra):
     await dra.server.run_for(120)
     await dra.server.restart()
     await dra.server.settle()
-    assert (dra.slices(), statistic(dra.server, "dra_slice_writes", "fake-node")) == (before, 0)
+    assert dra.slices() == before
+    assert statistic(dra.server, "dra_slice_writes", "fake-node") == 0
     assert statistic(dra.server, "dra_slice_devices", "fake-node", "fake-node") == 2
 
 
@@ -76,14 +77,17 @@ async def test_the_slices_come_back_after_the_kubelet_deletes_them_and_a_predece
     await until(lambda: key not in dra.cluster.store.objects)
     assert dra.slices()["fake-node"]["spec"]["pool"]["generation"] == 8
     await dra.kubelet.restart()
-    assert (await problems(dra), list(dra.listed())) == ({}, ["gpu-0", "gpu-1"])
+    assert await problems(dra) == {}
+    assert list(dra.listed()) == ["gpu-0", "gpu-1"]
 
 
 async def test_a_slice_with_no_devices_is_not_written_again_after_a_restart(dra):
     for index in range(2):
         await dra.server.inject_xid(index, 48)
     await dra.server.restart()
-    assert (await problems(dra), dra.listed(), statistic(dra.server, "dra_slice_writes", "fake-node")) == ({}, {}, 0)
+    assert await problems(dra) == {}
+    assert dra.listed() == {}
+    assert statistic(dra.server, "dra_slice_writes", "fake-node") == 0
 
 
 async def test_a_fault_reaches_a_slice_that_a_restore_has_changed_in_silence(dra):
@@ -105,7 +109,8 @@ async def test_with_the_cluster_away_all_else_goes_on_and_the_slices_catch_up(dr
     assert "503" in (await dra.prepare(waiting))[0]
     dra.cluster.failing_with = None
     await dra.server.run_for(15)
-    assert (list(dra.listed()), await problems(dra)) == (["gpu-0"], {})
+    assert list(dra.listed()) == ["gpu-0"]
+    assert await problems(dra) == {}
 
 
 @pytest.mark.parametrize("cluster_keeps_them", [False, True])
@@ -138,7 +143,8 @@ async def test_it_offers_nothing_beside_a_device_plugin_and_lets_its_pods_end(dr
         assert dra.slices() == {}
         assert "another device plugin" in (await dra.prepare(claim))[0]
         await dra.kubelet.end("job")
-    assert (await problems(dra), len(dra.listed())) == ({}, 2)
+    assert await problems(dra) == {}
+    assert len(dra.listed()) == 2
 
 
 async def test_it_leaves_the_socket_and_the_slices_to_another_driver(dra):
@@ -148,7 +154,8 @@ async def test_it_leaves_the_socket_and_the_slices_to_another_driver(dra):
         await until(lambda: not dra.socket.exists())
         await dra.server.inject_xid(0, 48)
         assert dra.slices() == before
-    assert (await problems(dra), list(dra.listed())) == ({}, ["gpu-1"])
+    assert await problems(dra) == {}
+    assert list(dra.listed()) == ["gpu-1"]
 
 
 async def test_the_device_plugin_offers_nothing_beside_a_dra_driver(device_server, device_kubelet):

@@ -178,7 +178,8 @@ def test_values_reach_the_pod_as_text_and_the_cluster_accepts_it(shared_lab):
     assert variables(server)["GDRCOPY_ENABLED"] == "false"
     assert variables(server)["DEVICE_API_SOCKET_GROUP"] == "1000680000"
     assert server["image"] == f"node-device-api@sha256:{'0' * 64}"
-    assert (variables(manager)["DEFAULT_CONFIG"], objects["ConfigMap"]["data"]) == ("true", {"true": text})
+    assert variables(manager)["DEFAULT_CONFIG"] == "true"
+    assert objects["ConfigMap"]["data"] == {"true": text}
     assert volumes["pod-resources"]["hostPath"]["path"] == "/data/my kubelet/pod-resources"
     assert volumes["device-plugins"]["hostPath"]["path"] == "/var/lib/kubelet/device-plugins"
 

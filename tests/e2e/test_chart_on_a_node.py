@@ -61,7 +61,8 @@ def test_faults_reach_the_node_and_outlive_restarts(lab, install):
     assert lab.devices_in("trainer") >= AUXILIARY_NODES
     gpu, trainer = lab.gpu_held_by("trainer"), lab.container_of("trainer")
     name, (holder,) = gpu["metadata"]["name"], gpu["status"]["allocations"]
-    assert (holder["namespace"], holder["container"]) == ("default", "main")
+    assert holder["namespace"] == "default"
+    assert holder["container"] == "main"
     eventually(lambda: lab.node_condition("GPUsHealthy"), "True")
 
     reader = lab.ready_pod("app.kubernetes.io/name=gpu-reader", "default")

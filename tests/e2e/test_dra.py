@@ -84,7 +84,8 @@ def test_the_quick_starts_shapes_run_and_only_a_claim_gives_gds_and_gdrcopy(lab,
     apart = ["choosy", "first", "second", "two-containers", "sharer-1", "trainer"]
     until_running(lab, *apart, "sharer-2")
     seen = {name: nodes_in(lab, name) for name in apart}
-    assert ({len(each) for each in seen.values()}, len(set(seen.values()))) == ({1}, len(apart))
+    assert {len(each) for each in seen.values()} == {1}
+    assert len(set(seen.values())) == len(apart)
     assert seen["choosy"] == {f"/dev/nvidia{chosen['status']['hardware']['minorNumber']}"}
     assert nodes_in(lab, "two-containers", container="other") == seen["two-containers"]
     assert nodes_in(lab, "sharer-2") == seen["sharer-1"]
@@ -111,7 +112,9 @@ def test_mig_devices_of_one_parent(lab, install):
     until_running(lab, "split")
     assert [nodes_in(lab, "split", container=name) for name in profiles] == [{"/dev/nvidia1"}] * 2
     small, large = (nodes_in(lab, "split", r"/dev/nvidia-caps/.*", name) for name in profiles)
-    assert (len(small), len(large), small & large) == (2, 2, set())
+    assert len(small) == 2
+    assert len(large) == 2
+    assert small & large == set()
 
 
 def test_a_pod_waits_for_a_faulty_gpu_and_restarts_lose_no_pod_claim_or_fault(lab, install):
@@ -132,8 +135,10 @@ def test_a_pod_waits_for_a_faulty_gpu_and_restarts_lose_no_pod_claim_or_fault(la
     lab.control("restart-kubelet")
     eventually(lambda: lab.get("resourceslice", f"{NODE}.gpu.nvidia.com")["metadata"]["uid"] != before)
     eventually(lambda: is_all_well(lab))
-    assert (len(listed(lab)), lab.get("pod", "second")["status"]["phase"]) == (1, "Pending")
-    assert (lab.container_of("first"), lab.gpu_held_by("first")["metadata"]["name"]) == (container, held)
+    assert len(listed(lab)) == 1
+    assert lab.get("pod", "second")["status"]["phase"] == "Pending"
+    assert lab.container_of("first") == container
+    assert lab.gpu_held_by("first")["metadata"]["name"] == held
 
     lab.run("device-ctl", "clear", free)
     until_running(lab, "second")

@@ -42,7 +42,8 @@ def test_a_pod_is_scheduled_by_its_gpus_product_and_keeps_it_when_the_config_cha
     config = {"map": CONFIGS | {"named": named}, "default": "whole"}
     helm("install", CHART, "--create-namespace", **VALUES, config=config, excludeGpus=[3])
     eventually(lambda: lab.get("pod", "choosy")["status"]["phase"], "Running")
-    assert (label(lab, "nvidia.com/gpu.count"), lab.offered()) == ("3", (3, 3))
+    assert label(lab, "nvidia.com/gpu.count") == "3"
+    assert lab.offered() == (3, 3)
 
     lab.label_node(f"{CONFIG_LABEL}=named")
     eventually(lambda: (label(lab, "nvidia.com/gpu.count"), label(lab, "nvidia.com/h100.count")), ("0", "3"))

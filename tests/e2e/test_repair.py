@@ -43,7 +43,8 @@ def test_one_value_repairs_a_gpu_and_a_bad_driver_stops_it(lab, helm):
     lab.run("kubectl", "delete", "poddisruptionbudget", "web")
     eventually(lambda: len(repaired(lab)), 1)
     eventually(lab.offered, (4, 4))
-    assert (pods(lab), lab.container_of("bystander")) == (["bystander"], bystander)
+    assert pods(lab) == ["bystander"]
+    assert lab.container_of("bystander") == bystander
     (told,) = lab.get("events", "--field-selector=reason=EvictedForGpuRepair,involvedObject.name=victim")["items"]
     assert uuid in told["message"]
     assert "Xid 48" in told["message"]

@@ -58,7 +58,8 @@ async def test_a_frozen_clock_gives_the_servers_timestamps():
         clientset.clock.advance(timedelta(hours=1))
         await clientset.server.inject_xid(0, 13)
         (gpu,) = (await clientset.device_v1alpha1.gpus.list()).items
-    assert (gpu.metadata.creation_timestamp, gpu.status.xids[0].times) == (start, [start + timedelta(hours=1)])
+    assert gpu.metadata.creation_timestamp == start
+    assert gpu.status.xids[0].times == [start + timedelta(hours=1)]
 
 
 async def test_settle_names_what_never_rests(device_server, device_clientset):
@@ -116,7 +117,8 @@ def test_a_profile_file(tmp_path):
     )
     gpus = load_profile(str(path), None, "node").gpus
     assert [gpu.product_name for gpu in gpus.values()][:2] == ["L40S"] * 2
-    assert (gpus["GPU-mine"].links[0].nvlinks, gpus["GPU-mine"].mig_devices[0].profile) == (2, "1g.10gb")
+    assert gpus["GPU-mine"].links[0].nvlinks == 2
+    assert gpus["GPU-mine"].mig_devices[0].profile == "1g.10gb"
     for text, cause in (
         ("gpus: [{memory: 1}]", r"unknown field `memory` - at `\$.gpus\[0]`"),
         ("gpus: [{nvlinks: [5]}]", "an NVLink to 5"),
@@ -203,7 +205,8 @@ async def test_vitals_and_lines_are_injected_from_a_shell(processes):
     async with Clientset(processes.target) as clientset:
         gpus = clientset.device_v1alpha1.gpus
         first, second = sorted((await gpus.list()).items, key=lambda gpu: gpu.status.hardware.index)
-        assert (first.status.faults[0].reason, first.status.vitals.fabric_state) == ("RemapFailed", "InProgress")
+        assert first.status.faults[0].reason == "RemapFailed"
+        assert first.status.vitals.fabric_state == "InProgress"
         assert (await gpus.readings(first.key)).temperature_celsius is None
         await processes.inject("kernel-log", f"NVRM: Xid (PCI:{second.status.hardware.pci_address}): 119, Timeout")
         await gpus.wait_for(second.key, condition="Ready", status="False")

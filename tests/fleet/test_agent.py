@@ -171,7 +171,8 @@ async def test_a_late_request_opens_no_gate_after_a_reboot(cluster, node, gpus, 
     await cluster.start_agent("node-0")
     await cluster.settle()
     gpu = await local.get(uuid)
-    assert (ready(gpu).status, gpu.status.requests[0].refusal) == ("False", "ABORTED")
+    assert ready(gpu).status == "False"
+    assert gpu.status.requests[0].refusal == "ABORTED"
     assert ready(await gpus.set_condition(uuid, condition("BurnInReady", True))).status == "True"
 
 
@@ -275,7 +276,8 @@ async def test_the_command_switches_the_config_and_stops_gracefully(cluster, nod
 def test_the_command_refuses_what_no_namespace_is_called(folder, namespace):
     flags = f"--namespace={namespace}", f"--kubeconfig={folder}/none", f"--target={folder}/none"
     done = run("device-agent", "--node-name=a", *flags)
-    assert (done.returncode, "must be a DNS label" in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert ("must be a DNS label" in done.stderr) is True
 
 
 def test_the_command_says_when_it_cannot_find_the_cluster(folder):

@@ -22,7 +22,9 @@ async def test_an_object_is_the_nodes_own_under_a_name_for_both(fleet, gpus, loc
     mirrored = await gpus.wait_for(uuid, lambda gpu: gpu.status.faults and "pool" in gpu.metadata.labels, timeout=30)
     own = await local.get(uuid)
     own.status.kernel_log_position = 0
-    assert (mirrored.spec, mirrored.status, mirrored.metadata.name) == (own.spec, own.status, name)
+    assert mirrored.spec == own.spec
+    assert mirrored.status == own.status
+    assert mirrored.metadata.name == name
     assert await gpus.get(name) == await gpus.get(uuid) == await gpus.get(mirrored.key) == mirrored
     await local.patch(uuid, {"metadata": {"labels": {"pool": None}}})
     await gpus.wait_for(name, lambda gpu: "pool" not in gpu.metadata.labels, timeout=30)
@@ -54,7 +56,8 @@ async def test_lists_are_ordered_and_selected(gpus, name, uuid):
         return [gpu.metadata.name for gpu in (await gpus.list(**selectors)).items]
 
     everything = await names()
-    assert (everything, len(everything)) == (sorted(everything), 4)
+    assert everything == sorted(everything)
+    assert len(everything) == 4
     assert await names(label_selector="device.nvidia.com/node=node-1") == everything[2:]
     assert await names(field_selector="status.hardware.nodeName=node-0,status.hardware.index=0") == [name]
     assert await names(field_selector=f"spec.uuid={uuid}") == [name]
@@ -64,12 +67,14 @@ async def test_lists_are_ordered_and_selected(gpus, name, uuid):
 
 async def test_a_write_returns_once_the_node_has_obeyed_and_saying_it_again_is_no_write(gpus, local, name, uuid):
     written = await gpus.set_condition(name, CORDON)
-    assert (ready(written).status, ready(await local.get(uuid)).status) == ("False", "False")
+    assert ready(written).status == "False"
+    assert ready(await local.get(uuid)).status == "False"
     assert find_condition(written, "OperatorReady").writer == "tester"
     assert await gpus.set_condition(name, CORDON) == await gpus.remove_condition(name, "Absent") == written
     assert await gpus.clear_fault(name) == written
     lifted = await gpus.remove_condition(name, "OperatorReady", resource_version=written.metadata.resource_version)
-    assert (ready(lifted).status, lifted.metadata.generation) == ("True", written.metadata.generation)
+    assert ready(lifted).status == "True"
+    assert lifted.metadata.generation == written.metadata.generation
     with pytest.raises(errors.Conflict):
         await gpus.set_condition(name, CORDON, resource_version=written.metadata.resource_version)
 
@@ -128,11 +133,9 @@ async def test_a_silent_nodes_gpus_are_unknown_to_every_reader_until_it_is_back(
         forged["metadata"] = {"name": "gpus.node-0", "labels": {"device.nvidia.com/node": "node-0"}}
         await admin.request("POST", LEASES.replace("gpus", "default"), forged)
         silent = await gpus.get(name)
-        assert (ready(silent).reason, silent.status.allocations_known, silent.status.vitals) == (
-            "NodeSilent",
-            False,
-            Vitals(),
-        )
+        assert ready(silent).reason == "NodeSilent"
+        assert silent.status.allocations_known is False
+        assert silent.status.vitals == Vitals()
         assert (await gpus.list()).items == cached.list()
         assert ready(await fleet.device_v1alpha1.gpu_nodes.get("node-0")).status == "Unknown"
         await admin.request("DELETE", f"{LEASES.replace('gpus', 'default')}/gpus.node-0")

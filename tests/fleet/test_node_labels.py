@@ -42,7 +42,8 @@ async def cluster(loop_errors):
 
 async def test_they_follow_the_node_and_stay_while_its_server_is_away(cluster, node):
     await cluster.edit(labels={"pool": "a", "nvidia.com/gpu.present": "true"})
-    assert (cluster.labels()[SMALL], cluster.labels()[PRODUCT]) == ("7", "NVIDIA-A100-SXM4-40GB")
+    assert cluster.labels()[SMALL] == "7"
+    assert cluster.labels()[PRODUCT] == "NVIDIA-A100-SXM4-40GB"
     before = cluster.labels(), cluster.writes()
     await node.stop()
     await cluster.stop_agent("node-0")
@@ -66,11 +67,13 @@ async def test_anothers_labels_stay_until_it_takes_them_away(cluster, node, capl
     await cluster.edit(labels={PRODUCT: "theirs"}, annotations={NFD: SMALL})
     await node.set_mig_devices(0, ["1g.5gb"])
     await cluster.settle()
-    assert (cluster.labels()[PRODUCT], cluster.labels()[SMALL]) == ("theirs", "7")
+    assert cluster.labels()[PRODUCT] == "theirs"
+    assert cluster.labels()[SMALL] == "7"
     assert f"they stay: {PRODUCT}" in caplog.text
 
     await cluster.edit(labels={PRODUCT: None, SMALL: None}, annotations={NFD: None})
-    assert (cluster.labels()[PRODUCT], cluster.labels()[SMALL]) == ("NVIDIA-A100-SXM4-40GB", "1")
+    assert cluster.labels()[PRODUCT] == "NVIDIA-A100-SXM4-40GB"
+    assert cluster.labels()[SMALL] == "1"
 
 
 @pytest.mark.parametrize("order", [("labels", "annotations"), ("annotations", "labels")])
@@ -79,7 +82,8 @@ async def test_it_takes_over_what_feature_discovery_left_behind_in_either_order(
     removals = {"labels": {PRODUCT: None, SMALL: None}, "annotations": {NFD: None}}
     for part in order:
         await cluster.edit(**{part: removals[part]})
-    assert (cluster.labels()[PRODUCT], cluster.labels()[SMALL]) == ("NVIDIA-A100-SXM4-40GB", "7")
+    assert cluster.labels()[PRODUCT] == "NVIDIA-A100-SXM4-40GB"
+    assert cluster.labels()[SMALL] == "7"
     await node.set_mig_devices(0, ["3g.20gb"])
     await cluster.settle()
     assert SMALL not in cluster.labels()

@@ -87,6 +87,8 @@ async def test_a_busy_gpu_with_a_warning_is_cordoned_for_its_repair_and_then_unc
     assert ready(await cluster.gpu()).status == "False"
     await cluster.end("job")
     await cluster.let_pass(30)
-    assert (cluster.evicted, cluster.resets()) == ([], [uuid])
+    assert cluster.evicted == []
+    assert cluster.resets() == [uuid]
     await follow_the_first_command()
-    assert (ready(await cluster.gpu()).status, (await describe())["Action"]) == ("True", "-")
+    assert ready(await cluster.gpu()).status == "True"
+    assert (await describe())["Action"] == "-"

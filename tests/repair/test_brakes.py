@@ -22,7 +22,8 @@ async def test_a_gpu_gets_two_attempts_at_once_and_then_needs_a_person_until_a_r
     await cluster.restart_agent()
     await node.restart()
     await cluster.let_pass(48 * 3600, step=24 * 3600)
-    assert (cluster.resets(), unhealthy(kubelet)) == ([uuid] * 2, [uuid])
+    assert cluster.resets() == [uuid] * 2
+    assert unhealthy(kubelet) == [uuid]
     message = (await cluster.step()).message
     assert message.startswith("it has had 2 attempts in 24 hours")
     assert message.count("afterwards, the driver asks for a GPU reset") == 2
@@ -30,7 +31,8 @@ async def test_a_gpu_gets_two_attempts_at_once_and_then_needs_a_person_until_a_r
     cluster.incurable.clear()
     await cluster.retry()
     await cluster.let_pass(6)
-    assert (cluster.resets(), statuses(await cluster.gpu())) == ([uuid] * 3, IN_SERVICE)
+    assert cluster.resets() == [uuid] * 3
+    assert statuses(await cluster.gpu()) == IN_SERVICE
 
 
 async def test_resets_and_reboots_share_the_budget_which_a_day_renews(cluster, node, gpus, uuid):
@@ -44,7 +46,9 @@ async def test_resets_and_reboots_share_the_budget_which_a_day_renews(cluster, n
     await cluster.admit("job", uuid)
     await node.inject_xid(uuid, 119)
     await cluster.let_pass(12)
-    assert (cluster.resets(), cluster.evicted, (await cluster.step()).reason) == ([uuid], [], "NeedsPerson")
+    assert cluster.resets() == [uuid]
+    assert cluster.evicted == []
+    assert (await cluster.step()).reason == "NeedsPerson"
 
     await gpus.clear_fault(uuid)
     await cluster.let_pass(24 * 3600, step=24 * 3600)
@@ -60,7 +64,8 @@ async def test_a_bad_driver_trips_the_brake_and_only_a_resume_releases_it(cluste
             await node.inject_xid(gpu, 119)
         await cluster.let_pass(30, step=30)
     assert "in an hour, on node-0" in repairs.stops_of(cluster.brake())["tripped"]
-    assert (len(cluster.resets()), kubelet.allocatable()) == (10, 0)
+    assert len(cluster.resets()) == 10
+    assert kubelet.allocatable() == 0
     await cluster.restart_agent()
     await cluster.let_pass(7200, step=3600)
     assert len(cluster.resets()) == 10
@@ -88,7 +93,8 @@ async def test_retrying_one_hopeless_gpu_does_not_stop_the_fleet_and_each_repair
         await cluster.let_pass(60, step=60)
         await cluster.retry()
     await cluster.let_pass(600, step=120)
-    assert (len(cluster.resets()), repairs.stops_of(cluster.brake())) == (6, {})
+    assert len(cluster.resets()) == 6
+    assert repairs.stops_of(cluster.brake()) == {}
     failures = [each["message"] for each in cluster.events("Gpu") if each["reason"] == "RepairFailed"]
     assert [each.partition(",")[0] for each in failures] == [f"repair {number}" for number in range(1, 7)]
 
@@ -98,7 +104,8 @@ async def test_warnings_leave_half_of_the_rate_to_faults_and_trip_nothing(cluste
     for gpu in node.gpus:
         await node.set_vitals(gpu, remap_pending=True)
     await cluster.let_pass(60, step=60)
-    assert (len(cluster.resets()), repairs.stops_of(cluster.brake())) == (2, {})
+    assert len(cluster.resets()) == 2
+    assert repairs.stops_of(cluster.brake()) == {}
     await cluster.let_pass(3600, step=3600)
     assert len(cluster.resets()) == 4
 
@@ -125,7 +132,8 @@ async def test_nothing_starts_with_the_api_server_away_and_what_runs_ends(cluste
         await node.inject_xid(1, 48)
         await cluster.restart_agent()
         await cluster.let_pass(120, step=30)
-        assert (cluster.resets(), unhealthy(kubelet)) == ([uuid], [node.gpus[1]])
+        assert cluster.resets() == [uuid]
+        assert unhealthy(kubelet) == [node.gpus[1]]
         assert (await cluster.step(1)).message.startswith("no repair starts without the cluster")
     await cluster.let_pass(90, step=30)
     assert unhealthy(kubelet) == []
@@ -137,10 +145,12 @@ async def test_a_pause_stops_a_drain(cluster, node, uuid):
     await cluster.settle()
     cluster.annotate_brake(repairs.PAUSED, "upgrade")
     await cluster.let_pass(7200, step=3600)
-    assert (cluster.evicted, (await cluster.step()).message) == ([], "repair is paused: upgrade")
+    assert cluster.evicted == []
+    assert (await cluster.step()).message == "repair is paused: upgrade"
     cluster.annotate_brake(repairs.PAUSED, None)
     await cluster.let_pass(12)
-    assert (cluster.evicted, cluster.resets()) == (["job"], [uuid])
+    assert cluster.evicted == ["job"]
+    assert cluster.resets() == [uuid]
 
 
 @pytest.mark.repair(burn_in_command=BURN_IN)
@@ -155,7 +165,8 @@ async def test_a_pause_withdraws_a_request_for_a_reboot_and_holds_back_its_burn_
     assert not cluster.sentinel().exists()
     cluster.annotate_brake(repairs.PAUSED, None)
     await cluster.let_pass(6)
-    assert ((await cluster.step()).reason, cluster.sentinel().exists()) == ("RebootRequested", True)
+    assert (await cluster.step()).reason == "RebootRequested"
+    assert cluster.sentinel().exists() is True
 
     cluster.annotate_brake(repairs.PAUSED, "upgrade")
     await node.reboot()
@@ -177,7 +188,8 @@ async def test_a_late_reboot_that_does_not_help_is_one_failure_and_a_second_is_a
         await node.inject_xid(gpu, 79)
     await cluster.settle()
     failures = repairs.counted_in(cluster.brake(), repairs.FAILURES, cluster.clock.now())
-    assert (len(failures), cluster.sentinel().exists()) == (1, True)
+    assert len(failures) == 1
+    assert cluster.sentinel().exists() is True
 
 
 @pytest.mark.repair(max_repairs_per_hour=1)
@@ -188,7 +200,8 @@ async def test_a_warning_trips_nothing_although_its_agent_has_not_heard_of_the_f
         await node.set_vitals(0, remap_pending=True)
         await cluster.restart_agent()
     await cluster.let_pass(60, step=20)
-    assert (cluster.resets(), repairs.stops_of(cluster.brake())) == ([node.gpus[1]], {})
+    assert cluster.resets() == [node.gpus[1]]
+    assert repairs.stops_of(cluster.brake()) == {}
 
 
 async def test_records_that_cannot_be_read_stop_repair(cluster, node, gpus, uuid):
@@ -254,7 +267,8 @@ async def test_a_reset_that_is_killed_with_its_agent_is_not_repeated(cluster, no
     cluster.commands["node-0"].kill()
     await cluster.restart_agent()
     await cluster.let_pass(120, step=60)
-    assert (cluster.resets(), node.driver_is_open) == ([uuid], True)
+    assert cluster.resets() == [uuid]
+    assert node.driver_is_open is True
     assert "nobody knows whether it was done" in (await cluster.step()).message
 
 
@@ -273,7 +287,8 @@ async def test_a_reset_that_ended_with_no_agent_cures_only_what_came_before(
         await node.inject_xid(uuid, 48)
     await cluster.start_agent("node-0")
     await cluster.let_pass(12)
-    assert (len(cluster.resets()), statuses(await cluster.gpu())) == (1 + has_failed_again, IN_SERVICE)
+    assert len(cluster.resets()) == 1 + has_failed_again
+    assert statuses(await cluster.gpu()) == IN_SERVICE
 
 
 async def test_turning_repair_off_lifts_its_hold_and_leaves_the_fault(cluster, node, uuid):
@@ -283,7 +298,8 @@ async def test_turning_repair_off_lifts_its_hold_and_leaves_the_fault(cluster, n
     assert repairs.HOLD in statuses(await cluster.gpu())
     await cluster.restart_agent(mode=Mode.OFF)
     await cluster.let_pass(12)
-    assert (cluster.evicted, statuses(await cluster.gpu())) == ([], {"Ready": "False", "NVMLReady": "False"})
+    assert cluster.evicted == []
+    assert statuses(await cluster.gpu()) == {"Ready": "False", "NVMLReady": "False"}
 
 
 async def test_device_ctl_shows_pauses_resumes_and_retries(cluster, node, uuid):

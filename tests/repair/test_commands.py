@@ -117,7 +117,8 @@ test "$1" != --gpu-reset || exit {code}
     variables = {"PATH": f"{folder}:{environment()['PATH']}", "GPU_UUID": "GPU-a"}
     done = subprocess.run(["sh", "-c", host.reset_command(Policy())], env=variables, capture_output=True, text=True)
     assert (folder / "calls").read_text().splitlines() == [f"{call} -i GPU-a" for call in calls]
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (code, "--gpu-reset -i GPU-a")
+    assert done.returncode == code
+    assert done.stdout.splitlines()[-1] == "--gpu-reset -i GPU-a"
 
 
 def test_a_real_process_that_has_the_gpu_open_is_named(folder):
@@ -134,4 +135,5 @@ def test_a_real_process_that_has_the_gpu_open_is_named(folder):
 )
 def test_a_bad_flag_is_refused_by_its_name(flag):
     done = run("device-agent", "--node-name=a", "--namespace=b", "--repair", flag)
-    assert (done.returncode, flag.partition("=")[0] in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert (flag.partition("=")[0] in done.stderr) is True

@@ -21,7 +21,8 @@ async def test_a_faulty_gpu_is_drained_reset_burnt_in_and_returned(cluster, node
     await cluster.admit("bystander", node.gpus[1])
     await node.inject_xid(uuid, 48)
     await cluster.let_pass(24)
-    assert ((await cluster.step()).reason, unhealthy(kubelet)) == ("BurningIn", [uuid])
+    assert (await cluster.step()).reason == "BurningIn"
+    assert unhealthy(kubelet) == [uuid]
     await cluster.let_pass(12)
 
     assert cluster.evicted == ["victim"]
@@ -39,7 +40,8 @@ async def test_a_pod_that_only_an_init_container_gives_away_is_evicted(cluster, 
     await cluster.admit("loader", uuid, init=True)
     await node.inject_xid(uuid, 48)
     await cluster.let_pass(12)
-    assert (cluster.evicted, cluster.resets()) == (["loader"], [uuid])
+    assert cluster.evicted == ["loader"]
+    assert cluster.resets() == [uuid]
 
 
 async def test_a_pod_that_has_just_taken_a_holders_name_is_spared(cluster, node, kubelet, uuid):
@@ -52,7 +54,8 @@ async def test_a_pod_that_has_just_taken_a_holders_name_is_spared(cluster, node,
     await kubelet.end("web-0")
     cluster.pods["web-0"] = "node-0", set()
     await cluster.let_pass(12)
-    assert (cluster.evicted, cluster.resets()) == ([], [uuid])
+    assert cluster.evicted == []
+    assert cluster.resets() == [uuid]
 
 
 @pytest.mark.repair(profile="a100-mig", gpus=1)
@@ -64,11 +67,9 @@ async def test_a_fault_in_one_slice_evicts_its_pod_and_waits_for_the_others(clus
     await cluster.admit("neighbour", second, resource=SLICE)
     await node.inject_xid(uuid, 95, mig=0)
     await cluster.let_pass(18)
-    assert (cluster.evicted, kubelet.allocatable(SLICE), (await cluster.step()).reason) == (
-        ["victim"],
-        0,
-        "WaitingForIdle",
-    )
+    assert cluster.evicted == ["victim"]
+    assert kubelet.allocatable(SLICE) == 0
+    assert (await cluster.step()).reason == "WaitingForIdle"
     assert "holderIdentity" not in cluster.store.get(Key("leases", "gpus", "gpu-repair-0"))["spec"]
     await cluster.let_pass(3600, step=1800)
     assert "it is held by default/neighbour, whose work is sound" in (await cluster.step()).message
@@ -76,7 +77,9 @@ async def test_a_fault_in_one_slice_evicts_its_pod_and_waits_for_the_others(clus
 
     await cluster.end("neighbour")
     await cluster.let_pass(6)
-    assert (cluster.evicted, cluster.resets(), kubelet.allocatable(SLICE)) == (["victim"], [uuid], 2)
+    assert cluster.evicted == ["victim"]
+    assert cluster.resets() == [uuid]
+    assert kubelet.allocatable(SLICE) == 2
     assert {each["involvedObject"]["name"] for each in cluster.events("Pod")} == {"victim"}
 
 
@@ -87,13 +90,17 @@ async def test_a_gpu_whose_driver_asks_for_a_drain_takes_no_new_pod_and_its_job_
     inside(node).node.require_recovery(uuid, 4)
     await node.inject_xid(uuid, 154)
     await cluster.let_pass(60)
-    assert (cluster.evicted, unhealthy(kubelet), (await cluster.step()).reason) == ([], [uuid], "WaitingForIdle")
+    assert cluster.evicted == []
+    assert unhealthy(kubelet) == [uuid]
+    assert (await cluster.step()).reason == "WaitingForIdle"
     await cluster.let_pass(3600, step=3600)
-    assert (cluster.evicted, (await cluster.step()).reason) == ([], "NeedsPerson")
+    assert cluster.evicted == []
+    assert (await cluster.step()).reason == "NeedsPerson"
     assert "repair goes on once the GPU is free" in action_with_advice(await cluster.gpu())
     await cluster.end("job")
     await cluster.let_pass(12)
-    assert (cluster.resets(), unhealthy(kubelet)) == ([uuid], [])
+    assert cluster.resets() == [uuid]
+    assert unhealthy(kubelet) == []
 
 
 @pytest.mark.repair("--dra")
@@ -102,7 +109,9 @@ async def test_under_dra_a_claims_pod_is_evicted_and_the_gpu_returns_to_the_slic
     await cluster.admit("bystander", node.gpus[1])
     await node.inject_xid(uuid, 48)
     await cluster.let_pass(24)
-    assert (cluster.evicted, cluster.resets(), kubelet.allocatable()) == (["victim"], [uuid], 2)
+    assert cluster.evicted == ["victim"]
+    assert cluster.resets() == [uuid]
+    assert kubelet.allocatable() == 2
 
 
 @pytest.mark.repair("--dra")
@@ -120,7 +129,8 @@ async def test_a_pod_that_joins_a_shared_claim_during_the_drain_ends_the_evictio
     cluster.store.delete(Key("pods", "default", "first"))
     cluster.pods["second"] = cluster.pods.pop("first")
     await cluster.let_pass(60)
-    assert (cluster.evicted, (await cluster.step()).reason) == (["first"], "WaitingForIdle")
+    assert cluster.evicted == ["first"]
+    assert (await cluster.step()).reason == "WaitingForIdle"
     assert "default/second has joined the claim default/first-main" in (await cluster.step()).message
 
 
@@ -128,7 +138,9 @@ async def test_a_warning_waits_until_the_gpu_is_idle_and_evicts_nobody(cluster, 
     await cluster.admit("job", uuid)
     await node.set_vitals(uuid, remap_pending=True)
     await cluster.let_pass(7200, step=1800)
-    assert (cluster.evicted, unhealthy(kubelet), (await cluster.step()).reason) == ([], [], "WaitingForIdle")
+    assert cluster.evicted == []
+    assert unhealthy(kubelet) == []
+    assert (await cluster.step()).reason == "WaitingForIdle"
     await cluster.end("job")
     await cluster.let_pass(6)
     assert cluster.resets() == [uuid]
@@ -143,15 +155,19 @@ async def test_a_reboot_is_asked_for_once_the_gpus_pods_are_evicted(cluster, nod
     cluster.hung_pods.add("victim")
     await node.inject_xid(uuid, xid)
     await cluster.let_pass(18)
-    assert (cluster.evicted, cluster.sentinel().exists()) == (["victim"], False)
+    assert cluster.evicted == ["victim"]
+    assert cluster.sentinel().exists() is False
     await cluster.let_pass(30, step=30)
-    assert ((await cluster.step()).reason, cluster.sentinel().exists()) == ("RebootRequested", True)
+    assert (await cluster.step()).reason == "RebootRequested"
+    assert cluster.sentinel().exists() is True
 
     await cluster.end("victim")
     await node.reboot()
     await cluster.let_pass(12)
     assert [run.kind for run in cluster.runs] == [BURN_IN]
-    assert (cluster.evicted, unhealthy(kubelet), cluster.sentinel().exists()) == (["victim"], [], False)
+    assert cluster.evicted == ["victim"]
+    assert unhealthy(kubelet) == []
+    assert cluster.sentinel().exists() is False
 
 
 async def test_a_reboot_that_does_not_come_needs_a_person_and_a_clear_withdraws_it(cluster, node, gpus, uuid):
@@ -161,7 +177,8 @@ async def test_a_reboot_that_does_not_come_needs_a_person_and_a_clear_withdraws_
     assert cluster.sentinel().exists()
     await gpus.clear_fault(uuid)
     await cluster.settle()
-    assert (ready(await cluster.gpu()).status, cluster.sentinel().exists()) == ("True", False)
+    assert ready(await cluster.gpu()).status == "True"
+    assert cluster.sentinel().exists() is False
 
 
 @pytest.mark.parametrize("is_first", [True, False])
@@ -194,7 +211,8 @@ async def test_a_gpu_is_burnt_in_however_its_fault_ends_after_an_attempt(cluster
     await cluster.settle()
     await gpus.clear_fault(uuid)
     await cluster.settle()
-    assert ((await cluster.step()).reason, unhealthy(kubelet)) == ("BurningIn", [uuid])
+    assert (await cluster.step()).reason == "BurningIn"
+    assert unhealthy(kubelet) == [uuid]
     await cluster.let_pass(12)
     assert unhealthy(kubelet) == []
 
@@ -224,7 +242,9 @@ async def test_anything_else_is_left_as_it_is_for_a_person(cluster, node, kubele
     await node.inject_xid(uuid, 74)
     await node.set_vitals(1, pcie_width=4)
     await cluster.let_pass(12)
-    assert (cluster.evicted, cluster.runs, unhealthy(kubelet)) == ([], [], [uuid])
+    assert cluster.evicted == []
+    assert cluster.runs == []
+    assert unhealthy(kubelet) == [uuid]
     for index, cause in enumerate(["Xid 74", "lanes"]):
         step, serial = await cluster.step(index), (await cluster.gpu(index)).status.hardware.serial
         assert step.reason == "NeedsPerson"
@@ -246,7 +266,9 @@ async def test_cordons_gates_and_plain_objects_are_none_of_its_business(cluster,
     await gpus.set_condition(uuid, condition("OperatorReady", False))
     await gpus.create(plain := plain_gpu("plain", "GPU-plain", [condition("XReady", False, **RESET)]))
     await cluster.let_pass(12)
-    assert (cluster.evicted, cluster.runs, (await cluster.step()).reason) == ([], [], "")
+    assert cluster.evicted == []
+    assert cluster.runs == []
+    assert (await cluster.step()).reason == ""
     assert statuses(await gpus.get(plain.key)) == {"XReady": "False"}
 
 
@@ -255,11 +277,9 @@ async def test_a_clients_verdict_gets_one_reset_and_only_the_client_lifts_it(clu
     await cluster.admit("victim", uuid)
     await gpus.set_condition(uuid, condition("MemoryReady", False, reason="Slow", **RESET))
     await cluster.let_pass(18)
-    assert (cluster.evicted, unhealthy(kubelet), (await cluster.step()).reason) == (
-        ["victim"],
-        [uuid],
-        "AwaitingMonitor",
-    )
+    assert cluster.evicted == ["victim"]
+    assert unhealthy(kubelet) == [uuid]
+    assert (await cluster.step()).reason == "AwaitingMonitor"
     if is_lifted:
         await gpus.remove_condition(uuid, "MemoryReady")
     await cluster.let_pass(900, step=900)
@@ -274,13 +294,15 @@ async def test_a_failed_burn_in_keeps_it_out_even_with_repair_off_until_a_retry(
     await cluster.let_pass(6)
     assert (await cluster.step()).reason == "NeedsPerson"
     await cluster.restart_agent(mode=Mode.OFF)
-    assert (statuses(await cluster.gpu())[repairs.BURN_IN], unhealthy(kubelet)) == ("False", [uuid])
+    assert statuses(await cluster.gpu())[repairs.BURN_IN] == "False"
+    assert unhealthy(kubelet) == [uuid]
 
     cluster.plan = lambda *_: (0, 0)
     await cluster.restart_agent(mode=Mode.ON)
     await cluster.retry()
     await cluster.let_pass(6)
-    assert ([run.kind for run in cluster.runs], unhealthy(kubelet)) == (["reset", BURN_IN] * 2, [])
+    assert [run.kind for run in cluster.runs] == ["reset", BURN_IN] * 2
+    assert unhealthy(kubelet) == []
 
 
 def protect(cluster, how):
@@ -313,7 +335,8 @@ async def test_a_drain_that_cannot_finish_times_out_says_why_and_goes_on_later(c
     assert steps == (["Draining", "Waiting"] if how == "budget" else ["WaitingForIdle", ""])  # Only one needs a turn.
     await cluster.let_pass(1800, step=1800)
     assert (await cluster.step()).message.startswith(f"its drain has timed out: default/job {why}")
-    assert (cluster.evicted, cluster.resets()) == ([], [node.gpus[1]])
+    assert cluster.evicted == []
+    assert cluster.resets() == [node.gpus[1]]
     await cluster.end("job")
     await cluster.let_pass(6)
     assert ready(await cluster.gpu()).status == "True"
@@ -330,7 +353,8 @@ async def test_after_a_budget_is_lifted_too_late_the_advised_retry_evicts(cluste
     assert action_with_advice(await cluster.gpu()).endswith(f"may now be evicted: device-ctl repair retry {uuid}")
     await cluster.retry()
     await cluster.let_pass(30)
-    assert (len(cluster.evicted), ready(await cluster.gpu()).status) == (1, "True")
+    assert len(cluster.evicted) == 1
+    assert ready(await cluster.gpu()).status == "True"
 
 
 @pytest.mark.repair(gpus=1, max_attempts=1)
@@ -379,7 +403,8 @@ async def test_a_process_in_the_way_is_named_and_costs_no_attempt(cluster, node,
     assert cluster.runs == []
     await node.set_processes(uuid, [])
     await cluster.let_pass(300, step=300)
-    assert (cluster.resets(), ready(await cluster.gpu()).status) == ([uuid], "True")
+    assert cluster.resets() == [uuid]
+    assert ready(await cluster.gpu()).status == "True"
 
 
 async def test_a_warned_gpu_that_only_a_process_holds_is_not_to_be_cordoned(cluster, node, uuid):
@@ -396,7 +421,8 @@ async def test_a_gpu_that_resets_only_with_its_peers_is_not_drained(cluster, nod
     await cluster.admit("job", uuid)
     await node.inject_xid(uuid, 48)
     await cluster.let_pass(12)
-    assert (cluster.evicted, cluster.runs) == ([], [])
+    assert cluster.evicted == []
+    assert cluster.runs == []
     assert "NVLink peers" in (await cluster.step()).message
     advice = action_with_advice(await cluster.gpu())
     assert "NVLink peers, so drain the node and reboot it" in advice
@@ -409,7 +435,9 @@ async def test_a_dry_run_only_records(cluster, node, uuid):
     await node.inject_xid(uuid, 48)
     await node.inject_xid(1, 79)
     await cluster.let_pass(12)
-    assert (cluster.evicted, cluster.runs, cluster.sentinel().exists()) == ([], [], False)
+    assert cluster.evicted == []
+    assert cluster.runs == []
+    assert cluster.sentinel().exists() is False
     assert [each["message"].partition(": ")[2] for each in cluster.events("Gpu") if each["reason"] == "DryRun"] == [
         "repair would evict default/job, and reset it. Cause: Xid 48: double-bit ECC error",
         "repair would ask for a reboot. Cause: Xid 79: the GPU has fallen off the bus",

@@ -157,7 +157,8 @@ def test_a_spec_is_replaced_in_one_step_and_only_when_it_differs(tmp_path):
         write_spec(settings, "gpu", {name: Edits(env=["A=b"])}, Edits())
         inodes.append(path.stat().st_ino)
     assert inodes[0] == inodes[1] != inodes[2]
-    assert (list(tmp_path.iterdir()), stat.S_IMODE(path.stat().st_mode)) == ([path], 0o644)
+    assert list(tmp_path.iterdir()) == [path]
+    assert stat.S_IMODE(path.stat().st_mode) == 0o644
     assert json.loads(path.read_text())["cdiVersion"] == "0.5.0"
 
 

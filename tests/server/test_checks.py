@@ -24,7 +24,8 @@ class Node:
         gpu = await self.gpus.get(self.name)
         if gpu.status.faults:
             return "fail", ready(gpu).reason, gpu.status.recommended_action
-        assert (ready(gpu).status, gpu.status.recommended_action) == ("True", "")
+        assert ready(gpu).status == "True"
+        assert gpu.status.recommended_action == ""
         degraded = find_condition(gpu, DEGRADED)
         return degraded and ("warn", degraded.reason, degraded.recommended_action)
 
@@ -136,7 +137,8 @@ async def test_a_reset_cures_a_pending_remap_with_no_wait(start):
         release.report_reset()
     assert ready(release.gpu).status == "True"
     last = (await node.gpus.events(node.name))[-1]
-    assert (last.reason, last.writer) == ("Recovered", "device-apiserver")
+    assert last.reason == "Recovered"
+    assert last.writer == "device-apiserver"
 
 
 async def test_a_vital_that_can_no_longer_be_read_ends_nothing(start):
@@ -213,7 +215,9 @@ async def test_readings_are_given_and_never_stored(start):
     version = (await node.gpus.list()).metadata.resource_version
     await node.after(130, temperature_celsius=88, power_watts=650.5, pcie_replays=3, utilization_percent=None)
     readings = await node.gpus.readings(node.name)
-    assert (readings.temperature_celsius, readings.power_watts, readings.utilization_percent) == (88, 650.5, None)
+    assert readings.temperature_celsius == 88
+    assert readings.power_watts == 650.5
+    assert readings.utilization_percent is None
     assert (await node.gpus.list()).metadata.resource_version == version
     assert statistic(node.server, "gpu_vital", "fake-node", node.name, "pcie_width") == 16
 

@@ -101,7 +101,8 @@ async def test_an_expired_true_closes_its_gate_and_an_expired_false_stays(device
     assert sorted(unhealthy(device_kubelet)) == sorted([good, bad])
     verdicts = [find_condition(await monitor.get(each), "BurnInReady") for each in (good, bad, "mine")]
     assert [each.status for each in verdicts] == ["Unknown", "False", "Unknown"]
-    assert (verdicts[0].reason, verdicts[0].message) == ("Expired", "monitor/1 did not renew it")
+    assert verdicts[0].reason == "Expired"
+    assert verdicts[0].message == "monitor/1 did not renew it"
 
 
 async def test_renewing_from_a_reconcile_neither_loops_nor_makes_events(device_server, device_clientset, gpus, name):

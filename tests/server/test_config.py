@@ -41,12 +41,11 @@ def test_a_flag_beats_a_variable_and_a_variable_beats_the_file(configure):
         "--mig-strategy=none", file=FILE, MIG_STRATEGY="single", DEVICE_ID_STRATEGY="uuid", GDS_ENABLED=""
     )
     settings = loaded.settings
-    assert (settings.mig_strategy, settings.device_id_strategy, settings.bundled_auxiliaries) == (
-        "none",
-        "uuid",
-        ["gdrcopy"],
-    )
-    assert (settings.sharing, loaded.warnings) == (Sharing((SharingRule("nvidia.com/gpu", 4, "nvidia.com/gpu"),)), [])
+    assert settings.mig_strategy == "none"
+    assert settings.device_id_strategy == "uuid"
+    assert settings.bundled_auxiliaries == ["gdrcopy"]
+    assert settings.sharing == Sharing((SharingRule("nvidia.com/gpu", 4, "nvidia.com/gpu"),))
+    assert loaded.warnings == []
     assert [
         loaded.origins[name].split(" in ")[0] for name in ("mig_strategy", "gds_enabled", "gdrcopy_enabled", "dev_root")
     ] == [
@@ -66,14 +65,14 @@ def test_gos_spellings_and_nvidias_aliases(configure):
         MIG_STRATEGY="",
         KUBELET_SOCKET="",
     ).settings
-    assert (settings.bundled_auxiliaries, settings.fail_on_init_error) == (["gds", "mofed"], False)
+    assert settings.bundled_auxiliaries == ["gds", "mofed"]
+    assert settings.fail_on_init_error is False
     assert settings.device_list_strategies == ("envvar", "cdi-cri", "volume-mounts")
-    assert (settings.host_dev_root, settings.cdi_hook_path, settings.container_driver_root) == (
-        "/run/nvidia/driver",
-        "/opt/hook",
-        "/host",
-    )
-    assert (settings.mig_strategy, settings.kubelet_socket) == ("none", None)
+    assert settings.host_dev_root == "/run/nvidia/driver"
+    assert settings.cdi_hook_path == "/opt/hook"
+    assert settings.container_driver_root == "/host"
+    assert settings.mig_strategy == "none"
+    assert settings.kubelet_socket is None
 
 
 @pytest.mark.parametrize(

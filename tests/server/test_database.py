@@ -87,7 +87,8 @@ async def test_a_write_is_neither_answered_nor_seen_until_it_is_on_disk_and_thos
         await until(lambda: commits)
         writes += [asyncio.create_task(gpus.create(plain_gpu(f"g{number}"))) for number in range(20)]
         await until(lambda: inside(server).running.store.waiting_writes == 20)
-        assert (len((await gpus.list()).items), any(write.done() for write in writes)) == (2, False)
+        assert len((await gpus.list()).items) == 2
+        assert any(write.done() for write in writes) is False
         may_commit.set()
         await asyncio.gather(*writes)
     assert commits == [1, 20]
@@ -101,12 +102,13 @@ async def test_a_sample_of_every_format_opens_whole(path, format):
     inside(server).node.boot_id = "sample-boot"
     async with server, server.clientset() as clientset:
         faulty, cordoned, mine = [await clientset.device_v1alpha1.gpus.get(name) for name in (*server.gpus, "mine")]
-    assert ([fault.xid for fault in faulty.status.faults], [record.code for record in faulty.status.xids]) == (
-        [48],
-        [13, 48],
-    )
-    assert (ready(cordoned).message, cordoned.metadata.labels) == ("OperatorReady: fan noise", {"rack": "7"})
-    assert (mine.spec.uuid, mine.metadata.annotations, statuses(mine)) == ("é", {"note": "kept"}, {"Mine": "Unknown"})
+    assert [fault.xid for fault in faulty.status.faults] == [48]
+    assert [record.code for record in faulty.status.xids] == [13, 48]
+    assert ready(cordoned).message == "OperatorReady: fan noise"
+    assert cordoned.metadata.labels == {"rack": "7"}
+    assert mine.spec.uuid == "é"
+    assert mine.metadata.annotations == {"note": "kept"}
+    assert statuses(mine) == {"Mine": "Unknown"}
 
 
 async def test_an_older_format_is_migrated_and_a_newer_one_is_refused_untouched(path, monkeypatch):
@@ -119,7 +121,8 @@ async def test_an_older_format_is_migrated_and_a_newer_one_is_refused_untouched(
     written = path.read_bytes()
     with pytest.raises(ValueError, match="run the newer release"):
         await serving(path).__aenter__()
-    assert (path.read_bytes(), list(path.parent.iterdir())) == (written, [path])
+    assert path.read_bytes() == written
+    assert list(path.parent.iterdir()) == [path]
 
 
 async def test_another_programs_database_is_refused_untouched(path):

@@ -83,7 +83,8 @@ async def test_a_client_that_lacks_the_fields_cannot_drop_them(device_server, gp
             theirs.spec.uuid = "changed"
             await nvidia.call(method, gpu=theirs)
     after = await gpus.update(plain_gpu("a", "written blindly"))
-    assert (after.metadata.finalizers, after.metadata.owner_references) == ([FIRST], before.metadata.owner_references)
+    assert after.metadata.finalizers == [FIRST]
+    assert after.metadata.owner_references == before.metadata.owner_references
     assert after.metadata.deletion_timestamp
 
     after.metadata.finalizers = []
@@ -188,4 +189,6 @@ async def test_a_removed_gpu_is_held_as_plain_data_and_its_return_calls_the_dele
 
     await device_server.plug_gpu(name)
     back = await gpus.get(name)
-    assert (back.metadata.deletion_timestamp, back.metadata.finalizers, ready(back).status) == (None, [FIRST], "True")
+    assert back.metadata.deletion_timestamp is None
+    assert back.metadata.finalizers == [FIRST]
+    assert ready(back).status == "True"

@@ -96,7 +96,8 @@ async def test_a_client_adds_notes_which_can_be_watched_and_outlive_the_gpu(devi
     async with device_clientset.device_v1alpha1.events.watch(field_selector="writer=ops") as watch:
         await ops.record_event(name, reason="BurnInPassed", message="é" * 512)
         (seen,) = await take(watch, 1)
-    assert (seen.object.object_name, seen.object.message) == (name, "é" * 512)
+    assert seen.object.object_name == name
+    assert seen.object.message == "é" * 512
     await device_server.unplug_gpu(0)
     await ops.clear_fault(name)
     assert await reasons(ops, name) == ["BurnInPassed", "GpuMissing", "Removed"]

@@ -25,12 +25,13 @@ def name(device_server):
 async def test_a_discovered_gpu_describes_its_hardware(gpus, name):
     gpu = await gpus.get(name)
     hardware = gpu.status.hardware
-    assert (gpu.spec.uuid, gpu.metadata.namespace, statuses(gpu)) == (
-        name,
-        "default",
-        {"Ready": "True", "NVMLReady": "True"},
-    )
-    assert (hardware.node_name, hardware.index, hardware.numa_node, len(hardware.links)) == ("fake-node", 3, 0, 7)
+    assert gpu.spec.uuid == name
+    assert gpu.metadata.namespace == "default"
+    assert statuses(gpu) == {"Ready": "True", "NVMLReady": "True"}
+    assert hardware.node_name == "fake-node"
+    assert hardware.index == 3
+    assert hardware.numa_node == 0
+    assert len(hardware.links) == 7
 
 
 async def test_a_fault_takes_one_gpu_out_until_it_is_cleared(device_server, device_kubelet, gpus, name, caplog):
@@ -38,16 +39,16 @@ async def test_a_fault_takes_one_gpu_out_until_it_is_cleared(device_server, devi
     await device_server.inject_xid(name, 79)
     await device_server.settle()
     gpu = await gpus.get(name)
-    assert (ready(gpu).reason, gpu.status.recommended_action, gpu.status.faults[0].xid) == (
-        "XidError",
-        "RESTART_BM",
-        79,
-    )
+    assert ready(gpu).reason == "XidError"
+    assert gpu.status.recommended_action == "RESTART_BM"
+    assert gpu.status.faults[0].xid == 79
     assert unhealthy(device_kubelet) == [name]
 
     gpu = await gpus.clear_fault(name)
     await device_server.settle()
-    assert (ready(gpu).status, gpu.status.recommended_action, gpu.status.xids[0].count) == ("True", "", 1)
+    assert ready(gpu).status == "True"
+    assert gpu.status.recommended_action == ""
+    assert gpu.status.xids[0].count == 1
     assert [list(each.values()).count("Healthy") for each in device_kubelet.device_lists[GPU]] == [8, 7, 8]
     assert device_kubelet.registrations == [GPU]
     out, back = [record.getMessage() for record in caplog.records if getattr(record, "gpu", "") == name]
@@ -131,7 +132,8 @@ async def test_evidence_of_a_reset_ends_every_fault(device_server, gpus, name, b
     if server_is_down:
         await device_server.start()
     gpu = await gpus.get(name)
-    assert (ready(gpu).status, gpu.status.faults) == ("True", [])
+    assert ready(gpu).status == "True"
+    assert gpu.status.faults == []
     assert gpu.status.last_reset_time is not None
 
 
@@ -143,7 +145,8 @@ async def test_advice_that_ends_with_no_reset_takes_no_other_fault_with_it(devic
     inside(device_server).node.require_recovery(name, 0)
     await device_server.inject_xid(name, 154)
     status = (await gpus.get(name)).status
-    assert ([fault.xid for fault in status.faults], status.last_reset_time) == ([74], None)
+    assert [fault.xid for fault in status.faults] == [74]
+    assert status.last_reset_time is None
 
 
 @pytest.mark.parametrize(("flags", "faults"), [((), 0), (("--enable-healthchecks=154",), 1)])
@@ -151,7 +154,8 @@ async def test_xid_154_does_not_stand_once_the_driver_advises_nothing(flags, fau
     async with FakeClientset(*flags, gpus=1) as clientset:
         await clientset.server.inject_xid(0, 154)
         (gpu,) = (await clientset.device_v1alpha1.gpus.list()).items
-    assert (len(gpu.status.faults), gpu.status.xids[0].code) == (faults, 154)
+    assert len(gpu.status.faults) == faults
+    assert gpu.status.xids[0].code == 154
 
 
 @pytest.mark.device_server(gpus=2)
@@ -172,7 +176,8 @@ async def test_a_dead_imex_daemon_is_reported_and_takes_no_gpu_out_even_for_a_mo
     node.require_recovery(name, 0)
     await device_server.inject_xid(name, 154)
     gpu = await gpus.get(name)
-    assert (statuses(gpu), gpu.status.last_reset_time) == ({"Ready": "True", "NVMLReady": "True"}, None)
+    assert statuses(gpu) == {"Ready": "True", "NVMLReady": "True"}
+    assert gpu.status.last_reset_time is None
 
 
 async def test_advice_that_has_changed_and_cannot_be_read_takes_the_gpu_out(device_server, gpus, name):
@@ -219,10 +224,13 @@ async def test_a_missing_gpu_stays_listed_until_it_is_cleared(device_server, dev
     await device_server.unplug_gpu(name)
     await device_server.restart()
     await device_server.settle()
-    assert (ready(await gpus.get(name)).reason, unhealthy(device_kubelet)) == ("GpuMissing", [name])
+    assert ready(await gpus.get(name)).reason == "GpuMissing"
+    assert unhealthy(device_kubelet) == [name]
     await gpus.clear_fault(name)
     await device_server.settle()
-    assert (len((await gpus.list()).items), len(device_kubelet.devices()), unhealthy(device_kubelet)) == (7, 7, [])
+    assert len((await gpus.list()).items) == 7
+    assert len(device_kubelet.devices()) == 7
+    assert unhealthy(device_kubelet) == []
     await device_server.plug_gpu(name)
     await device_server.settle()
     assert device_kubelet.allocatable() == 8
@@ -259,8 +267,10 @@ async def test_an_xid_storm_is_one_transition_a_counter_and_few_writes(device_se
         await asyncio.sleep(0)
     await device_server.settle(60)
     gpu = await gpus.get(name)
-    assert (gpu.status.xids[0].count, len(gpu.status.xids[0].times)) == (12_001, 16)
-    assert (gpu.status.faults, gpu.status.conditions) == (before.status.faults, before.status.conditions)
+    assert gpu.status.xids[0].count == 12_001
+    assert len(gpu.status.xids[0].times) == 16
+    assert gpu.status.faults == before.status.faults
+    assert gpu.status.conditions == before.status.conditions
     # The Gpu, its Event and the GpuNode are each written once a second, and a few times more by `settle`.
     writes = int(gpu.metadata.resource_version) - int(before.metadata.resource_version)
     assert writes <= 3 * (time.monotonic() - began + 4)
@@ -278,11 +288,9 @@ async def test_a_fault_takes_out_the_mig_device_that_it_names_or_else_all_of_its
     await device_server.settle()
     gpu = await gpus.get(device_server.gpus[1])
     migs = gpu.status.hardware.mig_devices
-    assert ([mig.healthy for mig in migs], ready(gpu).status, out()) == (
-        [True, True, False, True],
-        "True",
-        {migs[2].uuid},
-    )
+    assert [mig.healthy for mig in migs] == [True, True, False, True]
+    assert ready(gpu).status == "True"
+    assert out() == {migs[2].uuid}
     await device_server.inject_xid(1, 48)
     await device_server.settle()
     assert out() == {mig.uuid for mig in migs}
@@ -304,7 +312,8 @@ async def test_a_fault_reaches_the_kubelet_while_the_disk_is_full_and_the_store_
                 await device_kubelet.admit("pod", device_ids=[name])
             assert device_kubelet.allocatable() == 7
         (event,) = await take(events, 1)
-    assert (ready(event.object).status, find_condition(event.object, "A")) == ("False", None)
+    assert ready(event.object).status == "False"
+    assert find_condition(event.object, "A") is None
 
 
 async def test_the_kubelet_gets_its_gpus_when_the_disk_is_full_from_the_start(
@@ -335,7 +344,8 @@ async def test_stored_facts_are_not_offered_for_a_gpu_that_the_driver_cannot_des
         broken.setattr(SimulatedDriver, "discover", without_it)
         await device_server.reboot()
         await device_server.settle()
-        assert (ready(await gpus.get(name)).reason, unhealthy(device_kubelet)) == ("GpuUnreadable", [name])
+        assert ready(await gpus.get(name)).reason == "GpuUnreadable"
+        assert unhealthy(device_kubelet) == [name]
         with pytest.raises(errors.FailedPrecondition):
             await gpus.clear_fault(name)
     await device_server.settle()
@@ -351,4 +361,5 @@ async def test_a_mig_fault_counts_against_a_gpu_that_is_offered_whole_or_split_a
     assert unhealthy(device_kubelet) == [faulty]
     await device_server.set_mig_devices(faulty, ["7g.40gb"])
     gpu = await gpus.get(faulty)
-    assert (ready(gpu).status, gpu.status.hardware.mig_devices[0].healthy) == ("False", False)
+    assert ready(gpu).status == "False"
+    assert gpu.status.hardware.mig_devices[0].healthy is False

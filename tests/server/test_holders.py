@@ -27,7 +27,8 @@ async def test_a_gpu_names_the_containers_on_its_mig_devices(device_server, devi
     assert (await gpus.get(device_server.gpus[1])).status.allocations[0].confirmed_time > held.confirmed_time
     await device_kubelet.end("trainer", namespace="ml")
     status = (await gpus.get(device_server.gpus[1])).status
-    assert (status.allocations, status.allocations_known) == ([], True)
+    assert status.allocations == []
+    assert status.allocations_known is True
 
 
 async def test_a_device_just_allocated_counts_as_held_until_its_pod_is_known_to_have_failed(
@@ -47,7 +48,8 @@ async def test_a_silent_kubelet_never_looks_like_an_idle_gpu(device_server, devi
     await device_server.restart()
     await device_server.settle()
     held, idle = await asyncio.gather(*map(gpus.get, device_server.gpus[:2]))
-    assert ([each.pod for each in held.status.allocations], held.status.allocations_known) == (["pod"], False)
+    assert [each.pod for each in held.status.allocations] == ["pod"]
+    assert held.status.allocations_known is False
     assert not idle.status.allocations_known
 
 
@@ -70,7 +72,8 @@ async def test_a_restarted_kubelet_that_has_not_heard_of_its_pods_is_not_believe
         await device_server.restart()
     await device_server.settle()
     status = (await gpus.get(name)).status
-    assert ([held.pod for held in status.allocations], status.allocations_known) == (["trainer"], False)
+    assert [held.pod for held in status.allocations] == ["trainer"]
+    assert status.allocations_known is False
     with pytest.raises(errors.FailedPrecondition, match="has not said who holds"):
         await gpus.released(name).__aenter__()
 
@@ -78,7 +81,8 @@ async def test_a_restarted_kubelet_that_has_not_heard_of_its_pods_is_not_believe
     await restart_listing(device_kubelet, monkeypatch, *static_pods, "another")
     await device_server.settle()
     status = (await gpus.get(name)).status
-    assert (status.allocations, status.allocations_known) == ([], True)
+    assert status.allocations == []
+    assert status.allocations_known is True
 
 
 async def holders(gpus, name):

@@ -128,7 +128,8 @@ async def test_an_xid_heard_both_ways_counts_once_and_its_event_has_the_line(dev
     await device_server.write_kernel_log(f"NVRM: GPU {slot}.0: GPU has fallen off the bus.")
     assert await counts(gpus, name) == {31: 3, 79: 1}
     first, second = await gpus.events(name)
-    assert (first.count, second.count) == (3, 1)
+    assert first.count == 3
+    assert second.count == 1
     assert first.message.endswith(f"NVRM: Xid (PCI:{slot}): 31, pid=7, name=train\\x1b[2J, MMU Fault")
 
 
@@ -201,7 +202,8 @@ async def test_an_xid_from_before_a_reset_does_not_outlive_it(device_server, gpu
         release.report_reset()
     await device_server.restart()
     await device_server.settle()
-    assert (ready(await gpus.get(name)).status, await counts(gpus, name)) == ("True", {48: 1})
+    assert ready(await gpus.get(name)).status == "True"
+    assert await counts(gpus, name) == {48: 1}
 
 
 async def test_after_a_reboot_the_log_is_read_from_its_start(device_server, gpus, name):
@@ -226,7 +228,8 @@ async def test_with_no_position_the_log_is_read_from_its_end():
 @pytest.mark.parametrize("link", ["03", "-1"])
 async def test_an_nvlink_errors_mark_decides(device_server, gpus, name, mark, action, link):
     await device_server.inject_xid(0, 145, message=NVLINK.format(mark).replace("Link 03", f"Link {link}"))
-    assert ((await gpus.get(name)).status.recommended_action, await counts(gpus, name)) == (action, {145: 1})
+    assert (await gpus.get(name)).status.recommended_action == action
+    assert await counts(gpus, name) == {145: 1}
 
 
 async def test_sxids_go_on_the_node_and_take_out_no_gpu(device_server, device_clientset, device_kubelet):
@@ -236,7 +239,8 @@ async def test_sxids_go_on_the_node_and_take_out_no_gpu(device_server, device_cl
     await device_server.settle()
     (node,) = (await device_clientset.device_v1alpha1.gpu_nodes.list()).items
     assert [(each.code, each.count, each.fatal) for each in node.status.sxids] == [(12028, 2, False), (20034, 1, True)]
-    assert ((await checks(device_clientset))["NvSwitchReady"].status, ready(node).status) == ("False", "True")
+    assert (await checks(device_clientset))["NvSwitchReady"].status == "False"
+    assert ready(node).status == "True"
     assert device_kubelet.allocatable() == 2
     await device_server.reboot()
     await device_server.settle()
@@ -283,7 +287,8 @@ async def test_an_xid_after_a_clear_is_no_second_hearing_of_the_last(device_serv
     await device_server.inject_xid(0, 79)
     await gpus.clear_fault(name)
     await device_server.write_kernel_log(f"NVRM: GPU {slot}.0: GPU has fallen off the bus.")
-    assert (ready(await gpus.get(name)).status, await counts(gpus, name)) == ("False", {79: 2})
+    assert ready(await gpus.get(name)).status == "False"
+    assert await counts(gpus, name) == {79: 2}
 
 
 async def test_a_file_is_followed_through_rotations_and_another_format_fails_the_check(node, processes):

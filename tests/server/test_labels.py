@@ -51,7 +51,9 @@ async def test_they_follow_the_mig_layout_and_the_config_and_outlast_a_release(f
         server.clientset() as clientset,
     ):
         first = await labels_in(clientset)
-        assert (first["gpu.count"], first["mig-1g.5gb.count"], first["mig-3g.20gb.slices.gi"]) == ("0", "9", "3")
+        assert first["gpu.count"] == "0"
+        assert first["mig-1g.5gb.count"] == "9"
+        assert first["mig-3g.20gb.slices.gi"] == "3"
         async with clientset.device_v1alpha1.gpus.released(server.gpus[0]):
             await server.settle()
             assert await labels_in(clientset) == first
@@ -63,18 +65,17 @@ async def test_they_follow_the_mig_layout_and_the_config_and_outlast_a_release(f
         await server.reload()
         await server.settle()
         labels = await labels_in(clientset)
-    assert (labels["gpu.count"], labels["gpu.replicas"], labels["gpu.product"]) == (
-        "1",
-        "3",
-        "NVIDIA-A100-SXM4-40GB-SHARED",
-    )
+    assert labels["gpu.count"] == "1"
+    assert labels["gpu.replicas"] == "3"
+    assert labels["gpu.product"] == "NVIDIA-A100-SXM4-40GB-SHARED"
     assert not [key for key in labels if key.startswith("mig-3g")]
 
 
 @given(st.permutations(["B", "A", "C", "B", "C"]))
 def test_of_mixed_products_the_commonest_is_described_in_any_order(products):
     labels = short(labels_of(gpus_of(*products), (), HOST, Settings()))
-    assert (labels["gpu.product"], labels["gpu.count"]) == ("B", "2")
+    assert labels["gpu.product"] == "B"
+    assert labels["gpu.count"] == "2"
 
 
 @given(st.text(max_size=90), st.text(max_size=90), st.integers(1, 52))
@@ -144,7 +145,8 @@ def test_the_program_gives_an_excluded_gpu_no_say_in_the_clique(node):
 def test_mps_with_a_gpu_in_mig_mode_is_only_not_capable():
     gpus = [KnownGpu(uuid, hardware, True) for uuid, hardware in load_profile("a100-mig", 1, "n").gpus.items()]
     labels = short(labels_of(gpus, (), HOST, Settings(sharing=Sharing((SharingRule(GPU, 2, GPU),), mps=True))))
-    assert (labels["mps.capable"], labels["gpu.product"]) == ("false", "NVIDIA-A100-SXM4-40GB")
+    assert labels["mps.capable"] == "false"
+    assert labels["gpu.product"] == "NVIDIA-A100-SXM4-40GB"
 
 
 VGPU = b"VF" + bytes([7, 3, 0, 0, 22]) + b"570.86.10\0r570_00\0\0\0"
@@ -185,7 +187,9 @@ async def test_the_program_keeps_a_file_holds_no_driver_and_outlasts_a_bad_confi
     )
     await until(output.exists)
     labels = short(dict(line.split("=") for line in output.read_text().splitlines()))
-    assert (labels["gpu.count"], labels["mig.strategy"], "gfd.timestamp" in labels) == ("4", "mixed", False)
+    assert labels["gpu.count"] == "4"
+    assert labels["mig.strategy"] == "mixed"
+    assert ("gfd.timestamp" in labels) is False
     assert not re.search("libnvidia-ml", (folder / f"/proc/{program.pid}/maps").read_text())
 
     config.write_text("sharing: [")
@@ -193,7 +197,8 @@ async def test_the_program_keeps_a_file_holds_no_driver_and_outlasts_a_bad_confi
     await program.logs("the running one stays")
     assert output.exists()
     program.terminate()
-    assert (await program.ends(), output.exists()) == (0, False)
+    assert await program.ends() == 0
+    assert output.exists() is False
 
 
 @pytest.mark.parametrize(

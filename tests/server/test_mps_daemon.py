@@ -102,7 +102,9 @@ async def test_it_starts_follows_the_config_and_puts_everything_back(mps, folder
         "part/pipe GPU1: set_default_active_thread_percentage 2",
     ]
     daemon.terminate()
-    assert (await daemon.ends(), mps.calls(), mps.files()) == (0, ["part/pipe GPU1: quit", PUT_BACK[1]], [])
+    assert await daemon.ends() == 0
+    assert mps.calls() == ["part/pipe GPU1: quit", PUT_BACK[1]]
+    assert mps.files() == []
 
 
 @pytest.mark.parametrize("step", ["0000001-1111-2222-3333-444444444444 -c EXCLUSIVE", "-d", "percentage"])
@@ -111,12 +113,15 @@ async def test_a_start_that_fails_puts_the_modes_back_and_is_tried_again(mps, st
     mps.fail(step, "quit")
     daemon = mps.start()
     await daemon.logs("is tried again")
-    assert (mps.calls()[-2:], mps.files()) == (PUT_BACK, [])
+    assert mps.calls()[-2:] == PUT_BACK
+    assert mps.files() == []
     mps.fail("quit")
     daemon.send_signal(signal.SIGHUP)
     await daemon.logs("Ready")
     daemon.terminate()
-    assert (await daemon.ends(), mps.calls()[-2:], mps.files()) == (0, PUT_BACK, [])
+    assert await daemon.ends() == 0
+    assert mps.calls()[-2:] == PUT_BACK
+    assert mps.files() == []
 
 
 @pytest.mark.parametrize("step", ["0000001-1111-2222-3333-444444444444 -c EXCLUSIVE", "mem_limit", "get_default"])
@@ -126,7 +131,9 @@ async def test_a_stop_interrupts_a_program_that_hangs(mps, step):
     daemon = mps.start(hurried=True)
     await until((mps.programs / "hanging").exists)
     daemon.terminate()
-    assert (await daemon.ends(), mps.calls()[-2:], mps.files()) == (0, PUT_BACK, [])
+    assert await daemon.ends() == 0
+    assert mps.calls()[-2:] == PUT_BACK
+    assert mps.files() == []
     assert "has not ended" not in daemon.log
 
 
@@ -138,7 +145,9 @@ async def test_a_stop_interrupts_a_look_at_a_driver_that_hangs(mps):
     daemon.send_signal(signal.SIGHUP)
     await until(lambda: "hanging" in mps.node.notes)
     daemon.terminate()
-    assert (await daemon.ends(), mps.calls()[-2:], mps.files()) == (0, PUT_BACK, [])
+    assert await daemon.ends() == 0
+    assert mps.calls()[-2:] == PUT_BACK
+    assert mps.files() == []
 
 
 def share_apart(mps):
@@ -153,7 +162,8 @@ async def test_all_daemons_are_told_to_quit_at_once(mps):
     daemon = mps.start()
     await daemon.logs("Ready")
     daemon.terminate()
-    assert (await daemon.ends(), mps.calls()[-2:]) == (0, PUT_BACK)
+    assert await daemon.ends() == 0
+    assert mps.calls()[-2:] == PUT_BACK
     assert "has not ended" not in daemon.log
 
 
@@ -199,12 +209,14 @@ async def test_the_next_daemon_puts_back_what_one_could_not(mps):
     await daemon.logs("Ready")
     mps.fail(f"{mps.node.uuids[0]} -c DEFAULT")
     daemon.terminate()
-    assert (await daemon.ends(), mps.calls()[-2:]) == (1, PUT_BACK)
+    assert await daemon.ends() == 1
+    assert mps.calls()[-2:] == PUT_BACK
 
     mps.fail()
     mps.share()
     await mps.start().logs("Ready, with nothing to share")
-    assert (mps.calls(), mps.files()) == (PUT_BACK[:1], [".ready"])
+    assert mps.calls() == PUT_BACK[:1]
+    assert mps.files() == [".ready"]
 
 
 async def test_mig_devices_are_left_alone(mps):
@@ -219,7 +231,8 @@ async def test_it_ends_with_too_many_replicas_for_an_old_gpu(mps):
     mps.node.describe([gpu(0, compute_capability=[6, 0])])
     mps.share({"replicas": 17})
     daemon = mps.start()
-    assert (await daemon.ends(), mps.calls()) == (1, [])
+    assert await daemon.ends() == 1
+    assert mps.calls() == []
     assert "the limit is 16" in daemon.log
 
 

@@ -53,7 +53,8 @@ async def test_every_verb_works_in_the_current_layout(nvidia):
         await nvidia.call("GetGpu", name="gpu-0", namespace="default", opts={"resource_version": "1"})
     ).gpu == created
     updated = await nvidia.call("UpdateGpu", gpu={"metadata": {"name": "gpu-0"}, "spec": {"uuid": "u"}})
-    assert (updated.metadata.generation, statuses(updated)) == (2, {"Ready": "True"})
+    assert updated.metadata.generation == 2
+    assert statuses(updated) == {"Ready": "True"}
     assert statuses(await nvidia.call("UpdateGpuStatus", gpu=blind("gpu-0", Other="False"))) == {"Other": "False"}
     assert await code_of(nvidia.call("UpdateGpu", gpu=created)) == "ABORTED"
     assert await code_of(nvidia.call("CreateGpu", gpu=created)) == "ALREADY_EXISTS"
@@ -95,7 +96,8 @@ async def test_a_plain_watch_sends_bookmarks_only_when_asked(channel, gpus, aske
     if not asked:
         version = (await gpus.create(plain_gpu("new"))).metadata.resource_version
     event = await watch.read()
-    assert (event.type, event.object.metadata.resource_version) == ("BOOKMARK" if asked else "ADDED", version)
+    assert event.type == ("BOOKMARK" if asked else "ADDED")
+    assert event.object.metadata.resource_version == version
     watch.cancel()
 
 

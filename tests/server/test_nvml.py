@@ -32,17 +32,15 @@ async def test_discovery_reads_facts_links_and_mig_devices(node, gpus):
     node.install()
     await node.serve(NODE_NAME="node-7")
     first, _, split = [each.status.hardware for each in (await gpus.list()).items]
-    assert (first.node_name, first.product_name, first.driver_version) == ("node-7", "NVIDIA A100-SXM4-40GB", VERSION)
-    assert (first.index, first.minor_number, first.pci_address, first.memory_bytes) == (
-        0,
-        3,
-        "0000:f0:00.0",
-        40 * 2**30,
-    )
-    assert ([(link.pcie, link.nvlinks) for link in first.links], first.nvswitch_links) == (
-        [("Switch", 2), ("System", 0)],
-        1,
-    )
+    assert first.node_name == "node-7"
+    assert first.product_name == "NVIDIA A100-SXM4-40GB"
+    assert first.driver_version == VERSION
+    assert first.index == 0
+    assert first.minor_number == 3
+    assert first.pci_address == "0000:f0:00.0"
+    assert first.memory_bytes == 40 * 2**30
+    assert [(link.pcie, link.nvlinks) for link in first.links] == [("Switch", 2), ("System", 0)]
+    assert first.nvswitch_links == 1
     assert [(mig.profile, mig.gpu_instance_id) for mig in split.mig_devices] == [
         ("3g.20gb", 2),
         ("1g.5gb", 9),
@@ -77,7 +75,8 @@ async def test_a_fault_survives_sigkill(node, gpus, kubelet):
     kubelet.device_lists.clear()
     await node.serve()
     await kubelet.wait_for_allocatable(3)
-    assert (len(kubelet.device_lists["nvidia.com/gpu"]), unhealthy(kubelet)) == (1, [node.uuids[1]])
+    assert len(kubelet.device_lists["nvidia.com/gpu"]) == 1
+    assert unhealthy(kubelet) == [node.uuids[1]]
 
 
 async def test_a_lost_gpu_is_the_only_one_out_and_returns_when_it_answers(node, gpus, kubelet):
@@ -145,7 +144,8 @@ async def test_a_gpu_that_answers_reset_required_is_advised_so_and_described_ane
     node.install()
     await node.serve()
     status = (await gpus.get(node.uuids[0])).status
-    assert (status.recommended_action, status.hardware.memory_bytes) == ("COMPONENT_RESET", 0)
+    assert status.recommended_action == "COMPONENT_RESET"
+    assert status.hardware.memory_bytes == 0
     node.say("cure 0", "xid 0 154")
     await gpus.wait_for(node.uuids[0], lambda each: each.status.hardware.memory_bytes, condition="Ready")
 
@@ -201,7 +201,8 @@ async def test_a_missing_library_is_one_message_with_the_places_searched(node):
 
 async def test_without_fail_on_init_error_discovery_waits_for_the_driver(node, gpus, kubelet):
     await node.start("--fail-on-init-error=false").logs("Serving the Device API")
-    assert ((await gpus.list()).items, kubelet.registrations) == ([], [])
+    assert (await gpus.list()).items == []
+    assert kubelet.registrations == []
     node.install()
     await kubelet.wait_for_allocatable(4)
 

@@ -103,11 +103,15 @@ async def test_every_vital_reading_and_fact_is_read(node, gpus):
         clock_reasons=["PowerCap", "HardwareSlowdown", "HardwareThermal"],
     )
     facts = (await gpus.get(name)).status.hardware
-    assert (facts.brand, facts.architecture, facts.compute_capability) == ("Nvidia", "Ampere", "8.0")
-    assert (facts.cuda_version, facts.addressing_mode) == ("12.8", "HMM")
+    assert facts.brand == "Nvidia"
+    assert facts.architecture == "Ampere"
+    assert facts.compute_capability == "8.0"
+    assert facts.cuda_version == "12.8"
+    assert facts.addressing_mode == "HMM"
 
     silent = await gpus.get(geforce)
-    assert (silent.status.vitals, statuses(silent)) == (Vitals(), {"Ready": "True", "NVMLReady": "True"})
+    assert silent.status.vitals == Vitals()
+    assert statuses(silent) == {"Ready": "True", "NVMLReady": "True"}
     assert (await gpus.readings(geforce)).temperature_celsius is None
 
     (port,) = re.findall(r"on port (\d+)", server.log)

@@ -55,7 +55,8 @@ async def test_an_excluded_gpu_is_monitored_and_says_why_it_is_not_offered(servi
     async with serving({}, f"--exclude-gpus=0, {second.upper()},00000000:1E:00.0") as (server, kubelet, clientset):
         assert list(kubelet.devices()) == [server.gpus[3]]
         gpu = await clientset.device_v1alpha1.gpus.get(server.gpus[0])
-        assert (ready(gpu).status, find_condition(gpu, "device.nvidia.com/Offered").reason) == ("True", "Excluded")
+        assert ready(gpu).status == "True"
+        assert find_condition(gpu, "device.nvidia.com/Offered").reason == "Excluded"
         assert {each.status for each in (await checks(clientset)).values()} == {"True"}
         await server.inject_xid(0, 79)
         assert ready(await clientset.device_v1alpha1.gpus.get(server.gpus[0])).status == "False"
@@ -63,7 +64,8 @@ async def test_an_excluded_gpu_is_monitored_and_says_why_it_is_not_offered(servi
 
 async def test_a_node_whose_gpus_are_all_excluded_is_ready(serving):
     async with serving({"flags": {"excludeGpus": [0, 1, 2, 3]}}) as (_, _, clientset):
-        assert (await offered(clientset), (await checks(clientset))["Ready"].status) == ({}, "True")
+        assert await offered(clientset) == {}
+        assert (await checks(clientset))["Ready"].status == "True"
 
 
 @pytest.mark.parametrize(

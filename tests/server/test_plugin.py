@@ -32,7 +32,10 @@ def specs(server):
 async def test_by_default_a_container_gets_one_variable_and_no_rdma(device_server, device_kubelet):
     admission = await device_kubelet.admit("pod", 2)
     assert admission.envs == {"NVIDIA_VISIBLE_DEVICES": ",".join(admission.device_ids[GPU])}
-    assert (admission.devices, admission.cdi_devices, admission.mounts, specs(device_server)) == ({}, [], {}, {})
+    assert admission.devices == {}
+    assert admission.cdi_devices == []
+    assert admission.mounts == {}
+    assert specs(device_server) == {}
 
 
 @pytest.mark.device_server(
@@ -70,10 +73,8 @@ async def test_under_every_strategy_each_cdi_name_is_in_a_spec_on_disk(ids, mig)
         ):
             admission = await kubelet.admit("pod", {resource: 1})
             annotated = [name for names in admission.annotations.values() for name in names.split(",")]
-            assert (len(admission.cdi_devices), len(annotated)) == (
-                4 * ("cdi-cri" in chosen),
-                4 * ("cdi-annotations" in chosen),
-            )
+            assert len(admission.cdi_devices) == 4 * ("cdi-cri" in chosen)
+            assert len(annotated) == 4 * ("cdi-annotations" in chosen)
             assert {*admission.cdi_devices, *annotated} <= specs(server).keys()
             assert len(admission.mounts) == 2 * ("volume-mounts" in chosen)
             assert ("NVIDIA_VISIBLE_DEVICES" in admission.envs) == bool({"envvar", "volume-mounts"} & {*chosen})
@@ -84,10 +85,8 @@ async def test_a_features_node_may_come_and_go_while_we_run(device_server, devic
     devices, name = device_clientset.device_v1alpha1.auxiliary_devices, f"{CDI}/gdrcopy=all"
     inside(device_server).node.device_nodes -= {"/dev/gdrdrv"}  # Left for the server's own polling to notice.
     device = await devices.wait_for("gdrcopy", condition="Ready", status="False")
-    assert (device.spec.enabled, ready(device).message) == (
-        True,
-        "there is no /dev/gdrdrv; load the gdrdrv kernel module",
-    )
+    assert device.spec.enabled is True
+    assert ready(device).message == "there is no /dev/gdrdrv; load the gdrdrv kernel module"
     assert name not in [*(await device_kubelet.admit("without")).cdi_devices, *specs(device_server)]
 
     await device_server.add_device_node("/dev/gdrdrv")
@@ -103,7 +102,8 @@ async def test_nothing_is_allocated_from_an_incomplete_spec(device_server, devic
     await device_server.remove_device_node(node)
     await device_server.start()
     await device_server.settle()
-    assert (device_kubelet.allocatable(), len(device_kubelet.devices())) == (healthy, 8)
+    assert device_kubelet.allocatable() == healthy
+    assert len(device_kubelet.devices()) == 8
     assert f"there is no {node}" in ready(await gpus.get(device_server.gpus[0])).message
     await device_server.add_device_node(node)
     await device_kubelet.wait_for_allocatable(8)
@@ -118,10 +118,12 @@ async def test_an_auxiliary_resource_goes_only_to_the_pod_that_asks(strategy, ca
         plain, asking = await kubelet.admit("plain"), await kubelet.admit("asking", {GPU: 1, "nvidia.com/gds": 1})
         assert "gds" not in repr(plain).lower()
         if strategy == "envvar":
-            assert (list(asking.devices), asking.cdi_devices) == (["/dev/nvidia-fs0", "/dev/nvidia-fs1"], [])
+            assert list(asking.devices) == ["/dev/nvidia-fs0", "/dev/nvidia-fs1"]
+            assert asking.cdi_devices == []
             assert asking.envs["NVIDIA_VISIBLE_DEVICES"] == asking.device_ids[GPU][0]
         else:
-            assert (asking.devices, asking.cdi_devices[1:]) == ({}, [f"{CDI}/gds=all"])
+            assert asking.devices == {}
+            assert asking.cdi_devices[1:] == [f"{CDI}/gds=all"]
         await server.remove_device_node("/dev/gdrdrv")
         await kubelet.wait_for_allocatable(0, "nvidia.com/gdrcopy")
         assert kubelet.allocatable("nvidia.com/gds") == 1000
@@ -147,7 +149,8 @@ async def test_a_fault_takes_every_replica_out_in_one_update(folder):
 async def test_shared_gpus_can_be_renamed_and_limited_to_one_per_request(folder):
     text, shared = SLICED % ", renameByDefault: true, failRequestsGreaterThanOne: true", f"{GPU}.shared"
     async with configured(folder, text, gpus=2) as server, server.kubelet() as kubelet:
-        assert (kubelet.allocatable(shared), kubelet.allocatable()) == (8, 0)
+        assert kubelet.allocatable(shared) == 8
+        assert kubelet.allocatable() == 0
         assert (await kubelet.admit("one", {shared: 1})).envs == {"NVIDIA_VISIBLE_DEVICES": server.gpus[0]}
         with pytest.raises(AdmissionError, match="maximum request size"):
             await kubelet.admit("two", {shared: 2})
@@ -228,7 +231,8 @@ async def test_another_live_plugin_keeps_its_socket_and_its_specs_until_it_goes(
     ):
         await until(lambda: "Another device plugin serves" in caplog.text)
         await inside(ours).catch_up()
-        assert (kubelet.allocatable(), len(specs(ours))) == (2, 2)
+        assert kubelet.allocatable() == 2
+        assert len(specs(ours)) == 2
         await competitor.stop()
         await kubelet.wait_for_allocatable(4)
         assert len(specs(ours)) == 4

@@ -117,12 +117,10 @@ async def test_a_health_change_is_one_line_whatever_a_client_wrote(processes, fo
     (line,) = [line for line in server.log.splitlines() if "FORGED" in line]
     if format == "json":
         entry = json.loads(line)
-        assert (entry["level"], entry["gpu"], entry["ready"], entry["reason"]) == (
-            "warning",
-            gpu.metadata.name,
-            "False",
-            "Hot",
-        )
+        assert entry["level"] == "warning"
+        assert entry["gpu"] == gpu.metadata.name
+        assert entry["ready"] == "False"
+        assert entry["reason"] == "Hot"
     else:
         assert line.endswith(r"is out of service: AReady: %s\nFORGED \x1b[2J")
 
@@ -147,7 +145,8 @@ async def test_metrics_and_probes_tell_the_nodes_state(caplog):
 
     async with FakeServer("--metrics-bind-address=127.0.0.1:0", gpus=2) as server, server.clientset() as clientset:
         gpus, (uuid, other) = clientset.device_v1alpha1.gpus, server.gpus
-        assert (await failing("/readyz"), (await failing("/healthz"))[0]) == ((503, ["kubelet"]), 200)
+        assert await failing("/readyz") == (503, ["kubelet"])
+        assert (await failing("/healthz"))[0] == 200
         async with server.kubelet() as kubelet, gpus.watch():
             assert await failing("/readyz") == (200, [])
             await kubelet.admit("pod", device_ids=[uuid])

@@ -46,7 +46,8 @@ async def test_xids_that_come_as_events_of_their_own_are_heard(node, gpus, line,
     await node.serve()
     node.say(line)
     status = (await gpus.wait_for(node.uuids[1], condition="Ready", status="False", timeout=30)).status
-    assert ([record.code for record in status.xids], status.recommended_action) == ([xid], "COMPONENT_RESET")
+    assert [record.code for record in status.xids] == [xid]
+    assert status.recommended_action == "COMPONENT_RESET"
 
 
 async def test_a_gpu_that_is_unavailable_because_it_is_gone_has_xid_79(node, gpus):
@@ -194,7 +195,8 @@ async def test_a_restart_survives_a_reload_that_mistyped_the_driver_root(node, p
 
     await processes.start(*flags, **node.variables).logs("Serving the Device API")
     conditions = await checks(clientset)
-    assert (conditions["DriverReady"].status, conditions["ConfigurationReady"].status) == ("True", "False")
+    assert conditions["DriverReady"].status == "True"
+    assert conditions["ConfigurationReady"].status == "False"
 
 
 @needs_root
@@ -228,7 +230,8 @@ async def test_a_hook_program_that_the_host_lacks_fails_the_cdi_check_until_it_c
         os.mknod(node.root / "dev" / name, 0o020666, os.makedev(1, 3))
     server = await node.serve("--device-list-strategy=cdi-cri")
     verdict, text = (await doctor(processes))["cdi"]
-    assert (verdict, "run /usr/bin/nvidia-ctk, which the host lacks" in text) == ("FAIL", True)
+    assert verdict == "FAIL"
+    assert ("run /usr/bin/nvidia-ctk, which the host lacks" in text) is True
 
     (node.root / "usr/local/bin").mkdir(parents=True)
     (node.root / "usr/local/bin/nvidia-ctk").touch()
@@ -295,8 +298,10 @@ async def test_a_gpu_that_is_lost_at_the_first_start_is_served_as_faulty(node, k
     await node.serve(prefix=kernel.prefix, NVIDIA_VISIBLE_DEVICES="all")
     await kubelet.wait_for_allocatable(3)
     lost = await gpus.get(node.uuids[1])
-    assert (ready(lost).reason, unhealthy(kubelet)) == ("GpuLost", [node.uuids[1]])
-    assert (lost.status.hardware.index, lost.status.hardware.pci_address) == (1, "0000:f1:00.0")
+    assert ready(lost).reason == "GpuLost"
+    assert unhealthy(kubelet) == [node.uuids[1]]
+    assert lost.status.hardware.index == 1
+    assert lost.status.hardware.pci_address == "0000:f1:00.0"
     assert (await doctor(processes))["gpu"][0] == "FAIL"
 
     node.say("back 1")

@@ -52,9 +52,11 @@ async def test_a_release_closes_the_driver_and_the_others_stay_schedulable(devic
     async with gpus.released(name) as release:
         assert not device_server.driver_is_open
         await device_server.settle()
-        assert (ready(release.gpu).reason, unhealthy(device_kubelet)) == ("Released", [name])
+        assert ready(release.gpu).reason == "Released"
+        assert unhealthy(device_kubelet) == [name]
         other = await gpus.get((await device_kubelet.admit("pod")).device_ids["nvidia.com/gpu"][0])
-        assert (ready(other).status, ready(other).reason) == ("Unknown", "DriverReleased")
+        assert ready(other).status == "Unknown"
+        assert ready(other).reason == "DriverReleased"
         with pytest.raises(errors.FailedPrecondition, match="released"):
             await gpus.clear_fault(other.key)
     assert device_server.driver_is_open
@@ -82,7 +84,8 @@ async def test_a_release_is_refused_while_pods_hold_the_gpu_or_nobody_knows(devi
     await device_kubelet.stop()
     with pytest.raises(errors.FailedPrecondition, match="has not said who holds"):
         await gpus.released(name).__aenter__()
-    assert (device_server.driver_is_open, ready(await gpus.get(name)).status) == (True, "True")
+    assert device_server.driver_is_open is True
+    assert ready(await gpus.get(name)).status == "True"
     async with gpus.released(name, force=True):
         assert not device_server.driver_is_open
 
@@ -92,7 +95,8 @@ async def test_the_release_of_a_dead_client_runs_out_and_clears_nothing(device_s
     await gpus.begin_release(name, ReleaseTerms(id="orphan", timeout=timedelta(minutes=5)))
     device_server.clock.advance(301)
     gpu = await gpus.wait_for(name, lambda gpu: not gpu.status.releases)
-    assert (device_server.driver_is_open, ready(gpu).reason) == (True, "XidError")
+    assert device_server.driver_is_open is True
+    assert ready(gpu).reason == "XidError"
 
 
 async def test_a_client_that_overstays_is_told_that_its_reset_did_not_count(device_server, gpus, name):
@@ -116,11 +120,9 @@ async def test_an_error_or_a_cancellation_in_the_block_still_ends_the_release(de
     await inside.wait()
     holder.cancel()
     await asyncio.wait([holder])
-    assert (holder.cancelled(), device_server.driver_is_open, (await gpus.get(name)).status.releases) == (
-        True,
-        True,
-        [],
-    )
+    assert holder.cancelled() is True
+    assert device_server.driver_is_open is True
+    assert (await gpus.get(name)).status.releases == []
 
 
 async def test_a_release_survives_a_restart_of_the_server(device_server, device_kubelet, gpus, name):
@@ -128,11 +130,9 @@ async def test_a_release_survives_a_restart_of_the_server(device_server, device_
     async with gpus.released(name) as release:
         await device_server.restart()
         await device_server.settle()
-        assert (device_server.driver_is_open, unhealthy(device_kubelet), device_kubelet.allocatable()) == (
-            False,
-            [name],
-            3,
-        )
+        assert device_server.driver_is_open is False
+        assert unhealthy(device_kubelet) == [name]
+        assert device_kubelet.allocatable() == 3
         release.report_reset()
         device_server.fail_calls("end_release", times=2)
     assert ready(release.gpu).status == "True"
@@ -143,8 +143,10 @@ async def test_overlapping_releases_keep_the_driver_closed_until_the_last_ends(d
     async with gpus.released(device_server.gpus[0]):
         async with gpus.released(name) as inner:
             inner.report_reset()
-        assert (device_server.driver_is_open, ready(inner.gpu).status) == (False, "False")
-    assert (device_server.driver_is_open, ready(await gpus.get(name)).status) == (True, "True")
+        assert device_server.driver_is_open is False
+        assert ready(inner.gpu).status == "False"
+    assert device_server.driver_is_open is True
+    assert ready(await gpus.get(name)).status == "True"
 
 
 @pytest.mark.device_server("--mig-strategy=mixed", "--device-list-strategy=cdi-cri", gpus=2)
@@ -200,7 +202,8 @@ async def test_a_release_that_fails_leaves_the_gpu_in_service(device_server, dev
     with pytest.raises(errors.Unavailable):
         await gpus.released(name).__aenter__()
     await device_server.settle()
-    assert (device_kubelet.allocatable(), (await gpus.get(name)).status.releases) == (4, [])
+    assert device_kubelet.allocatable() == 4
+    assert (await gpus.get(name)).status.releases == []
 
 
 async def test_a_clear_that_is_cancelled_during_its_commit_still_reaches_the_kubelet(

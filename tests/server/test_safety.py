@@ -37,7 +37,8 @@ async def test_past_a_limit_only_growth_is_refused(device_server, device_kubelet
     await gpus.patch(name, {"metadata": {"labels": {"rack": None}}})
     await gpus.remove_condition(name, "Other")
     gpu = await gpus.remove_condition(name, CORDON.type)
-    assert (statuses(gpu), gpu.metadata.labels) == (dict.fromkeys(["Ready", "NVMLReady", "Note"], "True"), {})
+    assert statuses(gpu) == dict.fromkeys(["Ready", "NVMLReady", "Note"], "True")
+    assert gpu.metadata.labels == {}
     await gpus.delete("plain")
 
 

@@ -71,7 +71,8 @@ class CommandRunner:
         try:
             with state_path.open() as state, output_path.open("rb") as output:
                 fcntl.flock(state, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                words, ended = state.read().split(), datetime.fromtimestamp(state_path.stat().st_mtime, UTC)
+                words = state.read().split()
+                ended = datetime.fromtimestamp(state_path.stat().st_mtime, UTC)
                 output.seek(max(output_path.stat().st_size - _OUTPUT_BYTES, 0))
                 last_output = " ".join(output.read().decode(errors="replace").split())
         except BlockingIOError:

@@ -35,9 +35,12 @@ class RepairStatus(NamedTuple):
 
 class GpuRepair:
     def __init__(self, gpu: Gpu, gpus: GpuClient, tally: Counter[str]) -> None:
-        self.gpu, self.gpus, self._tally = gpu, gpus, tally
+        self.gpu = gpu
+        self.gpus = gpus
+        self._tally = tally
         self.ledger = ledger_of(gpu)
-        self.uuid, self.title = gpu.spec.uuid, f"GPU {gpu.status.hardware.index} ({gpu.spec.uuid})"
+        self.uuid = gpu.spec.uuid
+        self.title = f"GPU {gpu.status.hardware.index} ({gpu.spec.uuid})"
 
     @property
     def shown_step(self) -> str:
@@ -74,7 +77,8 @@ class GpuRepair:
         return (now - since).total_seconds() >= seconds
 
     async def store(self, **changes: Any) -> None:
-        if (ledger := msgspec.structs.replace(self.ledger, **changes)) != self.ledger:
+        ledger = msgspec.structs.replace(self.ledger, **changes)
+        if ledger != self.ledger:
             self.gpu = await self.gpus.patch(self.uuid, {"metadata": {"annotations": {ANNOTATION: ledger.encoded()}}})
             self.ledger = ledger
 
@@ -87,7 +91,8 @@ class GpuRepair:
         last = self.ledger.attempts[-1]
         # By its place among the attempts, which a retry counts afresh. So a retried reset is no further failure.
         name = self.name_for_the_fleet(last.remedy, last.boot_id, len(self.ledger.attempts))
-        attempts, unreported = self.ledger.with_last_attempt(failure=why), (*self.ledger.unreported_failures, name)
+        attempts = self.ledger.with_last_attempt(failure=why)
+        unreported = (*self.ledger.unreported_failures, name)
         await self.go_to(Step.IDLE, attempts=attempts, unreported_failures=unreported, answered=(), **changes)
         await self.note("RepairFailed", f"repair {self.ledger.number}, a {last.remedy}, has failed: {why}", "Warning")
 

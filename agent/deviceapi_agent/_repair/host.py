@@ -71,7 +71,8 @@ def _with_the_driver_root(command: str, policy: Policy) -> str:
 
 def others_that_have_open(gpu: Gpu, proc: Path, *, with_the_drivers_own: bool = False) -> str:
     """Names them. NVML lists only those that compute, and so no monitor, but any of them stops a reset."""
-    node, found = f"/dev/nvidia{gpu.status.hardware.minor_number}", []
+    node = f"/dev/nvidia{gpu.status.hardware.minor_number}"
+    found = []
     passed_over = _SERVER if with_the_drivers_own else _SERVER | _THE_DRIVERS_OWN
     for process in sorted(proc.glob("[0-9]*")):
         with contextlib.suppress(OSError):  # It has ended, or is not ours to see.

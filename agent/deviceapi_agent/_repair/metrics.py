@@ -21,7 +21,8 @@ def exported(repairer: Repairer, node: str) -> Iterator[None]:
 
 class _Metrics(Collector):
     def __init__(self, repairer: Repairer, node: str) -> None:
-        self._repairer, self._node = repairer, node
+        self._repairer = repairer
+        self._node = node
 
     def collect(self) -> Iterator[Metric]:
         brake = self._repairer.brake

@@ -41,7 +41,8 @@ class Need(NamedTuple):
 
 
 def need_of(gpu: Gpu) -> Need | None:
-    if not (causes := list(causes_of(gpu))):
+    causes = list(causes_of(gpu))
+    if not causes:
         return None
     action = action_for(gpu)
     if urgent := [cause for cause in causes if cause.is_urgent]:

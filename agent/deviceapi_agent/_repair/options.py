@@ -12,20 +12,23 @@ from deviceapi.internal.codec.durations import seconds
 from deviceapi_agent._repair.policy import Mode, Policy
 
 # The fleet's counts must fit into a Lease's annotations, and a GPU's into its own.
-_COUNT, _ATTEMPTS = click.IntRange(1, 500), click.IntRange(1, 20)
+_COUNT = click.IntRange(1, 500)
+_ATTEMPTS = click.IntRange(1, 20)
 _PATH = click.Path(path_type=Path)
 # With its margin, a reset must fit into the longest release.
 _LONGEST_RESET_SECONDS = 23 * 3600
 
 
 def duration(text: str | float) -> float:
-    if (span := seconds(text)) < 1:
+    span = seconds(text)
+    if span < 1:
         raise ValueError(f"{text} is less than 1s")
     return span
 
 
 def reset_duration(text: str | float) -> float:
-    if (span := duration(text)) > _LONGEST_RESET_SECONDS:
+    span = duration(text)
+    if span > _LONGEST_RESET_SECONDS:
         raise ValueError(f"{text} is more than 23h")
     return span
 
@@ -57,7 +60,8 @@ def repair_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def take_policy(arguments: dict[str, Any]) -> Policy:
     """Removes its own from a command's arguments."""
-    is_on, is_dry = arguments.pop("repair"), arguments.pop("repair_dry_run")
+    is_on = arguments.pop("repair")
+    is_dry = arguments.pop("repair_dry_run")
     given = {each.name: arguments.pop(each.name) for each in fields(Policy) if each.name in _OPTIONS}
     # A blank command would succeed, and so pass for a reset or a test.
     given |= {name: given[name].strip() for name in ("reset_command", "burn_in_command")}

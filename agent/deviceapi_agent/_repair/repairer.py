@@ -39,7 +39,10 @@ class Repairer:
         jobs: CommandRunner,
         tell_pod: TellPod,
     ) -> None:
-        self._local, self._gpus, self._policy, self._jobs = local, gpus, policy, jobs
+        self._local = local
+        self._gpus = gpus
+        self._policy = policy
+        self._jobs = jobs
         self.follower = JsonReflector(
             caches.cluster, leases_path(caches.namespace), f"metadata.name={BRAKE}", caches.error_log
         )
@@ -54,7 +57,8 @@ class Repairer:
         """How often each step and event has come."""
 
     async def __call__(self, _: ObjectKey) -> Result | None:
-        standings, pauses = [], []
+        standings = []
+        pauses = []
         if any(map(self._has_business, self._local.gpus.lister.list())):
             # From the server, since a cache may be behind the last pass, or the kubelet.
             cases = [GpuRepair(gpu, self._gpus, self.tally) for gpu in await self._discovered()]
@@ -81,7 +85,9 @@ class Repairer:
 
     async def _advance(self, cases: list[GpuRepair]) -> list[RepairStatus]:
         """One GPU that the server refuses does not hold up the rest, unless its repair is under way."""
-        standings, errors, node = [], [], Node()
+        standings = []
+        errors = []
+        node = Node()
         for case in cases:
             if any(each.writer != EVENT_SOURCE for each in case.gpu.status.releases):
                 node = Node(f"someone has released the driver for {case.title}")

@@ -46,10 +46,13 @@ class Events:
     """Each is named after what it tells of, so none is sent twice, and nothing need be stored."""
 
     def __init__(self, local: LocalInformers, caches: ClusterCaches, has_mirrors: Callable[[], bool]) -> None:
-        self._local, self._caches, self._has_mirrors = local, caches, has_mirrors
+        self._local = local
+        self._caches = caches
+        self._has_mirrors = has_mirrors
         self._sent: cachetools.LRUCache[str, None] = cachetools.LRUCache(_MOST_REMEMBERED)
         self._unsent_to_pods: cachetools.LRUCache[str, _Notice] = cachetools.LRUCache(_MOST_REMEMBERED)
-        self._allowance, self._counted_at = float(BURST), local.clock.monotonic()
+        self._allowance = float(BURST)
+        self._counted_at = local.clock.monotonic()
         local.gpus.add_event_handler(on_add=self._note_holders, on_update=lambda _, gpu: self._note_holders(gpu))
 
     def _note_holders(self, gpu: Gpu) -> None:
@@ -88,7 +91,8 @@ class Events:
     def _of_the_history(self) -> Iterator[_Notice]:
         if not (self._local.events.has_synced and self._has_mirrors()):  # Their Events need their uids.
             return
-        oldest, node = self._local.clock.now() - _OLDEST, self._caches.name
+        oldest = self._local.clock.now() - _OLDEST
+        node = self._caches.name
         news = [each for each in self._local.events.lister.list() if each.first_time and each.first_time > oldest]
         news = sorted(filter(_is_news, news), key=lambda event: event.first_time or oldest)
         for event in news[-_MOST_WAITING:]:
@@ -107,10 +111,14 @@ class Events:
             yield _Notice(f"{event.metadata.uid} node", the_node, said[0], message, said[2])
 
     async def _send(self, notice: _Notice) -> None:
-        cluster, about, node = self._caches.cluster, notice.about, self._caches.name
-        namespace, identity = about.get("namespace", "default"), notice.identity
+        cluster = self._caches.cluster
+        about = notice.about
+        node = self._caches.name
+        namespace = about.get("namespace", "default")
+        identity = notice.identity
         if about["kind"] == "Pod" and "uid" not in about:
-            if (uid := await self._uid_of_the_pod(about)) is None:
+            uid = await self._uid_of_the_pod(about)
+            if uid is None:
                 return
             about = about | {"uid": uid}
         name = f"{about['name'][:200].rstrip('.-')}.{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
@@ -171,7 +179,8 @@ def _is_news(event: Event) -> bool:
 
 def _failures(gpu: Gpu, held: Allocation) -> Iterator[tuple[str, str]]:
     """What tells each from a later one, and its cause. A cordon, or a fault of a neighbouring MIG device, is none."""
-    slices, device = {mig.uuid for mig in gpu.status.hardware.mig_devices}, device_of(held)
+    slices = {mig.uuid for mig in gpu.status.hardware.mig_devices}
+    device = device_of(held)
     for fault in gpu.status.faults:
         if device not in slices or fault.mig_uuid == device or fault.mig_uuid not in slices:
             yield f"{fault.reason} {fault.xid} {fault.time}", fault.message

@@ -29,10 +29,14 @@ class Lease:
 
     def __init__(self, caches: ClusterCaches, mirror: Mirror, clock: Clock, repair: Mode) -> None:
         self._labels = {NODE_LABEL: label_value(caches.name), MODE_LABEL: repair.value}
-        self._caches, self._mirror, self._clock = caches, mirror, clock
+        self._caches = caches
+        self._mirror = mirror
+        self._clock = clock
         self._name = LEASE_PREFIX + caches.name
         self._path = f"{leases_path(caches.namespace)}/{self._name}"
-        self._due, self._version, self._owners = -math.inf, 0, list[Document]()
+        self._due = -math.inf
+        self._version = 0
+        self._owners = list[Document]()
 
     async def __call__(self, _: ObjectKey) -> Result:
         if not (self._mirror.is_current and (node := self._caches.node())):
@@ -46,7 +50,8 @@ class Lease:
             await self._caches.cluster.patch(self._path, {"spec": {"holderIdentity": None}})
 
     async def _renew(self, owners: list[Document]) -> None:
-        cluster, node = self._caches.cluster, self._caches.name
+        cluster = self._caches.cluster
+        node = self._caches.name
         metadata = {"name": self._name, "labels": self._labels, "ownerReferences": owners}
         now = f"{cluster.now():%Y-%m-%dT%H:%M:%S.%fZ}"
         spec = {"holderIdentity": node, "leaseDurationSeconds": LEASE_SECONDS, "renewTime": now}
@@ -59,4 +64,6 @@ class Lease:
         if version_of(written) < self._version:
             for follower in self._caches.followers:
                 follower.list_again()
-        self._due, self._version, self._owners = self._clock.monotonic() + RENEWAL_SECONDS, version_of(written), owners
+        self._due = self._clock.monotonic() + RENEWAL_SECONDS
+        self._version = version_of(written)
+        self._owners = owners

@@ -17,7 +17,8 @@ from deviceapi_agent._sources.reflector import JsonReflector
 from deviceapi_client import ObjectKey, Result
 
 # Xids' counts follow once a storm has been over for the first of these, and at most once in the second.
-_CALM_SECONDS, _COUNTS_SECONDS = 60.0, 600.0
+_CALM_SECONDS = 60.0
+_COUNTS_SECONDS = 600.0
 _NOT_FOUND_YET = "NotFound", "the node's server has not found it"
 
 Step = Callable[[], Awaitable[object]]
@@ -25,7 +26,8 @@ Step = Callable[[], Awaitable[object]]
 
 class Mirror:
     def __init__(self, local: LocalInformers, caches: ClusterCaches) -> None:
-        self._local, self._caches = local, caches
+        self._local = local
+        self._caches = caches
         self._cluster: Cluster = caches.cluster
         self._followers: dict[type[Gpu | GpuNode], JsonReflector] = {Gpu: caches.gpus, GpuNode: caches.gpu_nodes}
         self._statuses: dict[str, tuple[str, Document]] = {}
@@ -41,7 +43,8 @@ class Mirror:
         return self.has_passed and self._caches.gpus.connected and self._caches.gpu_nodes.connected
 
     async def __call__(self, _: ObjectKey) -> Result:
-        node, is_up = self._caches.node(), self._local.is_up()
+        node = self._caches.node()
+        is_up = self._local.is_up()
         if is_up is not None:
             try:
                 if node is None:  # Whatever it owned would be collected at once.
@@ -50,7 +53,8 @@ class Mirror:
             except ApiError:
                 self.has_passed = False
                 raise
-            had_passed, self.has_passed = self.has_passed, True
+            had_passed = self.has_passed
+            self.has_passed = True
             for callback in () if had_passed else self.on_pass:
                 callback()
         return Result(requeue_after=LOOK_SECONDS)
@@ -73,7 +77,8 @@ class Mirror:
                 yield functools.partial(self._doubt, cls, name, SERVER_DOWN)
 
     async def _reflect(self, name: str, obj: Gpu | GpuNode, node: Document) -> None:
-        follower, path = self._followers[type(obj)], path_of(obj._kind, name)
+        follower = self._followers[type(obj)]
+        path = path_of(obj._kind, name)
         metadata = documents.metadata_of(obj, node)
         found = follower.objects.get(name) or await self._create(name, obj, metadata)
         if patch := documents.metadata_patch(found["metadata"], metadata):
@@ -89,7 +94,8 @@ class Mirror:
         await self._take_out(found, lambda request: request["id"] in answered)
 
     async def _create(self, name: str, obj: Gpu | GpuNode, metadata: Document) -> Document:
-        kind, follower = obj._kind, self._followers[type(obj)]
+        kind = obj._kind
+        follower = self._followers[type(obj)]
         new: Document = {"apiVersion": kind.api_version, "kind": kind.name, "metadata": metadata | {"name": name}}
         if isinstance(obj, Gpu):
             new["spec"] = {"uuid": obj.metadata.name, "nodeName": self._caches.name}
@@ -99,7 +105,8 @@ class Mirror:
             return follower.take(await self._cluster.get(path_of(kind, name)))
 
     def _are_counts_due(self, name: str, status: Document, written: Document) -> bool:
-        now, counts = self._local.clock.monotonic(), (status.get("xids"), status.get("sxids"))
+        now = self._local.clock.monotonic()
+        counts = (status.get("xids"), status.get("sxids"))
         if self._counts.get(name, (None,))[0] != counts:
             self._counts[name] = counts, now
         due = max(self._counts[name][1] + _CALM_SECONDS, self._counts_written_at.get(name, -math.inf) + _COUNTS_SECONDS)
@@ -111,7 +118,8 @@ class Mirror:
         self, cls: type[Gpu | GpuNode], found: Document, status: Document, source: object
     ) -> Document:
         """Under no version, so that a request which comes meanwhile does not delay it."""
-        path, follower = path_of(cls._kind, found["metadata"]["name"]), self._followers[cls]
+        path = path_of(cls._kind, found["metadata"]["name"])
+        follower = self._followers[cls]
         try:
             with self._write_guard.writing(f"the status of {found['metadata']['name']}", source):
                 written = await self._cluster.patch(
@@ -136,7 +144,8 @@ class Mirror:
 
     async def _retire(self, name: str, *, is_alone: bool) -> None:
         """A server that has lost its memory has no GPU until its driver answers. A cordon must wait for that."""
-        if (found := self._caches.gpus.objects.get(name)) is None:
+        found = self._caches.gpus.objects.get(name)
+        if found is None:
             return
         if is_alone and any("clear" not in request for request in found["spec"].get("requests", ())):
             await self._doubt(Gpu, name, _NOT_FOUND_YET)

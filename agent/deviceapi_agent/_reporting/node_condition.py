@@ -16,7 +16,9 @@ _MESSAGE_LENGTH = 1024
 
 class NodeCondition:
     def __init__(self, local: LocalInformers, caches: ClusterCaches) -> None:
-        self._local, self._caches, self._write_guard = local, caches, WriteLoopGuard(local.clock)
+        self._local = local
+        self._caches = caches
+        self._write_guard = WriteLoopGuard(local.clock)
 
     async def __call__(self, _: ObjectKey) -> Result:
         if is_up := self._local.is_up():
@@ -29,7 +31,8 @@ class NodeCondition:
         await self._say("Unknown", "AgentStopped", "device-agent has stopped, so nothing reports on the GPUs")
 
     async def _say(self, status: str, reason: str, message: str) -> None:
-        if (node := self._caches.node()) is None:
+        node = self._caches.node()
+        if node is None:
             return
         verdict = {"type": TYPE, "status": status, "reason": reason, "message": message[:_MESSAGE_LENGTH]}
         old: Document = next(

@@ -21,16 +21,21 @@ _OF_FEATURE_DISCOVERY = "nfd.node.kubernetes.io/feature-labels"
 
 class NodeLabels:
     def __init__(self, local: LocalInformers, caches: ClusterCaches) -> None:
-        self._local, self._caches, self._write_guard = local, caches, WriteLoopGuard(local.clock)
+        self._local = local
+        self._caches = caches
+        self._write_guard = WriteLoopGuard(local.clock)
         self._differing: list[str] = []
 
     async def __call__(self, _: ObjectKey) -> None:
-        node, gpu_node = self._caches.node(), self._local.gpu_node() if self._local.gpu_nodes.has_synced else None
+        node = self._caches.node()
+        gpu_node = self._local.gpu_node() if self._local.gpu_nodes.has_synced else None
         # While the server or its driver is away they stay, since pods and the MPS daemon are placed by them.
         if node is None or gpu_node is None or not (gpu_node.status.labels or _has_no_gpu(gpu_node.status.gpu_count)):
             return
-        metadata, wanted = node["metadata"], gpu_node.status.labels
-        found, written = metadata.get("labels", {}), _written_in(metadata)
+        metadata = node["metadata"]
+        wanted = gpu_node.status.labels
+        found = metadata.get("labels", {})
+        written = _written_in(metadata)
         claimed = metadata.get("annotations", {}).get(_OF_FEATURE_DISCOVERY, "").split(",")
         # Also those that are claimed and absent: once written, such a label could not be told from the claimant's.
         others = {key for key, value in found.items() if written.get(key) != value} | set(claimed)

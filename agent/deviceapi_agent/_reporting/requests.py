@@ -20,13 +20,16 @@ _OBEY_SECONDS = 200.0
 
 class Requests:
     def __init__(self, local: LocalInformers, caches: ClusterCaches, gpus: GpuClient) -> None:
-        self._local, self._caches, self._gpus = local, caches, gpus
+        self._local = local
+        self._caches = caches
+        self._gpus = gpus
 
     async def __call__(self, key: ObjectKey) -> None:
         spec = self._caches.gpus.objects.get(key.name, {}).get("spec", {})
         if not (spec.get("requests") and self._local.gpus.has_synced):
             return
-        if (gpu := self._local.gpus.lister.get(spec["uuid"])) is None:
+        gpu = self._local.gpus.lister.get(spec["uuid"])
+        if gpu is None:
             return
         answered = {outcome.id for outcome in gpu.status.requests}
         with contextlib.suppress(NotFound):  # A clear has removed it.

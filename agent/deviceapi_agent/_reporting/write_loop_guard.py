@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from deviceapi.clock import Clock
 from deviceapi.errors import FailedPrecondition
 
-_MOST_REPEATS, _SECONDS = 3, 60.0
+_MOST_REPEATS = 3
+_SECONDS = 60.0
 
 
 class WriteLoopGuard:
@@ -19,7 +20,8 @@ class WriteLoopGuard:
     def writing(self, what: str, content: object) -> Iterator[None]:
         """Around a write. To write the same content again is to undo someone else's."""
         last, times = self._written.get(what, (None, deque[float](maxlen=_MOST_REPEATS)))
-        now, is_a_repeat = self._clock.monotonic(), content == last
+        now = self._clock.monotonic()
+        is_a_repeat = content == last
         if is_a_repeat and len(times) == _MOST_REPEATS and now - times[0] < _SECONDS:
             raise FailedPrecondition(f"something keeps changing {what}; is there a second device-agent on this node?")
         yield

@@ -9,7 +9,10 @@ from deviceapi_agent._sources.reflector import JsonReflector
 
 class ClusterCaches:
     def __init__(self, cluster: Cluster, name: str, namespace: str, error_log: ClusterErrorLog) -> None:
-        self.cluster, self.name, self.namespace, self.error_log = cluster, name, namespace, error_log
+        self.cluster = cluster
+        self.name = name
+        self.namespace = namespace
+        self.error_log = error_log
         self.nodes = JsonReflector(cluster, "/api/v1/nodes", f"metadata.name={name}", error_log)
         self.gpus = JsonReflector(cluster, path_of(Gpu._kind), f"spec.nodeName={name}", error_log)
         self.gpu_nodes = JsonReflector(cluster, path_of(GpuNode._kind), f"metadata.name={name}", error_log)

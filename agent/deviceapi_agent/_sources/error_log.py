@@ -42,7 +42,8 @@ class ClusterErrorLog:
         not_before: dict[ObjectKey, float] = {}
 
         async def attempt(key: ObjectKey) -> Result | None:
-            if (left := not_before.get(key, 0) - self._clock.monotonic()) > 0:
+            left = not_before.get(key, 0) - self._clock.monotonic()
+            if left > 0:
                 return Result(requeue_after=left)
             try:
                 result = await reconcile(key)

@@ -12,9 +12,11 @@ SERVER_DOWN = mirrors.SERVER_DOWN, "the node's Device API server does not answer
 
 class LocalInformers:
     def __init__(self, manager: Manager) -> None:
-        self.clock, informers = manager.clientset.clock, manager.informers.device_v1alpha1
+        self.clock = manager.clientset.clock
+        informers = manager.informers.device_v1alpha1
         self.gpus = manager.informers.informer_for(Gpu, field_selector="status.discovered=true")
-        self.gpu_nodes, self.events = informers.gpu_nodes, informers.events
+        self.gpu_nodes = informers.gpu_nodes
+        self.events = informers.events
         self._missed_since: float | None = None
 
     def is_up(self) -> bool | None:

@@ -16,7 +16,8 @@ from deviceapi_client import InformerStatistics
 class JsonReflector(reflector.JsonReflector):
     def __init__(self, cluster: Cluster, path: str, field_selector: str, error_log: ClusterErrorLog) -> None:
         super().__init__(cluster, path, field_selector, Backoff(*PAUSES))
-        self._name, self._error_log = path.rpartition("/")[2], error_log
+        self._name = path.rpartition("/")[2]
+        self._error_log = error_log
         self._handlers: list[Callable[[Any], object]] = []
         self.on_change = self._tell
 

@@ -31,7 +31,9 @@ _MAX_LINKS = 40
 
 def resolve_in(root: Path, path: str) -> str:
     """Follows links as the host would: an absolute one starts again from `root`, not from our own root."""
-    resolved, pending, links = "/", path.split("/")[::-1], 0
+    resolved = "/"
+    pending = path.split("/")[::-1]
+    links = 0
     while pending:
         candidate = posixpath.normpath(posixpath.join(resolved, pending.pop()))
         try:
@@ -39,7 +41,8 @@ def resolve_in(root: Path, path: str) -> str:
         except OSError:
             resolved = candidate
             continue
-        if (links := links + 1) > _MAX_LINKS:
+        links = links + 1
+        if links > _MAX_LINKS:
             return path
         resolved = "/" if target.startswith("/") else resolved
         pending += target.split("/")[::-1]

@@ -50,7 +50,8 @@ def causes_of(gpu: Gpu) -> Iterator[Cause]:
             takes_it_out = decides_readiness(each.type, status.readiness_gates)
             yield Cause(text, each.recommended_action, takes_it_out, verdict=verdict)
     # NVIDIA's schema has no action on a condition, so its clients write one beside theirs.
-    if (action := status.client_action) not in NO_ACTION:
+    action = status.client_action
+    if action not in NO_ACTION:
         yield Cause(f"a client recommends {action}", action, any(failing_monitors(gpu)), verdict=action)
 
 

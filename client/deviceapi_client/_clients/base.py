@@ -17,7 +17,8 @@ class Client(Generic[T]):
 
     def __init__(self, connection: Connection, kind: type[T], namespace: str = "") -> None:
         self._collection = Collection(connection, kind, namespace)
-        self._connection, self._kind = connection, kind._kind
+        self._connection = connection
+        self._kind = kind._kind
 
     async def _write_by_name(
         self, verb: str, name: str | ObjectKey, resource_version: str, timeout: float | None, **fields: Any
@@ -31,7 +32,8 @@ class Client(Generic[T]):
         return answer
 
     async def _write_object(self, verb: str, obj: T, resource_version: str | None, timeout: float | None) -> T:
-        collection, namespace = self._collection, self._collection.namespace
+        collection = self._collection
+        namespace = self._collection.namespace
         if not isinstance(obj, collection.cls):
             raise Invalid(f"{verb} takes a {self._kind.name}, not a {type(obj).__name__}")
         request = collection.request(verb, **{self._kind.field: obj})

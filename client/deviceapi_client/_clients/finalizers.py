@@ -57,10 +57,12 @@ class Finalizes(Client[T]):
         uid: str,
         timeout: float | None,
     ) -> T:
-        backoff, attempts = Backoff(0.002, 0.1), 0
+        backoff = Backoff(0.002, 0.1)
+        attempts = 0
         while True:
             check_preconditions(obj := await self._collection.get(name, timeout), version, uid)
-            if (edited := edit(obj.metadata.finalizers)) == obj.metadata.finalizers:
+            edited = edit(obj.metadata.finalizers)
+            if edited == obj.metadata.finalizers:
                 return obj
             obj.metadata.finalizers = edited
             try:

@@ -104,7 +104,8 @@ class Releases(Client[Gpu]):
 
     async def _end_release(self, name: str | ObjectKey, outcome: ReleaseOutcome) -> Gpu:
         """Rides out a restart of the server, which a release survives."""
-        backoff, deadline = Backoff(0.05, 0.2), time.monotonic() + _END_WITHIN_SECONDS
+        backoff = Backoff(0.05, 0.2)
+        deadline = time.monotonic() + _END_WITHIN_SECONDS
         while True:
             try:
                 return await self._write_by_name("end_release", name, "", None, input=outcome)

@@ -153,8 +153,10 @@ class Deletes(Client[T]):
 
         With a `uid`, raises `Conflict` rather than delete a later one of the same name.
         """
-        request, last = self._collection.named_request("delete", name), None
-        request.opts.resource_version, request.opts.uid = resource_version, uid
+        request = self._collection.named_request("delete", name)
+        last = None
+        request.opts.resource_version = resource_version
+        request.opts.uid = uid
         # Older servers ignore preconditions. And the answer is empty, but a reconciler must know what it deleted.
         if "get" in self._kind.rpcs and (resource_version or uid or own_writes.are_recorded()):
             last = await self._collection.get(name, timeout)

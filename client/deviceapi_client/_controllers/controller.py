@@ -81,7 +81,10 @@ class Controller(Connected):
         if workers < 1:
             raise ValueError("a controller needs at least one worker")
         self.name = name or getattr(reconcile, "__qualname__", type(reconcile).__name__)
-        self._reconcile, self._informer, self._workers, self._timeout = reconcile, informer, workers, timeout
+        self._reconcile = reconcile
+        self._informer = informer
+        self._workers = workers
+        self._timeout = timeout
         if clientset is not None:
             super().__init__(clientset)
         else:
@@ -216,7 +219,8 @@ class Controller(Connected):
             await asyncio.sleep(0)  # A reconcile that never awaits must not starve the informers.
 
     async def _attempt(self, key: ObjectKey) -> str:
-        queue, limit = self._queue, asyncio.timeout(self._timeout)
+        queue = self._queue
+        limit = asyncio.timeout(self._timeout)
         outages_ended = self._outages_ended
         self._failed_in_outage.discard(key)
         try:

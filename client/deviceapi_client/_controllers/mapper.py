@@ -38,8 +38,13 @@ class Mapper(Generic[T]):
         clock: Clock,
         name: str,
     ) -> None:
-        self.source, self._keys, self._predicates = source, keys, predicates
-        self._enqueue, self._limiter, self._clock, self._name = enqueue, limiter, clock, name
+        self.source = source
+        self._keys = keys
+        self._predicates = predicates
+        self._enqueue = enqueue
+        self._limiter = limiter
+        self._clock = clock
+        self._name = name
         # Of each object, the first and the latest state that failed. Like a slow handler, it skips those between.
         self._failed: dict[Hashable, list[T]] = {}
         self._retries = 0
@@ -103,7 +108,9 @@ class Mapper(Generic[T]):
     def _take_failed(self) -> list[T]:
         if self._timer:
             self._timer.cancel()
-        failed, self._failed, self._timer = self._failed, {}, None
+        failed = self._failed
+        self._failed = {}
+        self._timer = None
         return [obj for states in failed.values() for obj in states]
 
 
@@ -128,7 +135,8 @@ def _without_renewals(obj: Any) -> Any:
     if isinstance(bare, Gpu):
         bare.status.requests = []
     for condition in bare.status.conditions:
-        condition.expire_time, condition.writer = None, ""
+        condition.expire_time = None
+        condition.writer = ""
     return bare
 
 

@@ -36,7 +36,8 @@ class _Reflected(Object):
 
 def class_of(kind: Kind) -> type[Object]:
     class Reflected(_Reflected):
-        _kind, _wire_class = kind, kind.message
+        _kind = kind
+        _wire_class = kind.message
 
         @staticmethod
         def _list_from_wire(wire: Any) -> Any:

@@ -49,7 +49,8 @@ class Session(Connected):
 
     def __init__(self, clientset: Clientset, options: Options) -> None:
         super().__init__(clientset)
-        self.clientset, self.options = clientset, options
+        self.clientset = clientset
+        self.options = options
         self.gpus = clientset.device_v1alpha1.gpus
         self._served: list[type[Object]] | None = None
 
@@ -64,7 +65,8 @@ class Session(Connected):
 
     async def kind(self, word: str, api_version: str = "") -> type[Object]:
         """One that we have no code for is asked of the server."""
-        if not (found := _named(self.kinds, word, api_version)):
+        found = _named(self.kinds, word, api_version)
+        if not found:
             if self._served is None:
                 self._served = await self._served_kinds()
             found = _named(self._served, word, api_version)
@@ -87,7 +89,8 @@ class Session(Connected):
         if "/" not in words[0]:
             return await self.kind(words[0]), list(words[1:])
         pairs = [word.partition("/") for word in words]
-        if len(kinds := {await self.kind(kind) for kind, _, _ in pairs}) > 1:
+        kinds = {await self.kind(kind) for kind, _, _ in pairs}
+        if len(kinds) > 1:
             raise Invalid("name objects of one kind at a time")
         return kinds.pop(), [name for _, _, name in pairs]
 

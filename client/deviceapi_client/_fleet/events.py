@@ -13,7 +13,9 @@ from deviceapi.wire.device_v1alpha1 import GPU_KIND, Event
 
 
 async def list_events(cluster: Cluster, selector: Selector, timeout: float | None) -> tuple[str, list[Any]]:
-    fields, version, found = [f"source={EVENT_SOURCE}"], "", []
+    fields = [f"source={EVENT_SOURCE}"]
+    version = ""
+    found = []
     if selector.equalities.get("objectKind") == GPU_KIND.name and (name := selector.equalities.get("objectName")):
         check_name(name, "objectName")
         fields.append(f"involvedObject.name={name}")

@@ -28,7 +28,8 @@ class Mirror:
     @classmethod
     def read(cls, kind: Kind, document: Document) -> Self | None:
         """None until its agent has given it a status, a moment after making it."""
-        if not (status := document.get("status")):
+        status = document.get("status")
+        if not status:
             return None
         metadata = {key: document["metadata"].get(key) for key in _METADATA}
         # Each request raises the resource's generation. The node's object has a spec that never changes.

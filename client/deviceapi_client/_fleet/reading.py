@@ -49,7 +49,8 @@ class Reader:
         if not name.strip("."):
             raise NotFound(f"{kind.name} {quote(name)} not found")
         document = await self._cluster.get(path_of(kind, name), timeout=timeout)
-        if (mirror := Mirror.read(kind, document)) is None:
+        mirror = Mirror.read(kind, document)
+        if mirror is None:
             raise NotFound(f"{kind.name} {quote(name)} has no status yet")
         await (leases := Leases(self._cluster)).get(mirror.agent, timeout)
         return document, mirror, leases.is_silent(mirror.agent)
@@ -67,8 +68,10 @@ class Reader:
     async def watch(
         self, kind: Kind, selector: Selector, version: str, quiet_seconds: float
     ) -> AsyncGenerator[tuple[str, list[Change]], None]:
-        slot, first = (kind, selector.labels, selector.fields), list[Change]()
-        if (view := self._resumable.get(slot)) and view.version == version:
+        slot = (kind, selector.labels, selector.fields)
+        first = list[Change]()
+        view = self._resumable.get(slot)
+        if view and view.version == version:
             del self._resumable[slot]
         else:
             await (view := View(self._cluster, kind, selector, self._ever_silent)).list_leases(None)
@@ -77,7 +80,8 @@ class Reader:
         try:
             async with contextlib.aclosing(view.follow(quiet_seconds, is_resumed=bool(version.strip("0")))) as batches:
                 async for changes in batches:
-                    batch, first = first + changes, []
+                    batch = first + changes
+                    first = []
                     yield view.version, batch
         finally:
             self._resumable[slot] = view

@@ -24,7 +24,9 @@ _TRIES = 5
 
 class Requester:
     def __init__(self, cluster: Cluster, reader: Reader, writer: str) -> None:
-        self._cluster, self._reader, self._writer = cluster, reader, writer
+        self._cluster = cluster
+        self._reader = reader
+        self._writer = writer
         # A mirror may be behind a node that has just died. So a hold counts as there only on the node's own word.
         self._confirmed_holds: cachetools.LRUCache[tuple[str, str], bool] = cachetools.LRUCache(100_000)
 
@@ -47,7 +49,8 @@ class Requester:
         except TimeoutError:
             raise DeadlineExceeded(f"the node {not_yet}") from None
         outcomes = {each["id"]: each for each in document.get("status", {}).get("requests", ())}
-        if (outcome := outcomes.get(asked["id"], {})).get("refusal"):
+        outcome = outcomes.get(asked["id"], {})
+        if outcome.get("refusal"):
             raise ERRORS_BY_CODE.get(outcome["refusal"], ApiError)(outcome.get("message", ""))
         if request.set_condition.status == "False":
             self._confirmed_holds[name, request.set_condition.type] = True
@@ -58,7 +61,8 @@ class Requester:
     ) -> tuple[Document, Mirror, Document | None, bool]:
         """The resource, its mirror, the request that waits in it if one is needed, and whether its node is away."""
         document, mirror, is_silent = await self._reader.get(GPU_KIND, name, timeout)
-        gpu, name = mirror.shown(is_silent=False), document["metadata"]["name"]
+        gpu = mirror.shown(is_silent=False)
+        name = document["metadata"]["name"]
         if version and version != gpu.metadata.resource_version:
             raise Conflict(f"Gpu '{name}' is no longer at version {version!r}; read it again and retry")
         is_away = is_silent or any(each.reason == SERVER_DOWN for each in gpu.status.conditions if each.type == READY)
@@ -80,7 +84,8 @@ class Requester:
 
     async def _add(self, document: Document, asked: Document, outdated: list[Document], version: str) -> Document:
         """Only the last word on each subject waits, so that requests for a node that is away do not pile up."""
-        name, patch = document["metadata"]["name"], list[Document]()
+        name = document["metadata"]["name"]
+        patch = list[Document]()
         if version or outdated:
             held = document["metadata"]["resourceVersion"]
             kept = [each for each in _pending(document) if each not in outdated]
@@ -94,13 +99,15 @@ class Requester:
 
     async def _answered(self, document: Document, asked: Document) -> Document:
         """The agent reports an outcome, and then takes the request out. A missing GPU that is cleared goes instead."""
-        name, backoff = document["metadata"]["name"], Backoff(0.2, 5.0)
+        name = document["metadata"]["name"]
+        backoff = Backoff(0.2, 5.0)
 
         def is_pending() -> bool:
             return any(each["id"] == asked["id"] for each in _pending(document))
 
         while is_pending():
-            query, version = {"fieldSelector": f"metadata.name={name}"}, document["metadata"]["resourceVersion"]
+            query = {"fieldSelector": f"metadata.name={name}"}
+            version = document["metadata"]["resourceVersion"]
             try:
                 async with contextlib.aclosing(self._cluster.watch(path_of(GPU_KIND), query, version)) as events:
                     async for type, changed in events:
@@ -162,6 +169,7 @@ def _changes_nothing(request: GpuRequest, gpu: Gpu) -> bool:
 
     if request.HasField("clear"):
         return not gpu.status.faults
-    if (standing := _standing(request, gpu)) is None or request.remove_condition:
+    standing = _standing(request, gpu)
+    if standing is None or request.remove_condition:
         return standing is None and bool(request.remove_condition)
     return said(standing) == said(request.set_condition)

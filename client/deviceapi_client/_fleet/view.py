@@ -29,7 +29,10 @@ _MOST_IN_A_BATCH = 256
 
 class View:
     def __init__(self, cluster: Cluster, kind: Kind, selector: Selector, ever_silent: set[Agent]) -> None:
-        self._cluster, self._kind, self._selector, self._ever_silent = cluster, kind, selector, ever_silent
+        self._cluster = cluster
+        self._kind = kind
+        self._selector = selector
+        self._ever_silent = ever_silent
         selectable = {"metadata.name": "metadata.name"} | (_SELECTABLE if kind is GPU_KIND else {})
         terms = {path: value for path, value in selector.equalities.items() if path in selectable and value}
         fields = ",".join(f"{selectable[path]}={_escaped(value)}" for path, value in terms.items())
@@ -70,14 +73,16 @@ class View:
             while True:
                 changes += (change for agent in list(self._names) for change in self._review(agent))
                 news.interrupt_after(quiet_seconds, self._cluster.clock, self.leases.seconds_to_next_end())
-                batch, changes = changes, []
+                batch = changes
+                changes = []
                 yield batch
                 while (item := await news.next()) is not None:
                     changes += self._hear(*item)
                     if item[1] == "BOOKMARK":
                         break
                     if changes and (len(changes) >= _MOST_IN_A_BATCH or not news.has_more()):
-                        batch, changes = changes, []
+                        batch = changes
+                        changes = []
                         yield batch
 
     def _restate(self) -> Iterator[Change]:
@@ -98,7 +103,8 @@ class View:
             yield from self._review(self.leases.take(type, document)) if is_lease else self._take(type, document)
 
     def _take(self, type: str, document: Document) -> Iterator[Change]:
-        name, mirror = document["metadata"]["name"], Mirror.read(self._kind, document)
+        name = document["metadata"]["name"]
+        mirror = Mirror.read(self._kind, document)
         if earlier := self._mirrors.pop(name, None):
             self._names[earlier.agent].remove(name)
         if mirror and type != "DELETED":
@@ -120,7 +126,8 @@ class View:
                 yield from self._tell(name, self._mirrors[name])
 
     def _tell(self, name: str, mirror: Mirror) -> Iterator[Change]:
-        wire, was_selected = mirror.shown(mirror.agent in self._silent), name in self._selected
+        wire = mirror.shown(mirror.agent in self._silent)
+        was_selected = name in self._selected
         if self._selector.matches(wire):
             self._selected.add(name)
             yield "MODIFIED" if was_selected else "ADDED", wire

@@ -78,13 +78,16 @@ class Broadcaster(Generic[T]):
         return sum(listener.backlog for listener in list(self._listeners))
 
     def _start(self, tasks: TaskScope) -> None:
-        self._tasks, self._has_stopped = tasks, False
-        self._first_listeners, self._first_indexes = set(self._listeners), list(self._cache.indexes)
+        self._tasks = tasks
+        self._has_stopped = False
+        self._first_listeners = set(self._listeners)
+        self._first_indexes = list(self._cache.indexes)
         for listener in self._listeners:
             self._listeners[listener] = self._spawn(listener.run)
 
     def _stop(self) -> None:
-        self._tasks, self._has_stopped = None, True
+        self._tasks = None
+        self._has_stopped = True
         self._synced_or_stopped.set()
         for listener in self._listeners:
             listener.end()
@@ -93,7 +96,8 @@ class Broadcaster(Generic[T]):
         """To how it was when it was started."""
         self._cache.empty(self._first_indexes)
         self._listeners = {each: None for each in self._listeners if each in self._first_listeners}
-        self._synced_or_stopped, self._has_stopped = asyncio.Event(), False
+        self._synced_or_stopped = asyncio.Event()
+        self._has_stopped = False
         for listener in self._listeners:
             listener.rewind()
 

@@ -61,7 +61,9 @@ class Cache(Generic[T]):
     """A reflector's sink. It tells of a change only once it holds it, and says nothing of what did not change."""
 
     def __init__(self, form: Form[T], notify: Callable[[Change], None], on_sync: Callable[[], None]) -> None:
-        self.form, self._notify, self._on_sync = form, notify, on_sync
+        self.form = form
+        self._notify = notify
+        self._on_sync = on_sync
         self.objects: dict[ObjectKey, Any] = {}
         """Packed."""
         self.indexes: dict[str, Index[T]] = {}
@@ -76,7 +78,8 @@ class Cache(Generic[T]):
 
     def empty(self, indexes_to_keep: Collection[str]) -> None:
         """Tells nobody."""
-        self.objects, self.has_synced = {}, False
+        self.objects = {}
+        self.has_synced = False
         self.indexes = {name: Index(name, self.indexes[name].function) for name in indexes_to_keep}
 
     def replace(self, objects: Sequence[Any]) -> None:
@@ -89,7 +92,8 @@ class Cache(Generic[T]):
         self._on_sync()
 
     def put(self, obj: Any) -> None:
-        if (kept := self.objects.get(key := key_of(obj))) is not None:
+        kept = self.objects.get(key := key_of(obj))
+        if kept is not None:
             old = self.form.unpack(kept)
             if old.metadata.uid != obj.metadata.uid:
                 self.delete(old)

@@ -26,7 +26,8 @@ class Registration:
     """
 
     def __init__(self, listener: "Listener", detach: Callable[["Listener"], None]) -> None:
-        self._listener, self._detach = listener, detach
+        self._listener = listener
+        self._detach = detach
 
     @property
     def backlog(self) -> int:
@@ -55,7 +56,8 @@ class Listener:
         max_backlog: int,
     ) -> None:
         self._on_add, self._on_update, self._on_delete = handlers
-        self._copy, self._max_backlog = copy, max_backlog
+        self._copy = copy
+        self._max_backlog = max_backlog
         self.rewind()
 
     def rewind(self) -> None:
@@ -138,7 +140,8 @@ def _folded(changes: Iterable[Change]) -> list[Change]:
     deletions: dict[ObjectKey, Change] = {}
     latest: dict[ObjectKey, Change] = {}
     for change in changes:
-        key, first = change.key, latest.get(change.key, change)
+        key = change.key
+        first = latest.get(change.key, change)
         if change.new is not None:
             latest[key] = Change(key, first.old, change.new)
             continue

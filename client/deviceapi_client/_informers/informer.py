@@ -33,7 +33,8 @@ T = TypeVar("T", bound=Object)
 
 def _as_bytes(collection: Collection[T]) -> Form[T]:
     """A fifth of the memory that objects take, and nothing for Python's garbage collector to go through."""
-    message, convert = collection.kind.message, collection.cls._from_wire
+    message = collection.kind.message
+    convert = collection.cls._from_wire
     return Form(message.SerializeToString, message.FromString, lambda data: convert(message.FromString(data)))
 
 
@@ -45,7 +46,9 @@ class Informer(Broadcaster[T], Connected):
     ) -> None:
         Broadcaster.__init__(self, collection.kind.plural, _as_bytes(collection))
         Connected.__init__(self, collection.connection)
-        self._collection, self._selector, self._resync_period = collection, selector, resync_period
+        self._collection = collection
+        self._selector = selector
+        self._resync_period = resync_period
         self._stall_timeout = stall_timeout
         self._reflector = self._new_reflector()
         self._change_waiters: list[asyncio.Event] = []

@@ -24,7 +24,9 @@ class Lister(Generic[T]):
         unseen_writes: Callable[[], Mapping[ObjectKey, Any]],
         namespace: str,
     ) -> None:
-        self._cache, self._select, self._unseen_writes = cache, select, unseen_writes
+        self._cache = cache
+        self._select = select
+        self._unseen_writes = unseen_writes
         self._namespace = namespace or DEFAULT_NAMESPACE
 
     def get(self, name: str | ObjectKey) -> T | None:
@@ -35,7 +37,8 @@ class Lister(Generic[T]):
 
     def list(self, *, label_selector: str = "", field_selector: str = "", namespace: str = "") -> builtins.list[T]:
         """The selected objects, ordered by namespace and name."""
-        matches, objects = self._select(label_selector, field_selector), {**self._cache.objects, **self._overlay()}
+        matches = self._select(label_selector, field_selector)
+        objects = {**self._cache.objects, **self._overlay()}
         return self._copies(
             {
                 key: obj
@@ -46,7 +49,8 @@ class Lister(Generic[T]):
 
     def by_index(self, name: str, value: str) -> builtins.list[T]:
         """The objects for which the indexer `name` gave `value`."""
-        if (index := self._cache.indexes.get(name)) is None:
+        index = self._cache.indexes.get(name)
+        if index is None:
             raise KeyError(f"there is no indexer called {name!r}; add it with the informer's add_indexer")
         overlay = self._overlay()
         found = {key: self._cache.objects[key] for key in index.keys.get(value, ()) if key not in overlay}

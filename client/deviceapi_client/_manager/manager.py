@@ -64,7 +64,9 @@ class Manager:
         metrics_bind_address: str = "",
         grace: float = GRACE_SECONDS,
     ) -> None:
-        self.name, self._grace, self._address = name, grace, host_and_port(metrics_bind_address)
+        self.name = name
+        self._grace = grace
+        self._address = host_and_port(metrics_bind_address)
         if cluster and target:
             raise ValueError("give a target or cluster=True, not both")
         self._is_over_a_cluster = cluster
@@ -107,7 +109,8 @@ class Manager:
         # With a finalizer it follows them all, since one that has left the selection must still be cleaned up after.
         labels, fields = ("", "") if finalizer else (label_selector, field_selector)
         informer = self.informers.informer_for(kind, namespace=namespace, label_selector=labels, field_selector=fields)
-        selector, client = Selector(kind._kind, label_selector, field_selector), self.clientset.resource(kind)
+        selector = Selector(kind._kind, label_selector, field_selector)
+        client = self.clientset.resource(kind)
         if finalizer:
             self._claim(kind, finalizer)
 
@@ -147,7 +150,8 @@ class Manager:
 
         A run that is still going skips the turns that fall due. An error is logged, and the next turn comes as usual.
         """
-        if not isinstance(period := in_seconds(seconds), int | float) or not 0 < period < math.inf:
+        period = in_seconds(seconds)
+        if not isinstance(period, int | float) or not 0 < period < math.inf:
             raise ValueError("every takes a number of seconds above 0, as in @manager.every(15)")
 
         def decorate(function: Tick) -> Tick:
@@ -182,7 +186,8 @@ class Manager:
             raise ValueError("has_lasted needs a kind that has set_condition, and a type that does not end in Ready")
         status = "Unknown" if state is None else str(bool(state))
         held: Any = obj
-        if (condition := find_condition(held, type)) is None or condition.status != status:
+        condition = find_condition(held, type)
+        if condition is None or condition.status != status:
             client = self.clientset.resource(obj.__class__)
             held = await client.set_condition(obj.key, Condition(type=type, status=status))
             condition = find_condition(held, type)
@@ -215,7 +220,8 @@ class Manager:
         if self._run:
             raise RuntimeError("the manager is already running")
         async with contextlib.AsyncExitStack() as run:
-            self._run, self._stopping = run, asyncio.Event()
+            self._run = run
+            self._stopping = asyncio.Event()
             run.callback(self._rewind, len(self._controllers))
             await run.enter_async_context(self.clientset)
             await run.enter_async_context(self.informers)
@@ -269,7 +275,8 @@ class Manager:
             controller.reset()
 
     async def _run_until_signalled(self) -> None:
-        loop, main = asyncio.get_running_loop(), asyncio.current_task()
+        loop = asyncio.get_running_loop()
+        main = asyncio.current_task()
         assert main is not None
 
         def on_signal() -> None:

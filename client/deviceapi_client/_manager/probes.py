@@ -9,7 +9,8 @@ from deviceapi_client.metrics import instrument
 
 class ManagerProbes(ProbeEndpoints):
     def __init__(self, clientset: Clientset) -> None:
-        self._clientset, self._registry = clientset, CollectorRegistry()
+        self._clientset = clientset
+        self._registry = CollectorRegistry()
         instrument(clientset, self._registry)
         self.has_started = False
 

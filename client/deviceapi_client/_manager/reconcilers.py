@@ -45,11 +45,15 @@ class Reconciler(Generic[T]):
         is_selected: Callable[[T], bool],
         finalizer: str,
     ) -> None:
-        self._function, self._client, self._lister = function, client, lister
-        self._is_selected, self._finalizer = is_selected, finalizer
+        self._function = function
+        self._client = client
+        self._lister = lister
+        self._is_selected = is_selected
+        self._finalizer = finalizer
 
     async def __call__(self, key: ObjectKey) -> Result | None:
-        if (obj := self._lister.get(key)) is None:
+        obj = self._lister.get(key)
+        if obj is None:
             return None
         if not self._finalizer:
             return await self._run(obj)
@@ -67,7 +71,8 @@ class Reconciler(Generic[T]):
         return await self._run(obj)
 
     async def _clean_up(self, obj: T) -> Result | None:
-        key, uid = obj.key, obj.metadata.uid
+        key = obj.key
+        uid = obj.metadata.uid
         result = await outcome_of(self._function(obj))  # Only what it returns holds a deletion up.
         if result is None or result == Result():
             with contextlib.suppress(NotFound):

@@ -21,7 +21,9 @@ class OnceSynced:
     """A source of one object that never changes, and that is there once all of the informers have synced."""
 
     def __init__(self, informers: InformerFactory, name: str, on_start: Callable[[], None] = lambda: None) -> None:
-        self._informers, self._name, self._on_start = informers, name, on_start
+        self._informers = informers
+        self._name = name
+        self._on_start = on_start
 
     async def wait_for_sync(self) -> None:
         await self._informers.wait_for_sync()
@@ -42,7 +44,9 @@ class _Turns:
     """The controller retries a failed run at once. That retry only waits for the next turn."""
 
     def __init__(self, function: Callable[[], Awaitable[None]], seconds: float, clock: Clock) -> None:
-        self._function, self._seconds, self._clock = function, seconds, clock
+        self._function = function
+        self._seconds = seconds
+        self._clock = clock
         self._due: float | None = None
 
     def begin_anew(self) -> None:
@@ -58,7 +62,8 @@ class _Turns:
             finally:
                 now = self._clock.monotonic()
                 self._due = now + self._seconds - (now - began) % self._seconds
-        due, self._due = self._due, None
+        due = self._due
+        self._due = None
         return Result(requeue_after=max(due - self._clock.monotonic(), 0))
 
 

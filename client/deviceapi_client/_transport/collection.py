@@ -19,7 +19,9 @@ class Collection(Generic[T]):
     def __init__(self, connection: Connection, cls: type[T], namespace: str = "") -> None:
         if not (isinstance(cls, type) and issubclass(cls, Object)):
             raise TypeError(f"{cls!r} is not a kind; pass a class that device-codegen wrote, such as Gpu")
-        self.connection, self.cls, self.kind = connection, cls, cls._kind
+        self.connection = connection
+        self.cls = cls
+        self.kind = cls._kind
         self.namespace = namespace if self.kind.namespaced else ""
 
     def key(self, name: str | ObjectKey) -> ObjectKey:
@@ -62,7 +64,8 @@ class Collection(Generic[T]):
     def watch(self, verb: str, selector: Selector, version: str, bookmark_ms: int) -> AsyncGenerator[Any, None]:
         self.connection.transport()  # Its errors belong here, and not to the first read.
         request = self._selecting(verb, selector)
-        request.opts.resource_version, request.opts.bookmark_interval_ms = version, bookmark_ms
+        request.opts.resource_version = version
+        request.opts.bookmark_interval_ms = bookmark_ms
         return self.connection.stream(self.kind, verb, request)
 
     async def write(self, verb: str, request: Any, name: str, timeout: float | None) -> T:
@@ -73,7 +76,8 @@ class Collection(Generic[T]):
 
     def _selecting(self, verb: str, selector: Selector) -> Any:
         request = self.request(verb, namespace=self.namespace)
-        request.opts.label_selector, request.opts.field_selector = selector.labels, selector.fields
+        request.opts.label_selector = selector.labels
+        request.opts.field_selector = selector.fields
         return request
 
     def _name_and_namespace(self, name: str | ObjectKey) -> tuple[str, str]:

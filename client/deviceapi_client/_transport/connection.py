@@ -48,7 +48,9 @@ class Connection:
     """Makes calls through the interceptors, on the one process and event loop that opened it."""
 
     def __init__(self, interceptors: Sequence[Interceptor], timeout: float | None, clock: Clock) -> None:
-        self.interceptors, self.timeout, self.clock = list(interceptors), timeout, clock
+        self.interceptors = list(interceptors)
+        self.timeout = timeout
+        self.clock = clock
         self.informers: list[RunningInformer] = []
         self.controllers: list[RunningController] = []
         self.on_return: list[Callable[[], None]] = []
@@ -70,10 +72,13 @@ class Connection:
         return any(informer.statistics().problem for informer in self.informers)
 
     def open(self, transport: Transport) -> None:
-        self._transport, self._loop, self._pid = transport, asyncio.get_running_loop(), os.getpid()
+        self._transport = transport
+        self._loop = asyncio.get_running_loop()
+        self._pid = os.getpid()
 
     async def close(self) -> None:
-        transport, self._transport = self._transport, None
+        transport = self._transport
+        self._transport = None
         if transport and self._pid == os.getpid():
             await transport.close()
 
@@ -87,7 +92,8 @@ class Connection:
         return self._transport
 
     async def unary(self, kind: Kind, verb: str, request: Any, name: str, timeout: float | None) -> Any:
-        transport, rpc = self.transport(), find_rpc(kind, verb)
+        transport = self.transport()
+        rpc = find_rpc(kind, verb)
 
         async def send(call: Call) -> Any:
             log.debug("%s %s %r", verb, kind.name, name)
@@ -105,7 +111,8 @@ class Connection:
         )
 
     async def stream(self, kind: Kind, verb: str, request: Any) -> AsyncGenerator[Any, None]:
-        transport, rpc = self.transport(), find_rpc(kind, verb)
+        transport = self.transport()
+        rpc = find_rpc(kind, verb)
         async with contextlib.AsyncExitStack() as opened:
             # Every layer is closed from here, so that an interceptor need not close the one beneath it.
             def closing(responses: AsyncIterator[Any]) -> AsyncIterator[Any]:

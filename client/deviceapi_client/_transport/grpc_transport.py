@@ -102,7 +102,8 @@ class GrpcTransport:
         try:
             yield
         except grpc.aio.AioRpcError as error:
-            kind, message = ERRORS_BY_CODE.get(error.code().name, errors.ApiError), error.details() or error.code().name
+            kind = ERRORS_BY_CODE.get(error.code().name, errors.ApiError)
+            message = error.details() or error.code().name
             if kind is errors.Unavailable:
                 self._may_be_down = True
                 kind = Unreachable if message.startswith("failed to connect to all addresses") else kind

@@ -46,7 +46,8 @@ def recorded() -> Iterable[Write]:
 
 
 def record(connection: Connection, obj: Object, *, deleted: bool = False) -> None:
-    if (own := current.get()) is None:
+    own = current.get()
+    if own is None:
         return
     slot = connection, type(obj), obj.key
     # Two workers' answers can arrive in the other order than their writes.

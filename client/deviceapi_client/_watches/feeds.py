@@ -54,11 +54,13 @@ class PlainFeed:
     first = Batch((), "")
 
     def __init__(self, stream: Stream, selector: Selector, selected: Sequence[Any]) -> None:
-        self._stream, self._selector = stream, selector
+        self._stream = stream
+        self._selector = selector
         self._selected: dict[ObjectKey, Any] = {key_of(obj): obj for obj in selected}
 
     async def next(self, timeout: float | None) -> Batch | None:
-        if (event := await self._stream.next(timeout)) is None:
+        event = await self._stream.next(timeout)
+        if event is None:
             return None
         if event.type == "ERROR":
             raise Expired("the server ended the watch with an error; list again")

@@ -51,7 +51,10 @@ class Reflector(Generic[T]):
     def __init__(
         self, collection: Collection[T], selector: Selector, sink: Sink, stall_timeout: float = STALL_SECONDS
     ) -> None:
-        self._collection, self._selector, self._sink, self._stall_timeout = collection, selector, sink, stall_timeout
+        self._collection = collection
+        self._selector = selector
+        self._sink = sink
+        self._stall_timeout = stall_timeout
         self._must_list = True
         self._is_unserved = False
         self._backoff = Backoff(*collection.connection.retry_pauses)
@@ -74,7 +77,8 @@ class Reflector(Generic[T]):
                 is_unserved = isinstance(error, KindNotServed)
                 if not self.problem or (is_unserved and not self._is_unserved):
                     log.warning("Watching %s failed, and is tried again: %s", self._collection.kind.plural, error)
-                self.problem, self._is_unserved = str(error), is_unserved
+                self.problem = str(error)
+                self._is_unserved = is_unserved
             finally:
                 self.connected = False
             await self._backoff.sleep()
@@ -108,7 +112,9 @@ class Reflector(Generic[T]):
             uids = await self._list()
             self._must_list = True
             self._note_connected()
-            listed, due, seen = revision_of(self.version), time.monotonic() + period, 0
+            listed = revision_of(self.version)
+            due = time.monotonic() + period
+            seen = 0
             while (left := due - time.monotonic()) > 0 and (batch := await feed.next(left)):
                 for type, wire in batch.events:
                     metadata = wire.metadata
@@ -117,7 +123,8 @@ class Reflector(Generic[T]):
                     if is_newer or (type == "DELETED" and metadata.uid in uids):
                         self._apply([(type, wire)])
                         self.version = metadata.resource_version if is_newer else self.version
-                if (seen := seen + len(batch.events)) >= _BURST_EVENTS:
+                seen = seen + len(batch.events)
+                if seen >= _BURST_EVENTS:
                     due = min(due, time.monotonic() + _EARLY_RELIST_SECONDS)
             period = _EARLY_RELIST_SECONDS if seen >= _BURST_EVENTS else RELIST_SECONDS
             self._backoff.reset()
@@ -125,7 +132,8 @@ class Reflector(Generic[T]):
     async def _list(self) -> set[str]:
         asked_at = time.monotonic()
         listed = await self._collection.list_wire(self._selector, self._stall_timeout)
-        self.version, self._must_list = listed.metadata.resource_version, False
+        self.version = listed.metadata.resource_version
+        self._must_list = False
         self.heard_at = self.listed_at = asked_at
         self.lists += 1
         self._sink.replace(listed.items)
@@ -137,7 +145,9 @@ class Reflector(Generic[T]):
             (self._sink.delete if type == "DELETED" else self._sink.put)(wire)
 
     def _note_connected(self) -> None:
-        had_failed, self.connected, self.problem = bool(self.problem), True, ""
+        had_failed = bool(self.problem)
+        self.connected = True
+        self.problem = ""
         if had_failed:
             log.info("Watching %s again", self._collection.kind.plural)
             for callback in list(self._collection.connection.on_return):

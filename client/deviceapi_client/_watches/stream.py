@@ -12,7 +12,8 @@ class Stream:
     """Both ways of reading give None if the server was silent for `timeout` seconds."""
 
     def __init__(self, responses: AsyncGenerator[Any, None], *, is_intercepted: bool) -> None:
-        self._responses, self._is_intercepted = responses, is_intercepted
+        self._responses = responses
+        self._is_intercepted = is_intercepted
         self._reading: asyncio.Task[Any] | None = None
 
     def begin(self) -> asyncio.Task[Any]:
@@ -22,7 +23,8 @@ class Stream:
 
     async def next(self, timeout: float | None) -> Any | None:
         """Reads in a task of its own, so that a timeout or a cancellation loses nothing."""
-        if not (reading := self.begin()).done():
+        reading = self.begin()
+        if not reading.done():
             await asyncio.wait([reading], timeout=timeout)
         if self._reading is not reading:
             raise RuntimeError("the watch was closed, or read by another task, while this one waited for it")
@@ -45,13 +47,15 @@ class Stream:
             raise
 
     async def aclose(self) -> None:
-        reading, self._reading = self._reading, None
+        reading = self._reading
+        self._reading = None
         if reading:
             reading.cancel()
             await asyncio.gather(reading, return_exceptions=True)
         await self._responses.aclose()
 
     async def _read(self) -> Any:
-        if (response := await anext(self._responses, None)) is None:
+        response = await anext(self._responses, None)
+        if response is None:
             raise Unavailable("the server ended the watch; watch again from its resource_version")
         return response

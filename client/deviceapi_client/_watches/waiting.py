@@ -28,10 +28,8 @@ async def wait_until(
     """An object that `exists` has been seen by the caller, so its absence is a deletion and raises NotFound."""
     check_name(key.name, "name")
     described = f"{collection.kind.name} '{key}'"
-    waiter, scoped = (
-        _Waiter(collection.cls, is_wanted, described, exists),
-        Collection(collection.connection, collection.cls, key.namespace),
-    )
+    waiter = _Waiter(collection.cls, is_wanted, described, exists)
+    scoped = Collection(collection.connection, collection.cls, key.namespace)
     reflector = Reflector(scoped, Selector(collection.kind, "", f"metadata.name={key.name}"), waiter)
     async with TaskScope() as tasks:
         tasks.spawn(reflector.run(), f"wait for {key}")
@@ -45,7 +43,9 @@ async def wait_until(
 
 class _Waiter(Generic[T]):
     def __init__(self, cls: type[T], is_wanted: Callable[[T], bool], described: str, exists: bool) -> None:
-        self._cls, self._is_wanted, self._described = cls, is_wanted, described
+        self._cls = cls
+        self._is_wanted = is_wanted
+        self._described = described
         self.exists = exists
         self.outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
 

@@ -31,7 +31,8 @@ class Watch(Generic[T]):
     def __init__(self, collection: Collection[T], selector: Selector, resource_version: str) -> None:
         self.resource_version = resource_version
         """Where a new watch would resume. It also moves on while nothing that is selected changes."""
-        self._collection, self._selector = collection, selector
+        self._collection = collection
+        self._selector = selector
         self._opened = contextlib.AsyncExitStack()
         self._feed: BatchedFeed | PlainFeed | None = None
         self._failure: ApiError | None = None
@@ -42,9 +43,11 @@ class Watch(Generic[T]):
     async def __aenter__(self) -> Self:
         if self._feed is not None:
             raise RuntimeError("the watch is already open")
-        version, timeout = self.resource_version, self._collection.connection.timeout
+        version = self.resource_version
+        timeout = self._collection.connection.timeout
         opening = open_feed(self._collection, self._selector, version, plain_version=version, start_timeout=timeout)
-        self._feed, self._failure = await self._opened.enter_async_context(opening), None
+        self._feed = await self._opened.enter_async_context(opening)
+        self._failure = None
         self._take(self._feed.first)
         return self
 

@@ -39,7 +39,8 @@ class Call:
     """One call, on a connection of its own, inside `with`."""
 
     def __init__(self, path: Path, silence_seconds: float) -> None:
-        self._path, self._silence_seconds = path, silence_seconds
+        self._path = path
+        self._silence_seconds = silence_seconds
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(silence_seconds)
         _open_sockets.add(self._socket)
@@ -77,7 +78,8 @@ class Call:
         http.send_data(stream, _PREFIX.pack(False, len(request)) + request, end_stream=True)
         while True:
             self._socket.sendall(http.data_to_send())
-            if not (received := self._socket.recv(65_536)):
+            received = self._socket.recv(65_536)
+            if not received:
                 raise Unavailable(f"the server at {self._path} hung up")
             for event in http.receive_data(received):
                 if isinstance(event, events.DataReceived):

@@ -46,14 +46,16 @@ def find_devices(gpus: Iterable[Gpu], root: Path) -> tuple[Device, ...]:
         return tuple(dict.fromkeys(_named(name, known) for name in names))
     reachable = _with_nodes_in(root, gpus)
     held = set[str]().union(*holdings)  # A privileged container has every node.
-    if not (found := [each for each in reachable if each.uuid in held] or reachable):
+    found = [each for each in reachable if each.uuid in held] or reachable
+    if not found:
         raise NoDevices(f"this container has none of the node's {len(gpus)} GPUs; request nvidia.com/gpu for it")
     return tuple(found)
 
 
 def _holdings(gpus: list[Gpu]) -> list[set[str]]:
     """The UUIDs of each container of this pod. Its name is its host name, unless it has chosen another."""
-    by_container, pod = defaultdict(set), socket.gethostname()
+    by_container = defaultdict(set)
+    pod = socket.gethostname()
     for held in (each for gpu in gpus for each in gpu.status.allocations if each.pod == pod):
         by_container[held.namespace, held.container].add(device_of(held))
     return list(by_container.values())
@@ -79,14 +81,16 @@ def _named(name: str, known: list[Device]) -> Device:
 
 def _with_nodes_in(root: Path, gpus: list[Gpu]) -> list[Device]:
     """A GPU that is gone is listed last, since another may have its node now."""
-    found, taken = [], set()
+    found = []
+    taken = set()
 
     def is_there(node: str) -> bool:
         return (root / node.lstrip("/")).exists()
 
     for gpu in gpus:
         hardware = gpu.status.hardware
-        if is_there(node := f"/dev/nvidia{hardware.minor_number}") and node not in taken:
+        node = f"/dev/nvidia{hardware.minor_number}"
+        if is_there(node) and node not in taken:
             taken.add(node)
             whole, *slices = _devices_of(gpu)
             nodes = (mig.capability_nodes for mig in hardware.mig_devices)
@@ -97,7 +101,8 @@ def _with_nodes_in(root: Path, gpus: list[Gpu]) -> list[Device]:
 
 def _devices_of(gpu: Gpu) -> Iterator[Device]:
     """The whole first."""
-    name, hardware = gpu.metadata.name, gpu.status.hardware
+    name = gpu.metadata.name
+    hardware = gpu.status.hardware
     parts = [(name, str(hardware.index), "", hardware.memory_bytes)]
     parts += [
         (mig.uuid, f"{hardware.index}:{mig.index}", mig.profile, mig.memory_bytes) for mig in hardware.mig_devices

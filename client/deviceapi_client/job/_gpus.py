@@ -19,7 +19,9 @@ def list_gpus(path: Path) -> dict[str, Gpu]:
 
 def follow_gpus(call: Call) -> Iterator[dict[str, Gpu]]:
     """Once they have all been sent, and then after each change, so that no state is missed however short it is."""
-    rpc, gpus, has_all = GPU_KIND.rpcs["watch_batches"], dict[str, Gpu](), False
+    rpc = GPU_KIND.rpcs["watch_batches"]
+    gpus = dict[str, Gpu]()
+    has_all = False
     for batch in call.responses(rpc, rpc.request(opts=_DISCOVERED)):
         for event in batch.events:
             gpus[event.object.metadata.name] = event.object

@@ -60,7 +60,8 @@ def _against(device: Device, gpus: Mapping[str, Gpu]) -> Iterator[tuple[str, Pro
             problem = Problem(kind="fault", reason=fault.reason, message=fault.message, xid=fault.xid)
             problem = replace(problem, recommended_action=fault.recommended_action, since=fault.time.ToDatetime(UTC))
             yield fault.mig_uuid or device.gpu_uuid, problem
-    gates, by_type = status.readiness_gates, {each.type: each for each in status.conditions}
+    gates = status.readiness_gates
+    by_type = {each.type: each for each in status.conditions}
     for condition in (*by_type.values(), *(_not_true_yet(gate) for gate in gates if gate not in by_type)):
         if kind := _kind_of(condition, gates):
             yield device.gpu_uuid, _of_condition(kind, condition)

@@ -26,7 +26,10 @@ class Watcher:
     def __init__(
         self, path: Path, devices: Sequence[Device], kinds: Collection[Kind], callback: Callable[[Problem], object]
     ) -> None:
-        self._path, self._devices, self._kinds, self._callback = path, tuple(devices), kinds, callback
+        self._path = path
+        self._devices = tuple(devices)
+        self._kinds = kinds
+        self._callback = callback
         self._told: set[object] = set()
         self._call: Call | None = None
         self._is_stopped = False  # Not an Event, whose lock a fork could catch held.
@@ -74,7 +77,8 @@ class Watcher:
         return self._call
 
     def _tell(self, standing: Mapping[object, Problem], also_standing: Collection[object] = ()) -> None:
-        earlier, self._told = self._told, {*standing, *also_standing}
+        earlier = self._told
+        self._told = {*standing, *also_standing}
         if self._is_stopped:
             raise Unavailable("the watcher was stopped")
         for identity, problem in standing.items():

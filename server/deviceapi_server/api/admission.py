@@ -23,8 +23,12 @@ MAX_REFLECTION_STREAMS = 16
 MAX_UNSENT_REFUSALS = 256
 
 # Calls wait only behind others of their lane, so that no flood of objects or reads delays a cordon.
-_READS, _OBJECT_WRITES, _OTHER_WRITES = "reads", "writes of whole objects and patches", "other writes"
-_HEALTH, _REFLECTION, _REFUSALS = "health watches", "reflection streams", "refusals"
+_READS = "reads"
+_OBJECT_WRITES = "writes of whole objects and patches"
+_OTHER_WRITES = "other writes"
+_HEALTH = "health watches"
+_REFLECTION = "reflection streams"
+_REFUSALS = "refusals"
 _HEALTH_WATCH = "/grpc.health.v1.Health/Watch"
 _OBJECT_VERBS = ("create", "update", "update_status", "patch")
 
@@ -33,7 +37,8 @@ class _Hold:
     """One call's part of a room."""
 
     def __init__(self, room: ByteSemaphore, size: int) -> None:
-        self._room, self._size = room, size
+        self._room = room
+        self._size = size
 
     def resize(self, size: int) -> None:
         self._room.give_back(self._size - size)
@@ -48,7 +53,9 @@ class Admission(grpc.aio.ServerInterceptor):
     """
 
     def __init__(self, service: Service, on_overrun: Callable[[], None]) -> None:
-        self._service, self._limits, self._on_overrun = service, service.share.limits, on_overrun
+        self._service = service
+        self._limits = service.share.limits
+        self._on_overrun = on_overrun
         self._calls: Counter[str] = Counter()
         self._most_calls = {_HEALTH: MAX_HEALTH_WATCHES, _REFLECTION: MAX_REFLECTION_STREAMS}
         self._rooms, self._spare_rooms = (
@@ -59,7 +66,8 @@ class Admission(grpc.aio.ServerInterceptor):
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: grpc.HandlerCallDetails
     ) -> Any:
-        path, handler = handler_call_details.method, await continuation(handler_call_details)
+        path = handler_call_details.method
+        handler = await continuation(handler_call_details)
         if handler is None:
             self._count_refusal()
             return None
@@ -79,7 +87,8 @@ class Admission(grpc.aio.ServerInterceptor):
         return _measured(handler, hold)
 
     def _lane_of(self, path: str, handler: Any) -> str:
-        if (method := self._service.methods.get(path)) is None:
+        method = self._service.methods.get(path)
+        if method is None:
             return _REFLECTION if handler.request_streaming else _HEALTH if path == _HEALTH_WATCH else _READS
         self._service.check_allowed(method)
         return _READS if method.only_reads else _OBJECT_WRITES if method.verb in _OBJECT_VERBS else _OTHER_WRITES

@@ -73,7 +73,8 @@ class _ObjectsOfTheCall:
     """Unlike a property, it gives way to a subclass that has an attribute of its own by that name."""
 
     def __get__(self, binding: "Binding[M]", owner: type | None = None) -> ObjectsClient[M]:
-        if (objects := _serving.get(None)) is None:
+        objects = _serving.get(None)
+        if objects is None:
             raise AttributeError("a binding has its objects only inside one of its +genclient:method calls")
         return objects
 

@@ -30,7 +30,8 @@ class ByteSemaphore:
 
     async def take(self, size: int) -> None:
         if self._has_now(size):
-            self._free, self._moved_at = self._free - size, time.monotonic()
+            self._free = self._free - size
+            self._moved_at = time.monotonic()
             return
         self._waiting.append((size, granted := asyncio.get_running_loop().create_future()))
         try:
@@ -47,7 +48,8 @@ class ByteSemaphore:
     def give_back(self, size: int) -> None:
         """A negative size is an overdraft, which later callers wait out."""
         if size:
-            self._free, self._moved_at = self._free + size, time.monotonic()
+            self._free = self._free + size
+            self._moved_at = time.monotonic()
         while self._waiting:
             wanted, granted = self._waiting[0]
             if not granted.cancelled():

@@ -21,7 +21,10 @@ from deviceapi_server.system.triggers import Trigger
 
 class Catalog(Part):
     def __init__(self, store: Store, watches: Watches, services: Sequence[Service], clock: Clock) -> None:
-        self._store, self._watches, self._services, self._clock = store, watches, services, clock
+        self._store = store
+        self._watches = watches
+        self._services = services
+        self._clock = clock
         self.trigger = Trigger()
         self.collector = Collector(store, clock)
         self.kinds: dict[str, Kind] = {}

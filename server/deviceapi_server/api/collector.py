@@ -27,7 +27,8 @@ class Collector(Part):
     """It goes by what is stored and keeps no plan, so after a crash the next start finishes the work."""
 
     def __init__(self, store: Store, clock: Clock) -> None:
-        self._store, self._clock = store, clock
+        self._store = store
+        self._clock = clock
         self.trigger = Trigger()
         self._served: dict[str, tuple[Binding[Any], Objects]] = {}
         self._followed: set[str] = set()
@@ -37,7 +38,8 @@ class Collector(Part):
         self._must_look_at_all = False
 
     def serve(self, binding: Binding[Any]) -> None:
-        resource, objects = binding.kind.resource, Objects(binding.kind, self._store, self._clock)
+        resource = binding.kind.resource
+        objects = Objects(binding.kind, self._store, self._clock)
         self._served[resource] = binding, objects
         if resource not in self._followed:
             self._followed.add(resource)
@@ -54,7 +56,8 @@ class Collector(Part):
             if self._must_look_at_all:
                 self._must_look_at_all = False
                 await self._look_at_all()
-            suspects, self._suspects = self._suspects, {}
+            suspects = self._suspects
+            self._suspects = {}
             async for place in Pacer().paced(suspects):
                 await self._collect_if_orphaned(place)
 
@@ -91,9 +94,11 @@ class Collector(Part):
         if resource not in self._served:
             return
         binding, objects = self._served[resource]
-        if (obj := objects.find(key)) is None or obj.metadata.HasField("deletion_timestamp"):
+        obj = objects.find(key)
+        if obj is None or obj.metadata.HasField("deletion_timestamp"):
             return
-        owners, name = obj.metadata.owner_references, f"{binding.kind.name} '{key}'"
+        owners = obj.metadata.owner_references
+        name = f"{binding.kind.name} '{key}'"
         if not owners or not all(self._is_gone(owner, key.namespace, binding.kind.namespaced) for owner in owners):
             return
         try:

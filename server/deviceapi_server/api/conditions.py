@@ -58,7 +58,8 @@ def _terms(condition: Condition) -> tuple[object, ...]:
 
 
 def _copy_terms(source: Condition, target: Condition) -> None:
-    target.observed_generation, target.recommended_action = source.observed_generation, source.recommended_action
+    target.observed_generation = source.observed_generation
+    target.recommended_action = source.recommended_action
     if source.HasField("expire_time"):
         target.expire_time.CopyFrom(source.expire_time)
 
@@ -67,7 +68,8 @@ def stamp(previous: Iterable[Condition], conditions: Iterable[Condition], now: d
     """Gives a transition time to each condition that lacks one, or whose status changed under its old time."""
     before = {condition.type: condition for condition in previous}
     for condition in conditions:
-        old, time = before.get(condition.type), condition.last_transition_time
+        old = before.get(condition.type)
+        time = condition.last_transition_time
         if condition.HasField("last_transition_time") and not (old and _same_time(time, old.last_transition_time)):
             continue
         if old is not None and old.status == condition.status:

@@ -38,7 +38,9 @@ class Expiry(Part):
     """For one kind. A time is put on the monotonic clock when it is first seen, so setting the time changes nothing."""
 
     def __init__(self, binding: Binding[Any], store: Store, clock: Clock) -> None:
-        self._binding, self._objects, self._clock = binding, Objects(binding.kind, store, clock), clock
+        self._binding = binding
+        self._objects = Objects(binding.kind, store, clock)
+        self._clock = clock
         self.trigger = Trigger(clock)
         self._timers: dict[ObjectKey, dict[_Term, Timer]] = {}
         self._expired: dict[ObjectKey, set[_Term]] = {}
@@ -63,7 +65,8 @@ class Expiry(Part):
         self._set_timers(event.key, None if event.deleted else self._objects.kind.message.FromString(event.data))
 
     def _set_timers(self, key: ObjectKey, obj: Any | None) -> None:
-        earlier, timers = self._timers.pop(key, {}), {}
+        earlier = self._timers.pop(key, {})
+        timers = {}
         for condition in obj.status.conditions if obj else ():
             if condition.status == "True" and condition.HasField("expire_time"):
                 term = _Term.of(condition)
@@ -100,4 +103,5 @@ def _expire(conditions: Sequence[Condition], terms: set[_Term]) -> None:
     for condition in conditions:
         if condition.status == "True" and _Term.of(condition) in terms:
             condition.message = f"{condition.writer or 'its writer'} did not renew it"
-            condition.status, condition.reason = "Unknown", "Expired"
+            condition.status = "Unknown"
+            condition.reason = "Expired"

@@ -37,7 +37,8 @@ def bind_methods(
     methods = {}
     for binding in bindings:
         objects = Objects(binding.kind, store, clock)
-        reads, writes = Reads(objects, store, watches, share), Writes(binding, objects)
+        reads = Reads(objects, store, watches, share)
+        writes = Writes(binding, objects)
         standard = {verb: getattr(reads, verb) for verb in READ_VERBS}
         standard |= {verb: getattr(writes, verb) for verb in WRITE_VERBS}
         for verb, rpc in binding.kind.rpcs.items():
@@ -63,7 +64,8 @@ async def _call_query(binding: Binding[Any], objects: Objects, verb: str, reques
 
 
 def _method_of(binding: Binding[Any], verb: str) -> Any:
-    if (method := getattr(binding, verb, None)) is None:
+    method = getattr(binding, verb, None)
+    if method is None:
         raise Unimplemented(
             f"{binding.kind.name} is served from a descriptor file; {verb} takes its package, and --kind"
         )

@@ -37,7 +37,10 @@ class Objects:
 
     def __init__(self, kind: Kind, store: Store, clock: Clock, *, trusted: bool = False) -> None:
         self.kind = kind
-        self._store, self._table, self._clock, self._trusted = store, store.tables[kind], clock, trusted
+        self._store = store
+        self._table = store.tables[kind]
+        self._clock = clock
+        self._trusted = trusted
 
     def find(self, key: ObjectKey) -> Any | None:
         return self._table.get(key)
@@ -119,7 +122,8 @@ class Objects:
             if uid and uid != current.metadata.uid:
                 raise Conflict(f"{self.kind.name} '{key}' has the uid {current.metadata.uid}, not {quote(uid)}")
             admit(current)
-            if not (metadata := current.metadata).finalizers:
+            metadata = current.metadata
+            if not metadata.finalizers:
                 return None
             if not metadata.HasField("deletion_timestamp"):
                 metadata.deletion_timestamp.FromDatetime(self._clock.now())
@@ -191,14 +195,17 @@ class Objects:
 def give_identity(obj: Any, key: ObjectKey, now: datetime) -> None:
     metadata = obj.metadata
     metadata.name, metadata.namespace = key
-    metadata.uid, metadata.generation = str(uuid.uuid4()), 1
+    metadata.uid = str(uuid.uuid4())
+    metadata.generation = 1
     metadata.creation_timestamp.FromDatetime(now)
     metadata.ClearField("deletion_timestamp")
 
 
 def _keep_identity(current: Any, proposed: Any) -> None:
-    proposed.name, proposed.namespace = current.name, current.namespace
-    proposed.uid, proposed.generation = current.uid, current.generation
+    proposed.name = current.name
+    proposed.namespace = current.namespace
+    proposed.uid = current.uid
+    proposed.generation = current.generation
     proposed.creation_timestamp.CopyFrom(current.creation_timestamp)
 
 

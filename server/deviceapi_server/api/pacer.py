@@ -54,7 +54,9 @@ class Pacer:
             yield item
 
     def _open_window(self) -> None:
-        self._opened_at, self._turns_left, self._is_in_use = time.monotonic(), _TURNS_PER_WINDOW, True
+        self._opened_at = time.monotonic()
+        self._turns_left = _TURNS_PER_WINDOW
+        self._is_in_use = True
 
     def _note_let_go(self) -> None:
         self._is_in_use = False
@@ -62,7 +64,8 @@ class Pacer:
     def _release(self, loop: asyncio.AbstractEventLoop) -> None:
         self._open_window()
         while self._queue and self._turns_left:
-            if not (waiter := self._queue.popleft()).cancelled():
+            waiter = self._queue.popleft()
+            if not waiter.cancelled():
                 waiter.set_result(None)
                 self._turns_left -= 1
         # These run after those that were just woken.

@@ -29,8 +29,12 @@ class Reads:
     """
 
     def __init__(self, objects: Objects, store: Store, watches: Watches, share: SocketQuota) -> None:
-        self._objects, self._kind, self._table = objects, objects.kind, store.tables[objects.kind]
-        self._store, self._watches, self._share = store, watches, share
+        self._objects = objects
+        self._kind = objects.kind
+        self._table = store.tables[objects.kind]
+        self._store = store
+        self._watches = watches
+        self._share = share
 
     async def get(self, request: Any) -> bytes:
         upgrade_layout(request)
@@ -46,7 +50,8 @@ class Reads:
             yield await self._joined(pieces, size)
 
     async def _selected(self, scope: Scope) -> tuple[_Pieces, int]:
-        objects, keys = self._table.objects.copy(), self._table.sorted_keys.copy()
+        objects = self._table.objects.copy()
+        keys = self._table.sorted_keys.copy()
         pieces = [field(1, field(1, b"%d" % self._store.revision))]
         size = len(pieces[0])
         async for key in self._share.pacer.paced(keys):
@@ -82,6 +87,7 @@ class Reads:
 
     def _follow(self, request: Any, *, bookmarks: bool) -> contextlib.aclosing[AsyncGenerator[Batch, None]]:
         upgrade_layout(request)
-        scope, revision = Scope.of(self._kind, request), revision_of(request.opts.resource_version)
+        scope = Scope.of(self._kind, request)
+        revision = revision_of(request.opts.resource_version)
         interval = max(request.opts.bookmark_interval_ms or _DEFAULT_BOOKMARK_MS, _SHORTEST_BOOKMARK_MS) / 1000
         return contextlib.aclosing(self._watches.follow(scope, revision, interval if bookmarks else None, self._share))

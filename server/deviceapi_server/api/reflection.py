@@ -28,7 +28,9 @@ class _Pools:
 
 class Reflection(reflection.aio.ReflectionServicer):
     def __init__(self, catalog: Catalog, other_services: Sequence[str]) -> None:
-        self._catalog, self._other_services, self._pool = catalog, other_services, _Pools(catalog)
+        self._catalog = catalog
+        self._other_services = other_services
+        self._pool = _Pools(catalog)
 
     @property
     def _service_names(self) -> list[str]:

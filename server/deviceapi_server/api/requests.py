@@ -27,7 +27,8 @@ def upgrade_layout(request: Any) -> None:
     """The first layout has its options where the namespace now is. They start with a byte that no namespace does."""
     if request.namespace.startswith(("\x0a", "\x12")):
         options = decode(FirstLayoutOptions, request.namespace.encode())
-        request.namespace, request.opts.resource_version = options.namespace, options.resource_version
+        request.namespace = options.namespace
+        request.opts.resource_version = options.resource_version
 
 
 def key_of(named: Any, prefix: str = "") -> ObjectKey:
@@ -55,8 +56,10 @@ class Scope(NamedTuple):
     def of(cls, kind: Kind, request: Any) -> "Scope":
         if request.namespace:
             check_namespace(request.namespace, "namespace")
-        labels, fields = request.opts.label_selector, request.opts.field_selector
-        if (terms := max(labels.count(","), fields.count(",")) + 1) > MAX_SELECTOR_TERMS:
+        labels = request.opts.label_selector
+        fields = request.opts.field_selector
+        terms = max(labels.count(","), fields.count(",")) + 1
+        if terms > MAX_SELECTOR_TERMS:
             raise Invalid(f"a selector has {terms} terms and values; the limit is {MAX_SELECTOR_TERMS}")
         return cls(kind, request.namespace, Selector(kind, labels, fields))
 

@@ -28,7 +28,8 @@ class Service(Part):
         self.methods: dict[str, Method] = {}
         """By gRPC's path."""
         self.watchers = 0
-        self._recorder, self._before_call = recorder, before_call
+        self._recorder = recorder
+        self._before_call = before_call
 
     def statistics(self) -> Iterator[Statistic]:
         yield Statistic("watchers", "Open watches", ("socket",), {(self.share.limits.socket,): self.watchers})
@@ -39,7 +40,8 @@ class Service(Part):
                 raise Forbidden("this socket is read-only; write through the server's main socket")
 
     async def call(self, path: str, data: bytes) -> bytes:
-        if (method := self._find(path)).verb == "list":
+        method = self._find(path)
+        if method.verb == "list":
             (answer,) = [each async for each in self.list(path, data)]
             return answer
         with self._reported(method):
@@ -85,7 +87,8 @@ class Service(Part):
 
     @contextlib.contextmanager
     def _reported(self, method: Method) -> Iterator[None]:
-        code, started = "CANCELLED", time.monotonic()
+        code = "CANCELLED"
+        started = time.monotonic()
         try:
             yield
             code = "OK"

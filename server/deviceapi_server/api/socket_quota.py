@@ -9,7 +9,8 @@ from typing import NamedTuple
 from deviceapi_server.api.byte_semaphore import ByteSemaphore
 from deviceapi_server.api.pacer import Pacer
 
-_KIB, _MIB = 1024, 1024 * 1024
+_KIB = 1024
+_MIB = 1024 * 1024
 SMALL_BYTES = 64 * _KIB
 """So much may be unread on each stream, whatever the others do."""
 
@@ -79,7 +80,8 @@ class SocketQuota:
             use: ByteSemaphore(self.limits.unread_bytes if use is Use.LISTS else self.limits.other_bytes, use)
             for use in Use
         }
-        self._large_answers, self._next_large_at = asyncio.Lock(), 0.0
+        self._large_answers = asyncio.Lock()
+        self._next_large_at = 0.0
 
     def room_for(self, use: Use, size: int) -> contextlib.AbstractAsyncContextManager[None]:
         """To be held from before an answer is built until the peer has taken it."""

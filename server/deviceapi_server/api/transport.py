@@ -48,7 +48,8 @@ def _options(limits: Limits) -> dict[str, int]:
 
 
 def _handler(service: Service, path: str) -> "grpc.RpcMethodHandler[Any, Any]":
-    if (method := service.methods[path]).rpc.streams:
+    method = service.methods[path]
+    if method.rpc.streams:
         return grpc_handlers.streaming(functools.partial(service.stream, path))
     if method.verb == "list":
         # On the wire a stream of one message is a unary answer, and only a stream tells us when it has been taken.
@@ -64,9 +65,11 @@ class _Handlers(grpc.GenericRpcHandler):
         self._known: dict[tuple[str, str], grpc.RpcMethodHandler[Any, Any]] = {}
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":
-        if (method := self._service.methods.get(path := handler_call_details.method)) is None:
+        method = self._service.methods.get(path := handler_call_details.method)
+        if method is None:
             return None
-        if (slot := (path, method.verb)) not in self._known:
+        slot = (path, method.verb)
+        if slot not in self._known:
             self._known[slot] = _handler(self._service, path)
         return self._known[slot]
 
@@ -76,7 +79,8 @@ class _Health(health.aio.HealthServicer):
 
     def __init__(self, catalog: Catalog) -> None:
         super().__init__()
-        self._catalog, self._names = catalog, set[str]()
+        self._catalog = catalog
+        self._names = set[str]()
 
     async def Check(self, request: Any, context: Any) -> Any:
         await self._catch_up()
@@ -87,7 +91,8 @@ class _Health(health.aio.HealthServicer):
         await super().Watch(request, context)
 
     async def _catch_up(self) -> None:
-        status, earlier = health_pb2.HealthCheckResponse, self._names
+        status = health_pb2.HealthCheckResponse
+        earlier = self._names
         self._names = names = {"", *(kind.service for kind in self._catalog.kinds.values())}
         for name in names ^ earlier:
             await self.set(name, status.SERVING if name in names else status.NOT_SERVING)

@@ -34,7 +34,8 @@ _SECONDS = {
 
 def check_size(kind: Kind, obj: Any, current: Any | None) -> None:
     """An object may be past a limit already, by the server's own status or a cordon. Then it only may not grow."""
-    if (size := obj.ByteSize()) > MAX_OBJECT_BYTES and (current is None or size > current.ByteSize()):
+    size = obj.ByteSize()
+    if size > MAX_OBJECT_BYTES and (current is None or size > current.ByteSize()):
         raise Invalid(f"the {kind.name} would have {size} bytes; the limit is {MAX_OBJECT_BYTES}")
     # An entry takes 2 bytes or more here, and hundreds in each client.
     entries = _count_entries(obj) if size > 2 * MAX_ENTRIES else 0
@@ -59,7 +60,8 @@ def _count_entries(message: Any) -> int:
 
 
 def check_contents(kind: Kind, obj: Any) -> None:
-    labels, annotations = obj.metadata.labels, obj.metadata.annotations
+    labels = obj.metadata.labels
+    annotations = obj.metadata.annotations
     _check_count(labels, MAX_LABELS, "metadata.labels")
     _check_count(annotations, MAX_ANNOTATIONS, "metadata.annotations")
     for key in labels:
@@ -165,7 +167,8 @@ def _may_be_unreadable(message: Descriptor) -> bool:
     holds: dict[Descriptor, list[Descriptor]] = {}
     pending = [message]
     while pending:
-        if (each := pending.pop()) not in holds:
+        each = pending.pop()
+        if each not in holds:
             holds[each] = list(filter(None, map(_held_message, each.fields)))
             pending += holds[each]
     try:

@@ -54,7 +54,9 @@ class Watches:
         self, scope: Scope, revision: int, bookmark_interval: float | None, share: SocketQuota
     ) -> AsyncGenerator[Batch, None]:
         """With a `bookmark_interval`, a batch comes at once and then at least that often, empty if need be."""
-        store, interruptions, requests = self._store, self._interruptions, self._bookmark_requests
+        store = self._store
+        interruptions = self._interruptions
+        requests = self._bookmark_requests
         history = (table := store.table_for(scope.kind)).history
         bookmark_due = 0.0
         if revision:
@@ -67,7 +69,8 @@ class Watches:
                         yield batch
         while interruptions == self._interruptions:
             if requests != self._bookmark_requests:
-                requests, bookmark_due = self._bookmark_requests, 0.0
+                requests = self._bookmark_requests
+                bookmark_due = 0.0
             quiet_for = None if bookmark_interval is None else bookmark_due - time.monotonic()
             if history.latest <= revision and (quiet_for is None or quiet_for > 0):
                 await history.changed(quiet_for)
@@ -92,7 +95,8 @@ async def _existing(table: Table, scope: Scope, share: SocketQuota) -> AsyncGene
         if scope.holds(key, data):
             if changes and (len(changes) == _BATCH_EVENTS or size + len(data) > SMALL_BYTES):
                 yield Batch(changes, 0)
-                changes, size = [], 0
+                changes = []
+                size = 0
             changes.append((_ADDED, data))
             size += len(data)
     if changes:
@@ -102,9 +106,11 @@ async def _existing(table: Table, scope: Scope, share: SocketQuota) -> AsyncGene
 def _next_changes(history: History, revision: int, scope: Scope) -> tuple[list[_Change], int]:
     """One turn's worth, and the revision that they reach. A selector may cost far more than their size suggests."""
     changes: list[_Change] = []
-    size, turn_ends = 0, time.monotonic() + TURN_SECONDS
+    size = 0
+    turn_ends = time.monotonic() + TURN_SECONDS
     for event in history.after(revision, _BATCH_EVENTS):
-        if (size := size + event.size) > SMALL_BYTES and changes:
+        size = size + event.size
+        if size > SMALL_BYTES and changes:
             break
         revision = event.revision
         if change := _seen_in(scope, event):

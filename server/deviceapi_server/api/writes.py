@@ -32,7 +32,9 @@ class Writes:
     """Each method is named for its verb, takes its request, and returns its encoded response."""
 
     def __init__(self, binding: Binding[Any], objects: Objects) -> None:
-        self._binding, self._kind, self._objects = binding, binding.kind, objects
+        self._binding = binding
+        self._kind = binding.kind
+        self._objects = objects
         self._patching = asyncio.Lock()
 
     async def create(self, request: Any) -> bytes:
@@ -92,7 +94,9 @@ class Writes:
             Patch,  # Its imports would slow the start, and most nodes never patch.
         )
 
-        key, version, kind = key_of(request), request.resource_version, self._kind
+        key = key_of(request)
+        version = request.resource_version
+        kind = self._kind
         if len(request.patch) + self._objects.size_of(key) <= _QUICK_PATCH_BYTES:
             patch = Patch(request.patch)
             return await self._write_patched(key, version, patch, functools.partial(patch.apply, kind))

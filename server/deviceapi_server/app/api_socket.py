@@ -26,10 +26,15 @@ class ApiSocket:
     """Entering it claims the path, which is worth doing before there is anything to serve."""
 
     def __init__(self, path: Path, flag: str, mode: int, group: int | None = None) -> None:
-        self.path, self._flag, self._mode, self._group = path, flag, mode, group
-        self._claim, self._listening = contextlib.ExitStack(), contextlib.AsyncExitStack()
+        self.path = path
+        self._flag = flag
+        self._mode = mode
+        self._group = group
+        self._claim = contextlib.ExitStack()
+        self._listening = contextlib.AsyncExitStack()
         self._bound: Identity | None = None
-        self._trigger, self._is_overrun = Trigger(), False
+        self._trigger = Trigger()
+        self._is_overrun = False
         self.problem = ""
 
     def __enter__(self) -> Self:
@@ -54,7 +59,8 @@ class ApiSocket:
         async with contextlib.AsyncExitStack() as new:
             server = listening(await new_server(self._note_overrun), self.path, self._mode, self._group)
             self._bound = await new.enter_async_context(server)
-            old, self._listening = self._listening, new.pop_all()
+            old = self._listening
+            self._listening = new.pop_all()
         await old.aclose()
         self._is_overrun = False
 
@@ -80,7 +86,8 @@ class ApiSocket:
                 self._claim.enter_context(claim(self.path, self._flag))
                 await self._listen(new_server)
             except SetupError as error:
-                if (problem := f"the socket {self.path} is gone: {error}") != self.problem:
+                problem = f"the socket {self.path} is gone: {error}"
+                if problem != self.problem:
                     log.error("New clients cannot connect, since %s", problem)
                 self.problem = problem
             else:

@@ -44,7 +44,8 @@ class ConfigKeeper(Part):
         """Raises SetupError if there is no configuration to start on."""
         if last_good is None and (database := resolve_setting("datastore", sources)):
             last_good = Path(f"{database}.last-good-config")
-        self._sources, self._last_good = sources, last_good
+        self._sources = sources
+        self._last_good = last_good
         self.trigger = Trigger()
         self._problem = ""
         self._runs_on_last_good = False
@@ -83,14 +84,16 @@ class ConfigKeeper(Part):
         configuration = self._load_last_good(error)
         if _driver_paths(configuration.settings) == self._driver_paths:
             raise error
-        self.configuration, self._driver_paths = configuration, _driver_paths(configuration.settings)
+        self.configuration = configuration
+        self._driver_paths = _driver_paths(configuration.settings)
         self.log_configuration()
 
     def worth_another_try(self) -> Configuration | None:
         """The file that a start rejected, if it now reads well. It may have been early for the GPUs' layout."""
         if self._runs_on_last_good:
             with contextlib.suppress(SetupError):
-                if _driver_paths((configuration := self.read_again()).settings) == self._driver_paths:
+                configuration = self.read_again()
+                if _driver_paths(configuration.settings) == self._driver_paths:
                     return configuration
         return None
 
@@ -98,7 +101,9 @@ class ConfigKeeper(Part):
         return load(self._sources)
 
     def accept(self, configuration: Configuration, view: NodeView) -> None:
-        self.configuration, self._problem, self._runs_on_last_good = configuration, "", False
+        self.configuration = configuration
+        self._problem = ""
+        self._runs_on_last_good = False
         log.info("Reloaded the configuration")
         self.log_configuration()
         self.keep_if_proven(view)

@@ -43,7 +43,9 @@ class DescriptorFolder(Part):
     """A file that is wrong fails a check and nothing else: what it last described goes on being served."""
 
     def __init__(self, folder: Path, catalog: Catalog, store: Store) -> None:
-        self._folder, self._catalog, self._store = folder, catalog, store
+        self._folder = folder
+        self._catalog = catalog
+        self._store = store
         self.trigger = Trigger()
         self._read: dict[str, _File] = {}
         self._served: dict[str, list[Kind]] = {}
@@ -69,7 +71,8 @@ class DescriptorFolder(Part):
         files = {}
         for path in sorted(self._folder.iterdir()):
             if path.suffix == ".json" and not path.name.startswith(".") and path.is_file():
-                status, known = path.stat(), self._read.get(path.name)
+                status = path.stat()
+                known = self._read.get(path.name)
                 stamp = status.st_ino, status.st_size, status.st_ctime_ns
                 try:
                     files[path.name] = known if known and known.stamp == stamp else _File(stamp, _kinds_in(path))
@@ -85,7 +88,8 @@ class DescriptorFolder(Part):
             pass
 
     async def _take(self, name: str) -> bool:
-        if not (file := self._read[name]).kinds or file.kinds is self._served.get(name):
+        file = self._read[name]
+        if not file.kinds or file.kinds is self._served.get(name):
             return False
         async with self._store.standing_still([kind.resource for kind in file.kinds]):
             try:
@@ -142,7 +146,8 @@ class DescriptorFolder(Part):
 
 
 def _kinds_in(path: Path) -> list[Kind]:
-    if (size := path.stat().st_size) > MAX_FILE_BYTES:
+    size = path.stat().st_size
+    if size > MAX_FILE_BYTES:
         raise Invalid(f"it has {size} bytes; the limit is {MAX_FILE_BYTES}")
     try:
         (document,) = read_documents(str(path))
@@ -150,7 +155,8 @@ def _kinds_in(path: Path) -> list[Kind]:
     except (json_format.ParseError, ValueError, TypeError, AttributeError) as error:
         cause = " ".join(str(error).split())[:200]
         raise Invalid(f"it is not a descriptor file that device-codegen wrote ({cause})") from None
-    if not (kinds := load_kinds(described)):
+    kinds = load_kinds(described)
+    if not kinds:
         raise Invalid("it describes no kind")
     return kinds
 

@@ -33,7 +33,8 @@ Start = Callable[[ConfigKeeper, argparse.Namespace], contextlib.AbstractAsyncCon
 
 class Program:
     def __init__(self, name: str, description: str, defaults: Mapping[str, str]) -> None:
-        self._name, self._defaults = name, defaults
+        self._name = name
+        self._defaults = defaults
         self.parser = build_parser(name, description, defaults)
 
     def run(self, start: Start) -> None:
@@ -80,7 +81,8 @@ def _check(configuration: Configuration) -> None:
 
 
 async def _until_signalled(serve: Callable[[asyncio.Event], Awaitable[None]]) -> None:
-    loop, reload = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    reload = asyncio.Event()
     serving = asyncio.ensure_future(serve(reload))
 
     def stop() -> None:

@@ -82,16 +82,16 @@ class Server(Part):
         recorder: Recorder,
         before_call: BeforeCall | None,
     ) -> None:
-        self.config, self.store, settings = config, store, config.settings
+        self.config = config
+        self.store = store
+        settings = config.settings
         kubelet_socket = settings.plugin_kubelet
         competing_plugins = CompetingPlugins(machine.plugins_folder, machine.registry)
         self.trigger = Trigger()
         self.sockets: Sequence[ApiSocket] = ()
-        self.publisher, self.event_pruner, event_recorder = (
-            Publisher(),
-            EventPruner(store, clock),
-            EventRecorder(store, clock),
-        )
+        self.publisher = Publisher()
+        self.event_pruner = EventPruner(store, clock)
+        event_recorder = EventRecorder(store, clock)
         self.inventory = inventory = Inventory(store, self.publisher, settings, machine.boot_id, clock)
         inventory.subscribe(lambda _, view: config.keep_if_proven(view))
         self.monitor = NvmlMonitor(machine.driver, driver_thread, inventory, settings, clock)

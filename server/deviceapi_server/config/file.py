@@ -67,8 +67,10 @@ def read_config_file(path: str) -> ConfigFile:
     if documents and isinstance(documents[0], dict) and documents[0].get("kind") == "ConfigMap":
         raise file.error("it is a whole ConfigMap; give the text of one of its data keys")
     document = documents[0] if documents else {}
-    tree, file.text = _read_section(file, document, "", ""), yaml.safe_dump(document, sort_keys=False)
-    if (version := file.values.get("version") or "v1") != "v1":
+    tree = _read_section(file, document, "", "")
+    file.text = yaml.safe_dump(document, sort_keys=False)
+    version = file.values.get("version") or "v1"
+    if version != "v1":
         raise file.error(f"version: {quote(str(version))} is unknown; the only one is v1")
 
     file.sharing_section = tree.get("sharing", {})

@@ -60,7 +60,8 @@ def read_settings(sources: Sources, file_instead: str = "") -> Configuration:
     """Without asking whether a server could run on them."""
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
-    path, file = file_instead or resolve_setting("config_file", sources), None
+    path = file_instead or resolve_setting("config_file", sources)
+    file = None
     if path:
         from deviceapi_server.config.file import read_config_file  # Only a node with a file pays for YAML at the start.
 
@@ -101,7 +102,8 @@ def resolve(name: str, option: Option, sources: Sources, in_file: Mapping[str, o
 
 
 def _check_together(configuration: Configuration) -> None:
-    settings, name = configuration.settings, configuration.name
+    settings = configuration.settings
+    name = configuration.name
     if not settings.device_list_strategies:
         raise SetupError(f"{name('device_list_strategies')}: name at least one, or no container would get its GPUs")
     if settings.discovery_strategy == "tegra":
@@ -128,7 +130,8 @@ def _check_together(configuration: Configuration) -> None:
 
 
 def _check_shared_folder(configuration: Configuration) -> None:
-    settings, flag = configuration.settings, configuration.name("share_api_with_pods")
+    settings = configuration.settings
+    flag = configuration.name("share_api_with_pods")
     if settings.read_only_bind_address is None:
         raise SetupError(f"{flag}: it shares the read-only socket, so set --read-only-bind-address too")
     folder = settings.read_only_bind_address.parent.resolve()
@@ -138,7 +141,8 @@ def _check_shared_folder(configuration: Configuration) -> None:
 
 
 def _warnings_about(configuration: Configuration) -> Iterator[str]:
-    settings, name = configuration.settings, configuration.name
+    settings = configuration.settings
+    name = configuration.name
     for setting in ("disabled_xids", "enabled_xids"):
         for entry in getattr(settings, setting):
             if not re.fullmatch(r"[0-9]{1,19}|all|xids", entry.lower()):

@@ -36,7 +36,8 @@ def utf8_text(value: object) -> str:
 
 def boolean(value: object) -> bool:
     """Go's spellings. As in NVIDIA's plugin, a variable that is set and empty is false."""
-    if (word := text(value)) not in _TRUE + _FALSE:
+    word = text(value)
+    if word not in _TRUE + _FALSE:
         raise ValueError(f"{quote(word)} is not true or false (also 1, 0, t, f, True, False, TRUE and FALSE)")
     return word in _TRUE
 
@@ -48,7 +49,8 @@ def words(value: object) -> tuple[str, ...]:
 
 def one_of(*allowed: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
-        if (word := text(value)) not in allowed:
+        word = text(value)
+        if word not in allowed:
             raise ValueError(f"{quote(word)} is not one of {', '.join(allowed)}")
         return word
 
@@ -61,7 +63,8 @@ def some_of(*allowed: str) -> Callable[[object], tuple[str, ...]]:
 
 def absolute_path(value: object) -> str:
     """A path that the kubelet or the runtime will use, where our working folder means nothing."""
-    if not (path := text(value)).startswith("/"):
+    path = text(value)
+    if not path.startswith("/"):
         raise ValueError(f"{quote(path)} is not an absolute path")
     return str(PurePosixPath("/", path.lstrip("/")))
 
@@ -71,7 +74,8 @@ def path(value: object) -> Path:
 
 
 def kernel_log(value: object) -> Path | None:
-    if (word := text(value)).lower() in ("on", "off", "yes", "no"):
+    word = text(value)
+    if word.lower() in ("on", "off", "yes", "no"):
         raise ValueError(f"{quote(word)} is not true, false or a path; for a file of that name, write ./{word}")
     return Path("/dev/kmsg") if word in _TRUE else None if word in _FALSE else path(word)
 
@@ -86,7 +90,8 @@ def optional_socket(value: object) -> Path | None:
 
 
 def datastore(value: object) -> Path | None:
-    if (endpoint := text(value)) == "memory":
+    endpoint = text(value)
+    if endpoint == "memory":
         return None
     if not endpoint.startswith("sqlite://") or endpoint.endswith("/"):
         raise ValueError(f"{quote(endpoint)} is neither memory nor sqlite:///path/to/state.db")
@@ -116,7 +121,8 @@ def annotation_prefix(value: object) -> str:
 
 
 def imex_channels(value: object) -> tuple[str, ...]:
-    if (channels := words(value)) not in ((), ("0",)):
+    channels = words(value)
+    if channels not in ((), ("0",)):
         raise ValueError(f"{quote(','.join(channels))} is not allowed: the only IMEX channel on offer is 0")
     return channels
 

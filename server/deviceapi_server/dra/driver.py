@@ -33,14 +33,18 @@ from deviceapi_server.system.worker import Worker
 
 log = logging.getLogger(__name__)
 
-_SPEC_SECONDS, STALE_SECONDS, _CREDENTIALS_SECONDS = 5.0, 60.0, 5.0
+_SPEC_SECONDS = 5.0
+STALE_SECONDS = 60.0
+_CREDENTIALS_SECONDS = 5.0
 
 
 class DraDriver(Part):
     """Only Prepare and the slices need the cluster. With it away, all else goes on."""
 
     def __init__(self, settings: Settings, registry: Path, wiring: Wiring, earlier: Sequence[PreparedClaim]) -> None:
-        self._settings, self._wiring, self._inventory = settings, wiring, wiring.inventory
+        self._settings = settings
+        self._wiring = wiring
+        self._inventory = wiring.inventory
         self._worker = Worker("claims")
         self._records = Records(wiring, settings.cdi_root, earlier, self._worker)
         self._service = DraService(self._prepare, self._records.remove, self._health, wiring.recorder, wiring.clock)
@@ -51,7 +55,8 @@ class DraDriver(Part):
         self._preparer: Preparer | None = None
         self._pools: Pools | None = None
         self._cluster_problem = "the cluster has not been reached yet"
-        self.trigger, self.sweep = Trigger(), Trigger(wiring.clock)
+        self.trigger = Trigger()
+        self.sweep = Trigger(wiring.clock)
         self.listing = Trigger(wiring.clock)
         wiring.holders.on_listed_claims = self.listing.fire
         self._inventory.subscribe(self._follow_view)
@@ -66,10 +71,12 @@ class DraDriver(Part):
         return problems | ({"offers": _why_not_all_offered(self._pools)} if self._pools else {})
 
     def offered(self) -> Offered:
-        claims, view = list(self._records.by_uid.values()), self._inventory.view
+        claims = list(self._records.by_uid.values())
+        view = self._inventory.view
         if self._pools is None or self._rival:
             return Offered(claims=claims)
-        listed, is_registered = list(self._pools.by_name.values()), not self.endpoint.problem
+        listed = list(self._pools.by_name.values())
+        is_registered = not self.endpoint.problem
         well = [each for each in listed if not why_out(each, view)]
         devices, healthy = (Counter(each.type for each in these) for these in (listed, well))
         classes = [
@@ -88,7 +95,8 @@ class DraDriver(Part):
         )
 
     def statistics(self) -> Iterator[Statistic]:
-        node, slices = self._settings.node, self.slices
+        node = self._settings.node
+        slices = self.slices
         published = Counter[tuple[str, ...]]((node, pool) for pool, _ in (slices.published() if slices else ()))
         yield Statistic(
             "dra_slice_devices",
@@ -162,7 +170,8 @@ class DraDriver(Part):
 
     def _taint_for(self, listed: Listed) -> str:
         """Empty for one that not even a claim which tolerates it may have."""
-        device, view = listed.device, self._inventory.view
+        device = listed.device
+        view = self._inventory.view
         if not (self.slices and self.slices.uses_taints and device and view.allocatable):
             return ""
         record = self._inventory.records.get(device.gpu_uuid)

@@ -26,8 +26,11 @@ class Endpoint:
         may_serve: Callable[[], bool],
     ) -> None:
         """`kubelets_own` is any socket of the kubelet's, which shows whether it runs."""
-        self._socket, self._kubelets_own = registry / f"{DRIVER}-device-api-reg.sock", kubelets_own
-        self._service, self._competing_plugins, self._may_serve = service, competing_plugins, may_serve
+        self._socket = registry / f"{DRIVER}-device-api-reg.sock"
+        self._kubelets_own = kubelets_own
+        self._service = service
+        self._competing_plugins = competing_plugins
+        self._may_serve = may_serve
         self.trigger = Trigger()
         self._problem = ""
         self._registered_by: Identity | None = None
@@ -41,7 +44,8 @@ class Endpoint:
         if self._problem:
             return self._problem
         is_another_kubelet = self._registered_by not in (None, identity(self._kubelets_own) or self._registered_by)
-        if (status := self._service.registration) is None or is_another_kubelet:
+        status = self._service.registration
+        if status is None or is_another_kubelet:
             remedy = f"check that it watches {self._socket.parent}, or set --plugins-registry"
             return f"the kubelet has not registered {DRIVER}; {remedy}"
         if not status.registered:

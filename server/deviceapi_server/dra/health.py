@@ -27,9 +27,11 @@ def health_of(pools: Pools, inventory: Inventory, claims: Iterable[PreparedClaim
         listed = pools.by_name.get((pool, name))
         record = inventory.records.get(listed.device.gpu_uuid) if listed and listed.device else None
         if why := why_out(listed, inventory.view) if listed else "it is no longer offered":
-            entry.health, entry.message = _UNHEALTHY, why[:_MESSAGE_LENGTH]
+            entry.health = _UNHEALTHY
+            entry.message = why[:_MESSAGE_LENGTH]
         elif record and record.unmonitored:
-            entry.health, entry.message = _UNKNOWN, record.unmonitored.message[:_MESSAGE_LENGTH]
+            entry.health = _UNKNOWN
+            entry.message = record.unmonitored.message[:_MESSAGE_LENGTH]
         else:
             entry.health = _HEALTHY
         entry.health_check_timeout_seconds = _VALID_SECONDS

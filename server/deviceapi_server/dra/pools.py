@@ -33,7 +33,8 @@ class Pools:
     """Of one `Allocatable`, whether or not the devices are in service."""
 
     def __init__(self, allocatable: Allocatable) -> None:
-        self.allocatable, self.node = allocatable, allocatable.settings.node
+        self.allocatable = allocatable
+        self.node = allocatable.settings.node
         self.unnamed: list[Device] = []
         self.gpus = list(self._gpus())
         self.slots = {name: list(self._slots(name)) for name in allocatable.settings.auxiliary_resources}
@@ -50,7 +51,8 @@ class Pools:
     def _gpus(self) -> Iterator[Listed]:
         # The scheduler takes the first that fit, so neighbours go together.
         for each in sorted(self.allocatable.assignments, key=lambda each: each.gpu.hardware.pci_address):
-            device, hardware = each.device, each.gpu.hardware
+            device = each.device
+            hardware = each.gpu.hardware
             mig = next((mig for mig in hardware.mig_devices if mig.uuid == device.uuid), None)
             if name := device_name(hardware, mig):
                 document = {
@@ -122,5 +124,6 @@ def _quantity(size: int) -> str:
     for larger in _SUFFIXES:
         if size % 1024:
             break
-        size, suffix = size // 1024, larger
+        size = size // 1024
+        suffix = larger
     return f"{size}{suffix}"

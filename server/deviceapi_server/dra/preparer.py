@@ -36,8 +36,11 @@ class Preparer:
         pools: Callable[[], Pools],
         taint_for: Callable[[Listed], str],
     ) -> None:
-        self._cluster, self._wiring, self._records = cluster, wiring, records
-        self._pools, self._taint_for = pools, taint_for
+        self._cluster = cluster
+        self._wiring = wiring
+        self._records = records
+        self._pools = pools
+        self._taint_for = taint_for
         self._suspects: set[str] = set()
 
     async def prepare(self, name: ClaimName) -> list[GrantedDevice]:
@@ -68,7 +71,8 @@ class Preparer:
 
     async def find_unrecorded_admins(self) -> None:
         """A monitor that was prepared before a reboot, or by NVIDIA's driver, must not count as every GPU's holder."""
-        if (listed := self._wiring.holders.listed_claims) is None:
+        listed = self._wiring.holders.listed_claims
+        if listed is None:
             return
         admins = self._records.unrecorded_admins & listed
         for key in {key for key, _ in listed - admins} - set(map(key_of, self._records.by_uid.values())):
@@ -97,7 +101,8 @@ class Preparer:
             namespace=name.namespace, name=name.name, uid=name.uid, pods=claim.pods, boot_id=self._wiring.boot_id
         )
         for result in claim.results:
-            if (listed := self._pools().by_name.get((result.pool, result.device))) is None:
+            listed = self._pools().by_name.get((result.pool, result.device))
+            if listed is None:
                 raise FailedPrecondition(
                     f"this node has no device {quote(result.device)} in the pool {quote(result.pool)}"
                 )
@@ -105,7 +110,8 @@ class Preparer:
             self._check_in_service(claim, result, listed)
             prepared = PreparedDevice(pool=result.pool, name=result.device, admin_access=result.admin_access)
             if listed.device:
-                prepared.uuid, prepared.gpu_uuid = listed.device.uuid, listed.device.gpu_uuid
+                prepared.uuid = listed.device.uuid
+                prepared.gpu_uuid = listed.device.gpu_uuid
             record.devices.append(prepared)
         return record
 
@@ -113,7 +119,8 @@ class Preparer:
         inventory = self._wiring.inventory
         if listed.device and inventory.records[listed.device.gpu_uuid].releases:
             raise FailedPrecondition(f"{result.device} is out of service: the driver is released for it")
-        if (why := why_out(listed, inventory.view)) and not (result.admin_access and listed.device):
+        why = why_out(listed, inventory.view)
+        if why and not (result.admin_access and listed.device):
             reason = self._taint_for(listed)
             if not (reason and claim.tolerates(result, label_value(reason))):
                 raise FailedPrecondition(f"{result.device} is out of service: {why}")
@@ -124,7 +131,8 @@ class Preparer:
 
     def _holders_of(self, record: PreparedClaim) -> set[str]:
         """Also claims that the kubelet lists and we have no record of, such as those that NVIDIA's driver prepared."""
-        gpus, wanted = self._wiring.inventory.records, _held_by(record)
+        gpus = self._wiring.inventory.records
+        wanted = _held_by(record)
         listed = {
             held.claim
             for uuid in {each.gpu_uuid for each in record.devices if each.gpu_uuid}

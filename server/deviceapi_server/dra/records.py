@@ -20,7 +20,9 @@ class Records:
     """Files are changed on one thread, in the order in which the records were."""
 
     def __init__(self, wiring: Wiring, cdi_root: str, earlier: Iterable[PreparedClaim], worker: Worker) -> None:
-        self._wiring, self._cdi_root, self._worker = wiring, cdi_root, worker
+        self._wiring = wiring
+        self._cdi_root = cdi_root
+        self._worker = worker
         self.by_uid = {claim.uid: claim for claim in earlier}
         self.unrecorded_admins: set[Claimed] = set()
         self._warnings = StandingWarnings(log)
@@ -62,7 +64,8 @@ class Records:
         self._warnings.update(list(filter(None, problems)))
 
     async def _write_spec(self, claim: PreparedClaim) -> str:
-        allocatable, path = self._wiring.inventory.view.allocatable, specs.spec_path(self._cdi_root, claim.uid)
+        allocatable = self._wiring.inventory.view.allocatable
+        path = specs.spec_path(self._cdi_root, claim.uid)
         if allocatable is None or (text := specs.spec_of(claim, allocatable)) is None:
             return f"the CDI spec of {claim.namespace}/{claim.name} cannot be made: one of its devices is not there"
         try:

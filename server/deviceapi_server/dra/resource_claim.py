@@ -118,7 +118,8 @@ class ResourceClaim:
 def _checked(parameters: object) -> dict[str, Any]:
     if not isinstance(parameters, dict) or parameters.get("apiVersion") != _CONFIG_VERSION:
         raise Invalid(f"a config for {DRIVER} must have the apiVersion {_CONFIG_VERSION}")
-    if (kind := str(parameters.get("kind"))) not in _CONFIG_KINDS:
+    kind = str(parameters.get("kind"))
+    if kind not in _CONFIG_KINDS:
         raise FailedPrecondition(f"the config {quote(kind)} is not supported; there are {' and '.join(_CONFIG_KINDS)}")
     if unknown := parameters.keys() - {"apiVersion", "kind", "sharing"}:
         raise Invalid(f"the {kind} has the unknown field {quote(min(unknown))}")

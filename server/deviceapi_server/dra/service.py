@@ -32,8 +32,11 @@ class DraService:
         recorder: Recorder,
         clock: Clock,
     ) -> None:
-        self._prepare, self._unprepare, self._health = prepare, unprepare, health
-        self._recorder, self._clock = recorder, clock
+        self._prepare = prepare
+        self._unprepare = unprepare
+        self._health = health
+        self._recorder = recorder
+        self._clock = clock
         self._streams: set[asyncio.Event] = set()
         self.registration: wire.RegistrationStatus | None = None
         """What the kubelet last said of it."""

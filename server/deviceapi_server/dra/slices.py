@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 PATH = "/apis/resource.k8s.io/v1/resourceslices"
 _PAUSES = 0.5, 10.0
 # A kubelet that restarts deletes them, and that is undone at once. A rival that does so for ever is not raced.
-_MOST_REPEATS, _REPEAT_SECONDS = 8, 30.0
+_MOST_REPEATS = 8
+_REPEAT_SECONDS = 30.0
 
 Wanted = dict[str, list[Document]]
 
@@ -27,10 +28,13 @@ Wanted = dict[str, list[Document]]
 class Slices:
     def __init__(self, cluster: Cluster, node: str, wanted: Callable[[], Wanted | None], *, taints: bool) -> None:
         """`wanted` returns None while the slices are not ours to touch."""
-        self._cluster, self._node, self._wanted = cluster, node, wanted
+        self._cluster = cluster
+        self._node = node
+        self._wanted = wanted
         self.trigger = Trigger(cluster.clock)
         self.follower = JsonReflector(cluster, PATH, f"spec.nodeName={node},spec.driver={DRIVER}", Backoff(*_PAUSES))
-        self.follower.on_change, self.follower.on_connection = lambda _: self.trigger.fire(), self.trigger.fire
+        self.follower.on_change = lambda _: self.trigger.fire()
+        self.follower.on_connection = self.trigger.fire
         self.uses_taints: bool | None = None if taints else False
         """None until the cluster has been asked."""
         self.writes = 0
@@ -48,7 +52,8 @@ class Slices:
             yield from ((found["spec"]["pool"]["name"], each) for each in _devices_in(found["spec"]))
 
     async def run(self) -> None:
-        backoff, pause = Backoff(*_PAUSES), None
+        backoff = Backoff(*_PAUSES)
+        pause = None
         async with TaskScope() as tasks:
             tasks.spawn(self.follower.run(), "slices")
             while True:
@@ -62,14 +67,17 @@ class Slices:
                     # After a restore of the cluster its watch is silent, and only a refused write shows that.
                     if is_outdated := isinstance(error, AlreadyExists | Conflict | NotFound):
                         self.follower.list_again()
-                    if (problem := f"cannot write the ResourceSlices: {error}") != self._problem:
+                    problem = f"cannot write the ResourceSlices: {error}"
+                    if problem != self._problem:
                         log.log(logging.DEBUG if is_outdated else logging.WARNING, "%s", problem)
-                    self._problem, pause = problem, backoff.next_pause()
+                    self._problem = problem
+                    pause = backoff.next_pause()
 
     async def _reconcile(self) -> None:
         if self.uses_taints is None:
             self.uses_taints = await self._keeps_taints()
-        if (wanted := self._wanted()) is None:
+        wanted = self._wanted()
+        if wanted is None:
             return
         for pool, devices in wanted.items():
             await self._keep(pool, devices)
@@ -82,7 +90,8 @@ class Slices:
         self._problem = ""
 
     async def _keep(self, pool: str, devices: list[Document]) -> None:
-        name, objects = _name_of(pool), self.follower.objects
+        name = _name_of(pool)
+        objects = self.follower.objects
         found = objects.get(name)
         # The scheduler ignores all but a pool's newest generation.
         others = [
@@ -134,7 +143,8 @@ class Slices:
         answer = await self._cluster.request(
             "POST", PATH, _slice({"name": f"{_name_of(self._node)}-trial"}, spec), query={"dryRun": "All"}
         )
-        if not (keeps := bool(_taints_in(answer["spec"]))):
+        keeps = bool(_taints_in(answer["spec"]))
+        if not keeps:
             log.warning("The cluster drops taints of devices, so those that are out of service are left out")
         return keeps
 

@@ -45,7 +45,8 @@ def write_if_other(path: Path, text: bytes) -> None:
 def _edits_of(device: PreparedDevice, allocatable: Allocatable) -> Edits | None:
     if not device.uuid:
         return _auxiliary(device.name.partition("-")[0], allocatable)
-    if (edits := allocatable.device_edits.get(device.uuid)) is None:
+    edits = allocatable.device_edits.get(device.uuid)
+    if edits is None:
         return None
     settings = allocatable.settings
     for name in settings.bundled_auxiliaries:

@@ -11,7 +11,9 @@ RECOVER_IMEX = 5
 # Those that cost one quick query.
 FAST_VITALS = ("hardware_slowdown", "thermal_slowdown", "power_brake_slowdown")
 # How an Xid was heard.
-NVML, XID_LINE, OTHER_LINE = "NVML", "its line", "a line that describes it"
+NVML = "NVML"
+XID_LINE = "its line"
+OTHER_LINE = "a line that describes it"
 
 
 class DriverError(Exception):

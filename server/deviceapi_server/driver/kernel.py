@@ -20,7 +20,8 @@ class Kernel(NamedTuple):
 
     def gpus_on_the_bus(self) -> list[str] | None:
         """The addresses of those that are the nvidia module's to drive. None if there is no bus to look at."""
-        if not (addresses := names_in(self._pci_devices)):
+        addresses = names_in(self._pci_devices)
+        if not addresses:
             return None
         return [address for address in addresses if self._is_ours(address)]
 

@@ -63,7 +63,8 @@ class Report(NamedTuple):
 
 def parse_record(line: bytes) -> Record | None:
     """None for the lines that add keys and values to a record."""
-    if not (fields := _RECORD.match(line.rstrip(b"\r"))):
+    fields = _RECORD.match(line.rstrip(b"\r"))
+    if not fields:
         return None
     is_the_kernels = int(fields[1]) < 8  # The facility is above the three bits of the level.
     return Record(int(fields[2]), int(fields[3]) / 1e6, fields[4].decode(errors="replace") if is_the_kernels else "")
@@ -71,9 +72,11 @@ def parse_record(line: bytes) -> Record | None:
 
 def parse_report(text: str) -> Report | None:
     """An SXid's further lines, which dump registers, give nothing."""
-    if not (found := _XID.match(text) or _OFF_THE_BUS.match(text) or _SXID.match(text)):
+    found = _XID.match(text) or _OFF_THE_BUS.match(text) or _SXID.match(text)
+    if not found:
         return None
-    slot, line = f"{int(found['domain'] or '0', 16):04x}:{found['slot'].lower()}", printable(text)[:_LINE_LENGTH]
+    slot = f"{int(found['domain'] or '0', 16):04x}:{found['slot'].lower()}"
+    line = printable(text)[:_LINE_LENGTH]
     if found.re is _OFF_THE_BUS:
         return Report(slot, FELL_OFF_THE_BUS, line, is_numbered=False)
     code = int(found["code"])
@@ -101,7 +104,8 @@ class KernelLogFile:
     """The device, or a file or pipe in its format."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._descriptor = path, -1
+        self._path = path
+        self._descriptor = -1
 
     def open(self) -> None:
         self._descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)

@@ -33,7 +33,10 @@ class DriverSession:
     def __init__(
         self, driver: Driver, worker: Worker, on_xid: Callable[[Xid], None], on_trouble: Callable[[], None]
     ) -> None:
-        self._driver, self._worker, self._on_xid, self._on_trouble = driver, worker, on_xid, on_trouble
+        self._driver = driver
+        self._worker = worker
+        self._on_xid = on_xid
+        self._on_trouble = on_trouble
         self._loop = asyncio.get_running_loop()
         self._listener: threading.Thread | None = None
         self._stop = threading.Event()
@@ -86,7 +89,8 @@ class DriverSession:
                     self._driver.open()
                     self._is_open = True
                 discovery = self._discover()
-            self._stop, self._heard_at = threading.Event(), time.monotonic()
+            self._stop = threading.Event()
+            self._heard_at = time.monotonic()
             self._listener = threading.Thread(target=self._listen, args=(self._stop,), name="xids", daemon=True)
             self._listener.start()
         elif discover or self._driver.count() != self._count:
@@ -111,8 +115,10 @@ class DriverSession:
         if not self._in_use.acquire(timeout=_BUSY_SECONDS):
             raise DriverBusy("the driver cannot be closed while a query of vitals hangs; see the kernel's log")
         self._stop.set()
-        was_open, self._is_open = self._is_open, False
-        listener, self._listener = self._listener, None
+        was_open = self._is_open
+        self._is_open = False
+        listener = self._listener
+        self._listener = None
         self._in_use.release()
         if was_open:
             self._last_processes = {uuid: self._driver.processes(uuid) for uuid in noting_processes_of}
@@ -138,7 +144,8 @@ class DriverSession:
                 self.event_error = str(error)
                 stop.wait(0.05)
                 continue
-            self._heard_at, self.event_error = time.monotonic(), ""
+            self._heard_at = time.monotonic()
+            self.event_error = ""
             if xid:
                 call_on_loop(self._loop, pass_on, xid)
                 room.acquire(timeout=_WAIT_SECONDS)

@@ -53,7 +53,8 @@ def to_node(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[EventDraft]:
     is_same_boot = len({old.kernel_log.boot_id, new.kernel_log.boot_id} - {""}) < 2
     for record in new.sxids:
         before = known.get((record.pci_address, record.code)) if is_same_boot else None
-        if (count := record.count - (before.count if before else 0)) > 0:
+        count = record.count - (before.count if before else 0)
+        if count > 0:
             yield EventDraft("Sxid", record.line, CRITICAL if record.fatal else WARNING, xid=record.code, times=count)
     for earlier, later in _changed_conditions(old.conditions, new.conditions):
         # Ready is their sum. And a check that passes may come and go, with what it has to look at.
@@ -89,7 +90,8 @@ def _told(fault: Fault) -> str:
 
 def _faults_and_xids(new_faults: list[Fault], old: GpuStatus, new: GpuStatus) -> Iterator[EventDraft]:
     """An Xid and the fault that it brings are one event."""
-    known, told = {record.code: record for record in old.xids}, set()
+    known = {record.code: record for record in old.xids}
+    told = set()
     for record in new.xids:
         before = known.get(record.code)
         count = record.count - (before.count if before else 0)
@@ -130,14 +132,16 @@ def _type_of(before: Condition | None, after: Condition | None) -> str:
 
 def _follows_from_the_rest(before: Condition | None, after: Condition | None) -> bool:
     """Ready only sums up, and NVMLReady is False only for faults and releases, which have events of their own."""
-    if (type := _type_of(before, after)) != NVML_READY:
+    type = _type_of(before, after)
+    if type != NVML_READY:
         return type == READY
     was, now = (each.status if each else "True" for each in (before, after))
     return not (now == "Unknown" or (was, now) == ("Unknown", "True"))
 
 
 def _of_condition(before: Condition | None, after: Condition | None, writer: str) -> EventDraft:
-    type, both = _type_of(before, after), [each for each in (before, after) if each]
+    type = _type_of(before, after)
+    both = [each for each in (before, after) if each]
     is_a_clients = writer != SERVER_WRITER or any(
         each.writer != SERVER_WRITER or each.reason == DRIVER_RELEASED for each in both
     )

@@ -37,8 +37,10 @@ KEPT_EVENTS = {Origin.NODE: 8000, Origin.WRITE: 9000, Origin.NOTE: 10_000}
 
 class EventPruner(Part):
     def __init__(self, store: Store, clock: Clock) -> None:
-        self._events, self._table = Objects(EVENT_KIND, store, clock, trusted=True), store.tables[EVENT_KIND]
-        self._clock, self._started = clock, (clock.now(), clock.monotonic())
+        self._events = Objects(EVENT_KIND, store, clock, trusted=True)
+        self._table = store.tables[EVENT_KIND]
+        self._clock = clock
+        self._started = (clock.now(), clock.monotonic())
         self.trigger = Trigger(clock)
         self._events.subscribe(lambda change: self.trigger.fire() if change.previous is None else None)
 
@@ -54,7 +56,8 @@ class EventPruner(Part):
             await self._events.delete(key)
 
     def _surplus(self) -> list[ObjectKey]:
-        surplus, kept_above = [], 0
+        surplus = []
+        kept_above = 0
         for origin, most in KEPT_EVENTS.items():
             keys = self._oldest_first(origin)
             too_many = max(kept_above + len(keys) - most, 0)

@@ -52,7 +52,9 @@ class EventRecorder:
     """Repeats are added to the count of one event. That is known only to this process, so a restart begins anew."""
 
     def __init__(self, store: Store, clock: Clock) -> None:
-        self._store, self._events, self._clock = store, store.tables[EVENT_KIND], clock
+        self._store = store
+        self._events = store.tables[EVENT_KIND]
+        self._clock = clock
         self._series: cachetools.LRUCache[tuple[object, ...], _Series] = cachetools.LRUCache(4096)
         self._logged_as_health: cachetools.LRUCache[ObjectKey, None] = cachetools.LRUCache(4096)
         self._last_number = max((int(key.name.partition("-")[2]) for key in self._events.objects), default=0)
@@ -64,7 +66,8 @@ class EventRecorder:
             raise Invalid(
                 f"reason: {quote(note.reason)} must be one word of up to 128 characters, such as BurnInPassed"
             )
-        if (size := len(note.message.encode())) > MAX_MESSAGE_BYTES:
+        size = len(note.message.encode())
+        if size > MAX_MESSAGE_BYTES:
             raise Invalid(f"the event's message has {size} bytes; the limit is {MAX_MESSAGE_BYTES}")
         if note.severity not in ("", *SEVERITIES):
             raise Invalid(f"severity: {quote(note.severity)} is not one of {', '.join(SEVERITIES)}")
@@ -108,12 +111,14 @@ class EventRecorder:
             del self._series[series_key]
 
     def _key_for(self, obj: Any, draft: EventDraft) -> ObjectKey:
-        series_key, now = self._series_key(obj, draft), self._clock.monotonic()
+        series_key = self._series_key(obj, draft)
+        now = self._clock.monotonic()
         series = self._series.get(series_key)
         if series is None or now - series.time > REPEAT_SECONDS:
             series = self._series[series_key] = _Series(self._new_key(draft), now)
         elif not (draft.xid or draft.origin is Origin.NOTE) and series.length < KEPT_APART:
-            series.key, series.length = self._new_key(draft), series.length + 1
+            series.key = self._new_key(draft)
+            series.length = series.length + 1
         series.time = now
         return series.key
 

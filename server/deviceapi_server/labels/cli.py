@@ -49,7 +49,8 @@ def main() -> None:
 
 def _read(tool: Tool, sources: Sources) -> tuple[Settings, LabelSettings]:
     configuration = tool.read(sources)
-    settings, own = configuration.settings, read_label_settings(sources, configuration)
+    settings = configuration.settings
+    own = read_label_settings(sources, configuration)
     if settings.discovery_strategy == "tegra":
         raise SetupError("Tegra is not supported; keep NVIDIA's GPU feature discovery there")
     if own.use_node_feature_api and not settings.node_name:
@@ -74,13 +75,16 @@ class _Rounds:
     """Under one configuration."""
 
     def __init__(self, settings: Settings, own: LabelSettings) -> None:
-        self._settings, self.own, self._warnings = settings, own, StandingWarnings(log)
+        self._settings = settings
+        self.own = own
+        self._warnings = StandingWarnings(log)
         self._timestamp = {} if own.no_timestamp else {"nvidia.com/gfd.timestamp": str(int(time.time()))}
         self.file = Path(own.output_file) if own.output_file and not own.use_node_feature_api else None
 
     def label(self) -> float | None:
         """Returns how long to pause."""
-        seen, host = self._look(), read_host(self.own.machine_type_file, Kernel())
+        seen = self._look()
+        host = read_host(self.own.machine_type_file, Kernel())
         labels = labels_of(seen.gpus, seen.cliques, host, self._settings, counts_split_gpus=True) | self._timestamp
         try:
             self._publish(labels)

@@ -9,8 +9,12 @@ from deviceapi_server.driver.kernel import Kernel
 MACHINE_TYPE_FILE = "/sys/class/dmi/id/product_name"
 
 # In a PCI device's configuration space.
-_STATUS, _HAS_CAPABILITIES, _FIRST_CAPABILITY, _VENDOR_SPECIFIC = 0x06, 0x10, 0x34, 0x09
-_VGPU_SIGNATURE, _TEXT_BYTES = b"VF", 10
+_STATUS = 0x06
+_HAS_CAPABILITIES = 0x10
+_FIRST_CAPABILITY = 0x34
+_VENDOR_SPECIFIC = 0x09
+_VGPU_SIGNATURE = b"VF"
+_TEXT_BYTES = 10
 
 
 class HostLabels(NamedTuple):
@@ -35,7 +39,8 @@ def _vgpu_labels(configs: list[bytes]) -> dict[str, str]:
         start = 0
         while start + 1 < len(records) and records[start] and records[start + 1]:
             start += records[start + 1]
-        if len(texts := records[start + 2 :]) >= 2 * _TEXT_BYTES and records[start] == 0:
+        texts = records[start + 2 :]
+        if len(texts) >= 2 * _TEXT_BYTES and records[start] == 0:
             labels["vgpu.host-driver-version"] = texts[:_TEXT_BYTES].strip(b"\0").decode(errors="ignore")
             labels["vgpu.host-driver-branch"] = (
                 texts[_TEXT_BYTES : 2 * _TEXT_BYTES].strip(b"\0").decode(errors="ignore")
@@ -45,7 +50,8 @@ def _vgpu_labels(configs: list[bytes]) -> dict[str, str]:
 
 def _vendor_capability(config: bytes) -> bytes:
     """Capabilities are a linked list, each with its type, the next one's place and its length."""
-    place, seen = config[_FIRST_CAPABILITY] if config[_STATUS] & _HAS_CAPABILITIES else 0, set()
+    place = config[_FIRST_CAPABILITY] if config[_STATUS] & _HAS_CAPABILITIES else 0
+    seen = set()
     while 0 < place < len(config) - 2 and place not in seen:
         if config[place] == _VENDOR_SPECIFIC:
             return config[place : place + config[place + 2]]

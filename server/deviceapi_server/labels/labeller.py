@@ -12,7 +12,9 @@ from deviceapi_server.system.worker import Worker
 
 class Labeller:
     def __init__(self, inventory: Inventory, read_host: Callable[[], HostLabels], worker: Worker) -> None:
-        self._inventory, self._read_host, self._worker = inventory, read_host, worker
+        self._inventory = inventory
+        self._read_host = read_host
+        self._worker = worker
         self._host: HostLabels | None = None
         self._cliques: dict[str, str] = {}
         self._made_from: tuple[Allocatable | None, set[str]] = None, set()
@@ -23,7 +25,8 @@ class Labeller:
         self._host = await self._worker.call(self._read_host)
 
     def labels(self) -> Mapping[str, str]:
-        allocatable, records = self._inventory.view.allocatable, self._inventory.records
+        allocatable = self._inventory.view.allocatable
+        records = self._inventory.records
         if self._host is None or allocatable is None or allocatable.gpus is None:
             return {}
         # A GPU whose fabric cannot be read just now has not left its clique.

@@ -85,7 +85,8 @@ def _versions(gpu: Hardware) -> Labels:
 
 
 def _of_the_resources(gpus: Sequence[KnownGpu], settings: Settings, counts_split_gpus: bool) -> Labels:
-    assigned, split = assign(gpus, settings), [gpu.hardware for gpu in gpus if gpu.hardware.mig_enabled]
+    assigned = assign(gpus, settings)
+    split = [gpu.hardware for gpu in gpus if gpu.hardware.mig_enabled]
     # One that is present has today's driver.
     labels = _versions(max(gpus, key=lambda gpu: (gpu.is_present, bool(gpu.hardware.driver_version))).hardware)
     described = _by_labelled_resource(assigned)
@@ -140,7 +141,8 @@ def _of_a_resource(assigned: Sequence[Assignment], settings: Settings) -> Labels
     alike = _commonest(assigned)
     gpu = _best_known(alike)
     shared = max(alike, key=lambda each: each.replicas)
-    words, labels = [gpu.product_name], _of_the_model(gpu)
+    words = [gpu.product_name]
+    labels = _of_the_model(gpu)
     if profile := alike[0].device.mig_profile:
         mig = next(mig for mig in alike[0].gpu.hardware.mig_devices if mig.uuid == alike[0].device.uuid)
         words += ["MIG", profile.replace("+", ".")]

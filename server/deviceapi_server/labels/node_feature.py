@@ -14,10 +14,8 @@ _API_VERSION = "nfd.k8s-sigs.io/v1alpha1"
 
 
 async def keep_node_feature(labels: dict[str, str], node: str, settings: LabelSettings) -> None:
-    collection, name = (
-        f"/apis/{_API_VERSION}/namespaces/{settings.namespace}/nodefeatures",
-        f"nvidia-features-for-{node}",
-    )
+    collection = f"/apis/{_API_VERSION}/namespaces/{settings.namespace}/nodefeatures"
+    name = f"nvidia-features-for-{node}"
     spec = {"features": {"flags": {}, "attributes": {}, "instances": {}}, "labels": labels}
     async with Cluster(settings.kubeconfig or None, None, "device-labels", Clock()) as cluster:
         metadata = {"name": name, "labels": {"nfd.node.kubernetes.io/node-name": node}} | await _owners(

@@ -59,7 +59,8 @@ def with_prefixed(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def read_label_settings(sources: Sources, configuration: Configuration) -> LabelSettings:
-    path, section = configuration.settings.config_file, configuration.in_file.get("flags.gfd", {})
+    path = configuration.settings.config_file
+    section = configuration.in_file.get("flags.gfd", {})
     if not isinstance(section, dict):
         raise SetupError(f"{path}: flags.gfd must be a mapping of 'key: value' lines")
     # The server leaves that section unread. As in the rest of the file, a key's case does not count.

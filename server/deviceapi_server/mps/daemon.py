@@ -19,14 +19,18 @@ from deviceapi_server.tools.waiting import Interrupt
 
 log = logging.getLogger(__name__)
 
-_MOST_CLIENTS, _MOST_CLIENTS_BEFORE_VOLTA, _VOLTA = 48, 16, 7
+_MOST_CLIENTS = 48
+_MOST_CLIENTS_BEFORE_VOLTA = 16
+_VOLTA = 7
 # It waits for its clients to end, so it needs a limit. The chart's terminationGracePeriodSeconds counts on it.
 _QUIT_SECONDS = 10.0
 
 
 class Daemon:
     def __init__(self, folder: Path, shared: Sequence[Assignment] = (), *, has_every_gpu: bool = True) -> None:
-        self.folder, self._shared, self._has_every_gpu = folder, shared, has_every_gpu
+        self.folder = folder
+        self._shared = shared
+        self._has_every_gpu = has_every_gpu
         self.uuids = {each.gpu.uuid for each in shared}
         self._variables = {"CUDA_MPS_PIPE_DIRECTORY": f"{folder}/pipe", "CUDA_MPS_LOG_DIRECTORY": f"{folder}/log"}
         if not has_every_gpu:  # It would open the others too.
@@ -47,10 +51,8 @@ class Daemon:
         run(CONTROL, "-d", variables=self._variables, interrupt=interrupt)
         for each in self._shared:
             # Among some of the GPUs, a number is no longer NVML's index.
-            device, mebibytes = (
-                each.device.index if self._has_every_gpu else each.gpu.uuid,
-                each.gpu.hardware.memory_bytes // 2**20,
-            )
+            device = each.device.index if self._has_every_gpu else each.gpu.uuid
+            mebibytes = each.gpu.hardware.memory_bytes // 2**20
             if mebibytes:
                 self._tell(f"set_default_device_pinned_mem_limit {device} {mebibytes // each.replicas}M", interrupt)
         self._tell(f"set_default_active_thread_percentage {100 // self._shared[0].replicas}", interrupt)

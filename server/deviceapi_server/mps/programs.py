@@ -33,7 +33,8 @@ def run(
     if interrupt:
         interrupt()
     told = " ".join([program, *arguments]) + (f" ({input})" if input else "")
-    if (path := shutil.which(program)) is None:
+    path = shutil.which(program)
+    if path is None:
         raise Failure(f"there is no {program} on the PATH; NVIDIA's container runtime adds it")
     try:
         # Not a pipe, which a daemon that it starts would keep open.

@@ -6,12 +6,15 @@ from pathlib import Path
 
 from deviceapi_server.system.errors import SetupError
 
-_NOSUID_NODEV_NOEXEC, _RELATIME, _DETACH = 0b1110, 1 << 21, 2
+_NOSUID_NODEV_NOEXEC = 0b1110
+_RELATIME = 1 << 21
+_DETACH = 2
 
 
 def mount_shm(folder: Path) -> None:
     """An empty tmpfs of half the machine's memory, in place of any that is there. A base image may lack `mount`."""
-    libc, path = ctypes.CDLL(None, use_errno=True), os.fsencode(folder)
+    libc = ctypes.CDLL(None, use_errno=True)
+    path = os.fsencode(folder)
     try:
         folder.mkdir(0o755, parents=True, exist_ok=True)
         if folder.is_mount() and libc.umount2(path, _DETACH):

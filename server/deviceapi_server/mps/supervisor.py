@@ -35,8 +35,11 @@ class _Plan(NamedTuple):
 
 class Supervisor:
     def __init__(self, tool: Tool, sources: Sources, root: Path) -> None:
-        self._tool, self._sources, self._root = tool, sources, root
-        self._modes, self._warnings = ComputeModes(root), StandingWarnings(log)
+        self._tool = tool
+        self._sources = sources
+        self._root = root
+        self._modes = ComputeModes(root)
+        self._warnings = StandingWarnings(log)
         self._running: dict[Path, Daemon] = {}
         """By folder. One that is starting is here too, so that it is stopped however its start ends."""
 

@@ -34,8 +34,11 @@ class DevicePlugin(Part):
         recorder: Recorder,
         on_allocate: OnAllocate,
     ) -> None:
-        self._registrar, self._inventory, self._competing_plugins = registrar, inventory, competing_plugins
-        self._recorder, self._on_allocate = recorder, on_allocate
+        self._registrar = registrar
+        self._inventory = inventory
+        self._competing_plugins = competing_plugins
+        self._recorder = recorder
+        self._on_allocate = on_allocate
         self.trigger = Trigger()
         self.resources: dict[str, Resource] = {}
         self.endpoints: dict[str, Endpoint] = {}
@@ -46,7 +49,8 @@ class DevicePlugin(Part):
         inventory.subscribe(self._follow_view)
 
     def problems(self) -> dict[str, str]:
-        if (allocatable := self._inventory.view.allocatable) and allocatable.competitor:
+        allocatable = self._inventory.view.allocatable
+        if allocatable and allocatable.competitor:
             return {"kubelet": f"{told(allocatable.competitor)}; remove it from this node"}
         if self.endpoints:
             kubelet = "; ".join(endpoint.problem for endpoint in self.endpoints.values() if endpoint.problem)
@@ -109,7 +113,8 @@ class DevicePlugin(Part):
         in_service = [gpu for gpu in view.gpus or () if not view.verdicts[gpu.uuid][gpu.uuid]]
         offered |= view.allocatable.excluded  # Their own conditions say why.
         offered |= {each.gpu.uuid for each in view.allocatable.assignments if each.device.uuid in view.withheld}
-        if not (left_out := [str(gpu.hardware.index) for gpu in in_service if gpu.uuid not in offered]):
+        left_out = [str(gpu.hardware.index) for gpu in in_service if gpu.uuid not in offered]
+        if not left_out:
             return ""
         cause = self._misfit or "in MIG mode, a GPU needs MIG devices"
         return f"in service, but not offered: GPU {', '.join(left_out)} ({cause})"
@@ -122,7 +127,8 @@ class DevicePlugin(Part):
 
     def _offer(self, allocatable: Allocatable) -> None:
         try:
-            self._offers, self._misfit = build_offers(allocatable), ""
+            self._offers = build_offers(allocatable)
+            self._misfit = ""
         except SetupError as error:
             self._misfit = str(error)
         warnings = [f"The GPUs have changed, and new devices are not offered: {self._misfit}"] if self._misfit else []

@@ -40,12 +40,10 @@ class Endpoint:
     def __init__(
         self, resource: Resource, registrar: Registrar, competing_plugins: CompetingPlugins, recorder: Recorder
     ) -> None:
-        self.resource, self._registrar, self._competing_plugins, self._recorder = (
-            resource,
-            registrar,
-            competing_plugins,
-            recorder,
-        )
+        self.resource = resource
+        self._registrar = registrar
+        self._competing_plugins = competing_plugins
+        self._recorder = recorder
         self.trigger = Trigger()
         self._name = resource.offer.resource
         self._nvidias_socket = resource.offer.socket(registrar.socket)
@@ -64,12 +62,15 @@ class Endpoint:
         if self.resource.needs_mps:
             self._problem = f"{self._name} waits for its MPS control daemon, which the chart runs with mps.daemon=true"
             await mps.wait_for_daemon(self._name)
-        backoff, kubelet = Backoff(0.02, 0.5), None
+        backoff = Backoff(0.02, 0.5)
+        kubelet = None
         while True:
             while obstacle := self._obstacle():
                 self._report(obstacle)
                 await self.trigger.wait(_WAITING_POLL_SECONDS)
-            started, earlier, kubelet = time.monotonic(), kubelet, self._registrar.current_kubelet()
+            started = time.monotonic()
+            earlier = kubelet
+            kubelet = self._registrar.current_kubelet()
             if kubelet != earlier:
                 self._number = self._first_number
             try:
@@ -96,7 +97,8 @@ class Endpoint:
     def _obstacle(self) -> str:
         if taken := next(filter(is_served, (self._nvidias_socket, self._socket)), None):
             return f"another device plugin serves {taken}; waiting until it is removed from this node"
-        if not is_served(kubelet := self._registrar.socket):
+        kubelet = self._registrar.socket
+        if not is_served(kubelet):
             return f"{self._name} waits for the kubelet at {kubelet}; start it, or set --kubelet-socket"
         return ""
 
@@ -106,7 +108,8 @@ class Endpoint:
         self._problem = problem
 
     def _take_next_name(self) -> None:
-        held, self._number = self._socket, self._number % OWN_SOCKETS + 1
+        held = self._socket
+        self._number = self._number % OWN_SOCKETS + 1
         self._registrar.wedged_resources.add(self._name)
         log.warning(
             "The kubelet has not let go of a plugin of %s, so %s is used instead of %s. Restart the kubelet before "
@@ -135,10 +138,12 @@ class Endpoint:
                 await uninterrupted(self._registrar.hand_over(self._name, self._nvidias_socket, self.resource.options))
 
     async def _stay_registered(self, bound: Identity, kubelet: Identity | None) -> None:
-        service, socket = self.service, self._socket
+        service = self.service
+        socket = self._socket
         await self._registrar.register(self._name, socket, self.resource.options, _REGISTER_SECONDS)
         stream_within = _FIRST_STREAM_SECONDS if service.was_called_back else _UNCALLED_STREAM_SECONDS
-        self._problem, stream_due = "", time.monotonic() + stream_within
+        self._problem = ""
+        stream_due = time.monotonic() + stream_within
         log.info("Registered %s with the kubelet: %d devices", self._name, len(self.resource.offer.ids))
         while not service.is_over and (identity(socket), identity(self._registrar.socket)) == (bound, kubelet):
             if not service.is_watched and time.monotonic() > stream_due:

@@ -15,8 +15,10 @@ from deviceapi_server.plugin.offers import Offer
 
 
 def grant_gpus(grant: Grant, allocatable: Allocatable, offer: Offer, devices: Sequence[Device]) -> None:
-    settings, channels = allocatable.settings, allocatable.imex_channels
-    strategies, bundled = settings.device_list_strategies, settings.bundled_auxiliaries
+    settings = allocatable.settings
+    channels = allocatable.imex_channels
+    strategies = settings.device_list_strategies
+    bundled = settings.bundled_auxiliaries
     names = list(dict.fromkeys(device.name(settings.device_id_strategy) for device in devices))
     for auxiliary in bundled:
         grant.envs[f"NVIDIA_{auxiliary.upper()}"] = "enabled"

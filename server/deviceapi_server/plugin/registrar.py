@@ -44,14 +44,16 @@ class _HangUp(NamedTuple):
 class Registrar:
     def __init__(self, socket: Path, kubelet: Kubelet, on_kubelet_restart: Callable[[], None]) -> None:
         self.socket = socket
-        self._kubelet, self._on_kubelet_restart = kubelet, on_kubelet_restart
+        self._kubelet = kubelet
+        self._on_kubelet_restart = on_kubelet_restart
         self._kubelet_identity: Identity | None = identity(socket)
         self._hang_ups: dict[str, _HangUp] = {}
         self.wedged_resources: set[str] = set()
         """Those of which this kubelet has failed to let go of some plugin."""
 
     def current_kubelet(self) -> Identity | None:
-        earlier, self._kubelet_identity = self._kubelet_identity, identity(self.socket)
+        earlier = self._kubelet_identity
+        self._kubelet_identity = identity(self.socket)
         if self._kubelet_identity != earlier:
             self._hang_ups.clear()
             self.wedged_resources.clear()

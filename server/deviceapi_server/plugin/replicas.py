@@ -11,7 +11,8 @@ def choose_replicas(
     offer: Offer, available: Collection[str], required: Collection[str], size: int, policy: str
 ) -> list[str]:
     """Takes each replica from the least used device or, if the policy is packed, from the most used."""
-    chosen, candidates = list(dict.fromkeys(required)), set(available).difference(required)
+    chosen = list(dict.fromkeys(required))
+    candidates = set(available).difference(required)
     if not len(chosen) <= size <= len(chosen) + len(candidates):
         raise FailedPrecondition(f"not enough {offer.resource} devices are available to choose {size}")
     free: dict[str, list[str]] = {}

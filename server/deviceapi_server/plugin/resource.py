@@ -23,8 +23,11 @@ class Resource:
     """One offer, under the latest verdicts. An allocation is granted whole or refused whole."""
 
     def __init__(self, offer: Offer, allocatable: Allocatable, inventory: Inventory, on_allocate: OnAllocate) -> None:
-        self.offer, self.settings, self._allocatable = offer, allocatable.settings, allocatable
-        self._inventory, self._on_allocate = inventory, on_allocate
+        self.offer = offer
+        self.settings = allocatable.settings
+        self._allocatable = allocatable
+        self._inventory = inventory
+        self._on_allocate = on_allocate
         self._ids = dict.fromkeys(offer.ids)
 
     @property
@@ -39,7 +42,8 @@ class Resource:
         listed = wire.DeviceList()
         for id in self._ids:
             entry = listed.devices.add(id=id, health="Unhealthy" if self._why_out(id) else "Healthy")
-            if (device := self.offer.devices.get(id)) and device.numa_node is not None:
+            device = self.offer.devices.get(id)
+            if device and device.numa_node is not None:
                 entry.topology.nodes.add(id=device.numa_node)
         return listed
 
@@ -58,9 +62,11 @@ class Resource:
         return [device for device in self.offer.replicas if not self._inventory.view.why_out(device)]
 
     def prefer(self, request: wire.PreferenceRequest) -> wire.Selections:
-        offer, answer = self.offer, wire.Selections()
+        offer = self.offer
+        answer = wire.Selections()
         for choice in request.containers:
-            available, required = choice.available[:], choice.must_include[:]
+            available = choice.available[:]
+            required = choice.must_include[:]
             self._check_known([*available, *required])
             if not offer.auxiliary:
                 available, required = self._with_degraded_last(available, required, choice.size)
@@ -74,7 +80,8 @@ class Resource:
         return answer
 
     def allocate(self, request: wire.Selections) -> wire.Grants:
-        offer, answer = self.offer, wire.Grants()
+        offer = self.offer
+        answer = wire.Grants()
         selections = [selection.ids[:] for selection in request.containers]
         for ids in selections:
             self._check_allocatable(ids)

@@ -21,7 +21,9 @@ class PluginService:
     """It serves one registration. The kubelet never reopens a stream, so once the last has ended, it is over."""
 
     def __init__(self, resource: Callable[[], Resource], recorder: Recorder, on_end: Callable[[], None]) -> None:
-        self._resource, self._recorder, self._on_end = resource, recorder, on_end
+        self._resource = resource
+        self._recorder = recorder
+        self._on_end = on_end
         self._streams: set[asyncio.Event] = set()
         self._resends = 0
         self.is_over = False
@@ -69,7 +71,8 @@ class PluginService:
         return b""
 
     async def _list_and_watch(self, _: bytes) -> AsyncGenerator[bytes, None]:
-        changed, sent = asyncio.Event(), None
+        changed = asyncio.Event()
+        sent = None
         self._streams.add(changed)
         self._watched_since = time.monotonic()
         try:

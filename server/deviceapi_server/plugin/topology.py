@@ -88,7 +88,8 @@ class Topology:
                 group.append(max(left, key=functools.partial(self._pull, group=group)))
                 left.remove(group[-1])
             yield group
-            group, left = left[:1], left[1:]
+            group = left[:1]
+            left = left[1:]
 
     def _improve(self, split: list[list[int]], kept: _Group) -> None:
         """Swaps GPUs between sets while that raises the total, for a bounded number of rounds."""
@@ -96,10 +97,13 @@ class Topology:
             improved = False
             for one, other in itertools.combinations(split, 2):
                 for i, j in itertools.product(range(len(one)), range(len(other))):
-                    a, b = one[i], other[j]
+                    a = one[i]
+                    b = other[j]
                     gain = self._pull(a, other) + self._pull(b, one) - self._pull(a, one) - self._pull(b, other)
                     if gain > 2 * self._scores[a][b] and a not in kept:
-                        one[i], other[j], improved = b, a, True
+                        one[i] = b
+                        other[j] = a
+                        improved = True
             if not improved:
                 return
 

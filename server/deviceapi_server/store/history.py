@@ -47,7 +47,9 @@ class History:
 
     def expire(self, revision: int) -> None:
         """Forgets everything up to the store's present revision."""
-        self._floor, self._events, self._bytes = revision, [], 0
+        self._floor = revision
+        self._events = []
+        self._bytes = 0
         self.wake()
 
     def _trim(self) -> None:

@@ -18,14 +18,18 @@ class DiskKeeper:
     def __init__(
         self, disk: Disk, worker: Worker, stored_rows: Callable[[], Iterable[Row]], on_hang: Callable[[], None]
     ) -> None:
-        self._disk, self._worker, self._stored_rows, self._on_hang = disk, worker, stored_rows, on_hang
+        self._disk = disk
+        self._worker = worker
+        self._stored_rows = stored_rows
+        self._on_hang = on_hang
         self._watchdog = Timer(self._note_hang)
         self.problem = ""
         self.is_hung = False
 
     async def save(self, revision: int, rows: Sequence[Row]) -> None:
         """Raises DiskError. With no rows it only looks, unless that is how to find out whether the disk is back."""
-        disk, must_commit = self._disk, bool(rows or self.problem)
+        disk = self._disk
+        must_commit = bool(rows or self.problem)
         self._watchdog.start(HANG_SECONDS)
         try:
             try:

@@ -75,14 +75,16 @@ class SqliteDisk:
             return None
         except sqlite3.Error as error:
             raise self._refusal(f"{error}; check the disk") from None
-        self._revision, self._as_we_left_it = (contents or _EMPTY).revision, stamps_of(self._path)
+        self._revision = (contents or _EMPTY).revision
+        self._as_we_left_it = stamps_of(self._path)
         return contents
 
     def set_aside(self, cause: str) -> None:
         self.close()
         try:
             aside = self._move_aside("corrupt")
-            self._revision, self._as_we_left_it = 0, None
+            self._revision = 0
+            self._as_we_left_it = None
             self._acquire()
         except OSError as error:
             raise self._refusal(f"it is corrupt ({cause}) and cannot be moved aside: {error.strerror}") from None
@@ -187,7 +189,8 @@ class SqliteDisk:
         if not try_lock(descriptor):
             os.close(descriptor)
             raise self._refusal("another server is already using it; stop that one")
-        self._lock, self._locked_inode = descriptor, os.fstat(descriptor).st_ino
+        self._lock = descriptor
+        self._locked_inode = os.fstat(descriptor).st_ino
 
     def _read(self) -> Contents | None:
         wal = Path(f"{self._path}-wal")
@@ -272,7 +275,8 @@ def _migrate(connection: sqlite3.Connection) -> None:
 
 
 def _contents(connection: sqlite3.Connection) -> Contents | None:
-    if (verdict := _one(connection, "PRAGMA integrity_check(1)")) != "ok":
+    verdict = _one(connection, "PRAGMA integrity_check(1)")
+    if verdict != "ok":
         raise _Damaged(verdict)
     revision = _one(connection, "SELECT max(revision) FROM store")
     rows = connection.execute("SELECT resource, namespace, name, data FROM objects").fetchall()

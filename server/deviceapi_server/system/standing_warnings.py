@@ -12,7 +12,8 @@ class StandingWarnings:
         self._standing: list[str] = []
 
     def update(self, warnings: Iterable[str]) -> None:
-        earlier, self._standing = self._standing, list(warnings)
+        earlier = self._standing
+        self._standing = list(warnings)
         for warning in self._standing:
             if warning not in earlier:
                 self._log.warning("%s", warning)

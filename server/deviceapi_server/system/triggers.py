@@ -11,7 +11,8 @@ class Timer:
     """Calls back once after each `start`. Of two times, the earlier counts."""
 
     def __init__(self, callback: Callable[[], None], clock: clocks.Clock | None = None) -> None:
-        self._callback, self._clock = callback, clock or clocks.Clock()
+        self._callback = callback
+        self._clock = clock or clocks.Clock()
         self._pending: clocks.Timer | None = None
         self._due_at = 0.0
 
@@ -19,7 +20,8 @@ class Timer:
         due_at = self._clock.monotonic() + seconds
         if self._pending is None or due_at < self._due_at:
             self.cancel()
-            self._pending, self._due_at = self._clock.call_later(seconds, self.expire), due_at
+            self._pending = self._clock.call_later(seconds, self.expire)
+            self._due_at = due_at
 
     def cancel(self) -> None:
         if self._pending:

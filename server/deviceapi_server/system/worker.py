@@ -33,9 +33,11 @@ class Worker:
     def _run(self) -> None:
         for function, future in iter(self._calls.get, None):
             try:
-                result, error = function(), None
+                result = function()
+                error = None
             except Exception as raised:
-                result, error = None, raised
+                result = None
+                error = raised
             call_on_loop(future.get_loop(), settle, future, result, error)
 
 

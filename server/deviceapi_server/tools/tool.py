@@ -30,7 +30,8 @@ class Tool:
     """Make it first of all: a config manager may signal as soon as the process exists."""
 
     def __init__(self, name: str, description: str, own: Mapping[str, Option], more_shared: Sequence[str] = ()) -> None:
-        self._name, self._signals = name, queue.SimpleQueue[int]()
+        self._name = name
+        self._signals = queue.SimpleQueue[int]()
         self._is_told_to_stop = False
         for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGQUIT):
             signal.signal(number, self._note)

@@ -21,7 +21,9 @@ class Brake:
     """A node can trip it, and only a person can release it."""
 
     def __init__(self, caches: ClusterCaches, follower: JsonReflector, policy: Policy) -> None:
-        self._cluster, self._node, self._leases = caches.cluster, caches.name, leases_path(caches.namespace)
+        self._cluster = caches.cluster
+        self._node = caches.name
+        self._leases = leases_path(caches.namespace)
         self._follower = follower
         self._limits = {REPAIRS: policy.max_repairs_per_hour, FAILURES: policy.max_failures_per_hour}
 
@@ -51,7 +53,8 @@ class Brake:
 
     async def count(self, annotation: str, name: str, *, only_if_spare: bool = False, tries: int = _TRIES) -> bool:
         """Once for each name. One that passes the rate trips the brake instead. False if there was none to spare."""
-        if stops_of(lease := await self.read()):
+        lease = await self.read()
+        if stops_of(lease):
             return True
         if only_if_spare and not self._has_to_spare(lease):
             return False
@@ -75,7 +78,8 @@ class Brake:
             return False
 
     def _with_one_more(self, lease: Document, annotation: str, name: str) -> dict[str, str | None]:
-        now, limit = self._cluster.now(), self._limits[annotation]
+        now = self._cluster.now()
+        limit = self._limits[annotation]
         try:
             counted = {name: now.timestamp()} | counted_in(lease, annotation, now)
             if len(counted) <= limit:

@@ -26,9 +26,13 @@ def waiting(why: str) -> RepairStatus:
 class Fleet:
     def __init__(self, caches: ClusterCaches, brake: Brake, turn: RepairSlot, *, is_on: bool) -> None:
         self._is_on = is_on
-        self.brake, self._turn, self._error_log = brake, turn, caches.error_log
-        self._node, self._clock = caches.name, caches.cluster.clock
-        self._refusal, self._refused_until = "", -math.inf
+        self.brake = brake
+        self._turn = turn
+        self._error_log = caches.error_log
+        self._node = caches.name
+        self._clock = caches.cluster.clock
+        self._refusal = ""
+        self._refused_until = -math.inf
 
     def why_stopped(self) -> str:
         told = {"paused": "repair is paused", "tripped": "the fleet's brake has tripped"}

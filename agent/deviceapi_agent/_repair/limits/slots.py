@@ -17,14 +17,17 @@ class RepairSlot:
     """Every write names the version that it saw, so no two nodes get the same turn."""
 
     def __init__(self, caches: ClusterCaches, count: int) -> None:
-        self._cluster, self._node, self._path = caches.cluster, caches.name, leases_path(caches.namespace)
+        self._cluster = caches.cluster
+        self._node = caches.name
+        self._path = leases_path(caches.namespace)
         self._names = [f"{BRAKE}-{number}" for number in range(count)]
         self._held: Document | None = None
         self._renewed_at = -math.inf
 
     async def take(self, further_seconds: float = 0) -> bool:
         """Or renews it. It lasts that much longer than usual, for work that would go on with the cluster away."""
-        seconds, now = TURN_SECONDS + math.ceil(further_seconds), self._cluster.clock.monotonic()
+        seconds = TURN_SECONDS + math.ceil(further_seconds)
+        now = self._cluster.clock.monotonic()
         is_fresh = now - self._renewed_at < _RENEWAL_SECONDS
         if self._held and is_fresh and self._held["spec"]["leaseDurationSeconds"] == seconds:
             return True
@@ -34,14 +37,16 @@ class RepairSlot:
         own, free = ([name for name in holders if holders[name] == holder] for holder in (self._node, ""))
         for name in own or free:
             with contextlib.suppress(AlreadyExists, Conflict, NotFound):
-                self._held, self._renewed_at = await self._write(name, leases.get(name), seconds), now
+                self._held = await self._write(name, leases.get(name), seconds)
+                self._renewed_at = now
                 return True
         self._held = None
         return False
 
     async def give_back(self) -> None:
         """It is tried once, since it also runs out."""
-        held, self._held = self._held, None
+        held = self._held
+        self._held = None
         if held:
             patch = {
                 "metadata": {"resourceVersion": held["metadata"]["resourceVersion"]},

@@ -28,24 +28,31 @@ class DrainStep:
     def __init__(
         self, caches: ClusterCaches, fleet: Fleet, attempts: Attempts, timeout: float, tell_pod: TellPod
     ) -> None:
-        self._cluster, self._fleet, self._attempts = caches.cluster, fleet, attempts
-        self._drain, self._timeout, self._tell_pod = Drain(caches), timeout, tell_pod
+        self._cluster = caches.cluster
+        self._fleet = fleet
+        self._attempts = attempts
+        self._drain = Drain(caches)
+        self._timeout = timeout
+        self._tell_pod = tell_pod
         self._last_looks: dict[str, _Look] = {}
 
     async def advance(self, case: GpuRepair, need: Need, node_is_busy: str) -> RepairStatus | None:
         """Any change of any GPU brings a pass, and most must not cost the cluster a look."""
         held = holders_of(case.gpu), need.victims(case.gpu) != []
         situation = case.ledger.number, need.remedy, need.is_urgent, held, node_is_busy, self._fleet.why_stopped()
-        last, now = self._last_looks.pop(case.uuid, None), self._cluster.clock.monotonic()
+        last = self._last_looks.pop(case.uuid, None)
+        now = self._cluster.clock.monotonic()
         if last is None or last.situation != situation or now >= last.next_at:
-            if (standing := await self._look(case, need, node_is_busy)) is None:
+            standing = await self._look(case, need, node_is_busy)
+            if standing is None:
                 return None
             last = _Look(situation, standing, now + (standing.look_again or _PASSIVE_LOOK_SECONDS))
         self._last_looks[case.uuid] = last
         return last.standing._replace(look_again=last.next_at - now)
 
     async def _look(self, case: GpuRepair, need: Need, node_is_busy: str) -> RepairStatus | None:
-        status, victims = case.gpu.status, need.victims(case.gpu)
+        status = case.gpu.status
+        victims = need.victims(case.gpu)
         if need.remedy is not case.ledger.drained_for:
             await case.store(drained_for=need.remedy, given_up="", waiting_since=None)
         if not status.allocations_known:

@@ -29,7 +29,8 @@ class Obstacle(NamedTuple):
 
 class Drain:
     def __init__(self, caches: ClusterCaches) -> None:
-        self._cluster, self._node = caches.cluster, caches.name
+        self._cluster = caches.cluster
+        self._node = caches.name
         self._first_seen: cachetools.LRUCache[tuple[str, str], float] = cachetools.LRUCache(4096)
         self._first_evictions: cachetools.LRUCache[object, datetime] = cachetools.LRUCache(4096)
         """By a GPU, the number of its repair, and a claim."""
@@ -74,9 +75,11 @@ class Drain:
             return Obstacle(f"has opted out, with {OPT_OUT}", is_lasting=True)
         # Nothing keeps a new pod off a claim that is in use, so evicting replacements would never end.
         drain = gpu.spec.uuid, ledger_of(gpu).number, claim
-        if (began := self._first_evictions.get(drain)) and datetime.fromisoformat(pod["creationTimestamp"]) >= began:
+        began = self._first_evictions.get(drain)
+        if began and datetime.fromisoformat(pod["creationTimestamp"]) >= began:
             return Obstacle(f"has joined the claim {claim} during the drain; end all of its pods at once", True)
-        namespace, now = f"/api/v1/namespaces/{pod['namespace']}", self._cluster.clock.monotonic()
+        namespace = f"/api/v1/namespaces/{pod['namespace']}"
+        now = self._cluster.clock.monotonic()
         eviction = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",

@@ -45,11 +45,11 @@ class Steps:
     def __init__(
         self, caches: ClusterCaches, fleet: Fleet, jobs: CommandRunner, policy: Policy, tell_pod: TellPod
     ) -> None:
-        self._cluster, self._fleet, self._policy = caches.cluster, fleet, policy
-        self._attempts, self._burn_in = (
-            Attempts(caches.cluster, fleet, jobs, policy),
-            BurnIn(caches.cluster, fleet, jobs, policy),
-        )
+        self._cluster = caches.cluster
+        self._fleet = fleet
+        self._policy = policy
+        self._attempts = Attempts(caches.cluster, fleet, jobs, policy)
+        self._burn_in = BurnIn(caches.cluster, fleet, jobs, policy)
         self._clearing = DrainStep(caches, fleet, self._attempts, policy.drain_timeout, tell_pod)
 
     async def advance(self, case: GpuRepair, node: Node) -> RepairStatus | None:
@@ -81,7 +81,8 @@ class Steps:
                 return await self._burn_in.advance(case, node.busy_with)
 
     async def _take_retry(self, case: GpuRepair) -> None:
-        if (request := find_condition(case.gpu, RETRY)) is None:
+        request = find_condition(case.gpu, RETRY)
+        if request is None:
             return
         if case.shown_step == NEEDS_PERSON and case.ledger.step in (Step.IDLE, Step.DRAINING, Step.REBOOTING):
             if burn_in := copy.copy(find_condition(case.gpu, BURN_IN)):
@@ -98,7 +99,8 @@ class Steps:
             await case.store(unreported_failures=case.ledger.unreported_failures[1:])
 
     async def _consider(self, case: GpuRepair, need: Need | None, node: Node) -> RepairStatus | None:
-        ledger, now = case.ledger, self._cluster.now()
+        ledger = case.ledger
+        now = self._cluster.now()
         if ledger.owes_burn_in and (not case.gpu.status.faults or self._policy.mode is not Mode.ON):
             await case.go_to(Step.TESTING, given_up=ledger.given_up)
             return None
@@ -123,7 +125,8 @@ class Steps:
 
     async def _await_the_monitor(self, case: GpuRepair, need: Need) -> RepairStatus | None:
         last = case.ledger.attempts[-1]
-        if (left := ((last.returned or last.time) + _MONITORS_TIME - self._cluster.now()).total_seconds()) > 0:
+        left = ((last.returned or last.time) + _MONITORS_TIME - self._cluster.now()).total_seconds()
+        if left > 0:
             return RepairStatus(
                 "AwaitingMonitor", f"after its {last.remedy}, this has yet to be lifted: {need.told}", left
             )
@@ -132,7 +135,8 @@ class Steps:
         return None
 
     def _why_give_up(self, case: GpuRepair, need: Need) -> str:
-        if (count := len(case.ledger.recent_attempts(self._cluster.now()))) >= self._policy.max_attempts:
+        count = len(case.ledger.recent_attempts(self._cluster.now()))
+        if count >= self._policy.max_attempts:
             return f"it has had {count} attempt{'s' if count > 1 else ''} in 24 hours"
         if need.remedy is Remedy.RESET and not self._policy.reset_command and resets_only_with_its_peers(case.gpu):
             return "before Ampere, a GPU can be reset only together with its NVLink peers"

@@ -26,7 +26,10 @@ _REBOOT_LOOK_SECONDS = 60.0
 
 class Attempts:
     def __init__(self, cluster: Cluster, fleet: Fleet, jobs: CommandRunner, policy: Policy) -> None:
-        self._cluster, self._fleet, self._jobs, self._policy = cluster, fleet, jobs, policy
+        self._cluster = cluster
+        self._fleet = fleet
+        self._jobs = jobs
+        self._policy = policy
         self._release_seconds = policy.reset_timeout + _DRIVER_SECONDS
 
     async def make(self, case: GpuRepair, need: Need) -> str:
@@ -81,7 +84,8 @@ class Attempts:
 
     async def follow_reset(self, case: GpuRepair) -> RepairStatus | None:
         job = case.ledger.job
-        if (outcome := self._jobs.outcome(job)).is_running:
+        outcome = self._jobs.outcome(job)
+        if outcome.is_running:
             await self._fleet.keep_turn(self._policy.reset_timeout)
             return RepairStatus("Resetting", "the driver is released, and the reset runs", LOOK_SECONDS, is_busy=True)
         # Before the driver is open again, when more may open it.
@@ -101,7 +105,8 @@ class Attempts:
 
     async def _report_a_reset_late(self, case: GpuRepair) -> None:
         """Its release ran out while no agent was there."""
-        status, version = case.gpu.status, case.gpu.metadata.resource_version
+        status = case.gpu.status
+        version = case.gpu.metadata.resource_version
         is_missing = any(fault.reason == GPU_MISSING for fault in status.faults)  # A clear would remove it.
         if status.faults and not is_missing:
             with contextlib.suppress(Conflict, FailedPrecondition):

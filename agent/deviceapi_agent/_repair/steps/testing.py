@@ -19,11 +19,15 @@ _SLOW_LOOK_SECONDS = 60.0
 
 class BurnIn:
     def __init__(self, cluster: Cluster, fleet: Fleet, jobs: CommandRunner, policy: Policy) -> None:
-        self._cluster, self._fleet, self._jobs, self._policy = cluster, fleet, jobs, policy
+        self._cluster = cluster
+        self._fleet = fleet
+        self._jobs = jobs
+        self._policy = policy
 
     async def advance(self, case: GpuRepair, node_is_busy: str) -> RepairStatus | None:
         if job := case.ledger.job:
-            if (outcome := self._jobs.outcome(job)).is_running:
+            outcome = self._jobs.outcome(job)
+            if outcome.is_running:
                 await self._fleet.keep_turn(0)
                 return RepairStatus("BurningIn", "the burn-in runs", LOOK_SECONDS, is_busy=True)
             await self._judge(case, outcome)
@@ -39,7 +43,8 @@ class BurnIn:
         return None
 
     async def _start(self, case: GpuRepair, node_is_busy: str) -> RepairStatus | None:
-        if not (obstacle := _obstacle_in(case)):
+        obstacle = _obstacle_in(case)
+        if not obstacle:
             if why := node_is_busy or ("" if self._follows_its_reset(case) else await self._fleet.why_not()):
                 return waiting(f"its burn-in cannot start: {why}")
             try:
@@ -76,7 +81,8 @@ class BurnIn:
             await self._return(case, "has passed its burn-in")
 
     async def _return(self, case: GpuRepair, proof: str) -> None:
-        ledger, last = case.ledger, case.ledger.attempts[-1]
+        ledger = case.ledger
+        last = case.ledger.attempts[-1]
         if last.failure:  # Its faults have ended by other means.
             await case.go_to(Step.IDLE, owes_burn_in=False, given_up=ledger.given_up)
             return

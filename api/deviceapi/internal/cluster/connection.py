@@ -93,10 +93,13 @@ class Cluster:
     """Requests and watches, inside `async with`. Every failure is one of `deviceapi.errors`."""
 
     def __init__(self, kubeconfig: str | None, context: str | None, user_agent: str, clock: Clock) -> None:
-        self._choice, self._user_agent, self.clock = (kubeconfig, context), user_agent, clock
+        self._choice = (kubeconfig, context)
+        self._user_agent = user_agent
+        self.clock = clock
         self._turns = asyncio.Semaphore(_MOST_REQUESTS_AT_ONCE)
         self._opened = contextlib.AsyncExitStack()
-        self._time_of_day, self._told_at = clock.now(), clock.monotonic()
+        self._time_of_day = clock.now()
+        self._told_at = clock.monotonic()
 
     async def __aenter__(self) -> "Cluster":
         self._api = await self._opened.enter_async_context(connect(*self._choice))
@@ -143,14 +146,16 @@ class Cluster:
         while True:
             page = await self.get(path, {**query, "limit": _PAGE_SIZE}, timeout)
             yield page
-            if not (token := page["metadata"].get("continue")):
+            token = page["metadata"].get("continue")
+            if not token:
                 return
             query = {**selectors, "continue": token}
 
     async def watch(self, path: str, query: Query, version: str) -> AsyncGenerator[tuple[str, Document], None]:
         """Each event's type and object, until an error. A BOOKMARK shows at once that it is under way."""
         while True:
-            seconds, began = random.randint(*_WATCH_SECONDS), asyncio.get_running_loop().time()
+            seconds = random.randint(*_WATCH_SECONDS)
+            began = asyncio.get_running_loop().time()
             options = {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
             with self._translated(REQUEST_SECONDS):
                 async with asyncio.timeout(REQUEST_SECONDS):
@@ -169,7 +174,8 @@ class Cluster:
     async def _send(
         self, method: str, path: str, query: Query | None, body: object = None, content_type: str = "application/json"
     ) -> aiohttp.ClientResponse:
-        backoff, has_reloaded = Backoff(2.0, 30.0), False
+        backoff = Backoff(2.0, 30.0)
+        has_reloaded = False
         while True:
             headers = {"Accept": "application/json", "Content-Type": content_type}
             parameters = [(name, value) for name, value in (query or {}).items() if value]
@@ -201,7 +207,8 @@ class Cluster:
         with contextlib.suppress(Invalid):  # The file may be half written. The refusal then speaks for itself.
             await _load_credentials(fresh, *self._choice)
             if fresh.host == (used := self._api.configuration).host:
-                used.api_key, used.refresh_api_key_hook = fresh.api_key, fresh.refresh_api_key_hook
+                used.api_key = fresh.api_key
+                used.refresh_api_key_hook = fresh.refresh_api_key_hook
                 if fresh.cert_file:
                     self._api.rest_client.ssl_context.load_cert_chain(fresh.cert_file, fresh.key_file)
         return True

@@ -18,7 +18,9 @@ class JsonReflector:
     """Lists and watches for ever, whatever the cluster answers."""
 
     def __init__(self, cluster: Cluster, path: str, field_selector: str, backoff: Backoff) -> None:
-        self._cluster, self._path, self._query = cluster, path, {"fieldSelector": field_selector}
+        self._cluster = cluster
+        self._path = path
+        self._query = {"fieldSelector": field_selector}
         self._backoff = backoff
         self.objects: dict[str, Document] = {}
         self.connected = False
@@ -26,7 +28,8 @@ class JsonReflector:
         self.lists = 0
         self.on_change: Callable[[str], None] = lambda name: None
         self.on_connection: Callable[[], None] = lambda: None
-        self._synced, self._is_doubted = asyncio.Event(), asyncio.Event()
+        self._synced = asyncio.Event()
+        self._is_doubted = asyncio.Event()
 
     def take(self, document: Document) -> Document:
         """Also for the answer to a write, which its watch's earlier events then do not undo."""
@@ -78,8 +81,10 @@ class JsonReflector:
     async def _list(self) -> None:
         # From the API server's cache, since its etcd would be read whole for each node. A watch makes up for any lag.
         listed = await self._cluster.get(self._path, self._query | {"resourceVersion": "0"})
-        earlier, self.objects = self.objects, {each["metadata"]["name"]: each for each in listed["items"]}
-        self.version, self.lists = listed["metadata"]["resourceVersion"], self.lists + 1
+        earlier = self.objects
+        self.objects = {each["metadata"]["name"]: each for each in listed["items"]}
+        self.version = listed["metadata"]["resourceVersion"]
+        self.lists = self.lists + 1
         for name in earlier | self.objects:
             self.on_change(name)
         self._synced.set()
@@ -90,7 +95,9 @@ class JsonReflector:
                 self._backoff.reset()
             else:
                 self.on_connection()
-            self.version, self.connected, self.problem = document["metadata"]["resourceVersion"], True, ""
+            self.version = document["metadata"]["resourceVersion"]
+            self.connected = True
+            self.problem = ""
             self._works()
             if type != "BOOKMARK":
                 (self.drop if type == "DELETED" else self.take)(document)

@@ -99,7 +99,8 @@ def _inspect(events: Iterable[Any]) -> list[str]:
     """Refuses what would exhaust the loader or its caller, aliases expanded, and lists the keys given twice."""
     open_collections: list[_Collection] = []
     sizes: dict[str | None, int] = {}
-    duplicates, values = [], 0
+    duplicates = []
+    values = 0
     for event in events:
         if isinstance(event, yaml.CollectionEndEvent):
             closed = open_collections.pop()

@@ -25,7 +25,8 @@ def from_json(kind: Kind, document: object) -> Any:
         raise Invalid(f"a {kind.name} must be a mapping, not {type(document).__name__}")
     fields = dict(document)
     for key, expected in (("apiVersion", kind.api_version), ("kind", kind.name)):
-        if (given := fields.pop(key, expected)) != expected:
+        given = fields.pop(key, expected)
+        if given != expected:
             raise Invalid(f"{key}: {quote(str(given))} must be {expected!r}")
     try:
         json.dumps(fields, ensure_ascii=False).encode()  # JSON can spell a lone surrogate, which crashes ParseDict.
@@ -39,7 +40,8 @@ def from_json(kind: Kind, document: object) -> Any:
 def _with_plain_integers(message: Descriptor, fields: dict[str, Any]) -> dict[str, Any]:
     """Protobuf's JSON quotes 64-bit integers, and Kubernetes' does not. It also leaves maps in no fixed order."""
     for field in message.fields:
-        if (value := fields.get(field.json_name)) is None:
+        value = fields.get(field.json_name)
+        if value is None:
             continue
         if values := map_value(field):
             fields[field.json_name] = {key: _plain(values, item) for key, item in sorted(value.items())}

@@ -34,7 +34,8 @@ def describe_kinds(kinds: Iterable[Kind]) -> KindSets:
 
 
 def _describe(kinds: Iterable[Kind]) -> KindSet:
-    described, files = KindSet(), dict[bytes, None]()
+    described = KindSet()
+    files = dict[bytes, None]()
 
     def add_with_imports(file: FileDescriptor) -> None:
         if file.name not in _SHARED_FILES:
@@ -78,7 +79,8 @@ def _kind(described: KindDescription, pool: descriptor_pool.DescriptorPool) -> K
     message = pool.FindMessageTypeByName(described.message)
     if _held(message, "metadata") != pool.FindMessageTypeByName(f"{BUILT_IN_PACKAGE}.ObjectMeta"):
         raise Invalid(f"{message.name} has no ObjectMeta")
-    status, condition = _held(message, "status"), pool.FindMessageTypeByName(f"{BUILT_IN_PACKAGE}.Condition")
+    status = _held(message, "status")
+    condition = pool.FindMessageTypeByName(f"{BUILT_IN_PACKAGE}.Condition")
     kind = Kind(
         group=described.group,
         version=described.version,

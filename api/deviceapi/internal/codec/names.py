@@ -8,7 +8,8 @@ from deviceapi.internal.runtime.text import quote
 _WORD = r"[A-Za-z0-9](?:[A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 _DNS_LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
 _WORD_RULE = "up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
-_NAME_CHARACTERS, _LONGEST_NAME = "A-Za-z0-9_.-", 253
+_NAME_CHARACTERS = "A-Za-z0-9_.-"
+_LONGEST_NAME = 253
 
 _NAME = re.compile(f"[{_NAME_CHARACTERS}]{{1,{_LONGEST_NAME}}}")
 _NAMESPACE = re.compile(_DNS_LABEL)

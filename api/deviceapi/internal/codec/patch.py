@@ -24,7 +24,8 @@ MAX_PATCH_VALUES = 10_000
 
 class Patch:
     def __init__(self, text: str) -> None:
-        if (size := len(text.encode())) > MAX_PATCH_BYTES:
+        size = len(text.encode())
+        if size > MAX_PATCH_BYTES:
             raise Invalid(f"the patch has {size} bytes; the limit is {MAX_PATCH_BYTES}")
         try:
             self._body = json.loads(text)
@@ -57,20 +58,24 @@ class Patch:
         before = copy.deepcopy(document)
         after = merge(document, self._body) if self.is_merge else self._operate(document)
         _drop_unchanged(current.DESCRIPTOR, before, after)
-        unpatched, patched = from_json(kind, before), from_json(kind, after)
+        unpatched = from_json(kind, before)
+        patched = from_json(kind, after)
         result = kind.message()
         result.CopyFrom(current)
         _carry_changes(unpatched, patched, result)
         return result
 
     def _operate(self, document: Any) -> Any:
-        values, copied_bytes = self._values, 0
+        values = self._values
+        copied_bytes = 0
         for number, operation in enumerate(self._body, 1):
             where = f"operation {number} of the patch"
             # Each copy can double the document, and each move can deepen it.
-            if (moved := _moved_by(operation, document)) is not None:
+            moved = _moved_by(operation, document)
+            if moved is not None:
                 values = _count_values(moved, values, depth=str(operation.get("path")).count("/"))
-                if (copied_bytes := copied_bytes + len(json.dumps(moved))) > 2 * MAX_PATCH_BYTES:
+                copied_bytes = copied_bytes + len(json.dumps(moved))
+                if copied_bytes > 2 * MAX_PATCH_BYTES:
                     raise Invalid(f"{where} copies or moves past the limit of {2 * MAX_PATCH_BYTES} bytes of JSON")
             try:
                 # By way of text, so that the document never shares a value with the patch.
@@ -148,7 +153,8 @@ def _count_values(value: Any, so_far: int = 0, depth: int = 0) -> int:
     level = [value]
     for _ in range(depth, MAX_PATCH_DEPTH + 1):
         containers = [each for each in level if isinstance(each, dict | list)]
-        if (so_far := so_far + sum(map(len, containers))) > MAX_PATCH_VALUES:
+        so_far = so_far + sum(map(len, containers))
+        if so_far > MAX_PATCH_VALUES:
             raise Invalid(f"the patch holds, copies and moves more than the limit of {MAX_PATCH_VALUES} values")
         level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
         if not level:

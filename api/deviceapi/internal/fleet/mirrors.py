@@ -69,7 +69,9 @@ def make_unknown(kind: Kind, wire: Any, reason: str, message: str, since: dateti
     for condition in status.conditions:
         if kind is not GPU_KIND or condition.type in (READY, NVML_READY):
             was = f"; it was last False: {condition.message}" if condition.status == "False" else ""
-            condition.status, condition.reason, condition.message = "Unknown", reason, message + was
+            condition.status = "Unknown"
+            condition.reason = reason
+            condition.message = message + was
             condition.ClearField("last_transition_time")
             if since:
                 condition.last_transition_time.FromDatetime(since)

@@ -26,8 +26,10 @@ MODE_LABEL = "device.nvidia.com/repair"
 TURN_LABEL = "device.nvidia.com/repair-turn"
 BRAKE = "gpu-repair"
 """The name of the Lease that has these annotations. The turns' Leases add a number to it."""
-PAUSED, TRIPPED = "device.nvidia.com/paused", "device.nvidia.com/tripped"
-REPAIRS, FAILURES = "device.nvidia.com/repairs", "device.nvidia.com/failures"
+PAUSED = "device.nvidia.com/paused"
+TRIPPED = "device.nvidia.com/tripped"
+REPAIRS = "device.nvidia.com/repairs"
+FAILURES = "device.nvidia.com/failures"
 RATE_SPAN = timedelta(hours=1)
 
 

@@ -21,7 +21,8 @@ def socket_path(target: str) -> Path:
     absolute = Path(path).absolute()
     if "," in str(absolute):
         raise ValueError(f"the socket path {absolute} has a comma, at which gRPC would split it; choose another")
-    if (size := len(os.fsencode(absolute))) > MAX_PATH_BYTES:
+    size = len(os.fsencode(absolute))
+    if size > MAX_PATH_BYTES:
         raise ValueError(
             f"the socket path {absolute} is too long: {size} bytes, where a Unix socket takes {MAX_PATH_BYTES}; "
             "choose a shorter one"

@@ -13,7 +13,8 @@ class Backoff:
     """Pauses that double. Each is cut by up to half at random, so that those who failed together do not retry so."""
 
     def __init__(self, first: float, longest: float) -> None:
-        self._first, self._longest = first, longest
+        self._first = first
+        self._longest = longest
         self._failures = 0
 
     def next_pause(self) -> float:

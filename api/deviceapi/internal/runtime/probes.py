@@ -68,8 +68,11 @@ class _Scrapes:
     """Those that wait share the next text. Each then rests, to leave the interpreter four fifths of its time."""
 
     def __init__(self, site: ProbeEndpoints) -> None:
-        self._site, self._writing = site, threading.Lock()
-        self._text, self._begun_at, self._rested_at = b"", 0.0, 0.0
+        self._site = site
+        self._writing = threading.Lock()
+        self._text = b""
+        self._begun_at = 0.0
+        self._rested_at = 0.0
 
     def fresh_text(self) -> bytes:
         asked_at = time.monotonic()
@@ -81,7 +84,8 @@ class _Scrapes:
                 begun_at = time.monotonic()
                 self._text = self._site.metrics_text()
                 now = time.monotonic()
-                self._begun_at, self._rested_at = begun_at, now + min(4 * (now - begun_at), 1.0)
+                self._begun_at = begun_at
+                self._rested_at = now + min(4 * (now - begun_at), 1.0)
             return self._text
         finally:
             self._writing.release()
@@ -138,14 +142,17 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self) -> None:
-        path, site = self.path.partition("?")[0], self.server.site
+        path = self.path.partition("?")[0]
+        site = self.server.site
         try:
             if path == "/metrics":
-                status, body = HTTPStatus.OK, self.server.scrapes.fresh_text()
+                status = HTTPStatus.OK
+                body = self.server.scrapes.fresh_text()
             else:
                 status, body = site.on_the_loop(site.answer(path))
         except TimeoutError:
-            status, body = HTTPStatus.SERVICE_UNAVAILABLE, b"[-]the event loop does not answer\n"
+            status = HTTPStatus.SERVICE_UNAVAILABLE
+            body = b"[-]the event loop does not answer\n"
         self.send_response(status)
         self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
         self.send_header("Content-Length", str(len(body)))

@@ -149,7 +149,8 @@ async def _delete(session: Session, obj: Any, namespace: str, finalizers_to_remo
     with contextlib.suppress(NotFound, Unimplemented):
         for finalizer in finalizers_to_remove:
             await client.remove_finalizer(obj.metadata.name, finalizer)
-        if (left := await client.get(obj.metadata.name)).metadata.deletion_timestamp:
+        left = await client.get(obj.metadata.name)
+        if left.metadata.deletion_timestamp:
             return [left]
     click.echo(f"{reference(obj)} deleted")
     return []

@@ -42,7 +42,9 @@ async def describe(session: Session, words: list[str], selector: str, namespace:
 
 
 def _describe_gpu(gpu: Gpu) -> None:
-    status, hardware, metadata = gpu.status, gpu.status.hardware, gpu.metadata
+    status = gpu.status
+    hardware = gpu.status.hardware
+    metadata = gpu.metadata
     facts: dict[str, object] = {"Name": metadata.name, "Version": metadata.resource_version}
     if hardware:
         facts |= {

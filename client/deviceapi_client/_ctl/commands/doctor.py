@@ -60,11 +60,14 @@ def _report(findings: Sequence[Finding]) -> int:
 
 async def _of_the_fleet(session: Session) -> list[Finding]:
     """Only what is wrong gets a line of its own."""
-    nodes, findings, unknown = await session.select(GpuNode), list[Finding](), set[str]()
+    nodes = await session.select(GpuNode)
+    findings = list[Finding]()
+    unknown = set[str]()
     if not nodes:
         return [("FAIL", "nodes", "no agent has reported; check device-agent's pod and log")]
     for node in nodes:
-        if (ready := find_condition(node, "Ready") or Condition()).status == "Unknown":
+        ready = find_condition(node, "Ready") or Condition()
+        if ready.status == "Unknown":
             unknown.add(node.metadata.name)
             findings.append(("FAIL", node.metadata.name, ready.message))
             continue
@@ -108,7 +111,8 @@ def _accounts(count: GpuCount) -> str:
 
 
 def _auxiliary(device: AuxiliaryDevice) -> Finding:
-    name, ready = device.metadata.name, find_condition(device, "Ready") or Condition()
+    name = device.metadata.name
+    ready = find_condition(device, "Ready") or Condition()
     if not device.spec.enabled:
         return "ok", name, f"off; its device nodes are {'there' if ready.status == 'True' else 'absent'}"
     return (

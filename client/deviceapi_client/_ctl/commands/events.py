@@ -27,7 +27,8 @@ async def events(session: Session, name: str | None, since: float | None, output
         try:
             found = await session.gpus.events((await session.find_gpu(name)).key, since=since)
         except NotFound:
-            if not (found := await session.gpus.events(name.rpartition("/")[2], since=since)):
+            found = await session.gpus.events(name.rpartition("/")[2], since=since)
+            if not found:
                 raise
     Printer(output or "", not no_headers).many(found)
     if not found and output in (None, "wide"):

@@ -111,7 +111,8 @@ async def wait(
     kind, names = await session.split(words)
     if bool(names) == (everything or bool(selector)):
         raise click.UsageError("give names, or else --all or a selector")
-    type, status = wanted[1], (wanted[2] or "True").title()
+    type = wanted[1]
+    status = (wanted[2] or "True").title()
     if type and not kind._kind.has_conditions:
         raise Invalid(f"a {kind._kind.name} has no conditions")
     objects = [] if names else await session.select(kind, namespace, selector)

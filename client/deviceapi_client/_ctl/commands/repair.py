@@ -48,7 +48,8 @@ async def status(session: Session) -> int:
     """
     has_tripped = False
     if session.options.cluster:
-        cluster, heard = session.cluster(), set()
+        cluster = session.cluster()
+        heard = set()
         for namespace in await _namespaces(cluster):
             pages = cluster.pages(leases_path(namespace), {}, session.options.timeout)
             leases = {each["metadata"]["name"]: each async for page in pages for each in page["items"]}
@@ -75,7 +76,8 @@ async def status(session: Session) -> int:
 
 def _show_the_fleet(cluster: "Cluster", namespace: str, leases: dict[str, Any]) -> set[str]:
     """Returns the nodes whose agents are alive."""
-    now, brake = cluster.now(), leases.get(repairs.BRAKE, {})
+    now = cluster.now()
+    brake = leases.get(repairs.BRAKE, {})
     labels = {name: lease["metadata"].get("labels", {}) for name, lease in leases.items()}
     holders = {name: repairs.holder_of(lease, now) for name, lease in leases.items()}
     agents = [name for name in leases if name.startswith(LEASE_PREFIX)]
@@ -129,7 +131,8 @@ async def _namespaces(cluster: "Cluster") -> list[str]:
     """Those of the agents. The mirrors say which, so that a namesake of the brake in a tenant's counts for nothing."""
     pages = cluster.pages(path_of(GpuNode._kind), {"resourceVersion": "0"})
     summaries = [each.get("status", {}).get("summary", {}) async for page in pages for each in page["items"]]
-    if not (found := sorted({each["leaseNamespace"] for each in summaries if "leaseNamespace" in each})):
+    found = sorted({each["leaseNamespace"] for each in summaries if "leaseNamespace" in each})
+    if not found:
         raise NotFound("no agent has reported a node; see 'get gpunodes'")
     return found
 
@@ -160,7 +163,8 @@ async def pause(session: Session, reason: str) -> None:
         raise click.UsageError(f"--reason has {len(reason)} characters; the limit is {_REASON_LENGTH}")
     why = f"{reason or 'no reason given'} (by {user_agent()}, {cluster.now():%Y-%m-%d %H:%M} UTC)"
     for namespace in await _namespaces(cluster):
-        path, metadata = leases_path(namespace), {"name": repairs.BRAKE, "annotations": {repairs.PAUSED: why}}
+        path = leases_path(namespace)
+        metadata = {"name": repairs.BRAKE, "annotations": {repairs.PAUSED: why}}
         try:
             await cluster.patch(f"{path}/{repairs.BRAKE}", {"metadata": metadata})
         except NotFound:  # Repair has not been on yet.
@@ -176,7 +180,8 @@ async def resume(session: Session) -> None:
     """End a pause, and release a brake that has tripped."""
     cluster = _whole_fleet(session)
     for namespace in await _namespaces(cluster):
-        path, stops = f"{leases_path(namespace)}/{repairs.BRAKE}", {}
+        path = f"{leases_path(namespace)}/{repairs.BRAKE}"
+        stops = {}
         with contextlib.suppress(NotFound):
             if stops := repairs.stops_of(brake := await cluster.get(path)):
                 lifted = dict.fromkeys((repairs.PAUSED, repairs.TRIPPED))

@@ -73,7 +73,8 @@ async def cordon(session: Session, names: list[str], reason: str, type: str) -> 
     async def cordon_one(gpu: Gpu) -> None:
         holders = holders_of(await session.gpus.set_condition(gpu.key, condition))
         remarks = []
-        if (earlier := find_condition(gpu, type)) and earlier.status == "False" and earlier.message not in ("", reason):
+        earlier = find_condition(gpu, type)
+        if earlier and earlier.status == "False" and earlier.message not in ("", reason):
             advice = "; to keep both, cordon with --as NAME" if type == CORDON else ""
             remarks.append(f"this replaces the reason {quote(earlier.message)}{advice}")
         if pods := ", ".join(pod for pod in holders if pod != "<unknown>"):
@@ -135,7 +136,8 @@ async def _clear(session: Session, gpu: Gpu, types: Sequence[str]) -> None:
         _report(await session.gpus.remove_condition(gpu.key, type), f"cleared of {type}")
     if types:
         return
-    if is_missing(cleared := await session.gpus.clear_fault(gpu.key)):
+    cleared = await session.gpus.clear_fault(gpu.key)
+    if is_missing(cleared):
         click.echo(f"{reference(gpu)} removed")
     else:
         _report(cleared, "cleared" if gpu.status.faults else "had no fault")
@@ -159,7 +161,8 @@ async def _clear_action(session: Session, name: str) -> None:
 async def _clear_all(session: Session, types: Sequence[str]) -> int:
     """One GPU that is still faulty does not keep the rest out."""
     gpus = [gpu for gpu in await session.select(Gpu) if gpu.status.discovered]
-    code, is_anything_found = 0, False
+    code = 0
+    is_anything_found = False
     for gpu in gpus:
         present = [type for type in types if find_condition(gpu, type)]
         if not (present if types else gpu.status.faults):

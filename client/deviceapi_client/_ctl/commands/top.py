@@ -34,7 +34,8 @@ async def top(session: Session, names: list[str], output: str | None, no_headers
 
 
 def _row(gpu: Gpu, readings: Readings) -> dict[str, object]:
-    used, total = readings.memory_used_bytes, gpu.status.hardware.memory_bytes
+    used = readings.memory_used_bytes
+    total = gpu.status.hardware.memory_bytes
     return {
         "INDEX": gpu.status.hardware.index,
         "NAME": gpu.metadata.name,

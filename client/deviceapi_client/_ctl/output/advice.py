@@ -121,7 +121,8 @@ def _is_kept_out(gpu: Gpu) -> bool:
 
 def _what_returns_it(gpu: Gpu, action: str) -> list[str]:
     """If the remedy alone does not."""
-    status, clear = gpu.status, _ctl(gpu, "clear")
+    status = gpu.status
+    clear = _ctl(gpu, "clear")
     sentences = []
     if is_missing(gpu):
         sentences.append(f"If it is gone for good, this removes it: {clear}")

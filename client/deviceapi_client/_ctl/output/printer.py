@@ -13,7 +13,9 @@ from deviceapi_client._ctl.output.tables import Table, reference, row_of
 
 class Printer:
     def __init__(self, output: str, headers: bool) -> None:
-        self._output, self._needs_headers, self._table = output, headers, Table()
+        self._output = output
+        self._needs_headers = headers
+        self._table = Table()
 
     def many(self, objects: Sequence[Any], event: str = "") -> None:
         if self._output in ("json", "yaml"):

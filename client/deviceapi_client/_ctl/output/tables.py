@@ -108,8 +108,11 @@ def event_row(event: Event, *, wide: bool) -> dict[str, object]:
 
 
 def _gpu_row(gpu: Gpu, wide: bool) -> dict[str, object]:
-    status, hardware, ready = gpu.status, gpu.status.hardware, find_condition(gpu, "Ready") or Condition()
-    why, pods = reason_of(gpu), holders_of(gpu)
+    status = gpu.status
+    hardware = gpu.status.hardware
+    ready = find_condition(gpu, "Ready") or Condition()
+    why = reason_of(gpu)
+    pods = holders_of(gpu)
     row: dict[str, object] = {"NODE": hardware.node_name} if is_mirrored(gpu) else {}
     row |= {
         "INDEX": hardware.index if status.discovered else "",

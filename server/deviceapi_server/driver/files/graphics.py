@@ -47,7 +47,8 @@ def graphics_edits(root: Root, version: str, folders: list[str]) -> Edits:
     paths += [path for name in _CONFIGS for path in root.find_in(_CONFIG_FOLDERS, name)]
     mounts = root.mounts(paths)
     for name in _VULKAN_CONFIGS:
-        if (found := root.first((*_CONFIG_FOLDERS, "/"), name)) and (source := root.host_source(found)):
+        found = root.first((*_CONFIG_FOLDERS, "/"), name)
+        if found and (source := root.host_source(found)):
             mounts.append(Mount(f"/etc/{name}", source))
 
     links = [

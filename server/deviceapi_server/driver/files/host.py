@@ -77,7 +77,8 @@ class HostFiles:
         return list(dict.fromkeys(folders)), files
 
     def device_nodes(self, *patterns: str) -> list[DeviceNode]:
-        root, nodes = self._dev_root, []
+        root = self._dev_root
+        nodes = []
         for path in (path for pattern in patterns for path in root.find(pattern)):
             with contextlib.suppress(OSError):
                 if stat.S_ISCHR((status := root.seen(path).stat()).st_mode):
@@ -96,7 +97,8 @@ class HostFiles:
     def driver_edits(self, version: str) -> Edits:
         from deviceapi_server.driver.files import libraries  # Only CDI needs its ELF reader, which is slow to import.
 
-        root, flags = self._root, self._settings.cdi_feature_flags
+        root = self._root
+        flags = self._settings.cdi_feature_flags
         folders = libraries.library_folders(root, version)
         if not root.first(folders, f"libcuda.so.{version}"):
             raise IncompleteSpec(
@@ -118,9 +120,12 @@ class HostFiles:
 
     def display_edits(self, pci_address: str) -> Edits:
         names = names_in(f"/sys/bus/pci/devices/{pci_address}/drm")
-        nodes, root, links = self.device_nodes(*(f"/dev/dri/{name}" for name in names)), self._dev_root, []
+        nodes = self.device_nodes(*(f"/dev/dri/{name}" for name in names))
+        root = self._dev_root
+        links = []
         for link in root.find(f"/dev/dri/by-path/pci-{pci_address}-*"):
-            if (target := root.resolve(link)) in [node.path for node in nodes]:
+            target = root.resolve(link)
+            if target in [node.path for node in nodes]:
                 links.append(f"{posixpath.relpath(target, '/dev/dri/by-path')}::{link}")
         return Edits(nodes=nodes, hooks=symlinks_hook(links))
 
@@ -131,7 +136,8 @@ class HostFiles:
         return [Mount(path, root.host_source(path) or root.host_path(root.resolve(path))) for path in paths]
 
     def hook_program(self) -> HookProgram:
-        wanted, host = self._settings.cdi_hook_path, self.host_root
+        wanted = self._settings.cdi_hook_path
+        host = self.host_root
         if host is None or "all" in self._settings.cdi_disabled_hooks or host.find(wanted):
             return HookProgram(wanted)
         if wanted == OPTIONS["cdi_hook_path"].default and (found := host.first(PROGRAM_FOLDERS, "nvidia-ctk")):
@@ -155,7 +161,8 @@ class HostFiles:
 
 def _firmware_folders() -> list[str]:
     """Where the kernel looks."""
-    release, folders = os.uname().release, []
+    release = os.uname().release
+    folders = []
     with contextlib.suppress(OSError):
         folders += Path("/sys/module/firmware_class/parameters/path").read_text().split()
     return [

@@ -4,7 +4,8 @@ from typing import NamedTuple, Protocol
 
 from deviceapi_server.driver.files.edits import DeviceNode, Edits, Mount
 
-NVIDIACTL, UVM = "/dev/nvidiactl", "/dev/nvidia-uvm"
+NVIDIACTL = "/dev/nvidiactl"
+UVM = "/dev/nvidia-uvm"
 CONTROL_NODES = (NVIDIACTL, UVM, "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
 
 

@@ -47,7 +47,10 @@ class NvmlDriver:
     def discover(self) -> Discovery:
         with translated("tell its version"):
             version = nvml.nvmlSystemGetDriverVersion()
-        gpus, unreadable, displays, problems = {}, {}, {}, {}
+        gpus = {}
+        unreadable = {}
+        displays = {}
+        problems = {}
         for index in range(count := self.count()):
             uuid = ""
             try:
@@ -64,7 +67,8 @@ class NvmlDriver:
             if hardware.product_name in DISPLAY_ADAPTERS:
                 displays[uuid] = hardware.pci_address
                 continue
-            gpus[uuid], self._handles[uuid] = hardware, handle
+            gpus[uuid] = hardware
+            self._handles[uuid] = handle
             self._events.subscribe(uuid, handle)
         add_links(self._handles, gpus)
 
@@ -77,7 +81,8 @@ class NvmlDriver:
                 if uuid not in gpus and known.product_name not in DISPLAY_ADAPTERS:
                     known.index = unreadable[uuid].index if uuid in unreadable else next(indexes)
                     unreadable[uuid] = known
-            if (addresses := self._kernel.gpus_on_the_bus()) is not None:
+            addresses = self._kernel.gpus_on_the_bus()
+            if addresses is not None:
                 on_the_bus = [address for address in addresses if address not in displays.values()]
         return Discovery(
             gpus,

@@ -17,7 +17,9 @@ _XID = nvml.nvmlEventTypeXidCriticalError
 # The kernel logs Xids 79, 119 and 154, but tells NVML of them through these two events instead.
 _UNAVAILABLE = 0x4000
 _RECOVERY_ACTION = 0x8000
-_FELL_OFF_THE_BUS, _GSP_TIMEOUT, _ADVICE_CHANGED = 79, 119, 154
+_FELL_OFF_THE_BUS = 79
+_GSP_TIMEOUT = 119
+_ADVICE_CHANGED = 154
 _NO_INSTANCE = 0xFFFFFFFF
 # A new set leaves a gap in every GPU's Xids, so a GPU that spoils the set is not tried at each probe.
 _SPOILER_PAUSE_SECONDS = 60.0
@@ -58,7 +60,8 @@ class XidEvents:
 
     def wait(self, timeout: float) -> Xid | None:
         with self._waiting:
-            if (events := self._set) is None:
+            events = self._set
+            if events is None:
                 raise DriverError("NVML has no event set")
             try:
                 event = nvml.nvmlEventSetWait_v2(events, int(timeout * 1000))
@@ -66,7 +69,8 @@ class XidEvents:
                 if error.value == nvml.NVML_ERROR_TIMEOUT:
                     return None
                 raise DriverError(f"NVML cannot wait for Xids: {error}") from None
-            if (uuid := self._uuids.get(_address(event.device))) is None:
+            uuid = self._uuids.get(_address(event.device))
+            if uuid is None:
                 with translated(f"tell which GPU had Xid {event.eventData}"):
                     uuid = nvml.nvmlDeviceGetUUID(event.device)
             if event.eventType == _UNAVAILABLE:
@@ -78,13 +82,15 @@ class XidEvents:
 
     def free(self) -> None:
         """Returns once a running `wait` has."""
-        events, self._set = self._set, None
+        events = self._set
+        self._set = None
         with self._waiting, contextlib.suppress(nvml.NVMLError):  # It may fail over a lost GPU.
             if events is not None:
                 nvml.nvmlEventSetFree(events)
 
     def _start_afresh(self) -> None:
-        earlier, self._subscribed = self._subscribed, {}
+        earlier = self._subscribed
+        self._subscribed = {}
         self.free()
         self._set = _new_set()
         for uuid, handle in earlier.items():

@@ -139,7 +139,8 @@ def mig_handles(gpu: Handle) -> Iterator[tuple[int, Handle]]:
 def _mig_devices(gpu: Handle, hardware: Hardware) -> Iterator[MigDevice]:
     minors = _capability_minors()
     for index, handle in mig_handles(gpu):
-        gi, ci = nvml.nvmlDeviceGetGpuInstanceId(handle), nvml.nvmlDeviceGetComputeInstanceId(handle)
+        gi = nvml.nvmlDeviceGetGpuInstanceId(handle)
+        ci = nvml.nvmlDeviceGetComputeInstanceId(handle)
         attributes = nvml.nvmlDeviceGetAttributes(handle)
         instance = f"gpu{hardware.minor_number}/gi{gi}"
         capabilities = (f"{instance}/access", f"{instance}/ci{ci}/access")
@@ -185,7 +186,8 @@ def _profile(gpu: Handle, mig: Handle, profile_id: int | None, attributes: Any, 
             suffix = text
     eighths = math.ceil(attributes.memorySizeMB * 2**20 / total_bytes * 8)
     gigabytes = math.floor(eighths / 8 * math.ceil(total_bytes / 2**30) + 0.5)
-    gpu_slices, compute_slices = attributes.gpuInstanceSliceCount, attributes.computeInstanceSliceCount
+    gpu_slices = attributes.gpuInstanceSliceCount
+    compute_slices = attributes.computeInstanceSliceCount
     prefix = f"{compute_slices}c." if compute_slices != gpu_slices else ""
     return f"{prefix}{gpu_slices}g.{gigabytes}gb{suffix}"
 

@@ -19,7 +19,9 @@ _PROCESS_QUERIES = (
 
 def probe_gpu(handle: Handle, kernel: Kernel, subscribe: Callable[[], bool]) -> Probe:
     """Each query is made whatever the other answered: a GPU that fails one may be the one that asks for a reset."""
-    errors, action, memory_is_forbidden = [], None, False
+    errors = []
+    action = None
+    memory_is_forbidden = False
     try:
         nvml.nvmlDeviceGetMemoryInfo(handle)
     except nvml.NVMLError as error:
@@ -61,9 +63,11 @@ def probe_of_error(error: nvml.NVMLError) -> Probe:
 
 
 def _recovery_action(handle: Handle) -> int | None:
-    if not (fields := optional(nvml.nvmlDeviceGetFieldValues, handle, [nvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION])):
+    fields = optional(nvml.nvmlDeviceGetFieldValues, handle, [nvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION])
+    if not fields:
         return None
-    if (verdict := fields[0].nvmlReturn) in (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_RESET_REQUIRED):
+    verdict = fields[0].nvmlReturn
+    if verdict in (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_RESET_REQUIRED):
         raise nvml.NVMLError(verdict)
     return int(fields[0].value.uiVal) if verdict == nvml.NVML_SUCCESS else None
 

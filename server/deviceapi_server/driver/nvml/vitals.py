@@ -13,7 +13,9 @@ from deviceapi_server.driver.nvml.calls import Handle, is_absent
 
 _Query = Callable[[Handle], dict[str, Any]]
 
-_HARDWARE_SLOWDOWN, _THERMAL_SLOWDOWN, _POWER_BRAKE = 0x8, 0x40, 0x80
+_HARDWARE_SLOWDOWN = 0x8
+_THERMAL_SLOWDOWN = 0x40
+_POWER_BRAKE = 0x80
 _CLOCK_REASONS = {
     0x1: "Idle",
     0x2: "ApplicationClocks",
@@ -127,7 +129,8 @@ def _fabric(gpu: Handle) -> dict[str, object]:
         if not is_absent(error):
             raise
         nvml.nvmlDeviceGetGpuFabricInfoV(gpu, ctypes.byref(info := nvml.c_nvmlGpuFabricInfoV_t()))
-    if (state := _FABRIC_STATES.get(info.state)) != "Completed":
+    state = _FABRIC_STATES.get(info.state)
+    if state != "Completed":
         return {"fabric_state": state}
     if info.status != nvml.NVML_SUCCESS:  # It means something only once the state is complete.
         return {"fabric_state": "Failed", "fabric_error": str(nvml.NVMLError(info.status))}

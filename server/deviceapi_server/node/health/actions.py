@@ -32,6 +32,7 @@ def client_action(stored: GpuStatus, gates: Sequence[str]) -> str:
 
 def take_clients_action(status: GpuStatus, action: str, gates: Sequence[str]) -> None:
     """One that a fault outranks may be an earlier fault's, only written back. Kept, it would outlive them both."""
-    earlier, status.client_action = status.client_action, action
+    earlier = status.client_action
+    status.client_action = action
     if status.faults and not earlier and recommended_action(status, gates) != action:
         status.client_action = ""

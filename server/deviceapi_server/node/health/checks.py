@@ -120,7 +120,8 @@ def next_state(
         new.CopyFrom(state)
     is_failing = verdict is None or bool(verdict.problem)
     if is_failing != new.failing:
-        new.failing, new.monotonic_since = is_failing, now.monotonic
+        new.failing = is_failing
+        new.monotonic_since = now.monotonic
         new.since.FromDatetime(now.time)
     if verdict is None:
         return new
@@ -128,7 +129,8 @@ def next_state(
     if not is_failing:
         return new if new.raised and not is_due else None
     if not new.raised:  # From then on its words stay, so that a reading which wavers makes no news.
-        new.message, new.raised = verdict.problem, is_due or verdict.is_final
+        new.message = verdict.problem
+        new.raised = is_due or verdict.is_final
     return new
 
 

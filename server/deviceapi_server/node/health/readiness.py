@@ -46,7 +46,8 @@ def ready_of(status: GpuStatus) -> Condition:
 
 def reasons_out_of_service(gpu: Gpu) -> dict[str, str]:
     """By the UUID of the GPU and of each of its MIG devices: why it is out, or an empty text if it is in service."""
-    ready, faults = ready_of(gpu.status), gpu.status.faults
+    ready = ready_of(gpu.status)
+    faults = gpu.status.faults
     of_them_all = ready.message if ready.status == "False" else ""
     # Offered whole, a GPU includes its faulty MIG devices.
     reasons = {gpu.spec.uuid: of_them_all or "; ".join(fault.message for fault in faults)}

@@ -88,7 +88,8 @@ class Finding(NamedTuple):
 
 
 def _xid_is_a_fault(seen: Observation) -> Iterator[Symptom]:
-    if (xid := seen.xid) and seen.policy.is_fault(xid.code):
+    xid = seen.xid
+    if xid and seen.policy.is_fault(xid.code):
         if _only_announces_advice(xid.code, seen.policy) and seen.probe.asks_for_nothing:
             return  # The next probe tells what the new advice is. If that is of IMEX, it has come to every GPU.
         if xid.is_fatal is False and not seen.policy.insists_on(xid.code):

@@ -36,7 +36,9 @@ class _Confirmation(NamedTuple):
 class InitContainers:
     def __init__(self, kubelet: Kubelet, resend_devices: Callable[[], bool], clock: Clock) -> None:
         """`resend_devices` returns whether the kubelet is watching, so that there was anyone to send them to."""
-        self._kubelet, self._resend_devices, self._clock = kubelet, resend_devices, clock
+        self._kubelet = kubelet
+        self._resend_devices = resend_devices
+        self._clock = clock
         # A pod that the list once had, and now lacks, has ended: that needs no asking.
         self._uids_once_listed: set[str] = set()
         self._confirmation: _Confirmation | None = None
@@ -63,14 +65,17 @@ class InitContainers:
         for uid, container, device_id, resource in sorted(of_listed_pods | (confirmed or set())):
             holders.append(held := Allocation(pod_uid=uid, container=container, device_id=device_id, resource=resource))
             if uid in listed_by_uid:
-                held.namespace, held.pod = listed_by_uid[uid].namespace, listed_by_uid[uid].pod
+                held.namespace = listed_by_uid[uid].namespace
+                held.pod = listed_by_uid[uid].pod
         return Unlisted(holders, {entry.device_id for entry in of_strangers} if confirmed is None else set())
 
     async def _still_held(self, entries: set[CheckpointEntry], pods: PodList) -> set[CheckpointEntry] | None:
         """None if the kubelet cannot be brought to say, as while another plugin has the GPUs."""
         if not entries:
             return entries
-        names, now, last = {(pod.namespace, pod.name) for pod in pods.pods}, self._clock.monotonic(), self._confirmation
+        names = {(pod.namespace, pod.name) for pod in pods.pods}
+        now = self._clock.monotonic()
+        last = self._confirmation
         if last and (last.entries, last.pod_names) == (entries, names) and now - last.time < _RECONFIRM_SECONDS:
             return entries
         before = await self._kubelet.read_checkpoint()

@@ -38,7 +38,8 @@ class Kubelet:
     """Each question raises ConnectionError if the kubelet does not answer it."""
 
     def __init__(self, pod_resources_socket: Path, plugins_folder: Path) -> None:
-        self._socket, self._checkpoint_path = pod_resources_socket, plugins_folder / "kubelet_internal_checkpoint"
+        self._socket = pod_resources_socket
+        self._checkpoint_path = plugins_folder / "kubelet_internal_checkpoint"
         self._checkpoint = Checkpoint()
 
     async def list_pods(self) -> Listing:
@@ -55,7 +56,8 @@ class Kubelet:
 
     async def read_checkpoint(self) -> Checkpoint:
         """Every container's NVIDIA devices, as of when the kubelet last wrote them down."""
-        if (version := identity(self._checkpoint_path)) != self._checkpoint.version:
+        version = identity(self._checkpoint_path)
+        if version != self._checkpoint.version:
             entries = await asyncio.to_thread(_entries_in, self._checkpoint_path) if version else frozenset()
             self._checkpoint = Checkpoint(entries, version)
         return self._checkpoint

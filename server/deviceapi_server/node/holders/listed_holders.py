@@ -73,7 +73,9 @@ def listed_holders(pods: PodList, owners: Owners) -> dict[str, list[Allocation]]
     found: dict[str, list[Allocation]] = {}
     for namespace, pod, container, hold in sorted(holds):
         held = Allocation(namespace=namespace, pod=pod, container=container, device_id=hold.device_id)
-        held.resource, held.claim, held.device_uuid = hold.resource, hold.claim, hold.device_uuid
+        held.resource = hold.resource
+        held.claim = hold.claim
+        held.device_uuid = hold.device_uuid
         found.setdefault(hold.gpu, []).append(held)
     return found
 

@@ -59,7 +59,10 @@ class HolderTracker(Part):
         settings: Settings,
         clock: Clock,
     ) -> None:
-        self._kubelet, self._init_containers, self._inventory, self._clock = kubelet, init_containers, inventory, clock
+        self._kubelet = kubelet
+        self._init_containers = init_containers
+        self._inventory = inventory
+        self._clock = clock
         self._is_a_device_plugin = settings.plugin_kubelet is not None
         is_told_of_allocations = settings.dra or self._is_a_device_plugin
         self._idle_poll_seconds = IDLE_POLL_SECONDS if is_told_of_allocations else POLL_SECONDS
@@ -68,7 +71,8 @@ class HolderTracker(Part):
         self.trigger = Trigger(clock)
         self._trusted_kubelet: Identity | None = None
         self._pending: dict[str, _Pending] = {}
-        self._refreshing, self._pacer = asyncio.Lock(), Pacer()
+        self._refreshing = asyncio.Lock()
+        self._pacer = Pacer()
         self._problem = ""
         self._claims: Sequence[PreparedClaim] = ()
         self._admins: set[Claimed] = set()
@@ -92,7 +96,8 @@ class HolderTracker(Part):
     def note_claims(self, claims: Sequence[PreparedClaim], unrecorded_admins: Collection[Claimed]) -> None:
         """All that are prepared. They count from now, and one that has gone counts no more."""
         self._admins = admins_among(claims, unrecorded_admins)
-        gone, self._claims = set(map(key_of, self._claims)) - set(map(key_of, claims)), claims
+        gone = set(map(key_of, self._claims)) - set(map(key_of, claims))
+        self._claims = claims
         for record in list(self._inventory.records.values()):
             kept = [
                 held for held in record.allocations if not held.claim or (held.container and held.claim not in gone)
@@ -163,15 +168,18 @@ class HolderTracker(Part):
     def _note_unknown(self, problem: str) -> None:
         if problem != self._problem:
             log.warning("Who holds the GPUs is unknown: %s", problem)
-        self._problem, self.listed_claims = problem, None
+        self._problem = problem
+        self.listed_claims = None
         for record in list(self._inventory.records.values()):
             self._inventory.set_holders(record.uuid, record.allocations, known=False)
 
     async def _ask_kubelet(self) -> tuple[dict[str, list[Allocation]], set[str | None], list[CheckpointEntry]]:
         """The holders by the GPU's UUID, the GPUs that may have more, and the checkpoint's entries for those."""
-        checkpoint, listing = await self._kubelet.read_checkpoint(), await self._kubelet.list_pods()
+        checkpoint = await self._kubelet.read_checkpoint()
+        listing = await self._kubelet.list_pods()
         records = self._inventory.records.values()
-        owners, on_record = Owners(records), [held for record in records for held in record.allocations]
+        owners = Owners(records)
+        on_record = [held for record in records for held in record.allocations]
         is_long = listing.pods.ByteSize() > _QUICK_LISTING_BYTES
         find = functools.partial(listed_holders, listing.pods, owners)
         by_gpu = await asyncio.to_thread(find) if is_long else find()
@@ -179,7 +187,8 @@ class HolderTracker(Part):
         if listing.kubelet != self._trusted_kubelet:
             self._check_caught_up(listing.pods, listed, on_record)
         self._trusted_kubelet = listing.kubelet
-        if (claimed := claimed_in(listing.pods)) != self.listed_claims:
+        claimed = claimed_in(listing.pods)
+        if claimed != self.listed_claims:
             self.listed_claims = claimed
             self.on_listed_claims()
         of_gpus = frozenset(entry for entry in checkpoint.entries if owners.of_device_id(entry.device_id))
@@ -198,7 +207,8 @@ class HolderTracker(Part):
             raise ConnectionError("the kubelet lists none of the cluster's pods, as it does just after a restart")
 
     def _confirmed(self, record: GpuRecord, listed: list[Allocation]) -> list[Allocation]:
-        now, before = self._clock.now(), [held for held in record.allocations if held.container]
+        now = self._clock.now()
+        before = [held for held in record.allocations if held.container]
         # They were all confirmed at once.
         age = (now - before[0].confirmed_time.ToDatetime(UTC)).total_seconds() if before else 0
         if list(map(_holder, before)) == list(map(_holder, listed)) and 0 <= age < _RECONFIRM_SECONDS:

@@ -87,15 +87,20 @@ class NodeReport(Part):
         labels: Callable[[], Mapping[str, str]],
     ) -> None:
         self._labels = labels
-        self._name, self._publisher, self._inventory = name, publisher, inventory
+        self._name = name
+        self._publisher = publisher
+        self._inventory = inventory
         self._key = ObjectKey(name_from(name))  # --node-name need not be a valid name.
-        self._problems, self._offered, self._from_the_log = problems, offered, from_the_log
+        self._problems = problems
+        self._offered = offered
+        self._from_the_log = from_the_log
         self._objects = Objects(GPU_NODE_KIND, store, clock, trusted=True)
         self._published: GpuNodeStatus | None = None
         self.trigger = Trigger()
 
     def status(self) -> GpuNodeStatus:
-        problems, offered = self._problems(), self._offered()
+        problems = self._problems()
+        offered = self._offered()
         count = GpuCount(served=len(self._inventory.records), offered=len(offered.gpu_uuids))
         if census := self._inventory.census:
             count.nvml = census.listed_by_nvml
@@ -134,7 +139,8 @@ class NodeReport(Part):
                     await self._objects.delete(other)
 
     def publish(self) -> None:
-        if (status := self.status()) != self._published:
+        status = self.status()
+        if status != self._published:
             self._published = status
             self._publisher.publish(self._objects, self._key.name, self._write_into)
 

@@ -43,7 +43,10 @@ class GpuRules(GpuBinding):
         take_readings: Callable[[str], Awaitable[Readings]],
         add_note: Callable[[Gpu, EventNote], Awaitable[None]],
     ) -> None:
-        self._repairs, self._gates, self._take_readings, self._add_note = repairs, gates, take_readings, add_note
+        self._repairs = repairs
+        self._gates = gates
+        self._take_readings = take_readings
+        self._add_note = add_note
         self._requests = Requests(gpus, self, repairs)
 
     def admit_create(self, proposed: Gpu) -> None:
@@ -55,7 +58,8 @@ class GpuRules(GpuBinding):
             return
         if proposed.spec.uuid not in ("", current.spec.uuid):
             raise Invalid(f"spec.uuid: a discovered GPU's is {current.spec.uuid}, and cannot change")
-        old, given = current.status, proposed.status
+        old = current.status
+        given = proposed.status
         new = GpuStatus()
         new.CopyFrom(old)
         new.client_action = actions.client_action(old, self._gates)

@@ -44,9 +44,13 @@ class Repairs:
         vitals: VitalsMonitor,
         log_reader: KernelLogMonitor | None,
     ) -> None:
-        self._inventory, self._publisher, self._monitor = inventory, publisher, monitor
-        self._holders, self._clock = holders, clock
-        self._vitals, self._log_reader = vitals, log_reader
+        self._inventory = inventory
+        self._publisher = publisher
+        self._monitor = monitor
+        self._holders = holders
+        self._clock = clock
+        self._vitals = vitals
+        self._log_reader = log_reader
         # A client whose answer was lost asks again, and must not hear that its time ran out.
         self._ended: cachetools.LRUCache[tuple[ObjectKey, str], None] = cachetools.LRUCache(256)
 
@@ -137,7 +141,8 @@ class Repairs:
 
     def _record(self, key: ObjectKey, version: str = "") -> GpuRecord:
         stored = self._inventory.stored(key, version)
-        if (record := self._inventory.records.get(key.name)) is None:
+        record = self._inventory.records.get(key.name)
+        if record is None:
             raise Invalid(f"{key} is plain data, not a GPU discovered on this node; write its status instead")
         if version and not _shows_every_fault(stored, record):
             raise _newer_fault(key)

@@ -25,7 +25,9 @@ class Requests:
     """A refusal is remembered as a success is, so that what was refused today is not carried out tomorrow."""
 
     def __init__(self, gpus: Objects, rules: Binding[Gpu], repairs: Repairs) -> None:
-        self._gpus, self._rules, self._repairs = gpus, rules, repairs
+        self._gpus = gpus
+        self._rules = rules
+        self._repairs = repairs
         self._turns: defaultdict[ObjectKey, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def obey(self, key: ObjectKey, version: str, request: GpuRequest) -> Gpu:
@@ -64,7 +66,8 @@ class Requests:
 
     async def _change_condition(self, key: ObjectKey, gpu: Gpu, request: GpuRequest) -> Gpu:
         """In one commit with its outcome."""
-        new, type = request.set_condition, request.set_condition.type or request.remove_condition
+        new = request.set_condition
+        type = request.set_condition.type or request.remove_condition
 
         def edit(proposed: Gpu) -> None:
             self._rules.admit_condition(proposed, type)

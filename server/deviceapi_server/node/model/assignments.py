@@ -81,7 +81,8 @@ def held_otherwise(assigned: Sequence[Assignment], holders: Iterable[Allocation]
 
     The kubelet keeps its accounts by resource and ID, so it would give such a device to a second pod.
     """
-    withheld, ids = {}, {each.device.uuid: set(each.ids) for each in assigned}
+    withheld = {}
+    ids = {each.device.uuid: set(each.ids) for each in assigned}
     forms = {
         (held.resource, device_of(held), "::" in held.device_id, _is_among(held, ids.get(device_of(held), ())))
         for held in holders

@@ -112,7 +112,8 @@ class GpuRecord:
         return [release for release in self.releases.values() if not release.ended]
 
     def after_xid(self, xid: Xid, policy: XidPolicy, now: datetime) -> "GpuRecord":
-        earlier, now = self.xids.get(xid.code) or XidRecord(), now - timedelta(seconds=xid.seconds_ago)
+        earlier = self.xids.get(xid.code) or XidRecord()
+        now = now - timedelta(seconds=xid.seconds_ago)
         times = [*earlier.times[1 - _KEPT_XID_TIMES :], _timestamp(now)]
         counted = XidRecord(code=xid.code, count=earlier.count + 1, times=times)
         awaits_advice = xid.code == RECOVERY_XID and self.probe.asks_for_nothing and not policy.insists_on(xid.code)
@@ -219,7 +220,8 @@ def only_bests(vitals: Vitals) -> Vitals:
 
 def _stored_warnings(status: GpuStatus) -> Iterator[HealthNote]:
     """So that a restart of the server does not end them, and raise them again."""
-    raised, faults = {each.name: each for each in status.checks if each.raised}, {each.reason for each in status.faults}
+    raised = {each.name: each for each in status.checks if each.raised}
+    faults = {each.reason for each in status.faults}
     for check in CHECKS:
         if check.name in raised and check.reason not in faults:
             yield HealthNote(check.reason, raised[check.name].message, check.action)

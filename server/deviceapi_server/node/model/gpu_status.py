@@ -14,7 +14,8 @@ DRIVER_RELEASED = "DriverReleased"
 
 def write_record(gpu: Gpu, record: GpuRecord, gates: Sequence[str]) -> None:
     """Puts the server's part into the object, and keeps the clients' part."""
-    old, faults = gpu.status, list(record.faults)
+    old = gpu.status
+    faults = list(record.faults)
     new = GpuStatus(
         client_action=actions.client_action(old, gates),
         discovered=True,
@@ -50,13 +51,21 @@ def write_record(gpu: Gpu, record: GpuRecord, gates: Sequence[str]) -> None:
 
 def _servers_conditions(record: GpuRecord, faults: Sequence[Fault]) -> Iterator[Condition]:
     if faults:
-        status, reason, message = "False", faults[0].reason, "; ".join(fault.message for fault in faults)
+        status = "False"
+        reason = faults[0].reason
+        message = "; ".join(fault.message for fault in faults)
     elif record.releases:
-        status, reason, message = "False", RELEASED, "the driver is released for this GPU"
+        status = "False"
+        reason = RELEASED
+        message = "the driver is released for this GPU"
     elif record.unmonitored:
-        status, reason, message = "Unknown", record.unmonitored.reason, record.unmonitored.message
+        status = "Unknown"
+        reason = record.unmonitored.reason
+        message = record.unmonitored.message
     else:
-        status, reason, message = "True", "Responding", ""
+        status = "True"
+        reason = "Responding"
+        message = ""
     yield Condition(type=NVML_READY, status=status, reason=reason, message=message)
     if record.cdi_problem:
         yield Condition(type=CDI_READY, status="False", reason=SPEC_INCOMPLETE, message=record.cdi_problem)

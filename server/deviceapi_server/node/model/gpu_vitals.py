@@ -13,7 +13,8 @@ _BESTS = {"pcieWidth": ("pcie_width", "best_pcie_width"), "nvlinkDown": ("nvlink
 
 
 def after_vitals(record: GpuRecord, read: Vitals, rules: Mapping[str, CheckRule], now: Moment) -> GpuRecord:
-    vitals, states = _with_bests(read, record.vitals, rules), {}
+    vitals = _with_bests(read, record.vitals, rules)
+    states = {}
     faults = record.faults
     for check in CHECKS:
         rule = rules[check.name]

@@ -22,7 +22,8 @@ _ALL_WELL = Health("True", "InService")
 
 
 def health_of(gpu: Gpu) -> Health:
-    if (ready := find(gpu.status.conditions, READY)) is None:
+    ready = find(gpu.status.conditions, READY)
+    if ready is None:
         return _ALL_WELL
     if ready.status == "False":
         return Health(ready.status, ready.reason)
@@ -38,7 +39,9 @@ class HealthLog:
         self._logged: dict[str, Health] = {}
 
     def note(self, gpu: Gpu) -> None:
-        uuid, ready, health = gpu.spec.uuid, ready_of(gpu.status), health_of(gpu)
+        uuid = gpu.spec.uuid
+        ready = ready_of(gpu.status)
+        health = health_of(gpu)
         if self._logged.get(uuid, _ALL_WELL) == health:
             return
         self._logged[uuid] = health

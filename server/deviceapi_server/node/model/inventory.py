@@ -44,8 +44,11 @@ class Inventory(Part):
     """
 
     def __init__(self, store: Store, publisher: Publisher, settings: Settings, boot_id: str, clock: Clock) -> None:
-        self._publisher, self._boot_id, self._clock = publisher, boot_id, clock
-        self._node, self._gates = settings.node, settings.readiness_gates
+        self._publisher = publisher
+        self._boot_id = boot_id
+        self._clock = clock
+        self._node = settings.node
+        self._gates = settings.readiness_gates
         self._expected_gpus = settings.expected_gpus
         self._gpus = Objects(GPU_KIND, store, clock, trusted=True)
         self._auxiliaries = Objects(AUXILIARY_DEVICE_KIND, store, clock, trusted=True)
@@ -97,7 +100,8 @@ class Inventory(Part):
 
     def problems(self) -> dict[str, str]:
         """A check is left out while there is nothing for it to look at."""
-        problems, records = {}, self._records.values()
+        problems = {}
+        records = self._records.values()
         if self._census:
             problems["count"] = count_problem(self._census, records, self._expected_gpus)
         split = [record for record in records if record.hardware.mig_enabled]
@@ -121,7 +125,8 @@ class Inventory(Part):
     def record_survey(
         self, survey: Survey, began_at_reports: Mapping[str, int], xid_wait_error: str, policy: XidPolicy
     ) -> None:
-        now, records = self._clock.now(), []
+        now = self._clock.now()
+        records = []
         if discovery := survey.discovery:
             listed = discovery.count - len(discovery.display_adapters)
             self._census = Census(listed, discovery.on_the_bus, discovery.problems)
@@ -134,7 +139,8 @@ class Inventory(Part):
 
     def _after_discovery(self, uuid: str, discovery: Discovery, probe: Probe) -> GpuRecord | None:
         record = self._records.get(uuid)
-        if (hardware := discovery.gpus.get(uuid)) is not None:
+        hardware = discovery.gpus.get(uuid)
+        if hardware is not None:
             hardware.node_name = self._node
             record = record or GpuRecord.from_stored(uuid, GpuStatus(), self._boot_id)
             return record.after_discovery(hardware, discovery.load_id)
@@ -143,7 +149,8 @@ class Inventory(Part):
             return replace(record, is_described=False) if record.is_split_anew(probe) else record
         # The kernel also knows GPUs that are hidden from us on purpose.
         is_expected = self._expected_gpus is None or len(discovery.gpus) < self._expected_gpus
-        if (hardware := discovery.unreadable.get(uuid)) is None or not is_expected:
+        hardware = discovery.unreadable.get(uuid)
+        if hardware is None or not is_expected:
             return None
         hardware.node_name = self._node
         return GpuRecord.from_stored(uuid, GpuStatus(hardware=hardware), self._boot_id)
@@ -293,7 +300,8 @@ class Inventory(Part):
 
     def _show(self, view: NodeView) -> None:
         if view != self._view:
-            old, self._view = self._view, view
+            old = self._view
+            self._view = view
             for subscriber in self._subscribers:
                 subscriber(old, view)
 

@@ -49,9 +49,11 @@ class Publisher(Part):
     async def flush(self) -> None:
         """Returns once every change so far is on disk."""
         async with self._writing:
-            changed, self._changed = self._changed, {}
+            changed = self._changed
+            self._changed = {}
             if self._has_routine_changes:
-                self._has_routine_changes, self._quiet_until = False, time.monotonic() + _COALESCE_SECONDS
+                self._has_routine_changes = False
+                self._quiet_until = time.monotonic() + _COALESCE_SECONDS
             try:
                 writes = (objects.modify_or_create(ObjectKey(name), edit) for (objects, name), edit in changed.items())
                 for outcome in await asyncio.gather(*writes, return_exceptions=True):

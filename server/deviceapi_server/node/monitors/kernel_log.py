@@ -40,8 +40,11 @@ class KernelLogMonitor(Part):
         monitor: NvmlMonitor,
         clock: Clock,
     ) -> None:
-        self._source, self._boot_id, self._clock = source, boot_id, clock
-        self._inventory, self._monitor = inventory, monitor
+        self._source = source
+        self._boot_id = boot_id
+        self._clock = clock
+        self._inventory = inventory
+        self._monitor = monitor
         is_this_boot = stored.kernel_log.boot_id == boot_id
         self._next_line: int | None = stored.kernel_log.next_line if is_this_boot else 0
         if not stored.HasField("kernel_log"):
@@ -49,8 +52,11 @@ class KernelLogMonitor(Part):
         self._sxids = {(each.pci_address, each.code): each for each in stored.sxids if is_this_boot}
         self.trigger = Trigger()
         self._pacer = Pacer()
-        self._is_open, self._is_behind, self._is_foreign = False, True, False
-        self._unfinished_line, self._problem = b"", ""
+        self._is_open = False
+        self._is_behind = True
+        self._is_foreign = False
+        self._unfinished_line = b""
+        self._problem = ""
         self._strangers: set[str] = set()
         monitor.ask_for_line = self._ask_for_line
 
@@ -131,12 +137,14 @@ class KernelLogMonitor(Part):
         problem = f"it cannot be read: {error.strerror}; in a pod that takes the chart's kernelLog value"
         if problem != self._problem:
             log.error("Only NVML's Xids are heard, and not the kernel log's, since %s", problem)
-        self._problem, self._next_line = problem, None
+        self._problem = problem
+        self._next_line = None
         self._close()
 
     def _close(self) -> None:
         if self._is_open:
-            self._is_open, self._unfinished_line = False, b""
+            self._is_open = False
+            self._unfinished_line = b""
             self._source.close()
 
     async def _take(self, record: Record, report: Report) -> None:

@@ -46,7 +46,8 @@ class NvmlMonitor(Part):
     """
 
     def __init__(self, driver: Driver, worker: Worker, inventory: Inventory, settings: Settings, clock: Clock) -> None:
-        self._inventory, self._clock = inventory, clock
+        self._inventory = inventory
+        self._clock = clock
         self._fails_on_init_error = settings.fail_on_init_error
         self._policy = XidPolicy(settings.disabled_xids, settings.enabled_xids)
         self.trigger = Trigger(clock)
@@ -98,7 +99,8 @@ class NvmlMonitor(Part):
     async def run(self) -> None:
         try:
             while True:
-                self._waiting_for_this_round, self._waiting_for_next_round = self._waiting_for_next_round, []
+                self._waiting_for_this_round = self._waiting_for_next_round
+                self._waiting_for_next_round = []
                 self.watchdog.start(HANG_SECONDS)
                 pause = await self._do_round()
                 self.watchdog.cancel()
@@ -118,7 +120,8 @@ class NvmlMonitor(Part):
     async def _do_round(self) -> float:
         """Returns how long to pause before the next."""
         try:
-            if (left := self._end_overdue_releases()) is not None:
+            left = self._end_overdue_releases()
+            if left is not None:
                 await self._keep_closed()
                 return min(left, PROBE_SECONDS)
             await self._survey()
@@ -138,7 +141,8 @@ class NvmlMonitor(Part):
         times_left = []
         for record in list(self._inventory.records.values()):
             for release in record.open_releases:
-                if (left := self._seconds_left(release)) > 0:
+                left = self._seconds_left(release)
+                if left > 0:
                     times_left.append(left)
                 else:
                     log.warning("The release of %s ran out of time, with no reset reported", record.uuid)
@@ -165,7 +169,8 @@ class NvmlMonitor(Part):
         all_present = not (self._unreadable or inventory.problems().get("count")) and all(
             record.is_present for record in inventory.records.values()
         )
-        discover, reopen = self._must_discover or not all_present, self._must_reopen
+        discover = self._must_discover or not all_present
+        reopen = self._must_reopen
         self._must_discover = self._must_reopen = False
         if reopen:
             await self.session.close()
@@ -249,7 +254,8 @@ class NvmlMonitor(Part):
             self._note_problem("DriverSlow", "the driver is slow to open or close; nvidia-persistenced makes it quick")
             self.watchdog.start(OPEN_SECONDS - HANG_SECONDS)
             return
-        self.is_hung, seconds = True, OPEN_SECONDS if self._is_slow else HANG_SECONDS
+        self.is_hung = True
+        seconds = OPEN_SECONDS if self._is_slow else HANG_SECONDS
         self._note_problem("DriverHung", f"the driver has not answered for {seconds:g} s; see the kernel's log")
         self._fail_waiters(self._problem)
 

@@ -42,8 +42,12 @@ class VitalsMonitor(Part):
     def __init__(
         self, monitor: NvmlMonitor, worker: Worker, inventory: Inventory, settings: Settings, clock: Clock
     ) -> None:
-        self._monitor, self._worker, self._inventory, self._clock = monitor, worker, inventory, clock
-        self._node, self._rules = settings.node, _rules_in(settings)
+        self._monitor = monitor
+        self._worker = worker
+        self._inventory = inventory
+        self._clock = clock
+        self._node = settings.node
+        self._rules = _rules_in(settings)
         self.trigger = Trigger(clock)
         self.slow_timer = Timer(self.forget, clock)
         # By UUID, what was known of the GPU when all of its vitals were last read. Any news has them read again.
@@ -88,7 +92,8 @@ class VitalsMonitor(Part):
         await asyncio.wait([taken.readings], timeout=_ANSWER_SECONDS)
         if not taken.readings.done():
             raise Unavailable(f"the driver has not given the readings of {uuid} in {_ANSWER_SECONDS:g} s")
-        if (readings := taken.readings.result()) is None:
+        readings = taken.readings.result()
+        if readings is None:
             self._readings.pop(uuid, None)
             raise Unavailable("the driver is closed, as it is while a GPU is released")
         return readings

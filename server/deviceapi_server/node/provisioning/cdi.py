@@ -27,7 +27,8 @@ def write_specs(allocatable: Allocatable, files: NodeFiles) -> Allocatable:
 
     The spec of a feature that is off stays, since a running pod's container may still restart with it.
     """
-    hook_program, auxiliaries = files.hook_program(), dict(allocatable.auxiliaries)
+    hook_program = files.hook_program()
+    auxiliaries = dict(allocatable.auxiliaries)
     settings = replace(allocatable.settings, cdi_hook_path=hook_program.path)
     for name in settings.enabled_auxiliaries:
         auxiliary = auxiliaries[name]
@@ -60,9 +61,11 @@ def _write_gpu_spec(settings: Settings, files: NodeFiles, gpus: Sequence[KnownGp
     devices: dict[str, Edits] = {}
     by_uuid: dict[str, Edits] = {}
     owners: dict[str, str] = {}
-    annotations, problems = {}, {}
+    annotations = {}
+    problems = {}
     for gpu in gpus:
-        named, whole = mig_devices(gpu), whole_device(gpu)
+        named = mig_devices(gpu)
+        whole = whole_device(gpu)
         # The whole of a GPU in MIG mode is of no use to a container, and is named only if it is what we offer.
         if is_given_whole(gpu, settings.mig_offering):
             named.append(whole)
@@ -92,6 +95,7 @@ def _device_edits(files: NodeFiles, gpu: KnownGpu, device: Device) -> Edits:
 
 
 def _require(files: NodeFiles, path: str, maker: str = "nvidia-smi") -> DeviceNode:
-    if not (found := files.device_nodes(path)):
+    found = files.device_nodes(path)
+    if not found:
         raise IncompleteSpec(f"there is no {path} yet; running {maker} on the host creates it")
     return found[0]

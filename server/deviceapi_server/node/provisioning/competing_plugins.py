@@ -29,7 +29,8 @@ class CompetingPlugins:
     """For the event loop alone, on which our own sockets come and go."""
 
     def __init__(self, plugins_folder: Path | None, registry: Path | None) -> None:
-        self._folder, self._registry = plugins_folder, registry
+        self._folder = plugins_folder
+        self._registry = registry
         self._drivers: dict[Identity | None, str] = {}
         self._ours: set[Identity] = set()
 
@@ -56,7 +57,8 @@ class CompetingPlugins:
         """Each socket is asked until it answers. That of a storage driver is here too."""
         if path.name.startswith(DRIVER):
             return DRIVER
-        if (socket := identity(path)) not in self._drivers and is_served(path):
+        socket = identity(path)
+        if socket not in self._drivers and is_served(path):
             from deviceapi.wire.dra_v1 import PluginInfo
 
             try:

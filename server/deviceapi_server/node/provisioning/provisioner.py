@@ -46,8 +46,12 @@ class Provisioner(Part):
     ) -> None:
         """`fall_back` gives other settings for a start at which these do not fit, or raises the error."""
         self._fall_back = fall_back
-        self._settings, self._files_for, self._inventory = settings, files_for, inventory
-        self._competing_plugins, self._worker, self._check_fit = competing_plugins, worker, check_fit
+        self._settings = settings
+        self._files_for = files_for
+        self._inventory = inventory
+        self._competing_plugins = competing_plugins
+        self._worker = worker
+        self._check_fit = check_fit
         self.trigger = Trigger()
         self._renewing = asyncio.Lock()
         self._warnings = StandingWarnings(log)
@@ -56,13 +60,15 @@ class Provisioner(Part):
         inventory.subscribe(self._follow_view)
 
     def problems(self) -> dict[str, str]:
-        if not (allocatable := self._inventory.view.allocatable) or not allocatable.settings.uses_cdi:
+        allocatable = self._inventory.view.allocatable
+        if not allocatable or not allocatable.settings.uses_cdi:
             return {}
         return {"cdi": allocatable.cdi_problem}
 
     def statistics(self) -> Iterator[Statistic]:
         if allocatable := self._inventory.view.allocatable:
-            node, enabled = allocatable.settings.node, allocatable.settings.enabled_auxiliaries
+            node = allocatable.settings.node
+            enabled = allocatable.settings.enabled_auxiliaries
             yield Statistic(
                 "auxiliary_device_ready",
                 "Whether its device nodes exist",
@@ -95,7 +101,8 @@ class Provisioner(Part):
             await self._renew(settings, must_fit=True)
 
     async def _renew(self, settings: Settings, *, must_fit: bool) -> None:
-        competitor, gpus = await self._rival(settings), self._inventory.view.gpus
+        competitor = await self._rival(settings)
+        gpus = self._inventory.view.gpus
         allocatable, self._files_have_changed = await self._worker.call(
             functools.partial(self._provision, settings, gpus, competitor, must_fit)
         )
@@ -114,7 +121,8 @@ class Provisioner(Part):
 
     async def _is_outdated(self) -> bool:
         view = self._inventory.view
-        if (allocatable := view.allocatable) is None or not has_every_spec(allocatable):
+        allocatable = view.allocatable
+        if allocatable is None or not has_every_spec(allocatable):
             return True
         if allocatable.gpus != view.gpus or allocatable.competitor != await self._rival(self._settings):
             return True
@@ -141,7 +149,8 @@ def _warnings_about(allocatable: Allocatable) -> Iterator[str]:
     settings = allocatable.settings
     if allocatable.competitor:
         yield f"A{told(allocatable.competitor).removeprefix('a')}; waiting until it is removed from this node"
-    if (hook := allocatable.hook_program) and hook.problem:
+    hook = allocatable.hook_program
+    if hook and hook.problem:
         yield hook.problem
     elif hook and hook.path != settings.cdi_hook_path:
         yield f"The host has no {settings.cdi_hook_path}, so the CDI specs run {hook.path}"
