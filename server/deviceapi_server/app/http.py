@@ -1,4 +1,4 @@
-"""The server's /metrics, /healthz and /readyz."""
+"""Supplies the server's /metrics, /healthz and /readyz."""
 
 import contextlib
 import logging
@@ -17,17 +17,21 @@ log = logging.getLogger(__name__)
 
 
 class ServerProbes(ProbeEndpoints):
-    """It listens before the store is open, and says so until it is shown the server."""
+    """The server's metrics and health checks.
+
+    The port opens before the store does. Until `show` is called, the probes report that the store is being opened.
+    """
 
     def __init__(self) -> None:
         self.recorder = PrometheusRecorder()
         self._server: Part | None = None
 
     def show(self, server: Part) -> None:
+        """Reports on this server from now on."""
         self._server = server
 
     def metrics_text(self) -> bytes:
-        states = StateCollector(self.on_the_loop(self._statistics()))
+        states = StateCollector(self.run_on_loop(self._statistics()))
         return generate_latest(self.recorder.registry) + generate_latest(states)
 
     def probes(self) -> Probes:
@@ -38,18 +42,19 @@ class ServerProbes(ProbeEndpoints):
         if self._server is None:
             return []
         await self._server.before_statistics()
-        return [each async for each in Pacer().paced(self._server.statistics())]
+        return [statistic async for statistic in Pacer().paced(self._server.statistics())]
 
 
 @contextlib.asynccontextmanager
 async def serving_metrics(address: tuple[str, int]) -> AsyncIterator[ServerProbes]:
+    endpoints = ServerProbes()
     async with contextlib.AsyncExitStack() as stack:
         try:
-            port = await stack.enter_async_context(serving(site := ServerProbes(), address))
+            port = await stack.enter_async_context(serving(endpoints, address))
         except OSError as error:
             raise SetupError(
                 f"cannot serve metrics on {address[0]}:{address[1]}: {error.strerror}; "
                 "choose another --metrics-bind-address"
             ) from None
         log.info("Serving metrics and probes on port %d", port)
-        yield site
+        yield endpoints

@@ -1,9 +1,11 @@
-"""/metrics, /healthz and /readyz."""
+"""Serves /metrics, /healthz and /readyz, from threads, so that a stuck event loop is reported too.
+
+h11 reads and writes the HTTP. The limit on connections is ours, because it must drop the oldest and not the newest.
+"""
 
 import abc
 import asyncio
 import contextlib
-import io
 import logging
 import socket
 import sys
@@ -11,9 +13,10 @@ import threading
 import time
 from collections.abc import AsyncIterator, Coroutine, Mapping
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
-from socketserver import ThreadingTCPServer
+from socketserver import BaseRequestHandler, ThreadingTCPServer
 from typing import Any, NamedTuple, TypeVar
+
+import h11
 
 log = logging.getLogger(__name__)
 
@@ -22,91 +25,103 @@ T = TypeVar("T")
 _ANSWER_SECONDS = 5.0
 MAX_CONNECTIONS = 64
 MAX_HEAD_BYTES = 16 * 1024
-# Each connection's thread contends with the event loop for the interpreter. A full queue still drains within a probe.
+_RECEIVE_BYTES = 4096
+# Each connection's thread competes with the event loop for the GIL, so connections are accepted at a limited rate.
+# At this rate, a full accept queue still drains before a probe times out.
 _SECONDS_BETWEEN_CONNECTIONS = 0.008
 
 
 class Probes(NamedTuple):
+    """The state of a program's health checks, as /healthz and /readyz report it."""
+
     problems: Mapping[str, str]
-    """For each check, what is wrong, or an empty text."""
+    """Maps each check's name to its error, which is empty if the check passes."""
     is_ready: bool
 
 
 class ProbeEndpoints(abc.ABC):
-    """What a program has to show."""
+    """A program subclasses this to supply its metrics and its health checks."""
 
     loop: asyncio.AbstractEventLoop
 
     @abc.abstractmethod
     def metrics_text(self) -> bytes:
-        """Is called on a thread."""
+        """Returns the metrics in Prometheus's text format. It is called on a thread, not on the event loop."""
 
     @abc.abstractmethod
     def probes(self) -> Probes: ...
 
-    def on_the_loop(self, question: Coroutine[Any, Any, T]) -> T:
-        """For another thread. An answer also proves that the event loop turns."""
-        answer = asyncio.run_coroutine_threadsafe(question, self.loop)
+    def run_on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Runs a coroutine on the event loop, from another thread. Raises TimeoutError if the loop is stuck."""
+        future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
         try:
-            return answer.result(_ANSWER_SECONDS)
+            return future.result(_ANSWER_SECONDS)
         finally:
-            answer.cancel()
+            future.cancel()
 
-    async def answer(self, path: str) -> tuple[HTTPStatus, bytes]:
+    async def answer_probe(self, path: str) -> tuple[HTTPStatus, bytes]:
         if path not in ("/healthz", "/readyz"):
             return HTTPStatus.NOT_FOUND, b"try /metrics, /healthz or /readyz\n"
         problems, is_ready = self.probes()
         lines = [
             f"[-]{name} failed: {problem}\n" if problem else f"[+]{name} ok\n" for name, problem in problems.items()
         ]
-        # A restart cures none of these, so they fail readiness alone.
+        # A restart would cure none of these problems, so they fail the readiness probe and not the liveness probe.
         failing = path == "/readyz" and not is_ready
         return HTTPStatus.SERVICE_UNAVAILABLE if failing else HTTPStatus.OK, "".join(lines).encode(errors="replace")
 
 
 class _Scrapes:
-    """Those that wait share the next text. Each then rests, to leave the interpreter four fifths of its time."""
+    """Limits the CPU time that scrapes of /metrics can take.
 
-    def __init__(self, site: ProbeEndpoints) -> None:
-        self._site = site
-        self._writing = threading.Lock()
+    Concurrent scrapes share one rendering. A pause after each rendering leaves the event loop four fifths of the time.
+    """
+
+    def __init__(self, endpoints: ProbeEndpoints) -> None:
+        self._endpoints = endpoints
+        self._rendering = threading.Lock()
         self._text = b""
         self._begun_at = 0.0
-        self._rested_at = 0.0
+        self._next_render_at = 0.0
 
     def fresh_text(self) -> bytes:
         asked_at = time.monotonic()
-        if not self._writing.acquire(timeout=_ANSWER_SECONDS):
+        if not self._rendering.acquire(timeout=_ANSWER_SECONDS):
             raise TimeoutError
         try:
             if self._begun_at < asked_at:
-                time.sleep(max(self._rested_at - time.monotonic(), 0))
+                time.sleep(max(self._next_render_at - time.monotonic(), 0))
                 begun_at = time.monotonic()
-                self._text = self._site.metrics_text()
+                self._text = self._endpoints.metrics_text()
                 now = time.monotonic()
                 self._begun_at = begun_at
-                self._rested_at = now + min(4 * (now - begun_at), 1.0)
+                self._next_render_at = now + min(4 * (now - begun_at), 1.0)
             return self._text
         finally:
-            self._writing.release()
+            self._rendering.release()
 
 
 class _Listener(ThreadingTCPServer):
+    """A TCP server with one thread for each connection, and limits on both."""
+
     allow_reuse_address = daemon_threads = True
     request_queue_size = 512
 
-    def __init__(self, host: str, port: int, site: ProbeEndpoints) -> None:
+    def __init__(self, host: str, port: int, endpoints: ProbeEndpoints) -> None:
         if ":" in host or (not host and socket.has_dualstack_ipv6()):
             self.address_family = socket.AF_INET6
-        self.site = site
-        self.scrapes = _Scrapes(site)
+        self.endpoints = endpoints
+        self.scrapes = _Scrapes(endpoints)
         self._free_threads = threading.Semaphore(2 * MAX_CONNECTIONS)
         self._connections: list[socket.socket] = []
         super().__init__((host, port), _Handler)
 
     def process_request(self, request: Any, client_address: Any) -> None:
-        """The oldest connection makes way. Refusing the newest would let idle ones fail the liveness probe."""
-        self._connections = [each for each in self._connections if each.fileno() >= 0] + [request]
+        """Starts a connection's thread, and drops the oldest connection if there are too many.
+
+        Refusing the newest instead would let idle connections fail the liveness probe.
+        """
+        self._connections = [other for other in self._connections if other.fileno() >= 0] + [request]
         if len(self._connections) > MAX_CONNECTIONS:
             with contextlib.suppress(OSError):
                 self._connections.pop(0).shutdown(socket.SHUT_RDWR)
@@ -124,50 +139,53 @@ class _Listener(ThreadingTCPServer):
         log.debug("A request from %s failed: %r", client_address, sys.exception())
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(BaseRequestHandler):
+    """Answers one request, and then closes the connection."""
+
     server: _Listener
-    timeout = _ANSWER_SECONDS
+    request: socket.socket
 
     def handle(self) -> None:
-        """The library would read 6 MiB of headers from each connection, and copy them several times."""
-        head = bytearray()
-        while len(head) <= MAX_HEAD_BYTES and (line := self.rfile.readline(MAX_HEAD_BYTES)).strip():
-            head += line
-        if len(head) > MAX_HEAD_BYTES:
-            refusal = f"the limit of a request's headers is {MAX_HEAD_BYTES} bytes\n"
-            self.wfile.write(f"HTTP/1.0 431 Request Header Fields Too Large\r\n\r\n{refusal}".encode())
+        self.request.settimeout(_ANSWER_SECONDS)
+        http = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD_BYTES)
+        try:
+            while (event := http.next_event()) is h11.NEED_DATA:
+                http.receive_data(self.request.recv(_RECEIVE_BYTES))
+        except h11.RemoteProtocolError as error:
+            reason = f"the request is malformed, or its headers are over the limit of {MAX_HEAD_BYTES} bytes\n"
+            self._respond(http, HTTPStatus(error.error_status_hint), reason.encode())
             return
-        with self.rfile:
-            self.rfile = io.BytesIO(head)
-            super().handle()
+        if not isinstance(event, h11.Request):  # The peer has closed the connection without a request.
+            return
+        if event.method == b"GET":
+            self._respond(http, *self._get(event.target.decode().partition("?")[0]))
+        else:
+            self._respond(http, HTTPStatus.NOT_IMPLEMENTED, b"")
 
-    def do_GET(self) -> None:
-        path = self.path.partition("?")[0]
-        site = self.server.site
+    def _get(self, path: str) -> tuple[HTTPStatus, bytes]:
+        endpoints = self.server.endpoints
         try:
             if path == "/metrics":
-                status = HTTPStatus.OK
-                body = self.server.scrapes.fresh_text()
-            else:
-                status, body = site.on_the_loop(site.answer(path))
+                return HTTPStatus.OK, self.server.scrapes.fresh_text()
+            return endpoints.run_on_loop(endpoints.answer_probe(path))
         except TimeoutError:
-            status = HTTPStatus.SERVICE_UNAVAILABLE
-            body = b"[-]the event loop does not answer\n"
-        self.send_response(status)
-        self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
+            return HTTPStatus.SERVICE_UNAVAILABLE, b"[-]the event loop does not answer\n"
 
-    def log_message(self, format: str, *args: Any) -> None:
-        """Probes come every few seconds, and are not worth a line each."""
+    def _respond(self, http: h11.Connection, status: HTTPStatus, body: bytes) -> None:
+        headers = [
+            ("Content-Type", "text/plain; version=0.0.4; charset=utf-8"),
+            ("Content-Length", str(len(body))),
+            ("Connection", "close"),
+        ]
+        response = h11.Response(status_code=status, reason=status.phrase, headers=headers)
+        self.request.sendall(http.send(response) + http.send(h11.Data(body)) + http.send(h11.EndOfMessage()))
 
 
 @contextlib.asynccontextmanager
-async def serving(site: ProbeEndpoints, address: tuple[str, int]) -> AsyncIterator[int]:
-    """Gives the port. Raises OSError."""
-    site.loop = asyncio.get_running_loop()
-    with _Listener(*address, site) as listener:
+async def serving(endpoints: ProbeEndpoints, address: tuple[str, int]) -> AsyncIterator[int]:
+    """Serves the endpoints inside the block, and yields the port. Raises OSError if it cannot listen."""
+    endpoints.loop = asyncio.get_running_loop()
+    with _Listener(*address, endpoints) as listener:
         threading.Thread(target=listener.serve_forever, args=(0.25,), name="metrics", daemon=True).start()
         try:
             yield listener.server_address[1]
