@@ -1,4 +1,4 @@
-"""The `device-agent` command."""
+"""The entry point of `device-agent`, which checks for the `kubernetes` extra before it imports the agent."""
 
 import sys
 from importlib.util import find_spec

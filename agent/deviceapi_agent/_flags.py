@@ -1,4 +1,4 @@
-"""The flags of `device-agent`."""
+"""The command line of `device-agent`."""
 
 import re
 from typing import Any
@@ -13,17 +13,17 @@ from deviceapi.internal.runtime.text import quote
 from deviceapi_agent._agent import Agent
 from deviceapi_agent._repair.options import repair_options, take_policy
 
-# A mirror's name is the node's, a dot and a UUID, in 253 characters.
+# A mirror's name is the node's name, a dot and a UUID, and must fit into 253 characters.
 _NODE_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,210}[a-z0-9])?")
 
 
-def _node_name(_: click.Context, __: click.Parameter, name: str) -> str:
+def _check_node_name(_: click.Context, __: click.Parameter, name: str) -> str:
     if not _NODE_NAME.fullmatch(name):
         raise click.BadParameter(f"{quote(name)} is not the name of a Node, or has more than 212 characters")
     return name
 
 
-def _namespace(_: click.Context, __: click.Parameter, namespace: str) -> str:
+def _check_namespace(_: click.Context, __: click.Parameter, namespace: str) -> str:
     try:
         check_namespace(namespace, "a namespace")
     except Invalid as error:
@@ -31,7 +31,7 @@ def _namespace(_: click.Context, __: click.Parameter, namespace: str) -> str:
     return namespace
 
 
-def _address(_: click.Context, __: click.Parameter, address: str) -> str:
+def _check_address(_: click.Context, __: click.Parameter, address: str) -> str:
     try:
         host_and_port(address)
     except ValueError as error:
@@ -40,18 +40,23 @@ def _address(_: click.Context, __: click.Parameter, address: str) -> str:
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@option("--node-name", required=True, callback=_node_name, help="Of this node's Node.")
+@option("--node-name", required=True, callback=_check_node_name, help="The name of this node's Node object.")
 @click.option(
     "--namespace",
     envvar="POD_NAMESPACE",
     show_envvar=True,
     required=True,
-    callback=_namespace,
-    help="Where its Lease goes.",
+    callback=_check_namespace,
+    help="The namespace of the agent's Lease.",
 )
 @click.option("--target", metavar="ADDRESS", help="The server's main socket. [default: as for device-ctl]")
-@option("--kubeconfig", help="If it is not to act as its pod's service account.")
-@click.option("--metrics-bind-address", default="", callback=_address, help="For /metrics, /healthz and /readyz.")
+@option("--kubeconfig", help="A kubeconfig file to use in place of the pod's service account.")
+@click.option(
+    "--metrics-bind-address",
+    default="",
+    callback=_check_address,
+    help="HOST:PORT or :PORT for /metrics, /healthz and /readyz.",
+)
 @option("--labels", is_flag=True, help="Keep the labels of NVIDIA's GPU feature discovery on the Node.")
 @repair_options
 @switch_options(required=False)
@@ -66,7 +71,7 @@ def device_agent(
     labels: bool,
     **rest: Any,
 ) -> None:
-    """Mirror this node's GPUs to the cluster, carry out the cluster's requests, and with --repair mend faulty GPUs.
+    """Mirror this node's GPUs to the cluster, carry out the cluster's requests, and with --repair fix faulty GPUs.
 
     With --config-file-srcdir and --config-file-dst it also does what config-manager does.
     """

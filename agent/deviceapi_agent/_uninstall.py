@@ -1,4 +1,4 @@
-"""The chart's pre-delete hook. Helm would take the agents' rights away before they could say that they stop."""
+"""The chart's pre-delete hook, which stops the agents while they still have the rights to report their shutdown."""
 
 import asyncio
 import contextlib
@@ -16,12 +16,12 @@ async def stop_the_pods(namespace: str, name: str) -> None:
     async with asyncio.timeout(_WAIT_SECONDS), Cluster(None, None, "device-agent-uninstall", Clock()) as cluster:
         with contextlib.suppress(NotFound):
             await cluster.request("DELETE", path, {"propagationPolicy": "Foreground"})
-            while await cluster.get(path):  # noqa: ASYNC110 (it has the right to get, and no more)
+            while await cluster.get(path):  # noqa: ASYNC110 (the hook has no right to watch)
                 await asyncio.sleep(0.5)
 
 
 if __name__ == "__main__":
     try:
         asyncio.run(stop_the_pods(*sys.argv[1:]))
-    except (ApiError, TimeoutError) as error:  # A node that is away must not keep the rest installed.
+    except (ApiError, TimeoutError) as error:  # An unreachable node must not block the uninstall.
         print(f"Some Nodes may keep their last GpusReady condition: {str(error) or 'not every pod has stopped'}")

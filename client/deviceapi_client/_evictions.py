@@ -1,38 +1,68 @@
-"""Evicting the pods on a GPU. It needs the `kubernetes` extra."""
+"""Evicts the pods on a GPU, for users' own agents. It needs the `kubernetes` extra."""
 
+import contextlib
 import logging
-from http import HTTPStatus
-from typing import Any
+from collections.abc import AsyncIterator
+from datetime import datetime
 
 from kubernetes.aio import client
 
+from deviceapi.errors import FailedPrecondition, Forbidden, NotFound
+from deviceapi.internal.cluster.connection import Cluster, Document
+from deviceapi.internal.cluster.evictions import evict_pod, find_pod, list_pods
 from deviceapi.v1alpha1 import Gpu
 
 log = logging.getLogger("deviceapi_client")
 
-# Gone, replaced, or held back for now by a disruption budget.
-_NOT_EVICTED = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS)
-
 
 async def evict_holders(api: client.ApiClient, gpu: Gpu) -> None:
-    """Asks once for the eviction of each pod on the GPU, and logs those that go. Call it again while any is left.
+    """Requests the eviction of each pod on the GPU once, and logs those that go. Call it again while any is left.
 
-    It takes the rights to get pods and to create pods/eviction.
+    It needs the rights to get pods and to create pods/eviction. A pod that holds the GPU only through an init
+    container may be known only by its uid, and finding it needs the right to list pods. Without that right, it evicts
+    the other pods and logs a warning.
     """
-    core: Any = client.CoreV1Api(api)
-    holders = {(each.namespace, each.pod): time for each in gpu.status.allocations if (time := each.confirmed_time)}
-    for (namespace, name), confirmed_time in holders.items():
+    cluster = Cluster.using(api)
+    for find_holders in (_holders_known_by_name, _holders_known_only_by_uid):
+        pods = {pod["uid"]: pod async for pod in find_holders(cluster, gpu) if "deletionTimestamp" not in pod}
+        for pod in pods.values():
+            with contextlib.suppress(FailedPrecondition):  # A disruption budget holds it back for now.
+                if await evict_pod(cluster, pod):
+                    log.info("Evicted %s/%s from %s", pod["namespace"], pod["name"], gpu.metadata.name)
+
+
+async def _holders_known_by_name(cluster: Cluster, gpu: Gpu) -> AsyncIterator[Document]:
+    confirmed_times = {
+        (held.namespace, held.pod, held.pod_uid): held.confirmed_time
+        for held in gpu.status.allocations
+        if held.pod and held.confirmed_time
+    }
+    for (namespace, name, uid), confirmed_time in confirmed_times.items():
         try:
-            pod = (await core.read_namespaced_pod(name, namespace)).metadata
-            # The kubelet names pods but gives no uid. One made since it last confirmed this is only a namesake.
-            if pod.deletion_timestamp or pod.creation_timestamp > confirmed_time:
-                continue
-            eviction = {
-                "metadata": {"name": name, "namespace": namespace},
-                "deleteOptions": {"preconditions": {"uid": pod.uid}},
-            }
-            await core.create_namespaced_pod_eviction(name, namespace, eviction)
-            log.info("Evicted %s/%s from %s", namespace, name, gpu.metadata.name)
-        except client.ApiException as error:
-            if error.status not in _NOT_EVICTED:
-                raise
+            pod = (await cluster.get(f"/api/v1/namespaces/{namespace}/pods/{name}"))["metadata"]
+        except NotFound:
+            continue
+        # The kubelet usually gives no uid. A pod that is newer than its last confirmation has only taken the name.
+        is_the_holder = pod["uid"] == uid if uid else datetime.fromisoformat(pod["creationTimestamp"]) <= confirmed_time
+        if is_the_holder:
+            yield pod
+
+
+async def _holders_known_only_by_uid(cluster: Cluster, gpu: Gpu) -> AsyncIterator[Document]:
+    uids = sorted({held.pod_uid for held in gpu.status.allocations if held.pod_uid and not held.pod})
+    if not uids:
+        return
+    try:
+        # A server that is not told its Node's name uses the host's, and then no pod may match it.
+        pods = await list_pods(cluster, gpu.status.hardware.node_name) or await list_pods(cluster)
+    except Forbidden as error:
+        log.warning(
+            "Cannot evict the pod with uid %s from %s: finding a pod by its uid needs the right to list pods: %s",
+            " or ".join(uids),
+            gpu.metadata.name,
+            error,
+        )
+        return
+    for uid in uids:
+        if pod := find_pod(pods, "", "", uid):
+            yield pod

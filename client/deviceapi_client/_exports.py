@@ -1,9 +1,9 @@
 """What the package exports. It imports this only once one of them is asked for."""
 
+from deviceapi.internal.runtime.backoff import retry_on_conflict
 from deviceapi.keys import ObjectKey
 from deviceapi_client._clients.release import ReleasedGpu
 from deviceapi_client._clients.resource import ResourceClient
-from deviceapi_client._clients.retry import retry_on_conflict
 from deviceapi_client._clientset import Clientset
 from deviceapi_client._controllers.controller import Controller, Result, TerminalError
 from deviceapi_client._controllers.queue import WorkQueue

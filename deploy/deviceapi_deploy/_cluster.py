@@ -1,113 +1,82 @@
-"""Talking to the cluster's API server."""
+"""The requests that `device-deploy apply` makes to the cluster."""
 
 import contextlib
-import json
-import os
-import ssl
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import quote as percent_encode
 
-import urllib3
 import yaml
-from kubernetes import client as k8s
-from kubernetes import config
 
-from deviceapi.errors import Forbidden, Invalid, NotFound, Unavailable
-from deviceapi.internal.cluster.http_errors import error_for
-from deviceapi.internal.cluster.kubeconfig import current_context, existing
+from deviceapi.clock import Clock
+from deviceapi.errors import ApiError, Forbidden, Invalid, NotFound
+from deviceapi.internal.cluster.connection import Cluster, Document, NotDefined
 from deviceapi.internal.runtime.text import quote
 from deviceapi_deploy._platform import CLIENT_LABEL, Known
 from deviceapi_deploy._policy import PluginConfig
 
-REQUEST_SECONDS = 30.0
+_PROGRAM = "device-deploy"
 _MOST_NODES_SURVEYED = 50
-# By the prefix of a node's version. As for the operator, one node with containerd settles a mixed cluster.
+# The keys are the prefixes of nodes' runtime versions. In a mixed cluster containerd wins, as it does for the operator.
 _RUNTIMES = {"containerd": "containerd", "cri-o": "crio", "docker": "docker"}
 
 
-def connect(kubeconfig: str | None, context: str | None = None) -> k8s.ApiClient:
-    """By the named file, else as the pod's service account, else by ~/.kube/config."""
-    configuration = k8s.Configuration(retries=0)
-    try:
-        if not (kubeconfig or context) and "KUBERNETES_SERVICE_HOST" in os.environ:
-            config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
-        else:
-            path = existing(kubeconfig or "~/.kube/config")
-            config.load_kube_config(path, context or current_context(path), configuration)  # type: ignore[no-untyped-call]
-    except (config.ConfigException, yaml.YAMLError, OSError, TypeError, ValueError, AttributeError) as error:
-        raise Invalid(f"cannot tell how to reach the cluster: {error}; check --kubeconfig or $KUBECONFIG") from None
-    api = k8s.ApiClient(configuration)
-    if configuration.verify_ssl and configuration.ssl_ca_cert:
-        api.rest_client.pool_manager.connection_pool_kw["ssl_context"] = _verifying_as_kubectl()
-    return api
-
-
-def _verifying_as_kubectl() -> ssl.SSLContext:
-    """From Python 3.13 a CA must also have key identifiers, which those of older clusters lack."""
-    context = urllib3.util.create_urllib3_context()
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    return context
+def connect(kubeconfig: str | None, context: str | None = None) -> Cluster:
+    """Returns a connection, to be entered with `async with`."""
+    return Cluster(kubeconfig, context, _PROGRAM, Clock())
 
 
 @contextlib.contextmanager
-def attempting(action: str) -> Iterator[None]:
-    """Turns the `kubernetes` package's errors into ours."""
+def _attempting(action: str) -> Iterator[None]:
+    """Adds the action to the message of any error."""
     try:
         yield
-    except k8s.ApiException as error:
-        cause = error.reason
-        with contextlib.suppress(ValueError, TypeError, KeyError):
-            cause = json.loads(error.body or "")["message"]
-        raise error_for(error.status)(f"cannot {action}: {cause}") from None
-    except urllib3.exceptions.HTTPError as error:
-        raise Unavailable(f"cannot {action}: the cluster does not answer: {getattr(error, 'reason', error)}") from None
+    except NotDefined:  # Its own advice, to install our definitions, does not apply to these kinds.
+        raise NotFound(f"cannot {action}: the cluster does not serve that kind") from None
+    except ApiError as error:
+        raise type(error)(f"cannot {action}: {error}") from None
 
 
-def live_policy(api: k8s.ApiClient) -> dict[str, Any]:
-    listed: Any = {"items": []}
-    with contextlib.suppress(NotFound), attempting("list ClusterPolicies"):
-        listed = k8s.CustomObjectsApi(api).list_cluster_custom_object(
-            "nvidia.com", "v1", "clusterpolicies", _request_timeout=REQUEST_SECONDS
-        )
-    # The operator follows one policy, and marks any other so.
-    policies: list[dict[str, Any]] = [
-        each for each in listed["items"] if each.get("status", {}).get("state") != "ignored"
+async def live_policy(cluster: Cluster) -> dict[str, Any]:
+    """Returns the ClusterPolicy that the GPU Operator follows."""
+    listed: Document = {"items": []}
+    with contextlib.suppress(NotFound), _attempting("list ClusterPolicies"):
+        listed = await cluster.get("/apis/nvidia.com/v1/clusterpolicies")
+    # The operator follows one policy, and marks any other as ignored.
+    policies: list[Document] = [
+        policy for policy in listed["items"] if policy.get("status", {}).get("state") != "ignored"
     ]
     if len(policies) != 1:
         raise Invalid(f"the cluster has {len(policies)} ClusterPolicies; give one as a file with --cluster-policy")
     return policies[0]
 
 
-def survey(api: k8s.ApiClient) -> Known:
-    """What the cluster shows of itself. With no GPU node to be seen, the rest is left to the policy's hints."""
-    with attempting("list the cluster's API groups"):
-        groups = k8s.ApisApi(api).get_api_versions(_request_timeout=REQUEST_SECONDS).groups
-    nodes: list[k8s.V1Node] = []
-    with contextlib.suppress(Forbidden), attempting("list the GPU nodes"):
-        nodes = (
-            k8s.CoreV1Api(api)
-            .list_node(
-                label_selector="nvidia.com/gpu.present=true",
-                limit=_MOST_NODES_SURVEYED,
-                _request_timeout=REQUEST_SECONDS,
-            )
-            .items
-        )
-    systems = [node.status.node_info for node in nodes if node.status and node.status.node_info]
-    prefixes = {system.container_runtime_version.partition(":")[0] for system in systems}
-    labels = {label for node in nodes if node.metadata for label in node.metadata.labels or ()}
+async def survey(cluster: Cluster) -> Known:
+    """Detects OpenShift, and the GPU nodes' runtime and labels. With no GPU node visible, those two stay unknown."""
+    with _attempting("list the cluster's API groups"):
+        groups = (await cluster.get("/apis"))["groups"]
+    nodes: list[Document] = []
+    with contextlib.suppress(Forbidden), _attempting("list the GPU nodes"):
+        query = {"labelSelector": "nvidia.com/gpu.present=true", "limit": str(_MOST_NODES_SURVEYED)}
+        nodes = (await cluster.get("/api/v1/nodes", query))["items"]
+    systems = [node.get("status", {}).get("nodeInfo", {}) for node in nodes]
+    prefixes = {system.get("containerRuntimeVersion", "").partition(":")[0] for system in systems}
+    labels = {label for node in nodes for label in node["metadata"].get("labels", ())}
     return Known(
         runtime=next((runtime for prefix, runtime in _RUNTIMES.items() if prefix in prefixes), None),
-        is_openshift=any(group.name == "security.openshift.io" for group in groups),
+        is_openshift=any(group["name"] == "security.openshift.io" for group in groups),
         has_client_label=CLIENT_LABEL in labels if nodes else None,
     )
 
 
-def check_config_map(api: k8s.ApiClient, namespace: str, wanted: PluginConfig) -> list[str]:
-    """Without it, or without its default key, no pod would start. Returns warnings about its configs."""
-    with attempting(f"read the ConfigMap of spec.devicePlugin.config.name in {namespace}"):
-        found = k8s.CoreV1Api(api).read_namespaced_config_map(wanted.name, namespace, _request_timeout=REQUEST_SECONDS)
-    keys = sorted([*(found.data or ()), *(found.binary_data or ())])
+async def check_config_map(cluster: Cluster, namespace: str, wanted: PluginConfig) -> list[str]:
+    """Returns warnings about the configs in the plugin's ConfigMap.
+
+    Raises an error if the ConfigMap or its default key is missing, since no pod would start.
+    """
+    with _attempting(f"read the ConfigMap of spec.devicePlugin.config.name in {namespace}"):
+        config_map = await cluster.get(_path_of("v1", "ConfigMap", namespace, wanted.name))
+    configs = config_map.get("data", {})
+    keys = sorted([*configs, *config_map.get("binaryData", ())])
     if wanted.default and wanted.default not in keys:
         raise Invalid(
             f"the ClusterPolicy's spec.devicePlugin.config.default: {quote(wanted.default)} is not a key of "
@@ -116,7 +85,7 @@ def check_config_map(api: k8s.ApiClient, namespace: str, wanted: PluginConfig) -
     return [
         f"the config {quote(name)} uses MPS, and device-deploy runs no MPS control daemon, so a node with that config "
         "offers none of its shared GPUs; apply the chart's daemon with mps.daemon=true, as docs/mps.md shows"
-        for name, text in sorted((found.data or {}).items())
+        for name, text in sorted(configs.items())
         if _uses_mps(text)
     ]
 
@@ -124,33 +93,23 @@ def check_config_map(api: k8s.ApiClient, namespace: str, wanted: PluginConfig) -
 def _uses_mps(config: str) -> bool:
     try:
         return bool(yaml.safe_load(config)["sharing"]["mps"])
-    except (yaml.YAMLError, ValueError, KeyError, TypeError):  # The server judges a config that is malformed.
+    except (yaml.YAMLError, ValueError, KeyError, TypeError):  # Reporting a malformed config is the server's job.
         return False
 
 
-def apply(api: k8s.ApiClient, manifest: dict[str, Any], *, dry_run: bool) -> None:
+async def apply(cluster: Cluster, manifest: dict[str, Any], *, dry_run: bool) -> None:
+    """Creates or updates the object by server-side apply, and takes over any field that someone else has set."""
     kind = manifest["kind"]
-    metadata = manifest["metadata"]
-    admission = k8s.AdmissionregistrationV1Api(api)
-    patches: dict[str, Any] = {
-        "ServiceAccount": k8s.CoreV1Api(api).patch_namespaced_service_account,
-        "ResourceQuota": k8s.CoreV1Api(api).patch_namespaced_resource_quota,
-        "ClusterRole": k8s.RbacAuthorizationV1Api(api).patch_cluster_role,
-        "ClusterRoleBinding": k8s.RbacAuthorizationV1Api(api).patch_cluster_role_binding,
-        "Role": k8s.RbacAuthorizationV1Api(api).patch_namespaced_role,
-        "RoleBinding": k8s.RbacAuthorizationV1Api(api).patch_namespaced_role_binding,
-        "CustomResourceDefinition": k8s.ApiextensionsV1Api(api).patch_custom_resource_definition,
-        "ValidatingAdmissionPolicy": admission.patch_validating_admission_policy,
-        "ValidatingAdmissionPolicyBinding": admission.patch_validating_admission_policy_binding,
-        "DaemonSet": k8s.AppsV1Api(api).patch_namespaced_daemon_set,
-    }
-    with attempting(f"apply the {kind} {metadata['name']}"):
-        patches[kind](
-            **{key: metadata[key] for key in ("name", "namespace") if key in metadata},
-            body=manifest,
-            field_manager="device-deploy",
-            force=True,  # The policy is the truth, as it is for the operator.
-            dry_run="All" if dry_run else None,
-            _content_type="application/apply-patch+yaml",
-            _request_timeout=REQUEST_SECONDS,
-        )
+    name = manifest["metadata"]["name"]
+    path = _path_of(manifest["apiVersion"], kind, manifest["metadata"].get("namespace", ""), name)
+    # It is forced because the policy is the source of truth, as it is for the operator.
+    query = {"fieldManager": _PROGRAM, "force": "true", "dryRun": "All" if dry_run else ""}
+    with _attempting(f"apply the {kind} {name}"):
+        await cluster.request("PATCH", path, manifest, query=query, content_type="application/apply-patch+yaml")
+
+
+def _path_of(api_version: str, kind: str, namespace: str, name: str) -> str:
+    root = "/api/v1" if api_version == "v1" else f"/apis/{api_version}"
+    scope = f"/namespaces/{percent_encode(namespace, safe='')}" if namespace else ""
+    plural = f"{kind[:-1]}ies" if kind.endswith("y") else f"{kind}s"
+    return f"{root}{scope}/{plural.lower()}/{percent_encode(name, safe='')}"

@@ -1,5 +1,6 @@
 """The verbs of `device-deploy`."""
 
+import asyncio
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -7,13 +8,14 @@ import click
 from kubernetes import client as k8s
 
 from deviceapi.errors import Invalid
+from deviceapi.internal.cluster.connection import Cluster
 from deviceapi.internal.codec.documents import to_yaml
 from deviceapi.internal.codec.names import check_label_value, check_qualified_name
 from deviceapi.internal.runtime.text import printable, quote
 from deviceapi_deploy import _agent, _cluster
 from deviceapi_deploy._models import read_object, to_manifest, validate
 from deviceapi_deploy._platform import Known
-from deviceapi_deploy._policy import ignored_settings, parse_policy
+from deviceapi_deploy._policy import ClusterPolicy, ignored_settings, parse_policy
 from deviceapi_deploy._render import DEVICE_PLUGINS_FOLDER, Choices, render
 from deviceapi_deploy._transform import RUNTIMES, transform_device_plugin
 
@@ -129,20 +131,28 @@ def apply(
 ) -> None:
     """Put those manifests on the cluster, by server-side apply."""
     from_file = parse_policy(_read(cluster_policy, "ClusterPolicy")) if cluster_policy is not None else None
-    api = _cluster.connect(kubeconfig, context)
-    click.echo(f"Using the cluster at {printable(api.configuration.host)}", err=True)
-    policy = from_file or parse_policy(_cluster.live_policy(api))
-    rendering = render(policy, _choices(_cluster.survey(api), **choices))
+
+    async def connect_and_apply() -> None:
+        async with _cluster.connect(kubeconfig, context) as cluster:
+            await _apply(cluster, from_file, dry_run, choices)
+
+    asyncio.run(connect_and_apply())
+
+
+async def _apply(cluster: Cluster, from_file: ClusterPolicy | None, dry_run: bool, choices: dict[str, Any]) -> None:
+    click.echo(f"Using the cluster at {printable(cluster.host)}", err=True)
+    policy = from_file or parse_policy(await _cluster.live_policy(cluster))
+    rendering = render(policy, _choices(await _cluster.survey(cluster), **choices))
     _warn(rendering.warnings)
     config = policy.spec.device_plugin.config
     if config.name:
-        _warn(_cluster.check_config_map(api, rendering.namespace, config))
+        _warn(await _cluster.check_config_map(cluster, rendering.namespace, config))
     # All are tried first, so that one which the cluster refuses leaves nothing half done.
     for manifest in rendering.manifests:
-        _cluster.apply(api, manifest, dry_run=True)
+        await _cluster.apply(cluster, manifest, dry_run=True)
     for manifest in rendering.manifests:
         if not dry_run:
-            _cluster.apply(api, manifest, dry_run=False)
+            await _cluster.apply(cluster, manifest, dry_run=False)
         click.echo(f"{manifest['kind'].lower()}/{manifest['metadata']['name']} applied{' (dry run)' * dry_run}")
 
 

@@ -1,61 +1,84 @@
-"""The image's `config-manager`: keeps the node's config in step with its label. The variables are NVIDIA's."""
+"""The image's `config-manager`, which keeps the node's config in step with its label. It takes NVIDIA's variables."""
 
+import asyncio
 import logging
 import signal
 import sys
-import time
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
-from kubernetes import client as k8s
-from kubernetes import watch
 
-from deviceapi.errors import ApiError, Expired, Invalid, NotFound, Unavailable
+from deviceapi.clock import Clock
+from deviceapi.errors import ApiError, NotFound, Unavailable
 from deviceapi.internal.cluster.config_switch import Switch, option, switch_options
+from deviceapi.internal.cluster.connection import Cluster, Document
+from deviceapi.internal.cluster.reflector import JsonReflector
 from deviceapi.internal.runtime.backoff import Backoff
+from deviceapi.internal.runtime.log_once import LogOnce
+from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.internal.runtime.text import printable, quote
-from deviceapi_deploy._cluster import REQUEST_SECONDS, attempting, connect
 
 log = logging.getLogger("config-manager")
 
-# Also how soon an edit of the ConfigMap is noticed, once the kubelet has delivered it.
-_WATCH_SECONDS = 30
+_NODES = "/api/v1/nodes"
+# How soon an edit of the ConfigMap is noticed, once the kubelet has delivered it.
+_POLL_SECONDS = 30
 
 
-def _label_values(core: k8s.CoreV1Api, node_name: str, label: str) -> Iterator[str]:
-    """The label's value now, and again at each change of the node until the watch ends."""
-    selector = f"metadata.name={node_name}"
-    with attempting(f"read the node {node_name}"):
-        nodes: Any = core.list_node(field_selector=selector, _request_timeout=REQUEST_SECONDS)
-        if not nodes.items:
-            raise NotFound(f"there is no node {quote(node_name)}; check NODE_NAME")
-        yield (nodes.items[0].metadata.labels or {}).get(label, "")
-        events: Any = watch.Watch()  # type: ignore[no-untyped-call]
-        for event in events.stream(
-            core.list_node,
-            field_selector=selector,
-            resource_version=nodes.metadata.resource_version,
-            timeout_seconds=_WATCH_SECONDS,
-            _request_timeout=_WATCH_SECONDS + REQUEST_SECONDS,
-        ):
-            if event and event["type"] in ("ADDED", "MODIFIED"):
-                yield (event["object"].metadata.labels or {}).get(label, "")
+class _ConfigManager:
+    """Reads the Node's label, and passes it to the `Switch`."""
 
+    def __init__(self, node_name: str, label: str, switch: Switch) -> None:
+        self._node_name = node_name
+        self._selector = f"metadata.name={node_name}"
+        self._label = label
+        self._switch = switch
+        self._warnings = LogOnce(log)
 
-def _keep_following(values: Callable[[], Iterator[str]], switch: Switch) -> None:
-    backoff = Backoff(1.0, 15.0)
-    while True:
-        try:
-            for value in values():
-                try:
-                    switch.follow(value)
-                except Invalid as error:
-                    log.error("The running config stays: %s", printable(str(error)))
-            backoff.reset()
-        except (Unavailable, NotFound, Expired) as error:
-            log.warning("Trying again: %s", printable(str(error)))
-            time.sleep(backoff.next_pause())
+    async def run(self, kubeconfig: str | None, *, oneshot: bool) -> None:
+        async with Cluster(kubeconfig, None, "config-manager", Clock()) as cluster:
+            if oneshot:
+                await self._switch_once(cluster)
+            else:
+                await self._keep_switching(cluster)
+
+    async def _switch_once(self, cluster: Cluster) -> None:
+        # It lists, so that the rights to list and watch Nodes are all that the program needs.
+        nodes = (await cluster.get(_NODES, {"fieldSelector": self._selector}))["items"]
+        if not nodes:
+            raise self._no_such_node()
+        self._switch.follow(self._label_of(nodes[0]))
+
+    async def _keep_switching(self, cluster: Cluster) -> None:
+        changed = asyncio.Event()
+        nodes = JsonReflector(cluster, _NODES, self._selector, Backoff(1.0, 15.0))
+        nodes.on_change = lambda _: changed.set()
+        nodes.on_error = self._warn_or_raise
+        async with TaskScope() as tasks:
+            tasks.spawn(nodes.run(), "watch the Node")
+            await nodes.wait_for_sync()
+            while True:
+                changed.clear()
+                node = nodes.objects.get(self._node_name)
+                if node is None:
+                    self._warn_or_raise(self._no_such_node())
+                else:
+                    self._switch.follow_or_log(self._label_of(node))
+                    if nodes.connected:
+                        self._warnings.reset()
+                await cluster.clock.wait(changed, _POLL_SECONDS)
+
+    def _warn_or_raise(self, error: ApiError) -> None:
+        """Logs an error that may pass. Any other, such as a missing right, ends the program."""
+        if not isinstance(error, Unavailable | NotFound):
+            raise error
+        self._warnings.log(logging.WARNING, f"Cannot read the Node, and will keep trying: {printable(str(error))}")
+
+    def _label_of(self, node: Document) -> str:
+        return str(node["metadata"].get("labels", {}).get(self._label, ""))
+
+    def _no_such_node(self) -> NotFound:
+        return NotFound(f"there is no node {quote(self._node_name)}; check NODE_NAME")
 
 
 @click.command()
@@ -68,11 +91,6 @@ def main(node_name: str, node_label: str, oneshot: bool, kubeconfig: str | None,
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
-        core = k8s.CoreV1Api(connect(kubeconfig))
-        switch = Switch(**settings)
-        if oneshot:
-            switch.follow(next(_label_values(core, node_name, node_label)))
-        else:
-            _keep_following(lambda: _label_values(core, node_name, node_label), switch)
+        asyncio.run(_ConfigManager(node_name, node_label, Switch(**settings)).run(kubeconfig, oneshot=oneshot))
     except ApiError as error:
         sys.exit(f"config-manager: {printable(str(error))}")

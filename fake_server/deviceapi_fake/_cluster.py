@@ -77,7 +77,7 @@ class FakeCluster:
             calls = len(self._api.calls)
             await self._until_done(deadline)
             for agent, _, _ in self._agents.values():
-                agent.look_now()
+                agent.poll_now()
             await self._until_done(deadline)
             if calls == len(self._api.calls):
                 return

@@ -63,9 +63,9 @@ async def catch_up_dra(server: Server, cluster: "ClusterApi | None", kubelets: I
 def _has_heard_all(server: Server, cluster: "ClusterApi") -> bool:
     if server.dra is None or (slices := server.dra.slices) is None:
         return False
-    follower = slices.follower
-    is_current = follower.connected and revision_of(follower.version) >= cluster.store.version
-    return slices.trigger.idle.is_set() and bool(is_current or follower.problem)
+    reflector = slices.reflector
+    is_current = reflector.connected and revision_of(reflector.version) >= cluster.store.version
+    return slices.trigger.idle.is_set() and bool(is_current or reflector.problem)
 
 
 async def _next_round(trigger: Trigger) -> None:

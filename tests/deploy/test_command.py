@@ -110,7 +110,7 @@ def test_apply_says_when_there_is_no_cluster(tmp_path):
         context = {"name": "c", "context": {"cluster": "c"}}
         kubeconfig.write_text(json.dumps({"current-context": "c", "clusters": [cluster], "contexts": [context]}))
         code, _, message = device_deploy("apply", "--kubeconfig", kubeconfig)
-    assert (code, "the cluster does not answer" in message) == (1, True), message
+    assert (code, "cannot reach the cluster at" in message) == (1, True), message
 
 
 def test_the_missing_extra_is_named():

@@ -182,7 +182,7 @@ async def test_requests_wait_for_an_absent_node_and_lift_only_what_their_author_
         gpus.clear_fault(faulty),
         *(gpus.set_condition(faulty, condition("Note", True, message=str(number % 2))) for number in range(4)),
     ):
-        with pytest.raises(errors.DeadlineExceeded, match=r"node-0 has not obeyed yet; the request for .* stands"):
+        with pytest.raises(errors.DeadlineExceeded, match=r"node-0 has not obeyed yet; the request .* stays pending"):
             await call
     assert len((await admin.get(f"{GPUS}/node-0.{faulty.lower()}"))["spec"]["requests"]) == 2
     await local.set_condition(cordoned, condition("OperatorReady", False, reason="Cordoned", message="smoke"))

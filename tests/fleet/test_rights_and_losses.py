@@ -140,7 +140,7 @@ async def test_the_node_works_on_while_the_api_server_is_frozen(cluster, gpus, n
             await node.inject_xid(uuid, 48)
             await until(lambda: unhealthy(kubelet) == [uuid])
             await kubelet.admit("trainer")
-            with pytest.raises(errors.DeadlineExceeded, match="was silent or too busy"):
+            with pytest.raises(errors.DeadlineExceeded, match="did not answer, or was too busy"):
                 await gpus.list(timeout=0.2)
         finally:
             os.kill(cluster.server.pids[1], signal.SIGCONT)

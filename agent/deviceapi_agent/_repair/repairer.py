@@ -13,7 +13,7 @@ from deviceapi_agent._repair import host
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
 from deviceapi_agent._repair.ledger import Step, ledger_of
 from deviceapi_agent._repair.limits.brake import Brake
-from deviceapi_agent._repair.limits.fleet import ASK_AGAIN_SECONDS, Fleet
+from deviceapi_agent._repair.limits.fleet import ASK_AGAIN_SECONDS, FleetLimits
 from deviceapi_agent._repair.limits.slots import RepairSlot
 from deviceapi_agent._repair.needs import need_of
 from deviceapi_agent._repair.policy import Mode, Policy
@@ -49,7 +49,7 @@ class Repairer:
         if policy.mode is Mode.ON:
             caches.followers.append(self.follower)
         self.brake = Brake(caches, self.follower, policy)
-        self._fleet = Fleet(
+        self._fleet = FleetLimits(
             caches, self.brake, RepairSlot(caches, policy.max_concurrent_repairs), is_on=policy.mode is Mode.ON
         )
         self._steps = Steps(caches, self._fleet, jobs, policy, tell_pod)

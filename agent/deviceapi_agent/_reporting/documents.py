@@ -1,4 +1,4 @@
-"""A node's objects, as the resources that mirror them."""
+"""Converts a node's Gpus and GpuNode into the status and metadata of their mirrors in the cluster."""
 
 import copy
 from datetime import datetime
@@ -14,21 +14,22 @@ from deviceapi.manifests import to_manifest
 from deviceapi.v1alpha1 import Condition, Gpu, GpuNode
 
 MIRRORED_LABELS = "device.nvidia.com/mirrored-labels"
-"""An annotation with the keys of the labels that came from the node. Others are left alone."""
+"""This annotation lists the labels that came from the node. The agent leaves any other label alone."""
 
 _REASON_LENGTH = 120
-# These change with no news in them. They are written only along with something else.
-_RESTLESS = {
+# These fields change often and matter little. A change of them alone does not cause a write to the cluster.
+_VOLATILE_FIELDS = {
     "allocations": ("confirmedTime",),
     "conditions": ("expireTime",),
     "xids": ("count", "times", "line"),
     "sxids": ("count", "time", "line"),
 }
-_ONLY_THE_NODES = ("kernelLogPosition", "kernelLog", "claims")
+_NOT_MIRRORED = ("kernelLogPosition", "kernelLog", "claims")
 
 
 def status_of(obj: Gpu | GpuNode, lease_namespace: str) -> Document:
-    status = {key: value for key, value in to_manifest(obj).get("status", {}).items() if key not in _ONLY_THE_NODES}
+    """Returns the mirror's status: the object's own, with a summary for kubectl's columns and selectors."""
+    status = {key: value for key, value in to_manifest(obj).get("status", {}).items() if key not in _NOT_MIRRORED}
     ready = find_condition(obj, "Ready") or Condition(status="Unknown")
     summary: Document = {"ready": ready.status, "leaseNamespace": lease_namespace}
     if isinstance(obj, Gpu):
@@ -43,23 +44,27 @@ def status_of(obj: Gpu | GpuNode, lease_namespace: str) -> Document:
 
 
 def without_volatile_fields(status: Document) -> Document:
-    calm = dict(status)
-    for part in _RESTLESS.keys() & status.keys():
-        calm[part] = [{key: each[key] for key in each if key not in _RESTLESS[part]} for each in status[part]]
-    return calm
+    stable = dict(status)
+    for part in _VOLATILE_FIELDS.keys() & status.keys():
+        stable[part] = [{key: item[key] for key in item if key not in _VOLATILE_FIELDS[part]} for item in status[part]]
+    return stable
 
 
 def unknown_status(
-    cls: type[Gpu | GpuNode], last: Document, why: tuple[str, str], now: datetime, lease_namespace: str
+    cls: type[Gpu | GpuNode], last: Document, reason_and_message: tuple[str, str], now: datetime, lease_namespace: str
 ) -> Document:
-    """From the cluster's own copy, since the agent may have started while the server was down."""
+    """Returns the mirror's last status with its health marked Unknown.
+
+    It starts from the cluster's copy, since the agent may have started while the server was down.
+    """
     try:
         wire = read_message(cls._kind.message, {"status": last})
     except (ValueError, TypeError, OverflowError):
         wire = cls._kind.message()
-    said = {(each.type, each.status, each.reason) for each in wire.status.conditions}
-    if ("Ready", "Unknown", why[0]) not in said:
-        make_unknown(cls._kind, wire, *why, now)
+    conditions = {(condition.type, condition.status, condition.reason) for condition in wire.status.conditions}
+    reason, message = reason_and_message
+    if ("Ready", "Unknown", reason) not in conditions:
+        make_unknown(cls._kind, wire, reason, message, now)
     return status_of(cls.parse(wire.SerializeToString()), lease_namespace)
 
 
@@ -77,10 +82,10 @@ def owned_by(node: Document) -> list[Document]:
 
 
 def metadata_patch(found: Document, wanted: Document) -> Document:
-    """A merge patch, which is empty if there is nothing to change."""
-    earlier = found.get("annotations", {}).get(MIRRORED_LABELS, "")
+    """Returns the merge patch from the `found` metadata to the `wanted`, which is empty if nothing must change."""
+    earlier_keys = found.get("annotations", {}).get(MIRRORED_LABELS, "")
     wanted = copy.deepcopy(wanted)
-    wanted["labels"] = dict.fromkeys(earlier.split(",")) | wanted["labels"]
+    wanted["labels"] = dict.fromkeys(earlier_keys.split(",")) | wanted["labels"]
     wanted["annotations"].setdefault(MIRRORED_LABELS, None)
     patch: dict[str, Any] = {
         part: {key: value for key, value in wanted[part].items() if found.get(part, {}).get(key) != value}

@@ -1,4 +1,4 @@
-"""Tells the cluster of faults, recoveries and cordons, and tells each pod whose GPU has failed."""
+"""Sends Kubernetes Events about faults, recoveries and cordons, and to each pod whose GPU has failed."""
 
 import contextlib
 import hashlib
@@ -21,101 +21,114 @@ from deviceapi_agent._sources.cluster_caches import ClusterCaches
 from deviceapi_agent._sources.local_informers import LocalInformers
 from deviceapi_client import ObjectKey, Result
 
-BURST, SECONDS_EACH = 64, 10.0
-"""After so many, one is sent in so many seconds. Pods' come first, and then the oldest."""
+# The rate limit is a token bucket. Pods' Events are sent first, and then the others, oldest first.
+_BURST = 64
+_SECONDS_PER_EVENT = 10.0
 _MOST_WAITING = 32
 _MOST_REMEMBERED = 4096
-# Less than the hour for which a cluster keeps an Event. So a restart finds those that it has sent.
-_OLDEST = timedelta(minutes=50)
-_RECOVERIES = ("Recovered", "Cleared", "Reset", "Removed")
-_OF_REPAIRS = ("RepairStarted", "Evicted", "Repaired", "RepairFailed", "RepairRetried")
+# This is less than the hour for which a cluster keeps an Event, so a restarted agent finds those that it has sent.
+_MAX_AGE = timedelta(minutes=50)
+_RECOVERY_REASONS = ("Recovered", "Cleared", "Reset", "Removed")
+_REPAIR_REASONS = ("RepairStarted", "Evicted", "Repaired", "RepairFailed", "RepairRetried")
 _MESSAGE_LENGTH = 1024
 
 
-class _Notice(NamedTuple):
+class _PendingEvent(NamedTuple):
+    """A Kubernetes Event that has yet to be sent."""
+
     identity: str
+    """Identifies the occurrence. The Event's name is derived from it."""
     about: Document
+    """The Event's involvedObject."""
     reason: str
     message: str
     is_warning: bool
     event: Event | None = None
-    """For the one copy that `device-ctl events` reads back."""
+    """The node's own event. It is set only on the one copy that `device-ctl events` reads back."""
 
 
 class Events:
-    """Each is named after what it tells of, so none is sent twice, and nothing need be stored."""
+    """The reconciler that sends the Events.
+
+    Each Event's name is derived from the occurrence that it reports, so none is sent twice and nothing need be stored.
+    """
 
     def __init__(self, local: LocalInformers, caches: ClusterCaches, has_mirrors: Callable[[], bool]) -> None:
         self._local = local
         self._caches = caches
         self._has_mirrors = has_mirrors
         self._sent: cachetools.LRUCache[str, None] = cachetools.LRUCache(_MOST_REMEMBERED)
-        self._unsent_to_pods: cachetools.LRUCache[str, _Notice] = cachetools.LRUCache(_MOST_REMEMBERED)
-        self._allowance = float(BURST)
-        self._counted_at = local.clock.monotonic()
-        local.gpus.add_event_handler(on_add=self._note_holders, on_update=lambda _, gpu: self._note_holders(gpu))
+        self._unsent_to_pods: cachetools.LRUCache[str, _PendingEvent] = cachetools.LRUCache(_MOST_REMEMBERED)
+        self._tokens = float(_BURST)
+        self._refilled_at = local.clock.monotonic()
+        local.gpus.add_event_handler(
+            on_add=self._queue_pod_events, on_update=lambda _, gpu: self._queue_pod_events(gpu)
+        )
 
-    def _note_holders(self, gpu: Gpu) -> None:
-        """At once, since a fault may end its pod before the cluster can be told."""
-        self._unsent_to_pods.update({each.identity: each for each in _for_pods(gpu) if each.identity not in self._sent})
+    def _queue_pod_events(self, gpu: Gpu) -> None:
+        """Queues an Event for each holder of a failed GPU at once, since the pod may end before the next reconcile."""
+        for pending in _pod_events(gpu):
+            if pending.identity not in self._sent:
+                self._unsent_to_pods[pending.identity] = pending
 
     def tell_pod(self, pod: Document, reason: str, message: str) -> None:
-        """By its metadata, since it may be gone by the time that this is sent."""
+        """Queues a warning Event for a pod. It takes the pod's metadata, since the pod may be gone when it is sent."""
         about = {"apiVersion": "v1", "kind": "Pod"} | {key: pod[key] for key in ("namespace", "name", "uid")}
-        notice = _Notice(f"{pod['uid']} {reason}", about, reason, message, True)
-        self._unsent_to_pods[notice.identity] = notice
+        pending = _PendingEvent(f"{pod['uid']} {reason}", about, reason, message, True)
+        self._unsent_to_pods[pending.identity] = pending
 
     async def __call__(self, _: ObjectKey) -> Result | None:
-        refusals = []
-        for notice in [*self._unsent_to_pods.values(), *self._of_the_history()]:
-            if notice.identity not in self._sent:
+        errors = []
+        for pending in [*self._unsent_to_pods.values(), *self._history_events()]:
+            if pending.identity not in self._sent:
                 if not self._may_send():
-                    return Result(requeue_after=SECONDS_EACH)
+                    return Result(requeue_after=_SECONDS_PER_EVENT)
                 try:
-                    await self._send(notice)
-                except (Forbidden, Invalid) as error:  # One namespace's policy must not silence the node.
-                    refusals.append(error)
+                    await self._send(pending)
+                except (Forbidden, Invalid) as error:  # One namespace's policy must not block the other Events.
+                    errors.append(error)
                     continue
-            self._sent[notice.identity] = None
-            self._unsent_to_pods.pop(notice.identity, None)
-        if refusals:
-            raise refusals[0]
+            self._sent[pending.identity] = None
+            self._unsent_to_pods.pop(pending.identity, None)
+        if errors:
+            raise errors[0]
         return None
 
     def _may_send(self) -> bool:
         now = self._local.clock.monotonic()
-        self._allowance = min(self._allowance + (now - self._counted_at) / SECONDS_EACH, BURST)
-        self._counted_at = now
-        return self._allowance >= 1
+        self._tokens = min(self._tokens + (now - self._refilled_at) / _SECONDS_PER_EVENT, _BURST)
+        self._refilled_at = now
+        return self._tokens >= 1
 
-    def _of_the_history(self) -> Iterator[_Notice]:
-        if not (self._local.events.has_synced and self._has_mirrors()):  # Their Events need their uids.
+    def _history_events(self) -> Iterator[_PendingEvent]:
+        if not (self._local.events.has_synced and self._has_mirrors()):  # An Event needs its mirror's uid.
             return
-        oldest = self._local.clock.now() - _OLDEST
+        oldest = self._local.clock.now() - _MAX_AGE
         node = self._caches.name
-        news = [each for each in self._local.events.lister.list() if each.first_time and each.first_time > oldest]
-        news = sorted(filter(_is_news, news), key=lambda event: event.first_time or oldest)
-        for event in news[-_MOST_WAITING:]:
-            is_lifted = is_cordon(event.condition) and event.reason == "ConditionRemoved"
+        recent = [event for event in self._local.events.lister.list() if event.first_time and event.first_time > oldest]
+        events = sorted(filter(_is_worth_sending, recent), key=lambda event: event.first_time or oldest)
+        for event in events[-_MOST_WAITING:]:
+            is_uncordon = is_cordon(event.condition) and event.reason == "ConditionRemoved"
             is_warning = event.severity != "Info" or event.reason == NEEDS_PERSON
-            said = ("Uncordoned" if is_lifted else event.reason, event.message, is_warning)
-            is_a_gpus = event.object_kind == Gpu._kind.name
-            name = gpu_name(node, event.object_name) if is_a_gpus else node
+            reason = "Uncordoned" if is_uncordon else event.reason
+            is_about_a_gpu = event.object_kind == Gpu._kind.name
+            name = gpu_name(node, event.object_name) if is_about_a_gpu else node
             about = {"apiVersion": Gpu._kind.api_version, "kind": event.object_kind, "name": name}
-            if mirror := (self._caches.gpus if is_a_gpus else self._caches.gpu_nodes).objects.get(name):
+            mirrors = self._caches.gpus if is_about_a_gpu else self._caches.gpu_nodes
+            if mirror := mirrors.objects.get(name):
                 about["uid"] = mirror["metadata"]["uid"]
-            yield _Notice(event.metadata.uid, about, *said, event)
-            # As the kubelet's do, it gives the Node's name for its uid, which is what kubectl looks for.
-            the_node = {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node}
-            message = f"{event.object_name}: {event.message}" if is_a_gpus else event.message
-            yield _Notice(f"{event.metadata.uid} node", the_node, said[0], message, said[2])
+            yield _PendingEvent(event.metadata.uid, about, reason, event.message, is_warning, event)
+            # kubectl looks for Events with the Node's name in place of its uid, as the kubelet sends them.
+            node_reference = {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node}
+            message = f"{event.object_name}: {event.message}" if is_about_a_gpu else event.message
+            yield _PendingEvent(f"{event.metadata.uid} node", node_reference, reason, message, is_warning)
 
-    async def _send(self, notice: _Notice) -> None:
+    async def _send(self, pending: _PendingEvent) -> None:
         cluster = self._caches.cluster
-        about = notice.about
+        about = pending.about
         node = self._caches.name
         namespace = about.get("namespace", "default")
-        identity = notice.identity
+        identity = pending.identity
         if about["kind"] == "Pod" and "uid" not in about:
             uid = await self._uid_of_the_pod(about)
             if uid is None:
@@ -126,13 +139,13 @@ class Events:
         with contextlib.suppress(NotFound):
             await cluster.get(f"{path}/{name}")
             return
-        time = f"{(notice.event and notice.event.first_time) or cluster.now():%Y-%m-%dT%H:%M:%SZ}"
+        time = f"{(pending.event and pending.event.first_time) or cluster.now():%Y-%m-%dT%H:%M:%SZ}"
         document = {
-            "metadata": {"name": name, "annotations": _details(notice.event, about["name"])},
+            "metadata": {"name": name, "annotations": _details(pending.event, about["name"])},
             "involvedObject": about,
-            "type": "Warning" if notice.is_warning else "Normal",
-            "reason": notice.reason,
-            "message": notice.message[:_MESSAGE_LENGTH],
+            "type": "Warning" if pending.is_warning else "Normal",
+            "reason": pending.reason,
+            "message": pending.message[:_MESSAGE_LENGTH],
             "source": {"component": EVENT_SOURCE, "host": node},
             "firstTimestamp": time,
             "lastTimestamp": time,
@@ -140,15 +153,18 @@ class Events:
         }
         try:
             await cluster.request("POST", path, document)
-            self._allowance -= 1
+            self._tokens -= 1
         except (AlreadyExists, NotFound):
             pass
         except Forbidden as error:
-            if "being terminated" not in str(error):  # A namespace that is going takes nothing new.
+            if "being terminated" not in str(error):  # A namespace that is being deleted accepts no new objects.
                 raise
 
     async def _uid_of_the_pod(self, about: Document) -> str | None:
-        """The kubelet does not tell it, and `kubectl describe` shows no Event that lacks it."""
+        """Looks up the uid of a pod on this node.
+
+        The kubelet does not report it, and `kubectl describe` shows no Event that lacks it.
+        """
         with contextlib.suppress(NotFound):
             pod = await self._caches.cluster.get(f"/api/v1/namespaces/{about['namespace']}/pods/{about['name']}")
             if pod["spec"].get("nodeName") == self._caches.name:
@@ -156,29 +172,39 @@ class Events:
         return None
 
 
-def _for_pods(gpu: Gpu) -> Iterator[_Notice]:
-    action = f"; recommended action: {gpu.status.recommended_action}" * bool(gpu.status.recommended_action)
-    for held in (each for each in gpu.status.allocations if each.pod):
+def _pod_events(gpu: Gpu) -> Iterator[_PendingEvent]:
+    action = f"; recommended action: {gpu.status.recommended_action}" if gpu.status.recommended_action else ""
+    for held in gpu.status.allocations:
+        if not held.pod:
+            continue
         pod = {"apiVersion": "v1", "kind": "Pod", "namespace": held.namespace, "name": held.pod}
-        for since, cause in _failures(gpu, held):
+        for occurrence, cause in _failures(gpu, held):
             message = f"GPU {gpu.status.hardware.index} ({gpu.key}) of this pod has failed: {cause}{action}"
-            yield _Notice(f"{gpu.key} {held.namespace}/{held.pod} {since}", pod, "GpuFailed", message, True)
+            yield _PendingEvent(f"{gpu.key} {held.namespace}/{held.pod} {occurrence}", pod, "GpuFailed", message, True)
 
 
-def _is_news(event: Event) -> bool:
-    """Not the Xids that applications cause, nor checks that fail at each restart."""
+def _is_worth_sending(event: Event) -> bool:
+    """Returns whether the cluster should get the event.
+
+    It does not get the Xids that applications cause, or the checks that fail at each restart.
+    """
     if event.severity == "Critical" or event.object_kind != Gpu._kind.name:
         return event.severity == "Critical" and event.object_kind != "AuxiliaryDevice"
     if event.condition in (HOLD, PROGRESS):
         return event.condition == PROGRESS and event.reason not in ("ConditionRemoved", "Waiting")
-    if event.writer == EVENT_SOURCE and event.reason in _OF_REPAIRS:
+    if event.writer == EVENT_SOURCE and event.reason in _REPAIR_REASONS:
         return True
-    is_a_verdict = event.condition == DEGRADED or (event.condition.endswith(READY) and event.condition != NVML_READY)
-    return is_a_verdict or (event.reason in _RECOVERIES and not event.condition)
+    is_a_health_condition = event.condition == DEGRADED or (
+        event.condition.endswith(READY) and event.condition != NVML_READY
+    )
+    return is_a_health_condition or (event.reason in _RECOVERY_REASONS and not event.condition)
 
 
 def _failures(gpu: Gpu, held: Allocation) -> Iterator[tuple[str, str]]:
-    """What tells each from a later one, and its cause. A cordon, or a fault of a neighbouring MIG device, is none."""
+    """Yields an identity and a cause for each failure that affects this allocation.
+
+    A cordon is no failure, and neither is a fault of a neighbouring MIG device.
+    """
     slices = {mig.uuid for mig in gpu.status.hardware.mig_devices}
     device = device_of(held)
     for fault in gpu.status.faults:
@@ -189,6 +215,7 @@ def _failures(gpu: Gpu, held: Allocation) -> Iterator[tuple[str, str]]:
 
 
 def _details(event: Event | None, mirror_name: str) -> dict[str, str]:
+    """Returns the annotation from which `device-ctl events` rebuilds the node's own event."""
     if event is None:
         return {}
     fields = {key: value for key, value in to_manifest(event).items() if key not in ("apiVersion", "kind", "metadata")}

@@ -6,7 +6,7 @@ from deviceapi.internal.fleet.summaries import reason_of
 from deviceapi.v1alpha1 import Gpu, GpuNode
 from deviceapi_agent._reporting.write_loop_guard import WriteLoopGuard
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
-from deviceapi_agent._sources.local_informers import LOOK_SECONDS, SERVER_DOWN, LocalInformers
+from deviceapi_agent._sources.local_informers import POLL_SECONDS, SERVER_DOWN, LocalInformers
 from deviceapi_client import ObjectKey, Result
 
 TYPE = "device.nvidia.com/GpusReady"
@@ -25,7 +25,7 @@ class NodeCondition:
             await self._say(*_verdict_on(self._local.gpus.lister.list(), self._local.gpu_node()))
         elif is_up is False:
             await self._say("Unknown", *SERVER_DOWN)
-        return Result(requeue_after=LOOK_SECONDS)
+        return Result(requeue_after=POLL_SECONDS)
 
     async def give_up(self) -> None:
         await self._say("Unknown", "AgentStopped", "device-agent has stopped, so nothing reports on the GPUs")

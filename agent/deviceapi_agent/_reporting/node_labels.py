@@ -1,4 +1,4 @@
-"""Keeps the GpuNode's labels on the Node, and touches none that another has written."""
+"""Copies the GpuNode's labels to the Node, and leaves alone any label that another program has written."""
 
 import json
 import logging
@@ -6,6 +6,7 @@ import logging
 import msgspec
 
 from deviceapi.internal.cluster.connection import Document
+from deviceapi.internal.runtime.log_once import LogOnce
 from deviceapi.v1alpha1 import GpuCount
 from deviceapi_agent._reporting.write_loop_guard import WriteLoopGuard
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
@@ -15,31 +16,34 @@ from deviceapi_client import ObjectKey
 log = logging.getLogger("device-agent")
 
 WRITTEN = "device.nvidia.com/labels"
-"""An annotation with the labels that the agent wrote. One that now has another value is no longer its own."""
-_OF_FEATURE_DISCOVERY = "nfd.node.kubernetes.io/feature-labels"
+"""This annotation records the labels that the agent wrote. A label whose value has since changed is no longer ours."""
+_NFD_LABELS_ANNOTATION = "nfd.node.kubernetes.io/feature-labels"
 
 
 class NodeLabels:
+    """The reconciler that keeps the Node's labels."""
+
     def __init__(self, local: LocalInformers, caches: ClusterCaches) -> None:
         self._local = local
         self._caches = caches
         self._write_guard = WriteLoopGuard(local.clock)
-        self._differing: list[str] = []
+        self._conflicts = LogOnce(log)
 
     async def __call__(self, _: ObjectKey) -> None:
         node = self._caches.node()
         gpu_node = self._local.gpu_node() if self._local.gpu_nodes.has_synced else None
-        # While the server or its driver is away they stay, since pods and the MPS daemon are placed by them.
+        # While the server or its driver is down the labels stay, since pods and the MPS daemon are placed by them.
         if node is None or gpu_node is None or not (gpu_node.status.labels or _has_no_gpu(gpu_node.status.gpu_count)):
             return
         metadata = node["metadata"]
         wanted = gpu_node.status.labels
         found = metadata.get("labels", {})
-        written = _written_in(metadata)
-        claimed = metadata.get("annotations", {}).get(_OF_FEATURE_DISCOVERY, "").split(",")
-        # Also those that are claimed and absent: once written, such a label could not be told from the claimant's.
+        written = _labels_we_wrote(metadata)
+        claimed = metadata.get("annotations", {}).get(_NFD_LABELS_ANNOTATION, "").split(",")
+        # A label that Node Feature Discovery claims is left alone even if it is absent. If we wrote it, we could not
+        # tell it from theirs.
         others = {key for key, value in found.items() if written.get(key) != value} | set(claimed)
-        self._tell_of([key for key in wanted if key in others and key in found and found[key] != wanted[key]])
+        self._warn_of_conflicts([key for key in wanted if key in others and key in found and found[key] != wanted[key]])
 
         ours = {key: value for key, value in wanted.items() if key not in others}
         changes = {key: ours.get(key) for key in (written | ours).keys() - others if found.get(key) != ours.get(key)}
@@ -52,20 +56,21 @@ class NodeLabels:
                 )
             self._caches.nodes.take(written_node)
 
-    def _tell_of(self, differing: list[str]) -> None:
-        if differing and differing != self._differing:
-            log.warning(
-                "Another has written these labels of the Node, with other values, and they stay: %s",
-                ", ".join(differing),
+    def _warn_of_conflicts(self, keys: list[str]) -> None:
+        if keys:
+            message = (
+                f"Another program has set these labels of the Node to other values, and they stay: {', '.join(keys)}"
             )
-        self._differing = differing
+            self._conflicts.log(logging.WARNING, message)
+        else:
+            self._conflicts.reset()
 
 
 def _has_no_gpu(count: GpuCount) -> bool:
     return count.nvml is not None and not count.served
 
 
-def _written_in(metadata: Document) -> dict[str, str]:
+def _labels_we_wrote(metadata: Document) -> dict[str, str]:
     try:
         return msgspec.json.decode(metadata.get("annotations", {}).get(WRITTEN, "{}"), type=dict[str, str])
     except msgspec.DecodeError:

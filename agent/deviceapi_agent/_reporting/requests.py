@@ -1,4 +1,4 @@
-"""Hands the requests in a mirror's spec to the server, which carries out each only once."""
+"""Passes the requests in a mirror's spec to the server, which carries out each only once."""
 
 import contextlib
 import logging
@@ -14,11 +14,13 @@ from deviceapi_client import GpuClient, ObjectKey
 
 log = logging.getLogger("device-agent")
 
-# A clear may open the driver afresh, for which the server allows 180 s.
+# Clearing a fault may reopen the driver, for which the server allows 180 s.
 _OBEY_SECONDS = 200.0
 
 
 class Requests:
+    """The reconciler that forwards one Gpu mirror's unanswered requests, in order."""
+
     def __init__(self, local: LocalInformers, caches: ClusterCaches, gpus: GpuClient) -> None:
         self._local = local
         self._caches = caches
@@ -32,20 +34,23 @@ class Requests:
         if gpu is None:
             return
         answered = {outcome.id for outcome in gpu.status.requests}
-        with contextlib.suppress(NotFound):  # A clear has removed it.
-            for request in (_typed(each) for each in spec["requests"] if each["id"] not in answered):
+        with contextlib.suppress(NotFound):  # Clearing a missing GPU removes it.
+            for document in spec["requests"]:
+                if document["id"] in answered:
+                    continue
+                request = _parse_request(document)
                 gpu = await self._gpus.obey(gpu.key, request, timeout=_OBEY_SECONDS)
-                refusal = next((each.message for each in gpu.status.requests if each.id == request.id), "")
-                told = f"was refused: {refusal}" if refusal else "is carried out"
+                refusal = next((outcome.message for outcome in gpu.status.requests if outcome.id == request.id), "")
+                result = f"was refused: {refusal}" if refusal else "was carried out"
                 log.info(
-                    "The request %s of %s for %s %s", request.id, printable(request.writer), gpu.key, printable(told)
+                    "The request %s of %s for %s %s", request.id, printable(request.writer), gpu.key, printable(result)
                 )
 
 
-def _typed(request: Document) -> GpuRequest:
+def _parse_request(request: Document) -> GpuRequest:
     try:
-        typed = GpuRequest.parse(read_message(GpuRequest._wire_class, request).SerializeToString())
+        parsed = GpuRequest.parse(read_message(GpuRequest._wire_class, request).SerializeToString())
     except (ValueError, TypeError, OverflowError):
-        typed = GpuRequest(id=request["id"])  # The server refuses it, which frees those behind it.
-    typed.writer = typed.writer or "the cluster"
-    return typed
+        parsed = GpuRequest(id=request["id"])  # The server refuses it, which unblocks the later requests.
+    parsed.writer = parsed.writer or "the cluster"
+    return parsed

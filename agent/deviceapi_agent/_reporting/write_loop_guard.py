@@ -1,4 +1,4 @@
-"""Keeps the agent from fighting another writer as fast as the API server lets them."""
+"""Keeps the agent and another writer from undoing each other's writes as fast as the API server allows."""
 
 import contextlib
 from collections import deque
@@ -12,13 +12,15 @@ _SECONDS = 60.0
 
 
 class WriteLoopGuard:
+    """Limits how often the same content is written again, which is needed only if someone else has changed it."""
+
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._written: dict[str, tuple[object, deque[float]]] = {}
 
     @contextlib.contextmanager
     def writing(self, what: str, content: object) -> Iterator[None]:
-        """Around a write. To write the same content again is to undo someone else's."""
+        """Wraps a write. Raises `FailedPrecondition` instead if this content has been repeated too often of late."""
         last, times = self._written.get(what, (None, deque[float](maxlen=_MOST_REPEATS)))
         now = self._clock.monotonic()
         is_a_repeat = content == last

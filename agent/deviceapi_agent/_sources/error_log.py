@@ -1,4 +1,4 @@
-"""What the agent does when the cluster fails it: it says so once, and tries again ever more rarely."""
+"""Handles the agent's errors from the cluster: each is logged once, and the activity is retried with back-off."""
 
 import logging
 from collections import defaultdict
@@ -12,33 +12,39 @@ from deviceapi_client import ObjectKey, Result
 
 log = logging.getLogger("device-agent")
 
-PAUSES = 1.0, 30.0
-"""The first and the longest. Each is cut at random, so that a fleet's agents do not return together."""
+BACKOFF_SECONDS = 1.0, 30.0
+"""The first and the longest pause. Each has jitter, so that a fleet's agents do not all retry together."""
 
 Reconcile = Callable[[ObjectKey], Awaitable[Result | None]]
 
 
 class ClusterErrorLog:
+    """Tracks which of the agent's activities are failing, and logs when an outage begins and when it ends."""
+
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._standing: dict[str, type[ApiError]] = {}
-        self._said: set[str] = set()
+        self._failing: dict[str, type[ApiError]] = {}
+        self._logged: set[str] = set()
 
-    def note(self, work: str, error: ApiError) -> None:
-        """An outage that stops all of its work is one line."""
-        if self._standing.get(work) is not type(error) and str(error) not in self._said:
-            self._said.add(str(error))
-            log.warning("Cannot %s, and will keep trying: %s", work, printable(str(error)))
-        self._standing[work] = type(error)
+    def report_failure(self, activity: str, error: ApiError) -> None:
+        """Logs the error if it is new. An outage that fails every activity with the same message is one line."""
+        if self._failing.get(activity) is not type(error) and str(error) not in self._logged:
+            self._logged.add(str(error))
+            log.warning("Cannot %s, and will keep trying: %s", activity, printable(str(error)))
+        self._failing[activity] = type(error)
 
-    def end(self, work: str) -> None:
-        if self._standing.pop(work, None) and not self._standing:
-            self._said.clear()
-            log.info("All of its work succeeds again")
+    def report_success(self, activity: str) -> None:
+        if self._failing.pop(activity, None) and not self._failing:
+            self._logged.clear()
+            log.info("All of the agent's requests succeed again")
 
-    def with_backoff(self, work: str, reconcile: Reconcile) -> Reconcile:
-        """A controller would run it again at every change, and so at the rate of an Xid storm."""
-        backoffs: defaultdict[ObjectKey, Backoff] = defaultdict(lambda: Backoff(*PAUSES))
+    def with_backoff(self, activity: str, reconcile: Reconcile) -> Reconcile:
+        """Wraps a reconcile function, so that after an error from the cluster a key does not run until its back-off
+        ends.
+
+        A controller's own back-off is not enough: any change runs the key at once, and an Xid storm is many changes.
+        """
+        backoffs: defaultdict[ObjectKey, Backoff] = defaultdict(lambda: Backoff(*BACKOFF_SECONDS))
         not_before: dict[ObjectKey, float] = {}
 
         async def attempt(key: ObjectKey) -> Result | None:
@@ -48,15 +54,17 @@ class ClusterErrorLog:
             try:
                 result = await reconcile(key)
             except ApiError as error:
+                # Losing a race with another writer is routine, and is logged only if the retry fails too.
                 is_a_race = isinstance(error, AlreadyExists | Conflict | NotFound) and key not in not_before
                 if not is_a_race:
-                    self.note(work, error)
-                not_before[key] = self._clock.monotonic() + (pause := backoffs[key].next_pause())
+                    self.report_failure(activity, error)
+                pause = backoffs[key].next_pause()
+                not_before[key] = self._clock.monotonic() + pause
                 return Result(requeue_after=pause)
             backoffs.pop(key, None)
             not_before.pop(key, None)
             if not not_before:
-                self.end(work)
+                self.report_success(activity)
             return result
 
         return attempt

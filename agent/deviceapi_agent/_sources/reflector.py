@@ -1,50 +1,41 @@
-"""The agent's own objects in the cluster, as sources for its controllers."""
+"""Makes a cache of the cluster's objects into a source for the agent's controllers."""
 
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any, Self
+from typing import Self
 
-from deviceapi.errors import ApiError
 from deviceapi.internal.cluster import reflector
-from deviceapi.internal.cluster.connection import Cluster
+from deviceapi.internal.cluster.connection import Cluster, Document
 from deviceapi.internal.runtime.backoff import Backoff
-from deviceapi.v1alpha1 import ObjectMeta
-from deviceapi_agent._sources.error_log import PAUSES, ClusterErrorLog
+from deviceapi_agent._sources.error_log import BACKOFF_SECONDS, ClusterErrorLog
 from deviceapi_client import InformerStatistics
 
 
 class JsonReflector(reflector.JsonReflector):
+    """A reflector that reports its errors to the agent's log, and is a `Source` of the names of changed objects."""
+
     def __init__(self, cluster: Cluster, path: str, field_selector: str, error_log: ClusterErrorLog) -> None:
-        super().__init__(cluster, path, field_selector, Backoff(*PAUSES))
-        self._name = path.rpartition("/")[2]
+        super().__init__(cluster, path, field_selector, Backoff(*BACKOFF_SECONDS))
+        self._plural = path.rpartition("/")[2]
+        self._activity = f"watch {self._plural}"
         self._error_log = error_log
-        self._handlers: list[Callable[[Any], object]] = []
-        self.on_change = self._tell
+        self._handlers: list[Callable[[str], object]] = []
+        self.on_change = self._call_handlers
+        self.on_error = lambda error: error_log.report_failure(self._activity, error)
 
-    def _failed(self, error: ApiError) -> None:
-        self._error_log.note(f"watch {self._name}", error)
-
-    def _works(self) -> None:
-        self._error_log.end(f"watch {self._name}")
-
-    def _tell(self, name: str) -> None:
-        for handler in self._handlers:
-            handler(SimpleNamespace(metadata=ObjectMeta(name=name)))
-
-    def add_event_handler(self, *, on_add: Callable[[Any], object], on_update: object, on_delete: object) -> Self:
-        """A controller only wants to know which name has changed, so every change is told as an addition."""
+    def add_event_handler(self, *, on_add: Callable[[str], object], on_update: object, on_delete: object) -> Self:
+        """Calls `on_add` with the object's name for every kind of change, since the controllers need no more."""
         self._handlers.append(on_add)
         for name in self.objects:
-            on_add(SimpleNamespace(metadata=ObjectMeta(name=name)))
+            on_add(name)
         return self
 
     def remove(self) -> None:
-        """Its controllers all stop together."""
+        """Removes every handler, since the agent's controllers all stop together."""
         self._handlers.clear()
 
     def statistics(self) -> InformerStatistics:
         return InformerStatistics(
-            kind=self._name,
+            kind=self._plural,
             field_selector=self._query["fieldSelector"],
             connected=self.connected,
             problem=self.problem,
@@ -52,3 +43,11 @@ class JsonReflector(reflector.JsonReflector):
             objects=len(self.objects),
             lists=self.lists,
         )
+
+    def _apply(self, event: reflector.WatchEvent[Document]) -> None:
+        self._error_log.report_success(self._activity)
+        super()._apply(event)
+
+    def _call_handlers(self, name: str) -> None:
+        for handler in self._handlers:
+            handler(name)

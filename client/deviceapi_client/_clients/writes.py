@@ -15,12 +15,12 @@ from google.protobuf import duration_pb2, timestamp_pb2
 from deviceapi import conditions
 from deviceapi.errors import ApiError, Invalid, NotFound, Unimplemented
 from deviceapi.internal.codec.json import fields_to_json
+from deviceapi.internal.runtime.backoff import retry_on_conflict
 from deviceapi.keys import ObjectKey
 from deviceapi.objects import Message, Object, to_wire
 from deviceapi.v1alpha1 import Condition
 from deviceapi_client._clients.base import Client, check_preconditions
 from deviceapi_client._clients.finalizers import Finalizes
-from deviceapi_client._clients.retry import retry_on_conflict
 from deviceapi_client._transport import own_writes
 
 T = TypeVar("T", bound=Object)

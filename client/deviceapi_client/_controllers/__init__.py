@@ -1,1 +1,1 @@
-"""Reconciling: sources of keys, a queue, and the workers on it."""
+"""Controllers, with their sources of keys, their work queue and their rate limiter."""

@@ -31,7 +31,7 @@ log = logging.getLogger("deviceapi_client")
 T = TypeVar("T")
 S = TypeVar("S")
 
-# How long a key's next run waits for the cache to have its last write. After that, listers make up for it.
+# How long a key's next run waits for the cache to show its last write. After that, listers overlay the write.
 CATCH_UP_SECONDS = 1.0
 GRACE_SECONDS = 10.0
 
@@ -45,25 +45,26 @@ class Result:
 
 
 class TerminalError(Exception):
-    """Raise it from a reconcile for a failure that trying again cannot cure. Any other error is retried."""
+    """Raise it from a reconcile for a failure that a retry cannot cure. Any other error is retried."""
 
 
 class Controller(Connected):
     """Calls `reconcile(key)` for every object at the start, and again whenever it changes or is deleted.
 
-    Changes that come while a key waits make one call, and a key never runs twice at once. A reconcile reads from
-    listers, which never show it an object older than the controller's own last write.
+    Changes that arrive while a key is queued are merged into one call, and a key never runs twice at once. A
+    reconcile reads from listers, which never show it an object older than the controller's own last write.
 
     Args:
-        reconcile: Brings one object's world in line. The object may be gone.
+        reconcile: Does whatever the object with this key needs. The object may have been deleted.
         informer: Supplies the keys: an `Informer`, a `ClusterInformer`, or any `Source` of objects with `metadata`.
+        keys: Maps an object of `informer` to the keys to reconcile, as for `watch`. By default, to its own key.
         workers: How many keys may run at once.
         timeout: Seconds after which a reconcile is cancelled, and retried.
-        predicates: A change is acted on only if all of these pass it. One that raises has passed it.
+        predicates: A change is acted on only if all of these pass it. One that raises counts as passed.
         rate_limiter: Spaces the retries.
-        name: For logs and metrics. By default, the function's.
-        clientset: Gives it its clock, and shows it in its statistics, metrics and a fake's `settle`. By default, that
-            of an `Informer`.
+        name: Names the controller in logs and metrics. By default it is the function's name.
+        clientset: The controller uses this clientset's clock, and shows in its statistics, its metrics and a fake's
+            `settle`. By default it is the clientset of `informer`, if that is an `Informer`.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class Controller(Connected):
         reconcile: Callable[[ObjectKey], Awaitable[Result | None]],
         informer: Source[T],
         *,
+        keys: Callable[[T], Iterable[ObjectKey]] | None = None,
         workers: int = 1,
         timeout: float | None = None,
         predicates: Sequence[Predicate[T]] = (),
@@ -93,10 +95,10 @@ class Controller(Connected):
         self._limiter = rate_limiter or RateLimiter()
         self._mappers: list[Mapper[Any]] = []
         self.reset()
-        self.watch(informer, lambda obj: [key_of(obj)], predicates=predicates)
+        self.watch(informer, keys or _own_key, predicates=predicates)
 
     def reset(self) -> None:
-        """Makes one that has stopped as new, with the same sources, so that it can run again."""
+        """Resets a controller that has stopped, so that it can run again with the same sources."""
         if self in self._connection.controllers:
             raise RuntimeError("the controller is running")
         self._queue: WorkQueue[ObjectKey] = WorkQueue(self._limiter, clock=self._connection.clock)
@@ -107,7 +109,8 @@ class Controller(Connected):
         self._busy_seconds = 0.0
         self._stopping = asyncio.Event()
         self._grace = GRACE_SECONDS
-        self._has_started = self._is_working = False
+        self._has_started = False
+        self._is_working = False
 
     def watch(
         self,
@@ -133,11 +136,11 @@ class Controller(Connected):
         return self
 
     def enqueue(self, key: ObjectKey | str) -> None:
-        """Asks for a reconcile, for a cause that no source knows of."""
+        """Queues a reconcile of the key, for a cause that no source knows of."""
         self._queue.add(key if isinstance(key, ObjectKey) else ObjectKey(key, self._namespace))
 
     def statistics(self) -> ControllerStatistics:
-        """How it stands now."""
+        """Returns a snapshot of its state."""
         return ControllerStatistics(
             name=self.name,
             has_synced=self._is_working,
@@ -181,7 +184,7 @@ class Controller(Connected):
 
     async def _work(self) -> None:
         own_writes.current.set(self._own_writes)
-        # All sync first, since one source's `keys` may read another's lister.
+        # Every source syncs before any is subscribed to, since one source's `keys` may read another's lister.
         for mapper in self._mappers:
             await mapper.source.wait_for_sync()
         with contextlib.ExitStack() as subscribed:
@@ -189,23 +192,25 @@ class Controller(Connected):
             subscribed.callback(self._connection.on_return.remove, self._end_outage)
             for mapper in self._mappers:
                 subscribed.callback(mapper.stop)
-                subscribed.callback((registration := mapper.subscribe()).remove)
+                registration = mapper.subscribe()
+                subscribed.callback(registration.remove)
                 await registration.wait_for_sync()
             self._is_working = True
             async with asyncio.TaskGroup() as workers:
                 for _ in range(self._workers):
-                    workers.create_task(self._work_off_queue())
+                    workers.create_task(self._run_worker())
 
     def _end_outage(self) -> None:
-        """What backed off for want of a server has no more reason to wait."""
+        """Retries at once whatever was backing off because the server was down."""
         self._outages_ended += 1
         while self._failed_in_outage:
-            self._queue.forget(key := self._failed_in_outage.pop())
+            key = self._failed_in_outage.pop()
+            self._queue.forget(key)
             self._queue.add(key)
         for mapper in self._mappers:
             mapper.retry_now()
 
-    async def _work_off_queue(self) -> None:
+    async def _run_worker(self) -> None:
         while (key := await self._queue.get()) is not None:
             try:
                 if isinstance(self._informer, SharedInformer):
@@ -219,6 +224,7 @@ class Controller(Connected):
             await asyncio.sleep(0)  # A reconcile that never awaits must not starve the informers.
 
     async def _attempt(self, key: ObjectKey) -> str:
+        """Reconciles the key, queues any retry, and returns the outcome's name for the statistics."""
         queue = self._queue
         limit = asyncio.timeout(self._timeout)
         outages_ended = self._outages_ended
@@ -250,7 +256,12 @@ class Controller(Connected):
             queue.add_rate_limited(key)
             return "error"
         queue.forget(key)
-        if result is None or (delay := result.requeue_after) is None:
+        delay = None if result is None else result.requeue_after
+        if delay is None:
             return "success"
         queue.add_after(key, delay.total_seconds() if isinstance(delay, timedelta) else delay)
         return "requeue"
+
+
+def _own_key(obj: object) -> list[ObjectKey]:
+    return [key_of(obj)]

@@ -1,4 +1,4 @@
-"""From a source's changes to keys, by way of a user's functions, which may fail."""
+"""Maps a source's changes to a controller's keys, through a user's predicates and key function."""
 
 import copy
 import logging
@@ -25,7 +25,11 @@ _LEAST_RETRY_SECONDS = 0.001
 
 
 class Mapper(Generic[T]):
-    """No change is lost to an error: a predicate that raises has passed, and `keys` is tried again until it works."""
+    """Subscribes to one source, and queues the keys for each change.
+
+    No change is lost to an error in the user's code: a predicate that raises counts as passed, and `keys` is retried
+    with back-off until it works.
+    """
 
     def __init__(
         self,
@@ -45,7 +49,7 @@ class Mapper(Generic[T]):
         self._limiter = limiter
         self._clock = clock
         self._name = name
-        # Of each object, the first and the latest state that failed. Like a slow handler, it skips those between.
+        # For each object, this has the first and the latest state on which `keys` failed. Those between are skipped.
         self._failed: dict[Hashable, list[T]] = {}
         self._retries = 0
         self._timer: Timer | None = None
@@ -58,12 +62,12 @@ class Mapper(Generic[T]):
         )
 
     def retry_now(self) -> None:
-        """Ends the back-off, and starts it afresh."""
+        """Retries the failed objects at once, and resets the back-off."""
         self._retries = 0
         self._retry()
 
     def stop(self) -> None:
-        self._take_failed()
+        self._pop_failed()
 
     def _changed(self, old: T | None, new: T | None) -> None:
         if _is_only_renewed(old, new):
@@ -85,27 +89,30 @@ class Mapper(Generic[T]):
                 for key in self._keys(obj):
                     self._enqueue(key)
             except Exception:
-                if not has_logged:  # A retry may be of thousands.
+                if not has_logged:  # One retry may cover thousands of objects.
                     log.exception("The key function of %s failed on %s, and will try again", self._name, _identity(obj))
                 has_logged = True
-                self._keep(obj)
+                self._remember_failure(obj)
         if not self._failed:
             self._retries = 0
         elif self._timer is None:
             delay = doubled(self._limiter.base_delay, self._retries, self._limiter.max_delay)
             self._timer = self._clock.call_later(max(delay, _LEAST_RETRY_SECONDS), self._retry)
 
-    def _keep(self, obj: T) -> None:
-        self._failed.setdefault(_identity(obj), [])[1:] = [obj]
+    def _remember_failure(self, obj: T) -> None:
+        states = self._failed.setdefault(_identity(obj), [])
+        del states[1:]
+        states.append(obj)
         if len(self._failed) > MAX_FAILED_OBJECTS:
-            del self._failed[oldest := next(iter(self._failed))]
+            oldest = next(iter(self._failed))
+            del self._failed[oldest]
             log.error("%s gave up on %s: its key function fails on too many objects", self._name, oldest)
 
     def _retry(self) -> None:
         self._retries += 1
-        self._map(self._take_failed())
+        self._map(self._pop_failed())
 
-    def _take_failed(self) -> list[T]:
+    def _pop_failed(self) -> list[T]:
         if self._timer:
             self._timer.cancel()
         failed = self._failed
@@ -115,14 +122,14 @@ class Mapper(Generic[T]):
 
 
 def _is_only_renewed(old: Any, new: Any) -> bool:
-    """Whether conditions were only set again, as they were. Acting on that would make a reconcile that renews loop."""
+    """Returns whether the change only renews conditions. A reconcile that renews them would loop if that counted."""
     if not (isinstance(old, Object) and isinstance(new, Object) and new._kind.has_conditions):
         return False
-    before, after = (_renewable_parts(obj) for obj in (old, new))
-    # In a cluster, a request that comes, is answered and goes changes a Gpu's version three times, whatever it says.
+    is_renewed = _renewable_parts(old) != _renewable_parts(new)
+    # In a cluster, every request changes a Gpu's version three times: when it is added, answered and removed.
     is_in_a_cluster = isinstance(new, Gpu) and is_mirrored(new)
     is_a_request = is_in_a_cluster and old.metadata.resource_version != new.metadata.resource_version
-    return (before != after or is_a_request) and _without_renewals(old) == _without_renewals(new)
+    return (is_renewed or is_a_request) and _without_renewals(old) == _without_renewals(new)
 
 
 def _renewable_parts(obj: Any) -> list[object]:

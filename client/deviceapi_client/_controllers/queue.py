@@ -1,4 +1,4 @@
-"""A queue of keys that need work."""
+"""A work queue of keys, like client-go's, with delays and rate-limited retries."""
 
 import asyncio
 from collections import Counter, OrderedDict
@@ -13,7 +13,7 @@ K = TypeVar("K", bound=Hashable)
 
 
 class WorkQueue(Generic[K]):
-    """First in, first out. A key waits at most once, and is never with two workers at once.
+    """A first-in, first-out queue. A key is queued at most once, and is never given to two workers at once.
 
     A `Controller` has one inside. Use this directly only to write your own loop: `get`, work, `done`.
     """
@@ -21,21 +21,21 @@ class WorkQueue(Generic[K]):
     def __init__(self, rate_limiter: RateLimiter | None = None, *, clock: Clock | None = None) -> None:
         self._clock = clock or Clock()
         self._delays = RetryDelays(rate_limiter or RateLimiter())
-        # A key is in at most one of these two. Added while it is running, it waits in `_again` until it is done.
+        # A key is never both ready and running. One that is added while it runs waits in `_dirty` until it is done.
         self._ready: OrderedDict[K, None] = OrderedDict()
         self._running: set[K] = set()
-        self._again: set[K] = set()
+        self._dirty: set[K] = set()
         self._delayed: dict[K, tuple[float, Timer]] = {}
         self._failures: Counter[K] = Counter()
         self._changed = asyncio.Event()
         self._is_shut_down = False
 
     def __len__(self) -> int:
-        """How many keys a worker could take now."""
+        """Returns how many keys a worker could take now."""
         return len(self._ready)
 
     def statistics(self) -> QueueStatistics:
-        """How it stands now."""
+        """Returns a snapshot of its state."""
         return QueueStatistics(ready=len(self._ready), running=len(self._running), delayed=len(self._delayed))
 
     def add(self, key: K) -> None:
@@ -43,7 +43,7 @@ class WorkQueue(Generic[K]):
         if self._is_shut_down:
             return
         if key in self._running:
-            self._again.add(key)
+            self._dirty.add(key)
         else:
             self._ready[key] = None
             self._changed.set()
@@ -66,7 +66,7 @@ class WorkQueue(Generic[K]):
         self._failures[key] += 1
 
     def failures(self, key: K) -> int:
-        """How often the key has failed since it was last forgotten."""
+        """Returns how often the key has failed since `forget` was last called for it."""
         return self._failures[key]
 
     def forget(self, key: K) -> None:
@@ -74,7 +74,7 @@ class WorkQueue(Generic[K]):
         self._failures.pop(key, None)
 
     async def get(self) -> K | None:
-        """The next key, which is yours until `done`. None once the queue is shut down."""
+        """Waits for the next key, which is yours until you call `done`. Returns None once the queue is shut down."""
         while not self._is_shut_down:
             if self._ready:
                 key, _ = self._ready.popitem(last=False)
@@ -87,12 +87,12 @@ class WorkQueue(Generic[K]):
     def done(self, key: K) -> None:
         """Hands the key back. If it was added meanwhile, it is queued again."""
         self._running.discard(key)
-        if key in self._again:
-            self._again.remove(key)
+        if key in self._dirty:
+            self._dirty.remove(key)
             self.add(key)
 
     def shut_down(self) -> None:
-        """Drops what waits, and makes every `get` return None."""
+        """Drops the queued and delayed keys, and makes every `get` return None."""
         self._is_shut_down = True
         for _, timer in self._delayed.values():
             timer.cancel()

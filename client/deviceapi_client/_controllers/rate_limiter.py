@@ -1,4 +1,4 @@
-"""How long a failed item waits."""
+"""Decides how long a key waits before it is retried."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,10 @@ from deviceapi.internal.runtime.backoff import doubled
 
 @dataclass(frozen=True, kw_only=True)
 class RateLimiter:
-    """A retry waits for the longer of its own item's back-off and its turn among all the queue's retries."""
+    """The settings for retries.
+
+    A retry waits for its own item's back-off, and for a token bucket that all items share.
+    """
 
     base_delay: float = 0.005
     """Seconds before an item's first retry. It doubles with each failure."""
@@ -24,11 +27,14 @@ class RateLimiter:
 
 
 class RetryDelays:
+    """Applies a `RateLimiter` to one queue, and holds the state of that queue's token bucket."""
+
     def __init__(self, limiter: RateLimiter) -> None:
         self._limiter = limiter
         self._drained_at = float("-inf")
 
     def next(self, failures: int, now: float) -> float:
+        """Takes a token, and returns the delay for an item that has failed this often before."""
         limiter = self._limiter
         self._drained_at = max(self._drained_at, now) + 1 / limiter.rate
         back_off = doubled(limiter.base_delay, failures, limiter.max_delay)

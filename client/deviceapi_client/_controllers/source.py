@@ -1,4 +1,4 @@
-"""All that a controller asks of the things that it follows."""
+"""The protocols that a controller needs of its sources."""
 
 from collections.abc import Callable
 from typing import Protocol, TypeVar
@@ -15,11 +15,11 @@ class Subscription(Protocol):
         """Returns once the handlers have been given every object that existed when they were added."""
 
     def remove(self) -> None:
-        """None of the handlers is called again."""
+        """Unsubscribes, so that none of the handlers is called again."""
 
 
 class Source(Protocol[T_co]):
-    """Objects that change. An `Informer` and a `ClusterInformer` are sources, and so is anything with these methods."""
+    """A set of objects that change. An `Informer`, a `ClusterInformer` and anything with these methods is a source."""
 
     async def wait_for_sync(self) -> None:
         """Returns once it knows the objects that exist."""
@@ -34,4 +34,4 @@ class Source(Protocol[T_co]):
         """Calls `on_add` for each object that exists, and then a handler for each change, on the event loop."""
 
     def statistics(self) -> InformerStatistics:
-        """How it stands now."""
+        """Returns a snapshot of its state."""

@@ -1,1 +1,4 @@
-"""The transport of `Clientset.for_cluster()`: every node's objects. It needs the `kubernetes` extra."""
+"""The transport of `Clientset.for_cluster()`, which reaches every node's objects through their mirrors.
+
+It needs the `kubernetes` extra.
+"""

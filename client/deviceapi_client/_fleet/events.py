@@ -1,4 +1,4 @@
-"""The Kubernetes Events that agents have sent, as the node's own. The cluster keeps them for about an hour."""
+"""Rebuilds nodes' own events from the Kubernetes Events that agents have sent, which last about an hour."""
 
 import contextlib
 import json
@@ -13,10 +13,12 @@ from deviceapi.wire.device_v1alpha1 import GPU_KIND, Event
 
 
 async def list_events(cluster: Cluster, selector: Selector, timeout: float | None) -> tuple[str, list[Any]]:
+    """Returns the list's resource version and the events, as wire messages."""
     fields = [f"source={EVENT_SOURCE}"]
     version = ""
     found = []
-    if selector.equalities.get("objectKind") == GPU_KIND.name and (name := selector.equalities.get("objectName")):
+    name = selector.equalities.get("objectName")
+    if name and selector.equalities.get("objectKind") == GPU_KIND.name:
         check_name(name, "objectName")
         fields.append(f"involvedObject.name={name}")
     async for page in cluster.pages(EVENTS_PATH, {"fieldSelector": ",".join(fields)}, timeout):

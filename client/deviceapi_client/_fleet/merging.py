@@ -1,4 +1,4 @@
-"""Several watches, read as one."""
+"""Merges the events of several watches into one queue."""
 
 import asyncio
 import contextlib
@@ -11,19 +11,21 @@ from deviceapi.internal.runtime.tasks import stop_task
 
 Watch = AsyncGenerator[tuple[str, Document], None]
 Item = tuple[int, str, Document]
-"""The number of its watch, and an event's type and object."""
+"""The index of the watch that an event came from, and the event's type and object."""
 
 _READ_AHEAD = 256
 
 
-class Merged:
+class MergedWatches:
+    """A queue of several watches' events, whose reader can also be woken by a timer."""
+
     def __init__(self) -> None:
         self._queue: asyncio.Queue[Item | None] = asyncio.Queue(_READ_AHEAD)
         self._timers: list[Timer] = []
         self._error: ApiError | None = None
 
     async def next(self) -> Item | None:
-        """None for an interruption. A watch's error is raised once all that was read before it has been taken."""
+        """Returns the next event, or None for an interruption. A watch's error is raised once the queue is empty."""
         if self._error and self._queue.empty():
             raise self._error
         return await self._queue.get()
@@ -31,12 +33,15 @@ class Merged:
     def has_more(self) -> bool:
         return not self._queue.empty()
 
-    def interrupt_after(self, real_seconds: float, clock: Clock, seconds_on_it: float | None) -> None:
-        """In place of any earlier one."""
+    def interrupt_after(self, real_seconds: float, clock: Clock, clock_seconds: float | None) -> None:
+        """Sets when `next` returns None: after `real_seconds`, and after `clock_seconds` on `clock`.
+
+        It cancels any earlier timers.
+        """
         self.cancel_timers()
         self._timers = [Clock().call_later(real_seconds, self._interrupt)]
-        if seconds_on_it is not None:
-            self._timers.append(clock.call_later(seconds_on_it + 0.01, self._interrupt))
+        if clock_seconds is not None:
+            self._timers.append(clock.call_later(clock_seconds + 0.01, self._interrupt))
 
     def cancel_timers(self) -> None:
         for timer in self._timers:
@@ -58,11 +63,13 @@ class Merged:
 
 
 @contextlib.asynccontextmanager
-async def merged(watches: Sequence[Watch]) -> AsyncIterator[Merged]:
-    """From the moment at which they are all under way."""
+async def merged(watches: Sequence[Watch]) -> AsyncIterator[MergedWatches]:
+    """Starts the watches, and yields their merged events once all of them have begun."""
+    events = MergedWatches()
     async with contextlib.AsyncExitStack() as stack:
-        stack.callback((news := Merged()).cancel_timers)
+        stack.callback(events.cancel_timers)
         for number, watch in enumerate(watches):
-            await anext(await stack.enter_async_context(contextlib.aclosing(watch)))
-            stack.push_async_callback(stop_task, asyncio.create_task(news.pump(number, watch)))
-        yield news
+            await stack.enter_async_context(contextlib.aclosing(watch))
+            await anext(watch)  # The first bookmark shows that the watch has begun.
+            stack.push_async_callback(stop_task, asyncio.create_task(events.pump(number, watch)))
+        yield events

@@ -1,4 +1,4 @@
-"""One custom resource, as the object that its node has."""
+"""Converts a mirror, which is a custom resource in the cluster, back into the Gpu or GpuNode that it copies."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -20,14 +20,19 @@ def agent_of(kind: Kind, document: Document) -> Agent:
 
 @dataclass(slots=True)
 class Mirror:
+    """A node's object, as its agent last reported it."""
+
     kind: Kind
     agent: Agent
     data: bytes
-    """Encoded, which takes a fraction of the memory."""
+    """The wire message. It is kept encoded, which takes a fraction of the memory."""
 
     @classmethod
     def read(cls, kind: Kind, document: Document) -> Self | None:
-        """None until its agent has given it a status, a moment after making it."""
+        """Parses a custom resource.
+
+        Returns None if it has no status, as in the moment after its agent has created it.
+        """
         status = document.get("status")
         if not status:
             return None
@@ -41,7 +46,8 @@ class Mirror:
             make_unknown(kind, wire, "Unreadable", "someone has edited its status in the cluster", None)
         return cls(kind, agent_of(kind, document), wire.SerializeToString())
 
-    def shown(self, is_silent: bool) -> Any:
+    def to_wire(self, is_silent: bool) -> Any:
+        """Returns a new wire message, with its health marked Unknown if the node is silent."""
         wire = self.kind.message.FromString(self.data)
         if is_silent:
             make_unknown(self.kind, wire, NODE_SILENT, f"the agent of {self.agent.node} is silent", None)

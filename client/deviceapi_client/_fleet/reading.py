@@ -1,4 +1,4 @@
-"""Gets, lists and watches of the mirrors."""
+"""Gets, lists and watches Gpus and GpuNodes through their mirrors."""
 
 import contextlib
 from collections.abc import AsyncGenerator
@@ -19,32 +19,39 @@ from deviceapi_client._fleet.leases import Agent, Leases
 from deviceapi_client._fleet.mirror import Mirror, agent_of
 from deviceapi_client._fleet.view import Change, View
 
-# Without it, an API server on an older etcd decodes every object of the fleet to select a few.
+# Without this option, an API server on an older etcd decodes every object of the fleet to select a few.
 _FROM_THE_CACHE = {"resourceVersion": "0"}
 _MOST_NODES_IN_A_SELECTOR = 100
 
 
 class Reader:
+    """Answers the read calls. It keeps the views of recent lists, so that a watch can resume from one."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._ever_silent: set[Agent] = set()
         self._resumable: cachetools.LRUCache[tuple[Kind, str, str], View] = cachetools.LRUCache(16)
 
     async def full_name(self, kind: Kind, name: str, timeout: float | None) -> str:
-        """A GPU also answers to its UUID. Of the nodes that it has been on, that means the one that has it now."""
+        """Returns the mirror's name for `name`, which may also be a GPU's bare UUID.
+
+        If the GPU has been on several nodes, its UUID means the mirror of the node that has it now.
+        """
         check_name(name, "name")
         if kind is not GPU_KIND or "." in name:
             return name
         _, found = await self.select(kind, Selector(kind, "", f"spec.uuid={name}"), timeout)
         present = [gpu for gpu in found if all(fault.reason != GPU_MISSING for fault in gpu.status.faults)] or found
         if len(present) > 1:
-            raise Invalid(f"{name} could be {' or '.join(gpu.metadata.name for gpu in present)}; name one so")
+            raise Invalid(
+                f"{name} could be {' or '.join(gpu.metadata.name for gpu in present)}; use one of these names"
+            )
         if not present:
             raise NotFound(f"no node of the cluster has a GPU {quote(name)}")
         return str(present[0].metadata.name)
 
     async def get(self, kind: Kind, name: str, timeout: float | None) -> tuple[Document, Mirror, bool]:
-        """The resource, what it mirrors, and whether its node is silent."""
+        """Returns the custom resource, the object that it mirrors, and whether its node is silent."""
         name = await self.full_name(kind, name, timeout)
         if not name.strip("."):
             raise NotFound(f"{kind.name} {quote(name)} not found")
@@ -52,56 +59,72 @@ class Reader:
         mirror = Mirror.read(kind, document)
         if mirror is None:
             raise NotFound(f"{kind.name} {quote(name)} has no status yet")
-        await (leases := Leases(self._cluster)).get(mirror.agent, timeout)
+        leases = Leases(self._cluster)
+        await leases.get(mirror.agent, timeout)
         return document, mirror, leases.is_silent(mirror.agent)
 
     async def select(self, kind: Kind, selector: Selector, timeout: float | None) -> tuple[str, list[Any]]:
+        """Returns the list's resource version and the objects that the selector matches."""
         view = View(self._cluster, kind, selector, self._ever_silent)
         await view.list_leases(timeout)
-        # One that is listed again is an informer's, whose cache must not go back in time.
-        is_first = (slot := (kind, selector.labels, selector.fields)) not in self._resumable
+        # Only a first list may be stale. A repeated one is an informer's, whose cache must not go back in time.
+        view_key = (kind, selector.labels, selector.fields)
+        is_first = view_key not in self._resumable
         options = _FROM_THE_CACHE if is_first and any(view.query.values()) else {}
         found = [wire async for wire in view.load(options, timeout)]
-        self._resumable[slot] = view
+        self._resumable[view_key] = view
         return view.version, found
 
     async def watch(
         self, kind: Kind, selector: Selector, version: str, quiet_seconds: float
     ) -> AsyncGenerator[tuple[str, list[Change]], None]:
-        slot = (kind, selector.labels, selector.fields)
-        first = list[Change]()
-        view = self._resumable.get(slot)
+        """Yields batches of changes, each with its resource version. With no `version`, it starts with every object."""
+        view_key = (kind, selector.labels, selector.fields)
+        initial = list[Change]()
+        is_resumed = bool(version.strip("0"))
+        view = self._resumable.get(view_key)
         if view and view.version == version:
-            del self._resumable[slot]
+            del self._resumable[view_key]
         else:
-            await (view := View(self._cluster, kind, selector, self._ever_silent)).list_leases(None)
-            exactly = {"resourceVersion": version, "resourceVersionMatch": "Exact"} if version.strip("0") else {}
-            first = [("ADDED", wire) async for wire in view.load(exactly, None) if not exactly]
+            view = View(self._cluster, kind, selector, self._ever_silent)
+            await view.list_leases(None)
+            exactly = {"resourceVersion": version, "resourceVersionMatch": "Exact"} if is_resumed else {}
+            initial = [("ADDED", wire) async for wire in view.load(exactly, None) if not is_resumed]
         try:
-            async with contextlib.aclosing(view.follow(quiet_seconds, is_resumed=bool(version.strip("0")))) as batches:
+            async with contextlib.aclosing(view.follow(quiet_seconds, is_resumed=is_resumed)) as batches:
                 async for changes in batches:
-                    batch = first + changes
-                    first = []
+                    batch = initial + changes
+                    initial = []
                     yield view.version, batch
         finally:
-            self._resumable[slot] = view
+            self._resumable[view_key] = view
 
     async def not_ready(self, selector: Selector, timeout: float | None) -> list[Any]:
-        """The API server finds the GPUs that say so. Those of silent nodes are asked for by node."""
-        await (view := View(self._cluster, GPU_KIND, selector, self._ever_silent)).list_leases(timeout)
+        """Returns the GPUs that are not Ready.
+
+        The API server selects those whose mirrors say so. Those of silent nodes may still say Ready, and are listed by
+        node.
+        """
+        view = View(self._cluster, GPU_KIND, selector, self._ever_silent)
+        await view.list_leases(timeout)
         nodes = await self._cluster.get(path_of(GPU_NODE_KIND), _FROM_THE_CACHE, timeout)
         agents = (agent_of(GPU_NODE_KIND, document) for document in nodes["items"])
         silent = [agent.node for agent in agents if view.leases.is_silent(agent)]
 
-        def also(name: str, term: str) -> dict[str, str]:
+        def query_with(name: str, term: str) -> dict[str, str]:
             return {name: ",".join(filter(None, (view.query[name], term)))}
 
-        queries = [also("fieldSelector", "status.summary.ready!=True")]
+        queries = [query_with("fieldSelector", "status.summary.ready!=True")]
         if len(silent) > _MOST_NODES_IN_A_SELECTOR:
             queries = [{}]
         elif silent:
-            queries.append(also("labelSelector", f"{NODE_LABEL} in ({','.join(map(label_value, silent))})"))
-        found = {gpu.metadata.name: gpu for each in queries async for gpu in view.load(each | _FROM_THE_CACHE, timeout)}
-        return [
-            gpu for gpu in found.values() if (READY, "True") not in ((c.type, c.status) for c in gpu.status.conditions)
-        ]
+            queries.append(query_with("labelSelector", f"{NODE_LABEL} in ({','.join(map(label_value, silent))})"))
+        found = {}
+        for query in queries:
+            async for gpu in view.load(query | _FROM_THE_CACHE, timeout):
+                found[gpu.metadata.name] = gpu
+        return [gpu for gpu in found.values() if not _is_ready(gpu)]
+
+
+def _is_ready(gpu: Any) -> bool:
+    return any(condition.type == READY and condition.status == "True" for condition in gpu.status.conditions)

@@ -17,10 +17,12 @@ from deviceapi_client._transport.connection import NeedsTheNode
 from deviceapi_client._transport.interceptors import Call
 
 _MIRRORED = {kind.name: kind for kind in (GPU_KIND, GPU_NODE_KIND)}
-_QUIET_MS = 5000
+_BOOKMARK_INTERVAL_MS = 5000
 
 
 class FleetTransport:
+    """A transport that routes reads to the `Reader` and writes to the `Requester`, and refuses any other call."""
+
     def __init__(self, kubeconfig: str | None, context: str | None, user_agent: str, clock: Clock) -> None:
         self.cluster = Cluster(kubeconfig, context, user_agent, clock)
         self.reader = Reader(self.cluster)
@@ -37,8 +39,9 @@ class FleetTransport:
 
     async def stream(self, call: Call) -> AsyncGenerator[bytes, None]:
         request: Any = call.request
-        rpc = (kind := _mirrored(call)).rpcs["watch_batches"]
-        quiet_seconds = (request.opts.bookmark_interval_ms or _QUIET_MS) / 1000
+        kind = _mirrored_kind(call)
+        rpc = kind.rpcs["watch_batches"]
+        quiet_seconds = (request.opts.bookmark_interval_ms or _BOOKMARK_INTERVAL_MS) / 1000
         batches = self.reader.watch(kind, _selector(kind, request), request.opts.resource_version, quiet_seconds)
         async with contextlib.aclosing(batches):
             async for version, changes in batches:
@@ -47,26 +50,28 @@ class FleetTransport:
 
     async def _answer(self, call: Call, request: Any) -> Any:
         if call.method == EVENT_KIND.rpcs["list"].path:
-            return _listed(EVENT_KIND, *await list_events(self.cluster, _selector(EVENT_KIND, request), call.timeout))
-        kind = _mirrored(call)
+            return _list_response(
+                EVENT_KIND, *await list_events(self.cluster, _selector(EVENT_KIND, request), call.timeout)
+            )
+        kind = _mirrored_kind(call)
         match call.verb:
             case "get":
                 _, mirror, is_silent = await self.reader.get(kind, request.name, call.timeout)
-                return kind.rpcs["get"].response(**{kind.field: mirror.shown(is_silent)})
+                return kind.rpcs["get"].response(**{kind.field: mirror.to_wire(is_silent)})
             case "list":
-                return _listed(kind, *await self.reader.select(kind, _selector(kind, request), call.timeout))
+                return _list_response(kind, *await self.reader.select(kind, _selector(kind, request), call.timeout))
             case "set_condition":
-                asked = GpuRequest(set_condition=request.condition)
+                gpu_request = GpuRequest(set_condition=request.condition)
             case "remove_condition":
-                asked = GpuRequest(remove_condition=request.type)
+                gpu_request = GpuRequest(remove_condition=request.type)
             case "clear_fault":
-                asked = GpuRequest(clear=SeenFaults())
+                gpu_request = GpuRequest(clear=SeenFaults())
             case _:
                 raise _needs_the_node(call)
-        return await self._requester.ask(request.name, request.resource_version, asked, call.timeout)
+        return await self._requester.send(request.name, request.resource_version, gpu_request, call.timeout)
 
 
-def _mirrored(call: Call) -> Kind:
+def _mirrored_kind(call: Call) -> Kind:
     if call.kind not in _MIRRORED or not call.method.startswith(f"/{BUILT_IN_PACKAGE}."):
         raise _needs_the_node(call)
     return _MIRRORED[call.kind]
@@ -83,6 +88,6 @@ def _selector(kind: Kind, request: Any) -> Selector:
     return Selector(kind, request.opts.label_selector, request.opts.field_selector)
 
 
-def _listed(kind: Kind, version: str, items: list[Any]) -> Any:
+def _list_response(kind: Kind, version: str, items: list[Any]) -> Any:
     listed = {"metadata": {"resource_version": version}, "items": items}
     return kind.rpcs["list"].response(**{f"{kind.field}_list": listed})

@@ -1,4 +1,7 @@
-"""What a list has shown, and then its watch. A node that falls silent changes no resource, so this tells of it."""
+"""Turns the changes of mirrors and of Leases into the events of one Device API watch.
+
+A node that falls silent changes no resource in the cluster, so the events for its objects are made here.
+"""
 
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator
@@ -17,7 +20,7 @@ from deviceapi_client._fleet.mirror import Mirror
 
 Change = tuple[str, Any]
 
-# Those of a Gpu that the API server can select by, as the definition spells them. The rest are tested here.
+# The fields of a Gpu that the API server can select by, with their paths in the mirror. We filter by the rest here.
 _SELECTABLE = {
     "spec.uuid": "spec.uuid",
     "status.hardware.nodeName": "spec.nodeName",
@@ -28,6 +31,8 @@ _MOST_IN_A_BATCH = 256
 
 
 class View:
+    """Holds the objects that a list has returned, and keeps them up to date during the watch that follows it."""
+
     def __init__(self, cluster: Cluster, kind: Kind, selector: Selector, ever_silent: set[Agent]) -> None:
         self._cluster = cluster
         self._kind = kind
@@ -35,7 +40,7 @@ class View:
         self._ever_silent = ever_silent
         selectable = {"metadata.name": "metadata.name"} | (_SELECTABLE if kind is GPU_KIND else {})
         terms = {path: value for path, value in selector.equalities.items() if path in selectable and value}
-        fields = ",".join(f"{selectable[path]}={_escaped(value)}" for path, value in terms.items())
+        fields = ",".join(f"{selectable[path]}={_escape_selector_value(value)}" for path, value in terms.items())
         self.query = {"labelSelector": selector.labels, "fieldSelector": fields}
         self._node = terms.get("status.hardware.nodeName") or node_of(kind, terms.get("metadata.name", ""))
         self.version = ""
@@ -51,15 +56,15 @@ class View:
         self.leases = leases
 
     async def load(self, options: Query, timeout: float | None) -> AsyncGenerator[Any, None]:
-        """Lists, and yields what is selected."""
+        """Lists the mirrors, and yields the objects that the selector matches."""
         async for page in self._cluster.pages(path_of(self._kind), {**self.query, **options}, timeout):
             self.version = page["metadata"]["resourceVersion"]
             for document in page["items"]:
-                for _, wire in self._take("ADDED", document):
+                for _, wire in self._apply("ADDED", document):
                     yield wire
 
     async def follow(self, quiet_seconds: float, *, is_resumed: bool) -> AsyncGenerator[list[Change], None]:
-        """Batches of changes: one as soon as it is under way, and an empty one after so long a quiet."""
+        """Yields batches of changes: one as soon as the watches have begun, and an empty one after `quiet_seconds`."""
         before = revision_of(self.leases.version)
         await self.list_leases(None)
         if revision_of(self.leases.version) < before:
@@ -68,65 +73,71 @@ class View:
             self._cluster.watch(path_of(self._kind), self.query, self.version),
             self._cluster.watch(leases_path(), self.leases.query, self.leases.version),
         )
-        async with merged(watches) as news:
-            changes = list(self._restate()) if is_resumed else []
+        async with merged(watches) as events:
+            changes = list(self._resend_silent_nodes()) if is_resumed else []
             while True:
-                changes += (change for agent in list(self._names) for change in self._review(agent))
-                news.interrupt_after(quiet_seconds, self._cluster.clock, self.leases.seconds_to_next_end())
+                changes += (change for agent in list(self._names) for change in self._check_silence(agent))
+                events.interrupt_after(quiet_seconds, self._cluster.clock, self.leases.seconds_to_next_expiry())
                 batch = changes
                 changes = []
                 yield batch
-                while (item := await news.next()) is not None:
-                    changes += self._hear(*item)
-                    if item[1] == "BOOKMARK":
+                while (item := await events.next()) is not None:
+                    source, type, document = item
+                    changes += self._receive(source, type, document)
+                    if type == "BOOKMARK":
                         break
-                    if changes and (len(changes) >= _MOST_IN_A_BATCH or not news.has_more()):
+                    if changes and (len(changes) >= _MOST_IN_A_BATCH or not events.has_more()):
                         batch = changes
                         changes = []
                         yield batch
 
-    def _restate(self) -> Iterator[Change]:
-        """A version says nothing of which nodes its holder takes for silent, so any that has been is told again."""
+    def _resend_silent_nodes(self) -> Iterator[Change]:
+        """Resends the objects of every node that was ever silent, since resource versions do not cover Lease expiry."""
         for agent in list(self._names):
-            changes = list(self._review(agent))
+            changes = list(self._check_silence(agent))
             if not changes and agent in self._ever_silent:
-                changes = [
-                    each for name in sorted(self._names[agent]) for each in self._tell(name, self._mirrors[name])
-                ]
+                for name in sorted(self._names[agent]):
+                    changes += self._change_for(name, self._mirrors[name])
             yield from changes
 
-    def _hear(self, source: int, type: str, document: Document) -> Iterator[Change]:
+    def _receive(self, source: int, type: str, document: Document) -> Iterator[Change]:
         is_lease = source == 1
         if not is_lease:
             self.version = document["metadata"]["resourceVersion"]
-        if type != "BOOKMARK":
-            yield from self._review(self.leases.take(type, document)) if is_lease else self._take(type, document)
+        if type == "BOOKMARK":
+            return
+        if is_lease:
+            yield from self._check_silence(self.leases.update(type, document))
+        else:
+            yield from self._apply(type, document)
 
-    def _take(self, type: str, document: Document) -> Iterator[Change]:
+    def _apply(self, type: str, document: Document) -> Iterator[Change]:
         name = document["metadata"]["name"]
         mirror = Mirror.read(self._kind, document)
         if earlier := self._mirrors.pop(name, None):
             self._names[earlier.agent].remove(name)
         if mirror and type != "DELETED":
-            yield from self._review(mirror.agent)
+            yield from self._check_silence(mirror.agent)
             self._mirrors[name] = mirror
             self._names[mirror.agent].add(name)
-            yield from self._tell(name, mirror)
+            yield from self._change_for(name, mirror)
         elif earlier and name in self._selected:
             self._selected.remove(name)
-            last = earlier.shown(earlier.agent in self._silent)
+            last = earlier.to_wire(earlier.agent in self._silent)
             last.metadata.resource_version = document["metadata"]["resourceVersion"]
             yield "DELETED", last
 
-    def _review(self, agent: Agent) -> Iterator[Change]:
+    def _check_silence(self, agent: Agent) -> Iterator[Change]:
+        """Yields a change for each of the agent's objects if the agent has fallen silent or has returned."""
         if self.leases.is_silent(agent) != (agent in self._silent):
             self._silent ^= {agent}
             self._ever_silent.add(agent)
             for name in sorted(self._names.get(agent, ())):
-                yield from self._tell(name, self._mirrors[name])
+                yield from self._change_for(name, self._mirrors[name])
 
-    def _tell(self, name: str, mirror: Mirror) -> Iterator[Change]:
-        wire = mirror.shown(mirror.agent in self._silent)
+    def _change_for(self, name: str, mirror: Mirror) -> Iterator[Change]:
+        """Yields the object's event, if the selector matches it now or did before."""
+        wire = mirror.to_wire(mirror.agent in self._silent)
         was_selected = name in self._selected
         if self._selector.matches(wire):
             self._selected.add(name)
@@ -136,5 +147,5 @@ class View:
             yield "DELETED", wire
 
 
-def _escaped(value: str) -> str:
-    return value.translate({ord(each): f"\\{each}" for each in "\\,="})
+def _escape_selector_value(value: str) -> str:
+    return value.translate({ord(char): f"\\{char}" for char in "\\,="})

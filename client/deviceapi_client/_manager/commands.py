@@ -1,4 +1,4 @@
-"""Running a program from a reconcile."""
+"""Runs an external program from a reconcile."""
 
 import asyncio
 import contextlib
@@ -10,9 +10,9 @@ from deviceapi.internal.runtime.tasks import uninterrupted
 
 
 async def run_command(command: Sequence[str], /, **variables: str) -> int:
-    """Runs it with no shell and these further variables, and returns its exit code.
+    """Runs the command with no shell and with these extra environment variables, and returns its exit code.
 
-    A cancellation kills it and its children, so that no reset goes on after its release has ended.
+    A cancellation kills the command and its children, so that a GPU's reset cannot outlast the driver's release.
     """
     process = await asyncio.create_subprocess_exec(*command, env=os.environ | variables, process_group=0)
     try:

@@ -42,7 +42,7 @@ Reconcile = Callable[[T], Awaitable[Result | None]]
 
 
 class Manager:
-    """An agent: a clientset, informers, and the reconcilers and timers that work on them.
+    """Runs an agent: a clientset, informers, and the reconcilers and timers that work on them.
 
     Build it at import, and start it with `run()` or `async with`, as often as you like. While a `FakeServer` is open
     in this process, a manager with no `target` runs on that server and its clock.
@@ -69,18 +69,18 @@ class Manager:
         self._address = host_and_port(metrics_bind_address)
         if cluster and target:
             raise ValueError("give a target or cluster=True, not both")
-        self._is_over_a_cluster = cluster
+        self._uses_cluster = cluster
         self._clientset = ReusableClientset(target, name, cluster=cluster)
         self.clientset: Clientset = self._clientset
         self.informers: InformerFactory = ReusableInformers(self.clientset)
-        """Those asked for before it starts have synced before any reconciler or timer runs."""
+        """An informer that is requested before the manager starts has synced before any reconciler or timer runs."""
         self._controllers: list[Controller] = []
         self._lifespans: list[Callable[[], contextlib.AbstractAsyncContextManager[None]]] = []
         self._finalizers: set[tuple[type, str]] = set()
-        self._site: ManagerProbes | None = None
+        self._probes: ManagerProbes | None = None
         self._run: contextlib.AsyncExitStack | None = None
         self._tasks: TaskScope | None = None
-        self._working: list[asyncio.Task[None]] = []
+        self._controller_tasks: list[asyncio.Task[None]] = []
         self._stopping = asyncio.Event()
 
     def reconciler(
@@ -106,13 +106,14 @@ class Manager:
                 function gets it with a `deletion_timestamp`, and the finalizer is removed when that call returns None.
             workers, timeout, predicates, rate_limiter, name: As for `Controller`.
         """
-        # With a finalizer it follows them all, since one that has left the selection must still be cleaned up after.
-        labels, fields = ("", "") if finalizer else (label_selector, field_selector)
+        # With a finalizer it watches every object, since one that has left the selection must still be cleaned up.
+        labels = "" if finalizer else label_selector
+        fields = "" if finalizer else field_selector
         informer = self.informers.informer_for(kind, namespace=namespace, label_selector=labels, field_selector=fields)
         selector = Selector(kind._kind, label_selector, field_selector)
         client = self.clientset.resource(kind)
         if finalizer:
-            self._claim(kind, finalizer)
+            self._register_finalizer(kind, finalizer)
 
         def decorate(function: Reconcile[T]) -> Reconcile[T]:
             reconciler = Reconciler(function, client, informer.lister, selector.matches, finalizer)
@@ -121,20 +122,21 @@ class Manager:
                 informer,
                 workers=workers,
                 timeout=timeout,
-                predicates=[reconciler.or_its_own_business(each) for each in predicates],
+                predicates=[reconciler.with_finalizer_events(predicate) for predicate in predicates],
                 rate_limiter=rate_limiter,
                 name=name or _name_of(function),
             )
             for owned in [owns] if isinstance(owns, type) else owns:
                 controller.watch(self.informers.informer_for(owned, namespace=namespace), owners_among(kind))
-            self.add(controller.watch(OnceSynced(self.informers, ""), lambda _: ()))
+            controller.watch(OnceSynced(self.informers), lambda _: ())  # This makes it wait for every informer.
+            self.add(controller)
             return function
 
         return decorate
 
-    def _claim(self, kind: type[Object], finalizer: str) -> None:
+    def _register_finalizer(self, kind: type[Object], finalizer: str) -> None:
         check_qualified_name(finalizer, "the finalizer")
-        if self._is_over_a_cluster:
+        if self._uses_cluster:
             raise ValueError("finalizer= needs the node's own socket, and cannot go with cluster=True")
         if not kind._kind.rpcs.keys() & {"update", "patch"}:
             raise ValueError(f"a {kind._kind.name} cannot be written, and so can have no finalizer")
@@ -148,7 +150,7 @@ class Manager:
     ) -> Callable[[Tick], Tick]:
         """Decorates a function that runs at the start, and then at this rate on the clientset's clock.
 
-        A run that is still going skips the turns that fall due. An error is logged, and the next turn comes as usual.
+        A run that is still going skips the ticks that fall due. An error is logged, and the next tick comes as usual.
         """
         period = in_seconds(seconds)
         if not isinstance(period, int | float) or not 0 < period < math.inf:
@@ -174,23 +176,23 @@ class Manager:
         """Runs a controller of your own making, whose informers are the manager's or run in a `lifespan`."""
         self._controllers.append(controller)
         if self._tasks:
-            self._working.append(self._tasks.spawn(controller.run(), controller.name))
+            self._controller_tasks.append(self._tasks.spawn(controller.run(), controller.name))
 
     async def has_lasted(self, obj: Object, type: str, state: bool | None, seconds: float | timedelta) -> bool:
-        """Whether `state` has been what it is, True or False, for that long. None, for "cannot tell", never has.
+        """Returns whether `state` has kept its value for that long. A state of None, for "cannot tell", gives False.
 
-        The state is kept on the object as the condition `type`, so the wait outlasts a restart of the agent. Until it
-        is over, a reconciler that asks is run again when it will be.
+        The state is kept on the object as the condition `type`, so the wait outlasts a restart of the agent. If the
+        time is not up yet, the calling reconciler is requeued for when it will be.
         """
         if type.endswith("Ready") or "set_condition" not in obj._kind.rpcs:
             raise ValueError("has_lasted needs a kind that has set_condition, and a type that does not end in Ready")
         status = "Unknown" if state is None else str(bool(state))
-        held: Any = obj
-        condition = find_condition(held, type)
+        stored: Any = obj
+        condition = find_condition(stored, type)
         if condition is None or condition.status != status:
             client = self.clientset.resource(obj.__class__)
-            held = await client.set_condition(obj.key, Condition(type=type, status=status))
-            condition = find_condition(held, type)
+            stored = await client.set_condition(obj.key, Condition(type=type, status=status))
+            condition = find_condition(stored, type)
         if state is None or condition is None or condition.last_transition_time is None:
             return False
         left = in_seconds(seconds) - (self.clientset.clock.now() - condition.last_transition_time).total_seconds()
@@ -212,8 +214,9 @@ class Manager:
     def stop(self) -> None:
         """Starts no more reconciles, and makes `run` return once those that are running have ended."""
         self._stopping.set()
-        for controller in self._controllers if self._run else ():
-            controller.stop(self._grace)
+        if self._run:
+            for controller in self._controllers:
+                controller.stop(self._grace)
 
     async def __aenter__(self) -> Self:
         """Runs it in the background. Leaving the block stops it, at once if by an exception."""
@@ -222,10 +225,10 @@ class Manager:
         async with contextlib.AsyncExitStack() as run:
             self._run = run
             self._stopping = asyncio.Event()
-            run.callback(self._rewind, len(self._controllers))
+            run.callback(self._reset_after_run, len(self._controllers))
             await run.enter_async_context(self.clientset)
             await run.enter_async_context(self.informers)
-            if self._address and not self._clientset.is_on_a_stand_in:
+            if self._address and not self._clientset.is_on_a_fake:
                 await self._serve_probes(run, self._address)
             for lifespan in self._lifespans:
                 await run.enter_async_context(lifespan())
@@ -242,33 +245,35 @@ class Manager:
     @contextlib.asynccontextmanager
     async def _controllers_running(self) -> AsyncIterator[None]:
         async with TaskScope() as tasks:
-            self._working = [tasks.spawn(each.run(), each.name) for each in self._controllers]
+            self._controller_tasks = [
+                tasks.spawn(controller.run(), controller.name) for controller in self._controllers
+            ]
             self._tasks = tasks
             try:
-                await asyncio.sleep(0)  # So that they have started, and a fake's `settle` knows of them.
-                if self._site:
-                    self._site.has_started = True
+                await asyncio.sleep(0)  # This lets them start, so that a fake's `settle` knows of them.
+                if self._probes:
+                    self._probes.has_started = True
                 yield
             finally:
                 self._tasks = None
             self.stop()
-            if self._working:
-                await asyncio.wait(self._working)
+            if self._controller_tasks:
+                await asyncio.wait(self._controller_tasks)
 
     async def _serve_probes(self, run: contextlib.AsyncExitStack, address: tuple[str, int]) -> None:
-        # Imported only now, so that an agent with no metrics does not pay for them.
+        # These are imported late, so that an agent with no metrics does not load prometheus_client.
         from deviceapi.internal.runtime.probes import serving
         from deviceapi_client._manager.probes import ManagerProbes
 
-        self._site = self._site or ManagerProbes(self.clientset)
-        self._site.has_started = False
+        self._probes = self._probes or ManagerProbes(self.clientset)
+        self._probes.has_started = False
         try:
-            port = await run.enter_async_context(serving(self._site, address))
+            port = await run.enter_async_context(serving(self._probes, address))
         except OSError as error:
             raise Invalid(f"cannot serve metrics on {address[0]}:{address[1]}: {error.strerror}") from None
         log.info("Serving metrics and probes on port %d", port)
 
-    def _rewind(self, controllers_before: int) -> None:
+    def _reset_after_run(self, controllers_before: int) -> None:
         self._run = None
         del self._controllers[controllers_before:]
         for controller in self._controllers:
@@ -289,7 +294,7 @@ class Manager:
         with contextlib.suppress(asyncio.CancelledError), contextlib.ExitStack() as handlers:
             for number in (signal.SIGTERM, signal.SIGINT):
                 loop.add_signal_handler(number, on_signal)
-                # Python then waits for threads, which only a signal's default can cut short.
+                # At exit Python waits for threads, and only a signal's default action can interrupt that.
                 handlers.callback(loop.remove_signal_handler, number)
             async with self:
                 log.info("%s has started", self.name)

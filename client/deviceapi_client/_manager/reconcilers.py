@@ -1,4 +1,4 @@
-"""A user's function of one object, as a controller's reconcile."""
+"""Adapts a user's function of one object to a controller's reconcile function, which takes a key."""
 
 import contextlib
 import inspect
@@ -22,7 +22,7 @@ _requeues: ContextVar[list[float]] = ContextVar("requeues")
 
 
 def requeue_after(seconds: float) -> None:
-    """Has the running reconcile run again, whatever it returns. Outside one it does nothing."""
+    """Requeues the running reconcile after this long, whatever it returns. Outside a reconcile it does nothing."""
     _requeues.get([]).append(seconds)
 
 
@@ -30,13 +30,16 @@ def in_seconds(span: float | timedelta) -> float:
     return span.total_seconds() if isinstance(span, timedelta) else span
 
 
-async def outcome_of(called: Awaitable[R]) -> R:
+async def await_user_function(called: Awaitable[R]) -> R:
+    """Awaits what a user's function has returned, and raises a clear error if the function was not async."""
     if not inspect.isawaitable(called):
         raise TerminalError("it is a plain function; define it with 'async def'")
     return await called
 
 
 class Reconciler(Generic[T]):
+    """Looks up a key's object and calls the user's function with it. It also adds and removes the finalizer."""
+
     def __init__(
         self,
         function: Callable[[T], Awaitable[Result | None]],
@@ -57,12 +60,12 @@ class Reconciler(Generic[T]):
             return None
         if not self._finalizer:
             return await self._run(obj)
-        is_ours = self._finalizer in obj.metadata.finalizers
+        has_finalizer = self._finalizer in obj.metadata.finalizers
         if obj.metadata.deletion_timestamp:
-            return await self._clean_up(obj) if is_ours else None
+            return await self._clean_up(obj) if has_finalizer else None
         if not self._is_selected(obj):
             return None
-        if not is_ours:  # First, so that nothing is done which a crash could leave undone for good.
+        if not has_finalizer:  # It is added first, so that a crash cannot leave work that nobody cleans up.
             try:
                 version = obj.metadata.resource_version
                 obj = await self._client.add_finalizer(key, self._finalizer, resource_version=version)
@@ -73,7 +76,8 @@ class Reconciler(Generic[T]):
     async def _clean_up(self, obj: T) -> Result | None:
         key = obj.key
         uid = obj.metadata.uid
-        result = await outcome_of(self._function(obj))  # Only what it returns holds a deletion up.
+        # Only a returned requeue delays the deletion, not one that `requeue_after` asks for.
+        result = await await_user_function(self._function(obj))
         if result is None or result == Result():
             with contextlib.suppress(NotFound):
                 await self._client.remove_finalizer(key, self._finalizer, uid=uid)
@@ -82,21 +86,21 @@ class Reconciler(Generic[T]):
     async def _run(self, obj: T) -> Result | None:
         delays: list[float] = []
         _requeues.set(delays)  # Each reconcile has a task, and so a context, of its own.
-        result = await outcome_of(self._function(obj))
+        result = await await_user_function(self._function(obj))
         if not delays or not isinstance(result, Result | None):
             return result
         if result and result.requeue_after is not None:
             delays.append(in_seconds(result.requeue_after))
         return Result(requeue_after=min(delays))
 
-    def or_its_own_business(self, predicate: Predicate[T]) -> Predicate[T]:
-        """No predicate may hide a deletion, or a selected object that is new to the finalizer."""
+    def with_finalizer_events(self, predicate: Predicate[T]) -> Predicate[T]:
+        """Wraps a predicate, so that it cannot hide a deletion, or a selected object that needs the finalizer."""
 
         def passes(old: T | None, new: T | None) -> bool:
             if self._finalizer and new is not None:
                 has_entered = self._is_selected(new) and not (old is not None and self._is_selected(old))
-                lacks_it = self._is_selected(new) and self._finalizer not in new.metadata.finalizers
-                if has_entered or lacks_it or new.metadata.deletion_timestamp:
+                lacks_finalizer = self._is_selected(new) and self._finalizer not in new.metadata.finalizers
+                if has_entered or lacks_finalizer or new.metadata.deletion_timestamp:
                     return True
             return predicate(old, new)
 
@@ -104,12 +108,13 @@ class Reconciler(Generic[T]):
 
 
 def owners_among(kind: type[Object]) -> Callable[[Any], Iterator[ObjectKey]]:
-    described = kind._kind
+    """Returns a key function that maps an object to its owners of this kind."""
+    owner_kind = kind._kind
 
     def keys(dependent: Object) -> Iterator[ObjectKey]:
-        namespace = dependent.metadata.namespace if described.namespaced else DEFAULT_NAMESPACE
+        namespace = dependent.metadata.namespace if owner_kind.namespaced else DEFAULT_NAMESPACE
         for owner in dependent.metadata.owner_references:
-            if (owner.api_version, owner.kind) == (described.api_version, described.name):
+            if (owner.api_version, owner.kind) == (owner_kind.api_version, owner_kind.name):
                 yield ObjectKey(owner.name, namespace)
 
     return keys

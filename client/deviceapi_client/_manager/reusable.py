@@ -13,21 +13,26 @@ from deviceapi_client._transport.grpc_transport import Transport
 
 
 class StandIn(NamedTuple):
+    """An open fake server or fake cluster, which a manager connects to in place of the real one."""
+
     target: str
-    """Empty for one that has no socket."""
+    """It is empty for a fake that has no socket."""
     clock: Clock
     clientsets: list[Clientset]
-    """Those that its `settle` waits for."""
+    """The clientsets that the fake's `settle` waits for."""
 
 
 stand_ins: list[StandIn] = []
-"""The fake servers that are open in this process. Only they write here."""
+"""The fake servers that are open in this process. They add and remove themselves."""
 cluster_stand_ins: list[StandIn] = []
-"""The fake clusters likewise, each with its kubeconfig as its target."""
+"""The fake clusters that are open in this process. The target of each is its kubeconfig."""
 
 
-class _BorrowedClock(Clock):
-    """Controllers keep the clock that they were built with, so it is this one's source that changes."""
+class _SwitchableClock(Clock):
+    """A clock that delegates to another, which can be replaced.
+
+    Controllers keep the clock that they were built with.
+    """
 
     def __init__(self) -> None:
         self.source = Clock()
@@ -43,32 +48,35 @@ class _BorrowedClock(Clock):
 
 
 class ReusableClientset(Clientset):
+    """A clientset that connects to an open fake and uses its clock, if there is one, each time that it is entered."""
+
     def __init__(self, target: str | os.PathLike[str] | None, user_agent: str, *, cluster: bool) -> None:
-        self._borrowed = _BorrowedClock()
-        super().__init__(target, user_agent=user_agent, clock=self._borrowed)
+        self._switchable_clock = _SwitchableClock()
+        super().__init__(target, user_agent=user_agent, clock=self._switchable_clock)
         self._own_target = self._target
-        self.is_on_a_stand_in = False
+        self.is_on_a_fake = False
         if cluster:
             self._use_cluster(None, None)
 
     async def _connect(self) -> Transport:
         candidates = reversed(cluster_stand_ins if self._cluster else stand_ins)
-        found = next((each for each in candidates if self._own_target in (None, each.target)), None)
+        found = next((fake for fake in candidates if self._own_target in (None, fake.target)), None)
         if self._cluster and stand_ins and not found:
             raise RuntimeError("a manager with cluster=True would act on a real cluster; test it on a FakeCluster")
         if self._cluster:
             self._use_cluster(found.target if found else None, None)
         if found and not found.target:
             raise RuntimeError("a manager cannot run on a FakeClientset, which has no socket; use a FakeServer")
-        self._target, self._borrowed.source = (found.target, found.clock) if found else (self._own_target, Clock())
-        self.is_on_a_stand_in = found is not None
+        self._target = found.target if found else self._own_target
+        self._switchable_clock.source = found.clock if found else Clock()
+        self.is_on_a_fake = found is not None
         if found and self not in found.clientsets:
             found.clientsets.append(self)
         return await super()._connect()
 
 
 class ReusableInformers(InformerFactory):
-    """Each run begins with the informers, handlers and indexers that were there before the last."""
+    """An informer factory that can run again. Informers, handlers and indexers that a run adds end with that run."""
 
     async def __aenter__(self) -> "ReusableInformers":
         self._before = dict(self._informers)

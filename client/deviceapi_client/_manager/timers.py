@@ -1,36 +1,36 @@
-"""A function that runs at a fixed rate. It is a controller of one key, and so stops, settles and is counted as one."""
+"""Runs a function at a fixed rate.
+
+A timer is a controller with one key, so it stops, settles and shows in metrics as any controller does.
+"""
 
 import math
 from collections.abc import Awaitable, Callable
-from types import SimpleNamespace
-from typing import Any, Self
+from typing import Self
 
 from deviceapi.clock import Clock
 from deviceapi.errors import Conflict
 from deviceapi.keys import ObjectKey
-from deviceapi.v1alpha1 import ObjectMeta
 from deviceapi_client._clientset import Clientset
 from deviceapi_client._controllers.controller import Controller, Result, TerminalError
 from deviceapi_client._controllers.rate_limiter import RateLimiter
 from deviceapi_client._factory import InformerFactory
-from deviceapi_client._manager.reconcilers import outcome_of
+from deviceapi_client._manager.reconcilers import await_user_function
 from deviceapi_client._statistics import InformerStatistics
 
 
 class OnceSynced:
-    """A source of one object that never changes, and that is there once all of the informers have synced."""
+    """A source that delivers itself as its only object, once all of the informers have synced."""
 
-    def __init__(self, informers: InformerFactory, name: str, on_start: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, informers: InformerFactory, on_start: Callable[[], None] = lambda: None) -> None:
         self._informers = informers
-        self._name = name
         self._on_start = on_start
 
     async def wait_for_sync(self) -> None:
         await self._informers.wait_for_sync()
 
-    def add_event_handler(self, *, on_add: Callable[[Any], object], on_update: object, on_delete: object) -> Self:
+    def add_event_handler(self, *, on_add: Callable[[Self], object], on_update: object, on_delete: object) -> Self:
         self._on_start()
-        on_add(SimpleNamespace(metadata=ObjectMeta(name=self._name)))
+        on_add(self)
         return self
 
     def remove(self) -> None:
@@ -40,8 +40,12 @@ class OnceSynced:
         return InformerStatistics(kind="Manager")
 
 
-class _Turns:
-    """The controller retries a failed run at once. That retry only waits for the next turn."""
+class _Ticker:
+    """The reconcile function of a timer, which calls the user's function and requeues itself for the next tick.
+
+    The controller retries a failed run at once. That retry does not call the function, and only schedules the next
+    tick.
+    """
 
     def __init__(self, function: Callable[[], Awaitable[None]], seconds: float, clock: Clock) -> None:
         self._function = function
@@ -49,15 +53,16 @@ class _Turns:
         self._clock = clock
         self._due: float | None = None
 
-    def begin_anew(self) -> None:
+    def reset(self) -> None:
         self._due = None
 
     async def __call__(self, _: ObjectKey) -> Result:
         if self._due is None:
             began = self._clock.monotonic()
             try:
-                await outcome_of(self._function())
-            except (Conflict, TerminalError) as error:  # A controller would hide the one, and stop at the other.
+                await await_user_function(self._function())
+            except (Conflict, TerminalError) as error:
+                # A controller would log a Conflict only at debug level, and would not requeue after a TerminalError.
                 raise RuntimeError(str(error)) from error
             finally:
                 now = self._clock.monotonic()
@@ -75,7 +80,10 @@ def timer(
     clientset: Clientset,
     informers: InformerFactory,
 ) -> Controller:
-    turns = _Turns(function, seconds, clientset.clock)
-    source = OnceSynced(informers, f"its run every {seconds:g} s", on_start=turns.begin_anew)
-    at_once = RateLimiter(base_delay=0, max_delay=0, rate=math.inf)
-    return Controller(turns, source, timeout=timeout, rate_limiter=at_once, name=name, clientset=clientset)
+    ticker = _Ticker(function, seconds, clientset.clock)
+    key = ObjectKey(f"its run every {seconds:g} s")  # The controller's log shows it.
+    source = OnceSynced(informers, on_start=ticker.reset)
+    no_backoff = RateLimiter(base_delay=0, max_delay=0, rate=math.inf)
+    return Controller(
+        ticker, source, keys=lambda _: [key], timeout=timeout, rate_limiter=no_backoff, name=name, clientset=clientset
+    )

@@ -1,4 +1,4 @@
-"""Keeps the cluster's ResourceSlices as they should be. Each pool has one, so that a change is one write."""
+"""Publishes the node's devices as ResourceSlices. Each pool has one slice, so that a change is one write."""
 
 import contextlib
 import logging
@@ -9,6 +9,7 @@ from deviceapi.errors import AlreadyExists, ApiError, Conflict, NotFound, Unavai
 from deviceapi.internal.cluster.connection import Cluster, Document
 from deviceapi.internal.cluster.reflector import JsonReflector
 from deviceapi.internal.runtime.backoff import Backoff
+from deviceapi.internal.runtime.log_once import LogOnce
 from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi_server.dra.offers import TAINT
 from deviceapi_server.node.model.claims import DRIVER
@@ -17,106 +18,112 @@ from deviceapi_server.system.triggers import Trigger
 log = logging.getLogger(__name__)
 
 PATH = "/apis/resource.k8s.io/v1/resourceslices"
-_PAUSES = 0.5, 10.0
-# A kubelet that restarts deletes them, and that is undone at once. A rival that does so for ever is not raced.
+_BACKOFF_SECONDS = 0.5, 10.0
+# A kubelet that restarts deletes the slices, and we restore them at once. These limit how often, so that we do not
+# fight another driver that keeps changing them.
 _MOST_REPEATS = 8
 _REPEAT_SECONDS = 30.0
 
 Wanted = dict[str, list[Document]]
+"""The devices that should be published, by pool."""
 
 
 class Slices:
+    """Watches the node's ResourceSlices, and rewrites them whenever they differ from the wanted devices."""
+
     def __init__(self, cluster: Cluster, node: str, wanted: Callable[[], Wanted | None], *, taints: bool) -> None:
-        """`wanted` returns None while the slices are not ours to touch."""
+        """`wanted` returns None while this server must leave the slices alone."""
         self._cluster = cluster
         self._node = node
         self._wanted = wanted
         self.trigger = Trigger(cluster.clock)
-        self.follower = JsonReflector(cluster, PATH, f"spec.nodeName={node},spec.driver={DRIVER}", Backoff(*_PAUSES))
-        self.follower.on_change = lambda _: self.trigger.fire()
-        self.follower.on_connection = self.trigger.fire
+        self.reflector = JsonReflector(
+            cluster, PATH, f"spec.nodeName={node},spec.driver={DRIVER}", Backoff(*_BACKOFF_SECONDS)
+        )
+        self.reflector.on_change = lambda _: self.trigger.fire()
+        self.reflector.on_connection = self.trigger.fire
         self.uses_taints: bool | None = None if taints else False
-        """None until the cluster has been asked."""
+        """Whether devices that are out of service are tainted or left out. It is None until a dry run has shown."""
         self.writes = 0
         self._problem = "the ResourceSlices have not been written yet"
+        self._errors = LogOnce(log)
         self._written: dict[str, tuple[list[Document], Document]] = {}
         self._repeats = defaultdict[str, deque[float]](lambda: deque(maxlen=_MOST_REPEATS))
 
     @property
     def problem(self) -> str:
-        return self.follower.problem or self._problem
+        return self.reflector.problem or self._problem
 
     def published(self) -> Iterator[tuple[str, Document]]:
-        """Each device that the cluster lists, with its pool."""
-        for found in self.follower.objects.values():
-            yield from ((found["spec"]["pool"]["name"], each) for each in _devices_in(found["spec"]))
+        """Yields the pool and the device, for each device that the cluster lists."""
+        for found in self.reflector.objects.values():
+            yield from ((found["spec"]["pool"]["name"], device) for device in _devices_in(found["spec"]))
 
     async def run(self) -> None:
-        backoff = Backoff(*_PAUSES)
+        backoff = Backoff(*_BACKOFF_SECONDS)
         pause = None
         async with TaskScope() as tasks:
-            tasks.spawn(self.follower.run(), "slices")
+            tasks.spawn(self.reflector.run(), "slices")
             while True:
                 await self.trigger.wait(pause)
                 try:
-                    if self.follower.lists:
+                    if self.reflector.lists:
                         await self._reconcile()
                     backoff.reset()
                     pause = None
                 except ApiError as error:
-                    # After a restore of the cluster its watch is silent, and only a refused write shows that.
-                    if is_outdated := isinstance(error, AlreadyExists | Conflict | NotFound):
-                        self.follower.list_again()
-                    problem = f"cannot write the ResourceSlices: {error}"
-                    if problem != self._problem:
-                        log.log(logging.DEBUG if is_outdated else logging.WARNING, "%s", problem)
-                    self._problem = problem
+                    # After the cluster is restored from a backup, the watch is silent. Only a refused write shows that.
+                    is_outdated = isinstance(error, AlreadyExists | Conflict | NotFound)
+                    if is_outdated:
+                        self.reflector.list_again()
+                    self._problem = f"cannot write the ResourceSlices: {error}"
+                    self._errors.log(logging.DEBUG if is_outdated else logging.WARNING, self._problem)
                     pause = backoff.next_pause()
 
     async def _reconcile(self) -> None:
         if self.uses_taints is None:
-            self.uses_taints = await self._keeps_taints()
+            self.uses_taints = await self._cluster_keeps_taints()
         wanted = self._wanted()
         if wanted is None:
             return
         for pool, devices in wanted.items():
-            await self._keep(pool, devices)
-        # Such as those of NVIDIA's driver, which ours replaces.
-        for name in self.follower.objects.keys() - set(map(_name_of, wanted)):
-            if found := self.follower.objects.get(name):
+            await self._reconcile_pool(pool, devices)
+        # Any other slices are deleted, such as those of NVIDIA's driver, which ours replaces.
+        for name in self.reflector.objects.keys() - set(map(_name_of, wanted)):
+            if found := self.reflector.objects.get(name):
                 with contextlib.suppress(NotFound):
                     await self._write("DELETE", f"{PATH}/{name}")
-                self.follower.drop(found)
+                self.reflector.drop(found)
         self._problem = ""
+        self._errors.reset()
 
-    async def _keep(self, pool: str, devices: list[Document]) -> None:
+    async def _reconcile_pool(self, pool: str, devices: list[Document]) -> None:
         name = _name_of(pool)
-        objects = self.follower.objects
+        objects = self.reflector.objects
         found = objects.get(name)
         # The scheduler ignores all but a pool's newest generation.
         others = [
-            each["spec"]["pool"]
-            for each in objects.values()
-            if each is not found and each["spec"]["pool"]["name"] == pool
+            other["spec"]["pool"]
+            for other in objects.values()
+            if other is not found and other["spec"]["pool"]["name"] == pool
         ]
-        generation = max(
-            [found["spec"]["pool"]["generation"] if found else 1, *(each["generation"] + 1 for each in others)]
-        )
+        own_generation = found["spec"]["pool"]["generation"] if found else 1
+        generation = max([own_generation, *(other["generation"] + 1 for other in others)])
         spec = self._spec(pool, devices, generation)
         is_a_repeat = name in self._written and self._written[name][0] == devices
-        # The API server may spell it in a way of its own.
+        # The API server may normalize a spec, so it is also compared with the response to our last write.
         is_as_written = found and is_a_repeat and not others and found["spec"] == self._written[name][1]
         if is_as_written or (found and found["spec"] | {"devices": _devices_in(found["spec"])} == spec):
             return
         if is_a_repeat:
-            self._check_no_fight(self._repeats[pool])
+            self._check_for_write_loop(self._repeats[pool])
         if found:
             written = await self._write("PUT", f"{PATH}/{name}", found | {"spec": spec})
         else:
             written = await self._write(
                 "POST", PATH, _slice({"name": name, "ownerReferences": [await self._owner()]}, spec)
             )
-        self._written[name] = devices, self.follower.take(written)["spec"]
+        self._written[name] = devices, self.reflector.take(written)["spec"]
         if _taints_in(written["spec"]) != _taints_in(spec):
             log.warning("The cluster has dropped a taint, so devices that are out of service are left out from now on")
             self.uses_taints = False
@@ -126,33 +133,39 @@ class Slices:
         pool_spec = {"name": pool, "generation": generation, "resourceSliceCount": 1}
         return {"driver": DRIVER, "nodeName": self._node, "pool": pool_spec, "devices": devices}
 
-    def _check_no_fight(self, repeats: deque[float]) -> None:
+    def _check_for_write_loop(self, repeats: deque[float]) -> None:
         now = self._cluster.clock.monotonic()
         if len(repeats) == _MOST_REPEATS and now - repeats[0] < _REPEAT_SECONDS:
             raise Unavailable(f"something keeps changing them; is there another driver {DRIVER} for this node?")
         repeats.append(now)
 
     async def _write(self, method: str, path: str, body: Document | None = None) -> Document:
-        answer = await self._cluster.request(method, path, body)
+        response = await self._cluster.request(method, path, body)
         self.writes += 1
-        return answer
+        return response
 
-    async def _keeps_taints(self) -> bool:
-        """Without its feature gate, a cluster drops them without a word. So a dry run tries it."""
+    async def _cluster_keeps_taints(self) -> bool:
+        """Finds out by a dry run whether the cluster keeps device taints.
+
+        Without the feature gate it drops them silently.
+        """
         spec = self._spec(self._node, [{"name": "trial", "taints": [{"key": TAINT, "effect": "NoSchedule"}]}])
-        answer = await self._cluster.request(
+        response = await self._cluster.request(
             "POST", PATH, _slice({"name": f"{_name_of(self._node)}-trial"}, spec), query={"dryRun": "All"}
         )
-        keeps = bool(_taints_in(answer["spec"]))
+        keeps = bool(_taints_in(response["spec"]))
         if not keeps:
             log.warning("The cluster drops taints of devices, so those that are out of service are left out")
         return keeps
 
     async def _owner(self) -> Document:
-        """A pod's token names its Node, so no right to read Nodes is needed."""
+        """Returns an owner reference to the Node.
+
+        A pod's token has the Node's uid, which spares the right to read Nodes.
+        """
         review = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
-        answer = await self._cluster.request("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", review)
-        if uids := answer["status"]["userInfo"].get("extra", {}).get("authentication.kubernetes.io/node-uid"):
+        response = await self._cluster.request("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", review)
+        if uids := response["status"]["userInfo"].get("extra", {}).get("authentication.kubernetes.io/node-uid"):
             uid = uids[0]
         else:
             uid = (await self._cluster.get(f"/api/v1/nodes/{self._node}"))["metadata"]["uid"]
@@ -169,7 +182,7 @@ def _slice(metadata: Document, spec: Document) -> Document:
 
 
 def _devices_in(spec: Document) -> list[Document]:
-    """Kubernetes 1.34 gives an empty list back as null, and later ones leave it out."""
+    """Returns a slice's devices. Kubernetes 1.34 returns an empty list as null, and later versions leave it out."""
     return spec.get("devices") or []
 
 

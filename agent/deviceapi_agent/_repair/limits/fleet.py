@@ -1,4 +1,4 @@
-"""Whether the fleet lets this node go ahead. No failure of the cluster gets past here: it only means no."""
+"""Decides whether the fleet's limits let this node repair a GPU now."""
 
 import asyncio
 import math
@@ -13,21 +13,26 @@ from deviceapi_agent._repair.limits.slots import RepairSlot
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 
 ASK_AGAIN_SECONDS = 20.0
-"""At most, after a no. Each pause is cut at random."""
+"""The longest back-off after a refusal. Each pause has jitter."""
 NONE_TO_SPARE = "the fleet keeps the rest of this hour's repairs for faults"
 _ANSWER_SECONDS = 10.0
-_WORK = "coordinate repair"
+_ACTIVITY = "coordinate repair"
 
 
 def waiting(why: str) -> RepairStatus:
     return RepairStatus("Waiting", why, ASK_AGAIN_SECONDS / 4)
 
 
-class Fleet:
-    def __init__(self, caches: ClusterCaches, brake: Brake, turn: RepairSlot, *, is_on: bool) -> None:
+class FleetLimits:
+    """Combines the brake and this node's repair slot.
+
+    An error from the cluster is never raised, and counts as a refusal.
+    """
+
+    def __init__(self, caches: ClusterCaches, brake: Brake, slot: RepairSlot, *, is_on: bool) -> None:
         self._is_on = is_on
         self.brake = brake
-        self._turn = turn
+        self._slot = slot
         self._error_log = caches.error_log
         self._node = caches.name
         self._clock = caches.cluster.clock
@@ -35,51 +40,63 @@ class Fleet:
         self._refused_until = -math.inf
 
     def why_stopped(self) -> str:
-        told = {"paused": "repair is paused", "tripped": "the fleet's brake has tripped"}
-        return "; ".join(f"{told[stop]}: {why[:300]}" for stop, why in self.brake.stops.items())
+        """Describes why repair is paused or tripped, from the cache. Returns an empty string if it is neither."""
+        descriptions = {"paused": "repair is paused", "tripped": "the fleet's brake has tripped"}
+        return "; ".join(f"{descriptions[stop]}: {why[:300]}" for stop, why in self.brake.stops.items())
 
     async def why_not(self, *, new_repair: str = "", is_urgent: bool = True, seconds: float = 0) -> str:
-        """Empty if the cluster has just answered, the brake is off, and this node has a turn for that long."""
+        """Returns why this node may not go ahead, or an empty string if it may.
+
+        It may if the cluster has just answered, the brake is off, and the node holds a slot for `seconds` more than
+        usual. `new_repair` names a repair that must also be counted against the hourly limit.
+        """
 
         async def ask() -> str:
             await self.brake.read()
-            if not (self.brake.stops or await self._turn.take(seconds)):
-                return "other nodes have all of the fleet's turns"
+            if not (self.brake.stops or await self._slot.take(seconds)):
+                return "other nodes hold all of the fleet's repair slots"
             if new_repair and not await self.brake.count(
                 REPAIRS, f"{self._node}/{new_repair}", only_if_spare=not is_urgent
             ):
                 return NONE_TO_SPARE
             return ""
 
-        return self.why_stopped() or await self._paced(ask) or self.why_stopped()
+        return self.why_stopped() or await self._ask_unless_backing_off(ask) or self.why_stopped()
 
     async def has_counted_failure(self, name: str) -> bool:
-        return not await self._asking(lambda: self.brake.count(FAILURES, f"{self._node}/{name}"))
+        """Counts a failed repair against the hourly limit, and returns whether the cluster took the write."""
+        return not await self._ask(lambda: self.brake.count(FAILURES, f"{self._node}/{name}"))
 
     async def keep_turn(self, seconds: float) -> None:
-        """For a command that is running, and so goes on whatever the answer."""
+        """Renews the slot while a command runs. A refusal is ignored, since the command goes on regardless."""
         if self._is_on:
-            await self._paced(lambda: self._turn.take(seconds))
+            await self._ask_unless_backing_off(lambda: self._slot.take(seconds))
 
     async def rest(self) -> None:
-        await self._asking(self._turn.give_back)
-        if self.brake.is_missing:  # People may have the right to change it, and not to make it.
-            await self._paced(self.brake.read)
+        """Releases the slot of a node that has no repair under way."""
+        await self._ask(self._slot.give_back)
+        if self.brake.is_missing:  # Create it, since people may have the right to change it but not to create it.
+            await self._ask_unless_backing_off(self.brake.read)
 
-    async def _paced(self, ask: Callable[[], Awaitable[object]]) -> str:
-        return self._refusal if self._clock.monotonic() < self._refused_until else await self._asking(ask)
+    async def _ask_unless_backing_off(self, ask: Callable[[], Awaitable[object]]) -> str:
+        if self._clock.monotonic() < self._refused_until:
+            return self._refusal
+        return await self._ask(ask)
 
-    async def _asking(self, ask: Callable[[], Awaitable[object]]) -> str:
-        """Returns the refusal: an error, or an answer that is text."""
+    async def _ask(self, ask: Callable[[], Awaitable[object]]) -> str:
+        """Makes the requests, and returns the refusal if there is one: an error's message, or a string that `ask`
+        returns.
+        """
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                refusal = answer if isinstance(answer := await ask(), str) else ""
+                answer = await ask()
+            refusal = answer if isinstance(answer, str) else ""
         except (ApiError, TimeoutError) as failure:
             error = failure if isinstance(failure, ApiError) else DeadlineExceeded("the cluster does not answer")
-            self._error_log.note(_WORK, error)
+            self._error_log.report_failure(_ACTIVITY, error)
             refusal = f"no repair starts without the cluster: {error}"
         else:
-            self._error_log.end(_WORK)
+            self._error_log.report_success(_ACTIVITY)
         if refusal:
             self._refusal = refusal
             self._refused_until = self._clock.monotonic() + ASK_AGAIN_SECONDS * random.uniform(0.5, 1)

@@ -7,9 +7,9 @@ from deviceapi.internal.cluster.connection import Document
 from deviceapi.internal.fleet.repairs import DRAIN_TIMED_OUT, WAITING_FOR_IDLE
 from deviceapi.internal.fleet.summaries import holders_of, some
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
-from deviceapi_agent._repair.limits.fleet import Fleet, waiting
+from deviceapi_agent._repair.limits.fleet import FleetLimits, waiting
 from deviceapi_agent._repair.needs import Need, Remedy
-from deviceapi_agent._repair.steps.eviction import CONFIRMATION_SECONDS, Drain, Obstacle
+from deviceapi_agent._repair.steps.eviction import CONFIRMATION_SECONDS, Obstacle, PodEvictor
 from deviceapi_agent._repair.steps.resetting import Attempts
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 
@@ -26,12 +26,12 @@ class _Look(NamedTuple):
 
 class DrainStep:
     def __init__(
-        self, caches: ClusterCaches, fleet: Fleet, attempts: Attempts, timeout: float, tell_pod: TellPod
+        self, caches: ClusterCaches, fleet: FleetLimits, attempts: Attempts, timeout: float, tell_pod: TellPod
     ) -> None:
         self._cluster = caches.cluster
         self._fleet = fleet
         self._attempts = attempts
-        self._drain = Drain(caches)
+        self._drain = PodEvictor(caches)
         self._timeout = timeout
         self._tell_pod = tell_pod
         self._last_looks: dict[str, _Look] = {}
@@ -90,4 +90,10 @@ class DrainStep:
 
         # A process on a GPU that has left the bus may never end, but for the reboot.
         is_for_a_reboot = need.remedy is Remedy.REBOOT
-        return await self._drain.evict(case.gpu, need.victims(case.gpu), tell, passes_over_the_hung=is_for_a_reboot)
+        return await self._drain.evict(
+            case.gpu,
+            need.victims(case.gpu),
+            tell,
+            repair_number=case.ledger.number,
+            passes_over_the_hung=is_for_a_reboot,
+        )

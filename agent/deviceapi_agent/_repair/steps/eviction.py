@@ -1,4 +1,4 @@
-"""Evicts the pods that hold a faulty device, and no namesake of theirs."""
+"""Evicts the pods that hold a faulty device for a repair, but never a new pod that has taken a holder's name."""
 
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
@@ -7,33 +7,41 @@ from typing import NamedTuple
 
 import cachetools
 
-from deviceapi.errors import ApiError, Conflict, NotFound
+from deviceapi.errors import ApiError, NotFound
 from deviceapi.internal.cluster.connection import Document
+from deviceapi.internal.cluster.evictions import evict_pod, find_pod, list_pods
 from deviceapi.v1alpha1 import Allocation, Gpu
-from deviceapi_agent._repair.ledger import ledger_of
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 
 OPT_OUT = "device.nvidia.com/evict"
-"""As a label or an annotation, of a pod or a namespace, with the value false."""
+"""A pod or a namespace opts out of eviction by setting this label or annotation to false."""
 CONFIRMATION_SECONDS = 5.0
-"""The kubelet names pods without their uid, and the server asks it every 2 s. A pod that has taken a holder's name, on
-another GPU, is not listed for this one for so long."""
+"""How long a pod must stay listed as a holder before it is evicted.
+
+The kubelet names pods without their uid, and the server polls it every 2 s. So a new pod that has taken a holder's
+name, on another GPU, does not stay listed for this GPU that long.
+"""
+_MOST_OBSTACLES_SHOWN = 4
 _STATIC_POD = "kubernetes.io/config.mirror"
 
 
 class Obstacle(NamedTuple):
+    """Describes what keeps a GPU from being drained."""
+
     text: str
     is_lasting: bool = False
-    """No eviction will end it."""
+    """Whether no eviction can remove it."""
 
 
-class Drain:
+class PodEvictor:
+    """Evicts a GPU's holders, with respect for opt-outs, static pods and disruption budgets."""
+
     def __init__(self, caches: ClusterCaches) -> None:
         self._cluster = caches.cluster
         self._node = caches.name
         self._first_seen: cachetools.LRUCache[tuple[str, str], float] = cachetools.LRUCache(4096)
         self._first_evictions: cachetools.LRUCache[object, datetime] = cachetools.LRUCache(4096)
-        """By a GPU, the number of its repair, and a claim."""
+        """When a claim's first pod was evicted, by the GPU, the number of its repair, and the claim."""
 
     async def evict(
         self,
@@ -41,31 +49,39 @@ class Drain:
         victims: Sequence[Allocation],
         on_eviction: Callable[[Document], Awaitable[None]],
         *,
+        repair_number: int,
         passes_over_the_hung: bool,
     ) -> Obstacle | None:
-        """Asks once for each, and returns what is still in the way. A hung pod is one that outlives its grace."""
+        """Requests each victim's eviction once, and returns what is still in the way.
+
+        `passes_over_the_hung` ignores the pods that have outlived their grace period.
+        """
         try:
-            pods = (await self._cluster.get("/api/v1/pods", {"fieldSelector": f"spec.nodeName={self._node}"}))["items"]
+            pods = await list_pods(self._cluster, self._node)
         except ApiError as error:
             return Obstacle(f"its pods cannot be listed: {error}")
         obstacles = []
         claims = {(held.namespace, held.pod, held.pod_uid): held.claim for held in victims}
         for (namespace, name, uid), claim in claims.items():
-            found = (each["metadata"] for each in pods)
-            pod = next((each for each in found if _is_it(each, namespace, name, uid)), None)
+            pod = find_pod(pods, namespace, name, uid)
             if pod is None:
-                obstacles.append(Obstacle(f"the kubelet still lists {f'{namespace}/{name}' if name else 'a pod'}"))
+                holder = f"{namespace}/{name}" if name else "a pod"
+                obstacles.append(Obstacle(f"the kubelet still lists {holder}"))
             elif not (passes_over_the_hung and self._is_overdue(pod)):
-                text, is_lasting = await self._evict(gpu, pod, claim, on_eviction)
+                text, is_lasting = await self._evict(gpu, repair_number, pod, claim, on_eviction)
                 obstacles.append(Obstacle(f"{pod['namespace']}/{pod['name']} {text}", is_lasting))
-        texts = [each.text for each in obstacles[:4]] + ([f"and {len(obstacles) - 4} more"] if obstacles[4:] else [])
-        return Obstacle("; ".join(texts), all(each.is_lasting for each in obstacles)) if obstacles else None
+        return _combined(obstacles) if obstacles else None
 
     def _is_overdue(self, pod: Document) -> bool:
         return "deletionTimestamp" in pod and datetime.fromisoformat(pod["deletionTimestamp"]) < self._cluster.now()
 
     async def _evict(
-        self, gpu: Gpu, pod: Document, claim: str, on_eviction: Callable[[Document], Awaitable[None]]
+        self,
+        gpu: Gpu,
+        repair_number: int,
+        pod: Document,
+        claim: str,
+        on_eviction: Callable[[Document], Awaitable[None]],
     ) -> Obstacle:
         if "deletionTimestamp" in pod:
             return Obstacle("has not ended yet")
@@ -74,40 +90,40 @@ class Drain:
         if _has_opted_out(pod):
             return Obstacle(f"has opted out, with {OPT_OUT}", is_lasting=True)
         # Nothing keeps a new pod off a claim that is in use, so evicting replacements would never end.
-        drain = gpu.spec.uuid, ledger_of(gpu).number, claim
-        began = self._first_evictions.get(drain)
-        if began and datetime.fromisoformat(pod["creationTimestamp"]) >= began:
-            return Obstacle(f"has joined the claim {claim} during the drain; end all of its pods at once", True)
+        drain_key = gpu.spec.uuid, repair_number, claim
+        first_eviction = self._first_evictions.get(drain_key)
+        if first_eviction and datetime.fromisoformat(pod["creationTimestamp"]) >= first_eviction:
+            return Obstacle(
+                f"has joined the claim {claim} during the drain; end all of its pods at once", is_lasting=True
+            )
         namespace = f"/api/v1/namespaces/{pod['namespace']}"
         now = self._cluster.clock.monotonic()
-        eviction = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": pod["name"]},
-            "deleteOptions": {"preconditions": {"uid": pod["uid"]}},
-        }
         try:
             if _has_opted_out((await self._cluster.get(namespace))["metadata"]):
                 return Obstacle(f"is in a namespace that has opted out, with {OPT_OUT}", is_lasting=True)
             if now - self._first_seen.setdefault((gpu.spec.uuid, pod["uid"]), now) < CONFIRMATION_SECONDS:
                 return Obstacle("is about to be evicted")
-            await self._cluster.request("POST", f"{namespace}/pods/{pod['name']}/eviction", eviction)
-        except (Conflict, NotFound):
+            if not await evict_pod(self._cluster, pod):
+                return Obstacle("has just gone")
+        except NotFound:  # Its namespace has been deleted.
             return Obstacle("has just gone")
         except ApiError as error:
             return Obstacle(f"cannot be evicted: {error}")
         if claim:
-            self._first_evictions.setdefault(drain, self._cluster.now().replace(microsecond=0))
-        with contextlib.suppress(ApiError):  # The log has it, if the node's history cannot.
+            self._first_evictions.setdefault(drain_key, self._cluster.now().replace(microsecond=0))
+        with contextlib.suppress(ApiError):  # If the node's history cannot record the eviction, the log still has it.
             await on_eviction(pod)
         return Obstacle("has not ended yet")
 
 
-def _is_it(pod: Document, namespace: str, name: str, uid: str) -> bool:
-    return bool(pod["uid"] == uid if uid else (pod["namespace"], pod["name"]) == (namespace, name))
+def _combined(obstacles: list[Obstacle]) -> Obstacle:
+    texts = [obstacle.text for obstacle in obstacles[:_MOST_OBSTACLES_SHOWN]]
+    if len(obstacles) > len(texts):
+        texts.append(f"and {len(obstacles) - len(texts)} more")
+    return Obstacle("; ".join(texts), all(obstacle.is_lasting for obstacle in obstacles))
 
 
 def _has_opted_out(metadata: Document) -> bool:
     values = (metadata.get(part, {}).get(OPT_OUT) for part in ("labels", "annotations"))
-    # Whoever wrote False, no or never did not mean yes.
+    # Any value but true opts out, since whoever wrote False, no or never did not mean yes.
     return any(value is not None and value.strip().lower() != "true" for value in values)

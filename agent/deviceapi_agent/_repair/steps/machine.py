@@ -18,7 +18,7 @@ from deviceapi.internal.verdicts import RESET_ACTION, resets_only_with_its_peers
 from deviceapi_agent._commands.runner import CommandRunner
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
 from deviceapi_agent._repair.ledger import Step
-from deviceapi_agent._repair.limits.fleet import NONE_TO_SPARE, Fleet, waiting
+from deviceapi_agent._repair.limits.fleet import NONE_TO_SPARE, FleetLimits, waiting
 from deviceapi_agent._repair.needs import Need, Remedy, awaits_a_probe, need_of
 from deviceapi_agent._repair.policy import Mode, Policy
 from deviceapi_agent._repair.steps.draining import DrainStep, TellPod
@@ -43,7 +43,7 @@ class Node(NamedTuple):
 
 class Steps:
     def __init__(
-        self, caches: ClusterCaches, fleet: Fleet, jobs: CommandRunner, policy: Policy, tell_pod: TellPod
+        self, caches: ClusterCaches, fleet: FleetLimits, jobs: CommandRunner, policy: Policy, tell_pod: TellPod
     ) -> None:
         self._cluster = caches.cluster
         self._fleet = fleet

@@ -15,7 +15,7 @@ from deviceapi_agent._commands.runner import LOOK_SECONDS, CommandRunner, Outcom
 from deviceapi_agent._repair import host
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
 from deviceapi_agent._repair.ledger import Attempt, Step
-from deviceapi_agent._repair.limits.fleet import Fleet, waiting
+from deviceapi_agent._repair.limits.fleet import FleetLimits, waiting
 from deviceapi_agent._repair.needs import Need, Remedy, awaits_a_probe, what_a_reset_left
 from deviceapi_agent._repair.policy import Mode, Policy
 
@@ -25,7 +25,7 @@ _REBOOT_LOOK_SECONDS = 60.0
 
 
 class Attempts:
-    def __init__(self, cluster: Cluster, fleet: Fleet, jobs: CommandRunner, policy: Policy) -> None:
+    def __init__(self, cluster: Cluster, fleet: FleetLimits, jobs: CommandRunner, policy: Policy) -> None:
         self._cluster = cluster
         self._fleet = fleet
         self._jobs = jobs

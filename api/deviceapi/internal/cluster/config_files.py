@@ -1,4 +1,4 @@
-"""Which of a ConfigMap's files is a node's config, and how a running server is switched to it."""
+"""Chooses a node's config among a ConfigMap's files, and switches a running server to it."""
 
 import contextlib
 import os
@@ -14,8 +14,9 @@ EMPTY_CONFIG = Path(os.devnull)
 
 
 def choose_config(folder: Path, label: str, default: str, fallbacks: Sequence[str]) -> Path:
+    """Returns the file that the label names, else the default one, else that of the first fallback that applies."""
     # The kubelet keeps a ConfigMap's versions under names that start with two dots.
-    names = sorted(each.name for each in folder.iterdir() if not each.is_dir() and not each.name.startswith(".."))
+    names = sorted(path.name for path in folder.iterdir() if not path.is_dir() and not path.name.startswith(".."))
     if not names:
         raise Invalid(f"{folder} holds no config; give the ConfigMap a key")
     if wanted := label or default:
@@ -34,7 +35,7 @@ def choose_config(folder: Path, label: str, default: str, fallbacks: Sequence[st
 
 
 def link(destination: Path, config: Path) -> None:
-    """In one step, so that a reader never finds the file missing."""
+    """Points the symlink `destination` at the config atomically, so that a reader never finds the file missing."""
     new = destination.with_name(f".{destination.name}.new")
     new.unlink(missing_ok=True)
     new.symlink_to(config.absolute())
@@ -42,12 +43,12 @@ def link(destination: Path, config: Path) -> None:
 
 
 def signal_processes(name: str, number: int) -> int:
-    """Signals each process of that name, and tells how many there were."""
+    """Sends the signal to each process of that name, and returns how many it has signalled."""
     count = 0
     for process in _processes_named(name):
         with contextlib.suppress(ProcessLookupError, FileNotFoundError):
-            # SIGHUP would kill a server that is still starting. That one has yet to read its config.
-            if number != signal.SIGHUP or _is_prepared_for(process, number):
+            # SIGHUP would kill a server that is still starting, and such a server has yet to read its config anyway.
+            if number != signal.SIGHUP or _blocks_or_catches(process, number):
                 os.kill(int(process.name), number)
                 count += 1
     return count
@@ -61,11 +62,12 @@ def _processes_named(name: str) -> Iterator[Path]:
             continue
         # A Python program's first word is its interpreter.
         program = words[1] if Path(words[0]).name.startswith("python") and words[1:] else words[0]
-        if Path(name).name == Path(program).name:  # NVIDIA's pods name a folder that is not our image's.
+        # Folders are ignored, because NVIDIA's pods give the program's path in their image, which differs from ours.
+        if Path(name).name == Path(program).name:
             yield process
 
 
-def _is_prepared_for(process: Path, number: int) -> bool:
+def _blocks_or_catches(process: Path, number: int) -> bool:
     lines = (process / "status").read_bytes().splitlines()
     masks = [int(line.split()[1], 16) for line in lines if line.startswith((b"SigBlk:", b"SigCgt:"))]
     return any(mask >> (number - 1) & 1 for mask in masks)

@@ -1,4 +1,7 @@
-"""Keeps a node's config in step with its label, for `config-manager` and `device-agent`. The variables are NVIDIA's."""
+"""Keeps a node's config in step with its label, for `config-manager` and `device-agent`.
+
+The flags and their environment variables are those of NVIDIA's config-manager.
+"""
 
 import contextlib
 import logging
@@ -12,6 +15,7 @@ import click
 
 from deviceapi.errors import Invalid
 from deviceapi.internal.cluster.config_files import FALLBACKS, choose_config, link, signal_processes
+from deviceapi.internal.runtime.log_once import LogOnce
 from deviceapi.internal.runtime.text import printable, quote
 
 log = logging.getLogger("config-manager")
@@ -21,6 +25,8 @@ Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 @dataclass
 class Switch:
+    """Links the chosen config where the server reads it, and signals the server when the choice or content changes."""
+
     config_file_srcdir: Path
     config_file_dst: Path
     default_config: str
@@ -31,10 +37,12 @@ class Switch:
     _delivered: tuple[Path, bytes] | None = None
 
     def __post_init__(self) -> None:
+        self._errors = LogOnce(log)
         with contextlib.suppress(OSError):
             self._delivered = self.config_file_dst.readlink(), self.config_file_dst.read_bytes()
 
     def follow(self, label: str) -> None:
+        """Switches to the config for this value of the node's label. Raises `Invalid` if it cannot."""
         try:
             config = choose_config(self.config_file_srcdir, label, self.default_config, self.fallback_strategies)
             wanted = config.absolute(), config.read_bytes()
@@ -49,6 +57,15 @@ class Switch:
             raise Invalid(f"cannot switch the config: {error}") from None
         self._delivered = wanted
 
+    def follow_or_log(self, label: str) -> None:
+        """Does what `follow` does, but logs an error once and does not raise it."""
+        try:
+            self.follow(label)
+        except Invalid as error:
+            self._errors.log(logging.ERROR, f"Keeping the current config: {printable(str(error))}")
+        else:
+            self._errors.reset()
+
 
 def _fallbacks(_: click.Context, __: click.Parameter, text: str) -> list[str]:
     names = [name.strip() for name in text.split(",") if name.strip()]
@@ -58,27 +75,28 @@ def _fallbacks(_: click.Context, __: click.Parameter, text: str) -> list[str]:
 
 
 def option(flag: str, *name: str, **settings: Any) -> Decorator:
+    """Returns a click option that also reads the environment variable of the same name, such as NODE_NAME."""
     variable = flag.removeprefix("--").replace("-", "_").upper()
     return click.option(flag, *name, envvar=variable, show_envvar=True, show_default=True, **settings)
 
 
 def switch_options(*, required: bool) -> Decorator:
-    """Those of `Switch`, and `node_label`."""
+    """Returns a decorator that adds an option for each field of `Switch`, and one for `node_label`."""
     path = {"required": required, "type": click.Path(path_type=Path)}
     options = (
         option("--node-label", default="nvidia.com/device-plugin.config", help="The label that names the config."),
         option("--config-file-srcdir", **path, help="The mounted ConfigMap."),
         option("--config-file-dst", **path, help="The link that the server reads."),
         option("--default-config", default="", help="The config of a node without the label."),
-        option("--fallback-strategies", default="", callback=_fallbacks, help="Failing that: named, single, empty."),
+        option("--fallback-strategies", default="", callback=_fallbacks, help="With no default: named, single, empty."),
         option("--send-signal", type=bool, default=True, is_flag=False, flag_value=True),
         option("--signal", "signal_number", type=click.IntRange(1, signal.NSIG - 1), default=int(signal.SIGHUP)),
         option("--process-to-signal", default="nvidia-device-plugin"),
     )
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        for each in reversed(options):
-            command = each(command)
+        for add_option in reversed(options):
+            command = add_option(command)
         return command
 
     return decorate

@@ -1,4 +1,7 @@
-"""The connection to a cluster: plain JSON over the `kubernetes` package's client. It needs the `kubernetes` extra."""
+"""The one connection to a cluster, which sends plain JSON through the `kubernetes` package's client.
+
+It needs the `kubernetes` extra.
+"""
 
 import asyncio
 import contextlib
@@ -8,17 +11,18 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from datetime import datetime, timedelta
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
-from typing import Any
+from typing import Any, Self
 
 import aiohttp
 import msgspec
 import yaml
+from kubernetes import config as blocking_config
 from kubernetes.aio import client, config
 
 from deviceapi.clock import Clock
 from deviceapi.errors import AlreadyExists, ApiError, DeadlineExceeded, FailedPrecondition, Invalid, Unavailable
 from deviceapi.internal.cluster.http_errors import error_for
-from deviceapi.internal.cluster.kubeconfig import current_context, existing, is_in_a_range_with_no_proxy
+from deviceapi.internal.cluster.kubeconfig import current_context, existing_files, is_in_no_proxy_range
 from deviceapi.internal.runtime.backoff import Backoff
 
 Document = dict[str, Any]
@@ -28,8 +32,17 @@ REQUEST_SECONDS = 30.0
 STRATEGIC_MERGE = "application/strategic-merge-patch+json"
 _MOST_REQUESTS_AT_ONCE = 64
 _PAGE_SIZE = "500"
-# The API server ends each watch within these, so a connection that has silently died is noticed soon after.
+# Each watch asks the API server to end it after a time in this range, so that a dead connection is noticed soon after.
 _WATCH_SECONDS = (120, 240)
+_LOGIN_ERRORS = (
+    config.ConfigException,
+    blocking_config.ConfigException,
+    yaml.YAMLError,
+    OSError,
+    TypeError,
+    ValueError,
+    AttributeError,
+)
 
 
 class NotDefined(Unavailable):
@@ -37,11 +50,14 @@ class NotDefined(Unavailable):
 
 
 class NotAuthenticated(Unavailable):
-    """It may pass, since tokens are renewed."""
+    """The cluster rejects the credentials. It is worth a retry, since tokens are renewed."""
 
 
 class _AbortingResponse(aiohttp.ClientResponse):
-    """Drops an unfinished answer's connection at once. TLS's goodbye waits on the server, and outlives the session."""
+    """A response that aborts its connection if it is closed before its end.
+
+    A graceful TLS shutdown would wait for the server, and would outlive the session.
+    """
 
     def close(self) -> None:
         self._abort_if_unfinished()
@@ -58,15 +74,18 @@ class _AbortingResponse(aiohttp.ClientResponse):
 
 @contextlib.asynccontextmanager
 async def connect(kubeconfig: str | None = None, context: str | None = None) -> AsyncIterator[client.ApiClient]:
-    """The cluster's API: by that file or $KUBECONFIG, else as the pod's service account, else by ~/.kube/config."""
+    """Opens a `kubernetes.aio` client for the cluster.
+
+    It logs in with `kubeconfig` or $KUBECONFIG, else as the pod's service account, else with ~/.kube/config.
+    """
     configuration = client.Configuration()
-    # Python 3.13 would refuse the CA of an older cluster, which has no key identifiers. kubectl takes it.
+    # Python 3.13's strict TLS check would refuse an older cluster's CA, which has no key identifiers. kubectl takes it.
     configuration.disable_strict_ssl_verification = True
-    configuration.connection_pool_maxsize = 0  # No limit, since each watch keeps one.
+    configuration.connection_pool_maxsize = 0  # This means no limit, since each watch occupies a connection.
     await _load_credentials(configuration, kubeconfig, context)
     configuration.client_session_kwargs = {
         "response_class": _AbortingResponse,
-        "trust_env": not is_in_a_range_with_no_proxy(configuration.host),
+        "trust_env": not is_in_no_proxy_range(configuration.host),
     }
     try:
         api = client.ApiClient(configuration)
@@ -82,42 +101,63 @@ async def _load_credentials(configuration: client.Configuration, kubeconfig: str
         if not (paths or context) and "KUBERNETES_SERVICE_HOST" in os.environ:
             config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
         else:
-            paths = existing(paths or "~/.kube/config")
-            await config.load_kube_config(paths, context or current_context(paths), configuration)  # type: ignore[no-untyped-call]
-    except (config.ConfigException, yaml.YAMLError, OSError, TypeError, ValueError, AttributeError) as error:
-        why = f"{str(error).rstrip('.')}; set KUBECONFIG, or run in a container that has a service account's token"
-        raise Invalid(f"cannot tell how to reach the cluster: {why}") from None
+            paths = existing_files(paths or "~/.kube/config")
+            # The asyncio loader fails on a context with no user, and runs credential plugins unlike kubectl: not from
+            # the file's folder, with no cluster info, and with their prompts hidden.
+            load = blocking_config.load_kube_config
+            await asyncio.to_thread(load, paths, context or current_context(paths), configuration)
+            # This hook would run the plugin on the event loop. `Cluster` reloads the credentials after a 401 instead.
+            configuration.refresh_api_key_hook = None
+    except _LOGIN_ERRORS as error:
+        advice = "set KUBECONFIG, or run in a container that has a service account's token"
+        if kubeconfig:
+            advice = "check --kubeconfig or $KUBECONFIG"
+        raise Invalid(f"cannot tell how to reach the cluster: {str(error).rstrip('.')}; {advice}") from None
 
 
 class Cluster:
-    """Requests and watches, inside `async with`. Every failure is one of `deviceapi.errors`."""
+    """Makes requests and watches, inside `async with`. Every failure is raised as one of `deviceapi.errors`."""
 
     def __init__(self, kubeconfig: str | None, context: str | None, user_agent: str, clock: Clock) -> None:
-        self._choice = (kubeconfig, context)
+        self._kubeconfig = kubeconfig
+        self._context = context
+        self._can_reload_credentials = True
         self._user_agent = user_agent
         self.clock = clock
-        self._turns = asyncio.Semaphore(_MOST_REQUESTS_AT_ONCE)
-        self._opened = contextlib.AsyncExitStack()
-        self._time_of_day = clock.now()
-        self._told_at = clock.monotonic()
+        self._request_semaphore = asyncio.Semaphore(_MOST_REQUESTS_AT_ONCE)
+        self._exit_stack = contextlib.AsyncExitStack()
+        self._server_time = clock.now()
+        self._server_time_read_at = clock.monotonic()
 
-    async def __aenter__(self) -> "Cluster":
-        self._api = await self._opened.enter_async_context(connect(*self._choice))
+    @classmethod
+    def using(cls, api: client.ApiClient) -> Self:
+        """Wraps a client that the caller has logged in and will close. The result needs no `async with`."""
+        cluster = cls(None, None, "", Clock())
+        cluster._api = api
+        cluster._can_reload_credentials = False
+        return cluster
+
+    async def __aenter__(self) -> Self:
+        self._api = await self._exit_stack.enter_async_context(connect(self._kubeconfig, self._context))
         self._api.user_agent = self._user_agent
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._opened.aclose()
+        await self._exit_stack.aclose()
+
+    @property
+    def host(self) -> str:
+        return str(self._api.configuration.host)
 
     def now(self) -> datetime:
-        """By the API server's clock, so that nodes and laptops need not agree on the time."""
-        return self._time_of_day + timedelta(seconds=self.clock.monotonic() - self._told_at)
+        """Returns the time by the API server's clock, so that nodes and laptops need not agree on the time."""
+        return self._server_time + timedelta(seconds=self.clock.monotonic() - self._server_time_read_at)
 
     async def get(self, path: str, query: Query | None = None, timeout: float | None = REQUEST_SECONDS) -> Document:
         return await self.request("GET", path, query=query, timeout=timeout)
 
     async def patch(self, path: str, patch: Document | list[Document], content_type: str = "") -> Document:
-        """A list is a JSON patch, and a mapping a merge patch."""
+        """Patches an object. By default a list is sent as a JSON patch, and a mapping as a merge patch."""
         content_type = content_type or f"application/{'json' if isinstance(patch, list) else 'merge'}-patch+json"
         return await self.request("PATCH", path, patch, content_type=content_type)
 
@@ -131,17 +171,17 @@ class Cluster:
         content_type: str = "application/json",
         timeout: float | None = REQUEST_SECONDS,
     ) -> Document:
-        with self._translated(timeout):
+        with self._translating_errors(timeout):
             async with (
                 asyncio.timeout(timeout),
-                self._turns,
+                self._request_semaphore,
                 await self._send(method, path, query, body, content_type) as response,
             ):
                 document: Document = msgspec.json.decode(await response.read())
                 return document
 
     async def pages(self, path: str, query: Query, timeout: float | None = REQUEST_SECONDS) -> AsyncIterator[Document]:
-        """A list in parts, so that no more than one is in memory. The timeout is for each."""
+        """Yields a list page by page, so that only one page is in memory. The timeout applies to each page."""
         selectors = {name: value for name, value in query.items() if name.endswith("Selector")}
         while True:
             page = await self.get(path, {**query, "limit": _PAGE_SIZE}, timeout)
@@ -152,12 +192,15 @@ class Cluster:
             query = {**selectors, "continue": token}
 
     async def watch(self, path: str, query: Query, version: str) -> AsyncGenerator[tuple[str, Document], None]:
-        """Each event's type and object, until an error. A BOOKMARK shows at once that it is under way."""
+        """Yields each event's type and object, renewing the watch until an error ends it.
+
+        Each renewal, and the start, yields a BOOKMARK at once, to show that the watch has begun.
+        """
         while True:
             seconds = random.randint(*_WATCH_SECONDS)
             began = asyncio.get_running_loop().time()
             options = {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
-            with self._translated(REQUEST_SECONDS):
+            with self._translating_errors(REQUEST_SECONDS):
                 async with asyncio.timeout(REQUEST_SECONDS):
                     response = await self._send("GET", path, {**query, **options, "resourceVersion": version})
                 async with response:
@@ -165,63 +208,70 @@ class Cluster:
                     async for line in response.content:
                         event = msgspec.json.decode(line)
                         if event["type"] == "ERROR":
-                            raise _refusal(event["object"].get("code"), event["object"], path)
+                            raise _error_from(event["object"].get("code"), event["object"], path)
                         version = event["object"]["metadata"]["resourceVersion"]
                         yield event["type"], event["object"]
-            if asyncio.get_running_loop().time() - began < seconds / 2:  # Then its caller had better pause.
+            if asyncio.get_running_loop().time() - began < seconds / 2:  # The caller should back off.
                 raise Unavailable("the cluster ended a watch early")
 
     async def _send(
         self, method: str, path: str, query: Query | None, body: object = None, content_type: str = "application/json"
     ) -> aiohttp.ClientResponse:
+        """Returns a successful response.
+
+        It reloads the credentials once after a 401, and waits and retries after a 429.
+        """
         backoff = Backoff(2.0, 30.0)
-        has_reloaded = False
+        may_reload = self._can_reload_credentials
         while True:
             headers = {"Accept": "application/json", "Content-Type": content_type}
             parameters = [(name, value) for name, value in (query or {}).items() if value]
             _, url, headers, _, _ = await self._api.param_serialize(
                 method, path, query_params=parameters, header_params=headers, auth_settings=["BearerToken"]
             )
-            silence: Any = aiohttp.ClientTimeout(sock_read=_WATCH_SECONDS[1] + REQUEST_SECONDS)
+            read_timeout: Any = aiohttp.ClientTimeout(sock_read=_WATCH_SECONDS[1] + REQUEST_SECONDS)
             response: aiohttp.ClientResponse
-            response = (await self._api.call_api(method, url, headers, body, _request_timeout=silence)).response
+            response = (await self._api.call_api(method, url, headers, body, _request_timeout=read_timeout)).response
             with contextlib.suppress(KeyError, ValueError):
-                self._time_of_day = parsedate_to_datetime(response.headers["Date"])
-                self._told_at = self.clock.monotonic()
+                self._server_time = parsedate_to_datetime(response.headers["Date"])
+                self._server_time_read_at = self.clock.monotonic()
             if response.ok:
                 return response
             async with response:
                 answer = await response.read()
-            if response.status == HTTPStatus.UNAUTHORIZED and not has_reloaded:
-                has_reloaded = await self._reload_credentials()
+            if response.status == HTTPStatus.UNAUTHORIZED and may_reload:
+                may_reload = False
+                await self._reload_credentials()
             elif response.status == HTTPStatus.TOO_MANY_REQUESTS:
                 if budget := _disruption_budget_in(_status_in(answer)):
                     raise FailedPrecondition(budget)
-                asked = response.headers.get("Retry-After", "")
-                await asyncio.sleep((int(asked) if asked.isdecimal() else 0) + backoff.next_pause() / 2)
+                retry_after = response.headers.get("Retry-After", "")
+                await asyncio.sleep((int(retry_after) if retry_after.isdecimal() else 0) + backoff.next_pause() / 2)
             else:
-                raise _refusal(response.status, _status_in(answer), path)
+                raise _error_from(response.status, _status_in(answer), path)
 
-    async def _reload_credentials(self) -> bool:
+    async def _reload_credentials(self) -> None:
         fresh = client.Configuration()
-        with contextlib.suppress(Invalid):  # The file may be half written. The refusal then speaks for itself.
-            await _load_credentials(fresh, *self._choice)
-            if fresh.host == (used := self._api.configuration).host:
+        used = self._api.configuration
+        with contextlib.suppress(Invalid):  # The file may be half written. The caller then reports the 401.
+            await _load_credentials(fresh, self._kubeconfig, self._context)
+            if fresh.host == used.host:
                 used.api_key = fresh.api_key
                 used.refresh_api_key_hook = fresh.refresh_api_key_hook
                 if fresh.cert_file:
                     self._api.rest_client.ssl_context.load_cert_chain(fresh.cert_file, fresh.key_file)
-        return True
 
     @contextlib.contextmanager
-    def _translated(self, timeout: float | None) -> Iterator[None]:
-        host = self._api.configuration.host
+    def _translating_errors(self, timeout: float | None) -> Iterator[None]:
+        host = self.host
         try:
             yield
         except ApiError:
             raise
         except TimeoutError:
-            raise DeadlineExceeded(f"the cluster at {host} was silent or too busy for {timeout:g} s") from None
+            raise DeadlineExceeded(
+                f"the cluster at {host} did not answer, or was too busy, for {timeout:g} s"
+            ) from None
         except (aiohttp.ClientError, OSError, config.ConfigException) as error:
             raise Unavailable(f"cannot reach the cluster at {host}: {error}") from None
         except (ValueError, KeyError, TypeError):
@@ -236,12 +286,12 @@ def _status_in(answer: bytes) -> Document:
 
 
 def _disruption_budget_in(status: Document) -> str:
-    """One that forbids an eviction is told with the same code as a busy server."""
+    """Returns the message of a disruption budget that forbids an eviction. A busy server sends the same code, 429."""
     causes = status.get("details", {}).get("causes", ())
-    return next((each.get("message", "") for each in causes if each.get("reason") == "DisruptionBudget"), "")
+    return next((cause.get("message", "") for cause in causes if cause.get("reason") == "DisruptionBudget"), "")
 
 
-def _refusal(code: int | None, status: Document, path: str) -> ApiError:
+def _error_from(code: int | None, status: Document, path: str) -> ApiError:
     message = status.get("message") or f"the cluster answered {code}"
     if code == HTTPStatus.NOT_FOUND and not status.get("details", {}).get("name"):
         group, _, plural = path.split("/")[2:5] if path.startswith("/apis/") else ("", "", path)
@@ -251,4 +301,6 @@ def _refusal(code: int | None, status: Document, path: str) -> ApiError:
         )
     if code == HTTPStatus.UNAUTHORIZED:
         return NotAuthenticated("the cluster does not accept these credentials")
-    return (AlreadyExists if status.get("reason") == "AlreadyExists" else error_for(code))(message)
+    if status.get("reason") == "AlreadyExists":
+        return AlreadyExists(message)
+    return error_for(code)(message)

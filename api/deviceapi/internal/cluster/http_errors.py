@@ -1,4 +1,4 @@
-"""A Kubernetes API server's refusals, as our errors."""
+"""Maps a Kubernetes API server's HTTP statuses to our errors."""
 
 from http import HTTPStatus
 
@@ -16,5 +16,5 @@ _ERRORS: dict[int | None, type[ApiError]] = {
 
 
 def error_for(status: int | None) -> type[ApiError]:
-    """Any other status, such as 429 or 503, may pass."""
+    """Returns the error class for a status. An unlisted one, such as 429 or 503, is `Unavailable` and worth a retry."""
     return _ERRORS.get(status, Unavailable)

@@ -1,4 +1,4 @@
-"""What kubectl makes of its files and variables, where the `kubernetes` package differs."""
+"""Reads kubeconfig files and proxy variables as kubectl does, where the `kubernetes` package differs."""
 
 import contextlib
 import os
@@ -11,13 +11,13 @@ import yaml
 
 
 def current_context(paths: str) -> str | None:
-    """Of several `existing` files, kubectl obeys the first that names one, and the `kubernetes` package the last."""
+    """Returns the current context of the first file that names one. The `kubernetes` package would take the last."""
     contexts = (_content_of(Path(path)).get("current-context") for path in paths.split(os.pathsep))
     return next((str(context) for context in contexts if context), None)
 
 
-def existing(paths: str) -> str:
-    """kubectl passes over files that are empty or not there in silence. Raises ValueError if all are."""
+def existing_files(paths: str) -> str:
+    """Returns the paths without missing and empty files, which kubectl skips. Raises ValueError if none is left."""
     files = (Path(path).expanduser() for path in paths.split(os.pathsep))
     if found := [str(file) for file in files if file.is_file() and _content_of(file)]:
         return os.pathsep.join(found)
@@ -25,12 +25,15 @@ def existing(paths: str) -> str:
 
 
 def _content_of(file: Path) -> dict[str, object]:
-    with file.open("rb") as stream:  # So that an error names it.
+    with file.open("rb") as stream:  # Given a stream, the YAML parser names the file in its errors.
         return yaml.safe_load(stream) or {}
 
 
-def is_in_a_range_with_no_proxy(url: str) -> bool:
-    """Go takes ranges such as 10.96.0.0/12 in $NO_PROXY. aiohttp takes only names and single addresses."""
+def is_in_no_proxy_range(url: str) -> bool:
+    """Returns whether the URL's host is in a range of $NO_PROXY, such as 10.96.0.0/12.
+
+    Go's clients accept such ranges, but aiohttp accepts only names and single addresses.
+    """
     for entry in urllib.request.getproxies().get("no", "").split(","):
         with contextlib.suppress(ValueError):
             if ip_address(urlsplit(url).hostname or "") in ip_network(entry.strip(), strict=False):

@@ -1,8 +1,11 @@
-"""How a node's objects are kept in a cluster: what the agent that writes them and their readers agree on."""
+"""The names and formats of a node's mirrors, which the agent writes and clients read.
+
+A mirror is the custom resource that holds a copy of a node's Gpu or GpuNode in the cluster.
+"""
 
 import hashlib
 import re
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
 from deviceapi.internal.vocabulary import NVML_READY, READY
@@ -13,14 +16,14 @@ NODE_LABEL = "device.nvidia.com/node"
 PRODUCT_LABEL = "device.nvidia.com/product"
 EVENT_SOURCE = "device-agent"
 EVENT_DETAILS = "device.nvidia.com/event"
-"""An annotation of a Kubernetes Event, which holds what it has no fields for."""
+"""This annotation of a Kubernetes Event holds those fields of our own Event that it has no place for."""
 EVENTS_PATH = "/api/v1/namespaces/default/events"
-"""Kubernetes has the events of objects that have no namespace there."""
+"""Kubernetes keeps the Events of cluster-scoped objects in the default namespace."""
 
 LEASE_PREFIX = "gpus."
 RENEWAL_SECONDS = 60
 LEASE_SECONDS = 150
-"""It outlasts one renewal that is lost."""
+"""This is long enough to survive one lost renewal."""
 
 SERVER_DOWN = "ServerDown"
 """The reason of the Ready condition that an agent gives when its server does not answer."""
@@ -35,34 +38,28 @@ def path_of(kind: Kind, name: str = "") -> str:
 
 
 def leases_path(namespace: str = "") -> str:
-    return f"/apis/coordination.k8s.io/v1/{f'namespaces/{namespace}/' * bool(namespace)}leases"
+    scope = f"/namespaces/{namespace}" if namespace else ""
+    return f"/apis/coordination.k8s.io/v1{scope}/leases"
 
 
 def gpu_name(node: str, uuid: str) -> str:
-    """A GPU can move between nodes, so it is named for both."""
+    """Returns the name of a Gpu's mirror. It includes the node, because a GPU can move between nodes."""
     return f"{node}.{uuid.lower()}"
 
 
 def node_of(kind: Kind, name: str) -> str:
+    """Returns the node that a mirror of this name belongs to."""
     return name.rpartition(".")[0] if kind is GPU_KIND else name
 
 
 def label_value(text: str) -> str:
-    """What is too long for a label ends in a digest of the whole."""
+    """Returns the text as a valid label value. One that is too long is cut, and ends in a digest of the whole."""
     value = re.sub(r"[^A-Za-z0-9_.-]+", "-", text).strip("-_.")
     return value if len(value) <= _LABEL_LENGTH else f"{value[:54]}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
 
 
-def end_of(lease: dict[str, Any]) -> datetime | None:
-    """None for one that was given up."""
-    spec = lease.get("spec", {})
-    if not (spec.get("holderIdentity") and spec.get("renewTime")):
-        return None
-    return datetime.fromisoformat(spec["renewTime"]) + timedelta(seconds=LEASE_SECONDS)
-
-
 def make_unknown(kind: Kind, wire: Any, reason: str, message: str, since: datetime | None) -> None:
-    """Takes back what a node has vouched for. Its faults and its clients' conditions stay, as last known."""
+    """Marks the health that a node has reported as Unknown, in place. Faults and clients' conditions are kept."""
     status = wire.status
     if not any(condition.type == READY for condition in status.conditions):
         status.conditions.add(type=READY)

@@ -47,12 +47,3 @@ def counted_in(brake: dict[str, Any], annotation: str, now: datetime) -> dict[st
     except msgspec.DecodeError as error:
         raise ValueError(f"the annotation {annotation} cannot be read: {error}") from None
     return {name: time for name, time in counted.items() if time > (now - RATE_SPAN).timestamp()}
-
-
-def holder_of(turn: dict[str, Any], now: datetime) -> str:
-    """Nobody, once it has run out."""
-    spec = turn.get("spec", {})
-    if not spec.get("renewTime"):
-        return ""
-    end = datetime.fromisoformat(spec["renewTime"]) + timedelta(seconds=spec.get("leaseDurationSeconds", 0))
-    return str(spec.get("holderIdentity", "")) if now < end else ""

@@ -1,1 +1,1 @@
-"""What any of our long-running programs needs: tasks, back-off, sockets, probes and safe text."""
+"""Helpers for our long-running programs: tasks, back-off, sockets, probes, logging and safe text."""

@@ -1,4 +1,4 @@
-"""Where servers listen. Nothing here loads gRPC."""
+"""The addresses that servers listen on, and how they are parsed. Nothing here imports gRPC."""
 
 import os
 import re
@@ -10,11 +10,11 @@ TARGET_VARIABLE = "NVIDIA_DEVICE_API_TARGET"
 DEFAULT_TARGET = "unix:///var/run/nvidia-device-api/device-api.sock"
 READ_ONLY_FOLDER = Path("/var/run/nvidia-device-api-read-only")
 READ_ONLY_TARGET = f"unix://{READ_ONLY_FOLDER}/device-api.sock"
-MAX_PATH_BYTES = 107  # sockaddr_un.sun_path, less its NUL
+MAX_PATH_BYTES = 107  # This is the size of sockaddr_un.sun_path, without its NUL.
 
 
 def socket_path(target: str) -> Path:
-    """The file that `unix:///path`, `unix:path` or an absolute path names. Anything else raises ValueError."""
+    """Returns the file that `unix:///path`, `unix:path` or an absolute path names. Anything else raises ValueError."""
     path = target.removeprefix("unix:").removeprefix("//") if target.startswith("unix:") else target
     if not path or "\0" in path or (path == target and not path.startswith("/")):
         raise ValueError(f"{quote(target)} is not a Unix socket address; write one like {DEFAULT_TARGET}")
@@ -31,7 +31,7 @@ def socket_path(target: str) -> Path:
 
 
 def obstacle(path: Path, error: OSError) -> str:
-    """What a failure to connect means, and what to do about it."""
+    """Returns a message that explains a failure to connect to the socket, and what to do about it."""
     if isinstance(error, PermissionError):
         return f"permission denied on {path}; join the socket's group, or use the server's read-only socket"
     found = (
@@ -44,7 +44,7 @@ def obstacle(path: Path, error: OSError) -> str:
 
 
 def host_and_port(address: str) -> tuple[str, int] | None:
-    """None for an empty one. Raises ValueError."""
+    """Parses HOST:PORT or :PORT, and returns None for an empty address. Anything else raises ValueError."""
     if not address:
         return None
     host, colon, port = address.rpartition(":")

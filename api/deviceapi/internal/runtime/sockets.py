@@ -1,4 +1,4 @@
-"""How everything here dials a Unix socket."""
+"""Opens and closes gRPC channels to Unix sockets, with the options that all of our programs share."""
 
 import asyncio
 import contextlib
@@ -15,9 +15,9 @@ MAX_RESPONSE_BYTES = 64 * 1024 * 1024
 
 _HANG_UP_SECONDS = 0.25
 _CHANNEL_OPTIONS = (
-    # grpcio would send the escaped path, which strict servers refuse.
+    # By default grpcio sends the escaped path as the authority, which strict servers refuse.
     ("grpc.default_authority", "localhost"),
-    # A local server is back within moments, and the shared pool would hand a new channel an old one's back-off.
+    # A local server restarts quickly, so the back-off is short. The shared pool would pass it on to new channels.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 400),
     ("grpc.use_local_subchannel_pool", 1),
@@ -28,13 +28,13 @@ _CHANNEL_OPTIONS = (
 
 
 def connect_error(path: Path) -> OSError | None:
-    """Why nothing can be reached at the socket, or None if something listens there."""
+    """Returns the error of connecting to the socket, or None if something listens there."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:
             probe.connect(os.fspath(path))
         except BlockingIOError:
-            pass  # A full backlog has a listener.
+            pass  # The backlog is full, so something listens.
         except OSError as error:
             return error
     return None
@@ -50,10 +50,10 @@ def dial(path: Path, *options: tuple[str, str | int]) -> grpc.aio.Channel:
 
 
 async def hang_up(channel: grpc.aio.Channel) -> None:
-    """Closes a channel on which calls were cancelled, once gRPC has delivered their ends.
+    """Closes a channel on which calls were cancelled, once gRPC has delivered their completions.
 
-    gRPC offers no way to wait for those, and one that outlives its event loop is logged as an error on the next. One
-    more call, whatever its answer, queues up behind them.
+    gRPC offers no way to wait for those, and one that outlives its event loop is logged as an error on the next loop.
+    So this makes one more call, which queues up behind them, and ignores its result.
     """
     last_call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary("/grpc.health.v1.Health/Check")
     try:
@@ -64,7 +64,7 @@ async def hang_up(channel: grpc.aio.Channel) -> None:
 
 
 async def call_once(path: Path, method: str, request: bytes, timeout: float) -> bytes:
-    """A channel for one call costs little, and carries no back-off over a restart of its peer."""
+    """Makes one call on a channel of its own. That costs little, and no back-off outlives a restart of the peer."""
     with keeping_cancellation():
         async with dial(path) as channel:
             rpc: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)

@@ -1,4 +1,4 @@
-"""Background tasks that belong to an `async with`."""
+"""Helpers for asyncio tasks: scopes that own background tasks, and safe handling of cancellation."""
 
 import asyncio
 import contextlib
@@ -10,9 +10,9 @@ T = TypeVar("T")
 
 
 class TaskScope:
-    """A TaskGroup for tasks that run until told to stop: leaving cancels them, and one that dies fails the owner.
+    """A TaskGroup for background tasks. Leaving the block cancels them, and a task that fails makes the block fail.
 
-    A lone error comes out as itself, so that `except NotFound` around the block works as a reader expects.
+    A single error is raised as itself and not in an ExceptionGroup, so that `except NotFound` around the block works.
     """
 
     def __init__(self) -> None:
@@ -39,11 +39,11 @@ class TaskScope:
         except BaseExceptionGroup as group:
             if len(group.exceptions) > 1:
                 raise
-            lone = group.exceptions[0]
+            only_error = group.exceptions[0]
         else:
             return
-        if lone is not error:
-            raise lone
+        if only_error is not error:
+            raise only_error
 
 
 async def stop_task(task: asyncio.Task[Any]) -> None:
@@ -54,7 +54,10 @@ async def stop_task(task: asyncio.Task[Any]) -> None:
 
 @contextlib.contextmanager
 def keeping_cancellation() -> Iterator[None]:
-    """For awaits of gRPC, which swallows a cancellation that comes just as its work ends. A retry loop would go on."""
+    """Raises CancelledError if the task was cancelled inside the block, even if the block swallowed that.
+
+    gRPC swallows a cancellation that arrives just as a call ends, and a retry loop would then go on for ever.
+    """
     task = asyncio.current_task()
     assert task is not None
     before = task.cancelling()
@@ -68,7 +71,7 @@ def keeping_cancellation() -> Iterator[None]:
 
 
 async def uninterrupted(step: Awaitable[T]) -> T:
-    """Sees a short step through, and only then lets a cancellation go on."""
+    """Awaits a short step to its end. A cancellation that arrives meanwhile is raised afterwards."""
     running = asyncio.ensure_future(step)
     with keeping_cancellation():
         while not running.done():
@@ -87,6 +90,6 @@ async def isolated(work: Awaitable[T]) -> T:
 
 
 def is_cancelling() -> bool:
-    """Tells this task's own cancellation from that of something which it awaited."""
+    """Returns whether the current task itself is being cancelled, as opposed to something that it awaited."""
     task = asyncio.current_task()
     return task is not None and task.cancelling() > 0

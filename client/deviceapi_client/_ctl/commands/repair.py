@@ -8,6 +8,7 @@ import click
 
 from deviceapi.conditions import find_condition
 from deviceapi.errors import AlreadyExists, FailedPrecondition, NotFound
+from deviceapi.internal.cluster.leases import holder_of
 from deviceapi.internal.fleet import repairs
 from deviceapi.internal.fleet.mirrors import LEASE_PREFIX, SERVER_DOWN, leases_path, path_of
 from deviceapi.internal.runtime.text import printable
@@ -79,7 +80,7 @@ def _show_the_fleet(cluster: "Cluster", namespace: str, leases: dict[str, Any]) 
     now = cluster.now()
     brake = leases.get(repairs.BRAKE, {})
     labels = {name: lease["metadata"].get("labels", {}) for name, lease in leases.items()}
-    holders = {name: repairs.holder_of(lease, now) for name, lease in leases.items()}
+    holders = {name: holder_of(lease, now) for name, lease in leases.items()}
     agents = [name for name in leases if name.startswith(LEASE_PREFIX)]
     modes = Counter(labels[name].get(repairs.MODE_LABEL, "off") if holders[name] else "silent" for name in agents)
     stops = "; ".join(f"{stop}: {why}" for stop, why in repairs.stops_of(brake).items())

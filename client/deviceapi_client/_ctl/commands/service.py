@@ -14,11 +14,11 @@ from deviceapi.conditions import find_condition, is_condition_false
 from deviceapi.errors import DeadlineExceeded, FailedPrecondition, Invalid, Unavailable
 from deviceapi.internal.codec.durations import seconds
 from deviceapi.internal.fleet.summaries import holders_of, reason_of
+from deviceapi.internal.runtime.backoff import retry_on_conflict
 from deviceapi.internal.runtime.text import printable, quote
 from deviceapi.internal.verdicts import REBOOT_ACTIONS, RESET_ACTION
 from deviceapi.internal.vocabulary import CORDON, cordon_type
 from deviceapi.v1alpha1 import Condition, Gpu, GpuNode
-from deviceapi_client._clients.retry import retry_on_conflict
 from deviceapi_client._ctl.arguments import complete_gpus, gpus_argument
 from deviceapi_client._ctl.command import EXIT_CODES, command
 from deviceapi_client._ctl.output.advice import is_missing
