@@ -12,6 +12,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+from deviceapi.internal.driver_roots import find_driver_root
 from deviceapi.internal.runtime.text import printable
 from deviceapi_check._results import Result, Verdict, verdict_on
 from deviceapi_check._run import Run
@@ -57,7 +58,7 @@ def main() -> None:
         settings = Settings(**{name: resolve_setting(name, sources) for name in _SERVER_SETTINGS})
     except SetupError as error:
         parser.error(printable(str(error)))
-    run = Run(settings, options.timeout, records=bool(options.record))
+    run = Run(_with_the_usual_roots(settings), options.timeout, records=bool(options.record))
     try:
         results = asyncio.run(_collect(run, prints=options.output == "text"))
     except (KeyboardInterrupt, asyncio.CancelledError):
@@ -69,6 +70,14 @@ def main() -> None:
     if options.record:
         _write_profile(run.profile, options.record)
     sys.exit(verdict)
+
+
+def _with_the_usual_roots(settings: Settings, host_root: Path = Path("/")) -> Settings:
+    """On a host whose driver is in a driver container's root or in GKE's, looks there as a deployed server would."""
+    is_root_given = settings.host_root or settings.driver_root != "/" or Path(settings.container_driver_root).is_dir()
+    if is_root_given or find_driver_root(host_root, "/") == "/":
+        return settings
+    return dataclasses.replace(settings, host_root=str(host_root))
 
 
 async def _collect(run: Run, *, prints: bool) -> list[Result]:

@@ -1,6 +1,5 @@
 """Checks that CUDA starts on each allocated device, through the libcuda that its pod would get."""
 
-import asyncio
 import json
 import posixpath
 from collections.abc import Sequence
@@ -29,12 +28,11 @@ async def check_cuda(server: ScratchServer, allocation: AllocationCheck, specs: 
     by_gpu: dict[str, list[Device]] = {}
     for device in allocation.devices:
         by_gpu.setdefault(device.gpu.spec.uuid, []).append(device)
-    results = await asyncio.gather(*(_check_gpu(server, devices, library) for devices in by_gpu.values()))
-    return [result for of_one_gpu in results for result in of_one_gpu]
+    # The children run one at a time, since each CUDA context takes hundreds of MiB of the host's memory.
+    return [result for devices in by_gpu.values() for result in await _check_gpu(server, devices, library)]
 
 
 async def _check_gpu(server: ScratchServer, devices: Sequence[Device], library: str) -> list[Result]:
-    """A GPU's MIG devices take turns, or each child would take the others for jobs."""
     if reason := await _memory_in_use(server, devices[0].gpu):
         return [not_checked("cuda", f"{device.name}: {reason}") for device in devices]
     return [await _check_device(server, device, library) for device in devices]

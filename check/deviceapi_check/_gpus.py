@@ -10,6 +10,9 @@ from deviceapi_check._results import Difference, Result, counted, failed, not_ch
 from deviceapi_check._server import ScratchServer
 from deviceapi_check._smi import SmiReport
 
+# In a container, NVIDIA's hook mounts a folder here that has only the container's own GPUs. The PCI bus shows them all.
+_DRIVERS_PROC_FOLDER = "/proc/driver/nvidia"
+
 
 def name_of(gpu: Gpu) -> str:
     return f"GPU {gpu.status.hardware.index}"
@@ -33,9 +36,13 @@ def check_discovery(server: ScratchServer, report: SmiReport | None) -> Iterator
     differences = [Difference(uuid, "no such GPU", "it, as in nvidia-smi") for uuid in sorted(listed - seen)]
     differences += [Difference(uuid, "it", "no such GPU, as in nvidia-smi") for uuid in sorted(seen - listed)]
     hidden = [gpu for gpu in server.gpus if _is_hidden(gpu)]
+    count = server.node.status.gpu_count
+    only_the_bus_has_more = count.nvml == len(gpus) < (count.pci_bus or 0)
+    is_bus_uncountable = only_the_bus_has_more and os.path.ismount(_DRIVERS_PROC_FOLDER)
+    problem = "" if hidden or is_bus_uncountable else server.problem("GpuCountReady")
     if differences:
         yield failed("gpus", f"an informer sees {len(seen)}, and nvidia-smi lists {len(listed)}", differences)
-    elif not hidden and (problem := server.problem("GpuCountReady")):
+    elif problem:
         yield failed("gpus", problem)
     elif not gpus:
         yield failed("gpus", "the driver has no GPU that this process can read")
@@ -45,6 +52,8 @@ def check_discovery(server: ScratchServer, report: SmiReport | None) -> Iterator
     if hidden:
         addresses = ", ".join(gpu.status.hardware.pci_address for gpu in hidden)
         yield not_checked("gpus", f"this process may not open the device nodes of the GPUs at {addresses}")
+    elif is_bus_uncountable:
+        yield not_checked("gpus", f"the PCI bus has {count.pci_bus} GPUs, and this container was given {len(gpus)}")
 
 
 def check_health(server: ScratchServer) -> Result:

@@ -12,6 +12,7 @@ from deviceapi_check._allocation import AllocationCheck
 from deviceapi_check._cdi import Specs, check_specs
 from deviceapi_check._cuda import check_cuda
 from deviceapi_check._kernel_log import check_kernel_log, why_unreadable
+from deviceapi_check._memory import why_too_little_memory
 from deviceapi_check._programs import ProgramFailed
 from deviceapi_check._recording import record_profile
 from deviceapi_check._release import check_release
@@ -69,6 +70,9 @@ class Run:
             yield not_checked(check, "an earlier check stands in the way")
 
     async def _on_a_server(self, scratch: Path) -> AsyncGenerator[Result, None]:
+        if reason := why_too_little_memory():
+            yield not_checked("server", reason)
+            return
         try:
             async with scratch_server(self._settings, scratch, self._timeout) as server:
                 try:

@@ -67,6 +67,11 @@ def _choice_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--namespace", "-n", help="[default: the one that the policy names, or the operator's usual one]"),
         click.option("--image", default="", help="Your build of deploy/Dockerfile, in place of the policy's image."),
         click.option("--agent", "has_agent", is_flag=True, help="Add device-agent, with its definitions and rights."),
+        click.option(
+            "--driver-from-runtime",
+            is_flag=True,
+            help="Have NVIDIA's runtime give the server the driver. It may then not start while a GPU needs a reset.",
+        ),
         click.option("--runtime", type=click.Choice(RUNTIMES), help=f"The nodes' runtime. {_FOUND_OUT}"),
         click.option(
             "--openshift/--no-openshift",

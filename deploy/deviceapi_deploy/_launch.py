@@ -6,6 +6,8 @@ from collections.abc import MutableMapping
 from pathlib import Path
 from typing import NamedTuple
 
+from deviceapi_deploy._device_nodes import make_missing_device_nodes
+
 # The operator's pod mounts no other folder that lasts. The kubelet deletes the sockets here, but not in subfolders.
 _KEPT = "/var/lib/kubelet/device-plugins"
 _POD_RESOURCES = "/host/var/lib/kubelet/pod-resources/kubelet.sock"
@@ -38,6 +40,9 @@ def prepare(arguments: list[str], variables: MutableMapping[str, str], root: Pat
     profile = variables.get("DEVICE_API_FAKE_PROFILE")
     if gpus:
         arguments[1:1] = [f"--gpus={gpus}", *([f"--profile={profile}"] if profile else [])]
+    elif variables.get("DEVICE_API_HOST_ROOT") and variables.get("NVIDIA_VISIBLE_DEVICES") == "void":
+        host_root = Path(variables["DEVICE_API_HOST_ROOT"])
+        make_missing_device_nodes(host_root, variables.get("NVIDIA_DRIVER_ROOT") or "/", root / "proc")
     return Launch(is_fake=bool(gpus))
 
 

@@ -14,7 +14,7 @@ from deviceapi.internal.vocabulary import VISIBLE_DEVICES
 from deviceapi_deploy import _agent
 from deviceapi_deploy._models import to_manifest
 from deviceapi_deploy._platform import CLIENT_LABEL, Known, platform_of
-from deviceapi_deploy._policy import ClusterPolicy, DaemonSets, Spec, ignored_settings
+from deviceapi_deploy._policy import ClusterPolicy, DaemonSets, Spec, Variable, ignored_settings
 from deviceapi_deploy._quota import quotas_for
 from deviceapi_deploy._toolkit import toolkit_variables
 from deviceapi_deploy._transform import (
@@ -49,6 +49,8 @@ class Choices:
     node_selector: Mapping[str, str] = field(default_factory=dict)
     device_plugins_folder: str = DEVICE_PLUGINS_FOLDER
     known: Known = field(default_factory=Known)
+    driver_from_runtime: bool = False
+    """Whether NVIDIA's runtime gives the server the driver, for nodes on which the server cannot find it."""
     has_agent: bool = False
     agent_jobs: _agent.Jobs = field(default_factory=_agent.Jobs)
 
@@ -78,7 +80,7 @@ def render(policy: ClusterPolicy, choices: Choices) -> Rendering:
     pod.automount_service_account_token = bool(config_map)
     _move_host_paths(pod, spec, choices)
     transform_pod(template, _for_our_pod(spec, choices, warnings), platform.runtime)
-    if template.metadata and template.metadata.annotations:
+    if template.metadata and template.metadata.annotations and not choices.driver_from_runtime:
         # It asks NVIDIA's NRI plugin for every GPU, which fails while one of them needs a reset.
         template.metadata.annotations.pop(MANAGEMENT_DEVICE_ANNOTATION, None)
     for volume in pod.volumes or ():
@@ -150,11 +152,14 @@ def _for_our_pod(spec: Spec, choices: Choices, warnings: list[str]) -> Spec:
     validator_image = validator.image_reference("spec.validator", "VALIDATOR_IMAGE") or image
     whole = {"repository": "", "version": ""}
     env = toolkit_variables(spec, warnings)
+    if choices.driver_from_runtime:
+        env.append(Variable(name=VISIBLE_DEVICES, value="all"))
     for variable in plugin.env:
         # Policies that began as an older operator's defaults set it to all.
-        if variable.name == VISIBLE_DEVICES and variable.value != "void":
+        if variable.name == VISIBLE_DEVICES and variable.value != "void" and not choices.driver_from_runtime:
             warnings.append(
-                f"{VISIBLE_DEVICES} in spec.devicePlugin.env is ignored: the server takes the driver from the host"
+                f"{VISIBLE_DEVICES} in spec.devicePlugin.env is ignored: the server takes the driver from the host, "
+                "unless you give --driver-from-runtime"
             )
         else:
             env.append(variable)

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from deviceapi.v1alpha1 import Fault, Gpu, GpuStatus, Hardware, Link, Readings, Vitals
-from deviceapi_check import _pairs
+from deviceapi.v1alpha1 import Fault, Gpu, GpuCount, GpuNode, GpuNodeStatus, GpuStatus, Hardware, Link, Readings, Vitals
+from deviceapi_check import _gpus, _pairs
 from deviceapi_check._cdi import Specs, check_specs
 from deviceapi_check._comparison import Comparison
 from deviceapi_check._gpus import check_discovery, check_health
@@ -113,9 +113,19 @@ def test_a_gpu_that_was_withheld_from_this_container_is_not_checked_and_fails_no
     given = Gpu(status=GpuStatus(hardware=Hardware(product_name="L4", driver_version="570")))
     lost = Fault(message="the driver no longer lists the GPU")
     withheld = Gpu(status=GpuStatus(hardware=Hardware(pci_address="0000:3b:00.0", minor_number=250), faults=[lost]))
-    server = SimpleNamespace(gpus=[given, withheld])
+    server = SimpleNamespace(gpus=[given, withheld], node=GpuNode())
     seen, hidden = check_discovery(server, None)
     assert seen.status == "passed"
     assert hidden.status == "not checked"
     assert "0000:3b:00.0" in hidden.message
     assert check_health(server).status == "passed"
+
+
+def test_more_gpus_on_the_bus_fail_a_host_but_not_a_container_that_was_given_some(monkeypatch, tmp_path):
+    given = Gpu(status=GpuStatus(hardware=Hardware(product_name="L4", driver_version="570")))
+    node = GpuNode(status=GpuNodeStatus(gpu_count=GpuCount(served=1, nvml=1, pci_bus=6)))
+    server = SimpleNamespace(gpus=[given], node=node, problem=lambda _: "the PCI bus has 6")
+    monkeypatch.setattr(_gpus, "_DRIVERS_PROC_FOLDER", tmp_path)
+    assert [result.status for result in check_discovery(server, None)] == ["failed"]
+    monkeypatch.setattr(_gpus, "_DRIVERS_PROC_FOLDER", "/proc")
+    assert [result.status for result in check_discovery(server, None)] == ["passed", "not checked"]

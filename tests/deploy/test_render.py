@@ -128,6 +128,14 @@ def test_no_container_asks_nvidias_runtime_for_a_gpu():
     assert "NVIDIA_VISIBLE_DEVICES in spec.devicePlugin.env is ignored" in result.warnings[0]
 
 
+def test_a_flag_has_nvidias_runtime_supply_the_driver_again():
+    result = rendering(Choices(driver_from_runtime=True), cdi={"nriPluginEnabled": True})
+    template = result.manifests[-1]["spec"]["template"]
+
+    assert variables(template["spec"]["containers"][0])["NVIDIA_VISIBLE_DEVICES"] == "all"
+    assert len(template["metadata"]["annotations"]) == 2
+
+
 @pytest.mark.parametrize(
     ("namespace", "priority_class", "covered"),
     [

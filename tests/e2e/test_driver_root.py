@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.e2e.driver_root import DRIVER_CONTAINER_ROOT, GPUS, STUB_VARIABLES
+from tests.e2e.driver_root import DRIVER_CONTAINER_ROOT, GPUS, STUB_VARIABLES, write_program
 from tests.e2e.lab import CHART, GPU, IMAGE, eventually
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600), pytest.mark.usefixtures("image", "no_repair_leftovers")]
@@ -55,6 +55,24 @@ def gpu_node(lab):
     lab.label_node("nvidia.com/gpu.present=true")
     yield
     lab.label_node("nvidia.com/gpu.present-")
+
+
+def test_a_privileged_server_has_the_driver_make_the_nodes_that_a_boot_has_left_out(lab, helm, driver_roots):
+    root = driver_roots.whole_file_system("driver")
+    (root / "usr/bin/mknod").symlink_to("sh")  # It is BusyBox.
+    write_program(root / "usr/bin/nvidia-modprobe", '#!/bin/sh\ntest "$*" = "-u -c=0" && mknod /dev/nvidia-uvm c 1 3\n')
+    driver_roots.start_driver_container(root)
+    # A driver container's /dev is a mount of its own, and so stays writable under our read-only mount.
+    dev = f"{DRIVER_CONTAINER_ROOT}/dev"
+    lab.run("mount", "--bind", dev, dev)
+
+    helm("install", CHART, "--create-namespace", privileged=True, extraEnv=STUB_VARIABLES)
+
+    pod = lab.ready_pod("app.kubernetes.io/name=node-device-api", "gpus")
+    assert lab.run("stat", "-c", "%F", f"{dev}/nvidia-uvm").strip() == "character special file"
+    log = lab.run("kubectl", "logs", "-n", "gpus", pod)
+    assert "running nvidia-modprobe -u -c=0" in log
+    assert "running nvidia-smi" not in log
 
 
 def test_the_pod_starts_with_no_driver_root_and_finds_the_one_that_comes(lab, helm, driver_roots):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from deviceapi.internal.driver_roots import find_driver_root
+from deviceapi.internal.driver_roots import find_driver_root, find_nvml
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.files.host import HostFiles, driver_root
 
@@ -98,3 +98,13 @@ def test_a_program_that_the_driver_lacks_is_named(tmp_path):
 
     assert done.returncode == 127
     assert done.stderr.startswith("nvidia-smi: not found")
+
+
+def test_nvml_is_found_in_a_plain_library_folder_unless_a_64_bit_one_has_it(tmp_path):
+    plain, wide = (tmp_path / folder / "libnvidia-ml.so.1" for folder in ("usr/lib", "usr/lib64"))
+    plain.parent.mkdir(parents=True)
+    plain.touch()
+    assert find_nvml(tmp_path) == plain
+    wide.parent.mkdir()
+    wide.touch()
+    assert find_nvml(tmp_path) == wide

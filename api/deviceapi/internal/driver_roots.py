@@ -23,6 +23,8 @@ LIBRARY_FOLDERS = tuple(
         *(f"lib/{architecture}/nvidia/current" for architecture in _ARCHITECTURES),
     )
 )
+# Some distributions, such as Talos and Arch, have no folder for each architecture. Elsewhere these hold 32-bit code.
+_PLAIN_LIBRARY_FOLDERS = ("/usr/lib", "/lib")
 # These are the host's own driver, a driver container's, and GKE's.
 _USUAL_ROOTS = ("/", "/run/nvidia/driver", "/home/kubernetes/bin/nvidia")
 _OPERATORS_REPORT = "/run/nvidia/validations/driver-ready"
@@ -63,7 +65,8 @@ def find_driver_root(host_root: Path, configured: str) -> str:
 
 
 def find_nvml(driver_root: Path) -> Path | None:
-    usual = _first_file(driver_root, (f"{folder}/{NVML_LIBRARY}" for folder in LIBRARY_FOLDERS))
+    folders = (*LIBRARY_FOLDERS, *_PLAIN_LIBRARY_FOLDERS)
+    usual = _first_file(driver_root, (f"{folder}/{NVML_LIBRARY}" for folder in folders))
     return usual or _first_file(driver_root, _nvml_in_the_loaders_cache(driver_root))
 
 
