@@ -230,6 +230,8 @@ class Condition(_objects.Message):
     """What to do about it. On a False condition that takes a GPU out, it counts towards the GPU's own."""
     expire_time: _datetime.datetime | None = _betterproto.field(103, "message", optional=True, unwrap=lambda: _objects.Timestamp)
     """When a True status turns Unknown, unless the writer renews it. Any other status stays."""
+    detail: str = _betterproto.field(104, "string")
+    """A second CamelCase word for programs, where one reason covers several cases."""
 
     _wire_class = _wire.Condition
 
@@ -245,6 +247,7 @@ class Condition(_objects.Message):
         new.observed_generation = 0
         new.recommended_action = ""
         new.expire_time = None
+        new.detail = ""
         new._unknown_fields = b""
         return new
 
@@ -260,6 +263,7 @@ class Condition(_objects.Message):
         new.observed_generation = wire.observed_generation
         new.recommended_action = wire.recommended_action
         new.expire_time = _objects.read_timestamp(wire.expire_time) if wire.HasField("expire_time") else None
+        new.detail = wire.detail
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -284,6 +288,8 @@ class Condition(_objects.Message):
         if self.expire_time is not None:
             wire.expire_time.SetInParent()
             _objects.write_timestamp(self.expire_time, wire.expire_time)
+        if self.detail:
+            wire.detail = self.detail
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -298,6 +304,7 @@ class Condition(_objects.Message):
         new.observed_generation = self.observed_generation
         new.recommended_action = self.recommended_action
         new.expire_time = self.expire_time
+        new.detail = self.detail
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -1474,13 +1481,13 @@ class MigDevice(_objects.Message):
 
 @_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class Fault(_objects.Message):
-    """Something the driver reported that takes a GPU, or one of its MIG devices, out of service."""
+    """A hardware fault, which takes a MIG device, a GPU or the node out of service."""
 
     reason: str = _betterproto.field(1, "string")
-    """XidError, GpuLost, GpuMissing, GpuUnreadable, RecoveryRequired, or a check's, such as RemapFailed."""
+    """XidError, GpuLost, GpuMissing, GpuUnreadable, RecoveryRequired, FatalSxid, or a check's, such as RemapFailed."""
     message: str = _betterproto.field(2, "string")
     xid: int = _betterproto.field(3, "uint64")
-    """The code, for an XidError."""
+    """The code, for an XidError or a FatalSxid."""
     mig_uuid: str = _betterproto.field(4, "string")
     """Set if the fault is confined to this MIG device."""
     recommended_action: str = _betterproto.field(5, "string")
@@ -1488,6 +1495,12 @@ class Fault(_objects.Message):
     """When it was first seen."""
     boot_id: str = _betterproto.field(7, "string")
     """The boot of the node in which it was seen."""
+    source: str = _betterproto.field(8, "string")
+    """"driver" if the driver reported it, or "check" if one of the server's checks found it."""
+    spares_running_pods: bool = _betterproto.field(9, "bool")
+    """The fault keeps new pods away, but the work of those that are running is sound."""
+    pci_address: str = _betterproto.field(10, "string")
+    """For a fault of the node, the part that has it, such as an NVSwitch."""
 
     _wire_class = _wire.Fault
 
@@ -1501,6 +1514,9 @@ class Fault(_objects.Message):
         new.recommended_action = ""
         new.time = None
         new.boot_id = ""
+        new.source = ""
+        new.spares_running_pods = False
+        new.pci_address = ""
         new._unknown_fields = b""
         return new
 
@@ -1514,6 +1530,9 @@ class Fault(_objects.Message):
         new.recommended_action = wire.recommended_action
         new.time = _objects.read_timestamp(wire.time) if wire.HasField("time") else None
         new.boot_id = wire.boot_id
+        new.source = wire.source
+        new.spares_running_pods = wire.spares_running_pods
+        new.pci_address = wire.pci_address
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -1533,6 +1552,12 @@ class Fault(_objects.Message):
             _objects.write_timestamp(self.time, wire.time)
         if self.boot_id:
             wire.boot_id = self.boot_id
+        if self.source:
+            wire.source = self.source
+        if self.spares_running_pods:
+            wire.spares_running_pods = self.spares_running_pods
+        if self.pci_address:
+            wire.pci_address = self.pci_address
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -1545,6 +1570,9 @@ class Fault(_objects.Message):
         new.recommended_action = self.recommended_action
         new.time = self.time
         new.boot_id = self.boot_id
+        new.source = self.source
+        new.spares_running_pods = self.spares_running_pods
+        new.pci_address = self.pci_address
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -2040,7 +2068,7 @@ class GpuNode(_objects.Object):
 
 @_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class GpuNodeStatus(_objects.Message):
-    """How the server stands on this node."""
+    """The state of the server, and of the hardware that belongs to no one GPU."""
 
     conditions: list[Condition] = _betterproto.field(1, "message", repeated=True)
     """One for each check, such as device.nvidia.com/DriverReady. Ready is what /readyz answers."""
@@ -2055,6 +2083,12 @@ class GpuNodeStatus(_objects.Message):
     """The labels of NVIDIA's GPU feature discovery, for the Node. Empty until the driver has answered."""
     claims: list[PreparedClaim] = _betterproto.field(7, "message", repeated=True)
     """In DRA mode, those that the kubelet has had prepared in this boot. They are not mirrored."""
+    faults: list[Fault] = _betterproto.field(8, "message", repeated=True)
+    """The faults of the node itself, such as those of an NVSwitch, oldest first."""
+    recommended_action: str = _betterproto.field(9, "string")
+    """The gravest action that those faults call for, as on a Gpu. Empty when nothing needs doing."""
+    boot_id: str = _betterproto.field(10, "string")
+    """The boot of the node that the SXids belong to."""
 
     _wire_class = _wire.GpuNodeStatus
 
@@ -2068,6 +2102,9 @@ class GpuNodeStatus(_objects.Message):
         new.kernel_log = None
         new.labels = {}
         new.claims = []
+        new.faults = []
+        new.recommended_action = ""
+        new.boot_id = ""
         new._unknown_fields = b""
         return new
 
@@ -2081,6 +2118,9 @@ class GpuNodeStatus(_objects.Message):
         new.kernel_log = KernelLogPosition._from_wire(wire.kernel_log) if wire.HasField("kernel_log") else None
         new.labels = {key: wire.labels[key] for key in wire.labels} if wire.labels else {}
         new.claims = [PreparedClaim._from_wire(item) for item in wire.claims[:]] if wire.claims else []
+        new.faults = [Fault._from_wire(item) for item in wire.faults[:]] if wire.faults else []
+        new.recommended_action = wire.recommended_action
+        new.boot_id = wire.boot_id
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -2099,6 +2139,12 @@ class GpuNodeStatus(_objects.Message):
             wire.labels.update(self.labels)
         for claims_item in self.claims:
             claims_item._to_wire(wire.claims.add())
+        for faults_item in self.faults:
+            faults_item._to_wire(wire.faults.add())
+        if self.recommended_action:
+            wire.recommended_action = self.recommended_action
+        if self.boot_id:
+            wire.boot_id = self.boot_id
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -2111,6 +2157,9 @@ class GpuNodeStatus(_objects.Message):
         new.kernel_log = None if self.kernel_log is None else self.kernel_log._copy()
         new.labels = self.labels.copy()
         new.claims = [item._copy() for item in self.claims]
+        new.faults = [item._copy() for item in self.faults]
+        new.recommended_action = self.recommended_action
+        new.boot_id = self.boot_id
         new._unknown_fields = self._unknown_fields
         return new
 

@@ -44,7 +44,8 @@ class Condition(_message.Message):
     observed_generation: int
     recommended_action: str
     expire_time: _timestamp.Timestamp
-    def __init__(self, *, type: str | None = ..., status: str | None = ..., last_transition_time: _timestamp.Timestamp | None = ..., reason: str | None = ..., message: str | None = ..., writer: str | None = ..., observed_generation: int | None = ..., recommended_action: str | None = ..., expire_time: _timestamp.Timestamp | None = ...) -> None: ...
+    detail: str
+    def __init__(self, *, type: str | None = ..., status: str | None = ..., last_transition_time: _timestamp.Timestamp | None = ..., reason: str | None = ..., message: str | None = ..., writer: str | None = ..., observed_generation: int | None = ..., recommended_action: str | None = ..., expire_time: _timestamp.Timestamp | None = ..., detail: str | None = ...) -> None: ...
 
 class GetOptions(_message.Message):
     resource_version: str
@@ -243,7 +244,10 @@ class Fault(_message.Message):
     recommended_action: str
     time: _timestamp.Timestamp
     boot_id: str
-    def __init__(self, *, reason: str | None = ..., message: str | None = ..., xid: int | None = ..., mig_uuid: str | None = ..., recommended_action: str | None = ..., time: _timestamp.Timestamp | None = ..., boot_id: str | None = ...) -> None: ...
+    source: str
+    spares_running_pods: bool
+    pci_address: str
+    def __init__(self, *, reason: str | None = ..., message: str | None = ..., xid: int | None = ..., mig_uuid: str | None = ..., recommended_action: str | None = ..., time: _timestamp.Timestamp | None = ..., boot_id: str | None = ..., source: str | None = ..., spares_running_pods: bool | None = ..., pci_address: str | None = ...) -> None: ...
 
 class XidRecord(_message.Message):
     code: int
@@ -313,7 +317,10 @@ class GpuNodeStatus(_message.Message):
     kernel_log: KernelLogPosition
     labels: _containers.ScalarMap[str, str]
     claims: _containers.RepeatedCompositeFieldContainer[PreparedClaim]
-    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., gpu_count: GpuCount | None = ..., resources: _abc.Iterable[OfferedResource] | None = ..., sxids: _abc.Iterable[SxidRecord] | None = ..., kernel_log: KernelLogPosition | None = ..., labels: _abc.Mapping[str, str] | None = ..., claims: _abc.Iterable[PreparedClaim] | None = ...) -> None: ...
+    faults: _containers.RepeatedCompositeFieldContainer[Fault]
+    recommended_action: str
+    boot_id: str
+    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., gpu_count: GpuCount | None = ..., resources: _abc.Iterable[OfferedResource] | None = ..., sxids: _abc.Iterable[SxidRecord] | None = ..., kernel_log: KernelLogPosition | None = ..., labels: _abc.Mapping[str, str] | None = ..., claims: _abc.Iterable[PreparedClaim] | None = ..., faults: _abc.Iterable[Fault] | None = ..., recommended_action: str | None = ..., boot_id: str | None = ...) -> None: ...
 
 class PreparedClaim(_message.Message):
     namespace: str

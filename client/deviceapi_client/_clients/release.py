@@ -30,7 +30,7 @@ log = logging.getLogger("deviceapi_client")
 
 _END_WITHIN_SECONDS = 30.0
 # After any other error, the server may have begun the release.
-_NEVER_BEGUN = (Conflict, FailedPrecondition, Forbidden, Invalid, NotFound, Unimplemented, Unreachable)
+_NEVER_BEGUN = (Conflict, Forbidden, Invalid, NotFound, Unimplemented, Unreachable)
 
 
 class ReleasedGpu:
@@ -64,6 +64,8 @@ class Releases(Client[Gpu]):
         self._connection.transport()  # Its errors mean that nothing can be sent.
         try:
             gpu = await self._write_by_name("begin_release", name, resource_version, None, input=terms)
+        except FailedPrecondition as refusal:
+            raise FailedPrecondition(f"{refusal}; see to that first, or force the release") from None
         except _NEVER_BEGUN:
             raise
         except BaseException:

@@ -139,6 +139,9 @@ spec:
                           type: string
                           format: date-time
                           description: When a True status turns Unknown, unless the writer renews it. Any other status stays.
+                        detail:
+                          type: string
+                          description: A second CamelCase word for programs, where one reason covers several cases.
                       description: One writer's verdict on one aspect of an object.
                       required:
                       - type
@@ -156,15 +159,15 @@ spec:
                             properties:
                               reason:
                                 type: string
-                                description: XidError, GpuLost, GpuMissing, GpuUnreadable, RecoveryRequired, or a check's,
-                                  such as RemapFailed.
+                                description: XidError, GpuLost, GpuMissing, GpuUnreadable, RecoveryRequired, FatalSxid, or
+                                  a check's, such as RemapFailed.
                               message:
                                 type: string
                               xid:
                                 type: integer
                                 format: int64
                                 minimum: 0
-                                description: The code, for an XidError.
+                                description: The code, for an XidError or a FatalSxid.
                               migUuid:
                                 type: string
                                 description: Set if the fault is confined to this MIG device.
@@ -177,8 +180,17 @@ spec:
                               bootId:
                                 type: string
                                 description: The boot of the node in which it was seen.
-                            description: Something the driver reported that takes a GPU, or one of its MIG devices, out of
-                              service.
+                              source:
+                                type: string
+                                description: '"driver" if the driver reported it, or "check" if one of the server''s checks
+                                  found it.'
+                              sparesRunningPods:
+                                type: boolean
+                                description: The fault keeps new pods away, but the work of those that are running is sound.
+                              pciAddress:
+                                type: string
+                                description: For a fault of the node, the part that has it, such as an NVSwitch.
+                            description: A hardware fault, which takes a MIG device, a GPU or the node out of service.
                         xids:
                           type: array
                           items:
@@ -240,6 +252,9 @@ spec:
                           type: string
                           format: date-time
                           description: When a True status turns Unknown, unless the writer renews it. Any other status stays.
+                        detail:
+                          type: string
+                          description: A second CamelCase word for programs, where one reason covers several cases.
                       description: The condition of that type as its author saw it, or an empty one. If given, no other False
                         one is lifted.
                     writer:
@@ -303,6 +318,9 @@ spec:
                       type: string
                       format: date-time
                       description: When a True status turns Unknown, unless the writer renews it. Any other status stays.
+                    detail:
+                      type: string
+                      description: A second CamelCase word for programs, where one reason covers several cases.
                   description: One writer's verdict on one aspect of an object.
               recommendedAction:
                 type: string
@@ -479,14 +497,15 @@ spec:
                   properties:
                     reason:
                       type: string
-                      description: XidError, GpuLost, GpuMissing, GpuUnreadable, RecoveryRequired, or a check's, such as RemapFailed.
+                      description: XidError, GpuLost, GpuMissing, GpuUnreadable, RecoveryRequired, FatalSxid, or a check's,
+                        such as RemapFailed.
                     message:
                       type: string
                     xid:
                       type: integer
                       format: int64
                       minimum: 0
-                      description: The code, for an XidError.
+                      description: The code, for an XidError or a FatalSxid.
                     migUuid:
                       type: string
                       description: Set if the fault is confined to this MIG device.
@@ -499,7 +518,16 @@ spec:
                     bootId:
                       type: string
                       description: The boot of the node in which it was seen.
-                  description: Something the driver reported that takes a GPU, or one of its MIG devices, out of service.
+                    source:
+                      type: string
+                      description: '"driver" if the driver reported it, or "check" if one of the server''s checks found it.'
+                    sparesRunningPods:
+                      type: boolean
+                      description: The fault keeps new pods away, but the work of those that are running is sound.
+                    pciAddress:
+                      type: string
+                      description: For a fault of the node, the part that has it, such as an NVSwitch.
+                  description: A hardware fault, which takes a MIG device, a GPU or the node out of service.
                 description: The hardware faults that stand, oldest first.
               xids:
                 type: array
@@ -832,6 +860,9 @@ spec:
                       type: string
                       format: date-time
                       description: When a True status turns Unknown, unless the writer renews it. Any other status stays.
+                    detail:
+                      type: string
+                      description: A second CamelCase word for programs, where one reason covers several cases.
                   description: One writer's verdict on one aspect of an object.
                 description: One for each check, such as device.nvidia.com/DriverReady. Ready is what /readyz answers.
               gpuCount:
@@ -962,6 +993,51 @@ spec:
                       type: string
                   description: A ResourceClaim, from the kubelet's Prepare until its Unprepare.
                 description: In DRA mode, those that the kubelet has had prepared in this boot. They are not mirrored.
+              faults:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    reason:
+                      type: string
+                      description: XidError, GpuLost, GpuMissing, GpuUnreadable, RecoveryRequired, FatalSxid, or a check's,
+                        such as RemapFailed.
+                    message:
+                      type: string
+                    xid:
+                      type: integer
+                      format: int64
+                      minimum: 0
+                      description: The code, for an XidError or a FatalSxid.
+                    migUuid:
+                      type: string
+                      description: Set if the fault is confined to this MIG device.
+                    recommendedAction:
+                      type: string
+                    time:
+                      type: string
+                      format: date-time
+                      description: When it was first seen.
+                    bootId:
+                      type: string
+                      description: The boot of the node in which it was seen.
+                    source:
+                      type: string
+                      description: '"driver" if the driver reported it, or "check" if one of the server''s checks found it.'
+                    sparesRunningPods:
+                      type: boolean
+                      description: The fault keeps new pods away, but the work of those that are running is sound.
+                    pciAddress:
+                      type: string
+                      description: For a fault of the node, the part that has it, such as an NVSwitch.
+                  description: A hardware fault, which takes a MIG device, a GPU or the node out of service.
+                description: The faults of the node itself, such as those of an NVSwitch, oldest first.
+              recommendedAction:
+                type: string
+                description: The gravest action that those faults call for, as on a Gpu. Empty when nothing needs doing.
+              bootId:
+                type: string
+                description: The boot of the node that the SXids belong to.
               summary:
                 type: object
                 description: For columns and selectors.
@@ -977,4 +1053,4 @@ spec:
                   leaseNamespace:
                     type: string
                     description: Where the Lease is that says whether all this is current.
-            description: How the server stands on this node.
+            description: The state of the server, and of the hardware that belongs to no one GPU.

@@ -53,13 +53,14 @@ def _verdict(condition: Condition) -> tuple[str, str, str]:
 
 
 def _terms(condition: Condition) -> tuple[object, ...]:
-    expiry = condition.expire_time
-    return condition.observed_generation, condition.recommended_action, expiry.seconds, expiry.nanos // 1000
+    expiry = condition.expire_time.seconds, condition.expire_time.nanos // 1000
+    return condition.observed_generation, condition.recommended_action, condition.detail, *expiry
 
 
 def _copy_terms(source: Condition, target: Condition) -> None:
     target.observed_generation = source.observed_generation
     target.recommended_action = source.recommended_action
+    target.detail = source.detail
     if source.HasField("expire_time"):
         target.expire_time.CopyFrom(source.expire_time)
 

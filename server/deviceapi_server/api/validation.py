@@ -109,10 +109,10 @@ def _check_conditions(conditions: Iterable[Condition]) -> None:
             raise Invalid(
                 f"condition {type}: the status {quote(condition.status)} must be 'True', 'False' or 'Unknown'"
             )
-        if len(condition.reason) > MAX_REASON_LENGTH:
-            raise Invalid(f"condition {type}: the reason is past the limit of {MAX_REASON_LENGTH} characters")
-        if len(condition.recommended_action) > MAX_REASON_LENGTH:
-            raise Invalid(f"condition {type}: the action is past the limit of {MAX_REASON_LENGTH} characters")
+        words = {"reason": condition.reason, "action": condition.recommended_action, "detail": condition.detail}
+        for name, word in words.items():
+            if len(word) > MAX_REASON_LENGTH:
+                raise Invalid(f"condition {type}: the {name} is past the limit of {MAX_REASON_LENGTH} characters")
         if len(condition.message) > MAX_MESSAGE_LENGTH:
             raise Invalid(f"condition {type}: the message is past the limit of {MAX_MESSAGE_LENGTH} characters")
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 import cachetools
 
 from deviceapi.clock import Clock
-from deviceapi.errors import Conflict, FailedPrecondition, Invalid
+from deviceapi.errors import Conflict, FailedPrecondition, Forbidden, Invalid
 from deviceapi.internal.codec.names import check_name
 from deviceapi.internal.runtime.tasks import uninterrupted
 from deviceapi.keys import ObjectKey
@@ -105,7 +105,7 @@ class Repairs:
         if not terms.force:
             _check_idle(record, processes)
         if len(record.releases) >= MAX_RELEASES:
-            raise FailedPrecondition(f"the limit of {MAX_RELEASES} releases of {key} is reached; end one")
+            raise Forbidden(f"the limit of {MAX_RELEASES} releases of {key} is reached; end one")
         release = Release(id=terms.id, monotonic_deadline=self._clock.monotonic() + timeout.total_seconds())
         release.writer = current_writer.get()
         release.deadline.FromDatetime(self._clock.now() + timeout)
@@ -182,21 +182,17 @@ def _newer_fault(key: ObjectKey) -> Conflict:
 
 
 def _check_idle(record: GpuRecord, processes: Sequence[int] | None) -> None:
+    """Each refusal states only the obstacle. The client adds the advice, since repair never forces one."""
     if not record.allocations_known:
-        raise FailedPrecondition(f"the kubelet has not said who holds {record.uuid}; check it, or force the release")
+        raise FailedPrecondition(f"the kubelet has not said who holds {record.uuid}")
     if record.allocations:
-        holders = set(map(_holder, record.allocations))
-        raise FailedPrecondition(
-            f"{record.uuid} is held by {', '.join(sorted(holders))}; drain it, or force the release"
-        )
+        holders = sorted(set(map(_holder, record.allocations)))
+        raise FailedPrecondition(f"{record.uuid} is held by {', '.join(holders)}")
     # A faulty GPU often cannot answer, and is what a release is for.
     if processes is None and not record.faults:
-        raise FailedPrecondition(f"the driver has not said what runs on {record.uuid}; check it, or force the release")
+        raise FailedPrecondition(f"the driver has not said what runs on {record.uuid}")
     if processes:
-        raise FailedPrecondition(
-            f"{record.uuid} is in use by the host's process {', '.join(map(str, processes))}; "
-            "end it, or force the release"
-        )
+        raise FailedPrecondition(f"{record.uuid} is in use by the host's process {', '.join(map(str, processes))}")
 
 
 def _holder(held: Allocation) -> str:
