@@ -33,7 +33,7 @@ class _ConfigManager:
         self._selector = f"metadata.name={node_name}"
         self._label = label
         self._switch = switch
-        self._warnings = LogOnce(log)
+        self._warnings = LogOnce(log, "Cannot read the Node, and will keep trying: %s")
 
     async def run(self, kubeconfig: str | None, *, oneshot: bool) -> None:
         async with Cluster(kubeconfig, None, "config-manager", Clock()) as cluster:
@@ -65,14 +65,14 @@ class _ConfigManager:
                 else:
                     self._switch.follow_or_log(self._label_of(node))
                     if nodes.connected:
-                        self._warnings.reset()
+                        self._warnings.clear()
                 await cluster.clock.wait(changed, _POLL_SECONDS)
 
     def _warn_or_raise(self, error: ApiError) -> None:
         """Logs an error that may pass. Any other, such as a missing right, ends the program."""
         if not isinstance(error, Unavailable | NotFound):
             raise error
-        self._warnings.log(logging.WARNING, f"Cannot read the Node, and will keep trying: {printable(str(error))}")
+        self._warnings.update([printable(str(error))])
 
     def _label_of(self, node: Document) -> str:
         return str(node["metadata"].get("labels", {}).get(self._label, ""))

@@ -27,7 +27,9 @@ class NodeLabels:
         self._local = local
         self._caches = caches
         self._write_guard = WriteLoopGuard(local.clock)
-        self._conflicts = LogOnce(log)
+        self._conflicts = LogOnce(
+            log, "Another program has set these labels of the Node to other values, and they stay: %s"
+        )
 
     async def __call__(self, _: ObjectKey) -> None:
         node = self._caches.node()
@@ -43,7 +45,8 @@ class NodeLabels:
         # A label that Node Feature Discovery claims is left alone even if it is absent. If we wrote it, we could not
         # tell it from theirs.
         others = {key for key, value in found.items() if written.get(key) != value} | set(claimed)
-        self._warn_of_conflicts([key for key in wanted if key in others and key in found and found[key] != wanted[key]])
+        conflicts = [key for key in wanted if key in others and key in found and found[key] != wanted[key]]
+        self._conflicts.update([", ".join(conflicts)] if conflicts else [])
 
         ours = {key: value for key, value in wanted.items() if key not in others}
         changes = {key: ours.get(key) for key in (written | ours).keys() - others if found.get(key) != ours.get(key)}
@@ -55,15 +58,6 @@ class NodeLabels:
                     f"/api/v1/nodes/{self._caches.name}", {"metadata": patch}
                 )
             self._caches.nodes.take(written_node)
-
-    def _warn_of_conflicts(self, keys: list[str]) -> None:
-        if keys:
-            message = (
-                f"Another program has set these labels of the Node to other values, and they stay: {', '.join(keys)}"
-            )
-            self._conflicts.log(logging.WARNING, message)
-        else:
-            self._conflicts.reset()
 
 
 def _has_no_gpu(count: GpuCount) -> bool:

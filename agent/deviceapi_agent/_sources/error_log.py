@@ -39,8 +39,7 @@ class ClusterErrorLog:
             log.info("All of the agent's requests succeed again")
 
     def with_backoff(self, activity: str, reconcile: Reconcile) -> Reconcile:
-        """Wraps a reconcile function, so that after an error from the cluster a key does not run until its back-off
-        ends.
+        """Wraps a reconcile function, so that a key which has failed does not run until its back-off ends.
 
         A controller's own back-off is not enough: any change runs the key at once, and an Xid storm is many changes.
         """

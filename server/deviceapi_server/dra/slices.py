@@ -72,12 +72,13 @@ class Slices:
                     backoff.reset()
                     pause = None
                 except ApiError as error:
-                    # After the cluster is restored from a backup, the watch is silent. Only a refused write shows that.
-                    is_outdated = isinstance(error, AlreadyExists | Conflict | NotFound)
-                    if is_outdated:
-                        self.reflector.list_again()
                     self._problem = f"cannot write the ResourceSlices: {error}"
-                    self._errors.log(logging.DEBUG if is_outdated else logging.WARNING, self._problem)
+                    # After the cluster is restored from a backup, the watch is silent. Only a refused write shows that.
+                    if isinstance(error, AlreadyExists | Conflict | NotFound):
+                        self.reflector.list_again()
+                        log.debug("%s", self._problem)
+                    else:
+                        self._errors.update([self._problem])
                     pause = backoff.next_pause()
 
     async def _reconcile(self) -> None:
@@ -95,7 +96,7 @@ class Slices:
                     await self._write("DELETE", f"{PATH}/{name}")
                 self.reflector.drop(found)
         self._problem = ""
-        self._errors.reset()
+        self._errors.clear()
 
     async def _reconcile_pool(self, pool: str, devices: list[Document]) -> None:
         name = _name_of(pool)

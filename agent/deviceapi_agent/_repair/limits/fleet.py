@@ -54,7 +54,7 @@ class FleetLimits:
         async def ask() -> str:
             await self.brake.read()
             if not (self.brake.stops or await self._slot.take(seconds)):
-                return "other nodes hold all of the fleet's repair slots"
+                return "other nodes have all of the fleet's turns"
             if new_repair and not await self.brake.count(
                 REPAIRS, f"{self._node}/{new_repair}", only_if_spare=not is_urgent
             ):
@@ -84,9 +84,7 @@ class FleetLimits:
         return await self._ask(ask)
 
     async def _ask(self, ask: Callable[[], Awaitable[object]]) -> str:
-        """Makes the requests, and returns the refusal if there is one: an error's message, or a string that `ask`
-        returns.
-        """
+        """Calls `ask`, and returns any refusal, which is an error's message or a string that `ask` returns."""
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 answer = await ask()

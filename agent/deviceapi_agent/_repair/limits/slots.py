@@ -1,6 +1,7 @@
 """A fleet-wide semaphore, which limits how many nodes repair at once.
 
-Each slot is a Lease, so the slot of a node that dies becomes free when the Lease expires.
+Each slot is a Lease, so the slot of a node that dies becomes free when the Lease expires. `device-ctl` and the
+docs call a slot a turn.
 """
 
 import contextlib

@@ -37,7 +37,7 @@ class Switch:
     _delivered: tuple[Path, bytes] | None = None
 
     def __post_init__(self) -> None:
-        self._errors = LogOnce(log)
+        self._errors = LogOnce(log, "Keeping the current config: %s", logging.ERROR)
         with contextlib.suppress(OSError):
             self._delivered = self.config_file_dst.readlink(), self.config_file_dst.read_bytes()
 
@@ -62,9 +62,9 @@ class Switch:
         try:
             self.follow(label)
         except Invalid as error:
-            self._errors.log(logging.ERROR, f"Keeping the current config: {printable(str(error))}")
+            self._errors.update([printable(str(error))])
         else:
-            self._errors.reset()
+            self._errors.clear()
 
 
 def _fallbacks(_: click.Context, __: click.Parameter, text: str) -> list[str]:

@@ -1,20 +1,30 @@
-"""Keeps a loop that meets the same problem on every pass from filling the log."""
+"""Keeps a loop that finds the same problems on every pass from filling the log."""
 
 import logging
+from collections.abc import Iterable
 
 
 class LogOnce:
-    """Logs a message only if it differs from the previous one."""
+    """Logs each warning when it first appears, and again only after it has gone away and come back."""
 
-    def __init__(self, logger: logging.Logger) -> None:
-        self._logger = logger
-        self._previous: str | None = None
+    def __init__(self, log: logging.Logger, template: str = "%s", level: int = logging.WARNING) -> None:
+        self._log = log
+        self._template = template
+        self._level = level
+        self._current: list[str] = []
 
-    def log(self, level: int, message: str) -> None:
-        if message != self._previous:
-            self._logger.log(level, "%s", message)
-        self._previous = message
+    @property
+    def text(self) -> str:
+        """The current warnings on one line, or an empty string if there are none."""
+        return "; ".join(self._current)
 
-    def reset(self) -> None:
-        """Marks the problem as over, so that it is logged again if it returns."""
-        self._previous = None
+    def clear(self) -> None:
+        self._current = []
+
+    def update(self, warnings: Iterable[str]) -> None:
+        """Replaces the current warnings, and logs those that are new."""
+        earlier = self._current
+        self._current = list(warnings)
+        for warning in self._current:
+            if warning not in earlier:
+                self._log.log(self._level, self._template, warning)
