@@ -4,9 +4,9 @@ import json
 from collections.abc import Callable
 from typing import TypeVar
 
-from deviceapi.errors import Conflict, Invalid, Unimplemented
+from deviceapi.errors import Invalid, Unimplemented
 from deviceapi.internal.codec.names import check_qualified_name
-from deviceapi.internal.runtime.backoff import Backoff
+from deviceapi.internal.runtime.backoff import retry_on_conflict
 from deviceapi.keys import ObjectKey
 from deviceapi.objects import Object
 from deviceapi_client._clients.base import Client, check_preconditions
@@ -57,20 +57,20 @@ class Finalizes(Client[T]):
         uid: str,
         timeout: float | None,
     ) -> T:
-        backoff = Backoff(0.002, 0.1)
-        attempts = 0
-        while True:
-            check_preconditions(obj := await self._collection.get(name, timeout), version, uid)
+        async def attempt() -> T:
+            obj = await self._collection.get(name, timeout)
+            if uid and obj.metadata.uid != uid:
+                return obj  # No retry can cure this conflict, so it is raised below.
+            check_preconditions(obj, version)
             edited = edit(obj.metadata.finalizers)
             if edited == obj.metadata.finalizers:
                 return obj
             obj.metadata.finalizers = edited
-            try:
-                return await self._write_finalizers(obj, timeout)
-            except Conflict:
-                if version or (attempts := attempts + 1) == _ATTEMPTS:
-                    raise
-            await backoff.sleep()
+            return await self._write_finalizers(obj, timeout)
+
+        obj = await retry_on_conflict(attempt, attempts=1 if version else _ATTEMPTS)
+        check_preconditions(obj, "", uid)
+        return obj
 
     async def _write_finalizers(self, obj: T, timeout: float | None) -> T:
         """A patch leaves the spec as it is stored, to the nanosecond."""

@@ -8,7 +8,7 @@ import click
 
 from deviceapi.conditions import find_condition
 from deviceapi.errors import AlreadyExists, FailedPrecondition, NotFound
-from deviceapi.internal.cluster.leases import holder_of
+from deviceapi.internal.cluster.leases import LeaseClient, holder_of
 from deviceapi.internal.fleet import repairs
 from deviceapi.internal.fleet.mirrors import LEASE_PREFIX, SERVER_DOWN, leases_path, path_of
 from deviceapi.internal.runtime.text import printable
@@ -144,7 +144,7 @@ async def stops_in(cluster: "Cluster") -> dict[str, str]:
     with contextlib.suppress(NotFound):
         for namespace in await _namespaces(cluster):
             with contextlib.suppress(NotFound):  # Repair has not been on there.
-                stops |= repairs.stops_of(await cluster.get(f"{leases_path(namespace)}/{repairs.BRAKE}"))
+                stops |= repairs.stops_of(await LeaseClient(cluster, namespace).get(repairs.BRAKE))
     return stops
 
 
@@ -164,14 +164,14 @@ async def pause(session: Session, reason: str) -> None:
         raise click.UsageError(f"--reason has {len(reason)} characters; the limit is {_REASON_LENGTH}")
     why = f"{reason or 'no reason given'} (by {user_agent()}, {cluster.now():%Y-%m-%d %H:%M} UTC)"
     for namespace in await _namespaces(cluster):
-        path = leases_path(namespace)
-        metadata = {"name": repairs.BRAKE, "annotations": {repairs.PAUSED: why}}
+        leases = LeaseClient(cluster, namespace)
+        paused = {"metadata": {"annotations": {repairs.PAUSED: why}}}
         try:
-            await cluster.patch(f"{path}/{repairs.BRAKE}", {"metadata": metadata})
+            await leases.patch(repairs.BRAKE, paused)
         except NotFound:  # Repair has not been on yet.
             with contextlib.suppress(AlreadyExists):
-                await cluster.request("POST", path, {"metadata": metadata})
-            await cluster.patch(f"{path}/{repairs.BRAKE}", {"metadata": metadata})
+                await leases.create(repairs.BRAKE, paused)
+            await leases.patch(repairs.BRAKE, paused)
         click.echo(f"Repair is paused in {namespace}.")
 
 
@@ -181,13 +181,13 @@ async def resume(session: Session) -> None:
     """End a pause, and release a brake that has tripped."""
     cluster = _whole_fleet(session)
     for namespace in await _namespaces(cluster):
-        path = f"{leases_path(namespace)}/{repairs.BRAKE}"
+        leases = LeaseClient(cluster, namespace)
         stops = {}
         with contextlib.suppress(NotFound):
-            if stops := repairs.stops_of(brake := await cluster.get(path)):
-                lifted = dict.fromkeys((repairs.PAUSED, repairs.TRIPPED))
-                metadata = {"resourceVersion": brake["metadata"]["resourceVersion"], "annotations": lifted}
-                await cluster.patch(path, {"metadata": metadata})
+            brake = await leases.get(repairs.BRAKE)
+            if stops := repairs.stops_of(brake):
+                lifted = {"metadata": {"annotations": dict.fromkeys((repairs.PAUSED, repairs.TRIPPED))}}
+                await leases.patch(repairs.BRAKE, lifted, brake["metadata"]["resourceVersion"])
         was = "; ".join(f"{stop}: {why}" for stop, why in stops.items())
         click.echo(
             printable(
