@@ -5,7 +5,11 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+from kubernetes.aio.client import CoreV1Api
 
+from deviceapi.clock import Clock
+from deviceapi_client.cluster import connect
+from deviceapi_fake._cluster_api import ClusterApi
 from tests.support.processes import Processes
 
 hypothesis.settings.register_profile(
@@ -30,6 +34,21 @@ def processes(folder):
 @pytest.fixture
 def gpus(device_clientset):
     return device_clientset.device_v1alpha1.gpus
+
+
+@pytest.fixture
+async def cluster_api():
+    """The fake API server alone, with no nodes and no agents."""
+    api = ClusterApi(Clock())
+    async with api.serving():
+        yield api
+
+
+@pytest.fixture
+async def core(cluster_api):
+    """The `kubernetes` package's client of `cluster_api`."""
+    async with connect(cluster_api.kubeconfig) as api:
+        yield CoreV1Api(api)
 
 
 @pytest.fixture

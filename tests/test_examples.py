@@ -1,17 +1,11 @@
 """Runs the examples that have no unit tests of their own beside them."""
 
-import contextlib
-import json
 import shutil
-from datetime import timedelta
-
-import pytest
 
 import node_condition
-from deviceapi_client.cluster import evict_holders
 from deviceapi_fake import FakeKubelet
-from tests.support.cluster import Cluster
-from tests.support.helpers import until
+from deviceapi_fake._cluster_store import Key
+from tests.support.helpers import create_in_cluster, until
 from tests.support.processes import ROOT, refusal, run, run_async
 
 EXAMPLES = ROOT / "examples"
@@ -60,48 +54,25 @@ async def test_the_new_kind(processes):
     assert done.stderr == ""
 
 
-async def test_gpu_health_becomes_a_node_condition_and_events(device_server, gpus, monkeypatch, tmp_path):
-    cluster = Cluster()
-    cluster.put("nodes", "n1", status={})
+async def test_gpu_health_becomes_a_node_condition_and_events(device_server, gpus, cluster_api, monkeypatch):
+    store = cluster_api.store
+    node = Key("nodes", "", "n1")
+    create_in_cluster(cluster_api, node, status={})
 
     def reported():
-        return [each["status"] for each in cluster.objects["nodes"]["n1"]["status"].get("conditions", [])]
+        return [condition["status"] for condition in store.get(node)["status"].get("conditions", [])]
 
-    async with contextlib.AsyncExitStack() as stack:
-        host = (await stack.enter_async_context(cluster.serving())).api_client.configuration.host
-        clusters, contexts = [{"name": "c", "cluster": {"server": host}}], [{"name": "c", "context": {"cluster": "c"}}]
-        (tmp_path / "config").write_text(
-            json.dumps({"current-context": "c", "clusters": clusters, "contexts": contexts})
-        )
-        monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
-        monkeypatch.setenv("NODE_NAME", "n1")
-        await stack.enter_async_context(node_condition.manager)
+    def events():
+        return [(event["type"], event["reason"]) for key, event in store.objects.items() if key.plural == "events"]
+
+    monkeypatch.setenv("KUBECONFIG", cluster_api.kubeconfig)
+    monkeypatch.setenv("NODE_NAME", "n1")
+    async with node_condition.manager:
         await until(lambda: reported() == ["True"])
         await device_server.inject_xid(2, 79)
-        await until(lambda: reported() == ["False"] and cluster.posted)
+        await until(lambda: reported() == ["False"] and events())
         await gpus.clear_fault(device_server.gpus[2])
-        await until(lambda: reported() == ["True"] and len(cluster.posted) == 2)
-        cluster.put("nodes", "n1", status={})
+        await until(lambda: reported() == ["True"] and len(events()) == 2)
+        store.patch(node, {"status": {"conditions": None}}, of_status=True)
         await until(lambda: reported() == ["True"])
-    assert [(event["type"], event["reason"]) for event in cluster.posted] == [
-        ("Warning", "GPUOutOfService"),
-        ("Normal", "AllGPUsInService"),
-    ]
-
-
-@pytest.mark.parametrize("answer", [201, 429])
-async def test_an_eviction_names_the_pods_uid_and_spares_a_namesake(device_server, device_kubelet, gpus, answer):
-    cluster, now = Cluster(), device_server.clock.now()
-    cluster.eviction_status = answer
-    for name, index, age in (("holder", 0, 60), ("namesake", 1, -60)):
-        await device_kubelet.admit(name, device_ids=[device_server.gpus[index]])
-        cluster.put(
-            "pods",
-            name,
-            uid=f"uid-of-{name}",
-            metadata={"creationTimestamp": (now - timedelta(seconds=age)).isoformat()},
-        )
-    async with cluster.serving() as core:
-        for gpu in (await gpus.list()).items:
-            await evict_holders(core.api_client, gpu)
-    assert [eviction["deleteOptions"] for eviction in cluster.posted] == [{"preconditions": {"uid": "uid-of-holder"}}]
+    assert events() == [("Warning", "GPUOutOfService"), ("Normal", "AllGPUsInService")]

@@ -127,11 +127,12 @@ class ClusterApi:
                 return {"status": {"userInfo": {}}}
             case "POST":
                 body = self._admitted(key, await request.json())
-                return (
-                    body
-                    if "dryRun" in request.query
-                    else store.create(key._replace(name=body["metadata"]["name"]), body)
-                )
+                if "dryRun" in request.query:
+                    return body
+                metadata = body["metadata"]
+                if "name" not in metadata:
+                    metadata["name"] = f"{metadata['generateName']}{store.version}"
+                return store.create(key._replace(name=metadata["name"]), body)
             case "PUT":
                 return store.replace(key, self._admitted(key, await request.json()))
             case "PATCH":

@@ -20,8 +20,8 @@ from deviceapi_client import (
 )
 from deviceapi_client.cluster import ClusterInformer
 from deviceapi_fake import FakeClientset, FakeClock
-from tests.support.cluster import Cluster
-from tests.support.helpers import Recorder, condition, plain_gpu, until
+from deviceapi_fake._cluster_store import Key
+from tests.support.helpers import Recorder, condition, create_in_cluster, plain_gpu, until
 
 pytestmark = pytest.mark.usefixtures("loop_errors")
 
@@ -250,22 +250,25 @@ async def test_a_reconcile_reads_its_own_writes_however_late_the_watch_is(
     assert views == [["new", ["a", "c"], ["c"], ["c"]]] * 2
 
 
-async def test_a_cluster_informer_follows_relists_and_drives_a_controller(informer):
-    cluster = Cluster()
-    cluster.put("pods", "kept", metadata={"labels": {"gpu": "a"}})
-    cluster.put("pods", "replaced", metadata={"labels": {"gpu": "a"}})
-    async with cluster.serving() as core, ClusterInformer(core.list_pod_for_all_namespaces) as pods:
+async def test_a_cluster_informer_follows_relists_and_drives_a_controller(informer, cluster_api, core):
+    store = cluster_api.store
+    kept, replaced, new = (Key("pods", "default", name) for name in ("kept", "replaced", "new"))
+    create_in_cluster(cluster_api, kept, {"uid": "u1", "labels": {"gpu": "a"}})
+    create_in_cluster(cluster_api, replaced, {"uid": "u1", "labels": {"gpu": "a"}})
+    async with ClusterInformer(core.list_pod_for_all_namespaces) as pods:
         events = Recorder(pods)
         controller = Controller(runs := Runs(), informer).watch(
             pods, lambda pod: [ObjectKey(pod.metadata.labels["gpu"])]
         )
         async with controller:
             await until(lambda: runs == {"a": 1, "b": 1})
-            cluster.put("pods", "new", metadata={"labels": {"gpu": "b"}})
+            create_in_cluster(cluster_api, new, {"labels": {"gpu": "b"}})
             await until(lambda: runs == {"a": 1, "b": 2})
-            cluster.put("pods", "replaced", uid="u2", metadata={"labels": {"gpu": "a"}})
-            cluster.remove("pods", "new")
-            cluster.expire()
+            store.delete(replaced)
+            create_in_cluster(cluster_api, replaced, {"uid": "u2", "labels": {"gpu": "a"}})
+            store.delete(new)
+            store.oldest_version = store.version  # The watch ends before it sends these, and cannot resume.
+            cluster_api.end_watches()
             await until(lambda: len(events) == 6)
         assert events[3:] == [("delete", "new"), ("delete", "replaced"), ("add", "replaced")]
         assert [pod.metadata.uid for pod in pods.lister.list(label_selector="gpu=a")] == ["u1", "u2"]
@@ -289,21 +292,20 @@ async def test_a_failed_task_group_in_users_code_ends_neither_a_worker_nor_a_han
     assert handled == {"a": 1, "b": 1}
 
 
-async def test_cluster_objects_alone_can_drive_a_controller():
-    cluster = Cluster()
-    cluster.put("pods", "trainer", metadata={"namespace": "ml"})
+async def test_cluster_objects_alone_can_drive_a_controller(cluster_api, core):
+    trainer = Key("pods", "ml", "trainer")
+    create_in_cluster(cluster_api, trainer)
     keys = []
 
     async def reconcile(key):
         keys.append(str(key))
 
     async with (
-        cluster.serving() as core,
         ClusterInformer(core.list_namespaced_pod, "ml") as pods,
         Controller(reconcile, pods) as controller,
     ):
         await until(lambda: keys == ["ml/trainer"])
-        cluster.remove("pods", "trainer")
+        cluster_api.store.delete(trainer)
         await until(lambda: keys == ["ml/trainer"] * 2)
         controller.enqueue("other")
         await until(lambda: keys[2:] == ["ml/other"])
@@ -314,14 +316,12 @@ async def test_cluster_objects_alone_can_drive_a_controller():
         assert source.objects == 0
 
 
-async def test_a_controller_of_cluster_objects_follows_the_clientset_that_it_is_given(clientset):
+async def test_a_controller_of_cluster_objects_follows_the_clientset_that_it_is_given(clientset, cluster_api, core):
     async def every_minute(_):
         return Result(requeue_after=60)
 
-    cluster = Cluster()
-    cluster.put("nodes", "n1")
+    create_in_cluster(cluster_api, Key("nodes", "", "n1"))
     async with (
-        cluster.serving() as core,
         ClusterInformer(core.list_node) as nodes,
         Controller(runs := Runs(every_minute), nodes, clientset=clientset, name="nodes"),
     ):
@@ -330,6 +330,12 @@ async def test_a_controller_of_cluster_objects_follows_the_clientset_that_it_is_
         await clientset.server.settle()
         assert runs == {"n1": 2}
         assert [each.name for each in clientset.statistics().controllers] == ["nodes"]
+
+
+async def test_keys_maps_the_first_sources_objects_to_other_keys(informer):
+    async with Controller(runs := Runs(), informer, keys=lambda _: [ObjectKey("node")]) as controller:
+        await until(lambda: controller.statistics().is_idle)
+    assert runs == {"node": 1}
 
 
 async def test_anything_with_a_sources_methods_can_drive_a_controller():

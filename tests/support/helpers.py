@@ -89,3 +89,10 @@ def statistic(fake_server, name, *labels):
         if each.name == name and labels in each.values
     ]
     return value
+
+
+def create_in_cluster(cluster_api, key, metadata=None, **parts):
+    """Stores an object in the fake API server. Unlike a real create, `metadata` may set its uid and its age."""
+    metadata = {"name": key.name, **(metadata or {})}
+    cluster_api.store.create(key, {"metadata": metadata, **parts})
+    cluster_api.store.patch(key, {"metadata": metadata}, of_status=False)  # This is no write unless it sets those.
