@@ -1,5 +1,6 @@
 """config-manager's side on the node. tests/e2e runs it against a real API server."""
 
+import asyncio
 import contextlib
 import signal
 import subprocess
@@ -11,6 +12,8 @@ import pytest
 from deviceapi.errors import Invalid
 from deviceapi.internal.cluster.config_files import choose_config, signal_processes
 from deviceapi.internal.cluster.config_switch import Switch
+from deviceapi_fake._cluster_store import Key
+from tests.support.helpers import create_in_cluster, until
 
 READS_ON_SIGNAL = """
 import asyncio, pathlib, signal, sys
@@ -94,6 +97,60 @@ def test_the_server_hears_of_a_new_label_and_of_an_edit(tmp_path):
         with pytest.raises(Invalid):
             switch.follow("c")
         assert link.read_text() == "edited"
+
+
+@pytest.fixture
+def config_manager(cluster_api, tmp_path):
+    """The command line of a config-manager for the node n1, whose configs are a, the default, and b."""
+    configs = config_map(tmp_path / "configs", "a", "b")
+    return [
+        *(sys.executable, "-c", "from deviceapi_deploy._config_manager import main; main()"),
+        *(f"--kubeconfig={cluster_api.kubeconfig}", "--node-name=n1", "--send-signal=false", "--default-config=a"),
+        *(f"--config-file-srcdir={configs}", f"--config-file-dst={tmp_path}/config.yaml"),
+    ]
+
+
+async def test_config_manager_follows_the_label_through_an_outage_and_a_misspelling(
+    cluster_api, config_manager, tmp_path
+):
+    node = Key("nodes", "", "n1")
+    link = tmp_path / "config.yaml"
+    log = tmp_path / "log"
+
+    def label(value):
+        labels = {"nvidia.com/device-plugin.config": value}
+        cluster_api.store.patch(node, {"metadata": {"labels": labels}}, of_status=False)
+
+    with log.open("w") as stderr:
+        process = await asyncio.create_subprocess_exec(*config_manager, stderr=stderr)
+    try:
+        await until(lambda: "there is no node 'n1'; check NODE_NAME" in log.read_text())
+        create_in_cluster(cluster_api, node)
+        await until(lambda: link.exists() and link.read_text() == "a")
+
+        cluster_api.failing_with = 503
+        cluster_api.end_watches()
+        await until(lambda: "answers 503" in log.read_text())
+        label("b")
+        cluster_api.failing_with = None
+        await until(lambda: link.read_text() == "b")
+
+        label("misspelt")
+        await until(lambda: "Keeping the current config" in log.read_text())
+        assert link.read_text() == "b"
+    finally:
+        process.terminate()
+        code = await process.wait()
+    assert code == 0
+    assert "Traceback" not in log.read_text()
+
+
+async def test_config_manager_ends_if_it_may_not_read_the_node(cluster_api, config_manager):
+    cluster_api.failing_with = 403
+    process = await asyncio.create_subprocess_exec(*config_manager, stderr=subprocess.PIPE)
+    _, message = await process.communicate()
+    assert process.returncode == 1
+    assert message == b"config-manager: the fake cluster answers 403\n"
 
 
 def test_a_server_that_is_still_starting_is_not_killed(tmp_path):
