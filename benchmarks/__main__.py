@@ -175,6 +175,7 @@ def main() -> None:
     beside_the_peer(turns)
     beside_the_floor(turns, plugin)
     the_rest(turns, plugin, scaling)
+    table("HTTP library|Added memory, MiB", list(measure("http_servers").items()))
     a_job(measure("job"))
     under_abuse(measure("abuse"))
     the_fleet(measure("fleet"))
