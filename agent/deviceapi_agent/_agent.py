@@ -25,7 +25,7 @@ from deviceapi_agent._reporting.requests import Requests
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 from deviceapi_agent._sources.error_log import ClusterErrorLog, Reconcile
 from deviceapi_agent._sources.local_informers import LocalInformers
-from deviceapi_agent._sources.reflector import JsonReflector
+from deviceapi_agent._sources.reflector import ReflectorSource
 from deviceapi_client import Controller, Informer, Manager, ObjectKey, Result
 
 log = logging.getLogger("device-agent")
@@ -88,7 +88,7 @@ class Agent:
             condition = NodeCondition(local, caches)
             lease = Lease(caches, mirror, clock, self._policy.mode)
             events = Events(local, caches, lambda: mirror.is_in_sync)
-            self._add_node_controller("mirror the node", mirror, caches.followers, (local.gpus, local.gpu_nodes))
+            self._add_node_controller("mirror the node", mirror, caches.reflectors, (local.gpus, local.gpu_nodes))
             self._add_node_controller(
                 "set the Node's condition", condition, [caches.nodes], (local.gpus, local.gpu_nodes)
             )
@@ -105,7 +105,7 @@ class Agent:
             if self._config:
                 self._add_node_controller("switch the config", self._switch_config, [caches.nodes])
             repairer = self._add_repair(local, caches, events)
-            for reflector in caches.followers:
+            for reflector in caches.reflectors:
                 tasks.spawn(reflector.run(), "reflector")
             with self._metrics_of(repairer):
                 yield
@@ -115,7 +115,7 @@ class Agent:
         self,
         activity: str,
         reconcile: Reconcile,
-        reflectors: Iterable[JsonReflector],
+        reflectors: Iterable[ReflectorSource],
         informers: Iterable[Informer[Any]] = (),
     ) -> Controller:
         """Adds a controller that maps every event of these sources to the node's key."""
@@ -167,8 +167,8 @@ class Agent:
 
         reconcile = self._error_log.with_backoff(activity, repairer)
         controller = Controller(reconcile, local.gpus, keys=self._to_node_key, name=activity)
-        repairer.follower.add_event_handler(on_add=enqueue, on_update=enqueue, on_delete=enqueue)
-        repairer.follower.on_connection = enqueue
+        repairer.brake_reflector.add_event_handler(on_add=enqueue, on_update=enqueue, on_delete=enqueue)
+        repairer.brake_reflector.on_connection = enqueue
         self.manager.add(controller)
         return repairer
 

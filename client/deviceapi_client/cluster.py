@@ -43,6 +43,8 @@ _LIST_SECONDS = 60.0
 
 
 class _List(Protocol[T]):
+    """The result of one of the `kubernetes` package's list methods, such as a V1PodList."""
+
     items: list[T]
 
 

@@ -177,7 +177,7 @@ class FakeCluster:
         for agent, task, _ in self._agents.values():
             if task.done():
                 task.result()  # Raises what killed it.
-            followers = (follower.statistics() for follower in agent.caches.followers)
+            followers = (follower.statistics() for follower in agent.caches.reflectors)
             watchers += (each for each in followers if not each.problem)  # The rest wait for time to pass.
         for each in () if self._api.failing_with else watchers:
             if not each.connected or revision_of(each.resource_version) < self._api.store.version or each.backlog:

@@ -21,7 +21,7 @@ from deviceapi_agent._repair.steps.draining import TellPod
 from deviceapi_agent._repair.steps.machine import Node, Steps
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 from deviceapi_agent._sources.local_informers import LocalInformers
-from deviceapi_agent._sources.reflector import JsonReflector
+from deviceapi_agent._sources.reflector import ReflectorSource
 from deviceapi_client import GpuClient, ObjectKey, Result
 
 # Within the 30 s that the kubelet gives a pod to stop.
@@ -43,12 +43,12 @@ class Repairer:
         self._gpus = gpus
         self._policy = policy
         self._jobs = jobs
-        self.follower = JsonReflector(
+        self.brake_reflector = ReflectorSource(
             caches.cluster, leases_path(caches.namespace), f"metadata.name={BRAKE}", caches.error_log
         )
         if policy.mode is Mode.ON:
-            caches.followers.append(self.follower)
-        self.brake = Brake(caches, self.follower, policy)
+            caches.reflectors.append(self.brake_reflector)
+        self.brake = Brake(caches, self.brake_reflector, policy)
         self._fleet = FleetLimits(
             caches, self.brake, RepairSlot(caches, policy.max_concurrent_repairs), is_on=policy.mode is Mode.ON
         )

@@ -13,7 +13,7 @@ from deviceapi_agent._reporting import documents
 from deviceapi_agent._reporting.write_loop_guard import WriteLoopGuard
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 from deviceapi_agent._sources.local_informers import POLL_SECONDS, SERVER_DOWN, LocalInformers
-from deviceapi_agent._sources.reflector import JsonReflector
+from deviceapi_agent._sources.reflector import ReflectorSource
 from deviceapi_client import ObjectKey, Result
 
 # A change of Xid counts alone is written once they have stopped changing, and at most once in each interval.
@@ -31,7 +31,7 @@ class Mirror:
         self._local = local
         self._caches = caches
         self._cluster: Cluster = caches.cluster
-        self._reflectors: dict[type[Gpu | GpuNode], JsonReflector] = {Gpu: caches.gpus, GpuNode: caches.gpu_nodes}
+        self._reflectors: dict[type[Gpu | GpuNode], ReflectorSource] = {Gpu: caches.gpus, GpuNode: caches.gpu_nodes}
         self._statuses: dict[str, tuple[str, Document]] = {}
         self._counts: dict[str, tuple[object, float]] = {}
         self._counts_written_at: dict[str, float] = {}

@@ -4,7 +4,7 @@ from deviceapi.internal.cluster.connection import Cluster, Document
 from deviceapi.internal.fleet.mirrors import path_of
 from deviceapi.v1alpha1 import Gpu, GpuNode
 from deviceapi_agent._sources.error_log import ClusterErrorLog
-from deviceapi_agent._sources.reflector import JsonReflector
+from deviceapi_agent._sources.reflector import ReflectorSource
 
 
 class ClusterCaches:
@@ -16,10 +16,10 @@ class ClusterCaches:
         """The node's name."""
         self.namespace = namespace
         self.error_log = error_log
-        self.nodes = JsonReflector(cluster, "/api/v1/nodes", f"metadata.name={name}", error_log)
-        self.gpus = JsonReflector(cluster, path_of(Gpu._kind), f"spec.nodeName={name}", error_log)
-        self.gpu_nodes = JsonReflector(cluster, path_of(GpuNode._kind), f"metadata.name={name}", error_log)
-        self.followers = [self.nodes, self.gpus, self.gpu_nodes]
+        self.nodes = ReflectorSource(cluster, "/api/v1/nodes", f"metadata.name={name}", error_log)
+        self.gpus = ReflectorSource(cluster, path_of(Gpu._kind), f"spec.nodeName={name}", error_log)
+        self.gpu_nodes = ReflectorSource(cluster, path_of(GpuNode._kind), f"metadata.name={name}", error_log)
+        self.reflectors = [self.nodes, self.gpus, self.gpu_nodes]
         """The reflectors that the agent runs."""
 
     def node(self) -> Document | None:

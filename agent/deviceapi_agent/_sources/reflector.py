@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Self
 
-from deviceapi.internal.cluster import reflector
 from deviceapi.internal.cluster.connection import Cluster, Document
+from deviceapi.internal.cluster.reflector import JsonReflector, WatchEvent
 from deviceapi.internal.runtime.backoff import Backoff
 from deviceapi_agent._sources.error_log import BACKOFF_SECONDS, ClusterErrorLog
 from deviceapi_client import InformerStatistics
 
 
-class JsonReflector(reflector.JsonReflector):
+class ReflectorSource(JsonReflector):
     """A reflector that reports its errors to the agent's log, and is a `Source` of the names of changed objects."""
 
     def __init__(self, cluster: Cluster, path: str, field_selector: str, error_log: ClusterErrorLog) -> None:
@@ -44,7 +44,7 @@ class JsonReflector(reflector.JsonReflector):
             lists=self.lists,
         )
 
-    def _apply(self, event: reflector.WatchEvent[Document]) -> None:
+    def _apply(self, event: WatchEvent[Document]) -> None:
         self._error_log.report_success(self._activity)
         super()._apply(event)
 

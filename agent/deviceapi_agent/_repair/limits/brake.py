@@ -13,7 +13,7 @@ from deviceapi.internal.cluster.leases import LeaseClient
 from deviceapi.internal.fleet.repairs import BRAKE, FAILURES, REPAIRS, TRIPPED, counted_in, stops_of
 from deviceapi_agent._repair.policy import Policy
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
-from deviceapi_agent._sources.reflector import JsonReflector
+from deviceapi_agent._sources.reflector import ReflectorSource
 from deviceapi_client import retry_on_conflict
 
 log = logging.getLogger("device-agent")
@@ -24,7 +24,7 @@ _ATTEMPTS = 5
 class Brake:
     """Reads and updates the brake's Lease. Any node can trip the brake, and only a person can release it."""
 
-    def __init__(self, caches: ClusterCaches, reflector: JsonReflector, policy: Policy) -> None:
+    def __init__(self, caches: ClusterCaches, reflector: ReflectorSource, policy: Policy) -> None:
         self._cluster = caches.cluster
         self._leases = LeaseClient(caches.cluster, caches.namespace)
         self._reflector = reflector

@@ -95,5 +95,5 @@ class DrainStep:
             need.victims(case.gpu),
             tell,
             repair_number=case.ledger.number,
-            passes_over_the_hung=is_for_a_reboot,
+            ignore_overdue_pods=is_for_a_reboot,
         )

@@ -50,11 +50,11 @@ class PodEvictor:
         on_eviction: Callable[[Document], Awaitable[None]],
         *,
         repair_number: int,
-        passes_over_the_hung: bool,
+        ignore_overdue_pods: bool,
     ) -> Obstacle | None:
         """Requests each victim's eviction once, and returns what is still in the way.
 
-        `passes_over_the_hung` ignores the pods that have outlived their grace period.
+        `ignore_overdue_pods` ignores the pods that have outlived their grace period.
         """
         try:
             pods = await list_pods(self._cluster, self._node)
@@ -67,7 +67,7 @@ class PodEvictor:
             if pod is None:
                 holder = f"{namespace}/{name}" if name else "a pod"
                 obstacles.append(Obstacle(f"the kubelet still lists {holder}"))
-            elif not (passes_over_the_hung and self._is_overdue(pod)):
+            elif not (ignore_overdue_pods and self._is_overdue(pod)):
                 text, is_lasting = await self._evict(gpu, repair_number, pod, claim, on_eviction)
                 obstacles.append(Obstacle(f"{pod['namespace']}/{pod['name']} {text}", is_lasting))
         return _combined(obstacles) if obstacles else None

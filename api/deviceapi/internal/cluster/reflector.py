@@ -21,6 +21,8 @@ def version_of(document: Document) -> int:
 
 
 class WatchEvent(NamedTuple, Generic[T]):
+    """One event of a watch, with the resource version from which the watch could resume after it."""
+
     type: str
     """ADDED, MODIFIED, DELETED or BOOKMARK."""
     object: T
