@@ -13,7 +13,7 @@ from tests.support.mps import install_stand_ins
 from tests.support.nvml import gpu
 from tests.support.processes import BIN, environment
 
-HURRIED = "from deviceapi_server.mps import cli, supervisor; supervisor._LOOK_SECONDS = 0.05; cli.main()"
+HURRIED = "from deviceapi_server.mps import cli, supervisor; supervisor._POLL_SECONDS = 0.05; cli.main()"
 
 
 class Mps:

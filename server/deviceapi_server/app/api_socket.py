@@ -1,4 +1,4 @@
-"""One of the Device API's sockets, put back whenever something removes it, or its peers overrun it."""
+"""Serves one of the Device API's Unix sockets, and recreates it if it is removed or its clients flood it."""
 
 import contextlib
 import logging
@@ -12,6 +12,7 @@ from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi_server.system.descriptors import retry_on_fd_exhaustion
 from deviceapi_server.system.errors import SetupError
 from deviceapi_server.system.sockets import Identity, claim, identity, listening
+from deviceapi_server.system.standing_warnings import StandingWarnings
 from deviceapi_server.system.triggers import Trigger
 
 log = logging.getLogger(__name__)
@@ -19,11 +20,15 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 1.0
 
 NewServer = Callable[[Callable[[], None]], Awaitable[grpc.aio.Server]]
-"""It is given what to call if its peers must all be hung up on."""
+"""Builds a gRPC server. Its argument is the callback with which that server asks to drop all its connections."""
 
 
 class ApiSocket:
-    """Entering it claims the path, which is worth doing before there is anything to serve."""
+    """One Unix socket of the Device API, which is served for as long as `serving` is open.
+
+    Entering the object only locks the path, so that a second server fails early, before it opens the driver or the
+    store.
+    """
 
     def __init__(self, path: Path, flag: str, mode: int, group: int | None = None) -> None:
         self.path = path
@@ -35,7 +40,11 @@ class ApiSocket:
         self._bound: Identity | None = None
         self._trigger = Trigger()
         self._is_overrun = False
-        self.problem = ""
+        self._errors = StandingWarnings(log, "New clients cannot connect, since %s", logging.ERROR)
+
+    @property
+    def problem(self) -> str:
+        return self._errors.text
 
     def __enter__(self) -> Self:
         self._claim.enter_context(claim(self.path, self._flag))
@@ -49,13 +58,13 @@ class ApiSocket:
         try:
             await self._listen(new_server)
             async with TaskScope() as tasks:
-                tasks.spawn(retry_on_fd_exhaustion(lambda: self._keep(new_server)), self._flag)
+                tasks.spawn(retry_on_fd_exhaustion(lambda: self._supervise(new_server)), self._flag)
                 yield
         finally:
             await self._listening.aclose()
 
     async def _listen(self, new_server: NewServer) -> None:
-        """Clients that are still connected are served until they have somewhere else to go."""
+        """Starts a new gRPC server on the path, and only then stops the old one, so that clients can reconnect."""
         async with contextlib.AsyncExitStack() as new:
             server = listening(await new_server(self._note_overrun), self.path, self._mode, self._group)
             self._bound = await new.enter_async_context(server)
@@ -69,34 +78,38 @@ class ApiSocket:
         self._trigger.fire()
 
     def is_in_place(self) -> bool:
-        """By its inode alone, which no other file can get while we listen on it. A `touch` is no loss."""
+        """Returns whether the path is still our socket.
+
+        It compares only the inode, which cannot be reused while we listen, so that a `touch` does not count as a
+        replacement.
+        """
         found = identity(self.path)
         return bool(found and self._bound and found[0] == self._bound[0])
 
-    async def _keep(self, new_server: NewServer) -> None:
+    async def _supervise(self, new_server: NewServer) -> None:
         while True:
             await self._trigger.wait(POLL_SECONDS)
             if self.is_in_place():
-                self.problem = ""
+                self._errors.clear()
                 if self._is_overrun:
-                    await self._hang_up(new_server)
+                    await self._close_connections(new_server)
                 continue
             try:
-                self._claim.close()  # Its lock file may have gone too.
+                self._claim.close()  # The lock file may have been removed too.
                 self._claim.enter_context(claim(self.path, self._flag))
                 await self._listen(new_server)
             except SetupError as error:
-                problem = f"the socket {self.path} is gone: {error}"
-                if problem != self.problem:
-                    log.error("New clients cannot connect, since %s", problem)
-                self.problem = problem
+                self._errors.update([f"the socket {self.path} is gone: {error}"])
             else:
-                self.problem = ""
+                self._errors.clear()
                 log.warning("Something removed or replaced the socket %s, which is served again", self.path)
 
-    async def _hang_up(self, new_server: NewServer) -> None:
-        """The old server stops first, since its peers would fill the memory while a new one started."""
+    async def _close_connections(self, new_server: NewServer) -> None:
+        """Restarts the gRPC server.
+
+        The old one stops first, because its clients would fill the memory while a new one started.
+        """
         await self._listening.aclose()
         log.warning("Peers of %s make calls and read no answers, so every connection to it is closed", self.path)
-        with contextlib.suppress(SetupError):  # The next round tries again, and reports it.
+        with contextlib.suppress(SetupError):  # The next poll retries, and reports the error.
             await self._listen(new_server)

@@ -6,7 +6,7 @@ DESCRIPTION = "Serves this node's GPUs over the Device API, and to the kubelet a
 
 
 def main() -> None:
-    # Imports make no garbage, and collecting among them only delays the kubelet's first list of devices.
+    # Imports leave no garbage, so collecting during them would only delay the kubelet's first device list.
     gc.disable()
     from deviceapi_server.app.machine import this_machine
     from deviceapi_server.app.program import Program

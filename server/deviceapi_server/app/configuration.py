@@ -1,4 +1,4 @@
-"""The configuration in force, and the last config file that worked."""
+"""Holds the active configuration, and saves the last config file that worked as a fallback."""
 
 import contextlib
 import functools
@@ -17,31 +17,31 @@ from deviceapi_server.system.worker import Worker
 
 log = logging.getLogger(__name__)
 
-# The copy is looked at again, since its disk may have been full, or its folder removed.
-_KEEP_SECONDS = 10.0
+# The saved copy is checked periodically, because its disk may have been full, or its folder removed.
+_SAVE_SECONDS = 10.0
 
 
 def _driver_paths(settings: Settings) -> tuple[str, str]:
     return settings.driver_root, settings.container_driver_root
 
 
-def _keep(text: str | None, copy: Path) -> None:
+def _save_copy(text: str | None, copy: Path) -> None:
     if text is None:
-        if copy.exists():  # It is no longer what the node last ran on.
+        if copy.exists():  # The node now runs without a config file, so the copy is out of date.
             copy.unlink()
     elif not copy.exists() or copy.read_bytes() != text.encode():
         replace_file(copy, text.encode(), 0o600)
 
 
 class ConfigKeeper(Part):
-    """A bad config file never costs a node the GPUs that it was serving, by a reload or by the restart after it.
+    """Owns the active configuration, and keeps a bad config file from taking a node's GPUs out of service.
 
-    Once a file has worked on the node, a copy is kept beside the database. A start on a file that is rejected goes
-    on with that copy, and the rejection is a failing check until the file is taken.
+    Once a file has worked on the node, a copy is saved beside the database. If the file is rejected at a later start,
+    the server runs on that copy, and the `configuration` check fails until the real file is accepted.
     """
 
     def __init__(self, sources: Sources, last_good: Path | None = None) -> None:
-        """Raises SetupError if there is no configuration to start on."""
+        """Loads the configuration. Raises SetupError if neither it nor the saved copy is usable."""
         if last_good is None and (database := resolve_setting("datastore", sources)):
             last_good = Path(f"{database}.last-good-config")
         self._sources = sources
@@ -49,13 +49,13 @@ class ConfigKeeper(Part):
         self.trigger = Trigger()
         self._problem = ""
         self._runs_on_last_good = False
-        self._to_keep: Configuration | None = None
+        self._to_save: Configuration | None = None
         try:
             self.configuration = load(sources)
         except SetupError as error:
             self.configuration = self._load_last_good(error)
         self._driver_paths = _driver_paths(self.settings)
-        """Those with which the driver is opened, whatever a reload says."""
+        """The paths that the driver was opened with. A reload cannot change them."""
 
     @property
     def settings(self) -> Settings:
@@ -74,13 +74,16 @@ class ConfigKeeper(Part):
             log.warning("%s", warning)
 
     def fall_back(self, error: SetupError) -> Settings:
-        """For first settings that turn out not to fit the node. Raises the error if there are no others."""
+        """Switches to the last good file, because the start-up settings do not fit the node.
+
+        Re-raises `error` if there is no such file.
+        """
         self.configuration = self._load_last_good(error)
         self.log_configuration()
         return self.settings
 
     def fall_back_for_driver(self, error: NoDriver) -> None:
-        """Raises the error unless the last good file looks for the driver somewhere else."""
+        """Switches to the last good file if it looks for the driver somewhere else, and otherwise re-raises `error`."""
         configuration = self._load_last_good(error)
         if _driver_paths(configuration.settings) == self._driver_paths:
             raise error
@@ -89,7 +92,10 @@ class ConfigKeeper(Part):
         self.log_configuration()
 
     def worth_another_try(self) -> Configuration | None:
-        """The file that a start rejected, if it now reads well. It may have been early for the GPUs' layout."""
+        """Returns the configuration that was rejected at start-up, if it loads now.
+
+        It may have been rejected only because it arrived before the GPU layout that it describes.
+        """
         if self._runs_on_last_good:
             with contextlib.suppress(SetupError):
                 configuration = self.read_again()
@@ -113,23 +119,24 @@ class ConfigKeeper(Part):
         self._problem = f"the config file was rejected, and the server runs on the one before until SIGHUP: {error}"
 
     def keep_if_proven(self, view: NodeView) -> None:
+        """Schedules a save of the config file, once the view shows that devices are being offered under it."""
         allocatable = view.allocatable
         if self._runs_on_last_good or not allocatable or not allocatable.devices:
             return
         is_proven = _driver_paths(self.settings) == self._driver_paths and not allocatable.cdi_problem
         if allocatable.settings == self.settings and is_proven:
-            self._to_keep = self.configuration
+            self._to_save = self.configuration
             self.trigger.fire()
 
     async def run(self) -> None:
         warnings = StandingWarnings(log)
         with Worker("config") as worker:
             while True:
-                await self.trigger.wait(_KEEP_SECONDS)
-                if self._to_keep is None or self._last_good is None:
+                await self.trigger.wait(_SAVE_SECONDS)
+                if self._to_save is None or self._last_good is None:
                     continue
                 try:
-                    await worker.call(functools.partial(_keep, self._to_keep.file_text, self._last_good))
+                    await worker.call(functools.partial(_save_copy, self._to_save.file_text, self._last_good))
                 except OSError as error:
                     warnings.update([f"Cannot keep the config file as {self._last_good}: {error.strerror}"])
                 else:

@@ -23,36 +23,42 @@ from deviceapi_server.api.pacer import Pacer
 from deviceapi_server.api.validation import check_readable
 from deviceapi_server.store.store import Store
 from deviceapi_server.system.parts import Part
+from deviceapi_server.system.standing_warnings import StandingWarnings
 from deviceapi_server.system.triggers import Trigger
 
 log = logging.getLogger(__name__)
 
-# The kubelet tells nobody when it has updated a ConfigMap's folder.
+# The folder is polled, because the kubelet sends no signal when it updates a mounted ConfigMap.
 POLL_SECONDS = 10.0
 MAX_KINDS = 64
 MAX_FILE_BYTES = 1024 * 1024
 
 
 class _File(NamedTuple):
+    """What was parsed from one descriptor file. `stamp` changes whenever the file does."""
+
     stamp: object
     kinds: list[Kind]
     problem: str = ""
 
 
 class DescriptorFolder(Part):
-    """A file that is wrong fails a check and nothing else: what it last described goes on being served."""
+    """Polls the folder, and adds, replaces and withdraws kinds as its files change.
+
+    An invalid file only fails the `kinds` check. The kinds from its last valid version are still served.
+    """
 
     def __init__(self, folder: Path, catalog: Catalog, store: Store) -> None:
         self._folder = folder
         self._catalog = catalog
         self._store = store
         self.trigger = Trigger()
-        self._read: dict[str, _File] = {}
+        self._files: dict[str, _File] = {}
         self._served: dict[str, list[Kind]] = {}
-        self._problems: list[str] = []
+        self._errors = StandingWarnings(log, "--kind-descriptors: %s", logging.ERROR)
 
     def problems(self) -> dict[str, str]:
-        return {"kinds": "; ".join(self._problems)[:2048]}
+        return {"kinds": self._errors.text[:2048]}
 
     async def run(self) -> None:
         while True:
@@ -61,10 +67,10 @@ class DescriptorFolder(Part):
             except OSError as error:
                 self._report([f"cannot read {self._folder}: {error.strerror}"])
             else:
-                if files != self._read:
-                    self._read = files
-                    await self._take_all()
-                self._report([each.problem for each in self._read.values() if each.problem])
+                if files != self._files:
+                    self._files = files
+                    await self._serve_all()
+                self._report([file.problem for file in self._files.values() if file.problem])
             await self.trigger.wait(POLL_SECONDS)
 
     def _read_all(self) -> dict[str, _File]:
@@ -72,40 +78,45 @@ class DescriptorFolder(Part):
         for path in sorted(self._folder.iterdir()):
             if path.suffix == ".json" and not path.name.startswith(".") and path.is_file():
                 status = path.stat()
-                known = self._read.get(path.name)
+                known = self._files.get(path.name)
                 stamp = status.st_ino, status.st_size, status.st_ctime_ns
                 try:
                     files[path.name] = known if known and known.stamp == stamp else _File(stamp, _kinds_in(path))
-                except Exception as error:  # Whatever a file makes the libraries raise must not end the server.
+                except Exception as error:  # No error that a bad file causes in a library may end the server.
                     files[path.name] = _File(stamp, [], f"{path.name} is not served: {error}")
         return files
 
-    async def _take_all(self) -> None:
-        """One that clashed with another is tried again whenever any changes, as when a kind moves between two."""
-        for name in self._served.keys() - self._read.keys():
+    async def _serve_all(self) -> None:
+        """Brings the served kinds in line with the files.
+
+        It repeats until nothing changes, because replacing one file can resolve another's conflict, as when a kind
+        moves between two files.
+        """
+        for name in self._served.keys() - self._files.keys():
             self._replace(name, [])
-        while any([await self._take(name) for name in self._read]):
+        while any([await self._try_to_serve(name) for name in self._files]):
             pass
 
-    async def _take(self, name: str) -> bool:
-        file = self._read[name]
+    async def _try_to_serve(self, name: str) -> bool:
+        """Serves one file's kinds if they are new and pass the checks. Returns whether anything changed."""
+        file = self._files[name]
         if not file.kinds or file.kinds is self._served.get(name):
             return False
         async with self._store.standing_still([kind.resource for kind in file.kinds]):
             try:
-                self._check_room(name, file.kinds)
+                self._check_limit_and_conflicts(name, file.kinds)
                 for kind in file.kinds:
                     await self._check_stored(kind)
             except Invalid as error:
-                self._read[name] = file._replace(problem=f"{name} is not served: {error}")
+                self._files[name] = file._replace(problem=f"{name} is not served: {error}")
                 return False
-            self._read[name] = file._replace(problem="")
+            self._files[name] = file._replace(problem="")
             self._replace(name, file.kinds)
             return True
 
-    def _check_room(self, name: str, kinds: list[Kind]) -> None:
+    def _check_limit_and_conflicts(self, name: str, kinds: list[Kind]) -> None:
         others = [kind for kind in self._catalog.kinds.values() if kind not in self._served.get(name, ())]
-        if len(kinds) + sum(len(each) for other, each in self._served.items() if other != name) > MAX_KINDS:
+        if len(kinds) + sum(len(served) for other, served in self._served.items() if other != name) > MAX_KINDS:
             raise Invalid(f"the limit of {MAX_KINDS} kinds from files is reached")
         for kind in kinds:
             if any(kind.resource == other.resource or kind.service == other.service for other in others):
@@ -113,11 +124,13 @@ class DescriptorFolder(Part):
             others.append(kind)
 
     async def _check_stored(self, kind: Kind) -> None:
+        """Raises Invalid if an object that is already stored cannot be read under the new definition of its kind."""
         async for key, data in Pacer().paced(self._store.objects_of(kind.resource).items()):
             if not kind.namespaced and key.namespace != DEFAULT_NAMESPACE:
                 raise Invalid(f"the stored {kind.name} '{key}' is in a namespace, and this one has none")
             try:
-                check_readable(obj := kind.message.FromString(data))
+                obj = kind.message.FromString(data)
+                check_readable(obj)
                 if obj.metadata.name != key.name or _has_changed_type(obj):
                     raise DecodeError
             except (DecodeError, Invalid):
@@ -138,11 +151,7 @@ class DescriptorFolder(Part):
             log.info("%s is gone, so its kinds are no longer served. Their objects stay stored", printable(name))
 
     def _report(self, problems: list[str]) -> None:
-        problems = list(map(printable, problems))
-        for problem in problems:
-            if problem not in self._problems:
-                log.error("--kind-descriptors: %s", problem)
-        self._problems = problems
+        self._errors.update(map(printable, problems))
 
 
 def _kinds_in(path: Path) -> list[Kind]:
@@ -162,12 +171,20 @@ def _kinds_in(path: Path) -> list[Kind]:
 
 
 def _has_changed_type(message: Any) -> bool:
-    """Protobuf takes a value that is encoded otherwise than its field for one of a field that it does not know."""
+    """Returns whether a stored field has a different type under the new schema.
+
+    Protobuf parses such a value as an unknown field, so this looks for unknown fields with known numbers.
+    """
     unknown: Any = UnknownFieldSet(message)
-    if any(each.field_number in message.DESCRIPTOR.fields_by_number for each in unknown):
+    if any(entry.field_number in message.DESCRIPTOR.fields_by_number for entry in unknown):
         return True
     for field, value in message.ListFields():
-        values = value.values() if map_value(field) else value if is_repeated(field) else [value]
+        if map_value(field):
+            values = value.values()
+        elif is_repeated(field):
+            values = value
+        else:
+            values = [value]
         if (map_value(field) or field).message_type and any(map(_has_changed_type, values)):
             return True
     return False

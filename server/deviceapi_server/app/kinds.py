@@ -12,7 +12,10 @@ from deviceapi_server.system.errors import SetupError
 
 
 def load_bindings(modules: Iterable[str]) -> list[Binding[Any]]:
-    """Each name is a package that device-codegen wrote, or any module with its own `BINDINGS`."""
+    """Imports the named modules, and returns their bindings.
+
+    Each is a package that device-codegen wrote, or any module that defines `BINDINGS`.
+    """
     bindings = [binding for name in modules for binding in _bindings_of(name)]
     resources = [binding.kind.resource for binding in (*BINDINGS, *bindings)]
     for resource in resources:

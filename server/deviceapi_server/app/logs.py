@@ -1,4 +1,4 @@
-"""The log, as text or JSON. Either way a message is one line, whatever a client put in it."""
+"""Sets up logging, as text or JSON. Every message stays on one line, whatever a client put in it."""
 
 import json
 import logging
@@ -27,13 +27,13 @@ class _Json(logging.Formatter):
         return json.dumps(entry)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """gRPC logs a traceback when a peer hangs up during an answer, with which any peer could fill the log."""
+def _should_log(record: logging.LogRecord) -> bool:
+    """Drops the traceback that gRPC logs when a client disconnects mid-response, which could flood the log."""
     return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
 
 
 def configure_logging(format: str, level: str) -> None:
     handler = logging.StreamHandler()
-    handler.addFilter(_is_news)
+    handler.addFilter(_should_log)
     handler.setFormatter(_Json() if format == "json" else _Text())
     logging.basicConfig(level=level.upper(), handlers=[handler], force=True)

@@ -1,4 +1,4 @@
-"""Everything that the server learns from the machine. The fake server swaps it for a simulation."""
+"""Bundles the server's access to the host, so that the fake server can swap it for a simulation."""
 
 import functools
 from collections.abc import Callable
@@ -17,14 +17,16 @@ from deviceapi_server.store.sqlite import SqliteDisk
 
 
 class Machine(NamedTuple):
+    """The server's interfaces to the host: the driver, its files, the kubelet, the disk and the kernel log."""
+
     driver: Driver
     files_for: Callable[[Settings], NodeFiles]
     boot_id: str
     kubelet: Kubelet
     plugins_folder: Path | None
-    """Where to look for other device plugins."""
+    """The folder to search for competing device plugins."""
     registry: Path | None
-    """And for DRA drivers, ours included."""
+    """The kubelet's plugin registry, where DRA drivers have their sockets. Ours goes there too."""
     disk: Disk | None
     kernel_log: KernelLog | None
     host_labels: Callable[[], HostLabels]
@@ -40,7 +42,9 @@ def database(settings: Settings) -> Disk | None:
 
 def this_machine(settings: Settings) -> Machine:
     from deviceapi_server.driver.files.host import HostFiles, driver_root
-    from deviceapi_server.driver.nvml.driver import NvmlDriver  # The fake server never loads nvidia-ml-py.
+
+    # Imported late, so that the fake server never loads nvidia-ml-py.
+    from deviceapi_server.driver.nvml.driver import NvmlDriver
 
     return Machine(
         driver=NvmlDriver(lambda: driver_root(settings), Kernel()),

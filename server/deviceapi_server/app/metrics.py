@@ -14,8 +14,11 @@ _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
 
 class PrometheusRecorder(Recorder):
+    """Records calls, commits and allocations in Prometheus counters and histograms."""
+
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self.registry = registry
         ProcessCollector(registry=registry)
         self._calls = Counter("device_api_calls", "Device API calls", ["kind", "verb", "code"], registry=registry)
         self._call_seconds = Histogram(
@@ -41,11 +44,13 @@ class PrometheusRecorder(Recorder):
 
 
 def _label_value(text: str) -> str:
-    """The format escapes line breaks itself, and would pass every other control character on."""
+    """Escapes control characters, except for line breaks, which the exposition format escapes itself."""
     return "\n".join(map(printable, text.split("\n")))
 
 
 class StateCollector(Collector):
+    """Converts the parts' `Statistic` snapshots into Prometheus metric families for one scrape."""
+
     def __init__(self, statistics: Iterable[Statistic]) -> None:
         self._statistics = statistics
 
@@ -54,7 +59,7 @@ class StateCollector(Collector):
         for statistic in self._statistics:
             kind = CounterMetricFamily if statistic.is_counter else GaugeMetricFamily
             new = kind(f"device_api_{statistic.name}", statistic.help, labels=statistic.labels)
-            family = families.setdefault(statistic.name, new)  # Two parts may each have rows of one metric.
+            family = families.setdefault(statistic.name, new)  # Two parts may report samples of the same metric.
             for labels, value in statistic.values.items():
                 family.add_metric(list(map(_label_value, labels)), value)
         return families.values()

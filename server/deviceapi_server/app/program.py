@@ -1,8 +1,9 @@
-"""What `device-apiserver` and `device-fake-server` share: flags, signals and the way out."""
+"""The main function that `device-apiserver` and `device-fake-server` share: flags, signals and exit codes."""
 
 import argparse
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import os
@@ -18,27 +19,29 @@ from deviceapi_server.config.flags import build_parser, with_two_dashes
 from deviceapi_server.config.load import Configuration, Sources, load
 from deviceapi_server.system.descriptors import raise_descriptor_limit, retry_on_fd_exhaustion
 from deviceapi_server.system.errors import NoDriver, SetupError
-from deviceapi_server.system.memory import share_one_heap
 
 if TYPE_CHECKING:
     from deviceapi_server.app.server import Server
 
 log = logging.getLogger(__name__)
 
-# How long a thread that computes, as for a large patch or a scrape, may keep the event loop waiting each time.
-_THREAD_TURN_SECONDS = 0.0005
+# The longest that a CPU-bound thread, such as a large patch or a scrape, may hold the GIL while the event loop waits.
+_GIL_SWITCH_SECONDS = 0.0005
+_M_ARENA_MAX = -8  # From glibc's malloc.h.
 
 Start = Callable[[ConfigKeeper, argparse.Namespace], contextlib.AbstractAsyncContextManager["Server"]]
 
 
 class Program:
+    """A server's command line. `run` parses the flags, starts the server, reloads on SIGHUP and stops on SIGTERM."""
+
     def __init__(self, name: str, description: str, defaults: Mapping[str, str]) -> None:
         self._name = name
         self._defaults = defaults
         self.parser = build_parser(name, description, defaults)
 
     def run(self, start: Start) -> None:
-        # A config manager may signal as soon as the process exists, and the default for SIGHUP is to die.
+        # Block SIGHUP until it has a handler: a config manager may send it at once, and by default it kills.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
         options = self.parser.parse_args(with_two_dashes(sys.argv[1:]))
         if options.version:
@@ -49,14 +52,14 @@ class Program:
         sources = Sources(vars(options), os.environ, self._defaults)
         try:
             if options.check_config:
-                _check(load(sources))
+                _print_and_check(load(sources))
                 return
             raise_descriptor_limit()
-            share_one_heap()
+            _use_one_malloc_arena()
             config = ConfigKeeper(sources)
             configure_logging(config.settings.log_format, config.settings.log_level)
             config.log_configuration()
-            sys.setswitchinterval(_THREAD_TURN_SECONDS)
+            sys.setswitchinterval(_GIL_SWITCH_SECONDS)
             import uvloop
 
             async def serve(reload: asyncio.Event) -> None:
@@ -71,7 +74,13 @@ class Program:
             sys.exit(f"{self._name}: {printable(str(error))}")
 
 
-def _check(configuration: Configuration) -> None:
+def _use_one_malloc_arena() -> None:
+    """Lowers peak memory. By default glibc gives threads their own arenas, so one cannot reuse what another freed."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
+
+
+def _print_and_check(configuration: Configuration) -> None:
     rows = [(name, printable(value) or "-", origin) for name, value, origin in configuration.describe()]
     widths = [min(max(len(row[column]) for row in rows), 56) for column in (0, 1)]
     for name, value, origin in rows:
@@ -100,11 +109,11 @@ async def _until_signalled(serve: Callable[[asyncio.Event], Awaitable[None]]) ->
 
 async def _serve(starting: contextlib.AbstractAsyncContextManager["Server"], reload: asyncio.Event) -> None:
     async with starting as server:
-        # A full collection holds the event loop. So it passes over every module, and comes a fifth as often.
+        # A full garbage collection blocks the event loop, so exempt the start-up objects, and run it a fifth as often.
         gc.freeze()
         gc.set_threshold(700, 10, 50)
         while True:
             await reload.wait()
             reload.clear()
-            with contextlib.suppress(SetupError):  # The server reports it, and runs on.
+            with contextlib.suppress(SetupError):  # The server has already reported the error, and keeps running.
                 await retry_on_fd_exhaustion(server.reload)

@@ -1,4 +1,4 @@
-"""What each check of a GPU's vitals does when it fails, and how soon."""
+"""The rules for the checks on a GPU's vitals: what a failing check does, and after how long."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,12 +8,14 @@ OFF, WARN, FAIL = ACTIONS = ("off", "warn", "fail")
 
 @dataclass(frozen=True)
 class CheckRule:
+    """One check's action, how long it must fail before that applies, and how long it must pass to clear."""
+
     action: str = WARN
     for_seconds: float = 0.0
     clear_after_seconds: float = 0.0
 
 
-# The first three are latched by the GPU, and cannot flap.
+# The GPU latches the first three, so they cannot flap, and need no delays.
 DEFAULT_RULES = {
     "remapFailed": CheckRule(FAIL),
     "remapPending": CheckRule(),
@@ -28,13 +30,16 @@ DEFAULT_RULES = {
 
 @dataclass(frozen=True)
 class CheckRules:
+    """The config file's `health.checks`, with the defaults for the checks that it leaves out."""
+
     given: Mapping[str, CheckRule] = field(default_factory=dict)
-    """Those that the config file names."""
+    """The rules that the config file sets, by check name."""
 
     def of(self, name: str, *, may_fail_by_default: bool) -> CheckRule:
+        """Returns a check's rule. Without `may_fail_by_default`, a default of `fail` is lowered to `warn`."""
         rule = self.given.get(name, DEFAULT_RULES[name])
-        is_excused = name not in self.given and rule.action == FAIL and not may_fail_by_default
-        return CheckRule() if is_excused else rule
+        only_warns = name not in self.given and rule.action == FAIL and not may_fail_by_default
+        return CheckRule() if only_warns else rule
 
     def __str__(self) -> str:
         return ", ".join(

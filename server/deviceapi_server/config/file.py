@@ -1,4 +1,4 @@
-"""The `version: v1` config file of NVIDIA's device plugin."""
+"""Reads the `version: v1` config file of NVIDIA's device plugin, and warns about unknown keys."""
 
 import difflib
 import re
@@ -17,10 +17,10 @@ from deviceapi_server.config.settings import OPTIONS
 from deviceapi_server.system.errors import SetupError
 
 _METHODS = ("sharing.timeSlicing", "sharing.mps")
-# `device-labels` reads the same file.
-_FOR_OTHERS = ("flags.gfd", "flags.useNodeFeatureAPI")
-# NVIDIA's plugin declares these and ignores them. So they are read only on request, whatever is in them.
-_PER_GPU = ("resources", *(f"{method}.resources[].{key}" for method in _METHODS for key in ("rename", "devices")))
+# These keys are for `device-labels`, which reads the same file.
+_LABELS_KEYS = ("flags.gfd", "flags.useNodeFeatureAPI")
+# NVIDIA's plugin accepts these keys and ignores them, so we apply them only with --per-gpu-resources.
+_PER_GPU_KEYS = ("resources", *(f"{method}.resources[].{key}" for method in _METHODS for key in ("rename", "devices")))
 _RULE_KEYS = {"action": "action", "for": "for_seconds", "clearAfter": "clear_after_seconds"}
 _KEYS = (
     "version",
@@ -31,26 +31,28 @@ _KEYS = (
         for key in ("renameByDefault", "failRequestsGreaterThanOne", "resources[].name", "resources[].replicas")
     ),
     *(f"health.checks.{name}.{key}" for name in DEFAULT_RULES for key in _RULE_KEYS),
-    *_FOR_OTHERS,
-    *_PER_GPU,
+    *_LABELS_KEYS,
+    *_PER_GPU_KEYS,
 )
 _SECTIONS = {key[: dot.start()] for key in _KEYS for dot in re.finditer(r"\.|\[]", key)}
-# Go matches keys whatever their case, so files that work today may spell them any way.
+# Go matches keys case-insensitively, so files written for NVIDIA's plugin may use any case.
 _SPELLINGS = {key.lower(): key for key in (*_KEYS, *_SECTIONS)}
 
 
 @dataclass
 class ConfigFile:
+    """A parsed config file, before its values are merged with flags and environment variables."""
+
     path: str
     values: dict[str, object] = field(default_factory=dict)
-    """By dotted key."""
+    """The values by dotted key, such as `flags.migStrategy`."""
     sharing_section: dict[str, Any] = field(default_factory=dict)
     per_gpu_keys: list[str] = field(default_factory=list)
-    """Those that it has, of the keys that take --per-gpu-resources."""
+    """The keys in this file that take effect only with --per-gpu-resources."""
     checks: CheckRules = field(default_factory=CheckRules)
     warnings: list[str] = field(default_factory=list)
     text: str = ""
-    """YAML that says what was read, even if the file has changed since."""
+    """The parsed content as YAML. It stays the same if the file changes later."""
 
     def error(self, problem: str) -> SetupError:
         return SetupError(f"{self.path}: {problem}")
@@ -80,7 +82,10 @@ def read_config_file(path: str) -> ConfigFile:
 
 
 def _read_section(file: ConfigFile, section: object, key: str, shown: str) -> dict[str, Any]:
-    """Returns the known keys of a mapping, spelled as we do, and warns of the rest."""
+    """Returns a mapping's known keys in their canonical spelling, and warns about the others.
+
+    `key` is the section's canonical dotted key, and `shown` is the same as the user spelled it.
+    """
     if not isinstance(section, dict):
         found = "a list" if isinstance(section, list) else quote(str(section))
         example = "; write one such as {action: off}" if key.startswith("health.checks.") else ""
@@ -94,7 +99,7 @@ def _read_section(file: ConfigFile, section: object, key: str, shown: str) -> di
                 f"{file.path}: the key {quote(place)} is unknown and ignored{_suggest(key, str(name))}"
             )
             continue
-        if child in _PER_GPU and value and value != "all":
+        if child in _PER_GPU_KEYS and value and value != "all":
             file.per_gpu_keys.append(place)
         if value is None:
             continue
@@ -107,8 +112,9 @@ def _read_section(file: ConfigFile, section: object, key: str, shown: str) -> di
 
 
 def _suggest(section: str, name: str) -> str:
+    """Returns a "did you mean" hint for an unknown key, or an empty string."""
     places: dict[str, list[str]] = {}
-    for key in sorted({*_KEYS, *_SECTIONS} - {*_PER_GPU}):
+    for key in sorted({*_KEYS, *_SECTIONS} - {*_PER_GPU_KEYS}):
         places.setdefault(key.rpartition(".")[2].lower(), []).append(key)
     for close in difflib.get_close_matches(name.rpartition(".")[2].lower()[:100], places, n=1, cutoff=0.8):
         beside = [key for key in places[close] if key.rpartition(".")[0] == section]

@@ -1,4 +1,4 @@
-"""The command line, spelled as a Go program's."""
+"""Builds the command-line parser from the settings, accepting flags as a Go program does."""
 
 import argparse
 import re
@@ -13,6 +13,8 @@ _METAVARS: dict[object, str] = {values.boolean: "BOOL", values.absolute_path: "P
 
 
 class _RaisingParser(argparse.ArgumentParser):
+    """A parser that raises SetupError instead of exiting, for use inside another program."""
+
     def error(self, message: str) -> NoReturn:
         raise SetupError(message)
 
@@ -50,5 +52,5 @@ def add_options(parser: argparse.ArgumentParser, options: Mapping[str, Option], 
 
 
 def with_two_dashes(arguments: Sequence[str]) -> list[str]:
-    """Go takes -flag for --flag."""
+    """Rewrites Go's `-flag` spelling as `--flag`."""
     return [f"-{argument}" if re.match(r"-[a-z]{2}", argument) else argument for argument in arguments]

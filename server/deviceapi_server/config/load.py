@@ -1,4 +1,4 @@
-"""Works out each setting: a flag beats a variable, and a variable beats the config file."""
+"""Resolves and validates the settings. A flag overrides an environment variable, which overrides the config file."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -12,44 +12,52 @@ from deviceapi_server.system.errors import SetupError
 
 @dataclass(frozen=True)
 class Sources:
+    """The inputs from which settings are resolved, apart from the config file."""
+
     flags: Mapping[str, object]
-    """By setting. None for a flag that was not given."""
+    """The command line's values by setting name, with None for a flag that was not given."""
     variables: Mapping[str, str]
     defaults: Mapping[str, str] = field(default_factory=dict)
-    """Those that differ from device-apiserver's."""
+    """Defaults that replace device-apiserver's own, as the fake server's do."""
 
 
 @dataclass(frozen=True)
 class Configuration:
+    """The resolved settings, with the origin of each and any warnings about them."""
+
     settings: Settings
     origins: dict[str, str]
     warnings: list[str]
     file_text: str | None = field(default=None, compare=False)
-    """What the config file said, if there is one."""
+    """The config file's content, if there is a file."""
     in_file: Mapping[str, object] = field(default_factory=dict, compare=False)
-    """The same, by dotted key."""
+    """The config file's values, by dotted key."""
 
     def name(self, setting: str) -> str:
+        """Names a setting for an error message: its flag, and where its value came from."""
         return f"{OPTIONS[setting].flags[0]} (from {self.origins[setting]})"
 
     def describe(self) -> Iterator[tuple[str, str, str]]:
-        """Each setting's name, effective value and origin."""
+        """Yields each setting's name, effective value and origin."""
         for name, origin in self.origins.items():
             value = getattr(self.settings, name)
-            if type(value) is tuple:  # A named one has words of its own.
+            if type(value) is tuple:  # Not isinstance, because the named tuples have their own __str__.
                 value = (":" if name == "metrics_bind_address" else ",").join(map(str, value))
             elif name == "datastore":
                 value = f"sqlite://{value}" if value else "memory"
-            shown = str(value).lower() if isinstance(value, bool) else "" if value is None else str(value)
+            elif isinstance(value, bool):
+                value = str(value).lower()
+            shown = "" if value is None else str(value)
             yield OPTIONS[name].flags[0].removeprefix("--") if name in OPTIONS else name, shown, origin
 
 
 def resolve_setting(name: str, sources: Sources) -> Any:
-    """For one that has no key in the config file."""
+    """Returns the value of one setting that has no key in the config file, without reading that file."""
     return resolve(name, OPTIONS[name], sources, {}, "")[0]
 
 
 def load(sources: Sources, file_instead: str = "") -> Configuration:
+    """Resolves the settings and checks them against each other. `file_instead` replaces --config-file."""
     configuration = read_settings(sources, file_instead)
     _check_together(configuration)
     configuration.warnings.extend(_warnings_about(configuration))
@@ -57,13 +65,14 @@ def load(sources: Sources, file_instead: str = "") -> Configuration:
 
 
 def read_settings(sources: Sources, file_instead: str = "") -> Configuration:
-    """Without asking whether a server could run on them."""
+    """Resolves the settings without checking that a server could run on them together."""
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
     path = file_instead or resolve_setting("config_file", sources)
     file = None
     if path:
-        from deviceapi_server.config.file import read_config_file  # Only a node with a file pays for YAML at the start.
+        # Imported late, so that a node without a config file does not load YAML.
+        from deviceapi_server.config.file import read_config_file
 
         file = read_config_file(path)
     in_file = file.values if file else {}
@@ -85,15 +94,17 @@ def read_settings(sources: Sources, file_instead: str = "") -> Configuration:
 
 
 def resolve(name: str, option: Option, sources: Sources, in_file: Mapping[str, object], path: str) -> tuple[Any, str]:
-    """Its value, and where that is from."""
+    """Returns one setting's parsed value and its origin."""
     default = (sources.defaults.get(name, option.default), "the default")
     candidates = [
         (sources.flags.get(name), "the command line"),
         *((sources.variables.get(variable), f"the variable {variable}") for variable in option.variables),
         (in_file.get(option.key), f"{option.key} in {path}"),
     ]
-    # Templates often leave a variable empty. That says nothing, unless emptiness means something for this setting.
-    given = (each for each in candidates if each[0] is not None and (each[0] != "" or option.may_be_empty))
+    # Templates often leave a variable empty, so an empty value counts as unset unless the setting gives it a meaning.
+    given = (
+        (value, origin) for value, origin in candidates if value is not None and (value != "" or option.may_be_empty)
+    )
     value, origin = next(given, default)
     try:
         return option.parse(value), origin
@@ -130,6 +141,7 @@ def _check_together(configuration: Configuration) -> None:
 
 
 def _check_shared_folder(configuration: Configuration) -> None:
+    """Raises SetupError if mounting the read-only socket's folder into pods would expose anything private."""
     settings = configuration.settings
     flag = configuration.name("share_api_with_pods")
     if settings.read_only_bind_address is None:

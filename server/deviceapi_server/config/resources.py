@@ -1,4 +1,4 @@
-"""The config file's `sharing` and `resources`."""
+"""Parses the config file's `sharing` and `resources` sections into sharing and naming rules."""
 
 import re
 from collections.abc import Iterator
@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 
 class _Replicated(msgspec.Struct):
+    """One entry of `sharing.*.resources`."""
+
     name: str | int
     replicas: Annotated[int, msgspec.Meta(ge=2)]
     rename: Any = ""
@@ -23,6 +25,8 @@ class _Replicated(msgspec.Struct):
 
 
 class _Method(msgspec.Struct, rename="camel"):
+    """One sharing method's section: `sharing.timeSlicing` or `sharing.mps`."""
+
     resources: Annotated[list[_Replicated], msgspec.Meta(min_length=1)]
     rename_by_default: bool = False
     fail_requests_greater_than_one: bool | None = None
@@ -30,7 +34,7 @@ class _Method(msgspec.Struct, rename="camel"):
 
 class _Pattern(msgspec.Struct, forbid_unknown_fields=True):
     pattern: Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
-    name: str | int  # Such as 4090.
+    name: str | int  # YAML reads a name such as 4090 as a number.
 
 
 class _Patterns(msgspec.Struct, forbid_unknown_fields=True):
@@ -50,14 +54,17 @@ def read_resources(file: ConfigFile, *, per_gpu: bool) -> tuple[Naming, Sharing]
         method = _convert(file, methods[name], _Method, f"sharing.{name}")
         rules = (_rules_for_some if per_gpu else _rules_for_all)(file, f"sharing.{name}", method)
         limit = method.fail_requests_greater_than_one
-        sharing = Sharing(tuple(rules), name == "mps", name == "mps" if limit is None else limit)
+        is_mps = name == "mps"
+        sharing = Sharing(tuple(rules), mps=is_mps, one_per_request=is_mps if limit is None else limit)
     return _naming(file) if per_gpu else Naming(), sharing
 
 
 def _rules_for_all(file: ConfigFile, place: str, method: _Method) -> Iterator[SharingRule]:
+    """Yields the rules as NVIDIA's plugin reads them: each shares a whole resource."""
     replicas: dict[str, int] = {}
     for number, resource in enumerate(method.resources):
-        name = _resource_name(file, resource.name, where := f"{place}.resources[{number}].name")
+        where = f"{place}.resources[{number}].name"
+        name = _resource_name(file, resource.name, where)
         if name in replicas:
             file.warnings.append(f"{file.path}: {where}: {name} is given twice; the larger count is used")
         replicas[name] = max(resource.replicas, replicas.get(name, 0))
@@ -66,8 +73,10 @@ def _rules_for_all(file: ConfigFile, place: str, method: _Method) -> Iterator[Sh
 
 
 def _rules_for_some(file: ConfigFile, place: str, method: _Method) -> Iterator[SharingRule]:
+    """Yields the rules under --per-gpu-resources, where an entry may choose devices and rename them."""
     for number, resource in enumerate(method.resources):
-        name = _resource_name(file, resource.name, f"{(where := f'{place}.resources[{number}]')}.name")
+        where = f"{place}.resources[{number}]"
+        name = _resource_name(file, resource.name, f"{where}.name")
         offered_as = f"{name}.shared" if method.rename_by_default else name
         if resource.rename != "":
             offered_as = _new_name(file, resource.rename, f"{where}.rename")
@@ -85,8 +94,9 @@ def _rules_for_some(file: ConfigFile, place: str, method: _Method) -> Iterator[S
 
 def _devices(given: object) -> int | tuple[str, ...] | None:
     if isinstance(given, list) and given:
-        return tuple(values.device_name(each, may_be_mig=True) for each in given)
-    if re.fullmatch(r"[0-9]+", digits := str(given).strip()) and int(digits) > 0:
+        return tuple(values.device_name(item, may_be_mig=True) for item in given)
+    digits = str(given).strip()
+    if re.fullmatch(r"[0-9]+", digits) and int(digits) > 0:
         return int(digits)
     if isinstance(given, str) and given.strip().lower() == "all":
         return None
@@ -98,8 +108,8 @@ def _naming(file: ConfigFile) -> Naming:
 
     def rules(key: str, given: list[_Pattern] | None) -> tuple[NamingRule, ...]:
         return tuple(
-            NamingRule(each.pattern.strip(), _new_name(file, each.name, f"resources.{key}[{number}].name"))
-            for number, each in enumerate(given or ())
+            NamingRule(entry.pattern.strip(), _new_name(file, entry.name, f"resources.{key}[{number}].name"))
+            for number, entry in enumerate(given or ())
         )
 
     return Naming(rules("gpus", patterns.gpus), rules("mig", patterns.mig))
@@ -107,7 +117,7 @@ def _naming(file: ConfigFile) -> Naming:
 
 def _with_lower_case_keys(value: object) -> object:
     if isinstance(value, dict):
-        return {str(key).lower(): _with_lower_case_keys(each) for key, each in value.items()}
+        return {str(key).lower(): _with_lower_case_keys(item) for key, item in value.items()}
     return list(map(_with_lower_case_keys, value)) if isinstance(value, list) else value
 
 
@@ -130,6 +140,6 @@ def _new_name(file: ConfigFile, given: object, where: str) -> str:
     name = _resource_name(file, given, where)
     if name.partition("/")[2] in AUXILIARY_NAMES:
         raise file.error(f"{where}: {name} is the name of an auxiliary resource; choose another")
-    if re.search(r"\.[0-9]$", name):  # Our own sockets end so.
+    if re.search(r"\.[0-9]$", name):  # Such a name would collide with our numbered plugin sockets.
         raise file.error(f"{where}: {name} ends in a dot and a digit; use a dash instead")
     return name

@@ -1,4 +1,4 @@
-"""Every setting, with its flags, variables and place in the config file."""
+"""Declares every setting of the server, with its flags, environment variables and key in the config file."""
 
 import dataclasses
 import socket
@@ -21,7 +21,7 @@ CDI_FEATURE_FLAGS = (
     "disable-ipc-discoverer",
     "enable-coherent-annotations",
     "enable-explicit-driver-libraries",
-    # These three turn off things that we never do.
+    # These three are accepted for compatibility. They turn off features that we do not have.
     "disable-multiple-csv-devices",
     "disable-nvsandboxutils",
     "no-additional-gids-for-device-nodes",
@@ -38,16 +38,18 @@ CDI_HOOKS = (
 
 
 class Option(NamedTuple):
+    """How one setting is given and parsed. Each field of `Settings` carries one in its metadata."""
+
     flags: tuple[str, ...]
     variables: tuple[str, ...]
     key: str
-    """Its dotted path in the config file, if it has one."""
+    """The setting's dotted key in the config file, or an empty string if it has none."""
     parse: Callable[[object], Any]
     default: str
     help: str
     repeats: bool
     may_be_empty: bool
-    """Whether an empty value means something. Otherwise it stands for the default."""
+    """Whether an empty value is meaningful. If it is not, an empty value selects the default."""
 
 
 def setting(
@@ -61,6 +63,7 @@ def setting(
     repeats: bool = False,
     may_be_empty: bool = False,
 ) -> T:
+    """Declares a dataclass field as a setting. `flags` and `variables` are lists separated by spaces."""
     names = tuple(f"--{flag}" for flag in flags.split())
     may_be_empty = may_be_empty or parse is values.boolean
     option = Option(names, tuple(variables.split()), key, parse, default, help, repeats, may_be_empty)
@@ -74,6 +77,8 @@ def _unless_empty(parse: Callable[[object], T]) -> Callable[[object], T | None]:
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The server's resolved settings."""
+
     # The Device API.
     bind_address: Path = setting(
         values.socket_address, DEFAULT_TARGET, "bind-address", TARGET_VARIABLE,
@@ -113,13 +118,13 @@ class Settings:
         help="how many GPUs must be served, if not all that NVML and the PCI bus show")
     kernel_log: Path | None = setting(
         values.kernel_log, "", "kernel-log", "DEVICE_API_KERNEL_LOG", may_be_empty=True,
-        help="also hear Xids and SXids in /dev/kmsg or, with a path, in a file or pipe of its format")
+        help="also read Xids and SXids from /dev/kmsg or, given a path, from a file or pipe in its format")
     disabled_xids: tuple[str, ...] = setting(
         values.words, "", "disable-healthchecks", "DP_DISABLE_HEALTHCHECKS", "health.disabledXids", repeats=True,
         help="Xids that leave a GPU in service, or all")
     enabled_xids: tuple[str, ...] = setting(
         values.words, "", "enable-healthchecks", "DP_ENABLE_HEALTHCHECKS", "health.enabledXids", repeats=True,
-        help="Xids that take a GPU out of service whatever else says, or all")
+        help="Xids that take a GPU out of service even if they are disabled, or all")
 
     # Our additions to the device plugin.
     auxiliary_resources: tuple[str, ...] = setting(
@@ -137,10 +142,10 @@ class Settings:
         help="mount the read-only socket's folder into every container that gets a GPU")
     read_only_host_folder: str | None = setting(
         _unless_empty(values.absolute_path), "", "read-only-host-folder", "DEVICE_API_READ_ONLY_HOST_FOLDER",
-        help="where that folder is on the host, if not where this process has it")
+        help="where that folder is on the host, if this process sees it at another path")
     pod_resources_socket: Path | None = setting(
         values.optional_socket, "", "pod-resources-socket", "DEVICE_API_POD_RESOURCES_SOCKET",
-        help="where the kubelet tells who holds each GPU, if not pod-resources/kubelet.sock in its folder")
+        help="the kubelet socket that lists who holds each GPU, if not its pod-resources/kubelet.sock")
     own_plugin_sockets: bool = setting(
         values.boolean, "false", "own-plugin-sockets", "DEVICE_API_OWN_PLUGIN_SOCKETS",
         help="register under socket names that NVIDIA's plugin does not use, so that it can start beside us")
@@ -155,7 +160,7 @@ class Settings:
         values.boolean, "false", "dra-taints", "DEVICE_API_DRA_TAINTS",
         help="taint a device that is out of service, if the cluster keeps taints, rather than leave it out")
     kubeconfig: str = setting(
-        values.text, "", "kubeconfig", "DEVICE_API_KUBECONFIG", help="for --dra, if it is not to act as its pod")
+        values.text, "", "kubeconfig", "DEVICE_API_KUBECONFIG", help="for --dra, in place of the pod's service account")
     plugins_registry: Path | None = setting(
         _unless_empty(values.path), "", "plugins-registry", "DEVICE_API_PLUGINS_REGISTRY",
         help="the kubelet's folder for DRA drivers' sockets, if not plugins_registry beside pod-resources")
@@ -244,7 +249,7 @@ class Settings:
 
     @property
     def mig_offering(self) -> str:
-        """The strategy in force. DRA has no other than to offer each MIG device as what it is."""
+        """The effective MIG strategy. DRA always offers each MIG device under its own profile, as `mixed` does."""
         return "mixed" if self.dra else self.mig_strategy
 
     @property
@@ -257,12 +262,12 @@ class Settings:
 
     @property
     def plugin_kubelet(self) -> Path | None:
-        """The socket at which our device plugin registers, if there is one."""
+        """The kubelet socket at which our device plugin registers, or None if the plugin is off."""
         return None if self.dra else self.kubelet_socket
 
     @property
     def plugins_folder(self) -> Path:
-        """Where the kubelet's device plugins have their sockets, whether or not we are one."""
+        """The folder of the kubelet's device plugin sockets, even when our own plugin is off."""
         if self.kubelet_socket:
             return self.kubelet_socket.parent
         if self.pod_resources_socket:
@@ -271,6 +276,7 @@ class Settings:
 
     @property
     def holders_socket(self) -> Path:
+        """The kubelet's pod-resources socket."""
         return self.pod_resources_socket or self.plugins_folder.parent / "pod-resources/kubelet.sock"
 
     @property
@@ -283,13 +289,13 @@ class Settings:
 
     @property
     def bundled_auxiliaries(self) -> list[str]:
-        """Those that every container with a GPU gets."""
+        """The auxiliary devices that every container with a GPU gets without requesting them."""
         enabled = (name for name in AUXILIARY_NAMES if getattr(self, f"{name}_enabled"))
         return [name for name in enabled if name not in self.auxiliary_resources]
 
 
 def options_of(settings: Any) -> dict[str, Option]:
-    """Of a dataclass whose fields `setting` has made."""
+    """Returns the options of a dataclass whose fields were declared with `setting`, by field name."""
     return {field.name: field.metadata["option"] for field in dataclasses.fields(settings) if field.metadata}
 
 

@@ -1,4 +1,4 @@
-"""What devices are called, and how they are shared: by time-slicing or by MPS."""
+"""The rules for which resource name a device is offered under, and how it is shared: by time-slicing or MPS."""
 
 import fnmatch
 import re
@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 
 class NamingRule(NamedTuple):
+    """Offers the devices that match a pattern under a resource name."""
+
     pattern: str
-    """For a GPU's product or a MIG device's profile. Only * is special."""
+    """Matched against a GPU's product name or a MIG device's profile. The only wildcard is `*`."""
     resource: str
 
     def matches(self, text: str) -> bool:
@@ -23,11 +25,13 @@ class Naming(NamedTuple):
 
 
 class SharingRule(NamedTuple):
+    """Offers some or all of a resource's devices several times each, under the name `offered_as`."""
+
     resource: str
     replicas: int
     offered_as: str
     devices: int | tuple[str, ...] | None = None
-    """The first so many, those that are named, or all."""
+    """Which devices to share: a count for the first N, a tuple of device names, or None for all."""
 
 
 class Sharing(NamedTuple):
@@ -38,11 +42,11 @@ class Sharing(NamedTuple):
     def __str__(self) -> str:
         if not self.rules:
             return "none"
-        terms = list(map(_told, self.rules)) + (["one per request"] if self.one_per_request else [])
+        terms = list(map(_describe_rule, self.rules)) + (["one per request"] if self.one_per_request else [])
         return f"{'MPS' if self.mps else 'time-slicing'}: {', '.join(terms)}"
 
 
-def _told(rule: SharingRule) -> str:
+def _describe_rule(rule: SharingRule) -> str:
     chosen = f"the first {rule.devices}" if isinstance(rule.devices, int) else " ".join(rule.devices or ())
     name = "" if rule.offered_as == rule.resource else f" as {rule.offered_as}"
     return f"{rule.resource}{f' ({chosen})' if chosen else ''} x{rule.replicas}{name}"

@@ -1,6 +1,6 @@
-"""Parsers for one setting's value, be it text from a flag or variable, or a value from the config file.
+"""Parsers for a setting's value, which is text from a flag or variable, or a YAML value from the config file.
 
-Each raises ValueError with a phrase that follows the setting's name and origin.
+Each raises ValueError with a phrase that the caller puts after the setting's name and origin.
 """
 
 import grp
@@ -22,20 +22,22 @@ _FALSE = ("0", "f", "F", "false", "False", "FALSE", "")
 def text(value: object) -> str:
     if isinstance(value, dict | list):
         raise ValueError(f"needs a single value, not a {'list' if isinstance(value, list) else 'mapping'}")
-    if "\0" in (stripped := str(value).strip()):
+    stripped = str(value).strip()
+    if "\0" in stripped:
         raise ValueError(f"{quote(stripped)} holds a NUL")
     return stripped
 
 
 def utf8_text(value: object) -> str:
-    """For what goes into objects. A path may hold any bytes."""
-    if re.search("[\ud800-\udfff]", word := text(value)):
+    """Parses text that will be stored in API objects, which must be valid UTF-8, unlike a path."""
+    word = text(value)
+    if re.search("[\ud800-\udfff]", word):
         raise ValueError(f"{quote(word)} is not UTF-8")
     return word
 
 
 def boolean(value: object) -> bool:
-    """Go's spellings. As in NVIDIA's plugin, a variable that is set and empty is false."""
+    """Parses a boolean in any of Go's spellings. As in NVIDIA's plugin, an empty variable is false."""
     word = text(value)
     if word not in _TRUE + _FALSE:
         raise ValueError(f"{quote(word)} is not true or false (also 1, 0, t, f, True, False, TRUE and FALSE)")
@@ -43,6 +45,7 @@ def boolean(value: object) -> bool:
 
 
 def words(value: object) -> tuple[str, ...]:
+    """Parses a list or comma-separated text, and drops duplicates."""
     items = value if isinstance(value, list) else [value]
     return tuple(dict.fromkeys(word.strip() for item in items for word in text(item).split(",") if word.strip()))
 
@@ -62,7 +65,7 @@ def some_of(*allowed: str) -> Callable[[object], tuple[str, ...]]:
 
 
 def absolute_path(value: object) -> str:
-    """A path that the kubelet or the runtime will use, where our working folder means nothing."""
+    """Parses a path for the kubelet or the container runtime, which cannot resolve a relative one."""
     path = text(value)
     if not path.startswith("/"):
         raise ValueError(f"{quote(path)} is not an absolute path")
@@ -77,7 +80,9 @@ def kernel_log(value: object) -> Path | None:
     word = text(value)
     if word.lower() in ("on", "off", "yes", "no"):
         raise ValueError(f"{quote(word)} is not true, false or a path; for a file of that name, write ./{word}")
-    return Path("/dev/kmsg") if word in _TRUE else None if word in _FALSE else path(word)
+    if word in _TRUE:
+        return Path("/dev/kmsg")
+    return None if word in _FALSE else path(word)
 
 
 def socket_address(value: object) -> Path:
@@ -95,7 +100,7 @@ def datastore(value: object) -> Path | None:
         return None
     if not endpoint.startswith("sqlite://") or endpoint.endswith("/"):
         raise ValueError(f"{quote(endpoint)} is neither memory nor sqlite:///path/to/state.db")
-    # NVIDIA's server takes SQLite's options after a '?'. Ours are fixed.
+    # NVIDIA's server accepts SQLite options after a '?'. We ignore them, because ours are fixed.
     return Path(endpoint.removeprefix("sqlite://").partition("?")[0]).absolute()
 
 
@@ -128,7 +133,8 @@ def imex_channels(value: object) -> tuple[str, ...]:
 
 
 def gates(value: object) -> tuple[str, ...]:
-    for type in (types := words(value)):
+    types = words(value)
+    for type in types:
         try:
             check_qualified_name(type, "a condition's type")
         except Invalid as error:
@@ -139,13 +145,14 @@ def gates(value: object) -> tuple[str, ...]:
 
 
 def count(value: object) -> int:
-    if not re.fullmatch(r"[0-9]{1,4}", digits := text(value).strip()):
+    digits = text(value)
+    if not re.fullmatch(r"[0-9]{1,4}", digits):
         raise ValueError(f"{quote(digits)} is not a number from 0 to 9999")
     return int(digits)
 
 
 def gpu_names(value: object) -> tuple[str, ...]:
-    """Indexes, UUIDs and PCI addresses, each in the one spelling that a device answers to."""
+    """Parses GPU indexes, UUIDs and PCI addresses into the canonical spelling that devices are matched by."""
     return tuple(dict.fromkeys(map(device_name, words(value))))
 
 

@@ -1,4 +1,4 @@
-"""The DRA driver, as one part of the server."""
+"""The DRA driver's top level, which runs its socket, its ResourceSlices and its claim records."""
 
 import asyncio
 import contextlib
@@ -26,8 +26,9 @@ from deviceapi_server.dra.wiring import Wiring
 from deviceapi_server.node.health.signals import MIG_RIGHTS_REMEDY
 from deviceapi_server.node.kinds.gpu_node import Offered
 from deviceapi_server.node.model.view import NodeView
-from deviceapi_server.node.provisioning.competing_plugins import is_a_driver, told
+from deviceapi_server.node.provisioning.competing_plugins import describe_competitor, is_dra_driver
 from deviceapi_server.system.parts import Part, Statistic
+from deviceapi_server.system.standing_warnings import StandingWarnings
 from deviceapi_server.system.triggers import Trigger
 from deviceapi_server.system.worker import Worker
 
@@ -39,7 +40,10 @@ _CREDENTIALS_SECONDS = 5.0
 
 
 class DraDriver(Part):
-    """Only Prepare and the slices need the cluster. With it away, all else goes on."""
+    """Offers the node's devices through Dynamic Resource Allocation, in place of the device plugin.
+
+    Only Prepare and the ResourceSlices need the cluster. Everything else keeps working while it is unreachable.
+    """
 
     def __init__(self, settings: Settings, registry: Path, wiring: Wiring, earlier: Sequence[PreparedClaim]) -> None:
         self._settings = settings
@@ -54,16 +58,16 @@ class DraDriver(Part):
         self.slices: Slices | None = None
         self._preparer: Preparer | None = None
         self._pools: Pools | None = None
-        self._cluster_problem = "the cluster has not been reached yet"
+        self._login_errors = StandingWarnings(log, level=logging.ERROR)
         self.trigger = Trigger()
         self.sweep = Trigger(wiring.clock)
         self.listing = Trigger(wiring.clock)
         wiring.holders.on_listed_claims = self.listing.fire
-        self._inventory.subscribe(self._follow_view)
+        self._inventory.subscribe(self._on_view_change)
 
     def problems(self) -> dict[str, str]:
-        if competitor := self._rival:
-            return {"kubelet": f"{told(competitor)}; remove it from this node"}
+        if competitor := self._competitor:
+            return {"kubelet": f"{describe_competitor(competitor)}; remove it from this node"}
         problems = {
             "kubelet": self.endpoint.problem,
             "slices": self.slices.problem if self.slices else self._cluster_problem,
@@ -73,12 +77,13 @@ class DraDriver(Part):
     def offered(self) -> Offered:
         claims = list(self._records.by_uid.values())
         view = self._inventory.view
-        if self._pools is None or self._rival:
+        if self._pools is None or self._competitor:
             return Offered(claims=claims)
         listed = list(self._pools.by_name.values())
         is_registered = not self.endpoint.problem
-        well = [each for each in listed if not why_out(each, view)]
-        devices, healthy = (Counter(each.type for each in these) for these in (listed, well))
+        in_service = [entry for entry in listed if not why_out(entry, view)]
+        devices = Counter(entry.type for entry in listed)
+        healthy = Counter(entry.type for entry in in_service)
         classes = [
             OfferedResource(
                 name=f"{type}.nvidia.com", devices=devices[type], healthy=healthy[type], registered=is_registered
@@ -86,11 +91,13 @@ class DraDriver(Part):
             for type in sorted(devices)
         ]
         published = (
-            {(pool, each["name"]) for pool, each in self.slices.published()} if self.slices and is_registered else set()
+            {(pool, device["name"]) for pool, device in self.slices.published()}
+            if self.slices and is_registered
+            else set()
         )
         return Offered(
             classes,
-            {each.device.gpu_uuid for each in well if each.device and (each.pool, each.name) in published},
+            {entry.device.gpu_uuid for entry in in_service if entry.device and (entry.pool, entry.name) in published},
             claims,
         )
 
@@ -114,25 +121,25 @@ class DraDriver(Part):
         with self._worker:
             async with TaskScope() as tasks:
                 tasks.spawn(self.endpoint.run(), "DRA socket")
-                tasks.spawn(self._work_with_the_cluster(), "DRA cluster")
+                tasks.spawn(self._run_cluster_tasks(), "DRA cluster")
                 while True:
                     await self.trigger.wait(_SPEC_SECONDS)
-                    if self._pools and not self._rival:
+                    if self._pools and not self._competitor:
                         await self._records.renew_specs()
 
-    async def _work_with_the_cluster(self) -> None:
+    async def _run_cluster_tasks(self) -> None:
         async with contextlib.AsyncExitStack() as stack:
             cluster = await self._connect(stack)
             self._preparer = Preparer(cluster, self._wiring, self._records, self._current_pools, self._taint_for)
             self.slices = Slices(cluster, self._settings.node, self._wanted, taints=self._settings.dra_taints)
             tasks = await stack.enter_async_context(TaskScope())
             tasks.spawn(self.slices.run(), "slices")
-            tasks.spawn(self._follow_the_listing(self._preparer), "listed claims")
+            tasks.spawn(self._track_admin_claims(self._preparer), "listed claims")
             while True:
                 await self.sweep.wait(STALE_SECONDS)
                 await self._preparer.drop_stale_records()
 
-    async def _follow_the_listing(self, preparer: Preparer) -> None:
+    async def _track_admin_claims(self, preparer: Preparer) -> None:
         while True:
             await self.listing.wait(STALE_SECONDS)
             await preparer.find_unrecorded_admins()
@@ -144,32 +151,45 @@ class DraDriver(Part):
                     Cluster(self._settings.kubeconfig or None, None, SERVER_WRITER, self._wiring.clock)
                 )
             except Invalid as error:
-                if str(error) != self._cluster_problem:
-                    log.error("%s", error)
-                self._cluster_problem = str(error)
+                self._login_errors.update([str(error)])
             await asyncio.sleep(_CREDENTIALS_SECONDS)
 
     @property
-    def _rival(self) -> Path | None:
+    def _cluster_problem(self) -> str:
+        return self._login_errors.text or "the cluster has not been reached yet"
+
+    @property
+    def _competitor(self) -> Path | None:
         allocatable = self._inventory.view.allocatable
         return allocatable.competitor if allocatable else None
 
     def _may_serve(self) -> bool:
-        """Beside a device plugin it serves for as long as it has claims, since their pods cannot end without it."""
-        if self._inventory.view.allocatable is None:  # Nobody has looked for a rival yet.
+        """Returns whether our socket should be registered with the kubelet.
+
+        Beside a competing device plugin it stays for as long as claims are prepared, because their pods cannot end
+        without Unprepare.
+        """
+        if self._inventory.view.allocatable is None:  # The search for competing plugins has not run yet.
             return False
-        return not (competitor := self._rival) or (bool(self._records.by_uid) and not is_a_driver(competitor))
+        competitor = self._competitor
+        if competitor is None:
+            return True
+        return bool(self._records.by_uid) and not is_dra_driver(competitor)
 
     def _wanted(self) -> Wanted | None:
-        if competitor := self._rival:
-            return None if is_a_driver(competitor) else {}
+        """Returns the devices that the ResourceSlices should list, or None to leave the slices as they are."""
+        if competitor := self._competitor:
+            return None if is_dra_driver(competitor) else {}
         if self._pools is None:
-            # Slices from before a restart or a reboot must not go on offering GPUs that nobody can see.
+            # Slices from before a restart or reboot must not keep offering GPUs that the driver cannot see.
             return {} if self._inventory.view.allocatable else None
         return wanted_devices(self._pools, self._inventory.view, self._taint_for)
 
     def _taint_for(self, listed: Listed) -> str:
-        """Empty for one that not even a claim which tolerates it may have."""
+        """Returns the taint's reason for a device that is out of service.
+
+        It is empty if no claim may have the device, not even one that tolerates the taint.
+        """
         device = listed.device
         view = self._inventory.view
         if not (self.slices and self.slices.uses_taints and device and view.allocatable):
@@ -184,7 +204,7 @@ class DraDriver(Part):
             return ""
         return self._inventory.reason_out(device.gpu_uuid)
 
-    def _follow_view(self, old: NodeView, new: NodeView) -> None:
+    def _on_view_change(self, old: NodeView, new: NodeView) -> None:
         if new.allocatable is not old.allocatable:
             self._pools = Pools(new.allocatable) if new.allocatable and new.allocatable.gpus is not None else None
             self.trigger.fire()
@@ -194,8 +214,8 @@ class DraDriver(Part):
         self._service.health_changed()
 
     def _current_pools(self) -> Pools:
-        if competitor := self._rival:
-            raise FailedPrecondition(told(competitor))
+        if competitor := self._competitor:
+            raise FailedPrecondition(describe_competitor(competitor))
         if self._pools is None:
             raise Unavailable("the NVIDIA driver has not answered yet")
         return self._pools
@@ -213,9 +233,9 @@ class DraDriver(Part):
 
 def _why_not_all_offered(pools: Pools) -> str:
     if pools.unnamed:
-        return f"MIG devices have no DRA name while the driver hides their place from this process; {MIG_RIGHTS_REMEDY}"
+        return f"MIG devices have no DRA name while this process cannot read their placement; {MIG_RIGHTS_REMEDY}"
     if len(pools.gpus) > SLOTS:
         return f"a ResourceSlice holds only {SLOTS} of the node's {len(pools.gpus)} devices"
-    offered = {each.device.gpu_uuid for each in pools.gpus if each.device} | pools.allocatable.excluded
+    offered = {listed.device.gpu_uuid for listed in pools.gpus if listed.device} | pools.allocatable.excluded
     empty = [str(gpu.hardware.index) for gpu in pools.allocatable.gpus or () if gpu.uuid not in offered]
     return f"not offered: GPU {', '.join(empty)} (in MIG mode, a GPU needs MIG devices)" if empty else ""

@@ -1,4 +1,4 @@
-"""The devices' health, which the kubelet shows in the status of the pods that have them."""
+"""Builds the device health report, which the kubelet copies into the status of the pods that use the devices."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -15,10 +15,9 @@ _MESSAGE_LENGTH = 1024
 
 
 def health_of(pools: Pools, inventory: Inventory, claims: Iterable[PreparedClaim], now: datetime) -> HealthList:
-    """Of the slots, only those that are claimed."""
-    names = {(each.pool, each.name) for each in pools.gpus} | {
-        (each.pool, each.name) for claim in claims for each in claim.devices
-    }
+    """Returns the health of every GPU and MIG device, and of the auxiliary slots that are claimed."""
+    names = {(gpu.pool, gpu.name) for gpu in pools.gpus}
+    names |= {(device.pool, device.name) for claim in claims for device in claim.devices}
     health = HealthList()
     for pool, name in sorted(names):
         entry = health.devices.add(
@@ -26,7 +25,8 @@ def health_of(pools: Pools, inventory: Inventory, claims: Iterable[PreparedClaim
         )
         listed = pools.by_name.get((pool, name))
         record = inventory.records.get(listed.device.gpu_uuid) if listed and listed.device else None
-        if why := why_out(listed, inventory.view) if listed else "it is no longer offered":
+        why = why_out(listed, inventory.view) if listed else "it is no longer offered"
+        if why:
             entry.health = _UNHEALTHY
             entry.message = why[:_MESSAGE_LENGTH]
         elif record and record.unmonitored:

@@ -1,4 +1,4 @@
-"""The node's devices as DRA lists them: NVIDIA's names and attributes, and slots for the auxiliary devices."""
+"""Describes the node's devices for DRA, with NVIDIA's names and attributes, and slots for the auxiliary devices."""
 
 import re
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from deviceapi_server.node.model.claims import device_name
 from deviceapi_server.node.model.devices import Device
 
 SLOTS = 128
-"""As many as a slice holds."""
+"""The most devices that one ResourceSlice can hold, and so the number of slots for each auxiliary device."""
 _STRING_BYTES = 64
 _SUFFIXES = ("Ki", "Mi", "Gi", "Ti")
 
@@ -20,17 +20,19 @@ Document = dict[str, Any]
 
 
 class Listed(NamedTuple):
+    """One device as a ResourceSlice lists it. `document` is its JSON, and `device` is None for an auxiliary slot."""
+
     pool: str
     name: str
     type: str
-    """gpu, mig, or an auxiliary device's name."""
+    """"gpu", "mig", or the name of an auxiliary device."""
     document: Document
     device: Device | None = None
     is_present: bool = True
 
 
 class Pools:
-    """Of one `Allocatable`, whether or not the devices are in service."""
+    """All the DRA devices of one `Allocatable`, whether or not they are in service."""
 
     def __init__(self, allocatable: Allocatable) -> None:
         self.allocatable = allocatable
@@ -41,18 +43,20 @@ class Pools:
 
     @cached_property
     def by_name(self) -> dict[tuple[str, str], Listed]:
-        """A GPU that is gone may have left its number to another."""
+        """The devices by pool and name. If a missing GPU's minor number has been reused, the present GPU wins."""
         listed = [
-            *sorted(self.gpus, key=lambda each: each.is_present),
-            *(each for slots in self.slots.values() for each in slots),
+            *sorted(self.gpus, key=lambda entry: entry.is_present),
+            *(entry for slots in self.slots.values() for entry in slots),
         ]
-        return {(each.pool, each.name): each for each in listed}
+        return {(entry.pool, entry.name): entry for entry in listed}
 
     def _gpus(self) -> Iterator[Listed]:
-        # The scheduler takes the first that fit, so neighbours go together.
-        for each in sorted(self.allocatable.assignments, key=lambda each: each.gpu.hardware.pci_address):
-            device = each.device
-            hardware = each.gpu.hardware
+        # The scheduler takes the first devices that fit, so sorting by PCI address keeps neighbours together.
+        for assignment in sorted(
+            self.allocatable.assignments, key=lambda assignment: assignment.gpu.hardware.pci_address
+        ):
+            device = assignment.device
+            hardware = assignment.gpu.hardware
             mig = next((mig for mig in hardware.mig_devices if mig.uuid == device.uuid), None)
             if name := device_name(hardware, mig):
                 document = {
@@ -60,7 +64,7 @@ class Pools:
                     "attributes": _attributes(device, hardware, mig),
                     "capacity": _capacity(hardware, mig),
                 }
-                yield Listed(self.node, name, "mig" if mig else "gpu", document, device, each.gpu.is_present)
+                yield Listed(self.node, name, "mig" if mig else "gpu", document, device, assignment.gpu.is_present)
             else:
                 self.unnamed.append(device)
 
@@ -90,21 +94,24 @@ def _attributes(device: Device, gpu: Hardware, mig: MigDevice | None) -> Documen
     attributes: Document = {
         name: {"string": cut_to_bytes(text, _STRING_BYTES)} for name, text in strings.items() if text
     }
-    attributes |= {name: {"version": version} for name, text in versions.items() if (version := _semver(text))}
+    for name, text in versions.items():
+        if version := _semver(text):
+            attributes[name] = {"version": version}
     if device.numa_node is not None:
         attributes["resource.kubernetes.io/numaNode"] = {"int": device.numa_node}
     return attributes
 
 
 def _semver(version: str) -> str:
-    """One that is not strict, as 535.104.05 is not, would make the whole slice invalid."""
+    """Converts a version to strict semver, or returns "". One such as 535.104.05 would invalidate the whole slice."""
     if not re.fullmatch(r"[0-9]+(\.[0-9]+){0,2}", version):
         return ""
     return ".".join(str(int(part)) for part in [*version.split("."), "0", "0"][:3])
 
 
 def _capacity(gpu: Hardware, mig: MigDevice | None) -> Document:
-    amounts: dict[str, object] = {"memory": _quantity(size)} if (size := (mig or gpu).memory_bytes) else {}
+    size = (mig or gpu).memory_bytes
+    amounts: dict[str, object] = {"memory": _quantity(size)} if size else {}
     if mig:
         amounts |= {
             "multiprocessors": mig.multiprocessors,
@@ -119,7 +126,7 @@ def _capacity(gpu: Hardware, mig: MigDevice | None) -> Document:
 
 
 def _quantity(size: int) -> str:
-    """As the API server spells it."""
+    """Formats a size in bytes as the API server's canonical quantity, such as 80Gi."""
     suffix = ""
     for larger in _SUFFIXES:
         if size % 1024:

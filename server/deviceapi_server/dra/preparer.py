@@ -1,4 +1,7 @@
-"""Prepare, which judges from the node since the slices lag, and the end of claims that get no Unprepare."""
+"""Handles the kubelet's Prepare calls, and drops the claims that end without an Unprepare.
+
+Prepare checks each device against the node's own state, because the ResourceSlices can lag behind it.
+"""
 
 import asyncio
 import contextlib
@@ -21,13 +24,18 @@ from deviceapi_server.node.model.claims import key_of
 
 log = logging.getLogger(__name__)
 
-PATIENCE_SECONDS = 10.0
-"""For a device's last holder, whose Unprepare may come just after the next Prepare. A refusal costs a pod a minute."""
-_LOOK_SECONDS = 0.1
-_ANSWER_SECONDS = 10.0
+UNPREPARE_WAIT_SECONDS = 10.0
+"""How long Prepare waits for a device's previous claim, whose Unprepare may arrive just afterwards.
+
+Waiting is cheap, whereas a refusal delays the pod by a minute.
+"""
+_POLL_SECONDS = 0.1
+_REQUEST_SECONDS = 10.0
 
 
 class Preparer:
+    """Grants a claim its devices if they exist, are in service and are not held by another claim."""
+
     def __init__(
         self,
         cluster: Cluster,
@@ -41,7 +49,7 @@ class Preparer:
         self._records = records
         self._pools = pools
         self._taint_for = taint_for
-        self._suspects: set[str] = set()
+        self._stale_last_sweep: set[str] = set()
 
     async def prepare(self, name: ClaimName) -> list[GrantedDevice]:
         claim = await self._get(name.namespace, name.name)
@@ -49,54 +57,69 @@ class Preparer:
             raise FailedPrecondition("the claim has been replaced by another of its name")
         if not claim.is_allocated:
             raise FailedPrecondition("the claim is not allocated")
-        record = await self._once_free(name, claim)
+        record = await self._wait_until_free(name, claim)
         if record.devices:
             await self._records.add(record)
         return [
             GrantedDevice(
-                request_names=[each.main_request],
-                pool_name=each.pool,
-                device_name=each.device,
-                cdi_device_ids=[cdi_name(claim.uid, each.device)],
+                request_names=[result.main_request],
+                pool_name=result.pool,
+                device_name=result.device,
+                cdi_device_ids=[cdi_name(claim.uid, result.device)],
             )
-            for each in claim.results
+            for result in claim.results
         ]
 
     async def drop_stale_records(self) -> None:
-        """Each must be found stale twice running, since a pod that is deleted by force outlives its claim."""
-        stale = {each.uid for each in list(self._records.by_uid.values()) if await self._is_stale(each)}
-        for uid in stale & self._suspects:
+        """Drops the records that were stale in two sweeps in a row.
+
+        One sweep is not enough, because a force-deleted pod outlives its claim.
+        """
+        stale = {record.uid for record in list(self._records.by_uid.values()) if await self._is_stale(record)}
+        for uid in stale & self._stale_last_sweep:
             await self._drop(uid)
-        self._suspects = stale
+        self._stale_last_sweep = stale
 
     async def find_unrecorded_admins(self) -> None:
-        """A monitor that was prepared before a reboot, or by NVIDIA's driver, must not count as every GPU's holder."""
+        """Finds the admin-access claims that the kubelet lists but that we have no record of.
+
+        A monitoring pod that was prepared before a reboot, or by NVIDIA's driver, would otherwise count as every GPU's
+        holder.
+        """
         listed = self._wiring.holders.listed_claims
         if listed is None:
             return
         admins = self._records.unrecorded_admins & listed
-        for key in {key for key, _ in listed - admins} - set(map(key_of, self._records.by_uid.values())):
+        recorded = set(map(key_of, self._records.by_uid.values()))
+        for key in {key for key, _ in listed - admins} - recorded:
             with contextlib.suppress(ApiError):
                 claim = await self._get(*key.split("/"))
-                admins |= {(key, each.device) for each in claim.results if each.admin_access}
+                admins |= {(key, result.device) for result in claim.results if result.admin_access}
         self._records.note_unrecorded_admins(admins)
 
-    async def _once_free(self, name: ClaimName, claim: ResourceClaim) -> PreparedClaim:
-        """Nothing is awaited between its last judgement and its return."""
+    async def _wait_until_free(self, name: ClaimName, claim: ResourceClaim) -> PreparedClaim:
+        """Returns the claim's record once no other claim holds its devices, or raises FailedPrecondition.
+
+        Nothing is awaited between the last check and the return, so the result is still true for the caller.
+        """
         clock = self._wiring.clock
-        deadline = clock.monotonic() + PATIENCE_SECONDS
-        while self._holders_of(record := self._judge(name, claim)) and clock.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(_LOOK_SECONDS)
+        deadline = clock.monotonic() + UNPREPARE_WAIT_SECONDS
+        record = self._checked_record(name, claim)
+        while self._holders_of(record) and clock.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+            record = self._checked_record(name, claim)
         if self._holders_of(record):
             await self._wiring.holders.refresh()
-            for other in self._in_the_way_of(record):
+            for other in self._conflicting_records(record):
                 if await self._is_stale(other, is_replaced=key_of(other) == key_of(record)):
                     await self._drop(other.uid)
-            if holders := self._holders_of(record := self._judge(name, claim)):
+            record = self._checked_record(name, claim)
+            if holders := self._holders_of(record):
                 raise FailedPrecondition(f"a device of the claim is still held by the claim {min(holders)}")
         return record
 
-    def _judge(self, name: ClaimName, claim: ResourceClaim) -> PreparedClaim:
+    def _checked_record(self, name: ClaimName, claim: ResourceClaim) -> PreparedClaim:
+        """Builds the claim's record. Raises if a device is unknown, out of service or wrongly configured."""
         record = PreparedClaim(
             namespace=name.namespace, name=name.name, uid=name.uid, pods=claim.pods, boot_id=self._wiring.boot_id
         )
@@ -125,27 +148,31 @@ class Preparer:
             if not (reason and claim.tolerates(result, label_value(reason))):
                 raise FailedPrecondition(f"{result.device} is out of service: {why}")
 
-    def _in_the_way_of(self, record: PreparedClaim) -> list[PreparedClaim]:
-        others = (each for each in self._records.by_uid.values() if each.uid != record.uid)
-        return [each for each in others if _held_by(each) & _held_by(record)]
+    def _conflicting_records(self, record: PreparedClaim) -> list[PreparedClaim]:
+        others = (other for other in self._records.by_uid.values() if other.uid != record.uid)
+        return [other for other in others if _held_by(other) & _held_by(record)]
 
     def _holders_of(self, record: PreparedClaim) -> set[str]:
-        """Also claims that the kubelet lists and we have no record of, such as those that NVIDIA's driver prepared."""
+        """Returns the other claims that hold this claim's devices.
+
+        That includes claims that the kubelet lists and we have no record of, such as those that NVIDIA's driver
+        prepared.
+        """
         gpus = self._wiring.inventory.records
         wanted = _held_by(record)
         listed = {
             held.claim
-            for uuid in {each.gpu_uuid for each in record.devices if each.gpu_uuid}
+            for uuid in {device.gpu_uuid for device in record.devices if device.gpu_uuid}
             for held in gpus[uuid].allocations
             if held.claim and held.device_uuid in wanted
         }
-        return (listed - {key_of(record)}) | set(map(key_of, self._in_the_way_of(record)))
+        return (listed - {key_of(record)}) | set(map(key_of, self._conflicting_records(record)))
 
     async def _is_stale(self, record: PreparedClaim, *, is_replaced: bool = False) -> bool:
-        """Only if the kubelet and the cluster both say so."""
+        """Returns whether a recorded claim has ended. Both the kubelet and the cluster must say so."""
         listed = self._wiring.holders.listed_claims
-        # A namesake may have other devices, though any two may have had the same slot.
-        names = [each.name for each in record.devices if each.uuid] or [each.name for each in record.devices]
+        # A new claim of the same name may have other GPUs but the same slot, so compare slots only if there is no GPU.
+        names = [device.name for device in record.devices if device.uuid] or [device.name for device in record.devices]
         if listed is None or (any((key_of(record), name) in listed for name in names) and not is_replaced):
             return False
         with contextlib.suppress(ApiError):
@@ -153,19 +180,22 @@ class Preparer:
                 claim = await self._get(record.namespace, record.name)
             except NotFound:
                 return True
-            devices = {(each.pool, each.device) for each in claim.results}
-            return claim.uid != record.uid or devices.isdisjoint((each.pool, each.name) for each in record.devices)
+            devices = {(device.pool, device.device) for device in claim.results}
+            return claim.uid != record.uid or devices.isdisjoint(
+                (device.pool, device.name) for device in record.devices
+            )
         return False
 
     async def _drop(self, uid: str) -> None:
         if record := self._records.by_uid.get(uid):
-            log.warning("The claim %s has ended with no Unprepare, and holds its devices no more", key_of(record))
+            log.warning("The claim %s ended without an Unprepare call, so its devices are freed", key_of(record))
             await self._records.remove(uid)
 
     async def _get(self, namespace: str, name: str) -> ResourceClaim:
         path = f"/apis/resource.k8s.io/v1/namespaces/{namespace}/resourceclaims/{name}"
-        return ResourceClaim(await self._cluster.get(path, timeout=_ANSWER_SECONDS))
+        return ResourceClaim(await self._cluster.get(path, timeout=_REQUEST_SECONDS))
 
 
 def _held_by(record: PreparedClaim) -> set[str]:
-    return {each.uuid for each in record.devices if each.uuid and not each.admin_access}
+    """Returns the UUIDs of the devices that a claim holds exclusively."""
+    return {device.uuid for device in record.devices if device.uuid and not device.admin_access}

@@ -1,4 +1,4 @@
-"""The claims that are prepared: in the holders at once, and then on disk, each with its CDI spec."""
+"""The checkpoint of prepared claims, and each claim's CDI spec."""
 
 import contextlib
 import functools
@@ -17,7 +17,10 @@ log = logging.getLogger(__name__)
 
 
 class Records:
-    """Files are changed on one thread, in the order in which the records were."""
+    """Keeps the prepared claims. A change reaches the holder tracker at once, and the disk afterwards.
+
+    One worker thread writes the files, so they change in the same order as the records.
+    """
 
     def __init__(self, wiring: Wiring, cdi_root: str, earlier: Iterable[PreparedClaim], worker: Worker) -> None:
         self._wiring = wiring
@@ -26,27 +29,33 @@ class Records:
         self.by_uid = {claim.uid: claim for claim in earlier}
         self.unrecorded_admins: set[Claimed] = set()
         self._warnings = StandingWarnings(log)
-        self._tell_the_holders()
+        self._update_holders()
 
     async def add(self, claim: PreparedClaim) -> None:
-        """Its devices are held before anything is awaited, so no release can slip in."""
+        """Records a claim, and writes its spec and the checkpoint.
+
+        Its devices count as held before the first await, so that a driver release cannot start in between.
+        """
         was_prepared = claim.uid in self.by_uid
         self.by_uid[claim.uid] = claim
-        self._tell_the_holders()
+        self._update_holders()
         try:
             if problem := await self._write_spec(claim):
                 raise FailedPrecondition(problem)
             await self._wiring.store_the_report()
         except BaseException:
-            if not was_prepared:  # Its spec goes with the Unprepare that follows even so.
+            if not was_prepared:  # The kubelet calls Unprepare even after a failure, which removes the spec.
                 self.by_uid.pop(claim.uid, None)
-                self._tell_the_holders()
+                self._update_holders()
             raise
 
     async def remove(self, uid: str) -> None:
-        """Also the spec of one that NVIDIA's driver prepared. A failing disk keeps no pod from ending."""
+        """Forgets a claim and deletes its spec, even one that NVIDIA's driver prepared.
+
+        Disk errors are ignored, so that a failing disk cannot keep a pod from ending.
+        """
         was_prepared = self.by_uid.pop(uid, None) is not None
-        self._tell_the_holders()
+        self._update_holders()
         with contextlib.suppress(OSError):
             await self._worker.call(specs.spec_path(self._cdi_root, uid).unlink)
         if was_prepared:
@@ -56,23 +65,25 @@ class Records:
     def note_unrecorded_admins(self, admins: set[Claimed]) -> None:
         if admins != self.unrecorded_admins:
             self.unrecorded_admins = admins
-            self._tell_the_holders()
+            self._update_holders()
 
     async def renew_specs(self) -> None:
-        """A container that restarts gets no Prepare, and needs its spec all the same."""
+        """Rewrites any spec that is missing or outdated, since a restarting container needs it and gets no Prepare."""
         problems = [await self._write_spec(claim) for claim in list(self.by_uid.values()) if claim.uid in self.by_uid]
         self._warnings.update(list(filter(None, problems)))
 
     async def _write_spec(self, claim: PreparedClaim) -> str:
+        """Writes a claim's spec. Returns what went wrong, or an empty string."""
         allocatable = self._wiring.inventory.view.allocatable
         path = specs.spec_path(self._cdi_root, claim.uid)
-        if allocatable is None or (text := specs.spec_of(claim, allocatable)) is None:
+        text = specs.spec_of(claim, allocatable) if allocatable is not None else None
+        if text is None:
             return f"the CDI spec of {claim.namespace}/{claim.name} cannot be made: one of its devices is not there"
         try:
-            await self._worker.call(functools.partial(specs.write_if_other, path, text))
+            await self._worker.call(functools.partial(specs.write_if_changed, path, text))
         except OSError as error:
             return f"cannot write {path}: {error.strerror}"
         return ""
 
-    def _tell_the_holders(self) -> None:
+    def _update_holders(self) -> None:
         self._wiring.holders.note_claims(list(self.by_uid.values()), self.unrecorded_admins)

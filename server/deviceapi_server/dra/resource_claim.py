@@ -1,4 +1,4 @@
-"""As much of a ResourceClaim as Prepare reads."""
+"""Parses the parts of a ResourceClaim that Prepare needs."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,11 +14,11 @@ _CONFIG_VERSION = "resource.nvidia.com/v1beta1"
 _CONFIG_KINDS = {"GpuConfig": "gpu", "MigDeviceConfig": "mig"}
 
 
-class _Part(msgspec.Struct, rename="camel", frozen=True):
+class _Struct(msgspec.Struct, rename="camel", frozen=True):
     pass
 
 
-class _Toleration(_Part, frozen=True):
+class _Toleration(_Struct, frozen=True):
     key: str = ""
     operator: str = "Equal"
     value: str = ""
@@ -32,18 +32,22 @@ class _Toleration(_Part, frozen=True):
         )
 
 
-class _Terms(_Part, frozen=True):
+class _DeviceRequest(_Struct, frozen=True):
+    """A request's `exactly`, or one alternative of its `firstAvailable`."""
+
     name: str = ""
     tolerations: tuple[_Toleration, ...] = ()
 
 
-class _Request(_Part, frozen=True):
+class _Request(_Struct, frozen=True):
     name: str
-    exactly: _Terms | None = None
-    first_available: tuple[_Terms, ...] = ()
+    exactly: _DeviceRequest | None = None
+    first_available: tuple[_DeviceRequest, ...] = ()
 
 
-class Result(_Part, frozen=True):
+class Result(_Struct, frozen=True):
+    """One device that the scheduler allocated to the claim."""
+
     request: str
     driver: str
     pool: str
@@ -52,22 +56,24 @@ class Result(_Part, frozen=True):
 
     @property
     def main_request(self) -> str:
-        """The kubelet knows no subrequests."""
+        """The request's name without any subrequest, which the kubelet does not know about."""
         return self.request.partition("/")[0]
 
 
-class _Opaque(_Part, frozen=True):
+class _Opaque(_Struct, frozen=True):
     driver: str = ""
     parameters: Any = None
 
 
-class _Config(_Part, frozen=True):
+class _Config(_Struct, frozen=True):
     source: str = ""
     requests: tuple[str, ...] = ()
     opaque: _Opaque = _Opaque()
 
 
 class ResourceClaim:
+    """A claim as read from the cluster, reduced to the results and configs for our driver."""
+
     def __init__(self, document: dict[str, Any]) -> None:
         status = document.get("status", {})
         allocated = status.get("allocation", {}).get("devices", {})
@@ -80,22 +86,28 @@ class ResourceClaim:
         self.uid: str = document["metadata"]["uid"]
         self.is_allocated = "allocation" in status
         users = status.get("reservedFor", ())
-        self.pods = {each["name"]: each.get("uid", "") for each in users if each.get("resource") == "pods"}
-        self.results = [each for each in results if each.driver == DRIVER]
-        # A claim's beats a class's, and a later an earlier.
+        self.pods = {user["name"]: user.get("uid", "") for user in users if user.get("resource") == "pods"}
+        self.results = [result for result in results if result.driver == DRIVER]
+        # The last config wins, so sort the claim's own after its class's.
         self._configs = sorted(
-            (each for each in configs if each.opaque.driver == DRIVER), key=lambda each: each.source == "FromClaim"
+            (config for config in configs if config.opaque.driver == DRIVER),
+            key=lambda config: config.source == "FromClaim",
         )
 
     def tolerates(self, result: Result, value: str) -> bool:
-        """From the spec, since Kubernetes 1.34 does not copy tolerations to the result."""
-        return any(each.covers(value) for terms in self._terms_of(result) for each in terms.tolerations)
+        """Returns whether the request tolerates our taint with this value.
+
+        It reads the spec, because Kubernetes 1.34 does not copy tolerations into the result.
+        """
+        return any(
+            toleration.covers(value) for request in self._requests_for(result) for toleration in request.tolerations
+        )
 
     def check_config(self, result: Result, type: str) -> None:
-        """Raises an error that names whatever is asked for and not done."""
+        """Raises an error if the config for this device asks for anything that we do not support."""
         chosen: dict[str, Any] = {}
         for config in self._configs:
-            parameters = _checked(config.opaque.parameters)
+            parameters = _validated_parameters(config.opaque.parameters)
             is_named = not {result.request, result.main_request}.isdisjoint(config.requests)
             fits = _CONFIG_KINDS.get(parameters["kind"]) == type
             if is_named and not fits:
@@ -109,13 +121,16 @@ class ResourceClaim:
             remedy = f"remove it from the {chosen['kind']}, and let the pods share one claim"
             raise FailedPrecondition(f"sharing {strategy} is not supported; {remedy}")
 
-    def _terms_of(self, result: Result) -> Iterator[_Terms]:
-        for request in (each for each in self._requests if each.name == result.main_request):
-            yield from (each for each in request.first_available if f"{request.name}/{each.name}" == result.request)
-            yield from filter(None, [request.exactly])
+    def _requests_for(self, result: Result) -> Iterator[_DeviceRequest]:
+        for request in self._requests:
+            if request.name != result.main_request:
+                continue
+            yield from (sub for sub in request.first_available if f"{request.name}/{sub.name}" == result.request)
+            if request.exactly:
+                yield request.exactly
 
 
-def _checked(parameters: object) -> dict[str, Any]:
+def _validated_parameters(parameters: object) -> dict[str, Any]:
     if not isinstance(parameters, dict) or parameters.get("apiVersion") != _CONFIG_VERSION:
         raise Invalid(f"a config for {DRIVER} must have the apiVersion {_CONFIG_VERSION}")
     kind = str(parameters.get("kind"))

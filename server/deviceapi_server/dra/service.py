@@ -1,4 +1,4 @@
-"""The three services that the kubelet calls, on one socket."""
+"""The gRPC services that the kubelet calls on the DRA socket: registration, Prepare and Unprepare, and health."""
 
 import asyncio
 import logging
@@ -19,11 +19,13 @@ log = logging.getLogger(__name__)
 
 HEALTH_SECONDS = 10.0
 _HEALTH_SERVICES = ("v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth")
-# They go into a URL and a file's name.
+# A claim's namespace, name and UID are validated, because they go into a URL and a file name.
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9.-]{0,252}")
 
 
 class DraService:
+    """Decodes the kubelet's calls, and passes them to the callbacks that it is given."""
+
     def __init__(
         self,
         prepare: Callable[[wire.ClaimName], Awaitable[list[wire.GrantedDevice]]],
@@ -39,7 +41,7 @@ class DraService:
         self._clock = clock
         self._streams: set[asyncio.Event] = set()
         self.registration: wire.RegistrationStatus | None = None
-        """What the kubelet last said of it."""
+        """The last registration status that the kubelet sent."""
         self.on_registration: Callable[[], None] = lambda: None
 
     def health_changed(self) -> None:
@@ -51,22 +53,27 @@ class DraService:
         services = {
             "pluginregistration.Registration": {
                 "GetInfo": unary(self._info),
-                "NotifyRegistrationStatus": unary(self._note),
+                "NotifyRegistrationStatus": unary(self._on_registration_status),
             },
             "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin": {
                 "NodePrepareResources": unary(self._prepare_all),
                 "NodeUnprepareResources": unary(self._unprepare_all),
             },
         }
-        services |= {name: {"NodeWatchResources": grpc_handlers.streaming(self._watch)} for name in _HEALTH_SERVICES}
-        return grpc.aio.server(handlers=[grpc.method_handlers_generic_handler(*each) for each in services.items()])
+        services |= {
+            name: {"NodeWatchResources": grpc_handlers.streaming(self._watch_health)} for name in _HEALTH_SERVICES
+        }
+        return grpc.aio.server(
+            handlers=[grpc.method_handlers_generic_handler(*service) for service in services.items()]
+        )
 
     async def _info(self, _: bytes) -> bytes:
         versions = ["v1.DRAPlugin", *_HEALTH_SERVICES]
         return wire.PluginInfo(type="DRAPlugin", name=DRIVER, supported_versions=versions).SerializeToString()
 
-    async def _note(self, request: bytes) -> bytes:
-        self.registration = status = decode(wire.RegistrationStatus, request)
+    async def _on_registration_status(self, request: bytes) -> bytes:
+        status = decode(wire.RegistrationStatus, request)
+        self.registration = status
         self.on_registration()
         if status.registered:
             log.info("The kubelet has registered the DRA driver %s", DRIVER)
@@ -75,11 +82,11 @@ class DraService:
         return b""
 
     async def _prepare_all(self, request: bytes) -> bytes:
-        """Each claim fails alone."""
+        """Prepares the claims concurrently. One claim's failure does not affect the others."""
         claims = decode(wire.ClaimNames, request).claims
         outcomes = await asyncio.gather(*map(self._prepare_one, claims))
         return wire.Preparations(
-            claims={each.uid: outcome for each, outcome in zip(claims, outcomes, strict=True)}
+            claims={claim.uid: outcome for claim, outcome in zip(claims, outcomes, strict=True)}
         ).SerializeToString()
 
     async def _prepare_one(self, claim: wire.ClaimName) -> wire.Preparation:
@@ -99,8 +106,9 @@ class DraService:
         await asyncio.gather(*map(self._unprepare, filter(_NAME.fullmatch, uids)))
         return wire.Endings(claims={uid: wire.Ending() for uid in uids}).SerializeToString()
 
-    async def _watch(self, _: bytes) -> AsyncGenerator[bytes, None]:
-        self._streams.add(changed := asyncio.Event())
+    async def _watch_health(self, _: bytes) -> AsyncGenerator[bytes, None]:
+        changed = asyncio.Event()
+        self._streams.add(changed)
         try:
             while True:
                 changed.clear()

@@ -1,4 +1,4 @@
-"""A CDI spec for each claim, under the names that NVIDIA's driver gives it."""
+"""Builds each claim's CDI spec, under the same names that NVIDIA's DRA driver uses."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,11 @@ _KIND = "k8s.gpu.nvidia.com/claim"
 
 
 def cdi_name(claim_uid: str, device: str) -> str:
-    """Not by the device's UUID: the kubelet adds a second Prepare's names to the first's, even after a reboot."""
+    """Returns the CDI name of a claim's device.
+
+    It leaves out the device's UUID, because the kubelet adds the names from a second Prepare to those from the first,
+    even after a reboot.
+    """
     return f"{_KIND}={claim_uid}-{device}"
 
 
@@ -25,19 +29,19 @@ def spec_path(cdi_root: str, claim_uid: str) -> Path:
 
 
 def spec_of(claim: PreparedClaim, allocatable: Allocatable) -> bytes | None:
-    """JSON, which is YAML too. None while some device cannot be described."""
-    devices = {f"{claim.uid}-{each.name}": _edits_of(each, allocatable) for each in claim.devices}
+    """Returns a claim's spec as JSON, which is valid YAML, or None if one of its devices is unavailable."""
+    devices = {f"{claim.uid}-{device.name}": _edits_of(device, allocatable) for device in claim.devices}
     described = {name: edits for name, edits in devices.items() if edits}
     if allocatable.hook_program is None or len(described) < len(devices):
         return None
-    has_a_gpu = any(each.uuid for each in claim.devices)
+    has_a_gpu = any(device.uuid for device in claim.devices)
     common = allocatable.common_edits if has_a_gpu else NO_LEGACY_INJECTION
     return spec_text(
         replace(allocatable.settings, cdi_hook_path=allocatable.hook_program.path), _KIND, described, common, {}
     )
 
 
-def write_if_other(path: Path, text: bytes) -> None:
+def write_if_changed(path: Path, text: bytes) -> None:
     if not path.exists() or path.read_bytes() != text:
         replace_file(path, text, 0o644)
 
@@ -52,7 +56,8 @@ def _edits_of(device: PreparedDevice, allocatable: Allocatable) -> Edits | None:
     for name in settings.bundled_auxiliaries:
         edits += _auxiliary(name, allocatable) or Edits()
     edits += Edits(nodes=list(allocatable.imex_channels.values()))
-    if settings.share_api_with_pods and (socket := settings.read_only_bind_address):
+    socket = settings.read_only_bind_address
+    if settings.share_api_with_pods and socket:
         mount = Mount(str(READ_ONLY_FOLDER), settings.read_only_host_folder or str(socket.parent))
         edits += Edits(env=[f"{SHARED_TARGET_VARIABLE}=unix://{READ_ONLY_FOLDER / socket.name}"], mounts=[mount])
     return edits

@@ -11,6 +11,8 @@ from deviceapi_server.system.recorder import Recorder
 
 
 class Wiring(NamedTuple):
+    """The parts of the server that the DRA driver uses. It can be imported without the `kubernetes` extra."""
+
     inventory: Inventory
     holders: HolderTracker
     competing_plugins: CompetingPlugins
@@ -18,4 +20,4 @@ class Wiring(NamedTuple):
     clock: Clock
     boot_id: str
     store_the_report: Callable[[], Awaitable[None]]
-    """Returns once the GpuNode, and with it the prepared claims, is on disk."""
+    """Writes the GpuNode, which holds the prepared claims, and returns once it is on disk."""

@@ -1,1 +1,1 @@
-"""NVIDIA's driver: what NVML says, and the files that a container needs of it."""
+"""Access to NVIDIA's driver: NVML, the kernel's view of the GPUs, and the driver files that containers need."""

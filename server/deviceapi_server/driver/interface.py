@@ -1,4 +1,4 @@
-"""The seam between the server and a GPU driver, real or simulated."""
+"""The interface between the server and a GPU driver, real or simulated."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,11 +6,11 @@ from typing import NamedTuple, Protocol
 
 from deviceapi.wire.device_v1alpha1 import Hardware, Readings, Vitals
 
-# NVML's recovery action for a dead IMEX daemon. It is set on every GPU, and ends only when a new daemon runs.
+# NVML's recovery action for a dead IMEX daemon. It is set on every GPU, and clears only when a new daemon runs.
 RECOVER_IMEX = 5
-# Those that cost one quick query.
+# The vitals that one quick query returns, and which can therefore be polled often.
 FAST_VITALS = ("hardware_slowdown", "thermal_slowdown", "power_brake_slowdown")
-# How an Xid was heard.
+# The sources of an Xid: NVML, a kernel log line with its number, or a log line that only describes it.
 NVML = "NVML"
 XID_LINE = "its line"
 OTHER_LINE = "a line that describes it"
@@ -22,18 +22,20 @@ class DriverError(Exception):
 
 @dataclass(frozen=True)
 class Discovery:
+    """The result of enumerating the node's GPUs."""
+
     gpus: Mapping[str, Hardware]
-    """By UUID."""
+    """The GPUs that could be read, by UUID."""
     problems: Sequence[str] = ()
-    """One for each GPU that could not be read."""
+    """One message for each GPU that could not be read."""
     unreadable: Mapping[str, Hardware] = field(default_factory=dict)
-    """Of the GPUs that could not be read or are not listed, those whose UUID is known, with what else is."""
+    """What is known of the GPUs that NVML cannot read or does not list, by UUID, if the UUID is known."""
     display_adapters: frozenset[str] = frozenset()
-    """By UUID. They are no GPUs to offer."""
+    """The UUIDs of adapters that only drive a display, and are never offered."""
     on_the_bus: Sequence[str] | None = None
-    """The PCI address of each GPU that should be ours, if that can be told."""
+    """The PCI address of every GPU that the driver should manage, or None if that is unknown."""
     load_id: str = ""
-    """Differs after the kernel module has been loaded again. Empty if that cannot be told."""
+    """Changes when the kernel module is reloaded. It is empty if unknown."""
 
     @property
     def count(self) -> int:
@@ -41,6 +43,8 @@ class Discovery:
 
 
 class MigLayout(NamedTuple):
+    """Whether a GPU is in MIG mode, and its MIG devices' UUIDs. Comparing two layouts detects a repartition."""
+
     enabled: bool
     uuids: tuple[str, ...]
 
@@ -51,23 +55,23 @@ class MigLayout(NamedTuple):
 
 @dataclass(frozen=True)
 class Probe:
-    """A quick look at one GPU."""
+    """The result of a quick health query on one GPU."""
 
     lost: bool = False
-    """The driver knows the GPU, and cannot reach it."""
+    """The driver lists the GPU, but cannot reach it."""
     missing: bool = False
     """The driver does not know the GPU."""
     error: str = ""
-    """Any other error that the driver answered with."""
+    """Any other error that the driver returned."""
     recovery_action: int | None = None
-    """What the driver says the GPU needs, by NVML's numbers: 0 for nothing, and None if it cannot say."""
+    """NVML's number for the recovery that the GPU needs: 0 for none, or None if the driver cannot say."""
     reports_xids: bool = True
     lacks_mig_rights: bool = False
-    """The GPU is split, and the kernel keeps its Xids from this process."""
+    """The GPU is in MIG mode, and this process lacks the rights to receive its Xids."""
     is_mig_read_refused: bool = False
-    """The GPU is split, and the driver refuses to tell its memory. Its Xids may be heard all the same."""
+    """The GPU is in MIG mode, and the driver refuses to report its memory. Its Xids may still arrive."""
     mig_layout: MigLayout | None = None
-    """None if the driver cannot say."""
+    """The current layout, or None if the driver cannot report it."""
 
     @property
     def absent(self) -> bool:
@@ -79,7 +83,7 @@ class Probe:
 
     @property
     def asks_for_recovery(self) -> bool:
-        """Of this GPU itself."""
+        """Whether this GPU itself needs recovery. A dead IMEX daemon does not count."""
         return self.recovery_action not in (None, 0, RECOVER_IMEX)
 
     @property
@@ -92,21 +96,26 @@ class Probe:
 
 
 class Xid(NamedTuple):
+    """One Xid error, from NVML or from the kernel log."""
+
     uuid: str
     code: int
     gpu_instance_id: int | None = None
     compute_instance_id: int | None = None
     source: str = NVML
-    # The rest is known only from the kernel's log.
+    # Only the kernel log supplies the remaining fields.
     line: str = ""
     line_number: int | None = None
     is_fatal: bool | None = None
-    """How the driver marked an NVLink error."""
+    """Whether the driver marked an NVLink error as fatal, or None if it gave no mark."""
     seconds_ago: float = 0.0
 
 
 class Driver(Protocol):
-    """Any call may block for ever. `wait_for_xid` has one thread, vitals and readings another, and the rest a third."""
+    """What the server needs from a GPU driver. Any call may block for ever.
+
+    Three threads call it: one for `wait_for_xid`, one for `vitals` and `readings`, and one for everything else.
+    """
 
     def open(self) -> None: ...
 
@@ -114,19 +123,19 @@ class Driver(Protocol):
         """Describes every GPU, and subscribes to its Xids."""
 
     def count(self) -> int:
-        """How many GPUs it lists, readable or not."""
+        """Returns how many GPUs the driver lists, readable or not."""
 
     def probe(self, uuid: str) -> Probe: ...
 
     def processes(self, uuid: str) -> list[int] | None:
-        """The host's IDs of the processes that have work on the GPU. None if the driver will not say."""
+        """Returns the host PIDs of the processes that use the GPU, or None if the driver does not report them."""
 
     def vitals(self, uuid: str, *, only_fast: bool) -> Vitals:
-        """Whatever the GPU does not answer is absent, here and in its readings."""
+        """Reads a GPU's vitals. As with `readings`, a field that the GPU does not report is left unset."""
 
     def readings(self, uuid: str) -> Readings: ...
 
     def wait_for_xid(self, timeout: float) -> Xid | None: ...
 
     def close(self) -> None:
-        """Lets go of every handle, once a running `wait_for_xid` has returned."""
+        """Releases every handle, after waiting for a running `wait_for_xid` to return."""

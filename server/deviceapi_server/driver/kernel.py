@@ -1,4 +1,4 @@
-"""What the kernel says of the GPUs. It still knows one that NVML cannot read, or does not list."""
+"""Reads the kernel's view of the GPUs from /sys and /proc, which includes GPUs that NVML cannot read or list."""
 
 import contextlib
 import os
@@ -16,21 +16,27 @@ _CONFIG_BYTES = 256
 
 
 class Kernel(NamedTuple):
+    """Queries sysfs and procfs. Tests replace `root` with a folder of their own."""
+
     root: Path = Path("/")
 
     def gpus_on_the_bus(self) -> list[str] | None:
-        """The addresses of those that are the nvidia module's to drive. None if there is no bus to look at."""
+        """Returns the addresses of the GPUs that the nvidia module should drive, or None if no PCI bus is visible."""
         addresses = names_in(self._pci_devices)
         if not addresses:
             return None
-        return [address for address in addresses if self._is_ours(address)]
+        return [address for address in addresses if self._belongs_to_nvidia_module(address)]
 
     def gpus_of_the_module(self) -> dict[str, Hardware]:
-        """By UUID, in the order of their addresses, with the few facts that the module keeps. It may know no UUID."""
+        """Returns the few facts that the kernel module keeps about each GPU, by UUID and in PCI address order.
+
+        A GPU whose UUID the module does not know is left out.
+        """
         gpus = {}
         for address in names_in(self._module_gpus):
             facts = self._module_facts(address)
-            if re.fullmatch(r"GPU-[0-9a-f-]+", uuid := facts.get("GPU UUID", "")) and self._is_ours(address):
+            uuid = facts.get("GPU UUID", "")
+            if re.fullmatch(r"GPU-[0-9a-f-]+", uuid) and self._belongs_to_nvidia_module(address):
                 minor = facts.get("Device Minor", "")
                 gpus[uuid] = Hardware(
                     product_name=facts.get("Model", ""),
@@ -41,18 +47,18 @@ class Kernel(NamedTuple):
         return gpus
 
     def numa_node(self, address: str) -> int | None:
-        node = _text(self._pci_devices / address / "numa_node")
-        return int(node) if node.isdigit() else None  # It is -1 on a machine with one node.
+        node = _read_text(self._pci_devices / address / "numa_node")
+        return int(node) if node.isdigit() else None  # The kernel reports -1 on a machine with one NUMA node.
 
     def pci_class(self, address: str) -> int:
-        text = _text(self._pci_devices / address / "class")
+        text = _read_text(self._pci_devices / address / "class")
         return int(text, 16) if re.fullmatch(r"0x[0-9a-f]{6}", text) else 0
 
     def nvidia_pci_configs(self) -> list[bytes] | None:
-        """The configuration space of each of NVIDIA's devices. None unless all can be read in full, as by root."""
+        """Returns each NVIDIA device's PCI configuration space, or None unless all can be read in full, as by root."""
         folders = (self._pci_devices / address for address in names_in(self._pci_devices))
         configs = []
-        for folder in (folder for folder in folders if _text(folder / "vendor") == _NVIDIA):
+        for folder in (folder for folder in folders if _read_text(folder / "vendor") == _NVIDIA):
             try:
                 with (folder / "config").open("rb", buffering=0) as file:
                     configs.append(file.read(_CONFIG_BYTES))
@@ -67,19 +73,19 @@ class Kernel(NamedTuple):
         return ""
 
     def module_load_id(self) -> str:
-        """Differs after the module has been loaded again, since sysfs gives its new folder a new number."""
+        """Returns a value that changes when the module is reloaded: the inode number of its sysfs folder."""
         try:
             return str((self.root / "sys/module/nvidia").stat().st_ino)
         except OSError:
             return ""
 
     def is_administrator(self) -> bool:
-        """As the driver judges this process."""
-        capabilities = re.search(r"^CapEff:\s*(\w+)", _text(self.root / "proc/self/status"), re.MULTILINE)
+        """Returns whether this process has CAP_SYS_ADMIN, which is what the driver checks."""
+        capabilities = re.search(r"^CapEff:\s*(\w+)", _read_text(self.root / "proc/self/status"), re.MULTILINE)
         return bool(capabilities and int(capabilities[1], 16) >> _CAP_SYS_ADMIN & 1)
 
     def forbids_the_driver(self) -> bool:
-        """Whether this process may not open the driver's control node, as after its container's devices are revoked."""
+        """Returns whether opening /dev/nvidiactl is denied, as it is once the container's device access is revoked."""
         try:
             os.close(os.open(self.root / "dev/nvidiactl", os.O_RDWR))
         except OSError as error:
@@ -94,10 +100,13 @@ class Kernel(NamedTuple):
     def _module_gpus(self) -> Path:
         return self.root / "proc/driver/nvidia/gpus"
 
-    def _is_ours(self, address: str) -> bool:
-        """One that the module failed to take has no driver, and counts. One passed through to a guest does not."""
+    def _belongs_to_nvidia_module(self, address: str) -> bool:
+        """Returns whether the nvidia module should drive this PCI device.
+
+        A GPU that the module failed to bind has no driver, and counts. One that is passed through to a guest does not.
+        """
         device = self._pci_devices / address
-        if _text(device / "vendor") != _NVIDIA or not _text(device / "class").startswith(_GPU_CLASSES):
+        if _read_text(device / "vendor") != _NVIDIA or not _read_text(device / "class").startswith(_GPU_CLASSES):
             return False
         driver = "nvidia"
         with contextlib.suppress(OSError):
@@ -107,11 +116,11 @@ class Kernel(NamedTuple):
         return driver == "nvidia" and not is_virtual_function and not is_excluded
 
     def _module_facts(self, address: str) -> dict[str, str]:
-        lines = (line.partition(":") for line in _text(self._module_gpus / address / "information").splitlines())
+        lines = (line.partition(":") for line in _read_text(self._module_gpus / address / "information").splitlines())
         return {name: value.strip() for name, _, value in lines}
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     try:
         return path.read_text(errors="replace").strip()
     except OSError:

@@ -1,8 +1,9 @@
-"""The kernel's log, as /dev/kmsg gives it, and what NVIDIA's modules write there.
+"""Reads the kernel log in the format of /dev/kmsg, and parses the Xid and SXid lines of NVIDIA's modules.
 
-A process's name appears in these lines, and it may choose any 15 bytes. So each form is matched from the start of a
-line, where the driver puts its own words, and an NVLink error's mark from the end, over more than 15 bytes. The kernel
-escapes line breaks, and gives what a program writes to the log a facility that is not its own.
+These lines include a process's name, which can be any 15 bytes, and so could imitate an error. Each pattern is
+therefore anchored at the start of the line, where the text is the driver's own. An NVLink error's severity is anchored
+at the end, and spans more than 15 bytes. A program cannot forge a whole line either: the kernel escapes line breaks,
+and logs what programs write under another facility.
 """
 
 import os
@@ -40,17 +41,19 @@ _NVLINK_MARK = re.compile(r" (Fatal|Nonfatal) +XC\d+ i\d+ Link +-?\d+(?: \([0-9a
 
 
 class Record(NamedTuple):
+    """One entry of the kernel log, with its sequence number."""
+
     number: int
     seconds_since_boot: float
     text: str
-    """Empty unless the kernel itself wrote it."""
+    """The message, or an empty string if a program wrote it rather than the kernel."""
 
 
 class Report(NamedTuple):
-    """An error of a GPU, or of an NVSwitch."""
+    """An error that the log reports for a GPU or an NVSwitch."""
 
     slot: str
-    """Its PCI address, less the function: 0000:3b:00."""
+    """The device's PCI address without the function, such as 0000:3b:00."""
     code: int
     line: str
     is_of_a_switch: bool = False
@@ -58,20 +61,20 @@ class Report(NamedTuple):
     gpu_instance_id: int | None = None
     compute_instance_id: int | None = None
     is_numbered: bool = True
-    """If not, the line only describes the Xid, and may come beside one that has its number."""
+    """False if the line only describes the Xid. A numbered line may then report the same error too."""
 
 
 def parse_record(line: bytes) -> Record | None:
-    """None for the lines that add keys and values to a record."""
+    """Parses one line. Returns None for the continuation lines that add keys and values to a record."""
     fields = _RECORD.match(line.rstrip(b"\r"))
     if not fields:
         return None
-    is_the_kernels = int(fields[1]) < 8  # The facility is above the three bits of the level.
-    return Record(int(fields[2]), int(fields[3]) / 1e6, fields[4].decode(errors="replace") if is_the_kernels else "")
+    is_from_kernel = int(fields[1]) < 8  # The low three bits are the level, and the kernel's facility is 0.
+    return Record(int(fields[2]), int(fields[3]) / 1e6, fields[4].decode(errors="replace") if is_from_kernel else "")
 
 
 def parse_report(text: str) -> Report | None:
-    """An SXid's further lines, which dump registers, give nothing."""
+    """Returns the error that a message reports, if any. The register dumps that follow an SXid give None."""
     found = _XID.match(text) or _OFF_THE_BUS.match(text) or _SXID.match(text)
     if not found:
         return None
@@ -83,25 +86,26 @@ def parse_report(text: str) -> Report | None:
     if found.re is _SXID:
         return Report(slot, code, line, is_of_a_switch=True, is_fatal=found["mark"] == "Fatal")
     mark = _NVLINK_MARK.search(text) if code in NVLINK_XIDS else None
-    gi, ci = (None if found[name] is None else int(found[name]) for name in ("gi", "ci"))
+    gi = None if found["gi"] is None else int(found["gi"])
+    ci = None if found["ci"] is None else int(found["ci"])
     is_fatal = None if mark is None else mark[1] == "Fatal"
     return Report(slot, code, line, is_fatal=is_fatal, gpu_instance_id=gi, compute_instance_id=ci)
 
 
 class KernelLog(Protocol):
-    """No call blocks. Each raises OSError."""
+    """A non-blocking reader of the kernel log. Every method may raise OSError."""
 
     def open(self) -> None:
-        """At the oldest line that is kept."""
+        """Opens the log at the oldest line that it still holds."""
 
     def read(self) -> bytes:
-        """Empty if there is nothing new. BrokenPipeError says that lines were overwritten before they were read."""
+        """Returns new data, or b"" if there is none. Raises BrokenPipeError if unread lines were overwritten."""
 
     def close(self) -> None: ...
 
 
 class KernelLogFile:
-    """The device, or a file or pipe in its format."""
+    """A `KernelLog` that reads /dev/kmsg, or a file or pipe in the same format."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -112,20 +116,20 @@ class KernelLogFile:
 
     def read(self) -> bytes:
         try:
-            return os.read(self._descriptor, _READ_BYTES) or self._from_the_start_if_rotated()
+            return os.read(self._descriptor, _READ_BYTES) or self._reopen_if_rotated()
         except BlockingIOError:
             return b""
 
-    def _from_the_start_if_rotated(self) -> bytes:
-        """Only a file or a pipe comes to an end. The device never does."""
+    def _reopen_if_rotated(self) -> bytes:
+        """Reopens the path if it was truncated or replaced. Only a file or pipe gets here, as the device has no end."""
         opened = os.fstat(self._descriptor)
-        is_cut = stat.S_ISREG(opened.st_mode) and opened.st_size < os.lseek(self._descriptor, 0, os.SEEK_CUR)
-        if not is_cut and os.path.samestat(opened, self._path.stat()):
+        is_truncated = stat.S_ISREG(opened.st_mode) and opened.st_size < os.lseek(self._descriptor, 0, os.SEEK_CUR)
+        if not is_truncated and os.path.samestat(opened, self._path.stat()):
             return b""
         earlier = self._descriptor
         self.open()
         os.close(earlier)
-        return b"\n"  # It ends whatever line was cut short.
+        return b"\n"  # This terminates any line that was cut short.
 
     def close(self) -> None:
         os.close(self._descriptor)

@@ -1,4 +1,4 @@
-"""A driver on its own two threads, so that the event loop never waits for it."""
+"""Calls the driver from two background threads, so that the event loop never blocks on it."""
 
 import asyncio
 import contextlib
@@ -14,41 +14,46 @@ T = TypeVar("T")
 
 _WAIT_SECONDS = 0.5
 _BUSY_SECONDS = 3.0
-# The event loop runs all that is ready before it looks at a socket again, so the rest of a burst waits in the driver.
-_XIDS_AT_ONCE = 4
+# The event loop runs every ready callback before it polls sockets again, so a burst of Xids must wait in the driver.
+_MAX_QUEUED_XIDS = 4
 
 
 class DriverBusy(Exception):
-    pass
+    """The driver cannot be closed, because a call on another thread is stuck in it."""
 
 
 class Survey(NamedTuple):
+    """One round of probes by UUID, and the discovery that preceded it, if there was one."""
+
     discovery: Discovery | None
     probes: dict[str, Probe]
 
 
 class DriverSession:
-    """Calls are made one at a time, so a hung driver holds two threads and no more."""
+    """Opens, probes and closes the driver on a worker thread, and listens for Xids on a second thread.
+
+    Calls run one at a time, so a hung driver ties up at most these two threads.
+    """
 
     def __init__(
-        self, driver: Driver, worker: Worker, on_xid: Callable[[Xid], None], on_trouble: Callable[[], None]
+        self, driver: Driver, worker: Worker, on_xid: Callable[[Xid], None], on_event_error: Callable[[], None]
     ) -> None:
         self._driver = driver
         self._worker = worker
         self._on_xid = on_xid
-        self._on_trouble = on_trouble
+        self._on_event_error = on_event_error
         self._loop = asyncio.get_running_loop()
         self._listener: threading.Thread | None = None
         self._stop = threading.Event()
-        self._heard_at = 0.0
+        self._last_wait_ended_at = 0.0
         self._count = 0
         self._is_open = False
         self._in_use = threading.Lock()
         self._last_processes: dict[str, list[int] | None] = {}
         self.is_opening_or_closing = False
-        """That attaches or detaches every GPU, and takes seconds for each unless it is in persistence mode."""
+        """Opening or closing attaches or detaches every GPU, which takes seconds each without persistence mode."""
         self.event_error = ""
-        """Why waiting for Xids last failed, if it has not worked since."""
+        """The error from the last wait for Xids, or an empty string if it succeeded."""
 
     @property
     def is_listening(self) -> bool:
@@ -56,21 +61,24 @@ class DriverSession:
 
     @property
     def deaf_for(self) -> float:
-        """For how long the wait for Xids has overstayed or failed."""
-        return time.monotonic() - self._heard_at - _WAIT_SECONDS if self._listener else 0.0
+        """The seconds for which the wait for Xids has been overdue or failing."""
+        return time.monotonic() - self._last_wait_ended_at - _WAIT_SECONDS if self._listener else 0.0
 
     def survey(self, known: Collection[str], *, discover: bool) -> asyncio.Future[Survey]:
-        """Probes every GPU. It discovers first if asked to, after opening the driver, or if their number changed."""
+        """Probes every GPU. Discovery runs first on request, after opening the driver, or if the GPU count changed."""
         return self._worker.call(lambda: self._survey(known, discover))
 
     def processes(self, uuid: str) -> asyncio.Future[list[int] | None]:
-        """A driver that is closed stays so, and what it said last must do. None if that is nothing."""
+        """Lists the PIDs that use a GPU.
+
+        A closed driver is not reopened: the result is then the list from when it closed, or None if none was saved.
+        """
         return self._worker.call(
             lambda: self._driver.processes(uuid) if self._is_open else self._last_processes.get(uuid)
         )
 
     def while_open(self, ask: Callable[[Driver], T]) -> T | None:
-        """For a thread of the caller's own. None if the driver is closed; otherwise it is not closed meanwhile."""
+        """Calls `ask` on the caller's thread, and keeps the driver open meanwhile. Returns None if it is closed."""
         with self._in_use:
             return ask(self._driver) if self._listener else None
 
@@ -78,7 +86,10 @@ class DriverSession:
         self._stop.set()
 
     def close(self, noting_processes_of: Collection[str] = ()) -> asyncio.Future[None]:
-        """Fails with DriverBusy, and goes on hearing Xids, if a call of `while_open` does not end."""
+        """Closes the driver, first saving the process lists of the given GPUs.
+
+        If a `while_open` call is stuck, this fails with DriverBusy, and Xids are still received.
+        """
         return self._worker.call(lambda: self._close(noting_processes_of))
 
     def _survey(self, known: Collection[str], discover: bool) -> Survey:
@@ -90,7 +101,7 @@ class DriverSession:
                     self._is_open = True
                 discovery = self._discover()
             self._stop = threading.Event()
-            self._heard_at = time.monotonic()
+            self._last_wait_ended_at = time.monotonic()
             self._listener = threading.Thread(target=self._listen, args=(self._stop,), name="xids", daemon=True)
             self._listener.start()
         elif discover or self._driver.count() != self._count:
@@ -128,24 +139,24 @@ class DriverSession:
             listener.join()
 
     def _listen(self, stop: threading.Event) -> None:
-        room = threading.Semaphore(_XIDS_AT_ONCE)
+        queue_slots = threading.Semaphore(_MAX_QUEUED_XIDS)
 
-        def pass_on(xid: Xid) -> None:
-            room.release()
+        def deliver(xid: Xid) -> None:
+            queue_slots.release()
             self._on_xid(xid)
 
         while not stop.is_set():
             try:
                 xid = self._driver.wait_for_xid(_WAIT_SECONDS)
             except DriverError as error:
-                # The error does not say which GPU is at fault, and a probe will. It may also repeat for ever.
+                # The error names no GPU, so ask for a probe. Ask only once, because the error may repeat for ever.
                 if not self.event_error:
-                    call_on_loop(self._loop, self._on_trouble)
+                    call_on_loop(self._loop, self._on_event_error)
                 self.event_error = str(error)
                 stop.wait(0.05)
                 continue
-            self._heard_at = time.monotonic()
+            self._last_wait_ended_at = time.monotonic()
             self.event_error = ""
             if xid:
-                call_on_loop(self._loop, pass_on, xid)
-                room.acquire(timeout=_WAIT_SECONDS)
+                call_on_loop(self._loop, deliver, xid)
+                queue_slots.acquire(timeout=_WAIT_SECONDS)

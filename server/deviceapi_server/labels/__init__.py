@@ -1,1 +1,1 @@
-"""The labels of NVIDIA's GPU feature discovery: for the GpuNode, and as the program `device-labels`."""
+"""Computes the node labels of NVIDIA's GPU feature discovery, for the GpuNode and for `device-labels`."""

@@ -1,4 +1,4 @@
-"""The `device-labels` command, which stands in for NVIDIA's gpu-feature-discovery."""
+"""The `device-labels` command, a replacement for NVIDIA's gpu-feature-discovery."""
 
 import asyncio
 import contextlib
@@ -35,94 +35,105 @@ def main() -> None:
     tool.parser.add_argument("-o", dest="output_file", metavar="VALUE", help="as --output-file")
     sources = tool.sources(with_prefixed(os.environ))
     with tool.ending_on_errors():
-        rounds = _Rounds(*_read(tool, sources))
+        writer = _LabelWriter(*_read(tool, sources))
         try:
             while True:
-                pause = rounds.label()
-                if rounds.own.oneshot or (number := tool.wait(pause)) not in (None, signal.SIGHUP):
+                pause = writer.label()
+                if writer.label_settings.oneshot:
                     return
-                if number == signal.SIGHUP:
-                    rounds = _reloaded(tool, sources, rounds)
+                received = tool.wait(pause)
+                if received == signal.SIGHUP:
+                    writer = _reloaded(tool, sources, writer)
+                elif received is not None:
+                    return
         finally:
-            rounds.remove_the_file()
+            writer.remove_file()
 
 
 def _read(tool: Tool, sources: Sources) -> tuple[Settings, LabelSettings]:
     configuration = tool.read(sources)
     settings = configuration.settings
-    own = read_label_settings(sources, configuration)
+    label_settings = read_label_settings(sources, configuration)
     if settings.discovery_strategy == "tegra":
         raise SetupError("Tegra is not supported; keep NVIDIA's GPU feature discovery there")
-    if own.use_node_feature_api and not settings.node_name:
+    if label_settings.use_node_feature_api and not settings.node_name:
         raise SetupError("a NodeFeature needs --node-name; or give --use-node-feature-api=false")
-    if own.use_node_feature_api and find_spec("kubernetes") is None:
+    if label_settings.use_node_feature_api and find_spec("kubernetes") is None:
         raise SetupError("a NodeFeature needs an extra: pip install 'node-device-api[kubernetes]'")
-    return settings, own
+    return settings, label_settings
 
 
-def _reloaded(tool: Tool, sources: Sources, rounds: "_Rounds") -> "_Rounds":
+def _reloaded(tool: Tool, sources: Sources, writer: "_LabelWriter") -> "_LabelWriter":
     try:
-        new = _Rounds(*_read(tool, sources))
+        new = _LabelWriter(*_read(tool, sources))
     except SetupError as error:
         log.error("The configuration was not reloaded, and the running one stays: %s", printable(str(error)))
-        return rounds
-    if new.file != rounds.file:
-        rounds.remove_the_file()
+        return writer
+    if new.file != writer.file:
+        writer.remove_file()
     return new
 
 
-class _Rounds:
-    """Under one configuration."""
+class _LabelWriter:
+    """Computes and publishes the labels under one configuration. A reload creates a new writer."""
 
-    def __init__(self, settings: Settings, own: LabelSettings) -> None:
+    def __init__(self, settings: Settings, label_settings: LabelSettings) -> None:
         self._settings = settings
-        self.own = own
+        self.label_settings = label_settings
         self._warnings = StandingWarnings(log)
-        self._timestamp = {} if own.no_timestamp else {"nvidia.com/gfd.timestamp": str(int(time.time()))}
-        self.file = Path(own.output_file) if own.output_file and not own.use_node_feature_api else None
+        self._timestamp = {} if label_settings.no_timestamp else {"nvidia.com/gfd.timestamp": str(int(time.time()))}
+        self.file = (
+            Path(label_settings.output_file)
+            if label_settings.output_file and not label_settings.use_node_feature_api
+            else None
+        )
 
     def label(self) -> float | None:
-        """Returns how long to pause."""
-        seen = self._look()
-        host = read_host(self.own.machine_type_file, Kernel())
-        labels = labels_of(seen.gpus, seen.cliques, host, self._settings, counts_split_gpus=True) | self._timestamp
+        """Publishes the labels once. Returns the seconds until the next time, or None to wait for a signal."""
+        discovered = self._discover()
+        host = read_host(self.label_settings.machine_type_file, Kernel())
+        labels = (
+            labels_of(discovered.gpus, discovered.cliques, host, self._settings, counts_split_gpus=True)
+            | self._timestamp
+        )
         try:
             self._publish(labels)
         except (ApiError, OSError) as error:
-            if self.own.oneshot or not isinstance(error, Conflict | DeadlineExceeded | Unavailable):
+            if self.label_settings.oneshot or not isinstance(error, Conflict | DeadlineExceeded | Unavailable):
                 raise SetupError(f"cannot publish the labels: {error}") from None
-            self._warnings.update([*seen.problems, f"Cannot publish the labels, and will try again: {error}"])
+            self._warnings.update([*discovered.problems, f"Cannot publish the labels, and will try again: {error}"])
             return _RETRY_SECONDS
-        self._warnings.update(seen.problems)
-        return self.own.sleep_interval
+        self._warnings.update(discovered.problems)
+        return self.label_settings.sleep_interval
 
-    def remove_the_file(self) -> None:
-        """Unless it is meant to outlive the program."""
-        if self.file and not self.own.oneshot and self.own.sleep_interval is not None:
+    def remove_file(self) -> None:
+        """Removes the feature file, unless --oneshot or an infinite interval means that it should stay."""
+        if self.file and not self.label_settings.oneshot and self.label_settings.sleep_interval is not None:
             with contextlib.suppress(OSError):
                 self.file.unlink()
 
-    def _look(self) -> DiscoveredGpus:
+    def _discover(self) -> DiscoveredGpus:
         try:
-            seen = discover_in_subprocess(self._settings)
+            discovered = discover_in_subprocess(self._settings)
         except NoDriver as error:
             if self._settings.fail_on_init_error:
                 raise
             return DiscoveredGpus([], set(), [str(error)])
-        is_split = any(gpu.hardware.mig_enabled and not is_excluded(gpu, self._settings) for gpu in seen.gpus)
+        is_split = any(gpu.hardware.mig_enabled and not is_excluded(gpu, self._settings) for gpu in discovered.gpus)
         if self._settings.sharing.mps and is_split:
             problem = "sharing.mps cannot be used while a GPU is in MIG mode; use sharing.timeSlicing"
-            if self.own.oneshot:  # A script is told. A node keeps its other labels.
+            # A script should see the failure, whereas a running node keeps its other labels.
+            if self.label_settings.oneshot:
                 raise SetupError(problem)
-            seen.problems.append(problem)
-        return seen
+            discovered.problems.append(problem)
+        return discovered
 
     def _publish(self, labels: dict[str, str]) -> None:
         text = "".join(f"{key}={value}\n" for key, value in labels.items())
-        if self.own.use_node_feature_api:
+        if self.label_settings.use_node_feature_api:
             from deviceapi_server.labels.node_feature import keep_node_feature
 
-            asyncio.run(keep_node_feature(labels, self._settings.node_name, self.own))
+            asyncio.run(keep_node_feature(labels, self._settings.node_name, self.label_settings))
         elif self.file:
             replace_file(self.file, text.encode(), 0o644)
         else:

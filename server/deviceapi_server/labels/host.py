@@ -1,4 +1,4 @@
-"""What the labels say of the machine, which needs no driver."""
+"""Reads the label values that need no driver: the machine type and the vGPU host's details."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +8,7 @@ from deviceapi_server.driver.kernel import Kernel
 
 MACHINE_TYPE_FILE = "/sys/class/dmi/id/product_name"
 
-# In a PCI device's configuration space.
+# Offsets and values in a PCI device's configuration space.
 _STATUS = 0x06
 _HAS_CAPABILITIES = 0x10
 _FIRST_CAPABILITY = 0x34
@@ -32,8 +32,11 @@ def read_host(machine_type_file: str, kernel: Kernel) -> HostLabels:
 
 
 def _vgpu_labels(configs: list[bytes]) -> dict[str, str]:
-    """A vGPU's vendor capability has a signature, and then records. That of type 0 names the host's driver."""
-    vgpus = [each[5:] for each in map(_vendor_capability, configs) if each[3:5] == _VGPU_SIGNATURE]
+    """Returns the vGPU labels.
+
+    A vGPU's vendor capability holds a signature followed by records, and the record of type 0 names the host's driver.
+    """
+    vgpus = [capability[5:] for capability in map(_vendor_capability, configs) if capability[3:5] == _VGPU_SIGNATURE]
     labels = {"vgpu.present": str(bool(vgpus)).lower()}
     for records in vgpus:
         start = 0
@@ -49,12 +52,15 @@ def _vgpu_labels(configs: list[bytes]) -> dict[str, str]:
 
 
 def _vendor_capability(config: bytes) -> bytes:
-    """Capabilities are a linked list, each with its type, the next one's place and its length."""
-    place = config[_FIRST_CAPABILITY] if config[_STATUS] & _HAS_CAPABILITIES else 0
+    """Returns the vendor-specific capability, or b"".
+
+    Capabilities form a linked list, in which each entry starts with its type, the next entry's offset and its length.
+    """
+    offset = config[_FIRST_CAPABILITY] if config[_STATUS] & _HAS_CAPABILITIES else 0
     seen = set()
-    while 0 < place < len(config) - 2 and place not in seen:
-        if config[place] == _VENDOR_SPECIFIC:
-            return config[place : place + config[place + 2]]
-        seen.add(place)
-        place = config[place + 1]
+    while 0 < offset < len(config) - 2 and offset not in seen:
+        if config[offset] == _VENDOR_SPECIFIC:
+            return config[offset : offset + config[offset + 2]]
+        seen.add(offset)
+        offset = config[offset + 1]
     return b""

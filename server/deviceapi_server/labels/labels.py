@@ -1,4 +1,4 @@
-"""The one function that makes a node's labels."""
+"""Computes a node's labels, with the names and values that NVIDIA's GPU feature discovery gives them."""
 
 import re
 from collections import Counter
@@ -16,7 +16,7 @@ Labels = dict[str, object]
 _PREFIX = "nvidia.com/"
 _NAME_LENGTH = 63
 _MODES = {0x030200: "compute", 0x030000: "graphics"}
-# By compute capability. Of one major version's, the last that has been reached counts.
+# The first compute capability of each family. Within a major version, the last entry that a GPU reaches applies.
 _FAMILIES = {
     (1, 0): "tesla",
     (2, 0): "fermi",
@@ -42,21 +42,22 @@ def labels_of(
     *,
     counts_split_gpus: bool = False,
 ) -> dict[str, str]:
-    """Each is legal, and the same node always gets the same.
+    """Returns the node's labels. All are valid Kubernetes labels, and the same input always gives the same result.
 
-    With `counts_split_gpus`, `gpu.count` is NVIDIA's: it includes GPUs that are offered only as MIG devices.
+    With `counts_split_gpus`, `gpu.count` includes GPUs that are offered only as MIG devices, as NVIDIA's does.
     """
     labels: Labels = dict(host.vgpu)
-    if gpus:  # So that a node whose GPUs are all excluded has some label, and its others go.
+    if gpus:  # A node whose GPUs are all excluded must still publish one label, so that its old labels are removed.
         labels["gpu.count"] = 0
-    if gpus := [gpu for gpu in gpus if not is_excluded(gpu, settings)]:
-        labels |= _of_the_node([gpu.hardware for gpu in gpus], cliques, host, settings)
-        labels |= _of_the_resources(gpus, settings, counts_split_gpus)
-    return {_PREFIX + key: _legal(str(labels[key])) for key in sorted(labels) if len(key) <= _NAME_LENGTH}
+    gpus = [gpu for gpu in gpus if not is_excluded(gpu, settings)]
+    if gpus:
+        labels |= _node_labels([gpu.hardware for gpu in gpus], cliques, host, settings)
+        labels |= _all_resource_labels(gpus, settings, counts_split_gpus)
+    return {_PREFIX + key: _sanitized(str(labels[key])) for key in sorted(labels) if len(key) <= _NAME_LENGTH}
 
 
-def _of_the_node(gpus: Sequence[Hardware], cliques: Collection[str], host: HostLabels, settings: Settings) -> Labels:
-    described = [gpu for gpu in gpus if gpu.driver_version]  # Of a lost GPU, little may be known.
+def _node_labels(gpus: Sequence[Hardware], cliques: Collection[str], host: HostLabels, settings: Settings) -> Labels:
+    described = [gpu for gpu in gpus if gpu.driver_version]  # Little may be known about a lost GPU.
     classes = {gpu.pci_class for gpu in described}
     labels: Labels = {
         "gpu.machine": host.machine_type,
@@ -71,31 +72,33 @@ def _of_the_node(gpus: Sequence[Hardware], cliques: Collection[str], host: HostL
     return labels
 
 
-def _versions(gpu: Hardware) -> Labels:
+def _version_labels(gpu: Hardware) -> Labels:
     labels: Labels = {}
     if gpu.driver_version:
         major, minor, revision = [*gpu.driver_version.split("."), "", ""][:3]
         parts = {"major": major, "minor": minor}
-        labels |= _under("cuda.driver", parts | {"rev": revision})
-        labels |= _under("cuda.driver-version", parts | {"revision": revision, "full": gpu.driver_version})
+        labels |= _prefixed("cuda.driver", parts | {"rev": revision})
+        labels |= _prefixed("cuda.driver-version", parts | {"revision": revision, "full": gpu.driver_version})
     if gpu.cuda_version:
         parts = dict(zip(("major", "minor"), gpu.cuda_version.split("."), strict=True))
-        labels |= _under("cuda.runtime", parts) | _under("cuda.runtime-version", parts | {"full": gpu.cuda_version})
+        labels |= _prefixed("cuda.runtime", parts) | _prefixed(
+            "cuda.runtime-version", parts | {"full": gpu.cuda_version}
+        )
     return labels
 
 
-def _of_the_resources(gpus: Sequence[KnownGpu], settings: Settings, counts_split_gpus: bool) -> Labels:
+def _all_resource_labels(gpus: Sequence[KnownGpu], settings: Settings, counts_split_gpus: bool) -> Labels:
     assigned = assign(gpus, settings)
     split = [gpu.hardware for gpu in gpus if gpu.hardware.mig_enabled]
-    # One that is present has today's driver.
-    labels = _versions(max(gpus, key=lambda gpu: (gpu.is_present, bool(gpu.hardware.driver_version))).hardware)
+    # Prefer a GPU that is present, because a missing one may have an old driver version on record.
+    labels = _version_labels(max(gpus, key=lambda gpu: (gpu.is_present, bool(gpu.hardware.driver_version))).hardware)
     described = _by_labelled_resource(assigned)
-    if split:  # Whatever else is offered as nvidia.com/gpu speaks over this.
-        labels |= _of_none_offered(split[0])
-    elif assigned and GPU_RESOURCE not in described:  # Pods go on selecting nodes by gpu.product.
-        labels |= _of_none_offered(_best_known(_commonest(assigned)))
+    if split:  # Any devices that are offered as nvidia.com/gpu overwrite these labels below.
+        labels |= _labels_when_none_offered(split[0])
+    elif assigned and GPU_RESOURCE not in described:  # Keep gpu.product after a rename, since pods select nodes by it.
+        labels |= _labels_when_none_offered(_best_described(_most_common_kind(assigned)))
     for resource, devices in described.items():
-        labels |= _under(resource.removeprefix(_PREFIX), _of_a_resource(devices, settings))
+        labels |= _prefixed(resource.removeprefix(_PREFIX), _resource_labels(devices, settings))
 
     is_uniform = len({mig.profile for gpu in split for mig in gpu.mig_devices}) == 1
     if (
@@ -109,49 +112,55 @@ def _of_the_resources(gpus: Sequence[KnownGpu], settings: Settings, counts_split
             for key, value in labels.items()
             if not key.startswith(("gpu.engines", "gpu.slices", "gpu.multi"))
         }
-        labels |= _under("gpu", invalid | {"sharing-strategy": ""})
+        labels |= _prefixed("gpu", invalid | {"sharing-strategy": ""})
     elif split and settings.mig_offering == "mixed" and counts_split_gpus:
-        whole = _commonest(described.get(GPU_RESOURCE, []))
+        whole = _most_common_kind(described.get(GPU_RESOURCE, []))
         product = (whole[0].gpu.hardware if whole else split[0]).product_name
         labels["gpu.count"] = len(whole) + sum(gpu.product_name == product for gpu in split)
     return labels
 
 
 def _by_labelled_resource(assigned: Sequence[Assignment]) -> dict[str, list[Assignment]]:
-    """As NVIDIA's, a resource that sharing renames as a whole keeps the labels of its first name."""
+    """Groups the devices by the resource name that their labels use.
+
+    As in NVIDIA's labels, a resource that sharing renames as a whole keeps its original name.
+    """
     grouped: dict[str, list[Assignment]] = {}
-    for each in assigned:
-        is_divided = any(other.name == each.name and other.resource != each.resource for other in assigned)
-        grouped.setdefault(each.resource if is_divided else each.name, []).append(each)
+    for assignment in assigned:
+        is_divided = any(other.name == assignment.name and other.resource != assignment.resource for other in assigned)
+        grouped.setdefault(assignment.resource if is_divided else assignment.name, []).append(assignment)
     return grouped
 
 
-def _of_none_offered(gpu: Hardware) -> Labels:
+def _labels_when_none_offered(gpu: Hardware) -> Labels:
     none = {"product": gpu.product_name, "count": 0, "replicas": 0, "sharing-strategy": "none"}
-    return _under("gpu", _of_the_model(gpu) | none)
+    return _prefixed("gpu", _model_labels(gpu) | none)
 
 
-def _best_known(alike: Sequence[Assignment]) -> Hardware:
-    """A GPU that is lost may have no facts, and one in MIG mode is of no use whole."""
-    return max((each.gpu.hardware for each in alike), key=lambda gpu: (not gpu.mig_enabled, gpu.memory_bytes))
+def _best_described(alike: Sequence[Assignment]) -> Hardware:
+    """Picks the GPU to describe. It avoids a lost GPU, whose facts may be missing, and one in MIG mode."""
+    return max(
+        (assignment.gpu.hardware for assignment in alike), key=lambda gpu: (not gpu.mig_enabled, gpu.memory_bytes)
+    )
 
 
-def _of_a_resource(assigned: Sequence[Assignment], settings: Settings) -> Labels:
-    """Of several products, the labels describe the commonest."""
-    alike = _commonest(assigned)
-    gpu = _best_known(alike)
-    shared = max(alike, key=lambda each: each.replicas)
+def _resource_labels(assigned: Sequence[Assignment], settings: Settings) -> Labels:
+    """Returns one resource's labels. If it mixes products, they describe the most common one."""
+    alike = _most_common_kind(assigned)
+    gpu = _best_described(alike)
+    shared = max(alike, key=lambda assignment: assignment.replicas)
     words = [gpu.product_name]
-    labels = _of_the_model(gpu)
+    labels = _model_labels(gpu)
     if profile := alike[0].device.mig_profile:
         mig = next(mig for mig in alike[0].gpu.hardware.mig_devices if mig.uuid == alike[0].device.uuid)
         words += ["MIG", profile.replace("+", ".")]
-        labels = _of_a_mig_device(mig)
+        labels = _mig_labels(mig)
     elif gpu.mig_enabled:
         return labels | {"product": gpu.product_name, "count": len(alike), "replicas": 0, "sharing-strategy": "none"}
-    if any(each.replicas and each.resource == each.name for each in alike):
+    if any(assignment.replicas and assignment.resource == assignment.name for assignment in alike):
         words.append("SHARED")
-    strategy = "none" if not shared.replicas else "mps" if settings.sharing.mps else "time-slicing"
+    method = "mps" if settings.sharing.mps else "time-slicing"
+    strategy = method if shared.replicas else "none"
     return labels | {
         "product": " ".join(words),
         "count": len(alike),
@@ -160,19 +169,27 @@ def _of_a_resource(assigned: Sequence[Assignment], settings: Settings) -> Labels
     }
 
 
-def _commonest(assigned: Sequence[Assignment]) -> list[Assignment]:
-    """A GPU in MIG mode is of no use whole, and has no vote. A tie goes to the first by name, in any order."""
+def _most_common_kind(assigned: Sequence[Assignment]) -> list[Assignment]:
+    """Returns the devices with the most common product and MIG profile.
 
-    def kind(each: Assignment) -> tuple[str, str]:
-        return each.gpu.hardware.product_name, each.device.mig_profile
+    A whole GPU in MIG mode is unusable, so it gets no vote. A tie goes to the first name, whatever the order of the
+    input.
+    """
+
+    def kind(assignment: Assignment) -> tuple[str, str]:
+        return assignment.gpu.hardware.product_name, assignment.device.mig_profile
 
     counts = Counter(map(kind, assigned))
-    votes = Counter(kind(each) for each in assigned if each.device.mig_profile or not each.gpu.hardware.mig_enabled)
-    chosen = min(counts, key=lambda each: (not each[0], -votes[each], -counts[each], each), default=None)
-    return [each for each in assigned if kind(each) == chosen]
+    votes = Counter(
+        kind(assignment)
+        for assignment in assigned
+        if assignment.device.mig_profile or not assignment.gpu.hardware.mig_enabled
+    )
+    chosen = min(counts, key=lambda key: (not key[0], -votes[key], -counts[key], key), default=None)
+    return [assignment for assignment in assigned if kind(assignment) == chosen]
 
 
-def _of_the_model(gpu: Hardware) -> Labels:
+def _model_labels(gpu: Hardware) -> Labels:
     labels: Labels = {"memory": gpu.memory_bytes // 2**20} if gpu.memory_bytes else {}
     major, minor = map(int, (gpu.compute_capability or "0.0").split("."))
     if major:
@@ -181,18 +198,18 @@ def _of_the_model(gpu: Hardware) -> Labels:
     return labels
 
 
-def _of_a_mig_device(mig: MigDevice) -> Labels:
+def _mig_labels(mig: MigDevice) -> Labels:
     engines = {"copy": mig.copy_engines, "decoder": mig.decoders, "encoder": mig.encoders}
-    labels = _under("engines", engines | {"jpeg": mig.jpeg_engines, "ofa": mig.ofa_engines})
+    labels = _prefixed("engines", engines | {"jpeg": mig.jpeg_engines, "ofa": mig.ofa_engines})
     if slices := re.match(r"(?:([0-9]+)c\.)?([0-9]+)g\.", mig.profile):
         labels |= {"slices.ci": slices[1] or slices[2], "slices.gi": slices[2]}
     return labels | {"memory": mig.memory_bytes // 2**20, "multiprocessors": mig.multiprocessors}
 
 
-def _under(prefix: str, labels: Mapping[str, object]) -> Labels:
+def _prefixed(prefix: str, labels: Mapping[str, object]) -> Labels:
     return {f"{prefix}.{key}": value for key, value in labels.items()}
 
 
-def _legal(text: str) -> str:
-    """As NVIDIA's, other characters are dropped. Beyond that, its ends are trimmed, and a long one is shortened."""
+def _sanitized(text: str) -> str:
+    """Makes a valid label value. It drops illegal characters as NVIDIA's does, then trims and shortens the rest."""
     return label_value(" ".join(re.sub(r"[^A-Za-z0-9_. -]", "", text).split()))

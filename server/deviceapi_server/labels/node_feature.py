@@ -1,4 +1,4 @@
-"""The NodeFeature object, from which Node Feature Discovery labels the Node. It needs the `kubernetes` extra."""
+"""Writes the NodeFeature from which Node Feature Discovery labels the Node. It needs the `kubernetes` extra."""
 
 import logging
 
@@ -14,13 +14,13 @@ _API_VERSION = "nfd.k8s-sigs.io/v1alpha1"
 
 
 async def keep_node_feature(labels: dict[str, str], node: str, settings: LabelSettings) -> None:
+    """Creates the node's NodeFeature, or updates it if its labels or metadata differ."""
     collection = f"/apis/{_API_VERSION}/namespaces/{settings.namespace}/nodefeatures"
     name = f"nvidia-features-for-{node}"
     spec = {"features": {"flags": {}, "attributes": {}, "instances": {}}, "labels": labels}
     async with Cluster(settings.kubeconfig or None, None, "device-labels", Clock()) as cluster:
-        metadata = {"name": name, "labels": {"nfd.node.kubernetes.io/node-name": node}} | await _owners(
-            cluster, settings
-        )
+        metadata: Document = {"name": name, "labels": {"nfd.node.kubernetes.io/node-name": node}}
+        metadata |= await _owners(cluster, settings)
         try:
             found = await cluster.get(f"{collection}/{name}")
         except NotFound:
@@ -39,15 +39,18 @@ async def keep_node_feature(labels: dict[str, str], node: str, settings: LabelSe
 
 
 async def _owners(cluster: Cluster, settings: LabelSettings) -> Document:
-    """So that the labels go with the DaemonSet. If they cannot be told, they stay as they are."""
+    """Returns the owner references that make the labels disappear with the DaemonSet.
+
+    If the owners cannot be read, it returns nothing, which leaves the existing references unchanged.
+    """
     if not settings.pod_name:
         return {}
     try:
         pod = (await cluster.get(f"/api/v1/namespaces/{settings.namespace}/pods/{settings.pod_name}"))["metadata"]
     except ApiError as error:
-        log.warning("Cannot tell the NodeFeature's owners: %s", printable(str(error)))
+        log.warning("Cannot read the NodeFeature's owners: %s", printable(str(error)))
         return {}
-    for owner in (each for each in pod.get("ownerReferences", ()) if each["kind"] == "DaemonSet"):
+    for owner in (ref for ref in pod.get("ownerReferences", ()) if ref["kind"] == "DaemonSet"):
         daemon_set = {key: owner[key] for key in ("apiVersion", "kind", "name", "uid")} | {"controller": True}
         return {
             "ownerReferences": [daemon_set, {"apiVersion": "v1", "kind": "Pod", "name": pod["name"], "uid": pod["uid"]}]

@@ -1,4 +1,4 @@
-"""The settings of `device-labels` that the server lacks. They are those of NVIDIA's gpu-feature-discovery."""
+"""The settings that only `device-labels` has. They match those of NVIDIA's gpu-feature-discovery."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from deviceapi_server.config.settings import options_of, setting
 from deviceapi_server.labels.host import MACHINE_TYPE_FILE
 from deviceapi_server.system.errors import SetupError
 
-_LEAST_INTERVAL = 1.0
-# These may also have the prefix GFD_, which then wins.
+_MIN_INTERVAL_SECONDS = 1.0
+# These variables may also be given with the prefix GFD_, which takes precedence.
 _PREFIXED = ("MIG_STRATEGY", "FAIL_ON_INIT_ERROR", "CONFIG_FILE")
 
 
@@ -19,7 +19,7 @@ def _interval(value: object) -> float | None:
     if values.text(value) == "infinite":
         return None
     # Go reads a number in the config file as nanoseconds.
-    return max(value / 1e9 if isinstance(value, int | float) else seconds(values.text(value)), _LEAST_INTERVAL)
+    return max(value / 1e9 if isinstance(value, int | float) else seconds(values.text(value)), _MIN_INTERVAL_SECONDS)
 
 
 # fmt: off
@@ -42,12 +42,12 @@ class LabelSettings:
     use_node_feature_api: bool = setting(
         values.boolean, "true", "use-node-feature-api", "GFD_USE_NODE_FEATURE_API USE_NODE_FEATURE_API",
         "flags.useNodeFeatureAPI", help="keep a NodeFeature object, in place of the file")
-    namespace: str = setting(values.utf8_text, "default", "namespace", "NAMESPACE", help="that object's")
+    namespace: str = setting(values.utf8_text, "default", "namespace", "NAMESPACE", help="the NodeFeature's namespace")
     pod_name: str = setting(
-        values.utf8_text, "", "pod-name", "POD_NAME", help="the pod that owns it, with its DaemonSet")
-    kubeconfig: str = setting(values.text, "", "kubeconfig", "KUBECONFIG", help="if it is not to act as its pod")
-    kube_api_qps: str = setting(values.text, "", "kube-api-qps", "KUBE_API_QPS", help="taken, and not used")
-    kube_api_burst: str = setting(values.text, "", "kube-api-burst", "KUBE_API_BURST", help="taken, and not used")
+        values.utf8_text, "", "pod-name", "POD_NAME", help="the pod that, with its DaemonSet, owns the NodeFeature")
+    kubeconfig: str = setting(values.text, "", "kubeconfig", "KUBECONFIG", help="in place of the pod's service account")
+    kube_api_qps: str = setting(values.text, "", "kube-api-qps", "KUBE_API_QPS", help="accepted and ignored")
+    kube_api_burst: str = setting(values.text, "", "kube-api-burst", "KUBE_API_BURST", help="accepted and ignored")
     # fmt: on
 
 
@@ -55,6 +55,7 @@ LABEL_OPTIONS = options_of(LabelSettings)
 
 
 def with_prefixed(variables: Mapping[str, str]) -> dict[str, str]:
+    """Returns the environment with each GFD_ variable copied over its unprefixed form."""
     return {**variables, **{name: variables[f"GFD_{name}"] for name in _PREFIXED if f"GFD_{name}" in variables}}
 
 
@@ -63,8 +64,9 @@ def read_label_settings(sources: Sources, configuration: Configuration) -> Label
     section = configuration.in_file.get("flags.gfd", {})
     if not isinstance(section, dict):
         raise SetupError(f"{path}: flags.gfd must be a mapping of 'key: value' lines")
-    # The server leaves that section unread. As in the rest of the file, a key's case does not count.
+    # The server's parser does not look inside flags.gfd. As elsewhere in the file, keys are case-insensitive.
     given = {f"flags.gfd.{key}".lower(): value for key, value in section.items()}
-    in_file = {each.key: given.get(each.key.lower()) for each in LABEL_OPTIONS.values()} | dict(configuration.in_file)
-    resolved = {name: resolve(name, each, sources, in_file, path)[0] for name, each in LABEL_OPTIONS.items()}
+    in_file = {option.key: given.get(option.key.lower()) for option in LABEL_OPTIONS.values()}
+    in_file |= configuration.in_file
+    resolved = {name: resolve(name, option, sources, in_file, path)[0] for name, option in LABEL_OPTIONS.items()}
     return LabelSettings(**resolved)

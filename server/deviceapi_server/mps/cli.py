@@ -1,4 +1,4 @@
-"""The `device-mps-daemon` command, which stands in for NVIDIA's mps-control-daemon."""
+"""The `device-mps-daemon` command, a replacement for NVIDIA's mps-control-daemon."""
 
 import sys
 from pathlib import Path

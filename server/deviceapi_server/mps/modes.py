@@ -1,4 +1,4 @@
-"""The GPUs' compute modes. Each is noted before it is changed, so that a daemon's successor can put it back."""
+"""Sets the GPUs' compute modes for MPS, and restores them afterwards."""
 
 import logging
 from collections.abc import Collection
@@ -7,32 +7,37 @@ from pathlib import Path
 from deviceapi.internal.runtime.text import printable
 from deviceapi_server.mps.programs import Failure, run
 from deviceapi_server.system.folders import names_in
-from deviceapi_server.tools.waiting import Interrupt
+from deviceapi_server.tools.tool import Interrupt
 
 log = logging.getLogger(__name__)
 
-# For each GPU. The chart's terminationGracePeriodSeconds counts on it.
-_PUT_BACK_SECONDS = 10.0
+# The timeout for each GPU. The chart's terminationGracePeriodSeconds depends on it.
+_RESTORE_SECONDS = 10.0
 
 
 class ComputeModes:
+    """Writes a marker file before it makes a GPU exclusive, so that the mode can be restored even after a crash."""
+
     def __init__(self, root: Path) -> None:
-        self._notes = root / ".exclusive"
+        self._markers = root / ".exclusive"
 
     def make_exclusive(self, uuid: str, interrupt: Interrupt) -> None:
-        self._notes.mkdir(exist_ok=True)
-        (self._notes / uuid).touch()
+        self._markers.mkdir(exist_ok=True)
+        (self._markers / uuid).touch()
         run("nvidia-smi", "-i", uuid, "-c", "EXCLUSIVE_PROCESS", interrupt=interrupt)
 
-    def put_back(self, *, keep: Collection[str]) -> bool:
-        """Returns whether all but `keep` are back. One that fails stays noted, and holds up no other."""
-        for uuid in self._noted(keep):
+    def restore(self, *, keep: Collection[str]) -> bool:
+        """Restores the default mode of every marked GPU except `keep`, and returns whether all succeeded.
+
+        A GPU that fails keeps its marker, and does not stop the others.
+        """
+        for uuid in self._marked(keep):
             try:
-                run("nvidia-smi", "-i", uuid, "-c", "DEFAULT", seconds=_PUT_BACK_SECONDS)
-                (self._notes / uuid).unlink()
+                run("nvidia-smi", "-i", uuid, "-c", "DEFAULT", seconds=_RESTORE_SECONDS)
+                (self._markers / uuid).unlink()
             except Failure as error:
                 log.error("%s may still be exclusive: %s", uuid, printable(str(error)))
-        return not self._noted(keep)
+        return not self._marked(keep)
 
-    def _noted(self, but_for: Collection[str]) -> list[str]:
-        return [uuid for uuid in names_in(self._notes) if uuid not in but_for]
+    def _marked(self, excluding: Collection[str]) -> list[str]:
+        return [uuid for uuid in names_in(self._markers) if uuid not in excluding]

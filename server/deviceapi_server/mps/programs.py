@@ -1,4 +1,4 @@
-"""Running NVIDIA's two programs."""
+"""Runs nvidia-cuda-mps-control and nvidia-smi, with a timeout."""
 
 import contextlib
 import functools
@@ -7,15 +7,15 @@ import shutil
 import subprocess
 from collections.abc import Mapping
 
-from deviceapi_server.tools.waiting import Interrupt, wait_for
+from deviceapi_server.tools.tool import Interrupt, wait_for
 
 CONTROL = "nvidia-cuda-mps-control"
-_DYING_SECONDS = 1.0
-"""A program that is stuck in the driver outlives SIGKILL, and is then left behind."""
+_KILL_WAIT_SECONDS = 1.0
+"""How long to wait after SIGKILL. A program that is stuck in the driver survives it, and is then abandoned."""
 
 
 class Failure(Exception):
-    """It may work later."""
+    """A program could not be run, or failed. A retry may work."""
 
 
 class TimedOut(Failure):
@@ -30,14 +30,15 @@ def run(
     seconds: float = 60,
     interrupt: Interrupt | None = None,
 ) -> None:
+    """Runs a program to completion. Raises Failure unless it exits with 0 within `seconds`."""
     if interrupt:
         interrupt()
-    told = " ".join([program, *arguments]) + (f" ({input})" if input else "")
+    description = " ".join([program, *arguments]) + (f" ({input})" if input else "")
     path = shutil.which(program)
     if path is None:
         raise Failure(f"there is no {program} on the PATH; NVIDIA's container runtime adds it")
     try:
-        # Not a pipe, which a daemon that it starts would keep open.
+        # Output goes to a memory file, because a daemon that the program starts would keep a pipe open.
         with open(os.memfd_create("output"), "w+", errors="replace") as output:  # noqa: PTH123
             process = subprocess.Popen(
                 [path, *arguments], env=variables, stdin=subprocess.PIPE, stdout=output, stderr=output
@@ -47,16 +48,16 @@ def run(
                 with contextlib.suppress(BrokenPipeError), process.stdin:
                     process.stdin.write(input.encode())
                 if not wait_for(functools.partial(_has_ended, process), seconds, interrupt):
-                    raise TimedOut(f"{told} has not ended in {seconds:g} s")
+                    raise TimedOut(f"{description} has not ended in {seconds:g} s")
             finally:
                 process.kill()
-                _has_ended(process, _DYING_SECONDS)
+                _has_ended(process, _KILL_WAIT_SECONDS)
             output.seek(0)
-            said = output.read(500).strip()
+            printed = output.read(500).strip()
     except OSError as error:
-        raise Failure(f"cannot run {told}: {error.strerror}") from None
+        raise Failure(f"cannot run {description}: {error.strerror}") from None
     if process.returncode:
-        raise Failure(f"{told} ended with {process.returncode}: {said}")
+        raise Failure(f"{description} ended with {process.returncode}: {printed}")
 
 
 def _has_ended(process: subprocess.Popen[bytes], seconds: float) -> bool:

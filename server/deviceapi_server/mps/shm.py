@@ -1,4 +1,4 @@
-"""The shared memory through which MPS and its clients talk."""
+"""Mounts the shared memory through which MPS and its clients communicate."""
 
 import ctypes
 import os
@@ -12,7 +12,10 @@ _DETACH = 2
 
 
 def mount_shm(folder: Path) -> None:
-    """An empty tmpfs of half the machine's memory, in place of any that is there. A base image may lack `mount`."""
+    """Mounts an empty tmpfs of half the machine's memory, replacing any earlier mount.
+
+    It calls libc, because a base image may lack the `mount` program.
+    """
     libc = ctypes.CDLL(None, use_errno=True)
     path = os.fsencode(folder)
     try:

@@ -1,6 +1,6 @@
-"""Keeps a control daemon running for each shared resource. One's trouble stops no other.
+"""Keeps an MPS control daemon running for each shared resource. One daemon's failure does not stop the others.
 
-A GPU is exclusive only while its daemon runs or starts. A signal to stop interrupts everything but `_stop`.
+A GPU is in exclusive mode only while its daemon starts or runs. A stop signal interrupts everything except `_stop`.
 """
 
 import contextlib
@@ -23,17 +23,21 @@ from deviceapi_server.tools.tool import Stopped, Tool
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 30.0
-"""Between checks that the daemons live, tries to start them, and looks for a GPU that is missing."""
+_POLL_SECONDS = 30.0
+"""The interval for checking the daemons, restarting failed ones, and searching again for missing GPUs."""
 
 
 class _Plan(NamedTuple):
+    """The daemons that should run, given the settings and the GPUs that were discovered."""
+
     settings: Settings
     daemons: list[Daemon]
     saw_every_gpu: bool
 
 
 class Supervisor:
+    """The main loop of `device-mps-daemon`."""
+
     def __init__(self, tool: Tool, sources: Sources, root: Path) -> None:
         self._tool = tool
         self._sources = sources
@@ -41,39 +45,41 @@ class Supervisor:
         self._modes = ComputeModes(root)
         self._warnings = StandingWarnings(log)
         self._running: dict[Path, Daemon] = {}
-        """By folder. One that is starting is here too, so that it is stopped however its start ends."""
+        """The daemons by folder. One is added before it starts, so that it is stopped even if its start fails."""
 
     def run(self) -> bool:
-        """Until it is told to stop. Returns whether every compute mode is back."""
-        self._stop([Daemon(folder) for folder in self._root.glob("nvidia.com/*")])  # What a killed one has left.
+        """Runs until a stop signal arrives. Returns whether every GPU's compute mode was restored."""
+        # Clean up after an earlier supervisor that was killed.
+        self._stop([Daemon(folder) for folder in self._root.glob("nvidia.com/*")])
         try:
             with contextlib.suppress(Stopped):
                 self._supervise()
         finally:
-            are_modes_back = self._stop(list(self._running.values()))
-        return are_modes_back
+            are_modes_restored = self._stop(list(self._running.values()))
+        return are_modes_restored
 
     def _supervise(self) -> None:
         plan = self._plan(self._tool.read(self._sources).settings)
         while True:
             for daemon in plan.daemons:
                 self._keep_running(daemon)
-            do_all_run = len(self._running) == len(plan.daemons)
-            if do_all_run and not (ready := self._root / ".ready").exists():
+            are_all_running = len(self._running) == len(plan.daemons)
+            ready = self._root / ".ready"
+            if are_all_running and not ready.exists():
                 ready.touch()
                 log.info("Ready" if plan.daemons else "Ready, with nothing to share by MPS")
-            number = self._tool.wait(_LOOK_SECONDS)
+            number = self._tool.wait(_POLL_SECONDS)
             self._tool.raise_if_stopped()
             if number == signal.SIGHUP:
                 plan = self._reloaded(plan)
-            elif not (do_all_run and plan.saw_every_gpu):
-                plan = self._with_todays_gpus(plan)
+            elif not (are_all_running and plan.saw_every_gpu):
+                plan = self._rediscovered(plan)
 
     def _plan(self, settings: Settings) -> _Plan:
-        seen = discover_in_subprocess(settings, self._tool.raise_if_stopped)
-        self._warnings.update(seen.problems)
-        saw_every_gpu = not seen.problems and all(gpu.is_present for gpu in seen.gpus)
-        return _Plan(settings, daemons_for(self._root, seen, settings), saw_every_gpu)
+        discovered = discover_in_subprocess(settings, self._tool.raise_if_stopped)
+        self._warnings.update(discovered.problems)
+        saw_every_gpu = not discovered.problems and all(gpu.is_present for gpu in discovered.gpus)
+        return _Plan(settings, daemons_for(self._root, discovered, settings), saw_every_gpu)
 
     def _reloaded(self, old: _Plan) -> _Plan:
         try:
@@ -84,12 +90,14 @@ class Supervisor:
         self._stop(list(self._running.values()))
         return new
 
-    def _with_todays_gpus(self, old: _Plan) -> _Plan:
-        """Stops only the daemons whose GPUs have changed."""
+    def _rediscovered(self, old: _Plan) -> _Plan:
+        """Discovers the GPUs again, and returns a new plan. Only the daemons whose GPUs changed are stopped."""
         try:
             new = self._plan(old.settings)
         except SetupError as error:
-            self._warnings.update([f"Cannot plan for today's GPUs, and the last plan stays: {error}"])
+            self._warnings.update(
+                [f"Cannot update the MPS daemons for the current GPUs, so they stay as they are: {error}"]
+            )
             return old
         wanted = {daemon.folder: daemon.uuids for daemon in new.daemons}
         if wanted != {daemon.folder: daemon.uuids for daemon in old.daemons}:
@@ -106,11 +114,13 @@ class Supervisor:
                 daemon.start(self._modes, self._tool.raise_if_stopped)
         except (Failure, OSError) as error:
             self._stop([self._running[daemon.folder]])
-            told = printable(str(error))
-            log.error("MPS is not running for %s, and is tried again in %g s: %s", daemon.resource, _LOOK_SECONDS, told)
+            cause = printable(str(error))
+            log.error(
+                "MPS is not running for %s, and is tried again in %g s: %s", daemon.resource, _POLL_SECONDS, cause
+            )
 
     def _stop(self, daemons: Sequence[Daemon]) -> bool:
-        """Returns whether the compute mode is back of every GPU that now has no daemon."""
+        """Stops daemons. Returns whether the compute mode was restored on every GPU that now has no daemon."""
         for daemon in daemons:
             self._running.pop(daemon.folder, None)
         try:
@@ -120,4 +130,4 @@ class Supervisor:
                 stop_all(daemons)
         except OSError as error:
             log.error("Cannot remove MPS's files: %s", printable(str(error)))
-        return self._modes.put_back(keep={uuid for daemon in self._running.values() for uuid in daemon.uuids})
+        return self._modes.restore(keep={uuid for daemon in self._running.values() for uuid in daemon.uuids})

@@ -1,4 +1,4 @@
-"""The kubelet's device plugin, as one part of the server."""
+"""The device plugin's top level, which decides the resources to offer and runs an endpoint for each."""
 
 import asyncio
 import logging
@@ -8,7 +8,7 @@ from deviceapi_server.node.kinds.gpu_node import Offered
 from deviceapi_server.node.model.allocatable import Allocatable
 from deviceapi_server.node.model.inventory import Inventory
 from deviceapi_server.node.model.view import NodeView
-from deviceapi_server.node.provisioning.competing_plugins import CompetingPlugins, told
+from deviceapi_server.node.provisioning.competing_plugins import CompetingPlugins, describe_competitor
 from deviceapi_server.plugin.endpoint import Endpoint
 from deviceapi_server.plugin.offers import Offer, build_offers, warnings_about
 from deviceapi_server.plugin.registrar import Registrar
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class DevicePlugin(Part):
-    """Offers what is allocatable as the kubelet's resources, and runs an endpoint for each while it is on offer."""
+    """Offers the allocatable devices to the kubelet, and starts and stops endpoints as resources come and go."""
 
     def __init__(
         self,
@@ -44,14 +44,14 @@ class DevicePlugin(Part):
         self.endpoints: dict[str, Endpoint] = {}
         self._offers: dict[str, Offer] = {}
         self._warnings = StandingWarnings(log)
-        self._misfit = ""
+        self._offer_error = ""
         self._must_register = False
-        inventory.subscribe(self._follow_view)
+        inventory.subscribe(self._on_view_change)
 
     def problems(self) -> dict[str, str]:
         allocatable = self._inventory.view.allocatable
         if allocatable and allocatable.competitor:
-            return {"kubelet": f"{told(allocatable.competitor)}; remove it from this node"}
+            return {"kubelet": f"{describe_competitor(allocatable.competitor)}; remove it from this node"}
         if self.endpoints:
             kubelet = "; ".join(endpoint.problem for endpoint in self.endpoints.values() if endpoint.problem)
         elif allocatable and allocatable.excluded and not allocatable.assignments:
@@ -74,15 +74,15 @@ class DevicePlugin(Part):
         )
 
     def resend_devices(self) -> bool:
-        """Sends the kubelet a list that it already has. Returns whether it is watching any."""
-        service = next((each.service for each in self.endpoints.values() if each.service.is_watched), None)
+        """Sends the kubelet an unchanged device list, to make it checkpoint. Returns whether it was watching any."""
+        service = next((endpoint.service for endpoint in self.endpoints.values() if endpoint.service.is_watched), None)
         if service:
             service.resend_devices()
         return service is not None
 
     @property
     def is_changing(self) -> bool:
-        """Whether an endpoint has yet to be stopped, started or watched."""
+        """Whether some endpoint is still to be stopped, started, or watched by the kubelet."""
         watched = {name for name, endpoint in self.endpoints.items() if not endpoint.problem}
         return self._must_register or watched != self.resources.keys()
 
@@ -108,30 +108,36 @@ class DevicePlugin(Part):
     def _why_not_all_offered(self) -> str:
         view = self._inventory.view
         if view.allocatable is None or view.allocatable.gpus != view.gpus:
-            return ""  # The offers are about to be made again.
-        offered = {device.gpu_uuid for each in self.resources.values() for device in each.devices_in_service()}
+            return ""  # The offers are about to be rebuilt for the new GPUs.
+        offered = {device.gpu_uuid for resource in self.resources.values() for device in resource.devices_in_service()}
         in_service = [gpu for gpu in view.gpus or () if not view.verdicts[gpu.uuid][gpu.uuid]]
-        offered |= view.allocatable.excluded  # Their own conditions say why.
-        offered |= {each.gpu.uuid for each in view.allocatable.assignments if each.device.uuid in view.withheld}
+        offered |= view.allocatable.excluded  # An excluded GPU's own conditions explain why it is not offered.
+        offered |= {
+            assigned.gpu.uuid for assigned in view.allocatable.assignments if assigned.device.uuid in view.withheld
+        }
         left_out = [str(gpu.hardware.index) for gpu in in_service if gpu.uuid not in offered]
         if not left_out:
             return ""
-        cause = self._misfit or "in MIG mode, a GPU needs MIG devices"
+        cause = self._offer_error or "in MIG mode, a GPU needs MIG devices"
         return f"in service, but not offered: GPU {', '.join(left_out)} ({cause})"
 
-    def _follow_view(self, old: NodeView, new: NodeView) -> None:
+    def _on_view_change(self, old: NodeView, new: NodeView) -> None:
         if new.allocatable and new.allocatable is not old.allocatable:
-            self._offer(new.allocatable)
+            self._rebuild_offers(new.allocatable)
         for endpoint in self.endpoints.values():
             endpoint.service.devices_changed()
 
-    def _offer(self, allocatable: Allocatable) -> None:
+    def _rebuild_offers(self, allocatable: Allocatable) -> None:
         try:
             self._offers = build_offers(allocatable)
-            self._misfit = ""
+            self._offer_error = ""
         except SetupError as error:
-            self._misfit = str(error)
-        warnings = [f"The GPUs have changed, and new devices are not offered: {self._misfit}"] if self._misfit else []
+            self._offer_error = str(error)
+        warnings = (
+            [f"The GPUs have changed, and new devices are not offered: {self._offer_error}"]
+            if self._offer_error
+            else []
+        )
         self._warnings.update([*warnings, *warnings_about(allocatable, self._offers)])
         offers = {} if allocatable.competitor else self._offers
         self.resources = {
@@ -139,7 +145,7 @@ class DevicePlugin(Part):
         }
         for name in self.endpoints.keys() & offers.keys():
             if self.resources[name].needs_mps and not self.endpoints[name].resource.needs_mps:
-                self._must_register = True  # A new endpoint waits for the daemon.
+                self._must_register = True  # Restart the endpoint, so that it waits for the MPS daemon.
             else:
                 self.endpoints[name].resource = self.resources[name]
         self.trigger.fire()

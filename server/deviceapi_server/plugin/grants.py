@@ -1,4 +1,4 @@
-"""What the runtime is told to add to a container, under each device list strategy."""
+"""Fills in an Allocate response: what the runtime must add to a container, under each device list strategy."""
 
 import uuid
 from collections.abc import Iterable, Sequence
@@ -49,7 +49,7 @@ def grant_auxiliary(grant: Grant, allocatable: Allocatable, name: str) -> None:
     if allocatable.settings.uses_cdi:
         _add_cdi_devices(grant, allocatable.settings, [device_name(name, "all")])
         return
-    # Not by CDI here: its spec sets NVIDIA_VISIBLE_DEVICES=void, which would hide the container's GPUs.
+    # CDI cannot be used here: its spec sets NVIDIA_VISIBLE_DEVICES=void, which would hide the container's GPUs.
     edits = allocatable.auxiliaries[name].edits
     _add_device_specs(grant, allocatable, [node.path for node in edits.nodes])
     for mount in edits.mounts:
@@ -57,12 +57,16 @@ def grant_auxiliary(grant: Grant, allocatable: Allocatable, name: str) -> None:
 
 
 def _share_the_api(grant: Grant, settings: Settings, devices: Sequence[Device]) -> None:
-    """Its folder, since a restart makes a new socket. Read-only, so that no pod can replace that for the others."""
+    """Gives the container the read-only API socket.
+
+    It mounts the socket's folder, because a server restart creates a new socket, and mounts it read-only, so that no
+    pod can replace the socket for the others.
+    """
     socket = settings.read_only_bind_address
     assert socket is not None
     host_folder = settings.read_only_host_folder or str(socket.parent)
     grant.mounts.add(container_path=str(READ_ONLY_FOLDER), host_path=host_folder, read_only=True)
-    # Not NVIDIA_DEVICE_API_TARGET, which would lead an agent that has a GPU away from the main socket.
+    # Setting NVIDIA_DEVICE_API_TARGET instead would divert an agent that has a GPU from the main socket.
     grant.envs[SHARED_TARGET_VARIABLE] = f"unix://{READ_ONLY_FOLDER / socket.name}"
     grant.envs[DEVICES_VARIABLE] = ",".join(dict.fromkeys(device.uuid for device in devices))
 

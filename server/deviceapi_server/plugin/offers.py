@@ -1,4 +1,4 @@
-"""Which resources the kubelet is offered, and the devices in each."""
+"""Groups the allocatable devices into the resources that the kubelet is offered."""
 
 import os
 from collections import Counter
@@ -17,18 +17,20 @@ from deviceapi_server.system.errors import SetupError
 
 AUXILIARY_SLOTS = 1000
 OWN_SOCKETS = 9
-# The kubelet takes a device list of up to 4 MiB, and an entry has up to 70 bytes.
+# The kubelet accepts a device list of up to 4 MiB, and one entry takes up to 70 bytes.
 MAX_DEVICES = 50_000
 
 
 @dataclass(frozen=True)
 class Offer:
+    """One extended resource, such as nvidia.com/gpu, and its devices."""
+
     resource: str
     devices: dict[str, Device]
-    """By the kubelet's ID. The replicas of a shared device have an ID each."""
+    """The devices by the ID that the kubelet sees. Each replica of a shared device has its own ID."""
     shared: bool = False
     auxiliary: str = ""
-    """Set if the resource is slots of that auxiliary device, and has no `devices`."""
+    """The auxiliary device's name, if the resource consists of its slots. `devices` is then empty."""
 
     @property
     def ids(self) -> list[str]:
@@ -40,13 +42,16 @@ class Offer:
         return Counter(self.devices.values())
 
     def socket(self, kubelet_socket: Path, number: int = 0) -> Path:
-        """Number 0 is the name that NVIDIA's plugin gives it. The rest, up to `OWN_SOCKETS`, are ours alone."""
+        """Returns the resource's socket path.
+
+        Number 0 is NVIDIA's name for it, and 1 to `OWN_SOCKETS` are only ours.
+        """
         suffix = f".{number}" if number else ""
         return kubelet_socket.with_name(f"nvidia-{self.resource.partition('/')[2]}{suffix}.sock")
 
 
 def check_fit(allocatable: Allocatable) -> None:
-    """Raises SetupError if the plugin cannot begin under these settings, on this node."""
+    """Raises SetupError if the plugin cannot start on this node with these settings."""
     settings = allocatable.settings
     lacks_a_channel = len(allocatable.imex_channels) < len(settings.imex_channels)
     if build_offers(allocatable) and settings.imex_required and lacks_a_channel:
@@ -57,7 +62,7 @@ def check_fit(allocatable: Allocatable) -> None:
 
 
 def build_offers(allocatable: Allocatable) -> dict[str, Offer]:
-    """By resource. Raises SetupError if the settings do not fit these GPUs."""
+    """Returns the offers by resource name. Raises SetupError if the settings do not fit these GPUs."""
     settings = allocatable.settings
     if allocatable.gpus is None:
         return {}
@@ -66,8 +71,8 @@ def build_offers(allocatable: Allocatable) -> dict[str, Offer]:
             [gpu.hardware for gpu in allocatable.gpus if gpu.is_present and gpu.uuid not in allocatable.excluded]
         )
     by_resource: dict[str, list[Assignment]] = {}
-    for each in allocatable.assignments:
-        by_resource.setdefault(each.resource, []).append(each)
+    for assignment in allocatable.assignments:
+        by_resource.setdefault(assignment.resource, []).append(assignment)
     offers = [_offer(resource, assigned, settings) for resource, assigned in by_resource.items()]
     offers += [Offer(f"nvidia.com/{name}", {}, auxiliary=name) for name in settings.auxiliary_resources]
     for offer in offers:
@@ -80,7 +85,7 @@ def build_offers(allocatable: Allocatable) -> dict[str, Offer]:
 
 
 def warnings_about(allocatable: Allocatable, offers: Mapping[str, Offer]) -> Iterator[str]:
-    """What an operator may not have meant."""
+    """Yields warnings about a setup that is valid, but probably unintended."""
     if not offers:
         return
     settings = allocatable.settings
@@ -107,16 +112,18 @@ def _check_uniform(gpus: Sequence[Hardware]) -> None:
 
 
 def _offer(resource: str, assigned: Sequence[Assignment], settings: Settings) -> Offer:
-    counts = {each.replicas for each in assigned}
-    if settings.sharing.mps and any(each.device.mig_profile for each in assigned):
+    counts = {assignment.replicas for assignment in assigned}
+    if settings.sharing.mps and any(assignment.device.mig_profile for assignment in assigned):
         raise SetupError("sharing.mps cannot share MIG devices; use sharing.timeSlicing")
     if settings.sharing.mps and len(counts) > 1:
         raise SetupError(
             f"sharing.mps must share all of {resource} alike; give each entry's devices a rename of their own"
         )
-    if sum(each.replicas for each in assigned) > MAX_DEVICES:
+    if sum(assignment.replicas for assignment in assigned) > MAX_DEVICES:
         raise SetupError(
             f"sharing: {max(counts)} replicas of {len(assigned)} {resource} devices are more than the kubelet "
-            f"can be told of; the limit is {MAX_DEVICES} in all"
+            f"accepts; the limit is {MAX_DEVICES} in all"
         )
-    return Offer(resource, {id: each.device for each in assigned for id in each.ids}, shared=any(counts))
+    return Offer(
+        resource, {id: assignment.device for assignment in assigned for id in assignment.ids}, shared=any(counts)
+    )

@@ -1,11 +1,13 @@
-"""Registering with the kubelet, without the two mistakes that it does not forgive.
+"""Registers resources with the kubelet, avoiding two races that it does not recover from.
 
-- A kubelet up to 1.34 keeps one plugin for each resource. When any stream ends it hangs up on whoever registered last.
-- A later one keeps one for each socket, and refuses or ignores a second Register on a socket that is connected. A
-  refusal also makes it forget to hang up on the first, so that name is lost until the kubelet restarts.
+- Kubelets up to 1.34 keep one plugin for each resource. When any stream ends, they disconnect the plugin that
+  registered last.
 
-Nothing tells a plugin which it has, or when it has been let go of. But from then on the kubelet counts none of the
-resource's devices as healthy, and that can be asked.
+- Later kubelets keep one for each socket, and refuse or ignore a second Register on a connected socket. After a refusal
+  they never close the first connection, so that socket name is unusable until the kubelet restarts.
+
+So a plugin must not register until the kubelet has dropped the previous one. The kubelet reports neither that nor which
+behaviour it has. But from then on it counts none of the resource's devices as healthy, and we can query that.
 """
 
 import asyncio
@@ -25,59 +27,65 @@ from deviceapi_server.system.sockets import Identity, identity
 
 log = logging.getLogger(__name__)
 
-LET_GO_SECONDS = 2.0
-_LET_GO_POLL_SECONDS = 0.02
-# Where that cannot be asked, or the kubelet may have counted no device as healthy anyway.
-_BLIND_SECONDS = 0.5
+DISCONNECT_SECONDS = 2.0
+_DISCONNECT_POLL_SECONDS = 0.02
+# A fixed wait, for when the healthy devices cannot be queried, or there may have been none anyway.
+_FALLBACK_WAIT_SECONDS = 0.5
 
 
-class _HangUp(NamedTuple):
+class _Disconnect(NamedTuple):
+    """When we last closed a resource's socket."""
+
     time: float
     healthy_since: float | None
-    """When the kubelet was first sent a list, if its last had a healthy device."""
+    """When the kubelet was first sent a device list, or None if the last list had no healthy device."""
 
     @property
     def was_surely_counted(self) -> bool:
-        return self.healthy_since is not None and self.time - self.healthy_since > _BLIND_SECONDS
+        """Whether the kubelet had time to count a healthy device, so that a count of zero proves a disconnect."""
+        return self.healthy_since is not None and self.time - self.healthy_since > _FALLBACK_WAIT_SECONDS
 
 
 class Registrar:
+    """Makes the Register calls for all resources, and tracks kubelet restarts and our recent disconnects."""
+
     def __init__(self, socket: Path, kubelet: Kubelet, on_kubelet_restart: Callable[[], None]) -> None:
         self.socket = socket
         self._kubelet = kubelet
         self._on_kubelet_restart = on_kubelet_restart
         self._kubelet_identity: Identity | None = identity(socket)
-        self._hang_ups: dict[str, _HangUp] = {}
+        self._disconnects: dict[str, _Disconnect] = {}
         self.wedged_resources: set[str] = set()
-        """Those of which this kubelet has failed to let go of some plugin."""
+        """The resources for which the current kubelet has failed to drop an earlier plugin."""
 
     def current_kubelet(self) -> Identity | None:
+        """Returns the identity of the kubelet's socket. If it has changed, the old kubelet's state is forgotten."""
         earlier = self._kubelet_identity
         self._kubelet_identity = identity(self.socket)
         if self._kubelet_identity != earlier:
-            self._hang_ups.clear()
+            self._disconnects.clear()
             self.wedged_resources.clear()
             self._on_kubelet_restart()
         return self._kubelet_identity
 
-    def note_hang_up(self, resource: str, healthy_since: float | None) -> None:
-        self._hang_ups[resource] = _HangUp(time.monotonic(), healthy_since)
+    def note_disconnect(self, resource: str, healthy_since: float | None) -> None:
+        self._disconnects[resource] = _Disconnect(time.monotonic(), healthy_since)
 
-    async def wait_until_let_go(self, resource: str) -> bool:
-        """Returns False if the kubelet goes on holding some plugin of the resource."""
-        hang_up = self._hang_ups.get(resource)
-        is_telling = hang_up is not None and hang_up.was_surely_counted
-        deadline = time.monotonic() + LET_GO_SECONDS
+    async def wait_until_disconnected(self, resource: str) -> bool:
+        """Waits until the kubelet has dropped the resource's previous plugin. Returns False on a timeout."""
+        disconnect = self._disconnects.get(resource)
+        is_conclusive = disconnect is not None and disconnect.was_surely_counted
+        deadline = time.monotonic() + DISCONNECT_SECONDS
         try:
             while await self._kubelet.has_healthy_devices(resource):
                 if time.monotonic() > deadline:
                     return False
-                is_telling = True
-                await asyncio.sleep(_LET_GO_POLL_SECONDS)
+                is_conclusive = True
+                await asyncio.sleep(_DISCONNECT_POLL_SECONDS)
         except ConnectionError:
-            is_telling = False
-        if hang_up and not is_telling:
-            await asyncio.sleep(max(hang_up.time + _BLIND_SECONDS - time.monotonic(), 0))
+            is_conclusive = False
+        if disconnect and not is_conclusive:
+            await asyncio.sleep(max(disconnect.time + _FALLBACK_WAIT_SECONDS - time.monotonic(), 0))
         return True
 
     async def register(self, resource: str, socket: Path, options: wire.Options, timeout: float) -> None:
@@ -87,22 +95,22 @@ class Registrar:
         try:
             await asyncio.shield(call)
         except asyncio.CancelledError:
-            # A kubelet that is cut off goes on dialling, and would connect to the next socket of this name.
+            # Let the call finish: the kubelet would keep dialling, and connect to the next socket of this name.
             with contextlib.suppress(grpc.aio.AioRpcError, TimeoutError):
-                await asyncio.wait_for(call, _BLIND_SECONDS)
+                await asyncio.wait_for(call, _FALLBACK_WAIT_SECONDS)
             raise
 
     async def hand_over(self, resource: str, socket: Path, options: wire.Options) -> None:
-        """Registers the plugin that has come for our resource, if the end of our stream has left it without a kubelet.
+        """Registers the plugin that took over our resource, in case the end of our stream disconnected it too.
 
-        NVIDIA's plugin would not notice, and the node would have no GPUs until the kubelet restarts.
+        NVIDIA's plugin would not notice that, and the node would have no GPUs until the kubelet restarts.
         """
-        await asyncio.sleep(_BLIND_SECONDS)  # Its own Register comes first.
-        if not await self.wait_until_let_go(resource):
+        await asyncio.sleep(_FALLBACK_WAIT_SECONDS)  # Let its own Register call go first.
+        if not await self.wait_until_disconnected(resource):
             log.warning("Another device plugin serves %s, and the kubelet goes on offering %s", socket, resource)
             return
         try:
-            await self.register(resource, socket, options, _BLIND_SECONDS)
+            await self.register(resource, socket, options, _FALLBACK_WAIT_SECONDS)
             log.warning("Another device plugin took %s, and is registered in our place", socket)
         except grpc.aio.AioRpcError as error:
             log.warning("Another device plugin took %s, and may need a restart: %s", socket, error.details())

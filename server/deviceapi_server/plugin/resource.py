@@ -1,4 +1,4 @@
-"""Answers the kubelet for one resource, from the node's view alone. Nothing here calls the driver."""
+"""Answers the kubelet's calls for one resource from the node's view, without ever calling the driver."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -16,11 +16,11 @@ from deviceapi_server.plugin.replicas import choose_replicas
 from deviceapi_server.plugin.topology import Topology
 
 OnAllocate = Callable[[str, str, Sequence[str]], None]
-"""Hears of a GPU's UUID, the resource, and the IDs of its devices that have been granted."""
+"""Called after a grant, with the GPU's UUID, the resource name and the granted device IDs."""
 
 
 class Resource:
-    """One offer, under the latest verdicts. An allocation is granted whole or refused whole."""
+    """Combines an offer with its devices' current health. An allocation is granted in full or refused in full."""
 
     def __init__(self, offer: Offer, allocatable: Allocatable, inventory: Inventory, on_allocate: OnAllocate) -> None:
         self.offer = offer
@@ -98,12 +98,15 @@ class Resource:
         return answer
 
     def _with_degraded_last(self, available: list[str], required: list[str], size: int) -> tuple[list[str], list[str]]:
-        """Leaves out the GPUs that have a warning or, if the others are too few, takes all of those."""
+        """Returns `available` and `required`, adjusted so that degraded GPUs are chosen last.
+
+        If there are enough other devices the degraded ones are dropped, and otherwise all the others become required.
+        """
         degraded = self._inventory.view.degraded
-        sound = [id for id in available if self.offer.devices[id].gpu_uuid not in degraded]
-        if len(sound) == len(available):
+        undegraded = [id for id in available if self.offer.devices[id].gpu_uuid not in degraded]
+        if len(undegraded) == len(available):
             return available, required
-        best = list(dict.fromkeys([*required, *sound]))
+        best = list(dict.fromkeys([*required, *undegraded]))
         return (best, required) if len(best) >= size else (available, best)
 
     def _why_out(self, id: str) -> str:

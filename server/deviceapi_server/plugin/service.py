@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class PluginService:
-    """It serves one registration. The kubelet never reopens a stream, so once the last has ended, it is over."""
+    """Serves one registration. The kubelet never reopens a stream, so the service is over when its last one ends."""
 
     def __init__(self, resource: Callable[[], Resource], recorder: Recorder, on_end: Callable[[], None]) -> None:
         self._resource = resource
@@ -37,8 +37,8 @@ class PluginService:
 
     @property
     def healthy_since(self) -> float | None:
-        """When the kubelet was first sent a list, if its last had a healthy device."""
-        is_any_healthy = self.last_list and any(each.health == "Healthy" for each in self.last_list.devices)
+        """When the kubelet was first sent a device list, or None if the last list had no healthy device."""
+        is_any_healthy = self.last_list and any(device.health == "Healthy" for device in self.last_list.devices)
         return self._watched_since if is_any_healthy else None
 
     def devices_changed(self) -> None:
@@ -79,7 +79,8 @@ class PluginService:
             while not self.is_over:
                 changed.clear()
                 self.last_list = self._resource().device_list()
-                if ((current := self.last_list.SerializeToString()), self._resends) != sent:
+                current = self.last_list.SerializeToString()
+                if (current, self._resends) != sent:
                     sent = current, self._resends
                     yield current
                 await changed.wait()

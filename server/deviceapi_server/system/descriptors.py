@@ -1,10 +1,12 @@
-"""Shares out the process's file descriptors, so that no socket's peers can take those that the kubelet needs."""
+"""Budgets the process's file descriptors, so that API clients cannot use up those that the kubelet's calls need."""
 
 import asyncio
 import errno
 import logging
 import resource
 from collections.abc import Awaitable, Callable
+
+from deviceapi_server.system.standing_warnings import StandingWarnings
 
 log = logging.getLogger(__name__)
 
@@ -23,15 +25,13 @@ def connections_per_socket() -> int:
 
 
 async def retry_on_fd_exhaustion(run: Callable[[], Awaitable[None]]) -> None:
-    """Runs it again for as long as it fails for want of a descriptor, which the whole machine may be out of."""
-    has_warned = False
+    """Calls `run`, and retries for as long as it fails because the process or the machine is out of descriptors."""
+    warnings = StandingWarnings(log)
     while True:
         try:
             return await run()
         except OSError as error:
             if error.errno not in (errno.EMFILE, errno.ENFILE):
                 raise
-            if not has_warned:
-                log.warning("%s waits for a free file descriptor: %s", run.__qualname__, error.strerror)
-            has_warned = True
+            warnings.update([f"{run.__qualname__} waits for a free file descriptor: {error.strerror}"])
         await asyncio.sleep(_RETRY_SECONDS)

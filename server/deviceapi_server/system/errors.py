@@ -2,7 +2,7 @@
 
 
 class SetupError(Exception):
-    """The server cannot run as it is set up. The message gives the cause and the remedy, and is shown as it is."""
+    """The server cannot run with its current setup. The message gives the cause and the remedy, and is shown as is."""
 
 
 class NoDriver(SetupError):

@@ -1,4 +1,4 @@
-"""Files and folders that others read, and that come and go."""
+"""Helpers for folders that may not exist, and for files that other processes read."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def names_in(folder: str | Path) -> list[str]:
-    """Empty for a folder that is not there."""
+    """Returns a folder's sorted entries, or an empty list if it is missing or unreadable."""
     try:
         return sorted(os.listdir(folder))  # noqa: PTH208 (it is polled, and pathlib costs several times as much)
     except OSError:
@@ -15,7 +15,7 @@ def names_in(folder: str | Path) -> list[str]:
 
 
 def replace_file(path: Path, data: bytes, mode: int) -> None:
-    """In one step: no reader, and no loss of power, finds half of it."""
+    """Replaces a file atomically, so that neither a reader nor a power loss can see it half written."""
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o755)
     with contextlib.ExitStack() as cleanup:
         with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", suffix=".tmp", delete=False) as file:

@@ -1,4 +1,4 @@
-"""gRPC handlers that deal in bytes, and answer an ApiError with its status."""
+"""Builds gRPC handlers that take and return raw bytes, and turn an ApiError into its status code."""
 
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -24,11 +24,11 @@ def unary(answer: Callable[[bytes], Awaitable[bytes]]) -> "grpc.RpcMethodHandler
 def streaming(answers: Callable[[bytes], AsyncGenerator[bytes, None]]) -> "grpc.RpcMethodHandler[Any, Any]":
     async def handle(request: bytes, context: Context) -> None:
         try:
-            # gRPC would leave a generator that it abandons for the garbage collector to close.
+            # Close the generator ourselves, because gRPC leaves an abandoned one to the garbage collector.
             async with contextlib.aclosing(answers(request)) as responses:
                 async for response in responses:
                     await context.write(response)
-                    del response  # The next may be long in coming.
+                    del response  # Free it now, since the next response may be a long time coming.
         except ApiError as error:
             await _abort(context, error)
         except grpc.aio.InternalError:
@@ -38,7 +38,7 @@ def streaming(answers: Callable[[bytes], AsyncGenerator[bytes, None]]) -> "grpc.
 
 
 def refusing(error: ApiError) -> "grpc.RpcMethodHandler[Any, Any]":
-    """For a call of any shape. As a stream's, it answers without waiting for a request."""
+    """Returns a handler that fails any kind of call. It is a stream handler, so it need not wait for a request."""
 
     async def handle(_: object, context: Context) -> None:
         await _abort(context, error)
@@ -47,6 +47,6 @@ def refusing(error: ApiError) -> "grpc.RpcMethodHandler[Any, Any]":
 
 
 async def _abort(context: Context, error: ApiError) -> NoReturn:
-    # Clients drop trailers past 8 KiB, and the text travels percent-encoded.
+    # Truncate the text: it is sent percent-encoded in a trailer, and clients drop trailers over 8 KiB.
     text = str(error).encode(errors="backslashreplace")[:2000].decode(errors="ignore")
     await context.abort(grpc.StatusCode[error.code], text)

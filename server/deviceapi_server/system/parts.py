@@ -1,32 +1,32 @@
-"""What the wiring, the probes and the metrics know of each part of the server."""
+"""The interface that every part of the server implements, for the wiring, the probes and the metrics."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 
 class Statistic(NamedTuple):
-    """One metric, as it stands now."""
+    """A snapshot of one metric."""
 
     name: str
     help: str
     labels: tuple[str, ...]
     values: Mapping[tuple[str, ...], float]
-    """By the labels' values."""
+    """The samples, keyed by their label values."""
     is_counter: bool = False
 
 
 class Part:
-    """A piece of the server. It overrides those of these that it has a use for."""
+    """A component that the server runs and monitors. Subclasses override only the methods that they need."""
 
     async def run(self) -> None:
-        """Works until it is cancelled. An error ends the server."""
+        """Runs until it is cancelled. An exception ends the server."""
 
     def problems(self) -> Mapping[str, str]:
-        """For each check that this part answers for, what is wrong and what to do. An empty text is a pass."""
+        """Returns this part's checks by name, each with what is wrong and what to do, or "" if it passes."""
         return {}
 
     async def before_statistics(self) -> None:
-        """Fetches what is worth knowing only for a scrape."""
+        """Fetches any data that only a metrics scrape needs."""
 
     def statistics(self) -> Iterable[Statistic]:
         return ()

@@ -1,12 +1,14 @@
-"""Where the server reports what it does. This one records nothing, so prometheus_client loads only when asked for."""
+"""The interface through which the server counts calls, commits and allocations."""
 
 
 class Recorder:
+    """Records nothing. `PrometheusRecorder` overrides it, so prometheus_client is loaded only if metrics are on."""
+
     def call(self, kind: str, verb: str, code: str, seconds: float | None) -> None:
-        """A call of the Device API ended. A watch has no meaningful duration."""
+        """Records a finished Device API call. `seconds` is None for a watch, whose duration means nothing."""
 
     def commit(self, seconds: float) -> None:
-        """A group of writes reached the disk."""
+        """Records a group of writes that reached the disk."""
 
     def allocation(self, resource: str, code: str) -> None:
-        """The kubelet's Allocate was answered."""
+        """Records an answer to the kubelet's Allocate."""

@@ -1,7 +1,7 @@
-"""Listening on Unix sockets, safely.
+"""Listens on Unix sockets safely.
 
-gRPC binds with the umask's mode, replaces a live socket without a word, and on stopping unlinks its path even if
-another server now owns it. So it binds inside a private folder, and the socket is moved into place once it is right.
+gRPC binds with the umask's mode, silently replaces a live socket, and on stopping unlinks its path even if another
+server now owns it. So we let it bind inside a private folder, set the mode and group, and move the socket into place.
 """
 
 import contextlib
@@ -25,7 +25,10 @@ _STOP_GRACE = 0.3
 
 
 def identity(path: Path) -> Identity | None:
-    """Tells a socket from a later one at the same path, whose inode number may well be the same."""
+    """Returns a value that distinguishes a file from a later one at the same path, or None if there is no file.
+
+    It includes the modification time, because inode numbers are reused.
+    """
     try:
         status = path.stat()
     except OSError:
@@ -39,7 +42,7 @@ def is_served(path: Path) -> bool:
 
 @contextlib.contextmanager
 def claim(path: Path, flag: str) -> Iterator[None]:
-    """Makes `path` this server's to listen on, or says why it cannot be."""
+    """Locks `path` for this server to listen on, or raises SetupError. `flag` is the option that the error names."""
     remedy = f"choose another path with {flag}"
     try:
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o755)
@@ -71,6 +74,7 @@ def try_lock(descriptor: int) -> bool:
 async def listening(
     server: grpc.aio.Server, path: Path, mode: int, group: int | None = None
 ) -> AsyncIterator[Identity]:
+    """Runs a gRPC server at `path` for the duration of the block, and yields the socket's identity."""
     bound = None
     try:
         try:
@@ -101,6 +105,7 @@ def _remove_if_ours(path: Path, bound: Identity | None) -> None:
 
 @contextlib.contextmanager
 def _private_address(folder: Path) -> Iterator[Path]:
+    """Yields a socket address in a new private folder, going through /proc/self/fd if the path is too long."""
     with contextlib.ExitStack() as stack:
         private = Path(tempfile.mkdtemp(prefix=".", dir=folder))
         stack.callback(shutil.rmtree, private, ignore_errors=True)

@@ -1,19 +1,30 @@
-"""Warnings from a loop, which finds the same things wrong at each round."""
+"""Log-once warnings, for loops that find the same problems on every pass."""
 
 import logging
 from collections.abc import Iterable
 
 
 class StandingWarnings:
-    """Logs each warning when it arises, and not again while it stands."""
+    """Logs each warning when it first appears, and again only after it has gone away and come back."""
 
-    def __init__(self, log: logging.Logger) -> None:
+    def __init__(self, log: logging.Logger, template: str = "%s", level: int = logging.WARNING) -> None:
         self._log = log
-        self._standing: list[str] = []
+        self._template = template
+        self._level = level
+        self._current: list[str] = []
+
+    @property
+    def text(self) -> str:
+        """The current warnings on one line, or an empty string if there are none."""
+        return "; ".join(self._current)
+
+    def clear(self) -> None:
+        self._current = []
 
     def update(self, warnings: Iterable[str]) -> None:
-        earlier = self._standing
-        self._standing = list(warnings)
-        for warning in self._standing:
+        """Replaces the current warnings, and logs those that are new."""
+        earlier = self._current
+        self._current = list(warnings)
+        for warning in self._current:
             if warning not in earlier:
-                self._log.warning("%s", warning)
+                self._log.log(self._level, self._template, warning)

@@ -1,4 +1,4 @@
-"""The timers behind everything periodic. The fake server ends them early, and has no other way to hurry the server."""
+"""The timers behind all periodic work. The fake server speeds the server up only by expiring them early."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ from deviceapi import clock as clocks
 
 
 class Timer:
-    """Calls back once after each `start`. Of two times, the earlier counts."""
+    """A one-shot timer. Starting it while it is running keeps whichever deadline is earlier."""
 
     def __init__(self, callback: Callable[[], None], clock: clocks.Clock | None = None) -> None:
         self._callback = callback
@@ -29,16 +29,16 @@ class Timer:
         self._pending = None
 
     def expire(self) -> None:
-        """Ends the wait now. A timer that is not running does nothing."""
+        """Runs the callback now, if the timer is running."""
         if self._pending:
             self.cancel()
             self._callback()
 
 
 class Trigger:
-    """Tells a loop when to do its next round: once it is fired, or its timer runs out.
+    """Wakes a loop for its next round, when something calls `fire` or the wait times out.
 
-    A firing that comes during a round is kept for the next `wait`, so none is lost.
+    A `fire` during a round is remembered for the next `wait`, so none is lost.
     """
 
     def __init__(self, clock: clocks.Clock | None = None) -> None:
@@ -52,7 +52,7 @@ class Trigger:
         self._due.set()
 
     async def rested(self, timeout: float) -> None:
-        """Returns once the loop has no round left to do, or the time is up."""
+        """Waits until the loop is idle, or until the timeout passes."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await self.idle.wait()

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Worker:
-    """Runs calls one at a time. Unlike an executor's thread, a stuck one does not keep the process from exiting."""
+    """Runs blocking calls in order on a daemon thread. Unlike an executor, it cannot keep the process from exiting."""
 
     def __init__(self, name: str) -> None:
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None] = queue.SimpleQueue()
@@ -25,7 +25,7 @@ class Worker:
         self._calls.put(None)
 
     def call(self, function: Callable[[], T]) -> asyncio.Future[T]:
-        """Cancelling the result only abandons it: the call is made all the same."""
+        """Queues a call, and returns its future. Cancelling the future does not stop the call."""
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._calls.put((function, future))
         return future
@@ -47,7 +47,7 @@ def call_on_loop(loop: asyncio.AbstractEventLoop, callback: Callable[..., object
 
 
 def settle(future: asyncio.Future[T], result: T, error: Exception | None = None) -> None:
-    """Gives a future its outcome, unless its owner has stopped waiting."""
+    """Sets a future's result or exception, unless it is already done or cancelled."""
     if future.done():
         return
     if error:

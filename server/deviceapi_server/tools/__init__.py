@@ -1,1 +1,1 @@
-"""What the small programs beside the server share: their flags and signals, and a look at the GPUs."""
+"""What `device-labels` and `device-mps-daemon` share: flags, signal handling and GPU discovery."""

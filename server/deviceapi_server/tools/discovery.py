@@ -1,4 +1,4 @@
-"""One look at the GPUs, by a child process. So nothing of the driver stays open, or loaded, and a hang ends."""
+"""Discovers the GPUs in a child process, so that the caller never loads the driver, and can kill a hung query."""
 
 import multiprocessing
 from multiprocessing.connection import Connection
@@ -13,31 +13,33 @@ from deviceapi_server.driver.nvml.driver import NvmlDriver
 from deviceapi_server.node.model.assignments import is_excluded
 from deviceapi_server.node.model.devices import KnownGpu
 from deviceapi_server.system.errors import NoDriver, SetupError
-from deviceapi_server.tools.waiting import Interrupt, wait_for
+from deviceapi_server.tools.tool import Interrupt, wait_for
 
 # With no persistence daemon, opening the driver can take minutes.
-_SECONDS = 180.0
+_TIMEOUT_SECONDS = 180.0
 
 
 class DiscoveredGpus(NamedTuple):
     gpus: list[KnownGpu]
-    """By index, as the server has them."""
+    """The GPUs in index order, as the server lists them."""
     cliques: set[str]
-    """Of the GPUs that are not excluded."""
+    """The NVLink fabric cliques of the GPUs that are not excluded."""
     problems: list[str]
 
 
 def discover_in_subprocess(settings: Settings, interrupt: Interrupt | None = None) -> DiscoveredGpus:
-    """Raises NoDriver, or SetupError for a system that is not supported."""
+    """Returns the node's GPUs. Raises NoDriver if the driver fails or hangs, or SetupError on an unsupported system."""
     context = multiprocessing.get_context("fork")
-    ours, theirs = context.Pipe(duplex=False)
-    child = context.Process(target=_answer, args=(settings, theirs), daemon=True)
-    with ours:
-        with theirs:
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_discover_and_send, args=(settings, sender), daemon=True)
+    with receiver:
+        with sender:
             child.start()
         try:
-            has_answered = wait_for(ours.poll, _SECONDS, interrupt)
-            answer = ours.recv() if has_answered else NoDriver(f"the driver has not answered in {_SECONDS:g} s")
+            has_answered = wait_for(receiver.poll, _TIMEOUT_SECONDS, interrupt)
+            answer = (
+                receiver.recv() if has_answered else NoDriver(f"the driver has not answered in {_TIMEOUT_SECONDS:g} s")
+            )
         except EOFError:
             answer = NoDriver("the driver's library has crashed")
         finally:
@@ -51,7 +53,7 @@ def discover_in_subprocess(settings: Settings, interrupt: Interrupt | None = Non
     return DiscoveredGpus(sorted(gpus, key=lambda gpu: (gpu.hardware.index, gpu.uuid)), cliques, problems)
 
 
-def _answer(settings: Settings, parent: Connection) -> None:
+def _discover_and_send(settings: Settings, parent: Connection) -> None:
     driver = NvmlDriver(driver_root(settings), Kernel())
     try:
         driver.open()

@@ -1,4 +1,4 @@
-"""A small program's command line, log and signals."""
+"""The command line, logging and signal handling of the small programs beside the server."""
 
 import argparse
 import contextlib
@@ -7,7 +7,8 @@ import os
 import queue
 import signal
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 
 from deviceapi.internal.runtime.text import printable
@@ -18,33 +19,37 @@ from deviceapi_server.system.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-# Those of the server's that decide what is offered.
-_SHARED = ("config_file", "mig_strategy", "excluded_gpus", "per_gpu_resources", "container_driver_root")
+# The server's settings that decide which devices are offered, which these programs must agree on.
+_SHARED_SETTINGS = ("config_file", "mig_strategy", "excluded_gpus", "per_gpu_resources", "container_driver_root")
+_WAIT_STEP_SECONDS = 0.1
+
+Interrupt = Callable[[], None]
+"""A callback that raises if a wait must end early, such as `Tool.raise_if_stopped`."""
 
 
 class Stopped(Exception):
-    """A signal has told the program to end."""
+    """The program has received a signal to stop."""
 
 
 class Tool:
-    """Make it first of all: a config manager may signal as soon as the process exists."""
+    """One program's flags and signals. Create it first, since a config manager may send SIGHUP at any time."""
 
     def __init__(self, name: str, description: str, own: Mapping[str, Option], more_shared: Sequence[str] = ()) -> None:
         self._name = name
         self._signals = queue.SimpleQueue[int]()
-        self._is_told_to_stop = False
+        self._should_stop = False
         for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGQUIT):
-            signal.signal(number, self._note)
-        self._options = {**{name: OPTIONS[name] for name in (*_SHARED, *more_shared)}, **own}
+            signal.signal(number, self._on_signal)
+        self._options = {**{name: OPTIONS[name] for name in (*_SHARED_SETTINGS, *more_shared)}, **own}
         self.parser = argparse.ArgumentParser(prog=name, description=description, allow_abbrev=False)
         self.parser.add_argument("--version", "-v", action="version", version=f"{name} {version('node-device-api')}")
         add_options(self.parser, self._options, {})
         logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
 
     def sources(self, variables: Mapping[str, str] = os.environ) -> Sources:
-        """A variable that only the server reads cannot stop this program."""
+        """Parses the command line. Variables that only the server reads are dropped, so a bad one cannot fail us."""
         ours = {
-            name: variables[name] for each in self._options.values() for name in each.variables if name in variables
+            name: variables[name] for option in self._options.values() for name in option.variables if name in variables
         }
         return Sources(vars(self.parser.parse_args(with_two_dashes(sys.argv[1:]))), ours)
 
@@ -55,19 +60,22 @@ class Tool:
         return configuration
 
     def wait(self, seconds: float | None) -> int | None:
-        """Returns the signal that came, if one did."""
+        """Waits for a signal, and returns its number, or None on a timeout."""
         try:
             return self._signals.get(timeout=seconds)
         except queue.Empty:
             return None
 
     def raise_if_stopped(self) -> None:
-        """For slow work to call as it waits. An exception from the handler itself could land in any cleanup."""
-        if self._is_told_to_stop:
+        """Raises Stopped after a stop signal.
+
+        Slow work polls this, because an exception raised by the signal handler itself could interrupt any cleanup code.
+        """
+        if self._should_stop:
             raise Stopped
 
-    def _note(self, number: int, _: object) -> None:
-        self._is_told_to_stop |= number != signal.SIGHUP
+    def _on_signal(self, number: int, _: object) -> None:
+        self._should_stop |= number != signal.SIGHUP
         self._signals.put(number)
 
     @contextlib.contextmanager
@@ -76,3 +84,14 @@ class Tool:
             yield
         except SetupError as error:
             sys.exit(f"{self._name}: {printable(str(error))}")
+
+
+def wait_for(has_happened: Callable[[float], bool], seconds: float, interrupt: Interrupt | None) -> bool:
+    """Polls `has_happened`, which may block for the seconds that it is given. Returns False on a timeout."""
+    deadline = time.monotonic() + seconds
+    while not has_happened(_WAIT_STEP_SECONDS):
+        if interrupt:
+            interrupt()
+        if time.monotonic() >= deadline:
+            return False
+    return True

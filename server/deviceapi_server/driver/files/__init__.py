@@ -1,1 +1,1 @@
-"""What a container needs from the node, and the CDI specs that tell the runtime so."""
+"""Finds the driver files that a container needs, and writes the CDI specs that list them for the runtime."""

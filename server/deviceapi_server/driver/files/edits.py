@@ -1,4 +1,4 @@
-"""What a container needs added, in CDI's terms."""
+"""CDI container edits: the variables, device nodes, mounts and hooks that the runtime adds to a container."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ class Mount(NamedTuple):
 
 
 class Hook(NamedTuple):
-    """A run of NVIDIA's hook program as the container is created."""
+    """One call of NVIDIA's hook program, which runs when the container is created."""
 
     name: str
     arguments: tuple[str, ...] = ()
@@ -29,6 +29,8 @@ class Hook(NamedTuple):
 
 @dataclass
 class Edits:
+    """A set of container edits. Adding two sets keeps their order, and drops duplicates."""
+
     env: list[str] = field(default_factory=list)
     nodes: list[DeviceNode] = field(default_factory=list)
     mounts: list[Mount] = field(default_factory=list)
@@ -36,10 +38,10 @@ class Edits:
 
     def __add__(self, other: "Edits") -> "Edits":
         return Edits(
-            *(
-                list(dict.fromkeys(getattr(self, part) + getattr(other, part)))
-                for part in ("env", "nodes", "mounts", "hooks")
-            )
+            env=list(dict.fromkeys(self.env + other.env)),
+            nodes=list(dict.fromkeys(self.nodes + other.nodes)),
+            mounts=list(dict.fromkeys(self.mounts + other.mounts)),
+            hooks=list(dict.fromkeys(self.hooks + other.hooks)),
         )
 
     def to_json(self, hook_path: str, disabled_hooks: tuple[str, ...]) -> dict[str, Any]:
@@ -47,7 +49,7 @@ class Edits:
         command = [program, "hook"] if program == "nvidia-ctk" else [program]
         parts = {
             "env": self.env,
-            # With no major and minor numbers the runtime looks them up, so a reloaded module does not outdate the spec.
+            # Major and minor numbers are left for the runtime to look up, so that the spec survives a module reload.
             "deviceNodes": [
                 {"path": node.path, "hostPath": node.host_path, "fileMode": node.mode, "permissions": "rwm"}
                 | ({"gid": node.gid} if node.gid else {})
@@ -72,10 +74,10 @@ class Edits:
 
 
 def repeated_hook(name: str, flag: str, values: list[str]) -> list[Hook]:
-    """A hook that takes one flag many times. With nothing to give it, there is none."""
+    """Returns one hook that repeats `flag` for each value, or no hook if there are no values."""
     return [Hook(name, tuple(word for value in dict.fromkeys(values) for word in (flag, value)))] if values else []
 
 
 def symlinks_hook(links: list[str]) -> list[Hook]:
-    """Each link is written `target::path`."""
+    """Returns the hook that creates these symlinks, each written as `target::path`."""
     return repeated_hook("create-symlinks", "--link", links)

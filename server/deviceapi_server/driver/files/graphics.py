@@ -1,4 +1,4 @@
-"""The driver's files for EGL, Vulkan, OpenCL, OptiX and X."""
+"""Finds the driver's files for EGL, Vulkan, OpenCL, OptiX and X."""
 
 import os
 import posixpath
@@ -34,12 +34,10 @@ def graphics_edits(root: Root, version: str, folders: list[str]) -> Edits:
         return list(dict.fromkeys(map(root.resolve, root.find_in((*LIBRARY_FOLDERS, *folders), pattern))))
 
     x_folders = [f"{folder}/nvidia/xorg" for folder in folders]
-    x_folders += [
-        f"{base}/{module}" for base in (*(f"{each}/xorg" for each in folders), *_X_ROOTS) for module in _X_MODULES
-    ]
-    x_driver, glx_server = (
-        root.first(x_folders, name) for name in ("nvidia_drv.so", f"libglxserver_nvidia.so.{version}")
-    )
+    x_roots = [*(f"{folder}/xorg" for folder in folders), *_X_ROOTS]
+    x_folders += [f"{base}/{module}" for base in x_roots for module in _X_MODULES]
+    x_driver = root.first(x_folders, "nvidia_drv.so")
+    glx_server = root.first(x_folders, f"libglxserver_nvidia.so.{version}")
     producers = libraries(f"libnvidia-vulkan-producer.so.{version}")
 
     paths = [path for name in ("gbm", "wayland", "wayland2") for path in libraries(f"libnvidia-egl-{name}.so.*.*")]

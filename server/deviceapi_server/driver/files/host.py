@@ -17,7 +17,7 @@ from deviceapi_server.system.folders import names_in
 
 _PROGRAMS = ("smi", "debugdump", "persistenced", "cuda-mps-control", "cuda-mps-server", "imex", "imex-ctl")
 _NODE_FOLDERS = ("/dev", "/dev/dri", "/dev/infiniband", "/dev/nvidia-caps", "/dev/nvidia-caps-imex-channels")
-# For each daemon, the places to try in turn.
+# Each daemon's possible socket paths, in order of preference.
 _SOCKETS = (
     ("/run/nvidia-persistenced/socket", "/var/run/nvidia-persistenced/socket"),
     ("/run/nvidia-fabricmanager/socket", "/var/run/nvidia-fabricmanager/socket"),
@@ -29,7 +29,7 @@ _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
 
 
 def driver_root(settings: Settings) -> Root:
-    """With nothing mounted for us we are on the host, where the driver root is at its own path."""
+    """Returns the driver root. If none is mounted for us, we must be on the host, and use its own path."""
     if settings.host_root:
         host_root = Path(settings.host_root)
         on_host = find_driver_root(host_root, settings.driver_root)
@@ -39,16 +39,18 @@ def driver_root(settings: Settings) -> Root:
 
 
 class HostFiles:
+    """The `NodeFiles` of a real node, which it reads from the driver root and /dev."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._root = driver_root(settings)
-        # Without NVIDIA's runtime, our /dev is a copy of the host's from the container's start. It lacks later nodes,
-        # and those of a driver container.
+        # Without NVIDIA's runtime, our /dev is a copy of the host's, made when the container started. It lacks nodes
+        # that were created later, and those of a driver container.
         self._has_stale_dev = bool(settings.host_root) and os.environ.get("NVIDIA_VISIBLE_DEVICES") == "void"
         self._host_dev = self._find_host_dev()
 
     def _find_host_dev(self) -> Root:
-        """The folder on the host that holds the driver's dev folder, and where we see those nodes."""
+        """Returns the root that holds the driver's dev folder: its path on the host, and where this process sees it."""
         settings = self._settings
         if not settings.host_root:
             return Root(Path("/"), settings.host_dev_root)
@@ -57,21 +59,26 @@ class HostFiles:
 
     @property
     def _dev_root(self) -> Root:
-        # As in NVIDIA's plugin, a driver root with a dev folder of its own settles where CDI's nodes are on the host.
+        # As in NVIDIA's plugin, a driver root that has its own dev folder decides the host paths of CDI's device nodes.
         is_mounted = self._settings.host_root or self._root.mounted_at == Path(self._settings.container_driver_root)
         has_own_dev = (is_mounted or not self._settings.dev_root) and self._root.find("/dev")
         return self._root if has_own_dev else self._host_dev
 
     def fingerprint(self) -> object:
-        folders, files = self._polled
+        folders, files = self._polled_paths
         return list(map(names_in, folders)), list(map(os.path.exists, files))
 
     @functools.cached_property
-    def _polled(self) -> tuple[list[str], list[str]]:
-        """Following links is most of a poll's cost, so it is done once. Each change brings a new HostFiles."""
+    def _polled_paths(self) -> tuple[list[str], list[str]]:
+        """The folders and files that `fingerprint` checks.
+
+        They are cached, because resolving symlinks is most of a poll's cost. Any change makes the provisioner create a
+        new HostFiles.
+        """
         folders = (str(root.seen(folder)) for root in (self._root, self._host_dev) for folder in _NODE_FOLDERS)
         files = [str(self._root.seen(path)) for paths in _SOCKETS for path in paths]
-        if self._settings.uses_cdi and (host := self.host_root):
+        host = self.host_root if self._settings.uses_cdi else None
+        if host:
             hooks = {self._settings.cdi_hook_path, *(f"{folder}/nvidia-ctk" for folder in PROGRAM_FOLDERS)}
             files += sorted({str(host.seen(path)) for path in hooks})
         return list(dict.fromkeys(folders)), files
@@ -81,7 +88,8 @@ class HostFiles:
         nodes = []
         for path in (path for pattern in patterns for path in root.find(pattern)):
             with contextlib.suppress(OSError):
-                if stat.S_ISCHR((status := root.seen(path).stat()).st_mode):
+                status = root.seen(path).stat()
+                if stat.S_ISCHR(status.st_mode):
                     host_path = root.host_path(root.resolve(path))
                     nodes.append(DeviceNode(path, host_path, stat.S_IMODE(status.st_mode), status.st_gid))
         return nodes
@@ -91,11 +99,12 @@ class HostFiles:
 
     def device_spec_path(self, path: str) -> str:
         if not self._settings.dev_root and self._root.mounted_at.is_dir() and not self._root.find("/dev"):
-            return path  # A root of libraries alone, as on GKE.
+            return path  # This driver root holds only libraries, as on GKE.
         return self._host_dev.host_path(path)
 
     def driver_edits(self, version: str) -> Edits:
-        from deviceapi_server.driver.files import libraries  # Only CDI needs its ELF reader, which is slow to import.
+        # Imported late: its ELF reader is slow to load, and only CDI needs it.
+        from deviceapi_server.driver.files import libraries
 
         root = self._root
         flags = self._settings.cdi_feature_flags
@@ -116,7 +125,8 @@ class HostFiles:
         )
 
     def _sockets(self) -> list[str]:
-        return [found[0] for paths in _SOCKETS if (found := [path for path in paths if self._root.find(path)])]
+        existing = ([path for path in paths if self._root.find(path)] for paths in _SOCKETS)
+        return [paths[0] for paths in existing if paths]
 
     def display_edits(self, pci_address: str) -> Edits:
         names = names_in(f"/sys/bus/pci/devices/{pci_address}/drm")
@@ -131,7 +141,7 @@ class HostFiles:
 
     def gds_mounts(self) -> list[Mount]:
         paths = (*self._root.find("/run/udev"), *self._root.find("/etc/cufile.json"))
-        # CUDA's packages make cufile.json an absolute link, and GDS is not to go without it.
+        # CUDA's packages make cufile.json an absolute symlink. GDS needs the file, so mount the link's target instead.
         root = self._root
         return [Mount(path, root.host_source(path) or root.host_path(root.resolve(path))) for path in paths]
 
@@ -150,7 +160,7 @@ class HostFiles:
 
     @functools.cached_property
     def host_root(self) -> Root | None:
-        """The host's own root, if this process can see it."""
+        """The host's root file system, or None if this process cannot see it."""
         is_container = any(map(os.path.exists, _CONTAINER_MARKS)) or "KUBERNETES_SERVICE_HOST" in os.environ
         if self._root.on_host == "/" and self._root.mounted_at != Path("/"):
             return self._root
@@ -160,7 +170,7 @@ class HostFiles:
 
 
 def _firmware_folders() -> list[str]:
-    """Where the kernel looks."""
+    """Returns the folders that the kernel searches for firmware, in its order."""
     release = os.uname().release
     folders = []
     with contextlib.suppress(OSError):

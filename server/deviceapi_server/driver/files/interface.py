@@ -1,4 +1,4 @@
-"""The seam between the server and the files that the driver has put on the node, real or simulated."""
+"""The interface between the server and the driver's files on the node, real or simulated."""
 
 from typing import NamedTuple, Protocol
 
@@ -10,36 +10,38 @@ CONTROL_NODES = (NVIDIACTL, UVM, "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
 
 
 class IncompleteSpec(Exception):
-    """A container made from what is there now would not work. The message says what is missing."""
+    """Something that a container needs is missing, so no working CDI spec can be made. The message says what."""
 
 
 class HookProgram(NamedTuple):
+    """The path on the host of the program that CDI hooks run."""
+
     path: str
     problem: str = ""
-    """Set if the host is seen to lack it."""
+    """Set if the host is known to lack the program."""
 
 
 class NodeFiles(Protocol):
-    """Its methods block."""
+    """Finds the driver's files on the node. Every method blocks, so call them on a worker thread."""
 
     def fingerprint(self) -> object:
-        """Cheap, and changes when a device node, one of the driver's sockets or the hook program comes or goes."""
+        """Returns a cheap value that changes when a device node, a driver socket or the hook program comes or goes."""
 
     def device_nodes(self, *patterns: str) -> list[DeviceNode]: ...
 
     def has_own_node(self, path: str) -> bool:
-        """Whether this process's own /dev has the node, or would if NVIDIA's runtime had filled it."""
+        """Returns whether this process's /dev has the node, or would have it under NVIDIA's runtime."""
 
     def device_spec_path(self, path: str) -> str:
-        """A node's host path for the kubelet's device specs. It can differ from the one for CDI."""
+        """Returns a node's host path for the kubelet's device specs, which can differ from its path for CDI."""
 
     def driver_edits(self, version: str) -> Edits:
-        """The libraries, programs, firmware, sockets and hooks that every GPU needs."""
+        """Returns the libraries, programs, firmware, sockets and hooks that every GPU needs."""
 
     def display_edits(self, pci_address: str) -> Edits:
-        """One GPU's DRM nodes, and their links."""
+        """Returns one GPU's DRM nodes and their symlinks."""
 
     def hook_program(self) -> HookProgram:
-        """Where the host has the program that CDI hooks run."""
+        """Finds the program that CDI hooks run on the host."""
 
     def gds_mounts(self) -> list[Mount]: ...

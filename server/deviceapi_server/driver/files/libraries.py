@@ -1,4 +1,4 @@
-"""The driver's libraries, and the links and loader cache that a container needs beside them."""
+"""Finds the driver's libraries, and the symlinks and loader cache entries that a container needs with them."""
 
 import posixpath
 import re
@@ -11,13 +11,13 @@ from deviceapi.internal.driver_roots import LIBRARY_FOLDERS
 from deviceapi_server.driver.files.edits import Edits, Hook, repeated_hook, symlinks_hook
 from deviceapi_server.driver.files.root import Root
 
-# Not versioned as the driver is, and often the image's own, so only on request.
+# These do not carry the driver's version, and images often have their own, so they are mounted only on request.
 _EXPLICIT = ("EGL", "GL", "GLESv1_CM", "GLESv2", "GLX", "GLdispatch", "OpenCL", "OpenGL")
 _EXPLICIT_NVIDIA = ("api", "egl-xcb", "egl-xlib")
 
 
 def library_folders(root: Root, version: str) -> list[str]:
-    """The folders that hold this driver's libraries. Empty if there are none."""
+    """Returns the folders that hold this driver version's libraries."""
     found = _libraries_in(root, ["/", *LIBRARY_FOLDERS], version)
     if f"libcuda.so.{version}" not in map(posixpath.basename, found):
         found += _libraries_in(root, _folders_in_loader_cache(root), version)
@@ -25,7 +25,10 @@ def library_folders(root: Root, version: str) -> list[str]:
 
 
 def _libraries_in(root: Root, folders: list[str], version: str) -> list[str]:
-    """Debian's Tesla packages keep theirs in a folder of their own, to which only the links by SONAME lead."""
+    """Returns the real paths of this version's libraries.
+
+    It also follows the SONAME symlinks, because only those lead to the private folder that Debian's Tesla packages use.
+    """
     by_soname = map(root.resolve, root.find_in(folders, "libcuda.so.1") + root.find_in(folders, "libnvidia-ml.so.1"))
     by_version = map(root.resolve, root.find_in(folders, f"lib*.so.{version}"))
     return [*by_version, *(path for path in by_soname if path.endswith(f".so.{version}"))]
@@ -60,9 +63,10 @@ def library_edits(root: Root, version: str, folders: list[str], *, explicit: boo
 
 
 def _links(root: Root, path: str) -> list[str]:
+    """Returns the symlinks that a container needs beside one library, each as `target::path`."""
     folder, name = posixpath.split(path)
     stem = name.partition(".so")[0]
-    # Programs open these by name whether or not the host has them.
+    # Programs open these links by name, so create them even if the host has none.
     links = {
         "libcuda": [("libcuda.so.1", "libcuda.so")],
         "libGLX_nvidia": [(name, "libGLX_indirect.so.0")],

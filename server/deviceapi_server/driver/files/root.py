@@ -1,4 +1,4 @@
-"""A part of the host's file system, as this process sees it."""
+"""Path lookups inside a folder of the host, such as the driver root, which may be mounted elsewhere for us."""
 
 import fnmatch
 import os
@@ -13,7 +13,10 @@ from deviceapi_server.system.folders import names_in
 
 
 class Root(NamedTuple):
-    """Paths given and returned are absolute within the root, which is also where a container will find them."""
+    """A folder that is at `on_host` on the host, and at `mounted_at` for this process.
+
+    Paths that the methods take and return are absolute within that folder, which is also how a container sees them.
+    """
 
     mounted_at: Path
     on_host: str
@@ -22,11 +25,14 @@ class Root(NamedTuple):
         return posixpath.normpath(self.on_host.rstrip("/") + path)
 
     def host_source(self, path: str) -> str | None:
-        """What to mount for a file. None if it is a link that the runtime would follow out of the root."""
+        """Returns the host path to mount for a file, or None if the runtime would follow a symlink out of the root."""
         if self.on_host.rstrip("/"):
             folder, name = posixpath.split(path)
             in_real_folder = posixpath.join(self.resolve(folder), name)
-            return next((self.host_path(each) for each in (path, in_real_folder) if self._stays_inside(each)), None)
+            return next(
+                (self.host_path(candidate) for candidate in (path, in_real_folder) if self._stays_inside(candidate)),
+                None,
+            )
         return self.host_path(path)
 
     def _stays_inside(self, path: str) -> bool:
@@ -34,9 +40,11 @@ class Root(NamedTuple):
         return os.path.realpath(root + path) == root + self.resolve(path)
 
     def mounts(self, paths: Iterable[str], options: tuple[str, ...] = READ_ONLY) -> list[Mount]:
-        return [Mount(path, source, options) for path in paths if (source := self.host_source(path))]
+        sources = ((path, self.host_source(path)) for path in paths)
+        return [Mount(path, source, options) for path, source in sources if source]
 
     def seen(self, path: str) -> Path:
+        """Returns the path at which this process can open the file."""
         return Path(self._seen(path))
 
     def _seen(self, path: str) -> str:
@@ -46,7 +54,7 @@ class Root(NamedTuple):
         return resolve_in(self.mounted_at, path)
 
     def find(self, pattern: str) -> list[str]:
-        """The paths that match, and lead to something. Only the last part may hold wildcards."""
+        """Returns the matching paths, without dangling symlinks. Only the last component may have wildcards."""
         folder, name = posixpath.split(pattern)
         names = fnmatch.filter(names_in(self._seen(folder)), name) if "*" in name else [name]
         paths = (posixpath.join(folder, name) for name in names)
@@ -56,4 +64,7 @@ class Root(NamedTuple):
         return [path for folder in folders for path in self.find(posixpath.join(folder, pattern))]
 
     def first(self, folders: Iterable[str], pattern: str) -> str | None:
-        return next((found[0] for folder in folders if (found := self.find(posixpath.join(folder, pattern)))), None)
+        for folder in folders:
+            if found := self.find(posixpath.join(folder, pattern)):
+                return found[0]
+        return None

@@ -1,4 +1,4 @@
-"""CDI spec files, under the names that NVIDIA's plugin gives them, so that running pods outlive a swap."""
+"""Writes CDI spec files. They have the names that NVIDIA's plugin uses, so running pods survive a switch of plugin."""
 
 import contextlib
 import json
@@ -18,10 +18,12 @@ VENDOR = "k8s.device-plugin.nvidia.com"
 
 
 class SpecNotWritten(IncompleteSpec):
+    """A spec could not be written. The old one on disk may still be right for some devices."""
+
     def __init__(self, problem: str, covered: set[str]) -> None:
         super().__init__(problem)
         self.covered = covered
-        """The devices that the spec on disk describes as the new one would."""
+        """The devices whose entries in the old spec are the same as in the new one."""
 
 
 def device_name(cdi_class: str, name: str) -> str:
@@ -33,7 +35,7 @@ def spec_path(settings: Settings, cdi_class: str) -> Path:
 
 
 def specs_on_disk(settings: Settings) -> object:
-    """Differs once one of ours has come, gone or been written to."""
+    """Returns a fingerprint that changes when one of our spec files is created, removed or modified."""
     stamps = {}
     for name in names_in(settings.cdi_root):
         if name.startswith(VENDOR):
@@ -50,18 +52,18 @@ def write_spec(
     common: Edits,
     annotations: Mapping[str, Mapping[str, str]] | None = None,
 ) -> None:
-    """Replaces the spec in one step, if it differs. One with no devices is removed, since runtimes refuse it."""
+    """Replaces the spec atomically, if it has changed. An empty spec is removed, because runtimes reject it."""
     path = spec_path(settings, cdi_class)
     text = spec_text(settings, f"{VENDOR}/{cdi_class}", devices, common, annotations or {})
     try:
         if not devices:
             path.unlink(missing_ok=True)
         elif not path.exists() or path.read_bytes() != text:
-            replace_file(path, text, 0o644)  # Runtimes read only *.json and *.yaml, so never its unfinished copy.
-            log.info("Wrote the CDI spec %s, which was missing or not as it should be", path)
+            replace_file(path, text, 0o644)  # Runtimes read only *.json and *.yaml, so they ignore the temporary file.
+            log.info("Wrote the CDI spec %s, which was missing or out of date", path)
     except OSError as error:
         problem = f"cannot write {path}: {error.strerror}; make it writable, or set --cdi-root"
-        raise SpecNotWritten(problem, _already_right(path, json.loads(text))) from None
+        raise SpecNotWritten(problem, _devices_up_to_date(path, json.loads(text))) from None
 
 
 def spec_text(
@@ -73,7 +75,7 @@ def spec_text(
 ) -> bytes:
     hooks = settings.cdi_hook_path, settings.cdi_disabled_hooks
     spec = {
-        # The lowest that will do: an older runtime drops a newer spec whole.
+        # Use the lowest version that works, because an older runtime ignores a newer spec entirely.
         "cdiVersion": "0.6.0" if annotations else "0.5.0",
         "kind": kind,
         "devices": [
@@ -86,7 +88,7 @@ def spec_text(
     return json.dumps(spec, indent=2).encode()
 
 
-def _already_right(path: Path, wanted: dict[str, Any]) -> set[str]:
+def _devices_up_to_date(path: Path, wanted: dict[str, Any]) -> set[str]:
     try:
         old = json.loads(path.read_bytes())
         same_common = old["containerEdits"] == wanted["containerEdits"]

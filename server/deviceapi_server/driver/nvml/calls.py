@@ -1,4 +1,4 @@
-"""The three ways in which an error of NVML's is taken."""
+"""Three ways to handle an NVML error: raise it as a DriverError, ignore a missing feature, or ignore it outright."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from deviceapi_server.driver.interface import DriverError
 
 Handle = Any
 
-# How NVML says that this GPU, this driver or this process does not have the feature.
+# The errors with which NVML says that a feature is unavailable to this GPU, driver or process.
 _ABSENT = {
     nvml.NVML_ERROR_NOT_SUPPORTED,
     nvml.NVML_ERROR_FUNCTION_NOT_FOUND,
@@ -22,7 +22,7 @@ _ABSENT = {
 
 @contextlib.contextmanager
 def translated(action: str) -> Iterator[None]:
-    """For a call that the whole driver depends on."""
+    """Turns an NVML error into a DriverError. Use it for calls without which the driver is unusable."""
     try:
         yield
     except nvml.NVMLError as error:
@@ -34,7 +34,7 @@ def is_absent(error: nvml.NVMLError) -> bool:
 
 
 def optional(function: Callable[..., Any], *arguments: object) -> Any | None:
-    """None for a feature that is absent. Any other error is raised."""
+    """Calls an NVML function, and returns None if the feature is unavailable. Any other error is raised."""
     try:
         return function(*arguments)
     except nvml.NVMLError as error:
@@ -43,8 +43,8 @@ def optional(function: Callable[..., Any], *arguments: object) -> Any | None:
         return None
 
 
-def dispensable(function: Callable[..., Any], *arguments: object) -> Any | None:
-    """For a fact that a GPU can be served without. None for any error, unless the GPU is lost."""
+def best_effort(function: Callable[..., Any], *arguments: object) -> Any | None:
+    """Calls an NVML function for an inessential fact. Returns None on any error, except that a lost GPU raises."""
     try:
         return function(*arguments)
     except nvml.NVMLError as error:

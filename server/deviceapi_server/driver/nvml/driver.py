@@ -1,4 +1,4 @@
-"""NVML as the server's `Driver`."""
+"""Implements the server's `Driver` interface with NVML."""
 
 import contextlib
 import itertools
@@ -18,15 +18,15 @@ from deviceapi_server.driver.nvml.loading import Loader, unsupported
 from deviceapi_server.driver.nvml.probing import probe_gpu, probe_of_error, processes_on
 from deviceapi_server.driver.nvml.vitals import read_vitals, take_readings
 
-# A DGX Station drives its screens with one of these. NVIDIA's plugin knows them by the same names.
+# A DGX Station drives its screens with one of these. NVIDIA's plugin recognizes them by the same names.
 DISPLAY_ADAPTERS = ("DGX Display", "NVIDIA DGX Display")
 
 
 class NvmlDriver:
-    """One GPU's errors stay with that GPU: only those of NVML as a whole are raised."""
+    """The real driver. An error on one GPU goes into that GPU's result, and only NVML-wide errors are raised."""
 
     def __init__(self, root: Root | Callable[[], Root], kernel: Kernel) -> None:
-        """A function for `root` is asked at each opening, since the driver may be installed after we start."""
+        """If `root` is a function, every `open` calls it, because the driver may be installed after we start."""
         self._loader = Loader(root if callable(root) else lambda: root, kernel)
         self._kernel = kernel
         self._handles: dict[str, Handle] = {}
@@ -45,13 +45,14 @@ class NvmlDriver:
             return int(nvml.nvmlDeviceGetCount())
 
     def discover(self) -> Discovery:
-        with translated("tell its version"):
+        with translated("report its version"):
             version = nvml.nvmlSystemGetDriverVersion()
         gpus = {}
         unreadable = {}
         displays = {}
         problems = {}
-        for index in range(count := self.count()):
+        count = self.count()
+        for index in range(count):
             uuid = ""
             try:
                 handle = nvml.nvmlDeviceGetHandleByIndex(index)
@@ -74,9 +75,9 @@ class NvmlDriver:
 
         on_the_bus = None
         if not _is_shown_only_some_gpus():
-            nameless = sorted(problems.keys() - {hardware.index for hardware in unreadable.values()})
-            # NVML numbers its GPUs in the order of their addresses. One that it does not list comes after them all.
-            indexes = itertools.chain(nameless, itertools.count(count))
+            indexes_without_uuid = sorted(problems.keys() - {hardware.index for hardware in unreadable.values()})
+            # NVML numbers GPUs in PCI address order. One that it does not list gets an index after all the others.
+            indexes = itertools.chain(indexes_without_uuid, itertools.count(count))
             for uuid, known in self._kernel.gpus_of_the_module().items():
                 if uuid not in gpus and known.product_name not in DISPLAY_ADAPTERS:
                     known.index = unreadable[uuid].index if uuid in unreadable else next(indexes)
@@ -129,6 +130,6 @@ class NvmlDriver:
 
 
 def _is_shown_only_some_gpus() -> bool:
-    """Whether NVIDIA's runtime was given a list for our container. The kernel's accounts then include the others."""
+    """Returns whether NVIDIA's runtime limits our container to some GPUs. The kernel still lists all of them."""
     visible = os.environ.get("NVIDIA_VISIBLE_DEVICES", "")
     return visible not in ("", "all", "none", "void") and not visible.startswith("/")

@@ -1,4 +1,4 @@
-"""Reads what NVML and the kernel say about each GPU."""
+"""Reads each GPU's hardware description, links and MIG devices from NVML and the kernel."""
 
 import contextlib
 import math
@@ -12,10 +12,10 @@ import pynvml as nvml
 from deviceapi.wire.device_v1alpha1 import Hardware, MigDevice
 from deviceapi_server.driver.interface import MigLayout
 from deviceapi_server.driver.kernel import Kernel
-from deviceapi_server.driver.nvml.calls import Handle, dispensable, optional
+from deviceapi_server.driver.nvml.calls import Handle, best_effort, optional
 
 _PCIE_LEVELS = {0: "Board", 10: "Switch", 20: "Switches", 30: "HostBridge", 40: "NumaNode", 50: "System"}
-# By NVML_GPU_INSTANCE_PROFILE_*, whose newer names older bindings lack.
+# The keys are the values of NVML_GPU_INSTANCE_PROFILE_*, because older bindings lack the newer constants.
 _PROFILE_SUFFIXES = {
     7: "+me",
     8: "+me",
@@ -43,12 +43,12 @@ _ARCHITECTURES = dict(enumerate((
 
 def describe(handle: Handle, index: int, driver_version: str, kernel: Kernel) -> Hardware:
     address = _pci_address(nvml.nvmlDeviceGetPciInfo(handle))
-    addressing = _named(_ADDRESSING_MODES, getattr(nvml, "nvmlDeviceGetAddressingMode", None), handle)
-    capability = dispensable(nvml.nvmlDeviceGetCudaComputeCapability, handle)
-    cuda = dispensable(nvml.nvmlSystemGetCudaDriverVersion)
+    addressing = _enum_name(_ADDRESSING_MODES, getattr(nvml, "nvmlDeviceGetAddressingMode", None), handle)
+    capability = best_effort(nvml.nvmlDeviceGetCudaComputeCapability, handle)
+    cuda = best_effort(nvml.nvmlSystemGetCudaDriverVersion)
     hardware = Hardware(
         product_name=nvml.nvmlDeviceGetName(handle),
-        serial=dispensable(nvml.nvmlDeviceGetSerial, handle),
+        serial=best_effort(nvml.nvmlDeviceGetSerial, handle),
         memory_bytes=_memory_bytes(handle),
         index=index,
         minor_number=nvml.nvmlDeviceGetMinorNumber(handle),
@@ -57,8 +57,8 @@ def describe(handle: Handle, index: int, driver_version: str, kernel: Kernel) ->
         driver_version=driver_version,
         mig_enabled=is_mig_enabled(handle),
         coherent=addressing == "ATS",
-        brand=_named(_BRANDS, nvml.nvmlDeviceGetBrand, handle),
-        architecture=_named(_ARCHITECTURES, nvml.nvmlDeviceGetArchitecture, handle),
+        brand=_enum_name(_BRANDS, nvml.nvmlDeviceGetBrand, handle),
+        architecture=_enum_name(_ARCHITECTURES, nvml.nvmlDeviceGetArchitecture, handle),
         compute_capability=".".join(map(str, capability or ())),
         cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else "",
         pcie_root=kernel.pcie_root(address),
@@ -71,14 +71,18 @@ def describe(handle: Handle, index: int, driver_version: str, kernel: Kernel) ->
     return hardware
 
 
-def _named(names: Mapping[int, str], query: Callable[[Handle], int] | None, handle: Handle) -> str:
-    """Older bindings lack some queries."""
-    number = query and dispensable(query, handle)
+def _enum_name(names: Mapping[int, str], query: Callable[[Handle], int] | None, handle: Handle) -> str:
+    """Returns the name of the enum value that `query` gives, or "". `query` is None if older bindings lack it."""
+    number = query and best_effort(query, handle)
     return "" if number is None else names.get(number, "Unknown")
 
 
 def _memory_bytes(handle: Handle) -> int:
-    """MIG resources are named by it. So only a GPU that awaits a reset, and is then read again, may withhold it."""
+    """Returns the GPU's total memory, or 0 if it is unavailable.
+
+    MIG resource names depend on it, so a failure is tolerated only for a GPU that awaits a reset, after which it is
+    read again.
+    """
     try:
         memory = optional(nvml.nvmlDeviceGetMemoryInfo, handle)
     except nvml.NVMLError as error:
@@ -89,7 +93,10 @@ def _memory_bytes(handle: Handle) -> int:
 
 
 def add_links(handles: Mapping[str, Handle], gpus: Mapping[str, Hardware]) -> None:
-    """Links only guide placement, so one that cannot be read is left out and its GPU is still served."""
+    """Adds the NVLink and PCIe links between the GPUs.
+
+    Links only guide placement, so an unreadable link is left out, and its GPU is still served.
+    """
     for uuid, hardware in gpus.items():
         peers: Counter[str] = Counter()
         for link in range(nvml.NVML_NVLINK_MAX_LINKS):
@@ -144,7 +151,7 @@ def _mig_devices(gpu: Handle, hardware: Hardware) -> Iterator[MigDevice]:
         attributes = nvml.nvmlDeviceGetAttributes(handle)
         instance = f"gpu{hardware.minor_number}/gi{gi}"
         capabilities = (f"{instance}/access", f"{instance}/ci{ci}/access")
-        # It takes the MIG monitor capability.
+        # This call needs the MIG monitor capability.
         instance_handle = optional(nvml.nvmlDeviceGetGpuInstanceById, gpu, gi)
         info = None if instance_handle is None else nvml.nvmlGpuInstanceGetInfo(instance_handle)
         yield MigDevice(
@@ -176,8 +183,11 @@ def _capability_minors() -> dict[str, str]:
 
 
 def _profile(gpu: Handle, mig: Handle, profile_id: int | None, attributes: Any, total_bytes: int) -> str:
-    """The name as NVIDIA's plugin works it out, since resources are named for it. NVML's own may round differently."""
-    if profile_id is None or not total_bytes:  # Both take the MIG monitor capability.
+    """Computes a MIG profile's name as NVIDIA's plugin does.
+
+    Resources are named after it, and NVML's own name may round differently.
+    """
+    if profile_id is None or not total_bytes:  # Reading either needs the MIG monitor capability.
         return str(nvml.nvmlDeviceGetName(mig).rpartition("MIG ")[2])
     suffix = ""
     for number, text in _PROFILE_SUFFIXES.items():
@@ -193,6 +203,6 @@ def _profile(gpu: Handle, mig: Handle, profile_id: int | None, attributes: Any, 
 
 
 def _profile_info(gpu: Handle, number: int) -> Any | None:
-    """Driver 470 has only the first version of this call."""
+    """Queries a profile, falling back to version 1 of the call, which is all that driver 470 has."""
     query = nvml.nvmlDeviceGetGpuInstanceProfileInfo
     return optional(query, gpu, number) or optional(query, gpu, number, 1)

@@ -1,4 +1,4 @@
-"""Loads and starts NVML, and tells the failures that may pass from those that this process cannot outlive."""
+"""Loads and initializes NVML, and separates the failures worth retrying from those that need a process restart."""
 
 import ctypes
 from collections.abc import Callable
@@ -21,6 +21,8 @@ _REMEDIES = {
 
 
 class Loader:
+    """Initializes NVML, remembering which library this process loaded, since it can never load another."""
+
     def __init__(self, find_root: Callable[[], Root], kernel: Kernel) -> None:
         self._find_root = find_root
         self._kernel = kernel
@@ -28,7 +30,7 @@ class Loader:
         self._has_started = False
 
     def start(self) -> None:
-        """Raises DriverError if it may work later, and SetupError if that takes a new process or container."""
+        """Initializes NVML. Raises DriverError if a retry may work, or SetupError if it needs a new process."""
         if _WSL_DEVICE.exists():
             raise unsupported("WSL")
         root = self._find_root()
@@ -44,7 +46,10 @@ class Loader:
         self._has_started = True
 
     def _load_library(self, root: Root) -> str | None:
-        """nvidia-ml-py loads it by name alone, once, and so takes a copy that is already loaded."""
+        """Preloads NVML from the driver root, and returns its path within that root.
+
+        nvidia-ml-py loads the library once, by name alone, and so picks up the copy that is already loaded.
+        """
         found = find_nvml(root.mounted_at)
         library = f"/{found.relative_to(root.mounted_at)}" if found else None
         if library and not self._first_library:
@@ -59,9 +64,9 @@ class Loader:
         if error.value == nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
             if library not in (None, self._first_library):
                 return f"the driver's library is now {library}, and a process cannot load a second"
-            if self._has_started:  # A runtime mounted the old library into our container, and we see no other.
+            if self._has_started:  # The runtime mounted the old library into our container, and no other is visible.
                 return "the kernel module has been replaced, and this process has the old one's library"
-        # NVML calls a revoked device an unknown error, as it does many things that a restart would not cure.
+        # NVML reports revoked device access as an unknown error, like many faults that a restart would not fix.
         if self._has_started and (error.value == nvml.NVML_ERROR_NO_PERMISSION or self._kernel.forbids_the_driver()):
             return f"NVML cannot start again ({error}): this container has lost its access to /dev/nvidia*"
         return ""

@@ -1,4 +1,4 @@
-"""Asks NVML how one GPU is now."""
+"""Probes one GPU's health through NVML, and lists the processes that use it."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,7 +18,10 @@ _PROCESS_QUERIES = (
 
 
 def probe_gpu(handle: Handle, kernel: Kernel, subscribe: Callable[[], bool]) -> Probe:
-    """Each query is made whatever the other answered: a GPU that fails one may be the one that asks for a reset."""
+    """Queries a GPU's memory and its recovery action.
+
+    Both queries always run, because a GPU that fails one may be asking for a reset through the other.
+    """
     errors = []
     action = None
     memory_is_forbidden = False
@@ -33,14 +36,14 @@ def probe_gpu(handle: Handle, kernel: Kernel, subscribe: Callable[[], bool]) -> 
     except nvml.NVMLError as error:
         errors.append(error)
 
-    answers = [probe_of_error(error) for error in errors]
-    if lost := next((answer for answer in answers if answer.absent), None):
+    error_probes = [probe_of_error(error) for error in errors]
+    if lost := next((failed for failed in error_probes if failed.absent), None):
         return lost
-    probe = Probe(error=next((answer.error for answer in answers if answer.error), ""), recovery_action=action)
-    if not probe.asks_for_recovery and any(answer.asks_for_recovery for answer in answers):
+    probe = Probe(error=next((failed.error for failed in error_probes if failed.error), ""), recovery_action=action)
+    if not probe.asks_for_recovery and any(failed.asks_for_recovery for failed in error_probes):
         probe = replace(probe, recovery_action=nvml.NVML_GPU_RECOVERY_ACTION_GPU_RESET)
     layout = mig_layout(handle)
-    # The kernel gives a split GPU's memory to holders of the MIG monitor capability, and its Xids to those and to root.
+    # In MIG mode, reading the memory needs the MIG monitor capability. Receiving Xids needs that capability or root.
     is_refused = memory_is_forbidden and bool(layout and layout.enabled)
     return replace(
         probe,
@@ -66,14 +69,17 @@ def _recovery_action(handle: Handle) -> int | None:
     fields = optional(nvml.nvmlDeviceGetFieldValues, handle, [nvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION])
     if not fields:
         return None
-    verdict = fields[0].nvmlReturn
-    if verdict in (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_RESET_REQUIRED):
-        raise nvml.NVMLError(verdict)
-    return int(fields[0].value.uiVal) if verdict == nvml.NVML_SUCCESS else None
+    status = fields[0].nvmlReturn
+    if status in (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_RESET_REQUIRED):
+        raise nvml.NVMLError(status)
+    return int(fields[0].value.uiVal) if status == nvml.NVML_SUCCESS else None
 
 
 def processes_on(gpu: Handle) -> list[int]:
-    """Raises NVMLError if it cannot tell. A split GPU answers only the privileged, so its instances are asked."""
+    """Returns the PIDs that use a GPU, or raises NVMLError.
+
+    In MIG mode it queries each MIG device, because the whole GPU answers only privileged callers.
+    """
     handles = [handle for _, handle in mig_handles(gpu)] if is_mig_enabled(gpu) else [gpu]
     pids = set()
     for handle in handles:

@@ -1,4 +1,4 @@
-"""Asks NVML for a GPU's vitals and readings. Each query stands alone: an error leaves out only its own answer."""
+"""Reads a GPU's vitals and readings from NVML. A query that fails leaves out only its own fields."""
 
 import contextlib
 import ctypes
@@ -38,7 +38,7 @@ _RETIREMENT_CAUSES = (
 
 def read_vitals(gpu: Handle, *, only_fast: bool) -> Vitals:
     if only_fast:
-        return Vitals(**_answers(gpu, [_slowdown]))
+        return Vitals(**_run_queries(gpu, [_slowdown]))
     vitals = Vitals()
     for name, query in _VITALS.items():
         try:
@@ -50,10 +50,10 @@ def read_vitals(gpu: Handle, *, only_fast: bool) -> Vitals:
 
 
 def take_readings(gpu: Handle) -> Readings:
-    return Readings(**_answers(gpu, _READINGS))
+    return Readings(**_run_queries(gpu, _READINGS))
 
 
-def _answers(gpu: Handle, queries: Iterable[_Query]) -> dict[str, Any]:
+def _run_queries(gpu: Handle, queries: Iterable[_Query]) -> dict[str, Any]:
     fields: dict[str, object] = {}
     for query in queries:
         with contextlib.suppress(nvml.NVMLError):
@@ -62,7 +62,7 @@ def _answers(gpu: Handle, queries: Iterable[_Query]) -> dict[str, Any]:
 
 
 def _clock_reasons(gpu: Handle) -> int:
-    """The older name is all that drivers before 535 have, and is deprecated since."""
+    """Returns the bit mask of clock event reasons. Drivers before 535 have only the older, deprecated call."""
     try:
         return int(nvml.nvmlDeviceGetCurrentClocksEventReasons(gpu))
     except nvml.NVMLError as error:
@@ -99,7 +99,7 @@ def _remapped_rows(gpu: Handle) -> dict[str, object]:
 
 
 def _nvlinks(gpu: Handle) -> dict[str, object]:
-    """If one link's state cannot be read, how many are up is unknown."""
+    """Counts the NVLinks that are up, and lists those that are down. One unreadable link fails the whole query."""
     states = {}
     for link in range(nvml.NVML_NVLINK_MAX_LINKS):
         try:
@@ -112,7 +112,7 @@ def _nvlinks(gpu: Handle) -> dict[str, object]:
 
 
 class _FabricInfo(ctypes.Structure):
-    """nvml.h's nvmlGpuFabricInfo_t. nvidia-ml-py 12.570 gives its UUID 80 bytes, and so reads no state."""
+    """nvml.h's nvmlGpuFabricInfo_t. nvidia-ml-py 12.570 declares its UUID as 80 bytes, and so misreads the state."""
 
     _fields_ = (
         ("clusterUuid", ctypes.c_uint8 * 16),
@@ -124,17 +124,19 @@ class _FabricInfo(ctypes.Structure):
 
 def _fabric(gpu: Handle) -> dict[str, object]:
     try:
-        nvml.nvmlDeviceGetGpuFabricInfo(gpu, ctypes.byref(info := _FabricInfo()))
+        info = _FabricInfo()
+        nvml.nvmlDeviceGetGpuFabricInfo(gpu, ctypes.byref(info))
     except nvml.NVMLError as error:
         if not is_absent(error):
             raise
-        nvml.nvmlDeviceGetGpuFabricInfoV(gpu, ctypes.byref(info := nvml.c_nvmlGpuFabricInfoV_t()))
+        info = nvml.c_nvmlGpuFabricInfoV_t()
+        nvml.nvmlDeviceGetGpuFabricInfoV(gpu, ctypes.byref(info))
     state = _FABRIC_STATES.get(info.state)
     if state != "Completed":
         return {"fabric_state": state}
-    if info.status != nvml.NVML_SUCCESS:  # It means something only once the state is complete.
+    if info.status != nvml.NVML_SUCCESS:  # The status is valid only once the state is Completed.
         return {"fabric_state": "Failed", "fabric_error": str(nvml.NVMLError(info.status))}
-    # A node of its own, with NVSwitches but no cluster, reports zeros. Older bindings declare these bytes as text.
+    # A standalone node with NVSwitches reports a UUID of zeros. Read raw bytes, which older bindings declare as text.
     cluster = uuid.UUID(bytes=ctypes.string_at(ctypes.addressof(info) + type(info).clusterUuid.offset, 16))
     return {"fabric_state": state, "fabric_clique": f"{cluster}.{info.cliqueId}" if cluster.int else None}
 
@@ -145,7 +147,7 @@ def _utilization(gpu: Handle) -> dict[str, object]:
 
 
 def _memory_used(gpu: Handle) -> dict[str, object]:
-    """As nvidia-smi has it, less what the driver reserves. Drivers before 510 do not tell that apart."""
+    """Reads the used memory as nvidia-smi does, without the driver's reserve. Drivers before 510 include it."""
     with contextlib.suppress(nvml.NVMLError):
         return {"memory_used_bytes": nvml.nvmlDeviceGetMemoryInfo(gpu, nvml.nvmlMemory_v2).used}
     return {"memory_used_bytes": nvml.nvmlDeviceGetMemoryInfo(gpu).used}
@@ -157,7 +159,7 @@ def _named_clock_reasons(gpu: Handle) -> dict[str, object]:
 
 
 def _retired_pages(gpu: Handle) -> dict[str, object]:
-    return {"retired_pages": sum(len(nvml.nvmlDeviceGetRetiredPages(gpu, each)) for each in _RETIREMENT_CAUSES)}
+    return {"retired_pages": sum(len(nvml.nvmlDeviceGetRetiredPages(gpu, cause)) for cause in _RETIREMENT_CAUSES)}
 
 
 _VITALS: dict[str, _Query] = {

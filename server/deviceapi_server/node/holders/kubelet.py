@@ -1,4 +1,4 @@
-"""What the kubelet can be asked: through its pod-resources socket, and from its device manager's checkpoint."""
+"""A client for the kubelet's pod-resources socket and its device manager's checkpoint file."""
 
 import asyncio
 import json
@@ -12,13 +12,15 @@ from deviceapi.internal.runtime.sockets import call_once
 from deviceapi.wire.pod_resources_v1 import HealthyDevices, PodList
 from deviceapi_server.system.sockets import Identity, identity
 
-_ANSWER_SECONDS = 3.0
+_CALL_SECONDS = 3.0
 
 
 class Listing(NamedTuple):
+    """The kubelet's pod list, and which kubelet process gave it."""
+
     pods: PodList
     kubelet: Identity
-    """Differs after the kubelet has restarted."""
+    """The identity of the kubelet's socket, which changes when the kubelet restarts."""
 
 
 class CheckpointEntry(NamedTuple):
@@ -31,11 +33,11 @@ class CheckpointEntry(NamedTuple):
 class Checkpoint(NamedTuple):
     entries: frozenset[CheckpointEntry] = frozenset()
     version: Identity | None = None
-    """Differs each time that it is written."""
+    """The file's identity, which changes with every write."""
 
 
 class Kubelet:
-    """Each question raises ConnectionError if the kubelet does not answer it."""
+    """Queries the kubelet. Every method raises ConnectionError if it gets no usable answer."""
 
     def __init__(self, pod_resources_socket: Path, plugins_folder: Path) -> None:
         self._socket = pod_resources_socket
@@ -44,30 +46,33 @@ class Kubelet:
 
     async def list_pods(self) -> Listing:
         kubelet = identity(self._socket)
-        pods = await self._ask("List", PodList)
+        pods = await self._call("List", PodList)
         if kubelet is None or identity(self._socket) != kubelet:
             raise ConnectionError("the kubelet is restarting")
         return Listing(pods, kubelet)
 
     async def has_healthy_devices(self, resource: str) -> bool:
-        """It has none from the moment at which it has let go of the resource's last plugin."""
-        healthy = await self._ask("GetAllocatableResources", HealthyDevices)
-        return any(each.resource_name == resource and each.device_ids for each in healthy.devices)
+        """Returns whether the kubelet counts any of a resource's devices as healthy.
+
+        That becomes false as soon as the kubelet has disconnected from the resource's last plugin.
+        """
+        healthy = await self._call("GetAllocatableResources", HealthyDevices)
+        return any(entry.resource_name == resource and entry.device_ids for entry in healthy.devices)
 
     async def read_checkpoint(self) -> Checkpoint:
-        """Every container's NVIDIA devices, as of when the kubelet last wrote them down."""
+        """Returns every container's NVIDIA devices, as of the kubelet's last write of its checkpoint."""
         version = identity(self._checkpoint_path)
         if version != self._checkpoint.version:
             entries = await asyncio.to_thread(_entries_in, self._checkpoint_path) if version else frozenset()
             self._checkpoint = Checkpoint(entries, version)
         return self._checkpoint
 
-    async def _ask(self, method: str, answer: Any) -> Any:
+    async def _call(self, method: str, answer: Any) -> Any:
         socket = self._socket
         if identity(socket) is None:
             raise ConnectionError(f"there is no socket at {socket}; mount it, or set --pod-resources-socket")
         try:
-            return answer.FromString(await call_once(socket, f"/v1.PodResourcesLister/{method}", b"", _ANSWER_SECONDS))
+            return answer.FromString(await call_once(socket, f"/v1.PodResourcesLister/{method}", b"", _CALL_SECONDS))
         except grpc.aio.AioRpcError as error:
             raise ConnectionError(f"{socket} answers {error.code().name}") from None
         except DecodeError:

@@ -15,7 +15,7 @@ _OTHER_VENDORS = ("amd.com", "intel.com")
 
 
 class Owners:
-    """Tells which GPU a device is, or is a part of."""
+    """Maps a device that the kubelet names to the GPU that it is, or is a part of."""
 
     def __init__(self, records: Collection[GpuRecord]) -> None:
         self._by_uuid = {record.uuid: record.uuid for record in records}
@@ -32,13 +32,18 @@ class Owners:
         return self._by_uuid.get(uuid)
 
     def of_claimed(self, device: ClaimedDevice) -> set[tuple[str, str]]:
-        """Each GPU's UUID, with its device's. Raises ConnectionError for what may be any NVIDIA GPU."""
-        if device.driver == DRIVER and (minor := re.match(r"gpu-(\d+)(-|$)", device.name)):
+        """Returns the (GPU UUID, device UUID) pairs of a DRA device.
+
+        Raises ConnectionError for a device that may be an NVIDIA GPU but cannot be identified, since the holders are
+        then unknown.
+        """
+        minor = re.match(r"gpu-(\d+)(-|$)", device.name)
+        if device.driver == DRIVER and minor:
             gpus = (uuid for uuid, number in self._minors.items() if number == int(minor[1]))
             return {(uuid, self._migs.get((uuid, device.name), uuid)) for uuid in gpus}
         if device.driver == DRIVER and device.name.partition("-")[0] in AUXILIARY_NAMES:
             return set()
-        names = " ".join([device.name, *(each.name for each in device.cdi_devices)])
+        names = " ".join([device.name, *(cdi.name for cdi in device.cdi_devices)])
         if uuids := _UUID.findall(names):
             return {(self._by_uuid[uuid], uuid) for uuid in uuids if uuid in self._by_uuid}
         if _looks_like_a_gpu(device) and not device.driver.endswith(_OTHER_VENDORS):
@@ -49,12 +54,14 @@ class Owners:
 
 
 def _looks_like_a_gpu(device: ClaimedDevice) -> bool:
-    """A network device may be named after the GPU beside it, as gpu0rdma0 is."""
-    kinds = [device.driver, *(each.name.partition("=")[0] for each in device.cdi_devices)]
+    """Guesses whether another driver's device is a GPU. A NIC that is named after a GPU, like gpu0rdma0, is not."""
+    kinds = [device.driver, *(cdi.name.partition("=")[0] for cdi in device.cdi_devices)]
     return any("gpu" in kind.lower() for kind in kinds) or bool(re.fullmatch(r"gpu-?\d+", device.name))
 
 
 class _Hold(NamedTuple):
+    """One device that a container holds, and the UUID of its GPU."""
+
     gpu: str
     device_id: str
     resource: str
@@ -63,7 +70,7 @@ class _Hold(NamedTuple):
 
 
 def listed_holders(pods: PodList, owners: Owners) -> dict[str, list[Allocation]]:
-    """By the GPU's UUID."""
+    """Returns the containers that hold each GPU, by the GPU's UUID."""
     holds = {
         (pod.namespace, pod.name, container.name, hold)
         for pod in pods.pods
@@ -81,21 +88,22 @@ def listed_holders(pods: PodList, owners: Owners) -> dict[str, list[Allocation]]
 
 
 def claimed_in(pods: PodList) -> frozenset[Claimed]:
+    """Returns the claim's key and the device's name for every listed device of our DRA driver."""
     claims = (claim for pod in pods.pods for container in pod.containers for claim in container.claims)
     return frozenset(
-        (f"{claim.namespace}/{claim.name}", each.name)
+        (f"{claim.namespace}/{claim.name}", device.name)
         for claim in claims
-        for each in claim.devices
-        if each.driver == DRIVER
+        for device in claim.devices
+        if device.driver == DRIVER
     )
 
 
 def _holds_of(container: Container, owners: Owners) -> Iterator[_Hold]:
     for devices in container.devices:
         if devices.resource_name.startswith("nvidia.com/"):
-            yield from (
-                _Hold(gpu, id, devices.resource_name) for id in devices.device_ids if (gpu := owners.of_device_id(id))
-            )
+            for id in devices.device_ids:
+                if gpu := owners.of_device_id(id):
+                    yield _Hold(gpu, id, devices.resource_name)
     for claim in container.claims:
         for device in claim.devices:
             for gpu, uuid in owners.of_claimed(device):

@@ -1,4 +1,4 @@
-"""Which containers hold each GPU, from the kubelet's pod-resources socket. It has no watch, so it is polled."""
+"""Tracks which containers hold each GPU, by polling the kubelet's pod-resources socket, which has no watch."""
 
 import asyncio
 import contextlib
@@ -24,19 +24,20 @@ from deviceapi_server.node.model.inventory import Inventory
 from deviceapi_server.node.model.view import NodeView
 from deviceapi_server.system.parts import Part
 from deviceapi_server.system.sockets import Identity
+from deviceapi_server.system.standing_warnings import StandingWarnings
 from deviceapi_server.system.triggers import Trigger
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 2.0
-# With no GPU held there is nothing to end, and a new holder comes through Allocate, which does not wait for a poll.
+# While no GPU is held, polls can be rare: no holder can end, and Allocate reports a new one at once.
 IDLE_POLL_SECONDS = 10.0
 _PENDING_POLL_SECONDS = 0.25
-# An allocation that the kubelet has not listed by then belonged to a pod that failed admission.
+# An allocation that the kubelet has not listed within this time belonged to a pod that failed admission.
 PENDING_SECONDS = 30.0
-# Confirmations are not news, so they are stored only this often.
+# An unchanged holder's confirmed_time is refreshed only this often, to avoid a write for every poll.
 _RECONFIRM_SECONDS = 60.0
-# A few hundred devices, which take a few milliseconds. A longer list is read on a thread.
+# A list of this size has a few hundred devices, and takes a few milliseconds. A longer one is processed on a thread.
 _QUICK_LISTING_BYTES = 16 * 1024
 
 
@@ -49,7 +50,10 @@ class _Pending(NamedTuple):
 
 
 class HolderTracker(Part):
-    """Keeps each GPU's holders in the inventory. When the kubelet cannot be believed they are unknown, never none."""
+    """Keeps each GPU's holders up to date in the inventory.
+
+    When the kubelet is unreachable or its list cannot be trusted, the holders are marked unknown, never empty.
+    """
 
     def __init__(
         self,
@@ -64,8 +68,8 @@ class HolderTracker(Part):
         self._inventory = inventory
         self._clock = clock
         self._is_a_device_plugin = settings.plugin_kubelet is not None
-        is_told_of_allocations = settings.dra or self._is_a_device_plugin
-        self._idle_poll_seconds = IDLE_POLL_SECONDS if is_told_of_allocations else POLL_SECONDS
+        sees_allocations = settings.dra or self._is_a_device_plugin
+        self._idle_poll_seconds = IDLE_POLL_SECONDS if sees_allocations else POLL_SECONDS
         # A static pod's name ends in the node's, which may have a domain that our host name lacks.
         self._static_pod = re.compile(rf"-{re.escape(settings.node.lower().partition('.')[0])}(\.|$)")
         self.trigger = Trigger(clock)
@@ -73,28 +77,30 @@ class HolderTracker(Part):
         self._pending: dict[str, _Pending] = {}
         self._refreshing = asyncio.Lock()
         self._pacer = Pacer()
-        self._problem = ""
+        self._warnings = StandingWarnings(log, "The GPUs' holders are unknown: %s")
         self._claims: Sequence[PreparedClaim] = ()
         self._admins: set[Claimed] = set()
         self.listed_claims: frozenset[Claimed] | None = None
-        """Those of our driver's name that the kubelet lists. None while it cannot be believed."""
+        """The claimed devices of our DRA driver that the kubelet lists, or None while its list cannot be trusted."""
         self.on_listed_claims: Callable[[], None] = lambda: None
-        inventory.subscribe(self._follow_view)
+        inventory.subscribe(self._on_view_change)
 
     def note_allocation(self, gpu_uuid: str, resource: str, device_ids: Sequence[str]) -> None:
-        """The devices count as held from now, though the kubelet has not yet said by whom."""
+        """Counts the devices as held from now on, before the kubelet has listed their pod."""
         if not self._pending:
             self.trigger.fire()
         self._pending |= dict.fromkeys(device_ids, _Pending(gpu_uuid, resource, self._clock.monotonic()))
         record = self._inventory.records[gpu_uuid]
         noted = {held.device_id for held in record.allocations if not held.container}
-        if unnamed := [
-            Allocation(device_id=id, resource=resource) for id in dict.fromkeys(device_ids) if id not in noted
-        ]:
+        unnamed = [Allocation(device_id=id, resource=resource) for id in dict.fromkeys(device_ids) if id not in noted]
+        if unnamed:
             self._inventory.set_holders(gpu_uuid, [*record.allocations, *unnamed], known=record.allocations_known)
 
     def note_claims(self, claims: Sequence[PreparedClaim], unrecorded_admins: Collection[Claimed]) -> None:
-        """All that are prepared. They count from now, and one that has gone counts no more."""
+        """Replaces the set of prepared DRA claims.
+
+        New claims count as holders at once, and removed ones stop counting.
+        """
         self._admins = admins_among(claims, unrecorded_admins)
         gone = set(map(key_of, self._claims)) - set(map(key_of, claims))
         self._claims = claims
@@ -108,28 +114,29 @@ class HolderTracker(Part):
             self.trigger.fire()
 
     async def believe_the_checkpoint(self) -> None:
-        """For as long as the kubelet has not said which of the pods in it still run."""
+        """Treats every pod in the checkpoint as a possible holder, until the kubelet says which of them still run."""
         with contextlib.suppress(OSError):
-            self._note_possible((await self._kubelet.read_checkpoint()).entries)
+            self._set_possible_holders((await self._kubelet.read_checkpoint()).entries)
 
     async def run(self) -> None:
-        await self.trigger.wait()  # For the GPUs to be known.
+        await self.trigger.wait()  # The first trigger comes when the GPUs have been discovered.
         while True:
             await self.refresh()
-            await self.trigger.wait(self._pause())
+            await self.trigger.wait(self._poll_interval())
 
     async def refresh(self) -> None:
+        """Queries the kubelet once, and updates every GPU's holders."""
         async with self._refreshing:
             asked_at = self._clock.monotonic()
             try:
-                listed, doubtful, doubtful_entries = await self._ask_kubelet()
+                listed, doubtful, doubtful_entries = await self._query_kubelet()
             except OSError as error:
-                # With no device plugin it only grows stale, and the last list has said all that it could.
+                # Without our device plugin the checkpoint only grows stale, and adds nothing to the last list.
                 if self._is_a_device_plugin:
                     await self.believe_the_checkpoint()
-                self._note_unknown(str(error))
+                self._mark_unknown(str(error))
                 return
-            self._problem = ""
+            self._warnings.clear()
             listed_ids = {held.device_id for allocations in listed.values() for held in allocations}
             self._pending = {
                 id: pending
@@ -139,42 +146,43 @@ class HolderTracker(Part):
             async for uuid in self._pacer.paced(list(self._inventory.records)):
                 if record := self._inventory.records.get(uuid):
                     unnamed = [
-                        Allocation(device_id=id, resource=each.resource)
-                        for id, each in self._pending.items()
-                        if each.gpu_uuid == uuid
+                        Allocation(device_id=id, resource=pending.resource)
+                        for id, pending in self._pending.items()
+                        if pending.gpu_uuid == uuid
                     ]
-                    named = self._confirmed(record, without_admins(listed.get(uuid, []), self._admins))
+                    named = self._with_confirmation_times(record, without_admins(listed.get(uuid, []), self._admins))
                     holders = [*named, *unnamed, *unlisted_holders(uuid, named, self._claims)]
                     self._inventory.set_holders(uuid, holders, known=uuid not in doubtful)
-            # Only a device plugin can have the kubelet settle them, and no GPU may be kept out for good.
-            self._note_possible(doubtful_entries if self._is_a_device_plugin else ())
+            # Only a device plugin can make the kubelet resolve doubtful entries, which would otherwise block a GPU
+            # for as long as the checkpoint file lasts.
+            self._set_possible_holders(doubtful_entries if self._is_a_device_plugin else ())
 
-    def _note_possible(self, entries: Iterable[CheckpointEntry]) -> None:
-        possible = [Allocation(device_id=each.device_id, resource=each.resource) for each in sorted(entries)]
+    def _set_possible_holders(self, entries: Iterable[CheckpointEntry]) -> None:
+        possible = [Allocation(device_id=entry.device_id, resource=entry.resource) for entry in sorted(entries)]
         self._inventory.set_possible_holders(possible)
 
-    def _follow_view(self, old: NodeView, new: NodeView) -> None:
+    def _on_view_change(self, old: NodeView, new: NodeView) -> None:
         if new.gpus is not old.gpus:
             self.trigger.fire()
 
-    def _pause(self) -> float:
-        if self._problem:
+    def _poll_interval(self) -> float:
+        if self._warnings.text:
             return POLL_SECONDS
         if self._pending:
             return _PENDING_POLL_SECONDS
-        is_idle = all(each.allocations_known and not each.allocations for each in self._inventory.records.values())
+        is_idle = all(
+            record.allocations_known and not record.allocations for record in self._inventory.records.values()
+        )
         return self._idle_poll_seconds if is_idle else POLL_SECONDS
 
-    def _note_unknown(self, problem: str) -> None:
-        if problem != self._problem:
-            log.warning("Who holds the GPUs is unknown: %s", problem)
-        self._problem = problem
+    def _mark_unknown(self, problem: str) -> None:
+        self._warnings.update([problem])
         self.listed_claims = None
         for record in list(self._inventory.records.values()):
             self._inventory.set_holders(record.uuid, record.allocations, known=False)
 
-    async def _ask_kubelet(self) -> tuple[dict[str, list[Allocation]], set[str | None], list[CheckpointEntry]]:
-        """The holders by the GPU's UUID, the GPUs that may have more, and the checkpoint's entries for those."""
+    async def _query_kubelet(self) -> tuple[dict[str, list[Allocation]], set[str | None], list[CheckpointEntry]]:
+        """Returns the holders by GPU UUID, the GPUs that may have more, and the checkpoint's entries for those."""
         checkpoint = await self._kubelet.read_checkpoint()
         listing = await self._kubelet.list_pods()
         records = self._inventory.records.values()
@@ -193,7 +201,7 @@ class HolderTracker(Part):
             self.on_listed_claims()
         of_gpus = frozenset(entry for entry in checkpoint.entries if owners.of_device_id(entry.device_id))
         unlisted = await self._init_containers.holders(of_gpus, listing.pods, listed)
-        # One that cannot be confirmed now has not ended for that.
+        # Keep a known holder that cannot be confirmed now, since it may still be running.
         doubted = [copy.copy(held) for held in on_record if held.pod_uid and held.device_id in unlisted.doubtful_ids]
         for held in (*unlisted.holders, *doubted):
             by_gpu.setdefault(owners.of_device_id(held.device_id) or "", []).append(held)
@@ -201,22 +209,26 @@ class HolderTracker(Part):
         return by_gpu, set(map(owners.of_device_id, unlisted.doubtful_ids)), doubtful_entries
 
     def _check_caught_up(self, pods: PodList, listed: list[Allocation], on_record: list[Allocation]) -> None:
-        """A restarted kubelet lists only its static pods until it has heard from the API server, whatever runs."""
-        has_heard = any(not self._static_pod.search(pod.name) for pod in pods.pods)
-        if not (has_heard or {held.device_id for held in on_record} <= {held.device_id for held in listed}):
+        """Raises ConnectionError if a restarted kubelet's list may be incomplete.
+
+        Until it has synced with the API server, a kubelet lists only its static pods, whatever else is running.
+        """
+        has_synced = any(not self._static_pod.search(pod.name) for pod in pods.pods)
+        if not (has_synced or {held.device_id for held in on_record} <= {held.device_id for held in listed}):
             raise ConnectionError("the kubelet lists none of the cluster's pods, as it does just after a restart")
 
-    def _confirmed(self, record: GpuRecord, listed: list[Allocation]) -> list[Allocation]:
+    def _with_confirmation_times(self, record: GpuRecord, listed: list[Allocation]) -> list[Allocation]:
+        """Stamps the holders with the current time, unless they are unchanged and were confirmed recently."""
         now = self._clock.now()
         before = [held for held in record.allocations if held.container]
-        # They were all confirmed at once.
+        # All of a GPU's holders share one confirmation time.
         age = (now - before[0].confirmed_time.ToDatetime(UTC)).total_seconds() if before else 0
-        if list(map(_holder, before)) == list(map(_holder, listed)) and 0 <= age < _RECONFIRM_SECONDS:
+        if list(map(_holder_key, before)) == list(map(_holder_key, listed)) and 0 <= age < _RECONFIRM_SECONDS:
             return before
         for held in listed:
             held.confirmed_time.FromDatetime(now)
         return listed
 
 
-def _holder(held: Allocation) -> tuple[str, ...]:
+def _holder_key(held: Allocation) -> tuple[str, ...]:
     return held.namespace, held.pod, held.pod_uid, held.container, held.device_id, held.resource, held.claim

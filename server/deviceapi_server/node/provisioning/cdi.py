@@ -11,21 +11,24 @@ from deviceapi_server.driver.files.specs import SpecNotWritten, write_spec
 from deviceapi_server.node.model.allocatable import SPEC_INCOMPLETE, Allocatable
 from deviceapi_server.node.model.devices import Device, KnownGpu, is_given_whole, mig_devices, whole_device
 
-# Keeps NVIDIA's runtime from also acting on the variable in the image, which often says "all".
+# This stops NVIDIA's runtime from also acting on the image's own value of the variable, which is often "all".
 NO_LEGACY_INJECTION = Edits(env=["NVIDIA_VISIBLE_DEVICES=void"])
 
 
 class _GpuSpec(NamedTuple):
+    """What went into the GPUs' CDI spec: each device's edits by UUID, and the edits common to all."""
+
     problems: dict[str, str]
-    """Why each GPU that it lacks is not in it."""
+    """Why each omitted GPU was left out, by UUID."""
     devices: dict[str, Edits]
     common: Edits
 
 
 def write_specs(allocatable: Allocatable, files: NodeFiles) -> Allocatable:
-    """The result says whatever did not get into a spec, so that its name is never handed out.
+    """Writes the CDI specs, and returns `allocatable` updated with whatever could not be written.
 
-    The spec of a feature that is off stays, since a running pod's container may still restart with it.
+    The plugin never hands out the CDI name of such a device. The spec of a disabled feature is left on disk, because a
+    running pod's container may still restart with it.
     """
     hook_program = files.hook_program()
     auxiliaries = dict(allocatable.auxiliaries)
@@ -54,7 +57,7 @@ def has_every_spec(allocatable: Allocatable) -> bool:
 
 
 def _write_gpu_spec(settings: Settings, files: NodeFiles, gpus: Sequence[KnownGpu]) -> _GpuSpec:
-    """Raises IncompleteSpec for what they all need."""
+    """Writes the GPUs' spec. Raises IncompleteSpec if something that every GPU needs is missing."""
     _require(files, NVIDIACTL)
     _require(files, UVM, "nvidia-modprobe -u -c=0")  # nvidia-smi works without it, and CUDA does not.
     common = Edits(nodes=files.device_nodes(*CONTROL_NODES)) + files.driver_edits(gpus[0].hardware.driver_version)
@@ -66,16 +69,16 @@ def _write_gpu_spec(settings: Settings, files: NodeFiles, gpus: Sequence[KnownGp
     for gpu in gpus:
         named = mig_devices(gpu)
         whole = whole_device(gpu)
-        # The whole of a GPU in MIG mode is of no use to a container, and is named only if it is what we offer.
+        # A container cannot use a whole GPU that is in MIG mode, so list it only if the MIG strategy offers it whole.
         if is_given_whole(gpu, settings.mig_offering):
             named.append(whole)
         try:
-            devices |= {each.name(settings.device_id_strategy): _device_edits(files, gpu, each) for each in named}
+            devices |= {device.name(settings.device_id_strategy): _device_edits(files, gpu, device) for device in named}
         except IncompleteSpec as error:
             problems[gpu.uuid] = str(error)
             continue
-        by_uuid |= {each.uuid: devices[each.name(settings.device_id_strategy)] for each in named}
-        owners |= {each.name(settings.device_id_strategy): gpu.uuid for each in named}
+        by_uuid |= {device.uuid: devices[device.name(settings.device_id_strategy)] for device in named}
+        owners |= {device.name(settings.device_id_strategy): gpu.uuid for device in named}
         if "enable-coherent-annotations" in settings.cdi_feature_flags and whole in named:
             coherent = str(gpu.hardware.coherent).lower()
             annotations[whole.name(settings.device_id_strategy)] = {"gpu.nvidia.com/coherent": coherent}
@@ -87,15 +90,16 @@ def _write_gpu_spec(settings: Settings, files: NodeFiles, gpus: Sequence[KnownGp
 
 
 def _device_edits(files: NodeFiles, gpu: KnownGpu, device: Device) -> Edits:
-    if device.mig_profile and len(device.nodes) < 3:  # Its GPU's, its GPU instance's and its compute instance's.
+    # A MIG device needs the nodes of its GPU, its GPU instance and its compute instance.
+    if device.mig_profile and len(device.nodes) < 3:
         raise IncompleteSpec(f"/proc/driver/nvidia-caps/mig-minors does not list {device.uuid}")
     edits = Edits(nodes=[_require(files, path) for path in device.nodes])
-    draws = not device.mig_profile or "+gfx" in device.mig_profile
-    return edits + files.display_edits(gpu.hardware.pci_address) if draws else edits
+    has_graphics = not device.mig_profile or "+gfx" in device.mig_profile
+    return edits + files.display_edits(gpu.hardware.pci_address) if has_graphics else edits
 
 
-def _require(files: NodeFiles, path: str, maker: str = "nvidia-smi") -> DeviceNode:
+def _require(files: NodeFiles, path: str, command: str = "nvidia-smi") -> DeviceNode:
     found = files.device_nodes(path)
     if not found:
-        raise IncompleteSpec(f"there is no {path} yet; running {maker} on the host creates it")
+        raise IncompleteSpec(f"there is no {path} yet; running {command} on the host creates it")
     return found[0]

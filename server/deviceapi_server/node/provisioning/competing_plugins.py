@@ -14,19 +14,23 @@ from deviceapi_server.system.folders import names_in
 from deviceapi_server.system.sockets import Identity, identity, is_served
 
 _GPU_SOCKET = re.compile(r"nvidia-(gpu|gpu\.shared|mig-.+)(\.\d)?\.sock")
-_ANSWER_SECONDS = 0.5
+_CALL_SECONDS = 0.5
 
 
-def told(competitor: Path) -> str:
-    return f"another {'DRA driver' if is_a_driver(competitor) else 'device plugin'} serves {competitor}"
+def describe_competitor(competitor: Path) -> str:
+    return f"another {'DRA driver' if is_dra_driver(competitor) else 'device plugin'} serves {competitor}"
 
 
-def is_a_driver(competitor: Path) -> bool:
+def is_dra_driver(competitor: Path) -> bool:
     return not _GPU_SOCKET.fullmatch(competitor.name)
 
 
 class CompetingPlugins:
-    """For the event loop alone, on which our own sockets come and go."""
+    """Scans the kubelet's folders for a live socket of another GPU plugin or DRA driver.
+
+    Use it only on the event loop, where our own sockets are created and removed, so that none is taken for a
+    competitor's.
+    """
 
     def __init__(self, plugins_folder: Path | None, registry: Path | None) -> None:
         self._folder = plugins_folder
@@ -36,6 +40,7 @@ class CompetingPlugins:
 
     @contextlib.contextmanager
     def excepting(self, ours: Identity) -> Iterator[None]:
+        """Marks a socket as ours for the duration of the block."""
         self._ours.add(ours)
         try:
             yield
@@ -43,9 +48,9 @@ class CompetingPlugins:
             self._ours.remove(ours)
 
     async def find(self) -> Path | None:
-        """A driver comes first, since the ResourceSlices are then its own."""
+        """Returns a competitor's socket, if any. A DRA driver is reported first, since it owns the ResourceSlices."""
         for path in self._others_in(self._registry, lambda _: True):
-            if await self._driver_at(path) == DRIVER and is_served(path):
+            if await self._driver_name_at(path) == DRIVER and is_served(path):
                 return path
         return next(filter(is_served, self._others_in(self._folder, _GPU_SOCKET.fullmatch)), None)
 
@@ -53,8 +58,11 @@ class CompetingPlugins:
         paths = [folder / name for name in names_in(folder) if is_wanted(name)] if folder else []
         return [path for path in paths if identity(path) not in self._ours]
 
-    async def _driver_at(self, path: Path) -> str:
-        """Each socket is asked until it answers. That of a storage driver is here too."""
+    async def _driver_name_at(self, path: Path) -> str:
+        """Returns the name of the driver behind a registry socket, which may also be a storage driver's.
+
+        The result is cached, unless the call timed out.
+        """
         if path.name.startswith(DRIVER):
             return DRIVER
         socket = identity(path)
@@ -62,7 +70,7 @@ class CompetingPlugins:
             from deviceapi.wire.dra_v1 import PluginInfo
 
             try:
-                answer = await call_once(path, "/pluginregistration.Registration/GetInfo", b"", _ANSWER_SECONDS)
+                answer = await call_once(path, "/pluginregistration.Registration/GetInfo", b"", _CALL_SECONDS)
                 self._drivers[socket] = PluginInfo.FromString(answer).name
             except (grpc.aio.AioRpcError, DecodeError) as error:
                 if isinstance(error, DecodeError) or error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:

@@ -1,4 +1,4 @@
-"""Keeps what is allocatable, and the CDI specs for it, true as the GPUs, the node's files and the settings change."""
+"""Recomputes what is allocatable, and its CDI specs, when the GPUs, the node's files or the settings change."""
 
 import asyncio
 import functools
@@ -15,7 +15,7 @@ from deviceapi_server.node.model.devices import KnownGpu
 from deviceapi_server.node.model.inventory import Inventory
 from deviceapi_server.node.model.view import NodeView
 from deviceapi_server.node.provisioning.cdi import has_every_spec, write_specs
-from deviceapi_server.node.provisioning.competing_plugins import CompetingPlugins, told
+from deviceapi_server.node.provisioning.competing_plugins import CompetingPlugins, describe_competitor
 from deviceapi_server.system.errors import SetupError
 from deviceapi_server.system.parts import Part, Statistic
 from deviceapi_server.system.standing_warnings import StandingWarnings
@@ -24,15 +24,15 @@ from deviceapi_server.system.worker import Worker
 
 log = logging.getLogger(__name__)
 
-# Polled, because the folders themselves come and go with the driver, and a watch on one would go with it.
+# The files are polled, because their folders come and go with the driver, which would end an inotify watch.
 POLL_SECONDS = 1.0
 
 FitCheck = Callable[[Allocatable], object]
-"""Raises SetupError if the settings do not fit the node. It runs on another thread, before any spec is written."""
+"""Raises SetupError if the settings do not fit the node. It runs on the worker thread, before any spec is written."""
 
 
 class Provisioner(Part):
-    """Puts an `Allocatable` into the view only once its CDI specs are on disk, so a runtime finds every name in it."""
+    """Publishes each new `Allocatable`, but only once its CDI specs are on disk for the runtime to find."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Provisioner(Part):
         check_fit: FitCheck | None,
         fall_back: Callable[[SetupError], Settings],
     ) -> None:
-        """`fall_back` gives other settings for a start at which these do not fit, or raises the error."""
+        """If the start-up settings do not fit the node, `fall_back` returns others or re-raises the error."""
         self._fall_back = fall_back
         self._settings = settings
         self._files_for = files_for
@@ -57,7 +57,7 @@ class Provisioner(Part):
         self._warnings = StandingWarnings(log)
         self._has_fitted = False
         self._files_have_changed: Callable[[], bool] = lambda: True
-        inventory.subscribe(self._follow_view)
+        inventory.subscribe(self._on_view_change)
 
     def problems(self) -> dict[str, str]:
         allocatable = self._inventory.view.allocatable
@@ -80,7 +80,7 @@ class Provisioner(Part):
             )
 
     async def run(self) -> None:
-        """Raises SetupError if the settings do not fit the node, unless they once fitted its GPUs."""
+        """Polls for changes. Raises SetupError if the settings do not fit the node, and never have."""
         while True:
             await self.trigger.wait(POLL_SECONDS)
             async with self._renewing:
@@ -91,17 +91,17 @@ class Provisioner(Part):
                         await self._renew(self._fall_back(error), must_fit=True)
 
     async def look_now(self) -> None:
-        """Returns once the view has what is allocatable at this moment."""
+        """Runs a poll now, and returns once the view has its result."""
         self.trigger.fire()
         await self.trigger.idle.wait()
 
     async def reconfigure(self, settings: Settings) -> None:
-        """Raises SetupError, and changes nothing, if the settings do not fit the node."""
+        """Applies new settings. Raises SetupError, and changes nothing, if they do not fit the node."""
         async with self._renewing:
             await self._renew(settings, must_fit=True)
 
     async def _renew(self, settings: Settings, *, must_fit: bool) -> None:
-        competitor = await self._rival(settings)
+        competitor = await self._find_competitor(settings)
         gpus = self._inventory.view.gpus
         allocatable, self._files_have_changed = await self._worker.call(
             functools.partial(self._provision, settings, gpus, competitor, must_fit)
@@ -111,11 +111,11 @@ class Provisioner(Part):
         self._inventory.set_allocatable(allocatable)
         self._warnings.update(_warnings_about(allocatable))
 
-    async def _rival(self, settings: Settings) -> Path | None:
-        """With neither a plugin nor CDI specs of ours, there is nothing to get in its way."""
+    async def _find_competitor(self, settings: Settings) -> Path | None:
+        """Returns a competitor's socket. If we run no plugin and write no CDI specs, nothing can conflict with us."""
         return await self._competing_plugins.find() if settings.kubelet_socket or settings.uses_cdi else None
 
-    def _follow_view(self, old: NodeView, new: NodeView) -> None:
+    def _on_view_change(self, old: NodeView, new: NodeView) -> None:
         if new.gpus is not old.gpus:
             self.trigger.fire()
 
@@ -124,7 +124,7 @@ class Provisioner(Part):
         allocatable = view.allocatable
         if allocatable is None or not has_every_spec(allocatable):
             return True
-        if allocatable.gpus != view.gpus or allocatable.competitor != await self._rival(self._settings):
+        if allocatable.gpus != view.gpus or allocatable.competitor != await self._find_competitor(self._settings):
             return True
         return await self._worker.call(self._files_have_changed)
 
@@ -148,7 +148,8 @@ def _fingerprint(settings: Settings, files: NodeFiles) -> object:
 def _warnings_about(allocatable: Allocatable) -> Iterator[str]:
     settings = allocatable.settings
     if allocatable.competitor:
-        yield f"A{told(allocatable.competitor).removeprefix('a')}; waiting until it is removed from this node"
+        competitor = describe_competitor(allocatable.competitor)
+        yield f"{competitor[0].upper()}{competitor[1:]}; waiting until it is removed from this node"
     hook = allocatable.hook_program
     if hook and hook.problem:
         yield hook.problem
