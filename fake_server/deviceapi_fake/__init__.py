@@ -21,17 +21,19 @@ __all__ = [
     "FakePod",
     "FakeServer",
 ]
-
-_MODULES = dict(
-    zip(
-        __all__,
-        ("_kubelet", "_kubelet", "_clientset", "_clock", "_cluster", "_kubelet", "_pod", "_server"),
-        strict=True,
-    )
-)
+_MODULES = {
+    "Admission": "_kubelet",
+    "AdmissionError": "_kubelet",
+    "FakeClientset": "_clientset",
+    "FakeClock": "_clock",
+    "FakeCluster": "_cluster",
+    "FakeKubelet": "_kubelet",
+    "FakePod": "_pod",
+    "FakeServer": "_server",
+}
 
 if not TYPE_CHECKING:
-    # Every pytest run imports this package for its plugin, and must not pay for gRPC unless it uses a fake.
+    # Import lazily: every pytest run loads this package for its plugin, and should load gRPC only if it uses a fake.
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

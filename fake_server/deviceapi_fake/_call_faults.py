@@ -9,6 +9,8 @@ from deviceapi.runtime import Kind
 
 @dataclass(eq=False)
 class CallFault:
+    """Delays calls of a verb until an event is set, or fails them. `times` is how many are left, or None for all."""
+
     verb: str
     times: int | None
     error: ApiError | None = None
@@ -16,6 +18,8 @@ class CallFault:
 
 
 class CallFaults:
+    """The hook that the server awaits before each call, which applies the active faults."""
+
     def __init__(self) -> None:
         self.active: list[CallFault] = []
 

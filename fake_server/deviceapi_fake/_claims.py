@@ -1,4 +1,4 @@
-"""A fake kubelet for a server in DRA mode. It plays the scheduler too, so pods are admitted as in the other mode."""
+"""A fake kubelet for a server in DRA mode. It also acts as the scheduler, so `admit` works as with a device plugin."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ _CALL_SECONDS = 45.0
 
 
 class ClaimingKubelet(AttachedKubelet):
-    """Each container gets a claim of its own, called POD-CONTAINER."""
+    """Admits pods through DRA. Each container gets its own ResourceClaim, called POD-CONTAINER."""
 
     def __init__(
         self, socket: Path, catch_up: Callable[[], Awaitable[None]], registry: Path, store: ClusterStore, node: str
@@ -37,8 +37,10 @@ class ClaimingKubelet(AttachedKubelet):
         self._claims: dict[tuple[str, str, str], tuple[wire.ClaimName, wire.Preparation, bool]] = {}
 
     def devices(self, resource: str = GPU_RESOURCE) -> dict[str, str]:
-        """Those in the slices, by UUID or a slot's name. One that is left out is not here."""
-        return {_id_of(each): "Unhealthy" if each.get("taints") else "Healthy" for _, each in self._listed(resource)}
+        """Returns the health of the devices in the ResourceSlices, by UUID or slot name. Omitted devices are absent."""
+        return {
+            _id_of(device): "Unhealthy" if device.get("taints") else "Healthy" for _, device in self._listed(resource)
+        }
 
     async def wait_for_allocatable(self, count: int, resource: str = GPU_RESOURCE, *, timeout: float = 10) -> None:
         deadline = asyncio.get_running_loop().time() + timeout
@@ -65,10 +67,10 @@ class ClaimingKubelet(AttachedKubelet):
             for resource, count in ({GPU_RESOURCE: requests} if isinstance(requests, int) else requests).items():
                 chosen = self._choose(resource, count, device_ids)
                 request = re.sub(r"\W", "-", resource.partition("/")[2])
-                admission.device_ids[resource] = [_id_of(each) for _, each in chosen]
+                admission.device_ids[resource] = [_id_of(device) for _, device in chosen]
                 results += [
-                    {"request": request, "driver": DRIVER, "pool": pool, "device": each["name"]}
-                    for pool, each in chosen
+                    {"request": request, "driver": DRIVER, "pool": pool, "device": device["name"]}
+                    for pool, device in chosen
                 ]
             if unplaced := set(device_ids).difference(*admission.device_ids.values()):
                 raise AdmissionError(f"{min(unplaced)} is not a free, healthy device among those requested")
@@ -82,23 +84,24 @@ class ClaimingKubelet(AttachedKubelet):
                 raise
             self._claims[namespace, pod, container] = name, prepared, init
             admission.cdi_devices = [id for device in prepared.devices for id in device.cdi_device_ids]
-        await self._tell_of_change()
+        await self._after_pod_change()
         return admission
 
     async def end(self, pod: str, *, namespace: str = "default") -> None:
-        """As a real one, it cannot while the driver is away."""
+        """Ends a pod, and unprepares its claims. As with a real kubelet, that fails while the driver is down."""
         keys = [key for key in self._claims if key[:2] == (namespace, pod)]
         if not keys:
             raise KeyError(f"there is no pod {namespace}/{pod}")
         for key in keys:
-            await self._call("NodeUnprepareResources", name := self._claims[key][0], wire.Endings)
+            name = self._claims[key][0]
+            await self._call("NodeUnprepareResources", name, wire.Endings)
             del self._claims[key]
             with contextlib.suppress(Refusal):
                 self._store.delete(Key("resourceclaims", namespace, name.name))
-        await self._tell_of_change()
+        await self._after_pod_change()
 
     async def start(self) -> None:
-        """As a real one, it deletes the node's slices."""
+        """Starts the kubelet, which deletes the node's ResourceSlices as a real one does."""
         await super().start()
         self._driver = None
         for key, _ in self._slices():
@@ -106,7 +109,7 @@ class ClaimingKubelet(AttachedKubelet):
         await self.register_drivers()
 
     async def register_drivers(self) -> None:
-        """A real one is told of a new socket by the kernel."""
+        """Registers any new DRA socket. It must be called, whereas a real kubelet is notified by inotify."""
         for path in sorted(self._registry.glob("*.sock")) if self.is_running else ():
             if (path, identity(path)) != self._driver:
                 with contextlib.suppress(grpc.aio.AioRpcError):
@@ -128,13 +131,13 @@ class ClaimingKubelet(AttachedKubelet):
             raise AdmissionError(f"the driver {DRIVER} does not answer: {error.details()}") from None
 
     def _slices(self) -> list[tuple[Key, Document]]:
-        found = ((key, each) for key, each in self._store.objects.items() if key.plural == "resourceslices")
-        return [(key, each["spec"]) for key, each in found if each["spec"]["nodeName"] == self._node]
+        found = ((key, document) for key, document in self._store.objects.items() if key.plural == "resourceslices")
+        return [(key, document["spec"]) for key, document in found if document["spec"]["nodeName"] == self._node]
 
     def _listed(self, resource: str) -> Iterator[tuple[str, Document]]:
         for _, spec in self._slices():
             yield from (
-                (spec["pool"]["name"], each) for each in spec.get("devices", ()) if _resource_of(each) == resource
+                (spec["pool"]["name"], device) for device in spec.get("devices", ()) if _resource_of(device) == resource
             )
 
     def _choose(self, resource: str, count: int, wanted: Sequence[str]) -> list[tuple[str, Document]]:
@@ -151,9 +154,8 @@ class ClaimingKubelet(AttachedKubelet):
         return sorted(free, key=lambda each: _id_of(each[1]) not in wanted)[:count]
 
     def _make_claim(self, namespace: str, name: str, pod: str, results: list[dict[str, str]]) -> wire.ClaimName:
-        spec = {
-            "devices": {"requests": [{"name": each} for each in dict.fromkeys(each["request"] for each in results)]}
-        }
+        requests = dict.fromkeys(result["request"] for result in results)
+        spec = {"devices": {"requests": [{"name": request} for request in requests]}}
         known = self._store.objects.get(Key("pods", namespace, pod))
         user = {"resource": "pods", "name": pod, "uid": known["metadata"]["uid"] if known else ""}
         status = {"allocation": {"devices": {"results": results}}, "reservedFor": [user]}
@@ -177,6 +179,7 @@ def _id_of(device: Document) -> str:
 
 
 def _resource_of(device: Document) -> str:
-    """As the device plugin calls it under the MIG strategy mixed."""
-    type, profile = (device["attributes"].get(name, {}).get("string", "") for name in ("type", "profile"))
+    """Returns the resource name that the device plugin would give this device under the MIG strategy `mixed`."""
+    type = device["attributes"].get("type", {}).get("string", "")
+    profile = device["attributes"].get("profile", {}).get("string", "")
     return f"nvidia.com/mig-{profile.replace('+', '.')}" if profile else f"nvidia.com/{type}"

@@ -34,7 +34,8 @@ def _user_folder() -> Path:
 
 
 def _seconds(text: str) -> float:
-    if not 0.001 <= (seconds := float(text)) <= 86_400:
+    seconds = float(text)
+    if not 0.001 <= seconds <= 86_400:
         raise argparse.ArgumentTypeError(f"{text} is not between 0.001 and 86400 seconds")
     return seconds
 
@@ -48,7 +49,7 @@ def _is_given_a_kubelet() -> bool:
 def main() -> None:
     defaults = {"bind_address": f"unix://{_user_folder()}/device-api.sock", "datastore": "memory", "kubelet_socket": ""}
     defaults["kernel_log"] = "true"
-    # Only a kubelet's pods need the specs where runtimes look, and there they would replace those of real GPUs.
+    # Write specs to the real CDI folder only for a kubelet's pods, because they would replace those of real GPUs.
     if os.getuid() or not _is_given_a_kubelet():
         defaults["cdi_root"] = f"{_user_folder()}/cdi"
     if sys.argv[1:2] == ["inject"]:
@@ -111,7 +112,7 @@ async def _start(config: ConfigKeeper, options: argparse.Namespace) -> AsyncIter
 
 
 def _claim_user_folder() -> None:
-    """Its name can be guessed, and it may lie where any user can make it first."""
+    """Creates the user's private folder, and checks its owner, since another user could have created it first."""
     folder = _user_folder()
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, exist_ok=True)

@@ -1,4 +1,4 @@
-"""A clientset with no socket, on the real store and rules."""
+"""A clientset that calls the real server's code in-process, without a socket."""
 
 import asyncio
 import contextlib
@@ -45,7 +45,7 @@ class FakeClientset(Clientset):
     ) -> None:
         self._server = _SocketlessServer(*flags, gpus=gpus, profile=profile, clock=clock)
         self.server: FakeServer = self._server
-        """For its fault controls and `settle`."""
+        """The fake server behind this clientset, for its fault controls and `settle`."""
         self.actions: list[Call] = []
         """Every call so far, oldest first. Clear it when you like."""
         self._objects = list(objects)
@@ -84,13 +84,15 @@ class FakeClientset(Clientset):
 
 
 class _SocketlessServer(FakeServer):
+    """A `FakeServer` that listens on no socket, and belongs to one `FakeClientset`."""
+
     def belong_to(self, clientset: Clientset) -> None:
         self._simulation.has_sockets = False
         self._simulation.clientsets.append(clientset)
 
     @property
     def keeps_objects(self) -> bool:
-        """Whether what it stores outlasts it."""
+        """Whether stored objects survive a restart of the server."""
         return self._simulation.disk is not None or self._simulation.running.settings.datastore is not None
 
     @property
@@ -101,6 +103,8 @@ class _SocketlessServer(FakeServer):
 
 
 class _Reactions(Interceptor):
+    """The interceptor that records every call, and runs the reactors."""
+
     def __init__(self, actions: list[Call]) -> None:
         self._actions = actions
         self.reactors: list[tuple[str, str, Reactor]] = []
@@ -133,6 +137,8 @@ class _Reactions(Interceptor):
 
 
 class _DirectTransport:
+    """A transport that calls the server's service directly."""
+
     def __init__(self, server: _SocketlessServer, writer: str) -> None:
         self._server = server
         self._writer = writer
@@ -141,7 +147,7 @@ class _DirectTransport:
         token = current_writer.set(self._writer)
         try:
             async with asyncio.timeout(call.timeout):
-                await asyncio.sleep(0)  # A real call always lets other tasks run, and code may come to rely on that.
+                await asyncio.sleep(0)  # A real call always yields to other tasks, and code may rely on that.
                 return await self._server.service.call(call.method, call.request.SerializeToString())
         except TimeoutError:
             raise DeadlineExceeded(f"the server did not answer {call.verb} within {call.timeout} s") from None

@@ -10,6 +10,8 @@ from deviceapi.clock import Clock
 
 
 class _Timer:
+    """A timer of a `FakeClock`. It fires when the clock jumps past it, or from `real` when real time gets there."""
+
     def __init__(self, due: float, callback: Callable[[], object], pending: dict["_Timer", None]) -> None:
         self.due = due
         self._callback = callback
@@ -28,9 +30,9 @@ class _Timer:
 
 
 class FakeClock(Clock):
-    """Runs as real time does, so that retries still happen, and jumps when told to. A `frozen` one only jumps.
+    """A clock that follows real time, so that retries still happen, and jumps on request. A `frozen` one only jumps.
 
-    It gives the server's timestamps, and times a release, a controller's requeues and retries, and resyncs.
+    It supplies the server's timestamps, and times releases, controllers' requeues and retries, and resyncs.
     """
 
     def __init__(self, now: datetime | None = None, *, frozen: bool = False) -> None:
@@ -64,7 +66,7 @@ class FakeClock(Clock):
                 self._arm(timer)
 
     def set(self, now: datetime) -> None:
-        """Changes the time of day, as an operator might. Timers take no notice."""
+        """Sets the wall-clock time, as an operator might. Timers are not affected."""
         self._origin += now - self.now()
 
     def _arm(self, timer: _Timer) -> None:
@@ -83,5 +85,5 @@ def seconds_to_run(span: float | timedelta) -> float:
 
 
 def seconds_to_next_timer(clock: FakeClock) -> float:
-    """Infinite if there is none."""
+    """Returns the seconds until the next timer is due, or infinity if there is none."""
     return min((timer.due for timer in clock._timers), default=math.inf) - clock.monotonic()  # noqa: SLF001

@@ -26,8 +26,8 @@ except ImportError as error:
     raise ImportError("FakeCluster needs an extra: pip install 'node-device-api[kubernetes]'") from error
 
 _NAMESPACE = "gpus"
-# Timers this close together are taken in one step, or each node's would cost a round of its own.
-_LEAST_STEP_SECONDS = 0.05
+# `run_for` fires timers this close together in one step. Otherwise each node's timer would cost a whole `settle`.
+_MIN_STEP_SECONDS = 0.05
 
 
 class FakeCluster:
@@ -53,15 +53,15 @@ class FakeCluster:
             name: FakeServer(*flags, f"--node-name={name}", gpus=gpus, profile=profile, clock=self.clock)
             for name in names
         }
-        """Each has all of a `FakeServer`'s controls. Follow those with this cluster's `settle`."""
+        """Each node's `FakeServer`, by name. After using its controls, call this cluster's `settle`."""
         self.kubeconfig = ""
-        """While it is open, the path of a file that leads `device-ctl --kubeconfig` here."""
+        """The path of a kubeconfig for this cluster while it is open, as for `device-ctl --kubeconfig`."""
         self._api = ClusterApi(self.clock)
         self._agents: dict[str, tuple[Agent, asyncio.Task[None], asyncio.Event]] = {}
         self._clientsets: list[Clientset] = []
 
     def clientset(self, *, user_agent: str = "", interceptors: Sequence[Interceptor] = ()) -> Clientset:
-        """A cluster clientset to enter, which follows `clock`, and which `settle` waits for."""
+        """Returns an unopened cluster clientset, which uses `clock`, and which `settle` waits for."""
         if not self.kubeconfig:
             raise RuntimeError("the fake cluster is not running; use it inside 'async with'")
         clientset = Clientset.for_cluster(
@@ -90,13 +90,13 @@ class FakeCluster:
                 await server.settle(max(deadline - asyncio.get_running_loop().time(), 0))
             if not any(self._unfinished()):
                 return
-            await self._until_agents_rest(deadline)
+            await self._until_agents_idle(deadline)
 
-    async def _until_agents_rest(self, deadline: float) -> None:
+    async def _until_agents_idle(self, deadline: float) -> None:
         while busy := list(self._unfinished()):
             if asyncio.get_running_loop().time() > deadline:
                 raise DeadlineExceeded(f"nothing settled: {'; '.join(busy)}")
-            if all(each.startswith("a watch") for each in busy):
+            if all(task.startswith("a watch") for task in busy):
                 self._api.wake_watches()
             await asyncio.sleep(POLL_SECONDS)
 
@@ -106,31 +106,39 @@ class FakeCluster:
         await self.settle(timeout)
         end = self.clock.monotonic() + span
         while (left := end - self.clock.monotonic()) > 0:
-            self.clock.advance(min(max(seconds_to_next_timer(self.clock), 0) + _LEAST_STEP_SECONDS, left))
+            self.clock.advance(min(max(seconds_to_next_timer(self.clock), 0) + _MIN_STEP_SECONDS, left))
             await self.settle(timeout)
 
     async def stop_agent(self, node: str, *, gracefully: bool = True) -> None:
-        """The node falls silent: at once, or else when its Lease runs out. Its server runs on."""
+        """Stops a node's agent, and leaves its server running.
+
+        The node is reported as silent at once or, without `gracefully`, when its Lease expires.
+        """
         _, task, must_stop = self._agents.pop(node)
-        must_stop.set() if gracefully else task.cancel()
+        if gracefully:
+            must_stop.set()
+        else:
+            task.cancel()
         await asyncio.wait([task])
         if not task.cancelled():
             task.result()
 
     async def start_agent(self, node: str) -> None:
-        """Starts it after `stop_agent`."""
+        """Starts a node's agent again after `stop_agent`."""
         if node in self._agents:
             raise RuntimeError(f"the agent of {node} is already running")
         agent = self._new_agent(node)
         started = asyncio.Event()
         must_stop = asyncio.Event()
 
-        async def run() -> None:  # In a task of its own, since a fixture and its test run in different ones.
+        async def run() -> None:
             async with agent.manager:
                 started.set()
                 await must_stop.wait()
 
-        (task := asyncio.create_task(run(), name=f"agent of {node}")).add_done_callback(lambda _: started.set())
+        # The agent needs its own task, because a fixture and its test run in different ones.
+        task = asyncio.create_task(run(), name=f"agent of {node}")
+        task.add_done_callback(lambda _: started.set())
         self._agents[node] = agent, task, must_stop
         await started.wait()
 
@@ -158,7 +166,8 @@ class FakeCluster:
             stack.push_async_callback(self._end_agents)
             for name in self.nodes:
                 await self.start_agent(name)
-            cluster_stand_ins.append(stand_in := StandIn(self.kubeconfig, self.clock, self._clientsets))
+            stand_in = StandIn(self.kubeconfig, self.clock, self._clientsets)
+            cluster_stand_ins.append(stand_in)
             stack.callback(cluster_stand_ins.remove, stand_in)
             await self.settle()
             self._stack = stack.pop_all()
@@ -170,15 +179,18 @@ class FakeCluster:
 
     async def _end_agents(self) -> None:
         while self._agents:
-            await stop_task(self._agents.popitem()[1][1])
+            _, (_, task, _) = self._agents.popitem()
+            await stop_task(task)
 
     def _unfinished(self) -> Iterator[str]:
+        """Yields a description of each watch and controller that still has work to do."""
         watchers = [each for clientset in self._clientsets for each in clientset.statistics().informers]
         for agent, task, _ in self._agents.values():
             if task.done():
-                task.result()  # Raises what killed it.
+                task.result()  # This re-raises the error that ended the agent.
             followers = (follower.statistics() for follower in agent.caches.followers)
-            watchers += (each for each in followers if not each.problem)  # The rest wait for time to pass.
+            # A failing watch is in back-off, so do not wait for it.
+            watchers += (each for each in followers if not each.problem)
         for each in () if self._api.failing_with else watchers:
             if not each.connected or revision_of(each.resource_version) < self._api.store.version or each.backlog:
                 yield f"a watch of {each.kind} is behind the cluster"

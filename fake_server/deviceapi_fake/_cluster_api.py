@@ -1,4 +1,4 @@
-"""A stand-in for a Kubernetes API server, on a loopback port. It checks no rights and no schemas."""
+"""A fake Kubernetes API server on a loopback port. It does no authorization and no schema validation."""
 
 import asyncio
 import contextlib
@@ -25,19 +25,21 @@ _PATH = re.compile(
 
 
 class ClusterApi:
+    """Serves a `ClusterStore` over HTTP, with lists, watches, patches and evictions."""
+
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self.store = ClusterStore(clock)
-        self.store.on_change = self._wake_those_concerned
+        self.store.on_change = self._wake_matching_watches
         self.calls: list[tuple[str, str]] = []
-        """Each one's method and path."""
+        """The method and path of every call so far."""
         self.kubeconfig = ""
-        """While it serves, the path of a file that leads here."""
+        """The path of a kubeconfig for this server, while it is serving."""
         self.keeps_device_taints = False
-        """As with Kubernetes 1.34's default feature gates."""
+        """Whether ResourceSlices keep their taints. Kubernetes 1.34 drops them under its default feature gates."""
         self.failing_with: int | None = None
         self.watches_began_after = 0
-        """Those that began before this many calls end."""
+        """A watch ends if it began within this many calls of the start."""
         self._watches: dict[asyncio.Event, Callable[[Key, Document | None], bool]] = {}
 
     @contextlib.asynccontextmanager
@@ -47,22 +49,19 @@ class ClusterApi:
         try:
             await web.TCPSite(runner, "127.0.0.1", 0).start()
             with tempfile.TemporaryDirectory(prefix="cluster-") as folder:
-                (path := Path(folder, "kubeconfig")).write_text(
-                    _kubeconfig(f"http://127.0.0.1:{runner.addresses[0][1]}")
-                )
-                self.kubeconfig = str(path)
+                self.kubeconfig = _write_kubeconfig(folder, f"http://127.0.0.1:{runner.addresses[0][1]}")
                 yield
         finally:
             await runner.cleanup()
 
-    def _wake_those_concerned(self) -> None:
+    def _wake_matching_watches(self) -> None:
         change = self.store.history[-1]
-        for woken, is_asked_for in self._watches.items():
-            if is_asked_for(change.key, change.old) or is_asked_for(change.key, change.new):
+        for woken, matches in self._watches.items():
+            if matches(change.key, change.old) or matches(change.key, change.new):
                 woken.set()
 
     def wake_watches(self) -> None:
-        """Each that is behind then sends a bookmark."""
+        """Wakes every watch, so that those that are behind send a bookmark."""
         for woken in self._watches:
             woken.set()
 
@@ -71,14 +70,17 @@ class ClusterApi:
         self.wake_watches()
 
     def evict(self, pod: Key, uid: str) -> Document:
-        """It only begins to end. A disruption budget counts by its status alone, as it does on a real server."""
+        """Marks a pod as terminating, unless a disruption budget forbids it.
+
+        As on a real server, only the budget's status is consulted.
+        """
         metadata = self.store.get(pod)["metadata"]
         if metadata["uid"] != uid:
             raise Refusal(HTTPStatus.CONFLICT, "Conflict", "the UID in the precondition does not match", pod.name)
         labels = metadata.get("labels", {}).items()
         budgets = {
-            key.name: each
-            for key, each in self.store.objects.items()
+            key.name: budget
+            for key, budget in self.store.objects.items()
             if key[:2] == ("poddisruptionbudgets", pod.namespace)
         }
         for name, budget in budgets.items():
@@ -94,10 +96,11 @@ class ClusterApi:
         return self.store.patch(pod, {"metadata": {"deletionTimestamp": deadline}}, of_status=False)
 
     def _admitted(self, key: Key, document: Document) -> Document:
+        """Drops the fields of a ResourceSlice that a real API server would drop."""
         if key.plural == "resourceslices":
             devices = document["spec"].get("devices")
             if not devices:
-                document["spec"].pop("devices", None)  # As from Kubernetes 1.35.
+                document["spec"].pop("devices", None)  # Kubernetes omits an empty list from 1.35 on.
             for device in () if self.keeps_device_taints else devices or ():
                 device.pop("taints", None)
         return document
@@ -144,7 +147,7 @@ class ClusterApi:
                 is_exact = request.query.get("resourceVersionMatch") == "Exact"
                 version = int(request.query["resourceVersion"]) if is_exact else store.version
                 found = sorted(store.as_of(version).items())
-                items = [document for at, document in found if _is_asked_for(request, key, at, document)]
+                items = [document for at, document in found if _matches(request, key, at, document)]
                 return {"metadata": {"resourceVersion": str(version)}, "items": items}
         raise Refusal(HTTPStatus.METHOD_NOT_ALLOWED, "", f"the fake cluster has no {request.method}")
 
@@ -153,7 +156,7 @@ class ClusterApi:
         number = len(self.calls)
         await response.prepare(request)
         woken = asyncio.Event()
-        self._watches[woken] = functools.partial(_is_asked_for, request, key)
+        self._watches[woken] = functools.partial(_matches, request, key)
         try:
             self.store.check_kept(position)
             while number > self.watches_began_after:
@@ -161,7 +164,8 @@ class ClusterApi:
                 events = list(self._events(request, key, position))
                 is_behind = position < self.store.version
                 position = self.store.version
-                if is_behind:  # A real one says so only once a minute. This way a test can tell who has caught up.
+                # A real server sends a bookmark only once a minute. Sending it now lets a test see who has caught up.
+                if is_behind:
                     events.append({"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": str(position)}}})
                 await response.write("".join(f"{json.dumps(event)}\n" for event in events).encode())
                 await woken.wait()
@@ -175,7 +179,8 @@ class ClusterApi:
 
     def _events(self, request: web.BaseRequest, key: Key, position: int) -> Iterator[Document]:
         for change in self.store.since(position):
-            was, is_now = (_is_asked_for(request, key, change.key, each) for each in (change.old, change.new))
+            was = _matches(request, key, change.key, change.old)
+            is_now = _matches(request, key, change.key, change.new)
             if is_now:
                 yield {"type": "MODIFIED" if was else "ADDED", "object": change.new}
             elif was and change.old:
@@ -183,13 +188,17 @@ class ClusterApi:
                 yield {"type": "DELETED", "object": change.old | {"metadata": metadata}}
 
 
-def _is_asked_for(request: web.BaseRequest, scope: Key, key: Key, document: Document | None) -> bool:
+def _matches(request: web.BaseRequest, scope: Key, key: Key, document: Document | None) -> bool:
     if key.plural != scope.plural or scope.namespace not in ("", key.namespace):
         return False
     return is_selected(document, *(request.query.get(name, "") for name in ("labelSelector", "fieldSelector")))
 
 
-def _kubeconfig(url: str) -> str:
+def _write_kubeconfig(folder: str, url: str) -> str:
+    """Writes a kubeconfig for the server at `url`, and returns its path."""
     context = {"name": "fake", "context": {"cluster": "fake", "user": "fake"}}
     parts = {"clusters": [{"name": "fake", "cluster": {"server": url}}], "users": [{"name": "fake", "user": {}}]}
-    return json.dumps({"apiVersion": "v1", "kind": "Config", "current-context": "fake", "contexts": [context], **parts})
+    config = {"apiVersion": "v1", "kind": "Config", "current-context": "fake", "contexts": [context], **parts}
+    path = Path(folder, "kubeconfig")
+    path.write_text(json.dumps(config))
+    return str(path)

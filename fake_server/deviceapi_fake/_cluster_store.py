@@ -1,4 +1,4 @@
-"""As much of a Kubernetes API server's storage as the agent and the cluster clientset use."""
+"""The storage of the fake Kubernetes API server, with only what the agent and the cluster clientset use."""
 
 import copy
 import re
@@ -18,6 +18,8 @@ Document = dict[str, Any]
 
 
 class Refusal(Exception):
+    """An error response, with its Kubernetes Status document."""
+
     def __init__(self, code: int, reason: str, message: str, name: str = "") -> None:
         self.status = {"kind": "Status", "code": int(code), "reason": reason, "message": message}
         self.status["details"] = {"name": name}
@@ -37,7 +39,7 @@ class Change(NamedTuple):
 
 
 class ClusterStore:
-    """Its documents are never changed in place."""
+    """Keeps JSON documents, and the history of their changes. A stored document is never modified in place."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -82,7 +84,8 @@ class ClusterStore:
         return self.replace(key, new, of_status=of_status)
 
     def replace(self, key: Key, new: Document, *, of_status: bool = False) -> Document:
-        if new["metadata"]["resourceVersion"] != (old := self.get(key))["metadata"]["resourceVersion"]:
+        old = self.get(key)
+        if new["metadata"]["resourceVersion"] != old["metadata"]["resourceVersion"]:
             raise Refusal(HTTPStatus.CONFLICT, "Conflict", "the object has been modified", key.name)
         status = (new if of_status else old).get("status")
         new = {**(old if of_status else new), "status": status}
@@ -90,10 +93,11 @@ class ClusterStore:
         return old if new == old else self._put(key, new)
 
     def delete(self, key: Key) -> Document:
-        """What it owned goes too."""
-        self._record(key, old := self.get(key), None)
+        """Deletes an object and, as the garbage collector would, the objects that it owns."""
+        old = self.get(key)
+        self._record(key, old, None)
         for other, document in list(self.objects.items()):
-            if any(each["uid"] == old["metadata"]["uid"] for each in document["metadata"].get("ownerReferences", ())):
+            if any(owner["uid"] == old["metadata"]["uid"] for owner in document["metadata"].get("ownerReferences", ())):
                 self.delete(other)
         return old
 

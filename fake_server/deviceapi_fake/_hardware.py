@@ -26,7 +26,7 @@ GPU_FACTS = (
 )
 MIG_FACTS = tuple(name for name in MigProfile.__struct_fields__ if name != "memory_mib")
 
-# By compute slices: the profile's id, and its memory slices.
+# The profile id and the number of memory slices, by the number of compute slices.
 _A100_PROFILES = {1: (19, 1), 2: (14, 2), 3: (9, 4), 4: (5, 4), 7: (0, 8)}
 _GENERATIONS = {
     "V100": ("Volta", "7.0"),
@@ -41,7 +41,7 @@ def made_up_uuid(prefix: str, seed: str) -> str:
 
 
 def hardware_of(node: NodeProfile, gpus: Sequence[GpuProfile], uuids: Sequence[str], index: int) -> Hardware:
-    """`gpus` has an entry for every GPU, where the node's own list may have one for several."""
+    """Builds one GPU's `Hardware`. `gpus` has one entry for each GPU, with every `count` already expanded."""
     gpu = gpus[index]
     architecture, capability = next((each for model, each in _GENERATIONS.items() if model in gpu.product), ("", ""))
     plausible: dict[str, Any] = {
@@ -82,7 +82,7 @@ def _pcie_level(gpus: Sequence[GpuProfile], index: int, peer: int) -> str:
 
 
 def set_mig_devices(hardware: Hardware, gpu_uuid: str, devices: Sequence[str | MigProfile]) -> None:
-    """With no devices, the GPU leaves MIG mode."""
+    """Replaces a GPU's MIG devices. With no devices, the GPU leaves MIG mode."""
     hardware.ClearField("mig_devices")
     hardware.mig_enabled = bool(devices)
     start = 0
@@ -91,7 +91,8 @@ def set_mig_devices(hardware: Hardware, gpu_uuid: str, devices: Sequence[str | M
         size = re.search(r"(\d+)gb", mig.profile)
         if not size:
             raise ValueError(f"{quote(mig.profile)} is not a MIG profile, such as 1g.5gb")
-        slices = int(found[1]) if (found := re.search(r"(\d)g\.", mig.profile)) else 1
+        found = re.search(r"(\d)g\.", mig.profile)
+        slices = int(found[1]) if found else 1
         profile_id, memory_slices = _A100_PROFILES.get(slices, (0, slices))
         capability = 12 + 135 * hardware.minor_number + 9 * index
         plausible = {

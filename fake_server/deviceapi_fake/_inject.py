@@ -50,7 +50,7 @@ def control_server(server: Server, node: SimulatedNode) -> grpc.aio.Server:
 
 
 def _assignment(text: str) -> tuple[str, object]:
-    """The value is JSON, in any case, or else text."""
+    """Parses FIELD=VALUE. The value is read as case-insensitive JSON if possible, and otherwise as text."""
     field, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not FIELD=VALUE, as in remap_failed=true")

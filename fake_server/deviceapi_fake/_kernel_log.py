@@ -8,12 +8,12 @@ _KEPT_LINES = 10_000
 
 
 class SimulatedLog:
-    """One boot's. It has one reader at a time, and like the real one it overwrites its oldest lines."""
+    """The `KernelLog` of one simulated boot. It has one reader at a time, and overwrites its oldest lines."""
 
     def __init__(self) -> None:
         self._lines: deque[bytes] = deque(maxlen=_KEPT_LINES)
         self._unread: deque[bytes] = deque(maxlen=_KEPT_LINES)
-        # A fake server in a new process may be in the same boot as the last one, whose numbers it must not repeat.
+        # Number from the time, so that a new fake server process in the same boot does not repeat sequence numbers.
         self._numbers = itertools.count(time.time_ns() // 1000)
 
     def write(self, text: str) -> None:
@@ -23,7 +23,7 @@ class SimulatedLog:
         self._unread.append(line)
 
     def write_xid(self, pci_address: str, code: int, message: str) -> None:
-        """As the open kernel modules do, it names no MIG instance."""
+        """Logs an Xid's line. Like the open kernel modules, it names no MIG instance."""
         self.write(f"NVRM: Xid (PCI:{pci_address.rpartition('.')[0]}): {code}, {message or 'simulated'}")
 
     def open(self) -> None:

@@ -20,7 +20,7 @@ from deviceapi_server.node.model.assignments import GPU_RESOURCE
 from deviceapi_server.system import grpc_handlers
 from deviceapi_server.system.sockets import listening
 
-# A real node always has some pod, and a list with none is how a kubelet looks before it has heard of them.
+# A real node always has some pod. The server would take an empty list for a kubelet that has not synced yet.
 SYSTEM_POD = Pod(name="kube-proxy", namespace="kube-system")
 
 
@@ -33,7 +33,7 @@ class Admission:
     """What the plugin gave a container."""
 
     device_ids: dict[str, list[str]] = field(default_factory=dict)
-    """By resource."""
+    """The allocated device IDs, by resource."""
     envs: dict[str, str] = field(default_factory=dict)
     cdi_devices: list[str] = field(default_factory=list)
     devices: dict[str, str] = field(default_factory=dict)
@@ -64,24 +64,27 @@ class FakeKubelet:
         if second_register not in get_args(SecondRegister):
             raise ValueError(f"second_register must be one of {', '.join(get_args(SecondRegister))}")
         self.socket = Path(socket).absolute()
-        """Its registration socket."""
+        """The path of the kubelet's registration socket."""
         self.device_lists: dict[str, list[dict[str, str]]] = {}
-        """For each resource, every list that it was sent: health by device ID."""
+        """Every device list received so far, by resource. Each list maps device IDs to their health."""
         self.registrations: list[str] = []
         """The resource of each registration so far."""
-        self._plugins = Plugins(second_register, self._take_list)
+        self._plugins = Plugins(second_register, self._on_device_list)
         self._pods: dict[tuple[str, str], _Pod] = {}
         self._changed = asyncio.Event()
         self._admitting = asyncio.Lock()
         self._running: contextlib.AsyncExitStack | None = None
 
     def devices(self, resource: str = GPU_RESOURCE) -> dict[str, str]:
-        """Healthy or Unhealthy, by device ID. As with a real kubelet, all are Unhealthy while their plugin is away."""
+        """Returns Healthy or Unhealthy by device ID.
+
+        As on a real kubelet, all are Unhealthy while the plugin is down.
+        """
         last = self.device_lists.get(resource, [{}])[-1]
         return dict(self._plugins.lists.get(resource, dict.fromkeys(last, "Unhealthy")))
 
     def allocatable(self, resource: str = GPU_RESOURCE) -> int:
-        """How many devices are healthy, held or not, as on the Node."""
+        """Returns how many devices are healthy, whether or not they are held, like the Node's allocatable."""
         return list(self.devices(resource).values()).count("Healthy")
 
     async def wait_for_allocatable(self, count: int, resource: str = GPU_RESOURCE, *, timeout: float = 10) -> None:
@@ -131,14 +134,14 @@ class FakeKubelet:
             if init:
                 record.init_containers.add(container)
             self._write_checkpoint()
-        await self._tell_of_change()
+        await self._after_pod_change()
         return admission
 
     async def end(self, pod: str, *, namespace: str = "default") -> None:
         """Ends a pod, and frees its devices."""
         if self._pods.pop((namespace, pod), None) is None:
             raise KeyError(f"there is no pod {namespace}/{pod}")
-        await self._tell_of_change()
+        await self._after_pod_change()
 
     async def restart(self) -> None:
         """Stops, deletes every plugin's socket as a real kubelet does, and starts again. Pods stay."""
@@ -146,7 +149,7 @@ class FakeKubelet:
         await self.start()
 
     async def stop(self) -> None:
-        """Goes away until `start`."""
+        """Stops the kubelet until `start`."""
         running = self._running
         self._running = None
         if running:
@@ -154,7 +157,7 @@ class FakeKubelet:
         await self.drop_plugins()
 
     async def start(self) -> None:
-        """Comes back after `stop`."""
+        """Starts the kubelet, as after `stop`."""
         pod_resources = self.socket.parent.parent / "pod-resources/kubelet.sock"
         self._running = contextlib.AsyncExitStack()
         listers = {"List": self._list_pods, "GetAllocatableResources": self._list_healthy_devices}
@@ -171,7 +174,7 @@ class FakeKubelet:
             await self._running.enter_async_context(listening(grpc.aio.server(handlers=[handler]), path, 0o660))
 
     async def drop_plugins(self) -> None:
-        """Hangs up on every plugin, and does nothing else."""
+        """Closes the connection to every plugin, and leaves their sockets in place."""
         await self._plugins.drop_all()
 
     async def __aenter__(self) -> Self:
@@ -181,8 +184,8 @@ class FakeKubelet:
     async def __aexit__(self, *_: object) -> None:
         await self.stop()
 
-    async def _tell_of_change(self) -> None:
-        """After a pod has come or gone."""
+    async def _after_pod_change(self) -> None:
+        """A hook for subclasses, which is called after a pod is admitted or ends."""
 
     async def _allocate(
         self, owner: _Pod, admission: Admission, resource: str, count: int, wanted: Sequence[str]
@@ -223,13 +226,16 @@ class FakeKubelet:
             self.registrations.append(request.resource_name)
         return b""
 
-    def _take_list(self, resource: str, devices: dict[str, str]) -> None:
+    def _on_device_list(self, resource: str, devices: dict[str, str]) -> None:
         self.device_lists.setdefault(resource, []).append(devices)
         self._write_checkpoint()
         self._changed.set()
 
     def _write_checkpoint(self) -> None:
-        """As a real one does: after an allocation and after a plugin's list, but not when a pod ends."""
+        """Writes the checkpoint.
+
+        Like a real kubelet's, it is written after an allocation or a device list, but not when a pod ends.
+        """
         entries = [
             {"PodUID": pod.uid, "ContainerName": container, "ResourceName": resource, "DeviceIDs": {"-1": ids}}
             for pod in self._pods.values()
@@ -259,14 +265,14 @@ class FakeKubelet:
 
 
 class AttachedKubelet(FakeKubelet):
-    """That of a `FakeServer`, whose pods come and go as its other controls do: once the server has stored it."""
+    """The kubelet of a `FakeServer`. Its `admit` and `end` return only once the server has stored the change."""
 
     def __init__(self, socket: Path, catch_up: Callable[[], Awaitable[None]], second_register: SecondRegister) -> None:
         super().__init__(socket, second_register=second_register)
         self._catch_up = catch_up
 
     async def register_drivers(self) -> None:
-        """In DRA mode."""
+        """Registers DRA drivers. Only `ClaimingKubelet` has any to register."""
 
     @property
     def is_running(self) -> bool:
@@ -274,8 +280,8 @@ class AttachedKubelet(FakeKubelet):
 
     @property
     def current_lists(self) -> Mapping[str, Mapping[str, str]]:
-        """Those of the plugins that are connected."""
+        """The device lists of the plugins that are connected."""
         return self._plugins.lists
 
-    async def _tell_of_change(self) -> None:
+    async def _after_pod_change(self) -> None:
         await self._catch_up()

@@ -1,4 +1,4 @@
-"""The server's seams, on a simulated node."""
+"""Simulated implementations of the server's `Machine`: the driver, its files, the disk and the kernel log."""
 
 import fnmatch
 import functools
@@ -19,20 +19,22 @@ from deviceapi_server.labels.host import HostLabels
 from deviceapi_server.node.holders.kubelet import Checkpoint, Kubelet, Listing
 from deviceapi_server.store.disk import Contents, Disk, DiskError, Row
 
-# Every simulated device node is this one on the host, so a real runtime can start a pod with it, and no harm is done.
-_STAND_IN = "/dev/null"
+# Every simulated device node maps to this one on the host, so a real runtime can start a pod with it harmlessly.
+_HOST_DEVICE = "/dev/null"
 
 
 class SimulatedDriver:
+    """A `Driver` that answers from a `SimulatedNode`."""
+
     def __init__(self, node: SimulatedNode) -> None:
         self._node = node
         self._xids: queue.Queue[Xid | None] = queue.Queue()
-        self._owes_receipt = False
+        self._needs_task_done = False
 
     def open(self) -> None:
         self._node.wait_until_responsive()
         self._xids = queue.Queue()
-        self._owes_receipt = False
+        self._needs_task_done = False
         self._node.listeners |= {self._xids}
 
     def count(self) -> int:
@@ -44,14 +46,10 @@ class SimulatedDriver:
         node.wait_until_responsive()
         gpus = {uuid: hardware for uuid, hardware in node.gpus.items() if uuid not in node.unplugged}
         return Discovery(
-            {
-                uuid: Hardware.FromString(each.SerializeToString())
-                for uuid, each in gpus.items()
-                if uuid not in node.lost
-            },
-            [f"GPU {each.index} is lost" for uuid, each in gpus.items() if uuid in node.lost],
-            unreadable={uuid: _as_the_module_knows(each) for uuid, each in gpus.items() if uuid in node.lost},
-            on_the_bus=[each.pci_address for each in gpus.values()],
+            {uuid: Hardware.FromString(gpu.SerializeToString()) for uuid, gpu in gpus.items() if uuid not in node.lost},
+            [f"GPU {gpu.index} is lost" for uuid, gpu in gpus.items() if uuid in node.lost],
+            unreadable={uuid: _kernel_module_facts(gpu) for uuid, gpu in gpus.items() if uuid in node.lost},
+            on_the_bus=[gpu.pci_address for gpu in gpus.values()],
             load_id=str(node.driver_loads),
         )
 
@@ -69,24 +67,25 @@ class SimulatedDriver:
         return self._node.processes.get(uuid, [])
 
     def vitals(self, uuid: str, *, only_fast: bool) -> Vitals:
-        fields = self._node.vitals[uuid].ListFields() if self._answers(uuid) else ()
+        fields = self._node.vitals[uuid].ListFields() if self._is_reachable(uuid) else ()
         return Vitals(**{field.name: value for field, value in fields if field.name in FAST_VITALS or not only_fast})
 
     def readings(self, uuid: str) -> Readings:
-        return Readings.FromString(self._node.readings[uuid].SerializeToString() if self._answers(uuid) else b"")
+        return Readings.FromString(self._node.readings[uuid].SerializeToString() if self._is_reachable(uuid) else b"")
 
-    def _answers(self, uuid: str) -> bool:
+    def _is_reachable(self, uuid: str) -> bool:
         return uuid in self._node.gpus.keys() - self._node.lost - self._node.unplugged
 
     def wait_for_xid(self, timeout: float) -> Xid | None:
-        if self._owes_receipt:  # Being asked again shows that the last one was passed on, which `settle` waits for.
-            self._owes_receipt = False
+        # A new call shows that the server has passed on the previous Xid, which `settle` waits for.
+        if self._needs_task_done:
+            self._needs_task_done = False
             self._xids.task_done()
         try:
             xid = self._xids.get(timeout=timeout)
         except queue.Empty:
             return None
-        self._owes_receipt = True
+        self._needs_task_done = True
         return xid
 
     def close(self) -> None:
@@ -94,14 +93,14 @@ class SimulatedDriver:
         self._xids.put(None)
 
 
-def _as_the_module_knows(gpu: Hardware) -> Hardware:
+def _kernel_module_facts(gpu: Hardware) -> Hardware:
     return Hardware(
         product_name=gpu.product_name, index=gpu.index, minor_number=gpu.minor_number, pci_address=gpu.pci_address
     )
 
 
 class SimulatedFiles:
-    """There is no driver to mount, and so no hook to run."""
+    """The `NodeFiles` of a `SimulatedNode`. It has device nodes, but no driver files to mount and no hooks."""
 
     def __init__(self, node: SimulatedNode, settings: Settings) -> None:
         self._node = node
@@ -112,13 +111,13 @@ class SimulatedFiles:
 
     def device_nodes(self, *patterns: str) -> list[DeviceNode]:
         found = (sorted(fnmatch.filter(self._node.device_nodes, pattern)) for pattern in patterns)
-        return [DeviceNode(path, _STAND_IN) for paths in found for path in paths]
+        return [DeviceNode(path, _HOST_DEVICE) for paths in found for path in paths]
 
     def has_own_node(self, path: str) -> bool:
         return path in self._node.device_nodes
 
     def device_spec_path(self, path: str) -> str:
-        return _STAND_IN
+        return _HOST_DEVICE
 
     def driver_edits(self, version: str) -> Edits:
         return Edits()
@@ -134,7 +133,7 @@ class SimulatedFiles:
 
 
 class SimulatedDisk:
-    """Outlives a restart of the server, as a real one does, and takes no time."""
+    """An in-memory `Disk`, which survives a restart of the server as a real one does."""
 
     def __init__(self) -> None:
         self.is_full = False
@@ -159,7 +158,7 @@ class SimulatedDisk:
                 self._rows[row.resource, row.key] = row
 
     def check(self) -> None:
-        """Nobody else can reach its rows."""
+        """Finds nothing, because no other process can damage these rows."""
 
     def restore(self, revision: int, rows: Sequence[Row]) -> None:
         self._rows = {}
@@ -170,7 +169,7 @@ class SimulatedDisk:
 
 
 class _NoKubelet(Kubelet):
-    """It touches neither of its paths, which may be a real kubelet's."""
+    """A kubelet with no GPU pods. It never touches its paths, which may belong to a real kubelet."""
 
     async def list_pods(self) -> Listing:
         return Listing(PodList(pods=[SYSTEM_POD]), (0, 0))
@@ -180,7 +179,7 @@ class _NoKubelet(Kubelet):
 
 
 def simulated_machine(node: SimulatedNode, settings: Settings, disk: Disk | None = None) -> Machine:
-    """With no kubelet there can be no pods, so here that counts as idle rather than unknown."""
+    """Returns a `Machine` on the simulated node. With no kubelet configured, GPUs count as idle, not unknown."""
     has_kubelet = bool(settings.kubelet_socket or settings.pod_resources_socket)
     return Machine(
         driver=SimulatedDriver(node),
@@ -196,7 +195,7 @@ def simulated_machine(node: SimulatedNode, settings: Settings, disk: Disk | None
 
 
 def _kernel_log(node: SimulatedNode, settings: Settings) -> KernelLog | None:
-    """Never the machine's own, whose GPUs are not these."""
+    """Returns the log to read. /dev/kmsg is replaced by the simulated log, since it is about the host's real GPUs."""
     if settings.kernel_log is None:
         return None
     return node.kernel_log if settings.kernel_log == DEVICE else KernelLogFile(settings.kernel_log)

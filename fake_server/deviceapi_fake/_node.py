@@ -1,4 +1,4 @@
-"""A simulated machine: its GPUs, what is wrong with them, and its device nodes. It outlives the servers on it."""
+"""A simulated machine: its GPUs, their faults and its device nodes. It outlives the servers that run on it."""
 
 import queue
 import threading
@@ -21,14 +21,18 @@ _AUXILIARY_NODES = (
     "/dev/infiniband/uverbs0",
     "/dev/infiniband/rdma_cm",
 )
-_RESETS = (1, 4)
+_RESET_ACTIONS = (1, 4)
 
 
 class SimulatedNode:
-    """Driver threads read it while the event loop changes it, so its collections are replaced, never edited."""
+    """The state of the simulated hardware, with the controls that change it.
+
+    Driver threads read it while the event loop changes it, so its collections are replaced, never modified in place.
+    """
 
     def __init__(self, profile: LoadedProfile, boot_id: str = "") -> None:
-        self.gpus = gpus = profile.gpus
+        gpus = profile.gpus
+        self.gpus = gpus
         self.boot_id = boot_id or str(uuid.uuid4())
         self.lost: frozenset[str] = frozenset()
         self.unplugged: frozenset[str] = frozenset()
@@ -40,24 +44,24 @@ class SimulatedNode:
         self.driver_loads = 1
         self.device_nodes = frozenset((*CONTROL_NODES, *_AUXILIARY_NODES, "/dev/nvidia-caps-imex-channels/channel0"))
         self.listeners: frozenset[queue.Queue[Xid | None]] = frozenset()
-        """One for each open driver."""
+        """The Xid queue of each open driver."""
         self._responsive = threading.Event()
         self._responsive.set()
-        self._has_held_a_call = False
+        self._has_blocked_a_call = False
         for hardware in gpus.values():
             self._add_nodes_of(hardware)
         for name, values in profile.vitals.items():
             self.set_vitals(name, values)
 
     def find(self, gpu: str | int) -> str:
-        """The UUID of a GPU that is named by UUID or by index."""
+        """Returns the UUID of a GPU that is named by UUID or by index."""
         for name, hardware in self.gpus.items():
             if str(gpu) in (name, str(hardware.index)):
                 return name
         raise ValueError(f"there is no GPU {quote(str(gpu))}; give a UUID, or an index below {len(self.gpus)}")
 
     def raise_xid(self, gpu: str | int, code: int, mig: int | None = None, message: str = "") -> None:
-        """It is logged, and told to each driver that is open now."""
+        """Writes an Xid to the kernel log, and delivers it to every driver that is open now."""
         name = self.find(gpu)
         if not 0 <= code < 2**63:
             raise ValueError(f"{code} is not an Xid")
@@ -111,8 +115,10 @@ class SimulatedNode:
         if self.listeners or any(self.processes.values()):
             raise ValueError("the module is in use; stop the server or release a GPU, and end the GPUs' processes")
         self.driver_loads += 1
-        # A GPU keeps its own call for a reset. Any other advice was the module's.
-        self.recovery_actions = {gpu: action for gpu, action in self.recovery_actions.items() if action in _RESETS}
+        # A GPU's need for a reset survives the reload. Other recovery actions were the module's state, and are cleared.
+        self.recovery_actions = {
+            gpu: action for gpu, action in self.recovery_actions.items() if action in _RESET_ACTIONS
+        }
         gpus = {name: Hardware.FromString(hardware.SerializeToString()) for name, hardware in self.gpus.items()}
         for hardware in gpus.values():
             hardware.driver_version = version or hardware.driver_version
@@ -123,18 +129,18 @@ class SimulatedNode:
 
     def resume(self) -> None:
         self._responsive.set()
-        self._has_held_a_call = False
+        self._has_blocked_a_call = False
 
     def wait_until_responsive(self) -> None:
-        """For the driver's threads."""
+        """Blocks the calling driver thread between `hang` and `resume`."""
         if not self._responsive.is_set():
-            self._has_held_a_call = True
+            self._has_blocked_a_call = True
             self._responsive.wait()
 
     @property
     def is_stuck(self) -> bool:
         """Whether a call of the driver is waiting for `resume`."""
-        return self._has_held_a_call and not self._responsive.is_set()
+        return self._has_blocked_a_call and not self._responsive.is_set()
 
     def reboot(self) -> None:
         self.boot_id = str(uuid.uuid4())

@@ -29,17 +29,17 @@ class FakePod:
     """
 
     clientset: Clientset
-    """An open clientset, whose calls go to `run` too."""
+    """An open clientset. Pass its calls to `run`."""
 
     def __init__(self, requests: int | Mapping[str, int] = 1, *, server: FakeServer | None = None) -> None:
         self.server = server or FakeServer()
-        """Pass its awaited controls to `run`."""
+        """The pod's server. Pass its async controls to `run`."""
         self.gpus: list[str] = []
         """The names of the GPUs that the pod holds, in whole or in part."""
         self._requests = requests
 
     def run(self, awaitable: Awaitable[T]) -> T:
-        """Awaits it on the server's thread, as in `pod.run(pod.server.restart())`."""
+        """Runs an awaitable on the server's thread and returns its result, as in `pod.run(pod.server.restart())`."""
 
         async def awaited() -> T:
             return await awaitable
@@ -51,14 +51,15 @@ class FakePod:
         self.run(self.server.inject_xid(self.gpus[gpu], code, mig=mig))
 
     def set_condition(self, condition: Condition, *, gpu: int = 0) -> None:
-        """Sets it on one of the pod's own GPUs, as a monitor or an operator would."""
+        """Sets a condition on one of the pod's own GPUs, as a monitor or an operator would."""
         self.run(self.clientset.device_v1alpha1.gpus.set_condition(self.gpus[gpu], condition))
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="container-")))
             self._loop = stack.enter_context(contextlib.closing(asyncio.new_event_loop()))
-            stack.callback((thread := threading.Thread(target=self._loop.run_forever, daemon=True)).join)
+            thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+            stack.callback(thread.join)
             thread.start()
             stack.callback(self._loop.call_soon_threadsafe, self._loop.stop)
             stack.callback(lambda: self.run(self._loop.shutdown_default_executor()))
@@ -91,7 +92,7 @@ class FakePod:
 def _start_container(
     root: Path, admission: Admission, cdi_root: Path, nodes_by_variable: Mapping[str, list[str]]
 ) -> dict[str, str]:
-    """What a runtime makes of the plugin's answer: an empty file for each device node and mount, and variables."""
+    """Acts as the container runtime: makes an empty file for each device node and mount, and returns the variables."""
     variables = dict(admission.envs)
     paths = [*admission.devices, *admission.mounts]
     paths += [node for name, nodes in nodes_by_variable.items() if name in variables for node in nodes]

@@ -54,7 +54,7 @@ class GpuProfile(_Strict, kw_only=True):
     pcie_root: _Name | None = None
     numa_node: _Small | None = None
     pcie: list[_PcieLevel] = []
-    """The nearest thing that it shares with each GPU, by that GPU's index."""
+    """The closest PCIe ancestor that this GPU shares with each other GPU, by that GPU's index."""
     nvswitch_links: _Small = 0
     nvlinks: list[_Small] = []
     """The index of the GPU at the far end of each link."""

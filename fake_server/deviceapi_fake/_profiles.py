@@ -66,7 +66,7 @@ BUILT_IN: dict[str, tuple[Callable[[int], list[GpuProfile]], int]] = {
 
 
 def load_profile(profile: str, count: int | None, node_name: str) -> LoadedProfile:
-    """UUIDs follow from the node's name, so they outlive a restart and differ between nodes."""
+    """Loads a built-in profile or a file. UUIDs derive from the node's name, so they are stable and differ by node."""
     if count is not None and not 0 <= count <= MAX_GPUS:
         raise SetupError(f"--gpus: {count} is not between 0 and the limit of {MAX_GPUS}")
     if profile in BUILT_IN:

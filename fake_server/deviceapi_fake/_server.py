@@ -23,12 +23,11 @@ from deviceapi_server.config.load import resolve_setting
 class FakeServer:
     """Runs on the test's own event loop inside `async with`, with its sockets in a temporary folder.
 
-    A GPU is named to the controls by index or by UUID. A control changes the simulated node, brings the server's next
-    polls forward, and returns once what they found is stored. `settle` also waits for informers, controllers and the
-    kubelet.
+    The controls take a GPU's index or UUID. Each changes the simulated node, runs the server's next polls at once,
+    and returns when their results are stored. `settle` also waits for informers, controllers and the kubelet.
 
     Args:
-        flags: Any of `device-apiserver`'s. Variables are not read.
+        flags: Any of `device-apiserver`'s. Environment variables are not read.
         gpus: How many, if not the profile's own number.
         profile: h100, cube-mesh, a100-mig, l4, or the path of a profile.
         clock: By default a new `FakeClock`.
@@ -48,7 +47,7 @@ class FakeServer:
 
     @property
     def gpus(self) -> list[str]:
-        """The GPUs' UUIDs, which are their names, by index."""
+        """The GPUs' UUIDs, which are also their object names, in index order."""
         return list(self._node.gpus)
 
     @property
@@ -67,14 +66,14 @@ class FakeServer:
         return bool(self._node.listeners)
 
     def clientset(self, *, user_agent: str = "", interceptors: Sequence[Interceptor] = ()) -> Clientset:
-        """A clientset to enter, which follows `clock`, and whose informers and controllers `settle` waits for."""
+        """Returns an unopened clientset, which uses `clock`, and whose informers and controllers `settle` waits for."""
         clientset = Clientset(self.target, user_agent=user_agent, interceptors=interceptors, clock=self.clock)
         self._simulation.clientsets.append(clientset)
         return clientset
 
     @contextlib.asynccontextmanager
     async def kubelet(self, *, second_register: SecondRegister = "accept") -> AsyncIterator[FakeKubelet]:
-        """Runs a `FakeKubelet`, from the moment at which it has this server's devices."""
+        """Runs a `FakeKubelet` for the block, which begins once the kubelet has this server's devices."""
         simulation = self._simulation
         socket = simulation.running.settings.kubelet_socket
         if not socket:
@@ -103,19 +102,19 @@ class FakeServer:
         await self._change(self._node.raise_xid, gpu, code, mig, message)
 
     async def write_kernel_log(self, line: str) -> None:
-        """Has the simulated kernel log a line, such as an SXid's, of which NVML says nothing."""
+        """Writes a line to the simulated kernel log, such as an SXid, which NVML does not report."""
         await self._change(self._node.write_kernel_log, line)
 
     async def set_vitals(self, gpu: str | int, **values: object) -> None:
-        """Changes fields of a GPU's `Vitals` or `Readings`, as in `remap_failed=True`. None is one that it lacks."""
+        """Sets fields of a GPU's `Vitals` or `Readings`, as in `remap_failed=True`. None makes a field unreported."""
         await self._change(self._node.set_vitals, gpu, values)
 
     async def lose_gpu(self, gpu: str | int) -> None:
-        """Makes the driver call the GPU lost, until it is reset."""
+        """Makes the driver report the GPU as lost, until it is reset."""
         await self._change(self._node.lose, gpu)
 
     async def require_reset(self, gpu: str | int) -> None:
-        """Makes the driver ask for a reset of the GPU, so that it probes badly until it gets one."""
+        """Makes the driver ask for a reset of the GPU, so that its probes fail until it is reset."""
         await self._change(self._node.require_recovery, gpu)
 
     async def reset_gpu(self, gpu: str | int) -> None:
@@ -131,11 +130,11 @@ class FakeServer:
         await self._change(self._node.plug, gpu)
 
     async def set_mig_devices(self, gpu: str | int, profiles: Sequence[str]) -> None:
-        """Splits the GPU anew, as in `["3g.20gb", "3g.20gb"]`. With no profiles it leaves MIG mode."""
+        """Repartitions the GPU, as in `["3g.20gb", "3g.20gb"]`. With no profiles it leaves MIG mode."""
         await self._change(self._node.split, gpu, profiles)
 
     async def set_processes(self, gpu: str | int, pids: Sequence[int]) -> None:
-        """Makes the driver list these processes on the GPU, which stand in the way of an unforced release."""
+        """Makes the driver list these processes on the GPU. They block a release that is not forced."""
         await self._change(self._node.set_processes, gpu, pids)
 
     async def reload_driver(self, version: str = "") -> None:
@@ -210,7 +209,8 @@ class FakeServer:
     def delaying_calls(self, verb: str = "*") -> Iterator[None]:
         """Holds every call of a verb until the block is left."""
         left = asyncio.Event()
-        self._simulation.call_faults.active.append(fault := CallFault(verb, None, until=left))
+        fault = CallFault(verb, None, until=left)
+        self._simulation.call_faults.active.append(fault)
         try:
             yield
         finally:

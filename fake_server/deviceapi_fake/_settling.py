@@ -1,7 +1,7 @@
-"""Waiting until a fake server, and everything attached to it, has nothing left to do.
+"""Waits until a fake server, and everything attached to it, has nothing left to do.
 
-Nothing here makes the server do what it would not do by itself. It only ends the server's own pauses early, so
-whatever the real server would miss, the fake misses too.
+This only expires the server's own timers early. The real detection code still runs, so a fault that the fake misses
+would be missed in production too.
 """
 
 import asyncio
@@ -23,45 +23,46 @@ POLL_SECONDS = 0.001
 
 
 async def catch_up(server: Server, node: SimulatedNode) -> None:
-    """Has each of the server's polls happen now, in the order in which they feed each other."""
+    """Runs each of the server's polls now, in dependency order, and waits for them to finish."""
     while any(listener.unfinished_tasks for listener in node.listeners):  # noqa: ASYNC110 (a thread's progress)
         await asyncio.sleep(POLL_SECONDS)
     if server.log_reader:
         await _next_round(server.log_reader.trigger)
     if server.descriptors:
         await _next_round(server.descriptors.trigger)
-    # A round that is under way may have looked before the machine changed, so it is the next that counts.
-    await _monitor_rests(server, node)
+    # A round that is already running may have read the machine before it changed, so wait for the next one.
+    await _until_monitor_idle(server, node)
     server.monitor.trigger.timer.expire()
-    await _monitor_rests(server, node)
-    await _rests(server.vitals.trigger)
+    await _until_monitor_idle(server, node)
+    await _until_idle(server.vitals.trigger)
     server.vitals.slow_timer.expire()
-    await _rests(server.vitals.trigger)
+    await _until_idle(server.vitals.trigger)
     for part in (server, server.provisioner, server.config, server.holders, server.report, server.publisher):
         await _next_round(part.trigger)
-    await _rests(server.catalog.trigger)
+    await _until_idle(server.catalog.trigger)
     for expiry in list(server.catalog.expiries.values()):
-        await _rests(expiry.trigger)
+        await _until_idle(expiry.trigger)
     await _next_round(server.catalog.collector.trigger)
-    await _rests(server.event_pruner.trigger)
+    await _until_idle(server.event_pruner.trigger)
 
 
 async def catch_up_dra(server: Server, cluster: "ClusterApi | None", kubelets: Iterable[AttachedKubelet]) -> None:
-    """Until its slices are written, or it waits to try again."""
+    """Waits until the DRA driver has written its ResourceSlices, or is backing off."""
     assert server.dra
     for trigger in (server.dra.trigger, server.dra.endpoint.trigger):
         await _next_round(trigger)
     for kubelet in kubelets:
         await kubelet.register_drivers()
-    while cluster and not _has_heard_all(server, cluster):
+    while cluster and not _are_slices_synced(server, cluster):
         cluster.wake_watches()
         await asyncio.sleep(POLL_SECONDS)
     for trigger in (server.report.trigger, server.publisher.trigger):
         await _next_round(trigger)
 
 
-def _has_heard_all(server: Server, cluster: "ClusterApi") -> bool:
-    if server.dra is None or (slices := server.dra.slices) is None:
+def _are_slices_synced(server: Server, cluster: "ClusterApi") -> bool:
+    slices = server.dra.slices if server.dra else None
+    if slices is None:
         return False
     follower = slices.follower
     is_current = follower.connected and revision_of(follower.version) >= cluster.store.version
@@ -69,23 +70,23 @@ def _has_heard_all(server: Server, cluster: "ClusterApi") -> bool:
 
 
 async def _next_round(trigger: Trigger) -> None:
-    await _rests(trigger)
+    await _until_idle(trigger)
     trigger.timer.expire()
-    await _rests(trigger)
+    await _until_idle(trigger)
 
 
-async def _rests(trigger: Trigger) -> None:
+async def _until_idle(trigger: Trigger) -> None:
     while not trigger.idle.is_set():
         await trigger.idle.wait()
 
 
-async def _monitor_rests(server: Server, node: SimulatedNode) -> None:
-    """Or gives up on a driver that is stuck."""
+async def _until_monitor_idle(server: Server, node: SimulatedNode) -> None:
+    """Waits until the NVML monitor is idle, or has declared a stuck driver hung."""
     monitor = server.monitor
     while not monitor.trigger.idle.is_set():
         if node.is_stuck:
             monitor.watchdog.expire()
-            if monitor.is_hung:  # A driver that is being opened is given a second, longer time.
+            if monitor.is_hung:  # While the driver is being opened, the watchdog must expire a second time.
                 return
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(POLL_SECONDS):
@@ -93,14 +94,15 @@ async def _monitor_rests(server: Server, node: SimulatedNode) -> None:
 
 
 def is_busy(controller: ControllerStatistics) -> bool:
-    """Not one that waits to start, for a source that has failed and will try again after a pause."""
-    is_cut_off = any(each.problem for each in controller.sources)
-    return not (controller.is_idle or (is_cut_off and not controller.has_synced))
+    """Returns whether a controller has work to do. One that cannot start until a failed source retries does not."""
+    has_failing_source = any(source.problem for source in controller.sources)
+    return not (controller.is_idle or (has_failing_source and not controller.has_synced))
 
 
 def unfinished(
     server: Server | None, clientsets: Iterable[Clientset], kubelets: Iterable[AttachedKubelet]
 ) -> Iterator[str]:
+    """Yields a description of each informer, controller and kubelet that has not caught up with the server."""
     tables = {(kind.api_version, kind.name): table for kind, table in server.store.tables.items()} if server else {}
     for statistics in (clientset.statistics() for clientset in clientsets):
         for informer in statistics.informers:
@@ -113,10 +115,11 @@ def unfinished(
         for controller in statistics.controllers:
             if is_busy(controller):
                 yield f"the controller {controller.name} is still busy"
-    if server and (plugin := server.plugin):
+    plugin = server.plugin if server else None
+    if plugin:
         for kubelet in (kubelet for kubelet in kubelets if kubelet.is_running):
             lists = {
-                name: {each.id: each.health for each in resource.device_list().devices}
+                name: {device.id: device.health for device in resource.device_list().devices}
                 for name, resource in plugin.resources.items()
             }
             if kubelet.current_lists != lists or plugin.is_changing:

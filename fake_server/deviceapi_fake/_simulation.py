@@ -1,4 +1,4 @@
-"""What is behind a `FakeServer`: a simulated node, and the real server started and stopped on it."""
+"""The machinery behind a `FakeServer`, which starts and stops the real server on a simulated node."""
 
 import asyncio
 import contextlib
@@ -29,13 +29,16 @@ if TYPE_CHECKING:
     from deviceapi_fake._cluster_api import ClusterApi
 
 _NODE_NAME = "fake-node"
-# A short timeout is for what is attached to the server, and must not cut the server's own round short.
-_LEAST_CATCH_UP_SECONDS = 10.0
-_LEAST_STEP_SECONDS = 0.001
+# A caller's short timeout is meant for its own informers and controllers, and must not cut the server's polls short.
+_MIN_CATCH_UP_SECONDS = 10.0
+_MIN_STEP_SECONDS = 0.001
 
 
 class Simulation:
-    """The node and its disk outlive each server. An error that kills the server is raised by the next wait."""
+    """Owns the simulated node and disk, which survive restarts, and the task that runs the server.
+
+    If the server crashes, the next wait raises its error.
+    """
 
     def __init__(
         self, flags: Sequence[str], gpus: int | None, profile: str | os.PathLike[str], clock: FakeClock
@@ -49,7 +52,7 @@ class Simulation:
         self.kubelets: list[AttachedKubelet] = []
         self.has_sockets = True
         self.cluster: ClusterApi | None = None
-        """For --dra. A `FakeCluster` gives it its own."""
+        """The fake cluster that --dra uses. A `FakeCluster` sets this to its shared one."""
         self._own_cluster = contextlib.AsyncExitStack()
         self.server: Server | None = None
         self._clock = clock
@@ -104,7 +107,8 @@ class Simulation:
             from deviceapi_fake._cluster_api import ClusterApi
             from deviceapi_fake._cluster_store import Key
 
-            self.cluster, node = ClusterApi(self._clock), resolve_setting("node_name", self.sources())
+            self.cluster = ClusterApi(self._clock)
+            node = resolve_setting("node_name", self.sources())
             self._own_cluster.callback(setattr, self, "cluster", None)
             await self._own_cluster.enter_async_context(self.cluster.serving())
             self.cluster.store.create(Key("nodes", "", node), {"metadata": {"name": node}})
@@ -123,8 +127,9 @@ class Simulation:
         if self._task:
             raise RuntimeError("the fake server is already running")
         started = asyncio.Event()
-        # In a task of its own, since a fixture and its test run in different ones.
-        self._task = task = asyncio.create_task(self._serve(started), name="fake server")
+        # The server needs its own task, because a fixture and its test run in different ones.
+        task = asyncio.create_task(self._serve(started), name="fake server")
+        self._task = task
         task.add_done_callback(lambda _: started.set())
         await started.wait()
         if task.done():
@@ -152,11 +157,9 @@ class Simulation:
             if catching_up.done():
                 catching_up.result()
             elif not serving.done():
-                raise DeadlineExceeded(
-                    "nothing settled: the server is still looking at its node, or storing what it saw"
-                )
+                raise DeadlineExceeded("nothing settled: the server is still polling its node, or storing the results")
         if serving.done() and serving is self._task:
-            await self.stop()  # Raises what killed it.
+            await self.stop()  # This re-raises the error that ended the server.
 
     async def _catch_up(self, server: Server) -> None:
         await _settling.catch_up(server, self.node)
@@ -167,11 +170,11 @@ class Simulation:
         deadline = asyncio.get_running_loop().time() + timeout
         while True:
             await asyncio.sleep(0)
-            await self.catch_up(max(timeout, _LEAST_CATCH_UP_SECONDS))
+            await self.catch_up(max(timeout, _MIN_CATCH_UP_SECONDS))
             revision = self.server and self.server.store.revision
             left = deadline - asyncio.get_running_loop().time()
             await self.until_done(lambda: _settling.unfinished(self.server, self.clientsets, self.kubelets), left)
-            await self.catch_up(max(timeout, _LEAST_CATCH_UP_SECONDS))
+            await self.catch_up(max(timeout, _MIN_CATCH_UP_SECONDS))
             if revision == (self.server and self.server.store.revision):
                 return
             if left <= 0:
@@ -181,7 +184,7 @@ class Simulation:
         await self.settle(timeout)
         end = self._clock.monotonic() + seconds
         while (left := end - self._clock.monotonic()) > 0:
-            self._clock.advance(min(max(seconds_to_next_timer(self._clock), _LEAST_STEP_SECONDS), left))
+            self._clock.advance(min(max(seconds_to_next_timer(self._clock), _MIN_STEP_SECONDS), left))
             await self.settle(timeout)
 
     async def until_done(self, unfinished: Callable[[], Iterator[str]], timeout: float) -> None:
@@ -197,8 +200,8 @@ class Simulation:
 
     async def _serve(self, started: asyncio.Event) -> None:
         sources = self.sources()
-        beside_the_simulated_disk = Path(self._folder.name, "last-good-config") if self._folder and self.disk else None
-        config = ConfigKeeper(sources, beside_the_simulated_disk)
+        last_good = Path(self._folder.name, "last-good-config") if self._folder and self.disk else None
+        config = ConfigKeeper(sources, last_good)
         machine = simulated_machine(self.node, config.settings, self.disk)
         running = running_server(
             config, machine, clock=self._clock, before_call=self.call_faults, listen=self.has_sockets

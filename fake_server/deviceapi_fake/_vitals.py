@@ -9,7 +9,7 @@ from deviceapi.wire.device_v1alpha1 import Hardware, Readings, Vitals
 M = TypeVar("M", Vitals, Readings)
 
 _FABRIC_STATES = ("NotStarted", "InProgress", "Completed", "Failed", None)
-# The server works out the rest.
+# The fields that a test may set. The server computes the others.
 SETTABLE = {
     field.name
     for message in (Vitals, Readings)
@@ -19,7 +19,7 @@ SETTABLE = {
 
 
 def healthy_vitals(gpu: Hardware) -> Vitals:
-    """Only those that its model has."""
+    """Returns a healthy GPU's vitals, with only the fields that its model reports."""
     vitals = Vitals(hardware_slowdown=False, thermal_slowdown=False, power_brake_slowdown=False)
     vitals.pcie_width = vitals.max_pcie_width = 16
     if gpu.brand != "GeForce":

@@ -1,4 +1,4 @@
-"""The fixtures, whose names begin with `device_`. pytest loads this by itself."""
+"""The pytest plugin with the `device_*` fixtures. pytest loads it automatically."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TYPE_CHECKING, Any

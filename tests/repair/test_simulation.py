@@ -24,7 +24,7 @@ class RestlessCluster(RepairCluster):
 
     async def settle(self, timeout=60):
         await asyncio.sleep(0.01)
-        await self._until_agents_rest(asyncio.get_running_loop().time() + timeout)
+        await self._until_agents_idle(asyncio.get_running_loop().time() + timeout)
 
 
 class World:
