@@ -1,1 +1,1 @@
-"""`device-ctl`, with kubectl's habits."""
+"""`device-ctl`, a command line for the Device API that follows kubectl's conventions."""

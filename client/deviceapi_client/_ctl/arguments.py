@@ -1,4 +1,4 @@
-"""The arguments and options that commands share, and the shell's completion of them."""
+"""The arguments and options that several commands share, and their shell completion."""
 
 import asyncio
 
@@ -23,11 +23,9 @@ def complete_objects(context: click.Context, parameter: click.Parameter, incompl
     given = context.params.get("words")
     if given and given[0] in ("gpu", "gpus"):
         return complete_gpus(context, parameter, incomplete)
-    return (
-        []
-        if given
-        else [kind for kind in ("gpus", "gpunodes", "auxiliarydevices", "events") if kind.startswith(incomplete)]
-    )
+    if given:
+        return []
+    return [kind for kind in ("gpus", "gpunodes", "auxiliarydevices", "events") if kind.startswith(incomplete)]
 
 
 gpus_argument = click.argument("names", metavar="GPU...", nargs=-1, required=True, shell_complete=complete_gpus)

@@ -19,16 +19,16 @@ from deviceapi_client._ctl.commands.service import clear, cordon, release, uncor
 from deviceapi_client._ctl.commands.top import top
 from deviceapi_client._ctl.session import Options
 
-# It may open the driver afresh, for which the server allows 180 s.
+# `clear` may reopen the driver, for which the server allows 180 s.
 _CLEAR_SECONDS = 200.0
 
 
-_FOR_A_CLUSTER_TOO = get, describe, events, wait, cordon, uncordon, clear, doctor
-_NODE_HELP = "With --cluster, only this node's objects. Its GPUs then answer to their index."
+_CLUSTER_COMMANDS = get, describe, events, wait, cordon, uncordon, clear, doctor
+_NODE_HELP = "With --cluster, only this node's objects. Its GPUs can then be named by index."
 
 
-def _take_node(context: click.Context, _: object, node: str | None) -> None:
-    """The option may stand before or after the command."""
+def _set_node(context: click.Context, _: object, node: str | None) -> None:
+    """Validates and stores --node, which may come before or after the command."""
     if node is not None:
         if not context.obj.cluster:
             raise click.UsageError("--node takes --cluster, before the command")
@@ -37,12 +37,12 @@ def _take_node(context: click.Context, _: object, node: str | None) -> None:
         context.obj.node = node
 
 
-for _command in (*_FOR_A_CLUSTER_TOO, status, retry):
-    _command.params.append(click.Option(["--node"], expose_value=False, callback=_take_node, help=_NODE_HELP))
+for _command in (*_CLUSTER_COMMANDS, status, retry):
+    _command.params.append(click.Option(["--node"], expose_value=False, callback=_set_node, help=_NODE_HELP))
 
 
 @click.group(
-    commands=[*_FOR_A_CLUSTER_TOO, repair, top, release, topology, apply, delete],
+    commands=[*_CLUSTER_COMMANDS, repair, top, release, topology, apply, delete],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog="Exit codes: 1 invalid input or a failed check, 2 wrong usage, 3 not found, 4 timed out, 5 no server, "
     "6 conflict, 7 refused.",
@@ -55,10 +55,14 @@ for _command in (*_FOR_A_CLUSTER_TOO, status, retry):
 @click.option("--context", "kube_context", metavar="NAME", help="As for kubectl. It implies --cluster.")
 @click.option("--node", help=_NODE_HELP)
 @click.option(
-    "--request-timeout", type=seconds, default="30s", show_default=True, help="For each call. clear's default is 200s."
+    "--request-timeout",
+    type=seconds,
+    default="30s",
+    show_default=True,
+    help="For each call. clear's default is 200s.",
 )
 @click.option(
-    "--kind", "kinds", multiple=True, metavar="PACKAGE", help="Also know the kinds that device-codegen wrote there."
+    "--kind", "kinds", multiple=True, metavar="PACKAGE", help="Also load the kinds in this device-codegen package."
 )
 @click.version_option(package_name="node-device-api", message="%(prog)s %(version)s")
 @click.pass_context
@@ -72,11 +76,12 @@ def main(
     request_timeout: float,
     kinds: tuple[str, ...],
 ) -> None:
-    """See and steer this node's GPUs, or a cluster's."""
-    if cluster := bool(cluster or kubeconfig or kube_context):
+    """Inspect and manage this node's GPUs, or a cluster's."""
+    cluster = bool(cluster or kubeconfig or kube_context)
+    if cluster:
         if target:
             raise click.UsageError("give --target or --cluster, not both")
-        if context.invoked_subcommand not in (each.name for each in (*_FOR_A_CLUSTER_TOO, repair)):
+        if context.invoked_subcommand not in (subcommand.name for subcommand in (*_CLUSTER_COMMANDS, repair)):
             raise click.UsageError(f"{context.invoked_subcommand} needs the node's own socket; run it there")
     if (
         context.invoked_subcommand == "clear"
@@ -84,7 +89,7 @@ def main(
     ):
         request_timeout = _CLEAR_SECONDS
     context.obj = Options(target, request_timeout, kinds, (kubeconfig, kube_context) if cluster else None)
-    _take_node(context, None, node)
+    _set_node(context, None, node)
 
 
 @main.command()

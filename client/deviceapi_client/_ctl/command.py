@@ -1,4 +1,4 @@
-"""What every command does first and last: connect, and turn an error into an exit code."""
+"""The decorator that every command uses, which connects to the server and turns errors into exit codes."""
 
 import asyncio
 import functools
@@ -50,7 +50,8 @@ def command(run: Callable[..., Awaitable[int | None]]) -> Callable[..., None]:
             async with clientset:
                 if not options.cluster:
                     return await run(Session(clientset, options), **arguments)
-                await (session := FleetSession(clientset, options)).check_node()
+                session = FleetSession(clientset, options)
+                await session.check_node()
                 return await run(session, **arguments)
 
         try:
@@ -66,6 +67,6 @@ def command(run: Callable[..., Awaitable[int | None]]) -> Callable[..., None]:
 
 
 def user_agent() -> str:
-    """It names the person, so that the history says who cordoned a GPU."""
+    """Returns a user agent with the user's name, so that the event history shows who cordoned a GPU."""
     user = os.environ.get("SUDO_USER") or os.environ.get("USER", "")
     return f"device-ctl ({user})" if re.fullmatch(r"[\w.@-]{1,64}", user, re.ASCII) else "device-ctl"

@@ -1,4 +1,4 @@
-"""A session with `--cluster`."""
+"""The session that commands use with `--cluster`."""
 
 from typing import Any
 
@@ -16,17 +16,20 @@ from deviceapi_client._ctl.session import Session
 
 
 class FleetSession(Session):
-    _KINDS_ARE = "a kind of your own stays on its node, and the built-in ones are"
+    """A `Session` that reads the cluster's mirrors of all nodes, narrowed to one node by `--node`."""
+
+    _KINDS_HINT = "a kind of your own stays on its node, and the built-in ones are"
 
     def scoped(self, kind: type[Object], field_selector: str = "") -> str:
         path = {Gpu: "status.hardware.nodeName", GpuNode: "metadata.name"}.get(kind)
-        return ",".join(filter(None, (field_selector, path and self.options.node and f"{path}={self.options.node}")))
+        node_selector = f"{path}={self.options.node}" if path and self.options.node else ""
+        return ",".join(filter(None, (field_selector, node_selector)))
 
     async def select(
         self, kind: type[Object], namespace: str = "", labels: str = "", fields: str = "", *, not_ready: bool = False
     ) -> list[Any]:
         if kind is Event:
-            return self._of_the_node(await super().select(kind, namespace, labels, fields))
+            return self._filter_by_node(await super().select(kind, namespace, labels, fields))
         if not (not_ready and kind is Gpu):
             return await super().select(kind, namespace, labels, fields, not_ready=not_ready)
         transport: Any = self._connection.transport()
@@ -36,28 +39,28 @@ class FleetSession(Session):
         return in_display_order(list(map(Gpu._from_wire, found)))
 
     async def find(self, kind: type[Object], name: str, namespace: str = "") -> Any:
-        """A GPU's index takes `--node`, and a name of another node's is then not found."""
+        """Finds an object by name. A GPU's index needs `--node`, and with `--node` another node's GPU is not found."""
         if kind is Gpu and name.isdecimal() and not self.options.node:
             raise Invalid(f"every node has a GPU {name}; give --node too, or the GPU's UUID")
         if kind is Gpu and "." not in name and (self.options.node or name.isdecimal()):
-            return await self._find_by_a_short_name(name)
+            return await self._find_by_index_or_prefix(name)
         if kind is Gpu and self.options.node not in ("", node_of(Gpu._kind, name)):
             raise NotFound(f"{quote(name)} is not on the node {self.options.node}")
         return await super().find(kind, name, namespace)
 
     async def events(self, field_selector: str, since: float | None = None) -> list[Event]:
-        return self._of_the_node(await super().events(field_selector, since))
+        return self._filter_by_node(await super().events(field_selector, since))
 
-    def _of_the_node(self, events: list[Event]) -> list[Event]:
+    def _filter_by_node(self, events: list[Event]) -> list[Event]:
         kinds = {Gpu._kind.name: Gpu._kind}
-        nodes = (node_of(kinds.get(each.object_kind, GpuNode._kind), each.object_name) for each in events)
-        return [each for each, node in zip(events, nodes, strict=True) if self.options.node in ("", node)]
+        nodes = (node_of(kinds.get(event.object_kind, GpuNode._kind), event.object_name) for event in events)
+        return [event for event, node in zip(events, nodes, strict=True) if self.options.node in ("", node)]
 
     async def _served_kinds(self) -> list[type[Object]]:
         return []
 
     async def check_node(self) -> None:
-        """A mistyped node would otherwise look like one with nothing wrong."""
+        """Raises NotFound for an unknown `--node`, which would otherwise look like a node with nothing wrong."""
         try:
             if self.options.node:
                 await self.find(GpuNode, self.options.node)

@@ -1,4 +1,4 @@
-"""Objects of a kind that is known only from the server's description of it."""
+"""Builds object classes at run time, for kinds that `device-ctl` knows only from the server's descriptors."""
 
 from types import SimpleNamespace
 from typing import Any, Self
@@ -9,7 +9,7 @@ from deviceapi.v1alpha1 import ListMeta, ObjectMeta
 
 
 class _Reflected(Object):
-    """Its metadata is typed as any object's is, and its other parts stay wire messages."""
+    """An object without generated code. Its metadata is a normal `ObjectMeta`, and its other fields stay protobuf."""
 
     @classmethod
     def _from_wire(cls, wire: Any) -> Self:

@@ -36,16 +36,20 @@ _ALIASES: dict[type[Object], tuple[str, ...]] = {AuxiliaryDevice: ("aux",), GpuN
 
 @dataclass
 class Options:
+    """The global options, which come before the command."""
+
     target: str | None
     timeout: float
     kind_modules: Sequence[str]
     cluster: tuple[str | None, str | None] | None = None
-    """The kubeconfig and the context, if it is to work on a cluster."""
+    """The kubeconfig and the context, or None without --cluster."""
     node: str = ""
 
 
 class Session(Connected):
-    _KINDS_ARE = "the kinds are"
+    """One command's connection to a server, with lookups of kinds and objects by the names that users type."""
+
+    _KINDS_HINT = "the kinds are"
 
     def __init__(self, clientset: Clientset, options: Options) -> None:
         super().__init__(clientset)
@@ -60,32 +64,38 @@ class Session(Connected):
         for name in self.options.kind_modules:
             with loading_kinds(name):
                 members = vars(importlib.import_module(name)).values()
-            kinds += [each for each in members if isinstance(each, type) and issubclass(each, Object)]
-        return [*kinds, Event]  # Last, since a user may have a kind of that name.
+            kinds += [cls for cls in members if isinstance(cls, type) and issubclass(cls, Object)]
+        return [*kinds, Event]  # Event comes last, so that a user's own kind of that name wins.
 
     async def kind(self, word: str, api_version: str = "") -> type[Object]:
-        """One that we have no code for is asked of the server."""
-        found = _named(self.kinds, word, api_version)
+        """Returns the kind that a word names.
+
+        If there is no generated code for it, the server is asked for its kinds.
+        """
+        found = _matching_kinds(self.kinds, word, api_version)
         if not found:
             if self._served is None:
                 self._served = await self._served_kinds()
-            found = _named(self._served, word, api_version)
+            found = _matching_kinds(self._served, word, api_version)
         if len(found) > 1 and found[0] not in self.kinds:
-            raise Invalid(f"{quote(word)} could be {' or '.join(each._kind.resource for each in found)}; name one so")
-        if not found and not (found := _named([*self.kinds, *(self._served or ())], word, "")):
-            plurals = dict.fromkeys(each._kind.plural for each in (*self.kinds, *(self._served or ())))
-            raise Invalid(f"there is no kind {quote(word)}; {self._KINDS_ARE} {', '.join(plurals)}")
+            raise Invalid(
+                f"{quote(word)} could be {' or '.join(cls._kind.resource for cls in found)}; give one of those"
+            )
+        found = found or _matching_kinds([*self.kinds, *(self._served or ())], word, "")
+        if not found:
+            plurals = dict.fromkeys(cls._kind.plural for cls in (*self.kinds, *(self._served or ())))
+            raise Invalid(f"there is no kind {quote(word)}; {self._KINDS_HINT} {', '.join(plurals)}")
         return found[0]
 
     async def _served_kinds(self) -> list[type[Object]]:
         try:
-            answer = await self._ask_the_server("kinds", "DiscoveryService/ListKinds", ListKindsRequest())
+            answer = await self._call("kinds", "DiscoveryService/ListKinds", ListKindsRequest())
         except Unimplemented:
             return []
-        return [class_of(kind) for each in KindSets.FromString(answer).sets for kind in load_kinds(each)]
+        return [class_of(kind) for kind_set in KindSets.FromString(answer).sets for kind in load_kinds(kind_set)]
 
     async def split(self, words: Sequence[str]) -> tuple[type[Object], list[str]]:
-        """Reads `KIND [NAME...]` or `KIND/NAME...`."""
+        """Parses `KIND [NAME...]` or `KIND/NAME...` into a kind and names."""
         if "/" not in words[0]:
             return await self.kind(words[0]), list(words[1:])
         pairs = [word.partition("/") for word in words]
@@ -95,12 +105,12 @@ class Session(Connected):
         return kinds.pop(), [name for _, _, name in pairs]
 
     def cluster(self) -> "Cluster":
-        """With `--cluster`, the connection to it."""
+        """Returns the connection to the cluster. It works only with `--cluster`."""
         transport: Any = self._connection.transport()
         return cast("Cluster", transport.cluster)
 
     def scoped(self, kind: type[Object], field_selector: str = "") -> str:
-        """The selector, narrowed to what `--node` names."""
+        """Returns the field selector, which `FleetSession` narrows to `--node`."""
         return field_selector
 
     async def select(
@@ -111,15 +121,15 @@ class Session(Connected):
         return in_display_order([obj for obj in found if not (not_ready and is_ready(obj))])
 
     async def find(self, kind: type[Object], name: str, namespace: str = "") -> Any:
-        """A discovered GPU also answers to its index, and to a start of its UUID that no other shares."""
+        """Gets an object by name. A discovered GPU may also be named by its index, or a unique prefix of its UUID."""
         try:
             return await self.clientset.resource(kind, namespace).get(name)
         except NotFound:
             if kind is not Gpu:
                 raise
-        return await self._find_by_a_short_name(name)
+        return await self._find_by_index_or_prefix(name)
 
-    async def _find_by_a_short_name(self, name: str) -> Any:
+    async def _find_by_index_or_prefix(self, name: str) -> Any:
         discovered = [gpu for gpu in await self.select(Gpu) if gpu.status.discovered]
         if re.fullmatch(r"[0-9]+", name):
             found = [gpu for gpu in discovered if str(gpu.status.hardware.index) == name]
@@ -141,14 +151,14 @@ class Session(Connected):
         return await find_events(self._connection, field_selector, since, None)
 
     async def wait_until(self, obj: Object, is_met: Callable[[Any], bool], goal: str, timeout: float | None) -> None:
-        """Raises NotFound if the object, which the caller has seen, is gone."""
+        """Waits until `is_met` holds for an object. Raises NotFound if the object is deleted."""
         await wait_until(Collection(self._connection, type(obj)), obj.key, is_met, goal, timeout, exists=True)
 
     async def run_checks(self) -> CheckList:
-        answer = await self._ask_the_server("checks", "DiagnosticsService/RunChecks", RunChecksRequest())
+        answer = await self._call("checks", "DiagnosticsService/RunChecks", RunChecksRequest())
         return CheckList.FromString(answer)
 
-    async def _ask_the_server(self, verb: str, method: str, request: Any) -> bytes:
+    async def _call(self, verb: str, method: str, request: Any) -> bytes:
         path = f"/{BUILT_IN_PACKAGE}.{method}"
         call = Call(kind="the server", verb=verb, name="", method=path, request=request, timeout=self.options.timeout)
         return await self._connection.transport().unary(call)
@@ -158,10 +168,10 @@ def is_ready(obj: Any) -> bool:
     return bool(obj._kind.has_conditions) and is_condition_true(obj, "Ready")
 
 
-def _named(kinds: Sequence[type[Object]], word: str, api_version: str) -> list[type[Object]]:
-    def answers(cls: type[Object]) -> bool:
+def _matching_kinds(kinds: Sequence[type[Object]], word: str, api_version: str) -> list[type[Object]]:
+    def matches(cls: type[Object]) -> bool:
         kind = cls._kind
         is_named = word.lower().replace("-", "") in (kind.name.lower(), kind.plural, *_ALIASES.get(cls, ()))
         return api_version in ("", kind.api_version) and (is_named or word.lower() == kind.resource)
 
-    return list(filter(answers, kinds))
+    return list(filter(matches, kinds))

@@ -21,13 +21,15 @@ from deviceapi_client._ctl.session import Session
 
 
 class _Entry(NamedTuple):
+    """One object that was read from a manifest."""
+
     obj: Any
     has_spec: bool
-    """The object cannot tell a spec that was left out from one whose values are all zero."""
+    """Whether the manifest had a spec. In the object, an omitted spec looks the same as one with all zero values."""
 
 
 async def _read_objects(session: Session, files: Sequence[str]) -> list[_Entry]:
-    """Every file is read before anything is written, so that a mistake in the last changes nothing."""
+    """Reads all the files before anything is written, so that a mistake in the last one changes nothing."""
     entries = []
     for file in files:
         manifests = []
@@ -84,9 +86,9 @@ async def _apply(session: Session, obj: Any, has_spec: bool, namespace: str) -> 
         click.echo(f"warning: {reference(current)} is being deleted", err=True)
     current.metadata.labels |= obj.metadata.labels
     current.metadata.annotations |= obj.metadata.annotations
-    current.metadata.finalizers += [each for each in obj.metadata.finalizers if each not in current.metadata.finalizers]
+    current.metadata.finalizers += [name for name in obj.metadata.finalizers if name not in current.metadata.finalizers]
     owners = current.metadata.owner_references
-    owners += [each for each in obj.metadata.owner_references if each not in owners]
+    owners += [owner for owner in obj.metadata.owner_references if owner not in owners]
     if has_spec:
         current.spec = obj.spec
     updated = await client.update(current)
@@ -99,10 +101,10 @@ async def _apply(session: Session, obj: Any, has_spec: bool, namespace: str) -> 
     "-f", "--filename", "files", multiple=True, type=click.Path(allow_dash=True), help="Delete what this file names."
 )
 @selector_option
-@click.option("--remove-finalizer", multiple=True, metavar="NAME", help="Take this one off, and skip its clean-up.")
+@click.option("--remove-finalizer", multiple=True, metavar="NAME", help="Remove this finalizer, skipping its clean-up.")
 @click.option("--ignore-not-found", is_flag=True, help="Succeed if an object is already gone.")
-@click.option("--wait/--no-wait", default=True, show_default=True, help="Until finalizers let them go.")
-@click.option("--timeout", type=seconds, help="For all of them together. By default it waits for ever.")
+@click.option("--wait/--no-wait", default=True, show_default=True, help="Wait until their finalizers are removed.")
+@click.option("--timeout", type=seconds, help="The total time to wait. By default there is no limit.")
 @namespace_option
 @command
 async def delete(
@@ -116,7 +118,7 @@ async def delete(
     timeout: float | None,
     namespace: str,
 ) -> None:
-    """Delete objects that clients created. Names must be whole."""
+    """Delete objects that clients created. Names must be given in full."""
     objects = [entry.obj for entry in await _read_objects(session, files)]
     if words:
         kind, names = await session.split(words)
@@ -143,7 +145,7 @@ async def delete(
 
 
 async def _delete(session: Session, obj: Any, namespace: str, finalizers_to_remove: Sequence[str]) -> list[Any]:
-    """Returns the object if finalizers hold it."""
+    """Deletes an object. Returns it in a list if finalizers still hold it, and otherwise an empty list."""
     client = session.clientset.resource(type(obj), obj.metadata.namespace or namespace)
     await client.delete(obj.metadata.name)
     with contextlib.suppress(NotFound, Unimplemented):
@@ -159,14 +161,14 @@ async def _delete(session: Session, obj: Any, namespace: str, finalizers_to_remo
 async def _wait_until_gone(session: Session, obj: Any, deadline: float | None) -> None:
     finalizers = obj.metadata.finalizers
 
-    def is_a_namesake(now: Any) -> bool:
-        finalizers[:] = now.metadata.finalizers
-        return bool(now.metadata.uid != obj.metadata.uid)
+    def is_replaced(current: Any) -> bool:
+        finalizers[:] = current.metadata.finalizers
+        return bool(current.metadata.uid != obj.metadata.uid)
 
     left = None if deadline is None else max(deadline - asyncio.get_running_loop().time(), 0)
     try:
         with contextlib.suppress(NotFound):
-            await session.wait_until(obj, is_a_namesake, "deletion", left)
+            await session.wait_until(obj, is_replaced, "deletion", left)
     except DeadlineExceeded:
         remedy = "if an agent is gone for good, --remove-finalizer skips its clean-up"
         raise DeadlineExceeded(f"{reference(obj)} still waits for {', '.join(finalizers)}; {remedy}") from None

@@ -18,7 +18,7 @@ from deviceapi_client._ctl.output.tables import Table, age, in_display_order
 from deviceapi_client._ctl.session import Session
 
 _RECENT_EVENTS = 10
-# As nvidia-smi topo -m spells them.
+# The abbreviations that `nvidia-smi topo -m` uses.
 _PCIE = {"Board": "BRD", "Switch": "PIX", "Switches": "PXB", "HostBridge": "PHB", "NumaNode": "NODE", "System": "SYS"}
 
 
@@ -36,7 +36,7 @@ async def describe(session: Session, words: list[str], selector: str, namespace:
             click.echo()
         if isinstance(obj, Gpu):
             _describe_gpu(obj)
-            await _recent_events(session, obj)
+            await _show_recent_events(session, obj)
         else:
             Printer("yaml", headers=False).one(obj)
 
@@ -66,22 +66,30 @@ def _describe_gpu(gpu: Gpu) -> None:
     Table().show([(f"{title}:", value) for title, value in facts.items()])
 
     conditions = [
-        (each.type, each.status, _when(each.last_transition_time), each.reason, each.writer, _with_terms(each))
-        for each in status.conditions
+        (
+            condition.type,
+            condition.status,
+            _when(condition.last_transition_time),
+            condition.reason,
+            condition.writer,
+            _message_with_details(condition),
+        )
+        for condition in status.conditions
     ]
     _section("Conditions", "TYPE STATUS SINCE REASON WRITER MESSAGE", conditions)
     faults = [
-        (each.reason, _when(each.time), each.recommended_action, each.mig_uuid, each.message) for each in status.faults
+        (fault.reason, _when(fault.time), fault.recommended_action, fault.mig_uuid, fault.message)
+        for fault in status.faults
     ]
     _section("Faults", "REASON SINCE ACTION MIG MESSAGE", faults)
     _section(
         "Xids",
         "CODE COUNT LAST",
-        [(each.code, each.count, _when(max(each.times, default=None))) for each in status.xids],
+        [(xid.code, xid.count, _when(max(xid.times, default=None))) for xid in status.xids],
     )
     holders = [
-        (each.namespace, each.pod or each.pod_uid, each.container, each.device_id, _when(each.confirmed_time))
-        for each in status.allocations
+        (held.namespace, held.pod or held.pod_uid, held.container, held.device_id, _when(held.confirmed_time))
+        for held in status.allocations
     ]
     unknown = status.discovered and not status.allocations_known
     _section(
@@ -97,30 +105,31 @@ def _describe_gpu(gpu: Gpu) -> None:
         )
     if status.checks:
         checks = [
-            (each.name, _yes_or_no(each.failing), _when(each.since), _yes_or_no(each.raised), each.message)
-            for each in status.checks
+            (check.name, _yes_or_no(check.failing), _when(check.since), _yes_or_no(check.raised), check.message)
+            for check in status.checks
         ]
         _section("Checks", "NAME FAILING SINCE RAISED MESSAGE", checks)
     if hardware.mig_devices:
-        migs = [(each.index, each.uuid, each.profile, each.healthy) for each in hardware.mig_devices]
+        migs = [(mig.index, mig.uuid, mig.profile, mig.healthy) for mig in hardware.mig_devices]
         _section("MIG devices", "INDEX UUID PROFILE HEALTHY", migs)
     if status.releases:
-        releases = [(each.id, each.deadline, _yes_or_no(each.ended)) for each in status.releases]
+        releases = [(release.id, release.deadline, _yes_or_no(release.ended)) for release in status.releases]
         _section("Releases", "ID DEADLINE ENDED", releases)
 
 
-def _with_terms(condition: Condition) -> str:
-    terms = [condition.recommended_action] if condition.recommended_action else []
+def _message_with_details(condition: Condition) -> str:
+    details = [condition.recommended_action] if condition.recommended_action else []
     if condition.expire_time and condition.status == "True":
-        terms.append(f"expires {condition.expire_time:%Y-%m-%dT%H:%M:%SZ}")
-    return f"{condition.message} ({', '.join(terms)})".strip() if terms else condition.message
+        details.append(f"expires {condition.expire_time:%Y-%m-%dT%H:%M:%SZ}")
+    return f"{condition.message} ({', '.join(details)})".strip() if details else condition.message
 
 
-async def _recent_events(session: Session, gpu: Gpu) -> None:
-    with contextlib.suppress(Unimplemented):  # An older server keeps none.
+async def _show_recent_events(session: Session, gpu: Gpu) -> None:
+    with contextlib.suppress(Unimplemented):  # NVIDIA's server has no events.
         recent = (await session.gpus.events(gpu.key))[-_RECENT_EVENTS:]
         rows = [
-            (_when(each.time), each.severity, each.reason, each.count, each.writer, each.message) for each in recent
+            (_when(event.time), event.severity, event.reason, event.count, event.writer, event.message)
+            for event in recent
         ]
         _section("Events", "TIME SEVERITY REASON COUNT WRITER MESSAGE", rows)
 

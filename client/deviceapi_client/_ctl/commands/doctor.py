@@ -1,4 +1,4 @@
-"""`doctor`: what is wrong with this node, and what to do about it."""
+"""`doctor`, which reports what is wrong with a node or a fleet, and what to do about it."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +11,7 @@ from deviceapi.internal.fleet.summaries import reason_of
 from deviceapi.v1alpha1 import AuxiliaryDevice, Condition, Gpu, GpuNode
 from deviceapi.wire.device_v1alpha1 import CheckList, GpuCount
 from deviceapi_client._ctl.command import command
-from deviceapi_client._ctl.commands.repair import stops_in
+from deviceapi_client._ctl.commands.repair import repair_stops
 from deviceapi_client._ctl.output.tables import Table, in_display_order
 from deviceapi_client._ctl.session import Session
 
@@ -22,12 +22,12 @@ _PASSED = {
     "driver": "NVML answers",
     "cdi": "the spec on disk has every GPU",
     "kubelet": "every resource is registered and watched",
-    "slices": "the cluster's ResourceSlices are as they should be",
+    "slices": "the cluster's ResourceSlices are up to date",
     "offers": "every GPU that is in service is in a resource",
-    "mig": "the Xids of GPUs in MIG mode can be heard",
-    "kernel-log": "it is read",
+    "mig": "the Xids of GPUs in MIG mode can be received",
+    "kernel-log": "the server is reading it",
     "kinds": "every descriptor file is served",
-    "configuration": "the server runs on what it was last given",
+    "configuration": "the latest configuration is in use",
 }
 
 
@@ -36,7 +36,7 @@ _PASSED = {
 async def doctor(session: Session) -> int:
     """Check the socket, driver, GPU count, device nodes, CDI specs, kubelet and configuration."""
     if session.options.cluster:
-        return _report(await _of_the_fleet(session))
+        return _report(await _fleet_findings(session))
     try:
         gpus = [gpu for gpu in (await session.gpus.list()).items if gpu.status.discovered]
     except ApiError as error:
@@ -46,20 +46,21 @@ async def doctor(session: Session) -> int:
     try:
         checks = await session.run_checks()
         findings += _server_checks(checks, gpus)
-        findings += map(_auxiliary, (await session.clientset.device_v1alpha1.auxiliary_devices.list()).items)
-        findings += _gpus(gpus, checks)
+        findings += map(_auxiliary_finding, (await session.clientset.device_v1alpha1.auxiliary_devices.list()).items)
+        findings += _gpu_findings(gpus, checks)
     except Unimplemented:
         findings.append(("warn", "server", "it is not device-apiserver, so nothing more can be checked"))
     return _report(findings)
 
 
 def _report(findings: Sequence[Finding]) -> int:
+    """Prints the findings, and returns the exit code."""
     Table().show(findings)
     return int(any(verdict == "FAIL" for verdict, _, _ in findings))
 
 
-async def _of_the_fleet(session: Session) -> list[Finding]:
-    """Only what is wrong gets a line of its own."""
+async def _fleet_findings(session: Session) -> list[Finding]:
+    """Returns a finding for each problem in the fleet, followed by a summary. Healthy nodes get no line."""
     nodes = await session.select(GpuNode)
     findings = list[Finding]()
     unknown = set[str]()
@@ -71,28 +72,30 @@ async def _of_the_fleet(session: Session) -> list[Finding]:
             unknown.add(node.metadata.name)
             findings.append(("FAIL", node.metadata.name, ready.message))
             continue
-        failing = (each for each in node.status.conditions if each.status != "True" and each is not ready)
+        failing = (
+            condition for condition in node.status.conditions if condition.status != "True" and condition is not ready
+        )
         findings += (
-            ("FAIL", node.metadata.name, f"{each.type.rpartition('/')[2]}: {each.message}") for each in failing
+            ("FAIL", node.metadata.name, f"{condition.type.rpartition('/')[2]}: {condition.message}")
+            for condition in failing
         )
     passing = len(nodes) - len({name for _, name, _ in findings})
     gpus = [gpu for gpu in await session.select(Gpu) if gpu.status.hardware.node_name not in unknown]
-    troubled = [gpu for gpu in gpus if reason_of(gpu) or not is_condition_true(gpu, "Ready")]
-    for gpu in troubled:
+    unhealthy = [gpu for gpu in gpus if reason_of(gpu) or not is_condition_true(gpu, "Ready")]
+    for gpu in unhealthy:
         where = f"{gpu.status.hardware.node_name} gpu {gpu.status.hardware.index}"
         step = find_condition(gpu, PROGRESS)
-        told = f"{reason_of(gpu)}; repair: {step.reason}" if step else reason_of(gpu)
-        findings.append(("FAIL" if gpu.status.faults else "warn", where, told))
-    for stop, why in (await stops_in(session.cluster())).items():
+        detail = f"{reason_of(gpu)}; repair: {step.reason}" if step else reason_of(gpu)
+        findings.append(("FAIL" if gpu.status.faults else "warn", where, detail))
+    for stop, why in (await repair_stops(session.cluster())).items():
         findings.append(("FAIL" if stop == "tripped" else "warn", "repair", f"{stop}: {why}; see 'repair status'"))
-    summary = (
-        f"{passing} of {len(nodes)} nodes pass every check, and {len(gpus) - len(troubled)} GPUs are known to be well"
-    )
+    healthy = len(gpus) - len(unhealthy)
+    summary = f"{passing} of {len(nodes)} nodes pass every check, and {healthy} GPUs are known to be healthy"
     return [*findings, ("warn" if findings else "ok", "fleet", summary)]
 
 
 def _server_checks(checks: CheckList, gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    passed = _PASSED | {"count": _accounts(checks.node.gpu_count)}
+    passed = _PASSED | {"count": _describe_counts(checks.node.gpu_count)}
     if any(check.name == "slices" for check in checks.checks):
         passed["kubelet"] = f"the DRA driver is registered, and has {len(checks.node.claims)} claims prepared"
     is_released = any(gpu.status.releases for gpu in gpus)
@@ -105,12 +108,12 @@ def _server_checks(checks: CheckList, gpus: Sequence[Gpu]) -> Iterator[Finding]:
         yield "warn", "kubelet", "the device plugin is off; set --kubelet-socket to offer the GPUs to pods"
 
 
-def _accounts(count: GpuCount) -> str:
+def _describe_counts(count: GpuCount) -> str:
     bus = f"the PCI bus has {count.pci_bus}" if count.HasField("pci_bus") else "the PCI bus was not counted"
     return f"{count.served} are served, NVML lists {count.nvml}, and {bus}"
 
 
-def _auxiliary(device: AuxiliaryDevice) -> Finding:
+def _auxiliary_finding(device: AuxiliaryDevice) -> Finding:
     name = device.metadata.name
     ready = find_condition(device, "Ready") or Condition()
     if not device.spec.enabled:
@@ -120,20 +123,20 @@ def _auxiliary(device: AuxiliaryDevice) -> Finding:
     )
 
 
-def _gpus(gpus: Sequence[Gpu], checks: CheckList) -> Iterator[Finding]:
+def _gpu_findings(gpus: Sequence[Gpu], checks: CheckList) -> Iterator[Finding]:
+    unhealthy = [gpu for gpu in gpus if gpu.status.faults or reason_of(gpu) or not is_condition_true(gpu, "Ready")]
+    offered = checks.node.gpu_count.offered
     if not gpus:
         yield "FAIL", "gpus", "none was found; check that nvidia-smi lists them, and read the server's log"
-    elif troubled := [
-        gpu for gpu in gpus if gpu.status.faults or reason_of(gpu) or not is_condition_true(gpu, "Ready")
-    ]:
-        for gpu in in_display_order(troubled):
+    elif unhealthy:
+        for gpu in in_display_order(unhealthy):
             index = gpu.status.hardware.index
             yield (
                 "FAIL" if gpu.status.faults else "warn",
                 f"gpu {index}",
                 f"{reason_of(gpu)}; see 'device-ctl describe gpu {index}'",
             )
-    elif checks.HasField("node") and (offered := checks.node.gpu_count.offered) < len(gpus):
+    elif offered < len(gpus):
         yield "warn", "gpus", f"all {len(gpus)} are in service, but the kubelet can give pods only {offered}"
     else:
         yield "ok", "gpus", f"all {len(gpus)} are in service"

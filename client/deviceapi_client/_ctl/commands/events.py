@@ -1,4 +1,4 @@
-"""`events`: what has happened on this node."""
+"""`events`, which shows the history of a GPU or a node."""
 
 import click
 
@@ -19,7 +19,7 @@ from deviceapi_client._ctl.session import Session
 async def events(session: Session, name: str | None, since: float | None, output: str | None, no_headers: bool) -> None:
     """Show what has happened to a GPU, or on the whole node, oldest first.
 
-    A GPU that has been removed answers to its whole UUID.
+    To see the events of a GPU that has been removed, give its full UUID.
     """
     if name is None:
         found = await session.events("", since)

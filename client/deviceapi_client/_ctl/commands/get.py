@@ -30,7 +30,7 @@ from deviceapi_client._ctl.session import Session, is_ready
 @click.option("-w", "--watch", is_flag=True, help="Then print each change, until interrupted.")
 @click.option("--no-headers", is_flag=True, help="Leave out a table's first line.")
 @namespace_option
-@click.option("-A", "--all-namespaces", is_flag=True, expose_value=False, help="As a list does without -n.")
+@click.option("-A", "--all-namespaces", is_flag=True, expose_value=False, help="The default when -n is not given.")
 @command
 async def get(
     session: Session,
@@ -63,7 +63,7 @@ async def get(
                 kind, namespace=namespace, label_selector=selector, field_selector=session.scoped(kind, field_selector)
             )
             keys = {obj.key for obj in objects}
-            await _follow(
+            await _print_changes(
                 informer, lambda obj: obj.key in keys if names else not (not_ready and is_ready(obj)), printer
             )
     elif len(names) == 1:
@@ -74,8 +74,8 @@ async def get(
             click.echo(f"No {kind._kind.plural} found.", err=True)
 
 
-async def _follow(informer: Informer[Any], is_wanted: Callable[[Any], bool], printer: Printer) -> None:
-    # Printed here rather than in the handlers, so that a closed pipe ends the command.
+async def _print_changes(informer: Informer[Any], is_wanted: Callable[[Any], bool], printer: Printer) -> None:
+    # The handlers only queue changes. Printing happens in this task, so that a closed pipe ends the command.
     changes: asyncio.Queue[tuple[Any, str]] = asyncio.Queue()
     await informer.wait_for_sync()
     await informer.add_event_handler(
@@ -84,13 +84,17 @@ async def _follow(informer: Informer[Any], is_wanted: Callable[[Any], bool], pri
         on_delete=lambda obj: changes.put_nowait((obj, "<gone>")),
     ).wait_for_sync()
     first = [changes.get_nowait()[0] for _ in range(changes.qsize())]
-    printer.stream(wanted := list(filter(is_wanted, in_display_order(first))))
+    wanted = list(filter(is_wanted, in_display_order(first)))
+    printer.stream(wanted)
     shown = {obj.key for obj in wanted}
     while True:
         obj, event = await changes.get()
-        if is_wanted(obj) or obj.key in shown:  # One that is ready again is shown a last time.
+        if is_wanted(obj) or obj.key in shown:  # An object that stops matching is shown one last time.
             printer.stream([obj], event)
-        (shown.add if is_wanted(obj) and not event else shown.discard)(obj.key)
+        if is_wanted(obj) and not event:
+            shown.add(obj.key)
+        else:
+            shown.discard(obj.key)
 
 
 @click.command()
@@ -98,7 +102,7 @@ async def _follow(informer: Informer[Any], is_wanted: Callable[[Any], bool], pri
 @click.option("--for", "goal", required=True, metavar="condition=TYPE[=STATUS]|delete", help="What to wait for.")
 @click.option("--all", "everything", is_flag=True, help="Wait for every object of the kind.")
 @selector_option
-@click.option("--timeout", type=seconds, default="30s", show_default=True, help="For all of them together.")
+@click.option("--timeout", type=seconds, default="30s", show_default=True, help="The total time to wait.")
 @namespace_option
 @command
 async def wait(
@@ -127,7 +131,7 @@ async def wait(
 
     def is_met(obj: Any) -> bool:
         return bool(type) and any(
-            (each.type.lower(), each.status) == (type.lower(), status) for each in obj.status.conditions
+            (condition.type.lower(), condition.status) == (type.lower(), status) for condition in obj.status.conditions
         )
 
     deadline = asyncio.get_running_loop().time() + timeout

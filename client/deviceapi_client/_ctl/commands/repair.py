@@ -1,4 +1,4 @@
-"""`repair`: seeing and steering the agents' repair of GPUs."""
+"""`repair`, which shows, pauses, resumes and retries the agents' repair of GPUs."""
 
 import contextlib
 from collections import Counter
@@ -26,36 +26,38 @@ _REASON_LENGTH = 500
 
 
 class _Progress(NamedTuple):
+    """One GPU's row in `repair status`."""
+
     node: str
     gpu_index: int
     step: str
     message: str
-    doubt: str = ""
-    """Why the step may be out of date."""
+    staleness: str = ""
+    """Why the step may be out of date, or an empty string if it is current."""
 
 
 @click.group()
 def repair() -> None:
-    """See and steer device-agent's repair of GPUs."""
+    """Inspect and control device-agent's repair of GPUs."""
 
 
 @repair.command()
 @command
 async def status(session: Session) -> int:
-    """Show the brake, and each GPU that repair is concerned with.
+    """Show the brake, and each GPU that is being repaired or waits for repair.
 
     It exits with 1 if the brake has tripped, or a GPU needs a person.
     """
     has_tripped = False
     if session.options.cluster:
         cluster = session.cluster()
-        heard = set()
+        live_nodes = set()
         for namespace in await _namespaces(cluster):
             pages = cluster.pages(leases_path(namespace), {}, session.options.timeout)
-            leases = {each["metadata"]["name"]: each async for page in pages for each in page["items"]}
+            leases = {lease["metadata"]["name"]: lease async for page in pages for lease in page["items"]}
             has_tripped |= "tripped" in repairs.stops_of(leases.get(repairs.BRAKE, {}))
-            heard |= _show_the_fleet(cluster, namespace, leases)
-        gpus = await _mirrored_steps(cluster, session.options.node, heard)
+            live_nodes |= _show_fleet_summary(cluster, namespace, leases)
+        gpus = await _mirrored_steps(cluster, session.options.node, live_nodes)
     else:
         found = ((gpu, find_condition(gpu, repairs.PROGRESS)) for gpu in await session.select(Gpu))
         gpus = [
@@ -64,8 +66,8 @@ async def status(session: Session) -> int:
             if step
         ]
     rows = [
-        (node, index, f"{step} ({doubt})" if doubt else step, message)
-        for node, index, step, message, doubt in sorted(gpus)
+        (node, index, f"{step} ({staleness})" if staleness else step, message)
+        for node, index, step, message, staleness in sorted(gpus)
     ]
     if rows:
         Table().show([("NODE", "INDEX", "STEP", "MESSAGE"), *rows])
@@ -74,8 +76,8 @@ async def status(session: Session) -> int:
     return int(has_tripped or any(gpu.step == repairs.NEEDS_PERSON for gpu in gpus))
 
 
-def _show_the_fleet(cluster: "Cluster", namespace: str, leases: dict[str, Any]) -> set[str]:
-    """Returns the nodes whose agents are alive."""
+def _show_fleet_summary(cluster: "Cluster", namespace: str, leases: dict[str, Any]) -> set[str]:
+    """Prints the repair state of one agent namespace, and returns the nodes whose agents are alive."""
     now = cluster.now()
     brake = leases.get(repairs.BRAKE, {})
     labels = {name: lease["metadata"].get("labels", {}) for name, lease in leases.items()}
@@ -84,81 +86,86 @@ def _show_the_fleet(cluster: "Cluster", namespace: str, leases: dict[str, Any]) 
     modes = Counter(labels[name].get(repairs.MODE_LABEL, "off") if holders[name] else "silent" for name in agents)
     stops = "; ".join(f"{stop}: {why}" for stop, why in repairs.stops_of(brake).items())
     try:
-        counts = [len(repairs.counted_in(brake, each, now)) for each in (repairs.REPAIRS, repairs.FAILURES)]
+        counts = [len(repairs.counted_in(brake, counter, now)) for counter in (repairs.REPAIRS, repairs.FAILURES)]
         last_hour = "repairs {}, failures {}".format(*counts)
     except ValueError as error:
         last_hour = str(error)
-    idle = "a dry run" if modes["dry-run"] else "not on for any node that is heard"
-    turns = sorted(holders[name] for name in leases if repairs.TURN_LABEL in labels[name] and holders[name])
+    idle = "a dry run" if modes["dry-run"] else "not enabled on any node that is reporting"
+    slot_holders = sorted(holders[name] for name in leases if repairs.TURN_LABEL in labels[name] and holders[name])
     Table().show(
         [
             ("Namespace:", namespace),
             ("Repair:", stops or ("running" if modes["on"] else idle)),
             ("Nodes:", ", ".join(f"{count} {mode}" for mode, count in sorted(modes.items()))),
-            ("Last hour:", "" if "tripped" in repairs.stops_of(brake) else last_hour),  # Tripping empties the counts.
-            ("Turns:", ", ".join(turns)),
+            # Tripping the brake resets the counts.
+            ("Last hour:", "" if "tripped" in repairs.stops_of(brake) else last_hour),
+            ("Turns:", ", ".join(slot_holders)),
         ]
     )
     click.echo()
     return {holders[name] for name in agents}
 
 
-async def _mirrored_steps(cluster: "Cluster", node: str, heard: set[str]) -> list[_Progress]:
+async def _mirrored_steps(cluster: "Cluster", node: str, live_nodes: set[str]) -> list[_Progress]:
+    """Reads each GPU's repair step from its mirror in the cluster."""
     selector = "status.summary.repair!=" + (f",spec.nodeName={node}" if node else "")
     return [
         _Progress(
             gpu["spec"]["nodeName"],
             gpu["status"]["summary"].get("index", 0),
-            each["reason"],
-            each.get("message", ""),
-            _doubt_about(gpu, heard),
+            condition["reason"],
+            condition.get("message", ""),
+            _staleness(gpu, live_nodes),
         )
         async for page in cluster.pages(path_of(Gpu._kind), {"fieldSelector": selector})
         for gpu in page["items"]
-        for each in gpu["status"]["conditions"]
-        if each["type"] == repairs.PROGRESS
+        for condition in gpu["status"]["conditions"]
+        if condition["type"] == repairs.PROGRESS
     ]
 
 
-def _doubt_about(gpu: dict[str, Any], heard: set[str]) -> str:
-    if gpu["spec"]["nodeName"] not in heard:
+def _staleness(gpu: dict[str, Any], live_nodes: set[str]) -> str:
+    if gpu["spec"]["nodeName"] not in live_nodes:
         return "node silent"
-    reasons = [each.get("reason") for each in gpu["status"]["conditions"] if each["type"] == READY]
+    reasons = [condition.get("reason") for condition in gpu["status"]["conditions"] if condition["type"] == READY]
     return "server down" if SERVER_DOWN in reasons else ""
 
 
 async def _namespaces(cluster: "Cluster") -> list[str]:
-    """Those of the agents. The mirrors say which, so that a namesake of the brake in a tenant's counts for nothing."""
+    """Returns the agents' namespaces.
+
+    They come from the GpuNode mirrors, so that a tenant cannot fake the brake with a Lease of the same name.
+    """
     pages = cluster.pages(path_of(GpuNode._kind), {"resourceVersion": "0"})
-    summaries = [each.get("status", {}).get("summary", {}) async for page in pages for each in page["items"]]
-    found = sorted({each["leaseNamespace"] for each in summaries if "leaseNamespace" in each})
+    summaries = [node.get("status", {}).get("summary", {}) async for page in pages for node in page["items"]]
+    found = sorted({summary["leaseNamespace"] for summary in summaries if "leaseNamespace" in summary})
     if not found:
         raise NotFound("no agent has reported a node; see 'get gpunodes'")
     return found
 
 
-async def stops_in(cluster: "Cluster") -> dict[str, str]:
-    """As `repairs.stops_of`, of all the agents' namespaces."""
+async def repair_stops(cluster: "Cluster") -> dict[str, str]:
+    """Returns why repair is paused or tripped, as `repairs.stops_of` does, across all the agents' namespaces."""
     stops: dict[str, str] = {}
     with contextlib.suppress(NotFound):
         for namespace in await _namespaces(cluster):
-            with contextlib.suppress(NotFound):  # Repair has not been on there.
+            with contextlib.suppress(NotFound):  # Repair has never been enabled in this namespace.
                 stops |= repairs.stops_of(await cluster.get(f"{leases_path(namespace)}/{repairs.BRAKE}"))
     return stops
 
 
-def _whole_fleet(session: Session) -> "Cluster":
+def _require_whole_fleet(session: Session) -> "Cluster":
     if not session.options.cluster or session.options.node:
         raise click.UsageError("this is for the whole fleet: give --cluster, and no --node")
     return session.cluster()
 
 
 @repair.command()
-@click.option("--reason", default="", help="Why, for whoever looks next.")
+@click.option("--reason", default="", help="The reason, which 'repair status' shows.")
 @command
 async def pause(session: Session, reason: str) -> None:
     """Stop all repair until it is resumed. A reset or a burn-in that is running goes on."""
-    cluster = _whole_fleet(session)
+    cluster = _require_whole_fleet(session)
     if len(reason) > _REASON_LENGTH:
         raise click.UsageError(f"--reason has {len(reason)} characters; the limit is {_REASON_LENGTH}")
     why = f"{reason or 'no reason given'} (by {user_agent()}, {cluster.now():%Y-%m-%d %H:%M} UTC)"
@@ -167,7 +174,7 @@ async def pause(session: Session, reason: str) -> None:
         metadata = {"name": repairs.BRAKE, "annotations": {repairs.PAUSED: why}}
         try:
             await cluster.patch(f"{path}/{repairs.BRAKE}", {"metadata": metadata})
-        except NotFound:  # Repair has not been on yet.
+        except NotFound:  # Repair has never been enabled, so the brake's Lease does not exist yet.
             with contextlib.suppress(AlreadyExists):
                 await cluster.request("POST", path, {"metadata": metadata})
             await cluster.patch(f"{path}/{repairs.BRAKE}", {"metadata": metadata})
@@ -178,12 +185,13 @@ async def pause(session: Session, reason: str) -> None:
 @command
 async def resume(session: Session) -> None:
     """End a pause, and release a brake that has tripped."""
-    cluster = _whole_fleet(session)
+    cluster = _require_whole_fleet(session)
     for namespace in await _namespaces(cluster):
         path = f"{leases_path(namespace)}/{repairs.BRAKE}"
         stops = {}
         with contextlib.suppress(NotFound):
-            if stops := repairs.stops_of(brake := await cluster.get(path)):
+            brake = await cluster.get(path)
+            if stops := repairs.stops_of(brake):
                 lifted = dict.fromkeys((repairs.PAUSED, repairs.TRIPPED))
                 metadata = {"resourceVersion": brake["metadata"]["resourceVersion"], "annotations": lifted}
                 await cluster.patch(path, {"metadata": metadata})
@@ -199,18 +207,18 @@ async def resume(session: Session) -> None:
 @gpus_argument
 @command
 async def retry(session: Session, names: list[str]) -> int:
-    """Forget the attempts of GPUs that need a person, so that repair considers them afresh."""
+    """Reset the attempts of GPUs that need a person, so that repair tries them again."""
 
     async def retry_one(gpu: Gpu) -> None:
         step = find_condition(gpu, repairs.PROGRESS)
         if step is None or step.reason != repairs.NEEDS_PERSON:
-            where = f"it is at the step {step.reason}" if step else "it has nothing to do for it"
+            where = f"it is at the step {step.reason}" if step else "the GPU is not under repair"
             raise FailedPrecondition(f"repair has not given up on {gpu.key}: {where}")
         await session.gpus.set_condition(gpu.key, Condition(type=repairs.RETRY, status="True", reason="RetryRequested"))
-        click.echo(f"{reference(gpu)} will be considered afresh; see 'repair status'")
+        click.echo(f"{reference(gpu)} will be tried again; see 'repair status'")
 
     code = await for_each(session, names, retry_one)
     if session.options.cluster:
-        for stop, why in (await stops_in(session.cluster())).items():
+        for stop, why in (await repair_stops(session.cluster())).items():
             click.echo(printable(f"No repair starts before 'repair resume', since it is {stop}: {why}"))
     return code

@@ -1,4 +1,4 @@
-"""`cordon`, `uncordon`, `clear` and `release`: taking GPUs out of service, and back."""
+"""`cordon`, `uncordon`, `clear` and `release`, which take GPUs out of service and put them back."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,10 @@ def _report(gpu: Gpu, done: str) -> None:
 
 
 async def for_each(session: Session, names: Sequence[str], act: Callable[[Gpu], Awaitable[None]]) -> int:
-    """In a cluster, a request that is not obeyed yet stands, and those for the other GPUs must too."""
+    """Runs `act` on each named GPU, and returns the exit code.
+
+    With --cluster, a request that times out stays pending, so the requests for the remaining GPUs are still made.
+    """
     code = 0
     for gpu in [await session.find_gpu(name) for name in names]:
         try:
@@ -57,13 +60,13 @@ _as_option = click.option(
     default="",
     metavar="NAME",
     callback=_cordon_type,
-    help="A hold of NAME's own, apart from any other.",
+    help="Use a separate cordon called NAME, independent of any other.",
 )
 
 
 @click.command()
 @gpus_argument
-@click.option("--reason", default="", help="Why, for whoever looks next.")
+@click.option("--reason", default="", help="The reason, which 'get' and 'describe' show.")
 @_as_option
 @command
 async def cordon(session: Session, names: list[str], reason: str, type: str) -> int:
@@ -113,7 +116,7 @@ async def uncordon(session: Session, names: list[str], type: str) -> int:
 @click.option("--action", is_flag=True, help="Remove the action that a client has recommended instead.")
 @command
 async def clear(session: Session, names: list[str], everything: bool, types: list[str], action: bool) -> int:
-    """End GPUs' hardware faults, if they probe well. Remove those that are missing, if they are named."""
+    """Clear GPUs' hardware faults, if they pass a probe. A missing GPU is removed, if it is named."""
     if bool(names) == everything:
         raise click.UsageError("give GPUs, or else --all")
     if action and (everything or types or session.options.cluster):
@@ -125,7 +128,7 @@ async def clear(session: Session, names: list[str], everything: bool, types: lis
     if everything and session.options.cluster:
         ready = find_condition(await session.find(GpuNode, session.options.node), "Ready") or Condition()
         if ready.status == "Unknown":
-            raise Unavailable(f"its faults cannot be told: {ready.message}")
+            raise Unavailable(f"the node's faults are unknown: {ready.message}")
     if everything:
         return await _clear_all(session, types)
     return await for_each(session, names, lambda gpu: _clear(session, gpu, types))
@@ -141,15 +144,16 @@ async def _clear(session: Session, gpu: Gpu, types: Sequence[str]) -> None:
         click.echo(f"{reference(gpu)} removed")
     else:
         _report(cleared, "cleared" if gpu.status.faults else "had no fault")
-        if owed := {fault.recommended_action for fault in gpu.status.faults} & {RESET_ACTION, *REBOOT_ACTIONS}:
-            warning = f"{reference(gpu)} needed {' and '.join(sorted(owed))}, which clear does not do"
+        if needed := {fault.recommended_action for fault in gpu.status.faults} & {RESET_ACTION, *REBOOT_ACTIONS}:
+            warning = f"{reference(gpu)} needed {' and '.join(sorted(needed))}, which clear does not do"
             click.echo(f"warning: {warning}; if it has not had that, keep it cordoned", err=True)
 
 
 async def _clear_action(session: Session, name: str) -> None:
     async def attempt() -> None:
         gpu = await session.gpus.get(name)
-        if action := gpu.status.client_action if gpu.status.discovered else gpu.status.recommended_action:
+        action = gpu.status.client_action if gpu.status.discovered else gpu.status.recommended_action
+        if action:
             gpu.status.recommended_action = ""
             _report(await session.gpus.update_status(gpu), f"cleared of a client's {action}")
         else:
@@ -159,7 +163,7 @@ async def _clear_action(session: Session, name: str) -> None:
 
 
 async def _clear_all(session: Session, types: Sequence[str]) -> int:
-    """One GPU that is still faulty does not keep the rest out."""
+    """Clears every GPU that has something to clear. One that is still faulty does not stop the others."""
     gpus = [gpu for gpu in await session.select(Gpu) if gpu.status.discovered]
     code = 0
     is_anything_found = False
@@ -187,13 +191,13 @@ async def _clear_all(session: Session, types: Sequence[str]) -> int:
     "--timeout", type=seconds, default="5m", show_default=True, help="When the server takes the driver back regardless."
 )
 @click.option("--force", is_flag=True, help="Go ahead although pods hold the GPU, or the holders are unknown.")
-@click.option("--no-reset", is_flag=True, help="COMMAND is no reset, so its success must not end the GPU's faults.")
+@click.option("--no-reset", is_flag=True, help="COMMAND is not a reset, so its success must not end the GPU's faults.")
 @command
 async def release(session: Session, name: str, program: list[str], timeout: float, force: bool, no_reset: bool) -> int:
     """Run COMMAND while the server has the driver closed.
 
     The GPU is out of service meanwhile, and its UUID is in $GPU_UUID. If COMMAND succeeds the GPU counts as reset, and
-    its faults end if it then probes well. A COMMAND that fails gives its own exit code.
+    its faults end if it then passes a probe. A COMMAND that fails gives its own exit code.
     """
     gpu = await session.find_gpu(name)
     async with session.gpus.released(gpu.key, timeout=timeout, force=force) as released:
@@ -210,7 +214,7 @@ async def _run(program: list[str], uuid: str) -> int:
         child = subprocess.Popen(program, env=os.environ | {"GPU_UUID": uuid})  # noqa: ASYNC220 (it returns at once)
     except OSError as error:
         raise Invalid(f"cannot run {program[0]!r}: {error.strerror}") from None
-    # The driver must not be opened under a reset that is still running, so signals go to it and we wait.
+    # The driver must not reopen while a reset is still running, so forward signals to the command and keep waiting.
     loop = asyncio.get_running_loop()
     with contextlib.ExitStack() as handlers:
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -1,4 +1,4 @@
-"""Objects in the format that `-o` names."""
+"""Prints objects in the format that `-o` selects."""
 
 import json
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ from deviceapi_client._ctl.output.tables import Table, reference, row_of
 
 
 class Printer:
+    """Prints objects as a table, names, JSON or YAML. A table's header is printed only once."""
+
     def __init__(self, output: str, headers: bool) -> None:
         self._output = output
         self._needs_headers = headers
@@ -37,6 +39,7 @@ class Printer:
             self.many([obj], event)
 
     def stream(self, objects: Sequence[Any], event: str = "") -> None:
+        """Prints objects during a watch, where JSON and YAML give one document for each object instead of a List."""
         if self._output not in ("json", "yaml"):
             self.many(objects, event)
             return

@@ -1,4 +1,4 @@
-"""Objects as rows. Whatever a client wrote is shown as text, never as control codes."""
+"""Formats objects as table rows. Control codes in text that clients wrote are escaped."""
 
 import os
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _REASON_WIDTH = 60
 
 
 class Table:
-    """Columns only widen, so that the rows of a watch stay in line with those before them."""
+    """Prints aligned rows. Columns only ever widen, so that a watch's rows stay aligned with earlier ones."""
 
     def __init__(self, indent: str = "") -> None:
         self._indent = indent
@@ -42,23 +42,24 @@ def age(time: datetime | None) -> str:
     if time is None:
         return ""
     elapsed = max(int((datetime.now(UTC) - time).total_seconds()), 0)
-    size, unit = next(
-        ((size, unit) for size, unit in ((86_400, "d"), (3600, "h"), (60, "m")) if elapsed >= 2 * size), (1, "s")
-    )
-    return f"{elapsed // size}{unit}"
+    for size, unit in ((86_400, "d"), (3600, "h"), (60, "m")):
+        if elapsed >= 2 * size:
+            return f"{elapsed // size}{unit}"
+    return f"{elapsed}s"
 
 
 def in_display_order(objects: Sequence[Any]) -> list[Any]:
-    """Discovered GPUs come first, by node and index. Events are in the order in which they last happened."""
+    """Sorts discovered GPUs first, by node and index, and events by when they last happened."""
     if objects and isinstance(objects[0], Event):
         return sorted(objects, key=lambda event: int(event.metadata.resource_version))
 
-    def place(obj: Any) -> tuple[bool, str, int]:
+    def sort_key(obj: Any) -> tuple[bool, str, int]:
         if isinstance(obj, Gpu) and obj.status.discovered:
-            return False, obj.status.hardware.node_name * is_mirrored(obj), obj.status.hardware.index
+            node = obj.status.hardware.node_name if is_mirrored(obj) else ""
+            return False, node, obj.status.hardware.index
         return True, "", 0
 
-    return sorted(objects, key=place)
+    return sorted(objects, key=sort_key)
 
 
 def row_of(obj: Any, *, wide: bool) -> dict[str, object]:
