@@ -29,14 +29,15 @@ async def burn_in(tested: Gpu) -> None:
     before = tested.status
     if find_condition(tested, GATE) or before.faults or before.releases:
         return
-    if before.allocations or not before.allocations_known:  # The gate was turned on under a job, which goes on.
+    # A job was already running when the gate was turned on. Leave it alone.
+    if before.allocations or not before.allocations_known:
         return
     passed = await passes(tested.metadata.name)
     log.info("%s %s", tested.key, "passed" if passed else "failed")
     verdict = Condition(type=GATE, status=str(passed), reason="Passed" if passed else "Failed")
 
     async def record() -> None:
-        # A verdict from before a reset says nothing of the GPU after it, and the reset has queued a new test.
+        # Discard a result from before a reset or reboot. That has already queued a new test.
         gpu = await gpus.get(tested.key)
         if (gpu.status.boot_id, gpu.status.last_reset_time) == (before.boot_id, before.last_reset_time):
             await gpus.set_condition(gpu.key, verdict, resource_version=gpu.metadata.resource_version)

@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from deviceapi.v1alpha1 import Condition, Gpu
 from deviceapi_client import Manager
 
-HOLD = "bad-batch.OperatorReady"  # Its own, so it lifts nobody else's cordon.
+HOLD = "bad-batch.OperatorReady"  # A condition type of its own, so that it never lifts someone else's cordon.
 
 
 def batch_guard(drivers: list[str], serials: list[str]) -> Manager:
@@ -21,7 +21,7 @@ def batch_guard(drivers: list[str], serials: list[str]) -> Manager:
     @manager.reconciler(Gpu, workers=16)
     async def judge(gpu: Gpu) -> None:
         hardware = gpu.status.hardware
-        if hardware.driver_version in drivers or any(fnmatchcase(hardware.serial, each) for each in serials):
+        if hardware.driver_version in drivers or any(fnmatchcase(hardware.serial, pattern) for pattern in serials):
             await gpus.set_condition(gpu.key, Condition(type=HOLD, status="False", reason="BadBatch"))
         elif any(condition.type == HOLD for condition in gpu.status.conditions):
             await gpus.remove_condition(gpu.key, HOLD)

@@ -1,4 +1,4 @@
-"""A GPU's fault, the job that is told, the reset, the return and the history, on a fake node. Run `make demo`."""
+"""Walks through a GPU fault on a fake node: the job's notice, the reset and the event history. Run `make demo`."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ def show_readiness(old: Gpu, new: Gpu) -> None:
     before = find_condition(old, "Ready")
     ready = find_condition(new, "Ready")
     if before and ready and (before.status == "False") != (ready.status == "False"):
-        holders = "".join(f", held by {each.namespace}/{each.pod}" for each in new.status.allocations)
+        holders = "".join(f", held by {held.namespace}/{held.pod}" for held in new.status.allocations)
         print(f"   informer: GPU {new.status.hardware.index} is now Ready={ready.status}{holders}")
 
 
@@ -29,7 +29,7 @@ def show_kubelet(kubelet: FakeKubelet) -> None:
 
 
 def as_a_job() -> Problem:
-    """What a training script does. This one has nothing to do but wait for bad news."""
+    """Waits for a problem with the pod's GPU, as a training script would while it works."""
     problems = queue.SimpleQueue[Problem]()
     with this_pod().on_unhealthy(problems.put):
         return problems.get(timeout=30)
@@ -75,5 +75,5 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
-    logging.basicConfig(level=logging.ERROR)  # The server runs in this process, and would tell the same story.
+    logging.basicConfig(level=logging.ERROR)  # The server runs in this process, and its log would repeat the output.
     asyncio.run(main())

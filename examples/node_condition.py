@@ -1,7 +1,7 @@
 """Reports GPU health to the cluster: the Node condition GPUsHealthy, and an Event each time that it changes.
 
 One reconciler is driven by the node's GPUs and by its Node, so the condition is also restored if someone removes it.
-It shows how to mix the two kinds of informer. Its condition goes stale when it stops, which device-agent's does not.
+It shows how to mix both kinds of informer. Unlike device-agent's condition, this one goes stale if the program stops.
 It needs $NODE_NAME, and the rights to list and watch nodes, patch nodes/status and create events.
 """
 
@@ -41,7 +41,7 @@ def reporter(nodes: ClusterInformer[Any], core: Any, name: str) -> Controller:
 
     async def reconcile(key: ObjectKey) -> None:
         if key != node_key:
-            controller.enqueue(node_key)  # Whichever GPU changed, the work is the node's.
+            controller.enqueue(node_key)  # Every GPU's change maps to the one Node, so reconcile that instead.
             return
         node = nodes.lister.get(name)
         if node is None:

@@ -1,4 +1,4 @@
-"""A repair policy of one's own, in place of device-agent's: it evicts nobody, and resets a GPU once in a boot.
+"""A custom repair policy, in place of device-agent's: it evicts no pods, and resets a GPU at most once per boot.
 
 COMMAND gets the GPU in $GPU_UUID, as in: -- sh -c 'nvidia-smi --gpu-reset -i "$GPU_UUID"'.
 """
@@ -25,10 +25,10 @@ async def repair(gpu: Gpu) -> None:
     status = gpu.status
     if status.recommended_action != "COMPONENT_RESET" or gpu.metadata.annotations.get(TRIED_IN_BOOT) == status.boot_id:
         return
-    if status.allocations or not status.allocations_known:  # It is called again when its last pod has ended.
+    if status.allocations or not status.allocations_known:  # The reconciler runs again when the GPU's last pod ends.
         return
     async with gpus.released(gpu.key, timeout=RESET_SECONDS) as release:
-        # Stored first, so that an agent which dies in the reset does not repeat it.
+        # Record the attempt first, so that an agent which crashes during the reset does not repeat it.
         await gpus.patch(gpu.key, {"metadata": {"annotations": {TRIED_IN_BOOT: status.boot_id}}})
         if await resets(gpu.metadata.name):
             release.report_reset()

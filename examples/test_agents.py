@@ -30,7 +30,7 @@ class Evictions(list):
 
 @pytest.fixture
 def running(monkeypatch):
-    """An agent's manager, with some of its functions replaced."""
+    """Returns a function that replaces some of an agent's functions, and gives its manager."""
 
     def running(agent, **functions):
         for name, function in functions.items():
@@ -54,7 +54,8 @@ async def test_only_gpus_that_pass_their_burn_in_enter_service(device_server, de
 
 @pytest.mark.device_server("--readiness-gates=BurnInReady", gpus=1)
 async def test_a_pass_from_before_a_reset_does_not_count(device_server, device_kubelet, running):
-    started, verdicts = asyncio.Event(), asyncio.Queue()
+    started = asyncio.Event()
+    verdicts = asyncio.Queue()
 
     async def passes(_):
         started.set()
@@ -99,7 +100,8 @@ async def test_a_gate_that_is_turned_on_under_a_job_tests_its_gpu_only_afterward
 
     async with FakeServer("--readiness-gates=BurnInReady", gpus=1) as server, server.kubelet() as kubelet:
         async with server.clientset() as clientset:
-            gpus, (uuid,) = clientset.device_v1alpha1.gpus, server.gpus
+            gpus = clientset.device_v1alpha1.gpus
+            (uuid,) = server.gpus
             await gpus.set_condition(uuid, Condition(type="BurnInReady", status="True"))
             await server.settle()
             await kubelet.admit("job")
@@ -114,7 +116,8 @@ async def test_a_gate_that_is_turned_on_under_a_job_tests_its_gpu_only_afterward
 
 
 async def test_a_faulty_gpu_is_reset_when_its_job_has_ended_and_only_once(device_server, device_kubelet, running):
-    faulty, driver_was_open = device_server.gpus[1], []
+    faulty = device_server.gpus[1]
+    driver_was_open = []
 
     async def resets(_):
         driver_was_open.append(device_server.driver_is_open)

@@ -9,7 +9,8 @@ gpus = manager.clientset.device_v1alpha1.gpus
 
 @manager.reconciler(Gpu)
 async def judge(gpu: Gpu) -> None:
-    if await manager.has_lasted(gpu, "Hot", is_hot := gpu.status.vitals.thermal_slowdown, 300):
+    is_hot = gpu.status.vitals.thermal_slowdown
+    if await manager.has_lasted(gpu, "Hot", is_hot, 300):
         await gpus.set_condition(gpu.key, Condition(type="ThermalReady", status=str(not is_hot), reason="Slowdown"))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from deviceapi_client.job import Problem, this_pod
 
-TRY_ELSEWHERE = 75  # EX_TEMPFAIL, for a Job's podFailurePolicy to tell from a bug.
+TRY_ELSEWHERE = 75  # EX_TEMPFAIL, which a Job's podFailurePolicy can distinguish from a crash.
 
 
 def take_a_step() -> None:
@@ -19,10 +19,10 @@ def take_a_step() -> None:
 def train(checkpoint: Path, steps: int) -> int:
     pod = this_pod()
     pod.require_healthy()
-    print(f"training on {', '.join(each.uuid for each in pod.devices)}; GDS: {pod.gds}", flush=True)
+    print(f"training on {', '.join(device.uuid for device in pod.devices)}; GDS: {pod.gds}", flush=True)
     done = json.loads(checkpoint.read_text())["step"] if checkpoint.exists() else 0
 
-    # The callback runs on another thread, so it only leaves word. The loop saves between two steps.
+    # The callback runs on another thread, so it only queues the problem. The loop stops and saves between two steps.
     problems: queue.SimpleQueue[Problem] = queue.SimpleQueue()
     with pod.on_unhealthy(problems.put):
         while done < steps and problems.empty():
