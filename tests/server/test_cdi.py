@@ -14,6 +14,7 @@ from deviceapi_server.driver.files.specs import spec_path, write_spec
 from tests.support.nvml import VERSION, compile_library
 
 LIB = "/usr/lib/x86_64-linux-gnu"
+OPERATORS_TOOLKIT = "/usr/local/nvidia/toolkit"
 MOUNTED = [
     *(
         f"{LIB}/{name}.so.{VERSION}"
@@ -205,6 +206,8 @@ def test_libraries_that_only_a_link_by_soname_leads_to_are_found(tmp_path):
     [
         ("/usr/bin/nvidia-ctk", {}, "/usr/bin/nvidia-ctk", False),
         ("/usr/local/bin/nvidia-ctk", {}, "/usr/local/bin/nvidia-ctk", False),
+        (f"{OPERATORS_TOOLKIT}/nvidia-ctk", {}, f"{OPERATORS_TOOLKIT}/nvidia-ctk", False),
+        (f"{OPERATORS_TOOLKIT}/nvidia-cdi-hook", {"cdi_hook_path": "/opt/hook"}, "/opt/hook", True),
         ("/usr/bin/other", {}, "/usr/bin/nvidia-ctk", True),
         ("/usr/bin/nvidia-ctk", {"cdi_hook_path": "/opt/hook"}, "/opt/hook", True),
         ("/usr/bin/other", {"cdi_disabled_hooks": ("all",)}, "/usr/bin/nvidia-ctk", False),
@@ -215,3 +218,16 @@ def test_the_hook_program_is_looked_for_on_the_host(tmp_path, installed, setting
     hook = HostFiles(Settings(container_driver_root=str(tmp_path), **settings)).hook_program()
     assert hook.path == runs
     assert (f"run {runs}, which the host lacks" in hook.problem) == is_missing
+
+
+def test_the_gpu_operators_hook_program_is_noticed_and_used_until_the_host_has_its_own(tmp_path):
+    host = HostFiles(Settings(container_driver_root=str(tmp_path), device_list_strategies=("cdi-cri",)))
+    assert host.hook_program().problem
+
+    # Each program is preferred to those before it.
+    for program in (f"{OPERATORS_TOOLKIT}/nvidia-ctk", f"{OPERATORS_TOOLKIT}/nvidia-cdi-hook", "/bin/nvidia-ctk"):
+        before = host.fingerprint()
+        touch(tmp_path, program)
+        assert host.fingerprint() != before
+        assert host.hook_program().path == program
+        assert not host.hook_program().problem

@@ -23,6 +23,13 @@ _SOCKETS = (
     ("/run/nvidia-fabricmanager/socket", "/var/run/nvidia-fabricmanager/socket"),
     ("/tmp/nvidia-mps",),
 )
+_OPERATORS_TOOLKIT = "/usr/local/nvidia/toolkit"
+# Where to look if the host lacks the default hook program, in order of preference.
+_FALLBACK_HOOK_PROGRAMS = (
+    *(f"{folder}/nvidia-ctk" for folder in PROGRAM_FOLDERS),
+    f"{_OPERATORS_TOOLKIT}/nvidia-cdi-hook",
+    f"{_OPERATORS_TOOLKIT}/nvidia-ctk",  # Toolkits before 1.16 have no nvidia-cdi-hook.
+)
 _OWN_ROOT = Root(Path("/"), "/")
 _OPERATORS_HOST_ROOT = Root(Path("/host"), "/")
 _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
@@ -79,7 +86,7 @@ class HostFiles:
         files = [str(self._root.seen(path)) for paths in _SOCKETS for path in paths]
         host = self.host_root if self._settings.uses_cdi else None
         if host:
-            hooks = {self._settings.cdi_hook_path, *(f"{folder}/nvidia-ctk" for folder in PROGRAM_FOLDERS)}
+            hooks = {self._settings.cdi_hook_path, *_FALLBACK_HOOK_PROGRAMS}
             files += sorted({str(host.seen(path)) for path in hooks})
         return list(dict.fromkeys(folders)), files
 
@@ -150,8 +157,10 @@ class HostFiles:
         host = self.host_root
         if host is None or "all" in self._settings.cdi_disabled_hooks or host.find(wanted):
             return HookProgram(wanted)
-        if wanted == OPTIONS["cdi_hook_path"].default and (found := host.first(PROGRAM_FOLDERS, "nvidia-ctk")):
-            return HookProgram(found)
+        if wanted == OPTIONS["cdi_hook_path"].default:
+            for path in _FALLBACK_HOOK_PROGRAMS:
+                if host.find(path):
+                    return HookProgram(path)
         return HookProgram(
             wanted,
             f"the CDI specs run {wanted}, which the host lacks, so no container can start from them; "
