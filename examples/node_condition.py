@@ -48,7 +48,7 @@ def reporter(nodes: ClusterInformer[Any], core: Any, name: str) -> Controller:
             return
         verdict = verdict_on(gpus.lister.list())
         now = manager.clientset.clock.now()
-        old = next((each for each in node.status.conditions or [] if each.type == CONDITION), None)
+        old = next((condition for condition in node.status.conditions or [] if condition.type == CONDITION), None)
         if old and verdict == {"status": old.status, "reason": old.reason, "message": old.message}:
             return
         since = old.last_transition_time if old and old.status == verdict["status"] else now

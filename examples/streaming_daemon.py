@@ -16,6 +16,8 @@ log = logging.getLogger("daemon")
 
 
 class CallLogger(Interceptor):
+    """Logs how long each call takes, and the start of each watch."""
+
     async def unary(self, call: Call, proceed: Callable[[Call], Awaitable[Message]]) -> Message:
         started = time.monotonic()
         try:

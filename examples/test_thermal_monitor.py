@@ -1,3 +1,5 @@
+"""Tests thermal_monitor.py on a fake server, whose clock skips the waits."""
+
 import pytest
 
 from thermal_monitor import manager

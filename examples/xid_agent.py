@@ -1,6 +1,6 @@
 """Takes a GPU out of service after three Xid 31s in a minute, and evicts the pods on it and no others.
 
-One Xid 31 is a program's bad memory access. Several on one GPU point to the hardware. To put the GPU back:
+One Xid 31 is a bad memory access by a program. Several on one GPU point to the hardware. To put the GPU back:
 device-ctl clear GPU --condition MemoryAccessReady
 """
 

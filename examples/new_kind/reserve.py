@@ -24,8 +24,8 @@ async def main() -> None:
         async with InformerFactory(clientset) as informers:
             informer = informers.informer_for(Reservation)
             await informer.wait_for_sync()
-            for each in informer.lister.list():
-                print(each.key, each.spec.gpus, each.spec.length, each.status.conditions[0].type)
+            for found in informer.lister.list():
+                print(found.key, found.spec.gpus, found.spec.length, found.status.conditions[0].type)
 
 
 if __name__ == "__main__":

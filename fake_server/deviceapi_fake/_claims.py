@@ -142,16 +142,18 @@ class ClaimingKubelet(AttachedKubelet):
 
     def _choose(self, resource: str, count: int, wanted: Sequence[str]) -> list[tuple[str, Document]]:
         held = {
-            (each.pool_name, each.device_name) for _, prepared, _ in self._claims.values() for each in prepared.devices
+            (device.pool_name, device.device_name)
+            for _, prepared, _ in self._claims.values()
+            for device in prepared.devices
         }
         free = [
-            (pool, each)
-            for pool, each in self._listed(resource)
-            if not (each.get("taints") or (pool, each["name"]) in held)
+            (pool, device)
+            for pool, device in self._listed(resource)
+            if not (device.get("taints") or (pool, device["name"]) in held)
         ]
         if not 0 < count <= len(free):
             raise AdmissionError(f"{count} {resource} were requested, and {len(free)} healthy ones are free")
-        return sorted(free, key=lambda each: _id_of(each[1]) not in wanted)[:count]
+        return sorted(free, key=lambda listed: _id_of(listed[1]) not in wanted)[:count]
 
     def _make_claim(self, namespace: str, name: str, pod: str, results: list[dict[str, str]]) -> wire.ClaimName:
         requests = dict.fromkeys(result["request"] for result in results)
@@ -169,7 +171,7 @@ class ClaimingKubelet(AttachedKubelet):
         for (namespace, pod, container), (name, prepared, is_init) in self._claims.items():
             listed = answer.pods.add(name=pod, namespace=namespace)
             if not is_init:
-                devices = [{"driver": DRIVER, "name": each.device_name} for each in prepared.devices]
+                devices = [{"driver": DRIVER, "name": device.device_name} for device in prepared.devices]
                 listed.containers.add(name=container).claims.add(name=name.name, namespace=namespace, devices=devices)
         return answer.SerializeToString()
 

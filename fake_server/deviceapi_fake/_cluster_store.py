@@ -32,6 +32,8 @@ class Key(NamedTuple):
 
 
 class Change(NamedTuple):
+    """One write, as a watch reports it. `old` is None for a creation, and `new` is None for a deletion."""
+
     version: int
     key: Key
     old: Document | None
@@ -45,7 +47,8 @@ class ClusterStore:
         self._clock = clock
         self.objects: dict[Key, Document] = {}
         self.history: list[Change] = []
-        self.version = self.oldest_version = 1
+        self.version = 1
+        self.oldest_version = 1
         self.on_change: Callable[[], None] = lambda: None
 
     def get(self, key: Key) -> Document:

@@ -51,13 +51,13 @@ class _Pod:
 
 
 class FakeKubelet:
-    """Takes plugins' registrations, keeps their device lists, and admits pods, inside `async with`.
+    """Accepts plugins' registrations, keeps their device lists, and admits pods, inside `async with`.
 
     `FakeServer.kubelet()` makes one for that server. For a server in another process, pass its `--kubelet-socket`.
 
     Args:
         second_register: What it does with a Register on a socket that it is still connected to. Kubelets up to 1.34
-            "accept" it. Later ones "refuse" it, and then never let go of that socket, or "ignore" it.
+            "accept" it. Later ones "refuse" it, and then never disconnect from that socket, or "ignore" it.
     """
 
     def __init__(self, socket: str | os.PathLike[str], *, second_register: SecondRegister = "accept") -> None:
@@ -208,10 +208,10 @@ class FakeKubelet:
         if plugin.options.get_preferred_allocation_available:
             request = wire.PreferenceRequest(containers=[wire.Choice(available=free, must_include=chosen, size=count)])
             chosen += (await plugin.call("GetPreferredAllocation", request, wire.Selections)).containers[0].ids
-        ids = admission.device_ids[resource] = list(dict.fromkeys([*chosen, *free]))[:count]
-        grant = (
-            await plugin.call("Allocate", wire.Selections(containers=[wire.Selection(ids=ids)]), wire.Grants)
-        ).containers[0]
+        ids = list(dict.fromkeys([*chosen, *free]))[:count]
+        admission.device_ids[resource] = ids
+        grants = await plugin.call("Allocate", wire.Selections(containers=[wire.Selection(ids=ids)]), wire.Grants)
+        grant = grants.containers[0]
         admission.envs |= dict(sorted(grant.envs.items()))
         admission.annotations |= grant.annotations
         admission.cdi_devices += [device.name for device in grant.cdi_devices]

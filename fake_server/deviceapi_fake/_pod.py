@@ -83,7 +83,7 @@ class FakePod:
         listed = sorted((await gpus.list()).items, key=lambda gpu: gpu.status.hardware.index)
         self.gpus = [gpu.metadata.name for gpu in listed if gpu.status.allocations]
         auxiliaries = (await self.clientset.device_v1alpha1.auxiliary_devices.list()).items
-        nodes_by_variable = {f"NVIDIA_{each.metadata.name.upper()}": each.status.device_nodes for each in auxiliaries}
+        nodes_by_variable = {f"NVIDIA_{aux.metadata.name.upper()}": aux.status.device_nodes for aux in auxiliaries}
         variables = _start_container(root, admission, Path(self.server.cdi_root), nodes_by_variable)
         ours = {TARGET_VARIABLE: self.server.target, CONTAINER_ROOT_VARIABLE: str(root)}
         return {VISIBLE_DEVICES: "", DEVICES_VARIABLE: ""} | variables | ours
@@ -96,13 +96,14 @@ def _start_container(
     variables = dict(admission.envs)
     paths = [*admission.devices, *admission.mounts]
     paths += [node for name, nodes in nodes_by_variable.items() if name in variables for node in nodes]
-    names = [*admission.cdi_devices, *(name for each in admission.annotations.values() for name in each.split(","))]
+    names = [*admission.cdi_devices, *(name for value in admission.annotations.values() for name in value.split(","))]
     for spec in (json.loads(path.read_text()) for path in (*cdi_root.glob("*.json"), *cdi_root.glob("*.yaml"))):
-        chosen = [each for each in spec["devices"] if f"{spec['kind']}={each['name']}" in names]
-        for edits in (each.get("containerEdits", {}) for each in ([spec, *chosen] if chosen else ())):
+        chosen = [device for device in spec["devices"] if f"{spec['kind']}={device['name']}" in names]
+        for edits in (section.get("containerEdits", {}) for section in ([spec, *chosen] if chosen else ())):
             paths += [node["path"] for node in edits.get("deviceNodes", ())]
-            variables |= dict(each.split("=", 1) for each in edits.get("env", ()))
-    for path in (root / each.lstrip("/") for each in paths):
+            variables |= dict(entry.split("=", 1) for entry in edits.get("env", ()))
+    for container_path in paths:
+        path = root / container_path.lstrip("/")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
     return variables

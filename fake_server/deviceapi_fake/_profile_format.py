@@ -15,7 +15,7 @@ _PcieLevel = Literal["", "Board", "Switch", "Switches", "HostBridge", "NumaNode"
 
 
 class _Strict(msgspec.Struct, rename="camel", forbid_unknown_fields=True, omit_defaults=True):
-    """The base of each part. A field that is None gets a plausible value when the profile is loaded."""
+    """The base of a profile's sections. A field that is None gets a plausible value when the profile is loaded."""
 
 
 class MigProfile(_Strict, kw_only=True):

@@ -94,8 +94,8 @@ def _check(gpus: list[GpuProfile], uuids: list[str], hardware: list[Hardware]) -
     """Raises ValueError for what the format's types cannot rule out."""
     identities = {
         "uuid": uuids,
-        "pciAddress": [each.pci_address for each in hardware],
-        "minorNumber": [str(each.minor_number) for each in hardware],
+        "pciAddress": [gpu.pci_address for gpu in hardware],
+        "minorNumber": [str(gpu.minor_number) for gpu in hardware],
     }
     for field, values in identities.items():
         if repeated := [value for value, times in Counter(values).items() if times > 1]:

@@ -118,7 +118,7 @@ class FakeServer:
         await self._change(self._node.require_recovery, gpu)
 
     async def reset_gpu(self, gpu: str | int) -> None:
-        """Cures a GPU that is lost or asks for a reset, ends its pending remaps, and zeroes its error counts."""
+        """Recovers a GPU that is lost or needs a reset, ends its pending remaps, and zeroes its error counts."""
         await self._change(self._node.reset, gpu)
 
     async def unplug_gpu(self, gpu: str | int) -> None:
@@ -236,7 +236,7 @@ class FakeServer:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        stand_ins[:] = [each for each in stand_ins if each.clientsets is not self._simulation.clientsets]
+        stand_ins[:] = [other for other in stand_ins if other.clientsets is not self._simulation.clientsets]
         await self._simulation.close()
 
     async def _change(self, change: Callable[..., None], *arguments: object) -> None:

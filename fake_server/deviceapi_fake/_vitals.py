@@ -21,7 +21,8 @@ SETTABLE = {
 def healthy_vitals(gpu: Hardware) -> Vitals:
     """Returns a healthy GPU's vitals, with only the fields that its model reports."""
     vitals = Vitals(hardware_slowdown=False, thermal_slowdown=False, power_brake_slowdown=False)
-    vitals.pcie_width = vitals.max_pcie_width = 16
+    vitals.pcie_width = 16
+    vitals.max_pcie_width = 16
     if gpu.brand != "GeForce":
         vitals.ecc_enabled = True
         vitals.uncorrectable_ecc_errors = 0
@@ -29,8 +30,10 @@ def healthy_vitals(gpu: Hardware) -> Vitals:
             vitals.retired_pages = 0
             vitals.retirement_pending = False
         else:
-            vitals.remapped_rows_correctable = vitals.remapped_rows_uncorrectable = 0
-            vitals.remap_pending = vitals.remap_failed = False
+            vitals.remapped_rows_correctable = 0
+            vitals.remapped_rows_uncorrectable = 0
+            vitals.remap_pending = False
+            vitals.remap_failed = False
     if links := gpu.nvswitch_links + sum(link.nvlinks for link in gpu.links):
         vitals.nvlinks_up = links
     if gpu.nvswitch_links and gpu.architecture == "Hopper":
@@ -50,9 +53,11 @@ def idle_readings(gpu: Hardware) -> Readings:
         clock_reasons=["Idle"],
     )
     if gpu.brand != "GeForce":
-        readings.correctable_ecc_errors = readings.uncorrectable_ecc_errors = 0
+        readings.correctable_ecc_errors = 0
+        readings.uncorrectable_ecc_errors = 0
     if not gpu.mig_enabled:
-        readings.utilization_percent = readings.memory_utilization_percent = 0
+        readings.utilization_percent = 0
+        readings.memory_utilization_percent = 0
     return readings
 
 

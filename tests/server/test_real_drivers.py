@@ -117,9 +117,9 @@ def test_a_control_node_that_may_not_be_opened_is_told_from_one_that_is_absent(f
     def revoked(*_):
         raise PermissionError
 
-    assert not Kernel(folder).forbids_the_driver()
+    assert not Kernel(folder).denies_driver_access()
     monkeypatch.setattr(os, "open", revoked)
-    assert Kernel(folder).forbids_the_driver()
+    assert Kernel(folder).denies_driver_access()
     monkeypatch.undo()
 
 
@@ -278,7 +278,7 @@ def test_only_gpus_that_are_the_modules_to_drive_are_counted(tmp_path):
     files.add("0000:07:00.0", vendor="0x1a03", pci_class="0x030000")
     (files.add("0000:01:00.4") / "physfn").symlink_to("../0000:01:00.0")
     assert Kernel(tmp_path).gpus_on_the_bus() == ["0000:01:00.0", "0000:02:00.0", "0000:03:00.0"]
-    assert list(Kernel(tmp_path).gpus_of_the_module()) == ["GPU-aa"]
+    assert list(Kernel(tmp_path).gpus_known_to_module()) == ["GPU-aa"]
 
 
 @pytest.fixture

@@ -91,7 +91,7 @@ class ConfigKeeper(Part):
         self._driver_paths = _driver_paths(configuration.settings)
         self.log_configuration()
 
-    def worth_another_try(self) -> Configuration | None:
+    def configuration_to_retry(self) -> Configuration | None:
         """Returns the configuration that was rejected at start-up, if it loads now.
 
         It may have been rejected only because it arrived before the GPU layout that it describes.
@@ -112,13 +112,13 @@ class ConfigKeeper(Part):
         self._runs_on_last_good = False
         log.info("Reloaded the configuration")
         self.log_configuration()
-        self.keep_if_proven(view)
+        self.save_if_proven(view)
 
     def reject(self, error: SetupError) -> None:
         log.error("The configuration was not reloaded, and the running one stays: %s", error)
         self._problem = f"the config file was rejected, and the server runs on the one before until SIGHUP: {error}"
 
-    def keep_if_proven(self, view: NodeView) -> None:
+    def save_if_proven(self, view: NodeView) -> None:
         """Schedules a save of the config file, once the view shows that devices are being offered under it."""
         allocatable = view.allocatable
         if self._runs_on_last_good or not allocatable or not allocatable.devices:

@@ -93,7 +93,7 @@ class Server(Part):
         self.event_pruner = EventPruner(store, clock)
         event_recorder = EventRecorder(store, clock)
         self.inventory = inventory = Inventory(store, self.publisher, settings, machine.boot_id, clock)
-        inventory.subscribe(lambda _, view: config.keep_if_proven(view))
+        inventory.subscribe(lambda _, view: config.save_if_proven(view))
         self.monitor = NvmlMonitor(machine.driver, driver_thread, inventory, settings, clock)
         self.vitals = VitalsMonitor(self.monitor, vitals_thread, inventory, settings, clock)
         self.log_reader: KernelLogMonitor | None = None
@@ -210,7 +210,7 @@ class Server(Part):
         """Leaves the last good config file as soon as the real one will do, as restarts would without it."""
         while True:
             await self.trigger.wait(_CONFIG_RETRY_SECONDS)
-            if configuration := self.config.worth_another_try():
+            if configuration := self.config.configuration_to_retry():
                 with contextlib.suppress(SetupError):
                     await self.provisioner.reconfigure(configuration.settings)
                     self._run_on(configuration)
@@ -234,7 +234,7 @@ class Server(Part):
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Runs every part. The store's runs longest, to take the others' last changes."""
-        await self.holders.believe_the_checkpoint()  # Before any device is offered.
+        await self.holders.assume_checkpoint_holders()  # Before any device is offered.
         async with TaskScope() as storing:
             storing.spawn(self.store.run(), "Store")
             try:
@@ -254,10 +254,10 @@ class Server(Part):
         await self.vitals.refresh()
         if self.log_reader:
             await self.log_reader.catch_up()
-        await self.provisioner.look_now()
-        await self.labeller.read_the_host()
+        await self.provisioner.refresh()
+        await self.labeller.read_host_labels()
         if self.descriptors:
-            await self.descriptors.trigger.rested(_FIRST_LOOK_SECONDS)
+            await self.descriptors.trigger.wait_until_idle(_FIRST_LOOK_SECONDS)
         self.report.publish()
         await self._flush(_FIRST_LOOK_SECONDS)
 

@@ -1,1 +1,1 @@
-"""Settings, from flags, variables and the config file of NVIDIA's device plugin."""
+"""Reads the settings from flags, environment variables and the config file of NVIDIA's device plugin."""

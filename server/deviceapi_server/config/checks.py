@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-OFF, WARN, FAIL = ACTIONS = ("off", "warn", "fail")
+OFF = "off"
+WARN = "warn"
+FAIL = "fail"
+ACTIONS = (OFF, WARN, FAIL)
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,8 @@ def _read_section(file: ConfigFile, section: object, key: str, shown: str) -> di
             value = [_read_section(file, item, f"{child}[]", f"{place}[{n}]") for n, item in enumerate(value)]
         elif child in _SECTIONS and f"{child}[]" not in _SECTIONS:
             value = _read_section(file, value, child, place)
-        known[child.rpartition(".")[2]] = file.values[child] = value
+        known[child.rpartition(".")[2]] = value
+        file.values[child] = value
     return known
 
 

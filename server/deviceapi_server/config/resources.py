@@ -33,11 +33,15 @@ class _Method(msgspec.Struct, rename="camel"):
 
 
 class _Pattern(msgspec.Struct, forbid_unknown_fields=True):
+    """One entry of `resources.gpus` or `resources.mig`."""
+
     pattern: Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
     name: str | int  # YAML reads a name such as 4090 as a number.
 
 
 class _Patterns(msgspec.Struct, forbid_unknown_fields=True):
+    """The `resources` section."""
+
     gpus: list[_Pattern] | None = None
     mig: list[_Pattern] | None = None
 

@@ -17,6 +17,8 @@ class NamingRule(NamedTuple):
 
 
 class Naming(NamedTuple):
+    """The config file's `resources` section: the naming rules for whole GPUs, and for MIG devices."""
+
     gpus: tuple[NamingRule, ...] = ()
     mig: tuple[NamingRule, ...] = ()
 
@@ -35,6 +37,8 @@ class SharingRule(NamedTuple):
 
 
 class Sharing(NamedTuple):
+    """The config file's `sharing` section. The rules share devices by time-slicing, unless `mps` is set."""
+
     rules: tuple[SharingRule, ...] = ()
     mps: bool = False
     one_per_request: bool = False

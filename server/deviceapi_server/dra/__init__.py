@@ -1,1 +1,4 @@
-"""The DRA driver gpu.nvidia.com. All but `wiring` is imported only with --dra, and needs the `kubernetes` extra."""
+"""The DRA driver gpu.nvidia.com.
+
+Every module except `wiring` needs the `kubernetes` extra, and is imported only with --dra.
+"""

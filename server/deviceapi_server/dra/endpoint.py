@@ -69,7 +69,7 @@ class Endpoint:
         try:
             async with listening(self._service.grpc_server(), self._socket, 0o660) as bound:
                 self._warnings.clear()
-                with self._competing_plugins.excepting(bound):
+                with self._competing_plugins.ignoring(bound):
                     while self._may_serve() and identity(self._socket) == bound:
                         await self.trigger.wait(_POLL_SECONDS)
         finally:

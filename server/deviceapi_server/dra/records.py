@@ -42,7 +42,7 @@ class Records:
         try:
             if problem := await self._write_spec(claim):
                 raise FailedPrecondition(problem)
-            await self._wiring.store_the_report()
+            await self._wiring.save_gpu_node()
         except BaseException:
             if not was_prepared:  # The kubelet calls Unprepare even after a failure, which removes the spec.
                 self.by_uid.pop(claim.uid, None)
@@ -60,7 +60,7 @@ class Records:
             await self._worker.call(specs.spec_path(self._cdi_root, uid).unlink)
         if was_prepared:
             with contextlib.suppress(Unavailable):
-                await self._wiring.store_the_report()
+                await self._wiring.save_gpu_node()
 
     def note_unrecorded_admins(self, admins: set[Claimed]) -> None:
         if admins != self.unrecorded_admins:

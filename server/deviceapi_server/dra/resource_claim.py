@@ -61,11 +61,15 @@ class Result(_Struct, frozen=True):
 
 
 class _Opaque(_Struct, frozen=True):
+    """A config's parameters, in a format that only the named driver defines."""
+
     driver: str = ""
     parameters: Any = None
 
 
 class _Config(_Struct, frozen=True):
+    """One config of the allocation, which comes from the claim or from its device class."""
+
     source: str = ""
     requests: tuple[str, ...] = ()
     opaque: _Opaque = _Opaque()

@@ -19,5 +19,5 @@ class Wiring(NamedTuple):
     recorder: Recorder
     clock: Clock
     boot_id: str
-    store_the_report: Callable[[], Awaitable[None]]
+    save_gpu_node: Callable[[], Awaitable[None]]
     """Writes the GpuNode, which holds the prepared claims, and returns once it is on disk."""

@@ -27,7 +27,7 @@ class Kernel(NamedTuple):
             return None
         return [address for address in addresses if self._belongs_to_nvidia_module(address)]
 
-    def gpus_of_the_module(self) -> dict[str, Hardware]:
+    def gpus_known_to_module(self) -> dict[str, Hardware]:
         """Returns the few facts that the kernel module keeps about each GPU, by UUID and in PCI address order.
 
         A GPU whose UUID the module does not know is left out.
@@ -84,7 +84,7 @@ class Kernel(NamedTuple):
         capabilities = re.search(r"^CapEff:\s*(\w+)", _read_text(self.root / "proc/self/status"), re.MULTILINE)
         return bool(capabilities and int(capabilities[1], 16) >> _CAP_SYS_ADMIN & 1)
 
-    def forbids_the_driver(self) -> bool:
+    def denies_driver_access(self) -> bool:
         """Returns whether opening /dev/nvidiactl is denied, as it is once the container's device access is revoked."""
         try:
             os.close(os.open(self.root / "dev/nvidiactl", os.O_RDWR))

@@ -60,7 +60,7 @@ class DriverSession:
         return self._listener is not None
 
     @property
-    def deaf_for(self) -> float:
+    def xid_wait_overdue_seconds(self) -> float:
         """The seconds for which the wait for Xids has been overdue or failing."""
         return time.monotonic() - self._last_wait_ended_at - _WAIT_SECONDS if self._listener else 0.0
 

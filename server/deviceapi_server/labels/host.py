@@ -18,6 +18,8 @@ _TEXT_BYTES = 10
 
 
 class HostLabels(NamedTuple):
+    """The machine's type, and its vGPU labels by key."""
+
     machine_type: str
     vgpu: Mapping[str, str]
 

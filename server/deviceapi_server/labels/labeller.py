@@ -22,7 +22,7 @@ class Labeller:
         self._cache_key: tuple[Allocatable | None, set[str]] = None, set()
         self._labels: Mapping[str, str] = {}
 
-    async def read_the_host(self) -> None:
+    async def read_host_labels(self) -> None:
         """Reads the host's labels. One call is enough, because only a reboot changes them."""
         self._host = await self._worker.call(self._read_host)
 

@@ -25,6 +25,8 @@ def _interval(value: object) -> float | None:
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class LabelSettings:
+    """Says how often `device-labels` runs, and where it publishes the labels."""
+
     oneshot: bool = setting(
         values.boolean, "false", "oneshot", "GFD_ONESHOT", "flags.gfd.oneshot", help="label once, and exit")
     no_timestamp: bool = setting(

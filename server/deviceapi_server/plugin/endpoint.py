@@ -134,7 +134,7 @@ class Endpoint:
         self.service = service
         try:
             async with listening(service.grpc_server(), self._socket, 0o660) as bound:
-                with self._competing_plugins.excepting(bound):
+                with self._competing_plugins.ignoring(bound):
                     try:
                         await self._stay_registered(bound, kubelet)
                     finally:

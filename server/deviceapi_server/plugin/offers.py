@@ -38,7 +38,7 @@ class Offer:
 
     @cached_property
     def replicas(self) -> Counter[Device]:
-        """How many IDs each device has."""
+        """The number of IDs for each device, which is more than one if the device is shared."""
         return Counter(self.devices.values())
 
     def socket(self, kubelet_socket: Path, number: int = 0) -> Path:

@@ -10,7 +10,11 @@ from deviceapi_server.plugin.offers import Offer
 def choose_replicas(
     offer: Offer, available: Collection[str], required: Collection[str], size: int, policy: str
 ) -> list[str]:
-    """Takes each replica from the least used device or, if the policy is packed, from the most used."""
+    """Returns `size` device IDs, beginning with the required ones.
+
+    Each further replica comes from the least used device or, under the policy `packed`, from the most used. A tie goes
+    to the device that this request has taken the fewest from.
+    """
     chosen = list(dict.fromkeys(required))
     candidates = set(available).difference(required)
     if not len(chosen) <= size <= len(chosen) + len(candidates):

@@ -1,1 +1,1 @@
-"""Sockets, threads, timers and errors. Nothing here knows of GPUs."""
+"""The server's generic building blocks: sockets, threads, timers and errors. Nothing here is specific to GPUs."""

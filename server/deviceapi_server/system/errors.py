@@ -1,4 +1,4 @@
-"""Errors that are for the operator rather than for a client."""
+"""The errors that the server's programs show to the operator, as opposed to those that API clients get."""
 
 
 class SetupError(Exception):
@@ -6,4 +6,4 @@ class SetupError(Exception):
 
 
 class NoDriver(SetupError):
-    """The driver cannot be opened at the start."""
+    """The driver could not be opened at start-up."""

@@ -51,7 +51,7 @@ class Trigger:
         self.idle.clear()
         self._due.set()
 
-    async def rested(self, timeout: float) -> None:
+    async def wait_until_idle(self, timeout: float) -> None:
         """Waits until the loop is idle, or until the timeout passes."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):

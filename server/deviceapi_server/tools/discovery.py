@@ -20,6 +20,8 @@ _TIMEOUT_SECONDS = 180.0
 
 
 class DiscoveredGpus(NamedTuple):
+    """What the child process found, with a message for each GPU that it could not read."""
+
     gpus: list[KnownGpu]
     """The GPUs in index order, as the server lists them."""
     cliques: set[str]

@@ -71,14 +71,14 @@ def row_of(obj: Any, *, wide: bool) -> dict[str, object]:
     row["NAME"] = obj.metadata.name
     ready = (find_condition(obj, "Ready") if obj._kind.has_conditions else None) or Condition()
     if isinstance(obj, GpuNode):
-        failing = [each for each in obj.status.conditions if each.status != "True" and each is not ready]
-        resources = [f"{each.name}={each.healthy}/{each.devices}" for each in obj.status.resources]
+        failing = [check for check in obj.status.conditions if check.status != "True" and check is not ready]
+        resources = [f"{offer.name}={offer.healthy}/{offer.devices}" for offer in obj.status.resources]
         return row | {
             "READY": ready.status,
             "GPUS": obj.status.gpu_count.served,
             "OFFERED": obj.status.gpu_count.offered,
             "RESOURCES": ",".join(resources) if wide else some(resources),
-            "FAILING": "; ".join(dict.fromkeys(each.message for each in failing)) if wide else failing_checks(obj),
+            "FAILING": "; ".join(dict.fromkeys(check.message for check in failing)) if wide else failing_checks(obj),
         }
     if isinstance(obj, AuxiliaryDevice):
         nodes = obj.status.device_nodes

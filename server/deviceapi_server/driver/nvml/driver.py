@@ -78,7 +78,7 @@ class NvmlDriver:
             indexes_without_uuid = sorted(problems.keys() - {hardware.index for hardware in unreadable.values()})
             # NVML numbers GPUs in PCI address order. One that it does not list gets an index after all the others.
             indexes = itertools.chain(indexes_without_uuid, itertools.count(count))
-            for uuid, known in self._kernel.gpus_of_the_module().items():
+            for uuid, known in self._kernel.gpus_known_to_module().items():
                 if uuid not in gpus and known.product_name not in DISPLAY_ADAPTERS:
                     known.index = unreadable[uuid].index if uuid in unreadable else next(indexes)
                     unreadable[uuid] = known

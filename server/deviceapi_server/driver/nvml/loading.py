@@ -67,7 +67,7 @@ class Loader:
             if self._has_started:  # The runtime mounted the old library into our container, and no other is visible.
                 return "the kernel module has been replaced, and this process has the old one's library"
         # NVML reports revoked device access as an unknown error, like many faults that a restart would not fix.
-        if self._has_started and (error.value == nvml.NVML_ERROR_NO_PERMISSION or self._kernel.forbids_the_driver()):
+        if self._has_started and (error.value == nvml.NVML_ERROR_NO_PERMISSION or self._kernel.denies_driver_access()):
             return f"NVML cannot start again ({error}): this container has lost its access to /dev/nvidia*"
         return ""
 

@@ -24,6 +24,8 @@ class Listing(NamedTuple):
 
 
 class CheckpointEntry(NamedTuple):
+    """One device that the kubelet's checkpoint assigns to a container."""
+
     pod_uid: str
     container: str
     device_id: str
@@ -31,6 +33,8 @@ class CheckpointEntry(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
+    """The NVIDIA devices in one version of the kubelet's checkpoint file."""
+
     entries: frozenset[CheckpointEntry] = frozenset()
     version: Identity | None = None
     """The file's identity, which changes with every write."""

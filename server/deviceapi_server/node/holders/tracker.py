@@ -113,7 +113,7 @@ class HolderTracker(Part):
         if self._inventory.is_known:
             self.trigger.fire()
 
-    async def believe_the_checkpoint(self) -> None:
+    async def assume_checkpoint_holders(self) -> None:
         """Treats every pod in the checkpoint as a possible holder, until the kubelet says which of them still run."""
         with contextlib.suppress(OSError):
             self._set_possible_holders((await self._kubelet.read_checkpoint()).entries)
@@ -133,7 +133,7 @@ class HolderTracker(Part):
             except OSError as error:
                 # Without our device plugin the checkpoint only grows stale, and adds nothing to the last list.
                 if self._is_a_device_plugin:
-                    await self.believe_the_checkpoint()
+                    await self.assume_checkpoint_holders()
                 self._mark_unknown(str(error))
                 return
             self._warnings.clear()

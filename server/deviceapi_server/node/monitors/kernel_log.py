@@ -91,7 +91,7 @@ class KernelLogMonitor(Part):
     async def catch_up(self) -> None:
         """Returns once what has been logged so far is counted, unless lines come faster than they can be read."""
         self.trigger.fire()
-        await self.trigger.rested(_CATCH_UP_SECONDS)
+        await self.trigger.wait_until_idle(_CATCH_UP_SECONDS)
 
     def _ask_for_line(self) -> bool:
         self.trigger.fire()

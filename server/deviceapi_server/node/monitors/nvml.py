@@ -198,7 +198,7 @@ class NvmlMonitor(Part):
                 log.warning("%s was stored as a GPU, but is a display adapter, and is no longer served", uuid)
 
     def _xid_wait_error(self) -> str:
-        if self.session.deaf_for <= HANG_SECONDS:
+        if self.session.xid_wait_overdue_seconds <= HANG_SECONDS:
             return ""
         return self.session.event_error or "the wait for Xids has hung"
 

@@ -70,7 +70,7 @@ class VitalsMonitor(Part):
     async def refresh(self) -> None:
         """Returns once every vital has been read again, unless the driver is slow."""
         self.forget()
-        await self.trigger.rested(_ANSWER_SECONDS)
+        await self.trigger.wait_until_idle(_ANSWER_SECONDS)
 
     async def run(self) -> None:
         try:

@@ -59,7 +59,7 @@ def has_every_spec(allocatable: Allocatable) -> bool:
 def _write_gpu_spec(settings: Settings, files: NodeFiles, gpus: Sequence[KnownGpu]) -> _GpuSpec:
     """Writes the GPUs' spec. Raises IncompleteSpec if something that every GPU needs is missing."""
     _require(files, NVIDIACTL)
-    _require(files, UVM, "nvidia-modprobe -u -c=0")  # nvidia-smi works without it, and CUDA does not.
+    _require(files, UVM, "nvidia-modprobe -u -c=0")  # CUDA needs this node, although nvidia-smi does not.
     common = Edits(nodes=files.device_nodes(*CONTROL_NODES)) + files.driver_edits(gpus[0].hardware.driver_version)
     devices: dict[str, Edits] = {}
     by_uuid: dict[str, Edits] = {}

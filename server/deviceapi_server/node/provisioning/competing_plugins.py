@@ -39,7 +39,7 @@ class CompetingPlugins:
         self._ours: set[Identity] = set()
 
     @contextlib.contextmanager
-    def excepting(self, ours: Identity) -> Iterator[None]:
+    def ignoring(self, ours: Identity) -> Iterator[None]:
         """Marks a socket as ours for the duration of the block."""
         self._ours.add(ours)
         try:

@@ -90,7 +90,7 @@ class Provisioner(Part):
                     except SetupError as error:
                         await self._renew(self._fall_back(error), must_fit=True)
 
-    async def look_now(self) -> None:
+    async def refresh(self) -> None:
         """Runs a poll now, and returns once the view has its result."""
         self.trigger.fire()
         await self.trigger.idle.wait()
