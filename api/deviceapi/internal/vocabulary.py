@@ -15,6 +15,8 @@ CDI_READY = "CDIReady"
 CORDON = "OperatorReady"
 DEGRADED = "device.nvidia.com/Degraded"
 OFFERED = "device.nvidia.com/Offered"
+SERVER_CONDITIONS = (READY, NVML_READY, CDI_READY, DEGRADED, OFFERED)
+"""The server owns these on a discovered GPU, so no setting may name one."""
 
 RELEASED = "Released"
 """The reason why NVMLReady is False during a GPU's own release."""

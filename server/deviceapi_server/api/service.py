@@ -11,8 +11,7 @@ from deviceapi.runtime import Kind
 from deviceapi_server.api.methods import Method
 from deviceapi_server.api.requests import decode
 from deviceapi_server.api.socket_quota import SocketQuota
-from deviceapi_server.system.parts import Part, Statistic
-from deviceapi_server.system.recorder import Recorder
+from deviceapi_server.system.parts import Part, Recorder, Statistic
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from deviceapi.internal.runtime.text import printable
-from deviceapi_server.system.parts import Statistic
-from deviceapi_server.system.recorder import Recorder
+from deviceapi_server.system.parts import Recorder, Statistic
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 

@@ -48,8 +48,7 @@ from deviceapi_server.plugin.registrar import Registrar
 from deviceapi_server.store.store import Store, open_store
 from deviceapi_server.system.descriptors import retry_on_fd_exhaustion
 from deviceapi_server.system.errors import SetupError
-from deviceapi_server.system.parts import Part, Statistic
-from deviceapi_server.system.recorder import Recorder
+from deviceapi_server.system.parts import Part, Recorder, Statistic
 from deviceapi_server.system.triggers import Trigger
 from deviceapi_server.system.worker import Worker
 

@@ -13,7 +13,7 @@ from deviceapi.internal.codec.names import check_qualified_name
 from deviceapi.internal.runtime import addresses
 from deviceapi.internal.runtime.addresses import socket_path
 from deviceapi.internal.runtime.text import quote
-from deviceapi_server.config.conditions import SERVER_CONDITIONS
+from deviceapi.internal.vocabulary import SERVER_CONDITIONS
 
 _TRUE = ("1", "t", "T", "true", "True", "TRUE")
 _FALSE = ("0", "f", "F", "false", "False", "FALSE", "")

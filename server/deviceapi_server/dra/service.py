@@ -13,7 +13,7 @@ from deviceapi.wire import dra_v1 as wire
 from deviceapi_server.api.requests import decode
 from deviceapi_server.node.model.claims import DRIVER
 from deviceapi_server.system import grpc_handlers
-from deviceapi_server.system.recorder import Recorder
+from deviceapi_server.system.parts import Recorder
 
 log = logging.getLogger(__name__)
 

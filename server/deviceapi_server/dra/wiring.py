@@ -7,7 +7,7 @@ from deviceapi.clock import Clock
 from deviceapi_server.node.holders.tracker import HolderTracker
 from deviceapi_server.node.model.inventory import Inventory
 from deviceapi_server.node.provisioning.competing_plugins import CompetingPlugins
-from deviceapi_server.system.recorder import Recorder
+from deviceapi_server.system.parts import Recorder
 
 
 class Wiring(NamedTuple):

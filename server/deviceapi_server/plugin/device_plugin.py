@@ -15,8 +15,7 @@ from deviceapi_server.plugin.registrar import Registrar
 from deviceapi_server.plugin.resource import OnAllocate, Resource
 from deviceapi_server.system.descriptors import retry_on_fd_exhaustion
 from deviceapi_server.system.errors import SetupError
-from deviceapi_server.system.parts import Part
-from deviceapi_server.system.recorder import Recorder
+from deviceapi_server.system.parts import Part, Recorder
 from deviceapi_server.system.standing_warnings import StandingWarnings
 from deviceapi_server.system.triggers import Trigger
 

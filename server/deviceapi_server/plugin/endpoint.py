@@ -15,7 +15,7 @@ from deviceapi_server.plugin.registrar import Registrar
 from deviceapi_server.plugin.resource import Resource
 from deviceapi_server.plugin.service import PluginService
 from deviceapi_server.system.errors import SetupError
-from deviceapi_server.system.recorder import Recorder
+from deviceapi_server.system.parts import Recorder
 from deviceapi_server.system.sockets import Identity, identity, is_served, listening
 from deviceapi_server.system.standing_warnings import StandingWarnings
 from deviceapi_server.system.triggers import Trigger

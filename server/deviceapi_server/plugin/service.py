@@ -12,7 +12,7 @@ from deviceapi.wire import device_plugin_v1beta1 as wire
 from deviceapi_server.api.requests import decode
 from deviceapi_server.plugin.resource import Resource
 from deviceapi_server.system import grpc_handlers
-from deviceapi_server.system.recorder import Recorder
+from deviceapi_server.system.parts import Recorder
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,7 @@ from deviceapi_server.store.history import Event
 from deviceapi_server.store.keeper import DiskKeeper
 from deviceapi_server.store.table import Table
 from deviceapi_server.store.transaction import Change, Transaction
-from deviceapi_server.system.parts import Part, Statistic
-from deviceapi_server.system.recorder import Recorder
+from deviceapi_server.system.parts import Part, Recorder, Statistic
 from deviceapi_server.system.triggers import Timer
 from deviceapi_server.system.worker import Worker, settle
 

@@ -1,4 +1,4 @@
-"""The interface that every part of the server implements, for the wiring, the probes and the metrics."""
+"""The interfaces through which the server runs its parts, and they report their problems and metrics."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -30,3 +30,20 @@ class Part:
 
     def statistics(self) -> Iterable[Statistic]:
         return ()
+
+
+class Recorder:
+    """Counts calls, commits and allocations as they happen.
+
+    This base class records nothing. `PrometheusRecorder` overrides it, so prometheus_client is loaded only if metrics
+    are on.
+    """
+
+    def call(self, kind: str, verb: str, code: str, seconds: float | None) -> None:
+        """Records a finished Device API call. `seconds` is None for a watch, whose duration means nothing."""
+
+    def commit(self, seconds: float) -> None:
+        """Records a group of writes that reached the disk."""
+
+    def allocation(self, resource: str, code: str) -> None:
+        """Records an answer to the kubelet's Allocate."""

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from deviceapi.internal.vocabulary import READY, SERVER_WRITER, decides_readiness
+from deviceapi.internal.vocabulary import READY, SERVER_CONDITIONS, SERVER_WRITER, decides_readiness
 from deviceapi.wire.device_v1alpha1 import Condition, Gpu, GpuStatus
 from deviceapi_server.api.conditions import find
-from deviceapi_server.config.conditions import SERVER_CONDITIONS
 
 _MESSAGE_LENGTH = 1024
 

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from deviceapi.errors import Forbidden, Invalid
-from deviceapi.internal.vocabulary import CORDON, NVML_READY, decides_readiness, is_cordon
+from deviceapi.internal.vocabulary import CORDON, NVML_READY, SERVER_CONDITIONS, decides_readiness, is_cordon
 from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import (
     Condition,
@@ -18,7 +18,6 @@ from deviceapi.wire.device_v1alpha1 import (
 from deviceapi_server.api import conditions
 from deviceapi_server.api.objects import Objects
 from deviceapi_server.api.validation import check_condition_count
-from deviceapi_server.config.conditions import SERVER_CONDITIONS
 from deviceapi_server.generated.device_v1alpha1 import GpuBinding
 from deviceapi_server.node.health import actions
 from deviceapi_server.node.health.readiness import set_conditions
