@@ -29,17 +29,17 @@ class FakePod:
     """
 
     clientset: Clientset
-    """An open clientset, whose calls go to `run` too."""
+    """An open clientset. Pass its calls to `run`."""
 
     def __init__(self, requests: int | Mapping[str, int] = 1, *, server: FakeServer | None = None) -> None:
         self.server = server or FakeServer()
-        """Pass its awaited controls to `run`."""
+        """The pod's server. Pass its async controls to `run`."""
         self.gpus: list[str] = []
         """The names of the GPUs that the pod holds, in whole or in part."""
         self._requests = requests
 
     def run(self, awaitable: Awaitable[T]) -> T:
-        """Awaits it on the server's thread, as in `pod.run(pod.server.restart())`."""
+        """Runs an awaitable on the server's thread and returns its result, as in `pod.run(pod.server.restart())`."""
 
         async def awaited() -> T:
             return await awaitable
@@ -51,14 +51,15 @@ class FakePod:
         self.run(self.server.inject_xid(self.gpus[gpu], code, mig=mig))
 
     def set_condition(self, condition: Condition, *, gpu: int = 0) -> None:
-        """Sets it on one of the pod's own GPUs, as a monitor or an operator would."""
+        """Sets a condition on one of the pod's own GPUs, as a monitor or an operator would."""
         self.run(self.clientset.device_v1alpha1.gpus.set_condition(self.gpus[gpu], condition))
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="container-")))
             self._loop = stack.enter_context(contextlib.closing(asyncio.new_event_loop()))
-            stack.callback((thread := threading.Thread(target=self._loop.run_forever, daemon=True)).join)
+            thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+            stack.callback(thread.join)
             thread.start()
             stack.callback(self._loop.call_soon_threadsafe, self._loop.stop)
             stack.callback(lambda: self.run(self._loop.shutdown_default_executor()))
@@ -82,7 +83,7 @@ class FakePod:
         listed = sorted((await gpus.list()).items, key=lambda gpu: gpu.status.hardware.index)
         self.gpus = [gpu.metadata.name for gpu in listed if gpu.status.allocations]
         auxiliaries = (await self.clientset.device_v1alpha1.auxiliary_devices.list()).items
-        nodes_by_variable = {f"NVIDIA_{each.metadata.name.upper()}": each.status.device_nodes for each in auxiliaries}
+        nodes_by_variable = {f"NVIDIA_{aux.metadata.name.upper()}": aux.status.device_nodes for aux in auxiliaries}
         variables = _start_container(root, admission, Path(self.server.cdi_root), nodes_by_variable)
         ours = {TARGET_VARIABLE: self.server.target, CONTAINER_ROOT_VARIABLE: str(root)}
         return {VISIBLE_DEVICES: "", DEVICES_VARIABLE: ""} | variables | ours
@@ -91,17 +92,18 @@ class FakePod:
 def _start_container(
     root: Path, admission: Admission, cdi_root: Path, nodes_by_variable: Mapping[str, list[str]]
 ) -> dict[str, str]:
-    """What a runtime makes of the plugin's answer: an empty file for each device node and mount, and variables."""
+    """Acts as the container runtime: makes an empty file for each device node and mount, and returns the variables."""
     variables = dict(admission.envs)
     paths = [*admission.devices, *admission.mounts]
     paths += [node for name, nodes in nodes_by_variable.items() if name in variables for node in nodes]
-    names = [*admission.cdi_devices, *(name for each in admission.annotations.values() for name in each.split(","))]
+    names = [*admission.cdi_devices, *(name for value in admission.annotations.values() for name in value.split(","))]
     for spec in (json.loads(path.read_text()) for path in (*cdi_root.glob("*.json"), *cdi_root.glob("*.yaml"))):
-        chosen = [each for each in spec["devices"] if f"{spec['kind']}={each['name']}" in names]
-        for edits in (each.get("containerEdits", {}) for each in ([spec, *chosen] if chosen else ())):
+        chosen = [device for device in spec["devices"] if f"{spec['kind']}={device['name']}" in names]
+        for edits in (section.get("containerEdits", {}) for section in ([spec, *chosen] if chosen else ())):
             paths += [node["path"] for node in edits.get("deviceNodes", ())]
-            variables |= dict(each.split("=", 1) for each in edits.get("env", ()))
-    for path in (root / each.lstrip("/") for each in paths):
+            variables |= dict(entry.split("=", 1) for entry in edits.get("env", ()))
+    for container_path in paths:
+        path = root / container_path.lstrip("/")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
     return variables
