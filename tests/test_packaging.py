@@ -3,7 +3,9 @@
 import re
 import shutil
 import subprocess
+import tarfile
 import tomllib
+import zipfile
 
 import pytest
 
@@ -58,6 +60,19 @@ def test_device_check_runs_from_a_folder_of_wheels_under_40_mib(wheel, processes
     machine = GpuMachine(processes, build_libraries(tmp_path))
     done = run(programs / "device-check", *machine.flags, **machine.variables)
     assert done.returncode == 0, done.stdout
+
+
+def test_the_wheel_and_the_sdist_hold_the_charts_definitions_and_rights(wheel, tmp_path):
+    builder = install(tmp_path / "venv", "hatchling")
+    subprocess.run([builder / "hatchling", "build", "-t", "sdist", "-d", tmp_path], cwd=ROOT, check=True)
+    (sdist,) = tmp_path.glob("*.tar.gz")
+    expected = {path.name: path.read_bytes() for path in (ROOT / "deploy/chart/fleet").iterdir()}
+
+    for built in (wheel, build_wheel(sdist, tmp_path)):
+        with zipfile.ZipFile(built) as archive:
+            assert {name: archive.read(f"deviceapi_deploy/fleet/{name}") for name in expected} == expected
+    with tarfile.open(sdist) as archive:
+        assert any(name.endswith("/deploy/chart/fleet/definitions.yaml") for name in archive.getnames())
 
 
 def test_a_command_that_lacks_its_extra_names_it(plain, tmp_path):
