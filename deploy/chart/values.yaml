@@ -137,4 +137,3 @@ devicePlugin:
 nameOverride: ""
 fullnameOverride: ""
 namespaceOverride: ""
-valuesFormat: 2 # Leave it. Without it, the chart knows that `helm upgrade --reuse-values` gave it older defaults.

@@ -205,18 +205,8 @@ def test_the_values_that_only_nvidias_other_programs_read_change_nothing(shared_
     assert "The value selectorLabelsOverride is ignored" in notes
 
 
-def test_the_null_affinity_among_the_reused_values_of_format_1_keeps_the_server_on_gpu_nodes(shared_lab):
-    assert template(shared_lab, affinity=None, valuesFormat=None) == template(shared_lab)
+def test_an_empty_affinity_is_warned_of(shared_lab):
     assert "runs on every node" in shared_lab.run("helm", "install", "--dry-run", "a", CHART, "--set", "affinity=null")
-
-
-@pytest.mark.parametrize("feature", ["agent", "repair", "labels", "dra"])
-def test_each_feature_can_be_turned_on_among_the_reused_values_of_format_1(shared_lab, feature):
-    absent = ["agent", "repair", "labels", "dra", "kindDescriptors", "configManager", "excludeGpus", "valuesFormat"]
-    on = {feature: {"enabled": True}}
-    defaults = yaml.safe_load((CHART / "values.yaml").read_text())
-    reused = dict.fromkeys(absent) | {feature: dict.fromkeys(defaults[feature]) | on[feature]}
-    assert template(shared_lab, **reused).keys() == template(shared_lab, **on).keys()
 
 
 def test_values_may_be_null_or_empty_and_the_cluster_accepts_the_result(shared_lab):
@@ -322,6 +312,7 @@ def test_the_config_managers_have_the_servers_resources_unless_given_their_own(s
         ({"image": {"repository": "nvcr.io/nvidia/k8s-device-plugin"}}, "is NVIDIA's plugin"),
         ({"devicePlugin": {"enabled": False}}, "enabled"),
         ({"kubelet": None}, "kubelet"),
+        ({"agent": None}, "agent"),
         ({"migStrategy": "both"}, "migStrategy"),
         ({"shareApiWithPods": True, "readOnlySocket": False}, "needs readOnlySocket"),
         ({"shareApiWithPods": True, "hostPaths": {"readOnlySocket": "/var/run"}}, "pods would also get"),

@@ -30,7 +30,7 @@ def test_kubectl_finds_the_gpu_the_cause_and_the_pod_and_cordons_another(lab, he
     assert "device.nvidia.com" not in before
     helm("install", last_releases_chart, "--create-namespace", **values, config={"map": CONFIGS, "default": "whole"})
     eventually(lab.offered, (4, 4))
-    helm("upgrade", CHART, "--reuse-values", agent={"enabled": True})
+    helm("upgrade", CHART, "--reset-then-reuse-values", agent={"enabled": True})
     eventually(lambda: lab.node_condition(GPUS_READY), "True")
     server = lab.ready_pod(SERVER, "gpus")
     containers = lab.get("pod", "-n", "gpus", server)["spec"]["containers"]

@@ -33,7 +33,7 @@ def test_one_value_repairs_a_gpu_and_a_bad_driver_stops_it(lab, helm):
     lab.start_pod("victim", {GPU: 1}, app="web")
     lab.start_pod("bystander", {GPU: 1})
     uuid, bystander = lab.gpu_held_by("victim")["metadata"]["name"], lab.container_of("bystander")
-    helm("upgrade", CHART, "--reuse-values", repair={"enabled": True})
+    helm("upgrade", CHART, "--reset-then-reuse-values", repair={"enabled": True})
     eventually(lambda: "Repair: running Nodes: 1 on" in lab.repair_status())
 
     lab.run("kubectl", "create", "poddisruptionbudget", "web", "--selector=app=web", "--min-available=1")

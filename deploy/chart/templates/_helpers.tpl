@@ -119,11 +119,6 @@ hold libraries alone. The server sees that in a root that is mounted for it, but
 {{- end -}}
 {{- end }}
 
-{{/* "true" if the user gave one, null included. A null among reused values of format 1 was only that chart's default. */}}
-{{- define "node-device-api.hasOwnAffinity" -}}
-{{- if or (kindIs "map" .Values.affinity) (and (hasKey .Values "affinity") .Values.valuesFormat) }}true{{ end -}}
-{{- end }}
-
 {{/*
 For when the value is not given. It takes GPU nodes, unless something else chooses the nodes, and leaves one while the
 GPU Operator has paused its GPU clients there.
@@ -235,7 +230,7 @@ where Helm would merge them with a user's limits: a limit alone is also the requ
   {{- $_ := set $env "DEVICE_API_SHARE_API_WITH_PODS" true }}
   {{- $_ := set $env "DEVICE_API_READ_ONLY_HOST_FOLDER" $v.hostPaths.readOnlySocket }}
 {{- end }}
-{{- if ($v.kindDescriptors | default dict).configMap }}{{ $_ := set $env "DEVICE_API_KIND_DESCRIPTORS" "/kinds" }}{{ end }}
+{{- if $v.kindDescriptors.configMap }}{{ $_ := set $env "DEVICE_API_KIND_DESCRIPTORS" "/kinds" }}{{ end }}
 {{- if $v.socketGroup }}{{ $_ := set $env "DEVICE_API_SOCKET_GROUP" (int64 $v.socketGroup) }}{{ end }}
 {{- if $v.metrics.enabled }}{{ $_ := set $env "DEVICE_API_METRICS_BIND_ADDRESS" (printf ":%d" (int $v.metrics.port)) }}{{ end }}
 {{- if include "node-device-api.configMap" . }}{{ $env = merge $env (dict "CONFIG_FILE" "/config/config.yaml" "MPS_ROOT" $v.mps.root) }}{{ end }}
@@ -276,13 +271,13 @@ where Helm would merge them with a user's limits: a limit alone is also the requ
 - {name: FALLBACK_STRATEGIES, value: {{ join "," .Values.config.fallbackStrategies | toJson }}}
 {{- end }}
 
-{{/* "true" or nothing. Values that are reused from an older chart have no such key. */}}
+{{/* "true" if the pod has the agent, which repair and the labels need too. */}}
 {{- define "node-device-api.hasAgent" -}}
-{{- if or (.Values.agent | default dict).enabled (.Values.repair | default dict).enabled (.Values.labels | default dict).enabled }}true{{ end -}}
+{{- if or .Values.agent.enabled .Values.repair.enabled .Values.labels.enabled }}true{{ end -}}
 {{- end }}
 
 {{- define "node-device-api.usesDra" -}}
-{{- if (.Values.dra | default dict).enabled }}true{{ end -}}
+{{- if .Values.dra.enabled }}true{{ end -}}
 {{- end }}
 
 {{/* With an agent, the token is mounted only where it is needed. */}}

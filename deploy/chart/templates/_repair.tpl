@@ -1,14 +1,10 @@
-{{/* "on", "dry-run" or nothing. Values that are reused from an older chart lack every key but those that are given. */}}
+{{/* "on", "dry-run", or nothing if repair is off. */}}
 {{- define "node-device-api.repairMode" -}}
 {{- with .Values.repair }}{{ if .enabled }}{{ ternary "dry-run" "on" (not (empty .dryRun)) }}{{ end }}{{ end -}}
 {{- end }}
 
-{{- define "node-device-api.rebootSentinel" -}}
-{{ .Values.repair.rebootSentinel | default "/var/run/reboot-required" }}
-{{- end }}
-
 {{- define "node-device-api.agentPort" -}}
-{{- $port := (.Values.repair | default dict).metricsPort | default 9421 | int -}}
+{{- $port := .Values.repair.metricsPort | int -}}
 {{- if eq $port (int .Values.metrics.port) }}{{ fail "repair.metricsPort must differ from metrics.port" }}{{ end -}}
 {{ $port }}
 {{- end }}
@@ -24,7 +20,7 @@
 {{- $args := list "--repair" -}}
 {{- if $repair.dryRun }}{{ $args = list "--repair-dry-run" }}{{ end -}}
 {{- if not $repair.dryRun -}}
-  {{- $args = concat $args (list "--host-proc=/host-proc" (printf "--reboot-sentinel=/reboot/%s" (include "node-device-api.rebootSentinel" . | base))) -}}
+  {{- $args = concat $args (list "--host-proc=/host-proc" (printf "--reboot-sentinel=/reboot/%s" (base $repair.rebootSentinel))) -}}
   {{- if include "node-device-api.repairUsesDriver" . }}{{ $args = append $args "--host-root=/host" }}{{ end -}}
   {{- with .Values.nvidiaDriverRoot }}{{ $args = append $args (printf "--driver-root=%s" .) }}{{ end -}}
 {{- end -}}
@@ -53,7 +49,7 @@
 {{- define "node-device-api.repairVolumes" -}}
 - {name: repair-jobs, hostPath: {path: /var/run/nvidia-device-api-repair, type: DirectoryOrCreate}}
 - {name: host-proc, hostPath: {path: /proc, type: Directory}}
-- {name: reboot, hostPath: {path: {{ include "node-device-api.rebootSentinel" . | dir | toJson }}, type: DirectoryOrCreate}}
+- {name: reboot, hostPath: {path: {{ .Values.repair.rebootSentinel | dir | toJson }}, type: DirectoryOrCreate}}
 {{- if include "node-device-api.repairUsesDriver" . }}
 - {name: repair-host, hostPath: {path: /, type: Directory}}
 {{- /* Each command mounts the driver's current root on this empty folder. */}}

@@ -6,12 +6,12 @@
 {{- fail "the agent needs Kubernetes 1.31 or later; for helm template, give --kube-version" }}
 {{- end }}
 {{- /* Not in crds/, which helm upgrade would pass over. */}}
-{{- if ne (toString ($v.agent | default dict).definitions) "false" }}
+{{- if $v.agent.definitions }}
 {{ .Files.Get "fleet/definitions.yaml" }}
 ---
 {{- end }}
 {{ .Files.Get "fleet/rights.yaml" | replace "${NAMESPACE}" $namespace | replace "${NAME}" $name }}
-{{- if ($v.labels | default dict).enabled }}
+{{- if $v.labels.enabled }}
 ---
 {{ .Files.Get "fleet/labels-rights.yaml" | replace "${NAMESPACE}" $namespace | replace "${NAME}" $name }}
 {{- end }}
@@ -57,7 +57,7 @@ spec:
           command: [python, -m, deviceapi_agent._uninstall, {{ quote $namespace }}, {{ quote $name }}]
           env:
             {{- include "node-device-api.noGpus" . | nindent 12 }}
-          resources: {{ include "node-device-api.resources" (list ($v.agent | default dict).resources "10m" "64Mi") }}
+          resources: {{ include "node-device-api.resources" (list $v.agent.resources "10m" "64Mi") }}
           {{- /* It names no user: this account has only OpenShift's restricted SCC, which chooses one. */}}
           securityContext: {{ omit (include "node-device-api.confined" . | fromYaml) "runAsUser" | toJson }}
 {{- end }}

@@ -16,7 +16,7 @@
 {{- end }}
 {{- end }}
 {{- end }}
-{{- $kinds := ($v.kindDescriptors | default dict).configMap }}
+{{- $kinds := $v.kindDescriptors.configMap }}
 {{- $podSecurity := deepCopy ($v.podSecurityContext | default dict) }}
 {{- if $v.socketGroup }}
 {{- /* A member of the group may give it the socket, with no capability. */}}
@@ -46,7 +46,7 @@ spec:
       securityContext: {{ toJson $podSecurity }}
       nodeSelector: {{ toJson $v.nodeSelector }}
       tolerations: {{ toJson $v.tolerations }}
-      {{- if include "node-device-api.hasOwnAffinity" . }}
+      {{- if hasKey .Values "affinity" }}
       affinity: {{ toJson $v.affinity }}
       {{- else if not $v.fake.enabled }}
       affinity:
@@ -129,11 +129,11 @@ spec:
             {{- include "node-device-api.nodeName" . | nindent 12 }}
             - {name: POD_NAMESPACE, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.namespace}}}
             {{- include "node-device-api.noGpus" . | nindent 12 }}
-            {{- if ($v.labels | default dict).enabled }}
+            {{- if $v.labels.enabled }}
             - {name: LABELS, value: "true"}
             {{- end }}
             {{- if $configMap }}{{ include "node-device-api.configEnv" . | nindent 12 }}{{ end }}
-          resources: {{ include "node-device-api.resources" (list ($v.agent | default dict).resources "20m" "96Mi") }}
+          resources: {{ include "node-device-api.resources" (list $v.agent.resources "20m" "96Mi") }}
           volumeMounts:
             {{- include "node-device-api.tokenMount" . | nindent 12 }}
             - {name: socket, mountPath: /var/run/nvidia-device-api, readOnly: true}

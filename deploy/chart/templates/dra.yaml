@@ -4,8 +4,7 @@
 {{- end }}
 {{- if .Values.mps.daemon }}{{ fail "mps.daemon is for the device plugin, and cannot go with dra.enabled" }}{{ end }}
 {{ .Files.Get "fleet/dra.yaml" | replace "${NAMESPACE}" (include "node-device-api.namespace" .) | replace "${NAME}" (include "node-device-api.fullname" .) }}
-{{- /* An upgrade with --reuse-values from a release without DRA has no such key. */}}
-{{- range dig "classes" (list "gpu" "mig" "gds" "gdrcopy" "mofed") .Values.dra }}
+{{- range .Values.dra.classes }}
 ---
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass

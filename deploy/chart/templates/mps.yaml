@@ -40,7 +40,7 @@ spec:
       imagePullSecrets: {{ toJson $v.imagePullSecrets }}
       nodeSelector: {{ merge (dict "nvidia.com/mps.capable" "true") ($v.nodeSelector | default dict) | toJson }}
       tolerations: {{ toJson $v.tolerations }}
-      {{- if include "node-device-api.hasOwnAffinity" . }}
+      {{- if hasKey .Values "affinity" }}
       affinity: {{ toJson $v.affinity }}
       {{- else if not $v.fake.enabled }}
       affinity:
