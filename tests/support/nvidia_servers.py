@@ -9,7 +9,7 @@ import grpc
 from tests.support.nvidia_schema import SERVICE, current, first
 
 
-class Peer:
+class SqliteServer:
     """NVIDIA's SQLite server: a correct plain watch, and none of our RPCs, selectors or preconditions."""
 
     schema = current
@@ -114,7 +114,7 @@ class Peer:
         return self.schema.Empty()
 
 
-class InMemoryPeer(Peer):
+class InMemoryServer(SqliteServer):
     """Cannot resume, sends nothing that exists, and silently drops events once 100 are waiting."""
 
     buffer = 100
@@ -125,7 +125,7 @@ class InMemoryPeer(Peer):
         return []
 
 
-class FirstLayoutPeer(Peer):
+class FirstLayoutServer(SqliteServer):
     """Only reads, and crashes on a watch that has no options."""
 
     schema = first
