@@ -8,7 +8,8 @@ import pytest
 from tests.support.processes import ROOT
 
 RELEASES = [
-    "2147a29",
+    "2147a29",  # 0.1.0
+    "82cba80",  # 0.2.0
 ]
 
 

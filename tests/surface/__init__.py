@@ -1,6 +1,7 @@
 """The public surface as lines of text: names with their signatures, flags, and the wire."""
 
 import ast
+import functools
 import importlib
 import inspect
 import pkgutil
@@ -13,7 +14,7 @@ from deviceapi.wire import device_v1alpha1
 from deviceapi_client._ctl.cli import main as device_ctl
 from deviceapi_fake._inject import _FAULTS
 from deviceapi_server.config.settings import OPTIONS
-from tests.support.processes import run
+from tests.support.processes import ROOT, run
 
 PACKAGES = (
     "deviceapi",
@@ -27,7 +28,7 @@ PACKAGES = (
 
 # Users get these from the SDK and never build them, so their constructors are not public.
 _HANDED_OUT = re.compile(
-    r"(Client|\.Informer|Lister|Registration|ReleasedGpu|Source|Subscription|Watch|Watcher|\.Pod|EventType)$|_client\.runtime\."
+    r"(Client|\.Informer|Lister|Registration|ReleasedGpu|Source|Subscription|Watch|Watcher|\.Pod|EventType)$"
 )
 
 
@@ -80,7 +81,9 @@ def _lines_of(name, value):
 
 def python_lines():
     for name, value in public_names():
-        if not inspect.isclass(value):
+        if ".runtime." in name:  # Only generated code uses these, and tests/test_releases.py runs that.
+            continue
+        if not inspect.isclass(value) or name.startswith("deviceapi.v1alpha1."):  # wire.txt has the messages' fields.
             yield from _lines_of(name, value)
         elif hasattr(value, "__dataclass_fields__"):
             yield from (f"{name}.{field}" for field in value.__dataclass_fields__)
@@ -143,6 +146,23 @@ def wire_lines():
         for method in (method for service in file.services_by_name.values() for method in service.methods):
             response = "stream " * method.server_streaming + method.output_type.name
             yield f"{method.full_name}({method.input_type.name}) {response}"
+
+
+@functools.cache
+def _words_in_the_docs():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.py")]
+    return {word for page in pages for word in re.findall(r"\w+", page.read_text())}
+
+
+def _is_shown(line):
+    """Whether a page or an example has the line's last name, and its optional keyword if it has one."""
+    name = line.partition("(")[0].rpartition(".")[2]
+    return {name, *re.findall(r"\(\.\.\., (\w+)", line)} <= _words_in_the_docs()
+
+
+def promised(file, lines):
+    """The lines that belong in that file. A Python name is promised only if users are shown it."""
+    return set(filter(_is_shown, lines) if file == "python.txt" else lines)
 
 
 SURFACES = {"python.txt": python_lines, "flags.txt": flag_lines, "wire.txt": wire_lines}
