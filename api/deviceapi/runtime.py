@@ -11,11 +11,23 @@ __all__ = ["Kind", "add_file", "message_class"]
 
 # Not the default pool, where a user's own copy of NVIDIA's or the kubelet's schema would collide with ours.
 POOL = descriptor_pool.DescriptorPool()
-_NO_SIDE_EFFECTS = 1  # Of MethodOptions.IdempotencyLevel.
+_NO_SIDE_EFFECTS = 1  # A value of MethodOptions.IdempotencyLevel.
+
+# Raise this, and the number in the generator's wire.py.j2, with any change that breaks packages generated earlier.
+# Those call this module, `deviceapi.objects` and `deviceapi_client.runtime`, including private names.
+CODE_FORMAT = 1
 
 
-def add_file(serialized: bytes) -> None:
-    """Adds a serialized FileDescriptorProto to our pool."""
+def add_file(serialized: bytes, *, code_format: int = 1) -> None:
+    """Adds a serialized FileDescriptorProto to our pool.
+
+    Every generated package calls this first, so it raises ImportError for a package that this runtime cannot run.
+    """
+    if code_format != CODE_FORMAT:
+        raise ImportError(
+            f"this package was generated in format {code_format}, but the installed node-device-api needs format "
+            f"{CODE_FORMAT}; regenerate it with the installed device-codegen"
+        )
     POOL.AddSerializedFile(serialized)
 
 
@@ -25,7 +37,7 @@ def message_class(full_name: str) -> type[Any]:
 
 
 for _module in (duration_pb2, empty_pb2, timestamp_pb2):
-    add_file(_module.DESCRIPTOR.serialized_pb)
+    POOL.AddSerializedFile(_module.DESCRIPTOR.serialized_pb)
 
 
 @dataclass(frozen=True)

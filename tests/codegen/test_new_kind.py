@@ -356,3 +356,11 @@ def test_the_codegen_extra_brings_the_stubs_that_generated_code_imports(project)
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert any("from google.protobuf" in stub.read_text() for stub in (project / "widgets").glob("*.pyi"))
     assert any(each.startswith("types-protobuf") for each in extras["codegen"])
+
+
+def test_a_package_from_an_incompatible_generator_says_to_regenerate_it(project):
+    program = "import deviceapi.runtime, deviceapi.v1alpha1; deviceapi.runtime.CODE_FORMAT += 1; import widgets"
+    done = run("python", "-c", program, cwd=project)
+
+    assert done.returncode == 1
+    assert re.search(r"ImportError: .* regenerate it with the installed device-codegen\n$", done.stderr)

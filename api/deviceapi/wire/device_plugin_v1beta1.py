@@ -47,7 +47,8 @@ _runtime.add_file(  # kubelet/device_plugin.proto
     b'enceRequest\x1a\x13.v1beta1.Selections\x120\n\x08Allocate\x12\x13.v'
     b'1beta1.Selections\x1a\x0f.v1beta1.Grants\x127\n\x11PreStartCo'
     b'ntainer\x12\x12.v1beta1.Selection\x1a\x0e.v1beta1.Emptyb\x06pro'
-    b'to3'
+    b'to3',
+    code_format=1,
 )
 
 Empty = _runtime.message_class("v1beta1.Empty")

@@ -41,14 +41,14 @@ _runtime.add_file(  # device/v1alpha1/meta.proto
     b'elector\x18d \x01(\tR\rlabelSelector\x12%\n\x0efield_selector\x18e'
     b' \x01(\tR\rfieldSelector\x122\n\x15allow_watch_bookmarks\x18f \x01'
     b'(\x08R\x13allowWatchBookmarks\x120\n\x14bookmark_interval_ms\x18'
-    b'g \x01(\rR\x12bookmarkIntervalMs"\x0f\n\rCreateOptions"\x97\x01\n\rU'
-    b'pdateOptions\x12C\n\x1ereplace_labels_and_annotations\x18d'
-    b' \x01(\x08R\x1breplaceLabelsAndAnnotations\x12A\n\x1dreplace_fin'
-    b'alizers_and_owners\x18e \x01(\x08R\x1areplaceFinalizersAndOw'
-    b'ners"L\n\rDeleteOptions\x12\x10\n\x03uid\x18d \x01(\tR\x03uid\x12)\n\x10resou'
-    b'rce_version\x18e \x01(\tR\x0fresourceVersion"]\n\x12FirstLayou'
-    b'tOptions\x12)\n\x10resource_version\x18\x01 \x01(\tR\x0fresourceVers'
-    b'ion\x12\x1c\n\tnamespace\x18\x02 \x01(\tR\tnamespaceb\x06proto3'
+    b'g \x01(\rR\x12bookmarkIntervalMs"\x0f\n\rCreateOptions"Z\n\rUp'
+    b'dateOptions\x12C\n\x1ereplace_labels_and_annotations\x18d '
+    b'\x01(\x08R\x1breplaceLabelsAndAnnotationsJ\x04\x08e\x10f"L\n\rDelete'
+    b'Options\x12\x10\n\x03uid\x18d \x01(\tR\x03uid\x12)\n\x10resource_version\x18e '
+    b'\x01(\tR\x0fresourceVersion"]\n\x12FirstLayoutOptions\x12)\n\x10re'
+    b'source_version\x18\x01 \x01(\tR\x0fresourceVersion\x12\x1c\n\tnamespa'
+    b'ce\x18\x02 \x01(\tR\tnamespaceb\x06proto3',
+    code_format=1,
 )
 
 _runtime.add_file(  # device/v1alpha1/gpu.proto
@@ -203,7 +203,8 @@ _runtime.add_file(  # device/v1alpha1/gpu.proto
     b'\x18\x01 \x01(\tR\x02id\x123\n\x07timeout\x18\x02 \x01(\x0b2\x19.google.protobuf.Du'
     b'rationR\x07timeout\x12\x14\n\x05force\x18\x03 \x01(\x08R\x05force"6\n\x0eRelease'
     b'Outcome\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n\x05reset\x18\x02 \x01(\x08R\x05resetb\x06p'
-    b'roto3'
+    b'roto3',
+    code_format=1,
 )
 
 _runtime.add_file(  # device/v1alpha1/auxiliary_device.proto
@@ -218,7 +219,8 @@ _runtime.add_file(  # device/v1alpha1/auxiliary_device.proto
     b'ource_name\x18\x02 \x01(\tR\x0cresourceName"\x81\x01\n\x15AuxiliaryDevi'
     b'ceStatus\x12E\n\nconditions\x18\x01 \x03(\x0b2%.nvidia.nvsentinel'
     b'.v1alpha1.ConditionR\nconditions\x12!\n\x0cdevice_nodes\x18'
-    b'\x02 \x03(\tR\x0bdeviceNodesb\x06proto3'
+    b'\x02 \x03(\tR\x0bdeviceNodesb\x06proto3',
+    code_format=1,
 )
 
 _runtime.add_file(  # device/v1alpha1/gpu_node.proto
@@ -263,7 +265,8 @@ _runtime.add_file(  # device/v1alpha1/gpu_node.proto
     b'_bus\x18\x04 \x01(\rH\x01R\x06pciBus\x88\x01\x01B\x07\n\x05_nvmlB\n\n\x08_pci_bus"y\n\x0f'
     b'OfferedResource\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n\x07devices\x18\x02'
     b' \x01(\rR\x07devices\x12\x18\n\x07healthy\x18\x03 \x01(\rR\x07healthy\x12\x1e\n\nregis'
-    b'tered\x18\x04 \x01(\x08R\nregisteredb\x06proto3'
+    b'tered\x18\x04 \x01(\x08R\nregisteredb\x06proto3',
+    code_format=1,
 )
 
 _runtime.add_file(  # device/v1alpha1/event.proto
@@ -278,7 +281,8 @@ _runtime.add_file(  # device/v1alpha1/event.proto
     b'R\x05count\x12\x1a\n\x08severity\x18\x07 \x01(\tR\x08severity\x12\x16\n\x06reason\x18\x08 '
     b'\x01(\tR\x06reason\x12\x18\n\x07message\x18\t \x01(\tR\x07message\x12\x16\n\x06writer\x18'
     b'\n \x01(\tR\x06writer\x12\x1c\n\tcondition\x18\x0b \x01(\tR\tcondition\x12\x10\n\x03x'
-    b'id\x18\x0c \x01(\x04R\x03xid\x12\x14\n\x05ready\x18\r \x01(\tR\x05readyb\x06proto3'
+    b'id\x18\x0c \x01(\x04R\x03xid\x12\x14\n\x05ready\x18\r \x01(\tR\x05readyb\x06proto3',
+    code_format=1,
 )
 
 _runtime.add_file(  # device/v1alpha1/diagnostics.proto
@@ -291,7 +295,8 @@ _runtime.add_file(  # device/v1alpha1/diagnostics.proto
     b'lem\x18\x02 \x01(\tR\x07problem2v\n\x12DiagnosticsService\x12`\n\tRunC'
     b'hecks\x12,.nvidia.nvsentinel.v1alpha1.RunChecksRequ'
     b'est\x1a%.nvidia.nvsentinel.v1alpha1.CheckListb\x06prot'
-    b'o3'
+    b'o3',
+    code_format=1,
 )
 
 _runtime.add_file(  # device/v1alpha1/discovery.proto
@@ -310,7 +315,8 @@ _runtime.add_file(  # device/v1alpha1/discovery.proto
     b'\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x028\x012s\n\x10DiscoveryServi'
     b'ce\x12_\n\tListKinds\x12,.nvidia.nvsentinel.v1alpha1.Lis'
     b'tKindsRequest\x1a$.nvidia.nvsentinel.v1alpha1.KindS'
-    b'etsb\x06proto3'
+    b'etsb\x06proto3',
+    code_format=1,
 )
 
 _runtime.add_file(  # device/v1alpha1/gpu_service.proto
@@ -415,7 +421,8 @@ _runtime.add_file(  # device/v1alpha1/gpu_service.proto
     b'l.v1alpha1.GpuObeyRequest\x1a\x1f.nvidia.nvsentinel.v1'
     b'alpha1.Gpu\x12e\n\x08Readings\x12..nvidia.nvsentinel.v1alp'
     b'ha1.GpuReadingsRequest\x1a$.nvidia.nvsentinel.v1alp'
-    b'ha1.Readings"\x03\x90\x02\x01b\x06proto3'
+    b'ha1.Readings"\x03\x90\x02\x01b\x06proto3',
+    code_format=1,
 )
 
 _runtime.add_file(  # device/v1alpha1/auxiliary_device_service.proto
@@ -458,7 +465,8 @@ _runtime.add_file(  # device/v1alpha1/auxiliary_device_service.proto
     b'tchAuxiliaryDeviceBatches\x128.nvidia.nvsentinel.v1'
     b'alpha1.WatchAuxiliaryDevicesRequest\x1a5.nvidia.nvs'
     b'entinel.v1alpha1.AuxiliaryDeviceEventBatch0\x01b\x06pr'
-    b'oto3'
+    b'oto3',
+    code_format=1,
 )
 
 _runtime.add_file(  # device/v1alpha1/gpu_node_service.proto
@@ -495,7 +503,8 @@ _runtime.add_file(  # device/v1alpha1/gpu_node_service.proto
     b'a.nvsentinel.v1alpha1.WatchGpuNodesResponse0\x01\x12x\n'
     b'\x13WatchGpuNodeBatches\x120.nvidia.nvsentinel.v1alpha'
     b'1.WatchGpuNodesRequest\x1a-.nvidia.nvsentinel.v1alp'
-    b'ha1.GpuNodeEventBatch0\x01b\x06proto3'
+    b'ha1.GpuNodeEventBatch0\x01b\x06proto3',
+    code_format=1,
 )
 
 _runtime.add_file(  # device/v1alpha1/event_service.proto
@@ -531,7 +540,8 @@ _runtime.add_file(  # device/v1alpha1/event_service.proto
     b'.v1alpha1.WatchEventsResponse0\x01\x12r\n\x11WatchEventBat'
     b'ches\x12..nvidia.nvsentinel.v1alpha1.WatchEventsReq'
     b'uest\x1a+.nvidia.nvsentinel.v1alpha1.EventEventBatc'
-    b'h0\x01b\x06proto3'
+    b'h0\x01b\x06proto3',
+    code_format=1,
 )
 
 ObjectMeta = _runtime.message_class("nvidia.nvsentinel.v1alpha1.ObjectMeta")

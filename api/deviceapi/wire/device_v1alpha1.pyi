@@ -64,8 +64,7 @@ class CreateOptions(_message.Message):
 
 class UpdateOptions(_message.Message):
     replace_labels_and_annotations: bool
-    replace_finalizers_and_owners: bool
-    def __init__(self, *, replace_labels_and_annotations: bool | None = ..., replace_finalizers_and_owners: bool | None = ...) -> None: ...
+    def __init__(self, *, replace_labels_and_annotations: bool | None = ...) -> None: ...
 
 class DeleteOptions(_message.Message):
     uid: str

@@ -38,7 +38,8 @@ _runtime.add_file(  # kubelet/dra.proto
     b'e\x12?\n\x1chealth_check_timeout_seconds\x18\x04 \x01(\x03R\x19healthC'
     b'heckTimeoutSeconds\x12\x18\n\x07message\x18\x05 \x01(\tR\x07message"J\n\n'
     b'DeviceName\x12\x1b\n\tpool_name\x18\x01 \x01(\tR\x08poolName\x12\x1f\n\x0bdevic'
-    b'e_name\x18\x02 \x01(\tR\ndeviceNameb\x06proto3'
+    b'e_name\x18\x02 \x01(\tR\ndeviceNameb\x06proto3',
+    code_format=1,
 )
 
 PluginInfo = _runtime.message_class("k8s.io.kubelet.pkg.apis.dra.v1.PluginInfo")

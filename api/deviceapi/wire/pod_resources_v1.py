@@ -24,7 +24,8 @@ _runtime.add_file(  # kubelet/pod_resources.proto
     b'\x18\x02 \x03(\tR\tdeviceIds2z\n\x12PodResourcesLister\x12$\n\x04List\x12'
     b'\x0f.v1.ListRequest\x1a\x0b.v1.PodList\x12>\n\x17GetAllocatableR'
     b'esources\x12\x0f.v1.ListRequest\x1a\x12.v1.HealthyDevicesb\x06p'
-    b'roto3'
+    b'roto3',
+    code_format=1,
 )
 
 ListRequest = _runtime.message_class("v1.ListRequest")

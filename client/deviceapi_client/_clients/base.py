@@ -44,7 +44,7 @@ class Client(Generic[T]):
         if resource_version is not None:
             metadata.resource_version = resource_version
         if verb == "update":
-            request.opts.replace_labels_and_annotations = request.opts.replace_finalizers_and_owners = True
+            request.opts.replace_labels_and_annotations = True
         return await collection.write(verb, request, metadata.name, timeout)
 
 

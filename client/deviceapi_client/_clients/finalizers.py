@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import TypeVar
 
-from deviceapi.errors import Conflict, Invalid, Unimplemented
+from deviceapi.errors import Conflict, Unimplemented
 from deviceapi.internal.codec.names import check_qualified_name
 from deviceapi.internal.runtime.backoff import Backoff
 from deviceapi.keys import ObjectKey
@@ -77,9 +77,4 @@ class Finalizes(Client[T]):
         if "patch" not in self._kind.rpcs:
             return await self._write_object("update", obj, None, timeout)
         patch = json.dumps({"metadata": {"finalizers": obj.metadata.finalizers}})
-        try:
-            return await self._write_by_name("patch", obj.key, obj.metadata.resource_version, timeout, patch=patch)
-        except Invalid as error:
-            if 'no field named "finalizers"' in str(error):
-                raise Unimplemented("this server does not keep finalizers") from None
-            raise
+        return await self._write_by_name("patch", obj.key, obj.metadata.resource_version, timeout, patch=patch)

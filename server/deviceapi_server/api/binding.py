@@ -69,16 +69,6 @@ def serving(objects: "Objects") -> Iterator[None]:
         _serving.reset(token)
 
 
-class _ObjectsOfTheCall:
-    """Unlike a property, it gives way to a subclass that has an attribute of its own by that name."""
-
-    def __get__(self, binding: "Binding[M]", owner: type | None = None) -> ObjectsClient[M]:
-        objects = _serving.get(None)
-        if objects is None:
-            raise AttributeError("a binding has its objects only inside one of its +genclient:method calls")
-        return objects
-
-
 class Binding(Generic[M]):
     """Serves one kind. device-codegen writes a subclass for each, which treats its objects as plain data.
 
@@ -87,8 +77,14 @@ class Binding(Generic[M]):
     """
 
     kind: ClassVar[Kind]
-    objects = _ObjectsOfTheCall()
-    """Inside a `+genclient:method`, the `ObjectsClient` through which it reads and writes its kind."""
+
+    @property
+    def objects(self) -> ObjectsClient[M]:
+        """The client through which a `+genclient:method` or a query reads and writes this kind."""
+        objects = _serving.get(None)
+        if objects is None:
+            raise AttributeError("a binding has its objects only inside one of its +genclient:method calls")
+        return objects
 
     def admit_create(self, proposed: M) -> None:
         """Checks a new object, and may edit it."""

@@ -8,7 +8,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_grpc
 
-from deviceapi.runtime import add_file
+from deviceapi.runtime import POOL
 from deviceapi.wire.device_v1alpha1 import CheckList
 from deviceapi_server.api.admission import Admission
 from deviceapi_server.api.catalog import Catalog
@@ -32,7 +32,7 @@ _OPTIONS = (
 )
 
 for _module in (health_pb2, reflection_pb2):
-    add_file(_module.DESCRIPTOR.serialized_pb)
+    POOL.AddSerializedFile(_module.DESCRIPTOR.serialized_pb)
 
 
 def _options(limits: Limits) -> dict[str, int]:

@@ -50,7 +50,7 @@ class Writes:
                 if request.opts.replace_labels_and_annotations or getattr(obj.metadata, name):
                     proposed.metadata.ClearField(name)
                     getattr(proposed.metadata, name).update(getattr(obj.metadata, name))
-            for name in ("finalizers", "owner_references") if request.opts.replace_finalizers_and_owners else ():
+            for name in ("finalizers", "owner_references") if request.opts.replace_labels_and_annotations else ():
                 if obj.metadata.resource_version:  # Without one, it cannot know of those that others have added.
                     proposed.metadata.ClearField(name)
                 kept = getattr(proposed.metadata, name)
