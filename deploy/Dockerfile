@@ -1,4 +1,4 @@
-# From the repository's root: docker build --file deploy/Dockerfile --tag node-device-api:0.1.0 .
+# From the repository's root: docker build --file deploy/Dockerfile --tag node-device-api:0.3.0 .
 # The base needs glibc, for the driver's libraries, and python3 (3.11 or later) with venv, sh, grep and coreutils.
 ARG BASE=python:3.13-slim
 
@@ -9,6 +9,7 @@ RUN python3 -m venv /opt/venv \
 COPY deploy/image/ /opt/venv/bin/
 
 FROM $BASE
+LABEL org.opencontainers.image.version=0.3.0
 COPY --from=build /opt/venv /opt/venv
 # The last folder runs the driver's programs from the host's files, unless NVIDIA's runtime has put them into /usr/bin.
 ENV PATH=/opt/venv/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt/venv/bin/driver-programs

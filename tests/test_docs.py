@@ -11,6 +11,7 @@ from deviceapi_server.config.settings import OPTIONS
 from deviceapi_server.node.health.checks import CHECKS
 from deviceapi_server.node.health.xids import XidPolicy, action_for
 from tests.support.processes import ROOT, run, run_async
+from tests.support.releases import RELEASES
 from tests.surface import flags_in_help
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -135,6 +136,11 @@ def test_the_table_of_checks_is_the_codes():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_only_the_changelog_names_a_releases_commit(page):
+    assert [commit for commit in RELEASES if commit in page.read_text()] == []
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

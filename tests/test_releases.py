@@ -129,6 +129,13 @@ async def test_a_package_that_its_generator_wrote_is_served_and_called(generated
     ]
 
 
+def test_a_package_that_its_generator_wrote_says_to_regenerate_once_the_format_changes(generated):
+    program = "import deviceapi.runtime, deviceapi.v1alpha1; deviceapi.runtime.CODE_FORMAT += 1; import widgets"
+    done = run("python", "-c", program, cwd=generated)
+    assert done.returncode == 1
+    assert done.stderr.endswith("regenerate it with the installed device-codegen\n")
+
+
 async def test_a_database_that_it_was_killed_over_opens_whole(release, generated, processes):
     path = {"PYTHONPATH": str(generated)}
     flags = ["--gpus=3", "--kind=widgets", "--kubelet-socket=", "--node-name=here"]

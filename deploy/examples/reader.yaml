@@ -18,7 +18,7 @@ spec:
       terminationGracePeriodSeconds: 2
       containers:
         - name: agent
-          image: node-device-api:0.1.0
+          image: node-device-api:0.3.0
           command: [device-ctl, get, gpus, --watch]
           env:
             - {name: NVIDIA_DEVICE_API_TARGET, value: "unix:///device-api/device-api.sock"}

@@ -19,7 +19,7 @@ spec:
   devicePlugin:
     repository: docker.io/library
     image: node-device-api
-    version: 0.1.0
+    version: 0.3.0
     config:
       name: plugin.configs
       default: whole

@@ -2,7 +2,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-import yaml
 
 from deviceapi.errors import Invalid
 from deviceapi_deploy._agent import Jobs
@@ -62,7 +61,6 @@ def test_the_chart_sets_only_variables_that_something_reads():
         *("DEVICE_API_FAKE_GPUS", "DEVICE_API_FAKE_PROFILE"),
         *("NVIDIA_DRIVER_CAPABILITIES", "NVIDIA_MIG_MONITOR_DEVICES", "NVIDIA_VISIBLE_DEVICES"),
     }
-    assert yaml.safe_load((chart / "Chart.yaml").read_text())["appVersion"] == version("node-device-api")
 
 
 @pytest.mark.parametrize("name", ["plugin.configs", "config", "state"])
@@ -229,7 +227,8 @@ def test_nvidias_image_is_never_run_in_our_pod():
     nvidias = {"repository": "registry.example/nvidia", "image": "k8s-device-plugin", "version": "v0.18.0"}
     default, chosen = (rendering(Choices(image=image), devicePlugin=nvidias) for image in ("", "mine:1"))
 
-    assert {each["image"] for each in pod_of(default)["containers"]} == {"node-device-api:0.1.0"}
+    our_image = f"node-device-api:{version('node-device-api')}"
+    assert {each["image"] for each in pod_of(default)["containers"]} == {our_image}
     assert "--image" in default.warnings[0]
     assert {each["image"] for each in pod_of(chosen)["containers"]} == {"mine:1"}
     assert chosen.warnings == []

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import uuid
+from importlib.metadata import version
 from pathlib import Path
 
 from tests.e2e.configs import CONFIG_LABEL
@@ -15,7 +16,8 @@ ROOT = Path(__file__).parents[2]
 NODE_LAB = Path(__file__).with_name("node-lab")
 NODE = "lab-node"
 BUSYBOX = "localhost/busybox:lab"
-IMAGE = "docker.io/library/node-device-api:0.1.0"  # What the runtime makes of the chart's and the examples' name.
+VERSION = version("node-device-api")
+IMAGE = f"docker.io/library/node-device-api:{VERSION}"  # What the runtime makes of the chart's and the examples' name.
 CHART = ROOT / "deploy/chart"
 GPU = "nvidia.com/gpu"
 GPUS_READY = "device.nvidia.com/GpusReady"

@@ -11,7 +11,7 @@ from deviceapi_agent._flags import device_agent
 from deviceapi_agent._repair.options import take_policy
 from deviceapi_agent._repair.policy import Mode, Policy
 from tests.e2e.configs import CONFIGS, MPS_CONFIG
-from tests.e2e.lab import CHART, eventually
+from tests.e2e.lab import CHART, VERSION, eventually
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600)]
 
@@ -54,7 +54,7 @@ def variables(container):
 
 @pytest.mark.parametrize("flags", [(), ("--labels",), ("--repair", "--agent-flag=--reset-command=a $(B) $$")])
 def test_the_chart_and_render_make_the_same_pod(shared_lab, flags):
-    plugin = {"image": "node-device-api:0.1.0", "imagePullPolicy": "IfNotPresent", "config": {"name": "configs"}}
+    plugin = {"image": f"node-device-api:{VERSION}", "imagePullPolicy": "IfNotPresent", "config": {"name": "configs"}}
     spec = {"devicePlugin": plugin, "cdi": {"enabled": False}, "gds": {"enabled": True}, "mig": {"strategy": "mixed"}}
     spec["driver"] = {"enabled": False}
     policy = json.dumps({"kind": "ClusterPolicy", "spec": spec})

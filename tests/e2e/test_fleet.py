@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.e2e.configs import CONFIG_LABEL, CONFIGS
-from tests.e2e.lab import CHART, GPU, GPUS_READY, NODE, ROOT, eventually
+from tests.e2e.lab import CHART, GPU, GPUS_READY, NODE, ROOT, VERSION, eventually
 from tests.support.releases import RELEASES, unpack_release
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600), pytest.mark.usefixtures("image")]
@@ -21,7 +21,8 @@ def last_releases_chart(lab):
 
 
 def test_kubectl_finds_the_gpu_the_cause_and_the_pod_and_cordons_another(lab, helm, last_releases_chart):
-    values = {"fake": {"enabled": True, "gpus": 4}, "deviceListStrategy": "cdi-cri"}
+    # The lab has only today's image, so the last release's chart runs that too.
+    values = {"fake": {"enabled": True, "gpus": 4}, "deviceListStrategy": "cdi-cri", "image": {"tag": VERSION}}
 
     def cluster_wide():
         return lab.run("kubectl", "get", "-o=name", "-n", "gpus", "crds,validatingadmissionpolicies,jobs")
