@@ -193,4 +193,4 @@ async def test_a_rollback_keeps_faults_and_cordons_and_a_return_finds_the_histor
 
     await processes.fake(*flags)
     assert await column("get gpus", 2) == ["False", "True", "True"]
-    assert await column("events", 3) == ["XidError", "Cordoned"]
+    assert await column("events", 3) == ["XidError", "Cordoned", "Cleared"]
