@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from deviceapi_client._exports import *  # noqa: F403
 else:
-    # A job imports `deviceapi_client.job`, and must not get gRPC with it.
+    # The exports are loaded lazily, so that importing `deviceapi_client.job` does not import gRPC.
     def __getattr__(name: str) -> object:
         if name == "__all__" or not (name.startswith("_") or name == "job"):
             exports = importlib.import_module("deviceapi_client._exports")

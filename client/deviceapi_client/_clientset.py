@@ -1,4 +1,4 @@
-"""The way in to every kind's client."""
+"""The clientset, which gives access to every kind's client."""
 
 import os
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ class Clientset(Connected):
         timeout: The deadline, in seconds, of calls that are given none. Watches have no deadline.
         user_agent: Names your program to the server, which notes it as the `writer` of conditions and events.
         interceptors: Run around every call, the first outermost.
-        clock: Times requeues and resyncs.
+        clock: The clock for requeues and resyncs. Tests pass a `FakeClock`.
     """
 
     _grpc_pid: ClassVar[int | None] = None
@@ -63,10 +63,10 @@ class Clientset(Connected):
         interceptors: Sequence[Interceptor] = (),
         clock: Clock | None = None,
     ) -> "Clientset":
-        """The same clients over the Gpus and GpuNodes of every node that runs `device-agent`.
+        """Returns a clientset for the Gpus and GpuNodes of every node that runs `device-agent`.
 
         It finds the cluster by `kubeconfig` or `$KUBECONFIG`, else as the pod's service account, else by
-        `~/.kube/config`. A write returns once the node has obeyed. It needs the `kubernetes` extra.
+        `~/.kube/config`. A write returns once the node has applied it. It needs the `kubernetes` extra.
         """
         clientset = Clientset(timeout=timeout, user_agent=user_agent, interceptors=interceptors, clock=clock)
         clientset._use_cluster(None if kubeconfig is None else os.fspath(kubeconfig), context)
@@ -87,15 +87,15 @@ class Clientset(Connected):
         return self._connection.clock
 
     def resource(self, kind: type[T], namespace: str = "") -> ResourceClient[T]:
-        """A client for any generated kind. Without a namespace, lists and watches cover them all."""
+        """Returns a client for any generated kind. Without a namespace, lists and watches cover them all."""
         return ResourceClient(self._connection, kind, namespace)
 
     def add_interceptor(self, interceptor: Interceptor) -> None:
-        """Runs it around every later call, outside those that are there already."""
+        """Runs the interceptor around every later call, outside the existing interceptors."""
         self._connection.interceptors.insert(0, interceptor)
 
     def statistics(self) -> ClientsetStatistics:
-        """How each informer and controller that runs on it stands now."""
+        """Returns a snapshot of every informer and controller that runs on this clientset."""
         return ClientsetStatistics(
             informers=tuple(each.statistics() for each in list(self._connection.informers)),
             controllers=tuple(each.statistics() for each in list(self._connection.controllers)),
@@ -115,7 +115,8 @@ class Clientset(Connected):
             raise Invalid("a cluster needs an extra: pip install 'node-device-api[kubernetes]'")
         from deviceapi_client._fleet.transport import FleetTransport
 
-        await (transport := FleetTransport(kubeconfig, context, self._user_agent, self.clock)).open()
+        transport = FleetTransport(kubeconfig, context, self._user_agent, self.clock)
+        await transport.open()
         self._connection.full_name = transport.reader.full_name
         return transport
 

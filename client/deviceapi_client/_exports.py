@@ -1,4 +1,4 @@
-"""What the package exports. It imports this only once one of them is asked for."""
+"""The package's public names. `__init__` imports this module only when one of them is first used."""
 
 from deviceapi.keys import ObjectKey
 from deviceapi_client._clients.release import ReleasedGpu

@@ -18,7 +18,7 @@ T = TypeVar("T", bound=Object)
 
 
 class InformerFactory(Connected):
-    """Keeps one informer for each kind and selection. They run inside `async with`, and one that dies fails the block.
+    """A factory shares one informer for each kind and selection. They run inside `async with`, which fails if one dies.
 
     Args:
         clientset: An open clientset.
@@ -45,7 +45,7 @@ class InformerFactory(Connected):
     def informer_for(
         self, kind: type[T], *, namespace: str = "", label_selector: str = "", field_selector: str = ""
     ) -> Informer[T]:
-        """The shared informer of any generated kind, started if it is new."""
+        """Returns the shared informer of any generated kind, and starts it if it is new."""
         collection = Collection(self._connection, kind, namespace)
         slot = kind, collection.namespace, label_selector, field_selector
         if slot not in self._informers:

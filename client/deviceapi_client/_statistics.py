@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class InformerStatistics:
-    """An informer, or another source, at one moment."""
+    """This is a snapshot of an informer, or of another source of a controller."""
 
     kind: str
-    """Such as Gpu. For a `ClusterInformer`, its list method's name after `list_`."""
+    """The kind's name, such as Gpu. For a `ClusterInformer`, this is its list method's name without `list_`."""
     api_version: str = ""
     namespace: str = ""
     label_selector: str = ""
@@ -29,18 +29,18 @@ class InformerStatistics:
 
 @dataclass(frozen=True, kw_only=True)
 class QueueStatistics:
-    """How many keys of a `WorkQueue` are in each state."""
+    """This snapshot counts the keys of a `WorkQueue` in each state."""
 
     ready: int
-    """Waiting for a worker."""
+    """Keys that wait for a worker."""
     running: int
     delayed: int
-    """Waiting for a retry or a requeue."""
+    """Keys that wait for a retry or a requeue."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ControllerStatistics:
-    """A `Controller` at one moment."""
+    """This is a snapshot of a `Controller`."""
 
     name: str
     has_synced: bool
@@ -48,7 +48,7 @@ class ControllerStatistics:
     queue: QueueStatistics
     sources: tuple[InformerStatistics, ...]
     reconciles: Mapping[str, int]
-    """Those that have ended, by outcome: success, requeue, error or terminal_error."""
+    """The number of finished reconciles, by outcome: success, requeue, error or terminal_error."""
     reconcile_seconds: float
 
     @property
@@ -60,7 +60,7 @@ class ControllerStatistics:
 
 @dataclass(frozen=True, kw_only=True)
 class ClientsetStatistics:
-    """The informers and controllers that are running on a `Clientset`."""
+    """This is a snapshot of the informers and controllers that run on a `Clientset`."""
 
     informers: tuple[InformerStatistics, ...]
     controllers: tuple[ControllerStatistics, ...]

@@ -22,10 +22,12 @@ _PREFIX = "device_api_client_"
 def instrument(clientset: Clientset, registry: CollectorRegistry = REGISTRY) -> None:
     """Exports the clientset's metrics through `registry`, which can take one clientset."""
     clientset.add_interceptor(_CallMetrics(registry))
-    registry.register(_States(clientset))
+    registry.register(_StatisticsCollector(clientset))
 
 
 class _CallMetrics(Interceptor):
+    """This interceptor counts every call, and times the unary ones."""
+
     def __init__(self, registry: CollectorRegistry) -> None:
         self._calls = Counter(f"{_PREFIX}calls", "Calls that ended", ["kind", "verb", "code"], registry=registry)
         self._seconds = Histogram(
@@ -58,7 +60,9 @@ class _CallMetrics(Interceptor):
             self._calls.labels(call.kind, call.verb, code).inc()
 
 
-class _States(Collector):
+class _StatisticsCollector(Collector):
+    """This collector turns the clientset's statistics into metrics at each scrape."""
+
     def __init__(self, clientset: Clientset) -> None:
         self._clientset = clientset
 
@@ -98,7 +102,7 @@ def _informer_metrics(informers: Sequence[InformerStatistics]) -> Iterator[Metri
 
 
 def _controller_metrics(controllers: Sequence[ControllerStatistics]) -> Iterator[Metric]:
-    """Controllers that share a name are added up."""
+    """Yields the controllers' metrics, adding up those of controllers that share a name."""
     for family, name, help, read in _CONTROLLER_METRICS:
         metric = family(f"{_PREFIX}{name}", help, labels=["controller"])
         for label in dict.fromkeys(each.name for each in controllers):

@@ -1,7 +1,7 @@
 """Filters for a controller's changes.
 
-A predicate gets the old and the new object. The old is None for an addition, and the new for a deletion. Those here
-pass both, and judge only updates.
+A predicate gets the old and the new object. The old is None for an addition, and the new for a deletion. The
+predicates here pass every addition and deletion, and filter only updates.
 """
 
 from collections.abc import Callable
@@ -32,7 +32,7 @@ def labels_changed(old: Any, new: Any) -> bool:
 
 
 def condition_changed(*types: str) -> Predicate[Any]:
-    """Passes an update in which one of these conditions came, went, or changed its status."""
+    """Passes an update in which one of these conditions was added or removed, or changed its status."""
 
     def statuses(obj: Any) -> list[str | None]:
         found = (find_condition(obj, type) for type in types)

@@ -1,4 +1,4 @@
-"""What generated clients are built on. For generated code only."""
+"""The base classes of generated clients. Only generated code should import this module."""
 
 from typing import TYPE_CHECKING
 
@@ -35,14 +35,14 @@ __all__ = [
 
 
 class GroupClient(Connected):
-    """The clients of one group and version, on a clientset."""
+    """A generated subclass has a client for each kind of one API group and version."""
 
     def __init__(self, clientset: "Clientset") -> None:
         super().__init__(clientset)
 
 
 class GroupInformers:
-    """The informers of one group and version, in a factory."""
+    """A generated subclass has an informer for each kind of one API group and version."""
 
     def __init__(self, factory: "InformerFactory") -> None:
         self._factory = factory

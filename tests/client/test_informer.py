@@ -10,7 +10,7 @@ from deviceapi import errors
 from deviceapi.v1alpha1 import Gpu
 from deviceapi_client import Clientset, InformerFactory, Interceptor
 from deviceapi_client._informers.cache import Cache, Form
-from deviceapi_client._informers.handlers import _folded
+from deviceapi_client._informers.handlers import _coalesced
 from tests.support.helpers import Recorder, condition, plain_gpu, statistic, until
 
 pytestmark = [pytest.mark.device_server(gpus=0), pytest.mark.usefixtures("loop_errors")]
@@ -150,7 +150,7 @@ async def test_a_stuck_or_failing_handler_hurts_no_other_and_ends_at_the_truth(d
 
 
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.sampled_from(["put", "recreate", "delete"]))), st.integers(0, 8))
-def test_a_folded_backlog_tells_a_consistent_story_with_the_true_ending(steps, delivered):
+def test_a_coalesced_backlog_tells_a_consistent_story_with_the_true_ending(steps, delivered):
     changes = []
     cache = Cache(Form(lambda gpu: gpu, lambda gpu: gpu, lambda gpu: gpu), changes.append, lambda: None)
     for version, (name, action) in enumerate(steps):
@@ -162,7 +162,7 @@ def test_a_folded_backlog_tells_a_consistent_story_with_the_true_ending(steps, d
         )
         cache.delete(old or gpu) if action == "delete" else cache.put(gpu)
     known = {}
-    for key, old, new in changes[:delivered] + _folded(changes[delivered:]):
+    for key, old, new in changes[:delivered] + _coalesced(changes[delivered:]):
         if new is None:
             assert known.pop(key).metadata.uid == old.metadata.uid
         else:

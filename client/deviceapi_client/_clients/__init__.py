@@ -1,1 +1,1 @@
-"""The typed verbs that a kind's client is put together from."""
+"""The mixins, one for each verb, from which device-codegen composes a kind's typed client."""

@@ -1,4 +1,4 @@
-"""What the verbs of a typed client are built on."""
+"""The base class of every typed client."""
 
 from typing import Any, Generic, TypeVar
 
@@ -13,7 +13,10 @@ M = TypeVar("M", bound=Message)
 
 
 class Client(Generic[T]):
-    """A client of one kind, with no verbs yet. Released generated code calls its constructor and `_write_by_name`."""
+    """This is the base of a kind's client, to which mixins add the verbs.
+
+    Generated packages call its constructor, `_write_by_name` and `_query`: see `deviceapi.runtime.CODE_FORMAT`.
+    """
 
     def __init__(self, connection: Connection, kind: type[T], namespace: str = "") -> None:
         self._collection = Collection(connection, kind, namespace)
@@ -49,6 +52,7 @@ class Client(Generic[T]):
 
 
 def check_preconditions(obj: Object, resource_version: str, uid: str = "") -> None:
+    """Raises `Conflict` unless the object has this version and uid. An empty one matches anything."""
     metadata = obj.metadata
     for what, wanted, actual in (("version", resource_version, metadata.resource_version), ("uid", uid, metadata.uid)):
         if wanted and wanted != actual:

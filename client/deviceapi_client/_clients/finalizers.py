@@ -17,6 +17,8 @@ _ATTEMPTS = 100
 
 
 class Finalizes(Client[T]):
+    """This mixin adds or removes one finalizer, and retries if another writer changes the object meanwhile."""
+
     async def add_finalizer(
         self,
         name: str | ObjectKey,
@@ -26,7 +28,7 @@ class Finalizes(Client[T]):
         uid: str = "",
         timeout: float | None = None,
     ) -> T:
-        """Keeps the object from going until this finalizer is removed. Raises `Invalid` if it is being deleted."""
+        """Blocks the object's deletion until this finalizer is removed. Raises `Invalid` if it is being deleted."""
         check_qualified_name(finalizer, "the finalizer")
         obj = await self._edit_finalizers(
             name, lambda old: list(dict.fromkeys([*old, finalizer])), resource_version, uid, timeout
@@ -44,7 +46,7 @@ class Finalizes(Client[T]):
         uid: str = "",
         timeout: float | None = None,
     ) -> T:
-        """An object that is being deleted goes with its last one. It is no error if it lacks this one."""
+        """Removes the finalizer, if the object has it. Removing the last one completes a pending deletion."""
         return await self._edit_finalizers(
             name, lambda old: [each for each in old if each != finalizer], resource_version, uid, timeout
         )
@@ -60,7 +62,8 @@ class Finalizes(Client[T]):
         backoff = Backoff(0.002, 0.1)
         attempts = 0
         while True:
-            check_preconditions(obj := await self._collection.get(name, timeout), version, uid)
+            obj = await self._collection.get(name, timeout)
+            check_preconditions(obj, version, uid)
             edited = edit(obj.metadata.finalizers)
             if edited == obj.metadata.finalizers:
                 return obj
@@ -68,12 +71,13 @@ class Finalizes(Client[T]):
             try:
                 return await self._write_finalizers(obj, timeout)
             except Conflict:
-                if version or (attempts := attempts + 1) == _ATTEMPTS:
+                attempts += 1
+                if version or attempts == _ATTEMPTS:
                     raise
             await backoff.sleep()
 
     async def _write_finalizers(self, obj: T, timeout: float | None) -> T:
-        """A patch leaves the spec as it is stored, to the nanosecond."""
+        """Prefers a patch, because an update would rewrite the spec, and round its times to microseconds."""
         if "patch" not in self._kind.rpcs:
             return await self._write_object("update", obj, None, timeout)
         patch = json.dumps({"metadata": {"finalizers": obj.metadata.finalizers}})

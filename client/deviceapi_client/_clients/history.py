@@ -1,4 +1,4 @@
-"""A Gpu's events, from its own client."""
+"""Reading and recording a GPU's events."""
 
 from datetime import datetime, timedelta
 
@@ -13,6 +13,8 @@ from deviceapi_client._transport.connection import Connection
 
 
 class GpuHistory(Client[Gpu]):
+    """This mixin gives the Gpu client access to each GPU's events."""
+
     async def events(
         self,
         name: str | ObjectKey,
@@ -20,9 +22,10 @@ class GpuHistory(Client[Gpu]):
         since: datetime | timedelta | float | None = None,
         timeout: float | None = None,
     ) -> list[Event]:
-        """What happened to a GPU, oldest first, even if it is gone. `since` is a time, or how many seconds ago."""
-        check_name(name := (await self._collection.full_key(name)).name, "name")
-        return await find_events(self._connection, f"objectKind=Gpu,objectName={name}", since, timeout)
+        """Returns a GPU's events, oldest first, even if it is gone. `since` is a time, or how many seconds ago."""
+        key = await self._collection.full_key(name)
+        check_name(key.name, "name")
+        return await find_events(self._connection, f"objectKind=Gpu,objectName={key.name}", since, timeout)
 
     async def record_event(
         self,
@@ -33,7 +36,7 @@ class GpuHistory(Client[Gpu]):
         severity: str = "Info",
         timeout: float | None = None,
     ) -> None:
-        """Adds to a GPU's history. A repeat raises the count of the last one."""
+        """Adds an event to a GPU's history. A repeat increases the count of the earlier event instead."""
         note = EventNote(reason=reason, message=message, severity=severity)
         await self._write_by_name("add_event", name, "", timeout, input=note)
 
@@ -41,7 +44,7 @@ class GpuHistory(Client[Gpu]):
 async def find_events(
     connection: Connection, field_selector: str, since: datetime | timedelta | float | None, timeout: float | None
 ) -> list[Event]:
-    """In the order in which they last happened, whatever the clock said then."""
+    """Returns the events in the order of their last occurrence. It sorts by version, because a clock can jump."""
     if isinstance(since, datetime) and since.utcoffset() is None:
         raise Invalid(f"since: the time {since} has no time zone; give it one, such as datetime.UTC")
     events = Collection(connection, Event)

@@ -18,20 +18,20 @@ L = TypeVar("L")
 
 class Gets(Client[T]):
     async def get(self, name: str | ObjectKey, *, timeout: float | None = None) -> T:
-        """The object's latest state. Raises `NotFound`."""
+        """Returns the object's latest state. Raises `NotFound`."""
         return await self._collection.get(name, timeout)
 
 
 class Lists(Client[T], Generic[T, L]):
     async def list(self, *, label_selector: str = "", field_selector: str = "", timeout: float | None = None) -> L:
-        """The selected objects in `.items`, and the version to watch from in `.metadata.resource_version`."""
+        """Returns the selected objects in `.items`, and the version to watch from in `.metadata.resource_version`."""
         listed: L = await self._collection.list(Selector(self._kind, label_selector, field_selector), timeout)
         return listed
 
 
 class Watches(Client[T]):
     def watch(self, *, resource_version: str = "", label_selector: str = "", field_selector: str = "") -> Watch[T]:
-        """Every change after a version or, with none, ADDED for what exists and then every change.
+        """Watches every change after a version. Without a version, it first sends ADDED for each existing object.
 
         An object that enters or leaves the selection arrives as ADDED or DELETED. For a watch that outlives errors,
         use an informer.
@@ -51,17 +51,18 @@ class Waits(Client[T]):
     ) -> T:
         """Returns the object once it exists, has `condition` at `status`, and satisfies `predicate`.
 
-        It rides out a restart of the server. Raises `DeadlineExceeded` after `timeout` seconds, or never if there is
-        none, and `NotFound` if the object is deleted meanwhile.
+        It keeps waiting through a restart of the server. Raises `DeadlineExceeded` after `timeout` seconds, if that is
+        given, and `NotFound` if the object is deleted meanwhile.
         """
         if condition and not (self._kind.has_conditions and status in ("True", "False", "Unknown")):
             raise Invalid(f"a {self._kind.name} has no condition that can be {status!r}")
 
         def is_wanted(obj: Any) -> bool:
-            found = find_condition(obj, condition) if condition else None
-            return (not condition or (found is not None and found.status == status)) and (
-                not predicate or predicate(obj)
-            )
+            if condition:
+                found = find_condition(obj, condition)
+                if found is None or found.status != status:
+                    return False
+            return not predicate or predicate(obj)
 
         goal = f"{condition}={status}" if condition else "the wanted state"
         return await wait_until(self._collection, await self._collection.full_key(name), is_wanted, goal, timeout)

@@ -1,4 +1,4 @@
-"""What a Gpu's client has beyond the generated verbs: above all, having the server close the driver for a while."""
+"""Releasing a GPU: the server takes it out of service and closes its NVML handles, so that it can be reset."""
 
 import asyncio
 import contextlib
@@ -29,24 +29,26 @@ from deviceapi_client._transport.grpc_transport import Unreachable
 log = logging.getLogger("deviceapi_client")
 
 _END_WITHIN_SECONDS = 30.0
-# After any other error, the server may have begun the release.
+# These errors prove that the release did not begin. After any other, it may have.
 _NEVER_BEGUN = (Conflict, Forbidden, Invalid, NotFound, Unimplemented, Unreachable)
 
 
 class ReleasedGpu:
-    """A release that is under way."""
+    """`GpuClient.released` yields this handle to the release that is in progress."""
 
     def __init__(self, gpu: Gpu, outcome: ReleaseOutcome) -> None:
         self.gpu = gpu
-        """The GPU as the release began and, once the block is left, as it ended."""
+        """The GPU's state at the start of the release. After the block, this is its state at the end."""
         self._outcome = outcome
 
     def report_reset(self) -> None:
-        """Says that the reset was done. The GPU's faults then end with the release, if it probes well."""
+        """Reports that the GPU was reset. Its faults then end with the release, if it passes the server's probe."""
         self._outcome.reset = True
 
 
 class Releases(Client[Gpu]):
+    """This mixin gives the Gpu client `released`, which pairs `begin_release` with `end_release`."""
+
     @contextlib.asynccontextmanager
     async def released(
         self, name: str | ObjectKey, *, timeout: float = 300, force: bool = False, resource_version: str = ""
@@ -61,7 +63,7 @@ class Releases(Client[Gpu]):
             raise Invalid(f"the release's timeout must be a number of seconds above 0, not {timeout}")
         terms = ReleaseTerms(id=str(uuid.uuid4()), timeout=timedelta(seconds=timeout), force=force)
         outcome = ReleaseOutcome(id=terms.id)
-        self._connection.transport()  # Its errors mean that nothing can be sent.
+        self._connection.transport()  # Raise now if nothing can be sent, since there would be no release to end.
         try:
             gpu = await self._write_by_name("begin_release", name, resource_version, None, input=terms)
         except FailedPrecondition as refusal:
@@ -85,7 +87,7 @@ class Releases(Client[Gpu]):
         self, verb: str, name: str | ObjectKey, resource_version: str, timeout: float | None, **fields: Any
     ) -> Gpu:
         gpu = await super()._write_by_name(verb, name, resource_version, timeout, **fields)
-        # Clearing a missing GPU removes it, and answers with its last state, which a reconciler must not read back.
+        # Clearing a missing GPU deletes it but returns its last state. A reconciler's listers must not show that state.
         if verb == "clear_fault" and gpu.status.faults and own_writes.are_recorded():
             try:
                 await self._collection.get(name, timeout)
@@ -96,7 +98,7 @@ class Releases(Client[Gpu]):
         return gpu
 
     async def _end_despite_cancellation(self, name: str | ObjectKey, outcome: ReleaseOutcome) -> Gpu:
-        """A cancelled call may never have arrived, so it is made again. A further cancellation gives up."""
+        """Repeats a cancelled call once, since it may never have arrived. A second cancellation stops it."""
         try:
             return await self._end_release(name, outcome)
         except asyncio.CancelledError:
@@ -105,7 +107,7 @@ class Releases(Client[Gpu]):
             raise
 
     async def _end_release(self, name: str | ObjectKey, outcome: ReleaseOutcome) -> Gpu:
-        """Rides out a restart of the server, which a release survives."""
+        """Retries while the server restarts, because a release survives a restart."""
         backoff = Backoff(0.05, 0.2)
         deadline = time.monotonic() + _END_WITHIN_SECONDS
         while True:
@@ -121,5 +123,5 @@ class Releases(Client[Gpu]):
 def _failure_logged(name: str | ObjectKey) -> Iterator[None]:
     try:
         yield
-    except (ApiError, RuntimeError) as error:  # The second is a clientset that was closed meanwhile.
+    except (ApiError, RuntimeError) as error:  # RuntimeError means that the clientset was closed meanwhile.
         log.warning("The release of %s was not ended, and will run out by itself: %s", name, error)

@@ -1,4 +1,4 @@
-"""The client of a kind that has no typed client at hand."""
+"""The generic client, which `Clientset.resource` returns for any kind."""
 
 from typing import Protocol, TypeVar
 
@@ -11,6 +11,8 @@ T = TypeVar("T", bound=Object)
 
 
 class ObjectList(Protocol[T]):
+    """Every generated list type, such as `GpuList`, has this shape."""
+
     metadata: ListMeta
     items: list[T]
 
@@ -27,4 +29,4 @@ class ResourceClient(
     Patches[T],
     Deletes[T],
 ):
-    """Every standard verb, for any kind. One that the kind lacks raises `Unimplemented`."""
+    """This client has every standard verb, for any kind. A verb that the kind lacks raises `Unimplemented`."""

@@ -1,4 +1,4 @@
-"""Read, modify, write, until the write lands on what was read."""
+"""Retrying a read-modify-write that lost a race, like client-go's `RetryOnConflict`."""
 
 from collections.abc import Awaitable, Callable
 from typing import TypeVar

@@ -46,7 +46,9 @@ class UpdatesStatus(Client[T]):
         return await self._write_object("update_status", obj, resource_version, timeout)
 
 
-class _Rewrites(Client[T]):
+class _ReadModifyWrite(Client[T]):
+    """This mixin falls back to read-modify-write on NVIDIA's servers, which have no patch or condition RPCs."""
+
     async def _write_or_rewrite(
         self,
         verb: str,
@@ -56,7 +58,7 @@ class _Rewrites(Client[T]):
         rewrite: Callable[[Any], Awaitable[T]],
         **fields: Any,
     ) -> T:
-        """On a server without the verb, reads the object and has `rewrite` write it back under its version."""
+        """Sends the verb. If the server lacks it, reads the object for `rewrite` to write back at that version."""
         try:
             return await self._write_by_name(verb, name, resource_version, timeout, **fields)
         except Unimplemented:
@@ -71,7 +73,7 @@ class _Rewrites(Client[T]):
         return await retry_on_conflict(attempt, attempts=1 if resource_version else 10)
 
 
-class SetsConditions(_Rewrites[T]):
+class SetsConditions(_ReadModifyWrite[T]):
     async def set_condition(
         self,
         name: str | ObjectKey,
@@ -81,9 +83,9 @@ class SetsConditions(_Rewrites[T]):
         resource_version: str = "",
         timeout: float | None = None,
     ) -> T:
-        """Adds or replaces one condition, atomically. Its transition time stays if its status does.
+        """Adds or replaces one condition, atomically. Its transition time changes only if its status does.
 
-        With `expires_after`, in seconds, a True one turns Unknown unless it is set again by then.
+        With `expires_after`, in seconds, a True condition turns Unknown unless it is set again by then.
         """
         if not isinstance(condition, Condition) or not isinstance(condition.status, str):
             raise Invalid("set_condition takes a Condition, whose status is the text 'True', 'False' or 'Unknown'")
@@ -112,7 +114,7 @@ class SetsConditions(_Rewrites[T]):
         return await self._write_object("update_status", obj, None, timeout) if changed else obj
 
 
-class Patches(_Rewrites[T], Finalizes[T]):
+class Patches(_ReadModifyWrite[T], Finalizes[T]):
     async def patch(
         self,
         name: str | ObjectKey,
@@ -123,7 +125,7 @@ class Patches(_Rewrites[T], Finalizes[T]):
     ) -> T:
         """Applies a merge patch (a dict) or a JSON patch (a list) to the object's manifest, atomically."""
         try:
-            text = json.dumps(patch, default=_as_in_a_manifest)
+            text = json.dumps(patch, default=_to_json_value)
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
             raise Invalid(f"the patch is not JSON: {error}") from None
 
@@ -151,13 +153,14 @@ class Deletes(Client[T]):
     ) -> None:
         """Deletes the object or, while it has finalizers, marks it with a `deletion_timestamp`.
 
-        With a `uid`, raises `Conflict` rather than delete a later one of the same name.
+        With a `uid`, raises `Conflict` rather than delete a newer object of the same name.
         """
         request = self._collection.named_request("delete", name)
         last = None
         request.opts.resource_version = resource_version
         request.opts.uid = uid
-        # Older servers ignore preconditions. And the answer is empty, but a reconciler must know what it deleted.
+        # Read the object first: NVIDIA's servers ignore preconditions, and a reconciler must know what it deleted,
+        # which the empty response does not say.
         if "get" in self._kind.rpcs and (resource_version or uid or own_writes.are_recorded()):
             last = await self._collection.get(name, timeout)
             check_preconditions(last, resource_version, uid)
@@ -166,7 +169,7 @@ class Deletes(Client[T]):
             await self._record_deletion(last, timeout)
 
     async def _record_deletion(self, last: T, timeout: float | None) -> None:
-        """A finalizer may hold it, even one that was added after it was read."""
+        """Reads the object again, since a finalizer may keep it, even one that was added after `last` was read."""
         try:
             now = await self._collection.get(last.key, timeout)
         except ApiError as error:
@@ -183,15 +186,17 @@ def _lifetime(given: float | timedelta) -> timedelta:
     return timedelta(seconds=seconds)
 
 
-def _as_in_a_manifest(value: object) -> object:
-    """Lets a patch hold whatever an object's fields do."""
+def _to_json_value(value: object) -> object:
+    """Encodes a value as a manifest does, so that a patch can hold any type that an object's fields can."""
     if isinstance(value, datetime):
         if value.utcoffset() is None:
             raise ValueError(f"the time {value} has no time zone; give it one, such as datetime.UTC")
-        (time := timestamp_pb2.Timestamp()).FromDatetime(value)
+        time = timestamp_pb2.Timestamp()
+        time.FromDatetime(value)
         return time.ToJsonString()
     if isinstance(value, timedelta):
-        (duration := duration_pb2.Duration()).FromTimedelta(value)
+        duration = duration_pb2.Duration()
+        duration.FromTimedelta(value)
         return duration.ToJsonString()
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()

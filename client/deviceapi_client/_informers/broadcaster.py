@@ -1,4 +1,4 @@
-"""The half of an informer that does not care where its objects come from: the cache, and the handlers on it."""
+"""The base of node and cluster informers: the cache and its handlers, whichever server the objects come from."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Broadcaster(Generic[T]):
-    """Hands each change of its cache to every set of handlers, in order. A slow set delays no other."""
+    """A broadcaster hands each change of its cache to every set of handlers, in order. A slow set delays no other."""
 
     def __init__(self, name: str, form: Form[T]) -> None:
         self._name = name
@@ -70,7 +70,7 @@ class Broadcaster(Generic[T]):
         self._cache.add_index(name, function)
 
     def statistics(self) -> InformerStatistics:
-        """How it stands now."""
+        """Returns a snapshot of the informer's state."""
         raise NotImplementedError
 
     @property
@@ -93,7 +93,7 @@ class Broadcaster(Generic[T]):
             listener.end()
 
     def _rewind(self) -> None:
-        """To how it was when it was started."""
+        """Empties the cache, and drops the handlers and indexes added since the start, ready for a restart."""
         self._cache.empty(self._first_indexes)
         self._listeners = {each: None for each in self._listeners if each in self._first_listeners}
         self._synced_or_stopped = asyncio.Event()

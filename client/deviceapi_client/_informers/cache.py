@@ -1,4 +1,4 @@
-"""An informer's objects and indexes. What is in here is never changed in place, and never handed out uncopied."""
+"""An informer's objects and indexes. Cached objects are never changed in place, and users get only copies."""
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -13,26 +13,30 @@ T = TypeVar("T")
 
 
 class Change(NamedTuple):
-    """Of an object as its cache keeps it."""
+    """A change holds an object's old and new states, packed as the cache keeps them."""
 
     key: ObjectKey
     old: Any
-    """None for an addition. For a deletion, the last state."""
+    """This is None for an addition, and the last state for a deletion."""
     new: Any
+    """This is None for a deletion."""
 
 
 class Form(NamedTuple, Generic[T]):
-    """How a cache keeps the objects that its server sends."""
+    """A form is a cache's codec: it converts between what the server sends, what is stored, and what users get."""
 
     pack: Callable[[Any], Any]
+    """Converts what the server sent to what the cache stores."""
     unpack: Callable[[Any], Any]
-    """Back to what was sent, which is only to be looked at."""
+    """Converts a stored value back to what the server sent. The result must not be changed."""
     hand_out: Callable[[Any], T]
-    """A new object from what is kept."""
+    """Makes a new object, for a user, from a stored value."""
 
 
 @dataclass
 class Index(Generic[T]):
+    """An index maps each value that an indexer function returns to the keys of those objects, and back."""
+
     name: str
     function: Callable[[T], Iterable[str]]
     keys: dict[str, dict[ObjectKey, None]] = field(default_factory=dict)
@@ -58,26 +62,27 @@ class Index(Generic[T]):
 
 
 class Cache(Generic[T]):
-    """A reflector's sink. It tells of a change only once it holds it, and says nothing of what did not change."""
+    """The cache is a reflector's sink. It calls `notify` after it stores a change, never for an unchanged object."""
 
     def __init__(self, form: Form[T], notify: Callable[[Change], None], on_sync: Callable[[], None]) -> None:
         self.form = form
         self._notify = notify
         self._on_sync = on_sync
         self.objects: dict[ObjectKey, Any] = {}
-        """Packed."""
+        """The values are packed by `form`."""
         self.indexes: dict[str, Index[T]] = {}
         self.has_synced = False
 
     def add_index(self, name: str, function: Callable[[T], Iterable[str]]) -> None:
         if name in self.indexes:
             raise ValueError(f"there is already an indexer called {name!r}")
-        self.indexes[name] = index = Index(name, function)
+        index = Index(name, function)
+        self.indexes[name] = index
         for key, kept in self.objects.items():
             index.update(key, self.form.hand_out(kept))
 
     def empty(self, indexes_to_keep: Collection[str]) -> None:
-        """Tells nobody."""
+        """Forgets every object, without calling `notify`."""
         self.objects = {}
         self.has_synced = False
         self.indexes = {name: Index(name, self.indexes[name].function) for name in indexes_to_keep}
@@ -92,22 +97,25 @@ class Cache(Generic[T]):
         self._on_sync()
 
     def put(self, obj: Any) -> None:
-        kept = self.objects.get(key := key_of(obj))
+        key = key_of(obj)
+        kept = self.objects.get(key)
         if kept is not None:
             old = self.form.unpack(kept)
             if old.metadata.uid != obj.metadata.uid:
                 self.delete(old)
                 kept = None
-            # Not by version alone: NVIDIA's example server gives two states the same one.
+            # Compare the contents too, because NVIDIA's example server can give two states the same version.
             elif old.metadata.resource_version == obj.metadata.resource_version and old == obj:
                 return
-        self.objects[key] = new = self.form.pack(obj)
+        new = self.form.pack(obj)
+        self.objects[key] = new
         for index in self.indexes.values():
             index.update(key, self.form.hand_out(new))
         self._notify(Change(key, kept, new))
 
     def delete(self, obj: Any) -> None:
-        if self.objects.pop(key := key_of(obj), None) is not None:
+        key = key_of(obj)
+        if self.objects.pop(key, None) is not None:
             for index in self.indexes.values():
                 index.update(key, None)
             self._notify(Change(key, self.form.pack(obj), None))

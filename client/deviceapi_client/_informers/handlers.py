@@ -19,10 +19,10 @@ _CHANGES_PER_TURN = 256
 
 
 class Registration:
-    """A set of handlers on an informer.
+    """A registration is the handle to one set of handlers on an informer.
 
-    They get every change in order while they keep up. Once their backlog is past its limit, the changes waiting for
-    each object are folded into one, so they skip states and still end at the true one.
+    The handlers get every change in order while they keep up. Once their backlog is past its limit, the pending changes
+    of each object are coalesced into one. The handlers then skip some states, but still get the latest.
     """
 
     def __init__(self, listener: "Listener", detach: Callable[["Listener"], None]) -> None:
@@ -36,7 +36,7 @@ class Registration:
 
     async def wait_for_sync(self) -> None:
         """Returns once the handlers have been given every object that the informer first held for them."""
-        if not await self._listener.ends_up_synced():
+        if not await self._listener.wait_for_sync():
             raise RuntimeError("the handlers were removed, or their informer stopped, before they had synced")
 
     def remove(self) -> None:
@@ -47,7 +47,7 @@ class Registration:
 
 
 class Listener:
-    """The informer's side of a `Registration`."""
+    """A listener queues the changes for one set of handlers, and delivers them. Users see it as a `Registration`."""
 
     def __init__(
         self,
@@ -61,9 +61,9 @@ class Listener:
         self.rewind()
 
     def rewind(self) -> None:
-        """As it was before anything was offered."""
+        """Resets the listener to its initial state."""
         self._backlog: deque[Change] = deque()
-        self._fold_at = self._max_backlog
+        self._coalesce_at = self._max_backlog
         self._has_work = asyncio.Event()
         self._has_synced = False
         self._synced_or_ended = asyncio.Event()
@@ -74,7 +74,8 @@ class Listener:
     def backlog(self) -> int:
         return len(self._backlog) + int(self._is_busy)
 
-    async def ends_up_synced(self) -> bool:
+    async def wait_for_sync(self) -> bool:
+        """Returns True once the handlers have synced, or False if the listener ends first."""
         await self._synced_or_ended.wait()
         return self._has_synced
 
@@ -82,21 +83,21 @@ class Listener:
         self._backlog.clear()
 
     def end(self) -> None:
-        """Nothing more will be offered."""
+        """Wakes those who wait for the sync, since no more changes will be offered."""
         self._synced_or_ended.set()
 
     def offer(self, change: Change) -> None:
         self._backlog.append(change)
         self._has_work.set()
-        if len(self._backlog) > self._fold_at:
-            self._backlog = deque(_folded(self._backlog))
-            # What is left is bounded by the number of objects. Folding it again at once would make each change O(n).
-            self._fold_at = max(self._max_backlog, 2 * len(self._backlog))
+        if len(self._backlog) > self._coalesce_at:
+            self._backlog = deque(_coalesced(self._backlog))
+            # The rest is bounded by the number of objects. Coalescing it again at once would make each change O(n).
+            self._coalesce_at = max(self._max_backlog, 2 * len(self._backlog))
             if self._left_to_sync:
                 self._left_to_sync = len(self._backlog)
 
     def note_cache_synced(self) -> None:
-        """What it has been offered so far is what the handlers must get before they count as synced."""
+        """Marks the present backlog as what the handlers must receive before they count as synced."""
         if self._left_to_sync is None:
             self._left_to_sync = len(self._backlog)
             self._has_work.set()
@@ -108,14 +109,15 @@ class Listener:
                 self._has_synced = True
                 self._synced_or_ended.set()
             if not self._backlog:
-                self._fold_at = self._max_backlog
+                self._coalesce_at = self._max_backlog
                 self._has_work.clear()
                 await self._has_work.wait()
                 continue
             if self._left_to_sync:
                 self._left_to_sync -= 1
             await self._deliver(self._backlog.popleft())
-            if (handled := handled + 1) % _CHANGES_PER_TURN == 0:
+            handled += 1
+            if handled % _CHANGES_PER_TURN == 0:
                 await asyncio.sleep(0)  # Plain handlers never yield by themselves.
 
     async def _deliver(self, change: Change) -> None:
@@ -125,7 +127,8 @@ class Listener:
             return
         self._is_busy = True
         try:
-            if inspect.isawaitable(result := handler(*(self._copy(each) for each in (old, new) if each is not None))):
+            result = handler(*(self._copy(each) for each in (old, new) if each is not None))
+            if inspect.isawaitable(result):
                 await isolated(result)
         except (Exception, asyncio.CancelledError):
             if is_cancelling():
@@ -135,8 +138,8 @@ class Listener:
             self._is_busy = False
 
 
-def _folded(changes: Iterable[Change]) -> list[Change]:
-    """For each key, at most the deletion of the object that the handlers know, and then one change."""
+def _coalesced(changes: Iterable[Change]) -> list[Change]:
+    """Keeps at most two changes for each key: the deletion of the object that the handlers know, then the latest."""
     deletions: dict[ObjectKey, Change] = {}
     latest: dict[ObjectKey, Change] = {}
     for change in changes:

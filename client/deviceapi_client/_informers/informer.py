@@ -32,14 +32,14 @@ T = TypeVar("T", bound=Object)
 
 
 def _as_bytes(collection: Collection[T]) -> Form[T]:
-    """A fifth of the memory that objects take, and nothing for Python's garbage collector to go through."""
+    """Stores objects serialized, which takes a fifth of the memory, and gives the garbage collector nothing to scan."""
     message = collection.kind.message
     convert = collection.cls._from_wire
     return Form(message.SerializeToString, message.FromString, lambda data: convert(message.FromString(data)))
 
 
 class Informer(Broadcaster[T], Connected):
-    """One list and watch, shared by all its handlers and readers. An `InformerFactory` makes and runs it."""
+    """An informer shares one list and watch among all its handlers and readers. An `InformerFactory` runs it."""
 
     def __init__(
         self, collection: Collection[T], selector: Selector, resync_period: float | None, stall_timeout: float
@@ -62,7 +62,7 @@ class Informer(Broadcaster[T], Connected):
 
     @property
     def staleness(self) -> float:
-        """Seconds since the server was last heard from. A quiet one still speaks every third of the stall timeout."""
+        """Seconds since the server last sent anything. If idle, it sends a bookmark three times per stall timeout."""
         return time.monotonic() - self._reflector.heard_at
 
     @property
@@ -71,7 +71,7 @@ class Informer(Broadcaster[T], Connected):
         return self._reflector.version
 
     def statistics(self) -> InformerStatistics:
-        """How it stands now."""
+        """Returns a snapshot of the informer's state."""
         return InformerStatistics(
             kind=self._collection.kind.name,
             api_version=self._collection.kind.api_version,
@@ -98,7 +98,7 @@ class Informer(Broadcaster[T], Connected):
 
 
 class SharedInformer(Informer[T]):
-    """An informer, with what its factory and its controllers need of it and its users do not."""
+    """This subclass adds the methods that factories and controllers need, and keeps them out of the public class."""
 
     def start(self, tasks: TaskScope) -> None:
         self._start(tasks)
@@ -112,12 +112,12 @@ class SharedInformer(Informer[T]):
         self._connection.informers.remove(self)
 
     def rewind(self) -> None:
-        """After `stop`, so that it can start again, on any server."""
+        """Resets a stopped informer, so that it can start again, even on another server."""
         self._rewind()
         self._reflector = self._new_reflector()
 
     def lacks(self, write: own_writes.Write) -> bool:
-        """Whether the cache is from before a write of its own kind."""
+        """Returns whether the write is to this informer's kind, and the cache does not reflect it yet."""
         if write.connection is not self._connection or type(write.obj) is not self._collection.cls:
             return False
         if write.time < self._reflector.listed_at:
@@ -134,7 +134,8 @@ class SharedInformer(Informer[T]):
         """Returns once the cache has the running controller's last write to the object, or the time is up."""
         deadline = time.monotonic() + timeout
         while key in self._unseen_writes() and (left := deadline - time.monotonic()) > 0:
-            self._change_waiters.append(waiter := asyncio.Event())
+            waiter = asyncio.Event()
+            self._change_waiters.append(waiter)
             try:
                 await Clock().wait(waiter, left)
             finally:
@@ -152,7 +153,7 @@ class SharedInformer(Informer[T]):
             waiter.set()
 
     def _unseen_writes(self) -> dict[ObjectKey, bytes | None]:
-        """What the cache would hold, where that differs, if it had the running controller's writes."""
+        """Returns the running controller's writes that the cache lacks. None stands for an object that should go."""
         unseen: dict[ObjectKey, bytes | None] = {}
         for write in filter(self.lacks, own_writes.recorded()):
             key = write.obj.key

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Lister(Generic[T]):
-    """Reads with no I/O. Every object is a copy, and yours to change.
+    """A lister reads an informer's cache, with no I/O. Every object is a copy, and yours to change.
 
     Inside a reconcile, it also shows the controller's own writes that the cache does not have yet. Reading before the
     informer has synced raises RuntimeError, because an empty answer would be mistaken for the truth.
@@ -30,13 +30,13 @@ class Lister(Generic[T]):
         self._namespace = namespace or DEFAULT_NAMESPACE
 
     def get(self, name: str | ObjectKey) -> T | None:
-        """The object, or None if there is none. A bare name is looked up in the informer's namespace, or in default."""
+        """Returns the object, or None. A bare name is looked up in the informer's namespace, or else in default."""
         key = name if isinstance(name, ObjectKey) else ObjectKey(name, self._namespace)
         found = self._overlay().get(key, self._cache.objects.get(key))
         return None if found is None else self._cache.form.hand_out(found)
 
     def list(self, *, label_selector: str = "", field_selector: str = "", namespace: str = "") -> builtins.list[T]:
-        """The selected objects, ordered by namespace and name."""
+        """Returns the selected objects, ordered by namespace and name."""
         matches = self._select(label_selector, field_selector)
         objects = {**self._cache.objects, **self._overlay()}
         return self._copies(
@@ -48,7 +48,7 @@ class Lister(Generic[T]):
         )
 
     def by_index(self, name: str, value: str) -> builtins.list[T]:
-        """The objects for which the indexer `name` gave `value`."""
+        """Returns the objects for which the indexer `name` gave `value`."""
         index = self._cache.indexes.get(name)
         if index is None:
             raise KeyError(f"there is no indexer called {name!r}; add it with the informer's add_indexer")
@@ -62,7 +62,7 @@ class Lister(Generic[T]):
         return self._copies(found)
 
     def _overlay(self) -> Mapping[ObjectKey, Any]:
-        """As the cache would keep them, and None for one that has gone."""
+        """Returns the controller's writes that the cache lacks, packed, with None for an object that has gone."""
         if not self._cache.has_synced:
             raise RuntimeError("the informer has not synced yet; await its wait_for_sync() before reading")
         return self._unseen_writes()

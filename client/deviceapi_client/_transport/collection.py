@@ -1,4 +1,4 @@
-"""The requests and calls of one kind, which its verbs, watches and informers are all built on."""
+"""Builds and sends the requests of one kind, for its clients, watches and informers."""
 
 from collections.abc import AsyncGenerator
 from typing import Any, Generic, TypeVar
@@ -14,7 +14,7 @@ T = TypeVar("T", bound=Object)
 
 
 class Collection(Generic[T]):
-    """A kind's objects on one connection, in one namespace or in all."""
+    """A collection addresses one kind's objects over one connection, in one namespace or in all."""
 
     def __init__(self, connection: Connection, cls: type[T], namespace: str = "") -> None:
         if not (isinstance(cls, type) and issubclass(cls, Object)):
@@ -29,6 +29,7 @@ class Collection(Generic[T]):
         return ObjectKey(name, namespace or DEFAULT_NAMESPACE)
 
     async def full_key(self, name: str | ObjectKey) -> ObjectKey:
+        """Returns the key with a short name expanded: in a cluster, a GPU's UUID stands for its full name."""
         key = self.key(name)
         return key._replace(name=await self.connection.full_name(self.kind, key.name, self.connection.timeout))
 
@@ -40,7 +41,7 @@ class Collection(Generic[T]):
             raise Invalid(f"cannot send this {verb} of a {self.kind.name}: {error}; check its fields' types") from None
 
     def named_request(self, verb: str, name: str | ObjectKey, **fields: Any) -> Any:
-        # The namespace is sent even when empty: a first-layout server reads it as the options, and needs some.
+        # Send even an empty namespace. NVIDIA's first API has its options at that field number, and requires them.
         name, namespace = self._name_and_namespace(name)
         return self.request(verb, name=name, namespace=namespace, **fields)
 
@@ -54,16 +55,16 @@ class Collection(Generic[T]):
         return self.cls._list_from_wire(await self.list_wire(selector, timeout))
 
     async def list_wire(self, selector: Selector, timeout: float | None) -> Any:
-        response = await self.connection.unary(self.kind, "list", self._selecting("list", selector), "", timeout)
+        response = await self.connection.unary(self.kind, "list", self._list_request("list", selector), "", timeout)
         listed = getattr(response, f"{self.kind.field}_list")
         if selector.selects_all or all(map(selector.matches, listed.items)):
             return listed
-        # Older servers ignore selectors.
+        # NVIDIA's servers ignore selectors.
         return type(listed)(metadata=listed.metadata, items=filter(selector.matches, listed.items))
 
     def watch(self, verb: str, selector: Selector, version: str, bookmark_ms: int) -> AsyncGenerator[Any, None]:
-        self.connection.transport()  # Its errors belong here, and not to the first read.
-        request = self._selecting(verb, selector)
+        self.connection.transport()  # Raise now if the connection is unusable, rather than at the first read.
+        request = self._list_request(verb, selector)
         request.opts.resource_version = version
         request.opts.bookmark_interval_ms = bookmark_ms
         return self.connection.stream(self.kind, verb, request)
@@ -74,7 +75,7 @@ class Collection(Generic[T]):
         own_writes.record(self.connection, written, deleted=is_gone)
         return written
 
-    def _selecting(self, verb: str, selector: Selector) -> Any:
+    def _list_request(self, verb: str, selector: Selector) -> Any:
         request = self.request(verb, namespace=self.namespace)
         request.opts.label_selector = selector.labels
         request.opts.field_selector = selector.fields

@@ -1,4 +1,4 @@
-"""What every client, informer and controller of one clientset shares."""
+"""The connection that all clients, informers and controllers of one clientset share."""
 
 from __future__ import annotations
 
@@ -22,30 +22,34 @@ from deviceapi_client._transport.interceptors import Call, Interceptor
 
 log = logging.getLogger("deviceapi_client")
 
-# Every server of a kind has these, where a binding may leave a further method undefined.
+# A server that serves a kind implements all of these. Only a custom method can be left undefined by its binding.
 _STANDARD_VERBS = (*READ_VERBS, *WRITE_VERBS)
 
 
 class NeedsTheNode(Unimplemented):
-    """What no cluster can do, whatever its nodes serve."""
+    """The call works only on a node's own socket, and never through the cluster."""
 
 
 class KindNotServed(Unimplemented):
-    """A user's kind, which the server may yet be restarted with."""
+    """The server does not serve this user-defined kind. It may later, so watches keep retrying."""
 
 
 class RunningInformer(Protocol):
+    """This is what a connection needs of an informer, whose module it cannot import."""
+
     def statistics(self) -> InformerStatistics: ...
 
     def lacks(self, write: Any) -> bool: ...
 
 
 class RunningController(Protocol):
+    """This is what a connection needs of a controller, whose module it cannot import."""
+
     def statistics(self) -> ControllerStatistics: ...
 
 
 class Connection:
-    """Makes calls through the interceptors, on the one process and event loop that opened it."""
+    """A connection sends calls through the interceptors. Only the process and event loop that opened it may use it."""
 
     def __init__(self, interceptors: Sequence[Interceptor], timeout: float | None, clock: Clock) -> None:
         self.interceptors = list(interceptors)
@@ -54,11 +58,11 @@ class Connection:
         self.informers: list[RunningInformer] = []
         self.controllers: list[RunningController] = []
         self.on_return: list[Callable[[], None]] = []
-        """Called when a watch that had failed works again."""
+        """These are called when a watch reconnects after a failure."""
         self.retry_pauses = 0.02, 0.3
-        """The first and the longest of a watch. A local server is back within moments."""
-        self.full_name: Callable[[Kind, str, float | None], Awaitable[str]] = _as_given
-        """In a cluster, a GPU's UUID is short for its name."""
+        """A watch's first and longest back-off, in seconds. They are short, because a local server restarts quickly."""
+        self.full_name: Callable[[Kind, str, float | None], Awaitable[str]] = _unchanged_name
+        """Expands a short name. In a cluster, a GPU's UUID stands for its full name."""
         self._transport: Transport | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._pid = 0
@@ -141,7 +145,7 @@ class Connection:
 
 
 class Connected:
-    """Something that works on a connection: its own, or that of the thing which it is made from."""
+    """This base class holds a connection. It lets SDK objects share one without making it a public attribute."""
 
     def __init__(self, source: Connection | Connected) -> None:
         self._connection: Connection = source if isinstance(source, Connection) else self._connection_of(source)
@@ -151,7 +155,7 @@ class Connected:
         return other._connection
 
 
-async def _as_given(_: Kind, name: str, __: float | None) -> str:
+async def _unchanged_name(_: Kind, name: str, __: float | None) -> str:
     return name
 
 
@@ -166,6 +170,7 @@ def find_rpc(kind: Kind, verb: str) -> Rpc:
 
 
 def _explained(error: Unimplemented, kind: Kind, verb: str) -> Unimplemented:
+    """Turns the error into `KindNotServed`, with the remedy, if it means that the server lacks a user's kind."""
     is_built_in = kind.service.startswith(f"{BUILT_IN_PACKAGE}.")
     if is_built_in or verb not in _STANDARD_VERBS or isinstance(error, NeedsTheNode):
         return error

@@ -1,4 +1,4 @@
-"""Bytes to and from a server. This is the one place where gRPC's errors become ours."""
+"""The gRPC transport to a node's server. This is the one place where gRPC's errors are translated into ours."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ ERRORS_BY_CODE |= {
     "UNAUTHENTICATED": errors.Forbidden,
     "RESOURCE_EXHAUSTED": errors.Invalid,
 }
-# NVIDIA's server takes a ping every 5 s at most.
+# NVIDIA's server allows at most one ping every 5 s.
 _KEEPALIVE = (
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 5_000),
@@ -38,6 +38,8 @@ class Unreachable(errors.Unavailable):
 
 
 class Transport(Protocol):
+    """A transport sends a call and returns its serialized responses, from a node's socket or from the cluster."""
+
     async def unary(self, call: Call) -> bytes: ...
 
     def stream(self, call: Call) -> AsyncGenerator[bytes, None]: ...
@@ -46,7 +48,7 @@ class Transport(Protocol):
 
 
 class GrpcTransport:
-    """One channel to a Unix socket. It connects when it is first used, and again after the server has been away."""
+    """This transport has one channel to a Unix socket. It connects at first use, and reconnects after an outage."""
 
     def __init__(self, path: Path, user_agent: str) -> None:
         self._path = path
@@ -72,7 +74,7 @@ class GrpcTransport:
             method: Any = self._channel.unary_stream(call.method)
             rpc = method(request, timeout=_deadline(call), metadata=tuple(call.metadata))
             self._streams.add(rpc)
-            self._has_cancelled = True  # That is how every stream ends.
+            self._has_cancelled = True  # Every stream ends by being cancelled.
             try:
                 while (response := await rpc.read()) is not grpc.aio.EOF:
                     yield response
@@ -86,7 +88,7 @@ class GrpcTransport:
         await (hang_up(self._channel) if self._has_cancelled else self._channel.close(None))
 
     async def _check_reachable(self, call: Call) -> None:
-        """Asks the socket itself, which says why it fails, and knows of a server's return before gRPC does."""
+        """Connects to the socket directly, which gives the cause of a failure, and sees a restart before gRPC does."""
         if not self._may_be_down:
             return
         if problem := _obstacle(self._path):
@@ -122,9 +124,11 @@ class GrpcTransport:
 
 
 def _deadline(call: Call) -> float | None:
-    """gRPC takes a timeout that overflows its clock, such as `math.inf`, for one that has passed."""
+    """Drops a timeout that would overflow gRPC's clock, such as `math.inf`, which gRPC would treat as expired."""
     return None if call.timeout is None or call.timeout > _LONGEST_TIMEOUT else call.timeout
 
 
 def _obstacle(path: Path) -> str:
-    return obstacle(path, error) if (error := connect_error(path)) else ""
+    """Says why the socket cannot be reached, or returns "" if it can."""
+    error = connect_error(path)
+    return obstacle(path, error) if error else ""

@@ -8,23 +8,23 @@ from google.protobuf.message import Message
 
 @dataclass(kw_only=True)
 class Call:
-    """One RPC, as interceptors see it. They may change `request`, `timeout` and `metadata`."""
+    """A call is one RPC, as interceptors see it. They may change `request`, `timeout` and `metadata`."""
 
     kind: str
-    """Such as Gpu."""
+    """The kind's name, such as Gpu."""
     verb: str
     """The client's method, such as set_condition."""
     name: str
-    """The object's. Empty for a list or watch."""
+    """The object's name. It is empty for a list or watch."""
     method: str
-    """gRPC's path."""
+    """The gRPC method's full path."""
     request: Message
     timeout: float | None
     metadata: list[tuple[str, str]] = field(default_factory=list)
 
 
 class Interceptor:
-    """Override either method. Errors arrive as those of `deviceapi.errors`."""
+    """An interceptor wraps every call. Override either method. Errors arrive as those of `deviceapi.errors`."""
 
     async def unary(self, call: Call, proceed: Callable[[Call], Awaitable[Message]]) -> Message:
         """Runs around a call with one response."""

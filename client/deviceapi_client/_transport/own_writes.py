@@ -1,4 +1,8 @@
-"""A controller's recent writes, kept until the informers have them, so that it never reads what it has overwritten."""
+"""Read-your-writes for controllers.
+
+A controller's writes are kept here until its informers have seen them. Listers lay them over the cache, so that a
+reconcile never reads a state that it has overwritten.
+"""
 
 import time
 from collections.abc import Iterable
@@ -18,12 +22,14 @@ from deviceapi_client._transport.connection import Connection
 class Write:
     connection: Connection
     obj: Any
-    """As written. For a deletion, as last seen."""
+    """The object as it was written. For a deletion, this is its last known state."""
     deleted: bool
     time: float
 
 
 class OwnWrites:
+    """This holds one controller's latest write to each object."""
+
     def __init__(self) -> None:
         self.writes: cachetools.LRUCache[tuple[Connection, type, ObjectKey], Write] = cachetools.LRUCache(10_000)
 
@@ -34,7 +40,7 @@ class OwnWrites:
 
 
 current: ContextVar[OwnWrites | None] = ContextVar("own_writes", default=None)
-"""Set in a controller's workers, and so in whatever a reconcile starts."""
+"""This is set in a controller's workers, so every task that a reconcile starts inherits it."""
 
 
 def are_recorded() -> bool:
@@ -42,7 +48,8 @@ def are_recorded() -> bool:
 
 
 def recorded() -> Iterable[Write]:
-    return own.writes.values() if (own := current.get()) else ()
+    own = current.get()
+    return own.writes.values() if own else ()
 
 
 def record(connection: Connection, obj: Object, *, deleted: bool = False) -> None:
@@ -50,7 +57,7 @@ def record(connection: Connection, obj: Object, *, deleted: bool = False) -> Non
     if own is None:
         return
     slot = connection, type(obj), obj.key
-    # Two workers' answers can arrive in the other order than their writes.
+    # The responses to two workers' writes can arrive out of order, so keep the newer version.
     earlier = revision_of(own.writes[slot].obj.metadata.resource_version) if slot in own.writes else 0
     if earlier <= revision_of(obj.metadata.resource_version):
         own.writes[slot] = Write(connection, obj._copy(), deleted, time.monotonic())

@@ -1,1 +1,1 @@
-"""Following a kind's changes: once, as a watch, or for good, as a reflector."""
+"""Following a kind's changes. A watch ends at its first error, and a reflector recovers from errors."""

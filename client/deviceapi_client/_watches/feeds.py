@@ -1,4 +1,7 @@
-"""The two kinds of watch that servers offer, as one kind of batch. Events stay wire messages here."""
+"""One interface to two watch RPCs: our server's batched watch, and the plain watch of NVIDIA's servers.
+
+A feed reads either as batches of events, whose objects are still wire messages.
+"""
 
 import contextlib
 import enum
@@ -14,7 +17,7 @@ from deviceapi_client._watches.stream import Stream
 
 
 class EventType(enum.StrEnum):
-    """What happened to an object. Each member equals its own name as text."""
+    """An event's type says what happened to the object. Each member equals its own name as a string."""
 
     ADDED = "ADDED"
     MODIFIED = "MODIFIED"
@@ -26,21 +29,25 @@ EVENT_TYPES = {member.value: member for member in EventType}
 
 class Batch(NamedTuple):
     events: Sequence[tuple[str, Any]]
-    """Each one's type and object. A bookmark has none."""
+    """Each event's type and object. A bookmark is a batch with no events."""
     version: str
-    """Where to resume after them, if the server says."""
+    """The resource version to resume from after these events. It is empty if the server gave none."""
 
 
 class BatchedFeed:
+    """This feed reads our server's watch, which sends batches and bookmarks, and applies selectors itself."""
+
     def __init__(self, stream: Stream, first: Any) -> None:
         self._stream = stream
         self.first = _batch_of(first)
 
     async def next(self, timeout: float | None) -> Batch | None:
-        return _batch_of(response) if (response := await self._stream.next(timeout)) is not None else None
+        response = await self._stream.next(timeout)
+        return None if response is None else _batch_of(response)
 
     async def next_or_end(self, timeout: float) -> Batch | None:
-        return _batch_of(response) if (response := await self._stream.next_or_end(timeout)) is not None else None
+        response = await self._stream.next_or_end(timeout)
+        return None if response is None else _batch_of(response)
 
 
 def _batch_of(response: Any) -> Batch:
@@ -49,7 +56,7 @@ def _batch_of(response: Any) -> Batch:
 
 
 class PlainFeed:
-    """From an older server, which sends one event a message and ignores selectors."""
+    """This feed reads the watch of NVIDIA's servers, which send one event per message and ignore selectors."""
 
     first = Batch((), "")
 
@@ -64,9 +71,10 @@ class PlainFeed:
             return None
         if event.type == "ERROR":
             raise Expired("the server ended the watch with an error; list again")
-        return Batch(self._as_selected(event.type, event.object) if event.type in EVENT_TYPES else (), "")
+        return Batch(self._apply_selector(event.type, event.object) if event.type in EVENT_TYPES else (), "")
 
-    def _as_selected(self, type: str, obj: Any) -> list[tuple[str, Any]]:
+    def _apply_selector(self, type: str, obj: Any) -> list[tuple[str, Any]]:
+        """Filters an event. An object that enters the selection is ADDED, and one that leaves it is DELETED."""
         if self._selector.selects_all:
             return [(type, obj)]
         last = self._selected.pop(key_of(obj), None)
@@ -91,13 +99,15 @@ async def open_feed(
     start_timeout: float | None,
     bookmark_ms: int = 0,
 ) -> AsyncIterator[BatchedFeed | PlainFeed]:
+    """Opens the batched watch from `version` or, if the server lacks it, the plain watch from `plain_version`."""
+
     def stream(verb: str, version: str) -> contextlib.aclosing[Stream]:
         responses = collection.watch(verb, selector, version, bookmark_ms)
         return contextlib.aclosing(Stream(responses, is_intercepted=bool(collection.connection.interceptors)))
 
     async with stream("watch_batches", version) as batches:
         try:
-            first = await batches.next(start_timeout)  # It answers at once, which shows that it is under way.
+            first = await batches.next(start_timeout)  # The server sends a batch at once, to confirm the watch.
         except Unimplemented:
             pass
         else:

@@ -1,11 +1,11 @@
-"""Keeps a sink equal to the server: lists, watches from the list's version, and recovers from whatever ends the watch.
+"""The list-and-watch loop: it lists, watches from the list's version, and recovers from whatever ends the watch.
 
     list ──► watch ──► Unavailable, or silence ──► pause ──► watch again from the last version
       ▲        │
       └────────┘ Expired
 
-An older peer cannot be trusted to resume, to send what exists, or to say that it dropped events. There the watch comes
-first, then a list, and then more lists from time to time.
+NVIDIA's servers cannot all resume a watch, send the existing objects, or report that they dropped events. With them,
+the reflector opens the watch first, then lists, and lists again periodically.
 """
 
 import logging
@@ -29,14 +29,14 @@ T = TypeVar("T", bound=Object)
 
 STALL_SECONDS = 15.0
 RELIST_SECONDS = 10.0
-# A plain watch does not say when it has begun, and drops events only in a burst. A list soon follows either.
+# A plain watch does not confirm that it has begun, and may drop events in a burst. So list again soon after either.
 _EARLY_RELIST_SECONDS = 0.5
 _BURST_EVENTS = 10
-_LONGEST_BOOKMARK_SECONDS = 3600.0  # The request has no room for an infinite one.
+_LONGEST_BOOKMARK_SECONDS = 3600.0  # The request's field cannot hold an infinite interval.
 
 
 class Sink(Protocol):
-    """It is given wire messages."""
+    """A reflector writes into a sink, like client-go's `Store`. The objects are wire messages."""
 
     def replace(self, objects: Sequence[Any]) -> None: ...
 
@@ -46,7 +46,7 @@ class Sink(Protocol):
 
 
 class Reflector(Generic[T]):
-    """Runs until it is cancelled, or the server gives a refusal that asking again would not change."""
+    """A reflector keeps a sink equal to the server's objects, until it is cancelled or gets a permanent error."""
 
     def __init__(
         self, collection: Collection[T], selector: Selector, sink: Sink, stall_timeout: float = STALL_SECONDS
@@ -73,7 +73,7 @@ class Reflector(Generic[T]):
             except ApiError as error:
                 if isinstance(error, Invalid | Forbidden | Unimplemented) and not isinstance(error, KindNotServed):
                     raise  # Asking again would get the same answer.
-                # A server that comes back without the kind is news, after an outage that has been logged.
+                # Log an outage once, and once more if the server comes back without the kind.
                 is_unserved = isinstance(error, KindNotServed)
                 if not self.problem or (is_unserved and not self._is_unserved):
                     log.warning("Watching %s failed, and is tried again: %s", self._collection.kind.plural, error)
@@ -96,7 +96,7 @@ class Reflector(Generic[T]):
             bookmark_ms=int(min(stall_timeout / 3, _LONGEST_BOOKMARK_SECONDS) * 1000),
         ) as feed:
             if isinstance(feed, PlainFeed):
-                await self._follow_older_peer(feed)
+                await self._follow_nvidia_server(feed)
             self._note_connected()
             batch: Batch | None = feed.first
             while batch:
@@ -106,7 +106,7 @@ class Reflector(Generic[T]):
                 batch = await feed.next_or_end(stall_timeout)
             raise Unavailable(f"the server has sent nothing, not even a bookmark, for {stall_timeout:g} s")
 
-    async def _follow_older_peer(self, feed: PlainFeed) -> NoReturn:
+    async def _follow_nvidia_server(self, feed: PlainFeed) -> NoReturn:
         period = _EARLY_RELIST_SECONDS
         while True:
             uids = await self._list()
@@ -119,17 +119,18 @@ class Reflector(Generic[T]):
                 for type, wire in batch.events:
                     metadata = wire.metadata
                     is_newer = not 0 < revision_of(metadata.resource_version) <= listed
-                    # Some peers send a deletion under the object's last version, but a uid is deleted only once.
+                    # Some servers send a deletion with the object's last version, but a uid is deleted only once.
                     if is_newer or (type == "DELETED" and metadata.uid in uids):
                         self._apply([(type, wire)])
                         self.version = metadata.resource_version if is_newer else self.version
-                seen = seen + len(batch.events)
+                seen += len(batch.events)
                 if seen >= _BURST_EVENTS:
                     due = min(due, time.monotonic() + _EARLY_RELIST_SECONDS)
             period = _EARLY_RELIST_SECONDS if seen >= _BURST_EVENTS else RELIST_SECONDS
             self._backoff.reset()
 
     async def _list(self) -> set[str]:
+        """Replaces the sink's contents, and returns the uids of the listed objects."""
         asked_at = time.monotonic()
         listed = await self._collection.list_wire(self._selector, self._stall_timeout)
         self.version = listed.metadata.resource_version

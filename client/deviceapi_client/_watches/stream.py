@@ -1,4 +1,4 @@
-"""Reading a streaming call, in which gRPC ends the whole stream when one read is cancelled."""
+"""Reading a streaming call with a timeout. This takes care, because gRPC ends the stream if one read is cancelled."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -9,7 +9,7 @@ from deviceapi.internal.runtime.tasks import keeping_cancellation
 
 
 class Stream:
-    """Both ways of reading give None if the server was silent for `timeout` seconds."""
+    """A stream reads a call's responses. `next` and `next_or_end` return None after `timeout` seconds of silence."""
 
     def __init__(self, responses: AsyncGenerator[Any, None], *, is_intercepted: bool) -> None:
         self._responses = responses
@@ -17,7 +17,7 @@ class Stream:
         self._reading: asyncio.Task[Any] | None = None
 
     def begin(self) -> asyncio.Task[Any]:
-        """Starts the next read, and with the first of them the call."""
+        """Starts the next read, unless one is in progress. The first read starts the call."""
         self._reading = self._reading or asyncio.create_task(self._read())
         return self._reading
 
@@ -34,7 +34,7 @@ class Stream:
         return reading.result()
 
     async def next_or_end(self, timeout: float) -> Any | None:
-        """Two turns of the event loop quicker, but a timeout or a cancellation ends the stream."""
+        """Reads two event loop iterations faster than `next`, but a timeout or a cancellation ends the stream."""
         if self._is_intercepted:  # A user's code needs a task of its own: see `isolated`.
             return await self.next(timeout)
         try:

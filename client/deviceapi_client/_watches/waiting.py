@@ -25,7 +25,10 @@ async def wait_until(
     *,
     exists: bool = False,
 ) -> T:
-    """An object that `exists` has been seen by the caller, so its absence is a deletion and raises NotFound."""
+    """Returns the object once `is_wanted` accepts it. `goal` describes that state in the timeout's message.
+
+    Pass `exists` if the caller has already seen the object. Its absence then counts as a deletion, and raises NotFound.
+    """
     check_name(key.name, "name")
     described = f"{collection.kind.name} '{key}'"
     waiter = _Waiter(collection.cls, is_wanted, described, exists)
@@ -42,6 +45,8 @@ async def wait_until(
 
 
 class _Waiter(Generic[T]):
+    """This sink resolves `outcome` when its one object reaches the wanted state, or is deleted."""
+
     def __init__(self, cls: type[T], is_wanted: Callable[[T], bool], described: str, exists: bool) -> None:
         self._cls = cls
         self._is_wanted = is_wanted
@@ -57,7 +62,10 @@ class _Waiter(Generic[T]):
 
     def put(self, obj: Any) -> None:
         self.exists = True
-        if not self.outcome.done() and self._is_wanted(found := self._cls._from_wire(obj)):
+        if self.outcome.done():
+            return
+        found = self._cls._from_wire(obj)
+        if self._is_wanted(found):
             self.outcome.set_result(found)
 
     def delete(self, obj: Any) -> None:

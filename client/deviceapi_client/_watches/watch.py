@@ -1,4 +1,4 @@
-"""One watch, from one version, until its first error."""
+"""The watch that a client's `watch` method returns. It starts from one version, and ends at its first error."""
 
 import contextlib
 from collections import deque
@@ -16,27 +16,27 @@ T = TypeVar("T", bound=Object)
 
 @dataclass(slots=True)
 class WatchEvent(Generic[T]):
-    """One change. For DELETED, `object` is the last state."""
+    """An event is one change to an object. For DELETED, `object` is the last state."""
 
     type: EventType
     object: T
 
 
 class Watch(Generic[T]):
-    """Events, for `async for` inside `async with`. It ends only by raising: `Expired` means list again.
+    """A watch yields events to `async for`, inside `async with`. It ends only by raising: `Expired` means list again.
 
     Once it is entered, no later change can be missed. Cancelling a wait for the next event loses nothing.
     """
 
     def __init__(self, collection: Collection[T], selector: Selector, resource_version: str) -> None:
         self.resource_version = resource_version
-        """Where a new watch would resume. It also moves on while nothing that is selected changes."""
+        """The version from which a new watch would resume. It advances even while no selected object changes."""
         self._collection = collection
         self._selector = selector
         self._opened = contextlib.AsyncExitStack()
         self._feed: BatchedFeed | PlainFeed | None = None
         self._failure: ApiError | None = None
-        # Converted only as they are asked for. A whole batch of objects would live long enough to slow the collector.
+        # Events are converted one at a time. A whole batch would live long enough to slow the garbage collector.
         self._events: deque[tuple[str, Any]] = deque()
         self._batch_version = ""
 
