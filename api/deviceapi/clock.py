@@ -1,4 +1,4 @@
-"""Time, behind a seam that tests can move."""
+"""The clock, which tests can replace with one that they advance."""
 
 import asyncio
 import time
@@ -10,18 +10,20 @@ __all__ = ["Clock"]
 
 
 class Timer(Protocol):
+    """`Clock.call_later` returns this handle."""
+
     def cancel(self) -> None: ...
 
 
 class Clock:
-    """The real time. Code that reads `clientset.clock` follows a test's `FakeClock` with no change."""
+    """This clock gives the real time. Code that reads `clientset.clock` follows a test's `FakeClock` instead."""
 
     def now(self) -> datetime:
-        """The time of day, in UTC."""
+        """Returns the time of day, in UTC."""
         return datetime.now(UTC)
 
     def monotonic(self) -> float:
-        """Seconds on a scale that never steps back."""
+        """Returns seconds on a scale that never goes back, like `time.monotonic`."""
         return time.monotonic()
 
     def call_later(self, delay: float, callback: Callable[[], object]) -> Timer:
@@ -33,7 +35,7 @@ class Clock:
         await self.wait(asyncio.Event(), delay)
 
     async def wait(self, event: asyncio.Event, delay: float) -> None:
-        """Returns once `event` is set, and sets it after `delay` seconds."""
+        """Waits until `event` is set. After `delay` seconds it sets the event itself."""
         timer = self.call_later(delay, event.set)
         try:
             await event.wait()

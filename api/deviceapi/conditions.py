@@ -19,18 +19,20 @@ class HasConditions(Protocol):
 
 
 def find_condition(obj: HasConditions, type: str) -> Condition | None:
-    """The object's condition of that type, if it has one."""
+    """Returns the object's condition of that type, or None."""
     return next((condition for condition in obj.status.conditions if condition.type == type), None)
 
 
 def is_condition_true(obj: HasConditions, type: str) -> bool:
-    """Whether the condition is there and True. An absent or Unknown one is neither true nor false."""
-    return (condition := find_condition(obj, type)) is not None and condition.status == "True"
+    """Returns whether the condition is present and True. An absent or Unknown one is neither true nor false."""
+    condition = find_condition(obj, type)
+    return condition is not None and condition.status == "True"
 
 
 def is_condition_false(obj: HasConditions, type: str) -> bool:
-    """Whether the condition is there and False."""
-    return (condition := find_condition(obj, type)) is not None and condition.status == "False"
+    """Returns whether the condition is present and False."""
+    condition = find_condition(obj, type)
+    return condition is not None and condition.status == "False"
 
 
 def set_condition(obj: HasConditions, condition: Condition) -> bool:
@@ -42,7 +44,7 @@ def set_condition(obj: HasConditions, condition: Condition) -> bool:
     elif new.last_transition_time is None:
         new.last_transition_time = datetime.now(UTC)
     if old is not None and not new.writer:
-        new.writer = old.writer  # It is the server's to fill in, so its absence is no change.
+        new.writer = old.writer  # The server fills in the writer, so leaving it out is not a change.
     if old is None:
         obj.status.conditions.append(new)
     else:

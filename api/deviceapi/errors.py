@@ -31,7 +31,7 @@ __all__ = [
 
 
 class ApiError(Exception):
-    """The base of every error here, and itself the error for a server that failed in an unforeseen way."""
+    """This is the base of every error here. It is raised itself when the server fails in an unforeseen way."""
 
     code: ClassVar[str] = "INTERNAL"
     """The name of the gRPC status that carries this error."""
@@ -62,7 +62,7 @@ class Expired(ApiError):
 
 
 class Invalid(ApiError):
-    """The request breaks a rule, and would again."""
+    """The request breaks a rule. Retrying it unchanged will not help."""
 
     code = "INVALID_ARGUMENT"
 

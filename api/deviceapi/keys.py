@@ -8,7 +8,7 @@ DEFAULT_NAMESPACE = "default"
 
 
 class ObjectKey(NamedTuple):
-    """Names one object of a kind. Objects that are not namespaced, such as GPUs, are in "default"."""
+    """A key names one object of a kind. Objects that are not namespaced, such as GPUs, are in "default"."""
 
     name: str
     namespace: str = DEFAULT_NAMESPACE
@@ -18,5 +18,5 @@ class ObjectKey(NamedTuple):
 
 
 def key_of(obj: Any) -> ObjectKey:
-    """Serves our objects, their wire messages and the `kubernetes` package's alike."""
+    """Returns the key of one of our objects, of its wire message, or of an object of the `kubernetes` package."""
     return ObjectKey(obj.metadata.name, obj.metadata.namespace or DEFAULT_NAMESPACE)

@@ -20,7 +20,7 @@ T = TypeVar("T", bound=Object)
 
 
 def to_manifest(obj: Object) -> dict[str, Any]:
-    """The object as plain values, ready for `json.dump` or `yaml.safe_dump`. Fields at their defaults are left out."""
+    """Returns the object as plain values, for `json.dump` or `yaml.safe_dump`. It omits fields at their defaults."""
     return to_json(obj._kind, to_wire(obj))
 
 
@@ -37,7 +37,7 @@ def from_manifest(kind: type[T], manifest: Mapping[str, Any]) -> T:
 
 
 def _with_durations_in_seconds(message: Descriptor, value: Any, name: str) -> Any:
-    """People write 10m, as for Kubernetes, and protobuf reads only 600s. Any other mistake is left for it to name."""
+    """Rewrites Kubernetes' durations, such as 10m, as protobuf's 600s. Protobuf's parser reports any other mistake."""
     if message.full_name == "google.protobuf.Duration":
         if not isinstance(value, str) or re.fullmatch("-?[0-9.]+s?", value):
             return value

@@ -1,4 +1,8 @@
-"""What generated dataclasses are built on. Users need only `Object`, to annotate code that takes any kind."""
+"""The base classes and helpers of generated dataclasses.
+
+Users need only `Object`, to annotate code that takes any kind. A "wire" message is the protobuf message that a
+dataclass is converted to and from.
+"""
 
 import dataclasses
 import datetime
@@ -28,7 +32,7 @@ unknown_fields = UnknownFieldSet
 
 
 class Message(betterproto2.Message):
-    """A betterproto2 message that parses through upb and its generated converters, many times faster."""
+    """This betterproto2 message parses through protobuf's C parser and generated converters, which is much faster."""
 
     _wire_class: ClassVar[type[Any]]
 
@@ -62,7 +66,7 @@ class Message(betterproto2.Message):
 
 
 class Object(Message):
-    """An object of any kind, such as a `Gpu`."""
+    """This is the base class of every kind's objects, such as `Gpu`."""
 
     _kind: ClassVar[Kind]
 
@@ -86,12 +90,13 @@ def to_wire(message: Message) -> Any:
 
 
 def message_field(number: int, default_factory: Callable[[], Any]) -> Any:
-    """A field that holds an empty message where betterproto2's own would hold None."""
+    """Declares a field that defaults to an empty message, where betterproto2's own would default to None."""
     metadata = betterproto2.field(number, betterproto2.TYPE_MESSAGE).metadata
     return dataclasses.field(default_factory=default_factory, metadata=metadata)
 
 
 def unknown_bytes(wire: WireMessage) -> bytes:
+    """Serializes the fields that our schema does not know, so that a read-modify-write keeps them."""
     rest = type(wire).FromString(wire.SerializeToString())
     for field, _ in rest.ListFields():
         rest.ClearField(field.name)
@@ -116,7 +121,8 @@ def read_timestamp(wire: timestamp_pb2.Timestamp) -> datetime.datetime:
     return _time_at(wire.seconds, wire.nanos)
 
 
-# Most of an object's times are the same in each of its versions. cachetools' look-up would cost more than a new time.
+# Most of an object's times repeat in each of its versions. This is not cachetools, whose look-up would cost more than
+# making a new datetime.
 @functools.lru_cache(4096)
 def _time_at(seconds: int, nanos: int) -> datetime.datetime:
     return _EPOCH + datetime.timedelta(0, seconds, nanos // 1000)
@@ -131,7 +137,7 @@ def write_timestamp(value: datetime.datetime, wire: timestamp_pb2.Timestamp) -> 
 
 
 class _Wrapper:
-    """Lets betterproto2's own `load`, `to_dict` and `from_dict` handle a datetime or timedelta field."""
+    """A wrapper lets betterproto2's own `load`, `to_dict` and `from_dict` handle a datetime or timedelta field."""
 
     _wire_class: ClassVar[type[Any]]
     read: ClassVar[Callable[[Any], Any]]
@@ -142,17 +148,20 @@ class _Wrapper:
 
     @classmethod
     def from_wrapped(cls, value: Any) -> Self:
-        cls.write(value, (new := cls()).wire)
+        new = cls()
+        cls.write(value, new.wire)
         return new
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        (new := cls()).wire.ParseFromString(data)
+        new = cls()
+        new.wire.ParseFromString(data)
         return new
 
     @classmethod
     def from_dict(cls, text: str, **_: object) -> Self:
-        (new := cls()).wire.FromJsonString(text)
+        new = cls()
+        new.wire.FromJsonString(text)
         return new
 
     def to_wrapped(self) -> Any:

@@ -1,4 +1,4 @@
-"""Naming an object's owners in memory. The server deletes an object once they are all gone."""
+"""Setting an object's owner references in memory. The server deletes an object once all its owners are gone."""
 
 from deviceapi.errors import Invalid
 from deviceapi.keys import DEFAULT_NAMESPACE

@@ -1,4 +1,4 @@
-"""What generated wire modules are built on. For generated code only."""
+"""The descriptor pool, and the descriptions of kinds and RPCs, that generated wire modules use. It is not for users."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from google.protobuf import descriptor_pool, duration_pb2, empty_pb2, message_fa
 
 __all__ = ["Kind", "add_file", "message_class"]
 
-# Not the default pool, where a user's own copy of NVIDIA's or the kubelet's schema would collide with ours.
+# In protobuf's default pool, a user's own copy of NVIDIA's or the kubelet's schema would collide with ours.
 POOL = descriptor_pool.DescriptorPool()
 _NO_SIDE_EFFECTS = 1  # A value of MethodOptions.IdempotencyLevel.
 
@@ -32,7 +32,7 @@ def add_file(serialized: bytes, *, code_format: int = 1) -> None:
 
 
 def message_class(full_name: str) -> type[Any]:
-    """The class of a message in our pool."""
+    """Returns the class of a message in our pool."""
     return message_factory.GetMessageClass(POOL.FindMessageTypeByName(full_name))
 
 
@@ -42,13 +42,15 @@ for _module in (duration_pb2, empty_pb2, timestamp_pb2):
 
 @dataclass(frozen=True)
 class Rpc:
+    """This describes one gRPC method of a kind's service."""
+
     service: str
     name: str
     request: type[Any]
     response: type[Any]
     streams: bool
     is_query: bool = False
-    """Whether it is a further RPC that only reads."""
+    """Whether it is a custom RPC that only reads: a `+genclient:query`."""
 
     @cached_property
     def path(self) -> str:
@@ -64,7 +66,7 @@ def find_rpc(service: str, name: str, pool: descriptor_pool.DescriptorPool = POO
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Kind:
-    """All that the generic client, store and service need to know about one kind."""
+    """This describes one kind, with all that the generic client, store and service need to know about it."""
 
     group: str
     version: str
@@ -74,10 +76,10 @@ class Kind:
     has_conditions: bool
     message: type[Any]
     field: str
-    """What requests and responses call the object. They call its list `{field}_list`."""
+    """The name of the field that holds the object in requests and responses. A list is in `{field}_list`."""
     service: str
     rpc_names: Mapping[str, str]
-    """By verb."""
+    """The name of each verb's RPC."""
     pool: descriptor_pool.DescriptorPool = POOL
 
     @cached_property
@@ -86,14 +88,14 @@ class Kind:
 
     @property
     def api_version(self) -> str:
-        """As in a manifest."""
+        """The `apiVersion` of its manifests."""
         return f"{self.group}/{self.version}"
 
     @cached_property
     def resource(self) -> str:
-        """Unique among kinds, and their key on disk: gpus.v1alpha1.device.nvidia.com."""
+        """The kind's unique name, under which its objects are stored, such as gpus.v1alpha1.device.nvidia.com."""
         return f"{self.plural}.{self.version}.{self.group}"
 
     def has_field(self, name: str) -> bool:
-        """Whether its objects have a spec, or a status."""
+        """Returns whether its objects have this top-level field, such as spec or status."""
         return name in self.message.DESCRIPTOR.fields_by_name

@@ -46,12 +46,14 @@ _LabelTest = Callable[[Mapping[str, str]], bool]
 
 
 def matches_labels(selector: str, labels: Mapping[str, str]) -> bool:
-    """Whether the labels satisfy a selector such as `pool in (a, b),!spare`. A malformed one raises `Invalid`."""
+    """Returns whether the labels match a selector such as `pool in (a, b),!spare`. A malformed one raises `Invalid`."""
     return all(test(labels) for test in _parse_labels(selector))
 
 
 @dataclass(frozen=True)
 class _FieldTest:
+    """This is one term of a field selector. Calling it tests an object."""
+
     path: str
     attributes: tuple[str, ...]
     default: object
@@ -73,7 +75,7 @@ class _FieldTest:
 
 
 class Selector:
-    """Both selectors of a list or watch. It tests dataclasses and wire messages alike."""
+    """A selector combines the label and field selectors of a list or watch. It tests dataclasses and wire messages."""
 
     def __init__(self, kind: Kind, labels: str = "", fields: str = "") -> None:
         self.labels = labels

@@ -43,7 +43,7 @@ def resolve_in(root: Path, path: str) -> str:
         except OSError:
             resolved = candidate
             continue
-        links = links + 1
+        links += 1
         if links > _MAX_LINKS:
             return path
         resolved = "/" if target.startswith("/") else resolved
@@ -52,12 +52,12 @@ def resolve_in(root: Path, path: str) -> str:
 
 
 def path_in(root: Path, path: str) -> Path:
-    """Where this process finds what `path` leads to within `root`."""
+    """Resolves `path` within `root`, and returns a path that this process can open."""
     return root / resolve_in(root, path).lstrip("/")
 
 
 def find_driver_root(host_root: Path, configured: str) -> str:
-    """Returns a path on the host. The default, `/`, gives way to another usual place that has the driver."""
+    """Returns the driver root's path on the host. If `configured` is the default, `/`, it searches the usual places."""
     if configured != "/":
         return configured
     candidates = [*_reported_by_the_operator(host_root), *_USUAL_ROOTS]
@@ -86,7 +86,7 @@ def _reported_by_the_operator(host_root: Path) -> list[str]:
 
 
 def _nvml_in_the_loaders_cache(root: Path) -> list[str]:
-    """NVIDIA's runtime looks there too, and so finds a driver in a distribution's own folder."""
+    """Searches ld.so.cache, as NVIDIA's runtime does, which finds a driver in a distribution's own folder."""
     with contextlib.suppress(OSError):
         strings = os.fsdecode(path_in(root, "/etc/ld.so.cache").read_bytes()).split("\0")
         return [each for each in strings if each.startswith("/") and each.endswith(f"/{NVML_LIBRARY}")]

@@ -1,15 +1,15 @@
-"""Questions about protobuf descriptors."""
+"""Helpers that inspect protobuf descriptors."""
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 
 def is_repeated(field: FieldDescriptor) -> bool:
-    # The one spelling that protobuf 5, 6 and 7 share: `label` is gone from 7, and `is_repeated` is not in 5.
+    # Only this test works in protobuf 5, 6 and 7: `label` is gone from 7, and `is_repeated` is not in 5.
     return isinstance(field.default_value, list)
 
 
 def map_value(field: FieldDescriptor) -> FieldDescriptor | None:
-    """The field that describes a map's values, or None if this is no map."""
+    """Returns the field that describes a map's values, or None if this field is not a map."""
     entry = field.message_type
     return entry.fields_by_name["value"] if entry and entry.GetOptions().map_entry else None
 

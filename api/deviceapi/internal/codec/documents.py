@@ -18,9 +18,9 @@ MAX_VALUES = 200_000
 
 
 def read_documents(source: str, on_duplicate_key: Callable[[str], None] | None = None) -> list[Any]:
-    """The documents of a file, or of standard input for "-", less the empty ones. Any trouble raises `Invalid`.
+    """Returns the non-empty documents of a file, or of standard input for "-". Any failure raises `Invalid`.
 
-    A key given twice is ambiguous, and so an error, unless the caller would rather hear of it and take the last.
+    A duplicate key is ambiguous, and so an error. With `on_duplicate_key` it is reported there, and the last one wins.
     """
     name = "standard input" if source == "-" else source
     try:
@@ -43,17 +43,17 @@ def read_documents(source: str, on_duplicate_key: Callable[[str], None] | None =
         raise Invalid(f"{name}, byte {error.position}: not UTF-8 text ({error.reason}); save it as UTF-8") from None
     except ValueError as error:
         raise Invalid(f"{name}: {error}") from None
-    except (LookupError, AttributeError):  # From the loader, for such as `!!bool x`.
+    except (LookupError, AttributeError):  # The loader raises these for input such as `!!bool x`.
         raise Invalid(f"{name}: a value does not fit its !! tag") from None
 
 
 def to_yaml(documents: Iterable[Any], *, sort_keys: bool = False) -> str:
-    """Plain values as YAML that means the same to Python and to Go, which kubectl and Helm are written in."""
+    """Writes YAML that means the same to Python and to Go, which kubectl and Helm are written in."""
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=sort_keys, width=120)
 
 
 class _Loader(yaml.CSafeLoader):
-    """Like Go's, it has no numbers in base 60: 0000:17:00.0 is a PCI address, and 1:0 a MIG device."""
+    """Like Go's, this loader reads no base-60 numbers: 0000:17:00.0 is a PCI address, and 1:0 a MIG device."""
 
     def resolve(self, kind: type[yaml.Node], value: str | None, implicit: object) -> str:
         tag: str = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
@@ -61,7 +61,7 @@ class _Loader(yaml.CSafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """Also quotes the texts that only Go reads as a boolean, a number or a time: y, n, 1e3, 089, 0o7, 2026-1-2."""
+    """This dumper also quotes strings that only Go reads as a boolean, number or time: y, 1e3, 089, 0o7, 2026-1-2."""
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
         is_doubtful = re.fullmatch(r"[yYnN]|[-+.0-9][-+.,:_ 0-9a-fA-FoOxXtTZ]*", text)
@@ -88,6 +88,8 @@ def _hint(data: bytes, error: yaml.MarkedYAMLError) -> str:
 
 @dataclass
 class _Collection:
+    """This is a YAML mapping or sequence that `_inspect` has entered and not yet left."""
+
     anchor: str | None
     values_before: int
     is_mapping: bool
@@ -96,7 +98,7 @@ class _Collection:
 
 
 def _inspect(events: Iterable[Any]) -> list[str]:
-    """Refuses what would exhaust the loader or its caller, aliases expanded, and lists the keys given twice."""
+    """Returns the duplicate keys. Raises ValueError if the document is too deep or too large once aliases expand."""
     open_collections: list[_Collection] = []
     sizes: dict[str | None, int] = {}
     duplicates = []

@@ -38,7 +38,7 @@ def from_json(kind: Kind, document: object) -> Any:
 
 
 def _with_plain_integers(message: Descriptor, fields: dict[str, Any]) -> dict[str, Any]:
-    """Protobuf's JSON quotes 64-bit integers, and Kubernetes' does not. It also leaves maps in no fixed order."""
+    """Unquotes 64-bit integers, as Kubernetes' JSON has them, and sorts maps, which protobuf leaves unordered."""
     for field in message.fields:
         value = fields.get(field.json_name)
         if value is None:

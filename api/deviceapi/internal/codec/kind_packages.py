@@ -1,4 +1,4 @@
-"""The packages that a `--kind` flag names."""
+"""The error for a `--kind` package that does not load, which the server and device-ctl share."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Kinds as data, for a server or a client that does not have their generated code."""
+"""Converts kinds to and from protobuf descriptors, for a server or a client that lacks their generated code."""
 
 import re
 from collections import defaultdict
@@ -16,7 +16,7 @@ from deviceapi.internal.vocabulary import BUILT_IN_PACKAGE
 from deviceapi.runtime import POOL, Kind
 from deviceapi.wire.device_v1alpha1 import KindDescription, KindSet, KindSets
 
-# All that a kind's files may import, besides each other.
+# A kind's .proto files may import only these, and each other.
 _SHARED_FILES = (
     *(f"google/protobuf/{name}.proto" for name in ("duration", "empty", "timestamp")),
     "device/v1alpha1/meta.proto",
@@ -25,7 +25,7 @@ _RESERVED_PACKAGES = (f"{BUILT_IN_PACKAGE}.", "grpc.")
 
 
 def describe_kinds(kinds: Iterable[Kind]) -> KindSets:
-    """Those that are not built in."""
+    """Describes the kinds that are not built in."""
     by_pool = defaultdict(list)
     for kind in kinds:
         if not kind.service.startswith(_RESERVED_PACKAGES):
@@ -60,7 +60,7 @@ def _describe(kinds: Iterable[Kind]) -> KindSet:
 
 
 def load_kinds(described: KindSet) -> list[Kind]:
-    """Into a descriptor pool of their own, since no file of a pool can ever be replaced. Raises Invalid."""
+    """Loads the kinds into a new descriptor pool, since a pool's files can never be replaced. Raises Invalid."""
     pool = descriptor_pool.DescriptorPool()
     try:
         for file in (*(POOL.FindFileByName(name).serialized_pb for name in _SHARED_FILES), *described.files):
@@ -77,9 +77,9 @@ def _kind(described: KindDescription, pool: descriptor_pool.DescriptorPool) -> K
     if described.service.startswith(_RESERVED_PACKAGES):
         raise Invalid(f"{described.service} is in a package of the server's own")
     message = pool.FindMessageTypeByName(described.message)
-    if _held(message, "metadata") != pool.FindMessageTypeByName(f"{BUILT_IN_PACKAGE}.ObjectMeta"):
+    if _field_type(message, "metadata") != pool.FindMessageTypeByName(f"{BUILT_IN_PACKAGE}.ObjectMeta"):
         raise Invalid(f"{message.name} has no ObjectMeta")
-    status = _held(message, "status")
+    status = _field_type(message, "status")
     condition = pool.FindMessageTypeByName(f"{BUILT_IN_PACKAGE}.Condition")
     kind = Kind(
         group=described.group,
@@ -87,7 +87,7 @@ def _kind(described: KindDescription, pool: descriptor_pool.DescriptorPool) -> K
         name=message.name,
         plural=described.plural,
         namespaced=described.namespaced,
-        has_conditions=status is not None and _held(status, "conditions", repeated=True) == condition,
+        has_conditions=status is not None and _field_type(status, "conditions", repeated=True) == condition,
         message=GetMessageClass(message),
         field=described.field,
         service=described.service,
@@ -98,11 +98,12 @@ def _kind(described: KindDescription, pool: descriptor_pool.DescriptorPool) -> K
         raise Invalid(f"{message.name} needs verbs, each with an RPC of its own")
     holders = [rpc.request for verb, rpc in kind.rpcs.items() if verb in ("create", "update", "update_status")]
     holders += [rpc.response for verb, rpc in kind.rpcs.items() if verb == "get"]
-    if any(_held(each.DESCRIPTOR, kind.field) != message for each in holders):
+    if any(_field_type(each.DESCRIPTOR, kind.field) != message for each in holders):
         raise Invalid(f"the RPCs of {message.name} do not hold it in the field {quote(kind.field)}")
     return kind
 
 
-def _held(message: Descriptor, name: str, *, repeated: bool = False) -> Descriptor | None:
+def _field_type(message: Descriptor, name: str, *, repeated: bool = False) -> Descriptor | None:
+    """Returns the message type of the named field, or None if there is no such field of that shape."""
     field = message.fields_by_name.get(name)
     return field.message_type if field and is_repeated(field) == repeated else None

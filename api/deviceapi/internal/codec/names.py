@@ -23,7 +23,7 @@ def check_name(name: str, field: str) -> None:
 
 
 def name_from(text: str) -> str:
-    """Cut to a name's length, with '-' for each character that a name cannot have."""
+    """Cuts the text to a name's length, with '-' for each character that a name cannot have."""
     return re.sub(f"[^{_NAME_CHARACTERS}]", "-", text[:_LONGEST_NAME])
 
 
@@ -33,7 +33,7 @@ def check_namespace(namespace: str, field: str) -> None:
 
 
 def check_qualified_name(name: str, field: str) -> None:
-    """The form of a label's key, an annotation's key and a condition's type."""
+    """Checks the form that a label's key, an annotation's key and a condition's type must have."""
     if not _QUALIFIED.fullmatch(name):
         raise Invalid(f"{field}: {quote(name)} must be {_WORD_RULE}, after an optional prefix such as example.com/")
 

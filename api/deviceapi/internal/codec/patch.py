@@ -18,11 +18,13 @@ from deviceapi.runtime import Kind
 MAX_PATCH_BYTES = 256 * 1024
 MAX_PATCH_DEPTH = 32
 MAX_PATCH_OPERATIONS = 256
-# A patch's cost goes by its values, not its bytes.
+# The time to apply a patch depends on its number of values, not on its size.
 MAX_PATCH_VALUES = 10_000
 
 
 class Patch:
+    """This is a parsed patch of either type. The constructor raises Invalid if it is malformed or past a limit."""
+
     def __init__(self, text: str) -> None:
         size = len(text.encode())
         if size > MAX_PATCH_BYTES:
@@ -42,13 +44,14 @@ class Patch:
 
     @property
     def is_conditional(self) -> bool:
-        """Whether it shows that its writer has read the object: by a test, or by naming a version."""
+        """Whether the patch has a `test` operation or a resource version, and so its writer has read the object."""
         if self.is_merge:
-            return isinstance(metadata := self._body.get("metadata"), dict) and bool(metadata.get("resourceVersion"))
+            metadata = self._body.get("metadata")
+            return isinstance(metadata, dict) and bool(metadata.get("resourceVersion"))
         return any(isinstance(operation, dict) and operation.get("op") == "test" for operation in self._body)
 
     def apply(self, kind: Kind, current: Any) -> Any:
-        """A patched copy of `current`."""
+        """Returns a patched copy of `current`."""
         document = to_json(kind, current)
         # Empty maps and lists are not on the wire, but a patch must be able to add to them.
         for key in ("labels", "annotations"):
@@ -56,7 +59,7 @@ class Patch:
         if kind.has_conditions:
             document.setdefault("status", {}).setdefault("conditions", [])
         before = copy.deepcopy(document)
-        after = merge(document, self._body) if self.is_merge else self._operate(document)
+        after = merge(document, self._body) if self.is_merge else self._apply_operations(document)
         _drop_unchanged(current.DESCRIPTOR, before, after)
         unpatched = from_json(kind, before)
         patched = from_json(kind, after)
@@ -65,7 +68,7 @@ class Patch:
         _carry_changes(unpatched, patched, result)
         return result
 
-    def _operate(self, document: Any) -> Any:
+    def _apply_operations(self, document: Any) -> Any:
         values = self._values
         copied_bytes = 0
         for number, operation in enumerate(self._body, 1):
@@ -74,11 +77,11 @@ class Patch:
             moved = _moved_by(operation, document)
             if moved is not None:
                 values = _count_values(moved, values, depth=str(operation.get("path")).count("/"))
-                copied_bytes = copied_bytes + len(json.dumps(moved))
+                copied_bytes += len(json.dumps(moved))
                 if copied_bytes > 2 * MAX_PATCH_BYTES:
                     raise Invalid(f"{where} copies or moves past the limit of {2 * MAX_PATCH_BYTES} bytes of JSON")
             try:
-                # By way of text, so that the document never shares a value with the patch.
+                # Pass the operation as text, so that the document never shares a value with the patch.
                 document = jsonpatch.apply_patch(document, json.dumps([operation]), in_place=True)
             except jsonpatch.JsonPatchTestFailed:
                 raise Conflict(f"{where}, a test of {quote(operation['path'])}, failed") from None
@@ -94,7 +97,7 @@ class Patch:
 
 
 def merge(target: Any, patch: Any) -> Any:
-    """A merge patch, on JSON values. The result shares with `target` what it does not change."""
+    """Applies a merge patch to JSON values. The result shares its unchanged parts with `target`."""
     if not isinstance(patch, dict):
         return patch
     merged = dict(target) if isinstance(target, dict) else {}
@@ -107,13 +110,14 @@ def merge(target: Any, patch: Any) -> Any:
 
 
 def _drop_unchanged(message: Descriptor, before: Any, after: Any) -> None:
-    """Parsing a long string holds the interpreter throughout, even on a thread."""
+    """Removes equal fields from both documents, because parsing a long string holds the GIL, even on a thread."""
     if not (isinstance(before, dict) and isinstance(after, dict)):
         return
     for field in message.fields:
         key = field.json_name
-        has_a_rival = field.containing_oneof or (field.name != key and field.name in after)
-        if has_a_rival or key not in before or key not in after:
+        # The parser must see a field that can clash with another: a oneof's member, or one given in both spellings.
+        may_clash = field.containing_oneof or (field.name != key and field.name in after)
+        if may_clash or key not in before or key not in after:
             continue
         if json.dumps(before[key]) == json.dumps(after[key]):  # To Python, true equals 1.
             del before[key], after[key]
@@ -140,7 +144,7 @@ def _carry_changes(before: Any, after: Any, result: Any) -> None:
 
 
 def _moved_by(operation: Any, document: Any) -> Any | None:
-    """None also for a malformed operation, which applying it reports."""
+    """Returns the value that a copy or move takes. A malformed operation gives None, and fails when it is applied."""
     if isinstance(operation, dict) and operation.get("op") in ("copy", "move"):
         with contextlib.suppress(jsonpointer.JsonPointerException, TypeError, LookupError):
             found = jsonpointer.resolve_pointer(document, operation["from"])
@@ -149,11 +153,11 @@ def _moved_by(operation: Any, document: Any) -> Any | None:
 
 
 def _count_values(value: Any, so_far: int = 0, depth: int = 0) -> int:
-    """Adds those in `value`, which lies at that depth. Raises Invalid past either limit."""
+    """Returns `so_far` plus the number of values in `value`, which lies at `depth`. Raises Invalid past a limit."""
     level = [value]
     for _ in range(depth, MAX_PATCH_DEPTH + 1):
         containers = [each for each in level if isinstance(each, dict | list)]
-        so_far = so_far + sum(map(len, containers))
+        so_far += sum(map(len, containers))
         if so_far > MAX_PATCH_VALUES:
             raise Invalid(f"the patch holds, copies and moves more than the limit of {MAX_PATCH_VALUES} values")
         level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]

@@ -1,4 +1,4 @@
-"""JSON values that a cluster has validated, as wire messages. For a fleet's worth, `json_format` is too slow."""
+"""Converts JSON that the cluster has already validated to wire messages. `json_format` is too slow for a fleet."""
 
 import functools
 from collections.abc import Callable
@@ -14,7 +14,7 @@ _Convert = Callable[[Any], Any]
 
 
 def read_message(cls: type[Any], document: dict[str, Any]) -> Any:
-    """Skips unknown keys. A wrong value raises ValueError or TypeError. It knows no enums, bytes or durations."""
+    """Skips unknown keys. A wrong value raises ValueError or TypeError. It cannot read enums, bytes or durations."""
     return cls(**_reader(cls.DESCRIPTOR)(document))
 
 
@@ -42,5 +42,6 @@ def _converter(field: FieldDescriptor) -> _Convert | None:
 
 @functools.lru_cache(4096)
 def _time(text: str) -> dict[str, int]:
-    (time := Timestamp()).FromDatetime(datetime.fromisoformat(text))
+    time = Timestamp()
+    time.FromDatetime(datetime.fromisoformat(text))
     return {"seconds": time.seconds, "nanos": time.nanos}

@@ -2,5 +2,5 @@
 
 
 def revision_of(version: str) -> int:
-    """0 for a version that is not a number, which can then be compared with nothing."""
+    """Returns the version as a number, or 0 if it is not one and so cannot be compared."""
     return int(version) if version.isascii() and version.isdigit() else 0
