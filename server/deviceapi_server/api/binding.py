@@ -1,4 +1,4 @@
-"""What makes one kind differ from another on the server."""
+"""Bindings: the hooks and custom methods that give a kind its own rules on the server."""
 
 import builtins
 import contextlib
@@ -17,7 +17,7 @@ M = TypeVar("M")
 
 
 class ObjectsClient(Generic[M]):
-    """A binding's own kind, as protobuf messages. Each one that it returns is a copy.
+    """A binding reads and writes its own kind through this client. Each protobuf message that it returns is a copy.
 
     Writes are validated, durable and seen by watchers, as a client's are. They do not pass through the binding's
     `admit_` hooks, so a method may do what those refuse to clients.
@@ -27,19 +27,19 @@ class ObjectsClient(Generic[M]):
         self._objects = objects
 
     def get(self, key: ObjectKey, resource_version: str = "") -> M:
-        """The stored object. Raises `NotFound`, or `Conflict` if it is not at a version that is named."""
+        """Returns the stored object. Raises `NotFound`, or `Conflict` if a version is given and it is at another."""
         found: M = self._objects.get(key, resource_version)
         return found
 
     def list(self) -> builtins.list[M]:
-        """Every stored object, by namespace and name."""
+        """Returns every stored object, ordered by namespace and name."""
         return self._objects.list()
 
     async def modify(self, key: ObjectKey, edit: Callable[[M], None], resource_version: str = "") -> M:
         """Has `edit` change the latest state in place, atomically, and returns the result. It raises as `get` does.
 
-        `edit` must not block. If it raises, nothing is written. Only its own argument shows writes that are still on
-        their way to the disk, so a rule over several objects needs a lock around the call.
+        `edit` must not block. If it raises, nothing is written. Its argument includes writes that are not yet on disk,
+        but `get` and `list` do not, so a rule over several objects needs a lock around the call.
         """
         if inspect.iscoroutinefunction(edit):
             raise TypeError("edit runs inside the write, and cannot be async; await what it needs beforehand")
@@ -55,13 +55,13 @@ class ObjectsClient(Generic[M]):
         return message
 
 
-# A binding is made once, in its module, and may serve several servers at once, as in a test run.
+# This is not an attribute of the binding, because one instance may serve several servers at once, as in a test run.
 _serving: ContextVar[ObjectsClient[Any]] = ContextVar("serving")
 
 
 @contextlib.contextmanager
 def serving(objects: "Objects") -> Iterator[None]:
-    """Makes `Binding.objects` these, for the code that runs inside the block."""
+    """Points `Binding.objects` at these objects, for the code that runs inside the block."""
     token = _serving.set(ObjectsClient(objects))
     try:
         yield
@@ -70,7 +70,7 @@ def serving(objects: "Objects") -> Iterator[None]:
 
 
 class Binding(Generic[M]):
-    """Serves one kind. device-codegen writes a subclass for each, which treats its objects as plain data.
+    """A binding holds one kind's rules. device-codegen writes a subclass for each kind, which accepts every write.
 
     The hooks get protobuf messages. They run inside the write, so they must not block; they refuse it by raising one
     of `deviceapi.errors`.
@@ -90,13 +90,13 @@ class Binding(Generic[M]):
         """Checks a new object, and may edit it."""
 
     def admit_update(self, current: M, proposed: M, *, blind: bool) -> None:
-        """Checks any change, and may edit `proposed`. A `blind` one gave a status without naming a version."""
+        """Checks any change, and may edit `proposed`. It is `blind` if it may write the status, with no version."""
 
     def admit_condition(self, current: M, type: str) -> None:
         """Checks that a client may set or remove this condition."""
 
     def has_room_for(self, current: M, condition: Any) -> bool:
-        """Whether this condition may be set past the limits of the object and the store. Grant it to few types."""
+        """Returns whether this condition may be set past the object's and the store's limits. Allow few types."""
         return False
 
     def admit_delete(self, current: M) -> None:

@@ -13,43 +13,46 @@ _STALL_SECONDS = 0.25
 
 
 class ByteSemaphore:
-    """gRPC can neither stop reading a message nor take one back, so the room for it is taken first.
+    """This semaphore counts bytes. Acquire them first, since gRPC can neither stop reading a message nor unsend one.
 
-    Those that wait are served in order, so that small needs cannot starve a large one.
+    Waiters are served in order, so that small requests cannot starve a large one.
     """
 
     def __init__(self, limit: int, purpose: str) -> None:
-        self._limit = self._free = limit
+        self._limit = limit
+        self._free = limit
         self._purpose = purpose
         self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
-        self._moved_at = 0.0
+        self._changed_at = 0.0
 
     def is_stalled_for(self, size: int) -> bool:
-        """Whether there is no room, and those that have it have stopped giving any back."""
-        return not self._has_now(size) and time.monotonic() - self._moved_at > _STALL_SECONDS
+        """Returns whether `size` bytes are not available, and the holders have stopped releasing any."""
+        return not self._is_available(size) and time.monotonic() - self._changed_at > _STALL_SECONDS
 
-    async def take(self, size: int) -> None:
-        if self._has_now(size):
-            self._free = self._free - size
-            self._moved_at = time.monotonic()
+    async def acquire(self, size: int) -> None:
+        """Waits for `size` bytes. Raises Unavailable after `WAIT_SECONDS`."""
+        if self._is_available(size):
+            self._free -= size
+            self._changed_at = time.monotonic()
             return
-        self._waiting.append((size, granted := asyncio.get_running_loop().create_future()))
+        granted = asyncio.get_running_loop().create_future()
+        self._waiting.append((size, granted))
         try:
             async with asyncio.timeout(WAIT_SECONDS):
                 await granted
         except (TimeoutError, asyncio.CancelledError) as error:
-            self.give_back(0 if granted.cancelled() else size)
+            self.release(0 if granted.cancelled() else size)
             if isinstance(error, asyncio.CancelledError):
                 raise
             raise Unavailable(
                 f"the limit of {self._limit} bytes of {self._purpose} on this socket is reached; try again"
             ) from None
 
-    def give_back(self, size: int) -> None:
-        """A negative size is an overdraft, which later callers wait out."""
+    def release(self, size: int) -> None:
+        """Frees `size` bytes. A negative size takes more without waiting, and later callers wait for the excess."""
         if size:
-            self._free = self._free + size
-            self._moved_at = time.monotonic()
+            self._free += size
+            self._changed_at = time.monotonic()
         while self._waiting:
             wanted, granted = self._waiting[0]
             if not granted.cancelled():
@@ -60,14 +63,14 @@ class ByteSemaphore:
             self._waiting.popleft()
 
     @contextlib.asynccontextmanager
-    async def taken(self, size: int) -> AsyncIterator[None]:
-        await self.take(size)
+    async def acquired(self, size: int) -> AsyncIterator[None]:
+        await self.acquire(size)
         try:
             yield
         finally:
-            self.give_back(size)
+            self.release(size)
 
-    def _has_now(self, size: int) -> bool:
+    def _is_available(self, size: int) -> bool:
         return not self._waiting and self._fits(size)
 
     def _fits(self, size: int) -> bool:

@@ -1,4 +1,4 @@
-"""The kinds that are served, with all that runs for each. Kinds may come and go while the server runs."""
+"""The set of kinds that are served, which may change while the server runs."""
 
 import asyncio
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from deviceapi.internal.codec.kind_sets import describe_kinds
 from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.runtime import Kind
 from deviceapi_server.api.binding import Binding
-from deviceapi_server.api.collector import Collector
+from deviceapi_server.api.collector import GarbageCollector
 from deviceapi_server.api.expiry import Expiry
 from deviceapi_server.api.methods import bind_methods
 from deviceapi_server.api.service import Service
@@ -20,30 +20,33 @@ from deviceapi_server.system.triggers import Trigger
 
 
 class Catalog(Part):
+    """The catalog adds and removes each kind's RPC handlers, and runs its garbage collection and condition expiry."""
+
     def __init__(self, store: Store, watches: Watches, services: Sequence[Service], clock: Clock) -> None:
         self._store = store
         self._watches = watches
         self._services = services
         self._clock = clock
         self.trigger = Trigger()
-        self.collector = Collector(store, clock)
+        self.collector = GarbageCollector(store, clock)
         self.kinds: dict[str, Kind] = {}
-        """By resource, as are the expiries."""
+        """This and `expiries` are keyed by `Kind.resource`."""
         self.expiries: dict[str, Expiry] = {}
         self._described: bytes | None = None
 
     def serve(self, binding: Binding[Any], *, expires_conditions: bool = True) -> None:
-        """The store must have its kind."""
-        kind = self.kinds[binding.kind.resource] = binding.kind
+        """Starts serving the binding's kind, for which the store must already have a table."""
+        kind = binding.kind
+        self.kinds[kind.resource] = kind
         for service in self._services:
-            service.methods.update(bind_methods([binding], self._store, self._watches, service.share, self._clock))
+            service.methods.update(bind_methods([binding], self._store, self._watches, service.quota, self._clock))
         if kind.has_conditions and expires_conditions:
             self.expiries[kind.resource] = Expiry(binding, self._store, self._clock)
         self.collector.serve(binding)
         self._changed()
 
     def withdraw(self, kind: Kind) -> None:
-        """Its objects stay stored. Every watch is ended, and those of other kinds resume."""
+        """Stops serving the kind, and keeps its objects stored. This ends every watch; those of other kinds resume."""
         del self.kinds[kind.resource]
         for service in self._services:
             for rpc in kind.rpcs.values():
@@ -55,7 +58,7 @@ class Catalog(Part):
         self._changed()
 
     def described(self) -> bytes:
-        """Users' kinds, as encoded KindSets."""
+        """Returns the descriptors of users' kinds, as an encoded KindSets message."""
         if self._described is None:
             self._described = describe_kinds(self.kinds.values()).SerializeToString()
         return self._described
@@ -63,7 +66,7 @@ class Catalog(Part):
     async def run(self) -> None:
         running: dict[Expiry, asyncio.Task[None]] = {}
         async with TaskScope() as tasks:
-            tasks.spawn(self.collector.run(), "Collector")
+            tasks.spawn(self.collector.run(), "GarbageCollector")
             while True:
                 for expiry in running.keys() - self.expiries.values():
                     running.pop(expiry).cancel()

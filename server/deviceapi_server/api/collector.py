@@ -19,12 +19,15 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
 
-_Place = tuple[str, ObjectKey]
-"""An object's kind, as its resource, and its key."""
+_ObjectId = tuple[str, ObjectKey]
+"""This identifies an object among all kinds, by its `Kind.resource` and its key."""
 
 
-class Collector(Part):
-    """It goes by what is stored and keeps no plan, so after a crash the next start finishes the work."""
+class GarbageCollector(Part):
+    """Like Kubernetes' garbage collector, this follows owner references and deletes orphans.
+
+    It works only from the stored objects, so after a crash the next start finishes the work.
+    """
 
     def __init__(self, store: Store, clock: Clock) -> None:
         self._store = store
@@ -32,10 +35,10 @@ class Collector(Part):
         self.trigger = Trigger()
         self._served: dict[str, tuple[Binding[Any], Objects]] = {}
         self._followed: set[str] = set()
-        self._owner_uids: dict[_Place, set[str]] = {}
-        self._dependents: defaultdict[str, set[_Place]] = defaultdict(set)
-        self._suspects: dict[_Place, None] = {}
-        self._must_look_at_all = False
+        self._owner_uids: dict[_ObjectId, set[str]] = {}
+        self._dependents: defaultdict[str, set[_ObjectId]] = defaultdict(set)
+        self._to_check: dict[_ObjectId, None] = {}
+        self._must_scan = False
 
     def serve(self, binding: Binding[Any]) -> None:
         resource = binding.kind.resource
@@ -44,7 +47,7 @@ class Collector(Part):
         if resource not in self._followed:
             self._followed.add(resource)
             objects.subscribe(lambda event: self._follow(resource, event))
-        self._must_look_at_all = True
+        self._must_scan = True
         self.trigger.fire()
 
     def withdraw(self, resource: str) -> None:
@@ -52,16 +55,16 @@ class Collector(Part):
 
     async def run(self) -> None:
         while True:
-            await self.trigger.wait(_RETRY_SECONDS if self._suspects else None)
-            if self._must_look_at_all:
-                self._must_look_at_all = False
-                await self._look_at_all()
-            suspects = self._suspects
-            self._suspects = {}
-            async for place in Pacer().paced(suspects):
-                await self._collect_if_orphaned(place)
+            await self.trigger.wait(_RETRY_SECONDS if self._to_check else None)
+            if self._must_scan:
+                self._must_scan = False
+                await self._scan_all()
+            to_check = self._to_check
+            self._to_check = {}
+            async for object_id in Pacer().paced(to_check):
+                await self._collect_if_orphaned(object_id)
 
-    async def _look_at_all(self) -> None:
+    async def _scan_all(self) -> None:
         for resource, (binding, objects) in list(self._served.items()):
             if binding.kind.rpcs.keys() & {"create", "update", "patch"}:
                 async for key in Pacer().paced(list(objects.keys())):
@@ -72,25 +75,25 @@ class Collector(Part):
             obj = self._served[resource][0].kind.message.FromString(event.data)
             self._note_owners((resource, event.key), None if event.deleted else obj)
             for dependent in self._dependents.get(obj.metadata.uid, ()) if event.deleted else ():
-                self._suspect(dependent)
+                self._enqueue(dependent)
 
-    def _note_owners(self, place: _Place, obj: Any | None) -> None:
-        for uid in self._owner_uids.pop(place, ()):
-            self._dependents[uid].remove(place)
+    def _note_owners(self, object_id: _ObjectId, obj: Any | None) -> None:
+        for uid in self._owner_uids.pop(object_id, ()):
+            self._dependents[uid].remove(object_id)
             if not self._dependents[uid]:
                 del self._dependents[uid]
         if obj is not None and obj.metadata.owner_references:
-            self._owner_uids[place] = {owner.uid for owner in obj.metadata.owner_references}
-            for uid in self._owner_uids[place]:
-                self._dependents[uid].add(place)
-            self._suspect(place)
+            self._owner_uids[object_id] = {owner.uid for owner in obj.metadata.owner_references}
+            for uid in self._owner_uids[object_id]:
+                self._dependents[uid].add(object_id)
+            self._enqueue(object_id)
 
-    def _suspect(self, place: _Place) -> None:
-        self._suspects[place] = None
+    def _enqueue(self, object_id: _ObjectId) -> None:
+        self._to_check[object_id] = None
         self.trigger.fire()
 
-    async def _collect_if_orphaned(self, place: _Place) -> None:
-        resource, key = place
+    async def _collect_if_orphaned(self, object_id: _ObjectId) -> None:
+        resource, key = object_id
         if resource not in self._served:
             return
         binding, objects = self._served[resource]
@@ -104,16 +107,16 @@ class Collector(Part):
         try:
             await objects.delete(key, obj.metadata.resource_version, admit=binding.admit_delete)
         except Unavailable:
-            self._suspects[place] = None
+            self._to_check[object_id] = None
         except (Conflict, NotFound):
-            pass  # That change has made it a suspect again, if it still is one.
+            pass  # The object changed meanwhile, and that change has queued it again if need be.
         except Exception as error:  # A user's binding may raise anything.
             log.warning("%s stays, although its owners are gone: %s", name, error)
         else:
             log.info("Deleted %s, because its owner %s '%s' is gone", name, owners[0].kind, owners[0].name)
 
     def _is_gone(self, owner: Any, namespace: str, is_dependent_namespaced: bool) -> bool:
-        """One that cannot be looked up is not: its kind is not served, or its namespace cannot be told."""
+        """An owner that cannot be looked up is not gone: its kind is not served, or its namespace is unknown."""
         wanted = owner.api_version.rpartition("/")[0], owner.kind
         versions = [
             objects for _, objects in self._served.values() if (objects.kind.group, objects.kind.name) == wanted

@@ -1,4 +1,4 @@
-"""Conditions on wire messages."""
+"""Editing conditions on wire messages, and filling in their writers and transition times."""
 
 from collections.abc import Iterable, MutableSequence
 from datetime import datetime
@@ -13,7 +13,7 @@ def find(conditions: Iterable[Condition], type: str) -> Condition | None:
 
 
 def put(conditions: MutableSequence[Condition], new: Condition) -> None:
-    """Adds or replaces one. Its transition time stays if its status does."""
+    """Adds or replaces a condition. Its transition time is kept if its status is unchanged."""
     old = find(conditions, new.type)
     if old is None:
         conditions.append(new)
@@ -32,32 +32,34 @@ def remove(conditions: MutableSequence[Condition], *types: str) -> None:
 
 
 def sign(previous: Iterable[Condition], conditions: Iterable[Condition], writer: str) -> None:
-    """Names the writer of each condition that changed. One that was only written back stays as it was."""
+    """Sets `writer` on each condition that changed. One that a client only read and wrote back stays as it was."""
     before = {condition.type: condition for condition in previous}
     for condition in conditions:
         old = before.get(condition.type)
-        if old is None or _verdict(old) != _verdict(condition):
+        if old is None or _basic_fields(old) != _basic_fields(condition):
             condition.writer = writer
-        elif condition.writer and _terms(condition) == _terms(old):
+        elif condition.writer and _extra_fields(condition) == _extra_fields(old):
             condition.writer = writer if condition.writer == writer else old.writer
-            _copy_terms(old, condition)
-        elif condition.writer or any(_terms(condition)):
+            _copy_extra_fields(old, condition)
+        elif condition.writer or any(_extra_fields(condition)):
             condition.writer = writer
-        else:  # From a client whose schema ends at the message.
+        else:  # A client with NVIDIA's schema has dropped our fields, so restore them.
             condition.writer = old.writer
-            _copy_terms(old, condition)
+            _copy_extra_fields(old, condition)
 
 
-def _verdict(condition: Condition) -> tuple[str, str, str]:
+def _basic_fields(condition: Condition) -> tuple[str, str, str]:
+    """Returns the fields that NVIDIA's schema has too."""
     return condition.status, condition.reason, condition.message
 
 
-def _terms(condition: Condition) -> tuple[object, ...]:
+def _extra_fields(condition: Condition) -> tuple[object, ...]:
+    """Returns the fields that only our schema has, other than the writer."""
     expiry = condition.expire_time.seconds, condition.expire_time.nanos // 1000
     return condition.observed_generation, condition.recommended_action, condition.detail, *expiry
 
 
-def _copy_terms(source: Condition, target: Condition) -> None:
+def _copy_extra_fields(source: Condition, target: Condition) -> None:
     target.observed_generation = source.observed_generation
     target.recommended_action = source.recommended_action
     target.detail = source.detail

@@ -4,13 +4,13 @@ import functools
 
 
 def field(number: int, payload: bytes) -> bytes:
-    """A length-delimited protobuf field, for numbers up to 15."""
+    """Encodes a length-delimited protobuf field. The field's number must be 15 or less."""
     return head(number, len(payload)) + payload
 
 
 @functools.lru_cache(4096)
 def head(number: int, size: int) -> bytes:
-    """What comes before a payload of that size."""
+    """Encodes the tag and the length that come before a payload of that size."""
     encoded = bytearray((number << 3 | 2,))
     while size > 0x7F:
         encoded.append(size & 0x7F | 0x80)

@@ -23,27 +23,30 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 1.0
 
 
-class _Term(NamedTuple):
-    """One expiry that a writer gave a condition."""
+class _Deadline(NamedTuple):
+    """This is one condition's type and expiry time. A renewal makes a different one."""
 
     type: str
     nanoseconds: int
 
     @classmethod
-    def of(cls, condition: Condition) -> "_Term":
+    def of(cls, condition: Condition) -> "_Deadline":
         return cls(condition.type, condition.expire_time.ToNanoseconds())
 
 
 class Expiry(Part):
-    """For one kind. A time is put on the monotonic clock when it is first seen, so setting the time changes nothing."""
+    """This task expires the conditions of one kind.
+
+    An expiry time becomes a monotonic timer when it is first seen, so setting the system's clock does not affect it.
+    """
 
     def __init__(self, binding: Binding[Any], store: Store, clock: Clock) -> None:
         self._binding = binding
         self._objects = Objects(binding.kind, store, clock)
         self._clock = clock
         self.trigger = Trigger(clock)
-        self._timers: dict[ObjectKey, dict[_Term, Timer]] = {}
-        self._expired: dict[ObjectKey, set[_Term]] = {}
+        self._timers: dict[ObjectKey, dict[_Deadline, Timer]] = {}
+        self._expired: dict[ObjectKey, set[_Deadline]] = {}
         self._objects.subscribe(self._follow)
 
     def stop_following(self) -> None:
@@ -69,39 +72,41 @@ class Expiry(Part):
         timers = {}
         for condition in obj.status.conditions if obj else ():
             if condition.status == "True" and condition.HasField("expire_time"):
-                term = _Term.of(condition)
-                timers[term] = earlier.pop(term) if term in earlier else self._start_timer(key, condition)
+                deadline = _Deadline.of(condition)
+                timers[deadline] = earlier.pop(deadline) if deadline in earlier else self._start_timer(key, condition)
         for timer in earlier.values():
             timer.cancel()
         if timers:
             self._timers[key] = timers
 
     def _start_timer(self, key: ObjectKey, condition: Condition) -> Timer:
-        timer = Timer(functools.partial(self._note_expired, key, _Term.of(condition)), self._clock)
+        timer = Timer(functools.partial(self._note_expired, key, _Deadline.of(condition)), self._clock)
         timer.start(max((condition.expire_time.ToDatetime(UTC) - self._clock.now()).total_seconds(), 0))
         return timer
 
-    def _note_expired(self, key: ObjectKey, term: _Term) -> None:
-        self._expired.setdefault(key, set()).add(term)
+    def _note_expired(self, key: ObjectKey, deadline: _Deadline) -> None:
+        self._expired.setdefault(key, set()).add(deadline)
         self.trigger.fire()
 
     async def _write_expiry(self, key: ObjectKey) -> None:
-        terms = self._expired.pop(key)
+        deadlines = self._expired.pop(key)
         admit = functools.partial(self._binding.admit_update, blind=False)
         try:
-            await self._objects.modify(key, lambda obj: _expire(obj.status.conditions, terms), "", admit, limited=False)
+            await self._objects.modify(
+                key, lambda obj: _expire(obj.status.conditions, deadlines), "", admit, limited=False
+            )
         except Unavailable:
-            self._expired.setdefault(key, set()).update(terms)
+            self._expired.setdefault(key, set()).update(deadlines)
         except NotFound:
             pass
         except Exception as error:  # A user's binding may raise anything.
             log.error("The conditions of %s %s cannot expire: %s", self._objects.kind.name, key, error)
 
 
-def _expire(conditions: Sequence[Condition], terms: set[_Term]) -> None:
-    """One that was renewed meanwhile has another term."""
+def _expire(conditions: Sequence[Condition], deadlines: set[_Deadline]) -> None:
+    """Turns the conditions Unknown, except any that was renewed meanwhile and so has another deadline."""
     for condition in conditions:
-        if condition.status == "True" and _Term.of(condition) in terms:
+        if condition.status == "True" and _Deadline.of(condition) in deadlines:
             condition.message = f"{condition.writer or 'its writer'} did not renew it"
             condition.status = "Unknown"
             condition.reason = "Expired"

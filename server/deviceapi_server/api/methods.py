@@ -1,4 +1,4 @@
-"""Gives each RPC of each kind its handler: from a decoded request to an encoded response."""
+"""Finds the handler for each RPC of each kind. A handler takes a decoded request, and returns an encoded response."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -20,6 +20,8 @@ from deviceapi_server.store.store import Store
 
 
 class Method(NamedTuple):
+    """This is one RPC of one kind, with its handler."""
+
     kind: Kind
     verb: str
     rpc: Rpc
@@ -31,25 +33,25 @@ class Method(NamedTuple):
 
 
 def bind_methods(
-    bindings: Sequence[Binding[Any]], store: Store, watches: Watches, share: SocketQuota, clock: Clock
+    bindings: Sequence[Binding[Any]], store: Store, watches: Watches, quota: SocketQuota, clock: Clock
 ) -> dict[str, Method]:
-    """By gRPC's path."""
+    """Returns the methods of the bindings' kinds, keyed by gRPC path."""
     methods = {}
     for binding in bindings:
         objects = Objects(binding.kind, store, clock)
-        reads = Reads(objects, store, watches, share)
+        reads = Reads(objects, store, watches, quota)
         writes = Writes(binding, objects)
         standard = {verb: getattr(reads, verb) for verb in READ_VERBS}
         standard |= {verb: getattr(writes, verb) for verb in WRITE_VERBS}
         for verb, rpc in binding.kind.rpcs.items():
-            further = _call_query if rpc.is_query else _call_custom_method
-            handler = standard.get(verb) or functools.partial(further, binding, objects, verb)
+            custom = _call_query if rpc.is_query else _call_custom_method
+            handler = standard.get(verb) or functools.partial(custom, binding, objects, verb)
             methods[rpc.path] = Method(binding.kind, verb, rpc, handler)
     return methods
 
 
 async def _call_custom_method(binding: Binding[Any], objects: Objects, verb: str, request: Any) -> bytes:
-    """A `+genclient:method`, which the binding defines."""
+    """Calls a `+genclient:method`, which the binding defines."""
     check_readable(request)
     inputs = [request.input] if "input" in request.DESCRIPTOR.fields_by_name else []
     with serving(objects):
@@ -58,7 +60,7 @@ async def _call_custom_method(binding: Binding[Any], objects: Objects, verb: str
 
 
 async def _call_query(binding: Binding[Any], objects: Objects, verb: str, request: Any) -> bytes:
-    """A `+genclient:query`, which the binding defines."""
+    """Calls a `+genclient:query`, which the binding defines."""
     with serving(objects):
         return bytes((await _method_of(binding, verb)(key_of(request))).SerializeToString())
 

@@ -1,4 +1,4 @@
-"""The one way in which objects are written: by clients, by users' bindings, and by the server itself."""
+"""The write path that every write takes, whether from a client, a user's binding or the server itself."""
 
 import uuid
 from collections.abc import Callable, KeysView
@@ -18,7 +18,7 @@ from deviceapi_server.store.history import Event
 from deviceapi_server.store.store import Store
 
 Edit = Callable[[Any], None]
-"""Changes a wire message in place, or raises to refuse the write. It runs inside the write, and must not block."""
+"""An edit changes a wire message in place, or raises to refuse the write. It runs in the write, and must not block."""
 
 
 def _admit_anything(*_: Any) -> None:
@@ -26,13 +26,13 @@ def _admit_anything(*_: Any) -> None:
 
 
 class Objects:
-    """One kind's objects. Writes return the object encoded, once it is on disk.
+    """This reads and writes one kind's objects. A write returns the encoded object, once it is on disk.
 
     Every write takes the same steps, atomically: preconditions, the edit, validation, the caller's `admit`, and then
     the generation and the transition times. No edit can change an object's identity.
 
-    What the server itself knows of the node must be stored whatever clients have done. So its `trusted` writes skip
-    validation and the limits.
+    The server must be able to store the node's state whatever clients have written. So its own writes are `trusted`,
+    and skip validation and the limits.
     """
 
     def __init__(self, kind: Kind, store: Store, clock: Clock, *, trusted: bool = False) -> None:
@@ -60,7 +60,7 @@ class Objects:
         return self._table.objects.keys()
 
     def list(self) -> list[Any]:
-        """By namespace and name."""
+        """Returns every object, ordered by namespace and name."""
         return [self.find(key) for key in self._table.sorted_keys]
 
     def subscribe(self, listener: Callable[[Event], None]) -> None:
@@ -72,7 +72,8 @@ class Objects:
     async def create(self, key: ObjectKey, obj: Any, admit: Edit = _admit_anything) -> bytes:
         if not self.kind.namespaced and key.namespace != DEFAULT_NAMESPACE:
             raise Invalid(f"metadata.namespace: a {self.kind.name} is not namespaced; leave it empty or 'default'")
-        give_identity(obj, key, now := self._clock.now())
+        now = self._clock.now()
+        give_identity(obj, key, now)
         self._sign(None, obj, current_writer.get())
         self._validate(obj)
 
@@ -93,7 +94,10 @@ class Objects:
         *,
         limited: bool = True,
     ) -> bytes:
-        """`admit` gets the current and the proposed object. An edit that is not `limited` must bound itself."""
+        """Edits an existing object. `admit` gets the current and the proposed object, and may raise to refuse.
+
+        Without `limited` the size limits are not checked, so the edit itself must keep the object's growth bounded.
+        """
         writer = current_writer.get()
 
         def change(current: Any | None) -> Any:
@@ -105,13 +109,15 @@ class Objects:
         def change(current: Any | None) -> Any:
             if current is not None:
                 return self._edited(current, edit, _admit_anything, SERVER_WRITER)
-            edit(new := self.kind.message())
-            give_identity(new, key, now := self._clock.now())
+            new = self.kind.message()
+            edit(new)
+            now = self._clock.now()
+            give_identity(new, key, now)
             self._sign(None, new, SERVER_WRITER)
             self._validate(new)
             return self._finished(None, new, now)
 
-        # What the server knows is its own word, even when a client's call has it written sooner.
+        # The writer is always the server, even when a client's call is what triggers this write.
         return await self._store.write(self.kind, key, change, limited=not self._trusted, writer=SERVER_WRITER)
 
     async def delete(self, key: ObjectKey, version: str = "", uid: str = "", admit: Edit = _admit_anything) -> bytes:
@@ -133,7 +139,7 @@ class Objects:
         return await self._write(key, change, limited=False)
 
     def check_version(self, key: ObjectKey, current: Any | None, version: str) -> Any:
-        """Returns `current` if it exists, and is at that version or none is named."""
+        """Returns `current` if it exists, and is at `version` if one is given. Otherwise raises."""
         if current is None:
             raise self._not_found(key)
         if version and version != current.metadata.resource_version:
@@ -156,7 +162,7 @@ class Objects:
         proposed.CopyFrom(current)
         edit(proposed)
         _keep_identity(current.metadata, proposed.metadata)
-        if not self._trusted:  # A GPU that was removed may come back.
+        if not self._trusted:  # The server may call off a deletion, because a GPU that was removed may come back.
             _keep_deletion(current.metadata, proposed.metadata)
         self._sign(current, proposed, writer)
         self._validate(proposed, current, limited=limited)
@@ -193,6 +199,7 @@ class Objects:
 
 
 def give_identity(obj: Any, key: ObjectKey, now: datetime) -> None:
+    """Sets the metadata that the server assigns to a new object."""
     metadata = obj.metadata
     metadata.name, metadata.namespace = key
     metadata.uid = str(uuid.uuid4())

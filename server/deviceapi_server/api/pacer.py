@@ -1,4 +1,4 @@
-"""Spreads the work of readers over time."""
+"""Spreads the work of lists and watches over time, so that it does not block the event loop."""
 
 import asyncio
 import time
@@ -11,11 +11,11 @@ T = TypeVar("T")
 _TURNS_PER_WINDOW = 8
 _WINDOW_SECONDS = 0.002
 TURN_SECONDS = 0.0004
-"""How long one reader may go on selecting."""
+"""A turn is how long one list or watch may run its selector before it yields."""
 
 
 class Pacer:
-    """Lets a few watchers send at once, and the rest a few at a time, in order.
+    """A pacer is a rate limiter: it grants a few turns in each short window, and queues the other callers in order.
 
     A stream message costs about 0.1 ms of the event loop. Waking 200 watchers together would hold the kubelet's calls
     up for tens of milliseconds, and those that wait here make up for it with larger batches.
@@ -27,7 +27,7 @@ class Pacer:
         self._opened_at = 0.0
         self._turns_left = 0
         self._is_in_use = False
-        """Until the readers of this window have let go of the event loop. Their turns may outlast it."""
+        """True until this window's callers have yielded to the event loop. Their turns may outlast the window."""
 
     async def turn(self) -> None:
         loop = asyncio.get_running_loop()
@@ -36,7 +36,7 @@ class Pacer:
                 self._turns_left = 0
                 if not self._is_in_use:
                     self._open_window()
-                    loop.call_soon(self._note_let_go)
+                    loop.call_soon(self._note_yielded)
             if self._turns_left:
                 self._turns_left -= 1
                 return
@@ -45,7 +45,7 @@ class Pacer:
         await self._queue[-1]
 
     async def paced(self, items: Iterable[T]) -> AsyncIterator[T]:
-        """The items, in as many turns as the caller's work on them takes."""
+        """Yields the items, and waits for a new turn whenever the caller's work on them has used one up."""
         turn_ends = 0.0
         for item in items:
             if time.monotonic() > turn_ends:
@@ -58,7 +58,7 @@ class Pacer:
         self._turns_left = _TURNS_PER_WINDOW
         self._is_in_use = True
 
-    def _note_let_go(self) -> None:
+    def _note_yielded(self) -> None:
         self._is_in_use = False
 
     def _release(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -68,12 +68,12 @@ class Pacer:
             if not waiter.cancelled():
                 waiter.set_result(None)
                 self._turns_left -= 1
-        # These run after those that were just woken.
-        loop.call_soon(self._note_let_go)
+        # These callbacks run after the tasks that were just woken.
+        loop.call_soon(self._note_yielded)
         if self._queue:
             loop.call_soon(self._rest, loop)
 
     def _rest(self, loop: asyncio.AbstractEventLoop) -> None:
-        """For at least as long as they worked. gRPC's own thread needs the gaps to hand us the kubelet's calls."""
+        """Pauses for at least as long as the callers worked. gRPC's thread needs the gaps for the kubelet's calls."""
         worked = time.monotonic() - self._opened_at
         loop.call_later(max(_WINDOW_SECONDS - worked, worked * self._rest_to_work), self._release, loop)

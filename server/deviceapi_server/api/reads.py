@@ -14,27 +14,27 @@ from deviceapi_server.store.store import Store
 
 _DEFAULT_BOOKMARK_MS = 5000
 _SHORTEST_BOOKMARK_MS = 50
-# What a list needs for each object while it is being put together.
+# A list needs this much memory for each object while it is being built.
 _LISTING_BYTES = 128
-# From here on, a copy takes a millisecond, and `join` lets go of the interpreter.
+# From this size on a copy takes a millisecond, and `join` releases the GIL, so it is worth a thread.
 _LARGE_BYTES = 1024 * 1024
 
 _Pieces = list[bytes]
 
 
 class Reads:
-    """Each method is named for its verb, takes its request, and gives its encoded responses.
+    """This class handles one kind's read verbs. Each method takes its verb's request, and gives encoded responses.
 
-    Those that yield are resumed once the peer has taken a response, and hold its room until then.
+    The generators are resumed once the client has read a response, and keep its bytes reserved until then.
     """
 
-    def __init__(self, objects: Objects, store: Store, watches: Watches, share: SocketQuota) -> None:
+    def __init__(self, objects: Objects, store: Store, watches: Watches, quota: SocketQuota) -> None:
         self._objects = objects
         self._kind = objects.kind
         self._table = store.tables[objects.kind]
         self._store = store
         self._watches = watches
-        self._share = share
+        self._quota = quota
 
     async def get(self, request: Any) -> bytes:
         upgrade_layout(request)
@@ -44,9 +44,9 @@ class Reads:
         upgrade_layout(request)
         scope = Scope.of(self._kind, request)
         async with contextlib.AsyncExitStack() as until_taken:
-            async with self._share.room_for(Use.SELECTING, _LISTING_BYTES * len(self._table.objects)):
+            async with self._quota.reserve(Use.SELECTING, _LISTING_BYTES * len(self._table.objects)):
                 pieces, size = await self._selected(scope)
-                await until_taken.enter_async_context(self._share.room_for(Use.LISTS, size))
+                await until_taken.enter_async_context(self._quota.reserve(Use.LISTS, size))
             yield await self._joined(pieces, size)
 
     async def _selected(self, scope: Scope) -> tuple[_Pieces, int]:
@@ -54,9 +54,11 @@ class Reads:
         keys = self._table.sorted_keys.copy()
         pieces = [field(1, field(1, b"%d" % self._store.revision))]
         size = len(pieces[0])
-        async for key in self._share.pacer.paced(keys):
-            if scope.holds(key, data := objects[key]):
-                pieces += (item_head := head(2, len(data))), data
+        async for key in self._quota.pacer.paced(keys):
+            data = objects[key]
+            if scope.contains(key, data):
+                item_head = head(2, len(data))
+                pieces += item_head, data
                 size += len(item_head) + len(data)
         pieces.insert(0, head(1, size))
         return pieces, size
@@ -64,14 +66,14 @@ class Reads:
     async def _joined(self, pieces: _Pieces, size: int) -> bytes:
         if size < _LARGE_BYTES:
             return b"".join(pieces)
-        await self._share.turn_for_large(size)
+        await self._quota.wait_to_send_large(size)
         return await asyncio.to_thread(b"".join, pieces)
 
     async def watch(self, request: Any) -> AsyncGenerator[bytes, None]:
         async with self._follow(request, bookmarks=request.opts.allow_watch_bookmarks) as batches:
             async for changes, revision in batches:
                 for type, data in changes:
-                    async with self._share.room_for(Use.EVENTS, len(data)):
+                    async with self._quota.reserve(Use.EVENTS, len(data)):
                         yield type + field(2, data)
                 if not changes:
                     bookmark = self._kind.message()
@@ -81,7 +83,7 @@ class Reads:
     async def watch_batches(self, request: Any) -> AsyncGenerator[bytes, None]:
         async with self._follow(request, bookmarks=True) as batches:
             async for changes, revision in batches:
-                async with self._share.room_for(Use.EVENTS, sum(len(data) for _, data in changes)):
+                async with self._quota.reserve(Use.EVENTS, sum(len(data) for _, data in changes)):
                     events = (field(1, type + field(2, data)) for type, data in changes)
                     yield b"".join([*events, field(2, b"%d" % revision if revision else b"")])
 
@@ -90,4 +92,4 @@ class Reads:
         scope = Scope.of(self._kind, request)
         revision = revision_of(request.opts.resource_version)
         interval = max(request.opts.bookmark_interval_ms or _DEFAULT_BOOKMARK_MS, _SHORTEST_BOOKMARK_MS) / 1000
-        return contextlib.aclosing(self._watches.follow(scope, revision, interval if bookmarks else None, self._share))
+        return contextlib.aclosing(self._watches.follow(scope, revision, interval if bookmarks else None, self._quota))

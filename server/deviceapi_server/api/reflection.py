@@ -11,7 +11,7 @@ from deviceapi_server.api.catalog import Catalog
 
 
 class _Pools:
-    """A kind from a descriptor file has a pool of its own. Each look-up is answered by the first that can."""
+    """This acts as one descriptor pool, and tries each in turn, since a kind from a descriptor file has its own."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -27,6 +27,8 @@ class _Pools:
 
 
 class Reflection(reflection.aio.ReflectionServicer):
+    """gRPC's servicer fixes its services and its pool when it is built. This one follows the catalog."""
+
     def __init__(self, catalog: Catalog, other_services: Sequence[str]) -> None:
         self._catalog = catalog
         self._other_services = other_services

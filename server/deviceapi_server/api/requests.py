@@ -1,4 +1,4 @@
-"""Reads the parts that requests share, in either of the API's layouts."""
+"""Parses the fields that requests share, from clients of either layout of NVIDIA's API."""
 
 import re
 from typing import Any, NamedTuple
@@ -24,7 +24,10 @@ def decode(message: type[Any], data: bytes) -> Any:
 
 
 def upgrade_layout(request: Any) -> None:
-    """The first layout has its options where the namespace now is. They start with a byte that no namespace does."""
+    """Rewrites a request from a client of NVIDIA's first layout, in place.
+
+    That layout has its options in the field where the namespace now is. They start with a byte that no namespace does.
+    """
     if request.namespace.startswith(("\x0a", "\x12")):
         options = decode(FirstLayoutOptions, request.namespace.encode())
         request.namespace = options.namespace
@@ -32,7 +35,7 @@ def upgrade_layout(request: Any) -> None:
 
 
 def key_of(named: Any, prefix: str = "") -> ObjectKey:
-    """The key in a request or in an object's metadata."""
+    """Validates and returns the key in a request, or in an object's metadata."""
     check_name(named.name, f"{prefix}name")
     if named.namespace:
         check_namespace(named.namespace, f"{prefix}namespace")
@@ -46,7 +49,7 @@ def revision_of(version: str) -> int:
 
 
 class Scope(NamedTuple):
-    """The objects that a list or watch is about."""
+    """A scope is the set of objects that a list or watch selects."""
 
     kind: Kind
     namespace: str
@@ -63,7 +66,7 @@ class Scope(NamedTuple):
             raise Invalid(f"a selector has {terms} terms and values; the limit is {MAX_SELECTOR_TERMS}")
         return cls(kind, request.namespace, Selector(kind, labels, fields))
 
-    def holds(self, key: ObjectKey, data: bytes) -> bool:
+    def contains(self, key: ObjectKey, data: bytes) -> bool:
         if self.namespace and key.namespace != self.namespace:
             return False
         return self.selector.selects_all or self.selector.matches(self.kind.message.FromString(data))

@@ -1,4 +1,4 @@
-"""The Device API apart from any transport: bytes in, bytes or an ApiError out."""
+"""The Device API without its transport: it takes a request's bytes, and returns bytes or raises an ApiError."""
 
 import contextlib
 import logging
@@ -17,25 +17,25 @@ from deviceapi_server.system.recorder import Recorder
 log = logging.getLogger(__name__)
 
 BeforeCall = Callable[[Kind, str], Awaitable[None]]
-"""Hears of each call, by kind and verb, and may delay or fail it."""
+"""This hook runs before each call, with its kind and verb, and may delay or fail it."""
 
 
 class Service(Part):
-    """What one socket offers. Every call ends in an answer or an ApiError, and is counted."""
+    """A service dispatches one socket's calls. Every call ends in a response or an ApiError, and is counted."""
 
-    def __init__(self, share: SocketQuota, recorder: Recorder, before_call: BeforeCall | None) -> None:
-        self.share = share
+    def __init__(self, quota: SocketQuota, recorder: Recorder, before_call: BeforeCall | None) -> None:
+        self.quota = quota
         self.methods: dict[str, Method] = {}
-        """By gRPC's path."""
+        """The keys are gRPC paths."""
         self.watchers = 0
         self._recorder = recorder
         self._before_call = before_call
 
     def statistics(self) -> Iterator[Statistic]:
-        yield Statistic("watchers", "Open watches", ("socket",), {(self.share.limits.socket,): self.watchers})
+        yield Statistic("watchers", "Open watches", ("socket",), {(self.quota.limits.socket,): self.watchers})
 
     def check_allowed(self, method: Method) -> None:
-        if self.share.is_read_only and not method.only_reads:
+        if self.quota.is_read_only and not method.only_reads:
             with self._reported(method):
                 raise Forbidden("this socket is read-only; write through the server's main socket")
 
@@ -49,7 +49,7 @@ class Service(Part):
             return response
 
     async def list(self, path: str, data: bytes) -> AsyncGenerator[bytes, None]:
-        """As `call`, for a transport that resumes it once the peer has taken the one answer."""
+        """Yields a list's one response. The transport resumes it once the client has read that, to free its bytes."""
         method = self._find(path)
         async with contextlib.AsyncExitStack() as until_taken:
             with self._reported(method):
@@ -61,14 +61,15 @@ class Service(Part):
         method = self._find(path)
         with self._reported(method):
             request = await self._admit(method, data)
-            if self.watchers >= (limit := self.share.limits.watchers):
+            limit = self.quota.limits.watchers
+            if self.watchers >= limit:
                 raise Unavailable(f"the limit of {limit} watchers on this socket is reached; share an informer")
             self.watchers += 1
             try:
                 async with contextlib.aclosing(method.handler(request)) as responses:
                     async for response in responses:
                         yield response
-                        del response  # Its room has been given back, and the next may be long in coming.
+                        del response  # Its bytes are no longer reserved, and the next response may be far off.
             finally:
                 self.watchers -= 1
 
@@ -79,7 +80,8 @@ class Service(Part):
         return self.methods[path]
 
     async def _admit(self, method: Method, data: bytes) -> Any:
-        if len(data) > (limit := self.share.limits.request_bytes):
+        limit = self.quota.limits.request_bytes
+        if len(data) > limit:
             raise Invalid(f"the request has {len(data)} bytes; the limit is {limit}")
         if self._before_call:
             await self._before_call(method.kind, method.verb)
@@ -87,6 +89,7 @@ class Service(Part):
 
     @contextlib.contextmanager
     def _reported(self, method: Method) -> Iterator[None]:
+        """Records the call's outcome in the metrics, and turns an unexpected exception into a logged ApiError."""
         code = "CANCELLED"
         started = time.monotonic()
         try:

@@ -1,4 +1,4 @@
-"""What the peers of one socket may use of the server. Each socket has its own, so that none can starve another."""
+"""The resources that one socket's clients may use. Each socket has its own quota, so that none can starve another."""
 
 import asyncio
 import contextlib
@@ -12,26 +12,28 @@ from deviceapi_server.api.pacer import Pacer
 _KIB = 1024
 _MIB = 1024 * 1024
 SMALL_BYTES = 64 * _KIB
-"""So much may be unread on each stream, whatever the others do."""
+"""A response up to this size needs no reservation, so it is sent whatever other streams hold."""
 
 
 class Limits(NamedTuple):
+    """These are one socket's limits. docs/objects.md says what happens past each."""
+
     socket: str
     watchers: int
     calls_per_connection: int
-    """A client keeps further ones waiting on its side."""
+    """A client queues further calls on its own side."""
     calls: int
-    """In each lane of `Admission`, as is `call_bytes`."""
+    """This and `call_bytes` apply to each lane of `Admission`."""
     pending_calls: int
     call_bytes: int
     request_bytes: int
     unread_bytes: int
-    """Of lists."""
+    """The limit for `Use.LISTS`."""
     other_bytes: int
-    """For each other `Use`."""
+    """The limit for each other `Use`."""
     large_bytes_per_second: int
     window_bytes: int
-    """What a call may send before it is admitted."""
+    """The bytes that a client may send for a call before it is admitted."""
 
 
 MAIN = Limits(
@@ -63,7 +65,7 @@ READ_ONLY = Limits(
 
 
 class Use(enum.StrEnum):
-    """Each has a room of its own, so that a list which nobody reads holds up no watch."""
+    """This says what memory is reserved for. Each use has its own semaphore, so an unread list blocks no watch."""
 
     LISTS = "unread lists"
     SELECTING = "lists that are being selected"
@@ -72,23 +74,25 @@ class Use(enum.StrEnum):
 
 
 class SocketQuota:
+    """A quota holds one socket's limits, and the semaphores and the pacer that enforce them on reads."""
+
     def __init__(self, *, read_only: bool) -> None:
         self.is_read_only = read_only
         self.limits = READ_ONLY if read_only else MAIN
         self.pacer = Pacer(rest_to_work=3 if read_only else 1)
-        self._rooms = {
+        self._semaphores = {
             use: ByteSemaphore(self.limits.unread_bytes if use is Use.LISTS else self.limits.other_bytes, use)
             for use in Use
         }
         self._large_answers = asyncio.Lock()
         self._next_large_at = 0.0
 
-    def room_for(self, use: Use, size: int) -> contextlib.AbstractAsyncContextManager[None]:
-        """To be held from before an answer is built until the peer has taken it."""
-        return self._rooms[use].taken(size) if size > SMALL_BYTES else contextlib.nullcontext()
+    def reserve(self, use: Use, size: int) -> contextlib.AbstractAsyncContextManager[None]:
+        """Reserves `size` bytes. Hold the reservation from before a response is built until the client has read it."""
+        return self._semaphores[use].acquired(size) if size > SMALL_BYTES else contextlib.nullcontext()
 
-    async def turn_for_large(self, size: int) -> None:
-        """gRPC copies an answer in one piece, on the event loop. That cannot be split up, so it is made rare."""
+    async def wait_to_send_large(self, size: int) -> None:
+        """Rate-limits large responses, because gRPC copies each in one piece, which blocks the event loop."""
         async with self._large_answers:
             await asyncio.sleep(self._next_large_at - time.monotonic())
             self._next_large_at = time.monotonic() + size / self.limits.large_bytes_per_second

@@ -1,4 +1,4 @@
-"""A Service as a gRPC server, with the standard health and reflection services."""
+"""Builds the gRPC server for a Service, with the standard health and reflection services."""
 
 import functools
 from collections.abc import AsyncGenerator, Callable
@@ -27,7 +27,7 @@ _OPTIONS = (
     ("grpc.http2.max_ping_strikes", 0),
     # Probing would widen every call's window to megabytes, which gRPC would fill before we had seen the call.
     ("grpc.http2.bdp_probe", 0),
-    # With it, gRPC refuses calls of a client that keeps to the limit, by counting those that have only just ended.
+    # Overload protection counts calls that have just ended, and so refuses clients that keep to the limit.
     ("grpc.http.overload_protection", 0),
 )
 
@@ -58,14 +58,15 @@ def _handler(service: Service, path: str) -> "grpc.RpcMethodHandler[Any, Any]":
 
 
 class _Handlers(grpc.GenericRpcHandler):
-    """Looks each call up anew, since kinds come and go."""
+    """This looks up the handler at each call, since kinds are added and removed while the server runs."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
         self._known: dict[tuple[str, str], grpc.RpcMethodHandler[Any, Any]] = {}
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":
-        method = self._service.methods.get(path := handler_call_details.method)
+        path = handler_call_details.method
+        method = self._service.methods.get(path)
         if method is None:
             return None
         slot = (path, method.verb)
@@ -75,7 +76,7 @@ class _Handlers(grpc.GenericRpcHandler):
 
 
 class _Health(health.aio.HealthServicer):
-    """Every service is serving for as long as it is there."""
+    """This health service reports each kind's service as SERVING while the kind is in the catalog."""
 
     def __init__(self, catalog: Catalog) -> None:
         super().__init__()
@@ -93,7 +94,8 @@ class _Health(health.aio.HealthServicer):
     async def _catch_up(self) -> None:
         status = health_pb2.HealthCheckResponse
         earlier = self._names
-        self._names = names = {"", *(kind.service for kind in self._catalog.kinds.values())}
+        names = {"", *(kind.service for kind in self._catalog.kinds.values())}
+        self._names = names
         for name in names ^ earlier:
             await self.set(name, status.SERVING if name in names else status.NOT_SERVING)
 
@@ -105,7 +107,8 @@ async def grpc_server(
         return check_list().SerializeToString()
 
     async def list_kinds(_: bytes) -> AsyncGenerator[bytes, None]:
-        async with service.share.room_for(Use.LISTS, len(described := catalog.described())):
+        described = catalog.described()
+        async with service.quota.reserve(Use.LISTS, len(described)):
             yield described
 
     handlers = [
@@ -113,7 +116,7 @@ async def grpc_server(
         grpc.method_handlers_generic_handler(_DIAGNOSTICS, {"RunChecks": grpc_handlers.unary(run_checks)}),
         grpc.method_handlers_generic_handler(_DISCOVERY, {"ListKinds": grpc_handlers.streaming(list_kinds)}),
     ]
-    options = list(_options(service.share.limits).items())
+    options = list(_options(service.quota.limits).items())
     server = grpc.aio.server(handlers=handlers, interceptors=[Admission(service, on_overrun)], options=options)
     health_pb2_grpc.add_HealthServicer_to_server(_Health(catalog), server)
     others = [_DIAGNOSTICS, _DISCOVERY, health.SERVICE_NAME, reflection.SERVICE_NAME]

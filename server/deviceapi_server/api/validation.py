@@ -19,7 +19,8 @@ from deviceapi_server.store.transaction import MAX_OBJECT_BYTES
 MAX_LABELS = 128
 MAX_ANNOTATIONS = 128
 MAX_CONDITIONS = 128
-MAX_FINALIZERS = MAX_OWNERS = 32
+MAX_FINALIZERS = 32
+MAX_OWNERS = 32
 MAX_ENTRIES = 10_000
 MAX_REASON_LENGTH = 1024
 MAX_MESSAGE_LENGTH = 32_768
@@ -33,7 +34,7 @@ _SECONDS = {
 
 
 def check_size(kind: Kind, obj: Any, current: Any | None) -> None:
-    """An object may be past a limit already, by the server's own status or a cordon. Then it only may not grow."""
+    """Checks the size limits. An object that the server's status or a cordon took past one may stay, but not grow."""
     size = obj.ByteSize()
     if size > MAX_OBJECT_BYTES and (current is None or size > current.ByteSize()):
         raise Invalid(f"the {kind.name} would have {size} bytes; the limit is {MAX_OBJECT_BYTES}")
@@ -46,7 +47,7 @@ def check_size(kind: Kind, obj: Any, current: Any | None) -> None:
 
 
 def _count_entries(message: Any) -> int:
-    """The messages in its lists and maps, at any depth. A list that is past the limit by itself is not entered."""
+    """Counts the messages in its lists and maps, at any depth. It does not descend into a list past the limit."""
     count = 0
     for name, shape, has_entries in _message_fields(message.DESCRIPTOR):
         held = getattr(message, name)
@@ -118,7 +119,7 @@ def _check_conditions(conditions: Iterable[Condition]) -> None:
 
 
 def check_readable(message: Any, depth: int = 1) -> None:
-    """Refuses what protobuf carries and clients cannot decode. One such object would break every list."""
+    """Refuses times and nesting that protobuf allows but clients cannot decode. One such object breaks every list."""
     if depth > MAX_DEPTH:
         raise Invalid(f"the object nests deeper than the limit of {MAX_DEPTH} levels")
     for field, time, shape in _fields_to_check(message.DESCRIPTOR):
@@ -139,7 +140,7 @@ def _nanos_fit(time: str, seconds: int, nanos: int) -> bool:
 
 @functools.cache
 def _fields_to_check(message: Descriptor) -> list[tuple[str, str, str]]:
-    """Each field that is a time, or may hold one or nest without end, with the name of its time type and its shape."""
+    """Returns the name, time type and shape of each field that is a time, or may hold one, or may nest without end."""
     fields = []
     for field in message.fields:
         held = _held_message(field)
@@ -150,7 +151,7 @@ def _fields_to_check(message: Descriptor) -> list[tuple[str, str, str]]:
 
 @functools.cache
 def _message_fields(message: Descriptor) -> list[tuple[str, str, bool]]:
-    """Each field that holds messages, with its shape, and whether those hold any in turn."""
+    """Returns the name and shape of each field that holds messages, and whether those hold messages in turn."""
     return [
         (field.name, _shape_of(field), any(map(_held_message, held.fields)))
         for field in message.fields
@@ -164,6 +165,7 @@ def _shape_of(field: FieldDescriptor) -> str:
 
 @functools.cache
 def _may_be_unreadable(message: Descriptor) -> bool:
+    """Returns whether the message type can hold a time, or a recursive type, at any depth."""
     holds: dict[Descriptor, list[Descriptor]] = {}
     pending = [message]
     while pending:

@@ -1,4 +1,4 @@
-"""Watches: every event in order, or an error that says to list again."""
+"""The server's side of a watch. It sends every event in order, or else an error that says to list again."""
 
 import contextlib
 import time
@@ -15,22 +15,27 @@ from deviceapi_server.store.store import Store
 from deviceapi_server.store.table import Table
 
 _BATCH_EVENTS = 256
-# What a snapshot of a kind needs for each object: a reference to its key, and one to its bytes.
+# A snapshot of a kind needs this much for each object: a reference to its key, and one to its bytes.
 _SNAPSHOT_BYTES = 16
-_ADDED, _MODIFIED, _DELETED, BOOKMARK = (field(1, name) for name in (b"ADDED", b"MODIFIED", b"DELETED", b"BOOKMARK"))
+_ADDED = field(1, b"ADDED")
+_MODIFIED = field(1, b"MODIFIED")
+_DELETED = field(1, b"DELETED")
+BOOKMARK = field(1, b"BOOKMARK")
 
 _Change = tuple[bytes, bytes]
-"""The encoded type of a watch response, and its object. That is the store's own, so a batch that waits costs little."""
+"""An event's encoded type and object. The object's bytes are shared with the store, so a waiting batch costs little."""
 
 
 class Batch(NamedTuple):
     changes: list[_Change]
-    """Together no more than `SMALL_BYTES`, unless there is only one."""
+    """These total at most `SMALL_BYTES`, unless there is only one."""
     revision: int
-    """Where to resume, or 0 while the objects that exist are still being sent."""
+    """The revision to resume from, or 0 while the objects that exist are still being sent."""
 
 
 class Watches:
+    """This turns the store's history into batches for each open watch, and can interrupt them all."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._interruptions = 0
@@ -51,20 +56,24 @@ class Watches:
             table.history.wake()
 
     async def follow(
-        self, scope: Scope, revision: int, bookmark_interval: float | None, share: SocketQuota
+        self, scope: Scope, revision: int, bookmark_interval: float | None, quota: SocketQuota
     ) -> AsyncGenerator[Batch, None]:
-        """With a `bookmark_interval`, a batch comes at once and then at least that often, empty if need be."""
+        """Yields the changes after `revision`. With 0, it first yields the objects that exist.
+
+        With a `bookmark_interval`, a batch comes at once and then at least that often, empty if need be.
+        """
         store = self._store
         interruptions = self._interruptions
         requests = self._bookmark_requests
-        history = (table := store.table_for(scope.kind)).history
+        table = store.table_for(scope.kind)
+        history = table.history
         bookmark_due = 0.0
         if revision:
             store.check_issued(revision)
         else:
-            async with share.room_for(Use.SNAPSHOTS, _SNAPSHOT_BYTES * len(table.objects)):
+            async with quota.reserve(Use.SNAPSHOTS, _SNAPSHOT_BYTES * len(table.objects)):
                 revision = store.revision
-                async with contextlib.aclosing(_existing(table, scope, share)) as batches:
+                async with contextlib.aclosing(_existing(table, scope, quota)) as batches:
                     async for batch in batches:
                         yield batch
         while interruptions == self._interruptions:
@@ -75,7 +84,7 @@ class Watches:
             if history.latest <= revision and (quiet_for is None or quiet_for > 0):
                 await history.changed(quiet_for)
                 continue
-            await share.pacer.turn()
+            await quota.pacer.turn()
             changes, revision = _next_changes(history, revision, scope)
             if revision >= history.latest:
                 revision = store.revision
@@ -87,12 +96,12 @@ class Watches:
         raise Unavailable("the server ended the watch; watch again from the last version")
 
 
-async def _existing(table: Table, scope: Scope, share: SocketQuota) -> AsyncGenerator[Batch, None]:
-    """Oldest first, as the table has them, so that a client that resumes from an event's version misses none."""
+async def _existing(table: Table, scope: Scope, quota: SocketQuota) -> AsyncGenerator[Batch, None]:
+    """Yields the stored objects in order of version, so that a client that resumes from one of them misses none."""
     changes: list[_Change] = []
     size = 0
-    async for key, data in share.pacer.paced(zip(list(table.objects), list(table.objects.values()), strict=True)):
-        if scope.holds(key, data):
+    async for key, data in quota.pacer.paced(zip(list(table.objects), list(table.objects.values()), strict=True)):
+        if scope.contains(key, data):
             if changes and (len(changes) == _BATCH_EVENTS or size + len(data) > SMALL_BYTES):
                 yield Batch(changes, 0)
                 changes = []
@@ -104,12 +113,15 @@ async def _existing(table: Table, scope: Scope, share: SocketQuota) -> AsyncGene
 
 
 def _next_changes(history: History, revision: int, scope: Scope) -> tuple[list[_Change], int]:
-    """One turn's worth, and the revision that they reach. A selector may cost far more than their size suggests."""
+    """Returns the next batch's changes, and the revision that they reach.
+
+    A batch is limited in time as well as in size, because a selector can be slow even on small objects.
+    """
     changes: list[_Change] = []
     size = 0
     turn_ends = time.monotonic() + TURN_SECONDS
     for event in history.after(revision, _BATCH_EVENTS):
-        size = size + event.size
+        size += event.size
         if size > SMALL_BYTES and changes:
             break
         revision = event.revision
@@ -122,14 +134,14 @@ def _next_changes(history: History, revision: int, scope: Scope) -> tuple[list[_
 
 def _seen_in(scope: Scope, event: Event) -> _Change | None:
     """An object that enters the scope is added, and one that leaves it is deleted. One outside it gives nothing."""
-    was_in = event.previous is not None and scope.holds(event.key, event.previous)
-    if not event.deleted and scope.holds(event.key, event.data):
+    was_in = event.previous is not None and scope.contains(event.key, event.previous)
+    if not event.deleted and scope.contains(event.key, event.data):
         return _MODIFIED if was_in else _ADDED, event.data
     if not was_in:
         return None
     if event.deleted:
         return _DELETED, event.data
-    # The state that last matched, as Kubernetes sends, so that no event shows an object outside the selection.
+    # Like Kubernetes, send the last state that matched, so that no event shows an object outside the selection.
     last = scope.kind.message.FromString(event.previous)
     last.metadata.resource_version = str(event.revision)
     return _DELETED, last.SerializeToString()

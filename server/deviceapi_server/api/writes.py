@@ -1,4 +1,4 @@
-"""Each verb with which clients write, as an edit under the rules of the kind's binding."""
+"""The verbs that write, for any kind. Each becomes an edit, which the kind's binding may refuse."""
 
 import asyncio
 import contextlib
@@ -18,18 +18,18 @@ from deviceapi_server.api.writers import current_writer
 if TYPE_CHECKING:
     from deviceapi.internal.codec.patch import Patch
 
-# Up to here a patch takes a few milliseconds. Its cost goes by the object's size too, which it takes through JSON.
+# Up to this size a patch takes a few milliseconds. The object's size counts too, since it is converted to JSON.
 _QUICK_PATCH_BYTES = 8 * 1024
-# After so many, it is applied inside the write, so that a busy object cannot starve it.
+# After this many tries a large patch is applied inside the write, so that a busy object cannot starve it.
 _TRIES_ON_A_THREAD = 4
 
 
-class _MovedOn(Exception):
-    pass
+class _ObjectChanged(Exception):
+    """The object changed while its patch was being applied on a thread."""
 
 
 class Writes:
-    """Each method is named for its verb, takes its request, and returns its encoded response."""
+    """This class handles one kind's write verbs. Each method takes its verb's request, and returns encoded bytes."""
 
     def __init__(self, binding: Binding[Any], objects: Objects) -> None:
         self._binding = binding
@@ -51,7 +51,7 @@ class Writes:
                     proposed.metadata.ClearField(name)
                     getattr(proposed.metadata, name).update(getattr(obj.metadata, name))
             for name in ("finalizers", "owner_references") if request.opts.replace_labels_and_annotations else ():
-                if obj.metadata.resource_version:  # Without one, it cannot know of those that others have added.
+                if obj.metadata.resource_version:  # Without a version, the client may have missed others' additions.
                     proposed.metadata.ClearField(name)
                 kept = getattr(proposed.metadata, name)
                 earlier = list(kept)
@@ -72,13 +72,14 @@ class Writes:
         return await self._modify(key, edit, version, blind=not version)
 
     async def set_condition(self, request: Any) -> bytes:
-        request.condition.writer = current_writer.get()  # It is given whole, so what it lacks is meant to go.
+        request.condition.writer = current_writer.get()  # This tells `conditions.sign` that empty fields are meant.
 
         def edit(proposed: Any) -> None:
             self._binding.admit_condition(proposed, request.condition.type)
             conditions.put(proposed.status.conditions, request.condition)
 
-        stored = self._objects.find(key := key_of(request))
+        key = key_of(request)
+        stored = self._objects.find(key)
         is_reserved = stored is not None and self._binding.has_room_for(stored, request.condition)
         return await self._modify(key, edit, request.resource_version, limited=not is_reserved)
 
@@ -90,9 +91,8 @@ class Writes:
         return await self._modify(key_of(request), edit, request.resource_version, limited=False)
 
     async def patch(self, request: Any) -> bytes:
-        from deviceapi.internal.codec.patch import (
-            Patch,  # Its imports would slow the start, and most nodes never patch.
-        )
+        # This import would slow the server's start, and most nodes never patch.
+        from deviceapi.internal.codec.patch import Patch
 
         key = key_of(request)
         version = request.resource_version
@@ -105,9 +105,9 @@ class Writes:
             for _ in range(_TRIES_ON_A_THREAD):
                 source = self._objects.get(key, version)
                 prepared = await uninterrupted(asyncio.to_thread(patch.apply, kind, source))
-                with contextlib.suppress(_MovedOn):
+                with contextlib.suppress(_ObjectChanged):
                     return await self._write_patched(
-                        key, version, patch, functools.partial(_unless_moved, source, prepared)
+                        key, version, patch, functools.partial(_unless_changed, source, prepared)
                     )
             return await self._write_patched(key, version, patch, functools.partial(patch.apply, kind))
 
@@ -143,9 +143,9 @@ class Writes:
         return key_of(obj.metadata, "metadata."), obj
 
 
-def _unless_moved(source: Any, prepared: Any, current: Any) -> Any:
+def _unless_changed(source: Any, prepared: Any, current: Any) -> Any:
     if current != source:
-        raise _MovedOn
+        raise _ObjectChanged
     return prepared
 
 
