@@ -55,7 +55,7 @@ async def test_a_costly_selector_is_worked_off_in_turns_and_misses_nothing(gpus,
     for module in (pacer, watches):
         monkeypatch.setattr(module, "TURN_SECONDS", -1)  # As if each object used up a turn.
     monkeypatch.setattr(pacer, "_TURNS_PER_WINDOW", 1)
-    with calls_in_each_turn(monkeypatch, Scope, "holds") as counts:
+    with calls_in_each_turn(monkeypatch, Scope, "contains") as counts:
         if read == "list":
             assert [each.metadata.name for each in (await gpus.list(label_selector="!spare")).items] == names
         else:
@@ -70,7 +70,7 @@ async def test_one_reader_whose_turns_outlast_their_window_still_lets_go(gpus, m
         await gpus.create(plain_gpu(f"g{number}"))
     monkeypatch.setattr(pacer, "TURN_SECONDS", -1)
     monkeypatch.setattr(pacer, "_WINDOW_SECONDS", 0)
-    with calls_in_each_turn(monkeypatch, Scope, "holds") as counts:
+    with calls_in_each_turn(monkeypatch, Scope, "contains") as counts:
         assert len((await gpus.list()).items) == COUNT
     assert max(counts) <= 2
 
