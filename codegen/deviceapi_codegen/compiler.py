@@ -1,4 +1,4 @@
-"""Runs protoc, for its descriptors alone.
+"""Runs protoc, only to get its descriptors.
 
 None of protoc's own Python output is used. That output refuses a protobuf runtime older than the compiler, and changes
 with every release; descriptors do neither.
@@ -17,12 +17,14 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSe
 
 from deviceapi_codegen.errors import GeneratorError
 
-# A declaration's place in its file, as SourceCodeInfo spells it: field numbers and indexes into the descriptor.
+# This locates a declaration in its file, as a SourceCodeInfo path does: field numbers and indexes into the descriptor.
 Place = tuple[int, ...]
 
 
 @dataclass
 class SourceFile:
+    """This is one compiled .proto file. It finds the line and the comment of each declaration."""
+
     descriptor: FileDescriptorProto
     path: Path
 
@@ -34,7 +36,7 @@ class SourceFile:
         return self.locations[place].span[0] + 1 if place in self.locations else 1
 
     def comment(self, place: Place) -> list[str]:
-        """The lines of the comment above a declaration, without its markers."""
+        """Returns the lines of the comment above a declaration, without its markers."""
         text = self.locations[place].leading_comments if place in self.locations else ""
         lines = [line.strip() for line in text.splitlines()]
         return "\n".join(line for line in lines if not line.startswith("+")).strip().splitlines()
@@ -50,6 +52,8 @@ class SourceFile:
 
 @dataclass(frozen=True)
 class Compilation:
+    """This is the result of one protoc run: the files to generate from, and those that they import."""
+
     own: list[SourceFile]
     imported: list[SourceFile]
 
@@ -66,7 +70,7 @@ def compile_protos(protos: Sequence[Path], include: Sequence[Path], generated: M
         output = Path(scratch, "descriptors")
         command = [sys.executable, "-m", "grpc_tools.protoc", *(f"--proto_path={root}" for root in search)]
         command += ["--include_imports", "--include_source_info", f"--descriptor_set_out={output}"]
-        # By their whole paths, or protoc would look for them in the working folder, where the last run left its own.
+        # Name the generated files by full path, or protoc would find the last run's copies in the working folder.
         command += [*paths, *(str(Path(scratch, name)) for name in generated)]
         protoc = subprocess.run(command, capture_output=True, text=True, check=False)
         if protoc.returncode:

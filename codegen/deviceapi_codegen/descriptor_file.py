@@ -1,4 +1,4 @@
-"""The file from which `--kind-descriptors` serves a package's kinds: a KindSet of discovery.proto, as JSON."""
+"""Writes the file from which `--kind-descriptors` serves a package's kinds: a KindSet of discovery.proto, as JSON."""
 
 import base64
 import json

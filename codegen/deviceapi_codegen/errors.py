@@ -2,4 +2,4 @@
 
 
 class GeneratorError(Exception):
-    """Input that cannot be generated from. The message names the place and is shown as it is."""
+    """The input is not supported or not valid. The message says where, and is shown to the user as it is."""

@@ -28,7 +28,7 @@ _TEMPLATES.filters.update(docstring=python_code.docstring, bytes_lines=python_co
 
 
 def generate(target: Target) -> dict[Path, str]:
-    """The text of every file that the target makes. Nothing is written."""
+    """Returns the text of every file that the target makes. Nothing is written."""
     # A shell's *.proto also matches the service files of an earlier run.
     protos = [proto for proto in target.protos if not is_generated(proto)]
     compilation = compile_protos(protos, target.include, {})
@@ -74,11 +74,11 @@ def _service_definition(kind: Kind) -> str:
 
 
 def _public_types(schema: Schema, kinds: list[Kind]) -> dict[str, object]:
-    """Users hold kinds, their lists, their methods' inputs, their queries' outputs, and whatever those hold."""
+    """Picks the messages that get dataclasses: kinds, lists, methods' inputs, queries' outputs, and their parts."""
     roots = {f".{kind.package}.{kind.name}List" for kind in kinds}
     roots |= {f".{kind.package}.{method.input}" for kind in kinds for method in kind.methods if method.input}
     roots |= {f".{kind.package}.{query.output}" for kind in kinds for query in kind.queries}
-    held = roots.union(*(schema.messages[name].reaches() for name in roots))
+    held = roots.union(*(schema.messages[name].reachable_types() for name in roots))
     classes = [message for name, message in schema.messages.items() if message.own and name in held]
     enums = [enum for enum in schema.enums.values() if enum.own]
     prefix = "".join(word.title() for word in kinds[0].group.split(".")[0].split("-"))
@@ -91,7 +91,7 @@ def _public_types(schema: Schema, kinds: list[Kind]) -> dict[str, object]:
 
 
 def _python_module(template: str, context: dict[str, object]) -> str:
-    """Renders a module, less those of its aliased imports that it turns out not to use."""
+    """Renders a module, and removes the aliased imports that it does not use."""
     text = _TEMPLATES.get_template(f"{template}.j2").render(context)
     for line, alias in re.findall(r"^((?:from|import) .* as (_\w+)\n)", text, re.MULTILINE):
         if not re.search(rf"\b{alias}\.", text):

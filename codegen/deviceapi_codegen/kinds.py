@@ -9,10 +9,21 @@ from google.protobuf.descriptor_pb2 import DescriptorProto, FieldDescriptorProto
 
 from deviceapi_codegen.compiler import Place, SourceFile
 from deviceapi_codegen.markers import PACKAGE, Marker, read_markers
-from deviceapi_codegen.names import plural, snake_case
 
 META_PACKAGE = "nvidia.nvsentinel.v1alpha1"
 _VERBS = ("get", "list", "watch", "create", "update", "updateStatus", "patch", "delete")
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+
+
+def plural(name: str) -> str:
+    if re.search(r"[^aeiou]y$", name):
+        return name[:-1] + "ies"
+    return name + ("es" if re.search(r"(s|x|z|ch|sh)$", name) else "s")
+
+
 _TAKEN_METHOD_NAMES = {
     *map(snake_case, _VERBS),
     *("watch_batches", "set_condition", "remove_condition", "wait_for", "kind", "namespace", "further"),
@@ -23,6 +34,8 @@ _TAKEN_METHOD_NAMES = {
 
 @dataclass(frozen=True)
 class Rpc:
+    """This is one `rpc` line of a kind's generated service."""
+
     verb: str
     name: str
     request: str
@@ -33,7 +46,7 @@ class Rpc:
 
 @dataclass(frozen=True)
 class Method:
-    """A further RPC that acts on one object, from `+genclient:method=Name[,input=Message] What it does.`"""
+    """This is a custom RPC that acts on one object, from `+genclient:method=Name[,input=Message] What it does.`"""
 
     name: str
     input: str
@@ -46,7 +59,7 @@ class Method:
 
 @dataclass(frozen=True)
 class Query:
-    """A further RPC that only reads, from `+genclient:query=Name,output=Message What it tells.`"""
+    """This is a custom RPC that only reads, from `+genclient:query=Name,output=Message What it tells.`"""
 
     name: str
     output: str
@@ -59,6 +72,8 @@ class Query:
 
 @dataclass(frozen=True)
 class Kind:
+    """This is a message marked `+genclient`, with the names and the RPCs that the templates need for it."""
+
     file: SourceFile
     name: str
     plural: str
@@ -123,12 +138,12 @@ class Kind:
             "patch": [rpc("patch", f"Patch{one}")],
             "delete": [rpc("delete", f"Delete{one}", "google.protobuf.Empty")],
         }
-        further = [Rpc(method.verb, method.name, f"{one}{method.name}Request", one) for method in self.methods]
-        further += [
+        custom = [Rpc(method.verb, method.name, f"{one}{method.name}Request", one) for method in self.methods]
+        custom += [
             Rpc(query.verb, query.name, f"{one}{query.name}Request", f"{self.package}.{query.output}", is_query=True)
             for query in self.queries
         ]
-        return [rpc for verb in _VERBS if verb in self.verbs for rpc in by_verb[verb]] + further
+        return [rpc for verb in _VERBS if verb in self.verbs for rpc in by_verb[verb]] + custom
 
 
 def find_kinds(files: list[SourceFile]) -> list[Kind]:
@@ -230,7 +245,7 @@ def _read_query(marker: Marker, file: SourceFile) -> Query:
 
 
 def _read_signature(marker: Marker, file: SourceFile, role: str) -> tuple[str, str, str]:
-    """The name, the message that has this role, and the description."""
+    """Returns the RPC's name, the name of its input or output message (as `role` says), and its description."""
     signature, _, description = marker.value.partition(" ")
     name, _, message_name = signature.partition(f",{role}=")
     if not re.fullmatch(r"[A-Z][A-Za-z0-9]*", name) or snake_case(name) in _TAKEN_METHOD_NAMES:

@@ -1,4 +1,4 @@
-"""Kubernetes manifests from YAML in which `$message: FULL.NAME` stands for that message's OpenAPI schema."""
+"""Writes Kubernetes manifests from YAML in which `$message: FULL.NAME` stands for that message's OpenAPI schema."""
 
 from pathlib import Path
 from typing import Any

@@ -29,6 +29,8 @@ _MARKER = re.compile(r"\s*//+\s*\+(?P<name>[A-Za-z][^=]*)(?:(?P<equals>=)(?P<val
 
 @dataclass(frozen=True)
 class Marker:
+    """This is one parsed marker. `origin` is its file and line, for error messages."""
+
     name: str
     value: str
     origin: str
@@ -38,7 +40,7 @@ class Marker:
 
 
 def read_markers(file: SourceFile) -> dict[Place, list[Marker]]:
-    """The markers above the package and each top-level message. Any other marker is refused."""
+    """Returns the markers above the package and above each top-level message. A marker anywhere else is an error."""
     # Read from the text, since protoc drops some comments and gives no line for the rest.
     lines = file.path.read_text("utf-8-sig", errors="replace").split("\n")
     allowed: dict[Place, tuple[str, ...]] = {PACKAGE: _ON_PACKAGE}

@@ -19,7 +19,7 @@ META_FILE = "device/v1alpha1/meta.proto"
 TIMES = {".google.protobuf.Timestamp": "timestamp", ".google.protobuf.Duration": "duration"}
 _IMPORTABLE = {META_FILE, *(f"google/protobuf/{name}.proto" for name in ("timestamp", "duration", "empty"))}
 _SHARED_TYPES = {f".{META_PACKAGE}.{name}" for name in ("ObjectMeta", "ListMeta", "Condition", "OwnerReference")}
-# What a generated dataclass or enum inherits.
+# A generated dataclass or enum inherits these names, so no field or value may have them.
 _TAKEN_FIELD_NAMES = {"dump", "load", "parse", "to_dict", "from_dict", "to_json", "from_json", "is_set", "self"}
 _TAKEN_ENUM_NAMES = {"name", "value", "proto_name", "from_string", "mro"}
 
@@ -30,6 +30,7 @@ Shape = Literal["single", "optional", "repeated", "map"]
 class Enum:
     name: str
     own: bool
+    """Whether it is declared in the files being generated, rather than imported. The same goes for a Message."""
     comment: list[str]
     values: dict[str, int]
 
@@ -42,8 +43,8 @@ class Message:
     comment: list[str]
     fields: list["Field"] = field(default_factory=list)
 
-    def reaches(self) -> set[str]:
-        """The full names of every type that this message can hold, at any depth."""
+    def reachable_types(self) -> set[str]:
+        """Returns the full names of every type that this message can hold, at any depth."""
         seen: set[str] = set()
         pending = list(self.fields)
         while pending:
@@ -70,7 +71,7 @@ class Field:
 
 
 class Schema:
-    """Every message and enum by full name. Nested ones are flattened: `Outer.Inner` is called `OuterInner`."""
+    """A schema holds every message and enum by full name. Nested ones are flattened: `Outer.Inner` is `OuterInner`."""
 
     def __init__(self, compilation: Compilation) -> None:
         self.messages: dict[str, Message] = {}
@@ -89,7 +90,7 @@ class Schema:
         for name, message in self.messages.items():
             for held in message.fields:
                 # A message that always held itself could never be built.
-                if held.shape == "single" and held.message and name in held.message.reaches():
+                if held.shape == "single" and held.message and name in held.message.reachable_types():
                     held.shape = "optional"
 
     def _declare_file(self, file: SourceFile, own: bool) -> Iterator[tuple[Place, DescriptorProto, Message]]:
@@ -108,7 +109,7 @@ class Schema:
             if descriptor.options.map_entry:
                 self._map_entries[full_name] = descriptor
                 continue
-            message = Message(self._claim(file, own, place, full_name), full_name[1:], own, file.comment(place))
+            message = Message(self._python_name(file, own, place, full_name), full_name[1:], own, file.comment(place))
             self.messages[full_name] = message
             yield place, descriptor, message
             enums = DescriptorProto.ENUM_TYPE_FIELD_NUMBER
@@ -125,9 +126,12 @@ class Schema:
             for position, value in enumerate(descriptor.value):
                 _check_name(file, (*place, descriptor.VALUE_FIELD_NUMBER, position), value.name, _TAKEN_ENUM_NAMES)
             values = {value.name: value.number for value in descriptor.value}
-            self.enums[full_name] = Enum(self._claim(file, own, place, full_name), own, file.comment(place), values)
+            self.enums[full_name] = Enum(
+                self._python_name(file, own, place, full_name), own, file.comment(place), values
+            )
 
-    def _claim(self, file: SourceFile, own: bool, place: Place, full_name: str) -> str:
+    def _python_name(self, file: SourceFile, own: bool, place: Place, full_name: str) -> str:
+        """Returns the type's Python name, and checks that no other type has it."""
         name = full_name.removeprefix(f".{file.descriptor.package}.").replace(".", "")
         if own:
             _check_name(file, place, name, self._own_names)

@@ -1,4 +1,4 @@
-"""The Python that stands for one field: its annotations, its declaration, and its lines in converters and copies."""
+"""Fragments of Python source for the templates."""
 
 from deviceapi_codegen.messages import TIMES, Field, Message
 
@@ -18,21 +18,23 @@ def bytes_lines(data: bytes) -> list[str]:
 
 
 class FieldCode:
+    """This writes the Python for one field: its annotations, declaration, and lines in converters and copies."""
+
     def __init__(self, field: Field, holder: Message) -> None:
         self._field = field
         self._time = TIMES.get(field.type_name, "")
-        self._neighbours = {each.name for each in holder.fields}
+        self._sibling_names = {each.name for each in holder.fields}
         held = field.message or field.enum
         self._class = "" if held is None else held.name if held.own else f"_meta.{held.name}"
 
     def _builtin(self, name: str) -> str:
         # Inside a class, a field called "list" or "bytes" hides the builtin.
-        return f"_builtins.{name}" if name in self._neighbours else name
+        return f"_builtins.{name}" if name in self._sibling_names else name
 
     def _scalar(self, proto_type: str) -> str:
         return self._builtin(_SCALARS.get(proto_type, "int"))
 
-    # In a dataclass.
+    # These properties give code for a dataclass.
 
     @property
     def annotation(self) -> str:
@@ -91,7 +93,7 @@ class FieldCode:
                 return convert.format(source)
             case "single" | "optional":
                 return f'{convert.format(source)} if wire.HasField("{field.name}") else {self.empty}'
-            # Most containers are empty, and iterating over one costs far more than asking.
+            # Most containers are empty, and iterating over one costs far more than testing whether it is.
             case "repeated":
                 return f"[{convert.format('item')} for item in {source}[:]] if {source} else []"
             case "map":
@@ -134,7 +136,7 @@ class FieldCode:
             "map": f"{{key: item._copy() for key, item in {value}.items()}}",
         }[field.shape]
 
-    # In the stub of a wire message.
+    # These properties give code for the type stub of a wire message.
 
     @property
     def _wire_value(self) -> str:

@@ -10,6 +10,8 @@ from deviceapi_codegen.errors import GeneratorError
 
 @dataclass(frozen=True)
 class Target:
+    """A target lists the .proto files of one package, and the path of each output. An output of None is skipped."""
+
     protos: list[Path]
     include: list[Path]
     wire: Path
@@ -18,7 +20,7 @@ class Target:
     server: Path | None = None
     descriptors: Path | None = None
     manifests: dict[Path, Path] = field(default_factory=dict)
-    """Files to write, each with the YAML that it is made from. See `manifests.py`."""
+    """This maps each manifest to write to its source YAML. See `manifests.py`."""
 
     @classmethod
     def in_one_package(cls, protos: list[Path], include: list[Path], package: Path) -> Self:
@@ -29,7 +31,7 @@ class Target:
         )
 
     def module_name(self, path: Path) -> str:
-        """The name that imports `path`, found by walking up through the packages that hold it."""
+        """Returns the dotted name that imports `path`, by walking up through the packages that hold it."""
         path = path.resolve()
         parts = [path.stem]
         for folder in path.parents:
@@ -52,7 +54,8 @@ def read_targets(pyproject: Path) -> list[Target]:
     targets = []
     for table in tables:
         try:
-            protos, include = (list(map(Path, table.pop(key, []))) for key in ("protos", "include"))
+            protos = list(map(Path, table.pop("protos", [])))
+            include = list(map(Path, table.pop("include", [])))
             manifests = {Path(made): Path(source) for made, source in table.pop("manifests", {}).items()}
             outputs = {key: Path(value) for key, value in table.items()}
             if list(outputs) == ["out"]:
