@@ -1,4 +1,4 @@
-"""From the GPU Operator's ClusterPolicy to a DaemonSet. It needs the `kubernetes` extra."""
+"""Turns the GPU Operator's ClusterPolicy into a DaemonSet. This package needs the `kubernetes` extra."""
 
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ __all__ = ["transform_device_plugin"]
 
 
 def __getattr__(name: str) -> object:
-    # Not at the top: the server's start in the image goes through this package, and `kubernetes` takes a second.
+    # Import lazily: the image starts the server through this package, and importing `kubernetes` takes a second.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:

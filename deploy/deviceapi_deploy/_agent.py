@@ -17,15 +17,15 @@ Manifest = dict[str, Any]
 _OWN_NAME = "device-agent"
 
 
-class Jobs(NamedTuple):
-    """What the agent does besides its mirror."""
+class Options(NamedTuple):
+    """These options say what the agent does besides mirroring the node's GPUs to the cluster."""
 
     repairs: bool = False
     labels: bool = False
     flags: tuple[str, ...] = ()
 
 
-_NO_JOBS = Jobs()
+_DEFAULT_OPTIONS = Options()
 
 
 def _read(file: str) -> list[Manifest]:
@@ -36,47 +36,50 @@ def definitions() -> list[Manifest]:
     return _read("fleet/definitions.yaml")
 
 
-def rights(service_account: str, namespace: str, jobs: Jobs = _NO_JOBS) -> list[Manifest]:
+def rights(service_account: str, namespace: str, options: Options = _DEFAULT_OPTIONS) -> list[Manifest]:
+    """Returns the RBAC objects and admission policies that the agent needs for these options."""
     check_namespace(namespace, "--namespace")
     # An unquoted namespace of digits would be read as a number, so the values go in after the parsing.
-    wanted = {"rights": True, "labels-rights": jobs.labels, "repair-rights": jobs.repairs}
+    wanted = {"rights": True, "labels-rights": options.labels, "repair-rights": options.repairs}
     text = json.dumps([each for name in wanted if wanted[name] for each in _read(f"fleet/{name}.yaml")])
     manifests: list[Manifest] = json.loads(Template(text).safe_substitute(NAME=service_account, NAMESPACE=namespace))
     return manifests
 
 
-def on_its_own(
-    namespace: str, image: str, node_selector: Mapping[str, str], socket_folder: str, jobs: Jobs, driver_root: str
+def standalone_manifests(
+    namespace: str, image: str, node_selector: Mapping[str, str], socket_folder: str, options: Options, driver_root: str
 ) -> list[Manifest]:
+    """Returns the manifests of the agent as a DaemonSet of its own, for a server that runs in the operator's pod."""
     account, daemon_set, _ = _read("agent.yaml")
-    account["metadata"]["namespace"] = daemon_set["metadata"]["namespace"] = namespace
+    account["metadata"]["namespace"] = namespace
+    daemon_set["metadata"]["namespace"] = namespace
     pod = daemon_set["spec"]["template"]["spec"]
     pod["containers"][0]["image"] = image
     pod["volumes"][1]["hostPath"]["path"] = socket_folder
     pod["nodeSelector"] = dict(node_selector) or pod["nodeSelector"]
-    give_jobs(pod, jobs, driver_root)
-    return [*definitions(), account, *rights(_OWN_NAME, namespace, jobs), *quotas_for(daemon_set), daemon_set]
+    apply_options(pod, options, driver_root)
+    return [*definitions(), account, *rights(_OWN_NAME, namespace, options), *quotas_for(daemon_set), daemon_set]
 
 
-def give_jobs(pod: Manifest, jobs: Jobs, driver_root: str) -> None:
+def apply_options(pod: Manifest, options: Options, driver_root: str) -> None:
     agent = pod["containers"][-1]
-    if jobs.labels:
+    if options.labels:
         agent["env"].append({"name": "LABELS", "value": "true"})
-    if jobs.repairs:
-        *_, more = _read("agent.yaml")
-        agent["args"] += more["args"]
-        agent["securityContext"] = more["securityContext"]
-        agent["volumeMounts"] += more["volumeMounts"]
-        pod["volumes"] += more["volumes"]
+    if options.repairs:
+        for_repair = _read("agent.yaml")[-1]
+        agent["args"] += for_repair["args"]
+        agent["securityContext"] = for_repair["securityContext"]
+        agent["volumeMounts"] += for_repair["volumeMounts"]
+        pod["volumes"] += for_repair["volumes"]
         if driver_root != "/":
             agent["args"].append(f"--driver-root={driver_root}")
-    # The kubelet would expand $(NAME), and make one $ of two.
-    agent["args"] += [flag.replace("$", "$$") for flag in jobs.flags]
+    # Escape each $, because the kubelet expands $(NAME) in arguments, and turns $$ into $.
+    agent["args"] += [flag.replace("$", "$$") for flag in options.flags]
     _follow_the_metrics_address(agent)
 
 
 def _follow_the_metrics_address(agent: Manifest) -> None:
-    """A user's flag may move or close the port, and probes that then failed would have the agent killed."""
+    """Moves or removes the probes if a user's flag moves or closes their port. Failing probes would kill the agent."""
     address = ""
     for argument, following in itertools.pairwise([*agent["args"], ""]):
         flag, equals, value = argument.partition("=")
@@ -90,8 +93,8 @@ def _follow_the_metrics_address(agent: Manifest) -> None:
             del agent[key]
 
 
-def add_to(pod: Manifest) -> None:
-    """It takes the place and the job of the config-manager sidecar, if there is one."""
+def add_to_pod(pod: Manifest) -> None:
+    """Adds the agent to the server's pod. It replaces the config-manager sidecar, if there is one, and does its job."""
     own = _read("agent.yaml")[1]["spec"]["template"]["spec"]
     (agent,) = own["containers"]
     (server, *sidecars) = pod["containers"]

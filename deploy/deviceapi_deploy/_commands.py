@@ -1,4 +1,4 @@
-"""The verbs of `device-deploy`."""
+"""The subcommands of `device-deploy`."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -18,17 +18,18 @@ from deviceapi_deploy._render import DEVICE_PLUGINS_FOLDER, Choices, render
 from deviceapi_deploy._transform import RUNTIMES, transform_device_plugin
 
 _POLICY_HELP = "YAML or JSON, as kubectl prints it, or - for standard input."
-_FOUND_OUT = "[default: as the cluster shows to apply, or else as the policy hints]"
+_DETECTED_DEFAULT = "[default: apply detects it in the cluster; otherwise it is guessed from the policy]"
 
 
 def _labels(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
     labels = {}
     for pair in (pair.strip() for text in texts for pair in text.split(",")):
-        key, equals, labels[key] = pair.partition("=")
+        key, equals, value = pair.partition("=")
         if not equals:
             raise Invalid(f"--node-selector: {quote(pair)} must be KEY=VALUE")
         check_qualified_name(key, "--node-selector")
-        check_label_value(labels[key], "--node-selector")
+        check_label_value(value, "--node-selector")
+        labels[key] = value
     return labels
 
 
@@ -38,9 +39,9 @@ def _absolute(_: click.Context, __: click.Parameter, path: str) -> str:
     return path
 
 
-def _job_options(command: Callable[..., None]) -> Callable[..., None]:
-    flag_help = "One more for device-agent, as in --agent-flag=--max-attempts=1."
-    repair_help = "Have the agent repair faulty GPUs. It then is privileged, and may evict any pod."
+def _agent_options(command: Callable[..., None]) -> Callable[..., None]:
+    flag_help = "An extra flag for device-agent, as in --agent-flag=--max-attempts=1."
+    repair_help = "Have the agent repair faulty GPUs. It is then privileged, and may evict any pod."
     command = click.option("--agent-flag", "agent_flags", metavar="FLAG", multiple=True, help=flag_help)(command)
     command = click.option("--labels", is_flag=True, help="Have the agent label each Node by its GPUs.")(command)
     return click.option("--repair", is_flag=True, help=repair_help)(command)
@@ -72,23 +73,23 @@ def _choice_options(command: Callable[..., None]) -> Callable[..., None]:
             is_flag=True,
             help="Have NVIDIA's runtime give the server the driver. It may then not start while a GPU needs a reset.",
         ),
-        click.option("--runtime", type=click.Choice(RUNTIMES), help=f"The nodes' runtime. {_FOUND_OUT}"),
+        click.option("--runtime", type=click.Choice(RUNTIMES), help=f"The nodes' runtime. {_DETECTED_DEFAULT}"),
         click.option(
             "--openshift/--no-openshift",
             "is_openshift",
             default=None,
-            help=f"OpenShift gets its privileged SCC, and its own default namespace and runtime. {_FOUND_OUT}",
+            help=f"OpenShift gets its privileged SCC, and its own default namespace and runtime. {_DETECTED_DEFAULT}",
         ),
     ):
         command = option(command)
-    return _job_options(command)
+    return _agent_options(command)
 
 
 def _choices(
     seen: Known, namespace: str | None, runtime: str | None, is_openshift: bool | None, **rest: Any
 ) -> Choices:
-    jobs = _agent.Jobs(rest.pop("repair"), rest.pop("labels"), rest.pop("agent_flags"))
-    return Choices(agent_jobs=jobs, known=Known(namespace, runtime, is_openshift).over(seen), **rest)
+    options = _agent.Options(rest.pop("repair"), rest.pop("labels"), rest.pop("agent_flags"))
+    return Choices(agent_options=options, known=Known(namespace, runtime, is_openshift).over(seen), **rest)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -158,7 +159,7 @@ def crds() -> None:
 
 
 @device_deploy.command()
-@click.option("--namespace", "-n", required=True, help="One that allows pods with host paths.")
+@click.option("--namespace", "-n", required=True, help="A namespace that allows pods with host paths.")
 @click.option("--image", required=True, help="Your build of deploy/Dockerfile.")
 @click.option(
     "--node-selector",
@@ -175,13 +176,13 @@ def crds() -> None:
     callback=_absolute,
     help="The host folder of the server's main socket.",
 )
-@_job_options
+@_agent_options
 @click.option(
     "--driver-root",
     metavar="PATH",
     default="/",
     callback=_absolute,
-    help="With --repair, the host folder whose nvidia-smi resets. [default: wherever the driver is found]",
+    help="With --repair, the driver's root on the host, for nvidia-smi. [default: wherever the driver is found]",
 )
 def agent(
     namespace: str,
@@ -195,14 +196,14 @@ def agent(
 ) -> None:
     """Print device-agent as a DaemonSet of its own, for a server in the operator's pod."""
     _print(
-        _agent.on_its_own(
-            namespace, image, node_selector, socket_dir, _agent.Jobs(repair, labels, agent_flags), driver_root
+        _agent.standalone_manifests(
+            namespace, image, node_selector, socket_dir, _agent.Options(repair, labels, agent_flags), driver_root
         )
     )
 
 
 def _read(source: str, kind: str) -> dict[str, Any]:
-    """Of two equal keys the last counts, as it did when kubectl read the file."""
+    """Only warns of a duplicate key, and takes the last, as kubectl did when it read the file."""
     return read_object(source, kind, on_duplicate_key=lambda warning: _warn([warning]))
 
 

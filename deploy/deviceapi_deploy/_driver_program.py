@@ -1,4 +1,4 @@
-"""Runs a program of NVIDIA's driver from the host's files, in a container that NVIDIA's runtime has not filled."""
+"""Runs a program of NVIDIA's driver from the host's files, in a container that NVIDIA's runtime has not set up."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ def run(name: str) -> NoReturn:
         print(f"{name}: not found in this container, nor in the driver root at {driver_root}", file=sys.stderr)
         sys.exit(_NOT_FOUND)
     variables = dict(os.environ)
-    # The library's whole folder would bring the host's C library along, which does not fit the image's loader.
+    # Preload NVML alone. Its whole folder would bring the host's C library, which does not fit the image's loader.
     if nvml := find_nvml(driver_root):
         variables["LD_PRELOAD"] = str(nvml)
     os.execve(program, [name, *sys.argv[1:]], variables)

@@ -1,4 +1,4 @@
-"""What the image's `nvidia-device-plugin` settles before the server starts. A variable that is set always stays."""
+"""Prepares the server's environment in the image's `nvidia-device-plugin`. It never overrides a variable."""
 
 import contextlib
 import sys
@@ -8,23 +8,25 @@ from typing import NamedTuple
 
 from deviceapi_deploy._device_nodes import make_missing_device_nodes
 
-# The operator's pod mounts no other folder that lasts. The kubelet deletes the sockets here, but not in subfolders.
-_KEPT = "/var/lib/kubelet/device-plugins"
+# The operator's pod mounts no other persistent folder. The kubelet deletes the sockets here, but not in subfolders.
+_PERSISTENT_FOLDER = "/var/lib/kubelet/device-plugins"
 _POD_RESOURCES = "/host/var/lib/kubelet/pod-resources/kubelet.sock"
 _MODULE_SWITCHES = {"gdrdrv": ("GDRCOPY_ENABLED",), "nvidia_fs": ("GDS_ENABLED", "MOFED_ENABLED")}
 
 
 class Launch(NamedTuple):
+    """This tells the image's script whether to start the fake server or the real one."""
+
     is_fake: bool
 
 
 def prepare(arguments: list[str], variables: MutableMapping[str, str], root: Path = Path("/")) -> Launch:
     defaults = {
-        "NVIDIA_DEVICE_API_TARGET": f"unix://{_KEPT}/device-api/device-api.sock",
-        "DEVICE_API_DATASTORE_ENDPOINT": f"sqlite://{_KEPT}/device-api-state/state.db",
+        "NVIDIA_DEVICE_API_TARGET": f"unix://{_PERSISTENT_FOLDER}/device-api/device-api.sock",
+        "DEVICE_API_DATASTORE_ENDPOINT": f"sqlite://{_PERSISTENT_FOLDER}/device-api-state/state.db",
         "DEVICE_API_POD_RESOURCES_SOCKET": _POD_RESOURCES,
-        "KUBELET_SOCKET": f"{_KEPT}/kubelet.sock",
-        # Two DaemonSets that swap a node overlap on it, in whichever order the kubelet gets to them.
+        "KUBELET_SOCKET": f"{_PERSISTENT_FOLDER}/kubelet.sock",
+        # When a node moves from one DaemonSet to another, both pods run for a while, in no fixed order.
         "DEVICE_API_OWN_PLUGIN_SOCKETS": "true",
     }
     # The operator does not tell the pod its node, and the pod's own host name changes with each pod.
@@ -47,7 +49,7 @@ def prepare(arguments: list[str], variables: MutableMapping[str, str], root: Pat
 
 
 def _driver_report(path: Path) -> dict[str, str]:
-    """Where the operator's validator found the driver, as NAME=VALUE lines."""
+    """Reads the NAME=VALUE lines in which the operator's validator says where it found the driver."""
     try:
         lines = path.read_text().splitlines()
     except OSError as error:
@@ -56,6 +58,6 @@ def _driver_report(path: Path) -> dict[str, str]:
 
 
 def _switches_for(modules: Path) -> dict[str, str]:
-    """Under the operator a loaded module turns its feature on, whoever installed it."""
+    """Turns on the feature of each loaded kernel module, whoever installed it, as the operator does."""
     loaded = [line.partition(" ")[0] for line in modules.read_text().splitlines()] if modules.exists() else []
     return {switch: "true" for module in loaded for switch in _MODULE_SWITCHES.get(module, ())}

@@ -1,4 +1,4 @@
-"""Between users' documents and validated models."""
+"""Reads users' YAML into pydantic models, with readable errors, and writes models back as manifests."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -11,11 +11,11 @@ from deviceapi.internal.runtime.text import quote
 
 M = TypeVar("M", bound=BaseModel)
 
-_MOST_PROBLEMS = 10
+_MAX_PROBLEMS = 10
 
 
 def read_object(source: str, kind: str, on_duplicate_key: Callable[[str], None] | None = None) -> dict[str, Any]:
-    """The one object of that kind in a file, whatever other documents and Lists surround it."""
+    """Returns the one object of that kind in a file, whatever other documents and Lists surround it."""
     objects = list(_flatten(read_documents(source, on_duplicate_key)))
     found = [each for each in objects if each.get("kind") == kind]
     name = "standard input" if source == "-" else source
@@ -45,12 +45,12 @@ def validate(model: type[M], document: Mapping[str, Any], kind: str) -> M:
     try:
         return model.model_validate(_as_stored(document))
     except ValidationError as error:
-        problems = [f"{_path(each['loc'])}: {_explain(each)}" for each in error.errors()[:_MOST_PROBLEMS]]
+        problems = [f"{_path(each['loc'])}: {_explain(each)}" for each in error.errors()[:_MAX_PROBLEMS]]
         raise Invalid(f"the {kind}'s {'; '.join(problems)}") from None
 
 
 def _as_stored(value: Any, key: object = None) -> Any:
-    """As the API server would keep it: a null is unset, and a quantity is text."""
+    """Normalizes a document as the API server would: it drops nulls, and turns quantities into strings."""
     if isinstance(value, list):
         return [_as_stored(item) for item in value]
     if not isinstance(value, Mapping):

@@ -1,11 +1,10 @@
-"""What kind of cluster a policy is for. What the user or the cluster says comes first, and then the policy's hints."""
+"""Works out what kind of cluster a policy is for: from the user's flags, the cluster, or else the policy's hints."""
 
 from dataclasses import dataclass
 
 from deviceapi.internal.codec.names import check_namespace
 from deviceapi.internal.runtime.text import quote
-from deviceapi_deploy._policy import ClusterPolicy
-from deviceapi_deploy._versions import Version, version_in
+from deviceapi_deploy._policy import ClusterPolicy, Version, version_in
 
 # The operator changes this label's value on a node for the length of a driver upgrade or a MIG change.
 CLIENT_LABEL = "nvidia.com/gpu.deploy.client"
@@ -14,7 +13,7 @@ _CLIENT_LABEL_SINCE = Version(26, 7, 0)
 
 @dataclass(frozen=True)
 class Known:
-    """None where nobody has said."""
+    """This is what the user's flags or the cluster say about the platform. A field is None if they do not say."""
 
     namespace: str | None = None
     runtime: str | None = None
@@ -22,11 +21,14 @@ class Known:
     has_client_label: bool | None = None
 
     def over(self, other: "Known") -> "Known":
+        """Returns these facts, with their gaps filled from `other`."""
         return Known(**(vars(other) | {name: value for name, value in vars(self).items() if value is not None}))
 
 
 @dataclass(frozen=True)
 class Platform:
+    """This is the platform to render for, once the policy's hints have filled every gap in `Known`."""
+
     namespace: str
     runtime: str
     is_openshift: bool
@@ -59,20 +61,23 @@ def _namespace(policy: ClusterPolicy, is_openshift: bool, warnings: list[str]) -
 
 
 def _runtime(policy: ClusterPolicy, is_openshift: bool, warnings: list[str]) -> str:
-    # "docker" says nothing: older operators filled it in on every cluster.
+    # Ignore "docker", which older operators filled in on every cluster.
     named = policy.spec.operator.default_runtime
     if named in ("containerd", "crio"):
         runtime = named
         source = "spec.operator.defaultRuntime"
+    elif is_openshift:
+        runtime = "crio"
+        source = "OpenShift"
     else:
-        runtime, source = ("crio", "OpenShift") if is_openshift else ("containerd", "")
+        return "containerd"
     if runtime == "crio":
         warnings.append(f"the runtime is taken to be CRI-O, because of {source}; if it is not, give --runtime")
     return runtime
 
 
 def _sets_client_label(policy: ClusterPolicy) -> bool:
-    """The operator's chart puts its version in a label, and the validator is released with the operator."""
+    """Goes by the operator's version, which its chart puts in a label, and which the validator's image shares."""
     labelled = version_in(str(policy.metadata.labels.get("app.kubernetes.io/version", "")))
     version = labelled or version_in(policy.spec.validator.version)
     return version is not None and version >= _CLIENT_LABEL_SINCE

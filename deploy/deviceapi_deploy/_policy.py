@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from kubernetes.client import V1PodSecurityContext, V1ResourceRequirements, V1Toleration
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -15,6 +15,21 @@ from deviceapi.internal.runtime.text import quote
 from deviceapi_deploy._models import validate
 
 DEFAULT_MPS_ROOT = "/run/nvidia/mps"
+
+
+class Version(NamedTuple):
+    """This is the version in the tag of one of NVIDIA's images."""
+
+    major: int
+    minor: int
+    patch: int
+    is_final: bool = True  # A release candidate sorts before its release.
+
+
+def version_in(tag: str) -> Version | None:
+    """Parses a tag such as v1.17.8-ubuntu20.04, or a whole image reference. A digest alone gives None."""
+    found = re.match(r"v?(\d{1,4})\.(\d{1,4})\.(\d{1,4})(-rc)?", tag.strip().partition("@")[0].rpartition(":")[2])
+    return Version(int(found[1]), int(found[2]), int(found[3]), not found[4]) if found else None
 
 
 def _matching(pattern: str, rule: str) -> AfterValidator:
@@ -38,6 +53,8 @@ _Count = Annotated[
 
 
 class _Section(BaseModel):
+    """Each subclass models one section of a ClusterPolicy. Unknown fields are kept, for `ignored_settings`."""
+
     model_config = ConfigDict(alias_generator=to_camel, extra="allow", frozen=True)
 
 
@@ -55,6 +72,8 @@ class Resources(_Section):
 
 
 class Component(_Section):
+    """These are the image and resource fields that every component of the operator has."""
+
     repository: str = ""
     image: str = ""
     version: str = ""
@@ -63,7 +82,7 @@ class Component(_Section):
     resources: Resources | None = None
 
     def image_reference(self, path: str, variable: str) -> str:
-        """The policy's image, else the one in the operator's variable, else an empty text."""
+        """Returns the policy's image, else the one in the operator's environment variable, else an empty string."""
         if not (self.repository or self.version):
             return self.image or os.environ.get(variable, "")
         for name in ("repository", "image", "version"):
@@ -196,9 +215,9 @@ def parse_policy(document: Mapping[str, Any]) -> ClusterPolicy:
 
 
 def ignored_settings(policy: ClusterPolicy) -> Iterator[str]:
-    """A sentence for each field that is meant for the device plugin and has no effect."""
+    """Yields a warning for each field that is meant for the device plugin and has no effect."""
     spec = policy.spec
-    # The other sections hold much that is for other components, so only near misses are named there.
+    # Most sections have many fields for other components, so there only likely misspellings are reported.
     for name, section in (("", spec), *((f".{to_camel(name)}", getattr(spec, name)) for name in Spec.model_fields)):
         is_ours = name in (".devicePlugin", ".daemonsets", ".hostPaths", ".mig")
         yield from _unknown_fields(section, f"spec{name}", is_ours)

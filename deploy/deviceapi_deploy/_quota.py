@@ -5,7 +5,10 @@ from typing import Any
 
 
 def quotas_for(daemon_set: dict[str, Any]) -> list[dict[str, Any]]:
-    """The quota counts no pod of another class, and is too large to limit any. GKE's kube-system has one already."""
+    """Returns the quota that the DaemonSet needs, if any. GKE's kube-system has one already.
+
+    The quota counts only pods of this priority class, and is too large to limit them.
+    """
     metadata = daemon_set["metadata"]
     priority_class = daemon_set["spec"]["template"]["spec"]["priorityClassName"]
     if not priority_class.startswith("system-") or metadata["namespace"] == "kube-system":

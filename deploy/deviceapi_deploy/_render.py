@@ -1,4 +1,4 @@
-"""Our own manifests for a ClusterPolicy: a plain pod, put through the operator's rules."""
+"""Renders our own manifests for a ClusterPolicy, by applying the operator's rules to the pod in manifests.yaml."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -43,7 +43,7 @@ _RESERVED_LABELS = ("app", "app.kubernetes.io/part-of", "app.kubernetes.io/name"
 
 @dataclass(frozen=True)
 class Choices:
-    """What a ClusterPolicy does not say."""
+    """These are the settings that a ClusterPolicy has no field for. They come from device-deploy's flags."""
 
     image: str = ""
     node_selector: Mapping[str, str] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class Choices:
     driver_from_runtime: bool = False
     """Whether NVIDIA's runtime gives the server the driver, for nodes on which the server cannot find it."""
     has_agent: bool = False
-    agent_jobs: _agent.Jobs = field(default_factory=_agent.Jobs)
+    agent_options: _agent.Options = field(default_factory=_agent.Options)
 
 
 @dataclass(frozen=True)
@@ -100,17 +100,17 @@ def render(policy: ClusterPolicy, choices: Choices) -> Rendering:
             "if this is not OpenShift, give --no-openshift"
         )
     manifests = [plain[kind] for kind in kinds]
-    last = to_manifest(daemon_set)
-    if choices.has_agent or any(choices.agent_jobs):
-        _agent.add_to(last["spec"]["template"]["spec"])
-        _agent.give_jobs(last["spec"]["template"]["spec"], choices.agent_jobs, _driver_root(spec))
-        rights = _agent.rights(NAME, platform.namespace, choices.agent_jobs)
+    workload = to_manifest(daemon_set)
+    if choices.has_agent or any(choices.agent_options):
+        _agent.add_to_pod(workload["spec"]["template"]["spec"])
+        _agent.apply_options(workload["spec"]["template"]["spec"], choices.agent_options, _driver_root(spec))
+        rights = _agent.rights(NAME, platform.namespace, choices.agent_options)
         manifests += [*_agent.definitions(), *rights]
-    return Rendering(platform.namespace, [*manifests, *quotas_for(last), last], warnings)
+    return Rendering(platform.namespace, [*manifests, *quotas_for(workload), workload], warnings)
 
 
 def _driver_root(spec: Spec) -> str:
-    """The agent finds the usual roots itself, since the operator takes a host's own driver where there is one."""
+    """Returns "/" to let the agent search the usual roots, since the operator prefers a host's own driver."""
     if spec.host_paths.driver_install_dir not in ("", _DRIVER_CONTAINER_ROOT):
         return spec.host_paths.driver_install_dir
     if spec.driver.enabled:
@@ -136,6 +136,7 @@ def _nodes_without_another_plugin(spec: Spec) -> dict[str, str]:
 
 
 def _for_our_pod(spec: Spec, choices: Choices, warnings: list[str]) -> Spec:
+    """Returns the spec adapted to our pod: our image, no shell command, and the variables that the toolkit needs."""
     plugin = spec.device_plugin
     validator = spec.validator
     image = choices.image or plugin.image_reference("spec.devicePlugin", "DEVICE_PLUGIN_IMAGE")
@@ -196,11 +197,14 @@ def _follow_users_variables(pod: k8s.V1PodSpec) -> None:
     if port.isdecimal():
         plugin.ports = [k8s.V1ContainerPort(name="metrics", container_port=int(port))]
     else:
-        plugin.ports = plugin.startup_probe = plugin.liveness_probe = plugin.readiness_probe = None
+        plugin.ports = None
+        plugin.startup_probe = None
+        plugin.liveness_probe = None
+        plugin.readiness_probe = None
 
 
 def _add_default_requests(pod: k8s.V1PodSpec) -> None:
-    """Only for what the policy leaves open: a limit alone is also the request, and may be below our default."""
+    """Adds a request only where there is no request or limit. A limit is also the request, and may be below ours."""
     for container in (*(pod.init_containers or ()), *pod.containers):
         resources = container.resources or k8s.V1ResourceRequirements()
         limits = resources.limits or {}
@@ -210,14 +214,17 @@ def _add_default_requests(pod: k8s.V1PodSpec) -> None:
 
 
 def _apply_daemonsets(daemon_set: k8s.V1DaemonSetSpec, common: DaemonSets) -> Iterator[str]:
+    """Applies the policy's `spec.daemonsets`, and yields a warning for each label that it ignores."""
     pod = daemon_set.template.spec
     metadata = daemon_set.template.metadata
     assert pod
     assert metadata
     if common.update_strategy == "OnDelete":
         daemon_set.update_strategy = k8s.V1DaemonSetUpdateStrategy(type="OnDelete")
-    elif most := common.rolling_update.max_unavailable:
-        rolling = k8s.V1RollingUpdateDaemonSet(max_unavailable=most if most.endswith("%") else int(most))
+    elif max_unavailable := common.rolling_update.max_unavailable:
+        rolling = k8s.V1RollingUpdateDaemonSet(
+            max_unavailable=max_unavailable if max_unavailable.endswith("%") else int(max_unavailable)
+        )
         daemon_set.update_strategy = k8s.V1DaemonSetUpdateStrategy(type="RollingUpdate", rolling_update=rolling)
     pod.priority_class_name = common.priority_class_name or pod.priority_class_name
     pod.tolerations = common.tolerations or pod.tolerations

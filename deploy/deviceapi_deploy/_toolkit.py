@@ -1,9 +1,8 @@
 """Keeps the server's CDI specs within what the policy's NVIDIA Container Toolkit can run."""
 
 from deviceapi.internal.runtime.text import quote
-from deviceapi_deploy._policy import Spec, Variable
+from deviceapi_deploy._policy import Spec, Variable, Version, version_in
 from deviceapi_deploy._transform import join_path
-from deviceapi_deploy._versions import Version, version_in
 
 _DISABLED_HOOKS = "CDI_DISABLE_HOOKS"
 _HOOKS_SINCE = {
@@ -16,7 +15,7 @@ _HOOK_PROGRAM_SINCE = Version(1, 16, 0)
 
 
 def toolkit_variables(spec: Spec, warnings: list[str]) -> list[Variable]:
-    """What an old toolkit needs. The caller puts `devicePlugin.env` after these, so that it wins."""
+    """Returns the variables that an old toolkit needs. The caller puts `devicePlugin.env` after them, so it wins."""
     tag = spec.toolkit.version or spec.toolkit.image
     version = version_in(tag) if spec.toolkit.enabled else None
     if version is None:
@@ -36,11 +35,11 @@ def toolkit_variables(spec: Spec, warnings: list[str]) -> list[Variable]:
         program = join_path(spec.toolkit.install_dir, "toolkit/nvidia-ctk")
         variables.append(Variable(name="NVIDIA_CDI_HOOK_PATH", value=program))
     if spec.cdi.enabled:
-        warnings += _what_became_of(lacking, spec, tag)
+        warnings += _hook_warnings(lacking, spec, tag)
     return variables
 
 
-def _what_became_of(lacking: list[str], spec: Spec, tag: str) -> list[str]:
+def _hook_warnings(lacking: list[str], spec: Spec, tag: str) -> list[str]:
     if any("cdi-disable-hooks" in argument for argument in spec.device_plugin.args):
         return [f"the toolkit {quote(tag)} lacks the CDI hooks {', '.join(lacking)}; name them in --cdi-disable-hooks"]
     users = {each.name: each.value for each in spec.device_plugin.env}.get(_DISABLED_HOOKS)

@@ -23,7 +23,7 @@ _CONFIG_READERS = (PLUGIN, _FEATURE_DISCOVERY, "mps-control-daemon-ctr")
 def transform_device_plugin(
     daemon_set: k8s.V1DaemonSet, policy: Mapping[str, Any], runtime: str = "containerd"
 ) -> k8s.V1DaemonSet:
-    """A copy of `daemon_set`, changed as the GPU Operator's `TransformDevicePlugin` would change it.
+    """Returns a copy of `daemon_set`, changed as the GPU Operator's `TransformDevicePlugin` would change it.
 
     `policy` is a whole ClusterPolicy, as `CustomObjectsApi` returns one. `runtime` is containerd, crio or docker.
     Raises `deviceapi.errors.Invalid`, which names the field that is wrong.
@@ -34,12 +34,13 @@ def transform_device_plugin(
 
 
 def transform_pod(template: k8s.V1PodTemplateSpec, spec: Spec, runtime: str) -> None:
-    """The steps keep the operator's order, which decides the order of the variables and which of them wins."""
+    """Edits the pod in the operator's order of steps, which decides the order of the variables and which one wins."""
     if runtime not in RUNTIMES:
         raise Invalid(f"the runtime {quote(runtime)} is not one of {', '.join(RUNTIMES)}")
     pod = template.spec
     settings = spec.device_plugin
-    if pod is None or (plugin := _find(pod.containers, PLUGIN)) is None:
+    plugin = _find(pod.containers, PLUGIN) if pod else None
+    if pod is None or plugin is None:
         raise Invalid(f"the DaemonSet's spec.template.spec.containers: none is named {PLUGIN}")
 
     _set_up_validation(pod, spec)
@@ -111,7 +112,8 @@ def _add_config(pod: k8s.V1PodSpec, spec: Spec, image: str) -> None:
 
 def _reach_the_driver(template: k8s.V1PodTemplateSpec, pod: k8s.V1PodSpec, spec: Spec, runtime: str) -> None:
     if spec.cdi.nri_plugin_enabled:
-        metadata = template.metadata = template.metadata or k8s.V1ObjectMeta()
+        template.metadata = template.metadata or k8s.V1ObjectMeta()
+        metadata = template.metadata
         request = {MANAGEMENT_DEVICE_ANNOTATION: "management.nvidia.com/gpu=all"}
         metadata.annotations = (metadata.annotations or {}) | request
     elif spec.cdi.enabled or runtime != "crio":  # Without CDI, CRI-O has a hook in place of a runtime class.

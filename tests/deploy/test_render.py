@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from deviceapi.errors import Invalid
-from deviceapi_deploy._agent import Jobs
+from deviceapi_deploy._agent import Options as AgentOptions
 from deviceapi_deploy._platform import Known
 from deviceapi_deploy._policy import parse_policy
 from deviceapi_deploy._render import Choices, render
@@ -110,7 +110,7 @@ def test_the_kubelets_root_moves_pod_resources_alone():
     ],
 )
 def test_repair_is_told_only_of_a_driver_root_that_it_would_not_find(sections, flags):
-    agent = pod_of(rendering(Choices(agent_jobs=Jobs(repairs=True)), **sections))["containers"][-1]
+    agent = pod_of(rendering(Choices(agent_options=AgentOptions(repairs=True)), **sections))["containers"][-1]
 
     assert [each for each in agent["args"] if each.startswith("--driver-root")] == flags
 
@@ -176,7 +176,7 @@ def test_a_limit_below_the_default_request_gets_no_request():
     ],
 )
 def test_the_agents_probes_follow_its_flags(flags, ports):
-    agent = pod_of(rendering(Choices(has_agent=True, agent_jobs=Jobs(flags=flags))))["containers"][-1]
+    agent = pod_of(rendering(Choices(has_agent=True, agent_options=AgentOptions(flags=flags))))["containers"][-1]
 
     assert [each["containerPort"] for each in agent.get("ports", ())] == ports
     assert ("livenessProbe" in agent) == bool(ports)
