@@ -1,4 +1,4 @@
-"""What the verbs of a typed client are built on."""
+"""The base class of every typed client."""
 
 from typing import Any, Generic, TypeVar
 
@@ -13,7 +13,10 @@ M = TypeVar("M", bound=Message)
 
 
 class Client(Generic[T]):
-    """A client of one kind, with no verbs yet. Released generated code calls its constructor and `_write_by_name`."""
+    """This is the base of a kind's client, to which mixins add the verbs.
+
+    Generated packages call its constructor, `_write_by_name` and `_query`: see `deviceapi.runtime.CODE_FORMAT`.
+    """
 
     def __init__(self, connection: Connection, kind: type[T], namespace: str = "") -> None:
         self._collection = Collection(connection, kind, namespace)
@@ -44,11 +47,12 @@ class Client(Generic[T]):
         if resource_version is not None:
             metadata.resource_version = resource_version
         if verb == "update":
-            request.opts.replace_labels_and_annotations = request.opts.replace_finalizers_and_owners = True
+            request.opts.replace_labels_and_annotations = True
         return await collection.write(verb, request, metadata.name, timeout)
 
 
 def check_preconditions(obj: Object, resource_version: str, uid: str = "") -> None:
+    """Raises `Conflict` unless the object has this version and uid. An empty one matches anything."""
     metadata = obj.metadata
     for what, wanted, actual in (("version", resource_version, metadata.resource_version), ("uid", uid, metadata.uid)):
         if wanted and wanted != actual:
