@@ -64,9 +64,9 @@ def _are_slices_synced(server: Server, cluster: "ClusterApi") -> bool:
     slices = server.dra.slices if server.dra else None
     if slices is None:
         return False
-    follower = slices.follower
-    is_current = follower.connected and revision_of(follower.version) >= cluster.store.version
-    return slices.trigger.idle.is_set() and bool(is_current or follower.problem)
+    reflector = slices.reflector
+    is_current = reflector.connected and revision_of(reflector.version) >= cluster.store.version
+    return slices.trigger.idle.is_set() and bool(is_current or reflector.problem)
 
 
 async def _next_round(trigger: Trigger) -> None:

@@ -8,6 +8,7 @@ import click
 
 from deviceapi.conditions import find_condition
 from deviceapi.errors import AlreadyExists, FailedPrecondition, NotFound
+from deviceapi.internal.cluster.leases import LeaseClient, holder_of
 from deviceapi.internal.fleet import repairs
 from deviceapi.internal.fleet.mirrors import LEASE_PREFIX, SERVER_DOWN, leases_path, path_of
 from deviceapi.internal.runtime.text import printable
@@ -81,7 +82,7 @@ def _show_fleet_summary(cluster: "Cluster", namespace: str, leases: dict[str, An
     now = cluster.now()
     brake = leases.get(repairs.BRAKE, {})
     labels = {name: lease["metadata"].get("labels", {}) for name, lease in leases.items()}
-    holders = {name: repairs.holder_of(lease, now) for name, lease in leases.items()}
+    holders = {name: holder_of(lease, now) for name, lease in leases.items()}
     agents = [name for name in leases if name.startswith(LEASE_PREFIX)]
     modes = Counter(labels[name].get(repairs.MODE_LABEL, "off") if holders[name] else "silent" for name in agents)
     stops = "; ".join(f"{stop}: {why}" for stop, why in repairs.stops_of(brake).items())
@@ -150,7 +151,7 @@ async def repair_stops(cluster: "Cluster") -> dict[str, str]:
     with contextlib.suppress(NotFound):
         for namespace in await _namespaces(cluster):
             with contextlib.suppress(NotFound):  # Repair has never been enabled in this namespace.
-                stops |= repairs.stops_of(await cluster.get(f"{leases_path(namespace)}/{repairs.BRAKE}"))
+                stops |= repairs.stops_of(await LeaseClient(cluster, namespace).get(repairs.BRAKE))
     return stops
 
 
@@ -170,14 +171,14 @@ async def pause(session: Session, reason: str) -> None:
         raise click.UsageError(f"--reason has {len(reason)} characters; the limit is {_REASON_LENGTH}")
     why = f"{reason or 'no reason given'} (by {user_agent()}, {cluster.now():%Y-%m-%d %H:%M} UTC)"
     for namespace in await _namespaces(cluster):
-        path = leases_path(namespace)
-        metadata = {"name": repairs.BRAKE, "annotations": {repairs.PAUSED: why}}
+        leases = LeaseClient(cluster, namespace)
+        paused = {"metadata": {"annotations": {repairs.PAUSED: why}}}
         try:
-            await cluster.patch(f"{path}/{repairs.BRAKE}", {"metadata": metadata})
-        except NotFound:  # Repair has never been enabled, so the brake's Lease does not exist yet.
+            await leases.patch(repairs.BRAKE, paused)
+        except NotFound:  # Repair has never been enabled, so the brake does not exist yet.
             with contextlib.suppress(AlreadyExists):
-                await cluster.request("POST", path, {"metadata": metadata})
-            await cluster.patch(f"{path}/{repairs.BRAKE}", {"metadata": metadata})
+                await leases.create(repairs.BRAKE, paused)
+            await leases.patch(repairs.BRAKE, paused)
         click.echo(f"Repair is paused in {namespace}.")
 
 
@@ -187,14 +188,13 @@ async def resume(session: Session) -> None:
     """End a pause, and release a brake that has tripped."""
     cluster = _require_whole_fleet(session)
     for namespace in await _namespaces(cluster):
-        path = f"{leases_path(namespace)}/{repairs.BRAKE}"
+        leases = LeaseClient(cluster, namespace)
         stops = {}
         with contextlib.suppress(NotFound):
-            brake = await cluster.get(path)
+            brake = await leases.get(repairs.BRAKE)
             if stops := repairs.stops_of(brake):
-                lifted = dict.fromkeys((repairs.PAUSED, repairs.TRIPPED))
-                metadata = {"resourceVersion": brake["metadata"]["resourceVersion"], "annotations": lifted}
-                await cluster.patch(path, {"metadata": metadata})
+                lifted = {"metadata": {"annotations": dict.fromkeys((repairs.PAUSED, repairs.TRIPPED))}}
+                await leases.patch(repairs.BRAKE, lifted, brake["metadata"]["resourceVersion"])
         was = "; ".join(f"{stop}: {why}" for stop, why in stops.items())
         click.echo(
             printable(
