@@ -55,10 +55,10 @@ class Agent:
         config: tuple[Switch, str] | None = None,
         labels: bool = False,
         repair: Policy | None = None,
-        jobs: CommandRunner | None = None,
+        runner: CommandRunner | None = None,
     ) -> None:
         self._policy = repair or Policy()
-        self._commands = jobs or CommandRunner()
+        self._runner = runner or CommandRunner()
         self._has_metrics = bool(metrics_bind_address)
         self._node_name = node_name
         self._namespace = namespace
@@ -88,7 +88,7 @@ class Agent:
             condition = NodeCondition(local, caches)
             lease = Lease(caches, mirror, clock, self._policy.mode)
             events = Events(local, caches, lambda: mirror.is_in_sync)
-            self._add_node_controller("mirror the node", mirror, caches.followers, (local.gpus, local.gpu_nodes))
+            self._add_node_controller("mirror the node", mirror, caches.reflectors, (local.gpus, local.gpu_nodes))
             self._add_node_controller(
                 "set the Node's condition", condition, [caches.nodes], (local.gpus, local.gpu_nodes)
             )
@@ -105,11 +105,11 @@ class Agent:
             if self._config:
                 self._add_node_controller("switch the config", self._switch_config, [caches.nodes])
             repairer = self._add_repair(local, caches, events)
-            for reflector in caches.followers:
+            for reflector in caches.reflectors:
                 tasks.spawn(reflector.run(), "reflector")
             with self._metrics_of(repairer):
                 yield
-            await asyncio.gather(_report_shutdown(lease, condition), repairer.let_a_reset_end())
+            await asyncio.gather(_report_shutdown(lease, condition), repairer.wait_for_running_reset())
 
     def _add_node_controller(
         self,
@@ -160,15 +160,15 @@ class Agent:
         clientset = self.manager.clientset
         activity = "repair"
         gpus = clientset.device_v1alpha1.gpus
-        repairer = Repairer(local, caches, gpus, self._policy, jobs=self._commands, tell_pod=events.tell_pod)
+        repairer = Repairer(local, caches, gpus, self._policy, runner=self._runner, tell_pod=events.tell_pod)
 
         def enqueue(*_: object) -> None:
             controller.enqueue(self._node_key)
 
         reconcile = self._error_log.with_backoff(activity, repairer)
         controller = Controller(reconcile, local.gpus, keys=self._to_node_key, name=activity)
-        repairer.follower.add_event_handler(on_add=enqueue, on_update=enqueue, on_delete=enqueue)
-        repairer.follower.on_connection = enqueue
+        repairer.brake_reflector.add_event_handler(on_add=enqueue, on_update=enqueue, on_delete=enqueue)
+        repairer.brake_reflector.on_connection = enqueue
         self.manager.add(controller)
         return repairer
 

@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterable, Iterator
 
 from deviceapi.conditions import find_condition, is_condition_true
-from deviceapi.internal.vocabulary import DEGRADED, NVML_READY
+from deviceapi.health import Severity, findings
+from deviceapi.internal.vocabulary import NVML_READY
 from deviceapi.v1alpha1 import Condition, Gpu
 from deviceapi_check._results import Difference, Result, counted, failed, not_checked, passed
 from deviceapi_check._server import ScratchServer
@@ -58,11 +59,14 @@ def check_discovery(server: ScratchServer, report: SmiReport | None) -> Iterator
 
 def check_health(server: ScratchServer) -> Result:
     gpus = [gpu for gpu in server.gpus if not _is_hidden(gpu)]
-    faults = [Difference(name_of(gpu), fault.message, "no fault") for gpu in gpus for fault in gpu.status.faults]
+    found = [(name_of(gpu), finding) for gpu in gpus for finding in findings(gpu)]
+    faults = [Difference(name, finding.message, "no fault") for name, finding in found if finding.is_hardware_fault]
+    faults += [
+        Difference("the node", each.message, "no fault") for each in findings(server.node) if each.is_hardware_fault
+    ]
     if faults:
-        return failed("health", "the server would take these out of service", faults)
-    degraded = ((gpu, find_condition(gpu, DEGRADED)) for gpu in gpus)
-    warnings = [f"; {name_of(gpu)} has a warning: {condition.message}" for gpu, condition in degraded if condition]
+        return failed("health", "the server finds these faults", faults)
+    warnings = [f"; {name} has a warning: {each.message}" for name, each in found if each.severity is Severity.WARNING]
     return passed("health", "no GPU has a fault" + "".join(warnings))
 
 

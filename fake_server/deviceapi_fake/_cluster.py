@@ -188,7 +188,7 @@ class FakeCluster:
         for agent, task, _ in self._agents.values():
             if task.done():
                 task.result()  # This re-raises the error that ended the agent.
-            followers = (follower.statistics() for follower in agent.caches.followers)
+            followers = (follower.statistics() for follower in agent.caches.reflectors)
             # A failing watch is in back-off, so do not wait for it.
             watchers += (each for each in followers if not each.problem)
         for each in () if self._api.failing_with else watchers:

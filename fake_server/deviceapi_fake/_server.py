@@ -186,7 +186,7 @@ class FakeServer:
         """Reads the config file again, as SIGHUP does. An invalid one raises ValueError, and the old one stays."""
         try:
             with as_value_error():
-                await self._simulation.running.reload()
+                await self._simulation.running.reloader.reload()
         finally:
             await self._simulation.catch_up()
 

@@ -37,7 +37,7 @@ async def catch_up(server: Server, node: SimulatedNode) -> None:
     await _until_idle(server.vitals.trigger)
     server.vitals.slow_timer.expire()
     await _until_idle(server.vitals.trigger)
-    for part in (server, server.provisioner, server.config, server.holders, server.report, server.publisher):
+    for part in (server.reloader, server.provisioner, server.config, server.holders, server.report, server.publisher):
         await _next_round(part.trigger)
     await _until_idle(server.catalog.trigger)
     for expiry in list(server.catalog.expiries.values()):

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from deviceapi.internal.fleet import repairs
+from deviceapi.internal.vocabulary import REPAIR_READY
 from deviceapi_agent._repair.policy import Mode
 from deviceapi_client import Interceptor
 from tests.support.helpers import ready, statuses, unhealthy, until
@@ -295,7 +296,7 @@ async def test_turning_repair_off_lifts_its_hold_and_leaves_the_fault(cluster, n
     await cluster.admit("job", uuid)
     await node.inject_xid(uuid, 48)
     await cluster.settle()
-    assert repairs.HOLD in statuses(await cluster.gpu())
+    assert REPAIR_READY in statuses(await cluster.gpu())
     await cluster.restart_agent(mode=Mode.OFF)
     await cluster.let_pass(12)
     assert cluster.evicted == []

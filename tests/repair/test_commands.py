@@ -13,9 +13,9 @@ import pytest
 import yaml
 
 from deviceapi.v1alpha1 import Gpu
+from deviceapi_agent._commands.driver_root import DriverRoot
+from deviceapi_agent._commands.reset import processes_using, reset_command
 from deviceapi_agent._commands.runner import CommandRunner
-from deviceapi_agent._repair import host
-from deviceapi_agent._repair.policy import Policy
 from tests.support.helpers import ready, until
 from tests.support.processes import environment, run
 
@@ -99,7 +99,7 @@ async def test_a_commands_outcome_says_how_it_ended(command, told, folder, monke
     assert not jobs.outcome(job).has_started
     jobs.start(job, command, Gpu(), 0.2 if "100" in command else 30)
     await until(lambda: not jobs.outcome(job).is_running)
-    assert CommandRunner().outcome(job).told() == told
+    assert CommandRunner().outcome(job).describe() == told
     jobs.forget(job)
 
 
@@ -115,7 +115,7 @@ test "$1" != --gpu-reset || exit {code}
 """)
     program.chmod(0o755)
     variables = {"PATH": f"{folder}:{environment()['PATH']}", "GPU_UUID": "GPU-a"}
-    done = subprocess.run(["sh", "-c", host.reset_command(Policy())], env=variables, capture_output=True, text=True)
+    done = subprocess.run(["sh", "-c", reset_command(DriverRoot())], env=variables, capture_output=True, text=True)
     assert (folder / "calls").read_text().splitlines() == [f"{call} -i GPU-a" for call in calls]
     assert done.returncode == code
     assert done.stdout.splitlines()[-1] == "--gpu-reset -i GPU-a"
@@ -127,7 +127,7 @@ def test_a_real_process_that_has_the_gpu_open_is_named(folder):
     with (folder / "dev/nvidia917").open("w") as file:
         holder = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=file)
     with holder:
-        assert host.others_that_have_open(gpu, Path("/proc")) == f"cat (process {holder.pid})"
+        assert processes_using(gpu, Path("/proc")) == f"cat (process {holder.pid})"
 
 
 @pytest.mark.parametrize(

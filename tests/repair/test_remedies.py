@@ -2,7 +2,7 @@
 
 import pytest
 
-from deviceapi.internal.fleet import repairs
+from deviceapi.internal.vocabulary import BURN_IN_READY
 from deviceapi_agent._repair.policy import Mode
 from deviceapi_client._ctl.output.advice import action_with_advice
 from deviceapi_fake._cluster_store import Key
@@ -294,7 +294,7 @@ async def test_a_failed_burn_in_keeps_it_out_even_with_repair_off_until_a_retry(
     await cluster.let_pass(6)
     assert (await cluster.step()).reason == "NeedsPerson"
     await cluster.restart_agent(mode=Mode.OFF)
-    assert statuses(await cluster.gpu())[repairs.BURN_IN] == "False"
+    assert statuses(await cluster.gpu())[BURN_IN_READY] == "False"
     assert unhealthy(kubelet) == [uuid]
 
     cluster.plan = lambda *_: (0, 0)

@@ -28,7 +28,7 @@ CORDON = condition("OperatorReady", "False")
 
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
-    monkeypatch.setattr(store, "_LOOK_SECONDS", 0.02)
+    monkeypatch.setattr(store, "_CHECK_SECONDS", 0.02)
     monkeypatch.setattr(api_socket, "POLL_SECONDS", 0.02)
 
 
@@ -100,7 +100,7 @@ async def test_writes_fail_while_a_lost_database_cannot_be_written_again(databas
 @pytest.mark.parametrize("loss", ["its folder is removed", "it is overwritten"])
 @pytest.mark.parametrize("moment", ["before the first write", "just before the end"])
 async def test_a_loss_is_also_noticed_at_the_start_and_the_end(database, monkeypatch, loss, moment):
-    monkeypatch.setattr(store, "_LOOK_SECONDS", 600)
+    monkeypatch.setattr(store, "_CHECK_SECONDS", 600)
     async with on(database) as server, server.clientset() as clientset:
         await clientset.device_v1alpha1.gpus.set_condition(server.gpus[0], CORDON)
         if moment == "just before the end":

@@ -86,7 +86,7 @@ class RepairCluster(FakeCluster):
 
     def _new_agent(self, node):
         policy = dataclasses.replace(self.policy, reboot_sentinel=self.sentinel(node), host_proc=self.folder / "proc")
-        agent = super()._new_agent(node, repair=policy, jobs=self.commands[node])
+        agent = super()._new_agent(node, repair=policy, runner=self.commands[node])
         for interceptor in self.interceptors:
             agent.manager.clientset.add_interceptor(interceptor)
         return agent

@@ -1,4 +1,4 @@
-"""Commands whose outcome a later agent can learn, since it is in a file."""
+"""Runs shell commands in the background, and keeps their outcomes in files so that a restarted agent can read them."""
 
 import contextlib
 import fcntl
@@ -12,33 +12,37 @@ from typing import NamedTuple
 
 from deviceapi.v1alpha1 import Gpu
 
-# Only this shell has the first file open, so its lock ends with it, whatever the command leaves running.
+# Only this shell has the state file open, so the file's lock ends with it, whatever the command leaves running.
 _WRAPPER = 'echo started; timeout --signal=KILL "$1" sh -c "$2" >&2; echo $?'
-LOOK_SECONDS = 1.0
-"""Nothing tells of the end of an earlier agent's child."""
+POLL_SECONDS = 1.0
+"""How often to ask for an outcome. An earlier agent's child sends this one no signal when it ends."""
 _KILLED = 128 + signal.SIGKILL
 _OUTPUT_BYTES = 200
 
 
 class Outcome(NamedTuple):
+    """What has become of a command."""
+
     is_running: bool = False
     has_started: bool = True
     code: int | None = None
-    """None for one that was killed along with its agent."""
+    """The exit code. It is None if the command was killed along with its agent."""
     output: str = ""
     ended: datetime | None = None
 
-    def told(self) -> str:
+    def describe(self) -> str:
         how = "ran out of time, or was killed" if self.code == _KILLED else f"ended with {self.code}"
         return f"{how}: {self.output}" if self.output else how
 
 
 class CommandRunner:
+    """Starts commands for a GPU, and reports on them by their ids."""
+
     def __init__(self) -> None:
         self._children: dict[str, int] = {}
 
     def prepare(self) -> str:
-        """Returns a new id. Store it before `start`, so that one which never started can be told."""
+        """Returns a new id. Store it before `start`, so that a later agent can tell if the command never started."""
         id = uuid.uuid4().hex
         for path in _files(id):
             path.touch(0o600, exist_ok=False)
@@ -84,7 +88,7 @@ class CommandRunner:
         )
 
     def forget(self, id: str) -> None:
-        """Once it has ended."""
+        """Reaps a command that has ended, and removes its files."""
         if child := self._children.pop(id, None):
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(child, 0)

@@ -1,6 +1,5 @@
-"""One GPU during one pass: what is stored of its repair, and what is shown of it."""
+"""One GPU's repair during one reconcile: it stores the ledger, and shows progress as conditions and events."""
 
-import hashlib
 import logging
 from collections import Counter
 from datetime import datetime
@@ -9,11 +8,14 @@ from typing import Any, NamedTuple
 import msgspec
 
 from deviceapi.conditions import find_condition
-from deviceapi.internal.fleet.repairs import HOLD, NEEDS_PERSON, PROGRESS
+from deviceapi.health import Finding, Source
+from deviceapi.internal.fleet.needs import Need, Remedy, need_of
+from deviceapi.internal.fleet.repairs import NEEDS_PERSON, PROGRESS
 from deviceapi.internal.runtime.text import cut_to_bytes, printable
+from deviceapi.internal.vocabulary import REPAIR_READY
 from deviceapi.v1alpha1 import Condition, Gpu
-from deviceapi_agent._repair.ledger import ANNOTATION, Attempt, Step, ledger_of
-from deviceapi_agent._repair.needs import Need, Remedy, need_of
+from deviceapi_agent._commands.burn_in import may_be_held
+from deviceapi_agent._repair.ledger import ANNOTATION, Attempt, Draining, Idle, State, Wait, WaitingState, ledger_of
 from deviceapi_client import GpuClient
 
 log = logging.getLogger("device-agent")
@@ -22,22 +24,25 @@ _MESSAGE_BYTES = 1000
 
 
 class RepairStatus(NamedTuple):
-    """Where a repair waits, when a pass can take it no further."""
+    """What a repair waits for, once a reconcile can take it no further. It is shown as the Gpu's Repair condition."""
 
     reason: str
     message: str
-    look_again: float | None = None
-    """In seconds, if no change of the GPU or the brake would tell."""
+    requeue_after: float | None = None
+    """In seconds. It is needed only where no change of the GPU or of the brake would end the wait."""
     is_busy: bool = False
-    """It is the node's one repair."""
+    """Whether this is the one repair that the node works on now."""
     wants_reboot: bool = False
+    detail: str = ""
 
 
 class GpuRepair:
-    def __init__(self, gpu: Gpu, gpus: GpuClient, tally: Counter[str]) -> None:
+    """A Gpu with its ledger. Each write also brings `gpu` and `ledger` up to date."""
+
+    def __init__(self, gpu: Gpu, gpus: GpuClient, step_counts: Counter[str]) -> None:
         self.gpu = gpu
         self.gpus = gpus
-        self._tally = tally
+        self._step_counts = step_counts
         self.ledger = ledger_of(gpu)
         self.uuid = gpu.spec.uuid
         self.title = f"GPU {gpu.status.hardware.index} ({gpu.spec.uuid})"
@@ -48,114 +53,130 @@ class GpuRepair:
 
     @property
     def is_held(self) -> bool:
-        return bool(self.gpu.status.allocations) or not self.gpu.status.allocations_known
-
-    @property
-    def faults_digest(self) -> str:
-        """It changes with any new fault, and with a repeat of an old one's Xid."""
-        counts = {record.code: record.count for record in self.gpu.status.xids}
-        faults = [(each.reason, each.xid, each.mig_uuid, counts.get(each.xid)) for each in self.gpu.status.faults]
-        return hashlib.sha256(repr(faults).encode()).hexdigest()[:16]
-
-    def has_failed_since(self, time: datetime | None) -> bool:
-        """Since its reset ended. Xids may go on until the reset, and are cured by it."""
-        faults = self.gpu.status.faults
-        times = [each.time for each in faults]
-        times += [
-            each.times[-1]
-            for each in self.gpu.status.xids
-            if each.times and each.code in {fault.xid for fault in faults}
-        ]
-        is_later = time is None or any(each is None or each > time for each in times)
-        return is_later and self.faults_digest != self.ledger.faults_at_reset
-
-    async def has_waited(self, seconds: float, now: datetime, *, passively: bool = True) -> bool:
-        """The first call begins the wait, as does one for a wait of the other kind."""
-        since = self.ledger.waiting_since
-        if since is None or passively != self.ledger.is_waiting_passively:
-            await self.store(waiting_since=(since := now), is_waiting_passively=passively)
-        return (now - since).total_seconds() >= seconds
+        return may_be_held(self.gpu)
 
     async def store(self, **changes: Any) -> None:
+        """Changes these fields of the ledger."""
         ledger = msgspec.structs.replace(self.ledger, **changes)
         if ledger != self.ledger:
             self.gpu = await self.gpus.patch(self.uuid, {"metadata": {"annotations": {ANNOTATION: ledger.encoded()}}})
             self.ledger = ledger
 
-    async def go_to(self, step: Step, **changes: Any) -> None:
-        fresh = {"job": "", "waiting_since": None, "is_waiting_passively": False, "given_up": "", "lost_burn_ins": 0}
-        await self.store(step=step, **fresh | changes)
+    async def go_to(self, state: State, **changes: Any) -> None:
+        """Enters a state, and changes other fields of the ledger in the same write."""
+        await self.store(state=state, **changes)
 
-    async def fail(self, why: str, **changes: Any) -> None:
-        """Ends the repair, with its last attempt as one of the fleet's failures."""
+    async def update_state(self, **changes: Any) -> None:
+        """Changes these fields of the current state."""
+        await self.store(state=msgspec.structs.replace(self.ledger.state, **changes))
+
+    async def has_waited(self, state: WaitingState, seconds: float, now: datetime, *, passively: bool = True) -> bool:
+        """Starts the state's timer unless it runs for the same kind of wait, and returns whether it has run out."""
+        wait = state.wait
+        if wait is None or wait.is_passive != passively:
+            wait = Wait(now, passively)
+            await self.update_state(wait=wait)
+        return (now - wait.since).total_seconds() >= seconds
+
+    async def begin_attempt(self, state: State, need: Need, now: datetime, *, owes_burn_in: bool) -> None:
+        """Records an attempt before it is made, so that no crash can lose count of it."""
+        attempts = (*self.ledger.recent_attempts(now), Attempt(need.remedy, now, self.gpu.status.boot_id))
+        answered = tuple(filter(None, map(client_finding_id, need.causes)))
+        await self.go_to(state, attempts=attempts, answered=answered, owes_burn_in=owes_burn_in)
+
+    async def fail(self, why: str, *, gives_up: bool = False, **changes: Any) -> None:
+        """Ends the repair, and queues its last attempt to be counted among the fleet's failures."""
         last = self.ledger.attempts[-1]
-        # By its place among the attempts, which a retry counts afresh. So a retried reset is no further failure.
+        # A person's retry numbers the attempts afresh, so the fleet does not count a retried reset's failure again.
         name = self.name_for_the_fleet(last.remedy, last.boot_id, len(self.ledger.attempts))
-        attempts = self.ledger.with_last_attempt(failure=why)
-        unreported = (*self.ledger.unreported_failures, name)
-        await self.go_to(Step.IDLE, attempts=attempts, unreported_failures=unreported, answered=(), **changes)
-        await self.note("RepairFailed", f"repair {self.ledger.number}, a {last.remedy}, has failed: {why}", "Warning")
+        await self.go_to(
+            Idle(given_up=why if gives_up else ""),
+            attempts=self.ledger.with_last_attempt(failure=why),
+            unreported_failures=(*self.ledger.unreported_failures, name),
+            answered=(),
+            **changes,
+        )
+        message = f"repair {self.ledger.number}, a {last.remedy}, has failed: {why}"
+        await self.record_event("RepairFailed", message, "Warning")
 
     def name_for_the_fleet(self, remedy: Remedy, boot_id: str, number: int) -> str:
-        """One reboot serves all of the node's GPUs, and so counts once."""
+        """Returns the name under which the brake counts an attempt. A reboot serves all GPUs, and so counts once."""
         return f"boot {boot_id}" if remedy is Remedy.REBOOT else f"{self.gpu.status.hardware.index}/{number}"
 
-    async def note(self, reason: str, message: str, severity: str = "Info") -> None:
-        self._tally[reason] += 1
-        log.info("%s: %s: %s", self.title, reason, printable(message))
+    async def record_event(self, reason: str, message: str, severity: str = "Info") -> None:
+        self._log(reason, message)
         await self.gpus.record_event(
             self.uuid, reason=reason, message=cut_to_bytes(message, _MESSAGE_BYTES), severity=severity
         )
 
-    async def hold_if_due(self) -> None:
-        if self._must_be_held():
-            await self.set(Condition(type=HOLD, status="False", reason="UnderRepair", message="it is being repaired"))
+    async def keep_out_of_service_if_due(self) -> None:
+        if self._must_stay_out_of_service():
+            hold = Condition(type=REPAIR_READY, status="False", reason="UnderRepair", message="it is being repaired")
+            await self.set_condition(hold)
 
-    async def show(self, standing: RepairStatus | None) -> None:
-        if standing is None:
-            await self.remove(PROGRESS)
+    async def show(self, status: RepairStatus | None) -> None:
+        """Shows the status, or that there is no repair. It also returns the GPU to service if that is due."""
+        if status is None:
+            await self.remove_condition(PROGRESS)
         else:
-            if standing.reason != self.shown_step:
-                self._tally[standing.reason] += 1
-                log.info("%s: %s: %s", self.title, standing.reason, printable(standing.message))
-            message = cut_to_bytes(standing.message, _MESSAGE_BYTES)
-            await self.set(Condition(type=PROGRESS, status="True", reason=standing.reason, message=message))
-        if not self._must_be_held():
-            await self.remove(HOLD)
+            if status.reason != self.shown_step:
+                self._log(status.reason, status.message)
+            message = cut_to_bytes(status.message, _MESSAGE_BYTES)
+            await self.set_condition(
+                Condition(type=PROGRESS, status="True", reason=status.reason, detail=status.detail, message=message)
+            )
+        if not self._must_stay_out_of_service():
+            await self.remove_condition(REPAIR_READY)
 
-    async def set(self, new: Condition) -> None:
-        def said(each: Condition) -> object:
-            return each.status, each.reason, each.message, each.recommended_action
+    async def set_condition(self, new: Condition) -> None:
+        def content(condition: Condition) -> object:
+            return condition.status, condition.reason, condition.detail, condition.message, condition.recommended_action
 
-        if said(new) != said(find_condition(self.gpu, new.type) or Condition()):
+        if content(new) != content(find_condition(self.gpu, new.type) or Condition()):
             self.gpu = await self.gpus.set_condition(self.uuid, new)
 
-    async def remove(self, type: str) -> None:
+    async def remove_condition(self, type: str) -> None:
         if find_condition(self.gpu, type):
             self.gpu = await self.gpus.remove_condition(self.uuid, type)
 
-    def needs_person(self, why: str, need: Need | None, look_again: float | None = None) -> RepairStatus:
-        """With what a ticket asks for."""
+    def needs_person(self, why: str, need: Need | None, requeue_after: float | None = None) -> RepairStatus:
+        """Returns the status of a repair that is stuck, with the facts that a support ticket asks for."""
         hardware = self.gpu.status.hardware
-        attempts = map(_told, self.ledger.attempts[-2:])
         facts = {
             "Serial": f"{hardware.serial or 'unknown'}, {hardware.product_name} at {hardware.pci_address}",
             "Driver": hardware.driver_version,
-            "Cause": need.told if need else "",
+            "Cause": need.describe() if need else "",
             "Xids since boot": ", ".join(str(record.code) for record in self.gpu.status.xids),
-            "Attempts": "; ".join(attempts),
+            "Attempts": "; ".join(map(_describe_attempt, self.ledger.attempts[-2:])),
         }
         parts = [why[:400], *(f"{name}: {fact}" for name, fact in facts.items() if fact)]
-        return RepairStatus(NEEDS_PERSON, ". ".join(parts), look_again)
+        return RepairStatus(NEEDS_PERSON, ". ".join(parts), requeue_after)
 
-    def _must_be_held(self) -> bool:
+    def _must_stay_out_of_service(self) -> bool:
         if self.ledger.owes_burn_in:
             return True
-        if self.ledger.step is Step.DRAINING:
-            return (need := need_of(self.gpu)) is not None and need.is_urgent
-        return self.ledger.step is not Step.IDLE
+        if isinstance(self.ledger.state, Draining):
+            need = need_of(self.gpu)
+            return need is not None and need.is_urgent
+        return not isinstance(self.ledger.state, Idle)
+
+    def _log(self, reason: str, message: str) -> None:
+        self._step_counts[reason] += 1
+        log.info("%s: %s: %s", self.title, reason, printable(message))
 
 
-def _told(attempt: Attempt) -> str:
+def client_finding_id(finding: Finding) -> str:
+    """Identifies a finding that only its client can lift, and tells it from that client's next one.
+
+    It returns an empty string for a finding that a reset or a burn-in ends.
+    """
+    if finding.source in (Source.DRIVER, Source.CHECK, Source.BURN_IN):
+        return ""
+    if finding.source is Source.CLIENT_ACTION:
+        return finding.action
+    return f"{finding.condition} {finding.action} {finding.since}"
+
+
+def _describe_attempt(attempt: Attempt) -> str:
     outcome = attempt.failure[:100] or ("worked" if attempt.returned else "no outcome")
     return f"{attempt.remedy} at {attempt.time:%Y-%m-%d %H:%M} UTC: {outcome}"

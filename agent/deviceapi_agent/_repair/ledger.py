@@ -1,63 +1,116 @@
-"""What repair remembers of a GPU. It is an annotation on the node's own object, and so outlives agents and reboots."""
+"""The stored state of a GPU's repair. It is an annotation on the node's own Gpu, and so outlives agents and reboots."""
 
-import enum
 from datetime import datetime, timedelta
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
+from deviceapi.internal.fleet.needs import Remedy
 from deviceapi.v1alpha1 import Gpu
-from deviceapi_agent._repair.needs import Remedy
 
 ANNOTATION = "device.nvidia.com/repair"
-BUDGET_SPAN = timedelta(hours=24)
+ATTEMPTS_SPAN = timedelta(hours=24)
 
+# All times are by the cluster's clock.
 _Time = Annotated[datetime, msgspec.Meta(tz=True)]
+_CommandId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]*\Z")]
 
 
-class Step(enum.StrEnum):
-    IDLE = "idle"
-    DRAINING = "draining"
-    RESETTING = "resetting"
-    REBOOTING = "rebooting"
-    TESTING = "testing"
+class Wait(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The timer of a state that waits for something."""
+
+    since: _Time
+    is_passive: bool = False
+    """Whether repair can do nothing to end the wait, as with pods that it may not evict."""
+
+
+class _State(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, tag_field="step", tag=str.lower):
+    pass
+
+
+class Idle(_State, frozen=True):
+    """No repair is under way."""
+
+    given_up: str = ""
+    """Why no repair will begin. It lasts until the GPU needs none, or a person asks for a retry."""
+    wait: Wait | None = None
+
+
+class Draining(_State, frozen=True):
+    """Pods are leaving the GPU."""
+
+    remedy: Remedy
+    timed_out_on: str = ""
+    """What was in the way when the drain timed out. No more pods are evicted after that."""
+    wait: Wait | None = None
+
+
+class Resetting(_State, frozen=True):
+    """The driver is released, and the reset command runs."""
+
+    command_id: _CommandId
+    """It also names the release."""
+    faults_digest: str
+    """The faults that the reset is meant to cure."""
+
+
+class Rebooting(_State, frozen=True):
+    """The agent is asking for a reboot, or waits for the driver after one."""
+
+    wait: Wait | None = None
+
+
+class Testing(_State, frozen=True):
+    """The GPU must prove itself before it returns to service."""
+
+    command_id: _CommandId = ""
+    """Set while the burn-in runs."""
+    killed_runs: int = 0
+    """How many burn-ins were killed along with their agent."""
+    given_up: str = ""
+    """Carried back to `Idle`, if the test follows an attempt that failed."""
+    wait: Wait | None = None
+
+
+WaitingState = Idle | Draining | Rebooting | Testing
+State = WaitingState | Resetting
 
 
 class Attempt(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One reset, or one request for a reboot."""
+
     remedy: Remedy
     time: _Time
-    """By the cluster's clock, as all of these are."""
     boot_id: str
     returned: _Time | None = None
-    """If it worked."""
+    """When the GPU returned to service, if the attempt worked."""
     failure: str = ""
 
 
-class Ledger(msgspec.Struct, frozen=True, omit_defaults=True):
-    step: Step = Step.IDLE
+class Ledger(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="format", tag=2):
+    """A repair's current state, and the history that outlasts each state."""
+
+    state: State = Idle()
     number: int = 0
-    """How many repairs have begun. It tells their events apart, and the fleet counts none twice."""
+    """How many repairs have begun. It tells their events apart, and keeps the fleet from counting one twice."""
     attempts: tuple[Attempt, ...] = ()
-    job: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]*\Z")] = ""
-    """Names the command that runs, and a reset's release."""
     owes_burn_in: bool = False
-    """From an attempt on, however its faults then end."""
-    lost_burn_ins: int = 0
-    faults_at_reset: str = ""
+    """It is set by an attempt, and holds however the GPU's faults then end."""
     answered: tuple[str, ...] = ()
-    """The clients' verdicts that the last attempt was for."""
-    drained_for: Remedy | None = None
-    waiting_since: _Time | None = None
-    is_waiting_passively: bool = False
-    """For what it cannot hasten, such as pods that it may not evict."""
-    given_up: str = ""
-    """Why. It lasts until the need ends or a person retries, or in a drain until those pods are gone."""
+    """The ids of the clients' findings that the last attempt was made for."""
     unreported_failures: tuple[str, ...] = ()
+    """The names of failed attempts that the fleet's brake has yet to count."""
+
+    @property
+    def command_id(self) -> str:
+        """The id of the reset or burn-in that was started, or an empty string."""
+        return self.state.command_id if isinstance(self.state, Resetting | Testing) else ""
 
     def recent_attempts(self, now: datetime) -> tuple[Attempt, ...]:
-        return tuple(each for each in self.attempts if now - each.time < BUDGET_SPAN)
+        return tuple(attempt for attempt in self.attempts if now - attempt.time < ATTEMPTS_SPAN)
 
     def with_last_attempt(self, *, returned: datetime | None = None, failure: str = "") -> tuple[Attempt, ...]:
+        """Returns the attempts, with this outcome on the last one."""
         *earlier, last = self.attempts
         return (*earlier, msgspec.structs.replace(last, returned=returned, failure=failure[:300]))
 
@@ -66,13 +119,28 @@ class Ledger(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def ledger_of(gpu: Gpu) -> Ledger:
-    """One that cannot be read may have had attempts in it."""
+    """Reads a GPU's ledger. Repair gives up on one that cannot be read, since it may have recorded attempts."""
+    unreadable = Ledger(state=Idle(given_up=f"its annotation {ANNOTATION} cannot be read"))
     try:
-        ledger = msgspec.json.decode(gpu.metadata.annotations.get(ANNOTATION, "{}"), type=Ledger)
-        if ledger.attempts or (
-            ledger.step in (Step.IDLE, Step.DRAINING) and not (ledger.owes_burn_in or ledger.answered)
-        ):
-            return ledger
+        fields = msgspec.json.decode(gpu.metadata.annotations.get(ANNOTATION, "{}"), type=dict[str, Any])
+        ledger = msgspec.convert(fields if "format" in fields else _migrate_format_1(fields), Ledger)
     except msgspec.DecodeError:
-        pass
-    return Ledger(given_up=f"its annotation {ANNOTATION} cannot be read")
+        return unreadable
+    implies_an_attempt = ledger.owes_burn_in or ledger.answered or not isinstance(ledger.state, Idle | Draining)
+    return unreadable if implies_an_attempt and not ledger.attempts else ledger
+
+
+def _migrate_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 has no number, and keeps the fields of all states side by side. Each state now picks out its own."""
+    since = fields.get("waiting_since")
+    state = {
+        "step": fields.get("step", "idle"),
+        "wait": since and {"since": since, "is_passive": fields.get("is_waiting_passively", False)},
+        "given_up": fields.get("given_up", ""),
+        "timed_out_on": fields.get("given_up", ""),
+        "remedy": fields.get("drained_for", Remedy.RESET),
+        "command_id": fields.get("job", ""),
+        "faults_digest": fields.get("faults_at_reset", ""),
+        "killed_runs": fields.get("lost_burn_ins", 0),
+    }
+    return fields | {"state": state}

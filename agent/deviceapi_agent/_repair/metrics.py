@@ -1,4 +1,4 @@
-"""Repair's own metrics. The server's `gpu_condition` has each GPU's step."""
+"""Exports repair's metrics. Each GPU's current step is in the server's `gpu_condition` instead."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,7 +12,8 @@ from deviceapi_agent._repair.repairer import Repairer
 
 @contextlib.contextmanager
 def exported(repairer: Repairer, node: str) -> Iterator[None]:
-    REGISTRY.register(metrics := _Metrics(repairer, node))
+    metrics = _Metrics(repairer, node)
+    REGISTRY.register(metrics)
     try:
         yield
     finally:
@@ -28,10 +29,10 @@ class _Metrics(Collector):
         brake = self._repairer.brake
         stopped = GaugeMetricFamily("device_api_repair_stopped", "Whether all repair is stopped", labels=["node", "by"])
         for stop in ("paused", "tripped"):
-            if brake.is_followed or stop in brake.stops:  # Otherwise it cannot tell.
+            if brake.is_followed or stop in brake.stops:  # Without a watch, a 0 might be stale.
                 stopped.add_metric([self._node, stop], stop in brake.stops)
         yield stopped
         steps = CounterMetricFamily("device_api_repair_steps", "Steps and events of repairs", labels=["node", "step"])
-        for step, count in self._repairer.tally.items():
+        for step, count in self._repairer.step_counts.items():
             steps.add_metric([self._node, step], count)
         yield steps

@@ -1,4 +1,4 @@
-"""The flags that make a `Policy`."""
+"""Declares the repair flags, and turns their values into a `Policy`."""
 
 from collections.abc import Callable
 from dataclasses import fields
@@ -11,7 +11,7 @@ from deviceapi.internal.cluster.config_switch import option
 from deviceapi.internal.codec.durations import seconds
 from deviceapi_agent._repair.policy import Mode, Policy
 
-# The fleet's counts must fit into a Lease's annotations, and a GPU's into its own.
+# The fleet's counts must fit into a Lease's annotations, and a GPU's attempts into the Gpu's.
 _COUNT = click.IntRange(1, 500)
 _ATTEMPTS = click.IntRange(1, 20)
 _PATH = click.Path(path_type=Path)
@@ -59,7 +59,7 @@ def repair_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def take_policy(arguments: dict[str, Any]) -> Policy:
-    """Removes its own from a command's arguments."""
+    """Removes the repair flags from a command's arguments, and returns them as a Policy."""
     is_on = arguments.pop("repair")
     is_dry = arguments.pop("repair_dry_run")
     given = {each.name: arguments.pop(each.name) for each in fields(Policy) if each.name in _OPTIONS}

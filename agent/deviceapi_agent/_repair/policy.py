@@ -1,4 +1,4 @@
-"""What an operator has chosen about repair."""
+"""The operator's settings for automatic repair."""
 
 import enum
 from dataclasses import dataclass
@@ -7,14 +7,14 @@ from pathlib import Path
 
 class Mode(enum.StrEnum):
     OFF = "off"
-    """It still ends what an earlier agent began."""
+    """No repair begins, but one that an earlier agent began is still wound up."""
     DRY_RUN = "dry-run"
     ON = "on"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """Times are in seconds."""
+    """The values of the repair flags. Times are in seconds."""
 
     mode: Mode = Mode.OFF
     reset_command: str = ""

@@ -1,4 +1,4 @@
-"""A pass over the node's GPUs, in which one at most is being repaired."""
+"""The reconciler of automatic repair. It goes over all of the node's GPUs, and works on one of them at a time."""
 
 import asyncio
 import contextlib
@@ -6,29 +6,34 @@ from collections import Counter
 
 from deviceapi.errors import ApiError, NotFound
 from deviceapi.internal.fleet.mirrors import EVENT_SOURCE, leases_path
-from deviceapi.internal.fleet.repairs import BRAKE, HOLD, PROGRESS, REBOOT_REQUESTED, RETRY
+from deviceapi.internal.fleet.needs import need_of
+from deviceapi.internal.fleet.repairs import BRAKE, DRAINING, PROGRESS, REBOOT_REQUESTED, RETRY
+from deviceapi.internal.vocabulary import REPAIR_READY
 from deviceapi.v1alpha1 import Gpu
 from deviceapi_agent._commands.runner import CommandRunner
-from deviceapi_agent._repair import host
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
-from deviceapi_agent._repair.ledger import Step, ledger_of
+from deviceapi_agent._repair.ledger import Idle, Rebooting, Resetting, ledger_of
 from deviceapi_agent._repair.limits.brake import Brake
 from deviceapi_agent._repair.limits.fleet import ASK_AGAIN_SECONDS, FleetLimits
 from deviceapi_agent._repair.limits.slots import RepairSlot
-from deviceapi_agent._repair.needs import need_of
 from deviceapi_agent._repair.policy import Mode, Policy
+from deviceapi_agent._repair.reboot_request import withdraw_reboot_request
+from deviceapi_agent._repair.steps.context import OtherRepairs, StepContext
 from deviceapi_agent._repair.steps.draining import TellPod
-from deviceapi_agent._repair.steps.machine import Node, Steps
+from deviceapi_agent._repair.steps.eviction import PodEvictor
+from deviceapi_agent._repair.steps.machine import StateMachine
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 from deviceapi_agent._sources.local_informers import LocalInformers
 from deviceapi_agent._sources.reflector import JsonReflector
 from deviceapi_client import GpuClient, ObjectKey, Result
 
-# Within the 30 s that the kubelet gives a pod to stop.
+# This is within the 30 s that the kubelet gives a pod to stop.
 _LAST_RESET_SECONDS = 20.0
 
 
 class Repairer:
+    """Advances every GPU's repair, and then releases the slot and the reboot request if none needs them."""
+
     def __init__(
         self,
         local: LocalInformers,
@@ -36,96 +41,95 @@ class Repairer:
         gpus: GpuClient,
         policy: Policy,
         *,
-        jobs: CommandRunner,
+        runner: CommandRunner,
         tell_pod: TellPod,
     ) -> None:
         self._local = local
         self._gpus = gpus
         self._policy = policy
-        self._jobs = jobs
-        self.follower = JsonReflector(
+        self._runner = runner
+        self.brake_reflector = JsonReflector(
             caches.cluster, leases_path(caches.namespace), f"metadata.name={BRAKE}", caches.error_log
         )
         if policy.mode is Mode.ON:
-            caches.followers.append(self.follower)
-        self.brake = Brake(caches, self.follower, policy)
-        self._fleet = FleetLimits(
-            caches, self.brake, RepairSlot(caches, policy.max_concurrent_repairs), is_on=policy.mode is Mode.ON
-        )
-        self._steps = Steps(caches, self._fleet, jobs, policy, tell_pod)
-        self.tally = Counter[str]()
-        """How often each step and event has come."""
+            caches.reflectors.append(self.brake_reflector)
+        self.brake = Brake(caches, self.brake_reflector, policy)
+        slot = RepairSlot(caches, policy.max_concurrent_repairs)
+        self._limits = FleetLimits(caches, self.brake, slot, is_on=policy.mode is Mode.ON)
+        context = StepContext(caches.cluster, self._limits, runner, policy)
+        self._machine = StateMachine(context, PodEvictor(caches), tell_pod)
+        self.step_counts = Counter[str]()
+        """How often each step was entered and each event recorded, for the metrics."""
 
     async def __call__(self, _: ObjectKey) -> Result | None:
-        standings = []
-        pauses = []
-        if any(map(self._has_business, self._local.gpus.lister.list())):
-            # From the server, since a cache may be behind the last pass, or the kubelet.
-            cases = [GpuRepair(gpu, self._gpus, self.tally) for gpu in await self._discovered()]
-            standings = await self._advance(sorted(cases, key=_precedence))
-            pauses = [each.look_again for each in standings if each.look_again]
-            pauses += [ASK_AGAIN_SECONDS for case in cases if case.ledger.unreported_failures]
-        if self._policy.mode is not Mode.OFF and not any(each.wants_reboot for each in standings):
-            host.withdraw_reboot_request(self._policy.reboot_sentinel)
-        if self._policy.mode is Mode.ON and not any(each.is_busy for each in standings):
-            await self._fleet.rest()
-        return Result(requeue_after=min(pauses, default=None))
+        statuses = []
+        delays = []
+        if any(map(self._needs_attention, self._local.gpus.lister.list())):
+            # The cache may lag behind the last reconcile or the kubelet, so act only on what the server says.
+            listed = await self._gpus.list(field_selector="status.discovered=true")
+            repairs = [GpuRepair(gpu, self._gpus, self.step_counts) for gpu in listed.items]
+            statuses = await self._advance(sorted(repairs, key=_priority, reverse=True))
+            delays = [status.requeue_after for status in statuses if status.requeue_after]
+            delays += [ASK_AGAIN_SECONDS for repair in repairs if repair.ledger.unreported_failures]
+        if self._policy.mode is not Mode.OFF and not any(status.wants_reboot for status in statuses):
+            withdraw_reboot_request(self._policy.reboot_sentinel)
+        if self._policy.mode is Mode.ON and not any(status.is_busy for status in statuses):
+            await self._limits.rest()
+        return Result(requeue_after=min(delays, default=None))
 
-    async def let_a_reset_end(self) -> None:
-        """For an agent that stops, and whose container's end would kill it. The next one learns how it went."""
-        ledgers = list(map(ledger_of, self._local.gpus.lister.list())) if self._local.gpus.has_synced else []
+    async def wait_for_running_reset(self) -> None:
+        """Delays the agent's shutdown, since the end of its container would kill the reset."""
+        gpus = self._local.gpus.lister.list() if self._local.gpus.has_synced else []
+        states = [ledger_of(gpu).state for gpu in gpus]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LAST_RESET_SECONDS):
-                for job in (ledger.job for ledger in ledgers if ledger.step is Step.RESETTING):
-                    while self._jobs.outcome(job).is_running:  # noqa: ASYNC110 (it may be an earlier agent's child)
+                for command_id in (state.command_id for state in states if isinstance(state, Resetting)):
+                    while self._runner.outcome(command_id).is_running:  # noqa: ASYNC110 (it may not be our child)
                         await asyncio.sleep(0.1)
 
-    async def _discovered(self) -> list[Gpu]:
-        return (await self._gpus.list(field_selector="status.discovered=true")).items
-
-    async def _advance(self, cases: list[GpuRepair]) -> list[RepairStatus]:
-        """One GPU that the server refuses does not hold up the rest, unless its repair is under way."""
-        standings = []
+    async def _advance(self, repairs: list[GpuRepair]) -> list[RepairStatus]:
+        """Advances each in turn. An error on one GPU holds up the others only if its repair is under way."""
+        statuses = []
         errors = []
-        node = Node()
-        for case in cases:
-            if any(each.writer != EVENT_SOURCE for each in case.gpu.status.releases):
-                node = Node(f"someone has released the driver for {case.title}")
-        for case in cases:
+        others = OtherRepairs()
+        for repair in repairs:
+            if any(release.writer != EVENT_SOURCE for release in repair.gpu.status.releases):
+                others = OtherRepairs(f"someone has released the driver for {repair.title}")
+        for repair in repairs:
             try:
-                if standing := await self._steps.advance(case, node):
-                    standings.append(standing)
-                is_busy = standing is not None and standing.is_busy
-            except NotFound:  # A person has removed it.
+                status = await self._machine.advance(repair, others)
+                statuses += [status] if status else []
+                is_busy = status is not None and status.is_busy
+            except NotFound:  # A person has removed the GPU.
                 continue
             except ApiError as error:
                 errors.append(error)
-                is_busy = case.ledger.step is not Step.IDLE
-            busy_with = f"the node is busy with {case.title}" if is_busy else node.busy_with
-            node = Node(busy_with, node.awaits_reboot or case.shown_step == REBOOT_REQUESTED)
+                is_busy = not isinstance(repair.ledger.state, Idle)
+            why_busy = f"the node is busy with {repair.title}" if is_busy else others.why_busy
+            others = OtherRepairs(why_busy, others.awaits_reboot or repair.shown_step == REBOOT_REQUESTED)
         if errors:
             raise errors[0]
-        return standings
+        return statuses
 
-    def _has_business(self, gpu: Gpu) -> bool:
+    def _needs_attention(self, gpu: Gpu) -> bool:
         ledger = ledger_of(gpu)
         return bool(
             (self._policy.mode is not Mode.OFF and need_of(gpu))
-            or any(each.type in (PROGRESS, HOLD, RETRY) for each in gpu.status.conditions)
-            or any(each.writer == EVENT_SOURCE for each in gpu.status.releases)
-            or ledger.step is not Step.IDLE
+            or any(condition.type in (PROGRESS, REPAIR_READY, RETRY) for condition in gpu.status.conditions)
+            or any(release.writer == EVENT_SOURCE for release in gpu.status.releases)
+            or not isinstance(ledger.state, Idle)
             or ledger.owes_burn_in
             or ledger.unreported_failures
         )
 
 
-def _precedence(case: GpuRepair) -> tuple[bool, ...]:
-    """What is under way comes first, then faults, and then warnings."""
-    need = need_of(case.gpu)
-    is_under_way = (
-        bool(case.ledger.job),
-        case.shown_step == "Draining",
-        case.ledger.step is Step.REBOOTING,
-        case.ledger.step is not Step.IDLE,
+def _priority(repair: GpuRepair) -> tuple[bool, ...]:
+    """Ranks a repair that is under way highest, then one for a fault, and then one for a warning."""
+    need = need_of(repair.gpu)
+    return (
+        bool(repair.ledger.command_id),
+        repair.shown_step == DRAINING,
+        isinstance(repair.ledger.state, Rebooting),
+        not isinstance(repair.ledger.state, Idle),
+        need is not None and need.is_urgent,
     )
-    return tuple(not each for each in (*is_under_way, need is not None and need.is_urgent))

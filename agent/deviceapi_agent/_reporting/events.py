@@ -10,11 +10,11 @@ from typing import NamedTuple
 import cachetools
 
 from deviceapi.errors import AlreadyExists, Forbidden, Invalid, NotFound
+from deviceapi.health import Severity, Source, findings
 from deviceapi.internal.cluster.connection import Document
 from deviceapi.internal.fleet.mirrors import EVENT_DETAILS, EVENT_SOURCE, gpu_name
-from deviceapi.internal.fleet.repairs import HOLD, NEEDS_PERSON, PROGRESS
-from deviceapi.internal.verdicts import failing_monitors
-from deviceapi.internal.vocabulary import DEGRADED, NVML_READY, READY, device_of, is_cordon
+from deviceapi.internal.fleet.repairs import NEEDS_PERSON, PROGRESS, WAITING
+from deviceapi.internal.vocabulary import DEGRADED, NVML_READY, READY, REPAIR_READY, device_of, is_cordon
 from deviceapi.manifests import to_manifest
 from deviceapi.v1alpha1 import Allocation, Event, Gpu
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
@@ -190,8 +190,8 @@ def _is_worth_sending(event: Event) -> bool:
     """
     if event.severity == "Critical" or event.object_kind != Gpu._kind.name:
         return event.severity == "Critical" and event.object_kind != "AuxiliaryDevice"
-    if event.condition in (HOLD, PROGRESS):
-        return event.condition == PROGRESS and event.reason not in ("ConditionRemoved", "Waiting")
+    if event.condition in (REPAIR_READY, PROGRESS):
+        return event.condition == PROGRESS and event.reason not in ("ConditionRemoved", WAITING)
     if event.writer == EVENT_SOURCE and event.reason in _REPAIR_REASONS:
         return True
     is_a_health_condition = event.condition == DEGRADED or (
@@ -201,17 +201,12 @@ def _is_worth_sending(event: Event) -> bool:
 
 
 def _failures(gpu: Gpu, held: Allocation) -> Iterator[tuple[str, str]]:
-    """Yields an identity and a cause for each failure that affects this allocation.
-
-    A cordon is no failure, and neither is a fault of a neighbouring MIG device.
-    """
-    slices = {mig.uuid for mig in gpu.status.hardware.mig_devices}
-    device = device_of(held)
-    for fault in gpu.status.faults:
-        if device not in slices or fault.mig_uuid == device or fault.mig_uuid not in slices:
-            yield f"{fault.reason} {fault.xid} {fault.time}", fault.message
-    for each in failing_monitors(gpu):
-        yield f"{each.type} {each.last_transition_time}", f"{each.type}: {each.message or each.reason}"
+    """Yields an identity and a cause for each fault that affects this holder. A client's action is no further one."""
+    for finding in findings(gpu, device=device_of(held)):
+        is_failure = finding.severity is Severity.FAULT and finding.source is not Source.CLIENT_ACTION
+        if is_failure and finding.affects_running_pods:
+            name = finding.condition or f"{finding.reason} {finding.xid}"
+            yield f"{name} {finding.since}", str(finding)
 
 
 def _details(event: Event | None, mirror_name: str) -> dict[str, str]:

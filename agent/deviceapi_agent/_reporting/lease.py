@@ -58,7 +58,7 @@ class Lease:
             written = await self._leases.create(self._name, lease)
         # A version that goes back means that the cluster was restored from a backup. Its watches then stay silent.
         if version_of(written) < self._version:
-            for reflector in self._caches.followers:
+            for reflector in self._caches.reflectors:
                 reflector.list_again()
         self._renew_at = self._clock.monotonic() + RENEWAL_SECONDS
         self._version = version_of(written)

@@ -19,7 +19,7 @@ class ClusterCaches:
         self.nodes = JsonReflector(cluster, "/api/v1/nodes", f"metadata.name={name}", error_log)
         self.gpus = JsonReflector(cluster, path_of(Gpu._kind), f"spec.nodeName={name}", error_log)
         self.gpu_nodes = JsonReflector(cluster, path_of(GpuNode._kind), f"metadata.name={name}", error_log)
-        self.followers = [self.nodes, self.gpus, self.gpu_nodes]
+        self.reflectors = [self.nodes, self.gpus, self.gpu_nodes]
         """The reflectors that the agent runs."""
 
     def node(self) -> Document | None:

@@ -17,16 +17,25 @@ DEGRADED = "device.nvidia.com/Degraded"
 OFFERED = "device.nvidia.com/Offered"
 SERVER_CONDITIONS = (READY, NVML_READY, CDI_READY, DEGRADED, OFFERED)
 """The server owns these on a discovered GPU, so no setting may name one."""
+REPAIR_READY = "device.nvidia.com/RepairReady"
+"""While False, it keeps the whole GPU out of service until its repair is over."""
+BURN_IN_READY = "device.nvidia.com/BurnInReady"
+"""It is there, and False, only after a burn-in has failed."""
+
+# Types of a GpuNode's conditions.
+GPU_COUNT_READY = "device.nvidia.com/GpuCountReady"
 
 RELEASED = "Released"
 """The reason why NVMLReady is False during a GPU's own release."""
 
-# Of a Gpu's faults.
+# The reasons why NVMLReady is Unknown while the driver as a whole cannot be asked.
+DRIVER_HUNG = "DriverHung"
+DRIVER_SLOW = "DriverSlow"
+DRIVER_UNAVAILABLE = "DriverUnavailable"
+DRIVER_RELEASED = "DriverReleased"
+
 GPU_MISSING = "GpuMissing"
-RECOVERY_XID = 154
-"""It only announces that the driver's advice has changed."""
-DRAIN_THEN_RESET = "a drain, then a GPU reset"
-"""The driver's advice after a contained error, which ends a fault's message. The jobs that still run are sound."""
+"""The reason of the fault of a GPU that the driver no longer lists."""
 
 # How a container learns its devices: NVIDIA's two ways, and what --share-api-with-pods adds.
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
@@ -36,18 +45,18 @@ SHARED_TARGET_VARIABLE = "DEVICE_API_SHARED_TARGET"
 CONTAINER_ROOT_VARIABLE = "DEVICE_API_CONTAINER_ROOT"
 """Where a fake container's files are."""
 
-# The writer of what the server itself does, and what the SDK adds to its user's own user agent.
+# The first is the writer of the server's own changes. The SDK adds the second to a program's user agent.
 SERVER_WRITER = "device-apiserver"
 SDK_USER_AGENT = "node-device-api"
 
 
 def device_of(allocation: Any) -> str:
-    """The UUID of the GPU or the MIG device that is held. It takes a wire message or a dataclass."""
+    """Returns the UUID of the GPU or MIG device that is held. It takes a wire message or a dataclass."""
     return str(allocation.device_uuid or allocation.device_id.partition("::")[0])
 
 
 def cordon_type(holder: str) -> str:
-    """The type of a cordon that is one holder's own, or of the plain one."""
+    """Returns the condition type of a named cordon, or of the plain cordon if the name is empty."""
     return f"{holder}.{CORDON}" if holder else CORDON
 
 

@@ -186,7 +186,7 @@ def _changes_nothing(request: GpuRequest, gpu: Gpu) -> bool:
 
     def content(condition: Condition) -> object:
         terms = condition.observed_generation, condition.recommended_action, condition.expire_time
-        return condition.status, condition.reason, condition.message, terms
+        return condition.status, condition.reason, condition.detail, condition.message, terms
 
     if request.HasField("clear"):
         return not gpu.status.faults

@@ -1,4 +1,4 @@
-"""For a training script or a notebook: which GPUs are mine, and are they well?
+"""Tells a training script or a notebook which GPUs it has, and whether they are healthy.
 
 Nothing here is async, and nothing loads gRPC's core, so the process may fork.
 """

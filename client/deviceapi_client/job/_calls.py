@@ -1,4 +1,4 @@
-"""gRPC's wire protocol on a plain socket. Its own library runs threads that abort a process which is forked."""
+"""A minimal gRPC client on a plain socket. Jobs fork, and the gRPC library aborts a process that does."""
 
 import contextlib
 import os
@@ -21,13 +21,13 @@ from deviceapi.internal.runtime.addresses import obstacle
 from deviceapi.internal.vocabulary import SDK_USER_AGENT
 from deviceapi.runtime import Rpc
 
-_PREFIX = struct.Struct(">?I")  # Before each message: whether it is compressed, and its length.
+_PREFIX = struct.Struct(">?I")  # A message's compression flag and its length.
 _UNIMPLEMENTED = "12"
 _open_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
 def _close_in_the_child() -> None:
-    """Its copies would keep the parent's watches open, unread, for as long as it lived."""
+    """A forked child's copies of the sockets would keep the parent's watches open for as long as the child lived."""
     for each in list(_open_sockets):
         each.close()
 
@@ -36,7 +36,7 @@ os.register_at_fork(after_in_child=_close_in_the_child)
 
 
 class Call:
-    """One call, on a connection of its own, inside `with`."""
+    """One gRPC call on a connection of its own. Use it as a context manager, which closes the connection."""
 
     def __init__(self, path: Path, silence_seconds: float) -> None:
         self._path = path
@@ -52,7 +52,7 @@ class Call:
         self._socket.close()
 
     def interrupt(self) -> None:
-        """For another thread."""
+        """Ends the call from another thread."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
@@ -74,7 +74,8 @@ class Call:
         http.initiate_connection()
         headers = {":method": "POST", ":scheme": "http", ":authority": "localhost", ":path": method}
         headers |= {"content-type": "application/grpc", "te": "trailers", "user-agent": SDK_USER_AGENT}
-        http.send_headers(stream := http.get_next_available_stream_id(), headers.items())
+        stream = http.get_next_available_stream_id()
+        http.send_headers(stream, headers.items())
         http.send_data(stream, _PREFIX.pack(False, len(request)) + request, end_stream=True)
         while True:
             self._socket.sendall(http.data_to_send())
@@ -100,6 +101,10 @@ def _messages(chunks: Iterator[bytes]) -> Iterator[bytes]:
     pending = bytearray()
     for chunk in chunks:
         pending += chunk
-        while len(pending) >= _PREFIX.size and len(pending) >= (end := _PREFIX.size + _PREFIX.unpack_from(pending)[1]):
+        while len(pending) >= _PREFIX.size:
+            _, length = _PREFIX.unpack_from(pending)
+            end = _PREFIX.size + length
+            if len(pending) < end:
+                break
             yield bytes(pending[_PREFIX.size : end])
             del pending[:end]

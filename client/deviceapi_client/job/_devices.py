@@ -1,4 +1,4 @@
-"""Which of the node's devices this container was given."""
+"""Works out which of the node's devices this container was given."""
 
 import os
 import socket
@@ -25,7 +25,7 @@ class Device:
     gpu_uuid: str
     """The name of its Gpu object. For a whole GPU, its own UUID."""
     index: str
-    """On the node, such as 3 or 3:0. CUDA numbers a container's devices anew."""
+    """Its index on the node, such as 3 or 3:0. CUDA numbers a container's devices from 0 instead."""
     product: str
     mig_profile: str
     """Empty for a whole GPU."""
@@ -34,18 +34,18 @@ class Device:
 
 
 def find_devices(gpus: Iterable[Gpu], root: Path) -> tuple[Device, ...]:
-    """By the most exact account that the container has."""
+    """Returns the container's devices, from its variables or mounts if it has them, or else from its device nodes."""
     gpus = sorted(gpus, key=lambda gpu: (any(each.reason == GPU_MISSING for each in gpu.status.faults), _index(gpu)))
     known = [device for gpu in gpus for device in _devices_of(gpu)]
     holdings = _holdings(gpus)
     if names := list(dict.fromkeys(_names_given(root))):
-        # When a GPU goes, the driver numbers the rest anew. So the kubelet's word beats an index, where it is clear.
+        # When a GPU goes, the driver renumbers the rest. So the kubelet's list of holders is trusted over an index.
         fitting = [uuids for uuids in holdings if len(uuids) == len(names)]
         if len(fitting) == 1 and all(name[0].isdigit() for name in names):
             return tuple(device for device in known if device.uuid in fitting[0])
         return tuple(dict.fromkeys(_named(name, known) for name in names))
-    reachable = _with_nodes_in(root, gpus)
-    held = set[str]().union(*holdings)  # A privileged container has every node.
+    reachable = _with_device_nodes(root, gpus)
+    held = set[str]().union(*holdings)  # A privileged container has every device node.
     found = [each for each in reachable if each.uuid in held] or reachable
     if not found:
         raise NoDevices(f"this container has none of the node's {len(gpus)} GPUs; request nvidia.com/gpu for it")
@@ -53,7 +53,7 @@ def find_devices(gpus: Iterable[Gpu], root: Path) -> tuple[Device, ...]:
 
 
 def _holdings(gpus: list[Gpu]) -> list[set[str]]:
-    """The UUIDs of each container of this pod. Its name is its host name, unless it has chosen another."""
+    """Returns the UUIDs that each container of this pod holds. A pod's host name is its name by default."""
     by_container = defaultdict(set)
     pod = socket.gethostname()
     for held in (each for gpu in gpus for each in gpu.status.allocations if each.pod == pod):
@@ -66,7 +66,7 @@ def _index(gpu: Gpu) -> int:
 
 
 def _names_given(root: Path) -> list[str]:
-    """UUIDs or indexes. Under CDI there are none."""
+    """Returns the UUIDs or indexes that the device plugin gave the container. Under CDI there are none."""
     listed = os.environ.get(DEVICES_VARIABLE) or os.environ.get(VISIBLE_DEVICES, "")
     if listed.strip() not in ("", "all", "none", "void", DEVICE_MOUNTS):
         return [name.strip() for name in listed.split(",") if name.strip()]
@@ -79,8 +79,8 @@ def _named(name: str, known: list[Device]) -> Device:
     raise NoDevices(f"this container was given the device {quote(name)}, which the server does not have")
 
 
-def _with_nodes_in(root: Path, gpus: list[Gpu]) -> list[Device]:
-    """A GPU that is gone is listed last, since another may have its node now."""
+def _with_device_nodes(root: Path, gpus: list[Gpu]) -> list[Device]:
+    """Returns the devices whose nodes exist. A missing GPU must come last, since another may have its node now."""
     found = []
     taken = set()
 
@@ -100,7 +100,7 @@ def _with_nodes_in(root: Path, gpus: list[Gpu]) -> list[Device]:
 
 
 def _devices_of(gpu: Gpu) -> Iterator[Device]:
-    """The whole first."""
+    """Yields the whole GPU, and then its MIG devices."""
     name = gpu.metadata.name
     hardware = gpu.status.hardware
     parts = [(name, str(hardware.index), "", hardware.memory_bytes)]

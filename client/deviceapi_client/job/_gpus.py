@@ -1,4 +1,4 @@
-"""The node's discovered GPUs, as wire messages by UUID."""
+"""Lists and watches the node's discovered GPUs, as wire messages by UUID."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,18 +17,18 @@ def list_gpus(path: Path) -> dict[str, Gpu]:
     return {gpu.metadata.name: gpu for gpu in listed}
 
 
-def follow_gpus(call: Call) -> Iterator[dict[str, Gpu]]:
-    """Once they have all been sent, and then after each change, so that no state is missed however short it is."""
+def watch_gpus(call: Call) -> Iterator[dict[str, Gpu]]:
+    """Yields all GPUs once the server has sent them, and again after each change, so that no brief state is missed."""
     rpc = GPU_KIND.rpcs["watch_batches"]
     gpus = dict[str, Gpu]()
-    has_all = False
+    has_synced = False
     for batch in call.responses(rpc, rpc.request(opts=_DISCOVERED)):
         for event in batch.events:
             gpus[event.object.metadata.name] = event.object
             if event.type == "DELETED":
                 del gpus[event.object.metadata.name]
-            if has_all:
+            if has_synced:
                 yield gpus
-        if batch.resource_version and not has_all:
-            has_all = True
+        if batch.resource_version and not has_synced:
+            has_synced = True
             yield gpus

@@ -1,4 +1,4 @@
-"""This container, as the node's server knows it."""
+"""The job module's entry point, `this_pod`, and the `Pod` that it returns."""
 
 import inspect
 import os
@@ -21,18 +21,18 @@ from deviceapi_client.job._watcher import Watcher
 
 
 class Unhealthy(FailedPrecondition):
-    """What `require_healthy` raises."""
+    """`require_healthy` raises this when one of the pod's devices has a problem."""
 
     def __init__(self, problems: Sequence[Problem]) -> None:
         self.problems = tuple(problems)
-        super().__init__(self.problems)  # So that it can be pickled, on its way out of a worker.
+        super().__init__(self.problems)  # This lets a worker process pickle it.
 
     def __str__(self) -> str:
         return "; ".join(map(str, self.problems))
 
 
 class Pod:
-    """What `this_pod` returns. It holds no connection, so a forked child may use it too."""
+    """This container's devices and their health. It holds no connection, so a forked child may use it too."""
 
     def __init__(self, path: Path, root: Path) -> None:
         self._path = path
@@ -44,7 +44,7 @@ class Pod:
         """Whether it has the device node of GDRCopy."""
 
     def problems(self) -> list[Problem]:
-        """All that stands against its devices now, of every kind. Raises `Unavailable` if the server cannot say."""
+        """Returns its devices' current problems, of every kind. Raises `Unavailable` if the server cannot say."""
         return list(problems_of(self.devices, list_gpus(self._path)).values())
 
     def require_healthy(self, *, unknown: bool = False, cordons: bool = False, gates: bool = False) -> None:
@@ -61,7 +61,7 @@ class Pod:
         cordons: bool = False,
         gates: bool = False,
     ) -> Watcher:
-        """Calls back once for each problem that `require_healthy` would raise, standing ones included.
+        """Calls back once for each problem that `require_healthy` would raise, existing ones included.
 
         The callback runs on a thread of its own, and not in a forked child. A restart of the server repeats nothing.
         """
@@ -69,7 +69,7 @@ class Pod:
             raise TypeError("on_unhealthy takes a plain function, which gets the Problem")
         try:
             inspect.signature(callback).bind(None)
-        except TypeError:  # Better now than when a GPU fails.
+        except TypeError:  # It is better to fail now than when a GPU does.
             raise TypeError("on_unhealthy's callback must take one argument, the Problem") from None
         except ValueError:
             pass  # Some built-in functions have no signature.

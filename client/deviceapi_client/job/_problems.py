@@ -1,12 +1,12 @@
-"""What stands against a pod's devices. That is not their GPUs' `Ready`, which speaks of new pods and of whole GPUs."""
+"""Turns the findings about a pod's devices into the problems that its job is told of."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Literal
 
-from deviceapi.internal.vocabulary import CDI_READY, NVML_READY, READY, RELEASED, decides_readiness, is_cordon
-from deviceapi.wire.device_v1alpha1 import Condition, Gpu
+from deviceapi.health import Finding, Severity, Source, findings
+from deviceapi.wire.device_v1alpha1 import Gpu
 from deviceapi_client.job._devices import Device
 
 Kind = Literal["fault", "monitor", "cordon", "gate", "unknown"]
@@ -14,16 +14,16 @@ Kind = Literal["fault", "monitor", "cordon", "gate", "unknown"]
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
-    """One thing that stands against some of a pod's devices."""
+    """One thing that counts against some of a pod's devices."""
 
     kind: Kind
-    """The first two are reasons to stop. A cordon or a gate only keeps new pods away, and unknown may be well."""
+    """`fault` and `monitor` are reasons to stop. `cordon` and `gate` only keep new pods away."""
     reason: str
     """One word, such as XidError."""
     message: str
     devices: tuple[Device, ...] = ()
     condition: str = ""
-    """The type of the condition that says so, if it is no fault."""
+    """The type of the condition that says so. Empty for a hardware fault."""
     xid: int = 0
     recommended_action: str = ""
     since: datetime | None = None
@@ -33,61 +33,53 @@ class Problem:
         return f"{', '.join(device.uuid for device in self.devices)}: {cause}"
 
 
-def problems_of(devices: Sequence[Device], gpus: Mapping[str, Gpu]) -> dict[object, Problem]:
-    """By what tells each from another, and from the next of its like. A GPU's is one for all of its MIG devices."""
-    found: dict[object, Problem] = {}
+def problems_of(devices: Sequence[Device], gpus: Mapping[str, Gpu]) -> dict[Hashable, Problem]:
+    """Returns the devices' problems, each under a key that stays the same for as long as that problem lasts.
+
+    A problem of a whole GPU is listed once, however many of its MIG devices the pod has.
+    """
+    found: dict[Hashable, Problem] = {}
     for device in devices:
-        for scope, problem in _against(device, gpus):
-            identity = scope, problem.kind, problem.condition or problem.reason, problem.xid, problem.since
-            found[identity] = replace(problem, devices=(*found.get(identity, problem).devices, device))
+        for subject, problem in _problems_of_device(device, gpus):
+            key = subject, problem.kind, problem.condition or problem.reason, problem.xid, problem.since
+            earlier_devices = found[key].devices if key in found else ()
+            found[key] = replace(problem, devices=(*earlier_devices, device))
     return found
 
 
-def _against(device: Device, gpus: Mapping[str, Gpu]) -> Iterator[tuple[str, Problem]]:
-    """Each with the UUID of what it is about."""
-    # After a start with no database, they appear one by one, and each names its peers.
+def _problems_of_device(device: Device, gpus: Mapping[str, Gpu]) -> Iterator[tuple[str, Problem]]:
+    """Yields each problem with the UUID of the GPU or MIG device that it is about."""
+    # A server that starts with no database lists its GPUs one by one, and each of them names its peers.
     peers = (link.peer_uuid for gpu in gpus.values() for link in gpu.status.hardware.links)
     if device.gpu_uuid not in gpus and (not gpus or device.gpu_uuid in peers):
         yield "", Problem(kind="unknown", reason="NotFoundYet", message="the server has yet to find it")
         return
-    status = gpus.get(device.gpu_uuid, Gpu()).status
-    slices = {mig.uuid for mig in status.hardware.mig_devices}
-    if not status.discovered or (device.mig_profile and device.uuid not in slices):
+    gpu = gpus.get(device.gpu_uuid, Gpu())
+    mig_uuids = {mig.uuid for mig in gpu.status.hardware.mig_devices}
+    if not gpu.status.discovered or (device.mig_profile and device.uuid not in mig_uuids):
         yield device.uuid, Problem(kind="fault", reason="DeviceGone", message="it is no longer on the node")
         return
-    for fault in status.faults:
-        if not device.mig_profile or fault.mig_uuid == device.uuid or fault.mig_uuid not in slices:
-            problem = Problem(kind="fault", reason=fault.reason, message=fault.message, xid=fault.xid)
-            problem = replace(problem, recommended_action=fault.recommended_action, since=fault.time.ToDatetime(UTC))
-            yield fault.mig_uuid or device.gpu_uuid, problem
-    gates = status.readiness_gates
-    by_type = {each.type: each for each in status.conditions}
-    for condition in (*by_type.values(), *(_not_true_yet(gate) for gate in gates if gate not in by_type)):
-        if kind := _kind_of(condition, gates):
-            yield device.gpu_uuid, _of_condition(kind, condition)
+    for finding in findings(gpu, device=device.uuid):
+        # A client's action only adds advice to that client's condition, which is a problem of its own.
+        if finding.severity is not Severity.WARNING and finding.source is not Source.CLIENT_ACTION:
+            yield finding.mig_uuid or device.gpu_uuid, _as_problem(finding)
 
 
-def _not_true_yet(gate: str) -> Condition:
-    return Condition(type=gate, status="Unknown", reason="AwaitingGate", message="not True yet")
-
-
-def _kind_of(condition: Condition, gates: Sequence[str]) -> Kind | None:
-    type = condition.type
-    if condition.status == "True" or type == READY or not decides_readiness(type, gates):
-        return None
-    if condition.status != "False":
-        return "gate" if type in gates else "unknown"
-    if type == NVML_READY:  # Otherwise it only repeats the faults.
-        return "fault" if condition.reason == RELEASED else None
-    return "cordon" if is_cordon(type) or type == CDI_READY else "monitor"
-
-
-def _of_condition(kind: Kind, condition: Condition) -> Problem:
+def _as_problem(finding: Finding) -> Problem:
     return Problem(
-        kind=kind,
-        reason=condition.reason or condition.type,
-        message=condition.message,
-        condition=condition.type,
-        recommended_action=condition.recommended_action,
-        since=condition.last_transition_time.ToDatetime(UTC) if condition.HasField("last_transition_time") else None,
+        kind=_kind_of(finding),
+        reason=finding.reason,
+        message=finding.message,
+        condition=finding.condition,
+        xid=finding.xid,
+        recommended_action=finding.action,
+        since=finding.since,
     )
+
+
+def _kind_of(finding: Finding) -> Kind:
+    if finding.severity is Severity.UNKNOWN:
+        return "unknown"
+    if not finding.affects_running_pods:
+        return "gate" if finding.source is Source.GATE else "cordon"
+    return "fault" if finding.is_hardware_fault or finding.source is Source.RELEASE else "monitor"

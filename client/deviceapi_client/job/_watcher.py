@@ -3,25 +3,25 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
 from deviceapi.errors import ApiError, Unavailable
 from deviceapi_client.job._calls import Call
 from deviceapi_client.job._devices import Device
-from deviceapi_client.job._gpus import follow_gpus
+from deviceapi_client.job._gpus import watch_gpus
 from deviceapi_client.job._problems import Kind, Problem, problems_of
 
 log = logging.getLogger("deviceapi_client")
 
-# A quiet server speaks every 5 s. One that has not for this long is frozen, or more than restarting.
+# An idle server sends a bookmark every 5 s. One that is silent for this long is frozen or down, and not restarting.
 AWAY_SECONDS = 15.0
 _RETRY_SECONDS = 0.25
 
 
 class Watcher:
-    """What `on_unhealthy` returns. It runs until `stop`, the end of its `with`, or the end of the process."""
+    """The thread behind `on_unhealthy`. It runs until `stop`, the end of its `with`, or the end of the process."""
 
     def __init__(
         self, path: Path, devices: Sequence[Device], kinds: Collection[Kind], callback: Callable[[Problem], object]
@@ -30,9 +30,9 @@ class Watcher:
         self._devices = tuple(devices)
         self._kinds = kinds
         self._callback = callback
-        self._told: set[object] = set()
+        self._reported: set[Hashable] = set()
         self._call: Call | None = None
-        self._is_stopped = False  # Not an Event, whose lock a fork could catch held.
+        self._is_stopped = False  # It is not an Event, since a fork could copy an Event's lock while it is held.
         self._thread = threading.Thread(target=self._run, name="on_unhealthy", daemon=True)
         self._thread.start()
 
@@ -54,9 +54,9 @@ class Watcher:
             began = time.monotonic()
             try:
                 with self._new_call() as call:
-                    for gpus in follow_gpus(call):
+                    for gpus in watch_gpus(call):
                         away_since = None
-                        self._tell(problems_of(self._devices, gpus))
+                        self._report(problems_of(self._devices, gpus))
                         began = time.monotonic()
             except ApiError as error:
                 if self._is_stopped:
@@ -66,7 +66,7 @@ class Watcher:
                     away_since = began if isinstance(error, TimeoutError) else time.monotonic()
                 if time.monotonic() - away_since >= AWAY_SECONDS:
                     away = Problem(kind="unknown", reason="ServerAway", message=str(error), devices=self._devices)
-                    self._tell({"away": away}, also_standing=self._told)
+                    self._report({"away": away}, unchanged=self._reported)
             time.sleep(_RETRY_SECONDS)
 
     def _new_call(self) -> Call:
@@ -76,13 +76,14 @@ class Watcher:
             raise Unavailable(f"cannot open a socket: {error.strerror}") from None
         return self._call
 
-    def _tell(self, standing: Mapping[object, Problem], also_standing: Collection[object] = ()) -> None:
-        earlier = self._told
-        self._told = {*standing, *also_standing}
+    def _report(self, current: Mapping[Hashable, Problem], unchanged: Collection[Hashable] = ()) -> None:
+        """Calls back for each current problem that is new. `unchanged` names others that must not be repeated."""
+        earlier = self._reported
+        self._reported = {*current, *unchanged}
         if self._is_stopped:
             raise Unavailable("the watcher was stopped")
-        for identity, problem in standing.items():
-            if identity not in earlier and problem.kind in self._kinds and not self._is_stopped:
+        for key, problem in current.items():
+            if key not in earlier and problem.kind in self._kinds and not self._is_stopped:
                 try:
                     self._callback(problem)
                 except SystemExit:

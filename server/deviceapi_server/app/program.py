@@ -116,4 +116,4 @@ async def _serve(starting: contextlib.AbstractAsyncContextManager["Server"], rel
             await reload.wait()
             reload.clear()
             with contextlib.suppress(SetupError):  # The server has already reported the error, and keeps running.
-                await retry_on_fd_exhaustion(server.reload)
+                await retry_on_fd_exhaustion(server.reloader.reload)

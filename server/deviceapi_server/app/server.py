@@ -1,4 +1,4 @@
-"""Puts the parts together."""
+"""Builds the server from its parts, and runs them."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from deviceapi.clock import Clock
 from deviceapi.errors import Unavailable
 from deviceapi.internal.runtime.tasks import TaskScope
-from deviceapi.wire.device_v1alpha1 import GPU_KIND, Check, CheckList, GpuNodeStatus, PreparedClaim
+from deviceapi.wire.device_v1alpha1 import GPU_KIND, Check, CheckList, PreparedClaim
 from deviceapi_server.api.binding import Binding
 from deviceapi_server.api.catalog import Catalog
 from deviceapi_server.api.objects import Objects
@@ -23,7 +23,7 @@ from deviceapi_server.app.api_socket import ApiSocket
 from deviceapi_server.app.configuration import ConfigKeeper
 from deviceapi_server.app.kinds import load_bindings
 from deviceapi_server.app.machine import Machine
-from deviceapi_server.config.load import Configuration
+from deviceapi_server.app.reloader import Reloader
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.dra.wiring import Wiring
 from deviceapi_server.generated.device_v1alpha1 import BINDINGS, AuxiliaryDeviceBinding, EventBinding, GpuNodeBinding
@@ -32,10 +32,12 @@ from deviceapi_server.history.recorder import EventRecorder
 from deviceapi_server.labels.labeller import Labeller
 from deviceapi_server.node.holders.init_containers import InitContainers
 from deviceapi_server.node.holders.tracker import HolderTracker
-from deviceapi_server.node.kinds.gpu_node import NodeReport, Offered, stored_status
+from deviceapi_server.node.kinds.gpu_node import NodeReport, Offered
 from deviceapi_server.node.kinds.gpu_rules import GpuRules
 from deviceapi_server.node.kinds.repairs import Repairs
 from deviceapi_server.node.model.inventory import Inventory
+from deviceapi_server.node.model.migrations import migrate
+from deviceapi_server.node.model.node_record import stored_node_status
 from deviceapi_server.node.model.publisher import Publisher
 from deviceapi_server.node.monitors.kernel_log import KernelLogMonitor
 from deviceapi_server.node.monitors.nvml import NvmlMonitor
@@ -49,7 +51,6 @@ from deviceapi_server.store.store import Store, open_store
 from deviceapi_server.system.descriptors import retry_on_fd_exhaustion
 from deviceapi_server.system.errors import SetupError
 from deviceapi_server.system.parts import Part, Recorder, Statistic
-from deviceapi_server.system.triggers import Trigger
 from deviceapi_server.system.worker import Worker
 
 if TYPE_CHECKING:
@@ -61,11 +62,10 @@ log = logging.getLogger(__name__)
 # The first list should show the GPUs, but a slow driver or disk must not keep clients out.
 _FIRST_LOOK_SECONDS = 3.0
 _LAST_WRITE_SECONDS = 0.3
-_CONFIG_RETRY_SECONDS = 10.0
 
 
 class Server(Part):
-    """The parts, wired to each other. Its problems and statistics are the sum of theirs."""
+    """Holds the parts, wired to each other. Its problems and statistics are the sum of theirs."""
 
     def __init__(
         self,
@@ -83,23 +83,65 @@ class Server(Part):
     ) -> None:
         self.config = config
         self.store = store
-        settings = config.settings
-        kubelet_socket = settings.plugin_kubelet
-        competing_plugins = CompetingPlugins(machine.plugins_folder, machine.registry)
-        self.trigger = Trigger()
         self.sockets: Sequence[ApiSocket] = ()
         self.publisher = Publisher()
         self.event_pruner = EventPruner(store, clock)
-        event_recorder = EventRecorder(store, clock)
-        self.inventory = inventory = Inventory(store, self.publisher, settings, machine.boot_id, clock)
-        inventory.subscribe(lambda _, view: config.save_if_proven(view))
-        self.monitor = NvmlMonitor(machine.driver, driver_thread, inventory, settings, clock)
-        self.vitals = VitalsMonitor(self.monitor, vitals_thread, inventory, settings, clock)
+        self._event_recorder = EventRecorder(store, clock)
+        self.inventory = Inventory(store, self.publisher, config.settings, machine.boot_id, clock)
+        self.inventory.subscribe(lambda _, view: config.save_if_proven(view))
+        self._add_monitors(machine, driver_thread, vitals_thread, clock)
+        self._add_allocation(machine, files_thread, clock, recorder)
+        self._add_node_report(machine, files_thread, clock)
+        self._add_api(more_bindings, clock, recorder, before_call)
+        self.reloader = Reloader(
+            config,
+            self.inventory,
+            monitor=self.monitor,
+            vitals=self.vitals,
+            holders=self.holders,
+            provisioner=self.provisioner,
+            plugin=self.plugin,
+            descriptors=self.descriptors.trigger if self.descriptors else None,
+        )
+        # The checks are shown in this order.
+        parts = (
+            store,
+            self.monitor,
+            self.inventory,
+            self.provisioner,
+            self.plugin,
+            self.dra,
+            self.log_reader,
+            config,
+            self.descriptors,
+            self.vitals,
+            self.holders,
+            self.report,
+            self.publisher,
+            self.event_pruner,
+            self.catalog,
+            self.service,
+            self.read_only_service,
+            self.reloader,
+        )
+        self._parts: list[Part] = [part for part in parts if part]
+
+    def _add_monitors(self, machine: Machine, driver_thread: Worker, vitals_thread: Worker, clock: Clock) -> None:
+        """Builds the parts that watch the hardware, and tell the inventory what they see."""
+        self.monitor = NvmlMonitor(machine.driver, driver_thread, self.inventory, self.settings, clock)
+        self.vitals = VitalsMonitor(self.monitor, vitals_thread, self.inventory, self.settings, clock)
         self.log_reader: KernelLogMonitor | None = None
-        if source := machine.kernel_log:
+        if machine.kernel_log:
             self.log_reader = KernelLogMonitor(
-                source, stored_status(store), machine.boot_id, inventory, self.monitor, clock
+                machine.kernel_log, stored_node_status(self.store), machine.boot_id, self.inventory, self.monitor.xids
             )
+
+    def _add_allocation(self, machine: Machine, files_thread: Worker, clock: Clock, recorder: Recorder) -> None:
+        """Builds the parts that give devices to pods, as a device plugin or as a DRA driver."""
+        settings = self.settings
+        inventory = self.inventory
+        kubelet_socket = settings.plugin_kubelet
+        competing_plugins = CompetingPlugins(machine.plugins_folder, machine.registry)
         self.provisioner = Provisioner(
             settings,
             machine.files_for,
@@ -109,13 +151,10 @@ class Server(Part):
             check_fit=check_fit if kubelet_socket else None,
             fall_back=self._fall_back,
         )
-        self.holders = HolderTracker(
-            machine.kubelet,
-            InitContainers(machine.kubelet, lambda: bool(self.plugin and self.plugin.resend_devices()), clock),
-            inventory,
-            settings,
-            clock,
+        init_containers = InitContainers(
+            machine.kubelet, lambda: bool(self.plugin and self.plugin.resend_devices()), clock
         )
+        self.holders = HolderTracker(machine.kubelet, init_containers, inventory, settings, clock)
         self.plugin: DevicePlugin | None = None
         if kubelet_socket:
             # Operators restart the kubelet to have devices found again, since NVIDIA's plugin starts afresh then.
@@ -123,56 +162,65 @@ class Server(Part):
             self.plugin = DevicePlugin(registrar, inventory, competing_plugins, recorder, self.holders.note_allocation)
         self.dra: DraDriver | None = None
         if settings.dra:
-            earlier = [claim for claim in stored_status(store).claims if claim.boot_id == machine.boot_id]
+            earlier = [claim for claim in stored_node_status(self.store).claims if claim.boot_id == machine.boot_id]
             wiring = Wiring(
                 inventory, self.holders, competing_plugins, recorder, clock, machine.boot_id, self._store_the_report
             )
             self.dra = _dra_driver(settings, machine.registry, wiring, earlier)
-        offered = offering.offered if (offering := self.plugin or self.dra) else Offered
-        self.labeller = Labeller(inventory, machine.host_labels, files_thread)
+
+    def _add_node_report(self, machine: Machine, files_thread: Worker, clock: Clock) -> None:
+        """Builds the parts that publish the GpuNode."""
+        allocator = self.plugin or self.dra
+        self.labeller = Labeller(self.inventory, machine.host_labels, files_thread)
         self.report = NodeReport(
-            settings.node,
-            store,
+            self.settings.node,
+            self.store,
             self.publisher,
-            inventory,
+            self.inventory,
             clock,
             problems=self.problems,
-            offered=offered,
-            from_the_log=self.log_reader.status if self.log_reader else GpuNodeStatus,
+            offered=allocator.offered if allocator else Offered,
+            kernel_log_position=self.log_reader.position if self.log_reader else lambda: None,
             labels=self.labeller.labels,
         )
 
+    def _add_api(
+        self, more_bindings: Sequence[Binding[Any]], clock: Clock, recorder: Recorder, before_call: BeforeCall | None
+    ) -> None:
+        """Builds the Device API's two services, and the catalog of the kinds that they serve."""
         repairs = Repairs(
-            inventory, self.publisher, self.monitor, self.holders, clock, vitals=self.vitals, log_reader=self.log_reader
+            self.inventory,
+            self.publisher,
+            self.monitor,
+            self.holders,
+            clock,
+            vitals=self.vitals,
+            log_reader=self.log_reader,
         )
         gpu_rules = GpuRules(
             repairs,
-            settings.readiness_gates,
-            gpus=Objects(GPU_KIND, store, clock),
+            self.settings.readiness_gates,
+            gpus=Objects(GPU_KIND, self.store, clock),
             take_readings=self.vitals.readings,
-            add_note=event_recorder.add_note,
+            add_note=self._event_recorder.add_note,
         )
-        self.watches = Watches(store)
-        self.service, self.read_only_service = services = [
-            Service(SocketQuota(read_only=read_only), recorder, before_call) for read_only in (False, True)
-        ]
-        self.catalog = catalog = Catalog(store, self.watches, services, clock)
+        self.watches = Watches(self.store)
+        self.service = Service(SocketQuota(read_only=False), recorder, before_call)
+        self.read_only_service = Service(SocketQuota(read_only=True), recorder, before_call)
+        self.catalog = Catalog(self.store, self.watches, [self.service, self.read_only_service], clock)
         for binding in (gpu_rules, *more_bindings):
-            catalog.serve(binding)
+            self.catalog.serve(binding)
         for binding in (AuxiliaryDeviceBinding(), GpuNodeBinding(), EventBinding()):
-            catalog.serve(binding, expires_conditions=False)
-        self.descriptors = _descriptor_folder(folder, catalog, store) if (folder := settings.kind_descriptors) else None
-
-        checked = (store, self.monitor, inventory, self.provisioner, self.plugin, self.dra, self.log_reader, config)
-        others = (self.descriptors, self.vitals, self.holders, self.report, self.publisher, self.event_pruner, catalog)
-        self._parts: list[Part] = [*filter(None, (*checked, *others)), *services]
+            self.catalog.serve(binding, expires_conditions=False)
+        folder = self.settings.kind_descriptors
+        self.descriptors = _descriptor_folder(folder, self.catalog, self.store) if folder else None
 
     @property
     def settings(self) -> Settings:
         return self.config.settings
 
     def problems(self) -> dict[str, str]:
-        """For each check, what is wrong, or an empty text."""
+        """Maps each check to what is wrong, or to an empty string if it passes."""
         problems = {check: problem for part in self._parts for check, problem in part.problems().items()}
         if gone := [socket.problem for socket in self.sockets if socket.problem]:
             problems["sockets"] = "; ".join(gone)
@@ -190,55 +238,26 @@ class Server(Part):
         checks = [Check(name=name, problem=problem) for name, problem in self.problems().items()]
         return CheckList(checks=checks, node=self.report.status())
 
-    async def reload(self) -> None:
-        """Raises SetupError, and changes nothing but a check, if the configuration is bad or does not fit the node."""
-        if self.descriptors:
-            self.descriptors.trigger.fire()
-        try:
-            configuration = self.config.read_again()
-            with contextlib.suppress(Unavailable):
-                await self.monitor.refresh()  # A new MIG strategy often comes with a new MIG layout.
-            await self.holders.refresh()  # What is held must not be offered in a new form.
-            await self.provisioner.reconfigure(configuration.settings)
-        except SetupError as error:
-            self.config.reject(error)
-            raise
-        self._run_on(configuration)
-
-    async def run(self) -> None:
-        """Leaves the last good config file as soon as the real one will do, as restarts would without it."""
-        while True:
-            await self.trigger.wait(_CONFIG_RETRY_SECONDS)
-            if configuration := self.config.configuration_to_retry():
-                with contextlib.suppress(SetupError):
-                    await self.provisioner.reconfigure(configuration.settings)
-                    self._run_on(configuration)
-
-    def _run_on(self, configuration: Configuration) -> None:
-        self.config.accept(configuration, self.inventory.view)
-        self.monitor.reconfigure(self.settings)
-        self.vitals.reconfigure(self.settings)
-        if self.plugin:
-            self.plugin.register_again()
-
     async def _store_the_report(self) -> None:
         self.report.publish()
         await self.publisher.flush()
 
     def _fall_back(self, error: SetupError) -> Settings:
-        self.monitor.reconfigure(settings := self.config.fall_back(error))
+        """Returns the last good settings, if the first ones turn out not to fit the node."""
+        settings = self.config.fall_back(error)
+        self.monitor.reconfigure(settings)
         self.vitals.reconfigure(settings)
         return settings
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Runs every part. The store's runs longest, to take the others' last changes."""
-        await self.holders.assume_checkpoint_holders()  # Before any device is offered.
+        """Runs every part. The store stops last, so that it takes the others' final changes."""
+        await self.holders.assume_checkpoint_holders()  # This must come before any device is offered.
         async with TaskScope() as storing:
             storing.spawn(self.store.run(), "Store")
             try:
                 async with TaskScope() as tasks:
-                    for part in (*self._parts, self):
+                    for part in self._parts:
                         if part is not self.store:
                             tasks.spawn(retry_on_fd_exhaustion(part.run), type(part).__name__)
                     await self._take_first_look()
@@ -268,7 +287,7 @@ class Server(Part):
 
 
 def _descriptor_folder(folder: Path, catalog: Catalog, store: Store) -> "DescriptorFolder":
-    """Imported only now, since it brings YAML and protobuf's JSON with it."""
+    """The import is deferred, since it brings YAML and protobuf's JSON with it."""
     from deviceapi_server.app.descriptor_folder import DescriptorFolder
 
     return DescriptorFolder(folder, catalog, store)
@@ -277,7 +296,7 @@ def _descriptor_folder(folder: Path, catalog: Catalog, store: Store) -> "Descrip
 def _dra_driver(
     settings: Settings, registry: Path | None, wiring: Wiring, earlier: Sequence[PreparedClaim]
 ) -> "DraDriver":
-    """Imported only now, so that it costs nothing when it is off."""
+    """The import is deferred, so that DRA costs nothing when it is off."""
     if find_spec("kubernetes") is None:
         raise SetupError("--dra needs an extra: pip install 'node-device-api[kubernetes]'")
     if registry is None:
@@ -296,8 +315,12 @@ async def running_server(
     before_call: BeforeCall | None = None,
     listen: bool = True,
 ) -> AsyncIterator[Server]:
-    """Without `listen` the Device API has no socket, and is reached through `Server.service` alone."""
+    """Runs a server inside `async with`.
+
+    Without `listen` the Device API has no socket, and is reached through `Server.service` alone.
+    """
     settings = config.settings
+    clock = clock or Clock()
     async with contextlib.AsyncExitStack() as stack:
         # Whatever the operator can get wrong is tried first, before the kubelet hears of us.
         main = read_only = None
@@ -310,7 +333,9 @@ async def running_server(
         more_bindings = load_bindings(settings.kinds)
         recorder, show = await _open_metrics(stack, settings)
         kinds = [binding.kind for binding in (*BINDINGS, *more_bindings)]
-        store = await stack.enter_async_context(open_store(kinds, machine.disk, recorder))
+        store = await stack.enter_async_context(
+            open_store(kinds, machine.disk, recorder, functools.partial(migrate, clock=clock))
+        )
         server = Server(
             config,
             machine,
@@ -319,7 +344,7 @@ async def running_server(
             driver_thread=stack.enter_context(Worker("driver")),
             files_thread=stack.enter_context(Worker("files")),
             vitals_thread=stack.enter_context(Worker("vitals")),
-            clock=clock or Clock(),
+            clock=clock,
             recorder=recorder,
             before_call=before_call,
         )
@@ -345,7 +370,7 @@ async def _open_metrics(
 async def _listen(
     stack: contextlib.AsyncExitStack, server: Server, main: ApiSocket, read_only: ApiSocket | None
 ) -> None:
-    # Imported only now, so that the kubelet does not wait for the health and reflection modules.
+    # The import is deferred, so that the kubelet does not wait for the health and reflection modules.
     from deviceapi_server.api.transport import grpc_server
 
     server.sockets = [main, read_only] if read_only else [main]

@@ -1,20 +1,30 @@
-"""Tells what happened to an object from its states before and after a write."""
+"""Works out the events of a write from the object's states before and after it."""
 
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from deviceapi.internal.vocabulary import DEGRADED, NVML_READY, READY, RELEASED, SERVER_WRITER, is_cordon
+from deviceapi.internal.vocabulary import (
+    DEGRADED,
+    DRIVER_RELEASED,
+    NVML_READY,
+    READY,
+    RELEASED,
+    SERVER_WRITER,
+    is_cordon,
+)
 from deviceapi.wire.device_v1alpha1 import Condition, Fault, GpuNodeStatus, GpuStatus
 from deviceapi_server.api.conditions import find
 from deviceapi_server.history.pruner import Origin
 from deviceapi_server.node.health import xids
-from deviceapi_server.node.model.gpu_status import DRIVER_RELEASED
+from deviceapi_server.node.health.faults import key_of
 
 INFO, WARNING, CRITICAL = SEVERITIES = ("Info", "Warning", "Critical")
 
 
 class EventDraft(NamedTuple):
+    """What an Event will say. The recorder makes a new Event of it, or adds it to the count of an earlier one."""
+
     reason: str
     message: str
     severity: str = INFO
@@ -23,13 +33,13 @@ class EventDraft(NamedTuple):
     condition: str = ""
     xid: int = 0
     times: int = 1
-    """0 for more news of one that has been counted."""
+    """It is 0 for a draft that only adds the kernel's line to an Xid that has been counted."""
     time: datetime | None = None
-    """If it is not now, as for an Xid that was logged while the server was down."""
+    """When it happened, if not now. An Xid may have been logged while the server was down."""
 
 
-def to_gpu(old: GpuStatus, new: GpuStatus, writer: str) -> Iterator[EventDraft]:
-    """Causes come before their effects."""
+def of_gpu(old: GpuStatus, new: GpuStatus, writer: str) -> Iterator[EventDraft]:
+    """Yields the events of a change to a Gpu, with causes before their effects."""
     is_rebooted = old.boot_id not in ("", new.boot_id)
     this_boot = GpuStatus() if is_rebooted else old
     if is_rebooted:
@@ -39,38 +49,41 @@ def to_gpu(old: GpuStatus, new: GpuStatus, writer: str) -> Iterator[EventDraft]:
         yield EventDraft("Reset", "the GPU has been reset")
     for fault in _lacking_in(new.faults, old.faults):
         if writer == SERVER_WRITER:
-            yield EventDraft("Recovered", f"this fault has ended: {_told(fault)}")
+            yield EventDraft("Recovered", f"this fault has ended: {_describe(fault)}")
         else:
-            yield EventDraft("Cleared", f"this fault was cleared: {_told(fault)}", INFO, writer)
+            yield EventDraft("Cleared", f"this fault was cleared: {_describe(fault)}", INFO, writer)
     yield from _faults_and_xids(_lacking_in(old.faults, new.faults), this_boot, new)
     for before, after in _changed_conditions(old.conditions, new.conditions):
         if not _follows_from_the_rest(before, after):
             yield _of_condition(before, after, writer)
 
 
-def to_node(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[EventDraft]:
+def of_node(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[EventDraft]:
     known = {(each.pci_address, each.code): each for each in old.sxids}
-    is_same_boot = len({old.kernel_log.boot_id, new.kernel_log.boot_id} - {""}) < 2
+    is_same_boot = old.boot_id == new.boot_id
+    for fault in _lacking_in(new.faults, old.faults):
+        yield EventDraft("Recovered", f"this fault has ended: {fault.message}")
     for record in new.sxids:
         before = known.get((record.pci_address, record.code)) if is_same_boot else None
         count = record.count - (before.count if before else 0)
         if count > 0:
             yield EventDraft("Sxid", record.line, CRITICAL if record.fatal else WARNING, xid=record.code, times=count)
     for earlier, later in _changed_conditions(old.conditions, new.conditions):
-        # Ready is their sum. And a check that passes may come and go, with what it has to look at.
-        is_trouble = any(each and each.status != "True" for each in (earlier, later))
-        if is_trouble and _type_of(earlier, later) != READY:
+        # Ready only sums up the checks. A check that passes appears and vanishes with its subject, which is no event.
+        is_failing = any(each and each.status != "True" for each in (earlier, later))
+        if is_failing and _type_of(earlier, later) != READY:
             yield _of_condition(earlier, later, SERVER_WRITER)
 
 
-def to_auxiliary(old: Any, new: Any) -> Iterator[EventDraft]:
+def of_auxiliary(old: Any, new: Any) -> Iterator[EventDraft]:
     for before, after in _changed_conditions(old.conditions, new.conditions):
         if before:
             yield _of_condition(before, after, SERVER_WRITER)
 
 
 def _releases(old: GpuStatus, new: GpuStatus) -> Iterator[EventDraft]:
-    before, after = ({release.id: release for release in each.releases} for each in (old, new))
+    before = {release.id: release for release in old.releases}
+    after = {release.id: release for release in new.releases}
     for id, release in (before | after).items():
         writer = release.writer or SERVER_WRITER
         if id not in before:
@@ -80,32 +93,33 @@ def _releases(old: GpuStatus, new: GpuStatus) -> Iterator[EventDraft]:
 
 
 def _lacking_in(these: Sequence[Fault], others: Sequence[Fault]) -> list[Fault]:
-    present = {(fault.reason, fault.xid, fault.mig_uuid) for fault in these}
-    return [fault for fault in others if (fault.reason, fault.xid, fault.mig_uuid) not in present]
+    """Returns the faults of `others` that `these` do not have."""
+    present = set(map(key_of, these))
+    return [fault for fault in others if key_of(fault) not in present]
 
 
-def _told(fault: Fault) -> str:
+def _describe(fault: Fault) -> str:
     return f"{fault.message} (on {fault.mig_uuid})" if fault.mig_uuid else fault.message
 
 
 def _faults_and_xids(new_faults: list[Fault], old: GpuStatus, new: GpuStatus) -> Iterator[EventDraft]:
-    """An Xid and the fault that it brings are one event."""
+    """Yields one event for an Xid and the fault that it brings, and one for each other new fault."""
     known = {record.code: record for record in old.xids}
-    told = set()
+    reported = set()
     for record in new.xids:
         before = known.get(record.code)
         count = record.count - (before.count if before else 0)
         if count > 0 or (before and before.line != record.line):
-            told.add(record.code)
+            reported.add(record.code)
             faults = [fault for fault in new.faults if fault.xid == record.code]
-            message = "; ".join(map(_told, faults)) or xids.describe(record.code)
+            message = "; ".join(map(_describe, faults)) or xids.describe(record.code)
             message += f"; the kernel says: {record.line}" if record.line else ""
             reason, severity = (faults[0].reason, CRITICAL) if faults else ("Xid", WARNING)
             time = record.times[-1].ToDatetime(UTC) if record.times else None
             yield EventDraft(reason, message, severity, xid=record.code, times=max(count, 0), time=time)
     for fault in new_faults:
-        if fault.xid not in told:
-            yield EventDraft(fault.reason, _told(fault), CRITICAL, xid=fault.xid)
+        if fault.xid not in reported:
+            yield EventDraft(fault.reason, _describe(fault), CRITICAL, xid=fault.xid)
 
 
 def _changed_conditions(
@@ -120,7 +134,7 @@ def _changed_conditions(
 
 
 def _has_changed(before: Condition, after: Condition) -> bool:
-    has_new_writer = before.writer not in ("", after.writer)  # An older server named none.
+    has_new_writer = before.writer != after.writer
     # Only these two say in their message what they are about.
     has_new_cause = (after.type == DEGRADED or is_cordon(after.type)) and before.message != after.message
     return (before.status, before.reason) != (after.status, after.reason) or has_new_writer or has_new_cause

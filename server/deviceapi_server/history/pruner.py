@@ -1,4 +1,4 @@
-"""Bounds the events by age and number."""
+"""Deletes the events that are too old or too many."""
 
 import asyncio
 import bisect
@@ -17,12 +17,12 @@ from deviceapi_server.system.parts import Part
 from deviceapi_server.system.triggers import Trigger
 
 KEPT_FOR = timedelta(days=90)
-_LOOK_SECONDS = 3600.0
+_PRUNE_SECONDS = 3600.0
 _DELETED_AT_ONCE = 100
 
 
 class Origin(enum.StrEnum):
-    """Who can make such events at will. It begins an event's name, and a number that rises ends it."""
+    """Who can cause an event at will. An event is named by its origin and a rising number."""
 
     NODE = "node"
     WRITE = "write"
@@ -31,11 +31,14 @@ class Origin(enum.StrEnum):
     """A client, with `record_event`."""
 
 
-# How many may be kept of an origin and those above it together. So none takes room from one above, and each has some.
+# Each limit is for that origin and those listed before it together. So no origin displaces the events of an earlier
+# one, and each has room for some.
 KEPT_EVENTS = {Origin.NODE: 8000, Origin.WRITE: 9000, Origin.NOTE: 10_000}
 
 
 class EventPruner(Part):
+    """Prunes after each new event, and once an hour."""
+
     def __init__(self, store: Store, clock: Clock) -> None:
         self._events = Objects(EVENT_KIND, store, clock, trusted=True)
         self._table = store.tables[EVENT_KIND]
@@ -49,7 +52,7 @@ class EventPruner(Part):
             with contextlib.suppress(Unavailable):
                 while surplus := self._surplus():
                     await asyncio.gather(*map(self._delete, surplus[:_DELETED_AT_ONCE]))
-            await self.trigger.wait(_LOOK_SECONDS)
+            await self.trigger.wait(_PRUNE_SECONDS)
 
     async def _delete(self, key: ObjectKey) -> None:
         with contextlib.suppress(NotFound):

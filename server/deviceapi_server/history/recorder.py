@@ -36,20 +36,22 @@ log = logging.getLogger(__name__)
 MAX_MESSAGE_BYTES = 1024
 MAX_REASON_LENGTH = 128
 REPEAT_SECONDS = 600.0
-"""After so long a pause, the same happening is a new event."""
+"""After so long a pause, a repeat is a new event."""
 KEPT_APART = 5
-"""A state that comes back is a new event this often, so that the order shows. After that it is flapping."""
+"""A state that comes back gets this many events of its own, so that the order shows. Further repeats are counted."""
 
 
 @dataclass
 class _Series:
+    """The repeats of one event: the Event that counts them, and when the last one came."""
+
     key: ObjectKey
     time: float
     length: int = 1
 
 
 class EventRecorder:
-    """Repeats are added to the count of one event. That is known only to this process, so a restart begins anew."""
+    """Stores Events, and adds repeats to the count of one. Only this process knows a series, so a restart ends it."""
 
     def __init__(self, store: Store, clock: Clock) -> None:
         self._store = store
@@ -86,12 +88,12 @@ class EventRecorder:
         if change.deleted or is_plain_data:
             found = [EventDraft("Removed", "it is no longer one of the node's", INFO, writer)]
         elif table.kind is GPU_KIND:
-            found = list(drafts.to_gpu(old.status, new.status, writer))
+            found = list(drafts.of_gpu(old.status, new.status, writer))
         elif change.previous is None:
             found = []  # The first report is from before the kubelet has been asked, and shows no trouble.
         else:
-            tell = drafts.to_node if table.kind is GPU_NODE_KIND else drafts.to_auxiliary
-            found = list(tell(old.status, new.status))
+            drafts_of = drafts.of_node if table.kind is GPU_NODE_KIND else drafts.of_auxiliary
+            found = list(drafts_of(old.status, new.status))
         for draft in found:
             if draft.reason in ("Recovered", "Cleared", "Rebooted"):
                 self._end_series_of_xids(new)
@@ -102,9 +104,9 @@ class EventRecorder:
                     self._logged_as_health[key] = None
 
     def _series_key(self, obj: Any, draft: EventDraft) -> tuple[object, ...]:
-        """An Xid's line differs each time."""
-        likeness = draft._replace(times=0, time=None, message="" if draft.xid else draft.message)
-        return obj.metadata.name, bool(draft.xid), likeness
+        """Returns what makes two drafts repeats. An Xid's message is left out, since its line differs each time."""
+        identity = draft._replace(times=0, time=None, message="" if draft.xid else draft.message)
+        return obj.metadata.name, bool(draft.xid), identity
 
     def _end_series_of_xids(self, gpu: Any) -> None:
         for series_key in [each for each in self._series if each[:2] == (gpu.metadata.name, True)]:
@@ -151,7 +153,7 @@ class EventRecorder:
         return change
 
     def _log(self, change: history.Event) -> None:
-        """A change of a GPU's health has been logged already, without waiting for the disk."""
+        """Logs each new Event, except a change of health, which was logged without waiting for the disk."""
         if change.key in self._logged_as_health:
             del self._logged_as_health[change.key]
         elif change.previous is None:

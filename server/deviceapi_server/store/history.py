@@ -14,6 +14,8 @@ KEPT_BYTES = 48 * 1024 * 1024
 
 
 class Event(NamedTuple):
+    """One committed change of one object."""
+
     revision: int
     key: ObjectKey
     data: bytes
@@ -27,6 +29,8 @@ class Event(NamedTuple):
 
 
 class History:
+    """A bounded log of changes, from which watches are served."""
+
     def __init__(self, floor: int) -> None:
         self._floor = floor
         self._events: list[Event] = []

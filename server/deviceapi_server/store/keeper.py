@@ -1,4 +1,4 @@
-"""The disk as the event loop sees it: on a thread of its own, and watched for failing, hanging and losing data."""
+"""Calls the disk on a thread of its own, and notices when it fails, hangs or loses its data."""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +13,7 @@ HANG_SECONDS = 10.0
 
 
 class DiskKeeper:
-    """A disk that has lost its contents gets them back from memory, before any further write is acknowledged."""
+    """Commits to the disk. If that has lost its contents, restores them from memory before acknowledging a write."""
 
     def __init__(
         self, disk: Disk, worker: Worker, stored_rows: Callable[[], Iterable[Row]], on_hang: Callable[[], None]
@@ -27,7 +27,10 @@ class DiskKeeper:
         self.is_hung = False
 
     async def save(self, revision: int, rows: Sequence[Row]) -> None:
-        """Raises DiskError. With no rows it only looks, unless that is how to find out whether the disk is back."""
+        """Commits the rows, or raises DiskError.
+
+        With no rows it only checks the disk, or tests whether it has recovered.
+        """
         disk = self._disk
         must_commit = bool(rows or self.problem)
         self._watchdog.start(HANG_SECONDS)

@@ -51,7 +51,10 @@ class _Damaged(Exception):
 
 
 class SqliteDisk:
-    """Loading only reads, so that a full disk does not stop the start and a newer format stays untouched."""
+    """The `Disk` of a real server.
+
+    Loading only reads, so a full disk cannot stop the start, nor a newer format be hurt.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = Path(os.path.realpath(path))  # SQLite keeps its log beside a link's target.
@@ -99,7 +102,7 @@ class SqliteDisk:
         self._write(revision, rows)
 
     def check(self) -> None:
-        """SQLite goes on writing to files that it has open, whatever has become of them."""
+        """Raises ContentsLost if the file was removed or replaced, since SQLite would go on writing to the old one."""
         found = stamps_of(self._path)
         if self._as_we_left_it and not self._is_lost and not (found == self._as_we_left_it and self._holds(found)):
             self._is_lost = not self._is_unharmed(self._as_we_left_it, found)
@@ -108,13 +111,13 @@ class SqliteDisk:
             raise ContentsLost(f"the database {self._path} was removed, replaced or altered by something else")
 
     def restore(self, revision: int, rows: Sequence[Row]) -> None:
-        """Nothing is moved until the new file is whole."""
+        """Writes a new database from these rows. Nothing is moved aside until the new file is whole."""
         new = Path(f"{self._path}.new")
         try:
             is_there = self._path.exists()
             if is_there and not self._holds(stamps_of(self._path)):
-                with self._path.open("rb") as stranger:
-                    if not try_lock(stranger.fileno()):
+                with self._path.open("rb") as replacement:
+                    if not try_lock(replacement.fileno()):
                         raise DiskError(f"{self._path} is now another server's")
             _write_whole(new, revision, rows)
             aside = self._move_aside("replaced")
@@ -123,12 +126,12 @@ class SqliteDisk:
             raise DiskError(f"{self._path}: {error.strerror}") from None
         if is_there:
             log.warning("What was at %s is kept as %s. Stop the server before you restore a copy", self._path, aside)
-        self.close()  # Only now, or closing would write our log into the stranger.
+        self.close()  # Only now, or closing would write our log into the replacement.
         self._is_lost = False
         self._write(revision, [])  # This locks it, and makes its name durable.
 
     def _is_unharmed(self, before: Stamps, found: Stamps) -> bool:
-        """As after a `touch`, or a checkpoint by a backup tool."""
+        """Whether the contents are still ours although the file has changed, as after a `touch` or a backup."""
         has_our_log = self._connection is None or found.wal.inode == before.wal.inode
         # Our log may have every page, and so hide from a reader that the file was overwritten.
         is_ours = self._holds(found) and has_our_log and found.database.size >= before.database.size

@@ -6,7 +6,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 # Staging runs on the event loop, so a group is bounded in time. Writers past the queue's limit are turned away.
 _STAGING_SECONDS = 0.005
 MAX_WAITING_WRITES = 10_000
-# How often a disk with no writes is looked at, or tried again.
-_LOOK_SECONDS = 1.0
+# How often a disk with no writes is checked, or tried again.
+_CHECK_SECONDS = 1.0
 _CLOSE_SECONDS = 0.4
 
 FollowUp = Callable[[Transaction, Table, Event, str], None]
@@ -65,25 +65,25 @@ class Store(Part):
             self.take_kind(kind)
         self._keeper = DiskKeeper(*disk, self._stored_rows, self._refuse_waiting) if disk else None
         self.follow_up: FollowUp = lambda *_: None
-        """Hears of each change as it is staged, and may stage more, which are then committed with it."""
+        """It is called with each change as that is staged, and may stage more, which are then committed with it."""
         self._recorder = recorder
         self._waiting: deque[_Write] = deque()
         self._standing_still: Collection[str] = ()
         self._commit_has_ended = asyncio.Event()
         self._commit_has_ended.set()
         self._has_waiting = asyncio.Event()
-        self._look_timer = Timer(self._look_now)
-        self._must_look = False
+        self._check_timer = Timer(self._check_now)
+        self._must_check = False
         self._closed = False
 
     def objects_of(self, resource: str) -> dict[ObjectKey, bytes]:
-        """Whether or not the store has their kind."""
+        """Returns the stored objects of that resource, even if its kind is not served."""
         if table := self._table_of(resource):
             return dict(table.objects)
         return {row.key: row.data for row in self._unserved_rows if row.resource == resource and row.data}
 
     def take_kind(self, kind: Kind) -> None:
-        """It must be able to decode what is stored under its name. It replaces an earlier schema of that name."""
+        """Serves the kind, in place of any earlier schema of its name. It must be able to decode what is stored."""
         if table := self._table_of(kind.resource):
             del self.tables[table.kind]
             table.kind = kind
@@ -101,7 +101,7 @@ class Store(Part):
             self._standing_still = ()
 
     def table_for(self, kind: Kind) -> Table:
-        """For a call, which may have begun under a schema that has since been replaced."""
+        """Returns the kind's table, or raises Unavailable if its schema has been replaced since the call began."""
         if kind not in self.tables:
             raise Unavailable(f"the schema of {kind.name} has just been replaced; try again")
         return self.tables[kind]
@@ -156,14 +156,14 @@ class Store(Part):
         outcomes: list[tuple[_Write, bytes, Exception | None]] = []
         try:
             while True:
-                self._look_timer.start(_LOOK_SECONDS)
+                self._check_timer.start(_CHECK_SECONDS)
                 await self._wait_for_writes()
                 transaction = Transaction(self._issued)
                 outcomes = self._stage(transaction)
                 self._commit_has_ended.clear()
                 try:
-                    if transaction.events or (self._must_look and not outcomes):
-                        self._must_look = False
+                    if transaction.events or (self._must_check and not outcomes):
+                        self._must_check = False
                         revision = transaction.revision if transaction.events else self.revision
                         # A commit that fails may still have reached the disk, so its revisions are spent either way.
                         self._issued = transaction.revision
@@ -180,23 +180,23 @@ class Store(Part):
                     settle(write.result, data, failure)
         finally:
             self._closed = True
-            self._look_timer.cancel()
+            self._check_timer.cancel()
             for write in [*(write for write, _, _ in outcomes), *self._waiting]:
                 settle(write.result, b"", Unavailable("the server is stopping"))
 
-    async def take_last_look(self) -> None:
-        """After `run`: memory is about to go, and may by now be the only copy."""
+    async def check_disk_once_more(self) -> None:
+        """Restores a lost database after `run` has ended, since the copy in memory may by now be the only one."""
         if self._keeper and not self._keeper.problem:
             with contextlib.suppress(DiskError, TimeoutError):
                 async with asyncio.timeout(_CLOSE_SECONDS):
                     await self._keeper.save(self.revision, [])
 
-    def _look_now(self) -> None:
-        self._must_look = True
+    def _check_now(self) -> None:
+        self._must_check = True
         self._has_waiting.set()
 
     async def _wait_for_writes(self) -> None:
-        if self._waiting or self._must_look:
+        if self._waiting or self._must_check:
             await asyncio.sleep(0)  # Writes that change nothing never wait for the disk, and must not starve the loop.
             return
         self._has_waiting.clear()
@@ -234,7 +234,7 @@ class Store(Part):
             yield from (Row(kind.resource, key, data) for key, data in table.objects.items())
 
     def _refuse_waiting(self) -> None:
-        """Those of the commit that hangs wait on, since it may yet succeed."""
+        """Fails the queued writes. Those in the commit that hangs keep waiting, since it may yet succeed."""
         while self._waiting:
             settle(self._waiting.popleft().result, b"", _failing(self.problems()["store"]))
 
@@ -244,31 +244,51 @@ def _failing(cause: object) -> Unavailable:
 
 
 @contextlib.asynccontextmanager
-async def open_store(kinds: Sequence[Kind], disk: Disk | None, recorder: Recorder) -> AsyncIterator[Store]:
-    """Loads the store, which takes writes while its `run` does."""
+async def open_store(
+    kinds: Sequence[Kind], disk: Disk | None, recorder: Recorder, migrate: Callable[[Any], None] = lambda _: None
+) -> AsyncIterator[Store]:
+    """Loads the store, which takes writes only while its `run` method runs.
+
+    `migrate` may edit each stored object as it is read. The disk gets the result with that object's next write.
+    """
     if disk is None:
         yield Store(kinds, None, None, recorder)
         return
     with Worker("disk") as worker:
         try:
-            store = Store(kinds, await worker.call(lambda: _load(disk, kinds)), (disk, worker), recorder)
+            store = Store(kinds, await worker.call(lambda: _load(disk, kinds, migrate)), (disk, worker), recorder)
             try:
                 yield store
             finally:
-                await store.take_last_look()
+                await store.check_disk_once_more()
         finally:
             await asyncio.wait([worker.call(disk.close)], timeout=_CLOSE_SECONDS)
 
 
-def _load(disk: Disk, kinds: Sequence[Kind]) -> Contents | None:
+def _load(disk: Disk, kinds: Sequence[Kind], migrate: Callable[[Any], None]) -> Contents | None:
     contents = disk.load()
+    if contents is None:
+        return None
     messages = {kind.resource: kind.message for kind in kinds}
-    for resource, key, data in contents.rows if contents else []:
-        try:
-            # The objects of a kind that is not served now stay on disk for when it is.
-            if resource in messages and messages[resource].FromString(data).metadata.name != key.name:
-                raise DecodeError
-        except DecodeError:
-            disk.set_aside(f"{resource} {key.name!r} cannot be decoded")
+    rows = []
+    for row in contents.rows:
+        # The objects of a kind that is not served now stay on disk for when it is.
+        if row.resource not in messages:
+            rows.append(row)
+            continue
+        obj = _decoded(messages[row.resource], row)
+        if obj is None:
+            disk.set_aside(f"{row.resource} {row.key.name!r} cannot be decoded")
             return None
-    return contents
+        migrate(obj)
+        rows.append(row._replace(data=obj.SerializeToString(deterministic=True)))
+    return contents._replace(rows=rows)
+
+
+def _decoded(message: Any, row: Row) -> Any:
+    """Returns None if the row is damaged."""
+    try:
+        obj = message.FromString(row.data)
+    except DecodeError:
+        return None
+    return obj if obj.metadata.name == row.key.name else None

@@ -14,7 +14,10 @@ _BY_NAMESPACE_AND_NAME = attrgetter("namespace", "name")
 
 
 class Table:
-    """Objects are kept encoded. That is what readers are sent, and whoever parses one gets a copy of their own."""
+    """Holds one kind's objects encoded.
+
+    Readers are sent those bytes, and whoever parses them gets a copy of their own.
+    """
 
     def __init__(self, kind: Kind, objects: dict[ObjectKey, bytes], revision: int) -> None:
         self.kind = kind
@@ -26,7 +29,7 @@ class Table:
         self._listeners: list[Callable[[Event], None]] = []
 
     def subscribe(self, listener: Callable[[Event], None]) -> None:
-        """It hears of each committed change before any watcher does."""
+        """Calls the listener with each committed change, before any watcher gets it."""
         self._listeners.append(listener)
 
     def unsubscribe(self, listener: Callable[[Event], None]) -> None:

@@ -1,4 +1,4 @@
-"""A group of writes on its way to the disk. Each sees those before it, and no reader sees any."""
+"""Stages a group of writes for one commit to the disk."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,13 +16,15 @@ MAX_OBJECTS = 50_000
 MAX_KIND_BYTES = 32 * 1024 * 1024
 
 Change = Callable[[Any | None], Any | None]
-"""From a copy of the object, or None if there is none, to its new state, or None to delete it. Raises to refuse.
+"""A function that takes a copy of an object, or None if there is none, and returns its new state. It raises to refuse.
 
-A state that is marked as deleted, and that no finalizer holds, is the object's last.
+The object is deleted if it returns None, or a state that has a deletion timestamp and no finalizer.
 """
 
 
 class Transaction:
+    """Writes that are not committed yet. Each sees those before it, and no reader sees any of them."""
+
     def __init__(self, revision: int) -> None:
         self.revision = revision
         self.events: list[tuple[Table, Event]] = []

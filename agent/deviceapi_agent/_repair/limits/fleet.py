@@ -6,7 +6,7 @@ import random
 from collections.abc import Awaitable, Callable
 
 from deviceapi.errors import ApiError, DeadlineExceeded
-from deviceapi.internal.fleet.repairs import FAILURES, REPAIRS
+from deviceapi.internal.fleet.repairs import FAILURES, REPAIRS, WAITING
 from deviceapi_agent._repair.gpu_repair import RepairStatus
 from deviceapi_agent._repair.limits.brake import Brake
 from deviceapi_agent._repair.limits.slots import RepairSlot
@@ -20,7 +20,7 @@ _ACTIVITY = "coordinate repair"
 
 
 def waiting(why: str) -> RepairStatus:
-    return RepairStatus("Waiting", why, ASK_AGAIN_SECONDS / 4)
+    return RepairStatus(WAITING, why, ASK_AGAIN_SECONDS / 4)
 
 
 class FleetLimits:

@@ -1,99 +1,132 @@
-"""The draining step: it clears a GPU's way, and then has the attempt made."""
+"""The draining step, which evicts or outwaits a GPU's pods, and then starts the reset or the reboot."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from deviceapi.internal.cluster.connection import Document
-from deviceapi.internal.fleet.repairs import DRAIN_TIMED_OUT, WAITING_FOR_IDLE
+from deviceapi.internal.fleet.needs import Need, Remedy, awaits_a_probe
+from deviceapi.internal.fleet.repairs import DRAIN_TIMED_OUT, DRAINING, WAITING_FOR_IDLE
 from deviceapi.internal.fleet.summaries import holders_of, some
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
-from deviceapi_agent._repair.limits.fleet import FleetLimits, waiting
-from deviceapi_agent._repair.needs import Need, Remedy
+from deviceapi_agent._repair.ledger import Draining, Idle
+from deviceapi_agent._repair.limits.fleet import waiting
+from deviceapi_agent._repair.policy import Mode
+from deviceapi_agent._repair.steps.context import OtherRepairs, StepContext
 from deviceapi_agent._repair.steps.eviction import CONFIRMATION_SECONDS, Obstacle, PodEvictor
-from deviceapi_agent._repair.steps.resetting import Attempts
-from deviceapi_agent._sources.cluster_caches import ClusterCaches
+from deviceapi_agent._repair.steps.rebooting import RebootStep
+from deviceapi_agent._repair.steps.resetting import ResetStep
 
-_PASSIVE_LOOK_SECONDS = 30.0
+_PASSIVE_POLL_SECONDS = 30.0
 
 TellPod = Callable[[Document, str, str], None]
+"""Sends a pod an Event. It takes the pod's metadata, the reason and the message."""
 
 
-class _Look(NamedTuple):
-    situation: object
-    standing: RepairStatus
-    next_at: float
+class _CachedStatus(NamedTuple):
+    inputs: object
+    status: RepairStatus
+    expires_at: float
 
 
 class DrainStep:
+    """Frees a GPU for its remedy. Only the pods whose device is faulty are evicted, and the others may finish."""
+
     def __init__(
-        self, caches: ClusterCaches, fleet: FleetLimits, attempts: Attempts, timeout: float, tell_pod: TellPod
+        self, context: StepContext, reset: ResetStep, reboot: RebootStep, evictor: PodEvictor, tell_pod: TellPod
     ) -> None:
-        self._cluster = caches.cluster
-        self._fleet = fleet
-        self._attempts = attempts
-        self._drain = PodEvictor(caches)
-        self._timeout = timeout
+        self._cluster = context.cluster
+        self._limits = context.limits
+        self._policy = context.policy
+        self._reset = reset
+        self._reboot = reboot
+        self._evictor = evictor
         self._tell_pod = tell_pod
-        self._last_looks: dict[str, _Look] = {}
+        self._cache: dict[str, _CachedStatus] = {}
 
-    async def advance(self, case: GpuRepair, need: Need, node_is_busy: str) -> RepairStatus | None:
-        """Any change of any GPU brings a pass, and most must not cost the cluster a look."""
-        held = holders_of(case.gpu), need.victims(case.gpu) != []
-        situation = case.ledger.number, need.remedy, need.is_urgent, held, node_is_busy, self._fleet.why_stopped()
-        last = self._last_looks.pop(case.uuid, None)
+    async def advance(
+        self, repair: GpuRepair, state: Draining, need: Need | None, others: OtherRepairs
+    ) -> RepairStatus | None:
+        if need is None or self._is_called_off(repair, need):
+            await repair.go_to(Idle())
+            return None
+        if need.remedy is not state.remedy:
+            await repair.go_to(Draining(remedy=need.remedy))
+            return None
+        # Any change of any GPU causes a reconcile, and most of those must not cost the cluster a request.
+        why_busy = others.why_not(need.remedy)
+        holders = holders_of(repair.gpu), need.victims(repair.gpu) != []
+        inputs = repair.ledger.number, need.remedy, need.is_urgent, holders, why_busy, self._limits.why_stopped()
+        cached = self._cache.pop(repair.uuid, None)
         now = self._cluster.clock.monotonic()
-        if last is None or last.situation != situation or now >= last.next_at:
-            standing = await self._look(case, need, node_is_busy)
-            if standing is None:
+        if cached is None or cached.inputs != inputs or now >= cached.expires_at:
+            status = await self._drain(repair, state, need, why_busy)
+            if status is None:
                 return None
-            last = _Look(situation, standing, now + (standing.look_again or _PASSIVE_LOOK_SECONDS))
-        self._last_looks[case.uuid] = last
-        return last.standing._replace(look_again=last.next_at - now)
+            cached = _CachedStatus(inputs, status, now + (status.requeue_after or _PASSIVE_POLL_SECONDS))
+        self._cache[repair.uuid] = cached
+        return cached.status._replace(requeue_after=cached.expires_at - now)
 
-    async def _look(self, case: GpuRepair, need: Need, node_is_busy: str) -> RepairStatus | None:
-        status = case.gpu.status
-        victims = need.victims(case.gpu)
-        if need.remedy is not case.ledger.drained_for:
-            await case.store(drained_for=need.remedy, given_up="", waiting_since=None)
+    def _is_called_off(self, repair: GpuRepair, need: Need) -> bool:
+        return (
+            need.remedy is Remedy.PERSON
+            or self._policy.mode is not Mode.ON
+            or awaits_a_probe(repair.gpu)
+            or (repair.is_held and not need.is_urgent)
+        )
+
+    async def _drain(self, repair: GpuRepair, state: Draining, need: Need, why_busy: str) -> RepairStatus | None:
+        status = repair.gpu.status
+        victims = need.victims(repair.gpu)
         if not status.allocations_known:
-            return await self._wait(case, need, "the kubelet has not said who holds it")
-        if case.ledger.given_up and victims:
-            return case.needs_person(f"{DRAIN_TIMED_OUT}: {case.ledger.given_up}", need)
+            return await self._wait_passively(repair, state, need, "the kubelet has not said who holds it")
+        if state.timed_out_on and victims:
+            return _timed_out(repair, need, state.timed_out_on)
         if status.allocations and not victims:
-            return await self._wait(case, need, f"it is held by {some(holders_of(case.gpu))}, whose work is sound")
-        if why := node_is_busy or await self._fleet.why_not():
-            if not case.ledger.is_waiting_passively:  # The time in which it may not evict does not count.
-                await case.store(waiting_since=None)
+            why = f"it is held by {some(holders_of(repair.gpu))}, whose work is sound"
+            return await self._wait_passively(repair, state, need, why)
+        if why := why_busy or await self._limits.why_not():
+            if state.wait and not state.wait.is_passive:  # The time in which it may not evict does not count.
+                await repair.update_state(wait=None)
             return waiting(why)
-        if victims and (obstacle := await self._evict(case, need)):
-            return await (self._wait if obstacle.is_lasting else self._press_on)(case, need, obstacle.text)
-        in_the_way = await self._attempts.make(case, need)
-        return await self._wait(case, need, in_the_way) if in_the_way else None
+        obstacle = await self._evict(repair, need) if victims else None
+        if obstacle:
+            wait = self._wait_passively if obstacle.is_lasting else self._keep_evicting
+            return await wait(repair, state, need, obstacle.text)
+        if need.remedy is Remedy.REBOOT:
+            await self._reboot.begin(repair, need)
+            return None
+        why = await self._reset.begin(repair, need)
+        return await self._wait_passively(repair, state, need, why) if why else None
 
-    async def _press_on(self, case: GpuRepair, need: Need, obstacle: str) -> RepairStatus:
-        if not await case.has_waited(self._timeout, self._cluster.now(), passively=False):
-            return RepairStatus("Draining", obstacle, CONFIRMATION_SECONDS, is_busy=True)
-        await case.store(given_up=obstacle[:400])
-        return case.needs_person(f"{DRAIN_TIMED_OUT}: {obstacle}", need)
+    async def _keep_evicting(self, repair: GpuRepair, state: Draining, need: Need, obstacle: str) -> RepairStatus:
+        if not await repair.has_waited(state, self._policy.drain_timeout, self._cluster.now(), passively=False):
+            return RepairStatus(DRAINING, obstacle, CONFIRMATION_SECONDS, is_busy=True)
+        await repair.update_state(timed_out_on=obstacle[:400])
+        return _timed_out(repair, need, obstacle)
 
-    async def _wait(self, case: GpuRepair, need: Need, obstacle: str) -> RepairStatus:
-        """It may take days, so it has no turn meanwhile."""
-        has_timed_out = await case.has_waited(self._timeout, self._cluster.now())
-        if need.is_urgent and (has_timed_out or case.ledger.given_up):
-            return case.needs_person(f"{DRAIN_TIMED_OUT}: {obstacle}", need)
+    async def _wait_passively(self, repair: GpuRepair, state: Draining, need: Need, obstacle: str) -> RepairStatus:
+        """Such a wait may take days, so the node holds no repair slot meanwhile."""
+        has_timed_out = await repair.has_waited(state, self._policy.drain_timeout, self._cluster.now())
+        if need.is_urgent and (has_timed_out or state.timed_out_on):
+            return _timed_out(repair, need, obstacle)
         return RepairStatus(WAITING_FOR_IDLE, obstacle)
 
-    async def _evict(self, case: GpuRepair, need: Need) -> Obstacle | None:
-        async def tell(pod: Document) -> None:
-            self._tell_pod(pod, "EvictedForGpuRepair", f"{case.title} of this pod needs a {need.remedy}: {need.told}")
-            await case.note("Evicted", f"{pod['namespace']}/{pod['name']} is evicted: {need.told}", "Warning")
+    async def _evict(self, repair: GpuRepair, need: Need) -> Obstacle | None:
+        async def report(pod: Document) -> None:
+            cause = need.describe()
+            self._tell_pod(pod, "EvictedForGpuRepair", f"{repair.title} of this pod needs a {need.remedy}: {cause}")
+            await repair.record_event("Evicted", f"{pod['namespace']}/{pod['name']} is evicted: {cause}", "Warning")
 
-        # A process on a GPU that has left the bus may never end, but for the reboot.
+        # A process on a GPU that has left the bus may never end, except by the reboot.
         is_for_a_reboot = need.remedy is Remedy.REBOOT
-        return await self._drain.evict(
-            case.gpu,
-            need.victims(case.gpu),
-            tell,
-            repair_number=case.ledger.number,
+        return await self._evictor.evict(
+            repair.gpu,
+            need.victims(repair.gpu),
+            report,
+            repair_number=repair.ledger.number,
             passes_over_the_hung=is_for_a_reboot,
         )
+
+
+def _timed_out(repair: GpuRepair, need: Need, obstacle: str) -> RepairStatus:
+    return repair.needs_person(f"its drain has timed out: {obstacle}", need)._replace(detail=DRAIN_TIMED_OUT)

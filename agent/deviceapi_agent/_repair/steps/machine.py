@@ -1,181 +1,85 @@
-"""A GPU's repair, as a state machine whose state is its ledger.
+"""The state machine of a GPU's repair. Its state is the ledger's, and each state has a step in this folder.
 
     idle ─► draining ─┬─► resetting ─┬─► testing ─► idle
                       └─► rebooting ─┘
 
-Each step looks at the GPU as it is, and either stores the next step or says what it waits for. So an agent that is
-killed anywhere goes on from there. An attempt is stored before it is made, and a step that fails goes back to idle.
+A step looks at the GPU as it is now. It then either stores a change to the ledger and returns None, or returns a status
+that says what it waits for. So a restarted agent goes on from where the last one was killed. An attempt is stored
+before it is made, and a repair that fails goes back to idle.
 """
 
-import copy
-from datetime import timedelta
-from typing import NamedTuple
+import dataclasses
 
 from deviceapi.conditions import find_condition
-from deviceapi.internal.fleet.repairs import BURN_IN, NEEDS_PERSON, RATE_SPAN, RETRY, WAITING_FOR_IDLE
-from deviceapi.internal.fleet.summaries import some
-from deviceapi.internal.verdicts import RESET_ACTION, resets_only_with_its_peers
-from deviceapi_agent._commands.runner import CommandRunner
+from deviceapi.health import Action
+from deviceapi.internal.fleet.needs import need_of
+from deviceapi.internal.fleet.repairs import NEEDS_PERSON, RETRY
+from deviceapi.internal.vocabulary import BURN_IN_READY
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
-from deviceapi_agent._repair.ledger import Step
-from deviceapi_agent._repair.limits.fleet import NONE_TO_SPARE, FleetLimits, waiting
-from deviceapi_agent._repair.needs import Need, Remedy, awaits_a_probe, need_of
-from deviceapi_agent._repair.policy import Mode, Policy
+from deviceapi_agent._repair.ledger import Draining, Idle, Rebooting, Resetting, Testing
+from deviceapi_agent._repair.policy import Mode
+from deviceapi_agent._repair.steps.context import OtherRepairs, StepContext
 from deviceapi_agent._repair.steps.draining import DrainStep, TellPod
-from deviceapi_agent._repair.steps.resetting import Attempts
-from deviceapi_agent._repair.steps.testing import BurnIn
-from deviceapi_agent._sources.cluster_caches import ClusterCaches
-
-_MONITORS_TIME = timedelta(minutes=10)
-_SLOW_LOOK_SECONDS = 60.0
-
-
-class Node(NamedTuple):
-    """What its other GPUs mean for this one."""
-
-    busy_with: str = ""
-    awaits_reboot: bool = False
-
-    def why_not(self, remedy: Remedy) -> str:
-        is_in_danger = self.awaits_reboot and remedy is Remedy.RESET
-        return self.busy_with or ("the node may be rebooted at any moment" if is_in_danger else "")
+from deviceapi_agent._repair.steps.eviction import PodEvictor
+from deviceapi_agent._repair.steps.idle import IdleStep
+from deviceapi_agent._repair.steps.rebooting import RebootStep
+from deviceapi_agent._repair.steps.resetting import ResetStep
+from deviceapi_agent._repair.steps.testing import TestStep
 
 
-class Steps:
-    def __init__(
-        self, caches: ClusterCaches, fleet: FleetLimits, jobs: CommandRunner, policy: Policy, tell_pod: TellPod
-    ) -> None:
-        self._cluster = caches.cluster
-        self._fleet = fleet
-        self._policy = policy
-        self._attempts = Attempts(caches.cluster, fleet, jobs, policy)
-        self._burn_in = BurnIn(caches.cluster, fleet, jobs, policy)
-        self._clearing = DrainStep(caches, fleet, self._attempts, policy.drain_timeout, tell_pod)
+class StateMachine:
+    """Runs the step of a repair's current state, over and over, until one has to wait."""
 
-    async def advance(self, case: GpuRepair, node: Node) -> RepairStatus | None:
-        """Takes it as far as it goes now."""
-        await self._take_retry(case)
-        await self._attempts.end_stray_releases(case)
+    def __init__(self, context: StepContext, evictor: PodEvictor, tell_pod: TellPod) -> None:
+        self._context = context
+        self._reset = ResetStep(context)
+        self._reboot = RebootStep(context)
+        self._idle = IdleStep(context, self._reboot)
+        self._drain = DrainStep(context, self._reset, self._reboot, evictor, tell_pod)
+        self._test = TestStep(context)
+
+    async def advance(self, repair: GpuRepair, others: OtherRepairs) -> RepairStatus | None:
+        """Returns what the repair waits for, or None if the GPU needs none."""
+        await self._obey_retry_request(repair)
+        await self._reset.end_stray_releases(repair)
         while True:
-            await case.hold_if_due()
-            await self._report_failures(case)
-            before = case.ledger
-            standing = await self._step(case, node)
-            if standing or case.ledger == before:
-                await case.hold_if_due()
-                await case.show(standing)
-                return standing
+            await repair.keep_out_of_service_if_due()
+            await self._report_failures(repair)
+            before = repair.ledger
+            status = await self._step(repair, others)
+            if status or repair.ledger == before:
+                await repair.keep_out_of_service_if_due()
+                await repair.show(status)
+                return status
 
-    async def _step(self, case: GpuRepair, node: Node) -> RepairStatus | None:
-        need = None if self._policy.mode is Mode.OFF else need_of(case.gpu)
-        match case.ledger.step:
-            case Step.IDLE:
-                return await self._consider(case, need, node)
-            case Step.DRAINING:
-                return await self._clear_the_way(case, need, node)
-            case Step.RESETTING:
-                return await self._attempts.follow_reset(case)
-            case Step.REBOOTING:
-                return await self._attempts.follow_reboot(case, need)
-            case Step.TESTING:
-                return await self._burn_in.advance(case, node.busy_with)
+    async def _step(self, repair: GpuRepair, others: OtherRepairs) -> RepairStatus | None:
+        need = None if self._context.policy.mode is Mode.OFF else need_of(repair.gpu)
+        match state := repair.ledger.state:
+            case Idle():
+                return await self._idle.advance(repair, state, need, others)
+            case Draining():
+                return await self._drain.advance(repair, state, need, others)
+            case Resetting():
+                return await self._reset.advance(repair, state)
+            case Rebooting():
+                return await self._reboot.advance(repair, state, need)
+            case Testing():
+                return await self._test.advance(repair, state, others)
 
-    async def _take_retry(self, case: GpuRepair) -> None:
-        request = find_condition(case.gpu, RETRY)
+    async def _obey_retry_request(self, repair: GpuRepair) -> None:
+        request = find_condition(repair.gpu, RETRY)
         if request is None:
             return
-        if case.shown_step == NEEDS_PERSON and case.ledger.step in (Step.IDLE, Step.DRAINING, Step.REBOOTING):
-            if burn_in := copy.copy(find_condition(case.gpu, BURN_IN)):
-                burn_in.recommended_action = RESET_ACTION
-                await case.set(burn_in)
-            await case.go_to(Step.IDLE, attempts=(), answered=(), owes_burn_in=False)
-            await case.note("RepairRetried", f"its attempts are forgotten, at the request of {request.writer}")
-        await case.remove(RETRY)
+        if repair.shown_step == NEEDS_PERSON and isinstance(repair.ledger.state, Idle | Draining | Rebooting):
+            if failure := find_condition(repair.gpu, BURN_IN_READY):
+                await repair.set_condition(dataclasses.replace(failure, recommended_action=Action.COMPONENT_RESET))
+            await repair.go_to(Idle(), attempts=(), answered=(), owes_burn_in=False)
+            message = f"its attempts are forgotten, at the request of {request.writer}"
+            await repair.record_event("RepairRetried", message)
+        await repair.remove_condition(RETRY)
 
-    async def _report_failures(self, case: GpuRepair) -> None:
-        for name in case.ledger.unreported_failures:
-            if self._policy.mode is Mode.ON and not await self._fleet.has_counted_failure(name):
+    async def _report_failures(self, repair: GpuRepair) -> None:
+        for name in repair.ledger.unreported_failures:
+            if self._context.policy.mode is Mode.ON and not await self._context.limits.has_counted_failure(name):
                 return
-            await case.store(unreported_failures=case.ledger.unreported_failures[1:])
-
-    async def _consider(self, case: GpuRepair, need: Need | None, node: Node) -> RepairStatus | None:
-        ledger = case.ledger
-        now = self._cluster.now()
-        if ledger.owes_burn_in and (not case.gpu.status.faults or self._policy.mode is not Mode.ON):
-            await case.go_to(Step.TESTING, given_up=ledger.given_up)
-            return None
-        if need is None:
-            await case.go_to(Step.IDLE, answered=())
-            return None
-        if awaits_a_probe(case.gpu):
-            return await self._attempts.await_the_driver(case, need)
-        if need.remedy is Remedy.PERSON:
-            return case.needs_person(_why_a_person(case, need), need)
-        if all(cause.verdict in ledger.answered for cause in need.causes):
-            return await self._await_the_monitor(case, need)
-        if ledger.attempts and (returned := ledger.attempts[-1].returned) and now - returned < RATE_SPAN:
-            await case.fail(f"the GPU is faulty again within the hour: {need.told}")
-            return None
-        if why := ledger.given_up or self._why_give_up(case, need):
-            await case.store(given_up=why)
-            return case.needs_person(why, need)
-        if self._policy.mode is Mode.DRY_RUN:
-            return RepairStatus("DryRun", f"repair would {_plan(case, need)}")
-        return await self._begin(case, need, node)
-
-    async def _await_the_monitor(self, case: GpuRepair, need: Need) -> RepairStatus | None:
-        last = case.ledger.attempts[-1]
-        left = ((last.returned or last.time) + _MONITORS_TIME - self._cluster.now()).total_seconds()
-        if left > 0:
-            return RepairStatus(
-                "AwaitingMonitor", f"after its {last.remedy}, this has yet to be lifted: {need.told}", left
-            )
-        why = f"the client that asked for the {last.remedy} has not lifted its verdict"
-        await case.fail(why, given_up=why)
-        return None
-
-    def _why_give_up(self, case: GpuRepair, need: Need) -> str:
-        count = len(case.ledger.recent_attempts(self._cluster.now()))
-        if count >= self._policy.max_attempts:
-            return f"it has had {count} attempt{'s' if count > 1 else ''} in 24 hours"
-        if need.remedy is Remedy.RESET and not self._policy.reset_command and resets_only_with_its_peers(case.gpu):
-            return "before Ampere, a GPU can be reset only together with its NVLink peers"
-        return ""
-
-    async def _begin(self, case: GpuRepair, need: Need, node: Node) -> RepairStatus | None:
-        if not need.is_urgent and case.is_held:
-            return RepairStatus(WAITING_FOR_IDLE, f"it is reset once no pod holds it. Cause: {need.told}")
-        if not (need.is_urgent or self._fleet.brake.has_repairs_to_spare):
-            return RepairStatus("Waiting", NONE_TO_SPARE, _SLOW_LOOK_SECONDS)
-        if case.ledger.unreported_failures:
-            return waiting("no repair starts until the cluster has counted its last failure")
-        name = case.name_for_the_fleet(need.remedy, case.gpu.status.boot_id, number := case.ledger.number + 1)
-        if why := node.why_not(need.remedy) or await self._fleet.why_not(new_repair=name, is_urgent=need.is_urgent):
-            return waiting(why)
-        await case.go_to(Step.DRAINING, number=number)
-        await case.note("RepairStarted", f"repair {number} will {_plan(case, need)}")
-        return None
-
-    async def _clear_the_way(self, case: GpuRepair, need: Need | None, node: Node) -> RepairStatus | None:
-        if (
-            need is None
-            or need.remedy is Remedy.PERSON
-            or self._policy.mode is not Mode.ON
-            or awaits_a_probe(case.gpu)
-            or (case.is_held and not need.is_urgent)
-        ):
-            await case.go_to(Step.IDLE)
-            return None
-        return await self._clearing.advance(case, need, node.why_not(need.remedy))
-
-
-def _why_a_person(case: GpuRepair, need: Need) -> str:
-    if find_condition(case.gpu, BURN_IN):
-        return "it has failed its burn-in"
-    return f"repair does not act on {need.action}{'' if need.is_urgent else ' for a warning'}"
-
-
-def _plan(case: GpuRepair, need: Need) -> str:
-    pods = list(dict.fromkeys(f"{held.namespace}/{held.pod}" for held in need.victims(case.gpu) if held.pod))
-    first = f"evict {some(pods)}, and " if pods else "wait until it is idle, and " if case.is_held else ""
-    return f"{first}{'reset it' if need.remedy is Remedy.RESET else 'ask for a reboot'}. Cause: {need.told}"
+            await repair.store(unreported_failures=repair.ledger.unreported_failures[1:])

@@ -1,173 +1,151 @@
-"""The steps that act on a drained GPU: its reset, or the request for a reboot."""
+"""The resetting step, which has the server release the driver, runs the reset command, and judges the result."""
 
 import asyncio
 import contextlib
-import functools
-from datetime import timedelta
+import hashlib
+from datetime import datetime, timedelta
 
-from deviceapi.errors import Conflict, FailedPrecondition
-from deviceapi.internal.cluster.connection import Cluster
+from deviceapi.errors import Conflict, FailedPrecondition, Forbidden
 from deviceapi.internal.fleet.mirrors import EVENT_SOURCE
-from deviceapi.internal.fleet.repairs import REBOOT_REQUESTED
+from deviceapi.internal.fleet.needs import Need, Remedy
+from deviceapi.internal.fleet.repairs import RESETTING
 from deviceapi.internal.vocabulary import GPU_MISSING
-from deviceapi.v1alpha1 import ReleaseOutcome, ReleaseTerms
-from deviceapi_agent._commands.runner import LOOK_SECONDS, CommandRunner, Outcome
-from deviceapi_agent._repair import host
+from deviceapi.v1alpha1 import Gpu, ReleaseOutcome, ReleaseTerms
+from deviceapi_agent._commands.reset import processes_using, reset_command
+from deviceapi_agent._commands.runner import POLL_SECONDS, Outcome
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
-from deviceapi_agent._repair.ledger import Attempt, Step
-from deviceapi_agent._repair.limits.fleet import FleetLimits, waiting
-from deviceapi_agent._repair.needs import Need, Remedy, awaits_a_probe, what_a_reset_left
-from deviceapi_agent._repair.policy import Mode, Policy
+from deviceapi_agent._repair.ledger import Draining, Resetting
+from deviceapi_agent._repair.steps.context import StepContext
+from deviceapi_agent._repair.steps.testing import begin_test_if_cured
 
 # Opening or closing the driver may take 180 s.
 _DRIVER_SECONDS = 200.0
-_REBOOT_LOOK_SECONDS = 60.0
 
 
-class Attempts:
-    def __init__(self, cluster: Cluster, fleet: FleetLimits, jobs: CommandRunner, policy: Policy) -> None:
-        self._cluster = cluster
-        self._fleet = fleet
-        self._jobs = jobs
-        self._policy = policy
-        self._release_seconds = policy.reset_timeout + _DRIVER_SECONDS
+class ResetStep:
+    """Resets a drained GPU. The command runs in the background, and a restarted agent can still learn its outcome."""
 
-    async def make(self, case: GpuRepair, need: Need) -> str:
-        """Returns what is in the way, which costs no attempt."""
-        if need.remedy is Remedy.REBOOT:
-            await self._store_attempt(case, need, Step.REBOOTING)
-            return ""
-        if obstacle := host.why_no_reset_program(self._policy):
-            return obstacle
-        # A command of the operator's own may stop those first.
-        if not self._policy.reset_command and (obstacle := await self._who_has_it_open(case)):
-            return obstacle
+    def __init__(self, context: StepContext) -> None:
+        self._cluster = context.cluster
+        self._limits = context.limits
+        self._runner = context.runner
+        self._policy = context.policy
+        self._driver_root = context.driver_root
+        self._release_seconds = context.policy.reset_timeout + _DRIVER_SECONDS
+
+    async def begin(self, repair: GpuRepair, need: Need) -> str:
+        """Starts the reset, or returns what is in its way. That costs no attempt."""
+        # An operator's own command may need no nvidia-smi, and may stop the GPU's other users first.
+        if not self._policy.reset_command:
+            obstacle = self._driver_root.why_no_nvidia_smi() or await self._describe_users(repair)
+            if obstacle:
+                return obstacle
         try:
-            job = self._jobs.prepare()
+            command_id = self._runner.prepare()
         except OSError as error:
             return f"no command can be run: {error}"
-        with contextlib.ExitStack() as unless_stored:
-            unless_stored.callback(self._jobs.forget, job)
-            if obstacle := await self._release(case, job):
+        with contextlib.ExitStack() as unless_released:
+            unless_released.callback(self._runner.forget, command_id)
+            if obstacle := await self._begin_release(repair, command_id):
                 return obstacle
-            unless_stored.pop_all()  # A write that fails may have been stored all the same.
-        await self._store_attempt(case, need, Step.RESETTING, job=job, faults_at_reset=case.faults_digest)
-        self._jobs.start(job, host.reset_command(self._policy), case.gpu, self._policy.reset_timeout)
+            unless_released.pop_all()  # From here on, a write that fails may have stored the id all the same.
+        state = Resetting(command_id=command_id, faults_digest=_digest_of_faults(repair.gpu))
+        await repair.begin_attempt(state, need, self._cluster.now(), owes_burn_in=bool(self._policy.burn_in_command))
+        command = reset_command(self._driver_root, self._policy.reset_command)
+        self._runner.start(command_id, command, repair.gpu, self._policy.reset_timeout)
         return ""
 
-    async def _release(self, case: GpuRepair, job: str) -> str:
-        """The server refuses while anything holds the GPU, and takes it out of service in the same step."""
-        if why := await self._fleet.why_not(seconds=self._policy.reset_timeout):
-            return why
-        terms = ReleaseTerms(id=job, timeout=timedelta(seconds=self._release_seconds))
-        try:
-            case.gpu = await case.gpus.begin_release(case.uuid, terms, timeout=_DRIVER_SECONDS)
-        except FailedPrecondition as error:
-            refusal = str(error).partition(";")[0].replace(case.uuid, "it")  # The rest is advice to force it.
-            return "; ".join(filter(None, (refusal, await self._who_has_it_open(case))))
-        return ""
-
-    async def _store_attempt(self, case: GpuRepair, need: Need, step: Step, **changes: str) -> None:
-        now = self._cluster.now()
-        attempts = (*case.ledger.recent_attempts(now), Attempt(need.remedy, now, case.gpu.status.boot_id))
-        answered = tuple(cause.verdict for cause in need.causes if cause.verdict)
-        await case.go_to(
-            step, attempts=attempts, answered=answered, owes_burn_in=bool(self._policy.burn_in_command), **changes
-        )
-
-    async def end_stray_releases(self, case: GpuRepair) -> None:
-        """Those that an agent began, and was killed before it had stored."""
-        for release in case.gpu.status.releases:
-            if release.writer == EVENT_SOURCE and not release.ended and release.id != case.ledger.job:
-                await self._end_release(case, release.id, was_reset=False)
-                self._jobs.forget(release.id)
-
-    async def follow_reset(self, case: GpuRepair) -> RepairStatus | None:
-        job = case.ledger.job
-        outcome = self._jobs.outcome(job)
+    async def advance(self, repair: GpuRepair, state: Resetting) -> RepairStatus | None:
+        command_id = state.command_id
+        outcome = self._runner.outcome(command_id)
         if outcome.is_running:
-            await self._fleet.keep_turn(self._policy.reset_timeout)
-            return RepairStatus("Resetting", "the driver is released, and the reset runs", LOOK_SECONDS, is_busy=True)
-        # Before the driver is open again, when more may open it.
-        others = await self._who_has_it_open(case, with_the_drivers_own=True) if outcome.code else ""
-        is_cured = outcome.code == 0 and not case.has_failed_since(outcome.ended)
-        if any(release.id == job and not release.ended for release in case.gpu.status.releases):
-            await self._end_release(case, job, was_reset=is_cured)
+            await self._limits.keep_turn(self._policy.reset_timeout)
+            return RepairStatus(RESETTING, "the driver is released, and the reset runs", POLL_SECONDS, is_busy=True)
+        # Look for the cause of a failure now, since more processes may open the GPU once the release has ended.
+        users = await self._describe_users(repair, with_driver_daemons=True) if outcome.code else ""
+        is_cured = outcome.code == 0 and not _has_failed_again(repair.gpu, state, outcome.ended)
+        if any(release.id == command_id and not release.ended for release in repair.gpu.status.releases):
+            await self._end_release(repair, command_id, was_reset=is_cured)
         elif is_cured:
-            await self._report_a_reset_late(case)
-        if any(release.id == job for release in case.gpu.status.releases):
-            if self._seconds_since_attempt(case) > 2 * self._release_seconds:
-                return case.needs_person("the driver has not answered since the reset", None)
-            return RepairStatus("Resetting", "the GPU has not been probed yet", LOOK_SECONDS, is_busy=True)
-        await self._judge_reset(case, outcome, others)
-        self._jobs.forget(job)
+            await self._clear_faults(repair)
+        if any(release.id == command_id for release in repair.gpu.status.releases):
+            seconds_since_attempt = (self._cluster.now() - repair.ledger.attempts[-1].time).total_seconds()
+            if seconds_since_attempt > 2 * self._release_seconds:
+                return repair.needs_person("the driver has not answered since the reset", None)
+            return RepairStatus(RESETTING, "the GPU has not been probed yet", POLL_SECONDS, is_busy=True)
+        await _judge(repair, outcome, users)
+        self._runner.forget(command_id)
         return None
 
-    async def _report_a_reset_late(self, case: GpuRepair) -> None:
-        """Its release ran out while no agent was there."""
-        status = case.gpu.status
-        version = case.gpu.metadata.resource_version
-        is_missing = any(fault.reason == GPU_MISSING for fault in status.faults)  # A clear would remove it.
-        if status.faults and not is_missing:
-            with contextlib.suppress(Conflict, FailedPrecondition):
-                case.gpu = await case.gpus.clear_fault(case.uuid, resource_version=version, timeout=_DRIVER_SECONDS)
+    async def end_stray_releases(self, repair: GpuRepair) -> None:
+        """Ends the releases that an earlier agent began, but was killed before it could store."""
+        for release in repair.gpu.status.releases:
+            if release.writer == EVENT_SOURCE and not release.ended and release.id != repair.ledger.command_id:
+                await self._end_release(repair, release.id, was_reset=False)
+                self._runner.forget(release.id)
 
-    async def _judge_reset(self, case: GpuRepair, outcome: Outcome, others: str) -> None:
-        if not outcome.has_started:
-            await case.go_to(Step.DRAINING, attempts=case.ledger.attempts[:-1], answered=(), owes_burn_in=False)
-        elif outcome.code is None and case.gpu.status.boot_id == case.ledger.attempts[-1].boot_id:
-            doubt = "its reset was killed along with the agent, so nobody knows whether it was done"
-            await case.fail(doubt, given_up=doubt)
-        elif outcome.code:
-            await case.fail("; ".join(filter(None, (others, f"its command {outcome.told()}"))))
-        else:
-            await self._judge(case)
-
-    async def follow_reboot(self, case: GpuRepair, need: Need | None) -> RepairStatus | None:
-        if case.gpu.status.boot_id != case.ledger.attempts[-1].boot_id:
-            if awaits_a_probe(case.gpu):
-                return await self.await_the_driver(case, need)
-            await self._judge(case)
-            return None
-        if need is None or need.remedy is not Remedy.REBOOT or self._policy.mode is not Mode.ON:
-            await case.go_to(Step.IDLE, answered=(), owes_burn_in=False)
-            return None
-        sentinel = self._policy.reboot_sentinel
-        if why := self._fleet.why_stopped():
-            await case.store(waiting_since=None)
-            return RepairStatus("Waiting", f"its request for a reboot is withdrawn while {why}")
+    async def _begin_release(self, repair: GpuRepair, id: str) -> str:
+        """Returns the refusal, if any. The server checks for holders and takes the GPU out of service in one step."""
+        if why := await self._limits.why_not(seconds=self._policy.reset_timeout):
+            return why
+        terms = ReleaseTerms(id=id, timeout=timedelta(seconds=self._release_seconds))
         try:
-            if not (self._fleet.brake.is_followed or sentinel.is_file()):
-                return waiting("it asks for no reboot until it has heard that the brake is off")
-            host.ask_for_reboot(sentinel)
-        except OSError as error:
-            return case.needs_person(f"it cannot ask for a reboot: {error}", need, _REBOOT_LOOK_SECONDS)
-        standing = RepairStatus(REBOOT_REQUESTED, f"{sentinel.name} asks for a reboot. Cause: {need.told}")
-        if await case.has_waited(self._policy.reboot_timeout, self._cluster.now(), passively=False):
-            standing = case.needs_person(f"nothing has acted on {sentinel.name}, and rebooted the node", need)
-        return standing._replace(look_again=_REBOOT_LOOK_SECONDS, wants_reboot=True)
+            repair.gpu = await repair.gpus.begin_release(repair.uuid, terms, timeout=_DRIVER_SECONDS)
+        except (FailedPrecondition, Forbidden) as error:
+            refusal = str(error).replace(repair.uuid, "it")
+            return "; ".join(filter(None, (refusal, await self._describe_users(repair))))
+        return ""
 
-    async def await_the_driver(self, case: GpuRepair, need: Need | None) -> RepairStatus:
-        why = "the driver has not answered since the reboot"
-        if await case.has_waited(self._policy.drain_timeout, self._cluster.now()):
-            return case.needs_person(why, need)
-        return RepairStatus("Waiting", why, _REBOOT_LOOK_SECONDS)
-
-    async def _judge(self, case: GpuRepair) -> None:
-        if left := what_a_reset_left(case.gpu):
-            await case.fail(f"afterwards, {left}")
-        else:
-            await case.go_to(Step.TESTING)
-
-    async def _end_release(self, case: GpuRepair, id: str, *, was_reset: bool) -> None:
+    async def _end_release(self, repair: GpuRepair, id: str, *, was_reset: bool) -> None:
         outcome = ReleaseOutcome(id=id, reset=was_reset)
-        version = case.gpu.metadata.resource_version if was_reset else ""  # So that it ends no fault that is unseen.
-        case.gpu = await case.gpus.end_release(case.uuid, outcome, resource_version=version, timeout=_DRIVER_SECONDS)
+        # The version keeps a reported reset from ending a fault that the agent has not seen.
+        version = repair.gpu.metadata.resource_version if was_reset else ""
+        repair.gpu = await repair.gpus.end_release(
+            repair.uuid, outcome, resource_version=version, timeout=_DRIVER_SECONDS
+        )
 
-    async def _who_has_it_open(self, case: GpuRepair, *, with_the_drivers_own: bool = False) -> str:
-        find = functools.partial(host.others_that_have_open, with_the_drivers_own=with_the_drivers_own)
-        names = await asyncio.to_thread(find, case.gpu, self._policy.host_proc)
+    async def _clear_faults(self, repair: GpuRepair) -> None:
+        """Ends the faults after a good reset whose release ran out while no agent was there to report it."""
+        faults = repair.gpu.status.faults
+        version = repair.gpu.metadata.resource_version
+        is_missing = any(fault.reason == GPU_MISSING for fault in faults)  # A clear would remove a missing GPU.
+        if faults and not is_missing:
+            with contextlib.suppress(Conflict, FailedPrecondition):
+                repair.gpu = await repair.gpus.clear_fault(
+                    repair.uuid, resource_version=version, timeout=_DRIVER_SECONDS
+                )
+
+    async def _describe_users(self, repair: GpuRepair, *, with_driver_daemons: bool = False) -> str:
+        names = await asyncio.to_thread(
+            processes_using, repair.gpu, self._policy.host_proc, with_driver_daemons=with_driver_daemons
+        )
         return f"it is open in {names}" if names else ""
 
-    def _seconds_since_attempt(self, case: GpuRepair) -> float:
-        return (self._cluster.now() - case.ledger.attempts[-1].time).total_seconds()
+
+async def _judge(repair: GpuRepair, outcome: Outcome, users: str) -> None:
+    attempts = repair.ledger.attempts
+    if not outcome.has_started:
+        await repair.go_to(Draining(remedy=Remedy.RESET), attempts=attempts[:-1], answered=(), owes_burn_in=False)
+    elif outcome.code is None and repair.gpu.status.boot_id == attempts[-1].boot_id:
+        doubt = "its reset was killed along with the agent, so nobody knows whether it was done"
+        await repair.fail(doubt, gives_up=True)
+    elif outcome.code:
+        await repair.fail("; ".join(filter(None, (users, f"its command {outcome.describe()}"))))
+    else:
+        await begin_test_if_cured(repair)
+
+
+def _digest_of_faults(gpu: Gpu) -> str:
+    """Returns a hash that changes with any new fault, and with a repeat of an old fault's Xid."""
+    counts = {record.code: record.count for record in gpu.status.xids}
+    faults = [(fault.reason, fault.xid, fault.mig_uuid, counts.get(fault.xid)) for fault in gpu.status.faults]
+    return hashlib.sha256(repr(faults).encode()).hexdigest()[:16]
+
+
+def _has_failed_again(gpu: Gpu, state: Resetting, reset_ended: datetime | None) -> bool:
+    """Whether a fault has come after the reset. Xids may repeat until it ends, and those are cured by it."""
+    faulty_xids = {fault.xid for fault in gpu.status.faults}
+    times = [fault.time for fault in gpu.status.faults]
+    times += [record.times[-1] for record in gpu.status.xids if record.times and record.code in faulty_xids]
+    is_later = reset_ended is None or any(time is None or time > reset_ended for time in times)
+    return is_later and _digest_of_faults(gpu) != state.faults_digest

@@ -1,98 +1,100 @@
 """The testing step, which is a repaired GPU's only way back into service."""
 
-from deviceapi.conditions import find_condition
-from deviceapi.internal.cluster.connection import Cluster
-from deviceapi.internal.fleet.repairs import BURN_IN
-from deviceapi.internal.vocabulary import NVML_READY
-from deviceapi.v1alpha1 import Condition
-from deviceapi_agent._commands.runner import LOOK_SECONDS, CommandRunner, Outcome
-from deviceapi_agent._repair import host
+from deviceapi.internal.fleet.needs import Remedy, problems_left_by_a_reset
+from deviceapi.internal.fleet.repairs import RESETTING, WAITING
+from deviceapi.internal.vocabulary import BURN_IN_READY
+from deviceapi_agent._commands.burn_in import BurnIn, failure_condition, why_not_testable
+from deviceapi_agent._commands.runner import POLL_SECONDS, Outcome
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
-from deviceapi_agent._repair.ledger import Step
-from deviceapi_agent._repair.limits.fleet import FleetLimits, waiting
-from deviceapi_agent._repair.needs import Remedy, what_a_reset_left
-from deviceapi_agent._repair.policy import Mode, Policy
+from deviceapi_agent._repair.ledger import Idle, Testing
+from deviceapi_agent._repair.limits.fleet import waiting
+from deviceapi_agent._repair.policy import Mode
+from deviceapi_agent._repair.steps.context import SLOW_POLL_SECONDS, OtherRepairs, StepContext
 
-_MOST_LOST = 2
-_SLOW_LOOK_SECONDS = 60.0
+_MOST_KILLED_RUNS = 2
 
 
-class BurnIn:
-    def __init__(self, cluster: Cluster, fleet: FleetLimits, jobs: CommandRunner, policy: Policy) -> None:
-        self._cluster = cluster
-        self._fleet = fleet
-        self._jobs = jobs
-        self._policy = policy
+async def begin_test_if_cured(repair: GpuRepair) -> None:
+    """Follows a reset or a reboot. The repair has failed if the server still finds something wrong."""
+    if problems := problems_left_by_a_reset(repair.gpu):
+        await repair.fail(f"afterwards, {problems}")
+    else:
+        await repair.go_to(Testing())
 
-    async def advance(self, case: GpuRepair, node_is_busy: str) -> RepairStatus | None:
-        if job := case.ledger.job:
-            outcome = self._jobs.outcome(job)
+
+class TestStep:
+    """Returns a GPU to service once it has no fault, and has passed the burn-in if one is configured."""
+
+    def __init__(self, context: StepContext) -> None:
+        self._cluster = context.cluster
+        self._limits = context.limits
+        self._runner = context.runner
+        self._policy = context.policy
+        policy = context.policy
+        self._burn_in = BurnIn(context.runner, policy.burn_in_command, context.driver_root, policy.burn_in_timeout)
+
+    async def advance(self, repair: GpuRepair, state: Testing, others: OtherRepairs) -> RepairStatus | None:
+        if state.command_id:
+            outcome = self._runner.outcome(state.command_id)
             if outcome.is_running:
-                await self._fleet.keep_turn(0)
-                return RepairStatus("BurningIn", "the burn-in runs", LOOK_SECONDS, is_busy=True)
-            await self._judge(case, outcome)
-            self._jobs.forget(job)
-        elif self._policy.mode is not Mode.ON and case.gpu.status.faults:
-            await case.go_to(Step.IDLE, owes_burn_in=False)
-        elif case.gpu.status.faults:
-            await case.fail(f"afterwards, {what_a_reset_left(case.gpu)}")
+                await self._limits.keep_turn(0)
+                return RepairStatus("BurningIn", "the burn-in runs", POLL_SECONDS, is_busy=True)
+            await self._judge(repair, state, outcome)
+            self._runner.forget(state.command_id)
+        elif self._policy.mode is not Mode.ON and repair.gpu.status.faults:
+            await repair.go_to(Idle(), owes_burn_in=False)
+        elif repair.gpu.status.faults:
+            await repair.fail(f"afterwards, {problems_left_by_a_reset(repair.gpu)}")
         elif self._policy.burn_in_command and self._policy.mode is Mode.ON:
-            return await self._start(case, node_is_busy)
+            return await self._start_burn_in(repair, state, others)
         else:
-            await self._return(case, "probes well")
+            await self._return_to_service(repair, state, "probes well")
         return None
 
-    async def _start(self, case: GpuRepair, node_is_busy: str) -> RepairStatus | None:
-        obstacle = _obstacle_in(case)
-        if not obstacle:
-            if why := node_is_busy or ("" if self._follows_its_reset(case) else await self._fleet.why_not()):
-                return waiting(f"its burn-in cannot start: {why}")
-            try:
-                job = self._jobs.prepare()
-            except OSError as error:
-                obstacle = f"no command can be run: {error}"
-            else:
-                await case.store(job=job)
-                self._jobs.start(job, host.burn_in_command(self._policy), case.gpu, self._policy.burn_in_timeout)
-                return None
-        if await case.has_waited(self._policy.drain_timeout, self._cluster.now()):
-            return case.needs_person(f"its burn-in cannot start: {obstacle}", None, _SLOW_LOOK_SECONDS)
-        return RepairStatus("Waiting", f"its burn-in cannot start: {obstacle}", _SLOW_LOOK_SECONDS)
+    async def _start_burn_in(self, repair: GpuRepair, state: Testing, others: OtherRepairs) -> RepairStatus | None:
+        if obstacle := why_not_testable(repair.gpu):
+            return await self._wait(repair, state, obstacle)
+        if why := others.why_busy or ("" if self._has_just_been_reset(repair) else await self._limits.why_not()):
+            return waiting(f"its burn-in cannot start: {why}")
+        try:
+            command_id = self._runner.prepare()
+        except OSError as error:
+            return await self._wait(repair, state, f"no command can be run: {error}")
+        await repair.update_state(command_id=command_id)
+        self._burn_in.start(command_id, repair.gpu)
+        return None
 
-    def _follows_its_reset(self, case: GpuRepair) -> bool:
-        """Then it has that one's turn, and goes on whatever the cluster says."""
-        last = case.ledger.attempts[-1]
+    async def _wait(self, repair: GpuRepair, state: Testing, obstacle: str) -> RepairStatus:
+        why = f"its burn-in cannot start: {obstacle}"
+        if await repair.has_waited(state, self._policy.drain_timeout, self._cluster.now()):
+            return repair.needs_person(why, None, SLOW_POLL_SECONDS)
+        return RepairStatus(WAITING, why, SLOW_POLL_SECONDS)
+
+    def _has_just_been_reset(self, repair: GpuRepair) -> bool:
+        """A burn-in straight after its reset reuses the reset's slot, without asking the cluster."""
+        last = repair.ledger.attempts[-1]
         is_recent = (self._cluster.now() - last.time).total_seconds() < self._policy.reset_timeout
-        return last.remedy is Remedy.RESET and is_recent and case.shown_step == "Resetting"
+        return last.remedy is Remedy.RESET and is_recent and repair.shown_step == RESETTING
 
-    async def _judge(self, case: GpuRepair, outcome: Outcome) -> None:
-        if outcome.code is None and case.ledger.lost_burn_ins < _MOST_LOST:
-            await case.store(job="", lost_burn_ins=case.ledger.lost_burn_ins + 1)
+    async def _judge(self, repair: GpuRepair, state: Testing, outcome: Outcome) -> None:
+        if outcome.code is None and state.killed_runs < _MOST_KILLED_RUNS:
+            await repair.update_state(command_id="", killed_runs=state.killed_runs + 1)
         elif outcome.code != 0:
-            why = f"its burn-in {'keeps being killed' if outcome.code is None else outcome.told()}"
-            verdict = Condition(type=BURN_IN, status="False", reason="BurnInFailed", message=why)
-            verdict.recommended_action = "CONTACT_SUPPORT"
-            await case.set(verdict)
-            await case.fail(why, owes_burn_in=False)
-        elif case.gpu.status.faults:
-            await case.fail(f"in its burn-in, {what_a_reset_left(case.gpu)}")
+            failure = failure_condition(outcome)
+            await repair.set_condition(failure)
+            await repair.fail(failure.message, owes_burn_in=False)
+        elif repair.gpu.status.faults:
+            await repair.fail(f"in its burn-in, {problems_left_by_a_reset(repair.gpu)}")
         else:
-            await case.remove(BURN_IN)
-            await self._return(case, "has passed its burn-in")
+            await repair.remove_condition(BURN_IN_READY)
+            await self._return_to_service(repair, state, "has passed its burn-in")
 
-    async def _return(self, case: GpuRepair, proof: str) -> None:
-        ledger = case.ledger
-        last = case.ledger.attempts[-1]
-        if last.failure:  # Its faults have ended by other means.
-            await case.go_to(Step.IDLE, owes_burn_in=False, given_up=ledger.given_up)
+    async def _return_to_service(self, repair: GpuRepair, state: Testing, proof: str) -> None:
+        ledger = repair.ledger
+        last = ledger.attempts[-1]
+        if last.failure:  # The attempt gets no credit, since the faults have ended by other means.
+            await repair.go_to(Idle(given_up=state.given_up), owes_burn_in=False)
             return
-        await case.remove(BURN_IN)
-        await case.go_to(Step.IDLE, owes_burn_in=False, attempts=ledger.with_last_attempt(returned=self._cluster.now()))
-        await case.note("Repaired", f"after repair {ledger.number}, a {last.remedy}, it {proof}")
-
-
-def _obstacle_in(case: GpuRepair) -> str:
-    driver = find_condition(case.gpu, NVML_READY) or Condition()
-    if driver.status != "True" and driver.reason.startswith("Driver"):
-        return driver.message
-    return "a pod may hold the GPU" if case.is_held else ""
+        await repair.remove_condition(BURN_IN_READY)
+        await repair.go_to(Idle(), owes_burn_in=False, attempts=ledger.with_last_attempt(returned=self._cluster.now()))
+        await repair.record_event("Repaired", f"after repair {ledger.number}, a {last.remedy}, it {proof}")

@@ -1,22 +1,20 @@
-"""A Gpu or a GpuNode in a few words, for tables."""
+"""Summarizes a Gpu or a GpuNode in a few words, for tables."""
 
 from collections.abc import Sequence
 
 from deviceapi.conditions import find_condition
+from deviceapi.health import Severity, findings
 from deviceapi.internal.vocabulary import DEGRADED, OFFERED
 from deviceapi.v1alpha1 import Allocation, Condition, Gpu, GpuNode
 
 
 def reason_of(gpu: Gpu) -> str:
+    """Returns why the GPU, or one of its MIG devices, is out of service, degraded or not offered."""
     ready = find_condition(gpu, "Ready") or Condition()
     causes = [] if ready.status == "True" else [(ready.message or ready.reason).removeprefix("NVMLReady: ")]
     causes += [each.message for each in gpu.status.conditions if each.type in (DEGRADED, OFFERED)]
-    numbers = {mig.uuid: mig.index for mig in gpu.status.hardware.mig_devices}
-    causes += [
-        f"MIG {numbers.get(fault.mig_uuid, fault.mig_uuid)}: {fault.message}"
-        for fault in gpu.status.faults
-        if fault.mig_uuid
-    ]
+    indexes = {mig.uuid: mig.index for mig in gpu.status.hardware.mig_devices}
+    causes += [f"MIG {indexes[finding.mig_uuid]}: {finding.message}" for finding in findings(gpu) if finding.mig_uuid]
     return "; ".join(causes)
 
 
@@ -34,18 +32,18 @@ def _holder(held: Allocation) -> str:
 
 
 def some(names: Sequence[str]) -> str:
+    """Lists the first two names, and counts the rest."""
     return ",".join(names) if len(names) <= 2 else f"{names[0]},{names[1]},+{len(names) - 2}"
 
 
 def failing_checks(node: GpuNode) -> str:
-    """The names of those that do not pass, or else why none can be told."""
-    ready = find_condition(node, "Ready") or Condition()
-    if ready.status == "Unknown":
-        return ready.message
-    failing = (each for each in node.status.conditions if each.status != "True" and each is not ready)
-    return "; ".join(each.type.rpartition("/")[2] for each in failing)
+    """Returns the names of the checks that do not pass, or why the node does not report them."""
+    found = findings(node)
+    if unknown := [finding for finding in found if finding.severity is Severity.UNKNOWN]:
+        return unknown[0].message
+    return "; ".join(finding.condition.rpartition("/")[2] for finding in found if finding.condition)
 
 
 def is_mirrored(gpu: Gpu) -> bool:
-    """Whether it is a cluster's copy, whose name is not its UUID."""
+    """Whether the object is a cluster's copy, which is not named by its UUID alone."""
     return gpu.status.discovered and gpu.metadata.name != gpu.spec.uuid

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from deviceapi.conditions import find_condition, is_condition_true
+from deviceapi.conditions import find_condition
 from deviceapi.errors import ApiError, Unimplemented
+from deviceapi.health import Severity, findings
 from deviceapi.internal.fleet.repairs import PROGRESS
 from deviceapi.internal.fleet.summaries import reason_of
 from deviceapi.v1alpha1 import AuxiliaryDevice, Condition, Gpu, GpuNode
@@ -15,7 +16,8 @@ from deviceapi_client._ctl.commands.repair import repair_stops
 from deviceapi_client._ctl.output.tables import Table, in_display_order
 from deviceapi_client._ctl.session import Session
 
-Finding = tuple[str, str, str]
+Row = tuple[str, str, str]
+"""One line of the report: ok, warn or FAIL; what was checked; and the details."""
 
 _PASSED = {
     "store": "it takes writes",
@@ -36,65 +38,60 @@ _PASSED = {
 async def doctor(session: Session) -> int:
     """Check the socket, driver, GPU count, device nodes, CDI specs, kubelet and configuration."""
     if session.options.cluster:
-        return _report(await _fleet_findings(session))
+        return _report(await _fleet_rows(session))
     try:
         gpus = [gpu for gpu in (await session.gpus.list()).items if gpu.status.discovered]
     except ApiError as error:
         Table().show([("FAIL", "socket", str(error))])
         return 1
-    findings: list[Finding] = [("ok", "socket", "the server answers")]
+    rows: list[Row] = [("ok", "socket", "the server answers")]
     try:
         checks = await session.run_checks()
-        findings += _server_checks(checks, gpus)
-        findings += map(_auxiliary_finding, (await session.clientset.device_v1alpha1.auxiliary_devices.list()).items)
-        findings += _gpu_findings(gpus, checks)
+        rows += _server_checks(checks, gpus)
+        rows += map(_auxiliary_row, (await session.clientset.device_v1alpha1.auxiliary_devices.list()).items)
+        rows += _gpu_rows(gpus, checks)
     except Unimplemented:
-        findings.append(("warn", "server", "it is not device-apiserver, so nothing more can be checked"))
-    return _report(findings)
+        rows.append(("warn", "server", "it is not device-apiserver, so nothing more can be checked"))
+    return _report(rows)
 
 
-def _report(findings: Sequence[Finding]) -> int:
-    """Prints the findings, and returns the exit code."""
-    Table().show(findings)
-    return int(any(verdict == "FAIL" for verdict, _, _ in findings))
+def _report(rows: Sequence[Row]) -> int:
+    """Prints the rows, and returns the exit code."""
+    Table().show(rows)
+    return int(any(verdict == "FAIL" for verdict, _, _ in rows))
 
 
-async def _fleet_findings(session: Session) -> list[Finding]:
-    """Returns a finding for each problem in the fleet, followed by a summary. Healthy nodes get no line."""
+async def _fleet_rows(session: Session) -> list[Row]:
+    """Returns a row for each problem in the fleet, followed by a summary. Healthy nodes get no line."""
     nodes = await session.select(GpuNode)
-    findings = list[Finding]()
+    rows = list[Row]()
     unknown = set[str]()
     if not nodes:
         return [("FAIL", "nodes", "no agent has reported; check device-agent's pod and log")]
     for node in nodes:
-        ready = find_condition(node, "Ready") or Condition()
-        if ready.status == "Unknown":
-            unknown.add(node.metadata.name)
-            findings.append(("FAIL", node.metadata.name, ready.message))
-            continue
-        failing = (
-            condition for condition in node.status.conditions if condition.status != "True" and condition is not ready
-        )
-        findings += (
-            ("FAIL", node.metadata.name, f"{condition.type.rpartition('/')[2]}: {condition.message}")
-            for condition in failing
-        )
-    passing = len(nodes) - len({name for _, name, _ in findings})
+        for finding in findings(node):
+            if finding.severity is Severity.UNKNOWN:
+                unknown.add(node.metadata.name)
+                rows.append(("FAIL", node.metadata.name, finding.message))
+                break
+            if finding.condition:  # A fault of the node is shown by the check that it fails.
+                rows.append(("FAIL", node.metadata.name, f"{finding.condition.rpartition('/')[2]}: {finding.message}"))
+    passing = len(nodes) - len({name for _, name, _ in rows})
     gpus = [gpu for gpu in await session.select(Gpu) if gpu.status.hardware.node_name not in unknown]
-    unhealthy = [gpu for gpu in gpus if reason_of(gpu) or not is_condition_true(gpu, "Ready")]
+    unhealthy = [gpu for gpu in gpus if _needs_a_row(gpu)]
     for gpu in unhealthy:
         where = f"{gpu.status.hardware.node_name} gpu {gpu.status.hardware.index}"
         step = find_condition(gpu, PROGRESS)
         detail = f"{reason_of(gpu)}; repair: {step.reason}" if step else reason_of(gpu)
-        findings.append(("FAIL" if gpu.status.faults else "warn", where, detail))
+        rows.append((_verdict(gpu), where, detail))
     for stop, why in (await repair_stops(session.cluster())).items():
-        findings.append(("FAIL" if stop == "tripped" else "warn", "repair", f"{stop}: {why}; see 'repair status'"))
+        rows.append(("FAIL" if stop == "tripped" else "warn", "repair", f"{stop}: {why}; see 'repair status'"))
     healthy = len(gpus) - len(unhealthy)
     summary = f"{passing} of {len(nodes)} nodes pass every check, and {healthy} GPUs are known to be healthy"
-    return [*findings, ("warn" if findings else "ok", "fleet", summary)]
+    return [*rows, ("warn" if rows else "ok", "fleet", summary)]
 
 
-def _server_checks(checks: CheckList, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+def _server_checks(checks: CheckList, gpus: Sequence[Gpu]) -> Iterator[Row]:
     passed = _PASSED | {"count": _describe_counts(checks.node.gpu_count)}
     if any(check.name == "slices" for check in checks.checks):
         passed["kubelet"] = f"the DRA driver is registered, and has {len(checks.node.claims)} claims prepared"
@@ -113,7 +110,7 @@ def _describe_counts(count: GpuCount) -> str:
     return f"{count.served} are served, NVML lists {count.nvml}, and {bus}"
 
 
-def _auxiliary_finding(device: AuxiliaryDevice) -> Finding:
+def _auxiliary_row(device: AuxiliaryDevice) -> Row:
     name = device.metadata.name
     ready = find_condition(device, "Ready") or Condition()
     if not device.spec.enabled:
@@ -123,8 +120,8 @@ def _auxiliary_finding(device: AuxiliaryDevice) -> Finding:
     )
 
 
-def _gpu_findings(gpus: Sequence[Gpu], checks: CheckList) -> Iterator[Finding]:
-    unhealthy = [gpu for gpu in gpus if gpu.status.faults or reason_of(gpu) or not is_condition_true(gpu, "Ready")]
+def _gpu_rows(gpus: Sequence[Gpu], checks: CheckList) -> Iterator[Row]:
+    unhealthy = [gpu for gpu in gpus if _needs_a_row(gpu)]
     offered = checks.node.gpu_count.offered
     if not gpus:
         yield "FAIL", "gpus", "none was found; check that nvidia-smi lists them, and read the server's log"
@@ -132,7 +129,7 @@ def _gpu_findings(gpus: Sequence[Gpu], checks: CheckList) -> Iterator[Finding]:
         for gpu in in_display_order(unhealthy):
             index = gpu.status.hardware.index
             yield (
-                "FAIL" if gpu.status.faults else "warn",
+                _verdict(gpu),
                 f"gpu {index}",
                 f"{reason_of(gpu)}; see 'device-ctl describe gpu {index}'",
             )
@@ -146,3 +143,11 @@ def _gpu_findings(gpus: Sequence[Gpu], checks: CheckList) -> Iterator[Finding]:
             "holders",
             "unknown; give the server the kubelet's pod-resources socket, with --pod-resources-socket",
         )
+
+
+def _needs_a_row(gpu: Gpu) -> bool:
+    return bool(reason_of(gpu)) or any(finding.severity is not Severity.WARNING for finding in findings(gpu))
+
+
+def _verdict(gpu: Gpu) -> str:
+    return "FAIL" if any(finding.is_hardware_fault for finding in findings(gpu)) else "warn"

@@ -13,10 +13,10 @@ import click
 from deviceapi.conditions import find_condition, is_condition_false
 from deviceapi.errors import DeadlineExceeded, FailedPrecondition, Invalid, Unavailable
 from deviceapi.internal.codec.durations import seconds
+from deviceapi.internal.fleet.needs import Remedy, remedy_for
 from deviceapi.internal.fleet.summaries import holders_of, reason_of
 from deviceapi.internal.runtime.backoff import retry_on_conflict
 from deviceapi.internal.runtime.text import printable, quote
-from deviceapi.internal.verdicts import REBOOT_ACTIONS, RESET_ACTION
 from deviceapi.internal.vocabulary import CORDON, cordon_type
 from deviceapi.v1alpha1 import Condition, Gpu, GpuNode
 from deviceapi_client._ctl.arguments import complete_gpus, gpus_argument
@@ -144,7 +144,8 @@ async def _clear(session: Session, gpu: Gpu, types: Sequence[str]) -> None:
         click.echo(f"{reference(gpu)} removed")
     else:
         _report(cleared, "cleared" if gpu.status.faults else "had no fault")
-        if needed := {fault.recommended_action for fault in gpu.status.faults} & {RESET_ACTION, *REBOOT_ACTIONS}:
+        actions = {fault.recommended_action for fault in gpu.status.faults}
+        if needed := {action for action in actions if remedy_for(action) is not Remedy.PERSON}:
             warning = f"{reference(gpu)} needed {' and '.join(sorted(needed))}, which clear does not do"
             click.echo(f"warning: {warning}; if it has not had that, keep it cordoned", err=True)
 

@@ -1,29 +1,34 @@
-"""The signals that a GPU's vitals give: what each check finds, and when that begins and ends to count."""
+"""The checks of a GPU's vitals, and the delays after which a failing check begins and ceases to count."""
 
 from collections.abc import Callable
 from datetime import datetime
 from typing import NamedTuple
 
+from deviceapi.health import Action
 from deviceapi.wire.device_v1alpha1 import CheckState, Hardware, Vitals
 from deviceapi_server.config.checks import CheckRule
 
 
 class Verdict(NamedTuple):
+    """The result of one check at one moment."""
+
     problem: str
     """Empty for a pass."""
     is_final: bool = False
-    """Waiting cannot cure it, so it counts at once."""
+    """Waiting cannot cure the problem, so it counts at once."""
 
 
 _PASS = Verdict("")
 
 
 class Check(NamedTuple):
+    """One row of the table. The config file says by its name whether it warns or is a fault."""
+
     name: str
     reason: str
-    action: str
+    action: Action
     judge: Callable[[Vitals, Hardware], Verdict | None]
-    """None if the GPU does not say."""
+    """Returns None if the GPU does not report what the check needs."""
 
 
 def _remap_failed(vitals: Vitals, _: Hardware) -> Verdict | None:
@@ -91,20 +96,22 @@ def _unreadable(vitals: Vitals, _: Hardware) -> Verdict | None:
 # fmt: off
 CHECKS = (
     #     name                reason              recommended action
-    Check("remapFailed",      "RemapFailed",      "CONTACT_SUPPORT", _remap_failed),
-    Check("remapPending",     "RemapPending",     "COMPONENT_RESET", _remap_pending),
-    Check("uncorrectableEcc", "UncorrectableEcc", "COMPONENT_RESET", _uncorrectable_ecc),
-    Check("slowdown",         "Slowdown",         "CONTACT_SUPPORT", _slowdown),
-    Check("pcieWidth",        "PcieWidth",        "CONTACT_SUPPORT", _pcie_width),
-    Check("nvlinkDown",       "NvlinkDown",       "CONTACT_SUPPORT", _nvlink_down),
-    Check("fabric",           "Fabric",           "CONTACT_SUPPORT", _fabric),
-    Check("vitalsUnreadable", "VitalsUnreadable", "CONTACT_SUPPORT", _unreadable),
+    Check("remapFailed",      "RemapFailed",      Action.CONTACT_SUPPORT, _remap_failed),
+    Check("remapPending",     "RemapPending",     Action.COMPONENT_RESET, _remap_pending),
+    Check("uncorrectableEcc", "UncorrectableEcc", Action.COMPONENT_RESET, _uncorrectable_ecc),
+    Check("slowdown",         "Slowdown",         Action.CONTACT_SUPPORT, _slowdown),
+    Check("pcieWidth",        "PcieWidth",        Action.CONTACT_SUPPORT, _pcie_width),
+    Check("nvlinkDown",       "NvlinkDown",       Action.CONTACT_SUPPORT, _nvlink_down),
+    Check("fabric",           "Fabric",           Action.CONTACT_SUPPORT, _fabric),
+    Check("vitalsUnreadable", "VitalsUnreadable", Action.CONTACT_SUPPORT, _unreadable),
 )
 # fmt: on
 CHECK_REASONS = frozenset(check.reason for check in CHECKS)
 
 
 class Moment(NamedTuple):
+    """One instant on both clocks. The time of day is shown, and the monotonic clock is what counts."""
+
     time: datetime
     monotonic: float
 
@@ -112,7 +119,10 @@ class Moment(NamedTuple):
 def next_state(
     name: str, state: CheckState | None, verdict: Verdict | None, rule: CheckRule, now: Moment
 ) -> CheckState | None:
-    """None while there is nothing to remember. A check that cannot tell ends nothing, and waits afresh."""
+    """Returns None while there is nothing to remember.
+
+    A check that cannot tell ends nothing, and restarts its delay.
+    """
     if not (state and state.raised) and not (verdict and verdict.problem):
         return None
     new = CheckState(name=name)
@@ -128,7 +138,8 @@ def next_state(
     is_due = seconds_until_due(new, rule, now.monotonic) <= 0
     if not is_failing:
         return new if new.raised and not is_due else None
-    if not new.raised:  # From then on its words stay, so that a reading which wavers makes no news.
+    # Once it is raised its message stays, so that a reading which wavers causes no writes.
+    if not new.raised:
         new.message = verdict.problem
         new.raised = is_due or verdict.is_final
     return new

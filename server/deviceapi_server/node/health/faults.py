@@ -1,4 +1,4 @@
-"""The hardware faults that stand against one GPU."""
+"""The set of hardware faults that one GPU, or the node, has now."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from deviceapi.wire.device_v1alpha1 import Fault
 
-_Key = tuple[str, int, str]
+FaultKey = tuple[str, int, str, str]
 
 
 class _Report(NamedTuple):
@@ -16,14 +16,17 @@ class _Report(NamedTuple):
 
 @dataclass(frozen=True)
 class Faults:
-    """Reports are numbered. Whoever ends faults names the last report before its probe, and so spares newer ones."""
+    """An immutable set of faults, each with the number of its latest report.
 
-    _reports: Mapping[_Key, _Report]
+    Whoever ends faults names the last report from before its probe, and so leaves newer faults in place.
+    """
+
+    _reports: Mapping[FaultKey, _Report]
     last_report: int = 0
 
     @classmethod
     def stored(cls, faults: Iterable[Fault]) -> "Faults":
-        return cls({_key(fault): _Report(fault, 0) for fault in faults})
+        return cls({key_of(fault): _Report(fault, 0) for fault in faults})
 
     def __iter__(self) -> Iterator[Fault]:
         return (report.fault for report in self._reports.values())
@@ -35,17 +38,18 @@ class Faults:
         return any(report.number > number for report in self._reports.values())
 
     def with_report(self, fault: Fault) -> "Faults":
-        """A repeat keeps the first time."""
-        known = self._reports.get(_key(fault))
-        if known and (known.fault.boot_id, known.fault.message) == (fault.boot_id, fault.message):
-            # An Xid is an event, so each one is news. The rest are states, which every probe reports again.
+        """Adds the fault. One that is reported again keeps its first time."""
+        known = self._reports.get(key_of(fault))
+        if known and _is_repeat(known.fault, fault):
+            # An Xid is an event, so each one is a new report. Other faults are states, which every probe finds again.
             if not fault.xid:
                 return self
             fault = known.fault
         number = self.last_report + 1
-        return Faults({**self._reports, _key(fault): _Report(fault, number)}, number)
+        return Faults({**self._reports, key_of(fault): _Report(fault, number)}, number)
 
     def without(self, up_to_report: int, only: Callable[[Fault], bool] = lambda _: True) -> "Faults":
+        """Ends the faults that `only` accepts, unless they were reported after that number."""
         kept = {key: each for key, each in self._reports.items() if each.number > up_to_report or not only(each.fault)}
         return Faults(kept, self.last_report)
 
@@ -53,5 +57,16 @@ class Faults:
         return self.without(self.last_report, lambda fault: fault.reason == reason)
 
 
-def _key(fault: Fault) -> _Key:
-    return fault.reason, fault.xid, fault.mig_uuid
+def key_of(fault: Fault) -> FaultKey:
+    """Returns what tells a fault from the others of its GPU or node."""
+    return fault.reason, fault.xid, fault.mig_uuid, fault.pci_address
+
+
+def _is_repeat(known: Fault, new: Fault) -> bool:
+    """An Xid's fault keeps its first action too, since a later one may be heard without its line."""
+    if new.xid:
+        return new.boot_id == known.boot_id
+    at_the_same_time = Fault()
+    at_the_same_time.CopyFrom(new)
+    at_the_same_time.time.CopyFrom(known.time)
+    return at_the_same_time == known

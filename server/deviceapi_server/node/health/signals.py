@@ -1,18 +1,24 @@
-"""What counts against a GPU's health: how each finding begins, how grave it is, and what ends it.
+"""The tables that say when a probe, an Xid or an SXid begins a fault or a warning, and what evidence ends it.
 
-These are the signals of probes and Xids. `checks` has those of its vitals.
+`checks` has the table for a GPU's vitals.
 """
 
 import enum
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Generic, NamedTuple, TypeVar
 
-from deviceapi.internal.vocabulary import GPU_MISSING, RECOVERY_XID
-from deviceapi.wire.device_v1alpha1 import Fault, Hardware
+from deviceapi.health import Action, Severity, Source
+from deviceapi.internal.vocabulary import GPU_MISSING
+from deviceapi.wire.device_v1alpha1 import Fault, Hardware, SxidRecord
 from deviceapi_server.driver.interface import RECOVER_IMEX, Probe, Xid
 from deviceapi_server.node.health import xids
-from deviceapi_server.node.health.checks import CHECK_REASONS
+from deviceapi_server.node.health.xids import RECOVERY_XID
 
+Observed = TypeVar("Observed")
+
+FATAL_SXID = "FatalSxid"
 XID_ERROR = "XidError"
 GPU_LOST = "GpuLost"
 GPU_UNREADABLE = "GpuUnreadable"
@@ -25,34 +31,28 @@ MIG_RIGHTS_PROBLEM = f"the kernel keeps the Xids of a GPU in MIG mode from this 
 MIG_READ_PROBLEM = f"the driver keeps the memory size of a GPU in MIG mode from this process; {MIG_RIGHTS_REMEDY}"
 
 
-class Severity(enum.Enum):
-    FAULT = enum.auto()
-    """Takes the GPU out of service, and is stored."""
-    UNKNOWN = enum.auto()
-    """Nothing can be said of the GPU's health. It stays in service."""
-    WARNING = enum.auto()
-    """It stays in service, and is marked as degraded."""
-
-
 class Evidence(enum.Flag):
-    """What a probe can show. A client's `clear_fault` also ends any fault, if the GPU probes well."""
+    """What a probe can show, and so what can end a fault.
+
+    A client's `clear_fault` also ends any, after a good probe.
+    """
 
     PROBE = enum.auto()
-    """There was one, whatever it found."""
+    """A probe has run, whatever it found."""
     ANSWER = enum.auto()
     """The GPU answered."""
     ABSENCE = enum.auto()
-    """It is lost or missing."""
+    """The GPU is lost or missing."""
     DESCRIPTION = enum.auto()
-    """The driver has described it."""
+    """The driver has described the GPU."""
     NO_ADVICE = enum.auto()
     """The driver asks for no recovery of this GPU."""
     RELOAD = enum.auto()
     """The kernel module has been loaded again since the last probe, and the GPU probes well."""
     RESET = enum.auto()
-    """It has been reset since the fault."""
+    """The GPU has been reset since the fault."""
     REBOOT = enum.auto()
-    """The fault is from an earlier boot, and the GPU answers and is described."""
+    """The fault is from an earlier boot. For a GPU's fault, the GPU must also answer and be described."""
 
 
 class Observation(NamedTuple):
@@ -68,61 +68,90 @@ class Observation(NamedTuple):
 
 
 class Symptom(NamedTuple):
+    """The particulars of what a signal has found."""
+
     message: str
     action: str = ""
     xid: int = 0
     mig_uuid: str = ""
+    pci_address: str = ""
+    spares_running_pods: bool = False
 
 
-class Signal(NamedTuple):
+@dataclass(frozen=True)
+class Signal(Generic[Observed]):
+    """One row of a table: a way in which a GPU or the node can be unhealthy."""
+
     reason: str
     severity: Severity
-    begins: Callable[[Observation], Iterable[Symptom]]
+    begins: Callable[[Observed], Iterable[Symptom]]
     ends: Evidence
-    """Any one of these."""
+    """Any one of these ends it."""
 
 
-class Finding(NamedTuple):
-    signal: Signal
+class Detection(NamedTuple):
+    """A symptom, with the reason and severity of the signal that found it."""
+
+    reason: str
+    severity: Severity
     symptom: Symptom
+
+    def as_fault(self, boot_id: str, time: datetime) -> Fault:
+        symptom = self.symptom
+        fault = Fault(
+            source=Source.DRIVER,
+            reason=self.reason,
+            message=symptom.message,
+            recommended_action=symptom.action,
+            xid=symptom.xid,
+            mig_uuid=symptom.mig_uuid,
+            pci_address=symptom.pci_address,
+            spares_running_pods=symptom.spares_running_pods,
+            boot_id=boot_id,
+        )
+        fault.time.FromDatetime(time)
+        return fault
 
 
 def _xid_is_a_fault(seen: Observation) -> Iterator[Symptom]:
     xid = seen.xid
-    if xid and seen.policy.is_fault(xid.code):
-        if _only_announces_advice(xid.code, seen.policy) and seen.probe.asks_for_nothing:
-            return  # The next probe tells what the new advice is. If that is of IMEX, it has come to every GPU.
-        if xid.is_fatal is False and not seen.policy.insists_on(xid.code):
-            return
-        action = "COMPONENT_RESET" if xid.is_fatal else xids.action_for(xid.code)
-        named = [
-            mig.uuid
-            for mig in seen.hardware.mig_devices
-            if mig.gpu_instance_id == xid.gpu_instance_id and xid.compute_instance_id in (None, mig.compute_instance_id)
-        ]
-        for mig_uuid in named or [""]:
-            yield Symptom(xids.describe(xid.code), action, xid.code, mig_uuid)
+    if xid is None or not seen.policy.is_fault(xid.code):
+        return
+    if _only_announces_advice(xid.code, seen.policy) and seen.probe.asks_for_nothing:
+        return  # The next probe reads the new advice. If that is about IMEX, every GPU has had this Xid.
+    if xid.is_fatal is False and not seen.policy.is_enabled_explicitly(xid.code):
+        return
+    action = Action.COMPONENT_RESET if xid.is_fatal else xids.action_for(xid.code)
+    symptom = Symptom(xids.describe(xid.code), action, xid.code, spares_running_pods=xid.code == RECOVERY_XID)
+    named_migs = [
+        mig.uuid
+        for mig in seen.hardware.mig_devices
+        if mig.gpu_instance_id == xid.gpu_instance_id and xid.compute_instance_id in (None, mig.compute_instance_id)
+    ]
+    for mig_uuid in named_migs or [""]:
+        yield symptom._replace(mig_uuid=mig_uuid)
 
 
 def _driver_cannot_reach_it(seen: Observation) -> Iterator[Symptom]:
     if seen.probe.lost:
-        yield Symptom("the driver cannot reach the GPU", "RESTART_BM")
+        yield Symptom("the driver cannot reach the GPU", Action.RESTART_BM)
 
 
 def _driver_does_not_list_it(seen: Observation) -> Iterator[Symptom]:
     if seen.probe.missing:
-        yield Symptom("the driver no longer lists the GPU; if it was removed, clear the fault", "CONTACT_SUPPORT")
+        yield Symptom("the driver no longer lists the GPU; if it was removed, clear the fault", Action.CONTACT_SUPPORT)
 
 
 def _driver_cannot_describe_it(seen: Observation) -> Iterator[Symptom]:
     if not seen.is_described and not seen.probe.absent:
-        yield Symptom("the driver cannot describe the GPU; see the server's log", "CONTACT_SUPPORT")
+        yield Symptom("the driver cannot describe the GPU; see the server's log", Action.CONTACT_SUPPORT)
 
 
 def _driver_asks_for_recovery(seen: Observation) -> Iterator[Symptom]:
     if seen.probe.asks_for_recovery and seen.policy.is_fault(RECOVERY_XID):
-        need, action = xids.recovery(seen.probe.recovery_action or 0)
-        yield Symptom(f"the driver asks for {need}", action)
+        recovery = xids.recovery(seen.probe.recovery_action or 0)
+        message = f"the driver asks for {recovery.description}"
+        yield Symptom(message, recovery.action, spares_running_pods=recovery.spares_running_pods)
 
 
 def _imex_daemon_is_dead(seen: Observation) -> Iterator[Symptom]:
@@ -150,6 +179,12 @@ def _waiting_for_xids_fails(seen: Observation) -> Iterator[Symptom]:
         yield Symptom(seen.xid_wait_error)
 
 
+def _sxid_is_fatal(sxid: SxidRecord) -> Iterator[Symptom]:
+    if sxid.fatal:
+        message = f"SXid {sxid.code} on {sxid.pci_address}"
+        yield Symptom(message, Action.RESTART_BM, sxid.code, pci_address=sxid.pci_address)
+
+
 _CURE = Evidence.RESET | Evidence.REBOOT
 
 # fmt: off
@@ -168,26 +203,34 @@ ON_PROBE = (
     Signal("XidsUnavailable", Severity.UNKNOWN, _waiting_for_xids_fails,    Evidence.PROBE),
     Signal("ImexDaemonDead",  Severity.WARNING, _imex_daemon_is_dead,       Evidence.PROBE),
 )
+ON_SXID = (
+    Signal(FATAL_SXID,        Severity.FAULT,   _sxid_is_fatal,             Evidence.REBOOT),
+)
 # fmt: on
-_ENDINGS = {signal.reason: signal.ends for signal in (*ON_XID, *ON_PROBE)}
+_ENDINGS = {signal.reason: signal.ends for table in (ON_XID, ON_PROBE, ON_SXID) for signal in table}
 
 
-def findings(signals: Iterable[Signal], seen: Observation) -> list[Finding]:
-    return [Finding(signal, symptom) for signal in signals for symptom in signal.begins(seen)]
+def detect(table: Iterable[Signal[Observed]], seen: Observed) -> list[Detection]:
+    return [Detection(signal.reason, signal.severity, symptom) for signal in table for symptom in signal.begins(seen)]
 
 
-def ending_of(fault: Fault, policy: xids.XidPolicy) -> Evidence:
-    if fault.reason in CHECK_REASONS:
-        return Evidence(0)  # Only the vitals can end these.
-    if _only_announces_advice(fault.xid, policy):
-        return _ENDINGS[RECOVERY_REQUIRED]
-    if fault.xid in xids.OF_THE_GSP_FIRMWARE:
+def ending_of(fault: Fault) -> Evidence:
+    """Returns the kinds of evidence of which any one ends the fault, whatever the operator's Xid settings."""
+    if fault.source == Source.CHECK:
+        return Evidence(0)  # Only the vitals can end a check's fault.
+    if fault.reason == XID_ERROR and fault.xid in xids.GSP_FIRMWARE_XIDS:
         return _ENDINGS[XID_ERROR] | Evidence.RELOAD
     return _ENDINGS.get(fault.reason, _CURE)  # A later release may have stored a reason that this one lacks.
 
 
+def is_ended_by(evidence: Evidence, fault: Fault, policy: xids.XidPolicy) -> bool:
+    """As `ending_of`, for a GPU. An Xid that only announced the driver's advice ends when that advice does."""
+    only_announced = fault.reason == XID_ERROR and _only_announces_advice(fault.xid, policy)
+    return bool(evidence & (_ENDINGS[RECOVERY_REQUIRED] if only_announced else ending_of(fault)))
+
+
 def _only_announces_advice(code: int, policy: xids.XidPolicy) -> bool:
-    return code == RECOVERY_XID and not policy.insists_on(code)
+    return code == RECOVERY_XID and not policy.is_enabled_explicitly(code)
 
 
 def evidence_in(seen: Observation, faults_of_this_boot: Iterable[Fault], *, reset_was_reported: bool) -> Evidence:
@@ -210,10 +253,12 @@ def evidence_in(seen: Observation, faults_of_this_boot: Iterable[Fault], *, rese
 
 
 def _only_a_reset_explains(fault: Fault, seen: Observation) -> bool:
+    """Whether the probe shows that the fault has gone, in a way that takes a reset."""
     if not seen.probe.answered:
         return False
     if fault.reason != RECOVERY_REQUIRED:
         return fault.reason == GPU_LOST
-    # The call for a reset is kept in the GPU. That for a reboot is kept in the module, and goes with it.
-    needs = ("COMPONENT_RESET",) if seen.driver_was_reloaded else xids.RESETS
-    return fault.recommended_action in needs and seen.probe.asks_for_nothing
+    # The GPU itself remembers that it needs a reset. The need for a reboot is kept in the kernel module, and so is
+    # forgotten with a reload. Any other advice can end with no reset, as when peer traffic goes idle.
+    lasting = [Action.COMPONENT_RESET] if seen.driver_was_reloaded else [Action.COMPONENT_RESET, Action.RESTART_BM]
+    return fault.recommended_action in lasting and seen.probe.asks_for_nothing

@@ -3,9 +3,13 @@
 The classes are those of NVIDIA's Xid catalog (docs.nvidia.com/deploy/xid-errors), and the actions are NVSentinel's.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from deviceapi.internal.vocabulary import DRAIN_THEN_RESET
+from deviceapi.health import Action
+
+RECOVERY_XID = 154
+"""This Xid only announces that the driver's recovery advice has changed."""
 
 # fmt: off
 _IGNORE = {14, 37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 108, 121, 137, 141, 152, 153, 157, 160, 161}
@@ -14,10 +18,10 @@ _RESTART_APP = {
     *range(96, 106), *range(126, 136), 139,
 }
 # fmt: on
-# 45 is the teardown after a job is killed or after another Xid, which speaks for itself.
+# Xid 45 is the clean-up after a killed job, or after another Xid that is judged by itself.
 _HARMLESS = _IGNORE | _RESTART_APP | {45}
 _RESET_GPU = (46, 48, 62, 64, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158)
-_ACTIONS = dict.fromkeys(_RESET_GPU, "COMPONENT_RESET") | {79: "RESTART_BM", 151: "RESTART_VM"}
+_ACTIONS = dict.fromkeys(_RESET_GPU, Action.COMPONENT_RESET) | {79: Action.RESTART_BM, 151: Action.RESTART_VM}
 _MEANINGS = {
     13: "graphics engine exception",
     31: "bad GPU memory access",
@@ -40,40 +44,50 @@ _MEANINGS = {
     154: "the driver's recovery advice changed",
 }
 
-# Loading the module boots this firmware afresh, or fails. The driver's source shows that of no other Xid's cause.
-OF_THE_GSP_FIRMWARE = (119, 120)
+# A reload of the kernel module boots the GSP firmware afresh, and so cures these. It is known to cure no other Xid.
+GSP_FIRMWARE_XIDS = (119, 120)
 
+
+class Recovery(NamedTuple):
+    """What one of NVML's recovery actions asks for."""
+
+    description: str
+    action: Action
+    spares_running_pods: bool = False
+
+
+# The driver asks for this after a contained error. The jobs that still run are sound.
+DRAIN_THEN_RESET = Recovery("a drain, then a GPU reset", Action.COMPONENT_RESET, spares_running_pods=True)
 _RECOVERIES = {
-    1: ("a GPU reset", "COMPONENT_RESET"),
-    2: ("a reboot", "RESTART_BM"),
-    3: ("peer-to-peer traffic to be drained", "CONTACT_SUPPORT"),
-    4: (DRAIN_THEN_RESET, "COMPONENT_RESET"),
-    6: ("a bus reset", "COMPONENT_RESET"),
-    7: ("a reboot", "RESTART_BM"),
+    1: Recovery("a GPU reset", Action.COMPONENT_RESET),
+    2: Recovery("a reboot", Action.RESTART_BM),
+    3: Recovery("peer-to-peer traffic to be drained", Action.CONTACT_SUPPORT),
+    4: DRAIN_THEN_RESET,
+    6: Recovery("a bus reset", Action.COMPONENT_RESET),
+    7: Recovery("a reboot", Action.RESTART_BM),
 }
-# Any other advice can end with no reset, as when peer traffic goes idle.
-RESETS = ("COMPONENT_RESET", "RESTART_BM")
-# Each also cures what those before it would. CONTACT_SUPPORT only means that nothing better is known.
-_BY_REACH = ("", "NONE", "CONTACT_SUPPORT", "COMPONENT_RESET", "RESTART_VM", "RESTART_BM")
 
 
 class XidPolicy:
-    """The catalog, under an operator's overrides. Enabling beats disabling."""
+    """Says which Xids are faults: those of the catalog, with an operator's overrides. Enabling beats disabling."""
 
     def __init__(self, disabled: Iterable[str], enabled: Iterable[str]) -> None:
-        self._disabled, self._enabled = (
-            {entry.lower().lstrip("0") or "0" for entry in entries} for entries in (disabled, enabled)
-        )
+        self._disabled = set(map(_normalized, disabled))
+        self._enabled = set(map(_normalized, enabled))
 
     def is_fault(self, code: int) -> bool:
-        return self.insists_on(code) or not (_names(code) & self._disabled or code in _HARMLESS)
+        return self.is_enabled_explicitly(code) or not (_names(code) & self._disabled or code in _HARMLESS)
 
     @property
     def disables_all(self) -> bool:
         return bool(self._disabled & {"all", "xids"})
 
-    def insists_on(self, code: int) -> bool:
+    def is_enabled_explicitly(self, code: int) -> bool:
         return bool(_names(code) & self._enabled)
+
+
+def _normalized(entry: str) -> str:
+    return entry.lower().lstrip("0") or "0"
 
 
 def _names(code: int) -> set[str]:
@@ -84,19 +98,9 @@ def describe(code: int) -> str:
     return f"Xid {code}: {_MEANINGS[code]}" if code in _MEANINGS else f"Xid {code}"
 
 
-def action_for(code: int) -> str:
-    return _ACTIONS.get(code, "NONE" if code in _IGNORE | _RESTART_APP else "CONTACT_SUPPORT")
+def action_for(code: int) -> Action:
+    return _ACTIONS.get(code, Action.NONE if code in _IGNORE | _RESTART_APP else Action.CONTACT_SUPPORT)
 
 
-def recovery(action: int) -> tuple[str, str]:
-    """What NVML's recovery action asks for, in words and as a recommended action."""
-    return _RECOVERIES.get(action, (f"recovery action {action}", "CONTACT_SUPPORT"))
-
-
-def strongest(actions: Iterable[str]) -> str:
-    return max(actions, key=lambda action: _BY_REACH.index(action) if action in _BY_REACH else 0, default="")
-
-
-def gravest_warning(actions: Collection[str]) -> str:
-    """Only checks give these, and no reset cures what one of them wants support for."""
-    return "CONTACT_SUPPORT" if "CONTACT_SUPPORT" in actions else strongest(actions)
+def recovery(nvml_action: int) -> Recovery:
+    return _RECOVERIES.get(nvml_action, Recovery(f"recovery action {nvml_action}", Action.CONTACT_SUPPORT))

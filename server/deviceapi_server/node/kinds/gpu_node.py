@@ -1,4 +1,4 @@
-"""The `GpuNode`: the server's checks, its count of the GPUs, and what it offers."""
+"""Keeps the `GpuNode` object up to date: the node's faults, the server's checks, and what it counts and offers."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -15,6 +15,7 @@ from deviceapi.wire.device_v1alpha1 import (
     GpuCount,
     GpuNode,
     GpuNodeStatus,
+    KernelLogPosition,
     OfferedResource,
     PreparedClaim,
 )
@@ -25,7 +26,7 @@ from deviceapi_server.store.store import Store
 from deviceapi_server.system.parts import Part, Statistic
 from deviceapi_server.system.triggers import Trigger
 
-# The parts tell nobody when a problem comes or goes.
+# The server's parts do not announce when a problem comes or goes, so they are polled.
 POLL_SECONDS = 1.0
 
 
@@ -35,7 +36,7 @@ class _Check(NamedTuple):
     makes_unready: bool
 
 
-# Those that leave the pod ready are of a node that serves as well as it can. Unready, it would only hold up rollouts.
+# Some checks leave the pod ready: the server then serves as well as it can, and an unready pod only holds up rollouts.
 CHECKS = {
     "store": _Check("StoreReady", "DiskFailing", makes_unready=True),
     "sockets": _Check("SocketsReady", "SocketGone", makes_unready=True),
@@ -58,20 +59,16 @@ def unready_checks(problems: Mapping[str, str]) -> list[str]:
     return [name for name, problem in problems.items() if problem and CHECKS[name].makes_unready]
 
 
-def stored_status(store: Store) -> GpuNodeStatus:
-    """Under whichever name the node had."""
-    table = store.tables[GPU_NODE_KIND]
-    return GpuNode.FromString(next(reversed(table.objects.values()), b"")).status
-
-
 class Offered(NamedTuple):
+    """What the device plugin or the DRA driver offers to the kubelet now."""
+
     resources: Sequence[OfferedResource] = ()
     gpu_uuids: Collection[str] = ()
     claims: Sequence[PreparedClaim] = ()
 
 
 class NodeReport(Part):
-    """Keeps the one GpuNode true, and writes it only when it changes."""
+    """Builds the one GpuNode's status from the server's parts, and writes it only when it changes."""
 
     def __init__(
         self,
@@ -83,7 +80,7 @@ class NodeReport(Part):
         *,
         problems: Callable[[], Mapping[str, str]],
         offered: Callable[[], Offered],
-        from_the_log: Callable[[], GpuNodeStatus],
+        kernel_log_position: Callable[[], KernelLogPosition | None],
         labels: Callable[[], Mapping[str, str]],
     ) -> None:
         self._labels = labels
@@ -93,7 +90,7 @@ class NodeReport(Part):
         self._key = ObjectKey(name_from(name))  # --node-name need not be a valid name.
         self._problems = problems
         self._offered = offered
-        self._from_the_log = from_the_log
+        self._kernel_log_position = kernel_log_position
         self._objects = Objects(GPU_NODE_KIND, store, clock, trusted=True)
         self._published: GpuNodeStatus | None = None
         self.trigger = Trigger()
@@ -107,10 +104,14 @@ class NodeReport(Part):
             if census.on_the_bus is not None:
                 count.pci_bus = len(census.on_the_bus)
         status = GpuNodeStatus(
-            conditions=_conditions(problems), gpu_count=count, resources=offered.resources, labels=self._labels()
+            conditions=_conditions(problems),
+            gpu_count=count,
+            resources=offered.resources,
+            claims=offered.claims,
+            labels=self._labels(),
+            kernel_log=self._kernel_log_position(),
         )
-        status.claims.extend(offered.claims)
-        status.MergeFrom(self._from_the_log())
+        status.MergeFrom(self._inventory.node_record.status())
         return status
 
     def statistics(self) -> Iterator[Statistic]:
@@ -134,7 +135,7 @@ class NodeReport(Part):
         while True:
             await self.trigger.wait(POLL_SECONDS)
             self.publish()
-            for other in self._objects.keys() - {self._key}:  # From before the node was renamed.
+            for other in self._objects.keys() - {self._key}:  # These are from before the node was renamed.
                 with contextlib.suppress(Unavailable, NotFound):
                     await self._objects.delete(other)
 

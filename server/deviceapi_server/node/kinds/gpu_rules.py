@@ -1,4 +1,4 @@
-"""Who owns what on a Gpu."""
+"""The binding of the Gpu kind: which fields a client may write, and the verbs that only a Gpu has."""
 
 from collections.abc import Awaitable, Callable
 
@@ -31,7 +31,7 @@ _VERDICT_BYTES = 2 * 1024
 
 
 class GpuRules(GpuBinding):
-    """A discovered GPU's facts and verdicts are the server's. A Gpu that a client created is plain data."""
+    """Keeps clients from changing a discovered GPU's facts and verdicts. A Gpu that a client created is plain data."""
 
     def __init__(
         self,
@@ -61,12 +61,12 @@ class GpuRules(GpuBinding):
         given = proposed.status
         new = GpuStatus()
         new.CopyFrom(old)
-        new.client_action = actions.client_action(old, self._gates)
+        new.readiness_gates[:] = self._gates
         if given.recommended_action != old.recommended_action and (given.recommended_action or not blind):
-            actions.take_clients_action(new, given.recommended_action, self._gates)
+            actions.set_client_action(new, given.recommended_action)
         servers = [condition for condition in old.conditions if condition.type in SERVER_CONDITIONS]
-        set_conditions(new, servers, _merged(old, given) if blind else given.conditions, self._gates)
-        new.recommended_action = actions.recommended_action(new, self._gates)
+        set_conditions(new, servers, _merged(old, given) if blind else given.conditions)
+        new.recommended_action = actions.recommended_action(new)
         _check_counts(old, new)
         proposed.spec.uuid = current.spec.uuid
         proposed.status.CopyFrom(new)
@@ -79,10 +79,11 @@ class GpuRules(GpuBinding):
             )
 
     def has_room_for(self, current: Gpu, condition: Condition) -> bool:
+        """Whether the condition is exempt from the size quotas, so that a full store cannot keep a GPU in service."""
         if is_cordon(condition.type):
             most = _CORDON_BYTES if condition.type == CORDON else _VERDICT_BYTES
             return current.status.discovered and condition.ByteSize() <= most
-        # The limit on their number still holds for these, and so bounds them.
+        # The limit on the number of conditions still applies, and so bounds these.
         takes_it_out = condition.status == "False" and decides_readiness(condition.type, self._gates)
         return current.status.discovered and takes_it_out and condition.ByteSize() <= _VERDICT_BYTES
 
@@ -97,7 +98,8 @@ class GpuRules(GpuBinding):
         return await self._repairs.clear_fault(key, resource_version)
 
     async def add_event(self, key: ObjectKey, resource_version: str, input: EventNote) -> Gpu:
-        await self._add_note(gpu := self.objects.get(key, resource_version), input)
+        gpu = self.objects.get(key, resource_version)
+        await self._add_note(gpu, input)
         return gpu
 
     async def obey(self, key: ObjectKey, resource_version: str, input: GpuRequest) -> Gpu:
@@ -116,19 +118,29 @@ class GpuRules(GpuBinding):
 
 
 def _check_counts(old: GpuStatus, new: GpuStatus) -> None:
-    """Cordons are counted apart, so that no other conditions keep one out."""
-    check_condition_count(*([each for each in status.conditions if not is_cordon(each.type)] for status in (new, old)))
-    named, before = (sum(is_cordon(c.type) and c.type != CORDON for c in status.conditions) for status in (new, old))
-    if named > max(before, MAX_NAMED_CORDONS):
+    """Limits the number of conditions. Cordons are counted apart, so that other conditions cannot crowd one out."""
+    check_condition_count(_without_cordons(new), _without_cordons(old))
+    if _named_cordons(new) > max(_named_cordons(old), MAX_NAMED_CORDONS):
         raise Invalid(f"the limit of {MAX_NAMED_CORDONS} named cordons of one GPU is reached; use a plain one")
 
 
+def _without_cordons(status: GpuStatus) -> list[Condition]:
+    return [condition for condition in status.conditions if not is_cordon(condition.type)]
+
+
+def _named_cordons(status: GpuStatus) -> int:
+    return sum(is_cordon(condition.type) and condition.type != CORDON for condition in status.conditions)
+
+
 def _merged(old: GpuStatus, given: GpuStatus) -> list[Condition]:
-    """A writer that names no version cannot know of others' conditions, and so cannot erase them."""
+    """Adds the given conditions to the old.
+
+    A writer that names no version has not seen those, so may not erase them.
+    """
     merged = GpuStatus(conditions=old.conditions).conditions
     for condition in GpuStatus(conditions=given.conditions).conditions:
         if condition.type == NVML_READY and not _is_echo(old, given, condition):
-            condition.type = EXTERNAL_NVML_READY  # The verdict of NVIDIA's NVML sidecar.
+            condition.type = EXTERNAL_NVML_READY  # This is the verdict of NVIDIA's NVML sidecar.
         conditions.put(merged, condition)
     return list(merged)
 

@@ -1,4 +1,4 @@
-"""Ending a GPU's faults, and releasing the driver so that it can be reset."""
+"""The verbs that clear a GPU's faults, and that release the driver so that the GPU can be reset."""
 
 import logging
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ MAX_RELEASES = 16
 
 
 class Repairs:
-    """A Gpu's own verbs. None of them returns a GPU to service without a good probe, or ends a fault newer than it."""
+    """Carries out those verbs. None returns a GPU to service without a good probe, or ends a fault newer than that."""
 
     def __init__(
         self,
@@ -51,11 +51,11 @@ class Repairs:
         self._clock = clock
         self._vitals = vitals
         self._log_reader = log_reader
-        # A client whose answer was lost asks again, and must not hear that its time ran out.
+        # A client whose answer was lost asks again, and must not be told that its time ran out.
         self._ended: cachetools.LRUCache[tuple[ObjectKey, str], None] = cachetools.LRUCache(256)
 
     async def clear_fault(self, key: ObjectKey, version: str) -> Gpu:
-        await self._hear_what_was_logged()
+        await self._catch_up_with_the_log()
         before = self._record(key, version)
         self._check_not_released()
         # NVML may go on calling a GPU lost until it is opened afresh. That leaves a gap in every GPU's Xids, and can
@@ -79,7 +79,7 @@ class Repairs:
         if not probed.probe.good or not probed.is_described:
             await self._publisher.flush()
             raise FailedPrecondition(
-                f"{key} is still faulty: {_trouble_in(probed.probe)}. Reset the GPU or reboot the node"
+                f"{key} is still faulty: {_problem_in(probed.probe)}. Reset the GPU or reboot the node"
             )
 
         def check_nothing_is_new(record: GpuRecord) -> None:
@@ -120,7 +120,7 @@ class Repairs:
             raise
 
     async def end_release(self, key: ObjectKey, version: str, outcome: ReleaseOutcome) -> Gpu:
-        await self._hear_what_was_logged()
+        await self._catch_up_with_the_log()
         record = self._record(key, version)
         if outcome.id in record.releases:
             self._inventory.end_release(record.uuid, outcome.id, was_reset=outcome.reset)
@@ -134,8 +134,8 @@ class Repairs:
         await self._vitals.refresh()
         return await self._once_stored(key)
 
-    async def _hear_what_was_logged(self) -> None:
-        """So that an Xid from before a clear or a reset is ended by it, and does not come after."""
+    async def _catch_up_with_the_log(self) -> None:
+        """Counts the Xids logged so far, so that a clear or a reset ends them, and they do not arrive afterwards."""
         if self._log_reader:
             await self._log_reader.catch_up()
 
@@ -160,15 +160,14 @@ class Repairs:
         return self._inventory.stored(key)
 
 
-def _trouble_in(probe: Probe) -> str:
+def _problem_in(probe: Probe) -> str:
     if probe.asks_for_recovery:
-        need, _ = recovery(probe.recovery_action or 0)
-        return f"the driver asks for {need}"
+        return f"the driver asks for {recovery(probe.recovery_action or 0).description}"
     return probe.error or "the driver cannot reach or describe it"
 
 
 def _shows_every_fault(stored: Gpu, record: GpuRecord) -> bool:
-    """A fault is known a moment before it is stored, so a current version alone does not prove that it was seen."""
+    """Whether a client who read `stored` has seen every fault. A fault is known a moment before it is stored."""
     counts = {each.code: each.count for each in stored.status.xids}
     return all(
         fault in stored.status.faults

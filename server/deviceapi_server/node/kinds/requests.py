@@ -1,4 +1,4 @@
-"""Requests from the cluster, which may come late or twice, and must then never return a bad GPU to service."""
+"""Carries out requests from the cluster. One may come late or twice, and must then not return a bad GPU to service."""
 
 import asyncio
 import contextlib
@@ -22,13 +22,13 @@ _TRIES_OF_A_CLEAR = 3
 
 
 class Requests:
-    """A refusal is remembered as a success is, so that what was refused today is not carried out tomorrow."""
+    """Carries out each request at most once. A refusal is remembered too, so that a later retry cannot succeed."""
 
     def __init__(self, gpus: Objects, rules: Binding[Gpu], repairs: Repairs) -> None:
         self._gpus = gpus
         self._rules = rules
         self._repairs = repairs
-        self._turns: defaultdict[ObjectKey, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._locks: defaultdict[ObjectKey, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def obey(self, key: ObjectKey, version: str, request: GpuRequest) -> Gpu:
         check_name(request.id, "the request's id")
@@ -38,14 +38,15 @@ class Requests:
             raise Invalid(f"{key} is plain data, not a GPU discovered on this node, and takes no requests")
         if request.writer:
             current_writer.set(writer_of(request.writer))
-        async with self._turns[key]:
+        async with self._locks[key]:
             gpu: Gpu = self._gpus.get(key)
             if any(outcome.id == request.id for outcome in gpu.status.requests):
                 return gpu
             try:
                 return await self._carry_out(key, gpu, request)
             except ApiError as error:
-                # A change waits for a failing disk. A clear does not wait for the driver, with cordons behind it.
+                # A change of a condition is retried until the disk recovers. A clear is refused while the driver is
+                # away, since cordons may be queued behind it.
                 if isinstance(error, Unavailable) and not request.HasField("clear"):
                     raise
                 refusal = RequestOutcome(id=request.id, refusal=error.code, message=str(error)[:_MESSAGE_LENGTH])
@@ -65,7 +66,7 @@ class Requests:
         return cleared  # It was missing, and has been removed.
 
     async def _change_condition(self, key: ObjectKey, gpu: Gpu, request: GpuRequest) -> Gpu:
-        """In one commit with its outcome."""
+        """Sets or removes the condition, in one commit with the request's outcome."""
         new = request.set_condition
         type = request.set_condition.type or request.remove_condition
 
@@ -74,7 +75,7 @@ class Requests:
             if request.HasField("seen") and new.status != "False":
                 _check_was_seen(conditions.find(proposed.status.conditions, type), request.seen)
             if request.boot_id and new.status == "True" and type in proposed.status.readiness_gates:
-                _check_same_life(proposed.status, request)
+                _check_no_reset_since(proposed.status, request)
             if request.remove_condition:
                 conditions.remove(proposed.status.conditions, type)
             else:
@@ -83,13 +84,14 @@ class Requests:
 
         def admit(current: Gpu, proposed: Gpu) -> None:
             self._rules.admit_update(current, proposed, blind=False)
-            _note(proposed.status, RequestOutcome(id=request.id))
+            _add_outcome(proposed.status, RequestOutcome(id=request.id))
 
         limited = not (request.remove_condition or self._rules.has_room_for(gpu, new))
         return Gpu.FromString(await self._gpus.modify(key, edit, admit=admit, limited=limited))
 
     async def _clear(self, key: ObjectKey, seen: SeenFaults, tries: int = _TRIES_OF_A_CLEAR) -> Gpu:
-        _check_nothing_is_new((gpu := self._gpus.get(key)).status, seen)
+        gpu = self._gpus.get(key)
+        _check_nothing_is_new(gpu.status, seen)
         try:
             return await self._repairs.clear_fault(key, gpu.metadata.resource_version)
         except Conflict:
@@ -98,28 +100,30 @@ class Requests:
         return await self._clear(key, seen, tries - 1)
 
     async def _remember(self, key: ObjectKey, outcome: RequestOutcome) -> Gpu:
-        return Gpu.FromString(await self._gpus.modify(key, lambda gpu: _note(gpu.status, outcome), limited=False))
+        return Gpu.FromString(
+            await self._gpus.modify(key, lambda gpu: _add_outcome(gpu.status, outcome), limited=False)
+        )
 
 
-def _note(status: GpuStatus, outcome: RequestOutcome) -> None:
+def _add_outcome(status: GpuStatus, outcome: RequestOutcome) -> None:
     status.requests.append(outcome)
     del status.requests[:-REMEMBERED]
 
 
-def _check_was_seen(standing: Condition | None, seen: Condition) -> None:
+def _check_was_seen(current: Condition | None, seen: Condition) -> None:
     def identity(condition: Condition) -> object:
         return condition.status, condition.reason, condition.message, condition.last_transition_time.ToMicroseconds()
 
-    if standing and standing.status == "False" and identity(standing) != identity(seen):
+    if current and current.status == "False" and identity(current) != identity(seen):
         raise Conflict(
-            f"{standing.type} was set False by {standing.writer} ({quote(standing.message or standing.reason)}), "
+            f"{current.type} was set False by {current.writer} ({quote(current.message or current.reason)}), "
             "which the request's author had not seen; look again"
         )
 
 
-def _check_same_life(status: GpuStatus, request: GpuRequest) -> None:
-    now, seen = ((each.boot_id, each.last_reset_time.ToMicroseconds()) for each in (status, request))
-    if now != seen:
+def _check_no_reset_since(status: GpuStatus, request: GpuRequest) -> None:
+    is_same_reset = status.last_reset_time.ToMicroseconds() == request.last_reset_time.ToMicroseconds()
+    if status.boot_id != request.boot_id or not is_same_reset:
         raise Conflict(
             "the GPU has been through a reboot or reset that the request's author had not seen; test it again"
         )
@@ -129,7 +133,8 @@ def _check_nothing_is_new(status: GpuStatus, seen: SeenFaults) -> None:
     def identity(fault: Fault) -> object:
         return fault.reason, fault.xid, fault.mig_uuid, fault.time.ToMicroseconds()
 
-    counts, seen_counts = ({each.code: each.count for each in xids} for xids in (status.xids, seen.xids))
+    counts = {record.code: record.count for record in status.xids}
+    seen_counts = {record.code: record.count for record in seen.xids}
     for fault in status.faults:
         if identity(fault) not in map(identity, seen.faults):
             raise Conflict(f"the GPU has a fault that the request's author had not seen ({fault.message}); look again")

@@ -1,4 +1,4 @@
-"""What can be given to containers, as of one look at the GPUs, the node's files and the settings."""
+"""What can be given to containers, as of one reading of the GPUs, the node's files and the settings."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -18,44 +18,44 @@ SPEC_INCOMPLETE = "SpecIncomplete"
 
 @dataclass(frozen=True, kw_only=True)
 class Allocatable:
-    """Its parts agree with each other and, once it is in the view, with the CDI specs on disk."""
+    """A snapshot of the devices on offer. Once it is in the view, the CDI specs on disk agree with it."""
 
     settings: Settings
-    """Those in force, sharing among them."""
+    """The settings that are in force, including those for sharing."""
     gpus: tuple[KnownGpu, ...] | None
-    """By index. None until the driver has answered."""
+    """The GPUs by index. It is None until the driver has answered."""
     auxiliaries: Mapping[str, Auxiliary]
     control_nodes: tuple[str, ...]
     imex_channels: Mapping[str, DeviceNode]
     competitor: Path | None
     """The socket of another plugin or driver for these GPUs. Meanwhile nothing is offered, and its specs stay."""
     cdi_problems: Mapping[str, str] = field(default_factory=dict)
-    """By a GPU's UUID: why the CDI spec lacks it."""
+    """Why the CDI spec lacks a GPU, by its UUID."""
     hook_program: HookProgram | None = None
-    """That of the CDI specs, once they are written."""
+    """The program that the CDI specs run, once they are written."""
     device_edits: Mapping[str, Edits] = field(default_factory=dict)
-    """By a device's UUID, as in those specs."""
+    """Each device's container edits in those specs, by its UUID."""
     common_edits: Edits = field(default_factory=Edits)
     device_spec_path: Callable[[str], str] = field(compare=False)
 
     @cached_property
     def devices(self) -> list[Device]:
-        """Those of absent GPUs too, which still count in the node's capacity."""
+        """Every device. Those of absent GPUs are included, since they still count in the node's capacity."""
         return devices_of(self.gpus or (), self.settings.mig_offering)
 
     @cached_property
     def assignments(self) -> list[Assignment]:
-        """Of those that the settings do not exclude."""
+        """The resource of each device that the settings do not exclude."""
         return assign(self.gpus or (), self.settings)
 
     @cached_property
     def excluded(self) -> frozenset[str]:
-        """The UUIDs of the GPUs that they do."""
+        """The UUIDs of the GPUs that the settings exclude."""
         return frozenset(gpu.uuid for gpu in self.gpus or () if is_excluded(gpu, self.settings))
 
     @cached_property
     def present_uuids(self) -> frozenset[str]:
-        """Of the devices that a runtime could be handed."""
+        """The UUIDs of the devices that a runtime could be handed."""
         present = {gpu.uuid for gpu in self.gpus or () if gpu.is_present}
         return frozenset(device.uuid for device in self.devices if device.gpu_uuid in present)
 
@@ -73,7 +73,7 @@ class Allocatable:
 def look_at_files(
     settings: Settings, files: NodeFiles, gpus: tuple[KnownGpu, ...] | None, competitor: Path | None
 ) -> Allocatable:
-    """Blocks, and writes nothing."""
+    """Reads the node's device files. It blocks, and writes nothing."""
     channels = {}
     for channel in settings.imex_channels:
         path = f"/dev/nvidia-caps-imex-channels/channel{channel}"

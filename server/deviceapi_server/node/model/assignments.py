@@ -1,4 +1,4 @@
-"""Under which resource each device is offered, and as how many replicas. Each has one name at most."""
+"""Decides under which one resource each device is offered, and as how many replicas."""
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -15,10 +15,12 @@ GPU_RESOURCE = "nvidia.com/gpu"
 
 
 class Assignment(NamedTuple):
+    """One device, with the resource under which the kubelet is offered it."""
+
     device: Device
     gpu: KnownGpu
     name: str
-    """Of its resource, before sharing renames it."""
+    """The name of its resource before sharing renames it."""
     resource: str
     replicas: int = 0
     """0 if it is not shared."""
@@ -33,13 +35,14 @@ def is_excluded(gpu: KnownGpu, settings: Settings) -> bool:
 
 
 def assign(gpus: Iterable[KnownGpu], settings: Settings) -> list[Assignment]:
-    """In the GPUs' order. Of the rules that match a device, the first counts."""
-    assigned = [
-        Assignment(device, gpu, name := _name_for(device, gpu, settings), DRIVER if settings.dra else name)
-        for gpu in gpus
-        if not is_excluded(gpu, settings)
-        for device in devices_of([gpu], settings.mig_offering)
-    ]
+    """Returns the assignments in the GPUs' order. Of the rules that match a device, the first counts."""
+    assigned = []
+    for gpu in gpus:
+        if is_excluded(gpu, settings):
+            continue
+        for device in devices_of([gpu], settings.mig_offering):
+            name = _name_for(device, gpu, settings)
+            assigned.append(Assignment(device, gpu, name, DRIVER if settings.dra else name))
     for rule in settings.sharing.rules:
         chosen = {each.device for each in _chosen(rule, [each for each in assigned if not each.replicas])}
         assigned = [
@@ -50,7 +53,7 @@ def assign(gpus: Iterable[KnownGpu], settings: Settings) -> list[Assignment]:
 
 
 def unmatched(gpus: Sequence[KnownGpu], assigned: Sequence[Assignment], settings: Settings) -> Iterator[str]:
-    """The settings that have no effect on this node. One file may serve several kinds of node, so none is an error."""
+    """Describes the settings that match nothing here. That is no error: one file may serve several kinds of node."""
     for name in settings.excluded_gpus:
         if not any(name in _names_of(gpu) for gpu in gpus):
             yield f"--exclude-gpus names {name}, which this node does not have"
@@ -70,14 +73,14 @@ def _what_sharing_lacks(rule: SharingRule, chosen: Sequence[Assignment], has_the
     if not has_the_resource:
         yield f"sharing names {rule.resource}, which this node does not have"
     elif isinstance(rule.devices, tuple):
-        for name in (name for name in rule.devices if not any(name in _answers_to(each) for each in chosen)):
+        for name in (name for name in rule.devices if not any(name in _selectors_of(each) for each in chosen)):
             yield f"sharing names the device {name}, which is none of {rule.resource}, or is shared by an earlier entry"
     elif len(chosen) < (rule.devices or 1):
         yield f"sharing asks for {rule.devices or 'all'} of {rule.resource}, and {len(chosen)} are left to share"
 
 
 def held_otherwise(assigned: Sequence[Assignment], holders: Iterable[Allocation], gpu_uuid: str) -> dict[str, str]:
-    """Of one GPU's devices, by UUID: those that a pod holds in a form that the kubelet does not connect with today's.
+    """Returns why each of a GPU's devices is withheld, if a pod holds it under a resource or ID of earlier settings.
 
     The kubelet keeps its accounts by resource and ID, so it would give such a device to a second pod.
     """
@@ -116,7 +119,7 @@ def _name_for(device: Device, gpu: KnownGpu, settings: Settings) -> str:
 def _chosen(rule: SharingRule, assigned: Sequence[Assignment]) -> list[Assignment]:
     named = [each for each in assigned if each.name == rule.resource]
     if isinstance(rule.devices, tuple):
-        return [each for each in named if not _answers_to(each).isdisjoint(rule.devices)]
+        return [each for each in named if not _selectors_of(each).isdisjoint(rule.devices)]
     return named[: rule.devices]
 
 
@@ -124,6 +127,6 @@ def _names_of(gpu: KnownGpu) -> set[str]:
     return {str(gpu.hardware.index), gpu.uuid.lower(), gpu.hardware.pci_address}
 
 
-def _answers_to(each: Assignment) -> set[str]:
-    """A GPU's name stands for all of its MIG devices."""
+def _selectors_of(each: Assignment) -> set[str]:
+    """Returns the names that select the device. A GPU's name selects all of its MIG devices."""
     return _names_of(each.gpu) | {each.device.index, each.device.uuid.lower()}

@@ -18,6 +18,8 @@ _AUXILIARIES = {
 
 @dataclass(frozen=True)
 class Auxiliary:
+    """What a container needs for one of these features, or why the node lacks it."""
+
     edits: Edits
     reason: str = "DeviceNodesFound"
     problem: str = ""

@@ -12,7 +12,7 @@ Claimed = tuple[str, str]
 
 
 def device_name(gpu: Hardware, mig: MigDevice | None = None) -> str:
-    """Empty for a MIG device whose placement the driver keeps from us."""
+    """Returns the device's DRA name. It is empty for a MIG device whose placement the driver does not reveal."""
     if mig is None:
         return f"gpu-{gpu.minor_number}"
     if not mig.HasField("profile_id"):
@@ -28,20 +28,23 @@ def key_of(claim: PreparedClaim) -> str:
 
 
 def admins_among(claims: Iterable[PreparedClaim], unrecorded: Iterable[Claimed]) -> set[Claimed]:
-    """A record counts for more than what was learnt of a claim of its name."""
+    """Returns the devices held with admin access. A prepared claim overrides what was learnt of a claim of its name."""
     is_admin = {(key_of(claim), each.name): each.admin_access for claim in claims for each in claim.devices}
     return {each for each in (*is_admin, *unrecorded) if is_admin.get(each, True)}
 
 
 def without_admins(listed: Iterable[Allocation], admins: Container[Claimed]) -> list[Allocation]:
-    """The kubelet lists a monitor's claim like any other."""
+    """Drops the holders that have admin access, such as monitors. The kubelet lists them like any other."""
     return [held for held in listed if (held.claim, held.device_id.partition("/")[2]) not in admins]
 
 
 def unlisted_holders(
     gpu_uuid: str, listed: Iterable[Allocation], claims: Iterable[PreparedClaim]
 ) -> Iterator[Allocation]:
-    """The kubelet lists a claim only after Prepare, and never for an init container."""
+    """Yields the holders that the kubelet omits.
+
+    It lists a claim only after Prepare, and never for an init container.
+    """
     named = {(held.claim, held.device_uuid) for held in listed}
     for claim in claims:
         for device in claim.devices:

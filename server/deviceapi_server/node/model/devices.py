@@ -8,10 +8,12 @@ from deviceapi.wire.device_v1alpha1 import Hardware
 
 
 class KnownGpu(NamedTuple):
+    """A GPU that the server serves, whether or not the driver can reach it now."""
+
     uuid: str
     hardware: Hardware
     is_present: bool
-    """If not, its facts are from when it last was."""
+    """If it is absent, its facts are from when it was last present."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Device:
     mig_profile: str = ""
 
     def name(self, id_strategy: str) -> str:
-        """What the container runtime calls it."""
+        """Returns the name by which the container runtime knows the device."""
         return self.index if id_strategy == "index" else self.uuid
 
 
@@ -56,7 +58,7 @@ def is_given_whole(gpu: KnownGpu, mig_strategy: str) -> bool:
 
 
 def devices_of(gpus: Iterable[KnownGpu], mig_strategy: str) -> list[Device]:
-    """Each GPU whole or as its MIG devices, as the strategy has it."""
+    """Returns each GPU whole or as its MIG devices, depending on the strategy."""
     return [
         device
         for gpu in gpus

@@ -1,4 +1,4 @@
-"""Whether every GPU that the machine has is being served."""
+"""Checks that every GPU that the machine has is being served."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from deviceapi_server.node.model.gpu_record import GpuRecord
 
 
 class Census(NamedTuple):
-    """As of the last discovery."""
+    """How many GPUs NVML and the PCI bus showed at the last discovery."""
 
     listed_by_nvml: int
     on_the_bus: Sequence[str] | None
@@ -16,14 +16,17 @@ class Census(NamedTuple):
 
 
 def count_problem(census: Census, records: Collection[GpuRecord], expected: int | None) -> str:
-    """A GPU that is served as faulty is accounted for: its own object says what is wrong."""
+    """Says which GPUs are unaccounted for, or returns an empty string.
+
+    A GPU that is served as faulty counts as accounted for, since its object says what is wrong.
+    """
     bus = census.on_the_bus or ()
     if expected is not None:
         if len(records) >= expected:
             return ""
         shown = f"--expected-gpus is {expected}"
     else:
-        # One that has been taken out does not stand in for one that is there and cannot be read.
+        # A GPU that was removed from the machine must not make up for one that is there and cannot be read.
         accounted = [record for record in records if not record.probe.missing or record.hardware.pci_address in bus]
         if len(accounted) >= max(census.listed_by_nvml, len(bus)):
             return ""

@@ -1,4 +1,4 @@
-"""What the server knows of one discovered GPU, and what it knows after a probe or an Xid."""
+"""What the server knows of one discovered GPU, and how a discovery, a probe or an Xid changes that."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from deviceapi.internal.vocabulary import GPU_MISSING, RECOVERY_XID
+from deviceapi.health import Severity
+from deviceapi.internal.vocabulary import GPU_MISSING
 from deviceapi.wire.device_v1alpha1 import (
     Allocation,
     CheckState,
@@ -22,24 +23,34 @@ from deviceapi_server.driver.interface import XID_LINE, MigLayout, Probe, Xid
 from deviceapi_server.node.health import signals
 from deviceapi_server.node.health.checks import CHECKS
 from deviceapi_server.node.health.faults import Faults
-from deviceapi_server.node.health.signals import Evidence, Finding, Observation, Severity
-from deviceapi_server.node.health.xids import XidPolicy
+from deviceapi_server.node.health.signals import Detection, Evidence, Observation
+from deviceapi_server.node.health.xids import RECOVERY_XID, XidPolicy
 
 _KEPT_XID_TIMES = 16
 _NOT_PRESENT = (signals.GPU_LOST, GPU_MISSING, signals.GPU_UNREADABLE)
 
 
 class HealthNote(NamedTuple):
-    """Something that does not take a GPU out of service."""
+    """A warning, or a cause of unknown health. Neither takes a GPU out of service."""
 
     reason: str
     message: str
     action: str = ""
 
 
+class Cure(NamedTuple):
+    """A reset or a reload of the driver that a probe has shown."""
+
+    evidence: Evidence
+    time: datetime
+
+
 @dataclass(frozen=True, kw_only=True)
 class GpuRecord:
-    """It never changes, nor do the messages in it: the inventory replaces it. It may be ahead of the store."""
+    """The server's state of one GPU, which may be ahead of the store.
+
+    It is immutable, as are the messages in it. Each `after_` method returns the record that replaces it.
+    """
 
     uuid: str
     boot_id: str
@@ -51,20 +62,20 @@ class GpuRecord:
     allocations: tuple[Allocation, ...]
     allocations_known: bool = False
     is_described: bool = False
-    """Whether `hardware` is the driver's word. Stored facts may be from before a reboot or a driver upgrade."""
+    """Whether the running driver gave `hardware`. Stored facts may be from before a reboot or a driver upgrade."""
     probe: Probe
     unmonitored: HealthNote | None = None
-    """Why nothing can be said of its health."""
+    """Why the GPU's health is unknown, if it is."""
     warnings: tuple[HealthNote, ...] = ()
     driver_load_id: str
     driver_was_reloaded: bool = False
-    """Between a discovery that shows it and the probe that follows."""
+    """True from a discovery that shows a reload until the probe that follows it."""
     awaiting_advice: Xid | None = None
     """An Xid that says only that the driver's advice has changed. It is judged again once that is known."""
     cdi_problem: str = ""
     is_excluded: bool = False
     withheld: Mapping[str, str] = field(default_factory=dict)
-    """As in the node's view."""
+    """This GPU's part of `NodeView.withheld`."""
     vitals: Vitals
     checks: Mapping[str, CheckState]
     vital_warnings: tuple[HealthNote, ...] = ()
@@ -72,13 +83,13 @@ class GpuRecord:
     reset_at_report: int | None = None
     """The last report of a fault before a client said that it had reset the GPU. Later ones are not cured by that."""
     kernel_log_position: int
-    last_cure: tuple[Evidence, datetime] | None = None
-    """The last reset or reload that a probe showed, and when. It also ends an earlier Xid that is heard only later."""
+    last_cure: Cure | None = None
+    """It also ends an earlier Xid whose line is read only afterwards."""
     has_read_vitals: bool = False
 
     @classmethod
     def from_stored(cls, uuid: str, stored: GpuStatus, boot_id: str) -> "GpuRecord":
-        """Only its facts, its faults and the best that its links have been outlive a reboot."""
+        """Resumes from the stored status. Only the facts, the faults and the links' best values outlive a reboot."""
         this_boot = stored if stored.boot_id == boot_id else GpuStatus()
         return cls(
             uuid=uuid,
@@ -100,10 +111,10 @@ class GpuRecord:
 
     @property
     def is_present(self) -> bool:
-        """Whether its hardware facts are current."""
+        """Whether the driver can reach and describe the GPU, so that its hardware facts are current."""
         return not any(fault.reason in _NOT_PRESENT for fault in self.faults)
 
-    def is_split_anew(self, probe: Probe) -> bool:
+    def has_new_mig_layout(self, probe: Probe) -> bool:
         """Whether the probe saw another MIG mode or layout than `hardware` has."""
         return probe.mig_layout not in (None, MigLayout.of(self.hardware))
 
@@ -112,15 +123,17 @@ class GpuRecord:
         return [release for release in self.releases.values() if not release.ended]
 
     def after_xid(self, xid: Xid, policy: XidPolicy, now: datetime) -> "GpuRecord":
+        time = now - timedelta(seconds=xid.seconds_ago)
         earlier = self.xids.get(xid.code) or XidRecord()
-        now = now - timedelta(seconds=xid.seconds_ago)
-        times = [*earlier.times[1 - _KEPT_XID_TIMES :], _timestamp(now)]
+        times = [*earlier.times[1 - _KEPT_XID_TIMES :], _timestamp(time)]
         counted = XidRecord(code=xid.code, count=earlier.count + 1, times=times)
-        awaits_advice = xid.code == RECOVERY_XID and self.probe.asks_for_nothing and not policy.insists_on(xid.code)
-        faults = self._with_xid(self.faults, xid, self.probe, policy, now)
-        if xid.seconds_ago and (cure := self.last_cure) and now < cure[1]:
+        only_announces = xid.code == RECOVERY_XID and not policy.is_enabled_explicitly(xid.code)
+        awaits_advice = only_announces and self.probe.asks_for_nothing
+        faults = self._with_xid(self.faults, xid, self.probe, policy, time)
+        if xid.seconds_ago and self.last_cure and time < self.last_cure.time:
             brought = [fault for fault in faults if fault not in list(self.faults)]
-            faults = self.faults if all(cure[0] & signals.ending_of(each, policy) for each in brought) else faults
+            if all(signals.is_ended_by(self.last_cure.evidence, fault, policy) for fault in brought):
+                faults = self.faults
         return replace(
             self,
             xids={**self.xids, xid.code: counted},
@@ -129,7 +142,7 @@ class GpuRecord:
         )
 
     def with_line_of(self, xid: Xid) -> "GpuRecord":
-        """For an Xid that has been counted."""
+        """Keeps the kernel's line about an Xid that has already been counted."""
         if xid.line_number is None:
             return self
         noted = XidRecord()
@@ -155,7 +168,7 @@ class GpuRecord:
     def after_probe(
         self, probe: Probe, began_at_report: int, xid_wait_error: str, policy: XidPolicy, now: datetime
     ) -> "GpuRecord":
-        """A fault that was reported after the probe began is not ended by it."""
+        """Adds the faults that the probe finds, and ends those that it shows to be over, unless they are newer."""
         seen = Observation(
             self.hardware, self.is_described, policy, probe, None, xid_wait_error, self.driver_was_reloaded
         )
@@ -165,61 +178,54 @@ class GpuRecord:
 
         def is_over(fault: Fault) -> bool:
             shown = evidence & ~Evidence.REBOOT if fault in this_boot else evidence
-            return bool(shown & signals.ending_of(fault, policy))
+            return signals.is_ended_by(shown, fault, policy)
 
-        # One that went missing may have been reset, so it passes its gates again. That is no proof of a cure.
+        # A GPU that went missing may have been reset, so it must pass its gates again. Its return cures nothing.
         has_returned = probe.answered and any(fault.reason == GPU_MISSING for fault in this_boot)
         may_be_reset = Evidence.RESET in evidence or reset_was_reported or has_returned
-        found = signals.findings(signals.ON_PROBE, seen)
+        found = signals.detect(signals.ON_PROBE, seen)
         if self.reset_at_report is not None:
             began_at_report = min(began_at_report, self.reset_at_report)
         faults = self._with_xid(self.faults.without(began_at_report, is_over), self.awaiting_advice, probe, policy, now)
+        cure = evidence & (Evidence.RESET | Evidence.RELOAD)
         return replace(
             self,
             probe=probe,
-            faults=self._reported(faults, found, now),
+            faults=self._with_detected(faults, found, now),
             awaiting_advice=None,
-            unmonitored=next(_remarks(found, Severity.UNKNOWN), None),
-            warnings=tuple(_remarks(found, Severity.WARNING)),
+            unmonitored=next(_notes(found, Severity.UNKNOWN), None),
+            warnings=tuple(_notes(found, Severity.WARNING)),
             releases={release.id: release for release in self.open_releases},
             reset_time=_timestamp(now) if may_be_reset else self.reset_time,
             driver_was_reloaded=False,
             was_reset_since_vitals=self.was_reset_since_vitals or may_be_reset,
             reset_at_report=None,
-            last_cure=(cure, now) if (cure := evidence & (Evidence.RESET | Evidence.RELOAD)) else self.last_cure,
+            last_cure=Cure(cure, now) if cure else self.last_cure,
         )
 
     def with_unknown_health(self, why: HealthNote, policy: XidPolicy, now: datetime) -> "GpuRecord":
-        """Advice that has changed, and cannot be read, is taken for the worst."""
+        """Marks the health as unknown. If the driver has announced new advice that cannot be read, that is a fault."""
         faults = self._with_xid(self.faults, self.awaiting_advice, Probe(), policy, now)
         return replace(self, unmonitored=why, faults=faults, awaiting_advice=None)
 
     def _with_xid(self, faults: Faults, xid: Xid | None, probe: Probe, policy: XidPolicy, now: datetime) -> Faults:
         seen = Observation(self.hardware, self.is_described, policy, probe, xid)
-        return self._reported(faults, signals.findings(signals.ON_XID, seen), now)
+        return self._with_detected(faults, signals.detect(signals.ON_XID, seen), now)
 
-    def _reported(self, faults: Faults, found: Iterable[Finding], now: datetime) -> Faults:
-        for signal, symptom in found:
-            if signal.severity is Severity.FAULT:
-                fault = Fault(
-                    reason=signal.reason,
-                    message=symptom.message,
-                    recommended_action=symptom.action,
-                    xid=symptom.xid,
-                    mig_uuid=symptom.mig_uuid,
-                    boot_id=self.boot_id,
-                    time=_timestamp(now),
-                )
-                faults = faults.with_report(fault)
+    def _with_detected(self, faults: Faults, found: Iterable[Detection], now: datetime) -> Faults:
+        for detection in found:
+            if detection.severity is Severity.FAULT:
+                faults = faults.with_report(detection.as_fault(self.boot_id, now))
         return faults
 
 
 def only_bests(vitals: Vitals) -> Vitals:
+    """Returns the best that the links have been, without any present value."""
     return Vitals(**{each.name: value for each, value in vitals.ListFields() if each.name.startswith("best_")})
 
 
 def _stored_warnings(status: GpuStatus) -> Iterator[HealthNote]:
-    """So that a restart of the server does not end them, and raise them again."""
+    """Returns the warnings that were raised, so that a restart of the server does not end them and raise them again."""
     raised = {each.name: each for each in status.checks if each.raised}
     faults = {each.reason for each in status.faults}
     for check in CHECKS:
@@ -227,11 +233,11 @@ def _stored_warnings(status: GpuStatus) -> Iterator[HealthNote]:
             yield HealthNote(check.reason, raised[check.name].message, check.action)
 
 
-def _remarks(found: Iterable[Finding], severity: Severity) -> Iterator[HealthNote]:
-    return (HealthNote(signal.reason, symptom.message) for signal, symptom in found if signal.severity is severity)
+def _notes(found: Iterable[Detection], severity: Severity) -> Iterator[HealthNote]:
+    return (HealthNote(each.reason, each.symptom.message) for each in found if each.severity is severity)
 
 
 def _timestamp(time: datetime) -> Timestamp:
-    stamp = Fault().time  # Of our own descriptor pool, as `Timestamp()` would not be.
+    stamp = Fault().time  # `Timestamp()` would come from another descriptor pool than ours.
     stamp.FromDatetime(time)
     return stamp

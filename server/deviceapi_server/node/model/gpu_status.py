@@ -1,15 +1,14 @@
-"""A GPU's record, as the server's part of its `Gpu` object."""
+"""Writes a GPU's record into the server's part of its `Gpu` object."""
 
 from collections.abc import Iterator, Sequence
 
+from deviceapi.health import action_rank, gpu_findings
 from deviceapi.internal.vocabulary import CDI_READY, DEGRADED, NVML_READY, OFFERED, RELEASED
 from deviceapi.wire.device_v1alpha1 import Condition, Fault, Gpu, GpuStatus
-from deviceapi_server.node.health import actions, xids
+from deviceapi_server.node.health import actions
 from deviceapi_server.node.health.readiness import set_conditions
 from deviceapi_server.node.model.allocatable import SPEC_INCOMPLETE
 from deviceapi_server.node.model.gpu_record import GpuRecord
-
-DRIVER_RELEASED = "DriverReleased"
 
 
 def write_record(gpu: Gpu, record: GpuRecord, gates: Sequence[str]) -> None:
@@ -17,7 +16,7 @@ def write_record(gpu: Gpu, record: GpuRecord, gates: Sequence[str]) -> None:
     old = gpu.status
     faults = list(record.faults)
     new = GpuStatus(
-        client_action=actions.client_action(old, gates),
+        client_action=old.client_action,
         discovered=True,
         readiness_gates=gates,
         requests=old.requests,
@@ -34,39 +33,22 @@ def write_record(gpu: Gpu, record: GpuRecord, gates: Sequence[str]) -> None:
         checks=record.checks.values(),
         kernel_log_position=record.kernel_log_position,
     )
-    # A fault outlives the instance that it named, and then stands against the whole GPU.
-    instances = {mig.uuid for mig in record.hardware.mig_devices}
-    of_the_whole = [fault for fault in faults if fault.mig_uuid not in instances]
+    faulty_migs = {finding.mig_uuid for finding in gpu_findings(new) if finding.mig_uuid} if faults else set()
+    whole_gpu_faults = [fault for fault in faults if fault.mig_uuid not in faulty_migs]
     for mig in new.hardware.mig_devices:
-        mig.healthy = not of_the_whole and all(fault.mig_uuid != mig.uuid for fault in faults)
-    # What passed a gate before a reboot or a reset must pass it again.
+        mig.healthy = not whole_gpu_faults and mig.uuid not in faulty_migs
+    # A GPU must pass its gates again after a reboot or a reset.
     is_fresh = (old.boot_id, old.last_reset_time) != (new.boot_id, new.last_reset_time)
     clients = [condition for condition in old.conditions if not (is_fresh and condition.type in gates)]
-    set_conditions(new, _servers_conditions(record, of_the_whole), clients, gates)
-    new.recommended_action = actions.recommended_action(new, gates)
-    gpu.metadata.ClearField("deletion_timestamp")  # It has come back before its finalizers let it go.
+    set_conditions(new, _servers_conditions(record, whole_gpu_faults), clients)
+    new.recommended_action = actions.recommended_action(new)
+    gpu.metadata.ClearField("deletion_timestamp")  # A removed GPU may come back before its finalizers let it go.
     gpu.spec.uuid = record.uuid
     gpu.status.CopyFrom(new)
 
 
 def _servers_conditions(record: GpuRecord, faults: Sequence[Fault]) -> Iterator[Condition]:
-    if faults:
-        status = "False"
-        reason = faults[0].reason
-        message = "; ".join(fault.message for fault in faults)
-    elif record.releases:
-        status = "False"
-        reason = RELEASED
-        message = "the driver is released for this GPU"
-    elif record.unmonitored:
-        status = "Unknown"
-        reason = record.unmonitored.reason
-        message = record.unmonitored.message
-    else:
-        status = "True"
-        reason = "Responding"
-        message = ""
-    yield Condition(type=NVML_READY, status=status, reason=reason, message=message)
+    yield _nvml_ready(record, faults)
     if record.cdi_problem:
         yield Condition(type=CDI_READY, status="False", reason=SPEC_INCOMPLETE, message=record.cdi_problem)
     if record.is_excluded:
@@ -80,5 +62,18 @@ def _servers_conditions(record: GpuRecord, faults: Sequence[Fault]) -> Iterator[
             status="True",
             reason=warnings[0].reason,
             message="; ".join(warning.message for warning in warnings),
-            recommended_action=xids.gravest_warning([warning.action for warning in warnings]),
+            recommended_action=max((warning.action for warning in warnings), key=action_rank),
         )
+
+
+def _nvml_ready(record: GpuRecord, faults: Sequence[Fault]) -> Condition:
+    if faults:
+        message = "; ".join(fault.message for fault in faults)
+        return Condition(type=NVML_READY, status="False", reason=faults[0].reason, message=message)
+    if record.releases:
+        return Condition(
+            type=NVML_READY, status="False", reason=RELEASED, message="the driver is released for this GPU"
+        )
+    if why := record.unmonitored:
+        return Condition(type=NVML_READY, status="Unknown", reason=why.reason, message=why.message)
+    return Condition(type=NVML_READY, status="True", reason="Responding")

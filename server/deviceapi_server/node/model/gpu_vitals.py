@@ -1,14 +1,15 @@
-"""What a GPU's record becomes after its vitals have been read."""
+"""Runs the checks on a GPU's new vitals, and puts their warnings and faults into its record."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
+from deviceapi.health import Source
 from deviceapi.wire.device_v1alpha1 import CheckState, Fault, Vitals
 from deviceapi_server.config.checks import FAIL, OFF, WARN, CheckRule
-from deviceapi_server.node.health.checks import CHECK_REASONS, CHECKS, Check, Moment, next_state, seconds_until_due
+from deviceapi_server.node.health.checks import CHECKS, Check, Moment, next_state, seconds_until_due
 from deviceapi_server.node.model.gpu_record import GpuRecord, HealthNote
 
-# By the check that compares them: a vital, and the most that it has been.
+# Two checks compare a vital with the best that it has been. These are the names of both fields.
 _BESTS = {"pcieWidth": ("pcie_width", "best_pcie_width"), "nvlinkDown": ("nvlinks_up", "best_nvlinks_up")}
 
 
@@ -18,17 +19,18 @@ def after_vitals(record: GpuRecord, read: Vitals, rules: Mapping[str, CheckRule]
     faults = record.faults
     for check in CHECKS:
         rule = rules[check.name]
-        if record.was_reset_since_vitals:  # What was cured cannot be flapping.
+        if record.was_reset_since_vitals:  # A pass after a reset is a cure, and need not be waited out.
             rule = replace(rule, clear_after_seconds=0)
         verdict = check.judge(vitals, record.hardware)
         earlier = _state_of(check, record)
         if earlier and not record.has_read_vitals and seconds_until_due(earlier, rule, now.monotonic) < 0:
-            earlier = earlier if earlier.raised else None  # It fell due while no server was looking.
+            earlier = earlier if earlier.raised else None  # Its delay ran out while the server was down.
         state = None if rule.action == OFF else next_state(check.name, earlier, verdict, rule, now)
         if state:
             states[check.name] = state
         if state and state.raised and rule.action == FAIL:
             fault = Fault(reason=check.reason, message=state.message, recommended_action=check.action)
+            fault.source = Source.CHECK
             fault.boot_id = record.boot_id
             fault.time.FromDatetime(now.time)
             faults = faults.with_report(fault)
@@ -54,15 +56,15 @@ def warnings_of(states: Mapping[str, CheckState], rules: Mapping[str, CheckRule]
 
 
 def failing_checks(record: GpuRecord) -> list[str]:
-    """What those find that keep the GPU out, and that its latest vitals do not pass."""
-    reasons = CHECK_REASONS & {fault.reason for fault in record.faults}
+    """Returns the problems of the checks that keep the GPU out, and that its latest vitals still do not pass."""
+    reasons = {fault.reason for fault in record.faults}
     verdicts = {check.name: check.judge(record.vitals, record.hardware) for check in CHECKS if check.reason in reasons}
     problems = (each.problem if each else f"the check {name} cannot tell" for name, each in verdicts.items())
     return list(filter(None, problems))
 
 
 def _state_of(check: Check, record: GpuRecord) -> CheckState | None:
-    """A fault outlives a reboot, and its state does not."""
+    """Returns the check's state. After a reboot only its fault is left, so the state is rebuilt from that."""
     fault = next((fault for fault in record.faults if fault.reason == check.reason), None)
     if check.name in record.checks or fault is None:
         return record.checks.get(check.name)
@@ -70,7 +72,7 @@ def _state_of(check: Check, record: GpuRecord) -> CheckState | None:
 
 
 def _with_bests(read: Vitals, earlier: Vitals, rules: Mapping[str, CheckRule]) -> Vitals:
-    """Turning a check off forgets its best, which is how an operator accepts less."""
+    """Adds the best values. Turning a check off forgets its best, which is how an operator accepts less."""
     vitals = Vitals()
     vitals.CopyFrom(read)
     for check, (present, best) in _BESTS.items():

@@ -1,4 +1,4 @@
-"""One log line for each change of a GPU's health."""
+"""Logs one line for each change of a GPU's health."""
 
 import logging
 from typing import NamedTuple
@@ -12,10 +12,12 @@ log = logging.getLogger(__name__)
 
 
 class Health(NamedTuple):
+    """The part of a GPU's health whose change is worth a log line."""
+
     ready: str
     reason: str
-    troubles: str = ""
-    """Those of a GPU that is in service."""
+    problems: str = ""
+    """The warnings and MIG faults of a GPU that is in service."""
 
 
 _ALL_WELL = Health("True", "InService")
@@ -28,13 +30,15 @@ def health_of(gpu: Gpu) -> Health:
     if ready.status == "False":
         return Health(ready.status, ready.reason)
     reasons_out = reasons_out_of_service(gpu).items()
-    troubles = [f"{id} is out of service: {why}" for id, why in reasons_out if why and id != gpu.spec.uuid]
+    problems = [f"{id} is out of service: {why}" for id, why in reasons_out if why and id != gpu.spec.uuid]
     if degraded := find(gpu.status.conditions, DEGRADED):
-        troubles.append(degraded.message)
-    return Health(ready.status, ready.reason, "; ".join(troubles))
+        problems.append(degraded.message)
+    return Health(ready.status, ready.reason, "; ".join(problems))
 
 
 class HealthLog:
+    """Remembers what it last logged of each GPU, so that it logs only changes."""
+
     def __init__(self) -> None:
         self._logged: dict[str, Health] = {}
 
@@ -48,9 +52,10 @@ class HealthLog:
         fields = {"gpu": uuid, "ready": ready.status, "reason": ready.reason}
         name = f"GPU {gpu.status.hardware.index} ({uuid})"
         if ready.status == "False":
-            action = f"; recommended action: {action}" if (action := gpu.status.recommended_action) else ""
-            log.warning("%s is out of service: %s%s", name, ready.message, action, extra=fields)
-        elif details := "; ".join(filter(None, (ready.message, health.troubles))):
+            action = gpu.status.recommended_action
+            advice = f"; recommended action: {action}" if action else ""
+            log.warning("%s is out of service: %s%s", name, ready.message, advice, extra=fields)
+        elif details := "; ".join(filter(None, (ready.message, health.problems))):
             log.warning("%s is in service, but %s", name, details, extra=fields)
         else:
             log.info("%s is ready: nothing stands against it any more", name, extra=fields)

@@ -1,4 +1,4 @@
-"""The owner of the node's model."""
+"""Owns the records of the node and its GPUs, and passes each change on to the view and the store."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -28,6 +28,7 @@ from deviceapi_server.node.model.gpu_statistics import gpu_statistics
 from deviceapi_server.node.model.gpu_status import write_record
 from deviceapi_server.node.model.gpu_vitals import after_vitals
 from deviceapi_server.node.model.health_log import HealthLog
+from deviceapi_server.node.model.node_record import NodeRecord, stored_node_status
 from deviceapi_server.node.model.publisher import Publisher
 from deviceapi_server.node.model.view import NodeView
 from deviceapi_server.store.history import Event
@@ -36,11 +37,12 @@ from deviceapi_server.system.parts import Part, Statistic
 
 
 class Inventory(Part):
-    """What the server knows of the node. Only its methods change that, and each passes its change on: to the view's
-    subscribers before it returns, and to the store as soon as that takes it.
+    """The one owner of what the server knows of the node.
 
-    A GPU's service is judged on the stored object with its record laid over it. So a client's condition counts once it
-    is on disk, and a hardware fault counts at once.
+    Each method that changes it tells the view's subscribers before it returns, and has the publisher store the change.
+
+    Whether a GPU is in service is judged on the stored object with its record laid over it. So a client's condition
+    counts once it is on disk, and a hardware fault counts at once.
     """
 
     def __init__(self, store: Store, publisher: Publisher, settings: Settings, boot_id: str, clock: Clock) -> None:
@@ -57,6 +59,7 @@ class Inventory(Part):
             for gpu in self._gpus.list()
             if gpu.status.discovered
         }
+        self._node_record = NodeRecord.from_stored(stored_node_status(store), boot_id)
         self._view = NodeView()
         self._census: Census | None = None
         self._possible_holders: Sequence[Allocation] = ()
@@ -71,26 +74,30 @@ class Inventory(Part):
         return self._view
 
     def subscribe(self, subscriber: Callable[[NodeView, NodeView], None]) -> None:
-        """It is called with the old view and the new at each change, and must not change the inventory."""
+        """Calls the subscriber with the old view and the new at each change. It must not change the inventory."""
         self._subscribers.append(subscriber)
 
     @property
     def records(self) -> Mapping[str, GpuRecord]:
-        """By UUID. Until `is_known`, they are what was stored."""
+        """The GPUs' records by UUID. Until `is_known`, they are what was stored."""
         return MappingProxyType(self._records)
 
     @property
+    def node_record(self) -> NodeRecord:
+        return self._node_record
+
+    @property
     def is_known(self) -> bool:
-        """Whether the records can be trusted to be the node's."""
+        """Whether the records are of the GPUs that the node has now, and not only what was stored."""
         return self._view.gpus is not None
 
     def stored(self, key: ObjectKey, version: str = "") -> Gpu:
-        """Raises NotFound, or Conflict if it is not at a version that is named."""
+        """Returns the stored Gpu. Raises NotFound, or Conflict if it is not at the version that is named."""
         gpu: Gpu = self._gpus.get(key, version)
         return gpu
 
     def reason_out(self, uuid: str) -> str:
-        """In one word, for a GPU of which some device is out of service."""
+        """Returns the one-word reason why the GPU, or one of its MIG devices, is out of service."""
         faults = list(self._records[uuid].faults)
         return faults[0].reason if faults else ready_of(self._as_it_will_be_stored(uuid).status).reason
 
@@ -99,8 +106,8 @@ class Inventory(Part):
         return self._census
 
     def problems(self) -> dict[str, str]:
-        """A check is left out while there is nothing for it to look at."""
-        problems = {}
+        """Returns each check's problem. A check is left out while it has nothing to look at."""
+        problems = self._node_record.problems()
         records = self._records.values()
         if self._census:
             problems["count"] = count_problem(self._census, records, self._expected_gpus)
@@ -114,8 +121,9 @@ class Inventory(Part):
         return problems
 
     def statistics(self) -> Iterator[Statistic]:
-        """As the kubelet is told of the GPUs, so that a failing disk hides no fault."""
-        yield from gpu_statistics(self._node, [])  # So that each metric is declared on a node with no GPU.
+        """Reports the GPUs as the kubelet sees them, not as they are stored, so that a failing disk hides no fault."""
+        yield from self._node_record.statistics()
+        yield from gpu_statistics(self._node, [])  # This declares each metric, even on a node with no GPU.
         for uuid in list(self._records):
             if uuid in self._records:  # A scrape lets other work run between two of these.
                 yield from gpu_statistics(self._node, [self._as_it_will_be_stored(uuid)])
@@ -131,8 +139,8 @@ class Inventory(Part):
             listed = discovery.count - len(discovery.display_adapters)
             self._census = Census(listed, discovery.on_the_bus, discovery.problems)
         for uuid, probe in survey.probes.items():
-            # A GPU has no record if it was removed during the survey.
-            if record := self._after_discovery(uuid, discovery, probe) if discovery else self._records.get(uuid):
+            record = self._after_discovery(uuid, discovery, probe) if discovery else self._records.get(uuid)
+            if record:  # A GPU that was removed during the survey has none.
                 records.append(record.after_probe(probe, began_at_reports.get(uuid, 0), xid_wait_error, policy, now))
         self._replace(records)
         self._show_gpus()
@@ -145,8 +153,8 @@ class Inventory(Part):
             record = record or GpuRecord.from_stored(uuid, GpuStatus(), self._boot_id)
             return record.after_discovery(hardware, discovery.load_id)
         if record is not None:
-            # If it has been split anew, its facts are out of date, and no new ones came.
-            return replace(record, is_described=False) if record.is_split_anew(probe) else record
+            # With a new MIG layout its facts are out of date, and the driver gave no new ones.
+            return replace(record, is_described=False) if record.has_new_mig_layout(probe) else record
         # The kernel also knows GPUs that are hidden from us on purpose.
         is_expected = self._expected_gpus is None or len(discovery.gpus) < self._expected_gpus
         hardware = discovery.unreadable.get(uuid)
@@ -156,7 +164,10 @@ class Inventory(Part):
         return GpuRecord.from_stored(uuid, GpuStatus(hardware=hardware), self._boot_id)
 
     def record_xid(self, xid: Xid, policy: XidPolicy, *, is_new: bool) -> bool:
-        """Returns whether it is a new fault. Of one that has been heard another way, only the line is news."""
+        """Returns whether the Xid brings a new fault.
+
+        If it has been counted from another source, only its line is kept.
+        """
         before = self._records[xid.uuid]
         counted = before.after_xid(xid, policy, self._clock.now()) if is_new or xid.code not in before.xids else before
         after = self._records[xid.uuid] = counted.with_line_of(xid)
@@ -165,21 +176,24 @@ class Inventory(Part):
         self._publish(xid.uuid, urgent=is_new_fault)
         return is_new_fault
 
+    def record_sxid(self, pci_address: str, code: int, line: str, *, is_fatal: bool) -> None:
+        self._node_record = self._node_record.after_sxid(pci_address, code, line, self._clock.now(), is_fatal=is_fatal)
+
     def record_vitals(self, uuid: str, vitals: Vitals, rules: Mapping[str, CheckRule], now: Moment) -> None:
         self._replace([after_vitals(self._records[uuid], vitals, rules, now)])
 
-    def lose_vitals(self, why: HealthNote) -> None:
+    def mark_vitals_unknown(self, why: HealthNote) -> None:
         self._replace(
             replace(record, vitals=only_bests(record.vitals), vital_warnings=(*record.vital_warnings, why))
             for record in list(self._records.values())
         )
 
     def mark_health_unknown(self, why: HealthNote, policy: XidPolicy) -> None:
-        """Every GPU's health is unknown until the next survey."""
+        """Makes every GPU's health unknown until the next survey."""
         self._replace([record.with_unknown_health(why, policy, self._clock.now()) for record in self._records.values()])
 
     def trust_stored_gpus(self) -> None:
-        """For a start at which the driver must stay closed."""
+        """Takes the stored GPUs for the node's, when the server starts during a release and cannot open the driver."""
         self._show_gpus()
 
     # What the kubelet and the node's files say.
@@ -188,25 +202,30 @@ class Inventory(Part):
         record = replace(self._records[uuid], allocations=tuple(allocations), allocations_known=known)
         if record == self._records[uuid]:
             return
-        if self._view.allocatable and (under_it := self._under(self._view.allocatable, record)) != record:
-            self._replace([under_it])
+        allocatable = self._view.allocatable
+        updated = self._with_offer_state(allocatable, record) if allocatable else record
+        if updated != record:
+            self._replace([updated])
         else:
             self._records[uuid] = record
             self._publish(uuid)
 
     def set_possible_holders(self, allocations: Sequence[Allocation]) -> None:
-        """Of any GPU. They are not shown, but a device that one may hold in another form is withheld."""
+        """Takes unconfirmed holders of any GPU.
+
+        They are not shown, but what they may hold in another form is withheld.
+        """
         if allocations != self._possible_holders:
             self._possible_holders = allocations
             if allocatable := self._view.allocatable:
-                self._replace([self._under(allocatable, record) for record in self._records.values()])
+                self._replace([self._with_offer_state(allocatable, record) for record in self._records.values()])
 
     def set_allocatable(self, allocatable: Allocatable) -> None:
         if allocatable == self._view.allocatable:
             return
         problems = allocatable.cdi_problems
         records = [replace(record, cdi_problem=problems.get(uuid, "")) for uuid, record in self._records.items()]
-        self._replace([self._under(allocatable, record) for record in records], allocatable)
+        self._replace([self._with_offer_state(allocatable, record) for record in records], allocatable)
         for name, auxiliary in allocatable.auxiliaries.items():
             edit = functools.partial(write_auxiliary, name=name, auxiliary=auxiliary, settings=allocatable.settings)
             self._publisher.publish(self._auxiliaries, name, edit)
@@ -217,20 +236,24 @@ class Inventory(Part):
         self._set_releases(uuid, {**self._records[uuid].releases, release.id: release})
 
     def end_release(self, uuid: str, id: str, *, was_reset: bool) -> None:
-        """It stays, as ended, until the GPU has been probed."""
+        """Marks the release as ended. It stays listed until the GPU has been probed."""
         releases = self._records[uuid].releases
         ended = Release(id=id, deadline=releases[id].deadline, ended=True, reset=was_reset, writer=releases[id].writer)
         if was_reset:
-            self._records[uuid] = replace(record := self._records[uuid], reset_at_report=record.faults.last_report)
+            record = self._records[uuid]
+            self._records[uuid] = replace(record, reset_at_report=record.faults.last_report)
         self._set_releases(uuid, {**releases, id: ended})
 
     def withdraw_release(self, uuid: str, id: str) -> None:
-        """For one that never began."""
+        """Forgets a release that failed to begin."""
         if record := self._records.get(uuid):
             self._set_releases(uuid, {each: release for each, release in record.releases.items() if each != id})
 
     async def clear_faults(self, key: ObjectKey, up_to_report: int, check: Callable[[GpuRecord], None]) -> Gpu:
-        """The disk comes first, so that no GPU returns on a write that then fails. It must not be cancelled."""
+        """Ends the faults on disk first, so that no GPU returns on a write that then fails.
+
+        It must not be cancelled.
+        """
 
         def cleared() -> GpuRecord:
             record = self._records[key.name]
@@ -249,10 +272,10 @@ class Inventory(Part):
         return Gpu.FromString(stored)
 
     async def remove(self, key: ObjectKey) -> Gpu:
-        """Returns its last state. As with `clear_faults`, the disk comes first."""
+        """Removes the GPU, on disk first as in `clear_faults`, and returns its last state."""
 
         def leave_as_plain_data(gpu: Gpu) -> None:
-            gpu.status.discovered = False  # For as long as finalizers hold it.
+            gpu.status.discovered = False  # The object stays for as long as finalizers hold it.
 
         async with self._publisher.paused():
             last = await self._gpus.delete(key, admit=leave_as_plain_data)
@@ -281,7 +304,10 @@ class Inventory(Part):
             self._judge([event.key.name])
 
     def _judge(self, uuids: Iterable[str], allocatable: Allocatable | None = None) -> None:
-        """A new `allocatable` goes out in the same view as the verdicts that it brings."""
+        """Shows these GPUs' new verdicts.
+
+        A new `allocatable` goes out in the same view as the verdicts that it brings.
+        """
         gpus = [self._as_it_will_be_stored(uuid) for uuid in uuids]
         verdicts = {gpu.spec.uuid: reasons_out_of_service(gpu) for gpu in gpus}
         view = self._view
@@ -316,12 +342,13 @@ class Inventory(Part):
         self._write_into(uuid, gpu)
         return gpu
 
-    def _under(self, allocatable: Allocatable, record: GpuRecord) -> GpuRecord:
-        """With what keeps it from being offered."""
+    def _with_offer_state(self, allocatable: Allocatable, record: GpuRecord) -> GpuRecord:
+        """Returns the record with whatever keeps its devices from being offered under these settings."""
         assigned = [each for each in allocatable.assignments if each.gpu.uuid == record.uuid]
         its_devices = {record.uuid, *(mig.uuid for mig in record.hardware.mig_devices)}
         possible = (held for held in self._possible_holders if device_of(held) in its_devices)
-        # With no list of pods, a bare Allocate would never expire. The checkpoint says whether it came to anything.
+        # Without the kubelet's list of pods, an Allocate that no pod followed would never expire. So only the holders
+        # that the checkpoint confirms count then.
         holders = (held for held in record.allocations if record.allocations_known or held.container or held.claim)
         withheld = held_otherwise(assigned, [*holders, *possible], record.uuid)
         return replace(record, is_excluded=record.uuid in allocatable.excluded, withheld=withheld)

@@ -1,4 +1,4 @@
-"""Carries what the server knows of the node into the store."""
+"""Writes what the server knows of the node into the store, and retries while the disk fails."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ class Publisher(Part):
         self._writing = asyncio.Lock()
 
     def publish(self, objects: Objects, name: str, edit: Edit, *, urgent: bool = True) -> None:
-        """`edit` writes the server's part of the object, as things stand when it is called.
+        """Queues a write. `edit` fills in the server's part of the object from the state at the time of that write.
 
         Changes that are not urgent go out at once too, but then no more than once a second.
         """
@@ -66,6 +66,9 @@ class Publisher(Part):
 
     @contextlib.asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
-        """For a change that goes to the disk first and to memory after. A write from memory between would undo it."""
+        """Holds writes back while a change goes to the disk first and to memory after.
+
+        A write between would undo it.
+        """
         async with self._writing:
             yield

@@ -1,4 +1,4 @@
-"""The node, as whatever offers it to the kubelet or the cluster sees it."""
+"""The snapshot of the node from which the device plugin and the DRA driver answer."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,24 +9,24 @@ from deviceapi_server.node.model.devices import Device, KnownGpu
 
 @dataclass(frozen=True)
 class NodeView:
-    """A snapshot. Its `gpus` and `allocatable` are the same objects in the next, unless they changed."""
+    """An immutable snapshot. Its `gpus` and `allocatable` are the same objects in the next, unless they changed."""
 
     gpus: tuple[KnownGpu, ...] | None = None
-    """By index, as the driver last described them. None until it has answered."""
+    """The GPUs by index, as the driver last described them. It is None until the driver has answered."""
     allocatable: Allocatable | None = None
-    """Follows `gpus` as soon as the CDI specs do. None until the first look at the node's files."""
+    """It follows `gpus` as soon as the CDI specs do, and is None until the node's files have been read."""
     verdicts: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    """By the UUID of a GPU and then of its devices: why that is out of service, or an empty text."""
+    """Why each device is out of service, or an empty text, by its GPU's UUID and then by its own."""
     degraded: frozenset[str] = frozenset()
     """The GPUs that have a warning."""
     withheld: Mapping[str, str] = field(default_factory=dict)
-    """By a device's UUID: why it cannot be given under today's settings, although it is well."""
+    """Why a healthy device cannot be given out under the present settings, by its UUID."""
 
     def why_out(self, device: Device) -> str:
-        """Why the device must not be given to a container now. Empty if it may be."""
+        """Returns why the device must not be given to a container now, or an empty text if it may be."""
         if verdict := self.verdicts.get(device.gpu_uuid, {}).get(device.uuid, "it no longer exists"):
             return verdict
         if device.uuid in self.withheld:
             return self.withheld[device.uuid]
-        # Such as a GPU that has just come back, or has been split: the CDI spec does not have it.
+        # The CDI spec does not yet have a GPU that has just come back, or has just been split.
         return "" if self.allocatable and device.uuid in self.allocatable.present_uuids else "its layout has changed"

@@ -1,84 +1,63 @@
-"""Hears in the kernel's log the Xids that NVML cannot tell of, and the errors of NVSwitches."""
+"""Reads the kernel's log for the Xids that NVML does not report, and for the errors of NVSwitches."""
 
 import logging
 import time
 from collections.abc import Iterator
 
-from deviceapi.clock import Clock
-from deviceapi.wire.device_v1alpha1 import GpuNodeStatus, KernelLogPosition, SxidRecord
+from deviceapi.wire.device_v1alpha1 import GpuNodeStatus, KernelLogPosition
 from deviceapi_server.api.pacer import Pacer
 from deviceapi_server.driver.interface import OTHER_LINE, XID_LINE, Xid
 from deviceapi_server.driver.kernel_log import KernelLog, Record, Report, parse_record, parse_report
 from deviceapi_server.node.model.gpu_record import GpuRecord
 from deviceapi_server.node.model.inventory import Inventory
-from deviceapi_server.node.monitors.nvml import NvmlMonitor
-from deviceapi_server.system.parts import Part, Statistic
-from deviceapi_server.system.triggers import Trigger
+from deviceapi_server.node.monitors.xid_matcher import XidMatcher
+from deviceapi_server.system.parts import Part
 
 log = logging.getLogger(__name__)
 
-# Polled, so that a file serves as well as the device. An Xid that NVML tells of does not wait for it.
+# The log is polled, so that a file serves as well as the device. An Xid that NVML reports does not wait for a poll.
 POLL_SECONDS = 0.5
-MAX_SXID_RECORDS = 128
 _LONGEST_RECORD = 16 * 1024
 _CATCH_UP_SECONDS = 2.0
 
 
 class KernelLogMonitor(Part):
-    """No line counts twice, and none is lost to a restart.
+    """Follows the log so that no line counts twice, and none is lost to a restart.
 
     Reading resumes at the GpuNode's position, which moves only with lines that matter. Each Gpu has one too, which is
     stored in one write with its faults, so that what was cleared stays so whenever the server is killed.
     """
 
     def __init__(
-        self,
-        source: KernelLog,
-        stored: GpuNodeStatus,
-        boot_id: str,
-        inventory: Inventory,
-        monitor: NvmlMonitor,
-        clock: Clock,
+        self, source: KernelLog, stored: GpuNodeStatus, boot_id: str, inventory: Inventory, xids: XidMatcher
     ) -> None:
         self._source = source
         self._boot_id = boot_id
-        self._clock = clock
         self._inventory = inventory
-        self._monitor = monitor
+        self._xids = xids
         is_this_boot = stored.kernel_log.boot_id == boot_id
         self._next_line: int | None = stored.kernel_log.next_line if is_this_boot else 0
         if not stored.HasField("kernel_log"):
             self._next_line = None  # What is there may have been dealt with long ago.
-        self._sxids = {(each.pci_address, each.code): each for each in stored.sxids if is_this_boot}
-        self.trigger = Trigger()
+        self.trigger = xids.log_trigger
         self._pacer = Pacer()
-        self._is_open = False
         self._is_behind = True
-        self._is_foreign = False
+        self._has_another_format = False
         self._unfinished_line = b""
         self._problem = ""
-        self._strangers: set[str] = set()
-        monitor.ask_for_line = self._ask_for_line
+        self._unserved_slots: set[str] = set()
 
     def problems(self) -> dict[str, str]:
-        foreign = "its lines are not in the format of /dev/kmsg, so no Xid in them is heard" if self._is_foreign else ""
-        problems = {"kernel-log": self._problem or foreign}
-        if fatal := [f"SXid {each.code} on {each.pci_address}" for each in self._sxids.values() if each.fatal]:
-            problems["nvswitch"] = f"fatal errors: {', '.join(fatal[:8])}; drain the node and reboot it"
-        return problems
-
-    def statistics(self) -> Iterator[Statistic]:
-        counts: dict[tuple[str, ...], float] = {
-            (each.pci_address, str(each.code), str(each.fatal).lower()): each.count for each in self._sxids.values()
-        }
-        yield Statistic("nvswitch_sxids", "SXids since boot", ("pci_address", "sxid", "fatal"), counts, is_counter=True)
-
-    def status(self) -> GpuNodeStatus:
-        """Its part of the GpuNode's."""
-        position = (
-            None if self._next_line is None else KernelLogPosition(boot_id=self._boot_id, next_line=self._next_line)
+        foreign = (
+            "its lines are not in the format of /dev/kmsg, so no Xid in them is heard"
+            if self._has_another_format
+            else ""
         )
-        return GpuNodeStatus(sxids=self._sxids.values(), kernel_log=position)
+        return {"kernel-log": self._problem or foreign}
+
+    def position(self) -> KernelLogPosition | None:
+        """Returns where reading resumes after a restart, or None if it must then begin at the log's end."""
+        return None if self._next_line is None else KernelLogPosition(boot_id=self._boot_id, next_line=self._next_line)
 
     async def run(self) -> None:
         try:
@@ -93,21 +72,20 @@ class KernelLogMonitor(Part):
         self.trigger.fire()
         await self.trigger.wait_until_idle(_CATCH_UP_SECONDS)
 
-    def _ask_for_line(self) -> bool:
-        self.trigger.fire()
-        return self._is_open
-
     async def _read(self) -> None:
         try:
-            if not self._is_open:
+            if not self._xids.is_log_open:
                 self._source.open()
-                self._is_open = self._is_behind = True
+                self._xids.is_log_open = True
+                self._is_behind = True
             if self._next_line is None:
                 numbers = [record.number async for record in self._pacer.paced(self._records()) if record]
                 self._next_line = max(numbers, default=-1) + 1
             elif self._inventory.is_known:  # Until then a PCI address may be another GPU's than it was.
                 async for record in self._pacer.paced(self._records()):
-                    if record and record.number >= self._next_line and (report := parse_report(record.text)):
+                    is_new = record is not None and record.number >= self._next_line
+                    report = parse_report(record.text) if record and is_new else None
+                    if record and report:
                         await self._take(record, report)
                 self._is_behind = False
         except OSError as error:
@@ -129,11 +107,14 @@ class KernelLogMonitor(Part):
             for line in lines or [b""]:
                 record = parse_record(line)
                 if line and not line.startswith(b" "):  # A record's keys and values follow it, indented.
-                    self._is_foreign = record is None
+                    self._has_another_format = record is None
                 yield record
 
     def _give_up_position(self, error: OSError) -> None:
-        """Meanwhile NVML may tell of an Xid and a client clear it, and its line must not bring it back."""
+        """While the log is unreadable, a client may clear an Xid that NVML reported.
+
+        Its line must not bring it back.
+        """
         problem = f"it cannot be read: {error.strerror}; in a pod that takes the chart's kernelLog value"
         if problem != self._problem:
             log.error("Only NVML's Xids are heard, and not the kernel log's, since %s", problem)
@@ -142,25 +123,28 @@ class KernelLogMonitor(Part):
         self._close()
 
     def _close(self) -> None:
-        if self._is_open:
-            self._is_open = False
+        if self._xids.is_log_open:
+            self._xids.is_log_open = False
             self._unfinished_line = b""
             self._source.close()
 
     async def _take(self, record: Record, report: Report) -> None:
+        gpu = self._gpu_in(report.slot)
         if report.is_of_a_switch:
-            self._count_sxid(report)
-        elif (gpu := self._gpu_in(report.slot)) is None:
-            if report.slot not in self._strangers:
+            self._inventory.record_sxid(f"{report.slot}.0", report.code, report.line, is_fatal=bool(report.is_fatal))
+        elif gpu is None:
+            if report.slot not in self._unserved_slots:
                 log.warning("The kernel tells of a GPU that is not served here: %s", report.line)
-            self._strangers.add(report.slot)
+            self._unserved_slots.add(report.slot)
         else:
             if record.number >= gpu.kernel_log_position:
-                xid = self._xid_of(gpu, record, report)
-                may_be_a_slices = gpu.hardware.mig_devices and report.is_numbered and report.gpu_instance_id is None
-                self._monitor.hear(await self._monitor.with_instance(xid) if may_be_a_slices else xid)
+                lacks_instance = report.is_numbered and report.gpu_instance_id is None
+                await self._xids.receive_line(
+                    self._xid_of(gpu, record, report),
+                    may_be_of_a_mig_device=lacks_instance and bool(gpu.hardware.mig_devices),
+                )
             if not self._inventory.records.get(gpu.uuid, gpu).faults:
-                return  # The Gpu's own position covers it, so a job's Xids cost the GpuNode no write.
+                return  # The Gpu's own position covers this line, so a job's Xids cost the GpuNode no write.
         self._next_line = record.number + 1
 
     def _xid_of(self, gpu: GpuRecord, record: Record, report: Report) -> Xid:
@@ -179,20 +163,9 @@ class KernelLogMonitor(Part):
         )
 
     def _gpu_in(self, slot: str) -> GpuRecord | None:
-        """One that was replaced is still on record, with the address that its successor has."""
+        """Returns the GPU at that PCI address.
+
+        One that was replaced is still on record, with its successor's address.
+        """
         there = [gpu for gpu in self._inventory.records.values() if gpu.hardware.pci_address.startswith(f"{slot}.")]
         return max(there, key=lambda gpu: (not gpu.probe.missing, gpu.is_present), default=None)
-
-    def _count_sxid(self, report: Report) -> None:
-        key = f"{report.slot}.0", report.code
-        earlier = self._sxids.pop(key, SxidRecord())
-        record = self._sxids[key] = SxidRecord(
-            pci_address=key[0],
-            code=report.code,
-            fatal=earlier.fatal or report.is_fatal,
-            count=earlier.count + 1,
-            line=report.line,
-        )
-        record.time.FromDatetime(self._clock.now())
-        if len(self._sxids) > MAX_SXID_RECORDS:  # The oldest goes, and a fatal one last.
-            del self._sxids[min(self._sxids, key=lambda each: self._sxids[each].fatal)]

@@ -1,28 +1,22 @@
-"""Keeps the inventory true to the driver."""
+"""Discovers and probes the GPUs through NVML, and reports them to the inventory."""
 
 import asyncio
 import contextlib
 import logging
-import time
-from collections import deque
-from collections.abc import Callable, Sequence
-from datetime import UTC
+from collections.abc import Sequence
 
 from deviceapi.clock import Clock
 from deviceapi.errors import NotFound, Unavailable
 from deviceapi.internal.runtime.tasks import uninterrupted
-from deviceapi.internal.vocabulary import RECOVERY_XID
+from deviceapi.internal.vocabulary import DRIVER_HUNG, DRIVER_RELEASED, DRIVER_SLOW, DRIVER_UNAVAILABLE
 from deviceapi.keys import ObjectKey
-from deviceapi.wire.device_v1alpha1 import Release
 from deviceapi_server.config.settings import Settings
-from deviceapi_server.driver.interface import Driver, DriverError, Xid
-from deviceapi_server.driver.kernel_log import NVLINK_XIDS
+from deviceapi_server.driver.interface import Driver, DriverError
 from deviceapi_server.driver.session import DriverBusy, DriverSession
 from deviceapi_server.node.health.xids import XidPolicy
 from deviceapi_server.node.model.gpu_record import GpuRecord, HealthNote
-from deviceapi_server.node.model.gpu_status import DRIVER_RELEASED
 from deviceapi_server.node.model.inventory import Inventory
-from deviceapi_server.node.monitors.xid_tally import XidTally, likeness
+from deviceapi_server.node.monitors.xid_matcher import XidMatcher
 from deviceapi_server.system.errors import NoDriver
 from deviceapi_server.system.parts import Part
 from deviceapi_server.system.triggers import Timer, Trigger
@@ -35,12 +29,10 @@ HANG_SECONDS = 10.0
 OPEN_SECONDS = 180.0
 _RETRY_SECONDS = 1.0
 _CLOSE_SECONDS = 0.1
-_LINE_SECONDS = 0.75
-_EVENT_POLL_SECONDS = 0.005
 
 
 class NvmlMonitor(Part):
-    """Discovers the GPUs, probes them, hears their Xids, and keeps the driver closed while one is released.
+    """Discovers the GPUs, probes them, listens for their Xids, and keeps the driver closed while one is released.
 
     It works in rounds, one at a time. A driver that fails or hangs makes health unknown, and holds up nothing else.
     """
@@ -49,20 +41,21 @@ class NvmlMonitor(Part):
         self._inventory = inventory
         self._clock = clock
         self._fails_on_init_error = settings.fail_on_init_error
-        self._policy = XidPolicy(settings.disabled_xids, settings.enabled_xids)
         self.trigger = Trigger(clock)
         self.watchdog = Timer(self._note_hang)
         self.has_tried = asyncio.Event()
         """Set once the driver has answered, failed or hung for the first time."""
         self.is_hung = self._is_slow = False
-        self.session = DriverSession(driver, worker, self._hear_from_nvml, self.trigger.fire)
-        self.ask_for_line: Callable[[], bool] = lambda: False
-        """Has the kernel's log read now, and returns whether it is read at all."""
-        self._tally = XidTally(clock)
-        self._awaiting_lines: list[Xid] = []
+        self.xids = XidMatcher(
+            inventory,
+            XidPolicy(settings.disabled_xids, settings.enabled_xids),
+            clock,
+            probe_trigger=self.trigger,
+            is_nvml_listening=lambda: self.session.is_listening,
+        )
+        self.session: DriverSession = DriverSession(driver, worker, self.xids.receive_event, self.trigger.fire)
         self._waiting_for_next_round: list[asyncio.Future[None]] = []
         self._waiting_for_this_round: list[asyncio.Future[None]] = []
-        self._early_xids: deque[Xid] = deque(maxlen=1000)
         self._must_discover = self._must_reopen = False
         self._unreadable: Sequence[str] = ()
         self._problem = ""
@@ -71,7 +64,7 @@ class NvmlMonitor(Part):
         return {"driver": self._problem or ("" if self._inventory.is_known else "the driver has not answered yet")}
 
     def reconfigure(self, settings: Settings) -> None:
-        self._policy = XidPolicy(settings.disabled_xids, settings.enabled_xids)
+        self.xids.policy = XidPolicy(settings.disabled_xids, settings.enabled_xids)
 
     def rediscover(self) -> None:
         """Begins a new discovery and probe."""
@@ -83,7 +76,8 @@ class NvmlMonitor(Part):
         if self.is_hung:
             raise Unavailable(self._problem)
         self._must_reopen |= reopen
-        self._waiting_for_next_round.append(done := asyncio.get_running_loop().create_future())
+        done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._waiting_for_next_round.append(done)
         self.rediscover()
         await done
 
@@ -118,7 +112,7 @@ class NvmlMonitor(Part):
             self._fail_waiters("the server is stopping")
 
     async def _do_round(self) -> float:
-        """Returns how long to pause before the next."""
+        """Probes the GPUs, or keeps the driver closed during a release. Returns the seconds until the next round."""
         try:
             left = self._end_overdue_releases()
             if left is not None:
@@ -126,22 +120,23 @@ class NvmlMonitor(Part):
                 return min(left, PROBE_SECONDS)
             await self._survey()
         except DriverBusy as error:
-            self._note_problem("DriverHung", str(error))
+            self._note_problem(DRIVER_HUNG, str(error))
             return 0
         except DriverError as error:
             if self._fails_on_init_error and not self._inventory.is_known:
                 raise NoDriver(f"{error}. To wait for the driver instead, set --fail-on-init-error=false") from None
             self._must_reopen = True
-            self._note_problem("DriverUnavailable", str(error))
+            self._note_problem(DRIVER_UNAVAILABLE, str(error))
             return _RETRY_SECONDS
         return PROBE_SECONDS
 
     def _end_overdue_releases(self) -> float | None:
-        """Returns the seconds until the next is overdue, or None if none is left."""
+        """Returns the seconds until the next release is overdue, or None if no release is left."""
         times_left = []
         for record in list(self._inventory.records.values()):
             for release in record.open_releases:
-                left = self._seconds_left(release)
+                # The monotonic clock runs on through a restart of the server, and no release outlives a boot.
+                left = release.monotonic_deadline - self._clock.monotonic()
                 if left > 0:
                     times_left.append(left)
                 else:
@@ -149,15 +144,9 @@ class NvmlMonitor(Part):
                     self._inventory.end_release(record.uuid, release.id, was_reset=False)
         return min(times_left, default=None)
 
-    def _seconds_left(self, release: Release) -> float:
-        """The monotonic clock runs on through a restart of the server, and no release outlives a boot."""
-        if release.monotonic_deadline:
-            return release.monotonic_deadline - self._clock.monotonic()
-        return (release.deadline.ToDatetime(UTC) - self._clock.now()).total_seconds()  # An older server began it.
-
     async def _keep_closed(self) -> None:
         self._inventory.mark_health_unknown(
-            HealthNote(DRIVER_RELEASED, "the driver is released for a GPU's repair"), self._policy
+            HealthNote(DRIVER_RELEASED, "the driver is released for a GPU's repair"), self.xids.policy
         )
         self._inventory.trust_stored_gpus()
         others = [uuid for uuid, record in self._inventory.records.items() if not record.open_releases]
@@ -187,12 +176,12 @@ class NvmlMonitor(Part):
                 log.info("Found %d GPUs", len(discovery.gpus))
 
         began_at_reports = {uuid: record.faults.last_report for uuid, record in before.items()}
-        inventory.record_survey(survey, began_at_reports, self._xid_wait_error(), self._policy)
-        for _ in range(len(self._early_xids)):
-            self.hear(self._early_xids.popleft())
+        inventory.record_survey(survey, began_at_reports, self._xid_wait_error(), self.xids.policy)
+        self.xids.retry_after_discovery()
         if not discovery and any(_is_outdated(before[uuid], record) for uuid, record in inventory.records.items()):
             self.rediscover()
-        for uuid in discovery.display_adapters & inventory.records.keys() if discovery else ():
+        stored_adapters = discovery.display_adapters & inventory.records.keys() if discovery else frozenset()
+        for uuid in stored_adapters:
             with contextlib.suppress(Unavailable, NotFound):  # With a failing disk, the next discovery tries again.
                 await uninterrupted(inventory.remove(ObjectKey(uuid)))
                 log.warning("%s was stored as a GPU, but is a display adapter, and is no longer served", uuid)
@@ -202,68 +191,23 @@ class NvmlMonitor(Part):
             return ""
         return self.session.event_error or "the wait for Xids has hung"
 
-    def _hear_from_nvml(self, xid: Xid) -> None:
-        is_read = self.ask_for_line()
-        if is_read and xid.code in NVLINK_XIDS and self._tally.is_new(xid, has_its_fault=self._has_fault_of(xid)):
-            self._awaiting_lines.append(xid)  # Only its line says whether it is fatal.
-            asyncio.get_running_loop().call_later(_LINE_SECONDS, self._stop_awaiting, lambda each: each is xid)
-        else:
-            self.hear(xid)
-
-    def _stop_awaiting(self, is_it: Callable[[Xid], bool]) -> None:
-        if xid := next(filter(is_it, self._awaiting_lines), None):
-            self._awaiting_lines.remove(xid)
-            self.hear(xid)
-
-    async def with_instance(self, line: Xid) -> Xid:
-        """The open kernel modules name no MIG instance in a line. NVML's event does, and may be a moment behind."""
-        deadline = time.monotonic() + _LINE_SECONDS
-        while (named := self._tally.with_instance(line)) is None:
-            if event := self._event_awaiting(line):
-                return line._replace(
-                    gpu_instance_id=event.gpu_instance_id, compute_instance_id=event.compute_instance_id
-                )
-            may_come = self.session.is_listening and not (line.seconds_ago or self._tally.is_only_logged(line))
-            if not may_come or time.monotonic() > deadline:
-                return line
-            await asyncio.sleep(_EVENT_POLL_SECONDS)
-        return named
-
-    def _event_awaiting(self, line: Xid) -> Xid | None:
-        return next((each for each in self._awaiting_lines if (each.uuid, each.code) == (line.uuid, line.code)), None)
-
-    def hear(self, xid: Xid) -> None:
-        if not self._inventory.is_known or xid.uuid not in self._inventory.records:
-            self._early_xids.append(xid)  # It overtook the discovery of its GPU.
-            return
-        is_new = self._tally.is_new(xid, has_its_fault=self._has_fault_of(xid))
-        if self._inventory.record_xid(xid, self._policy, is_new=is_new) or xid.code == RECOVERY_XID:
-            self.trigger.fire()  # The driver may now say what the GPU needs.
-        self._tally.count(xid, has_its_fault=self._has_fault_of(xid))
-        if xid.line:
-            self._stop_awaiting(lambda each: likeness(each) == likeness(xid))
-
-    def _has_fault_of(self, xid: Xid) -> bool:
-        record = self._inventory.records.get(xid.uuid)
-        return record is not None and any(fault.xid == xid.code for fault in record.faults)
-
     def _note_hang(self) -> None:
         self.has_tried.set()
         if self.session.is_opening_or_closing and not self._is_slow:
             self._is_slow = True
-            self._note_problem("DriverSlow", "the driver is slow to open or close; nvidia-persistenced makes it quick")
+            self._note_problem(DRIVER_SLOW, "the driver is slow to open or close; nvidia-persistenced makes it quick")
             self.watchdog.start(OPEN_SECONDS - HANG_SECONDS)
             return
         self.is_hung = True
         seconds = OPEN_SECONDS if self._is_slow else HANG_SECONDS
-        self._note_problem("DriverHung", f"the driver has not answered for {seconds:g} s; see the kernel's log")
+        self._note_problem(DRIVER_HUNG, f"the driver has not answered for {seconds:g} s; see the kernel's log")
         self._fail_waiters(self._problem)
 
     def _note_problem(self, reason: str, problem: str) -> None:
         if problem != self._problem:
             log.error("Waiting for the driver: %s", problem)
         self._problem = problem
-        self._inventory.mark_health_unknown(HealthNote(reason, problem), self._policy)
+        self._inventory.mark_health_unknown(HealthNote(reason, problem), self.xids.policy)
 
     def _fail_waiters(self, problem: str) -> None:
         for done in (*self._waiting_for_this_round, *self._waiting_for_next_round):
@@ -272,4 +216,4 @@ class NvmlMonitor(Part):
 
 def _is_outdated(before: GpuRecord, probed: GpuRecord) -> bool:
     """Whether a probe shows that the GPU must be described anew. A reset brings back facts that it withheld."""
-    return probed.is_split_anew(probed.probe) or probed.reset_time != before.reset_time
+    return probed.has_new_mig_layout(probed.probe) or probed.reset_time != before.reset_time

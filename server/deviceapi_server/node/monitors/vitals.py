@@ -1,4 +1,4 @@
-"""Keeps each GPU's vitals true to the driver, and takes its readings when they are asked for."""
+"""Polls each GPU's vitals, and takes its readings when they are asked for."""
 
 import asyncio
 import functools
@@ -26,18 +26,18 @@ from deviceapi_server.system.worker import Worker
 FAST_SECONDS = 5.0
 SLOW_SECONDS = 60.0
 HANG_SECONDS = 60.0
-# However many ask, the driver is asked for a GPU's readings no more often.
+# A GPU's readings are cached this long, however many clients ask.
 READINGS_KEPT_SECONDS = 1.0
 _ANSWER_SECONDS = 3.0
 
 
-class _Taken(NamedTuple):
+class _CachedReadings(NamedTuple):
     readings: asyncio.Future[Readings | None]
     time: float
 
 
 class VitalsMonitor(Part):
-    """On a thread of its own, so that no query, however slow, delays a probe or an Xid."""
+    """Queries the driver on a thread of its own, so that no slow query delays a probe or an Xid."""
 
     def __init__(
         self, monitor: NvmlMonitor, worker: Worker, inventory: Inventory, settings: Settings, clock: Clock
@@ -50,9 +50,9 @@ class VitalsMonitor(Part):
         self._rules = _rules_in(settings)
         self.trigger = Trigger(clock)
         self.slow_timer = Timer(self.forget, clock)
-        # By UUID, what was known of the GPU when all of its vitals were last read. Any news has them read again.
+        # By UUID, what was known of the GPU when all of its vitals were last read. Any change has them read again.
         self._read_at: dict[str, object] = {}
-        self._readings: dict[str, _Taken] = {}
+        self._readings: dict[str, _CachedReadings] = {}
         self._scraped: Mapping[str, Readings] = {}
         self._is_hung = False
         inventory.subscribe(self._follow_view)
@@ -62,7 +62,7 @@ class VitalsMonitor(Part):
         self.trigger.fire()
 
     def forget(self) -> None:
-        """Has everything asked afresh."""
+        """Drops the cached vitals and readings, so that all are read again."""
         self._read_at.clear()
         self._readings = {uuid: taken for uuid, taken in self._readings.items() if not taken.readings.done()}
         self.trigger.fire()
@@ -88,7 +88,7 @@ class VitalsMonitor(Part):
         taken = self._readings.get(uuid)
         if taken is None or (taken.readings.done() and time.monotonic() - taken.time > READINGS_KEPT_SECONDS):
             take = functools.partial(self._take_readings, uuid)
-            taken = self._readings[uuid] = _Taken(self._worker.call(take), time.monotonic())
+            taken = self._readings[uuid] = _CachedReadings(self._worker.call(take), time.monotonic())
         await asyncio.wait([taken.readings], timeout=_ANSWER_SECONDS)
         if not taken.readings.done():
             raise Unavailable(f"the driver has not given the readings of {uuid} in {_ANSWER_SECONDS:g} s")
@@ -124,18 +124,20 @@ class VitalsMonitor(Part):
         return min([FAST_SECONDS, *(wait for wait in waits if wait > 0)])
 
     async def _do_round(self) -> None:
-        news = {uuid: _news_of(record) for uuid, record in self._inventory.records.items()}
-        in_full = {uuid for uuid in news if self._read_at.get(uuid) != news[uuid]}
-        self._read_at = dict(news)
+        states = {uuid: _state_of(record) for uuid, record in self._inventory.records.items()}
+        in_full = {uuid for uuid in states if self._read_at.get(uuid) != states[uuid]}
+        self._read_at = dict(states)
 
         def read(uuid: str, driver: Driver) -> Vitals:
             return driver.vitals(uuid, only_fast=uuid not in in_full)
 
         session = self._monitor.session
-        reading = self._worker.call(lambda: {uuid: session.while_open(functools.partial(read, uuid)) for uuid in news})
+        reading = self._worker.call(
+            lambda: {uuid: session.while_open(functools.partial(read, uuid)) for uuid in states}
+        )
         await asyncio.wait([reading], timeout=HANG_SECONDS)
         if not reading.done():
-            await self._outlast_hang(reading)
+            await self._wait_out_hang(reading)
             return
         for uuid, vitals in reading.result().items():
             record = self._inventory.records.get(uuid)
@@ -143,29 +145,29 @@ class VitalsMonitor(Part):
                 self._read_at.pop(uuid, None)
                 continue
             now = Moment(self._clock.now(), self._clock.monotonic())
-            whole = vitals if uuid in in_full else _with_fast_ones(record.vitals, vitals)
+            whole = vitals if uuid in in_full else _with_fast_vitals(record.vitals, vitals)
             self._inventory.record_vitals(uuid, whole, self._rules, now)
 
-    async def _outlast_hang(self, reading: asyncio.Future[dict[str, Vitals | None]]) -> None:
+    async def _wait_out_hang(self, reading: asyncio.Future[dict[str, Vitals | None]]) -> None:
         self._is_hung = True
         problem = f"the driver has not given its vitals in {HANG_SECONDS:g} s, so they are not checked"
-        self._inventory.lose_vitals(HealthNote("VitalsUnreadable", problem))
+        self._inventory.mark_vitals_unknown(HealthNote("VitalsUnreadable", problem))
         await reading
         self._is_hung = False
         self.forget()
 
 
 def _rules_in(settings: Settings) -> dict[str, CheckRule]:
-    """Whoever has turned off all of the health checks of NVIDIA's plugin expects no GPU to be taken out by ours."""
+    """Returns each check's rule. Whoever turned off all Xid checks expects no check to take a GPU out by default."""
     may_fail = not XidPolicy(settings.disabled_xids, ()).disables_all
     return {name: settings.checks.of(name, may_fail_by_default=may_fail) for name in DEFAULT_RULES}
 
 
-def _news_of(record: GpuRecord) -> object:
+def _state_of(record: GpuRecord) -> object:
     return record.xids, record.reset_time, record.hardware, record.probe.answered, bool(record.releases)
 
 
-def _with_fast_ones(earlier: Vitals, fast: Vitals) -> Vitals:
+def _with_fast_vitals(earlier: Vitals, fast: Vitals) -> Vitals:
     vitals = Vitals()
     vitals.CopyFrom(earlier)
     for name in FAST_VITALS:

@@ -1,4 +1,4 @@
-"""Tells an Xid that is heard a second way from a second Xid."""
+"""Tells a new Xid from one that a second source reports again."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -9,49 +9,54 @@ from deviceapi.clock import Clock
 from deviceapi_server.driver.interface import NVML, XID_LINE, Xid
 
 SAME_WITHIN_SECONDS = 10.0
-_Likeness = tuple[str, int, int | None]
+_Identity = tuple[str, int, int | None]
 
 
 @dataclass
-class _Run:
+class _Burst:
+    """The recent reports of one Xid code on one device."""
+
     counts: Counter[str] = field(default_factory=Counter)
-    """By source."""
+    """How many each source has reported."""
     brought_a_fault: bool = False
 
 
 class XidTally:
-    """NVML's events carry no time or number to match a line by. So as many have happened as the fullest source says."""
+    """Counts recent Xids by source.
+
+    NVML and the kernel log report one Xid without an id, so the larger count is right.
+    """
 
     def __init__(self, clock: Clock) -> None:
-        self._runs: cachetools.TTLCache[_Likeness, _Run] = cachetools.TTLCache(
+        self._bursts: cachetools.TTLCache[_Identity, _Burst] = cachetools.TTLCache(
             4096, SAME_WITHIN_SECONDS, clock.monotonic
         )
 
     def is_new(self, xid: Xid, *, has_its_fault: bool) -> bool:
-        """One that comes after its fault has ended is news, however soon."""
-        run = self._runs.get(likeness(xid))
-        if run is None or (run.brought_a_fault and not has_its_fault):
-            self._runs.pop(likeness(xid), None)
+        """Whether no other source has reported this one. One that follows the end of its fault is new, however soon."""
+        burst = self._bursts.get(identity_of(xid))
+        if burst is None or (burst.brought_a_fault and not has_its_fault):
+            self._bursts.pop(identity_of(xid), None)
             return True
-        return run.counts[xid.source] == max(run.counts.values())
+        return burst.counts[xid.source] == max(burst.counts.values())
 
     def with_instance(self, line: Xid) -> Xid | None:
-        """A line that names no MIG instance, with that of an event which NVML has told of and the log has not."""
-        for (uuid, code, instance), run in self._runs.items():
-            if (uuid, code) == (line.uuid, line.code) and run.counts[NVML] > run.counts[XID_LINE]:
+        """Returns the line with the MIG instance of an NVML event that has no line yet, if there is such an event."""
+        for (uuid, code, instance), burst in self._bursts.items():
+            if (uuid, code) == (line.uuid, line.code) and burst.counts[NVML] > burst.counts[XID_LINE]:
                 return line._replace(gpu_instance_id=instance)
         return None
 
     def is_only_logged(self, line: Xid) -> bool:
-        """Whether NVML has just kept silent about one like it."""
-        run = self._runs.get(likeness(line))
-        return run is not None and run.counts[XID_LINE] > run.counts[NVML]
+        """Whether NVML sent no event for the last line like this one."""
+        burst = self._bursts.get(identity_of(line))
+        return burst is not None and burst.counts[XID_LINE] > burst.counts[NVML]
 
     def count(self, xid: Xid, *, has_its_fault: bool) -> None:
-        run = self._runs[likeness(xid)] = self._runs.get(likeness(xid)) or _Run()
-        run.counts[xid.source] += 1
-        run.brought_a_fault = has_its_fault
+        burst = self._bursts[identity_of(xid)] = self._bursts.get(identity_of(xid)) or _Burst()
+        burst.counts[xid.source] += 1
+        burst.brought_a_fault = has_its_fault
 
 
-def likeness(xid: Xid) -> _Likeness:
+def identity_of(xid: Xid) -> _Identity:
     return xid.uuid, xid.code, xid.gpu_instance_id

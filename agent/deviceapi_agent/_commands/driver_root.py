@@ -1,0 +1,49 @@
+"""Lets a command run the driver's own programs, which must match the kernel module and so cannot be in our image."""
+
+import shlex
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from deviceapi.internal.driver_roots import find_driver_root, find_program, path_in
+from deviceapi_agent._commands import mount_driver_root
+
+_CHROOT = "/usr/sbin/chroot"
+
+
+@dataclass(frozen=True)
+class DriverRoot:
+    """The folder in which the driver is installed.
+
+    It is looked up on each use, since a driver container can restart.
+    """
+
+    path: Path = Path("/")
+    host_root: Path | None = None
+    """Where the host's / is mounted, if the agent is in a container. `path` is then a path of the host."""
+
+    def mounted_for(self, command: str) -> str:
+        """Returns a shell command that runs this one with the driver's root at /driver-root."""
+        if self.host_root is None:
+            return command
+        on_host = find_driver_root(self.host_root, str(self.path))
+        variables = [f"DEVICE_API_HOST_ROOT={self.host_root}", f"NVIDIA_DRIVER_ROOT={on_host}"]
+        mounter = [sys.executable, "-m", mount_driver_root.__name__, str(path_in(self.host_root, on_host))]
+        return shlex.join(["exec", "env", *variables, *mounter, command])
+
+    def nvidia_smi(self) -> str:
+        """Returns the shell words that run the driver's nvidia-smi, inside `mounted_for`."""
+        if self.host_root is None:
+            return "nvidia-smi" if self.path == Path("/") else f"{_CHROOT} {shlex.quote(str(self.path))} nvidia-smi"
+        # A root with no /sys, such as GKE's, cannot be entered. The image's nvidia-smi runs the driver's in place.
+        root = mount_driver_root.MOUNT_POINT
+        return f"$(test -d {root}/sys && echo {_CHROOT} {root}) nvidia-smi"
+
+    def why_no_nvidia_smi(self) -> str:
+        """Returns an empty string unless it is known to be missing, as it is while a driver container restarts."""
+        if self.host_root is None:
+            return ""
+        on_host = find_driver_root(self.host_root, str(self.path))
+        if find_program(path_in(self.host_root, on_host), "nvidia-smi"):
+            return ""
+        return f"the driver root {on_host} has no nvidia-smi"

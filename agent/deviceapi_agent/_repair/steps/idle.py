@@ -1,0 +1,103 @@
+"""The idle step, which decides whether a repair begins."""
+
+from datetime import timedelta
+
+from deviceapi.conditions import find_condition
+from deviceapi.internal.fleet.needs import Need, Remedy, awaits_a_probe, resets_only_with_its_peers
+from deviceapi.internal.fleet.repairs import DRY_RUN, RATE_SPAN, WAITING, WAITING_FOR_IDLE
+from deviceapi.internal.fleet.summaries import some
+from deviceapi.internal.vocabulary import BURN_IN_READY
+from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus, client_finding_id
+from deviceapi_agent._repair.ledger import Draining, Idle, Testing
+from deviceapi_agent._repair.limits.fleet import NONE_TO_SPARE, waiting
+from deviceapi_agent._repair.policy import Mode
+from deviceapi_agent._repair.steps.context import SLOW_POLL_SECONDS, OtherRepairs, StepContext
+from deviceapi_agent._repair.steps.rebooting import RebootStep
+
+_MONITOR_GRACE = timedelta(minutes=10)
+"""How long a client has to lift its finding after the reset or reboot that it asked for."""
+
+
+class IdleStep:
+    """Begins a repair if the GPU needs one and the limits allow it, and otherwise says why not."""
+
+    def __init__(self, context: StepContext, reboot: RebootStep) -> None:
+        self._cluster = context.cluster
+        self._limits = context.limits
+        self._policy = context.policy
+        self._reboot = reboot
+
+    async def advance(
+        self, repair: GpuRepair, state: Idle, need: Need | None, others: OtherRepairs
+    ) -> RepairStatus | None:
+        ledger = repair.ledger
+        if ledger.owes_burn_in and (not repair.gpu.status.faults or self._policy.mode is not Mode.ON):
+            await repair.go_to(Testing(given_up=state.given_up))
+            return None
+        if need is None:
+            await repair.go_to(Idle(), answered=())
+            return None
+        if awaits_a_probe(repair.gpu):
+            return await self._reboot.wait_for_the_driver(repair, state, need)
+        if need.remedy is Remedy.PERSON:
+            return repair.needs_person(_why_a_person(repair, need), need)
+        if all(client_finding_id(cause) in ledger.answered for cause in need.causes):
+            return await self._wait_for_the_monitor(repair, need)
+        returned = ledger.attempts[-1].returned if ledger.attempts else None
+        if returned and self._cluster.now() - returned < RATE_SPAN:
+            await repair.fail(f"the GPU is faulty again within the hour: {need.describe()}")
+            return None
+        if why := state.given_up or self._why_give_up(repair, need):
+            await repair.update_state(given_up=why)
+            return repair.needs_person(why, need)
+        if self._policy.mode is Mode.DRY_RUN:
+            return RepairStatus(DRY_RUN, f"repair would {_plan(repair, need)}")
+        return await self._begin(repair, need, others)
+
+    async def _wait_for_the_monitor(self, repair: GpuRepair, need: Need) -> RepairStatus | None:
+        last = repair.ledger.attempts[-1]
+        seconds_left = ((last.returned or last.time) + _MONITOR_GRACE - self._cluster.now()).total_seconds()
+        if seconds_left > 0:
+            message = f"after its {last.remedy}, this has yet to be lifted: {need.describe()}"
+            return RepairStatus("AwaitingMonitor", message, seconds_left)
+        await repair.fail(f"the client that asked for the {last.remedy} has not lifted its verdict", gives_up=True)
+        return None
+
+    def _why_give_up(self, repair: GpuRepair, need: Need) -> str:
+        count = len(repair.ledger.recent_attempts(self._cluster.now()))
+        if count >= self._policy.max_attempts:
+            return f"it has had {count} attempt{'s' if count > 1 else ''} in 24 hours"
+        if need.remedy is Remedy.RESET and not self._policy.reset_command and resets_only_with_its_peers(repair.gpu):
+            return "before Ampere, a GPU can be reset only together with its NVLink peers"
+        return ""
+
+    async def _begin(self, repair: GpuRepair, need: Need, others: OtherRepairs) -> RepairStatus | None:
+        if not need.is_urgent and repair.is_held:
+            return RepairStatus(WAITING_FOR_IDLE, f"it is reset once no pod holds it. Cause: {need.describe()}")
+        if not (need.is_urgent or self._limits.brake.has_repairs_to_spare):
+            return RepairStatus(WAITING, NONE_TO_SPARE, SLOW_POLL_SECONDS)
+        if repair.ledger.unreported_failures:
+            return waiting("no repair starts until the cluster has counted its last failure")
+        number = repair.ledger.number + 1
+        name = repair.name_for_the_fleet(need.remedy, repair.gpu.status.boot_id, number)
+        if why := others.why_not(need.remedy) or await self._limits.why_not(new_repair=name, is_urgent=need.is_urgent):
+            return waiting(why)
+        await repair.go_to(Draining(remedy=need.remedy), number=number)
+        await repair.record_event("RepairStarted", f"repair {number} will {_plan(repair, need)}")
+        return None
+
+
+def _why_a_person(repair: GpuRepair, need: Need) -> str:
+    if find_condition(repair.gpu, BURN_IN_READY):
+        return "it has failed its burn-in"
+    return f"repair does not act on {need.action}{'' if need.is_urgent else ' for a warning'}"
+
+
+def _plan(repair: GpuRepair, need: Need) -> str:
+    pods = list(dict.fromkeys(f"{held.namespace}/{held.pod}" for held in need.victims(repair.gpu) if held.pod))
+    first = ""
+    if pods:
+        first = f"evict {some(pods)}, and "
+    elif repair.is_held:
+        first = "wait until it is idle, and "
+    return f"{first}{'reset it' if need.remedy is Remedy.RESET else 'ask for a reboot'}. Cause: {need.describe()}"

@@ -1,0 +1,59 @@
+"""The rebooting step, which asks another program to reboot the node, and waits for the driver afterwards."""
+
+from deviceapi.internal.fleet.needs import Need, Remedy, awaits_a_probe
+from deviceapi.internal.fleet.repairs import REBOOT_REQUESTED, WAITING
+from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
+from deviceapi_agent._repair.ledger import Idle, Rebooting
+from deviceapi_agent._repair.limits.fleet import waiting
+from deviceapi_agent._repair.policy import Mode
+from deviceapi_agent._repair.reboot_request import request_reboot
+from deviceapi_agent._repair.steps.context import SLOW_POLL_SECONDS, StepContext
+from deviceapi_agent._repair.steps.testing import begin_test_if_cured
+
+
+class RebootStep:
+    """Keeps the request for a reboot standing while it is needed and allowed. The agent itself never reboots."""
+
+    def __init__(self, context: StepContext) -> None:
+        self._cluster = context.cluster
+        self._limits = context.limits
+        self._policy = context.policy
+
+    async def begin(self, repair: GpuRepair, need: Need) -> None:
+        owes_burn_in = bool(self._policy.burn_in_command)
+        await repair.begin_attempt(Rebooting(), need, self._cluster.now(), owes_burn_in=owes_burn_in)
+
+    async def advance(self, repair: GpuRepair, state: Rebooting, need: Need | None) -> RepairStatus | None:
+        has_rebooted = repair.gpu.status.boot_id != repair.ledger.attempts[-1].boot_id
+        if has_rebooted and awaits_a_probe(repair.gpu):
+            return await self.wait_for_the_driver(repair, state, need)
+        if has_rebooted:
+            await begin_test_if_cured(repair)
+            return None
+        if need is None or need.remedy is not Remedy.REBOOT or self._policy.mode is not Mode.ON:
+            await repair.go_to(Idle(), answered=(), owes_burn_in=False)
+            return None
+        if why := self._limits.why_stopped():
+            await repair.go_to(Rebooting())
+            return RepairStatus(WAITING, f"its request for a reboot is withdrawn while {why}")
+        return await self._request(repair, state, need)
+
+    async def wait_for_the_driver(self, repair: GpuRepair, state: Idle | Rebooting, need: Need | None) -> RepairStatus:
+        """Waits for the first probe after a reboot, whether or not repair asked for that reboot."""
+        why = "the driver has not answered since the reboot"
+        if await repair.has_waited(state, self._policy.drain_timeout, self._cluster.now()):
+            return repair.needs_person(why, need)
+        return RepairStatus(WAITING, why, SLOW_POLL_SECONDS)
+
+    async def _request(self, repair: GpuRepair, state: Rebooting, need: Need) -> RepairStatus:
+        sentinel = self._policy.reboot_sentinel
+        try:
+            if not (self._limits.brake.is_followed or sentinel.is_file()):
+                return waiting("it asks for no reboot until it has heard that the brake is off")
+            request_reboot(sentinel)
+        except OSError as error:
+            return repair.needs_person(f"it cannot ask for a reboot: {error}", need, SLOW_POLL_SECONDS)
+        status = RepairStatus(REBOOT_REQUESTED, f"{sentinel.name} asks for a reboot. Cause: {need.describe()}")
+        if await repair.has_waited(state, self._policy.reboot_timeout, self._cluster.now(), passively=False):
+            status = repair.needs_person(f"nothing has acted on {sentinel.name}, and rebooted the node", need)
+        return status._replace(requeue_after=SLOW_POLL_SECONDS, wants_reboot=True)

@@ -1,0 +1,92 @@
+"""Works out from a GPU's findings what automatic repair does for it.
+
+The agent acts on this, and `describe` tells it.
+"""
+
+import enum
+from typing import NamedTuple
+
+from deviceapi.health import Action, Finding, Source, findings, recommended_action
+from deviceapi.internal.vocabulary import device_of
+from deviceapi.v1alpha1 import Allocation, Gpu
+
+_AMPERE = 8
+"""The major compute capability of the first GPUs that can be reset without their NVLink peers."""
+
+
+class Remedy(enum.StrEnum):
+    """What repair does about a recommended action."""
+
+    RESET = "reset"
+    REBOOT = "reboot"
+    PERSON = "person"
+
+
+_REMEDIES: dict[str, Remedy] = {
+    Action.COMPONENT_RESET: Remedy.RESET,
+    Action.RESTART_BM: Remedy.REBOOT,
+    Action.RESTART_VM: Remedy.REBOOT,
+}
+
+
+def remedy_for(action: str) -> Remedy:
+    return _REMEDIES.get(action, Remedy.PERSON)
+
+
+class Need(NamedTuple):
+    """The remedy that a GPU needs, with the findings that call for it."""
+
+    remedy: Remedy
+    action: str
+    causes: list[Finding]
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether a device is out of service. If not, all of the causes are warnings."""
+        return any(cause.is_out_of_service for cause in self.causes)
+
+    def describe(self) -> str:
+        return "; ".join(dict.fromkeys(str(cause)[:200] for cause in self.causes[:3]))
+
+    def victims(self, gpu: Gpu) -> list[Allocation]:
+        """Returns the holders that must be evicted. The others may finish their work, unless the node reboots."""
+        faulty = {cause.mig_uuid for cause in self.causes if cause.affects_running_pods}
+        if self.remedy is Remedy.REBOOT or "" in faulty:
+            return gpu.status.allocations
+        if faulty:  # A pod that holds the whole GPU also holds its faulty MIG device.
+            faulty.add(gpu.spec.uuid)
+        return [held for held in gpu.status.allocations if device_of(held) in faulty]
+
+
+def need_of(gpu: Gpu) -> Need | None:
+    """Returns None if no finding calls for action."""
+    causes = [finding for finding in findings(gpu) if finding.calls_for_action]
+    if not causes:
+        return None
+    action = recommended_action(gpu)
+    if urgent := [cause for cause in causes if cause.is_out_of_service]:
+        return Need(remedy_for(action), action or Action.NONE, urgent)
+    # A reboot ends the pods of healthy GPUs, so a warning never gets one.
+    return Need(Remedy.RESET if action == Action.COMPONENT_RESET else Remedy.PERSON, action, causes)
+
+
+def problems_left_by_a_reset(gpu: Gpu) -> str:
+    """Describes the server's own faults, and its warnings that a reset should have ended. Empty if there are none."""
+    left = (
+        finding
+        for finding in findings(gpu)
+        if finding.is_hardware_fault or (finding.source is Source.CHECK and finding.action == Action.COMPONENT_RESET)
+    )
+    return "; ".join(finding.message for finding in left)
+
+
+def awaits_a_probe(gpu: Gpu) -> bool:
+    """Whether all of its faults date from before a reboot. They stand until the driver answers again."""
+    return bool(gpu.status.faults) and all(fault.boot_id != gpu.status.boot_id for fault in gpu.status.faults)
+
+
+def resets_only_with_its_peers(gpu: Gpu) -> bool:
+    hardware = gpu.status.hardware
+    major = hardware.compute_capability.partition(".")[0]
+    has_nvlinks = bool(hardware.nvswitch_links) or any(link.nvlinks for link in hardware.links)
+    return has_nvlinks and major.isdecimal() and int(major) < _AMPERE

@@ -1,0 +1,65 @@
+"""Brings the objects that an earlier release stored up to date, as the database is read.
+
+Each step only fills in fields that the earlier release lacked. So the file keeps its format, and survives a rollback.
+"""
+
+from datetime import UTC
+from typing import Any
+
+from deviceapi.clock import Clock
+from deviceapi.health import Source
+from deviceapi.internal.vocabulary import SERVER_CONDITIONS, SERVER_WRITER
+from deviceapi.wire.device_v1alpha1 import AuxiliaryDevice, Gpu, GpuNode, GpuNodeStatus, GpuStatus
+from deviceapi_server.node.health import actions, signals, xids
+from deviceapi_server.node.health.checks import CHECK_REASONS
+from deviceapi_server.node.model.node_record import MAX_FAULTS
+
+UNKNOWN_WRITER = "unknown"
+
+
+def migrate(obj: Any, clock: Clock) -> None:
+    """Edits a stored object of any kind in place. It leaves one that is up to date as it is."""
+    if isinstance(obj, Gpu) and obj.status.discovered:
+        _classify_faults(obj.status)
+        _keep_the_clients_action_apart(obj.status)
+        _give_releases_monotonic_deadlines(obj.status, clock)
+        _name_the_writers(obj.status)
+    elif isinstance(obj, AuxiliaryDevice):
+        _name_the_writers(obj.status)
+    elif isinstance(obj, GpuNode) and not obj.status.boot_id:
+        _make_faults_of_fatal_sxids(obj.status)
+
+
+def _classify_faults(status: GpuStatus) -> None:
+    for fault in status.faults:
+        if not fault.source:
+            fault.source = Source.CHECK if fault.reason in CHECK_REASONS else Source.DRIVER
+            is_drain = fault.message.endswith(xids.DRAIN_THEN_RESET.description)
+            fault.spares_running_pods = is_drain or fault.xid == xids.RECOVERY_XID
+
+
+def _keep_the_clients_action_apart(status: GpuStatus) -> None:
+    """The first release kept a client's action in `recommended_action` alone, and only while there was no fault."""
+    if not status.faults and actions.recommended_action(status) != status.recommended_action:
+        status.client_action = status.recommended_action
+
+
+def _give_releases_monotonic_deadlines(status: GpuStatus, clock: Clock) -> None:
+    for release in status.releases:
+        if not (release.monotonic_deadline or release.ended):
+            seconds_left = (release.deadline.ToDatetime(UTC) - clock.now()).total_seconds()
+            release.monotonic_deadline = clock.monotonic() + seconds_left
+
+
+def _name_the_writers(status: Any) -> None:
+    for condition in status.conditions:
+        if not condition.writer:
+            condition.writer = SERVER_WRITER if condition.type in SERVER_CONDITIONS else UNKNOWN_WRITER
+
+
+def _make_faults_of_fatal_sxids(status: GpuNodeStatus) -> None:
+    status.boot_id = status.kernel_log.boot_id
+    for sxid in status.sxids:
+        for detection in signals.detect(signals.ON_SXID, sxid):
+            status.faults.append(detection.as_fault(status.boot_id, sxid.time.ToDatetime(UTC)))
+    del status.faults[MAX_FAULTS:]

@@ -1,0 +1,75 @@
+"""What the server knows of the hardware that belongs to no one GPU, such as the NVSwitches."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from deviceapi.health import gravest_action, node_findings
+from deviceapi.wire.device_v1alpha1 import GPU_NODE_KIND, GpuNode, GpuNodeStatus, SxidRecord
+from deviceapi_server.node.health import signals
+from deviceapi_server.node.health.faults import Faults
+from deviceapi_server.node.health.signals import Evidence
+from deviceapi_server.store.store import Store
+from deviceapi_server.system.parts import Statistic
+
+MAX_SXID_RECORDS = 128
+# One failure of a switch can log a fatal error for each of its links. The first few say enough.
+MAX_FAULTS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeRecord:
+    """The node's counterpart of a `GpuRecord`. It is immutable: the inventory replaces it."""
+
+    boot_id: str
+    faults: Faults
+    sxids: Mapping[tuple[str, int], SxidRecord]
+    """By the switch's PCI address and the code, with the most recent last."""
+
+    @classmethod
+    def from_stored(cls, stored: GpuNodeStatus, boot_id: str) -> "NodeRecord":
+        faults = [
+            fault
+            for fault in stored.faults
+            if fault.boot_id == boot_id or Evidence.REBOOT not in signals.ending_of(fault)
+        ]
+        sxids = {(sxid.pci_address, sxid.code): sxid for sxid in stored.sxids if stored.boot_id == boot_id}
+        return cls(boot_id=boot_id, faults=Faults.stored(faults), sxids=sxids)
+
+    def after_sxid(self, pci_address: str, code: int, line: str, now: datetime, *, is_fatal: bool) -> "NodeRecord":
+        sxids = dict(self.sxids)
+        earlier = sxids.pop((pci_address, code), SxidRecord())
+        sxid = SxidRecord(
+            pci_address=pci_address, code=code, fatal=earlier.fatal or is_fatal, count=earlier.count + 1, line=line
+        )
+        sxid.time.FromDatetime(now)
+        sxids[pci_address, code] = sxid
+        if len(sxids) > MAX_SXID_RECORDS:  # The oldest record goes, and a fatal one only if all are.
+            del sxids[min(sxids, key=lambda key: sxids[key].fatal)]
+        faults = self.faults
+        for detection in signals.detect(signals.ON_SXID, sxid):
+            if len(faults) < MAX_FAULTS:
+                faults = faults.with_report(detection.as_fault(self.boot_id, now))
+        return replace(self, sxids=sxids, faults=faults)
+
+    def status(self) -> GpuNodeStatus:
+        """Returns its part of the GpuNode's status."""
+        status = GpuNodeStatus(boot_id=self.boot_id, faults=self.faults, sxids=self.sxids.values())
+        status.recommended_action = gravest_action(node_findings(status))
+        return status
+
+    def problems(self) -> dict[str, str]:
+        fatal = [fault.message for fault in self.faults if fault.reason == signals.FATAL_SXID]
+        return {"nvswitch": f"fatal errors: {', '.join(fatal)}; drain the node and reboot it"} if fatal else {}
+
+    def statistics(self) -> Iterator[Statistic]:
+        counts: dict[tuple[str, ...], float] = {
+            (sxid.pci_address, str(sxid.code), str(sxid.fatal).lower()): sxid.count for sxid in self.sxids.values()
+        }
+        yield Statistic("nvswitch_sxids", "SXids since boot", ("pci_address", "sxid", "fatal"), counts, is_counter=True)
+
+
+def stored_node_status(store: Store) -> GpuNodeStatus:
+    """Returns the GpuNode's last stored status, under whichever name the node had."""
+    table = store.tables[GPU_NODE_KIND]
+    return GpuNode.FromString(next(reversed(table.objects.values()), b"")).status

@@ -1,0 +1,68 @@
+"""A job and repair agree on whose work must stop."""
+
+import asyncio
+
+import pytest
+
+from deviceapi_client.job import Unhealthy, this_pod
+from tests.support.helpers import condition, inside
+
+SLICE = "nvidia.com/mig-1g.5gb"
+
+
+@pytest.fixture
+def job_on(node, monkeypatch):
+    async def find(device):
+        monkeypatch.setenv("NVIDIA_VISIBLE_DEVICES", device)
+        return await asyncio.to_thread(this_pod, node.target)
+
+    return find
+
+
+async def is_told_to_stop(job, **options):
+    try:
+        await asyncio.to_thread(job.require_healthy, **options)
+    except Unhealthy:
+        return True
+    return False
+
+
+@pytest.mark.repair(profile="a100-mig", gpus=1)
+async def test_only_the_job_on_a_faulty_mig_device_is_told_to_stop(cluster, node, uuid, job_on):
+    faulty, sound, *_ = (mig.uuid for mig in (await cluster.gpu()).status.hardware.mig_devices)
+    await cluster.admit("victim", faulty, resource=SLICE)
+    await cluster.admit("neighbour", sound, resource=SLICE)
+    await node.inject_xid(uuid, 95, mig=0)
+    await cluster.let_pass(18)
+    assert (await cluster.step()).reason == "WaitingForIdle"
+    assert cluster.evicted == ["victim"]
+
+    assert await is_told_to_stop(await job_on(faulty))
+    neighbour = await job_on(sound)
+    assert not await is_told_to_stop(neighbour)
+    assert await is_told_to_stop(neighbour, cordons=True)
+
+
+async def test_a_job_that_the_driver_lets_finish_is_not_told_to_stop(cluster, node, uuid, job_on):
+    await cluster.admit("job", uuid)
+    inside(node).node.require_recovery(uuid, 4)
+    await node.inject_xid(uuid, 154)
+    await cluster.let_pass(18)
+    assert cluster.evicted == []
+    assert cluster.events("Pod") == []
+
+    job = await job_on(uuid)
+    assert not await is_told_to_stop(job)
+    assert await is_told_to_stop(job, cordons=True)
+
+
+async def test_a_cordon_that_asks_for_a_reset_lets_its_job_finish(cluster, gpus, uuid, job_on):
+    await cluster.admit("job", uuid)
+    await gpus.set_condition(uuid, condition("OperatorReady", False, recommended_action="COMPONENT_RESET"))
+    await cluster.let_pass(18)
+    assert cluster.evicted == []
+    assert not await is_told_to_stop(await job_on(uuid))
+
+    await cluster.end("job")
+    await cluster.let_pass(6)
+    assert cluster.resets() == [uuid]

@@ -1,0 +1,104 @@
+"""Objects that an earlier release stored gain the fields that it lacked."""
+
+import contextlib
+import sqlite3
+from datetime import timedelta
+
+import pytest
+
+from deviceapi.health import findings
+from deviceapi.v1alpha1 import ReleaseTerms
+from deviceapi.wire import device_v1alpha1 as wire
+from deviceapi_fake import FakeClock, FakeServer
+from tests.support.helpers import inside
+
+SXID = "nvidia-nvswitch2: SXid (PCI:0000:c4:00.0): 20034, Fatal, Link 28 LTSSM Fault Up"
+
+
+@pytest.fixture
+async def device_server(folder):
+    async with FakeServer(f"--datastore-endpoint=sqlite://{folder}/state.db", gpus=3, clock=FakeClock()) as server:
+        yield server
+
+
+@pytest.fixture
+def restart_after_editing(device_server, folder):
+    """Stops the server, edits each stored object of a kind, and starts it again."""
+
+    async def restart(kind, edit):
+        await device_server.settle()
+        await device_server.stop()
+        with contextlib.closing(sqlite3.connect(folder / "state.db")) as database, database:
+            rows = database.execute("SELECT name, data FROM objects WHERE resource = ?", [kind.resource]).fetchall()
+            assert rows
+            for name, data in rows:
+                obj = kind.message.FromString(data)
+                edit(obj.status)
+                update = "UPDATE objects SET data = ? WHERE resource = ? AND name = ?"
+                database.execute(update, [obj.SerializeToString(), kind.resource, name])
+        await device_server.start()
+        await device_server.settle()
+
+    return restart
+
+
+async def test_faults_gain_their_source_and_whether_they_spare_pods(device_server, gpus, restart_after_editing):
+    def without_new_fields(status):
+        for fault in status.faults:
+            fault.ClearField("source")
+            fault.ClearField("spares_running_pods")
+
+    async def all_findings():
+        return [findings(await gpus.get(uuid)) for uuid in device_server.gpus]
+
+    await device_server.inject_xid(0, 48)
+    inside(device_server).node.require_recovery(device_server.gpus[1], 4)
+    await device_server.inject_xid(1, 154)
+    await device_server.set_vitals(2, remap_failed=True)
+    before = await all_findings()
+    await restart_after_editing(wire.GPU_KIND, without_new_fields)
+    assert await all_findings() == before
+    assert [(found[0].source, found[0].affects_running_pods) for found in before] == [
+        ("driver", True),
+        ("driver", False),
+        ("check", True),
+    ]
+
+
+async def test_a_clients_action_gains_a_field_of_its_own(device_server, gpus, restart_after_editing):
+    def as_first_stored(status):
+        status.recommended_action = "RESTART_VM"
+
+    await restart_after_editing(wire.GPU_KIND, as_first_stored)
+    gpu = await gpus.get(device_server.gpus[0])
+    assert gpu.status.client_action == "RESTART_VM"
+    assert gpu.status.recommended_action == "RESTART_VM"
+
+
+async def test_an_open_release_keeps_its_deadline(device_server, device_kubelet, gpus, restart_after_editing):
+    def without_monotonic_deadline(status):
+        for release in status.releases:
+            release.ClearField("monotonic_deadline")
+
+    uuid = device_server.gpus[0]
+    await gpus.begin_release(uuid, ReleaseTerms(id="a", timeout=timedelta(minutes=10)))
+    await restart_after_editing(wire.GPU_KIND, without_monotonic_deadline)
+    await device_server.run_for(9 * 60)
+    assert not device_server.driver_is_open
+    await device_server.run_for(2 * 60)
+    assert (await gpus.get(uuid)).status.releases == []
+
+
+async def test_a_fatal_sxid_becomes_a_fault_of_the_node(device_server, device_clientset, restart_after_editing):
+    def without_node_record(status):
+        for field in ("faults", "boot_id", "recommended_action"):
+            status.ClearField(field)
+
+    await device_server.write_kernel_log(SXID)
+    await device_server.settle()
+    (before,) = (await device_clientset.device_v1alpha1.gpu_nodes.list()).items
+    await restart_after_editing(wire.GPU_NODE_KIND, without_node_record)
+    (after,) = (await device_clientset.device_v1alpha1.gpu_nodes.list()).items
+    assert len(after.status.faults) == 1
+    assert after.status.faults == before.status.faults
+    assert after.status.sxids == before.status.sxids
