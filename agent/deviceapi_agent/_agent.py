@@ -55,10 +55,10 @@ class Agent:
         config: tuple[Switch, str] | None = None,
         labels: bool = False,
         repair: Policy | None = None,
-        jobs: CommandRunner | None = None,
+        runner: CommandRunner | None = None,
     ) -> None:
         self._policy = repair or Policy()
-        self._commands = jobs or CommandRunner()
+        self._runner = runner or CommandRunner()
         self._has_metrics = bool(metrics_bind_address)
         self._node_name = node_name
         self._namespace = namespace
@@ -109,7 +109,7 @@ class Agent:
                 tasks.spawn(reflector.run(), "reflector")
             with self._metrics_of(repairer):
                 yield
-            await asyncio.gather(_report_shutdown(lease, condition), repairer.let_a_reset_end())
+            await asyncio.gather(_report_shutdown(lease, condition), repairer.wait_for_running_reset())
 
     def _add_node_controller(
         self,
@@ -160,7 +160,7 @@ class Agent:
         clientset = self.manager.clientset
         activity = "repair"
         gpus = clientset.device_v1alpha1.gpus
-        repairer = Repairer(local, caches, gpus, self._policy, jobs=self._commands, tell_pod=events.tell_pod)
+        repairer = Repairer(local, caches, gpus, self._policy, runner=self._runner, tell_pod=events.tell_pod)
 
         def enqueue(*_: object) -> None:
             controller.enqueue(self._node_key)

@@ -15,7 +15,7 @@ _PcieLevel = Literal["", "Board", "Switch", "Switches", "HostBridge", "NumaNode"
 
 
 class _Strict(msgspec.Struct, rename="camel", forbid_unknown_fields=True, omit_defaults=True):
-    """The base of each part. A field that is None gets a plausible value when the profile is loaded."""
+    """The base of a profile's sections. A field that is None gets a plausible value when the profile is loaded."""
 
 
 class MigProfile(_Strict, kw_only=True):
@@ -54,7 +54,7 @@ class GpuProfile(_Strict, kw_only=True):
     pcie_root: _Name | None = None
     numa_node: _Small | None = None
     pcie: list[_PcieLevel] = []
-    """The nearest thing that it shares with each GPU, by that GPU's index."""
+    """The closest PCIe ancestor that this GPU shares with each other GPU, by that GPU's index."""
     nvswitch_links: _Small = 0
     nvlinks: list[_Small] = []
     """The index of the GPU at the far end of each link."""

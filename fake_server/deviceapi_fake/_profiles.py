@@ -66,7 +66,7 @@ BUILT_IN: dict[str, tuple[Callable[[int], list[GpuProfile]], int]] = {
 
 
 def load_profile(profile: str, count: int | None, node_name: str) -> LoadedProfile:
-    """UUIDs follow from the node's name, so they outlive a restart and differ between nodes."""
+    """Loads a built-in profile or a file. UUIDs derive from the node's name, so they are stable and differ by node."""
     if count is not None and not 0 <= count <= MAX_GPUS:
         raise SetupError(f"--gpus: {count} is not between 0 and the limit of {MAX_GPUS}")
     if profile in BUILT_IN:
@@ -94,8 +94,8 @@ def _check(gpus: list[GpuProfile], uuids: list[str], hardware: list[Hardware]) -
     """Raises ValueError for what the format's types cannot rule out."""
     identities = {
         "uuid": uuids,
-        "pciAddress": [each.pci_address for each in hardware],
-        "minorNumber": [str(each.minor_number) for each in hardware],
+        "pciAddress": [gpu.pci_address for gpu in hardware],
+        "minorNumber": [str(gpu.minor_number) for gpu in hardware],
     }
     for field, values in identities.items():
         if repeated := [value for value, times in Counter(values).items() if times > 1]:

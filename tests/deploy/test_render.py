@@ -2,10 +2,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-import yaml
 
 from deviceapi.errors import Invalid
-from deviceapi_deploy._agent import Jobs
+from deviceapi_deploy._agent import Options as AgentOptions
 from deviceapi_deploy._platform import Known
 from deviceapi_deploy._policy import parse_policy
 from deviceapi_deploy._render import Choices, render
@@ -62,7 +61,6 @@ def test_the_chart_sets_only_variables_that_something_reads():
         *("DEVICE_API_FAKE_GPUS", "DEVICE_API_FAKE_PROFILE"),
         *("NVIDIA_DRIVER_CAPABILITIES", "NVIDIA_MIG_MONITOR_DEVICES", "NVIDIA_VISIBLE_DEVICES"),
     }
-    assert yaml.safe_load((chart / "Chart.yaml").read_text())["appVersion"] == version("node-device-api")
 
 
 @pytest.mark.parametrize("name", ["plugin.configs", "config", "state"])
@@ -112,7 +110,7 @@ def test_the_kubelets_root_moves_pod_resources_alone():
     ],
 )
 def test_repair_is_told_only_of_a_driver_root_that_it_would_not_find(sections, flags):
-    agent = pod_of(rendering(Choices(agent_jobs=Jobs(repairs=True)), **sections))["containers"][-1]
+    agent = pod_of(rendering(Choices(agent_options=AgentOptions(repairs=True)), **sections))["containers"][-1]
 
     assert [each for each in agent["args"] if each.startswith("--driver-root")] == flags
 
@@ -178,7 +176,7 @@ def test_a_limit_below_the_default_request_gets_no_request():
     ],
 )
 def test_the_agents_probes_follow_its_flags(flags, ports):
-    agent = pod_of(rendering(Choices(has_agent=True, agent_jobs=Jobs(flags=flags))))["containers"][-1]
+    agent = pod_of(rendering(Choices(has_agent=True, agent_options=AgentOptions(flags=flags))))["containers"][-1]
 
     assert [each["containerPort"] for each in agent.get("ports", ())] == ports
     assert ("livenessProbe" in agent) == bool(ports)
@@ -229,7 +227,8 @@ def test_nvidias_image_is_never_run_in_our_pod():
     nvidias = {"repository": "registry.example/nvidia", "image": "k8s-device-plugin", "version": "v0.18.0"}
     default, chosen = (rendering(Choices(image=image), devicePlugin=nvidias) for image in ("", "mine:1"))
 
-    assert {each["image"] for each in pod_of(default)["containers"]} == {"node-device-api:0.1.0"}
+    our_image = f"node-device-api:{version('node-device-api')}"
+    assert {each["image"] for each in pod_of(default)["containers"]} == {our_image}
     assert "--image" in default.warnings[0]
     assert {each["image"] for each in pod_of(chosen)["containers"]} == {"mine:1"}
     assert chosen.warnings == []

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import TypeVar
 
-from deviceapi.errors import Invalid, Unimplemented
+from deviceapi.errors import Unimplemented
 from deviceapi.internal.codec.names import check_qualified_name
 from deviceapi.internal.runtime.backoff import retry_on_conflict
 from deviceapi.keys import ObjectKey
@@ -17,6 +17,8 @@ _ATTEMPTS = 100
 
 
 class Finalizes(Client[T]):
+    """This mixin adds or removes one finalizer, and retries if another writer changes the object meanwhile."""
+
     async def add_finalizer(
         self,
         name: str | ObjectKey,
@@ -26,7 +28,7 @@ class Finalizes(Client[T]):
         uid: str = "",
         timeout: float | None = None,
     ) -> T:
-        """Keeps the object from going until this finalizer is removed. Raises `Invalid` if it is being deleted."""
+        """Blocks the object's deletion until this finalizer is removed. Raises `Invalid` if it is being deleted."""
         check_qualified_name(finalizer, "the finalizer")
         obj = await self._edit_finalizers(
             name, lambda old: list(dict.fromkeys([*old, finalizer])), resource_version, uid, timeout
@@ -44,7 +46,7 @@ class Finalizes(Client[T]):
         uid: str = "",
         timeout: float | None = None,
     ) -> T:
-        """An object that is being deleted goes with its last one. It is no error if it lacks this one."""
+        """Removes the finalizer, if the object has it. Removing the last one completes a pending deletion."""
         return await self._edit_finalizers(
             name, lambda old: [each for each in old if each != finalizer], resource_version, uid, timeout
         )
@@ -73,13 +75,8 @@ class Finalizes(Client[T]):
         return obj
 
     async def _write_finalizers(self, obj: T, timeout: float | None) -> T:
-        """A patch leaves the spec as it is stored, to the nanosecond."""
+        """Prefers a patch, because an update would rewrite the spec, and round its times to microseconds."""
         if "patch" not in self._kind.rpcs:
             return await self._write_object("update", obj, None, timeout)
         patch = json.dumps({"metadata": {"finalizers": obj.metadata.finalizers}})
-        try:
-            return await self._write_by_name("patch", obj.key, obj.metadata.resource_version, timeout, patch=patch)
-        except Invalid as error:
-            if 'no field named "finalizers"' in str(error):
-                raise Unimplemented("this server does not keep finalizers") from None
-            raise
+        return await self._write_by_name("patch", obj.key, obj.metadata.resource_version, timeout, patch=patch)

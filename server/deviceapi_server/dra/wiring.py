@@ -7,15 +7,17 @@ from deviceapi.clock import Clock
 from deviceapi_server.node.holders.tracker import HolderTracker
 from deviceapi_server.node.model.inventory import Inventory
 from deviceapi_server.node.provisioning.competing_plugins import CompetingPlugins
-from deviceapi_server.system.recorder import Recorder
+from deviceapi_server.system.parts import Recorder
 
 
 class Wiring(NamedTuple):
+    """The parts of the server that the DRA driver uses. It can be imported without the `kubernetes` extra."""
+
     inventory: Inventory
     holders: HolderTracker
     competing_plugins: CompetingPlugins
     recorder: Recorder
     clock: Clock
     boot_id: str
-    store_the_report: Callable[[], Awaitable[None]]
-    """Returns once the GpuNode, and with it the prepared claims, is on disk."""
+    save_gpu_node: Callable[[], Awaitable[None]]
+    """Writes the GpuNode, which holds the prepared claims, and returns once it is on disk."""

@@ -1,32 +1,49 @@
-"""What the wiring, the probes and the metrics know of each part of the server."""
+"""The interfaces through which the server runs its parts, and they report their problems and metrics."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 
 class Statistic(NamedTuple):
-    """One metric, as it stands now."""
+    """A snapshot of one metric."""
 
     name: str
     help: str
     labels: tuple[str, ...]
     values: Mapping[tuple[str, ...], float]
-    """By the labels' values."""
+    """The samples, keyed by their label values."""
     is_counter: bool = False
 
 
 class Part:
-    """A piece of the server. It overrides those of these that it has a use for."""
+    """A component that the server runs and monitors. Subclasses override only the methods that they need."""
 
     async def run(self) -> None:
-        """Works until it is cancelled. An error ends the server."""
+        """Runs until it is cancelled. An exception ends the server."""
 
     def problems(self) -> Mapping[str, str]:
-        """For each check that this part answers for, what is wrong and what to do. An empty text is a pass."""
+        """Returns this part's checks by name, each with what is wrong and what to do, or "" if it passes."""
         return {}
 
     async def before_statistics(self) -> None:
-        """Fetches what is worth knowing only for a scrape."""
+        """Fetches any data that only a metrics scrape needs."""
 
     def statistics(self) -> Iterable[Statistic]:
         return ()
+
+
+class Recorder:
+    """Counts calls, commits and allocations as they happen.
+
+    This base class records nothing. `PrometheusRecorder` overrides it, so prometheus_client is loaded only if metrics
+    are on.
+    """
+
+    def call(self, kind: str, verb: str, code: str, seconds: float | None) -> None:
+        """Records a finished Device API call. `seconds` is None for a watch, whose duration means nothing."""
+
+    def commit(self, seconds: float) -> None:
+        """Records a group of writes that reached the disk."""
+
+    def allocation(self, resource: str, code: str) -> None:
+        """Records an answer to the kubelet's Allocate."""
