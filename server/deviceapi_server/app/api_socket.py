@@ -8,11 +8,11 @@ from typing import Self
 
 import grpc
 
+from deviceapi.internal.runtime.log_once import LogOnce
 from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi_server.system.descriptors import retry_on_fd_exhaustion
 from deviceapi_server.system.errors import SetupError
 from deviceapi_server.system.sockets import Identity, claim, identity, listening
-from deviceapi_server.system.standing_warnings import StandingWarnings
 from deviceapi_server.system.triggers import Trigger
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class ApiSocket:
         self._bound: Identity | None = None
         self._trigger = Trigger()
         self._is_overrun = False
-        self._errors = StandingWarnings(log, "New clients cannot connect, since %s", logging.ERROR)
+        self._errors = LogOnce(log, "New clients cannot connect, since %s", logging.ERROR)
 
     @property
     def problem(self) -> str:

@@ -5,13 +5,13 @@ import functools
 import logging
 from pathlib import Path
 
+from deviceapi.internal.runtime.log_once import LogOnce
 from deviceapi_server.config.load import Configuration, Sources, load, resolve_setting
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.node.model.view import NodeView
 from deviceapi_server.system.errors import NoDriver, SetupError
 from deviceapi_server.system.folders import replace_file
 from deviceapi_server.system.parts import Part
-from deviceapi_server.system.standing_warnings import StandingWarnings
 from deviceapi_server.system.triggers import Trigger
 from deviceapi_server.system.worker import Worker
 
@@ -129,7 +129,7 @@ class ConfigKeeper(Part):
             self.trigger.fire()
 
     async def run(self) -> None:
-        warnings = StandingWarnings(log)
+        warnings = LogOnce(log)
         with Worker("config") as worker:
             while True:
                 await self.trigger.wait(_SAVE_SECONDS)

@@ -13,6 +13,7 @@ from deviceapi.errors import Invalid
 from deviceapi.internal.codec.descriptors import is_repeated, map_value
 from deviceapi.internal.codec.documents import read_documents
 from deviceapi.internal.codec.kind_sets import load_kinds
+from deviceapi.internal.runtime.log_once import LogOnce
 from deviceapi.internal.runtime.text import printable
 from deviceapi.keys import DEFAULT_NAMESPACE
 from deviceapi.runtime import Kind
@@ -23,7 +24,6 @@ from deviceapi_server.api.pacer import Pacer
 from deviceapi_server.api.validation import check_readable
 from deviceapi_server.store.store import Store
 from deviceapi_server.system.parts import Part
-from deviceapi_server.system.standing_warnings import StandingWarnings
 from deviceapi_server.system.triggers import Trigger
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class DescriptorFolder(Part):
         self.trigger = Trigger()
         self._files: dict[str, _File] = {}
         self._served: dict[str, list[Kind]] = {}
-        self._errors = StandingWarnings(log, "--kind-descriptors: %s", logging.ERROR)
+        self._errors = LogOnce(log, "--kind-descriptors: %s", logging.ERROR)
 
     def problems(self) -> dict[str, str]:
         return {"kinds": self._errors.text[:2048]}

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from deviceapi.errors import FailedPrecondition, Invalid, Unavailable
 from deviceapi.internal.cluster.connection import Cluster
+from deviceapi.internal.runtime.log_once import LogOnce
 from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.internal.vocabulary import SERVER_WRITER
 from deviceapi.wire.device_v1alpha1 import OfferedResource, PreparedClaim
@@ -28,7 +29,6 @@ from deviceapi_server.node.kinds.gpu_node import Offered
 from deviceapi_server.node.model.view import NodeView
 from deviceapi_server.node.provisioning.competing_plugins import describe_competitor, is_dra_driver
 from deviceapi_server.system.parts import Part, Statistic
-from deviceapi_server.system.standing_warnings import StandingWarnings
 from deviceapi_server.system.triggers import Trigger
 from deviceapi_server.system.worker import Worker
 
@@ -58,7 +58,7 @@ class DraDriver(Part):
         self.slices: Slices | None = None
         self._preparer: Preparer | None = None
         self._pools: Pools | None = None
-        self._login_errors = StandingWarnings(log, level=logging.ERROR)
+        self._login_errors = LogOnce(log, level=logging.ERROR)
         self.trigger = Trigger()
         self.sweep = Trigger(wiring.clock)
         self.listing = Trigger(wiring.clock)

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
+from deviceapi.internal.runtime.log_once import LogOnce
 from deviceapi_server.dra.service import DraService
 from deviceapi_server.node.model.claims import DRIVER
 from deviceapi_server.node.provisioning.competing_plugins import CompetingPlugins
 from deviceapi_server.system.errors import SetupError
 from deviceapi_server.system.sockets import Identity, identity, is_served, listening
-from deviceapi_server.system.standing_warnings import StandingWarnings
 from deviceapi_server.system.triggers import Trigger
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class Endpoint:
         self._competing_plugins = competing_plugins
         self._may_serve = may_serve
         self.trigger = Trigger()
-        self._warnings = StandingWarnings(log)
+        self._warnings = LogOnce(log)
         self._registered_by: Identity | None = None
         service.on_registration = self._remember_kubelet
 

@@ -6,11 +6,11 @@ import logging
 from collections.abc import Iterable
 
 from deviceapi.errors import FailedPrecondition, Unavailable
+from deviceapi.internal.runtime.log_once import LogOnce
 from deviceapi.wire.device_v1alpha1 import PreparedClaim
 from deviceapi_server.dra import specs
 from deviceapi_server.dra.wiring import Wiring
 from deviceapi_server.node.model.claims import Claimed
-from deviceapi_server.system.standing_warnings import StandingWarnings
 from deviceapi_server.system.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class Records:
         self._worker = worker
         self.by_uid = {claim.uid: claim for claim in earlier}
         self.unrecorded_admins: set[Claimed] = set()
-        self._warnings = StandingWarnings(log)
+        self._warnings = LogOnce(log)
         self._update_holders()
 
     async def add(self, claim: PreparedClaim) -> None:

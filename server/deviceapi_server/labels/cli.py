@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from deviceapi.errors import ApiError, Conflict, DeadlineExceeded, Unavailable
+from deviceapi.internal.runtime.log_once import LogOnce
 from deviceapi.internal.runtime.text import printable
 from deviceapi_server.config.load import Sources
 from deviceapi_server.config.settings import Settings
@@ -20,7 +21,6 @@ from deviceapi_server.labels.settings import LABEL_OPTIONS, LabelSettings, read_
 from deviceapi_server.node.model.assignments import is_excluded
 from deviceapi_server.system.errors import NoDriver, SetupError
 from deviceapi_server.system.folders import replace_file
-from deviceapi_server.system.standing_warnings import StandingWarnings
 from deviceapi_server.tools.discovery import DiscoveredGpus, discover_in_subprocess
 from deviceapi_server.tools.tool import Tool
 
@@ -80,7 +80,7 @@ class _LabelWriter:
     def __init__(self, settings: Settings, label_settings: LabelSettings) -> None:
         self._settings = settings
         self.label_settings = label_settings
-        self._warnings = StandingWarnings(log)
+        self._warnings = LogOnce(log)
         self._timestamp = {} if label_settings.no_timestamp else {"nvidia.com/gfd.timestamp": str(int(time.time()))}
         self.file = (
             Path(label_settings.output_file)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from deviceapi.internal.runtime.log_once import LogOnce
 from deviceapi.internal.runtime.text import printable
 from deviceapi_server.config.load import Sources
 from deviceapi_server.config.settings import Settings
@@ -17,7 +18,6 @@ from deviceapi_server.mps.daemon import Daemon, daemons_for, stop_all
 from deviceapi_server.mps.modes import ComputeModes
 from deviceapi_server.mps.programs import Failure
 from deviceapi_server.system.errors import SetupError
-from deviceapi_server.system.standing_warnings import StandingWarnings
 from deviceapi_server.tools.discovery import discover_in_subprocess
 from deviceapi_server.tools.tool import Stopped, Tool
 
@@ -43,7 +43,7 @@ class Supervisor:
         self._sources = sources
         self._root = root
         self._modes = ComputeModes(root)
-        self._warnings = StandingWarnings(log)
+        self._warnings = LogOnce(log)
         self._running: dict[Path, Daemon] = {}
         """The daemons by folder. One is added before it starts, so that it is stopped even if its start fails."""
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 
+from deviceapi.internal.runtime.log_once import LogOnce
 from deviceapi.internal.runtime.tasks import TaskScope, stop_task
 from deviceapi_server.node.kinds.gpu_node import Offered
 from deviceapi_server.node.model.allocatable import Allocatable
@@ -16,7 +17,6 @@ from deviceapi_server.plugin.resource import OnAllocate, Resource
 from deviceapi_server.system.descriptors import retry_on_fd_exhaustion
 from deviceapi_server.system.errors import SetupError
 from deviceapi_server.system.parts import Part, Recorder
-from deviceapi_server.system.standing_warnings import StandingWarnings
 from deviceapi_server.system.triggers import Trigger
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class DevicePlugin(Part):
         self.resources: dict[str, Resource] = {}
         self.endpoints: dict[str, Endpoint] = {}
         self._offers: dict[str, Offer] = {}
-        self._warnings = StandingWarnings(log)
+        self._warnings = LogOnce(log)
         self._offer_error = ""
         self._must_register = False
         inventory.subscribe(self._on_view_change)

@@ -7,6 +7,7 @@ from pathlib import Path
 import grpc
 
 from deviceapi.internal.runtime.backoff import Backoff
+from deviceapi.internal.runtime.log_once import LogOnce
 from deviceapi.internal.runtime.tasks import uninterrupted
 from deviceapi_server.node.provisioning.competing_plugins import CompetingPlugins
 from deviceapi_server.plugin import mps
@@ -17,7 +18,6 @@ from deviceapi_server.plugin.service import PluginService
 from deviceapi_server.system.errors import SetupError
 from deviceapi_server.system.parts import Recorder
 from deviceapi_server.system.sockets import Identity, identity, is_served, listening
-from deviceapi_server.system.standing_warnings import StandingWarnings
 from deviceapi_server.system.triggers import Trigger
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Endpoint:
         self._first_socket_number = int(resource.settings.own_plugin_sockets)
         self._socket_number = self._first_socket_number
         self.service = self._new_service()
-        self._warnings = StandingWarnings(log)
+        self._warnings = LogOnce(log)
         self._waits_for_mps = False
 
     @property

@@ -5,9 +5,9 @@ import logging
 import os
 import subprocess
 
+from deviceapi.internal.runtime.log_once import LogOnce
 from deviceapi.wire.device_plugin_v1beta1 import Grant
 from deviceapi_server.config.settings import Settings
-from deviceapi_server.system.standing_warnings import StandingWarnings
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def grant(grant: Grant, settings: Settings, resource: str) -> None:
 
 async def wait_for_daemon(resource: str) -> None:
     """Returns once the resource's daemon answers. A container that started earlier would get the whole GPU."""
-    warnings = StandingWarnings(log)
+    warnings = LogOnce(log)
     while problem := await _probe_daemon(resource):
         warnings.update([f"{resource} is not offered until its MPS control daemon answers: {problem}"])
         await asyncio.sleep(_RETRY_SECONDS)

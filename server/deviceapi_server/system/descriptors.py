@@ -6,7 +6,7 @@ import logging
 import resource
 from collections.abc import Awaitable, Callable
 
-from deviceapi_server.system.standing_warnings import StandingWarnings
+from deviceapi.internal.runtime.log_once import LogOnce
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def connections_per_socket() -> int:
 
 async def retry_on_fd_exhaustion(run: Callable[[], Awaitable[None]]) -> None:
     """Calls `run`, and retries for as long as it fails because the process or the machine is out of descriptors."""
-    warnings = StandingWarnings(log)
+    warnings = LogOnce(log)
     while True:
         try:
             return await run()

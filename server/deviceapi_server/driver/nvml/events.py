@@ -8,9 +8,9 @@ import time
 
 import pynvml as nvml
 
+from deviceapi.internal.runtime.log_once import LogOnce
 from deviceapi_server.driver.interface import DriverError, Xid
 from deviceapi_server.driver.nvml.calls import Handle, best_effort, translated
-from deviceapi_server.system.standing_warnings import StandingWarnings
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class XidEvents:
 
     def __init__(self) -> None:
         self._subscribed: dict[str, Handle] = {}
-        self._warnings: dict[str, StandingWarnings] = {}
+        self._warnings: dict[str, LogOnce] = {}
         self._paused_until: dict[str, float] = {}
         # Maps handles to UUIDs, because an event carries only a handle, and a failed GPU no longer reports its UUID.
         self._uuids: dict[int | None, str] = {}
@@ -56,7 +56,7 @@ class XidEvents:
                 nvml.nvmlDeviceRegisterEvents(handle, supported & (_XID | _UNAVAILABLE | _RECOVERY_ACTION), self._set)
                 self._subscribed[uuid] = handle
         except nvml.NVMLError as error:
-            warnings = self._warnings.setdefault(uuid, StandingWarnings(log))
+            warnings = self._warnings.setdefault(uuid, LogOnce(log))
             warnings.update([f"NVML does not report the Xids of {uuid}: {error}"])
             # NVML documents that this error leaves the set in an undefined state.
             if error.value == nvml.NVML_ERROR_UNKNOWN:

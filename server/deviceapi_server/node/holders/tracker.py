@@ -11,6 +11,7 @@ from datetime import UTC
 from typing import NamedTuple
 
 from deviceapi.clock import Clock
+from deviceapi.internal.runtime.log_once import LogOnce
 from deviceapi.wire.device_v1alpha1 import Allocation, PreparedClaim
 from deviceapi.wire.pod_resources_v1 import PodList
 from deviceapi_server.api.pacer import Pacer
@@ -24,7 +25,6 @@ from deviceapi_server.node.model.inventory import Inventory
 from deviceapi_server.node.model.view import NodeView
 from deviceapi_server.system.parts import Part
 from deviceapi_server.system.sockets import Identity
-from deviceapi_server.system.standing_warnings import StandingWarnings
 from deviceapi_server.system.triggers import Trigger
 
 log = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ class HolderTracker(Part):
         self._pending: dict[str, _Pending] = {}
         self._refreshing = asyncio.Lock()
         self._pacer = Pacer()
-        self._warnings = StandingWarnings(log, "The GPUs' holders are unknown: %s")
+        self._warnings = LogOnce(log, "The GPUs' holders are unknown: %s")
         self._claims: Sequence[PreparedClaim] = ()
         self._admins: set[Claimed] = set()
         self.listed_claims: frozenset[Claimed] | None = None

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from deviceapi.internal.runtime.log_once import LogOnce
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.files.interface import NodeFiles
 from deviceapi_server.driver.files.specs import specs_on_disk
@@ -18,7 +19,6 @@ from deviceapi_server.node.provisioning.cdi import has_every_spec, write_specs
 from deviceapi_server.node.provisioning.competing_plugins import CompetingPlugins, describe_competitor
 from deviceapi_server.system.errors import SetupError
 from deviceapi_server.system.parts import Part, Statistic
-from deviceapi_server.system.standing_warnings import StandingWarnings
 from deviceapi_server.system.triggers import Trigger
 from deviceapi_server.system.worker import Worker
 
@@ -54,7 +54,7 @@ class Provisioner(Part):
         self._check_fit = check_fit
         self.trigger = Trigger()
         self._renewing = asyncio.Lock()
-        self._warnings = StandingWarnings(log)
+        self._warnings = LogOnce(log)
         self._has_fitted = False
         self._files_have_changed: Callable[[], bool] = lambda: True
         inventory.subscribe(self._on_view_change)
