@@ -12,7 +12,7 @@ check-gpu: $(VENV)/base.done
 
 # More workers than two cores, since many tests wait for a process.
 test: $(VENV)/test.done
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 4 --dist worksteal
 
 test-e2e: $(VENV)/test.done
 	$(BIN)/pytest -m e2e

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import gc
 import tempfile
 from pathlib import Path
 
@@ -58,3 +59,8 @@ async def loop_errors():
     asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
     yield
     assert errors == []
+
+
+def pytest_collection_finish():
+    """Modules and collected tests last for the whole run, so the garbage collector need not scan them again."""
+    gc.freeze()

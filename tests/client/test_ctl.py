@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import io
 import json
 import pty
@@ -8,6 +9,7 @@ from datetime import timedelta
 import pytest
 import yaml
 
+from tests.support.commands import call_ctl
 from tests.support.helpers import condition, plain_gpu, ready
 from tests.support.processes import BIN, environment, refusal, run_async
 
@@ -16,8 +18,9 @@ pytestmark = pytest.mark.device_server(gpus=2)
 
 @pytest.fixture
 def ctl(device_server):
-    async def ctl(*arguments, code=0, **options):
-        done = await run_async("device-ctl", *arguments, NVIDIA_DEVICE_API_TARGET=device_server.target, **options)
+    async def ctl(*arguments, code=0, as_process=False, **options):
+        start = functools.partial(run_async, "device-ctl") if as_process else call_ctl
+        done = await start(*arguments, NVIDIA_DEVICE_API_TARGET=device_server.target, **options)
         assert done.returncode == code, done.stderr
         return done
 
@@ -125,7 +128,9 @@ async def test_release_runs_a_command_and_only_its_success_counts_as_a_reset(ctl
     await ctl("release", "0", "--", "sh", "-c", "exit 42", code=42)
     assert "cannot run" in refusal(await ctl("release", "0", "--", "/no/such", code=1))
     assert ready(await gpus.get(name)).reason == "XidError"
-    done = await ctl("release", "0", "--", "sh", "-c", f'{BIN}/device-ctl get gpu "$GPU_UUID" 1 --no-headers')
+    done = await ctl(
+        "release", "0", "--", "sh", "-c", f'{BIN}/device-ctl get gpu "$GPU_UUID" 1 --no-headers', as_process=True
+    )
     assert "the driver is released" in done.stdout
     assert ready(await gpus.get(name)).status == "True"
 
@@ -255,7 +260,7 @@ async def test_delete_takes_off_only_the_finalizers_that_are_named(ctl, gpus):
 async def test_delete_waits_for_finalizers_and_names_them(ctl, device_server, gpus, processes):
     await gpus.create(plain_gpu("a"))
     await gpus.add_finalizer("a", "example.com/drain")
-    timed_out = await run_async("device-ctl", "--target", device_server.target, "delete", "gpu/a", "--timeout=0.05")
+    timed_out = await call_ctl("--target", device_server.target, "delete", "gpu/a", "--timeout=0.05")
     assert timed_out.returncode > 0
     assert "gpu/a still waits for example.com/drain" in timed_out.stderr
     assert (await ctl("delete", "gpu/a", "--no-wait")).stdout == ""

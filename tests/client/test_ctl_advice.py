@@ -5,8 +5,8 @@ import pytest
 from deviceapi.v1alpha1 import Condition
 from deviceapi_client._ctl.output.advice import action_with_advice
 from deviceapi_fake import FakeCluster
+from tests.support.commands import call_ctl
 from tests.support.helpers import plain_gpu, ready
-from tests.support.processes import run_async
 
 pytestmark = pytest.mark.device_server(gpus=1)
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.device_server(gpus=1)
 @pytest.fixture
 def ctl(device_server):
     async def ctl(*arguments):
-        done = await run_async("device-ctl", *arguments, NVIDIA_DEVICE_API_TARGET=device_server.target)
+        done = await call_ctl(*arguments, NVIDIA_DEVICE_API_TARGET=device_server.target)
         assert done.returncode == 0, done.stderr
         return done.stdout
 
@@ -166,7 +166,7 @@ async def test_it_says_when_clear_would_remove_the_gpu(advice, device_server):
 
 async def test_clear_warns_that_it_reboots_nothing(device_server):
     await device_server.inject_xid(0, 79)
-    done = await run_async("device-ctl", "--target", device_server.target, "clear", "0")
+    done = await call_ctl("--target", device_server.target, "clear", "0")
     assert done.returncode == 0
     assert ("needed RESTART_BM, which clear does not do" in done.stderr) is True
 

@@ -18,6 +18,7 @@ from deviceapi.manifests import from_manifest, to_manifest
 from deviceapi.v1alpha1 import ObjectMeta
 from deviceapi_client import Clientset, InformerFactory, Manager, ObjectKey
 from deviceapi_fake import FakeClientset, FakeServer
+from tests.support.commands import call
 from tests.support.helpers import condition, statuses, until
 from tests.support.processes import BIN, ROOT, refusal, run, run_async
 
@@ -219,7 +220,7 @@ def test_the_generated_code_passes_strict_mypy_and_ruff(project, spinning):
 
 def test_check_fails_on_stale_output_and_a_file_of_ones_own_is_never_overwritten(tmp_path):
     def generate(*flags):
-        return run("device-codegen", *sorted(tmp_path.glob("*.proto")), "--out", "widgets", *flags, cwd=tmp_path)
+        return call("device-codegen", *sorted(tmp_path.glob("*.proto")), "--out", "widgets", *flags, cwd=tmp_path)
 
     (proto := tmp_path / "widget.proto").write_text(PROTO.read_text())
     generate()
@@ -255,7 +256,7 @@ def test_check_fails_on_stale_output_and_a_file_of_ones_own_is_never_overwritten
 def test_what_cannot_be_generated_is_refused_with_its_file_and_line(tmp_path, old, new, cause):
     text = PROTO.read_text()
     (tmp_path / "widget.proto").write_text(text.replace(old, new))
-    done = run("device-codegen", "widget.proto", "--out", "widgets", cwd=tmp_path)
+    done = call("device-codegen", "widget.proto", "--out", "widgets", cwd=tmp_path)
     line = text[: text.index(old)].count("\n") + 1
     assert f"widget.proto:{line}:" in refusal(done)
     assert cause in done.stderr
@@ -294,7 +295,7 @@ async def test_a_cluster_refuses_a_kind_of_ones_own_and_a_finalizer_at_once(devi
 
 def test_a_file_saved_as_utf_16_is_refused_in_one_line(tmp_path):
     (tmp_path / "widget.proto").write_text(PROTO.read_text(), "utf-16")
-    assert "save it as UTF-8" in refusal(run("device-codegen", "widget.proto", "--out", "widgets", cwd=tmp_path))
+    assert "save it as UTF-8" in refusal(call("device-codegen", "widget.proto", "--out", "widgets", cwd=tmp_path))
 
 
 async def test_the_manuals_manifest_fits_its_kind(tmp_path):

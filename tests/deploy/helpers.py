@@ -1,8 +1,8 @@
-import subprocess
-import sys
 from pathlib import Path
 
 import yaml
+
+from tests.support.commands import call
 
 POLICY = Path(__file__).with_name("cluster-policy.yaml")
 
@@ -16,10 +16,8 @@ def sample_policy(**sections):
 
 
 def device_deploy(*arguments, input=b""):
-    command = [Path(sys.executable).with_name("device-deploy"), *arguments]
-    done = subprocess.run(command, input=input, capture_output=True, timeout=60)
-    assert b"Traceback" not in done.stderr
-    return done.returncode, done.stdout.decode(), done.stderr.decode()
+    done = call("device-deploy", *arguments, input=input)
+    return done.returncode, done.stdout, done.stderr
 
 
 def by_name(items):

@@ -9,6 +9,7 @@ import yaml
 from deviceapi.errors import Invalid
 from deviceapi_deploy._models import read_object
 from tests.deploy.helpers import POLICY, device_deploy, sample_policy, variables
+from tests.support.processes import run
 
 TEXT = POLICY.read_text(encoding="utf-8")
 AS_LIST = {"apiVersion": "v1", "kind": "List", "items": [sample_policy()]}
@@ -44,7 +45,9 @@ def test_a_file_must_hold_one_policy(tmp_path, text, message):
 
 def test_render_gives_the_same_bytes_from_a_file_and_from_reordered_input():
     policy = sample_policy(devicePlugin={"imagePullSecrets": ["b", "a"]}, daemonsets={"labels": {"z": "1", "a": "2"}})
-    first = device_deploy("render", "--cluster-policy", "-", input=json.dumps(policy).encode())
+    # Another process has another hash seed, and so would order a set differently.
+    done = run("device-deploy", "render", "--cluster-policy", "-", input=json.dumps(policy))
+    first = done.returncode, done.stdout, done.stderr
     second = device_deploy("render", "--cluster-policy", "-", input=yaml.safe_dump(policy).encode())
 
     assert first == second

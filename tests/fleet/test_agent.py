@@ -10,6 +10,7 @@ from deviceapi_agent._agent import Agent
 from deviceapi_client import InformerFactory, Manager
 from deviceapi_fake import FakeCluster
 from deviceapi_fake._cluster_store import Key
+from tests.support.commands import call
 from tests.support.helpers import condition, ready, until
 from tests.support.processes import refusal, run
 
@@ -275,7 +276,7 @@ async def test_the_command_switches_the_config_and_stops_gracefully(cluster, nod
 @pytest.mark.parametrize("namespace", ["GPUs", "a/b", "caf\udce9"])
 def test_the_command_refuses_what_no_namespace_is_called(folder, namespace):
     flags = f"--namespace={namespace}", f"--kubeconfig={folder}/none", f"--target={folder}/none"
-    done = run("device-agent", "--node-name=a", *flags)
+    done = call("device-agent", "--node-name=a", *flags)
     assert done.returncode == 2
     assert ("must be a DNS label" in done.stderr) is True
 

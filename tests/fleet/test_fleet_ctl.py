@@ -5,15 +5,15 @@ import pytest
 from deviceapi.errors import Invalid
 from deviceapi_client import Clientset
 from deviceapi_fake import FakeCluster
+from tests.support.commands import call, call_ctl
 from tests.support.helpers import ready
-from tests.support.processes import run, run_async
 from tests.support.real_cluster import works
 
 
 @pytest.fixture
 def ctl(cluster):
     async def ctl(*arguments, code=0):
-        done = await run_async("device-ctl", "--cluster", *arguments, KUBECONFIG=cluster.kubeconfig)
+        done = await call_ctl("--cluster", *arguments, KUBECONFIG=cluster.kubeconfig)
         assert done.returncode == code, done.stderr
         return done.stdout + done.stderr
 
@@ -58,7 +58,7 @@ async def test_a_cordon_from_afar_is_obeyed_watched_and_told(ctl, cluster, local
     ],
 )
 def test_wrong_usage_is_named(arguments, message, folder):
-    assert message in run("device-ctl", *arguments, KUBECONFIG=f"{folder}/none").stderr
+    assert message in call("device-ctl", *arguments, KUBECONFIG=f"{folder}/none").stderr
 
 
 @pytest.mark.parametrize(("no_proxy", "is_reached"), [("example.com, 127.0.0.0/8", True), ("10.96.0.0/12", False)])

@@ -13,8 +13,8 @@ from deviceapi.clock import Clock
 from deviceapi.internal.cluster.connection import STRATEGIC_MERGE, Cluster
 from deviceapi_client import Clientset, InformerFactory
 from deviceapi_deploy import _agent as manifests
+from tests.support.commands import call_ctl
 from tests.support.helpers import condition, ready, unhealthy, until
-from tests.support.processes import run_async
 from tests.support.real_cluster import ACCOUNT, GPU_NODES, GPUS, LEASES, NAMESPACE, path_of, works
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(300)]
@@ -228,7 +228,7 @@ async def test_an_agent_can_take_a_turn_and_trip_the_brake_but_not_act_for_anoth
     await cluster.apply(binding | {"roleRef": role, "subjects": subjects})
     kubeconfig = await cluster.kubeconfig_of("on-call", "on-call")
     for verb, told in (("resume", "It was tripped: why"), ("pause", "is paused"), ("status", "2 off")):
-        done = await run_async("device-ctl", "--kubeconfig", kubeconfig, "repair", verb)
+        done = await call_ctl("--kubeconfig", kubeconfig, "repair", verb)
         assert told in done.stdout, done.stderr
 
 

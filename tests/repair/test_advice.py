@@ -4,14 +4,14 @@ import re
 
 import pytest
 
+from tests.support.commands import call_ctl
 from tests.support.helpers import ready
-from tests.support.processes import run_async
 
 
 @pytest.fixture
 def ctl(cluster):
     async def ctl(*arguments):
-        done = await run_async("device-ctl", "--kubeconfig", cluster.kubeconfig, *arguments)
+        done = await call_ctl("--kubeconfig", cluster.kubeconfig, *arguments)
         assert not done.stderr
         return done.stdout
 

@@ -16,8 +16,9 @@ from deviceapi.v1alpha1 import Gpu
 from deviceapi_agent._commands.driver_root import DriverRoot
 from deviceapi_agent._commands.reset import processes_using, reset_command
 from deviceapi_agent._commands.runner import CommandRunner
+from tests.support.commands import call
 from tests.support.helpers import ready, until
-from tests.support.processes import environment, run
+from tests.support.processes import environment
 
 
 @pytest.fixture
@@ -134,6 +135,6 @@ def test_a_real_process_that_has_the_gpu_open_is_named(folder):
     "flag", ["--max-attempts=0", "--drain-timeout=soon", "--reset-timeout=0", "--reset-timeout=2d"]
 )
 def test_a_bad_flag_is_refused_by_its_name(flag):
-    done = run("device-agent", "--node-name=a", "--namespace=b", "--repair", flag)
+    done = call("device-agent", "--node-name=a", "--namespace=b", "--repair", flag)
     assert done.returncode == 2
     assert (flag.partition("=")[0] in done.stderr) is True
