@@ -22,6 +22,7 @@ from deviceapi.internal.vocabulary import (
     DEGRADED,
     NVML_READY,
     READY,
+    REBOOT,
     RELEASED,
     REPAIR_READY,
     decides_readiness,
@@ -165,7 +166,7 @@ def findings(obj: HasStatus, *, device: str = "") -> list[Finding]:
 
 
 def recommended_action(obj: HasStatus) -> str:
-    """Returns the object's recommended action or, if it has only warnings, the gravest of theirs."""
+    """Returns the object's recommended action or, if only warnings call for one, the gravest of theirs."""
     actionable = [finding for finding in findings(obj) if finding.calls_for_action]
     if actionable and not any(finding.is_out_of_service for finding in actionable):
         return gravest_action(actionable)
@@ -202,6 +203,8 @@ def gpu_findings(status: Any) -> list[Finding]:
     ]
     found += _of_readiness_conditions(status)
     found += _of_closed_gates(status)
+    if status.releases:
+        found.append(_of_release(status))
     if status.client_action not in ("", Action.NONE):
         found.append(_of_client_action(status.client_action, found))
     found += _of_warning_conditions(status)
@@ -250,8 +253,7 @@ def _of_readiness_conditions(status: Any) -> Iterator[Finding]:
     if not deciding:
         yield _not_reported(Scope.GPU)
     for condition in deciding:
-        # On a Gpu that the server has not discovered, as on NVIDIA's server, every condition is a client's.
-        source = _source_of(condition) if status.discovered else Source.CLIENT
+        source = _source_of(condition, is_discovered=status.discovered)
         if condition.status == "True" or source is None:
             continue
         if condition.status == "False":
@@ -265,15 +267,31 @@ _JUDGES = (Source.CLIENT, Source.BURN_IN)
 _SOURCES = {CDI_READY: Source.CDI, REPAIR_READY: Source.REPAIR, BURN_IN_READY: Source.BURN_IN}
 
 
-def _source_of(condition: Any) -> Source | None:
+def _source_of(condition: Any, *, is_discovered: bool) -> Source | None:
     """Returns None for a condition that only repeats other findings."""
+    if is_cordon(condition.type):
+        return Source.CORDON
+    if not is_discovered:  # On such a Gpu, as on NVIDIA's server, every condition is a client's.
+        return Source.CLIENT
     if condition.type == READY:
         return None
     if condition.type != NVML_READY:
-        return Source.CORDON if is_cordon(condition.type) else _SOURCES.get(condition.type, Source.CLIENT)
-    if condition.status != "False":
-        return Source.DRIVER
-    return Source.RELEASE if condition.reason == RELEASED else None
+        return _SOURCES.get(condition.type, Source.CLIENT)
+    return None if condition.status == "False" else Source.DRIVER
+
+
+def _of_release(status: Any) -> Finding:
+    """Only a forced release can find pods on the GPU, and the reset that follows ends their work."""
+    driver = next((condition for condition in status.conditions if condition.type == NVML_READY), None)
+    return Finding(
+        source=Source.RELEASE,
+        severity=Severity.HOLD,
+        reason=RELEASED,
+        message="the driver is released for this GPU",
+        affects_running_pods=True,
+        condition=NVML_READY,
+        since=_time_of(driver, "last_transition_time") if driver else None,
+    )
 
 
 def _of_closed_gates(status: Any) -> Iterator[Finding]:
@@ -324,8 +342,7 @@ def _of_condition(condition: Any, source: Source, severity: Severity, scope: Sco
         reason=condition.reason or condition.type,
         message=condition.message,
         action=condition.recommended_action,
-        # Only a forced release can find pods on the GPU, and the reset that follows ends their work.
-        affects_running_pods=severity is Severity.FAULT or source is Source.RELEASE,
+        affects_running_pods=severity is Severity.FAULT or (source is Source.REPAIR and condition.detail == REBOOT),
         condition=condition.type,
         since=_time_of(condition, "last_transition_time"),
     )

@@ -72,7 +72,7 @@ excludeGpus: [] # Indexes, UUIDs or PCI addresses of GPUs to monitor and not off
 perGpuResources: null # True honours the config files' resources, and rename and devices under sharing.
 auxiliaryResources: [] # Any of gds, gdrcopy and mofed, to give only to pods that request nvidia.com/NAME.
 readinessGates: [] # Conditions that must be True before a GPU is in service.
-kernelLog: false # Also hear Xids and SXids in /dev/kmsg. Only a privileged container may open it, so it becomes one.
+kernelLog: false # Also receive Xids and SXids in /dev/kmsg. Only a privileged container may open it, so it becomes one.
 socketGroup: null # The number of the group that may write through the main socket. If null, only root's.
 readOnlySocket: true
 shareApiWithPods: false # Mounts the read-only socket into every container that gets a GPU.

@@ -150,3 +150,25 @@ async def test_a_fatal_switch_error_is_a_fault_of_the_node_until_a_reboot(device
     node = await the_node()
     assert node.status.faults == []
     assert node.status.recommended_action == ""
+
+
+async def test_a_forced_release_affects_the_pods_that_a_fault_would_spare(device_server, gpus, uuid):
+    inside(device_server).node.require_recovery(uuid, 4)
+    await device_server.inject_xid(uuid, 154)
+    async with gpus.released(uuid, force=True):
+        assert (Source.RELEASE, Severity.HOLD, True) in rulings(await gpus.get(uuid))
+
+
+@pytest.mark.parametrize(("advice", "affects_pods"), [(2, True), (4, False)], ids=["a reboot", "a drain"])
+async def test_advice_that_cannot_be_read_spares_no_pod_until_it_is(device_server, gpus, uuid, advice, affects_pods):
+    async with gpus.released(device_server.gpus[1], force=True):
+        inside(device_server).node.require_recovery(uuid, advice)
+        await device_server.inject_xid(uuid, 154)
+        assert (Source.DRIVER, Severity.FAULT, True) in rulings(await gpus.get(uuid))
+    await device_server.settle()
+    assert set(rulings(await gpus.get(uuid))) == {(Source.DRIVER, Severity.FAULT, affects_pods)}
+
+
+def test_a_cordon_is_a_hold_on_a_gpu_that_was_not_discovered_too():
+    gpu = plain_gpu("nvidias", conditions=[condition("OperatorReady", False), condition("NVMLReady", False)])
+    assert rulings(gpu) == [(Source.CLIENT, Severity.FAULT, True), (Source.CORDON, Severity.HOLD, False)]

@@ -8,8 +8,8 @@ from deviceapi.internal.fleet import repairs
 from deviceapi.internal.vocabulary import REPAIR_READY
 from deviceapi_agent._repair.policy import Mode
 from deviceapi_client import Interceptor
+from tests.support.commands import call_ctl
 from tests.support.helpers import ready, statuses, unhealthy, until
-from tests.support.processes import run_async
 from tests.support.repair_cluster import BURN_IN
 
 IN_SERVICE = {"Ready": "True", "NVMLReady": "True"}
@@ -305,7 +305,7 @@ async def test_turning_repair_off_lifts_its_hold_and_leaves_the_fault(cluster, n
 
 async def test_device_ctl_shows_pauses_resumes_and_retries(cluster, node, uuid):
     async def ctl(*arguments, code=0):
-        done = await run_async("device-ctl", "--cluster", *arguments, KUBECONFIG=cluster.kubeconfig)
+        done = await call_ctl("--cluster", *arguments, KUBECONFIG=cluster.kubeconfig)
         assert done.returncode == code, done.stderr
         await cluster.settle()
         return " ".join((done.stdout + done.stderr).split())
@@ -320,7 +320,7 @@ async def test_device_ctl_shows_pauses_resumes_and_retries(cluster, node, uuid):
     assert "warn repair paused: upgrade" in await ctl("doctor", code=1)
     assert "It was paused: upgrade" in await ctl("repair", "resume")
     report = await ctl("repair", "status", code=1)
-    assert "Repair: running Nodes: 1 on Last hour: repairs 2, failures 2 Turns: -" in report
+    assert "Repair: running Nodes: 1 on Last hour: repairs 2, failures 2 Slots: -" in report
     assert "node-0 0 NeedsPerson it has had 2 attempts" in report
     assert f"instead: device-ctl --cluster --node node-0 repair retry {uuid}" in await ctl("describe", "gpu", uuid)
     cluster.incurable.clear()

@@ -66,3 +66,13 @@ async def test_a_cordon_that_asks_for_a_reset_lets_its_job_finish(cluster, gpus,
     await cluster.end("job")
     await cluster.let_pass(6)
     assert cluster.resets() == [uuid]
+
+
+async def test_a_job_that_repair_evicts_for_a_reboot_is_told_first(cluster, gpus, uuid, job_on):
+    await cluster.admit("job", uuid)
+    await gpus.set_condition(uuid, condition("OperatorReady", False, recommended_action="RESTART_BM"))
+    await cluster.settle()
+    assert cluster.evicted == []
+    assert await is_told_to_stop(await job_on(uuid))
+    await cluster.let_pass(12)
+    assert cluster.evicted == ["job"]

@@ -51,6 +51,7 @@ def test_each_state_of_format_1_is_migrated_whole(fields, state):
         unreported_failures=("0/1",),
     )
     assert json.loads(migrated.encoded())["format"] == 2
+    assert not isinstance(json.loads(migrated.encoded())["step"], str)  # So that a reader of format 1 refuses it.
     assert read(migrated.encoded()) == migrated
 
 
@@ -67,7 +68,7 @@ def test_a_gpu_with_no_annotation_is_idle():
         '{"step": "dancing"}',
         '{"waiting_since": "noon"}',
         '{"owes_burn_in": true}',
-        '{"format": 2, "state": {"step": "rebooting"}}',
+        '{"format": 2, "step": {"name": "rebooting"}}',
         json.dumps(HISTORY | {"step": "resetting", "job": "../../etc/passwd"}),
     ],
 )

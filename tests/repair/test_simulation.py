@@ -15,7 +15,7 @@ from deviceapi_fake import AdmissionError
 from tests.support.helpers import inside, ready
 from tests.support.repair_cluster import BURN_IN, RepairCluster
 
-TURNS, REPAIRS_PER_HOUR, FAILURES_PER_HOUR = 6, 30, 12
+SLOTS, REPAIRS_PER_HOUR, FAILURES_PER_HOUR = 6, 30, 12
 ROUND_SECONDS = 30
 
 
@@ -119,7 +119,7 @@ def most_at_once(runs):
 )
 async def test_fifty_nodes_keep_every_budget_and_end_in_service_or_with_a_person(seed, loop_errors):
     limits = {"max_repairs_per_hour": REPAIRS_PER_HOUR, "max_failures_per_hour": FAILURES_PER_HOUR}
-    async with RestlessCluster(nodes=50, burn_in_command=BURN_IN, max_concurrent_repairs=TURNS, **limits) as cluster:
+    async with RestlessCluster(nodes=50, burn_in_command=BURN_IN, max_concurrent_repairs=SLOTS, **limits) as cluster:
         world = World(cluster, seed)
         await world.start_pods(50)
         for number in range(10):
@@ -148,7 +148,7 @@ async def test_fifty_nodes_keep_every_budget_and_end_in_service_or_with_a_person
     assert not [run for run in resets if run.had_the_driver_open]
     assert not [gpu for gpu in gpus if gpu.status.releases or (gpu.status.faults and ready(gpu).status != "False")]
     assert max((Counter(run.gpu for run in resets) + world.reboots).values()) == 2
-    assert 1 < most_at_once(cluster.runs) <= TURNS
+    assert 1 < most_at_once(cluster.runs) <= SLOTS
     for node in {run.node for run in cluster.runs}:
         assert most_at_once([run for run in cluster.runs if run.node == node]) <= 1
     brakes = [change.new for change in cluster.store.history if change.key.name == repairs.BRAKE]

@@ -10,7 +10,7 @@ from deviceapi.health import findings
 from deviceapi.v1alpha1 import ReleaseTerms
 from deviceapi.wire import device_v1alpha1 as wire
 from deviceapi_fake import FakeClock, FakeServer
-from tests.support.helpers import inside
+from tests.support.helpers import condition, inside
 
 SXID = "nvidia-nvswitch2: SXid (PCI:0000:c4:00.0): 20034, Fatal, Link 28 LTSSM Fault Up"
 
@@ -102,3 +102,14 @@ async def test_a_fatal_sxid_becomes_a_fault_of_the_node(device_server, device_cl
     assert len(after.status.faults) == 1
     assert after.status.faults == before.status.faults
     assert after.status.sxids == before.status.sxids
+
+
+async def test_a_conditions_action_is_not_taken_for_a_clients(device_server, gpus, restart_after_editing):
+    def with_the_other_winner_of_a_tie(status):
+        status.recommended_action = "CONTACT_SUPPORT" if status.recommended_action else ""
+
+    uuid = device_server.gpus[0]
+    await gpus.set_condition(uuid, condition("OperatorReady", False, recommended_action="CONTACT_SUPPORT"))
+    await gpus.set_condition(uuid, condition("DiagReady", False, recommended_action="RUN_FIELDDIAG"))
+    await restart_after_editing(wire.GPU_KIND, with_the_other_winner_of_a_tie)
+    assert (await gpus.get(uuid)).status.client_action == ""

@@ -12,10 +12,20 @@ from deviceapi.health import Finding, Source
 from deviceapi.internal.fleet.needs import Need, Remedy, need_of
 from deviceapi.internal.fleet.repairs import NEEDS_PERSON, PROGRESS
 from deviceapi.internal.runtime.text import cut_to_bytes, printable
-from deviceapi.internal.vocabulary import REPAIR_READY
+from deviceapi.internal.vocabulary import REBOOT, REPAIR_READY
 from deviceapi.v1alpha1 import Condition, Gpu
 from deviceapi_agent._commands.burn_in import may_be_held
-from deviceapi_agent._repair.ledger import ANNOTATION, Attempt, Draining, Idle, State, Wait, WaitingState, ledger_of
+from deviceapi_agent._repair.ledger import (
+    ANNOTATION,
+    Attempt,
+    Draining,
+    Idle,
+    Rebooting,
+    State,
+    Wait,
+    WaitingState,
+    ledger_of,
+)
 from deviceapi_client import GpuClient
 
 log = logging.getLogger("device-agent")
@@ -112,6 +122,9 @@ class GpuRepair:
     async def keep_out_of_service_if_due(self) -> None:
         if self._must_stay_out_of_service():
             hold = Condition(type=REPAIR_READY, status="False", reason="UnderRepair", message="it is being repaired")
+            state = self.ledger.state
+            if isinstance(state, Rebooting) or (isinstance(state, Draining) and state.remedy is Remedy.REBOOT):
+                hold.detail = REBOOT
             await self.set_condition(hold)
 
     async def show(self, status: RepairStatus | None) -> None:

@@ -24,7 +24,7 @@ class Wait(msgspec.Struct, frozen=True, omit_defaults=True):
     """Whether repair can do nothing to end the wait, as with pods that it may not evict."""
 
 
-class _State(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, tag_field="step", tag=str.lower):
+class _State(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, tag_field="name", tag=str.lower):
     pass
 
 
@@ -90,7 +90,8 @@ class Attempt(msgspec.Struct, frozen=True, omit_defaults=True):
 class Ledger(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="format", tag=2):
     """A repair's current state, and the history that outlasts each state."""
 
-    state: State = Idle()
+    state: State = msgspec.field(default=Idle(), name="step")
+    """Format 1 has a string under this key. So after a rollback, an agent gives up rather than misread the state."""
     number: int = 0
     """How many repairs have begun. It tells their events apart, and keeps the fleet from counting one twice."""
     attempts: tuple[Attempt, ...] = ()
@@ -134,7 +135,7 @@ def _migrate_format_1(fields: dict[str, Any]) -> dict[str, Any]:
     """Format 1 has no number, and keeps the fields of all states side by side. Each state now picks out its own."""
     since = fields.get("waiting_since")
     state = {
-        "step": fields.get("step", "idle"),
+        "name": fields.get("step", "idle"),
         "wait": since and {"since": since, "is_passive": fields.get("is_waiting_passively", False)},
         "given_up": fields.get("given_up", ""),
         "timed_out_on": fields.get("given_up", ""),
@@ -143,4 +144,4 @@ def _migrate_format_1(fields: dict[str, Any]) -> dict[str, Any]:
         "faults_digest": fields.get("faults_at_reset", ""),
         "killed_runs": fields.get("lost_burn_ins", 0),
     }
-    return fields | {"state": state}
+    return fields | {"step": state}

@@ -11,7 +11,7 @@ import cachetools
 
 from deviceapi.errors import AlreadyExists, Forbidden, Invalid, NotFound
 from deviceapi.health import Severity, Source, findings
-from deviceapi.internal.cluster.connection import Document
+from deviceapi.internal.cluster.connection import Document, NamespaceTerminating
 from deviceapi.internal.fleet.mirrors import EVENT_DETAILS, EVENT_SOURCE, gpu_name
 from deviceapi.internal.fleet.repairs import NEEDS_PERSON, PROGRESS, WAITING
 from deviceapi.internal.vocabulary import DEGRADED, NVML_READY, READY, REPAIR_READY, device_of, is_cordon
@@ -154,11 +154,8 @@ class Events:
         try:
             await cluster.request("POST", path, document)
             self._tokens -= 1
-        except (AlreadyExists, NotFound):
+        except (AlreadyExists, NamespaceTerminating, NotFound):
             pass
-        except Forbidden as error:
-            if "being terminated" not in str(error):  # A namespace that is being deleted accepts no new objects.
-                raise
 
     async def _uid_of_the_pod(self, about: Document) -> str | None:
         """Looks up the uid of a pod on this node.

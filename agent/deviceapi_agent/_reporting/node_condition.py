@@ -55,11 +55,14 @@ class NodeCondition:
 
 def _sum_up(gpus: Sequence[Gpu], node: GpuNode | None) -> tuple[str, str, str]:
     """Returns the condition's status, reason and message."""
+    of_the_node = findings(node) if node else []
+    if faults := [finding for finding in of_the_node if finding.is_hardware_fault]:
+        return "False", faults[0].reason, "; ".join(fault.message for fault in faults)
     if out_of_service := [gpu for gpu in gpus if any(finding.is_out_of_service for finding in findings(gpu))]:
         return "False", "GpuOutOfService", _describe(out_of_service)
-    for finding in findings(node) if node else ():
+    for finding in of_the_node:
         # The other checks are about the server, and say nothing of the hardware.
-        if finding.is_hardware_fault or finding.condition == GPU_COUNT_READY:
+        if finding.condition == GPU_COUNT_READY:
             return "False", finding.reason, finding.message
     if not gpus:
         return "Unknown", "NoGpus", "the server has found no GPU"

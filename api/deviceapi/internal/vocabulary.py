@@ -19,6 +19,8 @@ SERVER_CONDITIONS = (READY, NVML_READY, CDI_READY, DEGRADED, OFFERED)
 """The server owns these on a discovered GPU, so no setting may name one."""
 REPAIR_READY = "device.nvidia.com/RepairReady"
 """While False, it keeps the whole GPU out of service until its repair is over."""
+REBOOT = "Reboot"
+"""The `detail` of RepairReady while repair ends all of the GPU's pods for a reboot."""
 BURN_IN_READY = "device.nvidia.com/BurnInReady"
 """It is there, and False, only after a burn-in has failed."""
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from deviceapi.health import gpu_findings
 from deviceapi.internal.vocabulary import (
     DEGRADED,
     DRIVER_RELEASED,
@@ -55,7 +56,8 @@ def of_gpu(old: GpuStatus, new: GpuStatus, writer: str) -> Iterator[EventDraft]:
     yield from _faults_and_xids(_lacking_in(old.faults, new.faults), this_boot, new)
     for before, after in _changed_conditions(old.conditions, new.conditions):
         if not _follows_from_the_rest(before, after):
-            yield _of_condition(before, after, writer)
+            is_bad = after is not None and any(finding.condition == after.type for finding in gpu_findings(new))
+            yield _of_condition(before, after, writer, is_bad=is_bad)
 
 
 def of_node(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[EventDraft]:
@@ -70,15 +72,18 @@ def of_node(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[EventDraft]:
             yield EventDraft("Sxid", record.line, CRITICAL if record.fatal else WARNING, xid=record.code, times=count)
     for earlier, later in _changed_conditions(old.conditions, new.conditions):
         # Ready only sums up the checks. A check that passes appears and vanishes with its subject, which is no event.
-        is_failing = any(each and each.status != "True" for each in (earlier, later))
-        if is_failing and _type_of(earlier, later) != READY:
-            yield _of_condition(earlier, later, SERVER_WRITER)
+        if (_is_failing(earlier) or _is_failing(later)) and _type_of(earlier, later) != READY:
+            yield _of_condition(earlier, later, SERVER_WRITER, is_bad=_is_failing(later))
 
 
 def of_auxiliary(old: Any, new: Any) -> Iterator[EventDraft]:
     for before, after in _changed_conditions(old.conditions, new.conditions):
         if before:
-            yield _of_condition(before, after, SERVER_WRITER)
+            yield _of_condition(before, after, SERVER_WRITER, is_bad=_is_failing(after))
+
+
+def _is_failing(check: Condition | None) -> bool:
+    return check is not None and check.status != "True"
 
 
 def _releases(old: GpuStatus, new: GpuStatus) -> Iterator[EventDraft]:
@@ -153,7 +158,7 @@ def _follows_from_the_rest(before: Condition | None, after: Condition | None) ->
     return not (now == "Unknown" or (was, now) == ("Unknown", "True"))
 
 
-def _of_condition(before: Condition | None, after: Condition | None, writer: str) -> EventDraft:
+def _of_condition(before: Condition | None, after: Condition | None, writer: str, *, is_bad: bool) -> EventDraft:
     type = _type_of(before, after)
     both = [each for each in (before, after) if each]
     is_a_clients = writer != SERVER_WRITER or any(
@@ -163,7 +168,6 @@ def _of_condition(before: Condition | None, after: Condition | None, writer: str
     if after is None:
         was = "".join(f"{each.status} ({each.reason})" if each.reason else each.status for each in both)
         return EventDraft("ConditionRemoved", f"{type} is removed; it was {was}", INFO, writer, origin, type)
-    is_bad = after.status != "True" if type.endswith(READY) else type == DEGRADED
     message = f"{type} is {after.status}" + (f": {after.message}" if after.message else "")
     return EventDraft(after.reason or "ConditionChanged", message, WARNING if is_bad else INFO, writer, origin, type)
 

@@ -54,7 +54,7 @@ class FleetLimits:
         async def ask() -> str:
             await self.brake.read()
             if not (self.brake.stops or await self._slot.take(seconds)):
-                return "other nodes have all of the fleet's turns"
+                return "other nodes hold all of the fleet's repair slots"
             if new_repair and not await self.brake.count(
                 REPAIRS, f"{self._node}/{new_repair}", only_if_spare=not is_urgent
             ):
@@ -67,7 +67,7 @@ class FleetLimits:
         """Counts a failed repair against the hourly limit, and returns whether the cluster took the write."""
         return not await self._ask(lambda: self.brake.count(FAILURES, f"{self._node}/{name}"))
 
-    async def keep_turn(self, seconds: float) -> None:
+    async def renew_slot(self, seconds: float) -> None:
         """Renews the slot while a command runs. A refusal is ignored, since the command goes on regardless."""
         if self._is_on:
             await self._ask_unless_backing_off(lambda: self._slot.take(seconds))

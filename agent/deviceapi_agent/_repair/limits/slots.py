@@ -1,7 +1,6 @@
 """A fleet-wide semaphore, which limits how many nodes repair at once.
 
-Each slot is a Lease, so the slot of a node that dies becomes free when the Lease expires. `device-ctl` and the
-docs call a slot a turn.
+Each slot is a Lease, so the slot of a node that dies becomes free when the Lease expires.
 """
 
 import contextlib
@@ -10,7 +9,7 @@ import math
 from deviceapi.errors import AlreadyExists, Conflict, NotFound
 from deviceapi.internal.cluster.connection import Document
 from deviceapi.internal.cluster.leases import LeaseClient, holder_of
-from deviceapi.internal.fleet.repairs import BRAKE, TURN_LABEL
+from deviceapi.internal.fleet.repairs import BRAKE, SLOT_LABEL
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 
 _SLOT_SECONDS = 120
@@ -38,7 +37,7 @@ class RepairSlot:
         is_fresh = now - self._renewed_at < _RENEWAL_SECONDS
         if self._held and is_fresh and self._held["spec"]["leaseDurationSeconds"] == seconds:
             return True
-        leases = await self._leases.with_label(TURN_LABEL)
+        leases = await self._leases.with_label(SLOT_LABEL)
         holders = {name: holder_of(leases.get(name, {}), self._cluster.now()) for name in self._names}
         own = [name for name, holder in holders.items() if holder == self._node]
         free = [name for name, holder in holders.items() if not holder]
@@ -61,5 +60,5 @@ class RepairSlot:
     async def _write(self, name: str, found: Document | None, seconds: int) -> Document:
         spec = self._leases.spec_for(self._node, seconds)
         if found is None:
-            return await self._leases.create(name, {"metadata": {"labels": {TURN_LABEL: "true"}}, "spec": spec})
+            return await self._leases.create(name, {"metadata": {"labels": {SLOT_LABEL: "true"}}, "spec": spec})
         return await self._leases.patch(name, {"spec": spec}, found["metadata"]["resourceVersion"])

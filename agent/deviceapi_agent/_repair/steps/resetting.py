@@ -59,7 +59,7 @@ class ResetStep:
         command_id = state.command_id
         outcome = self._runner.outcome(command_id)
         if outcome.is_running:
-            await self._limits.keep_turn(self._policy.reset_timeout)
+            await self._limits.renew_slot(self._policy.reset_timeout)
             return RepairStatus(RESETTING, "the driver is released, and the reset runs", POLL_SECONDS, is_busy=True)
         # Look for the cause of a failure now, since more processes may open the GPU once the release has ended.
         users = await self._describe_users(repair, with_driver_daemons=True) if outcome.code else ""

@@ -37,7 +37,7 @@ class TestStep:
         if state.command_id:
             outcome = self._runner.outcome(state.command_id)
             if outcome.is_running:
-                await self._limits.keep_turn(0)
+                await self._limits.renew_slot(0)
                 return RepairStatus("BurningIn", "the burn-in runs", POLL_SECONDS, is_busy=True)
             await self._judge(repair, state, outcome)
             self._runner.forget(state.command_id)

@@ -20,7 +20,15 @@ from kubernetes import config as blocking_config
 from kubernetes.aio import client, config
 
 from deviceapi.clock import Clock
-from deviceapi.errors import AlreadyExists, ApiError, DeadlineExceeded, FailedPrecondition, Invalid, Unavailable
+from deviceapi.errors import (
+    AlreadyExists,
+    ApiError,
+    DeadlineExceeded,
+    FailedPrecondition,
+    Forbidden,
+    Invalid,
+    Unavailable,
+)
 from deviceapi.internal.cluster.http_errors import error_for
 from deviceapi.internal.cluster.kubeconfig import current_context, existing_files, is_in_no_proxy_range
 from deviceapi.internal.runtime.backoff import Backoff
@@ -43,6 +51,10 @@ _LOGIN_ERRORS = (
     ValueError,
     AttributeError,
 )
+
+
+class NamespaceTerminating(Forbidden):
+    """The namespace is being deleted, and so accepts no new objects."""
 
 
 class NotDefined(Unavailable):
@@ -303,4 +315,6 @@ def _error_from(code: int | None, status: Document, path: str) -> ApiError:
         return NotAuthenticated("the cluster does not accept these credentials")
     if status.get("reason") == "AlreadyExists":
         return AlreadyExists(message)
+    if any(cause.get("reason") == "NamespaceTerminating" for cause in status.get("details", {}).get("causes", ())):
+        return NamespaceTerminating(message)
     return error_for(code)(message)

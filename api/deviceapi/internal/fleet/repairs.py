@@ -24,7 +24,7 @@ DRAIN_TIMED_OUT = "DrainTimedOut"
 
 MODE_LABEL = "device.nvidia.com/repair"
 """On an agent's own Lease: `on`, `dry-run` or `off`."""
-TURN_LABEL = "device.nvidia.com/repair-turn"
+SLOT_LABEL = "device.nvidia.com/repair-turn"
 BRAKE = "gpu-repair"
 """The name of the Lease that has these annotations. The Leases of the repair slots add a number to it."""
 PAUSED = "device.nvidia.com/paused"

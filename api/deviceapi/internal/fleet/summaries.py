@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from deviceapi.conditions import find_condition
-from deviceapi.health import Severity, findings
+from deviceapi.health import Severity, Source, findings
 from deviceapi.internal.vocabulary import DEGRADED, OFFERED
 from deviceapi.v1alpha1 import Allocation, Condition, Gpu, GpuNode
 
@@ -13,8 +13,10 @@ def reason_of(gpu: Gpu) -> str:
     ready = find_condition(gpu, "Ready") or Condition()
     causes = [] if ready.status == "True" else [(ready.message or ready.reason).removeprefix("NVMLReady: ")]
     causes += [each.message for each in gpu.status.conditions if each.type in (DEGRADED, OFFERED)]
+    found = findings(gpu)
+    causes += [str(each) for each in found if each.source is Source.CLIENT and each.severity is Severity.WARNING]
     indexes = {mig.uuid: mig.index for mig in gpu.status.hardware.mig_devices}
-    causes += [f"MIG {indexes[finding.mig_uuid]}: {finding.message}" for finding in findings(gpu) if finding.mig_uuid]
+    causes += [f"MIG {indexes[finding.mig_uuid]}: {finding.message}" for finding in found if finding.mig_uuid]
     return "; ".join(causes)
 
 

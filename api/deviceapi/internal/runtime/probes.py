@@ -25,7 +25,6 @@ T = TypeVar("T")
 _ANSWER_SECONDS = 5.0
 MAX_CONNECTIONS = 64
 MAX_HEAD_BYTES = 16 * 1024
-_RECEIVE_BYTES = 4096
 # Each connection's thread competes with the event loop for the GIL, so connections are accepted at a limited rate.
 # At this rate, a full accept queue still drains before a probe times out.
 _SECONDS_BETWEEN_CONNECTIONS = 0.008
@@ -149,8 +148,9 @@ class _Handler(BaseRequestHandler):
         self.request.settimeout(_ANSWER_SECONDS)
         http = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD_BYTES)
         try:
+            # h11 applies its limit only to a head that is incomplete, so never give it more than one byte too many.
             while (event := http.next_event()) is h11.NEED_DATA:
-                http.receive_data(self.request.recv(_RECEIVE_BYTES))
+                http.receive_data(self.request.recv(MAX_HEAD_BYTES + 1 - len(http.trailing_data[0])))
         except h11.RemoteProtocolError as error:
             reason = f"the request is malformed, or its headers are over the limit of {MAX_HEAD_BYTES} bytes\n"
             self._respond(http, HTTPStatus(error.error_status_hint), reason.encode())

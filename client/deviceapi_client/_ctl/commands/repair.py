@@ -92,7 +92,7 @@ def _show_fleet_summary(cluster: "Cluster", namespace: str, leases: dict[str, An
     except ValueError as error:
         last_hour = str(error)
     idle = "a dry run" if modes["dry-run"] else "not enabled on any node that is reporting"
-    slot_holders = sorted(holders[name] for name in leases if repairs.TURN_LABEL in labels[name] and holders[name])
+    slot_holders = sorted(holders[name] for name in leases if repairs.SLOT_LABEL in labels[name] and holders[name])
     Table().show(
         [
             ("Namespace:", namespace),
@@ -100,7 +100,7 @@ def _show_fleet_summary(cluster: "Cluster", namespace: str, leases: dict[str, An
             ("Nodes:", ", ".join(f"{count} {mode}" for mode, count in sorted(modes.items()))),
             # Tripping the brake resets the counts.
             ("Last hour:", "" if "tripped" in repairs.stops_of(brake) else last_hour),
-            ("Turns:", ", ".join(slot_holders)),
+            ("Slots:", ", ".join(slot_holders)),
         ]
     )
     click.echo()

@@ -18,7 +18,7 @@ from deviceapi.v1alpha1 import Condition, Gpu
 
 _INSTRUCTIONS: dict[str, str] = {
     Action.COMPONENT_RESET: (
-        "end its pods and turn persistence mode off meanwhile, then{where}: "
+        "{free_it} and turn persistence mode off meanwhile, then{where}: "
         "device-ctl release {uuid} -- nvidia-smi --gpu-reset -i {uuid}"
     ),
     Action.RESTART_BM: "drain the node and reboot it",
@@ -93,7 +93,12 @@ def _instructions(gpu: Gpu, action: str) -> list[str]:
         return []
     if action == Action.COMPONENT_RESET and resets_only_with_its_peers(gpu):
         return [f"it can be reset only together with its NVLink peers, so {_INSTRUCTIONS[Action.RESTART_BM]}"]
-    instruction = _INSTRUCTIONS[action].format(uuid=gpu.spec.uuid, where=_where(gpu))
+    found = findings(gpu)
+    may_finish = any(each.is_out_of_service and each.calls_for_action for each in found) and not any(
+        each.affects_running_pods for each in found
+    )
+    free_it = "let its pods finish," if may_finish else "end its pods"
+    instruction = _INSTRUCTIONS[action].format(free_it=free_it, uuid=gpu.spec.uuid, where=_where(gpu))
     if action == Action.COMPONENT_RESET and not _takes_no_new_pods(gpu):
         return _behind_a_cordon(gpu, instruction)
     return [instruction]

@@ -1,5 +1,6 @@
 """The set of hardware faults that one GPU, or the node, has now."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,7 +19,8 @@ class _Report(NamedTuple):
 class Faults:
     """An immutable set of faults, each with the number of its latest report.
 
-    Whoever ends faults names the last report from before its probe, and so leaves newer faults in place.
+    Reports are numbered in order. A caller notes `last_report` before it probes the GPU, and afterwards ends only the
+    faults up to that number. So a good probe cannot end a fault that was reported while it ran.
     """
 
     _reports: Mapping[FaultKey, _Report]
@@ -53,6 +55,16 @@ class Faults:
         kept = {key: each for key, each in self._reports.items() if each.number > up_to_report or not only(each.fault)}
         return Faults(kept, self.last_report)
 
+    def with_sparing(self, xid: int, *, spares_running_pods: bool) -> "Faults":
+        """Changes whether the faults of this Xid spare running pods. That is no new report."""
+        reports = dict(self._reports)
+        for key, (fault, number) in self._reports.items():
+            if fault.xid == xid:
+                revised = copy.copy(fault)
+                revised.spares_running_pods = spares_running_pods
+                reports[key] = _Report(revised, number)
+        return Faults(reports, self.last_report)
+
     def without_reason(self, reason: str) -> "Faults":
         return self.without(self.last_report, lambda fault: fault.reason == reason)
 
@@ -63,10 +75,9 @@ def key_of(fault: Fault) -> FaultKey:
 
 
 def _is_repeat(known: Fault, new: Fault) -> bool:
-    """An Xid's fault keeps its first action too, since a later one may be heard without its line."""
+    """An Xid's fault keeps its first action too, since NVML may report a repeat before the kernel's log does."""
     if new.xid:
         return new.boot_id == known.boot_id
-    at_the_same_time = Fault()
-    at_the_same_time.CopyFrom(new)
-    at_the_same_time.time.CopyFrom(known.time)
-    return at_the_same_time == known
+    backdated = copy.copy(new)
+    backdated.time.CopyFrom(known.time)
+    return backdated == known

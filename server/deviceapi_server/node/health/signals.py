@@ -122,7 +122,8 @@ def _xid_is_a_fault(seen: Observation) -> Iterator[Symptom]:
     if xid.is_fatal is False and not seen.policy.is_enabled_explicitly(xid.code):
         return
     action = Action.COMPONENT_RESET if xid.is_fatal else xids.action_for(xid.code)
-    symptom = Symptom(xids.describe(xid.code), action, xid.code, spares_running_pods=xid.code == RECOVERY_XID)
+    spares_running_pods = xid.code == RECOVERY_XID and advice_spares_running_pods(seen.probe)
+    symptom = Symptom(xids.describe(xid.code), action, xid.code, spares_running_pods=spares_running_pods)
     named_migs = [
         mig.uuid
         for mig in seen.hardware.mig_devices
@@ -130,6 +131,11 @@ def _xid_is_a_fault(seen: Observation) -> Iterator[Symptom]:
     ]
     for mig_uuid in named_migs or [""]:
         yield symptom._replace(mig_uuid=mig_uuid)
+
+
+def advice_spares_running_pods(probe: Probe) -> bool:
+    """Whether the driver's recovery advice is known, and lets running jobs finish."""
+    return probe.asks_for_recovery and xids.recovery(probe.recovery_action or 0).spares_running_pods
 
 
 def _driver_cannot_reach_it(seen: Observation) -> Iterator[Symptom]:

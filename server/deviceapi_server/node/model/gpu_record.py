@@ -187,6 +187,8 @@ class GpuRecord:
         if self.reset_at_report is not None:
             began_at_report = min(began_at_report, self.reset_at_report)
         faults = self._with_xid(self.faults.without(began_at_report, is_over), self.awaiting_advice, probe, policy, now)
+        if probe.asks_for_recovery:  # The Xid that announced this advice may have come before it could be read.
+            faults = faults.with_sparing(RECOVERY_XID, spares_running_pods=signals.advice_spares_running_pods(probe))
         cure = evidence & (Evidence.RESET | Evidence.RELOAD)
         return replace(
             self,

@@ -7,12 +7,12 @@ from datetime import UTC
 from typing import Any
 
 from deviceapi.clock import Clock
-from deviceapi.health import Source
+from deviceapi.health import Source, gpu_findings
 from deviceapi.internal.vocabulary import SERVER_CONDITIONS, SERVER_WRITER
 from deviceapi.wire.device_v1alpha1 import AuxiliaryDevice, Gpu, GpuNode, GpuNodeStatus, GpuStatus
-from deviceapi_server.node.health import actions, signals, xids
+from deviceapi_server.node.health import signals, xids
 from deviceapi_server.node.health.checks import CHECK_REASONS
-from deviceapi_server.node.model.node_record import MAX_FAULTS
+from deviceapi_server.node.model.node_record import MAX_FAULTS_PER_REASON
 
 UNKNOWN_WRITER = "unknown"
 
@@ -31,16 +31,17 @@ def migrate(obj: Any, clock: Clock) -> None:
 
 
 def _classify_faults(status: GpuStatus) -> None:
+    drains = [fault for fault in status.faults if fault.message.endswith(xids.DRAIN_THEN_RESET.description)]
     for fault in status.faults:
         if not fault.source:
+            fault.spares_running_pods = fault in drains or bool(drains and fault.xid == xids.RECOVERY_XID)
             fault.source = Source.CHECK if fault.reason in CHECK_REASONS else Source.DRIVER
-            is_drain = fault.message.endswith(xids.DRAIN_THEN_RESET.description)
-            fault.spares_running_pods = is_drain or fault.xid == xids.RECOVERY_XID
 
 
 def _keep_the_clients_action_apart(status: GpuStatus) -> None:
     """The first release kept a client's action in `recommended_action` alone, and only while there was no fault."""
-    if not status.faults and actions.recommended_action(status) != status.recommended_action:
+    is_explained = any(finding.action == status.recommended_action for finding in gpu_findings(status))
+    if not (status.faults or status.client_action or is_explained):
         status.client_action = status.recommended_action
 
 
@@ -62,4 +63,4 @@ def _make_faults_of_fatal_sxids(status: GpuNodeStatus) -> None:
     for sxid in status.sxids:
         for detection in signals.detect(signals.ON_SXID, sxid):
             status.faults.append(detection.as_fault(status.boot_id, sxid.time.ToDatetime(UTC)))
-    del status.faults[MAX_FAULTS:]
+    del status.faults[MAX_FAULTS_PER_REASON:]

@@ -1,20 +1,20 @@
 """What the server knows of the hardware that belongs to no one GPU, such as the NVSwitches."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from deviceapi.health import gravest_action, node_findings
-from deviceapi.wire.device_v1alpha1 import GPU_NODE_KIND, GpuNode, GpuNodeStatus, SxidRecord
+from deviceapi.health import Severity, gravest_action, node_findings
+from deviceapi.wire.device_v1alpha1 import GPU_NODE_KIND, Fault, GpuNode, GpuNodeStatus, SxidRecord
 from deviceapi_server.node.health import signals
 from deviceapi_server.node.health.faults import Faults
-from deviceapi_server.node.health.signals import Evidence
+from deviceapi_server.node.health.signals import Detection, Evidence
 from deviceapi_server.store.store import Store
 from deviceapi_server.system.parts import Statistic
 
 MAX_SXID_RECORDS = 128
 # One failure of a switch can log a fatal error for each of its links. The first few say enough.
-MAX_FAULTS = 8
+MAX_FAULTS_PER_REASON = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,13 +28,26 @@ class NodeRecord:
 
     @classmethod
     def from_stored(cls, stored: GpuNodeStatus, boot_id: str) -> "NodeRecord":
-        faults = [
-            fault
-            for fault in stored.faults
-            if fault.boot_id == boot_id or Evidence.REBOOT not in signals.ending_of(fault)
-        ]
         sxids = {(sxid.pci_address, sxid.code): sxid for sxid in stored.sxids if stored.boot_id == boot_id}
-        return cls(boot_id=boot_id, faults=Faults.stored(faults), sxids=sxids)
+        record = cls(boot_id=boot_id, faults=Faults.stored(stored.faults), sxids=sxids)
+        return record.after_evidence(Evidence.REBOOT, about=lambda fault: fault.boot_id != boot_id)
+
+    def after_detections(self, found: Iterable[Detection], now: datetime) -> "NodeRecord":
+        """Begins the faults that a table of signals has found."""
+        faults = self.faults
+        for detection in found:
+            has_room = sum(fault.reason == detection.reason for fault in faults) < MAX_FAULTS_PER_REASON
+            if detection.severity is Severity.FAULT and has_room:
+                faults = faults.with_report(detection.as_fault(self.boot_id, now))
+        return replace(self, faults=faults)
+
+    def after_evidence(self, evidence: Evidence, about: Callable[[Fault], bool]) -> "NodeRecord":
+        """Ends those of the faults that the evidence is about which it ends, according to their signals."""
+
+        def is_over(fault: Fault) -> bool:
+            return about(fault) and bool(evidence & signals.ending_of(fault))
+
+        return replace(self, faults=self.faults.without(self.faults.last_report, is_over))
 
     def after_sxid(self, pci_address: str, code: int, line: str, now: datetime, *, is_fatal: bool) -> "NodeRecord":
         sxids = dict(self.sxids)
@@ -46,11 +59,7 @@ class NodeRecord:
         sxids[pci_address, code] = sxid
         if len(sxids) > MAX_SXID_RECORDS:  # The oldest record goes, and a fatal one only if all are.
             del sxids[min(sxids, key=lambda key: sxids[key].fatal)]
-        faults = self.faults
-        for detection in signals.detect(signals.ON_SXID, sxid):
-            if len(faults) < MAX_FAULTS:
-                faults = faults.with_report(detection.as_fault(self.boot_id, now))
-        return replace(self, sxids=sxids, faults=faults)
+        return replace(self, sxids=sxids).after_detections(signals.detect(signals.ON_SXID, sxid), now)
 
     def status(self) -> GpuNodeStatus:
         """Returns its part of the GpuNode's status."""
