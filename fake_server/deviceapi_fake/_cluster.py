@@ -76,13 +76,18 @@ class FakeCluster:
         while True:
             calls = len(self._api.calls)
             await self._until_done(deadline)
+            revisions = self._revisions()
             for agent, _, _ in self._agents.values():
                 agent.poll_now()
-            await self._until_done(deadline)
-            if calls == len(self._api.calls):
+            await self._until_agents_idle(deadline)
+            if calls == len(self._api.calls) and revisions == self._revisions():
                 return
             if asyncio.get_running_loop().time() > deadline:
                 raise DeadlineExceeded("nothing settled: something keeps calling the cluster")
+
+    def _revisions(self) -> list[int | None]:
+        servers = (node._simulation.server for node in self.nodes.values())  # noqa: SLF001
+        return [server.store.revision if server else None for server in servers]
 
     async def _until_done(self, deadline: float) -> None:
         while True:

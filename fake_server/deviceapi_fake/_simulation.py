@@ -168,9 +168,9 @@ class Simulation:
 
     async def settle(self, timeout: float) -> None:
         deadline = asyncio.get_running_loop().time() + timeout
+        await asyncio.sleep(0)
+        await self.catch_up(max(timeout, _MIN_CATCH_UP_SECONDS))
         while True:
-            await asyncio.sleep(0)
-            await self.catch_up(max(timeout, _MIN_CATCH_UP_SECONDS))
             revision = self.server and self.server.store.revision
             left = deadline - asyncio.get_running_loop().time()
             await self.until_done(lambda: _settling.unfinished(self.server, self.clientsets, self.kubelets), left)

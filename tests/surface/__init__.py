@@ -14,6 +14,7 @@ from deviceapi.wire import device_v1alpha1
 from deviceapi_client._ctl.cli import main as device_ctl
 from deviceapi_fake._inject import _FAULTS
 from deviceapi_server.config.settings import OPTIONS
+from tests.support.commands import call
 from tests.support.processes import ROOT, run
 
 PACKAGES = (
@@ -97,7 +98,7 @@ def python_lines():
 
 
 def flags_in_help(*command):
-    text = run(*command, "--help", COLUMNS="1000").stdout.replace("nvidia-smi --gpu-reset", "")
+    text = call(*command, "--help", COLUMNS="1000").stdout.replace("nvidia-smi --gpu-reset", "")
     return set(re.findall(r"(?<![\w-])--[a-z][a-z-]*[a-z]\b(?!-)", text))
 
 
