@@ -1,1 +1,1 @@
-"""Access to NVIDIA's driver: NVML, the kernel's view of the GPUs, and the driver files that containers need."""
+"""Reads the machine through its drivers: NVML, sysfs, the kernel's log, and the files that containers need."""

@@ -1,1 +1,4 @@
-"""The tables that say when a fault or a warning begins and ends. A new check is one more row here."""
+"""The tables that say when a fault or a warning begins and ends.
+
+`signals` has those for events and probes, of a GPU or of the node. `checks` has the one for a GPU's vitals.
+"""
