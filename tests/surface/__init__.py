@@ -15,7 +15,7 @@ from deviceapi_client._ctl.cli import main as device_ctl
 from deviceapi_fake._inject import _FAULTS
 from deviceapi_server.config.settings import OPTIONS
 from tests.support.commands import call
-from tests.support.processes import ROOT, run
+from tests.support.processes import ROOT
 
 PACKAGES = (
     "deviceapi",
