@@ -11,7 +11,7 @@ Every function takes the SDK's objects and the wire's messages alike.
 """
 
 import enum
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Protocol
@@ -197,10 +197,7 @@ def gravest_action(found: Iterable[Finding]) -> str:
 def gpu_findings(status: Any) -> list[Finding]:
     """As `findings`, for the server, which judges a status before it is part of an object."""
     mig_uuids = {mig.uuid for mig in status.hardware.mig_devices}
-    # A fault outlives the MIG device that it named, and then counts against the whole GPU.
-    found = [
-        _of_fault(fault, Scope.MIG_DEVICE if fault.mig_uuid in mig_uuids else Scope.GPU) for fault in status.faults
-    ]
+    found = [_of_fault(fault, _scope_of(fault, mig_uuids)) for fault in status.faults]
     found += _of_readiness_conditions(status)
     found += _of_closed_gates(status)
     if status.releases:
@@ -230,6 +227,13 @@ _SEVERITIES = tuple(Severity)
 
 def _gravest_first(found: list[Finding]) -> list[Finding]:
     return sorted(found, key=lambda each: (_SEVERITIES.index(each.severity), -action_rank(each.action, each.source)))
+
+
+def _scope_of(fault: Any, mig_uuids: Container[str]) -> Scope:
+    if fault.of_the_node:
+        return Scope.NODE
+    # A fault outlives the MIG device that it named, and then counts against the whole GPU.
+    return Scope.MIG_DEVICE if fault.mig_uuid in mig_uuids else Scope.GPU
 
 
 def _of_fault(fault: Any, scope: Scope) -> Finding:

@@ -172,3 +172,30 @@ async def test_advice_that_cannot_be_read_spares_no_pod_until_it_is(device_serve
 def test_a_cordon_is_a_hold_on_a_gpu_that_was_not_discovered_too():
     gpu = plain_gpu("nvidias", conditions=[condition("OperatorReady", False), condition("NVMLReady", False)])
     assert rulings(gpu) == [(Source.CLIENT, Severity.FAULT, True), (Source.CORDON, Severity.HOLD, False)]
+
+
+async def test_a_fault_of_the_node_counts_against_each_gpu_until_it_is_cleared_from_all(
+    device_server, device_clientset, gpus
+):
+    async def node_faults():
+        await device_server.settle()
+        await device_server.restart()
+        await device_server.settle()
+        (node,) = (await device_clientset.device_v1alpha1.gpu_nodes.list()).items
+        return node.status.faults
+
+    first, second = device_server.gpus
+    await device_server.write_kernel_log(SXID)
+    for uuid in (first, second):
+        (finding,) = findings(await gpus.get(uuid))
+        assert finding.scope is Scope.NODE
+        assert finding.action == Action.RESTART_BM
+
+    await gpus.clear_fault(first)
+    assert len(await node_faults()) == 1
+    assert findings(await gpus.get(first)) == []
+    assert len(findings(await gpus.get(second))) == 1
+
+    await gpus.clear_fault(second)
+    assert await node_faults() == []
+    assert findings(await gpus.get(second)) == []

@@ -1,7 +1,10 @@
 """What repair does for each recommended action."""
 
+import json
+
 import pytest
 
+from deviceapi.internal.fleet import repairs
 from deviceapi.internal.vocabulary import BURN_IN_READY
 from deviceapi_agent._repair.policy import Mode
 from deviceapi_client._ctl.output.advice import action_with_advice
@@ -443,3 +446,18 @@ async def test_a_dry_run_only_records(cluster, node, uuid):
         "repair would ask for a reboot. Cause: Xid 79: the GPU has fallen off the bus",
     ]
     assert not [path for _, path in cluster.api.calls if "gpu-repair" in path]
+
+
+async def test_a_fault_of_the_node_gets_one_reboot_for_all_of_its_gpus(cluster, node, kubelet):
+    await cluster.admit("job", node.gpus[1])
+    await node.write_kernel_log("nvidia-nvswitch1: SXid (PCI:0000:c5:00.0): 22003, Fatal, Link 00 NVLW fatal error")
+    await cluster.let_pass(18)
+    assert cluster.evicted == ["job"]
+    assert cluster.sentinel().exists()
+    (gpus_ready,) = cluster.store.get(Key("nodes", "", "node-0"))["status"]["conditions"]
+    assert gpus_ready["reason"] == "FatalSxid"
+
+    await node.reboot()
+    await cluster.let_pass(6)
+    assert unhealthy(kubelet) == []
+    assert len(json.loads(cluster.brake()["metadata"]["annotations"][repairs.REPAIRS])) == 1

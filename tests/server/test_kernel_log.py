@@ -232,7 +232,9 @@ async def test_an_nvlink_errors_mark_decides(device_server, gpus, name, mark, ac
     assert await counts(gpus, name) == {145: 1}
 
 
-async def test_sxids_go_on_the_node_and_take_out_no_gpu(device_server, device_clientset, device_kubelet):
+async def test_sxids_go_on_the_node_and_a_fatal_one_takes_its_gpus_out_until_a_reboot(
+    device_server, device_clientset, device_kubelet
+):
     for line in (SXID.format(12028, "Non-fatal"), SXID.format(12028, "Non-fatal"), SXID.format(20034, "Fatal")):
         await device_server.write_kernel_log(line)
     await device_server.restart()
@@ -241,9 +243,10 @@ async def test_sxids_go_on_the_node_and_take_out_no_gpu(device_server, device_cl
     assert [(each.code, each.count, each.fatal) for each in node.status.sxids] == [(12028, 2, False), (20034, 1, True)]
     assert (await checks(device_clientset))["NvSwitchReady"].status == "False"
     assert ready(node).status == "True"
-    assert device_kubelet.allocatable() == 2
+    assert device_kubelet.allocatable() == 0
     await device_server.reboot()
     await device_server.settle()
+    assert device_kubelet.allocatable() == 2
     assert "NvSwitchReady" not in await checks(device_clientset)
 
 

@@ -1501,6 +1501,8 @@ class Fault(_objects.Message):
     """The fault keeps new pods away, but the work of those that are running is sound."""
     pci_address: str = _betterproto.field(10, "string")
     """For a fault of the node, the part that has it, such as an NVSwitch."""
+    of_the_node: bool = _betterproto.field(11, "bool")
+    """The fault is the node's, and each of its GPUs has a copy."""
 
     _wire_class = _wire.Fault
 
@@ -1517,6 +1519,7 @@ class Fault(_objects.Message):
         new.source = ""
         new.spares_running_pods = False
         new.pci_address = ""
+        new.of_the_node = False
         new._unknown_fields = b""
         return new
 
@@ -1533,6 +1536,7 @@ class Fault(_objects.Message):
         new.source = wire.source
         new.spares_running_pods = wire.spares_running_pods
         new.pci_address = wire.pci_address
+        new.of_the_node = wire.of_the_node
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -1558,6 +1562,8 @@ class Fault(_objects.Message):
             wire.spares_running_pods = self.spares_running_pods
         if self.pci_address:
             wire.pci_address = self.pci_address
+        if self.of_the_node:
+            wire.of_the_node = self.of_the_node
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -1573,6 +1579,7 @@ class Fault(_objects.Message):
         new.source = self.source
         new.spares_running_pods = self.spares_running_pods
         new.pci_address = self.pci_address
+        new.of_the_node = self.of_the_node
         new._unknown_fields = self._unknown_fields
         return new
 

@@ -246,7 +246,8 @@ class Fault(_message.Message):
     source: str
     spares_running_pods: bool
     pci_address: str
-    def __init__(self, *, reason: str | None = ..., message: str | None = ..., xid: int | None = ..., mig_uuid: str | None = ..., recommended_action: str | None = ..., time: _timestamp.Timestamp | None = ..., boot_id: str | None = ..., source: str | None = ..., spares_running_pods: bool | None = ..., pci_address: str | None = ...) -> None: ...
+    of_the_node: bool
+    def __init__(self, *, reason: str | None = ..., message: str | None = ..., xid: int | None = ..., mig_uuid: str | None = ..., recommended_action: str | None = ..., time: _timestamp.Timestamp | None = ..., boot_id: str | None = ..., source: str | None = ..., spares_running_pods: bool | None = ..., pci_address: str | None = ..., of_the_node: bool | None = ...) -> None: ...
 
 class XidRecord(_message.Message):
     code: int

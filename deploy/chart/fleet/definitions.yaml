@@ -190,6 +190,9 @@ spec:
                               pciAddress:
                                 type: string
                                 description: For a fault of the node, the part that has it, such as an NVSwitch.
+                              ofTheNode:
+                                type: boolean
+                                description: The fault is the node's, and each of its GPUs has a copy.
                             description: A hardware fault, which takes a MIG device, a GPU or the node out of service.
                         xids:
                           type: array
@@ -527,6 +530,9 @@ spec:
                     pciAddress:
                       type: string
                       description: For a fault of the node, the part that has it, such as an NVSwitch.
+                    ofTheNode:
+                      type: boolean
+                      description: The fault is the node's, and each of its GPUs has a copy.
                   description: A hardware fault, which takes a MIG device, a GPU or the node out of service.
                 description: The hardware faults that stand, oldest first.
               xids:
@@ -1030,6 +1036,9 @@ spec:
                     pciAddress:
                       type: string
                       description: For a fault of the node, the part that has it, such as an NVSwitch.
+                    ofTheNode:
+                      type: boolean
+                      description: The fault is the node's, and each of its GPUs has a copy.
                   description: A hardware fault, which takes a MIG device, a GPU or the node out of service.
                 description: The faults of the node itself, such as those of an NVSwitch, oldest first.
               recommendedAction:

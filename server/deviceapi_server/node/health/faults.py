@@ -1,6 +1,7 @@
 """The set of hardware faults that one GPU, or the node, has now."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -36,8 +37,11 @@ class Faults:
     def __len__(self) -> int:
         return len(self._reports)
 
+    def reported_after(self, number: int) -> list[Fault]:
+        return [report.fault for report in self._reports.values() if report.number > number]
+
     def has_report_after(self, number: int) -> bool:
-        return any(report.number > number for report in self._reports.values())
+        return bool(self.reported_after(number))
 
     def with_report(self, fault: Fault) -> "Faults":
         """Adds the fault. One that is reported again keeps its first time."""
@@ -54,6 +58,9 @@ class Faults:
         """Ends the faults that `only` accepts, unless they were reported after that number."""
         kept = {key: each for key, each in self._reports.items() if each.number > up_to_report or not only(each.fault)}
         return Faults(kept, self.last_report)
+
+    def with_reports(self, faults: Iterable[Fault]) -> "Faults":
+        return functools.reduce(Faults.with_report, faults, self)
 
     def with_sparing(self, xid: int, *, spares_running_pods: bool) -> "Faults":
         """Changes whether the faults of this Xid spare running pods. That is no new report."""

@@ -15,6 +15,7 @@ from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.interface import Discovery, Probe, Xid
 from deviceapi_server.driver.session import Survey
 from deviceapi_server.node.health.checks import CHECKS, Moment
+from deviceapi_server.node.health.faults import key_of
 from deviceapi_server.node.health.readiness import ready_of, reasons_out_of_service
 from deviceapi_server.node.health.signals import MIG_READ_PROBLEM, MIG_RIGHTS_PROBLEM
 from deviceapi_server.node.health.xids import XidPolicy
@@ -60,12 +61,20 @@ class Inventory(Part):
             if gpu.status.discovered
         }
         self._node_record = NodeRecord.from_stored(stored_node_status(store), boot_id)
+        self._copy_stored_node_faults()
         self._view = NodeView()
         self._census: Census | None = None
         self._possible_holders: Sequence[Allocation] = ()
         self._subscribers: list[Callable[[NodeView, NodeView], None]] = []
         self._health_log = HealthLog()
         self._gpus.subscribe(self._stored_changed)
+
+    def _copy_stored_node_faults(self) -> None:
+        """The GpuNode and the Gpus are stored in separate writes, so a fault of the node may have reached no GPU."""
+        for fault in self._node_record.faults:
+            if not any(key_of(fault) in map(key_of, gpu.faults) for gpu in self._records.values()):
+                for uuid, gpu in self._records.items():
+                    self._records[uuid] = replace(gpu, faults=gpu.faults.with_report(fault))
 
     # Reading.
 
@@ -150,7 +159,7 @@ class Inventory(Part):
         hardware = discovery.gpus.get(uuid)
         if hardware is not None:
             hardware.node_name = self._node
-            record = record or GpuRecord.from_stored(uuid, GpuStatus(), self._boot_id)
+            record = record or self._new_record(uuid, GpuStatus())
             return record.after_discovery(hardware, discovery.load_id)
         if record is not None:
             # With a new MIG layout its facts are out of date, and the driver gave no new ones.
@@ -161,7 +170,11 @@ class Inventory(Part):
         if hardware is None or not is_expected:
             return None
         hardware.node_name = self._node
-        return GpuRecord.from_stored(uuid, GpuStatus(hardware=hardware), self._boot_id)
+        return self._new_record(uuid, GpuStatus(hardware=hardware))
+
+    def _new_record(self, uuid: str, status: GpuStatus) -> GpuRecord:
+        status.faults.extend(self._node_record.faults)
+        return GpuRecord.from_stored(uuid, status, self._boot_id)
 
     def record_xid(self, xid: Xid, policy: XidPolicy, *, is_new: bool) -> bool:
         """Returns whether the Xid brings a new fault.
@@ -177,7 +190,9 @@ class Inventory(Part):
         return is_new_fault
 
     def record_sxid(self, pci_address: str, code: int, line: str, *, is_fatal: bool) -> None:
-        self._node_record = self._node_record.after_sxid(pci_address, code, line, self._clock.now(), is_fatal=is_fatal)
+        self._set_node_record(
+            self._node_record.after_sxid(pci_address, code, line, self._clock.now(), is_fatal=is_fatal)
+        )
 
     def record_vitals(self, uuid: str, vitals: Vitals, rules: Mapping[str, CheckRule], now: Moment) -> None:
         self._replace([after_vitals(self._records[uuid], vitals, rules, now)])
@@ -269,6 +284,7 @@ class Inventory(Part):
         async with self._publisher.paused():
             stored = await self._gpus.modify(key, edit)
             self._replace([cleared()])
+            self._end_cleared_node_faults()
         return Gpu.FromString(stored)
 
     async def remove(self, key: ObjectKey) -> Gpu:
@@ -288,6 +304,15 @@ class Inventory(Part):
         return Gpu.FromString(last)
 
     # Passing changes on.
+
+    def _set_node_record(self, node: NodeRecord) -> None:
+        """Replaces the node's record, and copies the faults that were just reported to every GPU."""
+        new_faults = node.faults.reported_after(self._node_record.faults.last_report)
+        self._node_record = node
+        self._replace([replace(gpu, faults=gpu.faults.with_reports(new_faults)) for gpu in self._records.values()])
+
+    def _end_cleared_node_faults(self) -> None:
+        self._node_record = self._node_record.without_cleared([gpu.faults for gpu in self._records.values()])
 
     def _set_releases(self, uuid: str, releases: Mapping[str, Release]) -> None:
         self._replace([replace(self._records[uuid], releases=releases)])

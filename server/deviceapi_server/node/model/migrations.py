@@ -63,4 +63,5 @@ def _make_faults_of_fatal_sxids(status: GpuNodeStatus) -> None:
     for sxid in status.sxids:
         for detection in signals.detect(signals.ON_SXID, sxid):
             status.faults.append(detection.as_fault(status.boot_id, sxid.time.ToDatetime(UTC)))
+            status.faults[-1].of_the_node = True
     del status.faults[MAX_FAULTS_PER_REASON:]

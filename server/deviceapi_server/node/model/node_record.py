@@ -1,13 +1,13 @@
 """What the server knows of the hardware that belongs to no one GPU, such as the NVSwitches."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 
 from deviceapi.health import Severity, gravest_action, node_findings
 from deviceapi.wire.device_v1alpha1 import GPU_NODE_KIND, Fault, GpuNode, GpuNodeStatus, SxidRecord
 from deviceapi_server.node.health import signals
-from deviceapi_server.node.health.faults import Faults
+from deviceapi_server.node.health.faults import Faults, key_of
 from deviceapi_server.node.health.signals import Detection, Evidence
 from deviceapi_server.store.store import Store
 from deviceapi_server.system.parts import Statistic
@@ -19,7 +19,10 @@ MAX_FAULTS_PER_REASON = 8
 
 @dataclass(frozen=True, kw_only=True)
 class NodeRecord:
-    """The node's counterpart of a `GpuRecord`. It is immutable: the inventory replaces it."""
+    """The node's counterpart of a `GpuRecord`. It is immutable: the inventory replaces it.
+
+    The inventory copies each of its faults to every GPU. So all that acts on a GPU's faults acts on the node's too.
+    """
 
     boot_id: str
     faults: Faults
@@ -38,7 +41,9 @@ class NodeRecord:
         for detection in found:
             has_room = sum(fault.reason == detection.reason for fault in faults) < MAX_FAULTS_PER_REASON
             if detection.severity is Severity.FAULT and has_room:
-                faults = faults.with_report(detection.as_fault(self.boot_id, now))
+                fault = detection.as_fault(self.boot_id, now)
+                fault.of_the_node = True
+                faults = faults.with_report(fault)
         return replace(self, faults=faults)
 
     def after_evidence(self, evidence: Evidence, about: Callable[[Fault], bool]) -> "NodeRecord":
@@ -48,6 +53,13 @@ class NodeRecord:
             return about(fault) and bool(evidence & signals.ending_of(fault))
 
         return replace(self, faults=self.faults.without(self.faults.last_report, is_over))
+
+    def without_cleared(self, gpus: Collection[Faults]) -> "NodeRecord":
+        """Ends each fault whose copy has been cleared from every GPU."""
+        copied = {key_of(fault) for faults in gpus for fault in faults if fault.of_the_node}
+        return replace(
+            self, faults=self.faults.without(self.faults.last_report, lambda fault: key_of(fault) not in copied)
+        )
 
     def after_sxid(self, pci_address: str, code: int, line: str, now: datetime, *, is_fatal: bool) -> "NodeRecord":
         sxids = dict(self.sxids)
