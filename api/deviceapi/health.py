@@ -12,7 +12,7 @@ Every function takes the SDK's objects and the wire's messages alike.
 
 import enum
 from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, Protocol
 
@@ -25,6 +25,7 @@ from deviceapi.internal.vocabulary import (
     REBOOT,
     RELEASED,
     REPAIR_READY,
+    UNREACHABLE,
     decides_readiness,
     is_cordon,
 )
@@ -81,7 +82,7 @@ class Source(enum.StrEnum):
     """Where a finding comes from."""
 
     DRIVER = "driver"
-    """An Xid, an SXid or a probe."""
+    """An Xid, an SXid or a probe, or the lack of an answer to one."""
     CHECK = "check"
     """One of the server's checks, of a GPU's vitals or of the node."""
     CLIENT = "client"
@@ -264,6 +265,9 @@ def _of_readiness_conditions(status: Any) -> Iterator[Finding]:
             yield _of_condition(condition, source, Severity.FAULT if source in _JUDGES else Severity.HOLD)
         elif condition.type not in gates:
             yield _of_condition(condition, source, Severity.UNKNOWN)
+        if source is Source.DRIVER and condition.detail == UNREACHABLE:
+            message = f"it has not answered for a long time, and takes no new pods until it does: {condition.message}"
+            yield replace(_of_condition(condition, source, Severity.HOLD), reason=UNREACHABLE, message=message)
 
 
 _JUDGES = (Source.CLIENT, Source.BURN_IN)

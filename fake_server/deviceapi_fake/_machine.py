@@ -60,6 +60,8 @@ class SimulatedDriver:
             return Probe(missing=True)
         if uuid in node.lost:
             return Probe(lost=True)
+        if uuid in node.failing:
+            return Probe(error="NVML cannot probe it: Unknown Error")
         return Probe(recovery_action=node.recovery_actions.get(uuid, 0), mig_layout=MigLayout.of(node.gpus[uuid]))
 
     def processes(self, uuid: str) -> list[int]:
@@ -74,7 +76,7 @@ class SimulatedDriver:
         return Readings.FromString(self._node.readings[uuid].SerializeToString() if self._is_reachable(uuid) else b"")
 
     def _is_reachable(self, uuid: str) -> bool:
-        return uuid in self._node.gpus.keys() - self._node.lost - self._node.unplugged
+        return uuid in self._node.gpus.keys() - self._node.lost - self._node.unplugged - self._node.failing
 
     def wait_for_xid(self, timeout: float) -> Xid | None:
         # A new call shows that the server has passed on the previous Xid, which `settle` waits for.

@@ -36,6 +36,8 @@ class SimulatedNode:
         self.boot_id = boot_id or str(uuid.uuid4())
         self.lost: frozenset[str] = frozenset()
         self.unplugged: frozenset[str] = frozenset()
+        self.failing: frozenset[str] = frozenset()
+        """The GPUs whose queries fail with an error that names no cause."""
         self.recovery_actions: dict[str, int] = {}
         self.processes: dict[str, list[int]] = {}
         self.vitals = {name: healthy_vitals(hardware) for name, hardware in gpus.items()}
@@ -87,11 +89,15 @@ class SimulatedNode:
     def lose(self, gpu: str | int) -> None:
         self.lost |= {self.find(gpu)}
 
+    def fail_queries(self, gpu: str | int) -> None:
+        self.failing |= {self.find(gpu)}
+
     def require_recovery(self, gpu: str | int, action: int = 1) -> None:
         self.recovery_actions = self.recovery_actions | {self.find(gpu): action}
 
     def reset(self, gpu: str | int) -> None:
         self.lost -= {self.find(gpu)}
+        self.failing -= {self.find(gpu)}
         self.require_recovery(gpu, 0)
         self.set_vitals(gpu, cured_by_a_reset(self.vitals[self.find(gpu)]))
 
@@ -145,6 +151,7 @@ class SimulatedNode:
     def reboot(self) -> None:
         self.boot_id = str(uuid.uuid4())
         self.lost = frozenset()
+        self.failing = frozenset()
         self.recovery_actions = {}
         self.processes = {}
         self.kernel_log = SimulatedLog()

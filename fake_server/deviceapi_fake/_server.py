@@ -113,6 +113,10 @@ class FakeServer:
         """Makes the driver report the GPU as lost, until it is reset."""
         await self._change(self._node.lose, gpu)
 
+    async def fail_probes(self, gpu: str | int) -> None:
+        """Makes the driver answer each query about the GPU with an unknown error, until the GPU is reset."""
+        await self._change(self._node.fail_queries, gpu)
+
     async def require_reset(self, gpu: str | int) -> None:
         """Makes the driver ask for a reset of the GPU, so that its probes fail until it is reset."""
         await self._change(self._node.require_recovery, gpu)

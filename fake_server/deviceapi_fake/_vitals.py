@@ -34,6 +34,8 @@ def healthy_vitals(gpu: Hardware) -> Vitals:
             vitals.remapped_rows_uncorrectable = 0
             vitals.remap_pending = False
             vitals.remap_failed = False
+            vitals.sram_threshold_exceeded = False
+            vitals.unrepairable_memory = False
     if links := gpu.nvswitch_links + sum(link.nvlinks for link in gpu.links):
         vitals.nvlinks_up = links
     if gpu.nvswitch_links and gpu.architecture == "Hopper":

@@ -6,7 +6,9 @@ import pytest
 
 from deviceapi import errors
 from deviceapi.conditions import find_condition
+from deviceapi.health import findings
 from deviceapi_fake import FakeClock, FakeServer
+from tests.support.commands import call_ctl
 from tests.support.helpers import condition, ready, statistic, unhealthy
 
 pytestmark = pytest.mark.usefixtures("loop_errors")
@@ -43,7 +45,10 @@ class Node:
 async def start(tmp_path):
     async def start(checks="", *flags, profile="h100"):
         (config := tmp_path / "config.yaml").write_text(f"health: {{checks: {{{checks}}}}}")
-        server = FakeServer(f"--config-file={config}", *flags, gpus=2, profile=profile, clock=FakeClock(frozen=True))
+        count = 2 if isinstance(profile, str) else None
+        server = FakeServer(
+            f"--config-file={config}", *flags, gpus=count, profile=profile, clock=FakeClock(frozen=True)
+        )
         await stack.enter_async_context(server)
         node = Node(server, await stack.enter_async_context(server.clientset()), config)
         await server.settle()
@@ -66,7 +71,18 @@ async def start(tmp_path):
         ),
         ({"pcie_width": 8}, {"pcie_width": 16}, ("warn", "PcieWidth", "CONTACT_SUPPORT")),
         ({"nvlinks_up": 17}, {"nvlinks_up": 18}, ("warn", "NvlinkDown", "CONTACT_SUPPORT")),
-        ({"fabric_state": "Failed"}, {"fabric_state": "Completed"}, ("warn", "Fabric", "CONTACT_SUPPORT")),
+        ({"fabric_state": "Failed"}, {"fabric_state": "Completed"}, ("fail", "Fabric", "CONTACT_SUPPORT")),
+        ({"fabric_state": "Failed"}, {"fabric_state": None}, ("fail", "Fabric", "CONTACT_SUPPORT")),
+        (
+            {"sram_threshold_exceeded": True},
+            {"sram_threshold_exceeded": False},
+            ("fail", "SramThreshold", "CONTACT_SUPPORT"),
+        ),
+        (
+            {"unrepairable_memory": True},
+            {"unrepairable_memory": False},
+            ("fail", "UnrepairableMemory", "CONTACT_SUPPORT"),
+        ),
     ],
 )
 async def test_a_check_counts_at_once_and_ends_when_it_passes(start, bad, good, verdict):
@@ -77,17 +93,17 @@ async def test_a_check_counts_at_once_and_ends_when_it_passes(start, bad, good, 
 
 
 @pytest.mark.parametrize(
-    ("vitals", "reason"),
+    ("vitals", "action", "reason"),
     [
-        ({"thermal_slowdown": True}, "Slowdown"),
-        ({"power_brake_slowdown": True}, "Slowdown"),
-        ({"fabric_state": "InProgress"}, "Fabric"),
+        ({"thermal_slowdown": True}, "warn", "Slowdown"),
+        ({"power_brake_slowdown": True}, "warn", "Slowdown"),
+        ({"fabric_state": "InProgress"}, "fail", "Fabric"),
     ],
 )
-async def test_slowdown_and_an_unfinished_registration_count_after_five_minutes(start, vitals, reason):
+async def test_slowdown_and_an_unfinished_registration_count_after_five_minutes(start, vitals, action, reason):
     node = await start()
     assert await node.after(299, **vitals) is None
-    assert await node.after(1) == ("warn", reason, "CONTACT_SUPPORT")
+    assert await node.after(1) == (action, reason, "CONTACT_SUPPORT")
 
 
 async def test_one_line_of_config_takes_a_hot_gpu_out_and_a_flapping_reading_makes_one_transition(start):
@@ -242,3 +258,69 @@ async def test_readings_do_not_open_a_released_driver(start):
 async def test_a_wrong_rule_is_named(start, checks, cause):
     with pytest.raises(ValueError, match=cause):
         await start(checks)
+
+
+@pytest.mark.parametrize(
+    ("problem", "action", "reason"),
+    [
+        ("RouteUnhealthy", "fail", "FabricHealth"),
+        ("IncorrectConfiguration", "fail", "FabricHealth"),
+        ("DegradedBandwidth", "warn", "FabricDegraded"),
+    ],
+)
+async def test_the_fabrics_health_mask_counts_after_a_minute_and_stops_no_job(start, problem, action, reason):
+    node = await start()
+    assert await node.after(59, fabric_problems=[problem]) is None
+    assert await node.after(1) == (action, reason, "CONTACT_SUPPORT")
+    assert not any(finding.affects_running_pods for finding in findings(await node.gpus.get(node.name)))
+    assert await node.after(60, fabric_problems=[]) is None
+
+
+async def test_a_gpu_that_is_registered_on_demand_stays_in_service_unless_that_fails(start):
+    node = await start()
+    assert await node.after(310, fabric_state="InProgress", fabric_on_demand=True) is None
+    assert await node.after(fabric_state="Failed") == ("fail", "Fabric", "CONTACT_SUPPORT")
+
+
+async def test_with_all_xid_checks_off_an_unfinished_registration_only_warns_and_still_waits(start):
+    node = await start("", "--disable-healthchecks=all")
+    assert await node.after(fabric_state="InProgress") is None
+    assert await node.after(300) == ("warn", "Fabric", "CONTACT_SUPPORT")
+
+
+def two_gpus(folder, first, second="{product: NVIDIA H100 PCIe, vitals: {nvlinks_up: 12}}"):
+    (folder / "node.yaml").write_text(f"gpus: [{first}, {second}]")
+    return folder / "node.yaml"
+
+
+@pytest.mark.parametrize(
+    ("gpu", "is_degraded"),
+    [
+        ("{product: NVIDIA H100 PCIe, vitals: {nvlinks_up: 0}}", True),
+        ("{product: NVIDIA H100 PCIe, vitals: {nvlinks_up: 12, pcie_width: 8}}", True),
+        ("{product: NVIDIA H100 PCIe, vitals: {nvlinks_up: 12, pcie_width: 8, max_pcie_width: 8}}", False),
+        ("{product: NVIDIA L4, vitals: {nvlinks_up: 0, pcie_width: 8}}", False),
+    ],
+    ids=["no NVLink", "fewer lanes", "a narrow slot", "another product"],
+)
+async def test_a_gpu_that_always_had_fewer_links_than_a_like_one_is_degraded(start, folder, gpu, is_degraded):
+    node = await start(profile=two_gpus(folder, gpu))
+    assert await node.after(310) == (("warn", "FewerLinks", "CONTACT_SUPPORT") if is_degraded else None)
+
+
+async def test_an_operator_can_accept_fewer_links_and_a_further_loss_still_warns(start, folder):
+    node = await start(profile=two_gpus(folder, "{product: NVIDIA H100 PCIe, vitals: {nvlinks_up: 4}}"))
+    assert await node.after(310)
+    assert (await call_ctl("--target", node.server.target, "accept-links", "0")).returncode == 0
+    await node.server.reboot()
+    assert await node.after(310) is None
+    assert await node.after(nvlinks_up=0) == ("warn", "NvlinkDown", "CONTACT_SUPPORT")
+
+
+async def test_a_gpu_whose_bridged_peer_is_split_is_not_degraded(start, folder):
+    bridged = "{product: NVIDIA A100 80GB PCIe, nvlinks: [1, 1, 1, 1]}"
+    node = await start(profile=two_gpus(folder, bridged, "{product: NVIDIA A100 80GB PCIe}"))
+    await node.server.set_mig_devices(1, ["3g.20gb"])
+    assert await node.after(310, nvlinks_up=0) is None
+    await node.server.set_mig_devices(1, [])
+    assert await node.after() == ("warn", "NvlinkDown", "CONTACT_SUPPORT")

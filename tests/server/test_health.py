@@ -252,8 +252,9 @@ async def test_a_hung_driver_makes_health_unknown_and_holds_no_more_threads(devi
             await gpus.clear_fault(name)
     await device_server.settle()
     assert threading.active_count() <= threads
-    assert {(ready(gpu).status, ready(gpu).reason) for gpu in (await gpus.list()).items} == {("Unknown", "DriverHung")}
-    assert device_kubelet.allocatable() == 8
+    drivers = [find_condition(gpu, "NVMLReady") for gpu in (await gpus.list()).items]
+    assert {(each.status, each.reason) for each in drivers} == {("Unknown", "DriverHung")}
+    assert device_kubelet.allocatable() == 0
     await device_server.resume_driver()
     assert ready(await gpus.get(name)).status == "True"
 

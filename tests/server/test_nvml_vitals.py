@@ -6,10 +6,11 @@ import urllib.request
 
 import pytest
 
-from deviceapi.conditions import find_condition
 from deviceapi.errors import Unavailable
 from deviceapi.v1alpha1 import Readings, Vitals
 from deviceapi_client import Clientset
+from deviceapi_server.driver.fabric_manager import registers_on_demand
+from deviceapi_server.driver.files.root import Root
 from tests.support.helpers import statuses, until
 from tests.support.nvml import StubNode, build_stub, gpu
 
@@ -124,7 +125,7 @@ async def test_every_vital_reading_and_fact_is_read(node, gpus):
 
 
 async def test_one_querys_error_hides_no_others_answer(node, gpus):
-    errors = {"nvmlDeviceGetTotalEccErrors": UNKNOWN, "nvmlDeviceGetGpuFabricInfo": NOT_FOUND}
+    errors = {"nvmlDeviceGetTotalEccErrors": UNKNOWN, "nvmlDeviceGetGpuFabricInfoV": NOT_FOUND}
     node.describe([full(0, errors, remap_failed=1), full(1, fabric_status=UNKNOWN)])
     node.install()
     await node.serve()
@@ -133,8 +134,50 @@ async def test_one_querys_error_hides_no_others_answer(node, gpus):
     )
     assert [fault.reason for fault in (await gpus.get(node.uuids[0])).status.faults] == ["RemapFailed"]
     assert (await vitals_of(gpus, node.uuids[1])).fabric_state == "Failed"
-    degraded = find_condition(await gpus.get(node.uuids[1]), "device.nvidia.com/Degraded")
-    assert "fabric failed: Unknown Error" in degraded.message
+    (fault,) = (await gpus.get(node.uuids[1])).status.faults
+    assert "fabric failed: Unknown Error" in fault.message
+
+
+async def test_the_fabrics_health_mask_and_the_grounds_for_a_return_are_read(node, gpus):
+    all_false = 0x1AA
+    masks = [all_false, all_false ^ 0b11, all_false ^ 0b11_0000, all_false + 0x400]
+    node.describe(
+        [full(i, fabric_health=mask, sram_exceeded=i % 2, unrepairable=i // 2) for i, mask in enumerate(masks)]
+    )
+    node.install()
+    await node.serve()
+    read = [await vitals_of(gpus, uuid) for uuid in node.uuids]
+    problems = [[], ["DegradedBandwidth"], ["RouteUnhealthy"], ["IncorrectConfiguration"]]
+    assert [vitals.fabric_problems for vitals in read] == problems
+    assert [vitals.sram_threshold_exceeded for vitals in read] == [False, True, False, True]
+    assert [vitals.unrepairable_memory for vitals in read] == [False, False, True, True]
+
+
+async def test_fabric_managers_mode_is_read_from_the_drivers_root(node, gpus):
+    node.describe([full(0, fabric_state=2)])
+    node.install()
+    config = node.root / "usr/share/nvidia/nvswitch/fabricmanager.cfg"
+    config.parent.mkdir(parents=True)
+    config.write_text("FABRIC_MODE=1\n")
+    await node.serve()
+    assert (await vitals_of(gpus, node.uuids[0])).fabric_on_demand
+    assert "fabric" not in [check.name for check in (await gpus.get(node.uuids[0])).status.checks]
+
+
+@pytest.mark.parametrize(
+    ("text", "is_on_demand"),
+    [
+        (b"LOG_LEVEL=4\nFABRIC_MODE=1\nFABRIC_MODE_RESTART=0\n", True),
+        (b"\xef\xbb\xbfFABRIC_MODE = 2\r\n", True),
+        (b"# caf\xe9: FABRIC_MODE=1\n#FABRIC_MODE=1\nFABRIC_MODE=0\nFABRIC_MODE_RESTART=1", False),
+        (b"", False),
+    ],
+)
+def test_only_a_mode_that_is_set_counts(folder, text, is_on_demand):
+    config = folder / "etc/nvidia/fabricmanager.cfg"
+    config.parent.mkdir(parents=True)
+    config.write_bytes(text)
+    assert registers_on_demand(Root(folder, "/")) is is_on_demand
 
 
 async def test_driver_470_gives_what_it_has(processes, gpus):

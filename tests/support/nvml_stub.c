@@ -449,8 +449,21 @@ int nvmlDeviceGetGpuFabricInfo(dev *d, fabric *out) { GPU(d); return give_fabric
 
 int nvmlDeviceGetGpuFabricInfoV(dev *d, fabric_v2 *out) {
     GPU(d);
-    NEED(out->version >> 24 == 2, BAD_VERSION);
+    NEED(out->version == (2 << 24 | sizeof *out), BAD_VERSION);
+    out->health = value(vital(d, "fabric_health"));
     return give_fabric(d, &out->f);
+}
+
+typedef struct { u32 version; u64 counts[11]; u32 exceeded; } sram_status;
+
+int nvmlDeviceGetSramEccErrorStatus(dev *d, sram_status *out) {
+    NEED(out->version == (1 << 24 | sizeof *out), BAD_VERSION);
+    GIVE_VITAL(d, "sram_exceeded", &out->exceeded);
+}
+
+int nvmlDeviceGetUnrepairableMemoryFlag_v1(dev *d, u32 version_and_flag[2]) {
+    NEED(version_and_flag[0] == (1 << 24 | 8), BAD_VERSION);
+    GIVE_VITAL(d, "unrepairable", version_and_flag + 1);
 }
 
 int nvmlDeviceGetAddressingMode(dev *d, u32 version_and_mode[2]) { GIVE_VITAL(d, "addressing", version_and_mode + 1); }

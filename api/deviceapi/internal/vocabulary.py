@@ -24,6 +24,9 @@ REBOOT = "Reboot"
 BURN_IN_READY = "device.nvidia.com/BurnInReady"
 """It is there, and False, only after a burn-in has failed."""
 
+LINKS_ACCEPTED = "device.nvidia.com/LinksAccepted"
+"""While an operator has it True, the GPU's links are not compared with its siblings'."""
+
 # Types of a GpuNode's conditions.
 GPU_COUNT_READY = "device.nvidia.com/GpuCountReady"
 
@@ -35,6 +38,9 @@ DRIVER_HUNG = "DriverHung"
 DRIVER_SLOW = "DriverSlow"
 DRIVER_UNAVAILABLE = "DriverUnavailable"
 DRIVER_RELEASED = "DriverReleased"
+
+UNREACHABLE = "Unreachable"
+"""The `detail` of an Unknown NVMLReady that has lasted for so long that the GPU takes no new pods."""
 
 GPU_MISSING = "GpuMissing"
 """The reason of the fault of a GPU that the driver no longer lists."""

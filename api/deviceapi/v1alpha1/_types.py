@@ -432,6 +432,8 @@ class GpuStatus(_objects.Message):
     """The types of the conditions that must be True before it is in service."""
     requests: list[RequestOutcome] = _betterproto.field(115, "message", repeated=True)
     """How the last 64 requests went, oldest first."""
+    monotonic_unreachable_since: float | None = _betterproto.field(116, "double", optional=True)
+    """Since when its probes have failed or its driver has been away, in seconds of the node's monotonic clock."""
 
     _wire_class = _wire.GpuStatus
 
@@ -456,6 +458,7 @@ class GpuStatus(_objects.Message):
         new.kernel_log_position = 0
         new.readiness_gates = []
         new.requests = []
+        new.monotonic_unreachable_since = None
         new._unknown_fields = b""
         return new
 
@@ -480,6 +483,7 @@ class GpuStatus(_objects.Message):
         new.kernel_log_position = wire.kernel_log_position
         new.readiness_gates = [item for item in wire.readiness_gates[:]] if wire.readiness_gates else []
         new.requests = [RequestOutcome._from_wire(item) for item in wire.requests[:]] if wire.requests else []
+        new.monotonic_unreachable_since = wire.monotonic_unreachable_since if wire.HasField("monotonic_unreachable_since") else None
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -519,6 +523,8 @@ class GpuStatus(_objects.Message):
             wire.readiness_gates.extend(self.readiness_gates)
         for requests_item in self.requests:
             requests_item._to_wire(wire.requests.add())
+        if self.monotonic_unreachable_since is not None:
+            wire.monotonic_unreachable_since = self.monotonic_unreachable_since
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -542,6 +548,7 @@ class GpuStatus(_objects.Message):
         new.kernel_log_position = self.kernel_log_position
         new.readiness_gates = self.readiness_gates.copy()
         new.requests = [item._copy() for item in self.requests]
+        new.monotonic_unreachable_since = self.monotonic_unreachable_since
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -583,6 +590,17 @@ class Vitals(_objects.Message):
     """CLUSTER.CLIQUE, once it is complete. GPUs with the same one can reach each other."""
     unreadable: list[str] = _betterproto.field(21, "string", repeated=True)
     """The queries that failed, although the GPU should have an answer."""
+    fabric_problems: list[str] = _betterproto.field(22, "string", repeated=True)
+    """What the fabric's health mask reports: DegradedBandwidth, RouteRecovery, RouteUnhealthy, AccessTimeoutRecovery or
+    IncorrectConfiguration.
+    """
+    fabric_on_demand: bool | None = _betterproto.field(23, "bool", optional=True)
+    """Fabric Manager registers it only once its partition is activated, as with FABRIC_MODE=1."""
+    sram_threshold_exceeded: bool | None = _betterproto.field(24, "bool", optional=True)
+    """NVIDIA's grounds for a return: too many uncorrectable errors in its SRAM, and memory that no spare can replace."""
+    unrepairable_memory: bool | None = _betterproto.field(25, "bool", optional=True)
+    best_nvlink_peers: list[str] = _betterproto.field(26, "string", repeated=True)
+    """The GPUs that its NVLinks have led to directly while it was in this slot."""
 
     _wire_class = _wire.Vitals
 
@@ -610,6 +628,11 @@ class Vitals(_objects.Message):
         new.fabric_error = None
         new.fabric_clique = None
         new.unreadable = []
+        new.fabric_problems = []
+        new.fabric_on_demand = None
+        new.sram_threshold_exceeded = None
+        new.unrepairable_memory = None
+        new.best_nvlink_peers = []
         new._unknown_fields = b""
         return new
 
@@ -637,6 +660,11 @@ class Vitals(_objects.Message):
         new.fabric_error = wire.fabric_error if wire.HasField("fabric_error") else None
         new.fabric_clique = wire.fabric_clique if wire.HasField("fabric_clique") else None
         new.unreadable = [item for item in wire.unreadable[:]] if wire.unreadable else []
+        new.fabric_problems = [item for item in wire.fabric_problems[:]] if wire.fabric_problems else []
+        new.fabric_on_demand = wire.fabric_on_demand if wire.HasField("fabric_on_demand") else None
+        new.sram_threshold_exceeded = wire.sram_threshold_exceeded if wire.HasField("sram_threshold_exceeded") else None
+        new.unrepairable_memory = wire.unrepairable_memory if wire.HasField("unrepairable_memory") else None
+        new.best_nvlink_peers = [item for item in wire.best_nvlink_peers[:]] if wire.best_nvlink_peers else []
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -683,6 +711,16 @@ class Vitals(_objects.Message):
             wire.fabric_clique = self.fabric_clique
         if self.unreadable:
             wire.unreadable.extend(self.unreadable)
+        if self.fabric_problems:
+            wire.fabric_problems.extend(self.fabric_problems)
+        if self.fabric_on_demand is not None:
+            wire.fabric_on_demand = self.fabric_on_demand
+        if self.sram_threshold_exceeded is not None:
+            wire.sram_threshold_exceeded = self.sram_threshold_exceeded
+        if self.unrepairable_memory is not None:
+            wire.unrepairable_memory = self.unrepairable_memory
+        if self.best_nvlink_peers:
+            wire.best_nvlink_peers.extend(self.best_nvlink_peers)
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -709,6 +747,11 @@ class Vitals(_objects.Message):
         new.fabric_error = self.fabric_error
         new.fabric_clique = self.fabric_clique
         new.unreadable = self.unreadable.copy()
+        new.fabric_problems = self.fabric_problems.copy()
+        new.fabric_on_demand = self.fabric_on_demand
+        new.sram_threshold_exceeded = self.sram_threshold_exceeded
+        new.unrepairable_memory = self.unrepairable_memory
+        new.best_nvlink_peers = self.best_nvlink_peers.copy()
         new._unknown_fields = self._unknown_fields
         return new
 

@@ -105,7 +105,8 @@ class GpuStatus(_message.Message):
     kernel_log_position: int
     readiness_gates: _containers.RepeatedScalarFieldContainer[str]
     requests: _containers.RepeatedCompositeFieldContainer[RequestOutcome]
-    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., recommended_action: str | None = ..., discovered: bool | None = ..., hardware: Hardware | None = ..., faults: _abc.Iterable[Fault] | None = ..., xids: _abc.Iterable[XidRecord] | None = ..., allocations: _abc.Iterable[Allocation] | None = ..., allocations_known: bool | None = ..., boot_id: str | None = ..., last_reset_time: _timestamp.Timestamp | None = ..., releases: _abc.Iterable[Release] | None = ..., driver_load_id: str | None = ..., vitals: Vitals | None = ..., checks: _abc.Iterable[CheckState] | None = ..., client_action: str | None = ..., kernel_log_position: int | None = ..., readiness_gates: _abc.Iterable[str] | None = ..., requests: _abc.Iterable[RequestOutcome] | None = ...) -> None: ...
+    monotonic_unreachable_since: float
+    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., recommended_action: str | None = ..., discovered: bool | None = ..., hardware: Hardware | None = ..., faults: _abc.Iterable[Fault] | None = ..., xids: _abc.Iterable[XidRecord] | None = ..., allocations: _abc.Iterable[Allocation] | None = ..., allocations_known: bool | None = ..., boot_id: str | None = ..., last_reset_time: _timestamp.Timestamp | None = ..., releases: _abc.Iterable[Release] | None = ..., driver_load_id: str | None = ..., vitals: Vitals | None = ..., checks: _abc.Iterable[CheckState] | None = ..., client_action: str | None = ..., kernel_log_position: int | None = ..., readiness_gates: _abc.Iterable[str] | None = ..., requests: _abc.Iterable[RequestOutcome] | None = ..., monotonic_unreachable_since: float | None = ...) -> None: ...
 
 class Vitals(_message.Message):
     ecc_enabled: bool
@@ -129,7 +130,12 @@ class Vitals(_message.Message):
     fabric_error: str
     fabric_clique: str
     unreadable: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, *, ecc_enabled: bool | None = ..., uncorrectable_ecc_errors: int | None = ..., remapped_rows_correctable: int | None = ..., remapped_rows_uncorrectable: int | None = ..., remap_pending: bool | None = ..., remap_failed: bool | None = ..., retired_pages: int | None = ..., retirement_pending: bool | None = ..., hardware_slowdown: bool | None = ..., thermal_slowdown: bool | None = ..., power_brake_slowdown: bool | None = ..., pcie_width: int | None = ..., max_pcie_width: int | None = ..., best_pcie_width: int | None = ..., nvlinks_up: int | None = ..., best_nvlinks_up: int | None = ..., nvlinks_down: _abc.Iterable[int] | None = ..., fabric_state: str | None = ..., fabric_error: str | None = ..., fabric_clique: str | None = ..., unreadable: _abc.Iterable[str] | None = ...) -> None: ...
+    fabric_problems: _containers.RepeatedScalarFieldContainer[str]
+    fabric_on_demand: bool
+    sram_threshold_exceeded: bool
+    unrepairable_memory: bool
+    best_nvlink_peers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, *, ecc_enabled: bool | None = ..., uncorrectable_ecc_errors: int | None = ..., remapped_rows_correctable: int | None = ..., remapped_rows_uncorrectable: int | None = ..., remap_pending: bool | None = ..., remap_failed: bool | None = ..., retired_pages: int | None = ..., retirement_pending: bool | None = ..., hardware_slowdown: bool | None = ..., thermal_slowdown: bool | None = ..., power_brake_slowdown: bool | None = ..., pcie_width: int | None = ..., max_pcie_width: int | None = ..., best_pcie_width: int | None = ..., nvlinks_up: int | None = ..., best_nvlinks_up: int | None = ..., nvlinks_down: _abc.Iterable[int] | None = ..., fabric_state: str | None = ..., fabric_error: str | None = ..., fabric_clique: str | None = ..., unreadable: _abc.Iterable[str] | None = ..., fabric_problems: _abc.Iterable[str] | None = ..., fabric_on_demand: bool | None = ..., sram_threshold_exceeded: bool | None = ..., unrepairable_memory: bool | None = ..., best_nvlink_peers: _abc.Iterable[str] | None = ...) -> None: ...
 
 class CheckState(_message.Message):
     name: str

@@ -15,7 +15,7 @@ from deviceapi_client._ctl.commands.doctor import doctor
 from deviceapi_client._ctl.commands.events import events
 from deviceapi_client._ctl.commands.get import get, wait
 from deviceapi_client._ctl.commands.repair import repair, retry, status
-from deviceapi_client._ctl.commands.service import clear, cordon, release, uncordon
+from deviceapi_client._ctl.commands.service import accept_links, clear, cordon, release, uncordon
 from deviceapi_client._ctl.commands.top import top
 from deviceapi_client._ctl.session import Options
 
@@ -23,7 +23,7 @@ from deviceapi_client._ctl.session import Options
 _CLEAR_SECONDS = 200.0
 
 
-_CLUSTER_COMMANDS = get, describe, events, wait, cordon, uncordon, clear, doctor
+_CLUSTER_COMMANDS = get, describe, events, wait, cordon, uncordon, clear, accept_links, doctor
 _NODE_HELP = "With --cluster, only this node's objects. Its GPUs can then be named by index."
 
 

@@ -716,6 +716,26 @@ spec:
                     items:
                       type: string
                     description: The queries that failed, although the GPU should have an answer.
+                  fabricProblems:
+                    type: array
+                    items:
+                      type: string
+                    description: 'What the fabric''s health mask reports: DegradedBandwidth, RouteRecovery, RouteUnhealthy,
+                      AccessTimeoutRecovery or IncorrectConfiguration.'
+                  fabricOnDemand:
+                    type: boolean
+                    description: Fabric Manager registers it only once its partition is activated, as with FABRIC_MODE=1.
+                  sramThresholdExceeded:
+                    type: boolean
+                    description: 'NVIDIA''s grounds for a return: too many uncorrectable errors in its SRAM, and memory that
+                      no spare can replace.'
+                  unrepairableMemory:
+                    type: boolean
+                  bestNvlinkPeers:
+                    type: array
+                    items:
+                      type: string
+                    description: The GPUs that its NVLinks have led to directly while it was in this slot.
                 description: A GPU's states, which change rarely. One that it cannot report is absent.
               checks:
                 type: array
@@ -770,6 +790,10 @@ spec:
                       type: string
                   description: How a request went.
                 description: How the last 64 requests went, oldest first.
+              monotonicUnreachableSince:
+                type: number
+                description: Since when its probes have failed or its driver has been away, in seconds of the node's monotonic
+                  clock.
               summary:
                 type: object
                 description: For columns and selectors.

@@ -103,6 +103,9 @@ spec:
             {{- end }}
             {{- if $hostFolder }}
             - {name: host-root, mountPath: {{ printf "/host%s" $hostFolder | clean | toJson }}, readOnly: true, mountPropagation: HostToContainer}
+            {{- else if not $v.fake.enabled }}
+            {{- /* For Fabric Manager's config. A host may lack any folder nearer to it, and may not let one be made. */}}
+            - {name: host-usr, mountPath: /host-usr, readOnly: true}
             {{- end }}
         {{- if $configMap }}
             - {name: mps-root, mountPath: /mps}
@@ -175,6 +178,8 @@ spec:
         {{- end }}
         {{- if $hostFolder }}
         - {name: host-root, hostPath: {path: {{ toJson $hostFolder }}, type: DirectoryOrCreate}}
+        {{- else if not $v.fake.enabled }}
+        - {name: host-usr, hostPath: {path: /usr, type: Directory}}
         {{- end }}
         {{- if $configMap }}
         - {name: mps-root, hostPath: {path: {{ toJson $v.mps.root }}, type: DirectoryOrCreate}}

@@ -1,7 +1,7 @@
 """The rules for the checks on a GPU's vitals: what a failing check does, and after how long."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 OFF = "off"
 WARN = "warn"
@@ -18,15 +18,20 @@ class CheckRule:
     clear_after_seconds: float = 0.0
 
 
-# The GPU latches the first three, so they cannot flap, and need no delays.
+# The GPU latches the first five, so they cannot flap, and need no delays.
 DEFAULT_RULES = {
     "remapFailed": CheckRule(FAIL),
+    "sramThreshold": CheckRule(FAIL),
+    "unrepairableMemory": CheckRule(FAIL),
     "remapPending": CheckRule(),
     "uncorrectableEcc": CheckRule(),
     "slowdown": CheckRule(for_seconds=300, clear_after_seconds=300),
     "pcieWidth": CheckRule(clear_after_seconds=60),
     "nvlinkDown": CheckRule(clear_after_seconds=60),
-    "fabric": CheckRule(for_seconds=300, clear_after_seconds=60),
+    "fewerLinks": CheckRule(for_seconds=300),
+    "fabric": CheckRule(FAIL, for_seconds=300, clear_after_seconds=60),
+    "fabricHealth": CheckRule(FAIL, for_seconds=60, clear_after_seconds=60),
+    "fabricDegraded": CheckRule(for_seconds=60, clear_after_seconds=60),
     "vitalsUnreadable": CheckRule(for_seconds=120, clear_after_seconds=60),
 }
 
@@ -42,7 +47,7 @@ class CheckRules:
         """Returns a check's rule. Without `may_fail_by_default`, a default of `fail` is lowered to `warn`."""
         rule = self.given.get(name, DEFAULT_RULES[name])
         only_warns = name not in self.given and rule.action == FAIL and not may_fail_by_default
-        return CheckRule() if only_warns else rule
+        return replace(rule, action=WARN) if only_warns else rule
 
     def __str__(self) -> str:
         return ", ".join(

@@ -12,6 +12,7 @@ from deviceapi.internal.vocabulary import (
     READY,
     RELEASED,
     SERVER_WRITER,
+    UNREACHABLE,
     is_cordon,
 )
 from deviceapi.wire.device_v1alpha1 import Condition, Fault, GpuNodeStatus, GpuStatus
@@ -58,6 +59,8 @@ def of_gpu(old: GpuStatus, new: GpuStatus, writer: str) -> Iterator[EventDraft]:
         if not _follows_from_the_rest(before, after):
             is_bad = after is not None and any(finding.condition == after.type for finding in gpu_findings(new))
             yield _of_condition(before, after, writer, is_bad=is_bad)
+        if after and after.detail == UNREACHABLE and not (before and before.detail == UNREACHABLE):
+            yield EventDraft(UNREACHABLE, f"it takes no new pods until it answers: {after.message}", CRITICAL)
 
 
 def of_node(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[EventDraft]:
@@ -142,7 +145,13 @@ def _has_changed(before: Condition, after: Condition) -> bool:
     has_new_writer = before.writer != after.writer
     # Only these two say in their message what they are about.
     has_new_cause = (after.type == DEGRADED or is_cordon(after.type)) and before.message != after.message
-    return (before.status, before.reason) != (after.status, after.reason) or has_new_writer or has_new_cause
+    has_new_detail = after.type == NVML_READY and before.detail != after.detail
+    return (
+        (before.status, before.reason) != (after.status, after.reason)
+        or has_new_detail
+        or has_new_writer
+        or has_new_cause
+    )
 
 
 def _type_of(before: Condition | None, after: Condition | None) -> str:

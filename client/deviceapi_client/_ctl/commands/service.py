@@ -17,7 +17,7 @@ from deviceapi.internal.fleet.needs import Remedy, remedy_for
 from deviceapi.internal.fleet.summaries import holders_of, reason_of
 from deviceapi.internal.runtime.backoff import retry_on_conflict
 from deviceapi.internal.runtime.text import printable, quote
-from deviceapi.internal.vocabulary import CORDON, cordon_type
+from deviceapi.internal.vocabulary import CORDON, LINKS_ACCEPTED, cordon_type
 from deviceapi.v1alpha1 import Condition, Gpu, GpuNode
 from deviceapi_client._ctl.arguments import complete_gpus, gpus_argument
 from deviceapi_client._ctl.command import EXIT_CODES, command
@@ -101,6 +101,20 @@ async def uncordon(session: Session, names: list[str], type: str) -> int:
         )
 
     return await for_each(session, names, uncordon_one)
+
+
+@click.command("accept-links")
+@gpus_argument
+@command
+async def accept_links(session: Session, names: list[str]) -> int:
+    """Accept that GPUs have fewer PCIe lanes or NVLinks than their siblings. A further loss still warns."""
+    accepted = Condition(type=LINKS_ACCEPTED, status="True", reason="ByDesign")
+
+    async def accept_one(gpu: Gpu) -> None:
+        await session.gpus.set_condition(gpu.key, accepted)
+        click.echo(printable(f"{reference(gpu)} is no longer compared with its siblings"))
+
+    return await for_each(session, names, accept_one)
 
 
 @click.command()

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import pynvml as nvml
 
 from deviceapi.wire.device_v1alpha1 import Hardware, Readings, Vitals
+from deviceapi_server.driver.fabric_manager import registers_on_demand
 from deviceapi_server.driver.files.root import Root
 from deviceapi_server.driver.interface import Discovery, DriverError, Probe, Xid
 from deviceapi_server.driver.kernel import Kernel
@@ -27,7 +28,8 @@ class NvmlDriver:
 
     def __init__(self, root: Root | Callable[[], Root], kernel: Kernel) -> None:
         """If `root` is a function, every `open` calls it, because the driver may be installed after we start."""
-        self._loader = Loader(root if callable(root) else lambda: root, kernel)
+        self._find_root = root if callable(root) else lambda: root
+        self._loader = Loader(self._find_root, kernel)
         self._kernel = kernel
         self._handles: dict[str, Handle] = {}
         self._events: XidEvents
@@ -108,7 +110,10 @@ class NvmlDriver:
 
     def vitals(self, uuid: str, *, only_fast: bool) -> Vitals:
         with contextlib.suppress(nvml.NVMLError):
-            return read_vitals(self._handle(uuid), only_fast=only_fast)
+            vitals = read_vitals(self._handle(uuid), only_fast=only_fast)
+            if vitals.fabric_state and registers_on_demand(self._find_root()):
+                vitals.fabric_on_demand = True
+            return vitals
         return Vitals()
 
     def readings(self, uuid: str) -> Readings:

@@ -30,6 +30,8 @@ _CLOCK_REASONS = {
     0x400: "Reliability",
 }
 _FABRIC_STATES = {1: "NotStarted", 2: "InProgress", 3: "Completed"}
+# Each has two bits in the fabric's health mask, where 1 means true.
+_FABRIC_HEALTH_SHIFTS = {"DegradedBandwidth": 0, "RouteRecovery": 2, "RouteUnhealthy": 4, "AccessTimeoutRecovery": 6}
 _RETIREMENT_CAUSES = (
     nvml.NVML_PAGE_RETIREMENT_CAUSE_MULTIPLE_SINGLE_BIT_ECC_ERRORS,
     nvml.NVML_PAGE_RETIREMENT_CAUSE_DOUBLE_BIT_ECC_ERROR,
@@ -122,23 +124,53 @@ class _FabricInfo(ctypes.Structure):
     )
 
 
+class _FabricInfoV2(ctypes.Structure):
+    """nvml.h's nvmlGpuFabricInfo_v2_t, which adds the health mask."""
+
+    _fields_ = (("version", ctypes.c_uint), ("info", _FabricInfo), ("healthMask", ctypes.c_uint))
+
+
+def _fabric_problems(mask: int) -> list[str]:
+    problems = [name for name, shift in _FABRIC_HEALTH_SHIFTS.items() if mask >> shift & 0b11 == 1]
+    # For these four bits, 0 means that they are unsupported, 1 that nothing is wrong, and any other names a mistake.
+    return [*problems, "IncorrectConfiguration"] if mask >> 8 & 0b1111 > 1 else problems
+
+
 def _fabric(gpu: Handle) -> dict[str, object]:
+    answer = _FabricInfoV2(version=2 << 24 | ctypes.sizeof(_FabricInfoV2))
+    info = answer.info
     try:
-        info = _FabricInfo()
-        nvml.nvmlDeviceGetGpuFabricInfo(gpu, ctypes.byref(info))
+        nvml.nvmlDeviceGetGpuFabricInfoV(gpu, ctypes.byref(answer))
     except nvml.NVMLError as error:
         if not is_absent(error):
             raise
-        info = nvml.c_nvmlGpuFabricInfoV_t()
-        nvml.nvmlDeviceGetGpuFabricInfoV(gpu, ctypes.byref(info))
+        nvml.nvmlDeviceGetGpuFabricInfo(gpu, ctypes.byref(info))  # Drivers before 550 have only this one.
     state = _FABRIC_STATES.get(info.state)
     if state != "Completed":
         return {"fabric_state": state}
     if info.status != nvml.NVML_SUCCESS:  # The status is valid only once the state is Completed.
         return {"fabric_state": "Failed", "fabric_error": str(nvml.NVMLError(info.status))}
-    # A standalone node with NVSwitches reports a UUID of zeros. Read raw bytes, which older bindings declare as text.
-    cluster = uuid.UUID(bytes=ctypes.string_at(ctypes.addressof(info) + type(info).clusterUuid.offset, 16))
-    return {"fabric_state": state, "fabric_clique": f"{cluster}.{info.cliqueId}" if cluster.int else None}
+    cluster = uuid.UUID(bytes=bytes(info.clusterUuid))  # A standalone node with NVSwitches reports a UUID of zeros.
+    return {
+        "fabric_state": state,
+        "fabric_clique": f"{cluster}.{info.cliqueId}" if cluster.int else None,
+        "fabric_problems": _fabric_problems(answer.healthMask),
+    }
+
+
+def _sram_threshold(gpu: Handle) -> dict[str, object]:
+    status = nvml.c_nvmlEccSramErrorStatus_v1_t()
+    nvml.nvmlDeviceGetSramEccErrorStatus(gpu, ctypes.byref(status))
+    return {"sram_threshold_exceeded": bool(status.bThresholdExceeded)}
+
+
+def _unrepairable_memory(gpu: Handle) -> dict[str, object]:
+    """Calls the library directly, since the oldest nvidia-ml-py that we allow has no wrapper for this."""
+    version_and_flag = (ctypes.c_uint * 2)(1 << 24 | 8)
+    query = nvml._nvmlGetFunctionPointer("nvmlDeviceGetUnrepairableMemoryFlag_v1")  # noqa: SLF001
+    if code := query(gpu, version_and_flag):
+        raise nvml.NVMLError(code)
+    return {"unrepairable_memory": bool(version_and_flag[1])}
 
 
 def _utilization(gpu: Handle) -> dict[str, object]:
@@ -167,6 +199,8 @@ _VITALS: dict[str, _Query] = {
     "ECC mode": lambda gpu: {"ecc_enabled": bool(nvml.nvmlDeviceGetEccMode(gpu)[0])},
     "ECC errors": _uncorrectable_errors,
     "remapped rows": _remapped_rows,
+    "SRAM errors": _sram_threshold,
+    "unrepairable memory": _unrepairable_memory,
     "retired pages": _retired_pages,
     "pending retirements": lambda gpu: {"retirement_pending": bool(nvml.nvmlDeviceGetRetiredPagesPendingStatus(gpu))},
     "PCIe width": lambda gpu: {"pcie_width": nvml.nvmlDeviceGetCurrPcieLinkWidth(gpu) or None},

@@ -28,6 +28,11 @@ def _sum_up(status: GpuStatus) -> Condition:
     blocking = {NVML_READY if each.is_hardware_fault else each.condition for each in found if each.is_out_of_service}
     causes = [each for each in status.conditions if each.type in blocking and each.status == "False"]
     causes += [
+        Condition(type=finding.condition, status="False", reason=finding.reason, message=finding.message)
+        for finding in found
+        if finding.source is Source.DRIVER and finding.severity is Severity.HOLD
+    ]
+    causes += [
         Condition(type=finding.condition, status="False", reason="AwaitingGate", message="not True yet")
         for finding in found
         if finding.source is Source.GATE

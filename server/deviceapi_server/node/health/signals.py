@@ -22,6 +22,7 @@ FATAL_SXID = "FatalSxid"
 XID_ERROR = "XidError"
 GPU_LOST = "GpuLost"
 GPU_UNREADABLE = "GpuUnreadable"
+PROBE_FAILED = "ProbeFailed"
 RECOVERY_REQUIRED = "RecoveryRequired"
 MIG_RIGHTS_REMEDY = (
     "make its container privileged (the chart's privileged=true), or give it SYS_ADMIN and "
@@ -203,7 +204,7 @@ ON_PROBE = (
     Signal(GPU_MISSING,       Severity.FAULT,   _driver_does_not_list_it,   _CURE | Evidence.ANSWER),
     Signal(GPU_UNREADABLE,    Severity.FAULT,   _driver_cannot_describe_it, Evidence.DESCRIPTION | Evidence.ABSENCE),
     Signal(RECOVERY_REQUIRED, Severity.FAULT,   _driver_asks_for_recovery,  _CURE | Evidence.NO_ADVICE),
-    Signal("ProbeFailed",     Severity.UNKNOWN, _probe_fails,               Evidence.PROBE),
+    Signal(PROBE_FAILED,      Severity.UNKNOWN, _probe_fails,               Evidence.PROBE),
     Signal("NoMigRights",     Severity.UNKNOWN, _mig_rights_are_missing,    Evidence.PROBE),
     Signal("XidsUnsupported", Severity.UNKNOWN, _gpu_has_no_xids,           Evidence.PROBE),
     Signal("XidsUnavailable", Severity.UNKNOWN, _waiting_for_xids_fails,    Evidence.PROBE),

@@ -8,10 +8,19 @@ from typing import NamedTuple
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from deviceapi.health import Severity
-from deviceapi.internal.vocabulary import GPU_MISSING
+from deviceapi.internal.vocabulary import (
+    DRIVER_HUNG,
+    DRIVER_RELEASED,
+    DRIVER_SLOW,
+    DRIVER_UNAVAILABLE,
+    GPU_MISSING,
+    NVML_READY,
+    UNREACHABLE,
+)
 from deviceapi.wire.device_v1alpha1 import (
     Allocation,
     CheckState,
+    Condition,
     Fault,
     GpuStatus,
     Hardware,
@@ -19,13 +28,17 @@ from deviceapi.wire.device_v1alpha1 import (
     Vitals,
     XidRecord,
 )
+from deviceapi_server.api.conditions import find
 from deviceapi_server.driver.interface import XID_LINE, MigLayout, Probe, Xid
 from deviceapi_server.node.health import signals
-from deviceapi_server.node.health.checks import CHECKS
+from deviceapi_server.node.health.checks import CHECKS, Surroundings
 from deviceapi_server.node.health.faults import Faults
 from deviceapi_server.node.health.signals import Detection, Evidence, Observation
 from deviceapi_server.node.health.xids import RECOVERY_XID, XidPolicy
 
+UNREACHABLE_SECONDS = 120.0
+"""How long a GPU may give no answer before it takes no new pods."""
+_NO_ANSWER = (signals.PROBE_FAILED, DRIVER_HUNG, DRIVER_SLOW, DRIVER_UNAVAILABLE)
 _KEPT_XID_TIMES = 16
 _NOT_PRESENT = (signals.GPU_LOST, GPU_MISSING, signals.GPU_UNREADABLE)
 
@@ -66,6 +79,10 @@ class GpuRecord:
     probe: Probe
     unmonitored: HealthNote | None = None
     """Why the GPU's health is unknown, if it is."""
+    unreachable_since: float | None = None
+    """Since when it has given no answer, on the monotonic clock."""
+    is_unreachable: bool = False
+    """Whether that has lasted for `UNREACHABLE_SECONDS`."""
     warnings: tuple[HealthNote, ...] = ()
     driver_load_id: str
     driver_was_reloaded: bool = False
@@ -78,6 +95,7 @@ class GpuRecord:
     """This GPU's part of `NodeView.withheld`."""
     vitals: Vitals
     checks: Mapping[str, CheckState]
+    surroundings: Surroundings = field(default_factory=Surroundings)
     vital_warnings: tuple[HealthNote, ...] = ()
     was_reset_since_vitals: bool
     reset_at_report: int | None = None
@@ -91,7 +109,12 @@ class GpuRecord:
     def from_stored(cls, uuid: str, stored: GpuStatus, boot_id: str) -> "GpuRecord":
         """Resumes from the stored status. Only the facts, the faults and the links' best values outlive a reboot."""
         this_boot = stored if stored.boot_id == boot_id else GpuStatus()
+        driver = find(this_boot.conditions, NVML_READY) or Condition()
+        gave_no_answer = this_boot.HasField("monotonic_unreachable_since")
         return cls(
+            unmonitored=HealthNote(driver.reason, driver.message) if driver.status == "Unknown" else None,
+            unreachable_since=this_boot.monotonic_unreachable_since if gave_no_answer else None,
+            is_unreachable=driver.detail == UNREACHABLE,
             uuid=uuid,
             boot_id=boot_id,
             hardware=stored.hardware,
@@ -209,6 +232,15 @@ class GpuRecord:
         """Marks the health as unknown. If the driver has announced new advice that cannot be read, that is a fault."""
         faults = self._with_xid(self.faults, self.awaiting_advice, Probe(), policy, now)
         return replace(self, unmonitored=why, faults=faults, awaiting_advice=None)
+
+    def with_reachability_at(self, monotonic: float) -> "GpuRecord":
+        """Starts, ends or judges the time for which the GPU has given no answer. A release is neither start nor end."""
+        reason = self.unmonitored.reason if self.unmonitored else ""
+        since = self.unreachable_since if reason in (*_NO_ANSWER, DRIVER_RELEASED) else None
+        if since is None and reason in _NO_ANSWER:
+            since = monotonic
+        is_unreachable = since is not None and round(monotonic - since, 3) >= UNREACHABLE_SECONDS
+        return replace(self, unreachable_since=since, is_unreachable=is_unreachable)
 
     def _with_xid(self, faults: Faults, xid: Xid | None, probe: Probe, policy: XidPolicy, now: datetime) -> Faults:
         seen = Observation(self.hardware, self.is_described, policy, probe, xid)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from deviceapi.health import action_rank, gpu_findings
-from deviceapi.internal.vocabulary import CDI_READY, DEGRADED, NVML_READY, OFFERED, RELEASED
+from deviceapi.internal.vocabulary import CDI_READY, DEGRADED, NVML_READY, OFFERED, RELEASED, UNREACHABLE
 from deviceapi.wire.device_v1alpha1 import Condition, Fault, Gpu, GpuStatus
 from deviceapi_server.node.health import actions
 from deviceapi_server.node.health.readiness import set_conditions
@@ -32,6 +32,7 @@ def write_record(gpu: Gpu, record: GpuRecord, gates: Sequence[str]) -> None:
         vitals=record.vitals,
         checks=record.checks.values(),
         kernel_log_position=record.kernel_log_position,
+        monotonic_unreachable_since=record.unreachable_since,
     )
     faulty_migs = {finding.mig_uuid for finding in gpu_findings(new) if finding.mig_uuid} if faults else set()
     whole_gpu_faults = [fault for fault in faults if fault.mig_uuid not in faulty_migs]
@@ -75,5 +76,6 @@ def _nvml_ready(record: GpuRecord, faults: Sequence[Fault]) -> Condition:
             type=NVML_READY, status="False", reason=RELEASED, message="the driver is released for this GPU"
         )
     if why := record.unmonitored:
-        return Condition(type=NVML_READY, status="Unknown", reason=why.reason, message=why.message)
+        detail = UNREACHABLE if record.is_unreachable else ""
+        return Condition(type=NVML_READY, status="Unknown", reason=why.reason, detail=detail, message=why.message)
     return Condition(type=NVML_READY, status="True", reason="Responding")

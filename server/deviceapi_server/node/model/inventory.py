@@ -1,14 +1,25 @@
 """Owns the records of the node and its GPUs, and passes each change on to the view and the store."""
 
+import asyncio
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 
 from deviceapi.clock import Clock
-from deviceapi.internal.vocabulary import device_of
+from deviceapi.internal.vocabulary import LINKS_ACCEPTED, device_of
 from deviceapi.keys import ObjectKey
-from deviceapi.wire.device_v1alpha1 import AUXILIARY_DEVICE_KIND, GPU_KIND, Allocation, Gpu, GpuStatus, Release, Vitals
+from deviceapi.wire.device_v1alpha1 import (
+    AUXILIARY_DEVICE_KIND,
+    GPU_KIND,
+    Allocation,
+    Condition,
+    Gpu,
+    GpuStatus,
+    Release,
+    Vitals,
+)
+from deviceapi_server.api.conditions import find
 from deviceapi_server.api.objects import Objects
 from deviceapi_server.config.checks import CheckRule
 from deviceapi_server.config.settings import Settings
@@ -24,10 +35,10 @@ from deviceapi_server.node.model.assignments import held_otherwise
 from deviceapi_server.node.model.auxiliaries import write_auxiliary
 from deviceapi_server.node.model.devices import KnownGpu
 from deviceapi_server.node.model.gpu_count import Census, count_problem
-from deviceapi_server.node.model.gpu_record import GpuRecord, HealthNote, only_bests
+from deviceapi_server.node.model.gpu_record import UNREACHABLE_SECONDS, GpuRecord, HealthNote, only_bests
 from deviceapi_server.node.model.gpu_statistics import gpu_statistics
 from deviceapi_server.node.model.gpu_status import write_record
-from deviceapi_server.node.model.gpu_vitals import after_vitals
+from deviceapi_server.node.model.gpu_vitals import after_vitals, surroundings_of
 from deviceapi_server.node.model.health_log import HealthLog
 from deviceapi_server.node.model.node_record import NodeRecord, stored_node_status
 from deviceapi_server.node.model.publisher import Publisher
@@ -35,6 +46,7 @@ from deviceapi_server.node.model.view import NodeView
 from deviceapi_server.store.history import Event
 from deviceapi_server.store.store import Store
 from deviceapi_server.system.parts import Part, Statistic
+from deviceapi_server.system.triggers import Timer
 
 
 class Inventory(Part):
@@ -67,6 +79,7 @@ class Inventory(Part):
         self._possible_holders: Sequence[Allocation] = ()
         self._subscribers: list[Callable[[NodeView, NodeView], None]] = []
         self._health_log = HealthLog()
+        self._unreachable_timer = Timer(lambda: self._replace_and_time(self._records.values()), clock)
         self._gpus.subscribe(self._stored_changed)
 
     def _copy_stored_node_faults(self) -> None:
@@ -75,6 +88,12 @@ class Inventory(Part):
             if not any(key_of(fault) in map(key_of, gpu.faults) for gpu in self._records.values()):
                 for uuid, gpu in self._records.items():
                     self._records[uuid] = replace(gpu, faults=gpu.faults.with_report(fault))
+
+    async def run(self) -> None:
+        try:
+            await asyncio.Future()
+        finally:
+            self._unreachable_timer.cancel()
 
     # Reading.
 
@@ -151,7 +170,7 @@ class Inventory(Part):
             record = self._after_discovery(uuid, discovery, probe) if discovery else self._records.get(uuid)
             if record:  # A GPU that was removed during the survey has none.
                 records.append(record.after_probe(probe, began_at_reports.get(uuid, 0), xid_wait_error, policy, now))
-        self._replace(records)
+        self._replace_and_time(records)
         self._show_gpus()
 
     def _after_discovery(self, uuid: str, discovery: Discovery, probe: Probe) -> GpuRecord | None:
@@ -195,7 +214,12 @@ class Inventory(Part):
         )
 
     def record_vitals(self, uuid: str, vitals: Vitals, rules: Mapping[str, CheckRule], now: Moment) -> None:
-        self._replace([after_vitals(self._records[uuid], vitals, rules, now)])
+        record = self._records[uuid]
+        stored = self._gpus.find(ObjectKey(uuid)) or Gpu()
+        accepted = find(stored.status.conditions, LINKS_ACCEPTED) or Condition()
+        others = [other for other in self._records.values() if other is not record]
+        surroundings = surroundings_of(record, others, compares_links=accepted.status != "True")
+        self._replace([after_vitals(replace(record, surroundings=surroundings), vitals, rules, now)])
 
     def mark_vitals_unknown(self, why: HealthNote) -> None:
         self._replace(
@@ -205,7 +229,8 @@ class Inventory(Part):
 
     def mark_health_unknown(self, why: HealthNote, policy: XidPolicy) -> None:
         """Makes every GPU's health unknown until the next survey."""
-        self._replace([record.with_unknown_health(why, policy, self._clock.now()) for record in self._records.values()])
+        now = self._clock.now()
+        self._replace_and_time([record.with_unknown_health(why, policy, now) for record in self._records.values()])
 
     def trust_stored_gpus(self) -> None:
         """Takes the stored GPUs for the node's, when the server starts during a release and cannot open the driver."""
@@ -316,6 +341,14 @@ class Inventory(Part):
 
     def _set_releases(self, uuid: str, releases: Mapping[str, Release]) -> None:
         self._replace([replace(self._records[uuid], releases=releases)])
+
+    def _replace_and_time(self, records: Iterable[GpuRecord]) -> None:
+        """Also times the GPUs that give no answer. That takes a timer, since a hung driver stops all probes."""
+        now = self._clock.monotonic()
+        self._replace([record.with_reachability_at(now) for record in records])
+        for record in self._records.values():
+            if record.unreachable_since is not None and not record.is_unreachable:
+                self._unreachable_timer.start(max(record.unreachable_since + UNREACHABLE_SECONDS - now, 0))
 
     def _replace(self, records: Iterable[GpuRecord], allocatable: Allocatable | None = None) -> None:
         changed = {record.uuid: record for record in records if record != self._records.get(record.uuid)}
