@@ -6,6 +6,7 @@ import sys
 
 from benchmarks.abuse import STORES
 from benchmarks.common import BACKLOG, WATCHERS, WRITERS, Figures
+from benchmarks.kernel_log import SIZES_KIB
 from benchmarks.scaling import SIZES
 
 
@@ -108,6 +109,11 @@ def the_rest(turns: Figures, plugin: Figures, scaling: Figures) -> None:
     )
 
 
+def a_full_kernel_log(log: Figures) -> None:
+    rows: list[tuple[object, ...]] = [(f"{kib:,} KiB", log[f"{kib} %"], log[f"{kib} s"]) for kib in SIZES_KIB[1:]]
+    table("Kernel log|Idle server, % of a core|Seconds between reads", [("Not read", log["0 %"], ""), *rows])
+
+
 def a_job(job: Figures) -> None:
     steps = {
         "import": "Importing `deviceapi_client.job`",
@@ -175,6 +181,8 @@ def main() -> None:
     beside_the_peer(turns)
     beside_the_floor(turns, plugin)
     the_rest(turns, plugin, scaling)
+    if kernel_log := measure("kernel_log"):
+        a_full_kernel_log(kernel_log)
     table("HTTP library|Added memory, MiB", list(measure("http_servers").items()))
     a_job(measure("job"))
     under_abuse(measure("abuse"))

@@ -28,7 +28,6 @@ _DESCRIPTION = (
 _EPILOG = "It exits with 0 if the main job ran, 1 if a check failed, and 3 if none failed but the job could not run."
 # The server's settings that say where things are. No other setting is taken from the environment.
 _SERVER_SETTINGS = ("driver_root", "dev_root", "container_driver_root", "host_root", "cdi_hook_path", "kernel_log")
-_DEFAULTS = {"kernel_log": "true"}
 _LOG_LINES = 200
 
 
@@ -46,14 +45,14 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--timeout", type=_seconds, default=120, metavar="SECONDS", help="the limit for each step (default 120)"
     )
-    add_options(parser, {name: OPTIONS[name] for name in _SERVER_SETTINGS}, _DEFAULTS)
+    add_options(parser, {name: OPTIONS[name] for name in _SERVER_SETTINGS}, {})
     return parser
 
 
 def main() -> None:
     parser = _parser()
     options = parser.parse_args()
-    sources = Sources(vars(options), os.environ, _DEFAULTS)
+    sources = Sources(vars(options), os.environ, {})
     try:
         settings = Settings(**{name: resolve_setting(name, sources) for name in _SERVER_SETTINGS})
     except SetupError as error:

@@ -5,24 +5,32 @@ from pathlib import Path
 
 from deviceapi_check._results import Result, failed, not_checked, passed
 from deviceapi_check._server import ScratchServer
+from deviceapi_server.driver.syslog import read_all
 
 
-def why_unreadable(path: Path | None) -> str:
+def why_unreadable(setting: Path | bool) -> str:
     """Why the log is beyond this process, which is no fault of the server's. Empty if it is not."""
-    if path is None:
+    if not setting:
         return "--kernel-log turns it off"
     try:
-        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+        if isinstance(setting, Path):
+            os.close(os.open(setting, os.O_RDONLY | os.O_NONBLOCK))
+        else:
+            read_all()
     except OSError as error:
-        return f"this process cannot open {path}: {error.strerror}"
+        return f"this process cannot open {_name_of(setting)}: {error.strerror}"
     return ""
 
 
 def check_kernel_log(server: ScratchServer) -> Result:
-    path = server.settings.kernel_log
-    position = server.node.status.kernel_log
+    name = _name_of(server.settings.kernel_log)
+    mark = server.node.status.kernel_log_mark
     if problem := server.problem("KernelLogReady"):
-        return failed("kernel-log", f"{path}: {problem}")
-    if position is None or not position.next_line:
-        return not_checked("kernel-log", f"{path} opens, and has no line")
-    return passed("kernel-log", f"the server read {path} up to line {position.next_line - 1}")
+        return failed("kernel-log", f"{name}: {problem}")
+    if mark is None or not mark.lines:
+        return not_checked("kernel-log", f"{name} opens, and has no line")
+    return passed("kernel-log", f"the server read {mark.lines} lines of {name}")
+
+
+def _name_of(setting: Path | bool) -> str:
+    return str(setting) if isinstance(setting, Path) else "the kernel's log"

@@ -47,7 +47,7 @@ class Run:
 
     def __init__(self, settings: Settings, timeout: float, *, records: bool) -> None:
         self._unreadable_log = why_unreadable(settings.kernel_log)
-        self._settings = dataclasses.replace(settings, kernel_log=None) if self._unreadable_log else settings
+        self._settings = dataclasses.replace(settings, kernel_log=False) if self._unreadable_log else settings
         self._timeout = timeout
         self._records = records
         self.profile = ""

@@ -91,7 +91,7 @@ async def scratch_server(settings: Settings, scratch: Path, timeout: float) -> A
         f"--container-driver-root={settings.container_driver_root}",
         f"--host-root={settings.host_root or ''}",
         f"--nvidia-cdi-hook-path={settings.cdi_hook_path}",
-        f"--kernel-log={settings.kernel_log or ''}",
+        f"--kernel-log={settings.kernel_log}",
     ]
     async with contextlib.AsyncExitStack() as stack:
         kubelet = await stack.enter_async_context(FakeKubelet(kubelet_socket))

@@ -72,7 +72,7 @@ excludeGpus: [] # Indexes, UUIDs or PCI addresses of GPUs to monitor and not off
 perGpuResources: null # True honours the config files' resources, and rename and devices under sharing.
 auxiliaryResources: [] # Any of gds, gdrcopy and mofed, to give only to pods that request nvidia.com/NAME.
 readinessGates: [] # Conditions that must be True before a GPU is in service.
-kernelLog: false # Also receive Xids and SXids in /dev/kmsg. Only a privileged container may open it, so it becomes one.
+kernelLog: true # Read the kernel's log for the errors that NVML does not report. It adds the capability SYSLOG.
 socketGroup: null # The number of the group that may write through the main socket. If null, only root's.
 readOnlySocket: true
 shareApiWithPods: false # Mounts the read-only socket into every container that gets a GPU.
@@ -129,7 +129,7 @@ podLabels: {}
 podAnnotations: {}
 podSecurityContext: {}
 # A privileged server takes the driver from the host's files, and not from NVIDIA's runtime. It then starts while a GPU
-# needs a reset, and reads MIG devices with any toolkit. Repair, kernelLog and compatWithCPUManager imply it.
+# needs a reset, and reads MIG devices with any toolkit. Repair and compatWithCPUManager imply it.
 privileged: false
 securityContext: {} # Replaces the one that the chart works out.
 devicePlugin:

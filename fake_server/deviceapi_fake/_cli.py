@@ -48,7 +48,6 @@ def _is_given_a_kubelet() -> bool:
 
 def main() -> None:
     defaults = {"bind_address": f"unix://{_user_folder()}/device-api.sock", "datastore": "memory", "kubelet_socket": ""}
-    defaults["kernel_log"] = "true"
     # Write specs to the real CDI folder only for a kubelet's pods, because they would replace those of real GPUs.
     if os.getuid() or not _is_given_a_kubelet():
         defaults["cdi_root"] = f"{_user_folder()}/cdi"

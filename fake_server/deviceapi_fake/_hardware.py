@@ -17,6 +17,7 @@ GPU_FACTS = (
     "addressing_mode",
     "minor_number",
     "pci_address",
+    "pci_bridges",
     "pci_class",
     "pcie_root",
     "numa_node",
@@ -44,12 +45,14 @@ def hardware_of(node: NodeProfile, gpus: Sequence[GpuProfile], uuids: Sequence[s
     """Builds one GPU's `Hardware`. `gpus` has one entry for each GPU, with every `count` already expanded."""
     gpu = gpus[index]
     architecture, capability = next((each for model, each in _GENERATIONS.items() if model in gpu.product), ("", ""))
+    address = gpu.pci_address or f"0000:{0x18 + 3 * index:02x}:00.0"
     plausible: dict[str, Any] = {
         "brand": next((brand for brand in ("Tesla", "GeForce") if brand in gpu.product), "Nvidia"),
         "architecture": architecture,
         "compute_capability": capability,
         "minor_number": index,
-        "pci_address": f"0000:{0x18 + 3 * index:02x}:00.0",
+        "pci_address": address,
+        "pci_bridges": _bridges_of(address),
         "pci_class": 0x030200,
         "pcie_root": f"pci0000:{0x17 + 6 * (index // 2):02x}",
         "mig_capable": bool(gpu.mig or gpu.mig_enabled) or any(model in gpu.product for model in ("A100", "H100")),
@@ -71,6 +74,12 @@ def hardware_of(node: NodeProfile, gpus: Sequence[GpuProfile], uuids: Sequence[s
     if gpu.mig:
         set_mig_devices(hardware, uuids[index], gpu.mig)
     return hardware
+
+
+def _bridges_of(address: str) -> list[str]:
+    """A GPU is behind one port, on the bus before its own."""
+    domain, bus, _ = address.split(":")
+    return [f"{domain}:{int(bus, 16) - 1:02x}:00.0"] if int(bus, 16) else []
 
 
 def _pcie_level(gpus: Sequence[GpuProfile], index: int, peer: int) -> str:

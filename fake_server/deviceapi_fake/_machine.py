@@ -7,14 +7,17 @@ from collections.abc import Sequence
 
 from deviceapi.wire.device_v1alpha1 import Hardware, Readings, Vitals
 from deviceapi.wire.pod_resources_v1 import PodList
+from deviceapi_fake._kernel_log import SimulatedKmsg
 from deviceapi_fake._kubelet import SYSTEM_POD
 from deviceapi_fake._node import SimulatedNode
-from deviceapi_server.app.machine import Machine, database
+from deviceapi_server.app.machine import Machine, database, kernel_log_reader
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.files.edits import DeviceNode, Edits, Mount
 from deviceapi_server.driver.files.interface import HookProgram
 from deviceapi_server.driver.interface import FAST_VITALS, Discovery, MigLayout, Probe, Xid
-from deviceapi_server.driver.kernel_log import DEVICE, KernelLog, KernelLogFile
+from deviceapi_server.driver.kernel_log import KernelLog
+from deviceapi_server.driver.kmsg import DEVICE
+from deviceapi_server.driver.syslog import SyslogReader
 from deviceapi_server.labels.host import HostLabels
 from deviceapi_server.node.holders.kubelet import Checkpoint, Kubelet, Listing
 from deviceapi_server.store.disk import Contents, Disk, DiskError, Row
@@ -97,7 +100,11 @@ class SimulatedDriver:
 
 def _kernel_module_facts(gpu: Hardware) -> Hardware:
     return Hardware(
-        product_name=gpu.product_name, index=gpu.index, minor_number=gpu.minor_number, pci_address=gpu.pci_address
+        product_name=gpu.product_name,
+        index=gpu.index,
+        minor_number=gpu.minor_number,
+        pci_address=gpu.pci_address,
+        pci_bridges=gpu.pci_bridges,
     )
 
 
@@ -197,7 +204,7 @@ def simulated_machine(node: SimulatedNode, settings: Settings, disk: Disk | None
 
 
 def _kernel_log(node: SimulatedNode, settings: Settings) -> KernelLog | None:
-    """Returns the log to read. /dev/kmsg is replaced by the simulated log, since it is about the host's real GPUs."""
-    if settings.kernel_log is None:
-        return None
-    return node.kernel_log if settings.kernel_log == DEVICE else KernelLogFile(settings.kernel_log)
+    """Returns the log to read. The host's is replaced by the simulated one, since it is about real GPUs."""
+    if settings.kernel_log is True:
+        return SyslogReader(node.kernel_log.read_all)
+    return SimulatedKmsg(node.kernel_log) if settings.kernel_log == DEVICE else kernel_log_reader(settings.kernel_log)

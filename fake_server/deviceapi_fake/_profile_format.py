@@ -50,6 +50,7 @@ class GpuProfile(_Strict, kw_only=True):
     addressing_mode: _Name | None = None
     minor_number: _Small | None = None
     pci_address: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]\Z")] | None = None
+    pci_bridges: list[_Name] | None = None
     pci_class: Annotated[int, msgspec.Meta(ge=0, le=0xFFFFFF)] | None = None
     pcie_root: _Name | None = None
     numa_node: _Small | None = None

@@ -75,7 +75,6 @@ class Simulation:
             "cdi_root": f"{folder}/cdi",
             "datastore": "memory",
             "node_name": _NODE_NAME,
-            "kernel_log": "true",
             "kubeconfig": self.cluster.kubeconfig if self.cluster else "",
         }
         return Sources(self._flags, {}, defaults)

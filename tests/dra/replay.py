@@ -128,6 +128,7 @@ async def replay(tools, cases, common):
     cluster.store.create(Key("nodes", "", NODE), {"metadata": {"name": NODE}})
     state = tools["STATE"]
     variables = os.environ | {"NVML_STUB_NODE": f"{state}/node.json", "NVML_STUB_EVENTS": f"{state}/events"}
+    variables["DEVICE_API_KERNEL_LOG"] = "false"
     async with cluster.serving():
         server = await asyncio.create_subprocess_exec(
             Path(sys.executable).with_name("device-apiserver"),

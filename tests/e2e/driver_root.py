@@ -18,6 +18,7 @@ STUB_VARIABLES = [
     {"name": "NVML_STUB_NODE", "value": f"{_SHARED}/node.json"},
     {"name": "NVML_STUB_EVENTS", "value": f"{_SHARED}/events"},
     {"name": "CUDA_STUB_CONTEXTS", "value": "/tmp/contexts"},
+    {"name": "DEVICE_API_KERNEL_LOG", "value": "false"},  # The lab shares this machine's kernel.
 ]
 
 # By default it refuses the reset, since repair's status then shows what it printed.

@@ -88,14 +88,14 @@ def test_the_chart_and_render_make_the_same_pod(shared_lab, flags):
     assert charted["ClusterRole"]["rules"] == rendered["ClusterRole"]["rules"]
 
 
-def test_by_default_the_server_has_no_capability_token_or_host_root(shared_lab):
+def test_by_default_the_server_has_one_capability_and_no_token_or_host_root(shared_lab):
     objects = template(shared_lab)
     pod = pod_of(objects)
     (server,) = pod["containers"]
 
     assert objects.keys() == {"DaemonSet", "ResourceQuota", "ServiceAccount"}
     assert pod["automountServiceAccountToken"] is False
-    assert server["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+    assert server["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["SYSLOG"]}
     assert "host-root" not in by_name(pod["volumes"])
     assert variables(server)["PASS_DEVICE_SPECS"] == "true"
     assert "GDS_ENABLED" not in variables(server)
@@ -104,13 +104,13 @@ def test_by_default_the_server_has_no_capability_token_or_host_root(shared_lab):
 @pytest.mark.parametrize(
     ("values", "capabilities", "host_folder"),
     [
-        ({"migStrategy": "single"}, ["SYS_ADMIN"], None),
-        ({"config": {"map": {"a": "version: v1\nflags:\n  migStrategy: mixed\n"}}}, ["SYS_ADMIN"], None),
-        ({"config": {"map": {"a": {"flags": {"plugin": {"deviceListStrategy": ["cdi-cri"]}}}}}}, None, "/"),
-        ({"config": CONFIG}, None, None),
-        ({"config": {"name": "mine"}}, ["SYS_ADMIN"], "/"),
-        ({"config": {"name": "mine"}, "migStrategy": "none"}, None, "/"),
-        ({"deviceListStrategy": ["envvar", "cdi-cri"], "nvidiaDriverRoot": "/opt/driver"}, None, "/opt"),
+        ({"migStrategy": "single"}, ["SYS_ADMIN", "SYSLOG"], None),
+        ({"config": {"map": {"a": "version: v1\nflags:\n  migStrategy: mixed\n"}}}, ["SYS_ADMIN", "SYSLOG"], None),
+        ({"config": {"map": {"a": {"flags": {"plugin": {"deviceListStrategy": ["cdi-cri"]}}}}}}, ["SYSLOG"], "/"),
+        ({"config": CONFIG}, ["SYSLOG"], None),
+        ({"config": {"name": "mine"}}, ["SYS_ADMIN", "SYSLOG"], "/"),
+        ({"config": {"name": "mine"}, "migStrategy": "none"}, ["SYSLOG"], "/"),
+        ({"deviceListStrategy": ["envvar", "cdi-cri"], "nvidiaDriverRoot": "/opt/driver"}, ["SYSLOG"], "/opt"),
         ({"fake": {"enabled": True}, "migStrategy": "mixed", "gdsEnabled": True}, None, None),
     ],
 )
@@ -129,7 +129,7 @@ def test_rights_are_added_as_the_settings_need_them(shared_lab, values, capabili
         ({"repair": {"enabled": True}, "securityContext": {"runAsUser": 0}}, "all"),
         ({"repair": {"enabled": True}}, "void"),
         ({"privileged": True}, "void"),
-        ({"kernelLog": True}, "void"),
+        ({"kernelLog": True}, "all"),
         ({"compatWithCPUManager": True, "runtimeClassName": "nvidia"}, "void"),
         ({"securityContext": {"privileged": True}}, "void"),
     ],
@@ -143,19 +143,11 @@ def test_a_privileged_server_asks_nvidias_runtime_for_nothing(shared_lab, values
     assert ("host-root" in by_name(server["volumeMounts"])) == is_on_its_own
 
 
-@pytest.mark.parametrize("is_fake", [False, True])
-def test_the_hosts_kernel_log_is_mounted_only_for_real_gpus(shared_lab, is_fake):
-    objects = template(shared_lab, kernelLog=True, fake={"enabled": is_fake})
-    shared_lab.run("kubectl", "apply", "--dry-run=server", "-f", "-", input="".join(map(json.dumps, objects.values())))
-    (server,) = pod_of(objects)["containers"]
+def test_without_the_kernels_log_the_server_has_no_capability(shared_lab):
+    (server,) = pod_of(template(shared_lab, kernelLog=False))["containers"]
 
-    assert (
-        by_name(server["volumeMounts"]).get("kernel-log"),
-        variables(server).get("DEVICE_API_KERNEL_LOG"),
-        server["securityContext"].get("privileged"),
-    ) == (
-        (None,) * 3 if is_fake else ({"name": "kernel-log", "mountPath": "/dev/kmsg", "readOnly": True}, "true", True)
-    )
+    assert server["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+    assert variables(server)["DEVICE_API_KERNEL_LOG"] == "false"
 
 
 def test_values_reach_the_pod_as_text_and_the_cluster_accepts_it(shared_lab):

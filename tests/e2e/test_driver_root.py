@@ -10,6 +10,7 @@ from tests.e2e.lab import CHART, GPU, IMAGE, eventually
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600), pytest.mark.usefixtures("image", "no_repair_leftovers")]
 
 REPAIR = {"enabled": True, "maxAttempts": 1}
+CAP_SYSLOG = 34
 UUID = GPUS[0]["uuid"]
 
 
@@ -126,6 +127,22 @@ def test_the_server_and_repair_follow_a_driver_container_that_restarts(lab, inst
     driver_roots.raise_xid(0, 48)  # This ends repair's pause between two looks.
     eventually(lambda: "NeedsPerson" in lab.repair_status())
     assert f"ended with 3: second was asked to reset {UUID}" in lab.repair_status()
+
+
+def test_the_charts_default_pod_reads_the_kernels_log_with_one_capability(lab, helm, driver_roots):
+    def check():
+        (node,) = json.loads(lab.run("device-ctl", "get", "gpunodes", "-o", "json"))["items"]
+        conditions = {each["type"]: each["status"] for each in node["status"]["conditions"]}
+        return conditions.get("device.nvidia.com/KernelLogReady"), "kernelLogMark" in node["status"]
+
+    driver_roots.start_driver_container(driver_roots.whole_file_system("driver"))
+    variables = [each for each in STUB_VARIABLES if each["name"] != "DEVICE_API_KERNEL_LOG"]
+    seccomp = {"seccompProfile": {"type": "RuntimeDefault"}}
+    values = {"extraEnv": variables, "nvidiaDriverRoot": DRIVER_CONTAINER_ROOT, "podSecurityContext": seccomp}
+    helm("install", CHART, "--create-namespace", **values)
+
+    eventually(check, ("True", True))
+    assert f"CapEff:\t{1 << CAP_SYSLOG:016x}" in lab.run_beside_the_server("cat", "/proc/1/status")
 
 
 def test_an_unprivileged_server_follows_a_driver_container_that_restarts(lab, helm, driver_roots):

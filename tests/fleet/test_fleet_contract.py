@@ -21,7 +21,7 @@ async def test_an_object_is_the_nodes_own_under_a_name_for_both(fleet, gpus, loc
     await local.patch(uuid, {"metadata": {"labels": {"pool": "a"}}})
     mirrored = await gpus.wait_for(uuid, lambda gpu: gpu.status.faults and "pool" in gpu.metadata.labels, timeout=30)
     own = await local.get(uuid)
-    own.status.kernel_log_position = 0
+    own.status.kernel_log_mark = None
     assert mirrored.spec == own.spec
     assert mirrored.status == own.status
     assert mirrored.metadata.name == name

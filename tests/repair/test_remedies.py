@@ -242,13 +242,13 @@ async def test_other_gpus_news_costs_a_drain_no_call(cluster, node, uuid):
 
 async def test_anything_else_is_left_as_it_is_for_a_person(cluster, node, kubelet, gpus, uuid):
     await cluster.admit("job", uuid)
-    await node.inject_xid(uuid, 74)
+    await node.inject_xid(uuid, 56)
     await node.set_vitals(1, pcie_width=4)
     await cluster.let_pass(12)
     assert cluster.evicted == []
     assert cluster.runs == []
     assert unhealthy(kubelet) == [uuid]
-    for index, cause in enumerate(["Xid 74", "lanes"]):
+    for index, cause in enumerate(["Xid 56", "lanes"]):
         step, serial = await cluster.step(index), (await cluster.gpu(index)).status.hardware.serial
         assert step.reason == "NeedsPerson"
         assert serial

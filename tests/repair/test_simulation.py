@@ -60,7 +60,7 @@ class World:
 
     async def break_things(self):
         for _ in range(4):
-            (node, gpu), kind = self._any_gpu(), self.random.choice([48, 48, 119, 79, 74, "warning", "incurable"])
+            (node, gpu), kind = self._any_gpu(), self.random.choice([48, 48, 119, 79, 56, "warning", "incurable"])
             server = self.cluster.nodes[node]
             if kind == "incurable":
                 self.cluster.incurable.add(gpu)

@@ -59,7 +59,7 @@ async def test_a_fault_takes_one_gpu_out_until_it_is_cleared(device_server, devi
 def test_the_catalog_decides_which_xids_are_faults():
     policy = XidPolicy((), ())
     harmless = [code for code in range(1, 200) if not policy.is_fault(code)]
-    assert len(harmless) == 70
+    assert len(harmless) == 74
     assert {13, 31, 43, 45, 63, 68, 69, 92, 94, 121, 137} < set(harmless)
     assert all(map(policy.is_fault, (46, 48, 62, 64, 74, 79, 95, 109, 119, 140, 154, 9999)))
     actions = {
@@ -67,7 +67,8 @@ def test_the_catalog_decides_which_xids_are_faults():
         109: "COMPONENT_RESET",
         79: "RESTART_BM",
         151: "RESTART_VM",
-        74: "CONTACT_SUPPORT",
+        74: "COMPONENT_RESET",
+        56: "CONTACT_SUPPORT",
     }
     assert {code: action_for(code) for code in actions} == actions
 

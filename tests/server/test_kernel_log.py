@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from deviceapi_client import Clientset
 from deviceapi_fake import FakeServer
-from deviceapi_fake._kernel_log import SimulatedLog
 from deviceapi_server.driver.interface import Xid
-from deviceapi_server.driver.kernel_log import parse_record, parse_report
+from deviceapi_server.driver.kernel_log import escaped, parse_report
+from deviceapi_server.driver.kmsg import parse_record
 from tests.support.helpers import checks, inside, ready, until
 
 pytestmark = [pytest.mark.device_server(gpus=2), pytest.mark.usefixtures("loop_errors")]
@@ -21,9 +21,7 @@ SXID = "nvidia-nvswitch2: SXid (PCI:0000:c4:00.0): {}, {}, Link 28 MC TS crumbst
 
 def report_in(text):
     """By way of the kernel's escaping."""
-    log = SimulatedLog()
-    log.write(text)
-    return parse_report(parse_record(log.read().removesuffix(b"\n")).text)
+    return parse_report(escaped(text.encode()))
 
 
 @pytest.mark.parametrize(
@@ -50,6 +48,10 @@ def report_in(text):
         (SXID.format(12028, "Severity 1 Engine instance 28"), None),
         (SXID.format(12028, "Non-fatal"), ("0000:c4:00", 12028)),
         (SXID.format(12028, "Data {0x00000000}"), None),
+        ("NVRM: GPU 0000:3b:00.0: RmInitAdapter failed! (0x62:0x40:2168)", ("0000:3b:00", 0)),
+        ("pcieport 0000:3a:00.0: AER: Uncorrectable (Fatal) error message received from 0000:5e:00.0", None),
+        ("nvidia 0000:3b:00.0: PCIe Bus Error: severity=Uncorrected (Non-Fatal), type=Transaction Layer", None),
+        ("nvidia 0000:3b:00.0: AER: can't recover (no error_detected callback)", None),
         ("NVRM: GPU at PCI:0000:3b:00: GPU-5d1f", None),
         ("audit: comm=NVRM: Xid (PCI:0000:3b:00): 79, x", None),
     ],
@@ -104,7 +106,7 @@ def test_a_carriage_return_hides_no_mark():
 
 
 def test_what_a_program_writes_to_the_log_is_not_the_kernels():
-    assert parse_record(b"12,5,1,-;NVRM: Xid (PCI:0000:3b:00): 79, x") == (5, 1e-6, "")
+    assert parse_record(b"12,5,1,-;NVRM: Xid (PCI:0000:3b:00): 79, x") == (5, 1, "")
 
 
 @pytest.fixture
@@ -144,7 +146,7 @@ async def test_a_line_that_names_no_mig_instance_takes_that_of_nvmls_event(
     if is_the_line_first:
         node.write_kernel_log(f"NVRM: Xid (PCI:{slot}): 109, x")
         reader.trigger.fire()
-        await until(lambda: not node.kernel_log._unread)  # noqa: SLF001
+        await until(lambda: reader._marker.end().checksums)  # noqa: SLF001
         for listener in node.listeners:
             listener.put(event)
     else:
@@ -225,9 +227,9 @@ async def test_with_no_position_the_log_is_read_from_its_end():
 
 
 @pytest.mark.parametrize(("mark", "action"), [("Fatal", "COMPONENT_RESET"), ("Nonfatal", "")])
-@pytest.mark.parametrize("link", ["03", "-1"])
-async def test_an_nvlink_errors_mark_decides(device_server, gpus, name, mark, action, link):
-    await device_server.inject_xid(0, 145, message=NVLINK.format(mark).replace("Link 03", f"Link {link}"))
+@pytest.mark.parametrize(("link", "ending"), [("03", ""), ("-1", "\n")])
+async def test_an_nvlink_errors_mark_decides(device_server, gpus, name, mark, action, link, ending):
+    await device_server.inject_xid(0, 145, message=NVLINK.format(mark).replace("Link 03", f"Link {link}") + ending)
     assert (await gpus.get(name)).status.recommended_action == action
     assert await counts(gpus, name) == {145: 1}
 

@@ -25,7 +25,7 @@ async def device_server(folder):
 def restart_after_editing(device_server, folder):
     """Stops the server, edits each stored object of a kind, and starts it again."""
 
-    async def restart(kind, edit):
+    async def restart(kind, edit, *, keeps_running=True):
         await device_server.settle()
         await device_server.stop()
         with contextlib.closing(sqlite3.connect(folder / "state.db")) as database, database:
@@ -36,8 +36,9 @@ def restart_after_editing(device_server, folder):
                 edit(obj.status)
                 update = "UPDATE objects SET data = ? WHERE resource = ? AND name = ?"
                 database.execute(update, [obj.SerializeToString(), kind.resource, name])
-        await device_server.start()
-        await device_server.settle()
+        if keeps_running:
+            await device_server.start()
+            await device_server.settle()
 
     return restart
 
@@ -91,7 +92,8 @@ async def test_an_open_release_keeps_its_deadline(device_server, device_kubelet,
 
 async def test_a_fatal_sxid_becomes_a_fault_of_the_node(device_server, device_clientset, restart_after_editing):
     def without_node_record(status):
-        for field in ("faults", "boot_id", "recommended_action"):
+        status.kernel_log.CopyFrom(wire.KernelLogPosition(boot_id=status.boot_id, next_line=7))
+        for field in ("faults", "boot_id", "recommended_action", "kernel_log_mark"):
             status.ClearField(field)
 
     await device_server.write_kernel_log(SXID)
@@ -102,6 +104,24 @@ async def test_a_fatal_sxid_becomes_a_fault_of_the_node(device_server, device_cl
     assert len(after.status.faults) == 1
     assert after.status.faults == before.status.faults
     assert after.status.sxids == before.status.sxids
+
+
+async def test_a_line_number_of_dev_kmsg_is_carried_over_to_syslog(device_server, gpus, restart_after_editing):
+    node = inside(device_server).node
+
+    def with_only_a_number(status):
+        status.ClearField("kernel_log_mark")
+        status.kernel_log.CopyFrom(wire.KernelLogPosition(boot_id=status.boot_id, next_line=7))
+        node.raise_xid(1, 119)  # This comes between the two versions.
+
+    cleared, later, _ = device_server.gpus
+    await device_server.inject_xid(0, 79)
+    await device_server.write_kernel_log(f"NVRM: GPU {node.gpus[cleared].pci_address}: GPU has fallen off the bus.")
+    await gpus.clear_fault(cleared)
+    await restart_after_editing(wire.GPU_KIND, lambda status: status.ClearField("kernel_log_mark"), keeps_running=False)
+    await restart_after_editing(wire.GPU_NODE_KIND, with_only_a_number)
+    assert (await gpus.get(cleared)).status.faults == []
+    assert [fault.xid for fault in (await gpus.get(later)).status.faults] == [119]
 
 
 async def test_a_conditions_action_is_not_taken_for_a_clients(device_server, gpus, restart_after_editing):

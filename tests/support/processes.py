@@ -12,8 +12,9 @@ ROOT = Path(__file__).parents[2]
 
 
 def environment(**variables):
-    """Only what a program needs to start, so that the developer's own settings cannot change a test."""
-    return {name: os.environ[name] for name in ("PATH", "HOME", "LANG", "TMPDIR") if name in os.environ} | variables
+    """Only what a program needs to start, so that the developer's own settings and kernel log cannot change a test."""
+    kept = {name: os.environ[name] for name in ("PATH", "HOME", "LANG", "TMPDIR") if name in os.environ}
+    return kept | {"DEVICE_API_KERNEL_LOG": "false"} | variables
 
 
 def run(program, *arguments, input=None, cwd=None, **variables):
@@ -95,6 +96,7 @@ class Processes:
         return process
 
     async def fake(self, *flags, **variables):
+        variables = {"DEVICE_API_KERNEL_LOG": "true"} | variables  # Its log is simulated.
         process = self.start("device-fake-server", *self.flags, *flags, **variables)
         await process.logs("export NVIDIA_DEVICE_API_TARGET")
         return process

@@ -24,7 +24,7 @@ _VOLATILE_FIELDS = {
     "xids": ("count", "times", "line"),
     "sxids": ("count", "time", "line"),
 }
-_NOT_MIRRORED = ("kernelLogPosition", "kernelLog", "claims")
+_NOT_MIRRORED = ("kernelLogPosition", "kernelLog", "kernelLogMark", "correctedPcieErrorTimes", "claims")
 
 
 def status_of(obj: Gpu | GpuNode, lease_namespace: str) -> Document:

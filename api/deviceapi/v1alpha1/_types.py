@@ -427,13 +427,17 @@ class GpuStatus(_objects.Message):
     client_action: str = _betterproto.field(112, "string")
     """What a client last wrote to recommended_action, which a graver action may hide."""
     kernel_log_position: int = _betterproto.field(113, "uint64")
-    """The kernel log's lines before this number have been counted, in this boot."""
+    """The lines of /dev/kmsg before this number have been counted, in this boot. It is 0 if syslog(2) is read."""
     readiness_gates: list[str] = _betterproto.field(114, "string", repeated=True)
     """The types of the conditions that must be True before it is in service."""
     requests: list[RequestOutcome] = _betterproto.field(115, "message", repeated=True)
     """How the last 64 requests went, oldest first."""
     monotonic_unreachable_since: float | None = _betterproto.field(116, "double", optional=True)
     """Since when its probes have failed or its driver has been away, in seconds of the node's monotonic clock."""
+    kernel_log_mark: KernelLogMark | None = _betterproto.field(200, "message", optional=True)
+    """The last line of the kernel's log that has been counted for this GPU, in this boot."""
+    corrected_pcie_error_times: list[_datetime.datetime] = _betterproto.field(201, "message", repeated=True, unwrap=lambda: _objects.Timestamp)
+    """When the kernel last logged corrected errors on the PCIe links that lead to it, oldest first."""
 
     _wire_class = _wire.GpuStatus
 
@@ -459,6 +463,8 @@ class GpuStatus(_objects.Message):
         new.readiness_gates = []
         new.requests = []
         new.monotonic_unreachable_since = None
+        new.kernel_log_mark = None
+        new.corrected_pcie_error_times = []
         new._unknown_fields = b""
         return new
 
@@ -484,6 +490,8 @@ class GpuStatus(_objects.Message):
         new.readiness_gates = [item for item in wire.readiness_gates[:]] if wire.readiness_gates else []
         new.requests = [RequestOutcome._from_wire(item) for item in wire.requests[:]] if wire.requests else []
         new.monotonic_unreachable_since = wire.monotonic_unreachable_since if wire.HasField("monotonic_unreachable_since") else None
+        new.kernel_log_mark = KernelLogMark._from_wire(wire.kernel_log_mark) if wire.HasField("kernel_log_mark") else None
+        new.corrected_pcie_error_times = [_objects.read_timestamp(item) for item in wire.corrected_pcie_error_times[:]] if wire.corrected_pcie_error_times else []
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -525,6 +533,11 @@ class GpuStatus(_objects.Message):
             requests_item._to_wire(wire.requests.add())
         if self.monotonic_unreachable_since is not None:
             wire.monotonic_unreachable_since = self.monotonic_unreachable_since
+        if self.kernel_log_mark is not None:
+            wire.kernel_log_mark.SetInParent()
+            self.kernel_log_mark._to_wire(wire.kernel_log_mark)
+        for corrected_pcie_error_times_item in self.corrected_pcie_error_times:
+            _objects.write_timestamp(corrected_pcie_error_times_item, wire.corrected_pcie_error_times.add())
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -549,6 +562,64 @@ class GpuStatus(_objects.Message):
         new.readiness_gates = self.readiness_gates.copy()
         new.requests = [item._copy() for item in self.requests]
         new.monotonic_unreachable_since = self.monotonic_unreachable_since
+        new.kernel_log_mark = None if self.kernel_log_mark is None else self.kernel_log_mark._copy()
+        new.corrected_pcie_error_times = self.corrected_pcie_error_times.copy()
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class KernelLogMark(_objects.Message):
+    """What the server finds a line of the kernel's log by, after a restart."""
+
+    number: int | None = _betterproto.field(1, "uint64", optional=True)
+    """Its sequence number and its time since boot, as far as the log tells them."""
+    microseconds: int | None = _betterproto.field(2, "uint64", optional=True)
+    checksums: list[int] = _betterproto.field(3, "uint32", repeated=True)
+    """The CRC-32 of the few lines before it, and last its own."""
+    lines: int = _betterproto.field(4, "uint64")
+    """At most this many lines of the log lead up to it."""
+
+    _wire_class = _wire.KernelLogMark
+
+    @classmethod
+    def _empty(cls) -> KernelLogMark:
+        new = _objects.blank(cls)
+        new.number = None
+        new.microseconds = None
+        new.checksums = []
+        new.lines = 0
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.KernelLogMark) -> KernelLogMark:
+        new = _objects.blank(cls)
+        new.number = wire.number if wire.HasField("number") else None
+        new.microseconds = wire.microseconds if wire.HasField("microseconds") else None
+        new.checksums = [item for item in wire.checksums[:]] if wire.checksums else []
+        new.lines = wire.lines
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.KernelLogMark) -> None:
+        if self.number is not None:
+            wire.number = self.number
+        if self.microseconds is not None:
+            wire.microseconds = self.microseconds
+        if self.checksums:
+            wire.checksums.extend(self.checksums)
+        if self.lines:
+            wire.lines = self.lines
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> KernelLogMark:
+        new = _objects.blank(KernelLogMark)
+        new.number = self.number
+        new.microseconds = self.microseconds
+        new.checksums = self.checksums.copy()
+        new.lines = self.lines
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -1202,6 +1273,8 @@ class Hardware(_objects.Message):
     """Whether it has a MIG mode, on or off."""
     pci_class: int = _betterproto.field(22, "uint32")
     """As sysfs has it: 0x030200 for a 3D controller, and 0x030000 for a VGA one. 0 if unknown."""
+    pci_bridges: list[str] = _betterproto.field(200, "string", repeated=True)
+    """The addresses of the PCIe ports that lead to it, from the root port down."""
 
     _wire_class = _wire.Hardware
 
@@ -1230,6 +1303,7 @@ class Hardware(_objects.Message):
         new.addressing_mode = ""
         new.mig_capable = False
         new.pci_class = 0
+        new.pci_bridges = []
         new._unknown_fields = b""
         return new
 
@@ -1258,6 +1332,7 @@ class Hardware(_objects.Message):
         new.addressing_mode = wire.addressing_mode
         new.mig_capable = wire.mig_capable
         new.pci_class = wire.pci_class
+        new.pci_bridges = [item for item in wire.pci_bridges[:]] if wire.pci_bridges else []
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -1306,6 +1381,8 @@ class Hardware(_objects.Message):
             wire.mig_capable = self.mig_capable
         if self.pci_class:
             wire.pci_class = self.pci_class
+        if self.pci_bridges:
+            wire.pci_bridges.extend(self.pci_bridges)
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -1333,6 +1410,7 @@ class Hardware(_objects.Message):
         new.addressing_mode = self.addressing_mode
         new.mig_capable = self.mig_capable
         new.pci_class = self.pci_class
+        new.pci_bridges = self.pci_bridges.copy()
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -1527,7 +1605,9 @@ class Fault(_objects.Message):
     """A hardware fault, which takes a MIG device, a GPU or the node out of service."""
 
     reason: str = _betterproto.field(1, "string")
-    """XidError, GpuLost, GpuMissing, GpuUnreadable, RecoveryRequired, FatalSxid, or a check's, such as RemapFailed."""
+    """XidError, GpuLost, GpuMissing, GpuUnreadable, RecoveryRequired, GpuInitFailed, FatalPcieError, FatalSxid, or a
+    check's, such as RemapFailed.
+    """
     message: str = _betterproto.field(2, "string")
     xid: int = _betterproto.field(3, "uint64")
     """The code, for an XidError or a FatalSxid."""
@@ -1543,7 +1623,7 @@ class Fault(_objects.Message):
     spares_running_pods: bool = _betterproto.field(9, "bool")
     """The fault keeps new pods away, but the work of those that are running is sound."""
     pci_address: str = _betterproto.field(10, "string")
-    """For a fault of the node, the part that has it, such as an NVSwitch."""
+    """The part that has it, if that is no GPU: an NVSwitch or a PCIe port."""
     of_the_node: bool = _betterproto.field(11, "bool")
     """The fault is the node's, and each of its GPUs has a copy."""
 
@@ -2128,7 +2208,7 @@ class GpuNodeStatus(_objects.Message):
     sxids: list[SxidRecord] = _betterproto.field(4, "message", repeated=True)
     """The errors of NVSwitches since boot. Only the kernel's log has them."""
     kernel_log: KernelLogPosition | None = _betterproto.field(5, "message", optional=True)
-    """Where reading the kernel's log resumes. Absent while it is not read."""
+    """The number in kernel_log_mark, as version 0.2.0 reads it after a rollback. Absent if the mark has none."""
     labels: dict[str, str] = _betterproto.field(6, "map", map_meta=_betterproto.map_meta("string", "string"))
     """The labels of NVIDIA's GPU feature discovery, for the Node. Empty until the driver has answered."""
     claims: list[PreparedClaim] = _betterproto.field(7, "message", repeated=True)
@@ -2138,7 +2218,9 @@ class GpuNodeStatus(_objects.Message):
     recommended_action: str = _betterproto.field(9, "string")
     """The gravest action that those faults call for, as on a Gpu. Empty when nothing needs doing."""
     boot_id: str = _betterproto.field(10, "string")
-    """The boot of the node that the SXids belong to."""
+    """The boot of the node that the SXids and the mark belong to."""
+    kernel_log_mark: KernelLogMark | None = _betterproto.field(200, "message", optional=True)
+    """Reading the kernel's log resumes after this line, or at its start if this is empty. Absent while it is not read."""
 
     _wire_class = _wire.GpuNodeStatus
 
@@ -2155,6 +2237,7 @@ class GpuNodeStatus(_objects.Message):
         new.faults = []
         new.recommended_action = ""
         new.boot_id = ""
+        new.kernel_log_mark = None
         new._unknown_fields = b""
         return new
 
@@ -2171,6 +2254,7 @@ class GpuNodeStatus(_objects.Message):
         new.faults = [Fault._from_wire(item) for item in wire.faults[:]] if wire.faults else []
         new.recommended_action = wire.recommended_action
         new.boot_id = wire.boot_id
+        new.kernel_log_mark = KernelLogMark._from_wire(wire.kernel_log_mark) if wire.HasField("kernel_log_mark") else None
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -2195,6 +2279,9 @@ class GpuNodeStatus(_objects.Message):
             wire.recommended_action = self.recommended_action
         if self.boot_id:
             wire.boot_id = self.boot_id
+        if self.kernel_log_mark is not None:
+            wire.kernel_log_mark.SetInParent()
+            self.kernel_log_mark._to_wire(wire.kernel_log_mark)
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -2210,6 +2297,7 @@ class GpuNodeStatus(_objects.Message):
         new.faults = [item._copy() for item in self.faults]
         new.recommended_action = self.recommended_action
         new.boot_id = self.boot_id
+        new.kernel_log_mark = None if self.kernel_log_mark is None else self.kernel_log_mark._copy()
         new._unknown_fields = self._unknown_fields
         return new
 

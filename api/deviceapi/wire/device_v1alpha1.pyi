@@ -106,7 +106,16 @@ class GpuStatus(_message.Message):
     readiness_gates: _containers.RepeatedScalarFieldContainer[str]
     requests: _containers.RepeatedCompositeFieldContainer[RequestOutcome]
     monotonic_unreachable_since: float
-    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., recommended_action: str | None = ..., discovered: bool | None = ..., hardware: Hardware | None = ..., faults: _abc.Iterable[Fault] | None = ..., xids: _abc.Iterable[XidRecord] | None = ..., allocations: _abc.Iterable[Allocation] | None = ..., allocations_known: bool | None = ..., boot_id: str | None = ..., last_reset_time: _timestamp.Timestamp | None = ..., releases: _abc.Iterable[Release] | None = ..., driver_load_id: str | None = ..., vitals: Vitals | None = ..., checks: _abc.Iterable[CheckState] | None = ..., client_action: str | None = ..., kernel_log_position: int | None = ..., readiness_gates: _abc.Iterable[str] | None = ..., requests: _abc.Iterable[RequestOutcome] | None = ..., monotonic_unreachable_since: float | None = ...) -> None: ...
+    kernel_log_mark: KernelLogMark
+    corrected_pcie_error_times: _containers.RepeatedCompositeFieldContainer[_timestamp.Timestamp]
+    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., recommended_action: str | None = ..., discovered: bool | None = ..., hardware: Hardware | None = ..., faults: _abc.Iterable[Fault] | None = ..., xids: _abc.Iterable[XidRecord] | None = ..., allocations: _abc.Iterable[Allocation] | None = ..., allocations_known: bool | None = ..., boot_id: str | None = ..., last_reset_time: _timestamp.Timestamp | None = ..., releases: _abc.Iterable[Release] | None = ..., driver_load_id: str | None = ..., vitals: Vitals | None = ..., checks: _abc.Iterable[CheckState] | None = ..., client_action: str | None = ..., kernel_log_position: int | None = ..., readiness_gates: _abc.Iterable[str] | None = ..., requests: _abc.Iterable[RequestOutcome] | None = ..., monotonic_unreachable_since: float | None = ..., kernel_log_mark: KernelLogMark | None = ..., corrected_pcie_error_times: _abc.Iterable[_timestamp.Timestamp] | None = ...) -> None: ...
+
+class KernelLogMark(_message.Message):
+    number: int
+    microseconds: int
+    checksums: _containers.RepeatedScalarFieldContainer[int]
+    lines: int
+    def __init__(self, *, number: int | None = ..., microseconds: int | None = ..., checksums: _abc.Iterable[int] | None = ..., lines: int | None = ...) -> None: ...
 
 class Vitals(_message.Message):
     ecc_enabled: bool
@@ -213,7 +222,8 @@ class Hardware(_message.Message):
     addressing_mode: str
     mig_capable: bool
     pci_class: int
-    def __init__(self, *, node_name: str | None = ..., product_name: str | None = ..., serial: str | None = ..., memory_bytes: int | None = ..., index: int | None = ..., minor_number: int | None = ..., pci_address: str | None = ..., numa_node: int | None = ..., links: _abc.Iterable[Link] | None = ..., nvswitch_links: int | None = ..., driver_version: str | None = ..., mig_enabled: bool | None = ..., mig_devices: _abc.Iterable[MigDevice] | None = ..., coherent: bool | None = ..., brand: str | None = ..., architecture: str | None = ..., compute_capability: str | None = ..., cuda_version: str | None = ..., pcie_root: str | None = ..., addressing_mode: str | None = ..., mig_capable: bool | None = ..., pci_class: int | None = ...) -> None: ...
+    pci_bridges: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, *, node_name: str | None = ..., product_name: str | None = ..., serial: str | None = ..., memory_bytes: int | None = ..., index: int | None = ..., minor_number: int | None = ..., pci_address: str | None = ..., numa_node: int | None = ..., links: _abc.Iterable[Link] | None = ..., nvswitch_links: int | None = ..., driver_version: str | None = ..., mig_enabled: bool | None = ..., mig_devices: _abc.Iterable[MigDevice] | None = ..., coherent: bool | None = ..., brand: str | None = ..., architecture: str | None = ..., compute_capability: str | None = ..., cuda_version: str | None = ..., pcie_root: str | None = ..., addressing_mode: str | None = ..., mig_capable: bool | None = ..., pci_class: int | None = ..., pci_bridges: _abc.Iterable[str] | None = ...) -> None: ...
 
 class Link(_message.Message):
     peer_uuid: str
@@ -326,7 +336,8 @@ class GpuNodeStatus(_message.Message):
     faults: _containers.RepeatedCompositeFieldContainer[Fault]
     recommended_action: str
     boot_id: str
-    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., gpu_count: GpuCount | None = ..., resources: _abc.Iterable[OfferedResource] | None = ..., sxids: _abc.Iterable[SxidRecord] | None = ..., kernel_log: KernelLogPosition | None = ..., labels: _abc.Mapping[str, str] | None = ..., claims: _abc.Iterable[PreparedClaim] | None = ..., faults: _abc.Iterable[Fault] | None = ..., recommended_action: str | None = ..., boot_id: str | None = ...) -> None: ...
+    kernel_log_mark: KernelLogMark
+    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., gpu_count: GpuCount | None = ..., resources: _abc.Iterable[OfferedResource] | None = ..., sxids: _abc.Iterable[SxidRecord] | None = ..., kernel_log: KernelLogPosition | None = ..., labels: _abc.Mapping[str, str] | None = ..., claims: _abc.Iterable[PreparedClaim] | None = ..., faults: _abc.Iterable[Fault] | None = ..., recommended_action: str | None = ..., boot_id: str | None = ..., kernel_log_mark: KernelLogMark | None = ...) -> None: ...
 
 class PreparedClaim(_message.Message):
     namespace: str

@@ -159,8 +159,8 @@ spec:
                             properties:
                               reason:
                                 type: string
-                                description: XidError, GpuLost, GpuMissing, GpuUnreadable, RecoveryRequired, FatalSxid, or
-                                  a check's, such as RemapFailed.
+                                description: XidError, GpuLost, GpuMissing, GpuUnreadable, RecoveryRequired, GpuInitFailed,
+                                  FatalPcieError, FatalSxid, or a check's, such as RemapFailed.
                               message:
                                 type: string
                               xid:
@@ -189,7 +189,7 @@ spec:
                                 description: The fault keeps new pods away, but the work of those that are running is sound.
                               pciAddress:
                                 type: string
-                                description: For a fault of the node, the part that has it, such as an NVSwitch.
+                                description: 'The part that has it, if that is no GPU: an NVSwitch or a PCIe port.'
                               ofTheNode:
                                 type: boolean
                                 description: The fault is the node's, and each of its GPUs has a copy.
@@ -492,6 +492,11 @@ spec:
                     minimum: 0
                     maximum: 4294967295
                     description: 'As sysfs has it: 0x030200 for a 3D controller, and 0x030000 for a VGA one. 0 if unknown.'
+                  pciBridges:
+                    type: array
+                    items:
+                      type: string
+                    description: The addresses of the PCIe ports that lead to it, from the root port down.
                 description: A GPU as the driver describes it.
               faults:
                 type: array
@@ -500,8 +505,8 @@ spec:
                   properties:
                     reason:
                       type: string
-                      description: XidError, GpuLost, GpuMissing, GpuUnreadable, RecoveryRequired, FatalSxid, or a check's,
-                        such as RemapFailed.
+                      description: XidError, GpuLost, GpuMissing, GpuUnreadable, RecoveryRequired, GpuInitFailed, FatalPcieError,
+                        FatalSxid, or a check's, such as RemapFailed.
                     message:
                       type: string
                     xid:
@@ -529,7 +534,7 @@ spec:
                       description: The fault keeps new pods away, but the work of those that are running is sound.
                     pciAddress:
                       type: string
-                      description: For a fault of the node, the part that has it, such as an NVSwitch.
+                      description: 'The part that has it, if that is no GPU: an NVSwitch or a PCIe port.'
                     ofTheNode:
                       type: boolean
                       description: The fault is the node's, and each of its GPUs has a copy.
@@ -770,7 +775,8 @@ spec:
                 type: integer
                 format: int64
                 minimum: 0
-                description: The kernel log's lines before this number have been counted, in this boot.
+                description: The lines of /dev/kmsg before this number have been counted, in this boot. It is 0 if syslog(2)
+                  is read.
               readinessGates:
                 type: array
                 items:
@@ -794,6 +800,37 @@ spec:
                 type: number
                 description: Since when its probes have failed or its driver has been away, in seconds of the node's monotonic
                   clock.
+              kernelLogMark:
+                type: object
+                properties:
+                  number:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: Its sequence number and its time since boot, as far as the log tells them.
+                  microseconds:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                  checksums:
+                    type: array
+                    items:
+                      type: integer
+                      minimum: 0
+                      maximum: 4294967295
+                    description: The CRC-32 of the few lines before it, and last its own.
+                  lines:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: At most this many lines of the log lead up to it.
+                description: The last line of the kernel's log that has been counted for this GPU, in this boot.
+              correctedPcieErrorTimes:
+                type: array
+                items:
+                  type: string
+                  format: date-time
+                description: When the kernel last logged corrected errors on the PCIe links that lead to it, oldest first.
               summary:
                 type: object
                 description: For columns and selectors.
@@ -979,7 +1016,8 @@ spec:
                     format: int64
                     minimum: 0
                     description: The lines before this number have been counted.
-                description: Where reading the kernel's log resumes. Absent while it is not read.
+                description: The number in kernel_log_mark, as version 0.2.0 reads it after a rollback. Absent if the mark
+                  has none.
               labels:
                 type: object
                 additionalProperties:
@@ -1030,8 +1068,8 @@ spec:
                   properties:
                     reason:
                       type: string
-                      description: XidError, GpuLost, GpuMissing, GpuUnreadable, RecoveryRequired, FatalSxid, or a check's,
-                        such as RemapFailed.
+                      description: XidError, GpuLost, GpuMissing, GpuUnreadable, RecoveryRequired, GpuInitFailed, FatalPcieError,
+                        FatalSxid, or a check's, such as RemapFailed.
                     message:
                       type: string
                     xid:
@@ -1059,7 +1097,7 @@ spec:
                       description: The fault keeps new pods away, but the work of those that are running is sound.
                     pciAddress:
                       type: string
-                      description: For a fault of the node, the part that has it, such as an NVSwitch.
+                      description: 'The part that has it, if that is no GPU: an NVSwitch or a PCIe port.'
                     ofTheNode:
                       type: boolean
                       description: The fault is the node's, and each of its GPUs has a copy.
@@ -1070,7 +1108,33 @@ spec:
                 description: The gravest action that those faults call for, as on a Gpu. Empty when nothing needs doing.
               bootId:
                 type: string
-                description: The boot of the node that the SXids belong to.
+                description: The boot of the node that the SXids and the mark belong to.
+              kernelLogMark:
+                type: object
+                properties:
+                  number:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: Its sequence number and its time since boot, as far as the log tells them.
+                  microseconds:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                  checksums:
+                    type: array
+                    items:
+                      type: integer
+                      minimum: 0
+                      maximum: 4294967295
+                    description: The CRC-32 of the few lines before it, and last its own.
+                  lines:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: At most this many lines of the log lead up to it.
+                description: Reading the kernel's log resumes after this line, or at its start if this is empty. Absent while
+                  it is not read.
               summary:
                 type: object
                 description: For columns and selectors.

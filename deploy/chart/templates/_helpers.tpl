@@ -74,7 +74,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy | default "IfNotPresent" }}
 {{- with .Values -}}
 {{- if .securityContext -}}
   {{- if .securityContext.privileged }}true{{ end -}}
-{{- else if or .privileged .compatWithCPUManager (include "node-device-api.readsKernelLog" $) -}}
+{{- else if or .privileged .compatWithCPUManager -}}
   true
 {{- else if and (eq (include "node-device-api.repairMode" $) "on") (not .fake.enabled) -}}
   true
@@ -149,7 +149,7 @@ nodeAffinity:
 
 {{/* "true" if the host's log is read. Pretend GPUs have a pretend one. */}}
 {{- define "node-device-api.readsKernelLog" -}}
-{{- if and .Values.kernelLog (not .Values.fake.enabled) }}true{{ end -}}
+{{- if not (or (eq (toString .Values.kernelLog) "false") .Values.fake.enabled) }}true{{ end -}}
 {{- end }}
 
 {{- define "node-device-api.confined" -}}
@@ -167,12 +167,17 @@ capabilities: {drop: [ALL]}
 runAsUser: 0
 readOnlyRootFilesystem: true
 privileged: true
-{{- else if or (include "node-device-api.usesMig" .) (and (not .Values.fake.enabled) (contains "volume-mounts" (include "node-device-api.strategies" .))) -}}
-runAsUser: 0
-readOnlyRootFilesystem: true
-capabilities: {drop: [ALL], add: [SYS_ADMIN]}
 {{- else -}}
-{{ include "node-device-api.confined" . }}
+{{- $context := include "node-device-api.confined" . | fromYaml -}}
+{{- $added := list -}}
+{{- if or (include "node-device-api.usesMig" .) (and (not .Values.fake.enabled) (contains "volume-mounts" (include "node-device-api.strategies" .))) -}}
+  {{- /* Kubernetes refuses SYS_ADMIN together with that setting. */ -}}
+  {{- $_ := unset $context "allowPrivilegeEscalation" -}}
+  {{- $added = append $added "SYS_ADMIN" -}}
+{{- end -}}
+{{- if include "node-device-api.readsKernelLog" . }}{{ $added = append $added "SYSLOG" }}{{ end -}}
+{{- if $added }}{{ $_ := set $context.capabilities "add" $added }}{{ end -}}
+{{ toYaml $context }}
 {{- end -}}
 {{- end }}
 
@@ -205,7 +210,7 @@ where Helm would merge them with a user's limits: a limit alone is also the requ
   "DEVICE_API_EXCLUDE_GPUS" (join "," $v.excludeGpus)
   "DEVICE_API_PER_GPU_RESOURCES" $v.perGpuResources
   "DEVICE_API_READINESS_GATES" (join "," $v.readinessGates)
-  "DEVICE_API_KERNEL_LOG" (include "node-device-api.readsKernelLog" .)
+  "DEVICE_API_KERNEL_LOG" (ternary "false" "" (eq (toString $v.kernelLog) "false"))
   "DEVICE_API_LOG_LEVEL" $v.logLevel
   "DEVICE_API_LOG_FORMAT" $v.logFormat
   "MIG_STRATEGY" $v.migStrategy

@@ -4,7 +4,6 @@
 {{- $repair := include "node-device-api.repairMode" . }}
 {{- $usesDra := include "node-device-api.usesDra" . }}
 {{- $hostFolder := include "node-device-api.hostFolder" . }}
-{{- $readsKernelLog := include "node-device-api.readsKernelLog" . }}
 {{- if and $v.readOnlySocket (eq (clean $v.hostPaths.socket) (clean $v.hostPaths.readOnlySocket)) }}
 {{- fail "hostPaths.readOnlySocket must differ from hostPaths.socket" }}
 {{- end }}
@@ -98,9 +97,6 @@ spec:
             {{- if $kinds }}
             - {name: kinds, mountPath: /kinds, readOnly: true}
             {{- end }}
-            {{- if $readsKernelLog }}
-            - {name: kernel-log, mountPath: /dev/kmsg, readOnly: true}
-            {{- end }}
             {{- if $hostFolder }}
             - {name: host-root, mountPath: {{ printf "/host%s" $hostFolder | clean | toJson }}, readOnly: true, mountPropagation: HostToContainer}
             {{- else if not $v.fake.enabled }}
@@ -172,9 +168,6 @@ spec:
         {{- if $kinds }}
         {{- /* Optional, so that a missing one cannot keep the pod, and with it the node's GPUs, away. */}}
         - {name: kinds, configMap: {name: {{ toJson $kinds }}, optional: true}}
-        {{- end }}
-        {{- if $readsKernelLog }}
-        - {name: kernel-log, hostPath: {path: /dev/kmsg}}
         {{- end }}
         {{- if $hostFolder }}
         - {name: host-root, hostPath: {path: {{ toJson $hostFolder }}, type: DirectoryOrCreate}}

@@ -9,7 +9,9 @@ from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.files.interface import NodeFiles
 from deviceapi_server.driver.interface import Driver
 from deviceapi_server.driver.kernel import Kernel
-from deviceapi_server.driver.kernel_log import KernelLog, KernelLogFile
+from deviceapi_server.driver.kernel_log import KernelLog
+from deviceapi_server.driver.kmsg import KmsgReader
+from deviceapi_server.driver.syslog import SyslogReader, read_all
 from deviceapi_server.labels.host import MACHINE_TYPE_FILE, HostLabels, read_host
 from deviceapi_server.node.holders.kubelet import Kubelet
 from deviceapi_server.store.disk import Disk
@@ -40,6 +42,12 @@ def database(settings: Settings) -> Disk | None:
     return SqliteDisk(settings.datastore) if settings.datastore else None
 
 
+def kernel_log_reader(setting: Path | bool | None) -> KernelLog | None:
+    if isinstance(setting, Path):
+        return KmsgReader(setting)
+    return SyslogReader(read_all) if setting else None
+
+
 def this_machine(settings: Settings) -> Machine:
     from deviceapi_server.driver.files.host import HostFiles, driver_root
 
@@ -54,6 +62,6 @@ def this_machine(settings: Settings) -> Machine:
         plugins_folder=settings.plugins_folder,
         registry=settings.registry_folder,
         disk=database(settings),
-        kernel_log=KernelLogFile(settings.kernel_log) if settings.kernel_log else None,
+        kernel_log=kernel_log_reader(settings.kernel_log),
         host_labels=functools.partial(read_host, MACHINE_TYPE_FILE, Kernel()),
     )

@@ -133,8 +133,17 @@ class Server(Part):
         self.log_reader: KernelLogMonitor | None = None
         if machine.kernel_log:
             self.log_reader = KernelLogMonitor(
-                machine.kernel_log, stored_node_status(self.store), machine.boot_id, self.inventory, self.monitor.xids
+                machine.kernel_log,
+                stored_node_status(self.store),
+                machine.boot_id,
+                self.inventory,
+                self.monitor.xids,
+                clock,
+                publish_node=self._publish_node,
             )
+
+    def _publish_node(self) -> None:
+        self.report.publish()
 
     def _add_allocation(self, machine: Machine, files_thread: Worker, clock: Clock, recorder: Recorder) -> None:
         """Builds the parts that give devices to pods, as a device plugin or as a DRA driver."""
@@ -180,7 +189,7 @@ class Server(Part):
             clock,
             problems=self.problems,
             offered=allocator.offered if allocator else Offered,
-            kernel_log_position=self.log_reader.position if self.log_reader else lambda: None,
+            kernel_log_mark=lambda: self.log_reader.mark if self.log_reader else None,
             labels=self.labeller.labels,
         )
 

@@ -116,9 +116,9 @@ class Settings:
     expected_gpus: int | None = setting(
         _unless_empty(values.count), "", "expected-gpus", "DEVICE_API_EXPECTED_GPUS",
         help="how many GPUs must be served, if not all that NVML and the PCI bus show")
-    kernel_log: Path | None = setting(
-        values.kernel_log, "", "kernel-log", "DEVICE_API_KERNEL_LOG", may_be_empty=True,
-        help="also read Xids and SXids from /dev/kmsg or, given a path, from a file or pipe in its format")
+    kernel_log: Path | bool = setting(
+        values.kernel_log, "true", "kernel-log", "DEVICE_API_KERNEL_LOG", may_be_empty=True,
+        help="read the kernel's log through syslog(2) or, given a path, from /dev/kmsg or a file in its format")
     disabled_xids: tuple[str, ...] = setting(
         values.words, "", "disable-healthchecks", "DP_DISABLE_HEALTHCHECKS", "health.disabledXids", repeats=True,
         help="Xids that leave a GPU in service, or all")

@@ -76,13 +76,14 @@ def path(value: object) -> Path:
     return Path(text(value)).absolute()
 
 
-def kernel_log(value: object) -> Path | None:
+def kernel_log(value: object) -> Path | bool:
+    """True stands for syslog(2)."""
     word = text(value)
     if word.lower() in ("on", "off", "yes", "no"):
         raise ValueError(f"{quote(word)} is not true, false or a path; for a file of that name, write ./{word}")
     if word in _TRUE:
-        return Path("/dev/kmsg")
-    return None if word in _FALSE else path(word)
+        return True
+    return False if word in _FALSE else path(word)
 
 
 def socket_address(value: object) -> Path:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from deviceapi.wire.device_v1alpha1 import Hardware, Readings, Vitals
+from deviceapi.wire.device_v1alpha1 import Hardware, KernelLogMark, Readings, Vitals
 
 # NVML's recovery action for a dead IMEX daemon. It is set on every GPU, and clears only when a new daemon runs.
 RECOVER_IMEX = 5
@@ -105,7 +105,7 @@ class Xid(NamedTuple):
     source: str = NVML
     # Only the kernel log supplies the remaining fields.
     line: str = ""
-    line_number: int | None = None
+    mark: KernelLogMark | None = None
     is_fatal: bool | None = None
     """Whether the driver marked an NVLink error as fatal, or None if it gave no mark."""
     seconds_ago: float = 0.0

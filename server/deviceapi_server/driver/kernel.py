@@ -41,6 +41,7 @@ class Kernel(NamedTuple):
                 gpus[uuid] = Hardware(
                     product_name=facts.get("Model", ""),
                     pci_address=address,
+                    pci_bridges=self.pci_bridges(address),
                     numa_node=self.numa_node(address),
                     minor_number=int(minor) if minor.isdigit() else 0,
                 )
@@ -71,6 +72,13 @@ class Kernel(NamedTuple):
             path = (self._pci_devices / address).readlink()
             return next((part for part in path.parts if re.fullmatch(r"pci[0-9a-f]+:[0-9a-f]+", part)), "")
         return ""
+
+    def pci_bridges(self, address: str) -> list[str]:
+        """Returns the ports that lead to a device, from the root port down."""
+        with contextlib.suppress(OSError):
+            above = (self._pci_devices / address).readlink().parts[:-1]
+            return [part for part in above if re.fullmatch(r"[0-9a-f]+:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", part)]
+        return []
 
     def module_load_id(self) -> str:
         """Returns a value that changes when the module is reloaded: the inode number of its sysfs folder."""

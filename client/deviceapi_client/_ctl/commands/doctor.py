@@ -100,7 +100,8 @@ def _server_checks(checks: CheckList, gpus: Sequence[Gpu]) -> Iterator[Row]:
         if is_released and check.name == "driver" and not check.problem:
             yield "warn", "driver", "it is released for a repair, so no GPU is probed or counted"
             continue
-        yield "FAIL" if check.problem else "ok", check.name, check.problem or passed.get(check.name, "")
+        verdict = "warn" if check.name == "kernel-log" else "FAIL"  # A plain user's server may not read that log.
+        yield verdict if check.problem else "ok", check.name, check.problem or passed.get(check.name, "")
     if "kubelet" not in [check.name for check in checks.checks]:
         yield "warn", "kubelet", "the device plugin is off; set --kubelet-socket to offer the GPUs to pods"
 

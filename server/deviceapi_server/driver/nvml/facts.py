@@ -62,6 +62,7 @@ def describe(handle: Handle, index: int, driver_version: str, kernel: Kernel) ->
         compute_capability=".".join(map(str, capability or ())),
         cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else "",
         pcie_root=kernel.pcie_root(address),
+        pci_bridges=kernel.pci_bridges(address),
         addressing_mode=addressing,
         mig_capable=optional(nvml.nvmlDeviceGetMigMode, handle) is not None,
         pci_class=kernel.pci_class(address),

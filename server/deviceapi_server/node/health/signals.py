@@ -1,4 +1,4 @@
-"""The tables that say when a probe, an Xid or an SXid begins a fault or a warning, and what evidence ends it.
+"""The tables that say when a probe, an Xid or a kernel's line begins a fault or a warning, and what evidence ends it.
 
 `checks` has the table for a GPU's vitals.
 """
@@ -6,13 +6,14 @@
 import enum
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Generic, NamedTuple, TypeVar
 
 from deviceapi.health import Action, Severity, Source
 from deviceapi.internal.vocabulary import GPU_MISSING
 from deviceapi.wire.device_v1alpha1 import Fault, Hardware, SxidRecord
 from deviceapi_server.driver.interface import RECOVER_IMEX, Probe, Xid
+from deviceapi_server.driver.kernel_log import Report
 from deviceapi_server.node.health import xids
 from deviceapi_server.node.health.xids import RECOVERY_XID
 
@@ -24,6 +25,9 @@ GPU_LOST = "GpuLost"
 GPU_UNREADABLE = "GpuUnreadable"
 PROBE_FAILED = "ProbeFailed"
 RECOVERY_REQUIRED = "RecoveryRequired"
+# A sound link corrects an error now and then. This many within the window are a bad contact.
+MANY_PCIE_ERRORS = 3
+PCIE_ERROR_WINDOW = timedelta(minutes=10)
 MIG_RIGHTS_REMEDY = (
     "make its container privileged (the chart's privileged=true), or give it SYS_ADMIN and "
     "NVIDIA_MIG_MONITOR_DEVICES=all, which NVIDIA Container Toolkit 1.18 to 1.20.0 ignores by default"
@@ -66,6 +70,8 @@ class Observation(NamedTuple):
     xid: Xid | None = None
     xid_wait_error: str = ""
     driver_was_reloaded: bool = False
+    has_failed_to_start: bool = False
+    recent_pcie_errors: int = 0
 
 
 class Symptom(NamedTuple):
@@ -149,6 +155,17 @@ def _driver_does_not_list_it(seen: Observation) -> Iterator[Symptom]:
         yield Symptom("the driver no longer lists the GPU; if it was removed, clear the fault", Action.CONTACT_SUPPORT)
 
 
+def _driver_cannot_start_it(seen: Observation) -> Iterator[Symptom]:
+    # A start can fail once for want of memory, so the line alone is no fault. A GPU that is not listed cannot be reset.
+    if seen.has_failed_to_start and seen.probe.absent:
+        yield Symptom("the driver failed to start the GPU; see RmInitAdapter in the kernel's log", Action.RESTART_BM)
+
+
+def _pcie_errors_repeat(seen: Observation) -> Iterator[Symptom]:
+    if seen.recent_pcie_errors >= MANY_PCIE_ERRORS:
+        yield Symptom("a PCIe link that leads to it keeps correcting errors", Action.CONTACT_SUPPORT)
+
+
 def _driver_cannot_describe_it(seen: Observation) -> Iterator[Symptom]:
     if not seen.is_described and not seen.probe.absent:
         yield Symptom("the driver cannot describe the GPU; see the server's log", Action.CONTACT_SUPPORT)
@@ -192,6 +209,16 @@ def _sxid_is_fatal(sxid: SxidRecord) -> Iterator[Symptom]:
         yield Symptom(message, Action.RESTART_BM, sxid.code, pci_address=sxid.pci_address)
 
 
+def _switch_lost_its_link(sxid: Report) -> Iterator[Symptom]:
+    message = f"SXid {sxid.code} on {sxid.address}, as this GPU failed"
+    yield Symptom(message, Action.COMPONENT_RESET, sxid.code, pci_address=sxid.address)
+
+
+def _pcie_link_failed(error: Report) -> Iterator[Symptom]:
+    # The kernel resets the link, and the driver has no handler with which to bring the GPU back from that.
+    yield Symptom(f"fatal PCIe error at {error.address}", Action.RESTART_BM, pci_address=error.address)
+
+
 _CURE = Evidence.RESET | Evidence.REBOOT
 
 # fmt: off
@@ -202,6 +229,7 @@ ON_XID = (
 ON_PROBE = (
     Signal(GPU_LOST,          Severity.FAULT,   _driver_cannot_reach_it,    _CURE),
     Signal(GPU_MISSING,       Severity.FAULT,   _driver_does_not_list_it,   _CURE | Evidence.ANSWER),
+    Signal("GpuInitFailed",   Severity.FAULT,   _driver_cannot_start_it,    _CURE | Evidence.ANSWER),
     Signal(GPU_UNREADABLE,    Severity.FAULT,   _driver_cannot_describe_it, Evidence.DESCRIPTION | Evidence.ABSENCE),
     Signal(RECOVERY_REQUIRED, Severity.FAULT,   _driver_asks_for_recovery,  _CURE | Evidence.NO_ADVICE),
     Signal(PROBE_FAILED,      Severity.UNKNOWN, _probe_fails,               Evidence.PROBE),
@@ -209,12 +237,20 @@ ON_PROBE = (
     Signal("XidsUnsupported", Severity.UNKNOWN, _gpu_has_no_xids,           Evidence.PROBE),
     Signal("XidsUnavailable", Severity.UNKNOWN, _waiting_for_xids_fails,    Evidence.PROBE),
     Signal("ImexDaemonDead",  Severity.WARNING, _imex_daemon_is_dead,       Evidence.PROBE),
+    Signal("PcieErrors",      Severity.WARNING, _pcie_errors_repeat,        Evidence.PROBE),
 )
 ON_SXID = (
     Signal(FATAL_SXID,        Severity.FAULT,   _sxid_is_fatal,             Evidence.REBOOT),
 )
+ON_SXID_OF_A_GPU = (
+    Signal(FATAL_SXID,        Severity.FAULT,   _switch_lost_its_link,      _CURE),
+)
+ON_FATAL_PCIE_ERROR = (
+    Signal("FatalPcieError",  Severity.FAULT,   _pcie_link_failed,          _CURE),
+)
 # fmt: on
-_ENDINGS = {signal.reason: signal.ends for table in (ON_XID, ON_PROBE, ON_SXID) for signal in table}
+_ENDINGS = {signal.reason: signal.ends for signal in (*ON_XID, *ON_PROBE, *ON_SXID_OF_A_GPU, *ON_FATAL_PCIE_ERROR)}
+_NODE_ENDINGS = {signal.reason: signal.ends for signal in ON_SXID}
 
 
 def detect(table: Iterable[Signal[Observed]], seen: Observed) -> list[Detection]:
@@ -225,6 +261,8 @@ def ending_of(fault: Fault) -> Evidence:
     """Returns the kinds of evidence of which any one ends the fault, whatever the operator's Xid settings."""
     if fault.source == Source.CHECK:
         return Evidence(0)  # Only the vitals can end a check's fault.
+    if fault.of_the_node:
+        return _NODE_ENDINGS.get(fault.reason, Evidence.REBOOT)
     if fault.reason == XID_ERROR and fault.xid in xids.GSP_FIRMWARE_XIDS:
         return _ENDINGS[XID_ERROR] | Evidence.RELOAD
     return _ENDINGS.get(fault.reason, _CURE)  # A later release may have stored a reason that this one lacks.

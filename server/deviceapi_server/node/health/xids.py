@@ -18,9 +18,11 @@ _RESTART_APP = {
     *range(96, 106), *range(126, 136), 139,
 }
 # fmt: on
+# These only tell of the circuit that smooths a GPU's power draw. The GPU computes as well without it.
+_IGNORE |= {162, 163, 164, 165}
 # Xid 45 is the clean-up after a killed job, or after another Xid that is judged by itself.
 _HARMLESS = _IGNORE | _RESTART_APP | {45}
-_RESET_GPU = (46, 48, 62, 64, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158)
+_RESET_GPU = (46, 48, 62, 64, 74, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158)
 _ACTIONS = dict.fromkeys(_RESET_GPU, Action.COMPONENT_RESET) | {79: Action.RESTART_BM, 151: Action.RESTART_VM}
 _MEANINGS = {
     13: "graphics engine exception",
@@ -42,6 +44,10 @@ _MEANINGS = {
     **dict.fromkeys(range(144, 151), "NVLink error"),
     151: "key rotation failed",
     154: "the driver's recovery advice changed",
+    162: "power smoothing is on again",
+    163: "power smoothing is off",
+    164: "the power smoothing circuit is nearly worn out",
+    165: "the power smoothing circuit is worn out",
 }
 
 # A reload of the kernel module boots the GSP firmware afresh, and so cures these. It is known to cure no other Xid.

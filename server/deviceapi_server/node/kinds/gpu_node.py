@@ -15,6 +15,7 @@ from deviceapi.wire.device_v1alpha1 import (
     GpuCount,
     GpuNode,
     GpuNodeStatus,
+    KernelLogMark,
     KernelLogPosition,
     OfferedResource,
     PreparedClaim,
@@ -50,6 +51,7 @@ CHECKS = {
     "mig": _Check("MigMonitorReady", "NoMigRights", makes_unready=False),
     "kernel-log": _Check("KernelLogReady", "Unreadable", makes_unready=False),
     "nvswitch": _Check("NvSwitchReady", "FatalSxid", makes_unready=False),
+    "nvswitch-firmware": _Check("NvSwitchFirmwareReady", "ProcessorFailed", makes_unready=False),
     "kinds": _Check("KindsReady", "DescriptorRejected", makes_unready=False),
     "configuration": _Check("ConfigurationReady", "Rejected", makes_unready=False),
 }
@@ -80,7 +82,7 @@ class NodeReport(Part):
         *,
         problems: Callable[[], Mapping[str, str]],
         offered: Callable[[], Offered],
-        kernel_log_position: Callable[[], KernelLogPosition | None],
+        kernel_log_mark: Callable[[], KernelLogMark | None],
         labels: Callable[[], Mapping[str, str]],
     ) -> None:
         self._labels = labels
@@ -90,7 +92,7 @@ class NodeReport(Part):
         self._key = ObjectKey(name_from(name))  # --node-name need not be a valid name.
         self._problems = problems
         self._offered = offered
-        self._kernel_log_position = kernel_log_position
+        self._kernel_log_mark = kernel_log_mark
         self._objects = Objects(GPU_NODE_KIND, store, clock, trusted=True)
         self._published: GpuNodeStatus | None = None
         self.trigger = Trigger()
@@ -109,9 +111,12 @@ class NodeReport(Part):
             resources=offered.resources,
             claims=offered.claims,
             labels=self._labels(),
-            kernel_log=self._kernel_log_position(),
+            kernel_log_mark=self._kernel_log_mark(),
         )
         status.MergeFrom(self._inventory.node_record.status())
+        if status.kernel_log_mark.HasField("number"):
+            next_line = status.kernel_log_mark.number + 1
+            status.kernel_log.CopyFrom(KernelLogPosition(boot_id=status.boot_id, next_line=next_line))
         return status
 
     def statistics(self) -> Iterator[Statistic]:

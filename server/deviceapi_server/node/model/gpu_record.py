@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -24,6 +24,7 @@ from deviceapi.wire.device_v1alpha1 import (
     Fault,
     GpuStatus,
     Hardware,
+    KernelLogMark,
     Release,
     Vitals,
     XidRecord,
@@ -40,6 +41,8 @@ UNREACHABLE_SECONDS = 120.0
 """How long a GPU may give no answer before it takes no new pods."""
 _NO_ANSWER = (signals.PROBE_FAILED, DRIVER_HUNG, DRIVER_SLOW, DRIVER_UNAVAILABLE)
 _KEPT_XID_TIMES = 16
+# NVML may go on answering for a while after the line that says that the GPU did not start.
+_INIT_FAILURE_KEPT = timedelta(minutes=1)
 _NOT_PRESENT = (signals.GPU_LOST, GPU_MISSING, signals.GPU_UNREADABLE)
 
 
@@ -100,7 +103,10 @@ class GpuRecord:
     was_reset_since_vitals: bool
     reset_at_report: int | None = None
     """The last report of a fault before a client said that it had reset the GPU. Later ones are not cured by that."""
-    kernel_log_position: int
+    kernel_log_mark: KernelLogMark
+    init_failure: datetime | None = None
+    """When the kernel last logged that the driver could not start it."""
+    corrected_pcie_errors: tuple[datetime, ...] = ()
     last_cure: Cure | None = None
     """It also ends an earlier Xid whose line is read only afterwards."""
     has_read_vitals: bool = False
@@ -129,7 +135,8 @@ class GpuRecord:
             checks={state.name: state for state in this_boot.checks},
             vital_warnings=tuple(_stored_warnings(this_boot)),
             was_reset_since_vitals=this_boot is not stored,
-            kernel_log_position=this_boot.kernel_log_position,
+            kernel_log_mark=_stored_mark(this_boot),
+            corrected_pcie_errors=tuple(time.ToDatetime(UTC) for time in this_boot.corrected_pcie_error_times),
         )
 
     @property
@@ -166,12 +173,12 @@ class GpuRecord:
 
     def with_line_of(self, xid: Xid) -> "GpuRecord":
         """Keeps the kernel's line about an Xid that has already been counted."""
-        if xid.line_number is None:
+        if xid.mark is None:
             return self
         noted = XidRecord()
         noted.CopyFrom(self.xids[xid.code])
         noted.line = xid.line if xid.source == XID_LINE else noted.line or xid.line
-        return replace(self, xids={**self.xids, xid.code: noted}, kernel_log_position=xid.line_number + 1)
+        return replace(self, xids={**self.xids, xid.code: noted}, kernel_log_mark=xid.mark)
 
     def after_discovery(self, hardware: Hardware, load_id: str) -> "GpuRecord":
         is_other_load = bool(self.driver_load_id and load_id) and load_id != self.driver_load_id
@@ -195,6 +202,9 @@ class GpuRecord:
         seen = Observation(
             self.hardware, self.is_described, policy, probe, None, xid_wait_error, self.driver_was_reloaded
         )
+        recent_pcie_errors = sum(now - time < signals.PCIE_ERROR_WINDOW for time in self.corrected_pcie_errors)
+        seen = seen._replace(has_failed_to_start=bool(self.init_failure), recent_pcie_errors=recent_pcie_errors)
+        has_started = self.init_failure and probe.answered and now - self.init_failure > _INIT_FAILURE_KEPT
         this_boot = [fault for fault in self.faults if fault.boot_id == self.boot_id]
         reset_was_reported = any(release.ended and release.reset for release in self.releases.values())
         evidence = signals.evidence_in(seen, this_boot, reset_was_reported=reset_was_reported)
@@ -218,6 +228,7 @@ class GpuRecord:
             probe=probe,
             faults=self._with_detected(faults, found, now),
             awaiting_advice=None,
+            init_failure=None if has_started else self.init_failure,
             unmonitored=next(_notes(found, Severity.UNKNOWN), None),
             warnings=tuple(_notes(found, Severity.WARNING)),
             releases={release.id: release for release in self.open_releases},
@@ -258,6 +269,12 @@ def only_bests(vitals: Vitals) -> Vitals:
     return Vitals(**{each.name: value for each, value in vitals.ListFields() if each.name.startswith("best_")})
 
 
+def _stored_mark(status: GpuStatus) -> KernelLogMark:
+    if status.kernel_log_position and not status.HasField("kernel_log_mark"):
+        return KernelLogMark(number=status.kernel_log_position - 1)  # Version 0.2.0 stored only the number.
+    return status.kernel_log_mark
+
+
 def _stored_warnings(status: GpuStatus) -> Iterator[HealthNote]:
     """Returns the warnings that were raised, so that a restart of the server does not end them and raise them again."""
     raised = {each.name: each for each in status.checks if each.raised}
@@ -268,7 +285,11 @@ def _stored_warnings(status: GpuStatus) -> Iterator[HealthNote]:
 
 
 def _notes(found: Iterable[Detection], severity: Severity) -> Iterator[HealthNote]:
-    return (HealthNote(each.reason, each.symptom.message) for each in found if each.severity is severity)
+    return (
+        HealthNote(each.reason, each.symptom.message, each.symptom.action)
+        for each in found
+        if each.severity is severity
+    )
 
 
 def _timestamp(time: datetime) -> Timestamp:

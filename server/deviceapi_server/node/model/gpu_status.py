@@ -31,9 +31,12 @@ def write_record(gpu: Gpu, record: GpuRecord, gates: Sequence[str]) -> None:
         driver_load_id=record.driver_load_id,
         vitals=record.vitals,
         checks=record.checks.values(),
-        kernel_log_position=record.kernel_log_position,
+        kernel_log_position=record.kernel_log_mark.number + 1 if record.kernel_log_mark.HasField("number") else 0,
+        kernel_log_mark=record.kernel_log_mark if record.kernel_log_mark.lines else None,
         monotonic_unreachable_since=record.unreachable_since,
     )
+    for time in record.corrected_pcie_errors:
+        new.corrected_pcie_error_times.add().FromDatetime(time)
     faulty_migs = {finding.mig_uuid for finding in gpu_findings(new) if finding.mig_uuid} if faults else set()
     whole_gpu_faults = [fault for fault in faults if fault.mig_uuid not in faulty_migs]
     for mig in new.hardware.mig_devices:

@@ -48,6 +48,9 @@ from deviceapi_server.store.store import Store
 from deviceapi_server.system.parts import Part, Statistic
 from deviceapi_server.system.triggers import Timer
 
+# The cluster gets a fault's event only once, so its write waits for the kernel's line. The kubelet does not wait.
+_LINE_WAIT_SECONDS = 0.05
+
 
 class Inventory(Part):
     """The one owner of what the server knows of the node.
@@ -195,7 +198,7 @@ class Inventory(Part):
         status.faults.extend(self._node_record.faults)
         return GpuRecord.from_stored(uuid, status, self._boot_id)
 
-    def record_xid(self, xid: Xid, policy: XidPolicy, *, is_new: bool) -> bool:
+    def record_xid(self, xid: Xid, policy: XidPolicy, *, is_new: bool, expects_line: bool = False) -> bool:
         """Returns whether the Xid brings a new fault.
 
         If it has been counted from another source, only its line is kept.
@@ -205,12 +208,25 @@ class Inventory(Part):
         after = self._records[xid.uuid] = counted.with_line_of(xid)
         if is_new_fault := list(after.faults) != list(before.faults):
             self._judge([xid.uuid])
-        self._publish(xid.uuid, urgent=is_new_fault)
+        if is_new_fault and expects_line:
+            write = functools.partial(self._write_into, xid.uuid)
+            self._publisher.publish_within(_LINE_WAIT_SECONDS, self._gpus, xid.uuid, write)
+        else:
+            self._publish(xid.uuid, urgent=is_new_fault)
         return is_new_fault
 
-    def record_sxid(self, pci_address: str, code: int, line: str, *, is_fatal: bool) -> None:
+    def record_logged_error(self, record: GpuRecord) -> None:
+        """Takes a GPU's record after an error in the kernel's log. As with Xids, only a new fault is urgent."""
+        is_new_fault = list(record.faults) != list(self._records[record.uuid].faults)
+        self._records[record.uuid] = record
+        if is_new_fault:
+            self._judge([record.uuid])
+        self._publish(record.uuid, urgent=is_new_fault)
+
+    def record_sxid(self, pci_address: str, code: int, line: str, *, is_fatal: bool, is_a_gpus: bool) -> None:
+        now = self._clock.now()
         self._set_node_record(
-            self._node_record.after_sxid(pci_address, code, line, self._clock.now(), is_fatal=is_fatal)
+            self._node_record.after_sxid(pci_address, code, line, now, is_fatal=is_fatal, is_a_gpus=is_a_gpus)
         )
 
     def record_vitals(self, uuid: str, vitals: Vitals, rules: Mapping[str, CheckRule], now: Moment) -> None:
@@ -234,6 +250,7 @@ class Inventory(Part):
 
     def trust_stored_gpus(self) -> None:
         """Takes the stored GPUs for the node's, when the server starts during a release and cannot open the driver."""
+        self._judge(self._records)
         self._show_gpus()
 
     # What the kubelet and the node's files say.

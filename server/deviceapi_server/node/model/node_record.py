@@ -9,6 +9,7 @@ from deviceapi.wire.device_v1alpha1 import GPU_NODE_KIND, Fault, GpuNode, GpuNod
 from deviceapi_server.node.health import signals
 from deviceapi_server.node.health.faults import Faults, key_of
 from deviceapi_server.node.health.signals import Detection, Evidence
+from deviceapi_server.node.health.sxids import PROCESSOR_FAILURES
 from deviceapi_server.store.store import Store
 from deviceapi_server.system.parts import Statistic
 
@@ -61,7 +62,10 @@ class NodeRecord:
             self, faults=self.faults.without(self.faults.last_report, lambda fault: key_of(fault) not in copied)
         )
 
-    def after_sxid(self, pci_address: str, code: int, line: str, now: datetime, *, is_fatal: bool) -> "NodeRecord":
+    def after_sxid(
+        self, pci_address: str, code: int, line: str, now: datetime, *, is_fatal: bool, is_a_gpus: bool
+    ) -> "NodeRecord":
+        """Counts an SXid. A fatal one is a fault of the node, unless it belongs to a GPU."""
         sxids = dict(self.sxids)
         earlier = sxids.pop((pci_address, code), SxidRecord())
         sxid = SxidRecord(
@@ -71,7 +75,8 @@ class NodeRecord:
         sxids[pci_address, code] = sxid
         if len(sxids) > MAX_SXID_RECORDS:  # The oldest record goes, and a fatal one only if all are.
             del sxids[min(sxids, key=lambda key: sxids[key].fatal)]
-        return replace(self, sxids=sxids).after_detections(signals.detect(signals.ON_SXID, sxid), now)
+        found = signals.detect(signals.ON_SXID, sxid) if is_fatal and not is_a_gpus else []
+        return replace(self, sxids=sxids).after_detections(found, now)
 
     def status(self) -> GpuNodeStatus:
         """Returns its part of the GpuNode's status."""
@@ -81,7 +86,10 @@ class NodeRecord:
 
     def problems(self) -> dict[str, str]:
         fatal = [fault.message for fault in self.faults if fault.reason == signals.FATAL_SXID]
-        return {"nvswitch": f"fatal errors: {', '.join(fatal)}; drain the node and reboot it"} if fatal else {}
+        problems = {"nvswitch": f"fatal errors: {', '.join(fatal)}; drain the node and reboot it"} if fatal else {}
+        if halted := sorted({address for address, code in self.sxids if code in PROCESSOR_FAILURES}):
+            problems["nvswitch-firmware"] = f"the service processor of {', '.join(halted)} has failed; plan a reboot"
+        return problems
 
     def statistics(self) -> Iterator[Statistic]:
         counts: dict[tuple[str, ...], float] = {

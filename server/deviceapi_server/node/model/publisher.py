@@ -37,6 +37,11 @@ class Publisher(Part):
             self._has_routine_changes = True
             self.trigger.timer.start(max(self._quiet_until - time.monotonic(), 0))
 
+    def publish_within(self, seconds: float, objects: Objects, name: str, edit: Edit) -> None:
+        """Queues a write that should wait for a further change, which is about to come."""
+        self._changed[objects, name] = edit
+        self.trigger.timer.start(seconds)
+
     def forget(self, objects: Objects, name: str) -> None:
         self._changed.pop((objects, name), None)
 

@@ -34,6 +34,8 @@ class XidMatcher:
         self.log_trigger = Trigger()
         """It is fired when the kernel's log should be read at once."""
         self.is_log_open = False
+        self.has_new_event = False
+        """Whether NVML has told of an Xid since the log's reader last began to read."""
         self._inventory = inventory
         self._probe_trigger = probe_trigger
         self._is_nvml_listening = is_nvml_listening
@@ -42,6 +44,7 @@ class XidMatcher:
         self._awaiting_discovery: deque[Xid] = deque(maxlen=1000)
 
     def receive_event(self, xid: Xid) -> None:
+        self.has_new_event = True
         self.log_trigger.fire()
         if self.is_log_open and xid.code in NVLINK_XIDS and self._is_new(xid):
             self._awaiting_lines.append(xid)  # Only its line says whether it is fatal.
@@ -82,7 +85,8 @@ class XidMatcher:
         if not self._inventory.is_known or xid.uuid not in self._inventory.records:
             self._awaiting_discovery.append(xid)
             return
-        is_new_fault = self._inventory.record_xid(xid, self.policy, is_new=self._is_new(xid))
+        expects_line = self.is_log_open and not xid.line
+        is_new_fault = self._inventory.record_xid(xid, self.policy, is_new=self._is_new(xid), expects_line=expects_line)
         if is_new_fault or xid.code == RECOVERY_XID:
             self._probe_trigger.fire()  # The driver may now say what the GPU needs.
         self._tally.count(xid, has_its_fault=self._has_fault_of(xid))
