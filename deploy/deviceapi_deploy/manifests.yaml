@@ -114,6 +114,8 @@ spec:
             - {name: mps-shm, mountPath: /dev/shm}
             - *validations
             - {name: host-root, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            # A reset writes to /sys, which containerd before 2.0.4 mounts read-only even in a privileged container.
+            - {name: sys, mountPath: /sys}
         - name: config-manager
           command: [config-manager]
           env: [*node, *source, *destination, *no-gpus]
@@ -132,3 +134,4 @@ spec:
         - {name: mps-shm, hostPath: {path: /run/nvidia/mps/shm, type: DirectoryOrCreate}}
         - {name: validations, hostPath: {path: /run/nvidia/validations, type: DirectoryOrCreate}}
         - {name: host-root, hostPath: {path: /, type: DirectoryOrCreate}}
+        - {name: sys, hostPath: {path: /sys, type: Directory}}

@@ -22,9 +22,10 @@ STUB_VARIABLES = [
 ]
 
 # By default it refuses the reset, since repair's status then shows what it printed.
+# A reset needs the node's own /sys, which alone lists the pods' links. The lab's is read-only, so no write can tell.
 _NVIDIA_SMI = """#!/bin/sh
 test "$1" = --gpu-reset || exit 0
-test -w /sys/bus/pci/rescan || exit 9
+for link in /sys/class/net/pod*; do test -e "$link" || exit 9; done
 echo "{name} was asked to reset $3"
 exit {code}
 """

@@ -57,7 +57,7 @@ def test_one_value_repairs_a_gpu_and_a_bad_driver_stops_it(lab, helm):
 
     eventually(break_them_all, seconds=180)
     break_them_all()
-    eventually(lambda: "Turns: -" in lab.repair_status())
+    eventually(lambda: "Slots: -" in lab.repair_status())
     break_them_all()
     eventually(lab.offered, (0, 4))
     assert len(repaired(lab)) <= 8
@@ -67,7 +67,7 @@ def test_one_value_repairs_a_gpu_and_a_bad_driver_stops_it(lab, helm):
     assert f'device_api_repair_stopped{{by="paused",node="{NODE}"}} 0' in samples
 
     lab.run("device-ctl", "--cluster", "repair", "resume")
-    eventually(lambda: "Waiting" not in lab.repair_status() and "Turns: -" in lab.repair_status())
+    eventually(lambda: "Waiting" not in lab.repair_status() and "Slots: -" in lab.repair_status())
     waiting = lab.get("gpus", "--field-selector=status.summary.repair=NeedsPerson")["items"]
     lab.run("device-ctl", "--cluster", "repair", "retry", *(gpu["metadata"]["name"] for gpu in waiting))
     eventually(lab.offered, (4, 4))
@@ -82,7 +82,7 @@ def test_the_default_reset_is_the_drivers_own_program_and_names_who_is_in_the_wa
         (root / folder).mkdir()
     shutil.copy(lab.run("sh", "-c", "command -v busybox").strip(), root / "usr/bin/sh")
     (root / "usr/bin/nvidia-smi").write_text("""#!/usr/bin/sh
-test -w /sys/bus/pci/rescan || exit 9
+for link in /sys/class/net/pod*; do test -e "$link" || exit 9; done
 test "$1 $2" = "--gpu-reset -i" && echo "stand-in refuses $3" && exit 3
 """)
     (root / "usr/bin/nvidia-smi").chmod(0o755)

@@ -74,7 +74,7 @@ def test_pods_faults_and_cordons_outlast_an_upgrade_a_rollback_and_a_return(lab,
     eventually(lab.wants_a_reboot)
 
     lab.run("device-ctl", "--cluster", "repair", "pause")
-    eventually(lambda: "Turns: -" in lab.repair_status())
+    eventually(lambda: "Slots: -" in lab.repair_status())
     upgrade(repair={"enabled": False}, agent={"enabled": True})
     eventually(lambda: "device.nvidia.com/RepairReady" in out_of_service(lab)[faulty], False)
     assert not lab.wants_a_reboot()

@@ -91,7 +91,7 @@ async def test_it_takes_over_what_feature_discovery_left_behind_in_either_order(
 
 @pytest.mark.e2e
 async def test_an_agent_may_change_only_feature_labels_and_only_its_own_nodes(real):
-    for manifest in manifests.rights(ACCOUNT, NAMESPACE, manifests.CommandRunner(labels=True)):
+    for manifest in manifests.rights(ACCOUNT, NAMESPACE, manifests.Options(labels=True)):
         await real.apply(manifest)
     async with real.nodes["node-0"].clientset() as clientset:
         (gpu_node,) = (await clientset.device_v1alpha1.gpu_nodes.list()).items

@@ -192,7 +192,7 @@ async def test_a_namespace_that_refuses_events_keeps_no_other_from_being_sent(cl
 
 
 async def test_an_agent_can_take_a_turn_and_trip_the_brake_but_not_act_for_another_or_resume(cluster):
-    for manifest in manifests.rights(ACCOUNT, NAMESPACE, manifests.CommandRunner(repairs=True)):
+    for manifest in manifests.rights(ACCOUNT, NAMESPACE, manifests.Options(repairs=True)):
         await cluster.apply(manifest)
     brake, turn = f"{LEASES}/gpu-repair", f"{LEASES}/gpu-repair-0"
     tripped, free = ({"metadata": {"annotations": {"device.nvidia.com/tripped": why}}} for why in ("why", None))

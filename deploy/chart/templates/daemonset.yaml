@@ -4,6 +4,7 @@
 {{- $repair := include "node-device-api.repairMode" . }}
 {{- $usesDra := include "node-device-api.usesDra" . }}
 {{- $hostFolder := include "node-device-api.hostFolder" . }}
+{{- $resetsByHand := and $hostFolder (include "node-device-api.isPrivileged" .) }}
 {{- if and $v.readOnlySocket (eq (clean $v.hostPaths.socket) (clean $v.hostPaths.readOnlySocket)) }}
 {{- fail "hostPaths.readOnlySocket must differ from hostPaths.socket" }}
 {{- end }}
@@ -103,6 +104,10 @@ spec:
             {{- /* For Fabric Manager's config. A host may lack any folder nearer to it, and may not let one be made. */}}
             - {name: host-usr, mountPath: /host-usr, readOnly: true}
             {{- end }}
+            {{- if $resetsByHand }}
+            {{- /* A reset writes to /sys, which containerd before 2.0.4 mounts read-only even in a privileged container. */}}
+            - {name: sys, mountPath: /sys}
+            {{- end }}
         {{- if $configMap }}
             - {name: mps-root, mountPath: /mps}
             - {name: mps-shm, mountPath: /dev/shm}
@@ -173,6 +178,9 @@ spec:
         - {name: host-root, hostPath: {path: {{ toJson $hostFolder }}, type: DirectoryOrCreate}}
         {{- else if not $v.fake.enabled }}
         - {name: host-usr, hostPath: {path: /usr, type: Directory}}
+        {{- end }}
+        {{- if $resetsByHand }}
+        - {name: sys, hostPath: {path: /sys, type: Directory}}
         {{- end }}
         {{- if $configMap }}
         - {name: mps-root, hostPath: {path: {{ toJson $v.mps.root }}, type: DirectoryOrCreate}}
