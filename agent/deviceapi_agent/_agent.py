@@ -22,6 +22,7 @@ from deviceapi_agent._reporting.mirror import Mirror
 from deviceapi_agent._reporting.node_condition import NodeCondition
 from deviceapi_agent._reporting.node_labels import NodeLabels
 from deviceapi_agent._reporting.requests import Requests
+from deviceapi_agent._sources.checks import CONFIG_SWITCH, AgentChecks
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 from deviceapi_agent._sources.error_log import ClusterErrorLog, Reconcile
 from deviceapi_agent._sources.local_informers import LocalInformers
@@ -80,27 +81,29 @@ class Agent:
     async def _lifespan(self) -> AsyncIterator[None]:
         clock = self.manager.clientset.clock
         async with Cluster(self._kubeconfig, None, EVENT_SOURCE, clock) as cluster, TaskScope() as tasks:
-            self._error_log = ClusterErrorLog(clock)
+            self._checks = AgentChecks(clock)
+            self._error_log = ClusterErrorLog(clock, self._checks)
             caches = ClusterCaches(cluster, self._node_name, self._namespace, self._error_log)
             self.caches = caches
             local = LocalInformers(self.manager)
-            mirror = Mirror(local, caches)
+            mirror = Mirror(local, caches, self._checks)
             condition = NodeCondition(local, caches)
             lease = Lease(caches, mirror, clock, self._policy.mode)
-            events = Events(local, caches, lambda: mirror.is_in_sync)
-            self._add_node_controller("mirror the node", mirror, caches.reflectors, (local.gpus, local.gpu_nodes))
+            events = Events(local, caches, self._checks, lambda: mirror.is_in_sync)
+            mirroring = self._add_node_controller(
+                "mirror the node", mirror, caches.reflectors, (local.gpus, local.gpu_nodes)
+            )
             self._add_node_controller(
                 "set the Node's condition", condition, [caches.nodes], (local.gpus, local.gpu_nodes)
             )
-            for controller in (
-                self._add_node_controller("renew the Lease", lease, [caches.nodes]),
-                self._add_node_controller("send Events", events, [caches.nodes], (local.gpus, local.events)),
-            ):
-                mirror.on_sync.append(functools.partial(controller.enqueue, self._node_key))
+            renewing = self._add_node_controller("renew the Lease", lease, [caches.nodes])
+            sending = self._add_node_controller("send Events", events, [caches.nodes], (local.gpus, local.events))
+            mirror.on_sync += [functools.partial(each.enqueue, self._node_key) for each in (renewing, sending)]
+            self._checks.on_change += [functools.partial(each.enqueue, self._node_key) for each in (mirroring, sending)]
             self._add_requests(local, caches)
             if self._keeps_labels:
                 self._add_node_controller(
-                    "label the Node", NodeLabels(local, caches), [caches.nodes], [local.gpu_nodes]
+                    "label the Node", NodeLabels(local, caches, self._checks), [caches.nodes], [local.gpu_nodes]
                 )
             if self._config:
                 self._add_node_controller("switch the config", self._switch_config, [caches.nodes])
@@ -184,7 +187,8 @@ class Agent:
         assert self._config
         switch, label = self._config
         if node := self.caches.node():
-            switch.follow_or_log(node["metadata"].get("labels", {}).get(label, ""))
+            problem = switch.follow_or_log(node["metadata"].get("labels", {}).get(label, ""))
+            self._checks.report(CONFIG_SWITCH, problem and f"the server keeps its current config: {problem}")
         return Result(requeue_after=_CONFIG_POLL_SECONDS)
 
 

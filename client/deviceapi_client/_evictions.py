@@ -3,13 +3,12 @@
 import contextlib
 import logging
 from collections.abc import AsyncIterator
-from datetime import datetime
 
 from kubernetes.aio import client
 
 from deviceapi.errors import FailedPrecondition, Forbidden, NotFound
 from deviceapi.internal.cluster.connection import Cluster, Document
-from deviceapi.internal.cluster.evictions import evict_pod, find_pod, list_pods
+from deviceapi.internal.cluster.evictions import evict_pod, find_pod, is_holder, list_pods
 from deviceapi.v1alpha1 import Gpu
 
 log = logging.getLogger("deviceapi_client")
@@ -32,25 +31,19 @@ async def evict_holders(api: client.ApiClient, gpu: Gpu) -> None:
 
 
 async def _holders_known_by_name(cluster: Cluster, gpu: Gpu) -> AsyncIterator[Document]:
-    confirmed_times = {
-        (held.namespace, held.pod, held.pod_uid): held.confirmed_time
-        for held in gpu.status.allocations
-        if held.pod and held.confirmed_time
-    }
-    for (namespace, name, uid), confirmed_time in confirmed_times.items():
+    named = {(held.namespace, held.pod, held.pod_uid): held for held in gpu.status.allocations if held.pod}
+    for held in named.values():
         try:
-            pod = (await cluster.get(f"/api/v1/namespaces/{namespace}/pods/{name}"))["metadata"]
+            pod = (await cluster.get(f"/api/v1/namespaces/{held.namespace}/pods/{held.pod}"))["metadata"]
         except NotFound:
             continue
-        # The kubelet usually gives no uid. A pod that is newer than its last confirmation has only taken the name.
-        is_the_holder = pod["uid"] == uid if uid else datetime.fromisoformat(pod["creationTimestamp"]) <= confirmed_time
-        if is_the_holder:
+        if is_holder(pod, held):
             yield pod
 
 
 async def _holders_known_only_by_uid(cluster: Cluster, gpu: Gpu) -> AsyncIterator[Document]:
-    uids = sorted({held.pod_uid for held in gpu.status.allocations if held.pod_uid and not held.pod})
-    if not uids:
+    unnamed = {held.pod_uid: held for held in gpu.status.allocations if held.pod_uid and not held.pod}
+    if not unnamed:
         return
     try:
         # A server that is not told its Node's name uses the host's, and then no pod may match it.
@@ -58,11 +51,11 @@ async def _holders_known_only_by_uid(cluster: Cluster, gpu: Gpu) -> AsyncIterato
     except Forbidden as error:
         log.warning(
             "Cannot evict the pod with uid %s from %s: finding a pod by its uid needs the right to list pods: %s",
-            " or ".join(uids),
+            " or ".join(sorted(unnamed)),
             gpu.metadata.name,
             error,
         )
         return
-    for uid in uids:
-        if pod := find_pod(pods, "", "", uid):
+    for held in unnamed.values():
+        if pod := find_pod(pods, held):
             yield pod

@@ -52,7 +52,7 @@ groups:
         annotations:
           summary: "{{ $labels.name }} is enabled on {{ $labels.node }}, but its device nodes are missing"
       - alert: DeviceApiCheckFailing
-        expr: device_api_check_ok == 0
+        expr: device_api_check_ok{check!~"holders|settings|fallback"} == 0
         for: 5m
         labels: {severity: critical}
         annotations:

@@ -29,12 +29,13 @@ class ClaimingKubelet(AttachedKubelet):
     def __init__(
         self, socket: Path, catch_up: Callable[[], Awaitable[None]], registry: Path, store: ClusterStore, node: str
     ) -> None:
-        super().__init__(socket, catch_up, "accept")
+        super().__init__(socket, catch_up, "accept", store.uid_of_pod)
         self._registry = registry
         self._store = store
         self._node = node
         self._driver: tuple[Path, Identity | None] | None = None
         self._claims: dict[tuple[str, str, str], tuple[wire.ClaimName, wire.Preparation, bool]] = {}
+        self._uids: dict[tuple[str, str], str] = {}
 
     def devices(self, resource: str = GPU_RESOURCE) -> dict[str, str]:
         """Returns the health of the devices in the ResourceSlices, by UUID or slot name. Omitted devices are absent."""
@@ -58,6 +59,7 @@ class ClaimingKubelet(AttachedKubelet):
         container: str = "main",
         device_ids: Sequence[str] = (),
         init: bool = False,
+        uid: str = "",
     ) -> Admission:
         async with self._admitting:
             if (namespace, pod, container) in self._claims:
@@ -74,7 +76,9 @@ class ClaimingKubelet(AttachedKubelet):
                 ]
             if unplaced := set(device_ids).difference(*admission.device_ids.values()):
                 raise AdmissionError(f"{min(unplaced)} is not a free, healthy device among those requested")
-            name = self._make_claim(namespace, f"{pod}-{container}", pod, results)
+            uid = self._uids.get((namespace, pod)) or uid or self._uid_for(namespace, pod)
+            user = {"resource": "pods", "name": pod, "uid": uid}
+            name = self._make_claim(namespace, f"{pod}-{container}", user, results)
             try:
                 prepared = (await self._call("NodePrepareResources", name, wire.Preparations)).claims[name.uid]
                 if prepared.error:
@@ -82,6 +86,7 @@ class ClaimingKubelet(AttachedKubelet):
             except AdmissionError:
                 self._store.delete(Key("resourceclaims", namespace, name.name))
                 raise
+            self._uids[namespace, pod] = uid
             self._claims[namespace, pod, container] = name, prepared, init
             admission.cdi_devices = [id for device in prepared.devices for id in device.cdi_device_ids]
         await self._after_pod_change()
@@ -98,6 +103,7 @@ class ClaimingKubelet(AttachedKubelet):
             del self._claims[key]
             with contextlib.suppress(Refusal):
                 self._store.delete(Key("resourceclaims", namespace, name.name))
+        self._uids.pop((namespace, pod), None)
         await self._after_pod_change()
 
     async def start(self) -> None:
@@ -155,14 +161,14 @@ class ClaimingKubelet(AttachedKubelet):
             raise AdmissionError(f"{count} {resource} were requested, and {len(free)} healthy ones are free")
         return sorted(free, key=lambda listed: _id_of(listed[1]) not in wanted)[:count]
 
-    def _make_claim(self, namespace: str, name: str, pod: str, results: list[dict[str, str]]) -> wire.ClaimName:
+    def _make_claim(self, namespace: str, name: str, user: Document, results: list[dict[str, str]]) -> wire.ClaimName:
         requests = dict.fromkeys(result["request"] for result in results)
         spec = {"devices": {"requests": [{"name": request} for request in requests]}}
-        known = self._store.objects.get(Key("pods", namespace, pod))
-        user = {"resource": "pods", "name": pod, "uid": known["metadata"]["uid"] if known else ""}
         status = {"allocation": {"devices": {"results": results}}, "reservedFor": [user]}
+        owner = {"apiVersion": "v1", "kind": "Pod", "name": user["name"], "uid": user["uid"]}
+        metadata = {"name": name, "ownerReferences": [owner]}
         claim = self._store.create(
-            Key("resourceclaims", namespace, name), {"metadata": {"name": name}, "spec": spec, "status": status}
+            Key("resourceclaims", namespace, name), {"metadata": metadata, "spec": spec, "status": status}
         )
         return wire.ClaimName(namespace=namespace, name=name, uid=claim["metadata"]["uid"])
 

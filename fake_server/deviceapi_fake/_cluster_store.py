@@ -71,6 +71,11 @@ class ClusterStore:
         if version < self.oldest_version:
             raise Refusal(HTTPStatus.GONE, "Expired", f"too old resource version: {version}")
 
+    def uid_of_pod(self, namespace: str, name: str) -> str:
+        """Returns the pod's uid, or "" if there is no such pod."""
+        pod = self.objects.get(Key("pods", namespace, name))
+        return pod["metadata"]["uid"] if pod else ""
+
     def create(self, key: Key, document: Document) -> Document:
         if key in self.objects:
             raise Refusal(HTTPStatus.CONFLICT, "AlreadyExists", f'{key.plural} "{key.name}" already exists', key.name)

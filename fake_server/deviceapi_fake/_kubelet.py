@@ -45,7 +45,7 @@ class Admission:
 
 @dataclass
 class _Pod:
-    uid: str = field(default_factory=lambda: str(uuid.uuid4()))
+    uid: str
     containers: dict[str, Admission] = field(default_factory=dict)
     init_containers: set[str] = field(default_factory=set)
 
@@ -71,6 +71,9 @@ class FakeKubelet:
         """The resource of each registration so far."""
         self._plugins = Plugins(second_register, self._on_device_list)
         self._pods: dict[tuple[str, str], _Pod] = {}
+        self._ended: list[_Pod] = []
+        """Ended pods stay in the checkpoint until the next List call or allocation, as on a real kubelet."""
+        self._uids_in_checkpoint: set[str] = set()
         self._changed = asyncio.Event()
         self._admitting = asyncio.Lock()
         self._running: contextlib.AsyncExitStack | None = None
@@ -109,17 +112,20 @@ class FakeKubelet:
         container: str = "main",
         device_ids: Sequence[str] = (),
         init: bool = False,
+        uid: str = "",
     ) -> Admission:
         """Allocates a number of GPUs, or numbers by resource, to a pod's container. `device_ids` are taken first.
 
         An `init` container holds its devices until its pod ends, but the kubelet does not list it. The pod's later
-        containers get those devices first.
+        containers get those devices first. The pod's `uid` is by default that of the pod of this name in a
+        `FakeCluster`, or else a new one.
         """
         async with self._admitting:
-            record = self._pods.get((namespace, pod)) or _Pod()
+            record = self._pods.get((namespace, pod)) or _Pod(uid or self._uid_for(namespace, pod))
             if container in record.containers:
                 raise AdmissionError(f"{namespace}/{pod} already has a container called {container}")
             admission = Admission()
+            self._ended.clear()
             for resource, count in ({GPU_RESOURCE: requests} if isinstance(requests, int) else requests).items():
                 try:
                     await self._allocate(record, admission, resource, count, device_ids)
@@ -133,14 +139,18 @@ class FakeKubelet:
             record.containers[container] = admission
             if init:
                 record.init_containers.add(container)
+            if self._uids_in_checkpoint - {each.uid for each in self._pods.values()}:
+                # A real kubelet lists the pod before it writes, so a poll can find ended pods on the pod's devices.
+                await self._after_pod_change()
             self._write_checkpoint()
         await self._after_pod_change()
         return admission
 
     async def end(self, pod: str, *, namespace: str = "default") -> None:
         """Ends a pod, and frees its devices."""
-        if self._pods.pop((namespace, pod), None) is None:
+        if (namespace, pod) not in self._pods:
             raise KeyError(f"there is no pod {namespace}/{pod}")
+        self._ended.append(self._pods.pop((namespace, pod)))
         await self._after_pod_change()
 
     async def restart(self) -> None:
@@ -186,6 +196,9 @@ class FakeKubelet:
 
     async def _after_pod_change(self) -> None:
         """A hook for subclasses, which is called after a pod is admitted or ends."""
+
+    def _uid_for(self, namespace: str, pod: str) -> str:
+        return str(uuid.uuid4())
 
     async def _allocate(
         self, owner: _Pod, admission: Admission, resource: str, count: int, wanted: Sequence[str]
@@ -236,9 +249,11 @@ class FakeKubelet:
 
         Like a real kubelet's, it is written after an allocation or a device list, but not when a pod ends.
         """
+        pods = [*self._pods.values(), *self._ended]
+        self._uids_in_checkpoint = {pod.uid for pod in pods}
         entries = [
             {"PodUID": pod.uid, "ContainerName": container, "ResourceName": resource, "DeviceIDs": {"-1": ids}}
-            for pod in self._pods.values()
+            for pod in pods
             for container, admission in pod.containers.items()
             for resource, ids in admission.device_ids.items()
         ]
@@ -247,6 +262,7 @@ class FakeKubelet:
         unfinished.replace(self.socket.with_name("kubelet_internal_checkpoint"))
 
     async def _list_pods(self, _: bytes) -> bytes:
+        self._ended.clear()
         answer = PodList(pods=[SYSTEM_POD])
         for (namespace, name), pod in self._pods.items():
             listed = answer.pods.add(name=name, namespace=namespace)
@@ -267,9 +283,17 @@ class FakeKubelet:
 class AttachedKubelet(FakeKubelet):
     """The kubelet of a `FakeServer`. Its `admit` and `end` return only once the server has stored the change."""
 
-    def __init__(self, socket: Path, catch_up: Callable[[], Awaitable[None]], second_register: SecondRegister) -> None:
+    def __init__(
+        self,
+        socket: Path,
+        catch_up: Callable[[], Awaitable[None]],
+        second_register: SecondRegister,
+        uid_in_cluster: Callable[[str, str], str],
+    ) -> None:
+        """`uid_in_cluster` takes a pod's namespace and name, and returns "" if the cluster has no such pod."""
         super().__init__(socket, second_register=second_register)
         self._catch_up = catch_up
+        self._uid_in_cluster = uid_in_cluster
 
     async def register_drivers(self) -> None:
         """Registers DRA drivers. Only `ClaimingKubelet` has any to register."""
@@ -285,3 +309,6 @@ class AttachedKubelet(FakeKubelet):
 
     async def _after_pod_change(self) -> None:
         await self._catch_up()
+
+    def _uid_for(self, namespace: str, pod: str) -> str:
+        return self._uid_in_cluster(namespace, pod) or super()._uid_for(namespace, pod)

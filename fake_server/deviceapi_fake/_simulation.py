@@ -92,7 +92,8 @@ class Simulation:
     def new_kubelet(self, socket: Path, second_register: SecondRegister) -> AttachedKubelet:
         settings = self.running.settings
         if not settings.dra:
-            return AttachedKubelet(socket, self.catch_up, second_register)
+            uid_in_cluster = self.cluster.store.uid_of_pod if self.cluster else lambda *_: ""
+            return AttachedKubelet(socket, self.catch_up, second_register, uid_in_cluster)
         if self.cluster is None:
             raise ValueError("a fake kubelet makes no claims in the cluster of a --kubeconfig; leave that flag out")
         from deviceapi_fake._claims import ClaimingKubelet

@@ -149,6 +149,7 @@ async def test_doctor_gives_the_remedy_for_each_failure(ctl, device_server):
         "cdi": "nvidia-smi",
         "kubelet": "--kubelet-socket",
         "gdrcopy": "load the gdrdrv",
+        "device-nodes": "load the gdrdrv",
     }
     assert {name: remedies[name] in text for name, text in failures.items()} == dict.fromkeys(remedies, True)
     await device_server.stop()

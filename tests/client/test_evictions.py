@@ -44,16 +44,27 @@ async def test_an_eviction_names_the_pods_uid_and_spares_a_namesake(
 ):
     budget = {"spec": {"selector": {"matchLabels": {}}}, "status": {"disruptionsAllowed": disruptions_allowed}}
     create_in_cluster(cluster_api, Key("poddisruptionbudgets", "default", "all"), **budget)
-    for name, index, age in (("holder", 0, 60), ("namesake", 1, -60)):
-        await device_kubelet.admit(name, device_ids=[device_server.gpus[index]])
-        created = device_server.clock.now() - timedelta(seconds=age)
-        metadata = {"uid": f"uid-of-{name}", "creationTimestamp": created.isoformat()}
-        create_in_cluster(cluster_api, Key("pods", "default", name), metadata)
+    for name, index, uid in (("holder", 0, "uid-of-holder"), ("namesake", 1, "uid-of-its-forerunner")):
+        await device_kubelet.admit(name, device_ids=[device_server.gpus[index]], uid=uid)
+        create_in_cluster(cluster_api, Key("pods", "default", name), {"uid": f"uid-of-{name}"})
 
     await evict_all()
 
     assert requested == [("holder", "uid-of-holder")]
     assert terminating(cluster_api) == (["holder"] if disruptions_allowed else [])
+
+
+@pytest.mark.parametrize(("age", "is_evicted"), [(60, True), (-60, False)])
+async def test_a_holder_with_no_uid_is_the_pod_that_existed_when_it_was_confirmed(
+    device_server, device_kubelet, gpus, cluster_api, core, age, is_evicted
+):
+    await device_kubelet.admit("trainer", device_ids=[name := device_server.gpus[0]])
+    gpu = await gpus.get(name)
+    gpu.status.allocations[0].pod_uid = ""
+    created = device_server.clock.now() - timedelta(seconds=age)
+    create_in_cluster(cluster_api, Key("pods", "default", "trainer"), {"creationTimestamp": created.isoformat()})
+    await evict_holders(core.api_client, gpu)
+    assert terminating(cluster_api) == ["trainer"] * is_evicted
 
 
 async def admit_loader(device_server, device_kubelet, gpus):
@@ -89,9 +100,9 @@ async def test_without_the_right_to_list_pods_the_named_holders_go_and_the_log_s
     def forbid(_):
         raise Refusal(HTTPStatus.FORBIDDEN, "Forbidden", "pods is forbidden")
 
-    create_in_cluster(cluster_api, Key("pods", "default", "holder"))
+    create_in_cluster(cluster_api, Key("pods", "default", "holder"), {"uid": "uid-of-holder"})
     gpu = await admit_loader(device_server, device_kubelet, gpus)
-    await device_kubelet.admit("holder", device_ids=[device_server.gpus[1]])
+    await device_kubelet.admit("holder", device_ids=[device_server.gpus[1]], uid="uid-of-holder")
     monkeypatch.setattr(cluster_api.store, "as_of", forbid)  # Only lists call it.
 
     await evict_all()

@@ -11,7 +11,7 @@ import pytest
 from deviceapi import errors
 from deviceapi_client.job import NoDevices, Unhealthy, _watcher, this_pod
 from deviceapi_fake import FakePod, FakeServer
-from tests.support.helpers import condition
+from tests.support.helpers import condition, inside
 from tests.support.processes import run
 
 MIG = {"profile": "a100-mig"}
@@ -72,6 +72,18 @@ def test_a_privileged_container_goes_by_the_holders(device_pod, monkeypatch):
     for minor in range(8):
         (folder / f"nvidia{minor}").touch()
     assert [device.uuid for device in this_pod().devices] == device_pod.gpus
+
+
+@pytest.mark.device_server("--device-id-strategy=index", gpus=2)
+@pytest.mark.parametrize(("is_ours", "uid"), [(True, "a" * 32), (False, "b" * 32)])
+def test_a_holder_is_this_pod_only_by_its_uid(device_pod, monkeypatch, is_ours, uid):
+    (kubelet,) = inside(device_pod.server).kubelets
+    (other,) = set(device_pod.server.gpus) - set(device_pod.gpus)
+    device_pod.run(kubelet.admit("web-0", namespace="ml", uid="a" * 32))
+    monkeypatch.setattr(socket, "gethostname", lambda: "web-0")
+    (folder := Path(os.environ["DEVICE_API_CONTAINER_ROOT"], "proc/self")).mkdir(parents=True)
+    (folder / "mountinfo").write_text(f"9 8 8:1 /var/lib/kubelet/pods/{uid}/etc-hosts /etc/hosts rw - ext4 /dev/sda rw")
+    assert [device.uuid for device in this_pod().devices] == ([other] if is_ours else device_pod.gpus)
 
 
 @pytest.mark.device_server("--device-id-strategy=index", gpus=2)

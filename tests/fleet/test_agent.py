@@ -163,6 +163,38 @@ async def test_a_pod_that_its_fault_ends_during_an_outage_is_still_told(cluster,
     assert events_of(cluster, "Pod") == [("trainer", "GpuFailed")]
 
 
+@pytest.mark.parametrize("cluster", [{"gpus": 2}, {"gpus": 2, "flags": ["--dra"]}], indirect=True)
+async def test_a_late_event_does_not_go_to_a_pod_that_has_taken_the_holders_name(cluster, node, uuid):
+    store, key = api(cluster).store, Key("pods", "default", "web-0")
+    async with node.kubelet() as kubelet:
+        await admit(cluster, kubelet, "web-0", device_ids=[uuid])
+        await cluster.settle()
+        with cluster.api_failing():
+            await node.inject_xid(uuid, 48)
+            await pass_time(cluster, 20)
+            await kubelet.end("web-0")
+            store.delete(key)
+            successor = store.create(key, {"metadata": {"name": "web-0"}, "spec": {"nodeName": "node-0"}})
+        await pass_time(cluster, 80)
+    told = [each["involvedObject"].get("uid") for key, each in store.objects.items() if key.plural == "events"]
+    assert "node-0" in told
+    assert successor["metadata"]["uid"] not in told
+
+
+@pytest.mark.parametrize("cluster", [{"gpus": 1, "flags": ["--dra"]}], indirect=True)
+async def test_a_pod_that_joins_a_claim_has_no_uid_and_is_told_once(cluster, node, local, uuid):
+    async with node.kubelet() as kubelet:
+        await kubelet.admit("first")
+        pod = {"metadata": {"name": "second"}, "spec": {"nodeName": "node-0"}}
+        api(cluster).store.create(Key("pods", "default", "second"), pod)
+        claims = kubelet._claims  # noqa: SLF001
+        claims["default", "second", "main"] = claims["default", "first", "main"]
+        await node.inject_xid(uuid, 48)
+        await pass_time(cluster, 140, step=70)
+        assert [bool(held.pod_uid) for held in (await local.get(uuid)).status.allocations] == [True, False]
+    assert sorted(events_of(cluster, "Pod")) == [("first", "GpuFailed"), ("second", "GpuFailed")]
+
+
 @pytest.mark.parametrize("cluster", [{"gpus": 1, "flags": ["--readiness-gates=BurnInReady"]}], indirect=True)
 async def test_a_late_request_opens_no_gate_after_a_reboot(cluster, node, gpus, local, uuid):
     await cluster.stop_agent("node-0")

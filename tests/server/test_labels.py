@@ -149,6 +149,20 @@ def test_mps_with_a_gpu_in_mig_mode_is_only_not_capable():
     assert labels["gpu.product"] == "NVIDIA-A100-SXM4-40GB"
 
 
+def test_a_fact_that_cannot_be_read_has_no_label(folder):
+    lost = KnownGpu("GPU-lost", Hardware(), False)
+    labels = short(labels_of([lost], (), read_host(str(folder / "absent"), Kernel(folder)), Settings()))
+    assert labels.keys() == {"gpu.count", "gpu.replicas", "gpu.sharing-strategy", "mps.capable"}
+
+
+@pytest.mark.parametrize(("is_capable", "label"), [(True, "true"), (False, None)])
+def test_one_gpu_can_show_that_a_node_has_mig_but_not_that_it_has_none(is_capable, label):
+    (known,) = gpus_of("A100")
+    known.hardware.mig_capable = is_capable
+    lost = KnownGpu("GPU-lost", Hardware(product_name="A100", index=1), False)
+    assert short(labels_of([known, lost], (), HOST, Settings())).get("mig.capable") == label
+
+
 VGPU = b"VF" + bytes([7, 3, 0, 0, 22]) + b"570.86.10\0r570_00\0\0\0"
 
 

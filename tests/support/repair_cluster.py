@@ -115,11 +115,9 @@ class RepairCluster(FakeCluster):
 
     async def admit(self, pod, device, node="node-0", *, resource="nvidia.com/gpu", init=False, **metadata):
         self.store.create(
-            key := Key("pods", "default", pod), {"metadata": {"name": pod, **metadata}, "spec": {"nodeName": node}}
+            Key("pods", "default", pod), {"metadata": {"name": pod, **metadata}, "spec": {"nodeName": node}}
         )
         await self.kubelets[node].admit(pod, {resource: 1}, device_ids=[device], init=init)
-        if init:  # The kubelet's checkpoint names it by its uid alone.
-            self.store.patch(key, {"metadata": {"uid": self.kubelets[node]._pods["default", pod].uid}}, of_status=False)  # noqa: SLF001
         hardware = inside(self.nodes[node]).node.gpus
         parents = {gpu for gpu in hardware if device in (gpu, *(mig.uuid for mig in hardware[gpu].mig_devices))}
         self.pods[pod] = node, parents

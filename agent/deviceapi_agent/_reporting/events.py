@@ -12,11 +12,13 @@ import cachetools
 from deviceapi.errors import AlreadyExists, Forbidden, Invalid, NotFound
 from deviceapi.health import Severity, Source, findings
 from deviceapi.internal.cluster.connection import Document, NamespaceTerminating
+from deviceapi.internal.cluster.evictions import is_holder
 from deviceapi.internal.fleet.mirrors import EVENT_DETAILS, EVENT_SOURCE, gpu_name
 from deviceapi.internal.fleet.repairs import NEEDS_PERSON, PROGRESS, WAITING
-from deviceapi.internal.vocabulary import DEGRADED, NVML_READY, READY, REPAIR_READY, device_of, is_cordon
+from deviceapi.internal.vocabulary import ADVISORY, DEGRADED, NVML_READY, READY, REPAIR_READY, device_of, is_cordon
 from deviceapi.manifests import to_manifest
 from deviceapi.v1alpha1 import Allocation, Event, Gpu
+from deviceapi_agent._sources.checks import AgentChecks
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 from deviceapi_agent._sources.local_informers import LocalInformers
 from deviceapi_client import ObjectKey, Result
@@ -37,7 +39,7 @@ class _PendingEvent(NamedTuple):
     """A Kubernetes Event that has yet to be sent."""
 
     identity: str
-    """Identifies the occurrence. The Event's name is derived from it."""
+    """Tells it from every other pending Event. The Event's name is derived from it, unless it is for a pod."""
     about: Document
     """The Event's involvedObject."""
     reason: str
@@ -45,6 +47,10 @@ class _PendingEvent(NamedTuple):
     is_warning: bool
     event: Event | None = None
     """The node's own event. It is set only on the one copy that `device-ctl events` reads back."""
+    occurrence: str = ""
+    """What a pod is told of. The Event's name is derived from this and the pod's uid."""
+    holder: Allocation | None = None
+    """The holder that it is for, if that has no uid and so must be looked up."""
 
 
 class Events:
@@ -53,7 +59,10 @@ class Events:
     Each Event's name is derived from the occurrence that it reports, so none is sent twice and nothing need be stored.
     """
 
-    def __init__(self, local: LocalInformers, caches: ClusterCaches, has_mirrors: Callable[[], bool]) -> None:
+    def __init__(
+        self, local: LocalInformers, caches: ClusterCaches, checks: AgentChecks, has_mirrors: Callable[[], bool]
+    ) -> None:
+        self._checks = checks
         self._local = local
         self._caches = caches
         self._has_mirrors = has_mirrors
@@ -74,12 +83,12 @@ class Events:
     def tell_pod(self, pod: Document, reason: str, message: str) -> None:
         """Queues a warning Event for a pod. It takes the pod's metadata, since the pod may be gone when it is sent."""
         about = {"apiVersion": "v1", "kind": "Pod"} | {key: pod[key] for key in ("namespace", "name", "uid")}
-        pending = _PendingEvent(f"{pod['uid']} {reason}", about, reason, message, True)
+        pending = _PendingEvent(f"{pod['uid']} {reason}", about, reason, message, True, occurrence=reason)
         self._unsent_to_pods[pending.identity] = pending
 
     async def __call__(self, _: ObjectKey) -> Result | None:
         errors = []
-        for pending in [*self._unsent_to_pods.values(), *self._history_events()]:
+        for pending in [*self._unsent_to_pods.values(), *self._check_events(), *self._history_events()]:
             if pending.identity not in self._sent:
                 if not self._may_send():
                     return Result(requeue_after=_SECONDS_PER_EVENT)
@@ -100,6 +109,13 @@ class Events:
         self._refilled_at = now
         return self._tokens >= 1
 
+    def _check_events(self) -> Iterator[_PendingEvent]:
+        """Tells of the agent's failing checks, since the mirror may be the very thing that it cannot write."""
+        for check in self._checks.conditions():
+            if check.detail != ADVISORY:
+                identity = f"{check.type} {check.last_transition_time} {check.message}"
+                yield _PendingEvent(identity, _node_reference(self._caches.name), check.reason, check.message, True)
+
     def _history_events(self) -> Iterator[_PendingEvent]:
         if not (self._local.events.has_synced and self._has_mirrors()):  # An Event needs its mirror's uid.
             return
@@ -118,10 +134,8 @@ class Events:
             if mirror := mirrors.objects.get(name):
                 about["uid"] = mirror["metadata"]["uid"]
             yield _PendingEvent(event.metadata.uid, about, reason, event.message, is_warning, event)
-            # kubectl looks for Events with the Node's name in place of its uid, as the kubelet sends them.
-            node_reference = {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node}
             message = f"{event.object_name}: {event.message}" if is_about_a_gpu else event.message
-            yield _PendingEvent(f"{event.metadata.uid} node", node_reference, reason, message, is_warning)
+            yield _PendingEvent(f"{event.metadata.uid} node", _node_reference(node), reason, message, is_warning)
 
     async def _send(self, pending: _PendingEvent) -> None:
         cluster = self._caches.cluster
@@ -129,15 +143,20 @@ class Events:
         node = self._caches.name
         namespace = about.get("namespace", "default")
         identity = pending.identity
-        if about["kind"] == "Pod" and "uid" not in about:
-            uid = await self._uid_of_the_pod(about)
+        if pending.holder:
+            uid = await self._uid_of_the_pod(pending.holder)
             if uid is None:
                 return
             about = about | {"uid": uid}
+        if about["kind"] == "Pod":  # Each pod of a name is told, and none twice.
+            identity = f"{about['uid']} {pending.occurrence}"
+            if identity in self._sent:
+                return
         name = f"{about['name'][:200].rstrip('.-')}.{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
         path = f"/api/v1/namespaces/{namespace}/events"
         with contextlib.suppress(NotFound):
             await cluster.get(f"{path}/{name}")
+            self._sent[identity] = None
             return
         time = f"{(pending.event and pending.event.first_time) or cluster.now():%Y-%m-%dT%H:%M:%SZ}"
         document = {
@@ -156,17 +175,20 @@ class Events:
             self._tokens -= 1
         except (AlreadyExists, NamespaceTerminating, NotFound):
             pass
+        self._sent[identity] = None
 
-    async def _uid_of_the_pod(self, about: Document) -> str | None:
-        """Looks up the uid of a pod on this node.
-
-        The kubelet does not report it, and `kubectl describe` shows no Event that lacks it.
-        """
+    async def _uid_of_the_pod(self, held: Allocation) -> str | None:
+        """Looks up the uid of a holder that has none, since `kubectl describe` shows no Event that lacks it."""
         with contextlib.suppress(NotFound):
-            pod = await self._caches.cluster.get(f"/api/v1/namespaces/{about['namespace']}/pods/{about['name']}")
-            if pod["spec"].get("nodeName") == self._caches.name:
+            pod = await self._caches.cluster.get(f"/api/v1/namespaces/{held.namespace}/pods/{held.pod}")
+            if pod["spec"].get("nodeName") == self._caches.name and is_holder(pod["metadata"], held):
                 return str(pod["metadata"]["uid"])
         return None
+
+
+def _node_reference(node: str) -> Document:
+    """kubectl looks for Events with the Node's name in place of its uid, as the kubelet sends them."""
+    return {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node}
 
 
 def _pod_events(gpu: Gpu) -> Iterator[_PendingEvent]:
@@ -174,10 +196,14 @@ def _pod_events(gpu: Gpu) -> Iterator[_PendingEvent]:
     for held in gpu.status.allocations:
         if not held.pod:
             continue
-        pod = {"apiVersion": "v1", "kind": "Pod", "namespace": held.namespace, "name": held.pod}
-        for occurrence, cause in _failures(gpu, held):
+        pod = {"apiVersion": "v1", "kind": "Pod", "namespace": held.namespace, "name": held.pod, "uid": held.pod_uid}
+        # Without a uid, each confirmation may be of another pod of this name.
+        who = held.pod_uid or f"{held.namespace}/{held.pod} {held.confirmed_time}"
+        for failure, cause in _failures(gpu, held):
             message = f"GPU {gpu.status.hardware.index} ({gpu.key}) of this pod has failed: {cause}{action}"
-            yield _PendingEvent(f"{gpu.key} {held.namespace}/{held.pod} {occurrence}", pod, "GpuFailed", message, True)
+            occurrence = f"{gpu.key} {failure}"
+            holder = None if held.pod_uid else held
+            yield _PendingEvent(f"{who} {occurrence}", pod, "GpuFailed", message, True, None, occurrence, holder)
 
 
 def _is_worth_sending(event: Event) -> bool:
@@ -199,7 +225,10 @@ def _is_worth_sending(event: Event) -> bool:
 
 def _failures(gpu: Gpu, held: Allocation) -> Iterator[tuple[str, str]]:
     """Yields an identity and a cause for each fault that affects this holder. A client's action is no further one."""
-    for finding in findings(gpu, device=device_of(held)):
+    for finding in findings(gpu):
+        # A MIG device's fault is not that of a pod whose own MIG device is another, is gone, or cannot be identified.
+        if finding.mig_uuid and device_of(held) not in (finding.mig_uuid, gpu.spec.uuid):
+            continue
         is_failure = finding.severity is Severity.FAULT and finding.source is not Source.CLIENT_ACTION
         if is_failure and finding.affects_running_pods:
             name = finding.condition or f"{finding.reason} {finding.xid}"

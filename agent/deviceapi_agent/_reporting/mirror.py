@@ -11,6 +11,7 @@ from deviceapi.internal.fleet.mirrors import gpu_name, path_of
 from deviceapi.v1alpha1 import Gpu, GpuNode
 from deviceapi_agent._reporting import documents
 from deviceapi_agent._reporting.write_loop_guard import WriteLoopGuard
+from deviceapi_agent._sources.checks import AgentChecks
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 from deviceapi_agent._sources.local_informers import POLL_SECONDS, SERVER_DOWN, LocalInformers
 from deviceapi_agent._sources.reflector import ReflectorSource
@@ -27,12 +28,13 @@ Step = Callable[[], Awaitable[object]]
 class Mirror:
     """The reconciler that creates, updates and deletes this node's mirrors."""
 
-    def __init__(self, local: LocalInformers, caches: ClusterCaches) -> None:
+    def __init__(self, local: LocalInformers, caches: ClusterCaches, checks: AgentChecks) -> None:
+        self._checks = checks
         self._local = local
         self._caches = caches
         self._cluster: Cluster = caches.cluster
         self._reflectors: dict[type[Gpu | GpuNode], ReflectorSource] = {Gpu: caches.gpus, GpuNode: caches.gpu_nodes}
-        self._statuses: dict[str, tuple[str, Document]] = {}
+        self._statuses: dict[str, tuple[object, Document]] = {}
         self._counts: dict[str, tuple[object, float]] = {}
         self._counts_written_at: dict[str, float] = {}
         self._write_guard = WriteLoopGuard(local.clock)
@@ -89,7 +91,9 @@ class Mirror:
         if patch := documents.metadata_patch(found["metadata"], metadata):
             with self._write_guard.writing(f"the metadata of {name}", metadata):
                 found = reflector.take(await self._cluster.patch(path, {"metadata": patch}))
-        version = obj.metadata.resource_version
+        own_checks = self._checks.conditions() if isinstance(obj, GpuNode) else []
+        obj.status.conditions += own_checks
+        version = obj.metadata.resource_version, own_checks
         if name not in self._statuses or self._statuses[name][0] != version:
             self._statuses[name] = version, documents.status_of(obj, self._caches.namespace)
         _, status = self._statuses[name]

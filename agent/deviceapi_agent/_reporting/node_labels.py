@@ -9,6 +9,7 @@ from deviceapi.internal.cluster.connection import Document
 from deviceapi.internal.runtime.log_once import LogOnce
 from deviceapi.v1alpha1 import GpuCount
 from deviceapi_agent._reporting.write_loop_guard import WriteLoopGuard
+from deviceapi_agent._sources.checks import LABELS, AgentChecks
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 from deviceapi_agent._sources.local_informers import LocalInformers
 from deviceapi_client import ObjectKey
@@ -23,7 +24,8 @@ _NFD_LABELS_ANNOTATION = "nfd.node.kubernetes.io/feature-labels"
 class NodeLabels:
     """The reconciler that keeps the Node's labels."""
 
-    def __init__(self, local: LocalInformers, caches: ClusterCaches) -> None:
+    def __init__(self, local: LocalInformers, caches: ClusterCaches, checks: AgentChecks) -> None:
+        self._checks = checks
         self._local = local
         self._caches = caches
         self._write_guard = WriteLoopGuard(local.clock)
@@ -47,6 +49,8 @@ class NodeLabels:
         others = {key for key, value in found.items() if written.get(key) != value} | set(claimed)
         conflicts = [key for key in wanted if key in others and key in found and found[key] != wanted[key]]
         self._conflicts.update([", ".join(conflicts)] if conflicts else [])
+        differing = self._conflicts.text
+        self._checks.report(LABELS, differing and f"another program has set {differing} to other values, which stay")
 
         ours = {key: value for key, value in wanted.items() if key not in others}
         changes = {key: ours.get(key) for key in (written | ours).keys() - others if found.get(key) != ours.get(key)}

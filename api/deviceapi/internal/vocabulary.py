@@ -57,6 +57,9 @@ CONTAINER_ROOT_VARIABLE = "DEVICE_API_CONTAINER_ROOT"
 SERVER_WRITER = "device-apiserver"
 SDK_USER_AGENT = "node-device-api"
 
+ADVISORY = "Advisory"
+"""The `detail` of a failing check whose cause may be intended, for which `doctor` only warns."""
+
 
 def device_of(allocation: Any) -> str:
     """Returns the UUID of the GPU or MIG device that is held. It takes a wire message or a dataclass."""

@@ -1777,11 +1777,15 @@ class Allocation(_objects.Message):
     confirmed_time: _datetime.datetime | None = _betterproto.field(5, "message", optional=True, unwrap=lambda: _objects.Timestamp)
     """When the kubelet last confirmed it, refreshed once a minute."""
     pod_uid: str = _betterproto.field(6, "string")
-    """Set for an init container, where it may be all that is known of the pod."""
+    """The pod's own identity, since another pod may take its name. For an init container it may be all that is known of
+    the pod. If it is empty, as for a shared DRA claim, a pod that was created after confirmed_time is not the holder.
+    """
     resource: str = _betterproto.field(7, "string")
     """The resource under which the kubelet gave it, such as nvidia.com/gpu. For a DRA claim, its driver."""
     claim: str = _betterproto.field(8, "string")
-    """For a DRA claim: its NAMESPACE/NAME, and the GPU or MIG device that it has."""
+    """For a DRA claim: its NAMESPACE/NAME, and the GPU or MIG device that it has. The UUID is empty for a MIG device
+    that cannot be identified.
+    """
     device_uuid: str = _betterproto.field(9, "string")
 
     _wire_class = _wire.Allocation
@@ -2313,6 +2317,8 @@ class PreparedClaim(_objects.Message):
     pods: dict[str, str] = _betterproto.field(5, "map", map_meta=_betterproto.map_meta("string", "string"))
     """The UIDs of those that it was reserved for then, by name."""
     boot_id: str = _betterproto.field(6, "string")
+    owner_uid: str = _betterproto.field(240, "string")
+    """The UID of the pod that owns it, if it was made from a template."""
 
     _wire_class = _wire.PreparedClaim
 
@@ -2325,6 +2331,7 @@ class PreparedClaim(_objects.Message):
         new.devices = []
         new.pods = {}
         new.boot_id = ""
+        new.owner_uid = ""
         new._unknown_fields = b""
         return new
 
@@ -2337,6 +2344,7 @@ class PreparedClaim(_objects.Message):
         new.devices = [PreparedDevice._from_wire(item) for item in wire.devices[:]] if wire.devices else []
         new.pods = {key: wire.pods[key] for key in wire.pods} if wire.pods else {}
         new.boot_id = wire.boot_id
+        new.owner_uid = wire.owner_uid
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -2353,6 +2361,8 @@ class PreparedClaim(_objects.Message):
             wire.pods.update(self.pods)
         if self.boot_id:
             wire.boot_id = self.boot_id
+        if self.owner_uid:
+            wire.owner_uid = self.owner_uid
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -2364,6 +2374,7 @@ class PreparedClaim(_objects.Message):
         new.devices = [item._copy() for item in self.devices]
         new.pods = self.pods.copy()
         new.boot_id = self.boot_id
+        new.owner_uid = self.owner_uid
         new._unknown_fields = self._unknown_fields
         return new
 

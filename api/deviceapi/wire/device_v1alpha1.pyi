@@ -346,7 +346,8 @@ class PreparedClaim(_message.Message):
     devices: _containers.RepeatedCompositeFieldContainer[PreparedDevice]
     pods: _containers.ScalarMap[str, str]
     boot_id: str
-    def __init__(self, *, namespace: str | None = ..., name: str | None = ..., uid: str | None = ..., devices: _abc.Iterable[PreparedDevice] | None = ..., pods: _abc.Mapping[str, str] | None = ..., boot_id: str | None = ...) -> None: ...
+    owner_uid: str
+    def __init__(self, *, namespace: str | None = ..., name: str | None = ..., uid: str | None = ..., devices: _abc.Iterable[PreparedDevice] | None = ..., pods: _abc.Mapping[str, str] | None = ..., boot_id: str | None = ..., owner_uid: str | None = ...) -> None: ...
 
 class PreparedDevice(_message.Message):
     pool: str
@@ -411,7 +412,8 @@ class CheckList(_message.Message):
 class Check(_message.Message):
     name: str
     problem: str
-    def __init__(self, *, name: str | None = ..., problem: str | None = ...) -> None: ...
+    advisory: bool
+    def __init__(self, *, name: str | None = ..., problem: str | None = ..., advisory: bool | None = ...) -> None: ...
 
 class ListKindsRequest(_message.Message):
     def __init__(self) -> None: ...

@@ -1,6 +1,8 @@
 """Works out which of the node's devices this container was given."""
 
+import contextlib
 import os
+import re
 import socket
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -37,7 +39,7 @@ def find_devices(gpus: Iterable[Gpu], root: Path) -> tuple[Device, ...]:
     """Returns the container's devices, from its variables or mounts if it has them, or else from its device nodes."""
     gpus = sorted(gpus, key=lambda gpu: (any(each.reason == GPU_MISSING for each in gpu.status.faults), _index(gpu)))
     known = [device for gpu in gpus for device in _devices_of(gpu)]
-    holdings = _holdings(gpus)
+    holdings = _holdings(gpus, root)
     if names := list(dict.fromkeys(_names_given(root))):
         # When a GPU goes, the driver renumbers the rest. So the kubelet's list of holders is trusted over an index.
         fitting = [uuids for uuids in holdings if len(uuids) == len(names)]
@@ -52,13 +54,31 @@ def find_devices(gpus: Iterable[Gpu], root: Path) -> tuple[Device, ...]:
     return tuple(found)
 
 
-def _holdings(gpus: list[Gpu]) -> list[set[str]]:
-    """Returns the UUIDs that each container of this pod holds. A pod's host name is its name by default."""
+def _holdings(gpus: list[Gpu], root: Path) -> list[set[str]]:
+    """Returns the UUIDs that each container of this pod holds.
+
+    The pod is told by its uid. Failing that, its host name is its name by default, but another namespace may have a
+    pod of that name too.
+    """
+    holders = [held for gpu in gpus for held in gpu.status.allocations]
+    uid = _own_pod_uid(root)
+    name = socket.gethostname()
+    ours = [held for held in holders if (held.pod_uid == uid if uid and held.pod_uid else held.pod == name)]
+    if len({held.namespace for held in ours if held.pod}) > 1:
+        return []
     by_container = defaultdict(set)
-    pod = socket.gethostname()
-    for held in (each for gpu in gpus for each in gpu.status.allocations if each.pod == pod):
-        by_container[held.namespace, held.container].add(device_of(held))
+    for held in (held for held in ours if held.pod):
+        by_container[held.container].add(device_of(held))
     return list(by_container.values())
+
+
+def _own_pod_uid(root: Path) -> str:
+    """Returns the pod's uid, or "". The kubelet mounts /etc/hosts from a folder that is named after it."""
+    with contextlib.suppress(OSError):
+        mounts = (root / "proc/self/mountinfo").read_text(errors="replace")
+        if found := re.search(r"/([0-9a-f-]{32,36})/etc-hosts /etc/hosts ", mounts):
+            return found[1]
+    return ""
 
 
 def _index(gpu: Gpu) -> int:

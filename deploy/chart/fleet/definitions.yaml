@@ -586,14 +586,17 @@ spec:
                       description: When the kubelet last confirmed it, refreshed once a minute.
                     podUid:
                       type: string
-                      description: Set for an init container, where it may be all that is known of the pod.
+                      description: The pod's own identity, since another pod may take its name. For an init container it may
+                        be all that is known of the pod. If it is empty, as for a shared DRA claim, a pod that was created
+                        after confirmed_time is not the holder.
                     resource:
                       type: string
                       description: The resource under which the kubelet gave it, such as nvidia.com/gpu. For a DRA claim,
                         its driver.
                     claim:
                       type: string
-                      description: 'For a DRA claim: its NAMESPACE/NAME, and the GPU or MIG device that it has.'
+                      description: 'For a DRA claim: its NAMESPACE/NAME, and the GPU or MIG device that it has. The UUID is
+                        empty for a MIG device that cannot be identified.'
                     deviceUuid:
                       type: string
                   description: A container's hold on a GPU, a replica of it or one of its MIG devices.
@@ -1059,6 +1062,9 @@ spec:
                       description: The UIDs of those that it was reserved for then, by name.
                     bootId:
                       type: string
+                    ownerUid:
+                      type: string
+                      description: The UID of the pod that owns it, if it was made from a template.
                   description: A ResourceClaim, from the kubelet's Prepare until its Unprepare.
                 description: In DRA mode, those that the kubelet has had prepared in this boot. They are not mirrored.
               faults:

@@ -1,6 +1,7 @@
 """The set of kinds that are served, which may change while the server runs."""
 
 import asyncio
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +16,11 @@ from deviceapi_server.api.methods import bind_methods
 from deviceapi_server.api.service import Service
 from deviceapi_server.api.watches import Watches
 from deviceapi_server.store.store import Store
-from deviceapi_server.system.parts import Part
+from deviceapi_server.system.parts import Part, failing
 from deviceapi_server.system.triggers import Trigger
+
+_MOST_REFUSALS_SHOWN = 3
+_REFUSAL_LENGTH = 512
 
 
 class Catalog(Part):
@@ -56,6 +60,12 @@ class Catalog(Part):
         self.collector.withdraw(kind.resource)
         self._watches.interrupt()
         self._changed()
+
+    def problems(self) -> dict[str, str]:
+        refusals = itertools.chain(
+            self.collector.refusals.values(), *(each.refusals.values() for each in self.expiries.values())
+        )
+        return failing({"objects": (why[:_REFUSAL_LENGTH] for why in itertools.islice(refusals, _MOST_REFUSALS_SHOWN))})
 
     def described(self) -> bytes:
         """Returns the descriptors of users' kinds, as an encoded KindSets message."""

@@ -39,6 +39,8 @@ class GarbageCollector(Part):
         self._dependents: defaultdict[str, set[_ObjectId]] = defaultdict(set)
         self._to_check: dict[_ObjectId, None] = {}
         self._must_scan = False
+        self.refusals: dict[_ObjectId, str] = {}
+        """Why each orphan could not be deleted. It is tried again when it changes."""
 
     def serve(self, binding: Binding[Any]) -> None:
         resource = binding.kind.resource
@@ -52,6 +54,7 @@ class GarbageCollector(Part):
 
     def withdraw(self, resource: str) -> None:
         del self._served[resource]
+        self.refusals = {object_id: why for object_id, why in self.refusals.items() if object_id[0] != resource}
 
     async def run(self) -> None:
         while True:
@@ -71,6 +74,7 @@ class GarbageCollector(Part):
                     self._note_owners((resource, key), objects.find(key))
 
     def _follow(self, resource: str, event: Event) -> None:
+        self.refusals.pop((resource, event.key), None)
         if resource in self._served:
             obj = self._served[resource][0].kind.message.FromString(event.data)
             self._note_owners((resource, event.key), None if event.deleted else obj)
@@ -111,7 +115,8 @@ class GarbageCollector(Part):
         except (Conflict, NotFound):
             pass  # The object changed meanwhile, and that change has queued it again if need be.
         except Exception as error:  # A user's binding may raise anything.
-            log.warning("%s stays, although its owners are gone: %s", name, error)
+            self.refusals[object_id] = f"{name} stays, although its owners are gone: {error}"
+            log.warning("%s", self.refusals[object_id])
         else:
             log.info("Deleted %s, because its owner %s '%s' is gone", name, owners[0].kind, owners[0].name)
 

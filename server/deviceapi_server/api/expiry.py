@@ -47,6 +47,8 @@ class Expiry(Part):
         self.trigger = Trigger(clock)
         self._timers: dict[ObjectKey, dict[_Deadline, Timer]] = {}
         self._expired: dict[ObjectKey, set[_Deadline]] = {}
+        self.refusals: dict[ObjectKey, str] = {}
+        """Why each object's conditions could not expire. They are tried again when it changes."""
         self._objects.subscribe(self._follow)
 
     def stop_following(self) -> None:
@@ -65,6 +67,8 @@ class Expiry(Part):
                 self._set_timers(key, None)
 
     def _follow(self, event: Event) -> None:
+        if self.refusals.pop(event.key, None):
+            self._set_timers(event.key, None)  # They have fired, so new ones must take their place.
         self._set_timers(event.key, None if event.deleted else self._objects.kind.message.FromString(event.data))
 
     def _set_timers(self, key: ObjectKey, obj: Any | None) -> None:
@@ -100,6 +104,7 @@ class Expiry(Part):
         except NotFound:
             pass
         except Exception as error:  # A user's binding may raise anything.
+            self.refusals[key] = f"the conditions of {self._objects.kind.name} '{key}' cannot expire: {error}"
             log.error("The conditions of %s %s cannot expire: %s", self._objects.kind.name, key, error)
 
 

@@ -11,7 +11,7 @@ from deviceapi_server.config.settings import Settings
 from deviceapi_server.node.model.view import NodeView
 from deviceapi_server.system.errors import NoDriver, SetupError
 from deviceapi_server.system.folders import replace_file
-from deviceapi_server.system.parts import Part
+from deviceapi_server.system.parts import Part, failing
 from deviceapi_server.system.triggers import Trigger
 from deviceapi_server.system.worker import Worker
 
@@ -48,6 +48,7 @@ class ConfigKeeper(Part):
         self._last_good = last_good
         self.trigger = Trigger()
         self._problem = ""
+        self._save_errors = LogOnce(log)
         self._runs_on_last_good = False
         self._to_save: Configuration | None = None
         try:
@@ -62,7 +63,8 @@ class ConfigKeeper(Part):
         return self.configuration.settings
 
     def problems(self) -> dict[str, str]:
-        return {"configuration": self._problem}
+        others = failing({"settings": self.configuration.warnings, "fallback": [self._save_errors.text]})
+        return {"configuration": self._problem} | others
 
     def log_configuration(self) -> None:
         if self._problem:
@@ -129,7 +131,6 @@ class ConfigKeeper(Part):
             self.trigger.fire()
 
     async def run(self) -> None:
-        warnings = LogOnce(log)
         with Worker("config") as worker:
             while True:
                 await self.trigger.wait(_SAVE_SECONDS)
@@ -138,9 +139,9 @@ class ConfigKeeper(Part):
                 try:
                     await worker.call(functools.partial(_save_copy, self._to_save.file_text, self._last_good))
                 except OSError as error:
-                    warnings.update([f"Cannot keep the config file as {self._last_good}: {error.strerror}"])
+                    self._save_errors.update([f"Cannot keep the config file as {self._last_good}: {error.strerror}"])
                 else:
-                    warnings.update([])
+                    self._save_errors.clear()
 
     def _load_last_good(self, error: SetupError) -> Configuration:
         if self._runs_on_last_good or not (self._last_good and resolve_setting("config_file", self._sources)):

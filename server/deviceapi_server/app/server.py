@@ -32,7 +32,7 @@ from deviceapi_server.history.recorder import EventRecorder
 from deviceapi_server.labels.labeller import Labeller
 from deviceapi_server.node.holders.init_containers import InitContainers
 from deviceapi_server.node.holders.tracker import HolderTracker
-from deviceapi_server.node.kinds.gpu_node import NodeReport, Offered
+from deviceapi_server.node.kinds.gpu_node import CHECKS, NodeReport, Offered
 from deviceapi_server.node.kinds.gpu_rules import GpuRules
 from deviceapi_server.node.kinds.repairs import Repairs
 from deviceapi_server.node.model.inventory import Inventory
@@ -48,7 +48,7 @@ from deviceapi_server.plugin.device_plugin import DevicePlugin
 from deviceapi_server.plugin.offers import check_fit
 from deviceapi_server.plugin.registrar import Registrar
 from deviceapi_server.store.store import Store, open_store
-from deviceapi_server.system.descriptors import retry_on_fd_exhaustion
+from deviceapi_server.system.descriptors import DescriptorShortage, retry_on_fd_exhaustion
 from deviceapi_server.system.errors import SetupError
 from deviceapi_server.system.parts import Part, Recorder, Statistic
 from deviceapi_server.system.worker import Worker
@@ -103,6 +103,7 @@ class Server(Part):
             plugin=self.plugin,
             descriptors=self.descriptors.trigger if self.descriptors else None,
         )
+        self._shortage = DescriptorShortage(clock)
         # The checks are shown in this order.
         parts = (
             store,
@@ -123,6 +124,7 @@ class Server(Part):
             self.service,
             self.read_only_service,
             self.reloader,
+            self._shortage,
         )
         self._parts: list[Part] = [part for part in parts if part]
 
@@ -230,7 +232,10 @@ class Server(Part):
 
     def problems(self) -> dict[str, str]:
         """Maps each check to what is wrong, or to an empty string if it passes."""
-        problems = {check: problem for part in self._parts for check, problem in part.problems().items()}
+        problems: dict[str, str] = {}
+        for part in self._parts:
+            for check, problem in part.problems().items():  # Several parts may have a share in one check.
+                problems[check] = "; ".join(filter(None, (problems.get(check), problem)))
         if gone := [socket.problem for socket in self.sockets if socket.problem]:
             problems["sockets"] = "; ".join(gone)
         return problems
@@ -244,7 +249,10 @@ class Server(Part):
             yield from part.statistics()
 
     def check_list(self) -> CheckList:
-        checks = [Check(name=name, problem=problem) for name, problem in self.problems().items()]
+        checks = [
+            Check(name=name, problem=problem, advisory=CHECKS[name].is_advisory)
+            for name, problem in self.problems().items()
+        ]
         return CheckList(checks=checks, node=self.report.status())
 
     async def _store_the_report(self) -> None:
@@ -268,7 +276,7 @@ class Server(Part):
                 async with TaskScope() as tasks:
                     for part in self._parts:
                         if part is not self.store:
-                            tasks.spawn(retry_on_fd_exhaustion(part.run), type(part).__name__)
+                            tasks.spawn(retry_on_fd_exhaustion(part.run, self._shortage.note), type(part).__name__)
                     await self._take_first_look()
                     yield
             finally:

@@ -28,7 +28,7 @@ from deviceapi_server.node.health.signals import MIG_RIGHTS_REMEDY
 from deviceapi_server.node.kinds.gpu_node import Offered
 from deviceapi_server.node.model.view import NodeView
 from deviceapi_server.node.provisioning.competing_plugins import describe_competitor, is_dra_driver
-from deviceapi_server.system.parts import Part, Statistic
+from deviceapi_server.system.parts import Part, Statistic, failing
 from deviceapi_server.system.triggers import Trigger
 from deviceapi_server.system.worker import Worker
 
@@ -72,6 +72,9 @@ class DraDriver(Part):
             "kubelet": self.endpoint.problem,
             "slices": self.slices.problem if self.slices else self._cluster_problem,
         }
+        if self._settings.dra_taints and self.slices and self.slices.uses_taints is False:
+            problems["settings"] = "--dra-taints is ignored, since the cluster lacks the feature gate DRADeviceTaints"
+        problems |= failing({"claims": [self._records.problem]})
         return problems | ({"offers": _why_not_all_offered(self._pools)} if self._pools else {})
 
     def offered(self) -> Offered:

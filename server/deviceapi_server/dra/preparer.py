@@ -123,6 +123,7 @@ class Preparer:
         record = PreparedClaim(
             namespace=name.namespace, name=name.name, uid=name.uid, pods=claim.pods, boot_id=self._wiring.boot_id
         )
+        record.owner_uid = claim.owner_uid
         for result in claim.results:
             listed = self._pools().by_name.get((result.pool, result.device))
             if listed is None:

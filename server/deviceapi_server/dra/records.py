@@ -62,6 +62,11 @@ class Records:
             with contextlib.suppress(Unavailable):
                 await self._wiring.save_gpu_node()
 
+    @property
+    def problem(self) -> str:
+        """Why a prepared claim's spec cannot be renewed, so that its containers may be unable to restart."""
+        return self._warnings.text
+
     def note_unrecorded_admins(self, admins: set[Claimed]) -> None:
         if admins != self.unrecorded_admins:
             self.unrecorded_admins = admins

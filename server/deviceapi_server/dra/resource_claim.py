@@ -91,6 +91,8 @@ class ResourceClaim:
         self.is_allocated = "allocation" in status
         users = status.get("reservedFor", ())
         self.pods = {user["name"]: user.get("uid", "") for user in users if user.get("resource") == "pods"}
+        owners = document["metadata"].get("ownerReferences", ())
+        self.owner_uid: str = next((owner["uid"] for owner in owners if owner.get("kind") == "Pod"), "")
         self.results = [result for result in results if result.driver == DRIVER]
         # The last config wins, so sort the claim's own after its class's.
         self._configs = sorted(

@@ -92,6 +92,8 @@ class _LabelWriter:
         """Publishes the labels once. Returns the seconds until the next time, or None to wait for a signal."""
         discovered = self._discover()
         host = read_host(self.label_settings.machine_type_file, Kernel())
+        if host.machine_type is None:  # This stands in for NVIDIA's labeller, whose readers expect the word.
+            host = host._replace(machine_type="unknown")
         labels = (
             labels_of(discovered.gpus, discovered.cliques, host, self._settings, counts_split_gpus=True)
             | self._timestamp

@@ -20,7 +20,8 @@ _TEXT_BYTES = 10
 class HostLabels(NamedTuple):
     """The machine's type, and its vGPU labels by key."""
 
-    machine_type: str
+    machine_type: str | None
+    """None if it cannot be read."""
     vgpu: Mapping[str, str]
 
 
@@ -28,9 +29,9 @@ def read_host(machine_type_file: str, kernel: Kernel) -> HostLabels:
     try:
         machine_type = Path(machine_type_file).read_text(errors="replace").strip()
     except OSError:
-        machine_type = "unknown"
-    configs = kernel.nvidia_pci_configs()
-    return HostLabels(machine_type, {} if configs is None else _vgpu_labels(configs))
+        machine_type = None
+    configs = kernel.nvidia_pci_configs()  # A bus that is hidden, or shows no GPU, says nothing of a vGPU.
+    return HostLabels(machine_type, _vgpu_labels(configs) if configs else {})
 
 
 def _vgpu_labels(configs: list[bytes]) -> dict[str, str]:

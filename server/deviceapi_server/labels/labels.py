@@ -44,6 +44,7 @@ def labels_of(
 ) -> dict[str, str]:
     """Returns the node's labels. All are valid Kubernetes labels, and the same input always gives the same result.
 
+    A label whose fact could not be read is left out.
     With `counts_split_gpus`, `gpu.count` includes GPUs that are offered only as MIG devices, as NVIDIA's does.
     """
     labels: Labels = dict(host.vgpu)
@@ -53,6 +54,7 @@ def labels_of(
     if gpus:
         labels |= _node_labels([gpu.hardware for gpu in gpus], cliques, host, settings)
         labels |= _all_resource_labels(gpus, settings, counts_split_gpus)
+    labels = {key: value for key, value in labels.items() if not key.endswith(".product") or value}
     return {_PREFIX + key: _sanitized(str(labels[key])) for key in sorted(labels) if len(key) <= _NAME_LENGTH}
 
 
@@ -60,11 +62,15 @@ def _node_labels(gpus: Sequence[Hardware], cliques: Collection[str], host: HostL
     described = [gpu for gpu in gpus if gpu.driver_version]  # Little may be known about a lost GPU.
     classes = {gpu.pci_class for gpu in described}
     labels: Labels = {
-        "gpu.machine": host.machine_type,
-        "gpu.mode": _MODES.get(min(classes), "unknown") if len(classes) == 1 else "unknown",
-        "mig.capable": str(any(gpu.mig_capable or gpu.mig_enabled for gpu in gpus)).lower(),
         "mps.capable": str(settings.sharing.mps and not any(gpu.mig_enabled for gpu in gpus)).lower(),
     }
+    if host.machine_type is not None:
+        labels["gpu.machine"] = host.machine_type
+    if classes and 0 not in classes:
+        labels["gpu.mode"] = _MODES.get(min(classes), "unknown") if len(classes) == 1 else "unknown"
+    is_mig_capable = any(gpu.mig_capable or gpu.mig_enabled for gpu in gpus)
+    if is_mig_capable or len(described) == len(gpus):
+        labels["mig.capable"] = str(is_mig_capable).lower()
     if settings.mig_offering != "none":
         labels["mig.strategy"] = settings.mig_offering
     if len(set(cliques)) == 1:
@@ -162,7 +168,7 @@ def _resource_labels(assigned: Sequence[Assignment], settings: Settings) -> Labe
     method = "mps" if settings.sharing.mps else "time-slicing"
     strategy = method if shared.replicas else "none"
     return labels | {
-        "product": " ".join(words),
+        "product": gpu.product_name and " ".join(words),
         "count": len(alike),
         "replicas": shared.replicas or 1,
         "sharing-strategy": strategy,

@@ -116,7 +116,7 @@ class DevicePlugin(Part):
         }
         left_out = [str(gpu.hardware.index) for gpu in in_service if gpu.uuid not in offered]
         if not left_out:
-            return ""
+            return self._offer_error and f"the GPUs have changed, and new devices are not offered: {self._offer_error}"
         cause = self._offer_error or "in MIG mode, a GPU needs MIG devices"
         return f"in service, but not offered: GPU {', '.join(left_out)} ({cause})"
 

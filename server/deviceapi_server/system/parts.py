@@ -15,6 +15,12 @@ class Statistic(NamedTuple):
     is_counter: bool = False
 
 
+def failing(problems: Mapping[str, Iterable[str]]) -> dict[str, str]:
+    """Joins each check's problems, and leaves out the checks that have none."""
+    joined = {check: "; ".join(filter(None, texts)) for check, texts in problems.items()}
+    return {check: problem for check, problem in joined.items() if problem}
+
+
 class Part:
     """A component that the server runs and monitors. Subclasses override only the methods that they need."""
 

@@ -9,7 +9,7 @@ import cachetools
 
 from deviceapi.errors import ApiError, NotFound
 from deviceapi.internal.cluster.connection import Document
-from deviceapi.internal.cluster.evictions import evict_pod, find_pod, list_pods
+from deviceapi.internal.cluster.evictions import STATIC_POD, evict_pod, find_pod, list_pods
 from deviceapi.v1alpha1 import Allocation, Gpu
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 
@@ -18,11 +18,10 @@ OPT_OUT = "device.nvidia.com/evict"
 CONFIRMATION_SECONDS = 5.0
 """How long a pod must stay listed as a holder before it is evicted.
 
-The kubelet names pods without their uid, and the server polls it every 2 s. So a new pod that has taken a holder's
-name, on another GPU, does not stay listed for this GPU that long.
+A shared claim's holder has no uid, and the clocks that tell it from a new pod of its name may differ. The server polls
+the kubelet every 2 s, so such a pod, on another GPU, does not stay listed for this GPU that long.
 """
 _MOST_OBSTACLES_SHOWN = 4
-_STATIC_POD = "kubernetes.io/config.mirror"
 
 
 class Obstacle(NamedTuple):
@@ -61,14 +60,13 @@ class PodEvictor:
         except ApiError as error:
             return Obstacle(f"its pods cannot be listed: {error}")
         obstacles = []
-        claims = {(held.namespace, held.pod, held.pod_uid): held.claim for held in victims}
-        for (namespace, name, uid), claim in claims.items():
-            pod = find_pod(pods, namespace, name, uid)
+        for held in {(held.namespace, held.pod, held.pod_uid): held for held in victims}.values():
+            pod = find_pod(pods, held)
             if pod is None:
-                holder = f"{namespace}/{name}" if name else "a pod"
+                holder = f"{held.namespace}/{held.pod}" if held.pod else "a pod"
                 obstacles.append(Obstacle(f"the kubelet still lists {holder}"))
             elif not (ignore_overdue_pods and self._is_overdue(pod)):
-                text, is_lasting = await self._evict(gpu, repair_number, pod, claim, on_eviction)
+                text, is_lasting = await self._evict(gpu, repair_number, pod, held.claim, on_eviction)
                 obstacles.append(Obstacle(f"{pod['namespace']}/{pod['name']} {text}", is_lasting))
         return _combined(obstacles) if obstacles else None
 
@@ -85,7 +83,7 @@ class PodEvictor:
     ) -> Obstacle:
         if "deletionTimestamp" in pod:
             return Obstacle("has not ended yet")
-        if _STATIC_POD in pod.get("annotations", {}):
+        if STATIC_POD in pod.get("annotations", {}):
             return Obstacle("is a static pod, which no eviction ends", is_lasting=True)
         if _has_opted_out(pod):
             return Obstacle(f"has opted out, with {OPT_OUT}", is_lasting=True)

@@ -57,14 +57,15 @@ class Switch:
             raise Invalid(f"cannot switch the config: {error}") from None
         self._delivered = wanted
 
-    def follow_or_log(self, label: str) -> None:
-        """Does what `follow` does, but logs an error once and does not raise it."""
+    def follow_or_log(self, label: str) -> str:
+        """Does what `follow` does, but logs an error once and returns its text, or an empty string."""
         try:
             self.follow(label)
         except Invalid as error:
             self._errors.update([printable(str(error))])
         else:
             self._errors.clear()
+        return self._errors.text
 
 
 def _fallbacks(_: click.Context, __: click.Parameter, text: str) -> list[str]:

@@ -4,9 +4,14 @@ A pod is represented by its `metadata`, which is all that an eviction needs.
 """
 
 from collections.abc import Iterable
+from datetime import datetime
 
 from deviceapi.errors import Conflict, NotFound
 from deviceapi.internal.cluster.connection import Cluster, Document
+from deviceapi.v1alpha1 import Allocation
+
+STATIC_POD = "kubernetes.io/config.mirror"
+"""This annotation marks the cluster's copy of a static pod, and holds the uid by which the kubelet knows that pod."""
 
 
 async def list_pods(cluster: Cluster, node: str = "") -> list[Document]:
@@ -15,14 +20,20 @@ async def list_pods(cluster: Cluster, node: str = "") -> list[Document]:
     return [pod["metadata"] async for page in cluster.pages("/api/v1/pods", query) for pod in page["items"]]
 
 
-def find_pod(pods: Iterable[Document], namespace: str, name: str, uid: str) -> Document | None:
-    """Returns the pod that an allocation refers to: by its uid if the allocation has one, and otherwise by its name.
+def is_holder(pod: Document, held: Allocation) -> bool:
+    """Returns whether this is the pod that an allocation refers to, and not one that has taken its name.
 
-    The uid may be all that is known of a pod whose init container holds the GPU.
+    Without a uid, the proof is that the pod already existed when the kubelet last confirmed the name.
     """
-    if uid:
-        return next((pod for pod in pods if pod["uid"] == uid), None)
-    return next((pod for pod in pods if pod["namespace"] == namespace and pod["name"] == name), None)
+    if held.pod_uid:
+        return held.pod_uid in (pod["uid"], pod.get("annotations", {}).get(STATIC_POD))
+    if (pod["namespace"], pod["name"]) != (held.namespace, held.pod) or held.confirmed_time is None:
+        return False
+    return datetime.fromisoformat(pod["creationTimestamp"]) <= held.confirmed_time
+
+
+def find_pod(pods: Iterable[Document], held: Allocation) -> Document | None:
+    return next((pod for pod in pods if is_holder(pod, held)), None)
 
 
 async def evict_pod(cluster: Cluster, pod: Document) -> bool:

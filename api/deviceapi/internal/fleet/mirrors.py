@@ -25,6 +25,9 @@ RENEWAL_SECONDS = 60
 LEASE_SECONDS = 150
 """This is long enough to survive one lost renewal."""
 
+AGENT_READY = "device.nvidia.com/AgentReady"
+"""An agent adds this False condition to its GpuNode's mirror while some of its work keeps failing."""
+
 SERVER_DOWN = "ServerDown"
 """The reason of the Ready condition that an agent gives when its server does not answer."""
 NODE_SILENT = "NodeSilent"

@@ -1,5 +1,6 @@
 """`doctor`, which reports what is wrong with a node or a fleet, and what to do about it."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import click
@@ -7,8 +8,10 @@ import click
 from deviceapi.conditions import find_condition
 from deviceapi.errors import ApiError, Unimplemented
 from deviceapi.health import Severity, findings
+from deviceapi.internal.fleet.mirrors import AGENT_READY
 from deviceapi.internal.fleet.repairs import PROGRESS
-from deviceapi.internal.fleet.summaries import reason_of
+from deviceapi.internal.fleet.summaries import reason_of, some
+from deviceapi.internal.vocabulary import ADVISORY
 from deviceapi.v1alpha1 import AuxiliaryDevice, Condition, Gpu, GpuNode
 from deviceapi.wire.device_v1alpha1 import CheckList, GpuCount
 from deviceapi_client._ctl.command import command
@@ -66,6 +69,7 @@ async def _fleet_rows(session: Session) -> list[Row]:
     nodes = await session.select(GpuNode)
     rows = list[Row]()
     unknown = set[str]()
+    nodes_by_advice = defaultdict[str, list[str]](list)  # One config may earn every node the same advice.
     if not nodes:
         return [("FAIL", "nodes", "no agent has reported; check device-agent's pod and log")]
     for node in nodes:
@@ -73,10 +77,17 @@ async def _fleet_rows(session: Session) -> list[Row]:
             if finding.severity is Severity.UNKNOWN:
                 unknown.add(node.metadata.name)
                 rows.append(("FAIL", node.metadata.name, finding.message))
+                if agent := find_condition(node, AGENT_READY):  # It may say why the node is silent.
+                    rows.append(("FAIL", node.metadata.name, f"AgentReady: {agent.message}"))
                 break
-            if finding.condition:  # A fault of the node is shown by the check that it fails.
-                rows.append(("FAIL", node.metadata.name, f"{finding.condition.rpartition('/')[2]}: {finding.message}"))
-    passing = len(nodes) - len({name for _, name, _ in rows})
+            if check := find_condition(node, finding.condition):  # A fault is shown by the check that it fails.
+                detail = f"{check.type.rpartition('/')[2]}: {finding.message}"
+                if check.detail == ADVISORY:
+                    nodes_by_advice[detail].append(node.metadata.name)
+                else:
+                    rows.append(("FAIL", node.metadata.name, detail))
+    passing = len(nodes) - len({name for _, name, _ in rows}.union(*nodes_by_advice.values()))
+    rows += (("warn", some(names), detail) for detail, names in nodes_by_advice.items())
     gpus = [gpu for gpu in await session.select(Gpu) if gpu.status.hardware.node_name not in unknown]
     unhealthy = [gpu for gpu in gpus if _needs_a_row(gpu)]
     for gpu in unhealthy:
@@ -100,7 +111,8 @@ def _server_checks(checks: CheckList, gpus: Sequence[Gpu]) -> Iterator[Row]:
         if is_released and check.name == "driver" and not check.problem:
             yield "warn", "driver", "it is released for a repair, so no GPU is probed or counted"
             continue
-        verdict = "warn" if check.name == "kernel-log" else "FAIL"  # A plain user's server may not read that log.
+        # A plain user's server may not read the kernel's log.
+        verdict = "warn" if check.advisory or check.name == "kernel-log" else "FAIL"
         yield verdict if check.problem else "ok", check.name, check.problem or passed.get(check.name, "")
     if "kubelet" not in [check.name for check in checks.checks]:
         yield "warn", "kubelet", "the device plugin is off; set --kubelet-socket to offer the GPUs to pods"
@@ -138,7 +150,8 @@ def _gpu_rows(gpus: Sequence[Gpu], checks: CheckList) -> Iterator[Row]:
         yield "warn", "gpus", f"all {len(gpus)} are in service, but the kubelet can give pods only {offered}"
     else:
         yield "ok", "gpus", f"all {len(gpus)} are in service"
-    if not all(gpu.status.allocations_known for gpu in gpus):
+    has_a_check = any(check.name == "holders" for check in checks.checks)
+    if not (has_a_check or all(gpu.status.allocations_known for gpu in gpus)):
         yield (
             "warn",
             "holders",

@@ -6,7 +6,6 @@ pods, and a plugin's device list makes it write the file.
 """
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from deviceapi.clock import Clock
 from deviceapi.wire.device_v1alpha1 import Allocation
 from deviceapi.wire.pod_resources_v1 import PodList
 from deviceapi_server.node.holders.kubelet import CheckpointEntry, Kubelet
+from deviceapi_server.node.holders.pod_uids import Pairing
 
 _WRITE_SECONDS = 1.0
 _WRITE_POLL_SECONDS = 0.01
@@ -45,41 +45,28 @@ class InitContainers:
         self._kubelet = kubelet
         self._resend_devices = resend_devices
         self._clock = clock
-        # A pod that was listed before and is no longer has ended, so it needs no confirmation.
-        self._uids_once_listed: set[str] = set()
         self._confirmation: _Confirmation | None = None
 
     async def holders(
-        self, entries: Collection[CheckpointEntry], pods: PodList, listed: Collection[Allocation]
+        self, entries: Collection[CheckpointEntry], pods: PodList, listed: Collection[Allocation], pairing: Pairing
     ) -> Unlisted:
         """Returns the holders that `listed` lacks. `entries` must have been read before the pods were listed."""
-        by_container = {(held.container, held.device_id): held for held in listed}
-        listed_by_uid = {
-            entry.pod_uid: by_container[entry.container, entry.device_id]
-            for entry in entries
-            if (entry.container, entry.device_id) in by_container
-        }
-        self._uids_once_listed |= listed_by_uid.keys()
-        self._uids_once_listed &= {entry.pod_uid for entry in entries}
         listed_ids = {held.device_id for held in listed}
-        unlisted = {entry for entry in entries if entry.device_id not in listed_ids}
-        of_listed_pods = {entry for entry in unlisted if entry.pod_uid in listed_by_uid}
-        of_unknown_pods = {entry for entry in unlisted if entry.pod_uid not in self._uids_once_listed}
-        confirmed = await self._confirm_still_held(of_unknown_pods, pods)
+        unlisted = {each for each in entries if each.device_id not in listed_ids and each.pod_uid not in pairing.ended}
+        unproven = {entry for entry in unlisted if entry.pod_uid not in pairing.running}
+        confirmed = await self._confirm_still_held(unproven, pods)
 
         holders = []
-        for uid, container, device_id, resource in sorted(of_listed_pods | (confirmed or set())):
+        for uid, container, device_id, resource in sorted((unlisted - unproven) | (confirmed or set())):
             held = Allocation(pod_uid=uid, container=container, device_id=device_id, resource=resource)
+            held.namespace, held.pod = pairing.names.get(uid, ("", ""))
             holders.append(held)
-            if uid in listed_by_uid:
-                held.namespace = listed_by_uid[uid].namespace
-                held.pod = listed_by_uid[uid].pod
-        return Unlisted(holders, {entry.device_id for entry in of_unknown_pods} if confirmed is None else set())
+        return Unlisted(holders, {entry.device_id for entry in unproven} if confirmed is None else set())
 
     async def _confirm_still_held(self, entries: set[CheckpointEntry], pods: PodList) -> set[CheckpointEntry] | None:
         """Returns the entries that survive a rewrite of the checkpoint.
 
-        Returns None if no rewrite can be forced, as while another plugin offers the GPUs.
+        Returns None if no rewrite can be forced, as while another plugin offers the GPUs, or if none comes.
         """
         if not entries:
             return entries
@@ -91,12 +78,14 @@ class InitContainers:
         before = await self._kubelet.read_checkpoint()
         if not self._resend_devices():
             return None
-        with contextlib.suppress(TimeoutError):
+        try:
             async with asyncio.timeout(_WRITE_SECONDS):
                 checkpoint = await self._kubelet.read_checkpoint()
                 while checkpoint.version == before.version:
                     await asyncio.sleep(_WRITE_POLL_SECONDS)
                     checkpoint = await self._kubelet.read_checkpoint()
-            entries = entries & checkpoint.entries
-            self._confirmation = _Confirmation(entries, names, now)
+        except TimeoutError:
+            return None
+        entries = entries & checkpoint.entries
+        self._confirmation = _Confirmation(entries, names, now)
         return entries

@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from deviceapi.wire.device_v1alpha1 import Allocation
+from deviceapi.wire.device_v1alpha1 import Allocation, Hardware, PreparedClaim
 from deviceapi.wire.pod_resources_v1 import ClaimedDevice, Container, PodList
 from deviceapi_server.config.settings import AUXILIARY_NAMES
-from deviceapi_server.node.model.claims import DRIVER, Claimed, device_name
+from deviceapi_server.node.model.claims import DRIVER, Claimed, device_name, key_of
 from deviceapi_server.node.model.gpu_record import GpuRecord
 
 _UUID = re.compile(r"(?:GPU|MIG)-[0-9a-f-]{36}")
@@ -17,30 +17,36 @@ _OTHER_VENDORS = ("amd.com", "intel.com")
 class Owners:
     """Maps a device that the kubelet names to the GPU that it is, or is a part of."""
 
-    def __init__(self, records: Collection[GpuRecord]) -> None:
+    def __init__(self, records: Collection[GpuRecord], prepared: Collection[PreparedClaim]) -> None:
+        """Of two prepared claims with one name, the later counts."""
+        self._claims = {key_of(claim): claim for claim in prepared}
+        self._records = list(records)
         self._by_uuid = {record.uuid: record.uuid for record in records}
         self._by_uuid |= {mig.uuid: record.uuid for record in records for mig in record.hardware.mig_devices}
-        self._minors = {record.uuid: record.hardware.minor_number for record in records}
-        self._migs = {
-            (record.uuid, device_name(record.hardware, mig)): mig.uuid
-            for record in records
-            for mig in record.hardware.mig_devices
+        self._prepared = {
+            (key_of(claim), device.name): device for claim in prepared for device in claim.devices if device.uuid
         }
 
     def of_device_id(self, id: str) -> str | None:
         uuid, _, _replica = id.partition("::")
         return self._by_uuid.get(uuid)
 
-    def of_claimed(self, device: ClaimedDevice) -> set[tuple[str, str]]:
-        """Returns the (GPU UUID, device UUID) pairs of a DRA device.
+    def pod_uid(self, claim: str, pod: str) -> str:
+        """Returns the UID of a pod that owns its claim, or "". A namesake can join any other claim with no Prepare."""
+        prepared = self._claims.get(claim, PreparedClaim())
+        return prepared.owner_uid if prepared.pods.get(pod) == prepared.owner_uid else ""
+
+    def of_claimed(self, claim: str, device: ClaimedDevice) -> set[tuple[str, str]]:
+        """Returns the (GPU UUID, device UUID) pairs of a DRA device. An unidentified MIG device has an empty UUID.
 
         Raises ConnectionError for a device that may be an NVIDIA GPU but cannot be identified, since the holders are
         then unknown.
         """
-        minor = re.match(r"gpu-(\d+)(-|$)", device.name)
-        if device.driver == DRIVER and minor:
-            gpus = (uuid for uuid, number in self._minors.items() if number == int(minor[1]))
-            return {(uuid, self._migs.get((uuid, device.name), uuid)) for uuid in gpus}
+        if device.driver == DRIVER and (prepared := self._prepared.get((claim, device.name))):
+            return {(prepared.gpu_uuid, prepared.uuid)}
+        if device.driver == DRIVER and (minor := re.match(r"gpu-(\d+)(-|$)", device.name)):
+            gpu = self._gpu_with_minor(int(minor[1]), claim, device)
+            return {(gpu.uuid, _device_named(device.name, gpu))} if gpu else set()
         if device.driver == DRIVER and device.name.partition("-")[0] in AUXILIARY_NAMES:
             return set()
         names = " ".join([device.name, *(cdi.name for cdi in device.cdi_devices)])
@@ -51,6 +57,35 @@ class Owners:
                 f"a pod has claimed {device.name} of the DRA driver {device.driver}, which may be any GPU"
             )
         return set()
+
+    def _gpu_with_minor(self, minor: int, claim: str, device: ClaimedDevice) -> GpuRecord | None:
+        """Returns the GPU that has this minor number now. A GPU that has gone stays on record with its last one."""
+
+        def evidence(gpu: GpuRecord) -> tuple[bool, ...]:
+            hold = claim, f"{DRIVER}/{device.name}"
+            had_the_claim = any((held.claim, held.device_id) == hold for held in gpu.allocations)
+            return gpu.is_present, not gpu.probe.missing, had_the_claim, gpu.is_described
+
+        gpus = sorted((gpu for gpu in self._records if gpu.hardware.minor_number == minor), key=evidence, reverse=True)
+        if len(gpus) > 1 and evidence(gpus[0]) == evidence(gpus[1]):
+            raise ConnectionError(f"a pod has claimed {device.name}, which may be {gpus[0].uuid} or {gpus[1].uuid}")
+        return gpus[0] if gpus else None
+
+
+def _device_named(name: str, gpu: GpuRecord) -> str:
+    """Returns the UUID of the GPU, or of its MIG device with this name. It is empty if that cannot be told."""
+    if "-mig-" not in name:
+        return gpu.uuid
+    uuids = [uuid for uuid, names in _mig_names(gpu.hardware) if name in names]
+    return uuids[0] if len(uuids) == 1 else ""
+
+
+def _mig_names(gpu: Hardware) -> Iterator[tuple[str, tuple[str, str]]]:
+    """Yields each MIG device's UUID, with its name and the one that earlier versions of NVIDIA's driver give it."""
+    for mig in gpu.mig_devices:
+        if name := device_name(gpu, mig):
+            earlier = f"{device_name(gpu)}-mig-{mig.profile_id}-{mig.placement_start}-{mig.placement_size}"
+            yield mig.uuid, (name, earlier)
 
 
 def _looks_like_a_gpu(device: ClaimedDevice) -> bool:
@@ -82,6 +117,7 @@ def listed_holders(pods: PodList, owners: Owners) -> dict[str, list[Allocation]]
         held = Allocation(namespace=namespace, pod=pod, container=container, device_id=hold.device_id)
         held.resource = hold.resource
         held.claim = hold.claim
+        held.pod_uid = owners.pod_uid(hold.claim, pod) if hold.claim else ""
         held.device_uuid = hold.device_uuid
         found.setdefault(hold.gpu, []).append(held)
     return found
@@ -105,8 +141,7 @@ def _holds_of(container: Container, owners: Owners) -> Iterator[_Hold]:
                 if gpu := owners.of_device_id(id):
                     yield _Hold(gpu, id, devices.resource_name)
     for claim in container.claims:
+        key = f"{claim.namespace}/{claim.name}"
         for device in claim.devices:
-            for gpu, uuid in owners.of_claimed(device):
-                yield _Hold(
-                    gpu, f"{device.driver}/{device.name}", device.driver, f"{claim.namespace}/{claim.name}", uuid
-                )
+            for gpu, uuid in owners.of_claimed(key, device):
+                yield _Hold(gpu, f"{device.driver}/{device.name}", device.driver, key, uuid)

@@ -19,6 +19,7 @@ from deviceapi_server.config.settings import Settings
 from deviceapi_server.node.holders.init_containers import InitContainers
 from deviceapi_server.node.holders.kubelet import CheckpointEntry, Kubelet
 from deviceapi_server.node.holders.listed_holders import Owners, claimed_in, listed_holders
+from deviceapi_server.node.holders.pod_uids import PodName, PodUids
 from deviceapi_server.node.model.claims import Claimed, admins_among, key_of, unlisted_holders, without_admins
 from deviceapi_server.node.model.gpu_record import GpuRecord
 from deviceapi_server.node.model.inventory import Inventory
@@ -37,8 +38,11 @@ _PENDING_POLL_SECONDS = 0.25
 PENDING_SECONDS = 30.0
 # An unchanged holder's confirmed_time is refreshed only this often, to avoid a write for every poll.
 _RECONFIRM_SECONDS = 60.0
+# The holders are unknown for a moment at each restart of the kubelet, which is no problem to report.
+UNKNOWN_SECONDS = 30.0
 # A list of this size has a few hundred devices, and takes a few milliseconds. A longer one is processed on a thread.
 _QUICK_LISTING_BYTES = 16 * 1024
+_DOUBTFUL_ENTRIES = "the kubelet's checkpoint gives a GPU to a pod that may have ended; restart the kubelet if it has"
 
 
 class _Pending(NamedTuple):
@@ -65,6 +69,7 @@ class HolderTracker(Part):
     ) -> None:
         self._kubelet = kubelet
         self._init_containers = init_containers
+        self._pod_uids = PodUids(clock)
         self._inventory = inventory
         self._clock = clock
         self._is_a_device_plugin = settings.plugin_kubelet is not None
@@ -78,12 +83,20 @@ class HolderTracker(Part):
         self._refreshing = asyncio.Lock()
         self._pacer = Pacer()
         self._warnings = LogOnce(log, "The GPUs' holders are unknown: %s")
+        self._unknown_since: float | None = None
         self._claims: Sequence[PreparedClaim] = ()
+        # The kubelet lists a claim until its Unprepare has returned, and only the record says whose it was.
+        self._unprepared: list[PreparedClaim] = []
         self._admins: set[Claimed] = set()
         self.listed_claims: frozenset[Claimed] | None = None
         """The claimed devices of our DRA driver that the kubelet lists, or None while its list cannot be trusted."""
         self.on_listed_claims: Callable[[], None] = lambda: None
         inventory.subscribe(self._on_view_change)
+
+    def problems(self) -> dict[str, str]:
+        if self._unknown_since is None or self._clock.monotonic() - self._unknown_since < UNKNOWN_SECONDS:
+            return {}
+        return {"holders": f"they are unknown, so no GPU is drained or reset: {self._warnings.text}"}
 
     def note_allocation(self, gpu_uuid: str, resource: str, device_ids: Sequence[str]) -> None:
         """Counts the devices as held from now on, before the kubelet has listed their pod."""
@@ -103,6 +116,8 @@ class HolderTracker(Part):
         """
         self._admins = admins_among(claims, unrecorded_admins)
         gone = set(map(key_of, self._claims)) - set(map(key_of, claims))
+        earlier = [claim for claim in self._unprepared if key_of(claim) not in gone]
+        self._unprepared = earlier + [claim for claim in self._claims if key_of(claim) in gone]
         self._claims = claims
         for record in list(self._inventory.records.values()):
             kept = [
@@ -136,8 +151,9 @@ class HolderTracker(Part):
                     await self.assume_checkpoint_holders()
                 self._mark_unknown(str(error))
                 return
-            self._warnings.clear()
-            listed_ids = {held.device_id for allocations in listed.values() for held in allocations}
+            self._note_problem(_DOUBTFUL_ENTRIES if doubtful else "")
+            # A new pod stays pending until the checkpoint has its UID, so that its name and UID appear together.
+            listed_ids = {held.device_id for allocations in listed.values() for held in allocations if held.pod_uid}
             self._pending = {
                 id: pending
                 for id, pending in self._pending.items()
@@ -150,7 +166,10 @@ class HolderTracker(Part):
                         for id, pending in self._pending.items()
                         if pending.gpu_uuid == uuid
                     ]
-                    named = self._with_confirmation_times(record, without_admins(listed.get(uuid, []), self._admins))
+                    found = [
+                        held for held in listed.get(uuid, []) if held.pod_uid or held.device_id not in self._pending
+                    ]
+                    named = self._with_confirmation_times(record, without_admins(found, self._admins))
                     holders = [*named, *unnamed, *unlisted_holders(uuid, named, self._claims)]
                     self._inventory.set_holders(uuid, holders, known=uuid not in doubtful)
             # Only a device plugin can make the kubelet resolve doubtful entries, which would otherwise block a GPU
@@ -175,9 +194,17 @@ class HolderTracker(Part):
         )
         return self._idle_poll_seconds if is_idle else POLL_SECONDS
 
+    def _note_problem(self, problem: str) -> None:
+        self._warnings.update([problem] if problem else [])
+        if not problem:
+            self._unknown_since = None
+        elif self._unknown_since is None:
+            self._unknown_since = self._clock.monotonic()
+
     def _mark_unknown(self, problem: str) -> None:
-        self._warnings.update([problem])
+        self._note_problem(problem)
         self.listed_claims = None
+        self._unprepared = []
         for record in list(self._inventory.records.values()):
             self._inventory.set_holders(record.uuid, record.allocations, known=False)
 
@@ -186,7 +213,7 @@ class HolderTracker(Part):
         checkpoint = await self._kubelet.read_checkpoint()
         listing = await self._kubelet.list_pods()
         records = self._inventory.records.values()
-        owners = Owners(records)
+        owners = Owners(records, [*self._unprepared, *self._claims])
         on_record = [held for record in records for held in record.allocations]
         is_long = listing.pods.ByteSize() > _QUICK_LISTING_BYTES
         find = functools.partial(listed_holders, listing.pods, owners)
@@ -196,11 +223,17 @@ class HolderTracker(Part):
             self._check_caught_up(listing.pods, listed, on_record)
         self._trusted_kubelet = listing.kubelet
         claimed = claimed_in(listing.pods)
+        listed_keys = {key for key, _ in claimed}
+        self._unprepared = [claim for claim in self._unprepared if key_of(claim) in listed_keys]
         if claimed != self.listed_claims:
             self.listed_claims = claimed
             self.on_listed_claims()
         of_gpus = frozenset(entry for entry in checkpoint.entries if owners.of_device_id(entry.device_id))
-        unlisted = await self._init_containers.holders(of_gpus, listing.pods, listed)
+        pairing = self._pod_uids.pair(checkpoint._replace(entries=of_gpus), listing.pods, listed, on_record)
+        uids = {name: uid for uid, name in pairing.names.items()}
+        for held in listed:
+            held.pod_uid = held.pod_uid or uids.get(PodName(held.namespace, held.pod), "")
+        unlisted = await self._init_containers.holders(of_gpus, listing.pods, listed, pairing)
         # Keep a known holder that cannot be confirmed now, since it may still be running.
         doubted = [copy.copy(held) for held in on_record if held.pod_uid and held.device_id in unlisted.doubtful_ids]
         for held in (*unlisted.holders, *doubted):
@@ -231,4 +264,5 @@ class HolderTracker(Part):
 
 
 def _holder_key(held: Allocation) -> tuple[str, ...]:
-    return held.namespace, held.pod, held.pod_uid, held.container, held.device_id, held.resource, held.claim
+    pod = held.namespace, held.pod, held.pod_uid, held.container
+    return *pod, held.device_id, held.device_uuid, held.resource, held.claim

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from deviceapi.clock import Clock
 from deviceapi.errors import NotFound, Unavailable
 from deviceapi.internal.codec.names import name_from
-from deviceapi.internal.vocabulary import READY
+from deviceapi.internal.vocabulary import ADVISORY, READY
 from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import (
     GPU_NODE_KIND,
@@ -35,6 +35,8 @@ class _Check(NamedTuple):
     condition: str
     reason: str
     makes_unready: bool
+    is_advisory: bool = False
+    """Whether its cause may be intended, so that `doctor` only warns."""
 
 
 # Some checks leave the pod ready: the server then serves as well as it can, and an unready pod only holds up rollouts.
@@ -54,6 +56,13 @@ CHECKS = {
     "nvswitch-firmware": _Check("NvSwitchFirmwareReady", "ProcessorFailed", makes_unready=False),
     "kinds": _Check("KindsReady", "DescriptorRejected", makes_unready=False),
     "configuration": _Check("ConfigurationReady", "Rejected", makes_unready=False),
+    "device-nodes": _Check("DeviceNodesReady", "DeviceNodesMissing", makes_unready=False),
+    "claims": _Check("ClaimsReady", "ClaimSpecUnusable", makes_unready=False),
+    "objects": _Check("ObjectsReady", "WriteRefused", makes_unready=False),
+    "descriptors": _Check("FileDescriptorsReady", "OutOfFileDescriptors", makes_unready=False),
+    "holders": _Check("HoldersReady", "HoldersUnknown", makes_unready=False, is_advisory=True),
+    "settings": _Check("SettingsReady", "SettingsIgnored", makes_unready=False, is_advisory=True),
+    "fallback": _Check("FallbackReady", "ConfigNotSaved", makes_unready=False, is_advisory=True),
 }
 
 
@@ -164,6 +173,6 @@ def _conditions(problems: Mapping[str, str]) -> Iterator[Condition]:
     for name, check in CHECKS.items():
         if name in problems:
             status, reason = ("False", check.reason) if problems[name] else ("True", "Passed")
-            yield Condition(
-                type=f"device.nvidia.com/{check.condition}", status=status, reason=reason, message=problems[name]
-            )
+            type = f"device.nvidia.com/{check.condition}"
+            detail = ADVISORY if check.is_advisory and problems[name] else ""
+            yield Condition(type=type, status=status, reason=reason, detail=detail, message=problems[name])

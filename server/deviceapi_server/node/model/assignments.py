@@ -86,10 +86,9 @@ def held_otherwise(assigned: Sequence[Assignment], holders: Iterable[Allocation]
     """
     withheld = {}
     ids = {each.device.uuid: set(each.ids) for each in assigned}
-    forms = {
-        (held.resource, device_of(held), "::" in held.device_id, _is_among(held, ids.get(device_of(held), ())))
-        for held in holders
-    }
+    # A claim on a MIG device that cannot be identified may overlap any of them.
+    uuids = ((held, gpu_uuid if held.claim and not held.device_uuid else device_of(held)) for held in holders)
+    forms = {(held.resource, uuid, "::" in held.device_id, _is_among(held, ids.get(uuid, ()))) for held, uuid in uuids}
     for resource, uuid, is_replica, is_still_offered in forms:
         for each in assigned:
             overlaps = uuid in (each.device.uuid, gpu_uuid) or (

@@ -18,7 +18,7 @@ from deviceapi_server.node.model.view import NodeView
 from deviceapi_server.node.provisioning.cdi import has_every_spec, write_specs
 from deviceapi_server.node.provisioning.competing_plugins import CompetingPlugins, describe_competitor
 from deviceapi_server.system.errors import SetupError
-from deviceapi_server.system.parts import Part, Statistic
+from deviceapi_server.system.parts import Part, Statistic, failing
 from deviceapi_server.system.triggers import Trigger
 from deviceapi_server.system.worker import Worker
 
@@ -55,6 +55,7 @@ class Provisioner(Part):
         self.trigger = Trigger()
         self._renewing = asyncio.Lock()
         self._warnings = LogOnce(log)
+        self._other_problems: dict[str, str] = {}
         self._has_fitted = False
         self._files_have_changed: Callable[[], bool] = lambda: True
         inventory.subscribe(self._on_view_change)
@@ -62,8 +63,8 @@ class Provisioner(Part):
     def problems(self) -> dict[str, str]:
         allocatable = self._inventory.view.allocatable
         if not allocatable or not allocatable.settings.uses_cdi:
-            return {}
-        return {"cdi": allocatable.cdi_problem}
+            return self._other_problems
+        return {"cdi": allocatable.cdi_problem} | self._other_problems
 
     def statistics(self) -> Iterator[Statistic]:
         if allocatable := self._inventory.view.allocatable:
@@ -110,6 +111,7 @@ class Provisioner(Part):
         self._has_fitted |= bool(allocatable.devices)
         self._inventory.set_allocatable(allocatable)
         self._warnings.update(_warnings_about(allocatable))
+        self._other_problems = _problems_of(allocatable)
 
     async def _find_competitor(self, settings: Settings) -> Path | None:
         """Returns a competitor's socket. If we run no plugin and write no CDI specs, nothing can conflict with us."""
@@ -155,8 +157,27 @@ def _warnings_about(allocatable: Allocatable) -> Iterator[str]:
         yield hook.problem
     elif hook and hook.path != settings.cdi_hook_path:
         yield f"The host has no {settings.cdi_hook_path}, so the CDI specs run {hook.path}"
+    yield from _unmatched_settings(allocatable)
+    yield from _missing_device_nodes(allocatable)
+
+
+def _problems_of(allocatable: Allocatable) -> dict[str, str]:
+    problems = failing(
+        {"settings": _unmatched_settings(allocatable), "device-nodes": _missing_device_nodes(allocatable)}
+    )
+    # With our plugin or DRA driver, the kubelet check tells of a competitor.
+    if allocatable.competitor and not (allocatable.settings.plugin_kubelet or allocatable.settings.dra):
+        problems["offers"] = f"{describe_competitor(allocatable.competitor)}, so no CDI spec is written"
+    return problems
+
+
+def _unmatched_settings(allocatable: Allocatable) -> Iterator[str]:
     if allocatable.gpus:
-        yield from unmatched(allocatable.gpus, allocatable.assignments, settings)
+        yield from unmatched(allocatable.gpus, allocatable.assignments, allocatable.settings)
+
+
+def _missing_device_nodes(allocatable: Allocatable) -> Iterator[str]:
+    settings = allocatable.settings
     for name in settings.enabled_auxiliaries:
         if problem := allocatable.auxiliaries[name].problem:
             yield f"{name} is enabled, but {problem}"
