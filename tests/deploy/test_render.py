@@ -60,6 +60,7 @@ def test_the_chart_sets_only_variables_that_something_reads():
     assert {word for word in words if word.isidentifier() and word.isupper()} - known == {
         *("DEVICE_API_FAKE_GPUS", "DEVICE_API_FAKE_PROFILE"),
         *("NVIDIA_DRIVER_CAPABILITIES", "NVIDIA_MIG_MONITOR_DEVICES", "NVIDIA_VISIBLE_DEVICES"),
+        *("SYS_ADMIN", "SYSLOG"),  # These are capabilities.
     }
 
 

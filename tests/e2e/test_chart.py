@@ -283,7 +283,7 @@ def test_of_the_kubelets_folders_only_that_of_device_plugins_must_exist(shared_l
     volumes = by_name(pod_of(template(shared_lab, config=CONFIG))["volumes"])
     types = {name: volume["hostPath"]["type"] for name, volume in volumes.items() if "hostPath" in volume}
 
-    assert [name for name, type in types.items() if type != "DirectoryOrCreate"] == ["device-plugins"]
+    assert [name for name, type in types.items() if type != "DirectoryOrCreate"] == ["device-plugins", "host-usr"]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import io
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -34,10 +35,21 @@ def call(program, *arguments, input=None, cwd=None, **variables):
         mock.patch.dict(os.environ, environment(**variables), clear=True),
         mock.patch("click.core._detect_program_name", return_value=program),
         contextlib.chdir(cwd or "."),
+        _restoring_the_signal_mask(),
     ):
         os.pwrite(stdin.fileno(), given, 0)
         code = _exit_code_of(main)
     return subprocess.CompletedProcess(argv, code, *(stream.buffer.getvalue().decode() for stream in streams.values()))
+
+
+@contextlib.contextmanager
+def _restoring_the_signal_mask():
+    """The servers block signals as they start, and every process that a later test starts would inherit that."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _exit_code_of(main):

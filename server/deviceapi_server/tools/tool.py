@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import logging
-import math
 import os
 import queue
 import signal
@@ -23,7 +22,6 @@ log = logging.getLogger(__name__)
 # The server's settings that decide which devices are offered, which these programs must agree on.
 _SHARED_SETTINGS = ("config_file", "mig_strategy", "excluded_gpus", "per_gpu_resources", "container_driver_root")
 _WAIT_STEP_SECONDS = 0.1
-_SIGNAL_POLL_SECONDS = 1.0
 
 Interrupt = Callable[[], None]
 """A callback that raises if a wait must end early, such as `Tool.raise_if_stopped`."""
@@ -63,13 +61,10 @@ class Tool:
 
     def wait(self, seconds: float | None) -> int | None:
         """Waits for a signal, and returns its number, or None on a timeout."""
-        deadline = math.inf if seconds is None else time.monotonic() + seconds
-        while True:
-            # A signal that comes just before `get` blocks is not handled until it returns, so never block for long.
-            with contextlib.suppress(queue.Empty):
-                return self._signals.get(timeout=min(max(deadline - time.monotonic(), 0), _SIGNAL_POLL_SECONDS))
-            if time.monotonic() >= deadline:
-                return None
+        try:
+            return self._signals.get(timeout=seconds)
+        except queue.Empty:
+            return None
 
     def raise_if_stopped(self) -> None:
         """Raises Stopped after a stop signal.
