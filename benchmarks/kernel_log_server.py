@@ -25,5 +25,5 @@ def full_log(kib: int) -> Callable[[], bytes]:
 
 def serve(kib: int) -> None:
     del sys.argv[0]
-    with mock.patch("deviceapi_server.app.machine.read_all", full_log(kib)):
+    with mock.patch.multiple("deviceapi_server.app.machine", read_all=full_log(kib), device_opens=lambda: False):
         runpy.run_path(sys.argv[0], run_name="__main__")

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from deviceapi_fake import FakeClock, FakeServer
 from deviceapi_fake._kernel_log import SimulatedKmsg, SimulatedLog
-from deviceapi_server.driver import syslog
+from deviceapi_server.app.machine import kernel_log_reader
+from deviceapi_server.driver import kmsg, syslog
 from deviceapi_server.driver.kernel_log import parse_report
 from deviceapi_server.driver.syslog import SyslogReader
 from deviceapi_server.node.monitors.log_marks import Marker, covered_by
@@ -194,3 +195,16 @@ async def test_lines_that_are_lost_fail_the_check_for_a_while():
         server.clock.advance(601)
         await server.settle()
         assert (await checks(clientset))["KernelLogReady"].status == "True"
+
+
+@pytest.mark.parametrize(
+    ("target", "is_the_kernels", "reader"),
+    [("/dev/null", True, kmsg.KmsgReader), ("/dev/null", False, SyslogReader), ("absent", True, SyslogReader)],
+    ids=["it opens", "another device is in its place", "it is absent"],
+)
+def test_by_default_the_device_is_read_where_it_opens(folder, monkeypatch, target, is_the_kernels, reader):
+    (folder / "kmsg").symlink_to(target)
+    monkeypatch.setattr(kmsg, "DEVICE", folder / "kmsg")
+    if is_the_kernels:
+        monkeypatch.setattr(kmsg, "_DEVICE_NUMBER", os.makedev(1, 3))
+    assert isinstance(kernel_log_reader(True), reader)

@@ -10,7 +10,7 @@ from deviceapi_server.driver.files.interface import NodeFiles
 from deviceapi_server.driver.interface import Driver
 from deviceapi_server.driver.kernel import Kernel
 from deviceapi_server.driver.kernel_log import KernelLog
-from deviceapi_server.driver.kmsg import KmsgReader
+from deviceapi_server.driver.kmsg import DEVICE, KmsgReader, device_opens
 from deviceapi_server.driver.syslog import SyslogReader, read_all
 from deviceapi_server.labels.host import MACHINE_TYPE_FILE, HostLabels, read_host
 from deviceapi_server.node.holders.kubelet import Kubelet
@@ -45,7 +45,10 @@ def database(settings: Settings) -> Disk | None:
 def kernel_log_reader(setting: Path | bool | None) -> KernelLog | None:
     if isinstance(setting, Path):
         return KmsgReader(setting)
-    return SyslogReader(read_all) if setting else None
+    if not setting:
+        return None
+    # The device is cheap to poll and numbers its lines, but a pod must be privileged to open it.
+    return KmsgReader(DEVICE) if device_opens() else SyslogReader(read_all)
 
 
 def this_machine(settings: Settings) -> Machine:

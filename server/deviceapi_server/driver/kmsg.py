@@ -11,6 +11,7 @@ from deviceapi_server.driver.kernel_log import Batch, Record
 
 DEVICE = Path("/dev/kmsg")
 
+_DEVICE_NUMBER = os.makedev(1, 11)
 _READ_BYTES = 16 * 1024  # The device refuses a read that is shorter than its next record.
 _BATCH_BYTES = 4 * 2**20  # A flood of lines must not keep the first of them from counting.
 _RECORD = re.compile(rb"(\d{1,4}),(\d{1,19}),(\d{1,19}),[^;]*;(.*)", re.DOTALL)
@@ -23,6 +24,17 @@ def parse_record(line: bytes) -> Record | None:
         return None
     is_from_kernel = int(fields[1]) < 8  # The low three bits are the level, and the kernel's facility is 0.
     return Record(int(fields[2]), int(fields[3]), fields[4].decode(errors="replace") if is_from_kernel else "")
+
+
+def device_opens() -> bool:
+    """Whether this process may read the kernel's own device. Some containers have the console in its place."""
+    try:
+        if DEVICE.stat().st_rdev != _DEVICE_NUMBER:
+            return False
+        os.close(os.open(DEVICE, os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
 
 
 class KmsgReader:
