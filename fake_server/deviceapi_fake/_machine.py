@@ -20,7 +20,7 @@ from deviceapi_server.driver.kmsg import DEVICE
 from deviceapi_server.driver.syslog import SyslogReader
 from deviceapi_server.labels.host import HostLabels
 from deviceapi_server.node.holders.kubelet import Checkpoint, Kubelet, Listing
-from deviceapi_server.store.disk import Contents, Disk, DiskError, Row
+from deviceapi_server.store.disk import Contents, ContentsLost, Disk, DiskError, Row, Salvage
 
 # Every simulated device node maps to this one on the host, so a real runtime can start a pod with it harmlessly.
 _HOST_DEVICE = "/dev/null"
@@ -146,17 +146,20 @@ class SimulatedDisk:
 
     def __init__(self) -> None:
         self.is_full = False
+        self._is_lost = False
         self._revision = 0
         self._rows: dict[object, Row] = {}
 
     def load(self) -> Contents | None:
         return Contents(self._revision, list(self._rows.values())) if self._revision else None
 
-    def set_aside(self, cause: str) -> None:
-        self._revision = 0
-        self._rows = {}
+    def salvage(self) -> Salvage:
+        """Only a kind whose schema has changed can make a row unreadable here."""
+        self._is_lost = True
+        return Salvage(list(self._rows.values()), has_every_verdict=True)
 
     def commit(self, revision: int, rows: Sequence[Row]) -> None:
+        self.check()
         if self.is_full:
             raise DiskError("the simulated disk is full")
         self._revision = revision
@@ -167,9 +170,13 @@ class SimulatedDisk:
                 self._rows[row.resource, row.key] = row
 
     def check(self) -> None:
-        """Finds nothing, because no other process can damage these rows."""
+        if self._is_lost:
+            raise ContentsLost("the simulated disk held an object that cannot be decoded")
 
     def restore(self, revision: int, rows: Sequence[Row]) -> None:
+        if self.is_full:
+            raise DiskError("the simulated disk is full")
+        self._is_lost = False
         self._rows = {}
         self.commit(revision, rows)
 

@@ -121,6 +121,7 @@ class SimulatedNode:
         if self.listeners or any(self.processes.values()):
             raise ValueError("the module is in use; stop the server or release a GPU, and end the GPUs' processes")
         self.driver_loads += 1
+        self.kernel_log.write(f"NVRM: loading NVIDIA UNIX Open Kernel Module for x86_64  {version}".rstrip())
         # A GPU's need for a reset survives the reload. Other recovery actions were the module's state, and are cleared.
         self.recovery_actions = {
             gpu: action for gpu, action in self.recovery_actions.items() if action in _RESET_ACTIONS

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from tests.support.commands import call_ctl
-from tests.support.helpers import condition, plain_gpu, ready
+from tests.support.helpers import condition, plain_gpu, ready, until
 from tests.support.processes import BIN, environment, refusal, run_async
 
 pytestmark = pytest.mark.device_server(gpus=2)
@@ -121,6 +121,18 @@ async def test_apply_and_delete(ctl, gpus, tmp_path):
         await ctl("apply", "-f", "-", input=f"kind: Gpu\nmetadata: {{name: a}}\n{spec}")
         assert (await gpus.get("a")).spec.uuid == uuid
     assert (await ctl("delete", "-f", path)).stdout == "gpu/a deleted\ngpu/b deleted\n"
+
+
+async def test_release_cures_no_xid_that_comes_while_its_command_runs(ctl, device_server, device_kubelet, gpus, folder):
+    name = device_server.gpus[0]
+    await device_server.inject_xid(0, 119)
+    script = f"touch {folder}/reset; until [ -e {folder}/failed ]; do sleep 0.01; done"
+    releasing = asyncio.create_task(ctl("release", "0", "--", "sh", "-c", script, code=7, as_process=True))
+    await until((folder / "reset").exists)
+    await device_server.inject_xid(0, 62)
+    (folder / "failed").touch()
+    assert "perhaps after the reset" in (await releasing).stderr
+    assert [fault.xid for fault in (await gpus.get(name)).status.faults] == [62]
 
 
 async def test_release_runs_a_command_and_only_its_success_counts_as_a_reset(ctl, device_server, device_kubelet, gpus):

@@ -236,3 +236,9 @@ def test_none_of_1000_forked_workers_dies(device_pod, job):
     variables = {name: value for name, value in os.environ.items() if "DEVICE" in name}
     done = run("python", "-c", textwrap.dedent(FORKING), job, **variables)
     assert (done.stdout, done.returncode) == ("0 48\n", 0), done.stderr
+
+
+def test_a_job_hears_of_a_fault_that_the_disk_cannot_store():
+    with pod_on(gpus=1) as fake, fake.server.full_disk():
+        fake.run(fake.server.inject_xid(0, 79))
+        assert [problem.xid for problem in this_pod().problems()] == [79]

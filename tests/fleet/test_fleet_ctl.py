@@ -38,6 +38,21 @@ async def test_not_ready_and_doctor_show_faults_and_silent_nodes(ctl, cluster, n
     assert "no agent has reported a node typo" in await ctl("get", "gpus", "--not-ready", "--node=typo", code=3)
 
 
+@pytest.mark.parametrize("cluster", ["fake"], indirect=True)
+async def test_the_cluster_shows_a_fault_and_the_failing_disk_that_cannot_store_it(
+    ctl, cluster, admin, node, gpus, uuid
+):
+    with node.full_disk():
+        await node.inject_xid(uuid, 79)
+        await cluster.settle()
+        assert ready(await gpus.get(uuid)).status == "False"
+        (condition,) = (await admin.get("/api/v1/nodes/node-0"))["status"]["conditions"]
+        assert condition["status"] == "False"
+        report = await ctl("doctor", code=1)
+        assert "Xid 79" in report
+        assert "disk is full" in report
+
+
 async def test_a_cordon_from_afar_is_obeyed_watched_and_told(ctl, cluster, local, uuid, processes):
     watching = processes.start("device-ctl", f"--kubeconfig={cluster.kubeconfig}", "get", "gpus", "--not-ready", "-w")
     assert "cordoned" in await ctl("--node", "node-0", "cordon", "0", "--reason", "smoke")

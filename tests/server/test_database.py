@@ -118,11 +118,10 @@ async def test_an_older_format_is_migrated_and_a_newer_one_is_refused_untouched(
         async with serving(path) as (_, gpus):
             await gpus.set_condition("mine", condition("New", True))
     assert execute(path, "SELECT more FROM store", "PRAGMA user_version") == [(len(sqlite.MIGRATIONS) + 1,)]
-    written = path.read_bytes()
+    written = {file: file.read_bytes() for file in path.parent.iterdir()}
     with pytest.raises(ValueError, match="run the newer release"):
         await serving(path).__aenter__()
-    assert path.read_bytes() == written
-    assert list(path.parent.iterdir()) == [path]
+    assert {file: file.read_bytes() for file in path.parent.iterdir()} == written
 
 
 async def test_another_programs_database_is_refused_untouched(path):
@@ -145,16 +144,17 @@ async def test_another_programs_database_is_refused_untouched(path):
     ],
     ids=["garbage", "cut short", "a bad page", "a bad object", "a bad type", "no table"],
 )
-async def test_a_corrupt_database_is_set_aside_loudly_and_the_node_keeps_its_gpus(path, damage, caplog):
+async def test_an_earlier_releases_corrupt_database_is_set_aside_loudly_and_its_gpus_are_held(path, damage, caplog):
     shutil.copy(SAMPLES / "format-1.db", path)
     damage(path)
     damaged = path.read_bytes()
     async with serving(path) as (server, gpus), server.kubelet() as kubelet:
-        assert kubelet.allocatable() == 2
+        assert list(kubelet.devices().values()) == ["Unhealthy", "Unhealthy"]
         await gpus.create(plain_gpu("new"))
     (aside,) = path.parent.glob("state.db.corrupt-*")
     assert aside.read_bytes() == damaged
-    assert [record.levelname for record in caplog.records if str(aside) in record.getMessage()] == ["CRITICAL"]
+    assert str(aside) in caplog.text
+    assert "CRITICAL" in [record.levelname for record in caplog.records if "is damaged" in record.getMessage()]
 
 
 @pytest.mark.parametrize("is_linked", [False, True])

@@ -139,6 +139,44 @@ async def test_no_clients_events_crowd_out_the_servers(device_server, gpus, name
     assert kept[-1].reason == "Write19"
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_harmless_xids_go_before_any_other_event(device_server, gpus, name, monkeypatch, restarts):
+    await device_server.inject_xid(0, 48)
+    await gpus.clear_fault(name)
+    if restarts:
+        await device_server.restart()
+    monkeypatch.setitem(pruner.KEPT_EVENTS, Origin.NODE, 6)
+    for code in (8, 11, 13, 14, 25, 31, 32, 37):
+        await device_server.inject_xid(0, code)
+    kept = await gpus.events(name)
+    assert [each.reason for each in kept[:2]] == ["XidError", "Cleared"]
+    assert kept[-1].xid == 37
+    assert 8 not in [each.xid for each in kept]
+
+
+async def test_a_flapping_warning_pushes_out_no_fault(device_server, gpus, name, monkeypatch):
+    monkeypatch.setitem(pruner.KEPT_EVENTS, Origin.NODE, 3)
+    await device_server.inject_xid(0, 48)
+    for number in range(6):
+        await device_server.set_vitals(0, remap_pending=number % 2 == 0)
+    assert await reasons(gpus, name) == ["XidError", "RemapPending", "ConditionRemoved"]
+
+
+async def test_a_clients_critical_events_outlast_its_own_others_and_harmless_xids(
+    device_server, gpus, name, monkeypatch
+):
+    monkeypatch.setattr(pruner, "KEPT_EVENTS", {Origin.NODE: 4, Origin.WRITE: 6, Origin.NOTE: 7})
+    await gpus.set_condition(name, condition("FanReady", False, reason="Stopped"))
+    for number in range(3):
+        await gpus.record_event(name, reason=f"Smoke{number}", severity="Critical")
+    for code in (8, 11, 13, 14):
+        await device_server.inject_xid(0, code)
+        await gpus.set_condition(name, condition("Busy", True, reason=f"Write{code}"))
+        await gpus.record_event(name, reason=f"Note{code}")
+    await device_server.settle()
+    assert (await reasons(gpus, name))[:4] == ["Stopped", "Smoke0", "Smoke1", "Smoke2"]
+
+
 async def test_events_go_after_90_days_but_not_when_the_time_is_set(device_server, gpus, name):
     await gpus.record_event(name, reason="First")
     device_server.clock.advance(timedelta(days=89))

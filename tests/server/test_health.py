@@ -2,6 +2,7 @@ import asyncio
 import logging
 import threading
 import time
+from datetime import timedelta
 
 import pytest
 
@@ -298,14 +299,14 @@ async def test_a_fault_takes_out_the_mig_device_that_it_names_or_else_all_of_its
     assert out() == {mig.uuid for mig in migs}
 
 
-async def test_a_fault_reaches_the_kubelet_while_the_disk_is_full_and_the_store_afterwards(
+async def test_a_fault_reaches_the_kubelet_and_readers_while_the_disk_is_full(
     device_server, device_kubelet, gpus, name
 ):
     async with gpus.watch(resource_version=(await gpus.list()).metadata.resource_version) as events:
         with device_server.full_disk():
             await device_server.inject_xid(name, 79)
             await device_kubelet.wait_for_allocatable(7)
-            assert ready(await gpus.get(name)).status == "True"
+            assert ready(await gpus.get(name)).status == "False"
             with pytest.raises(errors.Unavailable, match="disk is full"):
                 await gpus.set_condition(name, condition("A", True))
             with pytest.raises(errors.Unavailable):
@@ -316,6 +317,30 @@ async def test_a_fault_reaches_the_kubelet_while_the_disk_is_full_and_the_store_
         (event,) = await take(events, 1)
     assert ready(event.object).status == "False"
     assert find_condition(event.object, "A") is None
+
+
+async def test_what_a_full_disk_refused_is_stored_once_it_has_room(device_server, gpus, name):
+    with device_server.full_disk():
+        await device_server.inject_xid(name, 79)
+    await until(lambda: not inside(device_server).running.problems()["store"])
+    await device_server.restart()
+    assert [event.reason for event in await gpus.events(name)] == ["XidError"]
+
+
+async def test_an_xid_that_a_full_disk_refused_is_found_again_after_a_restart(device_server, gpus, name):
+    with device_server.full_disk():
+        await device_server.inject_xid(name, 79)
+        await device_server.restart()
+        assert ready(await gpus.get(name)).reason == "XidError"
+
+
+async def test_a_condition_that_expires_on_a_full_disk_is_not_shown_as_true(device_server, gpus, name):
+    expiry = device_server.clock.now() + timedelta(seconds=60)
+    await gpus.set_condition(name, condition("MonitorReady", True, expire_time=expiry))
+    with device_server.full_disk():
+        device_server.clock.advance(61)
+        await device_server.settle()
+        assert ready(await gpus.get(name)).status == "Unknown"
 
 
 async def test_the_kubelet_gets_its_gpus_when_the_disk_is_full_from_the_start(

@@ -1,11 +1,13 @@
 """What the server makes of the kernel's log. The lines are ours, in the forms that the driver's source has."""
 
 import os
+from datetime import timedelta
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from deviceapi.v1alpha1 import ReleaseOutcome, ReleaseTerms
 from deviceapi_client import Clientset
 from deviceapi_fake import FakeServer
 from deviceapi_server.driver.interface import Xid
@@ -199,9 +201,9 @@ async def test_an_xid_while_the_server_is_down_is_heard_once_and_never_after_a_c
 
 
 async def test_an_xid_from_before_a_reset_does_not_outlive_it(device_server, gpus, name):
-    async with gpus.released(name, force=True) as release:
-        inside(device_server).node.raise_xid(0, 48)
-        release.report_reset()
+    await gpus.begin_release(name, ReleaseTerms(id="mine", timeout=timedelta(minutes=5), force=True))
+    inside(device_server).node.raise_xid(0, 48)
+    await gpus.end_release(name, ReleaseOutcome(id="mine", reset=True))
     await device_server.restart()
     await device_server.settle()
     assert ready(await gpus.get(name)).status == "True"
@@ -270,16 +272,11 @@ async def test_the_real_server_waits_for_a_log_and_takes_its_lines_in_pieces(nod
             await clientset.device_v1alpha1.gpus.wait_for(node.uuids[1], condition="Ready", status="False")
 
 
-@pytest.mark.parametrize("cure", ["reset", "reload"])
-async def test_an_xid_that_was_logged_and_cured_while_the_server_was_down_is_only_counted(
-    device_server, gpus, name, cure
-):
-    if cure == "reset":
-        await device_server.require_reset(0)
+async def test_an_xid_that_was_logged_before_a_reload_while_the_server_was_down_is_cured(device_server, gpus, name):
     await device_server.stop()
     await device_server.inject_xid(0, 119)
     await device_server.inject_xid(1, 48)
-    await (device_server.reset_gpu(0) if cure == "reset" else device_server.reload_driver())
+    await device_server.reload_driver()
     await device_server.start()
     await device_server.settle()
     assert [ready(await gpus.get(each)).status for each in device_server.gpus] == ["True", "False"]

@@ -36,6 +36,7 @@ def restart_after_editing(device_server, folder):
                 edit(obj.status)
                 update = "UPDATE objects SET data = ? WHERE resource = ? AND name = ?"
                 database.execute(update, [obj.SerializeToString(), kind.resource, name])
+            database.execute("UPDATE store SET revision = revision + 1")  # Every release does this with a write.
         if keeps_running:
             await device_server.start()
             await device_server.settle()

@@ -1,6 +1,5 @@
 """What the server depends on is removed, replaced, hung or set wrong under it."""
 
-import asyncio
 import contextlib
 import json
 import os
@@ -140,24 +139,30 @@ async def test_a_touched_socket_is_no_loss(device_server):
     assert socket.is_in_place()
 
 
-async def test_a_hung_disk_fails_the_check_and_new_writes_and_hides_no_fault(database, monkeypatch):
+async def test_a_hung_disk_fails_the_check_and_the_writes_and_hides_no_fault(database, monkeypatch):
     answers, commit = threading.Event(), sqlite.SqliteDisk.commit
     async with on(database) as server, server.kubelet() as kubelet, server.clientset() as clientset:
         gpus = clientset.device_v1alpha1.gpus
-        monkeypatch.setattr(keeper, "HANG_SECONDS", 0.05)
-        monkeypatch.setattr(sqlite.SqliteDisk, "commit", lambda *arguments: answers.wait() and commit(*arguments))
-        try:
-            first = asyncio.create_task(gpus.set_condition(server.gpus[0], CORDON))
-            await until(lambda: "has not answered" in problem(server, "store"))
-            with pytest.raises(errors.Unavailable, match="has not answered"):
-                await gpus.create(plain_gpu("late"))
-            inside(server).node.raise_xid(server.gpus[1], 79)
-            await kubelet.wait_for_allocatable(2)
-        finally:
-            monkeypatch.undo()
-            answers.set()
-        assert statuses(await first)["OperatorReady"] == "False"
+        await gpus.set_condition(server.gpus[0], CORDON)
+        await server.settle()
+        with monkeypatch.context() as hung:
+            hung.setattr(keeper, "HANG_SECONDS", 0.05)
+            hung.setattr(sqlite.SqliteDisk, "commit", lambda *arguments: answers.wait() and commit(*arguments))
+            try:
+                with pytest.raises(errors.Unavailable, match=r"given up.*has not answered"):
+                    await gpus.remove_condition(server.gpus[0], CORDON.type)
+                with pytest.raises(errors.Unavailable, match=r"nothing was written.*has not answered"):
+                    await gpus.create(plain_gpu("late"))
+                await server.inject_xid(1, 79)
+                await kubelet.wait_for_allocatable(1)
+                assert statuses(await gpus.get(server.gpus[1]))["Ready"] == "False"
+                assert (await checks(clientset))["StoreReady"].status == "False"
+            finally:
+                answers.set()
         await until(lambda: not problem(server, "store"))
+        # The write that hung has reached the disk by now, and must have been undone.
+        await server.restart()
+        assert [statuses(await gpus.get(name))["Ready"] for name in server.gpus] == ["False", "False", "True"]
 
 
 @pytest.mark.parametrize("whole_folder", [False, True])

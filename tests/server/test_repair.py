@@ -174,8 +174,10 @@ async def test_clearing_at_a_version_never_erases_a_newer_fault(device_server, g
 async def test_a_fault_that_is_not_stored_yet_also_makes_a_version_stale(device_server, gpus, name):
     await device_server.inject_xid(name, 48)
     version = (await gpus.get(name)).metadata.resource_version
-    with device_server.full_disk():
-        await device_server.inject_xid(name, 79)
+    server = inside(device_server).running
+    async with server.publisher.paused():
+        inside(device_server).node.raise_xid(name, 79)
+        await until(lambda: len(server.inventory.records[name].faults) == 2)
         with pytest.raises(errors.Conflict, match="has had a fault since"):
             await gpus.clear_fault(name, resource_version=version)
 

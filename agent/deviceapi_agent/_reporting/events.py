@@ -123,7 +123,10 @@ class Events:
         node = self._caches.name
         recent = [event for event in self._local.events.lister.list() if event.first_time and event.first_time > oldest]
         events = sorted(filter(_is_worth_sending, recent), key=lambda event: event.first_time or oldest)
-        for event in events[-_MOST_WAITING:]:
+        # Where too many wait, the oldest of those that are not critical are left out first.
+        by_worth = sorted(events, key=lambda event: event.severity == "Critical")
+        chosen = {event.metadata.uid for event in by_worth[-_MOST_WAITING:]}
+        for event in (event for event in events if event.metadata.uid in chosen):
             is_uncordon = is_cordon(event.condition) and event.reason == "ConditionRemoved"
             is_warning = event.severity != "Info" or event.reason == NEEDS_PERSON
             reason = "Uncordoned" if is_uncordon else event.reason

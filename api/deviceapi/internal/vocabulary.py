@@ -24,6 +24,8 @@ REBOOT = "Reboot"
 BURN_IN_READY = "device.nvidia.com/BurnInReady"
 """It is there, and False, only after a burn-in has failed."""
 
+LOST_STATE_CORDON = "database"
+"""The name of the cordon that the server sets when a damaged database may have lost a fault or a cordon."""
 LINKS_ACCEPTED = "device.nvidia.com/LinksAccepted"
 """While an operator has it True, the GPU's links are not compared with its siblings'."""
 

@@ -438,6 +438,10 @@ class GpuStatus(_objects.Message):
     """The last line of the kernel's log that has been counted for this GPU, in this boot."""
     corrected_pcie_error_times: list[_datetime.datetime] = _betterproto.field(201, "message", repeated=True, unwrap=lambda: _objects.Timestamp)
     """When the kernel last logged corrected errors on the PCIe links that lead to it, oldest first."""
+    monotonic_unwatched_times: list[float] = _betterproto.field(220, "double", repeated=True)
+    """For each fault, when it was last reported if the driver was closed then, on the node's monotonic clock, or else 0.
+    It is empty if all are 0. A reset or a reload that is noticed afterwards may have come before that report.
+    """
 
     _wire_class = _wire.GpuStatus
 
@@ -465,6 +469,7 @@ class GpuStatus(_objects.Message):
         new.monotonic_unreachable_since = None
         new.kernel_log_mark = None
         new.corrected_pcie_error_times = []
+        new.monotonic_unwatched_times = []
         new._unknown_fields = b""
         return new
 
@@ -492,6 +497,7 @@ class GpuStatus(_objects.Message):
         new.monotonic_unreachable_since = wire.monotonic_unreachable_since if wire.HasField("monotonic_unreachable_since") else None
         new.kernel_log_mark = KernelLogMark._from_wire(wire.kernel_log_mark) if wire.HasField("kernel_log_mark") else None
         new.corrected_pcie_error_times = [_objects.read_timestamp(item) for item in wire.corrected_pcie_error_times[:]] if wire.corrected_pcie_error_times else []
+        new.monotonic_unwatched_times = [item for item in wire.monotonic_unwatched_times[:]] if wire.monotonic_unwatched_times else []
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -538,6 +544,8 @@ class GpuStatus(_objects.Message):
             self.kernel_log_mark._to_wire(wire.kernel_log_mark)
         for corrected_pcie_error_times_item in self.corrected_pcie_error_times:
             _objects.write_timestamp(corrected_pcie_error_times_item, wire.corrected_pcie_error_times.add())
+        if self.monotonic_unwatched_times:
+            wire.monotonic_unwatched_times.extend(self.monotonic_unwatched_times)
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -564,6 +572,7 @@ class GpuStatus(_objects.Message):
         new.monotonic_unreachable_since = self.monotonic_unreachable_since
         new.kernel_log_mark = None if self.kernel_log_mark is None else self.kernel_log_mark._copy()
         new.corrected_pcie_error_times = self.corrected_pcie_error_times.copy()
+        new.monotonic_unwatched_times = self.monotonic_unwatched_times.copy()
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -1873,6 +1882,8 @@ class Release(_objects.Message):
     """The same moment on the node's monotonic clock, in seconds. This one counts, so setting the time changes nothing."""
     writer: str = _betterproto.field(6, "string")
     """The user agent of the client that began it."""
+    monotonic_reset_time: float = _betterproto.field(220, "double")
+    """When the reset was done, on the node's monotonic clock. It cures no fault that was reported later."""
 
     _wire_class = _wire.Release
 
@@ -1885,6 +1896,7 @@ class Release(_objects.Message):
         new.reset = False
         new.monotonic_deadline = 0.0
         new.writer = ""
+        new.monotonic_reset_time = 0.0
         new._unknown_fields = b""
         return new
 
@@ -1897,6 +1909,7 @@ class Release(_objects.Message):
         new.reset = wire.reset
         new.monotonic_deadline = wire.monotonic_deadline
         new.writer = wire.writer
+        new.monotonic_reset_time = wire.monotonic_reset_time
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -1914,6 +1927,8 @@ class Release(_objects.Message):
             wire.monotonic_deadline = self.monotonic_deadline
         if self.writer:
             wire.writer = self.writer
+        if self.monotonic_reset_time:
+            wire.monotonic_reset_time = self.monotonic_reset_time
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -1925,6 +1940,7 @@ class Release(_objects.Message):
         new.reset = self.reset
         new.monotonic_deadline = self.monotonic_deadline
         new.writer = self.writer
+        new.monotonic_reset_time = self.monotonic_reset_time
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -1986,7 +2002,9 @@ class ReleaseOutcome(_objects.Message):
 
     id: str = _betterproto.field(1, "string")
     reset: bool = _betterproto.field(2, "bool")
-    """The GPU was reset, so its faults end if it then probes well."""
+    """The GPU was reset, so its earlier faults end if it then probes well."""
+    monotonic_reset_time: float = _betterproto.field(220, "double")
+    """When it was, in seconds of the node's CLOCK_MONOTONIC. If it is 0, the time of this call counts."""
 
     _wire_class = _wire.ReleaseOutcome
 
@@ -1995,6 +2013,7 @@ class ReleaseOutcome(_objects.Message):
         new = _objects.blank(cls)
         new.id = ""
         new.reset = False
+        new.monotonic_reset_time = 0.0
         new._unknown_fields = b""
         return new
 
@@ -2003,6 +2022,7 @@ class ReleaseOutcome(_objects.Message):
         new = _objects.blank(cls)
         new.id = wire.id
         new.reset = wire.reset
+        new.monotonic_reset_time = wire.monotonic_reset_time
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -2011,6 +2031,8 @@ class ReleaseOutcome(_objects.Message):
             wire.id = self.id
         if self.reset:
             wire.reset = self.reset
+        if self.monotonic_reset_time:
+            wire.monotonic_reset_time = self.monotonic_reset_time
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -2018,6 +2040,7 @@ class ReleaseOutcome(_objects.Message):
         new = _objects.blank(ReleaseOutcome)
         new.id = self.id
         new.reset = self.reset
+        new.monotonic_reset_time = self.monotonic_reset_time
         new._unknown_fields = self._unknown_fields
         return new
 

@@ -108,7 +108,8 @@ class GpuStatus(_message.Message):
     monotonic_unreachable_since: float
     kernel_log_mark: KernelLogMark
     corrected_pcie_error_times: _containers.RepeatedCompositeFieldContainer[_timestamp.Timestamp]
-    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., recommended_action: str | None = ..., discovered: bool | None = ..., hardware: Hardware | None = ..., faults: _abc.Iterable[Fault] | None = ..., xids: _abc.Iterable[XidRecord] | None = ..., allocations: _abc.Iterable[Allocation] | None = ..., allocations_known: bool | None = ..., boot_id: str | None = ..., last_reset_time: _timestamp.Timestamp | None = ..., releases: _abc.Iterable[Release] | None = ..., driver_load_id: str | None = ..., vitals: Vitals | None = ..., checks: _abc.Iterable[CheckState] | None = ..., client_action: str | None = ..., kernel_log_position: int | None = ..., readiness_gates: _abc.Iterable[str] | None = ..., requests: _abc.Iterable[RequestOutcome] | None = ..., monotonic_unreachable_since: float | None = ..., kernel_log_mark: KernelLogMark | None = ..., corrected_pcie_error_times: _abc.Iterable[_timestamp.Timestamp] | None = ...) -> None: ...
+    monotonic_unwatched_times: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., recommended_action: str | None = ..., discovered: bool | None = ..., hardware: Hardware | None = ..., faults: _abc.Iterable[Fault] | None = ..., xids: _abc.Iterable[XidRecord] | None = ..., allocations: _abc.Iterable[Allocation] | None = ..., allocations_known: bool | None = ..., boot_id: str | None = ..., last_reset_time: _timestamp.Timestamp | None = ..., releases: _abc.Iterable[Release] | None = ..., driver_load_id: str | None = ..., vitals: Vitals | None = ..., checks: _abc.Iterable[CheckState] | None = ..., client_action: str | None = ..., kernel_log_position: int | None = ..., readiness_gates: _abc.Iterable[str] | None = ..., requests: _abc.Iterable[RequestOutcome] | None = ..., monotonic_unreachable_since: float | None = ..., kernel_log_mark: KernelLogMark | None = ..., corrected_pcie_error_times: _abc.Iterable[_timestamp.Timestamp] | None = ..., monotonic_unwatched_times: _abc.Iterable[float] | None = ...) -> None: ...
 
 class KernelLogMark(_message.Message):
     number: int
@@ -291,7 +292,8 @@ class Release(_message.Message):
     reset: bool
     monotonic_deadline: float
     writer: str
-    def __init__(self, *, id: str | None = ..., deadline: _timestamp.Timestamp | None = ..., ended: bool | None = ..., reset: bool | None = ..., monotonic_deadline: float | None = ..., writer: str | None = ...) -> None: ...
+    monotonic_reset_time: float
+    def __init__(self, *, id: str | None = ..., deadline: _timestamp.Timestamp | None = ..., ended: bool | None = ..., reset: bool | None = ..., monotonic_deadline: float | None = ..., writer: str | None = ..., monotonic_reset_time: float | None = ...) -> None: ...
 
 class ReleaseTerms(_message.Message):
     id: str
@@ -302,7 +304,8 @@ class ReleaseTerms(_message.Message):
 class ReleaseOutcome(_message.Message):
     id: str
     reset: bool
-    def __init__(self, *, id: str | None = ..., reset: bool | None = ...) -> None: ...
+    monotonic_reset_time: float
+    def __init__(self, *, id: str | None = ..., reset: bool | None = ..., monotonic_reset_time: float | None = ...) -> None: ...
 
 class AuxiliaryDevice(_message.Message):
     metadata: ObjectMeta

@@ -41,9 +41,14 @@ class ReleasedGpu:
         """The GPU's state at the start of the release. After the block, this is its state at the end."""
         self._outcome = outcome
 
-    def report_reset(self) -> None:
-        """Reports that the GPU was reset. Its faults then end with the release, if it passes the server's probe."""
+    def report_reset(self, *, at: float | None = None) -> None:
+        """Reports that the GPU was reset. Its earlier faults end with the release, if it passes the server's probe.
+
+        Args:
+            at: When it was reset, by `time.monotonic()`, if not just now. A fault that came later stays.
+        """
         self._outcome.reset = True
+        self._outcome.monotonic_reset_time = time.monotonic() if at is None else at
 
 
 class Releases(Client[Gpu]):

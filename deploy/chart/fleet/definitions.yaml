@@ -636,6 +636,10 @@ spec:
                     writer:
                       type: string
                       description: The user agent of the client that began it.
+                    monotonicResetTime:
+                      type: number
+                      description: When the reset was done, on the node's monotonic clock. It cures no fault that was reported
+                        later.
                   description: A span of time in which the server keeps the driver closed, so that a GPU can be reset.
                 description: The releases for which the GPU is out of service.
               driverLoadId:
@@ -834,6 +838,13 @@ spec:
                   type: string
                   format: date-time
                 description: When the kernel last logged corrected errors on the PCIe links that lead to it, oldest first.
+              monotonicUnwatchedTimes:
+                type: array
+                items:
+                  type: number
+                description: For each fault, when it was last reported if the driver was closed then, on the node's monotonic
+                  clock, or else 0. It is empty if all are 0. A reset or a reload that is noticed afterwards may have come
+                  before that report.
               summary:
                 type: object
                 description: For columns and selectors.

@@ -42,7 +42,7 @@ class Expiry(Part):
 
     def __init__(self, binding: Binding[Any], store: Store, clock: Clock) -> None:
         self._binding = binding
-        self._objects = Objects(binding.kind, store, clock)
+        self._objects = Objects(binding.kind, store, clock, observes=True)
         self._clock = clock
         self.trigger = Trigger(clock)
         self._timers: dict[ObjectKey, dict[_Deadline, Timer]] = {}

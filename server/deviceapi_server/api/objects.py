@@ -33,14 +33,19 @@ class Objects:
 
     The server must be able to store the node's state whatever clients have written. So its own writes are `trusted`,
     and skip validation and the limits.
+
+    A write that only `observes` what has happened is shown to readers even if it raises because the disk fails.
     """
 
-    def __init__(self, kind: Kind, store: Store, clock: Clock, *, trusted: bool = False) -> None:
+    def __init__(
+        self, kind: Kind, store: Store, clock: Clock, *, trusted: bool = False, observes: bool = False
+    ) -> None:
         self.kind = kind
         self._store = store
         self._table = store.tables[kind]
         self._clock = clock
         self._trusted = trusted
+        self._observes = observes
 
     def find(self, key: ObjectKey) -> Any | None:
         return self._table.get(key)
@@ -106,6 +111,8 @@ class Objects:
         return await self._write(key, change, limited=limited)
 
     async def modify_or_create(self, key: ObjectKey, edit: Edit) -> bytes:
+        """Writes what the server knows of the node. That is always an observation."""
+
         def change(current: Any | None) -> Any:
             if current is not None:
                 return self._edited(current, edit, _admit_anything, SERVER_WRITER)
@@ -118,7 +125,9 @@ class Objects:
             return self._finished(None, new, now)
 
         # The writer is always the server, even when a client's call is what triggers this write.
-        return await self._store.write(self.kind, key, change, limited=not self._trusted, writer=SERVER_WRITER)
+        return await self._store.write(
+            self.kind, key, change, limited=not self._trusted, writer=SERVER_WRITER, is_observation=True
+        )
 
     async def delete(self, key: ObjectKey, version: str = "", uid: str = "", admit: Edit = _admit_anything) -> bytes:
         """Returns the object's last state or, while finalizers hold it, its state as marked for deletion."""
@@ -153,7 +162,9 @@ class Objects:
         self, key: ObjectKey, change: Callable[[Any | None], Any | None], *, limited: bool = True
     ) -> bytes:
         writer = current_writer.get()
-        return await self._store.write(self.kind, key, change, limited=limited and not self._trusted, writer=writer)
+        return await self._store.write(
+            self.kind, key, change, limited=limited and not self._trusted, writer=writer, is_observation=self._observes
+        )
 
     def _edited(
         self, current: Any, edit: Edit, admit: Callable[[Any, Any], None], writer: str, *, limited: bool = True

@@ -14,8 +14,9 @@ from deviceapi_server.driver.kmsg import DEVICE, KmsgReader, device_opens
 from deviceapi_server.driver.syslog import SyslogReader, read_all
 from deviceapi_server.labels.host import MACHINE_TYPE_FILE, HostLabels, read_host
 from deviceapi_server.node.holders.kubelet import Kubelet
+from deviceapi_server.node.model.lost_state import verdict_of
+from deviceapi_server.store.backup import BackedUpDisk
 from deviceapi_server.store.disk import Disk
-from deviceapi_server.store.sqlite import SqliteDisk
 
 
 class Machine(NamedTuple):
@@ -39,7 +40,7 @@ def kernel_boot_id() -> str:
 
 
 def database(settings: Settings) -> Disk | None:
-    return SqliteDisk(settings.datastore) if settings.datastore else None
+    return BackedUpDisk(settings.datastore, verdict_of) if settings.datastore else None
 
 
 def kernel_log_reader(setting: Path | bool | None) -> KernelLog | None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from deviceapi.clock import Clock
 from deviceapi.errors import Unavailable
+from deviceapi.internal.codec.names import name_from
 from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.wire.device_v1alpha1 import GPU_KIND, Check, CheckList, PreparedClaim
 from deviceapi_server.api.binding import Binding
@@ -36,6 +37,7 @@ from deviceapi_server.node.kinds.gpu_node import CHECKS, NodeReport, Offered
 from deviceapi_server.node.kinds.gpu_rules import GpuRules
 from deviceapi_server.node.kinds.repairs import Repairs
 from deviceapi_server.node.model.inventory import Inventory
+from deviceapi_server.node.model.lost_state import hold_rows
 from deviceapi_server.node.model.migrations import migrate
 from deviceapi_server.node.model.node_record import stored_node_status
 from deviceapi_server.node.model.publisher import Publisher
@@ -47,6 +49,7 @@ from deviceapi_server.node.provisioning.provisioner import Provisioner
 from deviceapi_server.plugin.device_plugin import DevicePlugin
 from deviceapi_server.plugin.offers import check_fit
 from deviceapi_server.plugin.registrar import Registrar
+from deviceapi_server.store.loading import Upkeep
 from deviceapi_server.store.store import Store, open_store
 from deviceapi_server.system.descriptors import DescriptorShortage, retry_on_fd_exhaustion
 from deviceapi_server.system.errors import SetupError
@@ -107,6 +110,7 @@ class Server(Part):
         # The checks are shown in this order.
         parts = (
             store,
+            self.inventory.lost_state_hold,
             self.monitor,
             self.inventory,
             self.provisioner,
@@ -295,6 +299,10 @@ class Server(Part):
             await self.descriptors.trigger.wait_until_idle(_FIRST_LOOK_SECONDS)
         self.report.publish()
         await self._flush(_FIRST_LOOK_SECONDS)
+        if self.store.damage:
+            with contextlib.suppress(Unavailable, TimeoutError):
+                async with asyncio.timeout(_FIRST_LOOK_SECONDS):
+                    await self._event_recorder.add_damage(name_from(self.settings.node), self.store.damage)
 
     async def _flush(self, timeout: float) -> None:
         """Gives the store a while to take what the server knows."""
@@ -350,9 +358,11 @@ async def running_server(
         more_bindings = load_bindings(settings.kinds)
         recorder, show = await _open_metrics(stack, settings)
         kinds = [binding.kind for binding in (*BINDINGS, *more_bindings)]
-        store = await stack.enter_async_context(
-            open_store(kinds, machine.disk, recorder, functools.partial(migrate, clock=clock))
+        upkeep = Upkeep(
+            migrate=functools.partial(migrate, clock=clock),
+            hold=functools.partial(hold_rows, node_name=settings.node, clock=clock),
         )
+        store = await stack.enter_async_context(open_store(kinds, machine.disk, recorder, upkeep))
         server = Server(
             config,
             machine,

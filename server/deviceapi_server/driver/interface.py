@@ -1,5 +1,6 @@
 """The interface between the server and a GPU driver, real or simulated."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -108,7 +109,12 @@ class Xid(NamedTuple):
     mark: KernelLogMark | None = None
     is_fatal: bool | None = None
     """Whether the driver marked an NVLink error as fatal, or None if it gave no mark."""
-    seconds_ago: float = 0.0
+    logged_at: float = 0.0
+    """When it was logged, on the monotonic clock, or 0 if that was just now."""
+
+    @property
+    def seconds_ago(self) -> float:
+        return time.monotonic() - self.logged_at if self.logged_at else 0.0
 
 
 class Driver(Protocol):

@@ -31,6 +31,7 @@ _OFF_THE_BUS = re.compile(
     rf"NVRM: (?:GPU (?:at )?|The NVIDIA GPU ){_ADDRESS}"
     rf"(?::? (?:GPU )?has |{_BREAK}\(PCI ID: \w+:\w+\) installed in this{_BREAK}system has{_BREAK})fallen off the bus"
 )
+_DRIVER_LOAD = "NVRM: loading NVIDIA "
 _INIT_FAILURE = re.compile(rf"NVRM: GPU {_ADDRESS}: RmInitAdapter failed!")
 _SXID = re.compile(
     rf"nvidia-nvswitch\d+: SXid \(PCI:{_ADDRESS}\): (?P<code>\d{{1,9}}), "
@@ -64,6 +65,8 @@ class Kind(enum.Enum):
     """An error of a PCIe link that was either fatal or corrected. The link goes on working after any other."""
     INIT_FAILURE = enum.auto()
     """The driver could not start the GPU."""
+    DRIVER_LOAD = enum.auto()
+    """The module has been loaded. This is no error, and names no device."""
 
 
 class Report(NamedTuple):
@@ -119,6 +122,8 @@ def escaped(message: bytes) -> str:
 
 def parse_report(text: str) -> Report | None:
     """Returns the error that a message reports, if any. The register dumps that follow an SXid give None."""
+    if text.startswith(_DRIVER_LOAD):
+        return Report("", 0, printable(text)[:_LINE_LENGTH], Kind.DRIVER_LOAD)
     patterns = (_XID, _OFF_THE_BUS, _INIT_FAILURE, _SXID, _PCIE)
     found = next(filter(None, (pattern.match(text) for pattern in patterns)), None)
     if not found:

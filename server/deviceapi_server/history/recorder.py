@@ -19,14 +19,17 @@ from deviceapi.wire.device_v1alpha1 import (
     Event,
     EventNote,
     Gpu,
+    GpuNode,
+    ObjectMeta,
 )
 from deviceapi_server.api.objects import give_identity
 from deviceapi_server.api.writers import current_writer
 from deviceapi_server.history import drafts
-from deviceapi_server.history.drafts import INFO, SEVERITIES, EventDraft
+from deviceapi_server.history.drafts import CRITICAL, INFO, SEVERITIES, EventDraft
 from deviceapi_server.history.pruner import Origin
 from deviceapi_server.node.model.health_log import health_of
 from deviceapi_server.store import history
+from deviceapi_server.store.loading import Damage
 from deviceapi_server.store.store import Store
 from deviceapi_server.store.table import Table
 from deviceapi_server.store.transaction import Change, Transaction
@@ -76,6 +79,17 @@ class EventRecorder:
         draft = EventDraft(note.reason, note.message, note.severity or INFO, current_writer.get(), Origin.NOTE)
         key = self._key_for(gpu, draft)
         await self._store.write(EVENT_KIND, key, self._recording(key, gpu, draft), limited=False)
+
+    async def add_damage(self, node_name: str, damage: Damage) -> None:
+        outcome = "every fault and cordon was recovered" if damage.has_every_verdict else "its GPUs are held"
+        draft = EventDraft(
+            "DatabaseDamaged", f"the node's database was damaged, and {outcome}: {damage.cause}", CRITICAL
+        )
+        node = self._store.tables[GPU_NODE_KIND].get(ObjectKey(node_name)) or GpuNode(
+            metadata=ObjectMeta(name=node_name)
+        )
+        key = self._key_for(node, draft)
+        await self._store.write(EVENT_KIND, key, self._recording(key, node, draft), limited=False, is_observation=True)
 
     def _follow_up(self, transaction: Transaction, table: Table, change: history.Event, writer: str) -> None:
         if table.kind not in (GPU_KIND, GPU_NODE_KIND, AUXILIARY_DEVICE_KIND):

@@ -14,6 +14,14 @@ class ContentsLost(DiskError):
     """What was committed is no longer where the next start would look."""
 
 
+class OutcomeUnknown(DiskError):
+    """A commit was not confirmed, and may have reached the disk all the same."""
+
+
+class Damaged(Exception):
+    """What is on the disk is not what was last committed."""
+
+
 class Row(NamedTuple):
     resource: str
     key: ObjectKey
@@ -26,20 +34,28 @@ class Contents(NamedTuple):
     rows: list[Row]
 
 
+class Salvage(NamedTuple):
+    """What could be recovered from a damaged disk."""
+
+    rows: list[Row]
+    has_every_verdict: bool
+    """Whether the rows are known to hold all that keeps a GPU out of service."""
+
+
 class Disk(Protocol):
     """Its methods block, and are all called from one thread."""
 
     def load(self) -> Contents | None:
-        """What was last committed, or None for a new store."""
+        """What was last committed, or None for a new store. Raises Damaged."""
 
-    def set_aside(self, cause: str) -> None:
-        """Moves unreadable contents out of the way, and goes on as a new store."""
+    def salvage(self) -> Salvage:
+        """Recovers what it can from damaged contents, which count as lost until `restore` has replaced them."""
 
     def commit(self, revision: int, rows: Sequence[Row]) -> None:
         """Makes all of the rows durable, or raises DiskError."""
 
     def check(self) -> None:
-        """Raises ContentsLost, as `commit` then does too, until `restore` has succeeded. It writes nothing."""
+        """Raises ContentsLost, as `commit` then does too, until `restore` has succeeded."""
 
     def restore(self, revision: int, rows: Sequence[Row]) -> None:
         """Begins again with these rows alone, or raises DiskError."""

@@ -19,10 +19,10 @@ class Stamps(NamedTuple):
 
 
 def stamps_of(database: Path) -> Stamps:
-    return Stamps(_stamp(str(database)), _stamp(f"{database}-wal"))
+    return Stamps(stamp_of(database), stamp_of(f"{database}-wal"))
 
 
-def _stamp(path: str) -> Stamp:
+def stamp_of(path: Path | str) -> Stamp:
     try:
         status = os.stat(path)  # noqa: PTH116 (each commit comes here, and pathlib costs several times as much)
     except OSError:

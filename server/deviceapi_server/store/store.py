@@ -1,4 +1,4 @@
-"""One store for every kind. A write is acknowledged, and shown to readers, only once it is on disk."""
+"""One store for every kind. A write is acknowledged only once it is on disk."""
 
 import asyncio
 import contextlib
@@ -6,18 +6,18 @@ import logging
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from google.protobuf.message import DecodeError
-
-from deviceapi.errors import Expired, Unavailable
+from deviceapi.errors import ApiError, Expired, Unavailable
 from deviceapi.keys import ObjectKey
 from deviceapi.runtime import Kind
-from deviceapi_server.store.disk import Contents, Disk, DiskError, Row
+from deviceapi_server.store.disk import Contents, Disk, DiskError, OutcomeUnknown, Row
 from deviceapi_server.store.history import Event
 from deviceapi_server.store.keeper import DiskKeeper
+from deviceapi_server.store.loading import Damage, Upkeep, load
 from deviceapi_server.store.table import Table
 from deviceapi_server.store.transaction import Change, Transaction
+from deviceapi_server.store.unsaved import UnsavedRows
 from deviceapi_server.system.parts import Part, Recorder, Statistic
 from deviceapi_server.system.triggers import Timer
 from deviceapi_server.system.worker import Worker, settle
@@ -40,19 +40,30 @@ class _Write(NamedTuple):
     change: Change
     limited: bool
     writer: str
+    is_observation: bool
     result: asyncio.Future[bytes]
 
 
 class Store(Part):
     """Every kind's objects, under one rising revision.
 
-    Writes are applied in the order in which they came, and those that arrive during a commit share the next. While the
-    disk fails, writes fail and reads go on. With no disk, a write takes effect at once.
+    Writes are applied in the order in which they came, and those that arrive during a commit share the next. With no
+    disk, a write takes effect at once.
+
+    While the disk fails, writes fail and reads go on. Readers see nothing of a failed write, unless it is an
+    observation: what the server has seen is true whether or not it can be stored. That is saved with the next commit.
     """
 
     def __init__(
-        self, kinds: Sequence[Kind], contents: Contents | None, disk: tuple[Disk, Worker] | None, recorder: Recorder
+        self,
+        kinds: Sequence[Kind],
+        contents: Contents | None,
+        disk: tuple[Disk, Worker] | None,
+        recorder: Recorder,
+        damage: Damage | None = None,
     ) -> None:
+        self.damage = damage
+        """What was wrong with the disk's contents at the start, if anything was."""
         # Revisions follow the clock, so one from a lost database, or from a restored one's future, is not reused.
         now = time.time_ns() // 1000
         self.revision = contents.revision if contents else now
@@ -63,7 +74,8 @@ class Store(Part):
         self._unserved_rows = list(rows)
         for kind in kinds:
             self.take_kind(kind)
-        self._keeper = DiskKeeper(*disk, self._stored_rows, self._refuse_waiting) if disk else None
+        self._keeper = DiskKeeper(*disk, self._stored_rows) if disk else None
+        self._unsaved = UnsavedRows()
         self.follow_up: FollowUp = lambda *_: None
         """It is called with each change as that is staged, and may stage more, which are then committed with it."""
         self._recorder = recorder
@@ -73,7 +85,7 @@ class Store(Part):
         self._commit_has_ended.set()
         self._has_waiting = asyncio.Event()
         self._check_timer = Timer(self._check_now)
-        self._must_check = False
+        self._must_check = damage is not None
         self._closed = False
 
     def objects_of(self, resource: str) -> dict[ObjectKey, bytes]:
@@ -125,19 +137,24 @@ class Store(Part):
             raise Expired(f"resource version {revision} was never issued by this store; list again")
 
     async def write(
-        self, kind: Kind, key: ObjectKey, change: Change, *, limited: bool = True, writer: str = ""
+        self,
+        kind: Kind,
+        key: ObjectKey,
+        change: Change,
+        *,
+        limited: bool = True,
+        writer: str = "",
+        is_observation: bool = False,
     ) -> bytes:
         """Applies `change` atomically. Returns the object, encoded. The server's own writes are not `limited`."""
         if self._closed:
             raise Unavailable("the server is stopping")
-        write = _Write(kind, key, change, limited, writer, asyncio.get_running_loop().create_future())
+        write = _Write(kind, key, change, limited, writer, is_observation, asyncio.get_running_loop().create_future())
         if self._keeper is None:
             transaction = Transaction(self._issued)
             data = self._stage_one(transaction, write)
             self._publish(transaction)
             return data
-        if self._keeper.is_hung:
-            raise _failing(self._keeper.problem)
         if limited and self.waiting_writes >= MAX_WAITING_WRITES:
             raise Unavailable(f"the limit of {MAX_WAITING_WRITES} writes waiting for the disk is reached; try again")
         self._waiting.append(write)
@@ -162,16 +179,12 @@ class Store(Part):
                 outcomes = self._stage(transaction)
                 self._commit_has_ended.clear()
                 try:
-                    if transaction.events or (self._must_check and not outcomes):
-                        self._must_check = False
-                        revision = transaction.revision if transaction.events else self.revision
-                        # A commit that fails may still have reached the disk, so its revisions are spent either way.
-                        self._issued = transaction.revision
-                        started = time.monotonic()
-                        await self._keeper.save(revision, transaction.rows)
-                        if transaction.events:
-                            self._recorder.commit(time.monotonic() - started)
+                    if transaction.events or self._unsaved or (self._must_check and not outcomes):
+                        await self._save(self._keeper, transaction)
                 except DiskError as error:
+                    if isinstance(error, OutcomeUnknown):
+                        self._unsaved.undo(transaction)
+                    self._show_unsaved([write for write, _, _ in outcomes if write.is_observation])
                     outcomes = [(write, b"", _failing(error)) for write, _, _ in outcomes]
                 else:
                     self._publish(transaction)
@@ -183,6 +196,26 @@ class Store(Part):
             self._check_timer.cancel()
             for write in [*(write for write, _, _ in outcomes), *self._waiting]:
                 settle(write.result, b"", Unavailable("the server is stopping"))
+
+    async def _save(self, keeper: DiskKeeper, transaction: Transaction) -> None:
+        self._must_check = False
+        revision = transaction.revision if transaction.events else self.revision
+        # A commit that fails may still have reached the disk, so its revisions are spent either way.
+        self._issued = transaction.revision
+        started = time.monotonic()
+        await keeper.save(revision, [*self._unsaved, *transaction.rows])
+        self._unsaved = UnsavedRows()
+        if transaction.events:
+            self._recorder.commit(time.monotonic() - started)
+
+    def _show_unsaved(self, observations: Sequence[_Write]) -> None:
+        """Stages them afresh, since they may have been staged on top of a client's write that has failed."""
+        transaction = Transaction(self._issued)
+        for write in observations:
+            with contextlib.suppress(ApiError):
+                self._stage_one(transaction, write)
+        self._unsaved.add(transaction)
+        self._publish(transaction)
 
     async def check_disk_once_more(self) -> None:
         """Restores a lost database after `run` has ended, since the copy in memory may by now be the only one."""
@@ -233,62 +266,28 @@ class Store(Part):
         for kind, table in list(self.tables.items()):
             yield from (Row(kind.resource, key, data) for key, data in table.objects.items())
 
-    def _refuse_waiting(self) -> None:
-        """Fails the queued writes. Those in the commit that hangs keep waiting, since it may yet succeed."""
-        while self._waiting:
-            settle(self._waiting.popleft().result, b"", _failing(self.problems()["store"]))
 
-
-def _failing(cause: object) -> Unavailable:
-    return Unavailable(f"nothing was written, because the server's disk is failing: {cause}")
+def _failing(error: DiskError) -> Unavailable:
+    outcome = "the write was given up" if isinstance(error, OutcomeUnknown) else "nothing was written"
+    return Unavailable(f"{outcome}, because the server's disk is failing: {error}")
 
 
 @contextlib.asynccontextmanager
 async def open_store(
-    kinds: Sequence[Kind], disk: Disk | None, recorder: Recorder, migrate: Callable[[Any], None] = lambda _: None
+    kinds: Sequence[Kind], disk: Disk | None, recorder: Recorder, upkeep: Upkeep
 ) -> AsyncIterator[Store]:
-    """Loads the store, which takes writes only while its `run` method runs.
-
-    `migrate` may edit each stored object as it is read. The disk gets the result with that object's next write.
-    """
+    """Loads the store, which takes writes only while its `run` method runs."""
     if disk is None:
         yield Store(kinds, None, None, recorder)
         return
     with Worker("disk") as worker:
         try:
-            store = Store(kinds, await worker.call(lambda: _load(disk, kinds, migrate)), (disk, worker), recorder)
+            contents, damage = await worker.call(lambda: load(disk, kinds, upkeep))
+            store = Store(kinds, contents, (disk, worker), recorder, damage)
+            del contents  # This frame lasts as long as the server, and would keep every object's first state.
             try:
                 yield store
             finally:
                 await store.check_disk_once_more()
         finally:
             await asyncio.wait([worker.call(disk.close)], timeout=_CLOSE_SECONDS)
-
-
-def _load(disk: Disk, kinds: Sequence[Kind], migrate: Callable[[Any], None]) -> Contents | None:
-    contents = disk.load()
-    if contents is None:
-        return None
-    messages = {kind.resource: kind.message for kind in kinds}
-    rows = []
-    for row in contents.rows:
-        # The objects of a kind that is not served now stay on disk for when it is.
-        if row.resource not in messages:
-            rows.append(row)
-            continue
-        obj = _decoded(messages[row.resource], row)
-        if obj is None:
-            disk.set_aside(f"{row.resource} {row.key.name!r} cannot be decoded")
-            return None
-        migrate(obj)
-        rows.append(row._replace(data=obj.SerializeToString(deterministic=True)))
-    return contents._replace(rows=rows)
-
-
-def _decoded(message: Any, row: Row) -> Any:
-    """Returns None if the row is damaged."""
-    try:
-        obj = message.FromString(row.data)
-    except DecodeError:
-        return None
-    return obj if obj.metadata.name == row.key.name else None

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import subprocess
+import time
 from collections.abc import Awaitable, Callable, Sequence
 
 import click
@@ -212,16 +213,25 @@ async def release(session: Session, name: str, program: list[str], timeout: floa
     """Run COMMAND while the server has the driver closed.
 
     The GPU is out of service meanwhile, and its UUID is in $GPU_UUID. If COMMAND succeeds the GPU counts as reset, and
-    its faults end if it then passes a probe. A COMMAND that fails gives its own exit code.
+    the faults from before COMMAND end if it then passes a probe. A COMMAND that fails gives its own exit code.
     """
     gpu = await session.find_gpu(name)
     async with session.gpus.released(gpu.key, timeout=timeout, force=force) as released:
+        started = time.monotonic()  # Nothing tells when in its course the command resets the GPU.
         code = await _run(program, gpu.metadata.name)
         if code == 0 and not no_reset:
-            released.report_reset()
+            released.report_reset(at=started)
     waits = released.gpu.status.releases
     _report(released.gpu, "awaits the end of another release" if waits else "returned")
+    if code == 0 and not no_reset and not waits and _has_had_a_faults_xid(released.gpu, since=gpu):
+        click.echo("An Xid came while the command ran, perhaps after the reset. Run it again to tell.", err=True)
     return code or (7 if released.gpu.status.faults and not no_reset and not waits else 0)
+
+
+def _has_had_a_faults_xid(gpu: Gpu, *, since: Gpu) -> bool:
+    earlier = {record.code: record.count for record in since.status.xids}
+    codes = {fault.xid for fault in gpu.status.faults}
+    return any(record.code in codes and record.count > earlier.get(record.code, 0) for record in gpu.status.xids)
 
 
 async def _run(program: list[str], uuid: str) -> int:

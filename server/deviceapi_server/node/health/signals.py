@@ -278,7 +278,7 @@ def _only_announces_advice(code: int, policy: xids.XidPolicy) -> bool:
     return code == RECOVERY_XID and not policy.is_enabled_explicitly(code)
 
 
-def evidence_in(seen: Observation, faults_of_this_boot: Iterable[Fault], *, reset_was_reported: bool) -> Evidence:
+def evidence_in(seen: Observation, faults_of_this_boot: Iterable[Fault]) -> Evidence:
     probe = seen.probe
     shown = {
         Evidence.ANSWER: probe.answered,
@@ -286,8 +286,7 @@ def evidence_in(seen: Observation, faults_of_this_boot: Iterable[Fault], *, rese
         Evidence.DESCRIPTION: seen.is_described,
         Evidence.NO_ADVICE: probe.asks_for_nothing,
         Evidence.RELOAD: seen.driver_was_reloaded and probe.good,
-        Evidence.RESET: (reset_was_reported and probe.good)
-        or any(_only_a_reset_explains(fault, seen) for fault in faults_of_this_boot),
+        Evidence.RESET: any(_only_a_reset_explains(fault, seen) for fault in faults_of_this_boot),
         Evidence.REBOOT: probe.answered and seen.is_described,
     }
     evidence = Evidence.PROBE

@@ -42,6 +42,7 @@ class _Check(NamedTuple):
 # Some checks leave the pod ready: the server then serves as well as it can, and an unready pod only holds up rollouts.
 CHECKS = {
     "store": _Check("StoreReady", "DiskFailing", makes_unready=True),
+    "database": _Check("DatabaseReady", "DatabaseDamaged", makes_unready=False),
     "sockets": _Check("SocketsReady", "SocketGone", makes_unready=True),
     "driver": _Check("DriverReady", "DriverUnavailable", makes_unready=True),
     "count": _Check("GpuCountReady", "GpusUnaccountedFor", makes_unready=True),

@@ -1,6 +1,7 @@
 """The verbs that clear a GPU's faults, and that release the driver so that the GPU can be reset."""
 
 import logging
+import time
 from collections.abc import Sequence
 from datetime import timedelta
 
@@ -123,7 +124,7 @@ class Repairs:
         await self._catch_up_with_the_log()
         record = self._record(key, version)
         if outcome.id in record.releases:
-            self._inventory.end_release(record.uuid, outcome.id, was_reset=outcome.reset)
+            self._inventory.end_release(record.uuid, outcome.id, reset_time=_reset_time(outcome))
             self._ended[key, outcome.id] = None
         elif (key, outcome.id) not in self._ended:
             raise FailedPrecondition(
@@ -158,6 +159,13 @@ class Repairs:
     async def _once_stored(self, key: ObjectKey) -> Gpu:
         await self._publisher.flush()
         return self._inventory.stored(key)
+
+
+def _reset_time(outcome: ReleaseOutcome) -> float | None:
+    now = time.monotonic()
+    if not outcome.reset:
+        return None
+    return outcome.monotonic_reset_time if 0 < outcome.monotonic_reset_time < now else now
 
 
 def _problem_in(probe: Probe) -> str:

@@ -54,13 +54,6 @@ class HealthNote(NamedTuple):
     action: str = ""
 
 
-class Cure(NamedTuple):
-    """A reset or a reload of the driver that a probe has shown."""
-
-    evidence: Evidence
-    time: datetime
-
-
 @dataclass(frozen=True, kw_only=True)
 class GpuRecord:
     """The server's state of one GPU, which may be ahead of the store.
@@ -101,14 +94,14 @@ class GpuRecord:
     surroundings: Surroundings = field(default_factory=Surroundings)
     vital_warnings: tuple[HealthNote, ...] = ()
     was_reset_since_vitals: bool
-    reset_at_report: int | None = None
-    """The last report of a fault before a client said that it had reset the GPU. Later ones are not cured by that."""
+    probed_at_report: int = 0
+    """The last report of a fault when the latest probe ended."""
     kernel_log_mark: KernelLogMark
     init_failure: datetime | None = None
     """When the kernel last logged that the driver could not start it."""
     corrected_pcie_errors: tuple[datetime, ...] = ()
-    last_cure: Cure | None = None
-    """It also ends an earlier Xid whose line is read only afterwards."""
+    driver_loaded_at: float = 0.0
+    """When the kernel's log says that the module was last loaded, on the monotonic clock."""
     has_read_vitals: bool = False
 
     @classmethod
@@ -124,7 +117,7 @@ class GpuRecord:
             uuid=uuid,
             boot_id=boot_id,
             hardware=stored.hardware,
-            faults=Faults.stored(stored.faults),
+            faults=Faults.stored(stored.faults, this_boot.monotonic_unwatched_times),
             xids={record.code: record for record in this_boot.xids},
             releases={release.id: release for release in this_boot.releases},
             reset_time=this_boot.last_reset_time if this_boot.HasField("last_reset_time") else None,
@@ -160,10 +153,6 @@ class GpuRecord:
         only_announces = xid.code == RECOVERY_XID and not policy.is_enabled_explicitly(xid.code)
         awaits_advice = only_announces and self.probe.asks_for_nothing
         faults = self._with_xid(self.faults, xid, self.probe, policy, time)
-        if xid.seconds_ago and self.last_cure and time < self.last_cure.time:
-            brought = [fault for fault in faults if fault not in list(self.faults)]
-            if all(signals.is_ended_by(self.last_cure.evidence, fault, policy) for fault in brought):
-                faults = self.faults
         return replace(
             self,
             xids={**self.xids, xid.code: counted},
@@ -206,27 +195,28 @@ class GpuRecord:
         seen = seen._replace(has_failed_to_start=bool(self.init_failure), recent_pcie_errors=recent_pcie_errors)
         has_started = self.init_failure and probe.answered and now - self.init_failure > _INIT_FAILURE_KEPT
         this_boot = [fault for fault in self.faults if fault.boot_id == self.boot_id]
-        reset_was_reported = any(release.ended and release.reset for release in self.releases.values())
-        evidence = signals.evidence_in(seen, this_boot, reset_was_reported=reset_was_reported)
+        reset_was_reported = self._reported_reset_time is not None
+        evidence = signals.evidence_in(seen, this_boot)
 
         def is_over(fault: Fault) -> bool:
-            shown = evidence & ~Evidence.REBOOT if fault in this_boot else evidence
+            shown = evidence & ~(Evidence.RESET | Evidence.RELOAD) | self._cures_after(fault, evidence, probe)
+            if fault in this_boot:
+                shown &= ~Evidence.REBOOT
             return signals.is_ended_by(shown, fault, policy)
 
         # A GPU that went missing may have been reset, so it must pass its gates again. Its return cures nothing.
         has_returned = probe.answered and any(fault.reason == GPU_MISSING for fault in this_boot)
         may_be_reset = Evidence.RESET in evidence or reset_was_reported or has_returned
         found = signals.detect(signals.ON_PROBE, seen)
-        if self.reset_at_report is not None:
-            began_at_report = min(began_at_report, self.reset_at_report)
         faults = self._with_xid(self.faults.without(began_at_report, is_over), self.awaiting_advice, probe, policy, now)
         if probe.asks_for_recovery:  # The Xid that announced this advice may have come before it could be read.
             faults = faults.with_sparing(RECOVERY_XID, spares_running_pods=signals.advice_spares_running_pods(probe))
-        cure = evidence & (Evidence.RESET | Evidence.RELOAD)
+        faults = self._with_detected(faults, found, now)
         return replace(
             self,
             probe=probe,
-            faults=self._with_detected(faults, found, now),
+            # A probe that fails may have missed a reset.
+            faults=faults.watched() if probe.answered or probe.absent else replace(faults, is_watched=True),
             awaiting_advice=None,
             init_failure=None if has_started else self.init_failure,
             unmonitored=next(_notes(found, Severity.UNKNOWN), None),
@@ -235,13 +225,47 @@ class GpuRecord:
             reset_time=_timestamp(now) if may_be_reset else self.reset_time,
             driver_was_reloaded=False,
             was_reset_since_vitals=self.was_reset_since_vitals or may_be_reset,
-            reset_at_report=None,
-            last_cure=Cure(cure, now) if cure else self.last_cure,
+            probed_at_report=faults.last_report if probe.answered or probe.absent else self.probed_at_report,
         )
+
+    @property
+    def _reported_reset_time(self) -> float | None:
+        times = (each.monotonic_reset_time for each in self.releases.values() if each.ended and each.reset)
+        return max(times, default=None)
+
+    def _cures_after(self, fault: Fault, evidence: Evidence, probe: Probe) -> Evidence:
+        """Returns the resets and reloads that are known to have come after the fault's last report.
+
+        A probe shows only that there was one since the driver last answered. A client or the kernel's log says when.
+        """
+        cures = Evidence(0)
+        if self.faults.was_watched(fault):
+            cures = evidence & (Evidence.RESET | Evidence.RELOAD)
+            if self.faults.is_watched and self.faults.number_of(fault) > self.probed_at_report:
+                cures &= ~Evidence.RESET  # A lost GPU can come back while the driver is open, and fail again.
+        time = self.faults.time_of(fault)
+        if probe.good and self._reported_reset_time is not None and time <= self._reported_reset_time:
+            cures |= Evidence.RESET
+        if probe.good and 0 < time < self.driver_loaded_at:
+            cures |= Evidence.RELOAD
+        return cures
+
+    def after_driver_load(self, monotonic: float, policy: XidPolicy) -> "GpuRecord":
+        """Takes the kernel's line about a load of the module. It may be read after the new driver's first probe."""
+        loaded = replace(self, driver_loaded_at=max(monotonic, self.driver_loaded_at))
+        if not (self.faults.is_watched and self.probe.good):
+            return loaded
+
+        def is_over(fault: Fault) -> bool:
+            return 0 < self.faults.time_of(fault) < monotonic and signals.is_ended_by(Evidence.RELOAD, fault, policy)
+
+        return replace(loaded, faults=self.faults.without(self.faults.last_report, is_over))
 
     def with_unknown_health(self, why: HealthNote, policy: XidPolicy, now: datetime) -> "GpuRecord":
         """Marks the health as unknown. If the driver has announced new advice that cannot be read, that is a fault."""
         faults = self._with_xid(self.faults, self.awaiting_advice, Probe(), policy, now)
+        if why.reason in (DRIVER_RELEASED, DRIVER_UNAVAILABLE):
+            faults = replace(faults, is_watched=False)
         return replace(self, unmonitored=why, faults=faults, awaiting_advice=None)
 
     def with_reachability_at(self, monotonic: float) -> "GpuRecord":
@@ -255,12 +279,14 @@ class GpuRecord:
 
     def _with_xid(self, faults: Faults, xid: Xid | None, probe: Probe, policy: XidPolicy, now: datetime) -> Faults:
         seen = Observation(self.hardware, self.is_described, policy, probe, xid)
-        return self._with_detected(faults, signals.detect(signals.ON_XID, seen), now)
+        return self._with_detected(faults, signals.detect(signals.ON_XID, seen), now, xid.logged_at if xid else 0.0)
 
-    def _with_detected(self, faults: Faults, found: Iterable[Detection], now: datetime) -> Faults:
+    def _with_detected(
+        self, faults: Faults, found: Iterable[Detection], now: datetime, logged_at: float = 0.0
+    ) -> Faults:
         for detection in found:
             if detection.severity is Severity.FAULT:
-                faults = faults.with_report(detection.as_fault(self.boot_id, now))
+                faults = faults.with_report(detection.as_fault(self.boot_id, now), logged_at)
         return faults
 
 

@@ -22,6 +22,7 @@ def write_record(gpu: Gpu, record: GpuRecord, gates: Sequence[str]) -> None:
         requests=old.requests,
         hardware=record.hardware,
         faults=faults,
+        monotonic_unwatched_times=record.faults.unwatched_times,
         xids=[record.xids[code] for code in sorted(record.xids)],
         allocations=record.allocations,
         allocations_known=record.allocations_known,

@@ -40,6 +40,7 @@ from deviceapi_server.node.model.gpu_statistics import gpu_statistics
 from deviceapi_server.node.model.gpu_status import write_record
 from deviceapi_server.node.model.gpu_vitals import after_vitals, surroundings_of
 from deviceapi_server.node.model.health_log import HealthLog
+from deviceapi_server.node.model.lost_state import LostStateHold
 from deviceapi_server.node.model.node_record import NodeRecord, stored_node_status
 from deviceapi_server.node.model.publisher import Publisher
 from deviceapi_server.node.model.view import NodeView
@@ -82,6 +83,7 @@ class Inventory(Part):
         self._possible_holders: Sequence[Allocation] = ()
         self._subscribers: list[Callable[[NodeView, NodeView], None]] = []
         self._health_log = HealthLog()
+        self.lost_state_hold = LostStateHold(store, clock)
         self._unreachable_timer = Timer(lambda: self._replace_and_time(self._records.values()), clock)
         self._gpus.subscribe(self._stored_changed)
 
@@ -229,6 +231,9 @@ class Inventory(Part):
             self._node_record.after_sxid(pci_address, code, line, now, is_fatal=is_fatal, is_a_gpus=is_a_gpus)
         )
 
+    def record_driver_load(self, monotonic: float, policy: XidPolicy) -> None:
+        self._replace([record.after_driver_load(monotonic, policy) for record in self._records.values()])
+
     def record_vitals(self, uuid: str, vitals: Vitals, rules: Mapping[str, CheckRule], now: Moment) -> None:
         record = self._records[uuid]
         stored = self._gpus.find(ObjectKey(uuid)) or Gpu()
@@ -292,13 +297,17 @@ class Inventory(Part):
     def begin_release(self, uuid: str, release: Release) -> None:
         self._set_releases(uuid, {**self._records[uuid].releases, release.id: release})
 
-    def end_release(self, uuid: str, id: str, *, was_reset: bool) -> None:
-        """Marks the release as ended. It stays listed until the GPU has been probed."""
+    def end_release(self, uuid: str, id: str, *, reset_time: float | None) -> None:
+        """Marks the release as ended. It stays listed until the GPU has been probed.
+
+        `reset_time` is when its client reset the GPU, on the monotonic clock, if it did.
+        """
         releases = self._records[uuid].releases
-        ended = Release(id=id, deadline=releases[id].deadline, ended=True, reset=was_reset, writer=releases[id].writer)
-        if was_reset:
-            record = self._records[uuid]
-            self._records[uuid] = replace(record, reset_at_report=record.faults.last_report)
+        if releases[id].reset:  # The client's answer was lost, and it asks again.
+            return
+        ended = Release(id=id, deadline=releases[id].deadline, ended=True, writer=releases[id].writer)
+        ended.reset = reset_time is not None
+        ended.monotonic_reset_time = reset_time or 0.0
         self._set_releases(uuid, {**releases, id: ended})
 
     def withdraw_release(self, uuid: str, id: str) -> None:
@@ -410,6 +419,7 @@ class Inventory(Part):
         self._publisher.publish(self._gpus, uuid, functools.partial(self._write_into, uuid), urgent=urgent)
 
     def _write_into(self, uuid: str, gpu: Gpu) -> None:
+        self.lost_state_hold.apply_to(gpu)
         write_record(gpu, self._records[uuid], self._gates)
 
     def _as_it_will_be_stored(self, uuid: str) -> Gpu:

@@ -15,13 +15,13 @@ _SAME_FAILURE_WITHIN = timedelta(minutes=1)
 _CONSEQUENCES = (signals.FATAL_SXID, signals.GPU_UNREADABLE)
 
 
-def after_report(gpu: GpuRecord, report: Report, mark: KernelLogMark, time: datetime) -> GpuRecord:
+def after_report(gpu: GpuRecord, report: Report, mark: KernelLogMark, time: datetime, logged_at: float) -> GpuRecord:
     """Takes an error of a PCIe link on the way to the GPU, or the driver's failure to start it."""
     gpu = replace(gpu, kernel_log_mark=mark)
     if report.kind is Kind.INIT_FAILURE:
         return replace(gpu, init_failure=time)
     if report.is_fatal:
-        return _with_faults(gpu, signals.detect(signals.ON_FATAL_PCIE_ERROR, report), time)
+        return _with_faults(gpu, signals.detect(signals.ON_FATAL_PCIE_ERROR, report), time, logged_at)
     return replace(gpu, corrected_pcie_errors=(*gpu.corrected_pcie_errors, time)[-signals.MANY_PCIE_ERRORS :])
 
 
@@ -39,12 +39,12 @@ def failed(gpu: GpuRecord, time: datetime) -> bool:
     return False
 
 
-def after_link_error(gpu: GpuRecord, report: Report, time: datetime) -> GpuRecord:
-    return _with_faults(gpu, signals.detect(signals.ON_SXID_OF_A_GPU, report), time)
+def after_link_error(gpu: GpuRecord, report: Report, time: datetime, logged_at: float) -> GpuRecord:
+    return _with_faults(gpu, signals.detect(signals.ON_SXID_OF_A_GPU, report), time, logged_at)
 
 
-def _with_faults(gpu: GpuRecord, found: list[Detection], time: datetime) -> GpuRecord:
-    faults = [detection.as_fault(gpu.boot_id, time) for detection in found]
-    if gpu.last_cure and time < gpu.last_cure.time:
-        faults = [fault for fault in faults if not gpu.last_cure.evidence & signals.ending_of(fault)]
-    return replace(gpu, faults=gpu.faults.with_reports(faults))
+def _with_faults(gpu: GpuRecord, found: list[Detection], time: datetime, logged_at: float) -> GpuRecord:
+    faults = gpu.faults
+    for detection in found:
+        faults = faults.with_report(detection.as_fault(gpu.boot_id, time), logged_at, is_event=True)
+    return replace(gpu, faults=faults)

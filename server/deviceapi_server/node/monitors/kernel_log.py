@@ -150,6 +150,9 @@ class KernelLogMonitor(Part):
         of_switches = [entry for entry in new if entry.report.kind is Kind.SXID]
         last_of_note = None
         async for entry in self._pacer.paced(new):
+            if entry.report.kind is Kind.DRIVER_LOAD:
+                self._inventory.record_driver_load(self._logged_at(entry.mark) or time.monotonic(), self._xids.policy)
+                continue
             gpus = self._gpus_of(entry.report)
             for uuid in gpus:
                 if not (uuid in is_counted_for and is_counted_for[uuid](entry)):
@@ -196,7 +199,9 @@ class KernelLogMonitor(Part):
             return
         if report.kind is not Kind.XID:
             time = self._clock.now() - timedelta(seconds=self._age_of(mark))
-            self._inventory.record_logged_error(logged_errors.after_report(gpu, report, mark, time))
+            self._inventory.record_logged_error(
+                logged_errors.after_report(gpu, report, mark, time, self._logged_at(mark))
+            )
             return
         xid = Xid(
             uuid,
@@ -207,7 +212,7 @@ class KernelLogMonitor(Part):
             line=report.line,
             mark=mark,
             is_fatal=report.is_fatal,
-            seconds_ago=self._age_of(mark),
+            logged_at=self._logged_at(mark),
         )
         lacks_instance = report.is_numbered and report.gpu_instance_id is None
         await self._xids.receive_line(xid, may_be_of_a_mig_device=lacks_instance and bool(gpu.hardware.mig_devices))
@@ -219,14 +224,19 @@ class KernelLogMonitor(Part):
         may_be_a_gpus = is_fatal and sxids.is_of_one_link(report)
         owners = [gpu for gpu in self._inventory.records.values() if may_be_a_gpus and logged_errors.failed(gpu, time)]
         for gpu in owners:
-            self._inventory.record_logged_error(logged_errors.after_link_error(gpu, report, time))
+            self._inventory.record_logged_error(
+                logged_errors.after_link_error(gpu, report, time, self._logged_at(entry.mark))
+            )
         self._inventory.record_sxid(report.address, report.code, report.line, is_fatal=is_fatal, is_a_gpus=bool(owners))
 
-    def _age_of(self, mark: KernelLogMark) -> float:
+    def _logged_at(self, mark: KernelLogMark) -> float:
+        """Returns when an old line was logged, on the monotonic clock, or 0 for a line that has just come."""
         # The log's clock drifts from ours, so it is believed only where ours is surely wrong.
-        if self._is_behind and mark.HasField("microseconds"):
-            return max(time.monotonic() - mark.microseconds / 1e6, 0)
-        return 0
+        return min(mark.microseconds / 1e6, time.monotonic()) if self._is_behind else 0
+
+    def _age_of(self, mark: KernelLogMark) -> float:
+        logged_at = self._logged_at(mark)
+        return time.monotonic() - logged_at if logged_at else 0
 
     def _mark_of_earlier_release(self, entries: Sequence[Entry]) -> KernelLogMark:
         lines = {xid.line for gpu in self._inventory.records.values() for xid in gpu.xids.values()}

@@ -141,7 +141,7 @@ class NvmlMonitor(Part):
                     times_left.append(left)
                 else:
                     log.warning("The release of %s ran out of time, with no reset reported", record.uuid)
-                    self._inventory.end_release(record.uuid, release.id, was_reset=False)
+                    self._inventory.end_release(record.uuid, release.id, reset_time=None)
         return min(times_left, default=None)
 
     async def _keep_closed(self) -> None:
