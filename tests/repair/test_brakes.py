@@ -282,13 +282,24 @@ async def test_a_reset_that_ended_with_no_agent_cures_only_what_came_before(
     await node.inject_xid(uuid, 48)
     await cluster.settle()
     await cluster.stop_agent("node-0", gracefully=False)
-    await node.inject_xid(uuid, 119)  # The reset has not ended yet.
+    await node.inject_xid(uuid, 48)  # The reset has not ended yet.
     await cluster.let_pass(away, step=away)
     if has_failed_again:
         await node.inject_xid(uuid, 48)
     await cluster.start_agent("node-0")
     await cluster.let_pass(12)
     assert len(cluster.resets()) == 1 + has_failed_again
+    assert statuses(await cluster.gpu()) == IN_SERVICE
+
+
+@pytest.mark.parametrize(("xid", "resets"), [(119, 2), (154, 1)], ids=["a new fault", "new advice"])
+async def test_a_new_fault_during_the_reset_command_is_not_taken_for_cured(cluster, node, uuid, xid, resets):
+    cluster.plan = lambda *_: (10, 0)
+    await node.inject_xid(uuid, 48)
+    await cluster.let_pass(6)
+    await node.inject_xid(uuid, xid)
+    await cluster.let_pass(24)
+    assert len(cluster.resets()) == resets
     assert statuses(await cluster.gpu()) == IN_SERVICE
 
 

@@ -228,6 +228,7 @@ async def test_a_failed_check_outranks_an_xid_and_a_warning_does_not(start):
 async def test_readings_are_given_and_never_stored(start):
     node = await start()
     await node.gpus.set_condition(node.name, condition("Note", True))
+    await node.after(40)  # By then a check has told of the absent kubelet.
     version = (await node.gpus.list()).metadata.resource_version
     await node.after(130, temperature_celsius=88, power_watts=650.5, pcie_replays=3, utilization_percent=None)
     readings = await node.gpus.readings(node.name)

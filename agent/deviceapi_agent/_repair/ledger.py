@@ -51,7 +51,9 @@ class Resetting(_State, frozen=True):
     command_id: _CommandId
     """It also names the release."""
     faults_digest: str
-    """The faults that the reset is meant to cure."""
+    """A hash of the faults that the reset is meant to cure, and of how often their Xids had come."""
+    known_faults: tuple[str, ...] | None = None
+    """The names of those faults. Format 1 did not keep them."""
 
 
 class Rebooting(_State, frozen=True):

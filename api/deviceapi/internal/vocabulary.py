@@ -44,6 +44,9 @@ DRIVER_RELEASED = "DriverReleased"
 UNREACHABLE = "Unreachable"
 """The `detail` of an Unknown NVMLReady that has lasted for so long that the GPU takes no new pods."""
 
+RECOVERY_XID = 154
+"""This Xid only announces that the driver's recovery advice has changed."""
+
 GPU_MISSING = "GpuMissing"
 """The reason of the fault of a GPU that the driver no longer lists."""
 

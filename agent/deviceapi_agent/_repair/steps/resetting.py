@@ -9,7 +9,7 @@ from deviceapi.errors import Conflict, FailedPrecondition, Forbidden
 from deviceapi.internal.fleet.mirrors import EVENT_SOURCE
 from deviceapi.internal.fleet.needs import Need, Remedy
 from deviceapi.internal.fleet.repairs import RESETTING
-from deviceapi.internal.vocabulary import GPU_MISSING
+from deviceapi.internal.vocabulary import GPU_MISSING, RECOVERY_XID
 from deviceapi.v1alpha1 import Gpu, ReleaseOutcome, ReleaseTerms
 from deviceapi_agent._commands.reset import processes_using, reset_command
 from deviceapi_agent._commands.runner import POLL_SECONDS, Outcome
@@ -49,7 +49,11 @@ class ResetStep:
             if obstacle := await self._begin_release(repair, command_id):
                 return obstacle
             unless_released.pop_all()  # From here on, a write that fails may have stored the id all the same.
-        state = Resetting(command_id=command_id, faults_digest=_digest_of_faults(repair.gpu))
+        state = Resetting(
+            command_id=command_id,
+            faults_digest=_digest_of_faults(repair.gpu),
+            known_faults=_names_of_faults(repair.gpu),
+        )
         await repair.begin_attempt(state, need, self._cluster.now(), owes_burn_in=bool(self._policy.burn_in_command))
         command = reset_command(self._driver_root, self._policy.reset_command)
         self._runner.start(command_id, command, repair.gpu, self._policy.reset_timeout)
@@ -142,8 +146,20 @@ def _digest_of_faults(gpu: Gpu) -> str:
     return hashlib.sha256(repr(faults).encode()).hexdigest()[:16]
 
 
+def _names_of_faults(gpu: Gpu) -> tuple[str, ...]:
+    """Leaves out the Xid that announces new recovery advice, which the reset itself may bring about."""
+    faults = (fault for fault in gpu.status.faults if fault.xid != RECOVERY_XID)
+    return tuple(sorted({f"{fault.reason} {fault.xid}" for fault in faults}))
+
+
 def _has_failed_again(gpu: Gpu, state: Resetting, reset_ended: datetime | None) -> bool:
-    """Whether a fault has come after the reset. Xids may repeat until it ends, and those are cured by it."""
+    """Whether a fault may have come after the reset.
+
+    Nothing tells when in the command's course the GPU was reset, so any new fault may have. A known one's Xid may go on
+    repeating until the reset, so only a repeat after the command's end counts.
+    """
+    if state.known_faults is not None and not set(_names_of_faults(gpu)) <= set(state.known_faults):
+        return True
     faulty_xids = {fault.xid for fault in gpu.status.faults}
     times = [fault.time for fault in gpu.status.faults]
     times += [record.times[-1] for record in gpu.status.xids if record.times and record.code in faulty_xids]

@@ -10,12 +10,11 @@ from datetime import datetime, timedelta
 from typing import Generic, NamedTuple, TypeVar
 
 from deviceapi.health import Action, Severity, Source
-from deviceapi.internal.vocabulary import GPU_MISSING
+from deviceapi.internal.vocabulary import GPU_MISSING, RECOVERY_XID
 from deviceapi.wire.device_v1alpha1 import Fault, Hardware, SxidRecord
 from deviceapi_server.driver.interface import RECOVER_IMEX, Probe, Xid
 from deviceapi_server.driver.kernel_log import Report
 from deviceapi_server.node.health import xids
-from deviceapi_server.node.health.xids import RECOVERY_XID
 
 Observed = TypeVar("Observed")
 

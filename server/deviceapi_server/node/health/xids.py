@@ -8,9 +8,6 @@ from typing import NamedTuple
 
 from deviceapi.health import Action
 
-RECOVERY_XID = 154
-"""This Xid only announces that the driver's recovery advice has changed."""
-
 # fmt: off
 _IGNORE = {14, 37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 108, 121, 137, 141, 152, 153, 157, 160, 161}
 _RESTART_APP = {

@@ -15,6 +15,7 @@ from deviceapi.internal.vocabulary import (
     DRIVER_UNAVAILABLE,
     GPU_MISSING,
     NVML_READY,
+    RECOVERY_XID,
     UNREACHABLE,
 )
 from deviceapi.wire.device_v1alpha1 import (
@@ -35,7 +36,7 @@ from deviceapi_server.node.health import signals
 from deviceapi_server.node.health.checks import CHECKS, Surroundings
 from deviceapi_server.node.health.faults import Faults
 from deviceapi_server.node.health.signals import Detection, Evidence, Observation
-from deviceapi_server.node.health.xids import RECOVERY_XID, XidPolicy
+from deviceapi_server.node.health.xids import XidPolicy
 
 UNREACHABLE_SECONDS = 120.0
 """How long a GPU may give no answer before it takes no new pods."""

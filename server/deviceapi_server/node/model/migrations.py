@@ -8,7 +8,7 @@ from typing import Any
 
 from deviceapi.clock import Clock
 from deviceapi.health import Source, gpu_findings
-from deviceapi.internal.vocabulary import SERVER_CONDITIONS, SERVER_WRITER
+from deviceapi.internal.vocabulary import RECOVERY_XID, SERVER_CONDITIONS, SERVER_WRITER
 from deviceapi.wire.device_v1alpha1 import AuxiliaryDevice, Gpu, GpuNode, GpuNodeStatus, GpuStatus
 from deviceapi_server.node.health import signals, xids
 from deviceapi_server.node.health.checks import CHECK_REASONS
@@ -34,7 +34,7 @@ def _classify_faults(status: GpuStatus) -> None:
     drains = [fault for fault in status.faults if fault.message.endswith(xids.DRAIN_THEN_RESET.description)]
     for fault in status.faults:
         if not fault.source:
-            fault.spares_running_pods = fault in drains or bool(drains and fault.xid == xids.RECOVERY_XID)
+            fault.spares_running_pods = fault in drains or bool(drains and fault.xid == RECOVERY_XID)
             fault.source = Source.CHECK if fault.reason in CHECK_REASONS else Source.DRIVER
 
 

@@ -6,9 +6,10 @@ from collections import deque
 from collections.abc import Callable
 
 from deviceapi.clock import Clock
+from deviceapi.internal.vocabulary import RECOVERY_XID
 from deviceapi_server.driver.interface import Xid
 from deviceapi_server.driver.kernel_log import NVLINK_XIDS
-from deviceapi_server.node.health.xids import RECOVERY_XID, XidPolicy
+from deviceapi_server.node.health.xids import XidPolicy
 from deviceapi_server.node.model.inventory import Inventory
 from deviceapi_server.node.monitors.xid_tally import XidTally, identity_of
 from deviceapi_server.system.triggers import Trigger
