@@ -191,8 +191,14 @@ def action_rank(action: str, source: Source = Source.CLIENT) -> int:
 
 def gravest_action(found: Iterable[Finding]) -> str:
     """Returns the action of the highest rank, and the first of those on a tie. It is empty if there is none."""
-    gravest = max(found, key=lambda finding: action_rank(finding.action, finding.source), default=None)
+    gravest = max(found, key=_rank_of, default=None)
     return gravest.action if gravest else ""
+
+
+def _rank_of(finding: Finding) -> int:
+    """A hardware fault that spares running pods, as the fabric's do, may only follow from one that a reset cures."""
+    may_be_a_symptom = finding.is_hardware_fault and not finding.affects_running_pods
+    return action_rank(finding.action, Source.DRIVER if may_be_a_symptom else finding.source)
 
 
 def gpu_findings(status: Any) -> list[Finding]:
@@ -227,7 +233,7 @@ _SEVERITIES = tuple(Severity)
 
 
 def _gravest_first(found: list[Finding]) -> list[Finding]:
-    return sorted(found, key=lambda each: (_SEVERITIES.index(each.severity), -action_rank(each.action, each.source)))
+    return sorted(found, key=lambda each: (_SEVERITIES.index(each.severity), -_rank_of(each)))
 
 
 def _scope_of(fault: Any, mig_uuids: Container[str]) -> Scope:

@@ -9,7 +9,7 @@ from tests.support.helpers import condition, inside, plain_gpu, ready
 
 pytestmark = pytest.mark.device_server(gpus=2)
 
-SXID = "nvidia-nvswitch2: SXid (PCI:0000:c4:00.0): 20034, Fatal, Link 28 LTSSM Fault Up"
+SXID = "nvidia-nvswitch2: SXid (PCI:0000:c4:00.0): 22003, Fatal, Link 00 NVLW fatal error"
 
 
 @pytest.fixture

@@ -306,7 +306,7 @@ def two_gpus(folder, first, second="{product: NVIDIA H100 PCIe, vitals: {nvlinks
 )
 async def test_a_gpu_that_always_had_fewer_links_than_a_like_one_is_degraded(start, folder, gpu, is_degraded):
     node = await start(profile=two_gpus(folder, gpu))
-    assert await node.after(310) == (("warn", "FewerLinks", "CONTACT_SUPPORT") if is_degraded else None)
+    assert await node.after(310) == (("warn", "FewerLinks", "NONE") if is_degraded else None)
 
 
 async def test_an_operator_can_accept_fewer_links_and_a_further_loss_still_warns(start, folder):
@@ -325,3 +325,11 @@ async def test_a_gpu_whose_bridged_peer_is_split_is_not_degraded(start, folder):
     assert await node.after(310, nvlinks_up=0) is None
     await node.server.set_mig_devices(1, [])
     assert await node.after() == ("warn", "NvlinkDown", "CONTACT_SUPPORT")
+
+
+async def test_a_warning_that_is_ending_does_not_become_a_fault_under_a_new_rule(start):
+    node = await start("fabric: {action: warn}")
+    assert await node.after(fabric_state="Failed")
+    await node.after(fabric_state="Completed")
+    await node.reconfigure("")
+    assert await node.after() is None

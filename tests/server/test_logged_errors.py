@@ -1,9 +1,14 @@
 """Whom the errors of NVSwitches and PCIe links affect. The lines are ours, in the drivers' forms."""
 
+import time
+
 import pytest
 
 from deviceapi.conditions import find_condition
+from deviceapi.health import findings
+from deviceapi.internal.fleet.needs import need_of
 from deviceapi_fake import FakeClock, FakeServer
+from deviceapi_fake._machine import SimulatedDriver
 from deviceapi_server.driver.kernel import Kernel
 from tests.support.helpers import checks, inside
 
@@ -142,3 +147,83 @@ def test_the_ports_that_lead_to_a_gpu_come_from_sysfs(tmp_path):
     (devices := tmp_path / "sys/bus/pci/devices").mkdir(parents=True)
     (devices / GPU).symlink_to(f"../../../devices/pci0000:15/0000:15:01.0/{ITS_PORT}/{GPU}")
     assert Kernel(tmp_path).pci_bridges(GPU) == ["0000:15:01.0", ITS_PORT]
+
+
+async def affected(gpus):
+    return [any(finding.affects_running_pods for finding in findings(gpu)) for gpu in (await gpus.list()).items]
+
+
+async def test_a_links_error_spares_running_pods_until_its_gpu_has_had_time_to_fail(device_server, gpus, actions):
+    await device_server.write_kernel_log(LINK_DOWN)
+    assert await actions() == ["RESTART_BM", "RESTART_BM"]
+    assert await affected(gpus) == [False, False]
+    assert need_of(await gpus.get(device_server.gpus[0])) is None
+
+    await device_server.inject_xid(1, 74)
+    await device_server.run_for(10)
+    assert await actions() == ["", "COMPONENT_RESET"]
+
+
+async def test_a_links_error_that_stays_unexplained_stops_every_job_after_a_restart_too(device_server, gpus):
+    await device_server.write_kernel_log(LINK_DOWN)
+    await device_server.restart()
+    await device_server.run_for(5)
+    assert await affected(gpus) == [True, True]
+
+
+async def test_a_links_error_during_a_gpus_reset_is_that_gpus(device_server, gpus, actions):
+    async with gpus.released(device_server.gpus[0], force=True) as release:
+        await device_server.write_kernel_log(LINK_DOWN)
+        release.report_reset()
+    assert await actions() == ["", ""]
+
+
+async def test_a_gpus_own_sxid_does_not_hide_the_same_one_of_the_node(device_server, gpus, actions):
+    await device_server.inject_xid(0, 119)
+    await device_server.write_kernel_log(LINK_DOWN)
+    device_server.clock.advance(120)
+    await device_server.write_kernel_log(LINK_DOWN)
+    async with gpus.released(device_server.gpus[0], force=True) as release:
+        release.report_reset()
+    assert await actions() == ["RESTART_BM", "RESTART_BM"]
+
+
+async def test_past_the_limit_of_faults_a_new_sxid_still_takes_a_cleared_gpu_out(device_server, gpus, actions):
+    for code in range(23001, 23010):
+        await gpus.clear_fault(device_server.gpus[0])
+        await device_server.write_kernel_log(SXID.format(f"{code}, Fatal, Link 00 buffer overflow"))
+        assert await actions() == ["RESTART_BM", "RESTART_BM"]
+
+
+async def test_removing_the_last_gpu_that_has_the_nodes_fault_ends_it(device_server, gpus, actions):
+    await device_server.write_kernel_log(SXID.format("22003, Fatal, Link 00 NVLW fatal error"))
+    await device_server.unplug_gpu(1)
+    for uuid in device_server.gpus:
+        await gpus.clear_fault(uuid)
+    await device_server.settle()
+    await device_server.restart()
+    assert findings(await gpus.get(device_server.gpus[0])) == []
+
+
+async def test_a_failed_fabric_does_not_outrank_the_reset_that_may_cure_it(device_server, actions):
+    await device_server.set_vitals(0, fabric_state="Failed")
+    assert await actions() == ["CONTACT_SUPPORT", ""]
+    await device_server.inject_xid(0, 74)
+    assert await actions() == ["COMPONENT_RESET", ""]
+
+
+async def test_the_first_device_list_waits_for_the_log_and_for_slow_vitals(device_server, device_kubelet, monkeypatch):
+    def slowly(*arguments, **options):
+        time.sleep(0.1)
+        return vitals(*arguments, **options)
+
+    vitals = SimulatedDriver.vitals
+    await device_server.stop()
+    monkeypatch.setattr(SimulatedDriver, "vitals", slowly)
+    inside(device_server).node.raise_xid(0, 48)
+    inside(device_server).node.set_vitals(1, {"fabric_state": "Failed"})
+    lists = device_kubelet.device_lists["nvidia.com/gpu"]
+    before = len(lists)
+    await device_server.start()
+    await device_server.settle()
+    assert {health for each in lists[before:] for health in each.values()} == {"Unhealthy"}

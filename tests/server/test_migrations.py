@@ -91,20 +91,32 @@ async def test_an_open_release_keeps_its_deadline(device_server, device_kubelet,
     assert (await gpus.get(uuid)).status.releases == []
 
 
-async def test_a_fatal_sxid_becomes_a_fault_of_the_node(device_server, device_clientset, restart_after_editing):
-    def without_node_record(status):
-        status.kernel_log.CopyFrom(wire.KernelLogPosition(boot_id=status.boot_id, next_line=7))
-        for field in ("faults", "boot_id", "recommended_action", "kernel_log_mark"):
-            status.ClearField(field)
+def without_node_record(status):
+    status.kernel_log.CopyFrom(wire.KernelLogPosition(boot_id=status.boot_id, next_line=7))
+    for field in ("faults", "boot_id", "recommended_action", "kernel_log_mark"):
+        status.ClearField(field)
 
+
+async def test_a_fatal_sxid_becomes_a_fault_of_the_node(device_server, device_clientset, restart_after_editing):
     await device_server.write_kernel_log(SXID)
-    await device_server.settle()
+    await device_server.run_for(5)
     (before,) = (await device_clientset.device_v1alpha1.gpu_nodes.list()).items
     await restart_after_editing(wire.GPU_NODE_KIND, without_node_record)
+    await device_server.run_for(5)
     (after,) = (await device_clientset.device_v1alpha1.gpu_nodes.list()).items
     assert len(after.status.faults) == 1
     assert after.status.faults == before.status.faults
     assert after.status.sxids == before.status.sxids
+
+
+async def test_the_sxid_of_a_gpu_that_was_reset_since_takes_no_gpu_out(device_server, gpus, restart_after_editing):
+    await device_server.inject_xid(0, 119)
+    await device_server.write_kernel_log(SXID)
+    async with gpus.released(device_server.gpus[0], force=True) as release:
+        release.report_reset()
+    await restart_after_editing(wire.GPU_NODE_KIND, without_node_record)
+    await device_server.run_for(5)
+    assert [gpu.status.faults for gpu in (await gpus.list()).items] == [[], [], []]
 
 
 async def test_a_line_number_of_dev_kmsg_is_carried_over_to_syslog(device_server, gpus, restart_after_editing):

@@ -4,7 +4,9 @@ import pytest
 
 from deviceapi.health import findings
 from deviceapi_fake import FakeClock, FakeServer
-from tests.support.helpers import ready, unhealthy
+from deviceapi_server.node.model.gpu_record import HealthNote
+from tests.support.commands import call_ctl
+from tests.support.helpers import inside, ready, unhealthy
 
 pytestmark = pytest.mark.usefixtures("loop_errors")
 
@@ -62,3 +64,19 @@ async def test_a_long_release_leaves_the_other_gpus_in_service(device_server, de
     async with gpus.released(device_server.gpus[0], force=True):
         await device_server.run_for(200)
         assert unhealthy(device_kubelet) == device_server.gpus[:1]
+
+
+async def test_a_slow_close_does_not_make_the_others_unreachable_in_a_release(device_server, device_kubelet, gpus):
+    async with gpus.released(device_server.gpus[0], force=True):
+        slow = HealthNote("DriverSlow", "the driver is slow to open or close")
+        server = inside(device_server).running
+        server.inventory.mark_health_unknown(slow, server.monitor.xids.policy)
+        await device_server.run_for(130)
+        assert unhealthy(device_kubelet) == device_server.gpus[:1]
+
+
+async def test_doctor_fails_for_an_unreachable_gpu_and_describe_says_what_to_do(device_server, device_kubelet):
+    await device_server.fail_probes(0)
+    await device_server.run_for(120)
+    assert (await call_ctl("--target", device_server.target, "doctor")).returncode == 1
+    assert "returns by itself" in (await call_ctl("--target", device_server.target, "describe", "gpu", "0")).stdout

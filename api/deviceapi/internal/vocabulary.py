@@ -47,6 +47,8 @@ UNREACHABLE = "Unreachable"
 RECOVERY_XID = 154
 """This Xid only announces that the driver's recovery advice has changed."""
 
+FATAL_SXID = "FatalSxid"
+"""The reason of the fault that an NVSwitch's fatal error brings."""
 GPU_MISSING = "GpuMissing"
 """The reason of the fault of a GPU that the driver no longer lists."""
 

@@ -103,6 +103,7 @@ spec:
             {{- else if not $v.fake.enabled }}
             {{- /* For Fabric Manager's config. A host may lack any folder nearer to it, and may not let one be made. */}}
             - {name: host-usr, mountPath: /host-usr, readOnly: true}
+            - {name: host-run-nvidia, mountPath: /host-run-nvidia, readOnly: true, mountPropagation: HostToContainer}
             {{- end }}
             {{- if $resetsByHand }}
             {{- /* A reset writes to /sys, which containerd before 2.0.4 mounts read-only even in a privileged container. */}}
@@ -178,6 +179,7 @@ spec:
         - {name: host-root, hostPath: {path: {{ toJson $hostFolder }}, type: DirectoryOrCreate}}
         {{- else if not $v.fake.enabled }}
         - {name: host-usr, hostPath: {path: /usr, type: Directory}}
+        - {name: host-run-nvidia, hostPath: {path: /run/nvidia, type: DirectoryOrCreate}}
         {{- end }}
         {{- if $resetsByHand }}
         - {name: sys, hostPath: {path: /sys, type: Directory}}

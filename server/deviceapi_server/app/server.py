@@ -43,6 +43,7 @@ from deviceapi_server.node.model.node_record import stored_node_status
 from deviceapi_server.node.model.publisher import Publisher
 from deviceapi_server.node.monitors.kernel_log import KernelLogMonitor
 from deviceapi_server.node.monitors.nvml import NvmlMonitor
+from deviceapi_server.node.monitors.switch_errors import SwitchErrors
 from deviceapi_server.node.monitors.vitals import VitalsMonitor
 from deviceapi_server.node.provisioning.competing_plugins import CompetingPlugins
 from deviceapi_server.node.provisioning.provisioner import Provisioner
@@ -117,6 +118,7 @@ class Server(Part):
             self.plugin,
             self.dra,
             self.log_reader,
+            self.switch_errors,
             config,
             self.descriptors,
             self.vitals,
@@ -136,6 +138,7 @@ class Server(Part):
         """Builds the parts that watch the hardware, and tell the inventory what they see."""
         self.monitor = NvmlMonitor(machine.driver, driver_thread, self.inventory, self.settings, clock)
         self.vitals = VitalsMonitor(self.monitor, vitals_thread, self.inventory, self.settings, clock)
+        self.switch_errors = SwitchErrors(self.inventory, clock)
         self.log_reader: KernelLogMonitor | None = None
         if machine.kernel_log:
             self.log_reader = KernelLogMonitor(
@@ -144,6 +147,7 @@ class Server(Part):
                 machine.boot_id,
                 self.inventory,
                 self.monitor.xids,
+                self.switch_errors,
                 clock,
                 publish_node=self._publish_node,
             )
@@ -165,6 +169,7 @@ class Server(Part):
             files_thread,
             check_fit=check_fit if kubelet_socket else None,
             fall_back=self._fall_back,
+            check_gpus=self._check_gpus,
         )
         init_containers = InitContainers(
             machine.kubelet, lambda: bool(self.plugin and self.plugin.resend_devices()), clock
@@ -286,13 +291,18 @@ class Server(Part):
             finally:
                 await self._flush(_LAST_WRITE_SECONDS)
 
+    async def _check_gpus(self) -> None:
+        """Reads the vitals and the kernel's log. Neither is waited for more than a few seconds."""
+        await self.vitals.refresh()
+        if self.log_reader:
+            await self.log_reader.catch_up()
+
     async def _take_first_look(self) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_LOOK_SECONDS):
                 await self.monitor.has_tried.wait()
-        await self.vitals.refresh()
-        if self.log_reader:
-            await self.log_reader.catch_up()
+        if not self.inventory.is_known:  # Otherwise the provisioner has this done.
+            await self._check_gpus()
         await self.provisioner.refresh()
         await self.labeller.read_host_labels()
         if self.descriptors:

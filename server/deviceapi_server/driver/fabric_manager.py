@@ -8,8 +8,13 @@ from deviceapi_server.driver.files.root import Root
 
 _CONFIG = "/usr/share/nvidia/nvswitch/fabricmanager.cfg"
 _BOTTLEROCKETS_CONFIG = "/etc/nvidia/fabricmanager.cfg"
-# Where a pod that is not given the driver's root sees the host's file: in the operator's pod, and in the chart's.
-_HOSTS_CONFIGS = (Path(f"/host{_CONFIG}"), Path(f"/host-usr{_CONFIG.removeprefix('/usr')}"))
+# A pod that is not given the driver's root sees a driver container's file, or else the host's, in one of these places.
+_HOSTS_CONFIGS = (
+    Path(f"/host/run/nvidia/driver{_CONFIG}"),
+    Path(f"/host-run-nvidia/driver{_CONFIG}"),
+    Path(f"/host{_CONFIG}"),
+    Path(f"/host-usr{_CONFIG.removeprefix('/usr')}"),
+)
 _MODE = re.compile(r"^[ \t]*FABRIC_MODE[ \t]*=[ \t]*(\d+)", re.MULTILINE)
 
 

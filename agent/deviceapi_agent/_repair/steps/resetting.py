@@ -9,7 +9,7 @@ from deviceapi.errors import Conflict, FailedPrecondition, Forbidden
 from deviceapi.internal.fleet.mirrors import EVENT_SOURCE
 from deviceapi.internal.fleet.needs import Need, Remedy
 from deviceapi.internal.fleet.repairs import RESETTING
-from deviceapi.internal.vocabulary import GPU_MISSING, RECOVERY_XID
+from deviceapi.internal.vocabulary import FATAL_SXID, GPU_MISSING, RECOVERY_XID
 from deviceapi.v1alpha1 import Gpu, ReleaseOutcome, ReleaseTerms
 from deviceapi_agent._commands.reset import processes_using, reset_command
 from deviceapi_agent._commands.runner import POLL_SECONDS, Outcome
@@ -147,8 +147,8 @@ def _digest_of_faults(gpu: Gpu) -> str:
 
 
 def _names_of_faults(gpu: Gpu) -> tuple[str, ...]:
-    """Leaves out the Xid that announces new recovery advice, which the reset itself may bring about."""
-    faults = (fault for fault in gpu.status.faults if fault.xid != RECOVERY_XID)
+    """Leaves out what the reset itself may bring about: new recovery advice, and a switch's loss of its link."""
+    faults = (fault for fault in gpu.status.faults if fault.xid != RECOVERY_XID and fault.reason != FATAL_SXID)
     return tuple(sorted({f"{fault.reason} {fault.xid}" for fault in faults}))
 
 

@@ -6,7 +6,7 @@ The agent acts on this, and `describe` tells it.
 import enum
 from typing import NamedTuple
 
-from deviceapi.health import Action, Finding, Source, findings, recommended_action
+from deviceapi.health import Action, Finding, Scope, Source, findings, gravest_action, recommended_action
 from deviceapi.internal.vocabulary import device_of
 from deviceapi.v1alpha1 import Allocation, Gpu
 
@@ -60,11 +60,15 @@ class Need(NamedTuple):
 
 def need_of(gpu: Gpu) -> Need | None:
     """Returns None if no finding calls for action."""
-    causes = [finding for finding in findings(gpu) if finding.calls_for_action]
+    found = findings(gpu)
+    # The server has yet to decide whether such a fault is the node's, or only one GPU's.
+    undecided = [finding for finding in found if finding.scope is Scope.NODE and not finding.affects_running_pods]
+    causes = [finding for finding in found if finding.calls_for_action and finding not in undecided]
     if not causes:
         return None
-    action = recommended_action(gpu)
-    if urgent := [cause for cause in causes if cause.is_out_of_service]:
+    urgent = [cause for cause in causes if cause.is_out_of_service]
+    action = gravest_action(urgent or causes) if undecided else recommended_action(gpu)
+    if urgent:
         return Need(remedy_for(action), action or Action.NONE, urgent)
     # A reboot ends the pods of healthy GPUs, so a warning never gets one.
     return Need(Remedy.RESET if action == Action.COMPONENT_RESET else Remedy.PERSON, action, causes)

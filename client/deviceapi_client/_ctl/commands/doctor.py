@@ -7,7 +7,7 @@ import click
 
 from deviceapi.conditions import find_condition
 from deviceapi.errors import ApiError, Unimplemented
-from deviceapi.health import Severity, findings
+from deviceapi.health import Severity, Source, findings
 from deviceapi.internal.fleet.mirrors import AGENT_READY
 from deviceapi.internal.fleet.repairs import PROGRESS
 from deviceapi.internal.fleet.summaries import reason_of, some
@@ -164,4 +164,5 @@ def _needs_a_row(gpu: Gpu) -> bool:
 
 
 def _verdict(gpu: Gpu) -> str:
-    return "FAIL" if any(finding.is_hardware_fault for finding in findings(gpu)) else "warn"
+    by_the_server = (finding for finding in findings(gpu) if finding.source in (Source.DRIVER, Source.CHECK))
+    return "FAIL" if any(finding.is_out_of_service for finding in by_the_server) else "warn"

@@ -13,7 +13,7 @@ from deviceapi.internal.fleet.repairs import (
     WAITING_FOR_IDLE,
 )
 from deviceapi.internal.fleet.summaries import is_mirrored
-from deviceapi.internal.vocabulary import BURN_IN_READY, DEGRADED, GPU_MISSING, READY, cordon_type
+from deviceapi.internal.vocabulary import BURN_IN_READY, DEGRADED, GPU_MISSING, READY, UNREACHABLE, cordon_type
 from deviceapi.v1alpha1 import Condition, Gpu
 
 _INSTRUCTIONS: dict[str, str] = {
@@ -81,6 +81,10 @@ def _advice(gpu: Gpu, action: str) -> list[str]:
             f"If there is none, check the driver{_where(gpu)}: device-ctl doctor",
         ]
     sentences = _instructions(gpu, action) + _overrides(gpu, action)
+    if any(finding.reason == UNREACHABLE for finding in findings(gpu)):
+        sentences.append(
+            "it returns by itself once the driver answers. Read the kernel's log, and reboot if that lasts"
+        )
     need = need_of(gpu)
     repair_can_act = need is not None and need.remedy is not Remedy.PERSON
     if repair.reason == NEEDS_PERSON and (repair_can_act or find_condition(gpu, BURN_IN_READY)):
@@ -125,6 +129,8 @@ def _overrides(gpu: Gpu, action: str) -> list[str]:
     sentences = []
     if is_missing(gpu):
         sentences.append(f"If it is gone for good, this removes it: {clear}")
+    elif status.faults and all(fault.source == Source.CHECK for fault in status.faults):
+        sentences.append("It returns by itself once its checks pass")
     elif status.faults and action == Action.CONTACT_SUPPORT:
         sentences.append(f"Once it is mended: {clear}")
     types = {each.condition for each in findings(gpu) if each.severity is Severity.FAULT or each.calls_for_action}

@@ -174,7 +174,7 @@ CHECKS = (
     Check("slowdown",           "Slowdown",           Action.CONTACT_SUPPORT, _slowdown),
     Check("pcieWidth",          "PcieWidth",          Action.CONTACT_SUPPORT, _pcie_width),
     Check("nvlinkDown",         "NvlinkDown",         Action.CONTACT_SUPPORT, _nvlink_down),
-    Check("fewerLinks",         "FewerLinks",         Action.CONTACT_SUPPORT, _fewer_links),
+    Check("fewerLinks",         "FewerLinks",         Action.NONE,            _fewer_links),
     Check("fabric",             "Fabric",             Action.CONTACT_SUPPORT, _fabric, spares_running_pods=True),
     Check("fabricHealth",       "FabricHealth",       Action.CONTACT_SUPPORT, _fabric_health, spares_running_pods=True),
     Check("fabricDegraded",     "FabricDegraded",     Action.CONTACT_SUPPORT, _fabric_degraded),

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from deviceapi.wire.device_v1alpha1 import Fault
 
-FaultKey = tuple[str, int, str, str]
+FaultKey = tuple[str, int, str, str, bool]
 
 
 class _Report(NamedTuple):
@@ -98,11 +98,11 @@ class Faults:
     def with_reports(self, faults: Iterable[Fault]) -> "Faults":
         return functools.reduce(Faults.with_report, faults, self)
 
-    def with_sparing(self, xid: int, *, spares_running_pods: bool) -> "Faults":
-        """Changes whether the faults of this Xid spare running pods. That is no new report."""
+    def with_sparing(self, only: Callable[[Fault], bool], *, spares_running_pods: bool) -> "Faults":
+        """Changes whether the faults that `only` accepts spare running pods. That is no new report."""
         reports = dict(self._reports)
         for key, report in self._reports.items():
-            if report.fault.xid == xid:
+            if only(report.fault):
                 revised = copy.copy(report.fault)
                 revised.spares_running_pods = spares_running_pods
                 reports[key] = report._replace(fault=revised)
@@ -114,7 +114,7 @@ class Faults:
 
 def key_of(fault: Fault) -> FaultKey:
     """Returns what tells a fault from the others of its GPU or node."""
-    return fault.reason, fault.xid, fault.mig_uuid, fault.pci_address
+    return fault.reason, fault.xid, fault.mig_uuid, fault.pci_address, fault.of_the_node
 
 
 def _is_repeat(known: Fault, new: Fault) -> bool:

@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from typing import Generic, NamedTuple, TypeVar
 
 from deviceapi.health import Action, Severity, Source
-from deviceapi.internal.vocabulary import GPU_MISSING, RECOVERY_XID
+from deviceapi.internal.vocabulary import FATAL_SXID, GPU_MISSING, RECOVERY_XID
 from deviceapi.wire.device_v1alpha1 import Fault, Hardware, SxidRecord
 from deviceapi_server.driver.interface import RECOVER_IMEX, Probe, Xid
 from deviceapi_server.driver.kernel_log import Report
@@ -18,7 +18,6 @@ from deviceapi_server.node.health import xids
 
 Observed = TypeVar("Observed")
 
-FATAL_SXID = "FatalSxid"
 XID_ERROR = "XidError"
 GPU_LOST = "GpuLost"
 GPU_UNREADABLE = "GpuUnreadable"

@@ -114,6 +114,7 @@ class Repairs:
         try:
             await self._publisher.flush()
             await self._monitor.refresh()
+            await self._catch_up_with_the_log()
             return await self._once_stored(key)
         except BaseException:
             self._inventory.withdraw_release(record.uuid, terms.id)

@@ -211,7 +211,8 @@ class GpuRecord:
         found = signals.detect(signals.ON_PROBE, seen)
         faults = self._with_xid(self.faults.without(began_at_report, is_over), self.awaiting_advice, probe, policy, now)
         if probe.asks_for_recovery:  # The Xid that announced this advice may have come before it could be read.
-            faults = faults.with_sparing(RECOVERY_XID, spares_running_pods=signals.advice_spares_running_pods(probe))
+            spares = signals.advice_spares_running_pods(probe)
+            faults = faults.with_sparing(lambda fault: fault.xid == RECOVERY_XID, spares_running_pods=spares)
         faults = self._with_detected(faults, found, now)
         return replace(
             self,
@@ -270,9 +271,11 @@ class GpuRecord:
         return replace(self, unmonitored=why, faults=faults, awaiting_advice=None)
 
     def with_reachability_at(self, monotonic: float) -> "GpuRecord":
-        """Starts, ends or judges the time for which the GPU has given no answer. A release is neither start nor end."""
+        """Starts, ends or judges the time for which the GPU has given no answer."""
         reason = self.unmonitored.reason if self.unmonitored else ""
-        since = self.unreachable_since if reason in (*_NO_ANSWER, DRIVER_RELEASED) else None
+        # A release hides a GPU's own trouble, and does not end it. A driver that was only slow to close is no trouble.
+        is_hidden = reason == DRIVER_RELEASED and bool(self.probe.error or self.is_unreachable)
+        since = self.unreachable_since if reason in _NO_ANSWER or is_hidden else None
         if since is None and reason in _NO_ANSWER:
             since = monotonic
         is_unreachable = since is not None and round(monotonic - since, 3) >= UNREACHABLE_SECONDS

@@ -28,6 +28,9 @@ def after_vitals(record: GpuRecord, read: Vitals, rules: Mapping[str, CheckRule]
         if earlier and not record.has_read_vitals and seconds_until_due(earlier, rule, now.monotonic) < 0:
             earlier = earlier if earlier.raised else None  # Its delay ran out while the server was down.
         state = None if rule.action == OFF else next_state(check.name, earlier, verdict, rule, now)
+        has_its_fault = any(fault.reason == check.reason for fault in faults)
+        if state and rule.action == FAIL and not (state.failing or has_its_fault):
+            state = None  # A warning that is ending does not become a fault when the rule changes.
         if state:
             states[check.name] = state
         if state and state.raised and rule.action == FAIL:

@@ -14,6 +14,7 @@ from deviceapi.wire.device_v1alpha1 import (
     GPU_KIND,
     Allocation,
     Condition,
+    Fault,
     Gpu,
     GpuStatus,
     Release,
@@ -26,7 +27,7 @@ from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.interface import Discovery, Probe, Xid
 from deviceapi_server.driver.session import Survey
 from deviceapi_server.node.health.checks import CHECKS, Moment
-from deviceapi_server.node.health.faults import key_of
+from deviceapi_server.node.health.faults import Faults, key_of
 from deviceapi_server.node.health.readiness import ready_of, reasons_out_of_service
 from deviceapi_server.node.health.signals import MIG_READ_PROBLEM, MIG_RIGHTS_PROBLEM
 from deviceapi_server.node.health.xids import XidPolicy
@@ -225,11 +226,22 @@ class Inventory(Part):
             self._judge([record.uuid])
         self._publish(record.uuid, urgent=is_new_fault)
 
-    def record_sxid(self, pci_address: str, code: int, line: str, *, is_fatal: bool, is_a_gpus: bool) -> None:
-        now = self._clock.now()
-        self._set_node_record(
-            self._node_record.after_sxid(pci_address, code, line, now, is_fatal=is_fatal, is_a_gpus=is_a_gpus)
+    def set_node_record(self, node: NodeRecord) -> None:
+        """Replaces the node's record, and copies the faults that were just reported to every GPU."""
+        new_faults = node.faults.reported_after(self._node_record.faults.last_report)
+        self._node_record = node
+        self._replace([replace(gpu, faults=gpu.faults.with_reports(new_faults)) for gpu in self._records.values()])
+
+    def confirm_node_fault(self, fault: Fault) -> None:
+        """Makes an undecided fault of the node affect running pods."""
+        key = key_of(fault)
+        self._edit_all_faults(
+            lambda faults: faults.with_sparing(lambda each: key_of(each) == key, spares_running_pods=False)
         )
+
+    def withdraw_node_fault(self, fault: Fault) -> None:
+        key = key_of(fault)
+        self._edit_all_faults(lambda faults: faults.without(faults.last_report, lambda each: key_of(each) == key))
 
     def record_driver_load(self, monotonic: float, policy: XidPolicy) -> None:
         self._replace([record.after_driver_load(monotonic, policy) for record in self._records.values()])
@@ -347,6 +359,7 @@ class Inventory(Part):
         async with self._publisher.paused():
             last = await self._gpus.delete(key, admit=leave_as_plain_data)
             del self._records[key.name]
+            self._end_cleared_node_faults()
             self._publisher.forget(self._gpus, key.name)
             self._health_log.forget(key.name)
             verdicts = {uuid: each for uuid, each in self._view.verdicts.items() if uuid != key.name}
@@ -356,11 +369,9 @@ class Inventory(Part):
 
     # Passing changes on.
 
-    def _set_node_record(self, node: NodeRecord) -> None:
-        """Replaces the node's record, and copies the faults that were just reported to every GPU."""
-        new_faults = node.faults.reported_after(self._node_record.faults.last_report)
-        self._node_record = node
-        self._replace([replace(gpu, faults=gpu.faults.with_reports(new_faults)) for gpu in self._records.values()])
+    def _edit_all_faults(self, edit: Callable[[Faults], Faults]) -> None:
+        self._node_record = replace(self._node_record, faults=edit(self._node_record.faults))
+        self._replace([replace(gpu, faults=edit(gpu.faults)) for gpu in self._records.values()])
 
     def _end_cleared_node_faults(self) -> None:
         self._node_record = self._node_record.without_cleared([gpu.faults for gpu in self._records.values()])

@@ -4,15 +4,17 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from deviceapi.health import Source
+from deviceapi.internal.vocabulary import FATAL_SXID, RECOVERY_XID
 from deviceapi.wire.device_v1alpha1 import KernelLogMark
 from deviceapi_server.driver.kernel_log import Kind, Report
 from deviceapi_server.node.health import signals
 from deviceapi_server.node.health.signals import Detection
+from deviceapi_server.node.health.xids import XidPolicy
 from deviceapi_server.node.model.gpu_record import GpuRecord
 
 # A switch notices within seconds that a GPU has gone, and the driver may take as long to time out on it.
 _SAME_FAILURE_WITHIN = timedelta(minutes=1)
-_CONSEQUENCES = (signals.FATAL_SXID, signals.GPU_UNREADABLE)
+_CONSEQUENCES = (FATAL_SXID, signals.GPU_UNREADABLE)
 
 
 def after_report(gpu: GpuRecord, report: Report, mark: KernelLogMark, time: datetime, logged_at: float) -> GpuRecord:
@@ -37,6 +39,13 @@ def failed(gpu: GpuRecord, time: datetime) -> bool:
             if any(abs(each.ToDatetime(UTC) - time) <= _SAME_FAILURE_WITHIN for each in (fault.time, *repeats)):
                 return True
     return False
+
+
+def had_fatal_xid(gpu: GpuRecord, time: datetime) -> bool:
+    """As `failed`, by the Xids of this boot, whether or not their faults still stand."""
+    fatal = (xid for xid in gpu.xids.values() if XidPolicy((), ()).is_fault(xid.code) and xid.code != RECOVERY_XID)
+    times = (each.ToDatetime(UTC) for xid in fatal for each in xid.times)
+    return not gpu.hardware.mig_enabled and any(abs(each - time) <= _SAME_FAILURE_WITHIN for each in times)
 
 
 def after_link_error(gpu: GpuRecord, report: Report, time: datetime, logged_at: float) -> GpuRecord:

@@ -10,9 +10,10 @@ from deviceapi.clock import Clock
 from deviceapi.health import Source, gpu_findings
 from deviceapi.internal.vocabulary import RECOVERY_XID, SERVER_CONDITIONS, SERVER_WRITER
 from deviceapi.wire.device_v1alpha1 import AuxiliaryDevice, Gpu, GpuNode, GpuNodeStatus, GpuStatus
-from deviceapi_server.node.health import signals, xids
+from deviceapi_server.driver.kernel_log import parse_report
+from deviceapi_server.node.health import sxids, xids
 from deviceapi_server.node.health.checks import CHECK_REASONS
-from deviceapi_server.node.model.node_record import MAX_FAULTS_PER_REASON
+from deviceapi_server.node.model.node_record import NodeRecord
 
 UNKNOWN_WRITER = "unknown"
 
@@ -60,8 +61,13 @@ def _name_the_writers(status: Any) -> None:
 
 def _make_faults_of_fatal_sxids(status: GpuNodeStatus) -> None:
     status.boot_id = status.kernel_log.boot_id
+    node = NodeRecord.from_stored(status, status.boot_id)
     for sxid in status.sxids:
-        for detection in signals.detect(signals.ON_SXID, sxid):
-            status.faults.append(detection.as_fault(status.boot_id, sxid.time.ToDatetime(UTC)))
-            status.faults[-1].of_the_node = True
-    del status.faults[MAX_FAULTS_PER_REASON:]
+        if sxid.fatal:
+            # A GPU's Xids may explain a link's error, and the server looks for those as it starts.
+            report = parse_report(sxid.line)
+            is_of_one_link = report is not None and sxids.is_of_one_link(report)
+            node = node.with_switch_fault(
+                sxid.pci_address, sxid.code, sxid.time.ToDatetime(UTC), is_undecided=is_of_one_link
+            )
+    status.faults.extend(node.faults)

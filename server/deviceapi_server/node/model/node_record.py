@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 
 from deviceapi.health import Severity, gravest_action, node_findings
+from deviceapi.internal.vocabulary import FATAL_SXID
 from deviceapi.wire.device_v1alpha1 import GPU_NODE_KIND, Fault, GpuNode, GpuNodeStatus, SxidRecord
 from deviceapi_server.node.health import signals
 from deviceapi_server.node.health.faults import Faults, key_of
@@ -36,16 +37,28 @@ class NodeRecord:
         record = cls(boot_id=boot_id, faults=Faults.stored(stored.faults), sxids=sxids)
         return record.after_evidence(Evidence.REBOOT, about=lambda fault: fault.boot_id != boot_id)
 
+    @property
+    def undecided_faults(self) -> list[Fault]:
+        """Those that may yet turn out to be one GPU's."""
+        return [fault for fault in self.faults if fault.spares_running_pods]
+
     def after_detections(self, found: Iterable[Detection], now: datetime) -> "NodeRecord":
         """Begins the faults that a table of signals has found."""
         faults = self.faults
         for detection in found:
-            has_room = sum(fault.reason == detection.reason for fault in faults) < MAX_FAULTS_PER_REASON
-            if detection.severity is Severity.FAULT and has_room:
+            if detection.severity is Severity.FAULT:
                 fault = detection.as_fault(self.boot_id, now)
                 fault.of_the_node = True
-                faults = faults.with_report(fault)
+                kind = fault.reason, fault.spares_running_pods
+                alike = [each for each in faults if (each.reason, each.spares_running_pods) == kind]
+                # Past the limit a known one is reported again, which takes out any GPU that it was cleared from.
+                faults = faults.with_report(fault if len(alike) < MAX_FAULTS_PER_REASON else alike[-1])
         return replace(self, faults=faults)
+
+    def with_switch_fault(self, pci_address: str, code: int, time: datetime, *, is_undecided: bool) -> "NodeRecord":
+        found = signals.detect(signals.ON_SXID, SxidRecord(pci_address=pci_address, code=code, fatal=True))
+        found = [each._replace(symptom=each.symptom._replace(spares_running_pods=is_undecided)) for each in found]
+        return self.after_detections(found, time)
 
     def after_evidence(self, evidence: Evidence, about: Callable[[Fault], bool]) -> "NodeRecord":
         """Ends those of the faults that the evidence is about which it ends, according to their signals."""
@@ -62,10 +75,8 @@ class NodeRecord:
             self, faults=self.faults.without(self.faults.last_report, lambda fault: key_of(fault) not in copied)
         )
 
-    def after_sxid(
-        self, pci_address: str, code: int, line: str, now: datetime, *, is_fatal: bool, is_a_gpus: bool
-    ) -> "NodeRecord":
-        """Counts an SXid. A fatal one is a fault of the node, unless it belongs to a GPU."""
+    def after_sxid(self, pci_address: str, code: int, line: str, now: datetime, *, is_fatal: bool) -> "NodeRecord":
+        """Counts an SXid."""
         sxids = dict(self.sxids)
         earlier = sxids.pop((pci_address, code), SxidRecord())
         sxid = SxidRecord(
@@ -75,8 +86,7 @@ class NodeRecord:
         sxids[pci_address, code] = sxid
         if len(sxids) > MAX_SXID_RECORDS:  # The oldest record goes, and a fatal one only if all are.
             del sxids[min(sxids, key=lambda key: sxids[key].fatal)]
-        found = signals.detect(signals.ON_SXID, sxid) if is_fatal and not is_a_gpus else []
-        return replace(self, sxids=sxids).after_detections(found, now)
+        return replace(self, sxids=sxids)
 
     def status(self) -> GpuNodeStatus:
         """Returns its part of the GpuNode's status."""
@@ -85,7 +95,7 @@ class NodeRecord:
         return status
 
     def problems(self) -> dict[str, str]:
-        fatal = [fault.message for fault in self.faults if fault.reason == signals.FATAL_SXID]
+        fatal = [fault.message for fault in self.faults if fault.reason == FATAL_SXID]
         problems = {"nvswitch": f"fatal errors: {', '.join(fatal)}; drain the node and reboot it"} if fatal else {}
         if halted := sorted({address for address, code in self.sxids if code in PROCESSOR_FAILURES}):
             problems["nvswitch-firmware"] = f"the service processor of {', '.join(halted)} has failed; plan a reboot"

@@ -15,6 +15,7 @@ from deviceapi_server.node.model import logged_errors
 from deviceapi_server.node.model.gpu_record import GpuRecord
 from deviceapi_server.node.model.inventory import Inventory
 from deviceapi_server.node.monitors.log_marks import Entry, Marker, covered_by, is_only_a_number, mark_from_evidence
+from deviceapi_server.node.monitors.switch_errors import SwitchErrors
 from deviceapi_server.node.monitors.xid_matcher import XidMatcher
 from deviceapi_server.system.parts import Part
 
@@ -41,6 +42,7 @@ class KernelLogMonitor(Part):
         boot_id: str,
         inventory: Inventory,
         xids: XidMatcher,
+        switch_errors: SwitchErrors,
         clock: Clock,
         *,
         publish_node: Callable[[], None],
@@ -52,6 +54,7 @@ class KernelLogMonitor(Part):
         self._stored = stored
         self._inventory = inventory
         self._xids = xids
+        self._switch_errors = switch_errors
         self._clock = clock
         self._publish_node = publish_node
         self._pacer = Pacer()
@@ -74,6 +77,10 @@ class KernelLogMonitor(Part):
                 looks_again = self._xids.has_new_event
                 self._xids.has_new_event = False
                 await self._read()
+                self._switch_errors.look_for_owners()
+                # In a release NVML is silent, and a line counts as later than a reset unless it was read before.
+                looks_again |= any(gpu.releases for gpu in self._inventory.records.values())
+                looks_again |= bool(self._inventory.node_record.undecided_faults)
                 await self.trigger.wait(_SECOND_LOOK_SECONDS if looks_again else self._source.poll_seconds)
         finally:
             self._close()
@@ -218,16 +225,8 @@ class KernelLogMonitor(Part):
         await self._xids.receive_line(xid, may_be_of_a_mig_device=lacks_instance and bool(gpu.hardware.mig_devices))
 
     def _take_sxid(self, entry: Entry) -> None:
-        report = entry.report
         time = self._clock.now() - timedelta(seconds=self._age_of(entry.mark))
-        is_fatal = sxids.is_fatal(report)
-        may_be_a_gpus = is_fatal and sxids.is_of_one_link(report)
-        owners = [gpu for gpu in self._inventory.records.values() if may_be_a_gpus and logged_errors.failed(gpu, time)]
-        for gpu in owners:
-            self._inventory.record_logged_error(
-                logged_errors.after_link_error(gpu, report, time, self._logged_at(entry.mark))
-            )
-        self._inventory.record_sxid(report.address, report.code, report.line, is_fatal=is_fatal, is_a_gpus=bool(owners))
+        self._switch_errors.take(entry.report, time, self._logged_at(entry.mark))
 
     def _logged_at(self, mark: KernelLogMark) -> float:
         """Returns when an old line was logged, on the monotonic clock, or 0 for a line that has just come."""

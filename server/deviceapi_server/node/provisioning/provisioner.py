@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 
 from deviceapi.internal.runtime.log_once import LogOnce
@@ -43,8 +43,14 @@ class Provisioner(Part):
         worker: Worker,
         check_fit: FitCheck | None,
         fall_back: Callable[[SetupError], Settings],
+        check_gpus: Callable[[], Awaitable[None]],
     ) -> None:
-        """If the start-up settings do not fit the node, `fall_back` returns others or re-raises the error."""
+        """If the start-up settings do not fit the node, `fall_back` returns others or re-raises the error.
+
+        `check_gpus` is awaited before the GPUs are first offered, since pods may be waiting for just that list.
+        """
+        self._check_gpus = check_gpus
+        self._has_checked_gpus = False
         self._fall_back = fall_back
         self._settings = settings
         self._files_for = files_for
@@ -103,6 +109,9 @@ class Provisioner(Part):
 
     async def _renew(self, settings: Settings, *, must_fit: bool) -> None:
         competitor = await self._find_competitor(settings)
+        if self._inventory.is_known and not self._has_checked_gpus:
+            await self._check_gpus()
+            self._has_checked_gpus = True
         gpus = self._inventory.view.gpus
         allocatable, self._files_have_changed = await self._worker.call(
             functools.partial(self._provision, settings, gpus, competitor, must_fit)
