@@ -20,8 +20,7 @@ gpus = manager.clientset.device_v1alpha1.gpus
 
 
 async def drain(gpu: Gpu) -> None:
-    async with cluster.connect() as api:
-        await cluster.evict_holders(api, gpu)
+    await cluster.evict_holders(await manager.api_client(), gpu)
 
 
 @manager.reconciler(Gpu)

@@ -1,8 +1,8 @@
 """Runs the examples that have no unit tests of their own beside them."""
 
+import runpy
 import shutil
 
-import node_condition
 from deviceapi_fake import FakeKubelet
 from deviceapi_fake._cluster_store import Key
 from tests.support.helpers import create_in_cluster, until
@@ -67,7 +67,7 @@ async def test_gpu_health_becomes_a_node_condition_and_events(device_server, gpu
 
     monkeypatch.setenv("KUBECONFIG", cluster_api.kubeconfig)
     monkeypatch.setenv("NODE_NAME", "n1")
-    async with node_condition.manager:
+    async with runpy.run_path(EXAMPLES / "node_condition.py")["manager"]:
         await until(lambda: reported() == ["True"])
         await device_server.inject_xid(2, 79)
         await until(lambda: reported() == ["False"] and events())

@@ -14,7 +14,7 @@ import enum
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from deviceapi.internal.vocabulary import (
     BURN_IN_READY,
@@ -27,6 +27,7 @@ from deviceapi.internal.vocabulary import (
     REPAIR_READY,
     UNREACHABLE,
     decides_readiness,
+    device_of,
     is_cordon,
 )
 
@@ -37,6 +38,7 @@ __all__ = [
     "Severity",
     "Source",
     "action_rank",
+    "affected_holders",
     "findings",
     "gravest_action",
     "recommended_action",
@@ -150,6 +152,20 @@ class HasStatus(Protocol):
     def status(self) -> Any: ...
 
 
+A = TypeVar("A")
+
+
+class _Allocations(Protocol[A]):
+    allocations: list[A]
+
+
+class _HasAllocations(Protocol[A]):
+    """A `Gpu`, whose class this module does not import, so that a job can load it quickly."""
+
+    @property
+    def status(self) -> _Allocations[A]: ...
+
+
 def findings(obj: HasStatus, *, device: str = "") -> list[Finding]:
     """Returns what counts against a Gpu or a GpuNode, gravest first. It is empty only if that is known to be healthy.
 
@@ -164,6 +180,15 @@ def findings(obj: HasStatus, *, device: str = "") -> list[Finding]:
     if any(mig.uuid == device for mig in status.hardware.mig_devices):
         return [finding for finding in found if finding.mig_uuid in ("", device)]
     return found
+
+
+def affected_holders(gpu: _HasAllocations[A]) -> list[A]:
+    """Returns the allocations whose pods should stop. One MIG device's fault spares the holders of its neighbours."""
+    return [
+        held
+        for held in gpu.status.allocations
+        if any(finding.affects_running_pods for finding in findings(gpu, device=device_of(held)))
+    ]
 
 
 def recommended_action(obj: HasStatus) -> str:

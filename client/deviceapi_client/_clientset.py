@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from importlib.util import find_spec
 from typing import ClassVar, Self, TypeVar
 
 from deviceapi.clock import Clock
@@ -13,7 +12,7 @@ from deviceapi.objects import Object
 from deviceapi_client._clients.resource import ResourceClient
 from deviceapi_client._generated.device_v1alpha1 import DeviceV1alpha1Client
 from deviceapi_client._statistics import ClientsetStatistics
-from deviceapi_client._transport.connection import Connected, Connection, forked_error
+from deviceapi_client._transport.connection import Connected, Connection, forked_error, require_kubernetes
 from deviceapi_client._transport.grpc_transport import GrpcTransport, Transport
 from deviceapi_client._transport.interceptors import Interceptor
 
@@ -52,6 +51,7 @@ class Clientset(Connected):
         self._user_agent = f"{user_agent} {SDK_USER_AGENT}".strip()
         self._cluster: tuple[str | None, str | None] | None = None
         super().__init__(Connection(interceptors, timeout, clock or Clock()))
+        self._connection.user_agent = self._user_agent
 
     @staticmethod
     def for_cluster(
@@ -99,6 +99,7 @@ class Clientset(Connected):
         return ClientsetStatistics(
             informers=tuple(each.statistics() for each in list(self._connection.informers)),
             controllers=tuple(each.statistics() for each in list(self._connection.controllers)),
+            election=self._connection.election(),
         )
 
     async def __aenter__(self) -> Self:
@@ -111,13 +112,13 @@ class Clientset(Connected):
         await self._connection.close()
 
     async def _connect_to_cluster(self, kubeconfig: str | None, context: str | None) -> Transport:
-        if find_spec("kubernetes") is None:
-            raise Invalid("a cluster needs an extra: pip install 'node-device-api[kubernetes]'")
+        require_kubernetes()
         from deviceapi_client._fleet.transport import FleetTransport
 
         transport = FleetTransport(kubeconfig, context, self._user_agent, self.clock)
         await transport.open()
         self._connection.full_name = transport.reader.full_name
+        self._connection.share_cluster(transport.cluster)
         return transport
 
     async def _connect(self) -> Transport:

@@ -27,9 +27,16 @@ from deviceapi_client._generated.device_v1alpha1 import (
 from deviceapi_client._informers.handlers import Registration
 from deviceapi_client._informers.informer import Informer
 from deviceapi_client._informers.lister import Lister
+from deviceapi_client._manager.budget import Budget
 from deviceapi_client._manager.commands import run_command
 from deviceapi_client._manager.manager import Manager
-from deviceapi_client._statistics import ClientsetStatistics, ControllerStatistics, InformerStatistics, QueueStatistics
+from deviceapi_client._statistics import (
+    ClientsetStatistics,
+    ControllerStatistics,
+    ElectionStatistics,
+    InformerStatistics,
+    QueueStatistics,
+)
 from deviceapi_client._transport.interceptors import Call, Interceptor
 from deviceapi_client._watches.feeds import EventType
 from deviceapi_client._watches.watch import Watch, WatchEvent
@@ -38,11 +45,13 @@ __all__ = [
     "AuxiliaryDeviceClient",
     "AuxiliaryDeviceInformer",
     "AuxiliaryDeviceLister",
+    "Budget",
     "Call",
     "Clientset",
     "ClientsetStatistics",
     "Controller",
     "ControllerStatistics",
+    "ElectionStatistics",
     "EventClient",
     "EventInformer",
     "EventLister",

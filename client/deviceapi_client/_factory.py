@@ -2,7 +2,7 @@
 
 import asyncio
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.objects import Object
@@ -10,11 +10,16 @@ from deviceapi.selectors import Selector
 from deviceapi_client._clientset import Clientset
 from deviceapi_client._generated.device_v1alpha1 import DeviceV1alpha1Informers
 from deviceapi_client._informers.informer import Informer, SharedInformer
+from deviceapi_client._kubernetes.kinds import KubernetesKind, KubernetesObject
 from deviceapi_client._transport.collection import Collection
 from deviceapi_client._transport.connection import Connected
 from deviceapi_client._watches.reflector import STALL_SECONDS
 
+if TYPE_CHECKING:
+    from deviceapi_client._kubernetes.informer import KubernetesInformer
+
 T = TypeVar("T", bound=Object)
+K = TypeVar("K", bound=KubernetesObject)
 
 
 class InformerFactory(Connected):
@@ -34,7 +39,7 @@ class InformerFactory(Connected):
         super().__init__(clientset)
         self._resync_period = resync_period
         self._stall_timeout = stall_timeout
-        self._informers: dict[tuple[type, str, str, str], SharedInformer[Any]] = {}
+        self._informers: dict[tuple[type, str, str, str], SharedInformer[Any] | KubernetesInformer[Any]] = {}
         self._tasks: TaskScope | None = None
 
     @property
@@ -42,18 +47,46 @@ class InformerFactory(Connected):
         """The informers of `gpus`, `gpu_nodes` and `auxiliary_devices`."""
         return DeviceV1alpha1Informers(self)
 
+    @overload
     def informer_for(
         self, kind: type[T], *, namespace: str = "", label_selector: str = "", field_selector: str = ""
-    ) -> Informer[T]:
-        """Returns the shared informer of any generated kind, and starts it if it is new."""
-        collection = Collection(self._connection, kind, namespace)
-        slot = kind, collection.namespace, label_selector, field_selector
+    ) -> Informer[T]: ...
+
+    @overload
+    def informer_for(
+        self, kind: type[K], *, namespace: str = "", label_selector: str = "", field_selector: str = ""
+    ) -> "KubernetesInformer[K]": ...
+
+    def informer_for(
+        self, kind: type[Any], *, namespace: str = "", label_selector: str = "", field_selector: str = ""
+    ) -> "Informer[Any] | KubernetesInformer[Any]":
+        """Returns the shared informer of a kind, and starts it if it is new.
+
+        The kind is a generated one, or a model of the `kubernetes` package such as V1Pod, read from the cluster.
+        """
+        is_generated = isinstance(kind, type) and issubclass(kind, Object)
+        if is_generated:
+            namespace = Collection(self._connection, kind, namespace).namespace
+        elif not KubernetesKind.of(kind).namespaced:
+            namespace = ""
+        slot = kind, namespace, label_selector, field_selector
         if slot not in self._informers:
-            selector = Selector(kind._kind, label_selector, field_selector)
-            self._informers[slot] = SharedInformer(collection, selector, self._resync_period, self._stall_timeout)
+            self._informers[slot] = self._new_informer(*slot) if is_generated else self._new_kubernetes_informer(*slot)
             if self._tasks:
                 self._informers[slot].start(self._tasks)
         return self._informers[slot]
+
+    def _new_informer(self, kind: type[T], namespace: str, labels: str, fields: str) -> SharedInformer[T]:
+        collection = Collection(self._connection, kind, namespace)
+        selector = Selector(kind._kind, labels, fields)
+        return SharedInformer(collection, selector, self._resync_period, self._stall_timeout)
+
+    def _new_kubernetes_informer(
+        self, kind: type[K], namespace: str, labels: str, fields: str
+    ) -> "KubernetesInformer[K]":
+        from deviceapi_client._kubernetes.informer import KubernetesInformer
+
+        return KubernetesInformer(self._connection, kind, namespace, labels, fields, self._resync_period)
 
     async def wait_for_sync(self, timeout: float | None = None) -> None:
         """Returns once every informer asked for so far has synced."""

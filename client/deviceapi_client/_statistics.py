@@ -25,6 +25,8 @@ class InformerStatistics:
     """Changes that wait for its handlers, or are being handled."""
     lists: int = 0
     """How often it has listed, the first time included."""
+    is_of_kubernetes: bool = False
+    """Whether its kind is one of Kubernetes' own, such as Pod."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,8 +61,26 @@ class ControllerStatistics:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ElectionStatistics:
+    """This is a snapshot of a manager's leader election."""
+
+    lease: str
+    """The Lease, as NAMESPACE/NAME."""
+    identity: str
+    """This replica's name in the Lease."""
+    leader: str
+    """Who held the Lease when it was last read."""
+    is_leader: bool
+    problem: str
+    """Why the last attempt to read or write the Lease failed."""
+    is_busy: bool
+    """Whether it has yet to act on what it knows, or has won and its work is still starting."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ClientsetStatistics:
     """This is a snapshot of the informers and controllers that run on a `Clientset`."""
 
     informers: tuple[InformerStatistics, ...]
     controllers: tuple[ControllerStatistics, ...]
+    election: ElectionStatistics | None = None

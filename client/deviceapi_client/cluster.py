@@ -14,10 +14,10 @@ from deviceapi.errors import ApiError, Expired, Forbidden, Invalid, NotFound, Un
 from deviceapi.internal.cluster.http_errors import error_for
 from deviceapi.internal.runtime.backoff import Backoff
 from deviceapi.internal.runtime.tasks import TaskScope
-from deviceapi.selectors import matches_labels
 from deviceapi_client._informers.broadcaster import Broadcaster
 from deviceapi_client._informers.cache import Cache, Form
 from deviceapi_client._informers.lister import Lister
+from deviceapi_client._kubernetes.holders import pods_on
 from deviceapi_client._statistics import InformerStatistics
 
 try:
@@ -27,11 +27,20 @@ try:
 
     from deviceapi.internal.cluster.connection import connect
     from deviceapi.internal.cluster.reflector import Reflector, WatchEvent
-    from deviceapi_client._evictions import evict_holders
+    from deviceapi_client._evictions import Eviction, EvictionOutcome, evict_holders
+    from deviceapi_client._kubernetes.informer import KubernetesInformer, select_by_labels
 except ImportError as error:
     raise ImportError("deviceapi_client.cluster needs an extra: pip install 'node-device-api[kubernetes]'") from error
 
-__all__ = ["ClusterInformer", "connect", "evict_holders"]
+__all__ = [
+    "ClusterInformer",
+    "Eviction",
+    "EvictionOutcome",
+    "KubernetesInformer",
+    "connect",
+    "evict_holders",
+    "pods_on",
+]
 
 log = logging.getLogger("deviceapi_client")
 
@@ -61,7 +70,7 @@ class ClusterInformer(Broadcaster[T]):
         self._options = options
         self._reflector = _ModelReflector(list_objects, arguments, options, self._cache)
         self._namespace = arguments[0] if arguments else options.get("namespace", "")
-        self.lister: Lister[T] = Lister(self._cache, _select, dict, self._namespace)
+        self.lister: Lister[T] = Lister(self._cache, select_by_labels, dict, self._namespace)
         """Reads the cache. Objects that have no namespace, such as nodes, are found by their name alone."""
 
     async def __aenter__(self) -> Self:
@@ -184,9 +193,3 @@ class _ModelReflector(Reflector[Any]):
 
 def _name_of(list_objects: Callable[..., object]) -> str:
     return list_objects.__name__.removeprefix("list_")
-
-
-def _select(labels: str, fields: str) -> Callable[[Any], bool]:
-    if fields:
-        raise Invalid("a cluster lister takes no field selector; give it to the ClusterInformer, or add an indexer")
-    return lambda obj: matches_labels(labels, obj.metadata.labels or {})

@@ -16,6 +16,7 @@ rules:
   - {apiGroups: [""], resources: [events], verbs: [create]}
   # An agent that drains GPUs, as examples/xid_agent.py does, also needs:
   # - {apiGroups: [""], resources: [pods], verbs: [get, list]}
+  # - {apiGroups: [""], resources: [namespaces], verbs: [get]}
   # - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

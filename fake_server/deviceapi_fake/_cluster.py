@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from http import HTTPStatus
 from typing import Any, Self
@@ -14,6 +14,7 @@ from deviceapi.internal.runtime.tasks import stop_task
 from deviceapi_client import Clientset, Interceptor
 from deviceapi_client._manager.reusable import StandIn, cluster_stand_ins
 from deviceapi_fake._clock import FakeClock, seconds_to_next_timer, seconds_to_run
+from deviceapi_fake._kubelet import Admission, FakeKubelet
 from deviceapi_fake._profiles import DEFAULT_PROFILE
 from deviceapi_fake._server import FakeServer
 from deviceapi_fake._settling import POLL_SECONDS, is_busy
@@ -21,6 +22,7 @@ from deviceapi_fake._settling import POLL_SECONDS, is_busy
 try:
     from deviceapi_agent._agent import Agent
     from deviceapi_fake._cluster_api import ClusterApi
+    from deviceapi_fake._cluster_pods import RunningPods, key_named, requests_for
     from deviceapi_fake._cluster_store import Key
 except ImportError as error:
     raise ImportError("FakeCluster needs an extra: pip install 'node-device-api[kubernetes]'") from error
@@ -57,6 +59,8 @@ class FakeCluster:
         self.kubeconfig = ""
         """The path of a kubeconfig for this cluster while it is open, as for `device-ctl --kubeconfig`."""
         self._api = ClusterApi(self.clock)
+        self._pods = RunningPods(self._api.store, self.clock)
+        self._kubelets = contextlib.AsyncExitStack()
         self._agents: dict[str, tuple[Agent, asyncio.Task[None], asyncio.Event]] = {}
         self._clientsets: list[Clientset] = []
 
@@ -69,6 +73,82 @@ class FakeCluster:
         )
         self._clientsets.append(clientset)
         return clientset
+
+    @property
+    def pods(self) -> list[str]:
+        """The NAMESPACE/NAME of each pod of `run_pod` that has not ended, sorted."""
+        return sorted(f"{key.namespace}/{key.name}" for key in self._pods.pods)
+
+    @property
+    def evicted(self) -> list[str]:
+        """The NAMESPACE/NAME of each pod that has been evicted, in order, even if it has not ended yet."""
+        return [f"{key.namespace}/{key.name}" for key in self._api.evicted]
+
+    async def run_pod(
+        self,
+        name: str,
+        *,
+        node: str = "",
+        gpus: int | Sequence[int | str] | Mapping[str, int] = 1,
+        labels: Mapping[str, str] | None = None,
+        annotations: Mapping[str, str] | None = None,
+        shutdown_seconds: float = 0,
+    ) -> Admission:
+        """Runs a ready Pod that holds GPUs, until it is evicted or deleted. Returns what its container got, settled.
+
+        Args:
+            name: `NAMESPACE/NAME`.
+            node: It may be left out only if the cluster has one node.
+            gpus: How many, or which by index or device ID, or how many of each resource.
+            shutdown_seconds: How long on `clock` it keeps its GPUs once it is told to stop.
+        """
+        key = key_named("pods", name)
+        if not node and len(self.nodes) == 1:
+            (node,) = self.nodes
+        if node not in self.nodes:
+            raise ValueError(f"node must be one of {', '.join(self.nodes)}, not {node!r}")
+        server = self.nodes[node]
+        kubelet = await self._kubelet_of(server)
+        requests, device_ids = requests_for(gpus, server.gpus, kubelet)
+        metadata = {"labels": dict(labels or {}), "annotations": dict(annotations or {})}
+        metadata = {part: values for part, values in metadata.items() if values}
+        admission = await self._pods.run(key, kubelet, node, requests, device_ids, metadata, shutdown_seconds)
+        await self.settle()
+        return admission
+
+    async def delete_pod(self, name: str) -> None:
+        """Deletes a pod as kubectl would, whatever its disruption budget, and settles."""
+        key = key_named("pods", name)
+        if key not in self._api.store.objects:
+            raise ValueError(f"there is no pod {name}")
+        self._api.delete(key, {})
+        await self.settle()
+
+    async def add_disruption_budget(
+        self,
+        name: str,
+        labels: Mapping[str, str],
+        *,
+        min_available: int | str | None = None,
+        max_unavailable: int | str | None = None,
+    ) -> None:
+        """Makes a PodDisruptionBudget, called `NAMESPACE/NAME`, for that namespace's pods that have the labels."""
+        if (min_available is None) == (max_unavailable is None):
+            raise ValueError("give one of min_available and max_unavailable")
+        key = key_named("poddisruptionbudgets", name)
+        limit = {"maxUnavailable": max_unavailable} if min_available is None else {"minAvailable": min_available}
+        spec = {"selector": {"matchLabels": dict(labels)}, **limit}
+        self._api.store.create(key, {"metadata": {"name": key.name}, "spec": spec})
+        await self.settle()
+
+    async def _kubelet_of(self, server: FakeServer) -> FakeKubelet:
+        """Returns the node's running kubelet. If there is none, it starts one, which lasts as long as the cluster."""
+        simulation = server._simulation  # noqa: SLF001
+        if running := [kubelet for kubelet in simulation.kubelets if kubelet.is_running]:
+            return running[-1]
+        simulation.cluster_kubelet = await self._kubelets.enter_async_context(server.kubelet())
+        self._kubelets.callback(setattr, simulation, "cluster_kubelet", None)
+        return simulation.cluster_kubelet
 
     async def settle(self, timeout: float = 10) -> None:
         """Returns once nothing more would happen unless time passed. Raises `DeadlineExceeded`, naming what is busy."""
@@ -165,9 +245,11 @@ class FakeCluster:
             await stack.enter_async_context(self._api.serving())
             self.kubeconfig = self._api.kubeconfig
             for name, server in self.nodes.items():
-                self._api.store.create(Key("nodes", "", name), {"metadata": {"name": name}})
+                self._api.store.create(Key("nodes", "", name), {"metadata": {"name": name}, "spec": {}})
                 server._simulation.cluster = self._api  # noqa: SLF001
                 await stack.enter_async_context(server)
+            await stack.enter_async_context(self._kubelets)
+            stack.push_async_callback(self._pods.close)
             stack.push_async_callback(self._end_agents)
             for name in self.nodes:
                 await self.start_agent(name)
@@ -190,6 +272,13 @@ class FakeCluster:
     def _unfinished(self) -> Iterator[str]:
         """Yields a description of each watch and controller that still has work to do."""
         watchers = [each for clientset in self._clientsets for each in clientset.statistics().informers]
+        on_nodes = [each for node in self.nodes.values() for each in node._simulation.clientsets]  # noqa: SLF001
+        for statistics in (clientset.statistics() for clientset in on_nodes):
+            watchers += (each for each in statistics.informers if each.is_of_kubernetes)
+        for election in (clientset.statistics().election for clientset in (*self._clientsets, *on_nodes)):
+            if election and election.is_busy:
+                yield f"the election for {election.lease} is under way"
+        yield from self._pods.unfinished()
         for agent, task, _ in self._agents.values():
             if task.done():
                 task.result()  # This re-raises the error that ended the agent.

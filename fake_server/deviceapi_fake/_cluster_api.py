@@ -7,7 +7,6 @@ import json
 import re
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator
-from datetime import timedelta
 from email.utils import format_datetime
 from http import HTTPStatus
 from pathlib import Path
@@ -15,9 +14,10 @@ from pathlib import Path
 from aiohttp import web
 
 from deviceapi.clock import Clock
-from deviceapi_fake._cluster_store import ClusterStore, Document, Key, Refusal, is_selected
+from deviceapi_fake._cluster_store import Change, ClusterStore, Document, Key, Refusal, is_selected
+from deviceapi_fake._disruptions import DisruptionBudgets
 
-_GRACE = timedelta(seconds=30)
+_GRACE_SECONDS = 30
 _PATH = re.compile(
     r"/(?:api/v1|apis/[^/]+/[^/]+)(?:/namespaces/(?P<namespace>[^/]+))?/(?P<plural>\w+)"
     r"(?:/(?P<name>[^/]+)(?:/(?P<part>status|eviction))?)?"
@@ -30,7 +30,10 @@ class ClusterApi:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self.store = ClusterStore(clock)
-        self.store.on_change = self._wake_matching_watches
+        self.store.on_change.append(self._wake_matching_watches)
+        self._budgets = DisruptionBudgets(self.store)
+        self.evicted: list[Key] = []
+        """Each pod that an eviction has ended, or is ending."""
         self.calls: list[tuple[str, str]] = []
         """The method and path of every call so far."""
         self.kubeconfig = ""
@@ -54,8 +57,7 @@ class ClusterApi:
         finally:
             await runner.cleanup()
 
-    def _wake_matching_watches(self) -> None:
-        change = self.store.history[-1]
+    def _wake_matching_watches(self, change: Change) -> None:
         for woken, matches in self._watches.items():
             if matches(change.key, change.old) or matches(change.key, change.new):
                 woken.set()
@@ -69,31 +71,27 @@ class ClusterApi:
         self.watches_began_after = len(self.calls)
         self.wake_watches()
 
-    def evict(self, pod: Key, uid: str) -> Document:
-        """Marks a pod as terminating, unless a disruption budget forbids it.
+    def evict(self, pod: Key, uid: str) -> None:
+        """Marks a pod as terminating, unless a disruption budget forbids it. An empty uid matches any pod."""
+        self._check_eviction(pod, uid)
+        if "deletionTimestamp" not in self.store.get(pod)["metadata"]:
+            self.evicted.append(pod)
+        self.store.request_deletion(pod, self._grace_of(pod) or _GRACE_SECONDS)
 
-        As on a real server, only the budget's status is consulted.
-        """
-        metadata = self.store.get(pod)["metadata"]
-        if metadata["uid"] != uid:
-            raise Refusal(HTTPStatus.CONFLICT, "Conflict", "the UID in the precondition does not match", pod.name)
-        labels = metadata.get("labels", {}).items()
-        budgets = {
-            key.name: budget
-            for key, budget in self.store.objects.items()
-            if key[:2] == ("poddisruptionbudgets", pod.namespace)
-        }
-        for name, budget in budgets.items():
-            if (
-                budget["spec"]["selector"]["matchLabels"].items() <= labels
-                and not budget["status"]["disruptionsAllowed"]
-            ):
-                refusal = Refusal(HTTPStatus.TOO_MANY_REQUESTS, "TooManyRequests", "Cannot evict pod")
-                cause = {"reason": "DisruptionBudget", "message": f"The disruption budget {name} needs more"}
-                refusal.status["details"] = {"causes": [cause]}
-                raise refusal
-        deadline = f"{self._clock.now() + _GRACE:%Y-%m-%dT%H:%M:%SZ}"
-        return self.store.patch(pod, {"metadata": {"deletionTimestamp": deadline}}, of_status=False)
+    def _check_eviction(self, pod: Key, uid: str) -> None:
+        _check_uid(self.store.get(pod)["metadata"], uid)
+        self._budgets.check_eviction(pod)
+
+    def delete(self, key: Key, options: Document) -> Document:
+        _check_uid(self.store.get(key)["metadata"], options.get("preconditions", {}).get("uid", ""))
+        return self.store.request_deletion(key, int(options.get("gracePeriodSeconds", self._grace_of(key))))
+
+    def _grace_of(self, key: Key) -> int:
+        """Only a running pod has a kubelet to end it, and so a grace period."""
+        document = self.store.get(key)
+        if key.plural != "pods" or document.get("status", {}).get("phase") != "Running":
+            return 0
+        return int(document["spec"].get("terminationGracePeriodSeconds", _GRACE_SECONDS))
 
     def _admitted(self, key: Key, document: Document) -> Document:
         """Drops the fields of a ResourceSlice that a real API server would drop."""
@@ -125,7 +123,10 @@ class ClusterApi:
         store = self.store
         match request.method:
             case "POST" if part == "eviction":
-                return self.evict(key, (await request.json())["deleteOptions"]["preconditions"]["uid"])
+                options = (await request.json()).get("deleteOptions", {})
+                evict = self._check_eviction if "dryRun" in request.query or "dryRun" in options else self.evict
+                evict(key, options.get("preconditions", {}).get("uid", ""))
+                return {"kind": "Status", "status": "Success"}
             case "POST" if key.plural == "selfsubjectreviews":
                 return {"status": {"userInfo": {}}}
             case "POST":
@@ -137,11 +138,11 @@ class ClusterApi:
                     metadata["name"] = f"{metadata['generateName']}{store.version}"
                 return store.create(key._replace(name=metadata["name"]), body)
             case "PUT":
-                return store.replace(key, self._admitted(key, await request.json()))
+                return store.replace(key, self._admitted(key, await request.json()), of_status=part == "status")
             case "PATCH":
                 return store.patch(key, await request.json(), of_status=part == "status")
             case "DELETE":
-                return store.delete(key)
+                return self.delete(key, {**request.query, **(await request.json() if request.body_exists else {})})
             case "GET" if key.name:
                 return store.get(key)
             case "GET":
@@ -187,6 +188,11 @@ class ClusterApi:
             elif was and change.old:
                 metadata = change.old["metadata"] | {"resourceVersion": str(change.version)}
                 yield {"type": "DELETED", "object": change.old | {"metadata": metadata}}
+
+
+def _check_uid(metadata: Document, uid: str) -> None:
+    if uid not in ("", metadata["uid"]):
+        raise Refusal(HTTPStatus.CONFLICT, "Conflict", "the UID in the precondition does not match", metadata["name"])
 
 
 def _matches(request: web.BaseRequest, scope: Key, key: Key, document: Document | None) -> bool:

@@ -1,9 +1,10 @@
-"""The storage of the fake Kubernetes API server, with only what the agent and the cluster clientset use."""
+"""The storage of the fake Kubernetes API server."""
 
 import copy
 import re
 import uuid
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from deviceapi.internal.codec.patch import merge
 from deviceapi.selectors import matches_labels
 
 Document = dict[str, Any]
+
+_SET_BY_THE_SERVER = ("uid", "namespace", "resourceVersion", "creationTimestamp", "deletionTimestamp")
 
 
 class Refusal(Exception):
@@ -49,7 +52,7 @@ class ClusterStore:
         self.history: list[Change] = []
         self.version = 1
         self.oldest_version = 1
-        self.on_change: Callable[[], None] = lambda: None
+        self.on_change: list[Callable[[Change], None]] = []
 
     def get(self, key: Key) -> Document:
         if key not in self.objects:
@@ -93,20 +96,41 @@ class ClusterStore:
 
     def replace(self, key: Key, new: Document, *, of_status: bool = False) -> Document:
         old = self.get(key)
-        if new["metadata"]["resourceVersion"] != old["metadata"]["resourceVersion"]:
+        if new["metadata"].get("resourceVersion") not in (None, old["metadata"]["resourceVersion"]):
             raise Refusal(HTTPStatus.CONFLICT, "Conflict", "the object has been modified", key.name)
+        own = {name: value for name, value in old["metadata"].items() if name in _SET_BY_THE_SERVER}
+        new = new | {"metadata": own | new["metadata"]}
         status = (new if of_status else old).get("status")
         new = {**(old if of_status else new), "status": status}
         new = {part: value for part, value in new.items() if value is not None}
-        return old if new == old else self._put(key, new)
+        if new == old:
+            return old
+        stored = self._put(key, new)
+        if "deletionTimestamp" in stored["metadata"] and _may_go(stored["metadata"]):
+            self.delete(key)
+        return stored
+
+    def request_deletion(self, key: Key, grace_seconds: int = 0) -> Document:
+        """Deletes an object or, while it has a finalizer or a grace period, marks it as terminating."""
+        metadata = self.get(key)["metadata"]
+        grace_seconds = min(grace_seconds, metadata.get("deletionGracePeriodSeconds", grace_seconds))
+        if _may_go(metadata | {"deletionGracePeriodSeconds": grace_seconds}):
+            return self.delete(key)
+        deadline = f"{self._clock.now() + timedelta(seconds=grace_seconds):%Y-%m-%dT%H:%M:%SZ}"
+        marks = {"deletionTimestamp": metadata.get("deletionTimestamp", deadline)}
+        return self.patch(key, {"metadata": marks | {"deletionGracePeriodSeconds": grace_seconds}}, of_status=False)
+
+    def all_of(self, plural: str, namespace: str) -> dict[Key, Document]:
+        return {key: document for key, document in self.objects.items() if key[:2] == (plural, namespace)}
 
     def delete(self, key: Key) -> Document:
         """Deletes an object and, as the garbage collector would, the objects that it owns."""
         old = self.get(key)
         self._record(key, old, None)
         for other, document in list(self.objects.items()):
-            if any(owner["uid"] == old["metadata"]["uid"] for owner in document["metadata"].get("ownerReferences", ())):
-                self.delete(other)
+            owners = [owner["uid"] for owner in document["metadata"].get("ownerReferences", ())]
+            if old["metadata"]["uid"] in owners and other in self.objects:
+                self.request_deletion(other)
         return old
 
     def _put(self, key: Key, document: Document) -> Document:
@@ -119,10 +143,17 @@ class ClusterStore:
 
     def _record(self, key: Key, old: Document | None, new: Document | None) -> None:
         self.version += 1
-        self.history.append(Change(self.version, key, old, new))
+        change = Change(self.version, key, old, new)
+        self.history.append(change)
         self.objects.pop(key, None)
         self.objects |= {key: new} if new else {}
-        self.on_change()
+        for callback in self.on_change:
+            callback(change)
+
+
+def _may_go(metadata: Document) -> bool:
+    """Returns whether nothing holds up the deletion of an object."""
+    return not metadata.get("finalizers") and metadata.get("deletionGracePeriodSeconds") == 0
 
 
 def is_selected(document: Document | None, labels: str, fields: str) -> bool:

@@ -75,6 +75,9 @@ class FakeServer:
     async def kubelet(self, *, second_register: SecondRegister = "accept") -> AsyncIterator[FakeKubelet]:
         """Runs a `FakeKubelet` for the block, which begins once the kubelet has this server's devices."""
         simulation = self._simulation
+        if simulation.cluster_kubelet:
+            yield simulation.cluster_kubelet
+            return
         socket = simulation.running.settings.kubelet_socket
         if not socket:
             raise ValueError("this server has no device plugin, because its --kubelet-socket is empty")

@@ -14,7 +14,7 @@ from deviceapi_client import Clientset
 from deviceapi_fake import _settling
 from deviceapi_fake._call_faults import CallFaults
 from deviceapi_fake._clock import FakeClock, seconds_to_next_timer
-from deviceapi_fake._kubelet import AttachedKubelet
+from deviceapi_fake._kubelet import AttachedKubelet, FakeKubelet
 from deviceapi_fake._machine import SimulatedDisk, simulated_machine
 from deviceapi_fake._node import SimulatedNode
 from deviceapi_fake._plugins import SecondRegister
@@ -53,6 +53,8 @@ class Simulation:
         self.has_sockets = True
         self.cluster: ClusterApi | None = None
         """The fake cluster that --dra uses. A `FakeCluster` sets this to its shared one."""
+        self.cluster_kubelet: FakeKubelet | None = None
+        """The kubelet that a `FakeCluster` has started for its pods. A node has only one."""
         self._own_cluster = contextlib.AsyncExitStack()
         self.server: Server | None = None
         self._clock = clock

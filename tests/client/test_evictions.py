@@ -6,6 +6,7 @@ from http import HTTPStatus
 
 import pytest
 
+from deviceapi.health import affected_holders
 from deviceapi_client.cluster import evict_holders
 from deviceapi_fake._cluster_store import Key, Refusal
 from tests.support.helpers import create_in_cluster
@@ -13,9 +14,10 @@ from tests.support.helpers import create_in_cluster
 
 @pytest.fixture
 def evict_all(core, gpus):
-    async def evict_all():
-        for gpu in (await gpus.list()).items:
-            await evict_holders(core.api_client, gpu)
+    async def evict_all(**options):
+        """Returns each pod's outcome, by its name."""
+        evictions = [await evict_holders(core.api_client, gpu, **options) for gpu in (await gpus.list()).items]
+        return {each.name: each.outcome for of_a_gpu in evictions for each in of_a_gpu}
 
     return evict_all
 
@@ -38,20 +40,79 @@ def terminating(cluster_api):
     return [key.name for key, pod in cluster_api.store.objects.items() if "deletionTimestamp" in pod["metadata"]]
 
 
-@pytest.mark.parametrize("disruptions_allowed", [1, 0])
 async def test_an_eviction_names_the_pods_uid_and_spares_a_namesake(
-    device_server, device_kubelet, cluster_api, requested, evict_all, disruptions_allowed
+    device_server, device_kubelet, cluster_api, requested, evict_all
 ):
-    budget = {"spec": {"selector": {"matchLabels": {}}}, "status": {"disruptionsAllowed": disruptions_allowed}}
-    create_in_cluster(cluster_api, Key("poddisruptionbudgets", "default", "all"), **budget)
     for name, index, uid in (("holder", 0, "uid-of-holder"), ("namesake", 1, "uid-of-its-forerunner")):
         await device_kubelet.admit(name, device_ids=[device_server.gpus[index]], uid=uid)
         create_in_cluster(cluster_api, Key("pods", "default", name), {"uid": f"uid-of-{name}"})
 
-    await evict_all()
-
+    assert await evict_all() == {"holder": "evicted", "namesake": "gone"}
     assert requested == [("holder", "uid-of-holder")]
-    assert terminating(cluster_api) == (["holder"] if disruptions_allowed else [])
+    assert terminating(cluster_api) == ["holder"]
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+async def test_each_pod_has_its_outcome_and_none_holds_up_another(
+    device_kubelet, cluster_api, evict_all, caplog, dry_run
+):
+    opt_out = {"labels": {"device.nvidia.com/evict": "false"}}
+    pods = {
+        "guarded": {"labels": {"one": "x"}},
+        "guarded-twice": {"labels": {"one": "x", "two": "x"}},
+        "opted-out": opt_out,
+        "in-a-namespace": {},
+        "static": {"annotations": {"kubernetes.io/config.mirror": "x"}},
+        "ending": {"deletionTimestamp": "2030-01-01T00:00:00Z"},
+        "plain": {},
+    }
+    create_in_cluster(cluster_api, Key("namespaces", "", "spared"), opt_out)
+    for label in ("one", "two"):
+        spec = {"minAvailable": 1, "selector": {"matchLabels": {label: "x"}}}
+        create_in_cluster(cluster_api, Key("poddisruptionbudgets", "default", label), spec=spec)
+    for name, metadata in pods.items():
+        namespace = "spared" if name == "in-a-namespace" else "default"
+        await device_kubelet.admit(name, namespace=namespace, uid=name)
+        create_in_cluster(cluster_api, Key("pods", namespace, name), {"uid": name, **metadata})
+
+    with caplog.at_level(logging.INFO, "deviceapi_client"):
+        assert await evict_all(dry_run=dry_run) == {
+            "guarded": "blocked",
+            "guarded-twice": "failed",
+            "opted-out": "opted out",
+            "in-a-namespace": "opted out",
+            "static": "static",
+            "ending": "terminating",
+            "plain": "evictable" if dry_run else "evicted",
+        }
+    assert [key.name for key in cluster_api.evicted] == ([] if dry_run else ["plain"])
+    assert "default/guarded: blocked: The disruption budget one" in caplog.text
+
+
+async def test_nobody_is_evicted_while_the_kubelet_does_not_say_who_holds_the_gpu(
+    device_server, device_kubelet, gpus, cluster_api, core
+):
+    await device_kubelet.admit("trainer", device_ids=[name := device_server.gpus[0]], uid="u")
+    create_in_cluster(cluster_api, Key("pods", "default", "trainer"), {"uid": "u"})
+    gpu = await gpus.get(name)
+    gpu.status.allocations_known = False
+    assert [each.outcome for each in await evict_holders(core.api_client, gpu)] == ["unconfirmed"]
+    assert terminating(cluster_api) == []
+
+
+@pytest.mark.device_server("--mig-strategy=mixed", profile="a100-mig")
+async def test_the_affected_holders_are_those_of_the_faulty_mig_device(
+    device_server, device_kubelet, gpus, cluster_api, core
+):
+    devices = (await gpus.get(name := device_server.gpus[0])).status.hardware.mig_devices
+    for pod, mig in zip(("hit", "neighbour"), devices, strict=False):
+        await device_kubelet.admit(pod, {f"nvidia.com/mig-{mig.profile}": 1}, device_ids=[mig.uuid], uid=pod)
+        create_in_cluster(cluster_api, Key("pods", "default", pod), {"uid": pod})
+    assert affected_holders(await gpus.get(name)) == []
+    await device_server.inject_xid(0, 48, mig=0)
+    gpu = await gpus.get(name)
+    await evict_holders(core.api_client, gpu, holders=affected_holders(gpu))
+    assert terminating(cluster_api) == ["hit"]
 
 
 @pytest.mark.parametrize(("age", "is_evicted"), [(60, True), (-60, False)])
@@ -110,4 +171,4 @@ async def test_without_the_right_to_list_pods_the_named_holders_go_and_the_log_s
     assert terminating(cluster_api) == ["holder"]
     (warning,) = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
     assert gpu.status.allocations[0].pod_uid in warning
-    assert "needs the right to list pods" in warning
+    assert "failed: pods is forbidden" in warning

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from deviceapi.internal.cluster.limits import HourlyCount
 from deviceapi.internal.fleet import repairs
 from deviceapi.internal.vocabulary import REPAIR_READY
 from deviceapi_agent._repair.policy import Mode
@@ -188,7 +189,7 @@ async def test_a_late_reboot_that_does_not_help_is_one_failure_and_a_second_is_a
     for gpu in node.gpus:
         await node.inject_xid(gpu, 79)
     await cluster.settle()
-    failures = repairs.counted_in(cluster.brake(), repairs.FAILURES, cluster.clock.now())
+    failures = HourlyCount(repairs.FAILURES).read(cluster.brake(), cluster.clock.now())
     assert len(failures) == 1
     assert cluster.sentinel().exists() is True
 

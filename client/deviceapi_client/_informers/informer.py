@@ -9,6 +9,7 @@ What its readers can rely on:
 """
 
 import asyncio
+import functools
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -105,7 +106,7 @@ class SharedInformer(Informer[T]):
         self._connection.informers.append(self)
         self._spawn(self._reflector.run)
         if self._resync_period:
-            self._spawn(self._resync)
+            self._spawn(functools.partial(self._resync, self._resync_period, self._connection.clock))
 
     def stop(self) -> None:
         self._stop()
@@ -140,12 +141,6 @@ class SharedInformer(Informer[T]):
                 await Clock().wait(waiter, left)
             finally:
                 self._change_waiters.remove(waiter)
-
-    async def _resync(self) -> None:
-        while self._resync_period:
-            await self._connection.clock.sleep(self._resync_period)
-            for key, obj in self._cache.objects.items():
-                self._broadcast(Change(key, obj, obj))
 
     def _broadcast(self, change: Change) -> None:
         super()._broadcast(change)

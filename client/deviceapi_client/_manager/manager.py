@@ -1,47 +1,52 @@
-"""Runs an agent's reconcilers and timers, with all that they need."""
+"""The `Manager`, to which an agent adds its reconcilers, timers and budgets."""
 
-import asyncio
 import contextlib
-import logging
+import inspect
 import math
 import os
-import signal
-import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from deviceapi.conditions import find_condition
-from deviceapi.errors import ApiError, Invalid
 from deviceapi.internal.codec.names import check_qualified_name
 from deviceapi.internal.runtime.addresses import host_and_port
-from deviceapi.internal.runtime.tasks import TaskScope
-from deviceapi.internal.runtime.text import printable
+from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
 from deviceapi.objects import Object
-from deviceapi.selectors import Selector
-from deviceapi.v1alpha1 import Condition
+from deviceapi.runtime import Kind
+from deviceapi.v1alpha1 import Condition, Gpu, GpuNode
 from deviceapi_client._clientset import Clientset
 from deviceapi_client._controllers.controller import GRACE_SECONDS, Controller, Result
 from deviceapi_client._controllers.rate_limiter import RateLimiter
+from deviceapi_client._controllers.source import Source
 from deviceapi_client._factory import InformerFactory
-from deviceapi_client._manager.reconcilers import Reconciler, in_seconds, owners_among, requeue_after
+from deviceapi_client._kubernetes.finalizers import KubernetesFinalizers
+from deviceapi_client._kubernetes.holders import GpusOfPods
+from deviceapi_client._kubernetes.kinds import KubernetesKind, KubernetesObject
+from deviceapi_client._manager import lease_names
+from deviceapi_client._manager.budget import Budget
+from deviceapi_client._manager.budget_terms import Terms
+from deviceapi_client._manager.reconcilers import FinalizerClient, Reconciler
 from deviceapi_client._manager.reusable import ReusableClientset, ReusableInformers
+from deviceapi_client._manager.runner import Runner, Settings
+from deviceapi_client._manager.running import in_seconds, requeue_after
+from deviceapi_client._manager.sources import Keys, as_key_function, kind_of, owners_among, selection_test
 from deviceapi_client._manager.timers import OnceSynced, timer
+from deviceapi_client._transport.connection import Connected
 from deviceapi_client.predicates import Predicate
 
 if TYPE_CHECKING:
-    from deviceapi_client._manager.probes import ManagerProbes
+    from kubernetes.aio.client import ApiClient
 
-log = logging.getLogger("deviceapi_client")
-
-T = TypeVar("T", bound=Object)
+AnyKind = type[Object] | type[KubernetesObject]
+T = TypeVar("T", bound=Object | KubernetesObject)
 Tick = TypeVar("Tick", bound=Callable[[], Awaitable[None]])
 Lifespan = TypeVar("Lifespan", bound=Callable[[], AsyncIterator[None]])
 Reconcile = Callable[[T], Awaitable[Result | None]]
 
 
-class Manager:
+class Manager(Connected):
     """Runs an agent: a clientset, informers, and the reconcilers and timers that work on them.
 
     Build it at import, and start it with `run()` or `async with`, as often as you like. While a `FakeServer` is open
@@ -51,6 +56,9 @@ class Manager:
         name: Names the agent in its log, and as the writer of its conditions and events.
         target: As for `Clientset`.
         cluster: Works on every node's objects, as `Clientset.for_cluster()` does, or on an open `FakeCluster`.
+        leader_election: A Lease, as `NAMESPACE/NAME`. Only the replica that holds it runs its lifespans, reconcilers
+            and timers. One that cannot renew it ends with `Unavailable`, before another can start.
+        lease_duration: Seconds for which the other replicas wait for a leader that has died.
         metrics_bind_address: `HOST:PORT` or `:PORT`, for /metrics, /healthz and /readyz.
         grace: Seconds that running reconciles get to end when it stops, before they are cancelled.
     """
@@ -61,27 +69,28 @@ class Manager:
         *,
         target: str | os.PathLike[str] | None = None,
         cluster: bool = False,
+        leader_election: str = "",
+        lease_duration: int = 15,
         metrics_bind_address: str = "",
         grace: float = GRACE_SECONDS,
     ) -> None:
-        self.name = name
-        self._grace = grace
-        self._address = host_and_port(metrics_bind_address)
+        if not isinstance(name, str):
+            raise TypeError(f"name must be a string, not {type(name).__name__}")
+        if not isinstance(lease_duration, int) or lease_duration < 1:
+            raise ValueError(f"lease_duration must be a whole number of seconds, not {lease_duration!r}")
         if cluster and target:
             raise ValueError("give a target or cluster=True, not both")
+        self.name = name
+        self._lease = lease_names.election_lease(leader_election) if leader_election else None
         self._uses_cluster = cluster
-        self._clientset = ReusableClientset(target, name, cluster=cluster)
-        self.clientset: Clientset = self._clientset
-        self.informers: InformerFactory = ReusableInformers(self.clientset)
+        clientset = ReusableClientset(target, name, cluster=cluster)
+        super().__init__(clientset)
+        self.clientset: Clientset = clientset
+        self.informers: InformerFactory = ReusableInformers(clientset)
         """An informer that is requested before the manager starts has synced before any reconciler or timer runs."""
-        self._controllers: list[Controller] = []
-        self._lifespans: list[Callable[[], contextlib.AbstractAsyncContextManager[None]]] = []
-        self._finalizers: set[tuple[type, str]] = set()
-        self._probes: ManagerProbes | None = None
-        self._run: contextlib.AsyncExitStack | None = None
-        self._tasks: TaskScope | None = None
-        self._controller_tasks: list[asyncio.Task[None]] = []
-        self._stopping = asyncio.Event()
+        settings = Settings(name, host_and_port(metrics_bind_address), self._lease, lease_duration, grace)
+        self._runner = Runner(clientset, self.informers, settings)
+        self._finalizers: set[tuple[Kind | KubernetesKind, str]] = set()
 
     def reconciler(
         self,
@@ -90,7 +99,8 @@ class Manager:
         namespace: str = "",
         label_selector: str = "",
         field_selector: str = "",
-        owns: type[Object] | Sequence[type[Object]] = (),
+        owns: AnyKind | Sequence[AnyKind] = (),
+        watches: Mapping[Any, Keys] | None = None,
         finalizer: str = "",
         workers: int = 1,
         timeout: float | None = None,
@@ -101,22 +111,30 @@ class Manager:
         """Decorates a function that gets each selected object at the start, and whenever it changes.
 
         Args:
+            kind: A generated kind, such as Gpu, or a model of `kubernetes.aio.client`, such as V1Pod.
             owns: A change of an object of these kinds also reconciles its owners.
+            watches: Maps each further kind, or informer, to a function that says what to reconcile when one of its
+                objects changes. The function returns keys, names or objects.
             finalizer: Is added to each object before the function first gets it. Once the object is deleted, the
                 function gets it with a `deletion_timestamp`, and the finalizer is removed when that call returns None.
             workers, timeout, predicates, rate_limiter, name: As for `Controller`.
         """
+        described = kind_of(kind, "kind")
+        cls: Any = kind
         # With a finalizer it watches every object, since one that has left the selection must still be cleaned up.
-        labels = "" if finalizer else label_selector
-        fields = "" if finalizer else field_selector
-        informer = self.informers.informer_for(kind, namespace=namespace, label_selector=labels, field_selector=fields)
-        selector = Selector(kind._kind, label_selector, field_selector)
-        client = self.clientset.resource(kind)
+        labels, fields = ("", "") if finalizer else (label_selector, field_selector)
+        informer = self.informers.informer_for(cls, namespace=namespace, label_selector=labels, field_selector=fields)
+        is_selected = selection_test(described, label_selector, field_selector) if finalizer else lambda _: True
+        client: FinalizerClient[T] = (
+            self.clientset.resource(cls) if isinstance(described, Kind) else KubernetesFinalizers(self, kind)
+        )
+        sources = self._further_sources(described, namespace, owns, watches or {})
         if finalizer:
-            self._register_finalizer(kind, finalizer)
+            self._register_finalizer(described, finalizer)
 
         def decorate(function: Reconcile[T]) -> Reconcile[T]:
-            reconciler = Reconciler(function, client, informer.lister, selector.matches, finalizer)
+            _check_is_async(function, "a reconciler")
+            reconciler = Reconciler(function, client, informer.lister, is_selected, finalizer)
             controller = Controller(
                 reconciler,
                 informer,
@@ -126,23 +144,47 @@ class Manager:
                 rate_limiter=rate_limiter,
                 name=name or _name_of(function),
             )
-            for owned in [owns] if isinstance(owns, type) else owns:
-                controller.watch(self.informers.informer_for(owned, namespace=namespace), owners_among(kind))
+            reconciler.enqueue = controller.enqueue
+            for source, keys in sources:
+                controller.watch(source, keys)
             controller.watch(OnceSynced(self.informers), lambda _: ())  # This makes it wait for every informer.
             self.add(controller)
             return function
 
         return decorate
 
-    def _register_finalizer(self, kind: type[Object], finalizer: str) -> None:
+    def _further_sources(
+        self,
+        kind: Kind | KubernetesKind,
+        namespace: str,
+        owns: AnyKind | Sequence[AnyKind],
+        watches: Mapping[Any, Keys],
+    ) -> list[tuple[Source[Any], Callable[[Any], Iterable[ObjectKey]]]]:
+        if not isinstance(watches, Mapping) or not all(map(callable, watches.values())):
+            raise TypeError("watches must map each kind to a function, as in watches={V1Pod: manager.gpus_of}")
+        sources: list[tuple[Source[Any], Callable[[Any], Iterable[ObjectKey]]]] = []
+        owned: Any
+        for owned in owns if isinstance(owns, Sequence) and not isinstance(owns, str) else [owns]:
+            kind_of(owned, "each of owns")
+            sources.append((self.informers.informer_for(owned, namespace=namespace), owners_among(kind)))
+        for source, keys in watches.items():
+            if not hasattr(source, "add_event_handler"):
+                kind_of(source, "each key of watches")
+                source = self.informers.informer_for(source)
+            sources.append((source, as_key_function(keys, (kind.namespaced and namespace) or DEFAULT_NAMESPACE)))
+        return sources
+
+    def _register_finalizer(self, kind: Kind | KubernetesKind, finalizer: str) -> None:
         check_qualified_name(finalizer, "the finalizer")
-        if self._uses_cluster:
-            raise ValueError("finalizer= needs the node's own socket, and cannot go with cluster=True")
-        if not kind._kind.rpcs.keys() & {"update", "patch"}:
-            raise ValueError(f"a {kind._kind.name} cannot be written, and so can have no finalizer")
+        if isinstance(kind, Kind) and self._uses_cluster:
+            raise ValueError(
+                f"finalizer= on a {kind.name} needs the node's own socket, and cannot go with cluster=True"
+            )
+        if isinstance(kind, Kind) and not kind.rpcs.keys() & {"update", "patch"}:
+            raise ValueError(f"a {kind.name} cannot be written, and so can have no finalizer")
         if (kind, finalizer) in self._finalizers:
             raise ValueError(f"another reconciler has the finalizer {finalizer}, and would remove it; choose another")
-        if not self._run:  # A lifespan adds its own again in each run.
+        if not self._runner.is_running:  # A lifespan adds its own again in each run.
             self._finalizers.add((kind, finalizer))
 
     def every(
@@ -157,6 +199,7 @@ class Manager:
             raise ValueError("every takes a number of seconds above 0, as in @manager.every(15)")
 
         def decorate(function: Tick) -> Tick:
+            _check_is_async(function, "a timer")
             self.add(timer(function, period, timeout, name or _name_of(function), self.clientset, self.informers))
             return function
 
@@ -167,16 +210,59 @@ class Manager:
 
         What it adds to the manager lasts for that run. An error in it, or in a task of its own, ends the manager.
         """
-        if self._run:
+        if self._runner.is_running:
             raise RuntimeError("add a lifespan before the manager starts")
-        self._lifespans.append(contextlib.asynccontextmanager(function))
+        if inspect.isroutine(function) and not inspect.isasyncgenfunction(inspect.unwrap(function)):
+            raise TypeError(f"a lifespan must be an 'async def' that yields once, and {_name_of(function)} is not")
+        self._runner.lifespans.append(contextlib.asynccontextmanager(function))
         return function
 
     def add(self, controller: Controller) -> None:
         """Runs a controller of your own making, whose informers are the manager's or run in a `lifespan`."""
-        self._controllers.append(controller)
-        if self._tasks:
-            self._controller_tasks.append(self._tasks.spawn(controller.run(), controller.name))
+        if not isinstance(controller, Controller):
+            raise TypeError(f"controller must be a Controller, not {type(controller).__name__}")
+        self._runner.add(controller)
+
+    async def api_client(self) -> "ApiClient":
+        """Returns the manager's one `kubernetes.aio` client, as for `CoreV1Api(...)`. It is open until the run ends."""
+        return (await self._connection.cluster()).api
+
+    @property
+    def gpus_of(self) -> Callable[[KubernetesObject], list[Gpu]]:
+        """A function from a Pod to the Gpus that it holds, which also serves in `watches={V1Pod: manager.gpus_of}`.
+
+        It reads the informer of all Gpus. So name it, or watch Gpus, before the manager starts.
+        """
+        return GpusOfPods(self.informers.informer_for(Gpu))
+
+    @property
+    def is_leader(self) -> bool:
+        """Whether this replica may act now. With no leader election, it may whenever it runs."""
+        return self._runner.is_leader
+
+    def budget(
+        self,
+        name: str,
+        *,
+        at_once: int | str | None = None,
+        per_hour: int | str | None = None,
+        share_of: type[Gpu] | type[GpuNode] = Gpu,
+        timeout: float | timedelta = 3600,
+    ) -> Budget:
+        """Returns a limit on actions, which every program that names it shares, through Leases in the cluster.
+
+        Args:
+            name: `NAMESPACE/NAME`. A bare name is in the namespace of `leader_election`, or else in the pod's own.
+            at_once, per_hour: A number up to 1,000, or a share of the fleet such as "5%". None is no limit.
+            share_of: What the fleet is counted in.
+            timeout: An action that is neither released nor asked for again for this long counts as ended.
+        """
+        key = lease_names.budget_key(name, self._lease)
+        terms = Terms.checked(at_once, per_hour, share_of, timeout)
+        budget = self._runner.budgets.setdefault(key, Budget(self, key, terms))
+        if budget.terms != terms:
+            raise ValueError(f"the budget {name} has other limits already")
+        return budget
 
     async def has_lasted(self, obj: Object, type: str, state: bool | None, seconds: float | timedelta) -> bool:
         """Returns whether `state` has kept its value for that long. A state of None, for "cannot tell", gives False.
@@ -184,6 +270,8 @@ class Manager:
         The state is kept on the object as the condition `type`, so the wait outlasts a restart of the agent. If the
         time is not up yet, the calling reconciler is requeued for when it will be.
         """
+        if not isinstance(obj, Object):
+            raise TypeError(f"obj must be an object of a generated kind, such as a Gpu, not {obj.__class__.__name__}")
         if type.endswith("Ready") or "set_condition" not in obj._kind.rpcs:
             raise ValueError("has_lasted needs a kind that has set_condition, and a type that does not end in Ready")
         status = "Unknown" if state is None else str(bool(state))
@@ -205,100 +293,31 @@ class Manager:
 
         A second signal cuts the grace short. If a part dies, so does the process, with that error.
         """
-        logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-        try:
-            asyncio.run(self._run_until_signalled())
-        except ApiError as error:
-            sys.exit(f"{self.name}: {printable(str(error))}")
+        self._runner.run_as_program()
 
     def stop(self) -> None:
         """Starts no more reconciles, and makes `run` return once those that are running have ended."""
-        self._stopping.set()
-        if self._run:
-            for controller in self._controllers:
-                controller.stop(self._grace)
+        self._runner.stop()
 
     async def __aenter__(self) -> Self:
         """Runs it in the background. Leaving the block stops it, at once if by an exception."""
-        if self._run:
-            raise RuntimeError("the manager is already running")
-        async with contextlib.AsyncExitStack() as run:
-            self._run = run
-            self._stopping = asyncio.Event()
-            run.callback(self._reset_after_run, len(self._controllers))
-            await run.enter_async_context(self.clientset)
-            await run.enter_async_context(self.informers)
-            if self._address and not self._clientset.is_on_a_fake:
-                await self._serve_probes(run, self._address)
-            for lifespan in self._lifespans:
-                await run.enter_async_context(lifespan())
-            await run.enter_async_context(self._controllers_running())
-            self._run = run.pop_all()
+        run = self._runner.running()
+        await run.__aenter__()
+        self._run = run
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        assert self._run is not None
         await self._run.__aexit__(kind, error, traceback)
 
-    @contextlib.asynccontextmanager
-    async def _controllers_running(self) -> AsyncIterator[None]:
-        async with TaskScope() as tasks:
-            self._controller_tasks = [
-                tasks.spawn(controller.run(), controller.name) for controller in self._controllers
-            ]
-            self._tasks = tasks
-            try:
-                await asyncio.sleep(0)  # This lets them start, so that a fake's `settle` knows of them.
-                if self._probes:
-                    self._probes.has_started = True
-                yield
-            finally:
-                self._tasks = None
-            self.stop()
-            if self._controller_tasks:
-                await asyncio.wait(self._controller_tasks)
 
-    async def _serve_probes(self, run: contextlib.AsyncExitStack, address: tuple[str, int]) -> None:
-        # These are imported late, so that an agent with no metrics does not load prometheus_client.
-        from deviceapi.internal.runtime.probes import serving
-        from deviceapi_client._manager.probes import ManagerProbes
-
-        self._probes = self._probes or ManagerProbes(self.clientset)
-        self._probes.has_started = False
-        try:
-            port = await run.enter_async_context(serving(self._probes, address))
-        except OSError as error:
-            raise Invalid(f"cannot serve metrics on {address[0]}:{address[1]}: {error.strerror}") from None
-        log.info("Serving metrics and probes on port %d", port)
-
-    def _reset_after_run(self, controllers_before: int) -> None:
-        self._run = None
-        del self._controllers[controllers_before:]
-        for controller in self._controllers:
-            controller.reset()
-
-    async def _run_until_signalled(self) -> None:
-        loop = asyncio.get_running_loop()
-        main = asyncio.current_task()
-        assert main is not None
-
-        def on_signal() -> None:
-            if self._stopping.is_set() or not self._tasks:
-                main.cancel()
-            else:
-                log.info("%s is stopping", self.name)
-                self.stop()
-
-        with contextlib.suppress(asyncio.CancelledError), contextlib.ExitStack() as handlers:
-            for number in (signal.SIGTERM, signal.SIGINT):
-                loop.add_signal_handler(number, on_signal)
-                # At exit Python waits for threads, and only a signal's default action can interrupt that.
-                handlers.callback(loop.remove_signal_handler, number)
-            async with self:
-                log.info("%s has started", self.name)
-                await self._stopping.wait()
+def _check_is_async(function: object, what: str) -> None:
+    if not callable(function):
+        raise TypeError(f"{what} must be an async function, not {type(function).__name__}")
+    is_a_def = inspect.isroutine(function) and _name_of(function) != "<lambda>"
+    if is_a_def and not any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function)))):
+        raise TypeError(f"{what} must be an async function; define {_name_of(function)} with 'async def'")
 
 
 def _name_of(function: object) -> str:

@@ -1,22 +1,31 @@
 """Supplies a manager's /metrics, /healthz and /readyz."""
 
-from prometheus_client import REGISTRY, CollectorRegistry, generate_latest
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import REGISTRY, CollectorRegistry, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from deviceapi.internal.runtime.probes import ProbeEndpoints, Probes
+from deviceapi.internal.runtime.text import printable
+from deviceapi.keys import ObjectKey
 from deviceapi_client._clientset import Clientset
+from deviceapi_client._manager.budget import Budget
 from deviceapi_client.metrics import instrument
 
 
 class ManagerProbes(ProbeEndpoints):
     """A manager's metrics and health checks.
 
-    It is ready once its informers are connected and its controllers have synced.
+    It is ready once its informers are connected and its controllers have synced. So is a replica that waits to lead,
+    or a rolling update could never end.
     """
 
-    def __init__(self, clientset: Clientset) -> None:
+    def __init__(self, clientset: Clientset, budgets: Mapping[ObjectKey, Budget]) -> None:
         self._clientset = clientset
         self._registry = CollectorRegistry()
         instrument(clientset, self._registry)
+        self._registry.register(_ManagerMetrics(clientset, budgets))
         self.has_started = False
 
     def metrics_text(self) -> bytes:
@@ -32,4 +41,28 @@ class ManagerProbes(ProbeEndpoints):
                 problems[name] = "" if informer.connected else informer.problem or "it is connecting"
         for controller in statistics.controllers:
             problems[f"controller {controller.name}"] = "" if controller.has_synced else "its sources have not synced"
+        if election := statistics.election:
+            role = "this replica leads" if election.is_leader else f"{printable(election.leader) or 'nobody'} leads"
+            problems[f"leader election ({role})"] = election.problem
         return Probes(problems, is_ready=not any(problems.values()))
+
+
+class _ManagerMetrics(Collector):
+    """This collector shows who leads, and what the budgets have answered."""
+
+    def __init__(self, clientset: Clientset, budgets: Mapping[ObjectKey, Budget]) -> None:
+        self._clientset = clientset
+        self._budgets = budgets
+
+    def collect(self) -> Iterator[Metric]:
+        leader = GaugeMetricFamily("device_api_client_leader", "Whether this replica leads", labels=["lease"])
+        if election := self._clientset.statistics().election:
+            leader.add_metric([election.lease], election.is_leader)
+        yield leader
+        answers = CounterMetricFamily(
+            "device_api_client_budget_answers", "Actions allowed, and requests refused", labels=["budget", "answer"]
+        )
+        for key, budget in list(self._budgets.items()):
+            for answer in ("allowed", "refused"):
+                answers.add_metric([f"{key.namespace}/{key.name}", answer], budget.answers[answer])
+        yield answers

@@ -2,32 +2,27 @@
 
 import contextlib
 import inspect
-from collections.abc import Awaitable, Callable, Iterator
-from contextvars import ContextVar
-from datetime import timedelta
-from typing import Any, Generic, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import Generic, Protocol, TypeVar
 
 from deviceapi.errors import NotFound
-from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
+from deviceapi.keys import ObjectKey, key_of
 from deviceapi.objects import Object
-from deviceapi_client._clients.resource import ResourceClient
 from deviceapi_client._controllers.controller import Result, TerminalError
 from deviceapi_client._informers.lister import Lister
+from deviceapi_client._kubernetes.kinds import KubernetesObject
+from deviceapi_client._manager import running
 from deviceapi_client.predicates import Predicate
 
-T = TypeVar("T", bound=Object)
+T = TypeVar("T", bound=Object | KubernetesObject)
+T_co = TypeVar("T_co", covariant=True)
 R = TypeVar("R")
 
-_requeues: ContextVar[list[float]] = ContextVar("requeues")
 
+class FinalizerClient(Protocol[T_co]):
+    async def add_finalizer(self, key: ObjectKey, finalizer: str, /, *, resource_version: str) -> T_co: ...
 
-def requeue_after(seconds: float) -> None:
-    """Requeues the running reconcile after this long, whatever it returns. Outside a reconcile it does nothing."""
-    _requeues.get([]).append(seconds)
-
-
-def in_seconds(span: float | timedelta) -> float:
-    return span.total_seconds() if isinstance(span, timedelta) else span
+    async def remove_finalizer(self, key: ObjectKey, finalizer: str, /, *, uid: str) -> T_co: ...
 
 
 async def await_user_function(called: Awaitable[R]) -> R:
@@ -43,7 +38,7 @@ class Reconciler(Generic[T]):
     def __init__(
         self,
         function: Callable[[T], Awaitable[Result | None]],
-        client: ResourceClient[T],
+        client: FinalizerClient[T],
         lister: Lister[T],
         is_selected: Callable[[T], bool],
         finalizer: str,
@@ -53,6 +48,8 @@ class Reconciler(Generic[T]):
         self._lister = lister
         self._is_selected = is_selected
         self._finalizer = finalizer
+        self.enqueue: Callable[[ObjectKey], None] = lambda key: None
+        """Is set to the method of its controller, once that exists."""
 
     async def __call__(self, key: ObjectKey) -> Result | None:
         obj = self._lister.get(key)
@@ -60,7 +57,7 @@ class Reconciler(Generic[T]):
             return None
         if not self._finalizer:
             return await self._run(obj)
-        has_finalizer = self._finalizer in obj.metadata.finalizers
+        has_finalizer = self._finalizer in (obj.metadata.finalizers or ())
         if obj.metadata.deletion_timestamp:
             return await self._clean_up(obj) if has_finalizer else None
         if not self._is_selected(obj):
@@ -74,7 +71,7 @@ class Reconciler(Generic[T]):
         return await self._run(obj)
 
     async def _clean_up(self, obj: T) -> Result | None:
-        key = obj.key
+        key = key_of(obj)
         uid = obj.metadata.uid
         # Only a returned requeue delays the deletion, not one that `requeue_after` asks for.
         result = await await_user_function(self._function(obj))
@@ -85,12 +82,12 @@ class Reconciler(Generic[T]):
 
     async def _run(self, obj: T) -> Result | None:
         delays: list[float] = []
-        _requeues.set(delays)  # Each reconcile has a task, and so a context, of its own.
+        running.current.set(running.RunningReconcile(self.enqueue, key_of(obj), delays))
         result = await await_user_function(self._function(obj))
         if not delays or not isinstance(result, Result | None):
             return result
         if result and result.requeue_after is not None:
-            delays.append(in_seconds(result.requeue_after))
+            delays.append(running.in_seconds(result.requeue_after))
         return Result(requeue_after=min(delays))
 
     def with_finalizer_events(self, predicate: Predicate[T]) -> Predicate[T]:
@@ -99,22 +96,9 @@ class Reconciler(Generic[T]):
         def passes(old: T | None, new: T | None) -> bool:
             if self._finalizer and new is not None:
                 has_entered = self._is_selected(new) and not (old is not None and self._is_selected(old))
-                lacks_finalizer = self._is_selected(new) and self._finalizer not in new.metadata.finalizers
+                lacks_finalizer = self._is_selected(new) and self._finalizer not in (new.metadata.finalizers or ())
                 if has_entered or lacks_finalizer or new.metadata.deletion_timestamp:
                     return True
             return predicate(old, new)
 
         return passes
-
-
-def owners_among(kind: type[Object]) -> Callable[[Any], Iterator[ObjectKey]]:
-    """Returns a key function that maps an object to its owners of this kind."""
-    owner_kind = kind._kind
-
-    def keys(dependent: Object) -> Iterator[ObjectKey]:
-        namespace = dependent.metadata.namespace if owner_kind.namespaced else DEFAULT_NAMESPACE
-        for owner in dependent.metadata.owner_references:
-            if (owner.api_version, owner.kind) == (owner_kind.api_version, owner_kind.name):
-                yield ObjectKey(owner.name, namespace)
-
-    return keys

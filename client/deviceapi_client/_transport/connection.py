@@ -8,17 +8,21 @@ import functools
 import logging
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
-from typing import Any, Protocol
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Protocol
 
 from google.protobuf.message import DecodeError
 
 from deviceapi.clock import Clock
-from deviceapi.errors import ApiError, Unimplemented
+from deviceapi.errors import ApiError, Invalid, Unimplemented
 from deviceapi.internal.vocabulary import BUILT_IN_PACKAGE, READ_VERBS, WRITE_VERBS
 from deviceapi.runtime import Kind, Rpc
-from deviceapi_client._statistics import ControllerStatistics, InformerStatistics
+from deviceapi_client._statistics import ControllerStatistics, ElectionStatistics, InformerStatistics
 from deviceapi_client._transport.grpc_transport import Transport
 from deviceapi_client._transport.interceptors import Call, Interceptor
+
+if TYPE_CHECKING:
+    from deviceapi.internal.cluster.connection import Cluster
 
 log = logging.getLogger("deviceapi_client")
 
@@ -63,7 +67,10 @@ class Connection:
         """A watch's first and longest back-off, in seconds. They are short, because a local server restarts quickly."""
         self.full_name: Callable[[Kind, str, float | None], Awaitable[str]] = _unchanged_name
         """Expands a short name. In a cluster, a GPU's UUID stands for its full name."""
+        self.election: Callable[[], ElectionStatistics | None] = lambda: None
+        self.user_agent = ""
         self._transport: Transport | None = None
+        self._cluster: Cluster | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._pid = 0
 
@@ -79,12 +86,32 @@ class Connection:
         self._transport = transport
         self._loop = asyncio.get_running_loop()
         self._pid = os.getpid()
+        self._logging_in = asyncio.Lock()
+        self._own_cluster = contextlib.AsyncExitStack()
 
     async def close(self) -> None:
         transport = self._transport
         self._transport = None
+        self._cluster = None
         if transport and self._pid == os.getpid():
-            await transport.close()
+            async with self._own_cluster:
+                await transport.close()
+
+    def share_cluster(self, cluster: Cluster) -> None:
+        """Has `cluster()` return this one, which the transport opens and closes."""
+        self._cluster = cluster
+
+    async def cluster(self) -> Cluster:
+        """Returns the one client of the Kubernetes API server. A connection to a node logs in when first asked."""
+        self.transport()
+        async with self._logging_in:
+            if self._cluster is None:
+                require_kubernetes()
+                from deviceapi.internal.cluster.connection import Cluster
+
+                cluster = Cluster(None, None, self.user_agent, self.clock)
+                self._cluster = await self._own_cluster.enter_async_context(cluster)
+            return self._cluster
 
     def transport(self) -> Transport:
         if self._transport is None:
@@ -153,6 +180,11 @@ class Connected:
     @staticmethod
     def _connection_of(other: Connected) -> Connection:
         return other._connection
+
+
+def require_kubernetes() -> None:
+    if find_spec("kubernetes") is None:
+        raise Invalid("a cluster needs an extra: pip install 'node-device-api[kubernetes]'")
 
 
 async def _unchanged_name(_: Kind, name: str, __: float | None) -> str:

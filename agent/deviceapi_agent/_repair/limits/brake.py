@@ -3,22 +3,17 @@
 It is one Lease, in whose annotations every node counts its repairs and failures. Too many stop repair on all nodes.
 """
 
-import contextlib
-import json
 import logging
 
-from deviceapi.errors import AlreadyExists, NotFound
 from deviceapi.internal.cluster.connection import Document
 from deviceapi.internal.cluster.leases import LeaseClient
-from deviceapi.internal.fleet.repairs import BRAKE, FAILURES, REPAIRS, TRIPPED, counted_in, stops_of
+from deviceapi.internal.cluster.limits import HourlyCount
+from deviceapi.internal.fleet.repairs import BRAKE, FAILURES, REPAIRS, TRIPPED, stops_of
 from deviceapi_agent._repair.policy import Policy
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 from deviceapi_agent._sources.reflector import ReflectorSource
-from deviceapi_client import retry_on_conflict
 
 log = logging.getLogger("device-agent")
-
-_ATTEMPTS = 5
 
 
 class Brake:
@@ -51,46 +46,43 @@ class Brake:
 
     async def read(self) -> Document:
         """Reads the Lease from the cluster into the cache, and creates it first if it is missing."""
-        with contextlib.suppress(NotFound):
-            return self._reflector.take(await self._leases.get(BRAKE))
-        with contextlib.suppress(AlreadyExists):
-            await self._leases.create(BRAKE, {})
-        return self._reflector.take(await self._leases.get(BRAKE))
+        return self._reflector.take(await self._leases.get_or_create(BRAKE))
 
     async def count(self, annotation: str, name: str, *, only_if_spare: bool = False) -> bool:
         """Counts a repair or a failure, once for each name. One that would exceed the limit trips the brake instead.
 
         With `only_if_spare`, it counts nothing and returns False unless `has_repairs_to_spare`.
         """
-        return await retry_on_conflict(lambda: self._try_to_count(annotation, name, only_if_spare), attempts=_ATTEMPTS)
+        is_spare = True
+        changes: dict[str, str | None] = {}
 
-    async def _try_to_count(self, annotation: str, name: str, only_if_spare: bool) -> bool:
-        lease = await self.read()
-        if stops_of(lease):
-            return True
-        if only_if_spare and not self._is_below_half_rate(lease):
-            return False
-        changes = self._annotations_after_counting(lease, annotation, name)
-        version = lease["metadata"]["resourceVersion"]
-        self._reflector.take(await self._leases.patch(BRAKE, {"metadata": {"annotations": changes}}, version))
+        def changes_for(lease: Document) -> dict[str, str | None]:
+            nonlocal is_spare, changes
+            is_stopped = bool(stops_of(lease))
+            is_spare = is_stopped or not only_if_spare or self._is_below_half_rate(lease)
+            changes = self._annotations_after_counting(lease, annotation, name) if is_spare and not is_stopped else {}
+            return changes
+
+        self._reflector.take(await self._leases.annotate(BRAKE, changes_for))
         if TRIPPED in changes:
             log.error("Stopped all repair in the fleet: %s", changes[TRIPPED])
-        return True
+        return is_spare
 
     def _is_below_half_rate(self, lease: Document) -> bool:
         """Returns whether less than half of the hourly limit is used. The rest is kept for faults, not warnings."""
         try:
-            return 2 * len(counted_in(lease, REPAIRS, self._cluster.now())) < self._limits[REPAIRS]
+            return 2 * len(HourlyCount(REPAIRS).read(lease, self._cluster.now())) < self._limits[REPAIRS]
         except ValueError:
             return False
 
     def _annotations_after_counting(self, lease: Document, annotation: str, name: str) -> dict[str, str | None]:
         now = self._cluster.now()
         limit = self._limits[annotation]
+        count = HourlyCount(annotation)
         try:
-            counted = {name: now.timestamp()} | counted_in(lease, annotation, now)
+            counted = count.with_one_more(lease, now, name)
             if len(counted) <= limit:
-                return {annotation: json.dumps(counted)}
+                return count.as_annotations(counted)
             nodes = sorted({entry.partition("/")[0] for entry in counted})
             why = f"more than {limit} {annotation.rpartition('/')[2]} in an hour, on {', '.join(nodes[:10])}"
         except ValueError as error:

@@ -1,14 +1,12 @@
-"""A fleet-wide semaphore, which limits how many nodes repair at once.
-
-Each slot is a Lease, so the slot of a node that dies becomes free when the Lease expires.
-"""
+"""Limits how many nodes repair at once."""
 
 import contextlib
 import math
 
-from deviceapi.errors import AlreadyExists, Conflict, NotFound
+from deviceapi.errors import Conflict
 from deviceapi.internal.cluster.connection import Document
-from deviceapi.internal.cluster.leases import LeaseClient, holder_of
+from deviceapi.internal.cluster.leases import LeaseClient
+from deviceapi.internal.cluster.limits import Slots
 from deviceapi.internal.fleet.repairs import BRAKE, SLOT_LABEL
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 
@@ -17,13 +15,13 @@ _RENEWAL_SECONDS = 30
 
 
 class RepairSlot:
-    """This node's hold on one of the slots. Every write is conditional, so no two nodes get the same slot."""
+    """This node's hold on one of the fleet's slots."""
 
     def __init__(self, caches: ClusterCaches, count: int) -> None:
         self._cluster = caches.cluster
         self._node = caches.name
-        self._leases = LeaseClient(caches.cluster, caches.namespace)
-        self._names = [f"{BRAKE}-{number}" for number in range(count)]
+        self._slots = Slots(LeaseClient(caches.cluster, caches.namespace), BRAKE, SLOT_LABEL, "true")
+        self._count = count
         self._held: Document | None = None
         self._renewed_at = -math.inf
 
@@ -37,28 +35,14 @@ class RepairSlot:
         is_fresh = now - self._renewed_at < _RENEWAL_SECONDS
         if self._held and is_fresh and self._held["spec"]["leaseDurationSeconds"] == seconds:
             return True
-        leases = await self._leases.with_label(SLOT_LABEL)
-        holders = {name: holder_of(leases.get(name, {}), self._cluster.now()) for name in self._names}
-        own = [name for name, holder in holders.items() if holder == self._node]
-        free = [name for name, holder in holders.items() if not holder]
-        for name in own or free:
-            with contextlib.suppress(AlreadyExists, Conflict, NotFound):
-                self._held = await self._write(name, leases.get(name), seconds)
-                self._renewed_at = now
-                return True
-        self._held = None
-        return False
+        self._held = await self._slots.take(await self._slots.read(), self._node, self._count, seconds)
+        self._renewed_at = now
+        return self._held is not None
 
     async def give_back(self) -> None:
         """Releases the slot. It is not retried, since the Lease also expires."""
         held = self._held
         self._held = None
         if held:
-            with contextlib.suppress(Conflict, NotFound):
-                await self._leases.release(held["metadata"]["name"], held["metadata"]["resourceVersion"])
-
-    async def _write(self, name: str, found: Document | None, seconds: int) -> Document:
-        spec = self._leases.spec_for(self._node, seconds)
-        if found is None:
-            return await self._leases.create(name, {"metadata": {"labels": {SLOT_LABEL: "true"}}, "spec": spec})
-        return await self._leases.patch(name, {"spec": spec}, found["metadata"]["resourceVersion"])
+            with contextlib.suppress(Conflict):
+                await self._slots.give_back(held)

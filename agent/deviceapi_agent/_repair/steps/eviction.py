@@ -7,14 +7,12 @@ from typing import NamedTuple
 
 import cachetools
 
-from deviceapi.errors import ApiError, NotFound
+from deviceapi.errors import ApiError
 from deviceapi.internal.cluster.connection import Document
-from deviceapi.internal.cluster.evictions import STATIC_POD, evict_pod, find_pod, list_pods
+from deviceapi.internal.cluster.evictions import STATIC_POD, evict_pod, find_pod, list_pods, opt_out_of
 from deviceapi.v1alpha1 import Allocation, Gpu
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 
-OPT_OUT = "device.nvidia.com/evict"
-"""A pod or a namespace opts out of eviction by setting this label or annotation to false."""
 CONFIRMATION_SECONDS = 5.0
 """How long a pod must stay listed as a holder before it is evicted.
 
@@ -85,8 +83,6 @@ class PodEvictor:
             return Obstacle("has not ended yet")
         if STATIC_POD in pod.get("annotations", {}):
             return Obstacle("is a static pod, which no eviction ends", is_lasting=True)
-        if _has_opted_out(pod):
-            return Obstacle(f"has opted out, with {OPT_OUT}", is_lasting=True)
         # Nothing keeps a new pod off a claim that is in use, so evicting replacements would never end.
         drain_key = gpu.spec.uuid, repair_number, claim
         first_eviction = self._first_evictions.get(drain_key)
@@ -94,17 +90,14 @@ class PodEvictor:
             return Obstacle(
                 f"has joined the claim {claim} during the drain; end all of its pods at once", is_lasting=True
             )
-        namespace = f"/api/v1/namespaces/{pod['namespace']}"
         now = self._cluster.clock.monotonic()
         try:
-            if _has_opted_out((await self._cluster.get(namespace))["metadata"]):
-                return Obstacle(f"is in a namespace that has opted out, with {OPT_OUT}", is_lasting=True)
+            if opt_out := await opt_out_of(self._cluster, pod):
+                return Obstacle(opt_out, is_lasting=True)
             if now - self._first_seen.setdefault((gpu.spec.uuid, pod["uid"]), now) < CONFIRMATION_SECONDS:
                 return Obstacle("is about to be evicted")
             if not await evict_pod(self._cluster, pod):
                 return Obstacle("has just gone")
-        except NotFound:  # Its namespace has been deleted.
-            return Obstacle("has just gone")
         except ApiError as error:
             return Obstacle(f"cannot be evicted: {error}")
         if claim:
@@ -119,9 +112,3 @@ def _combined(obstacles: list[Obstacle]) -> Obstacle:
     if len(obstacles) > len(texts):
         texts.append(f"and {len(obstacles) - len(texts)} more")
     return Obstacle("; ".join(texts), all(obstacle.is_lasting for obstacle in obstacles))
-
-
-def _has_opted_out(metadata: Document) -> bool:
-    values = (metadata.get(part, {}).get(OPT_OUT) for part in ("labels", "annotations"))
-    # Any value but true opts out, since whoever wrote False, no or never did not mean yes.
-    return any(value is not None and value.strip().lower() != "true" for value in values)

@@ -3,8 +3,9 @@
 from datetime import timedelta
 
 from deviceapi.conditions import find_condition
+from deviceapi.internal.cluster.limits import HOUR
 from deviceapi.internal.fleet.needs import Need, Remedy, awaits_a_probe, resets_only_with_its_peers
-from deviceapi.internal.fleet.repairs import DRY_RUN, RATE_SPAN, WAITING, WAITING_FOR_IDLE
+from deviceapi.internal.fleet.repairs import DRY_RUN, WAITING, WAITING_FOR_IDLE
 from deviceapi.internal.fleet.summaries import some
 from deviceapi.internal.vocabulary import BURN_IN_READY
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus, client_finding_id
@@ -44,7 +45,7 @@ class IdleStep:
         if all(client_finding_id(cause) in ledger.answered for cause in need.causes):
             return await self._wait_for_the_monitor(repair, need)
         returned = ledger.attempts[-1].returned if ledger.attempts else None
-        if returned and self._cluster.now() - returned < RATE_SPAN:
+        if returned and self._cluster.now() - returned < HOUR:
             await repair.fail(f"the GPU is faulty again within the hour: {need.describe()}")
             return None
         if why := state.given_up or self._why_give_up(repair, need):

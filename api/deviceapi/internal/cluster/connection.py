@@ -158,6 +158,10 @@ class Cluster:
         await self._exit_stack.aclose()
 
     @property
+    def api(self) -> client.ApiClient:
+        return self._api
+
+    @property
     def host(self) -> str:
         return str(self._api.configuration.host)
 

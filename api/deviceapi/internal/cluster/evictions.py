@@ -1,15 +1,22 @@
-"""Finds the pods that hold a GPU, and evicts them. It needs the `kubernetes` extra.
+"""Finds the pods that hold a GPU, and evicts them. Importing this does not need the `kubernetes` extra.
 
 A pod is represented by its `metadata`, which is all that an eviction needs.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from datetime import datetime
+from typing import TYPE_CHECKING
 
 from deviceapi.errors import Conflict, NotFound
-from deviceapi.internal.cluster.connection import Cluster, Document
 from deviceapi.v1alpha1 import Allocation
 
+if TYPE_CHECKING:
+    from deviceapi.internal.cluster.connection import Cluster, Document
+
+OPT_OUT = "device.nvidia.com/evict"
+"""A pod or a namespace opts out of eviction by setting this label or annotation to false."""
 STATIC_POD = "kubernetes.io/config.mirror"
 """This annotation marks the cluster's copy of a static pod, and holds the uid by which the kubelet knows that pod."""
 
@@ -36,7 +43,24 @@ def find_pod(pods: Iterable[Document], held: Allocation) -> Document | None:
     return next((pod for pod in pods if is_holder(pod, held)), None)
 
 
-async def evict_pod(cluster: Cluster, pod: Document) -> bool:
+async def opt_out_of(cluster: Cluster, pod: Document) -> str:
+    """Says how the pod has opted out of eviction, to follow its name. Returns an empty string if it has not."""
+    if _has_opted_out(pod):
+        return f"has opted out, with {OPT_OUT}"
+    try:
+        namespace = await cluster.get(f"/api/v1/namespaces/{pod['namespace']}")
+    except NotFound:  # The pod has gone with it, as its eviction will tell.
+        return ""
+    return f"is in a namespace that has opted out, with {OPT_OUT}" if _has_opted_out(namespace["metadata"]) else ""
+
+
+def _has_opted_out(metadata: Document) -> bool:
+    values = (metadata.get(part, {}).get(OPT_OUT) for part in ("labels", "annotations"))
+    # Any value but true opts out, since whoever wrote False, no or never did not mean yes.
+    return any(value is not None and value.strip().lower() != "true" for value in values)
+
+
+async def evict_pod(cluster: Cluster, pod: Document, *, dry_run: bool = False) -> bool:
     """Requests the pod's eviction. Returns False if the pod is gone, or another pod has taken its name.
 
     Raises `FailedPrecondition` if a disruption budget forbids the eviction for now.
@@ -47,8 +71,9 @@ async def evict_pod(cluster: Cluster, pod: Document) -> bool:
         "metadata": {"name": pod["name"]},
         "deleteOptions": {"preconditions": {"uid": pod["uid"]}},
     }
+    path = f"/api/v1/namespaces/{pod['namespace']}/pods/{pod['name']}/eviction"
     try:
-        await cluster.request("POST", f"/api/v1/namespaces/{pod['namespace']}/pods/{pod['name']}/eviction", eviction)
+        await cluster.request("POST", path, eviction, query={"dryRun": "All"} if dry_run else None)
     except (Conflict, NotFound):
         return False
     return True

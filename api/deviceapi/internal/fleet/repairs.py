@@ -1,9 +1,6 @@
 """The formats in which the agent shows repair on a Gpu and in the cluster, and in which `device-ctl` reads it."""
 
-from datetime import datetime, timedelta
 from typing import Any
-
-import msgspec
 
 # Types of a Gpu's conditions.
 PROGRESS = "device.nvidia.com/Repair"
@@ -31,20 +28,9 @@ PAUSED = "device.nvidia.com/paused"
 TRIPPED = "device.nvidia.com/tripped"
 REPAIRS = "device.nvidia.com/repairs"
 FAILURES = "device.nvidia.com/failures"
-RATE_SPAN = timedelta(hours=1)
 
 
 def stops_of(brake: dict[str, Any]) -> dict[str, str]:
     """Returns why repair is stopped, under the keys `paused` and `tripped`. It is empty while repair runs."""
     annotations = brake.get("metadata", {}).get("annotations", {})
     return {key.rpartition("/")[2]: annotations[key] for key in (PAUSED, TRIPPED) if key in annotations}
-
-
-def counted_in(brake: dict[str, Any], annotation: str, now: datetime) -> dict[str, float]:
-    """Returns the last hour's repairs or failures with their Unix times. Raises ValueError if they cannot be read."""
-    text = brake.get("metadata", {}).get("annotations", {}).get(annotation, "{}")
-    try:
-        counted = msgspec.json.decode(text, type=dict[str, float])
-    except msgspec.DecodeError as error:
-        raise ValueError(f"the annotation {annotation} cannot be read: {error}") from None
-    return {name: time for name, time in counted.items() if time > (now - RATE_SPAN).timestamp()}

@@ -9,6 +9,7 @@ import click
 from deviceapi.conditions import find_condition
 from deviceapi.errors import AlreadyExists, FailedPrecondition, NotFound
 from deviceapi.internal.cluster.leases import LeaseClient, holder_of
+from deviceapi.internal.cluster.limits import HourlyCount
 from deviceapi.internal.fleet import repairs
 from deviceapi.internal.fleet.mirrors import LEASE_PREFIX, SERVER_DOWN, leases_path, path_of
 from deviceapi.internal.runtime.text import printable
@@ -87,7 +88,7 @@ def _show_fleet_summary(cluster: "Cluster", namespace: str, leases: dict[str, An
     modes = Counter(labels[name].get(repairs.MODE_LABEL, "off") if holders[name] else "silent" for name in agents)
     stops = "; ".join(f"{stop}: {why}" for stop, why in repairs.stops_of(brake).items())
     try:
-        counts = [len(repairs.counted_in(brake, counter, now)) for counter in (repairs.REPAIRS, repairs.FAILURES)]
+        counts = [len(HourlyCount(counter).read(brake, now)) for counter in (repairs.REPAIRS, repairs.FAILURES)]
         last_hour = "repairs {}, failures {}".format(*counts)
     except ValueError as error:
         last_hour = str(error)

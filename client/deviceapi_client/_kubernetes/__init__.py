@@ -1,0 +1,1 @@
+"""Kubernetes' own kinds, such as Pods, as sources of reconcilers."""
