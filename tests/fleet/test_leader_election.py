@@ -1,4 +1,4 @@
-"""Leader election, on the fake API server. tests/e2e/test_drainer.py has it on a real one, and beside client-go."""
+"""Leader election, on the fake API server. test_real_leaders.py has it on a real one, and beside client-go."""
 
 import asyncio
 import contextlib

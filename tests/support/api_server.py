@@ -65,7 +65,7 @@ def api_server():
         ):
             name, *flags = command.split()
             process = stack.enter_context(
-                subprocess.Popen([_programs() / name, *flags], cwd=folder, stderr=subprocess.DEVNULL)
+                subprocess.Popen([programs() / name, *flags], cwd=folder, stderr=subprocess.DEVNULL)
             )
             stack.callback(process.kill)
             pids.append(process.pid)
@@ -74,7 +74,7 @@ def api_server():
         yield server
 
 
-def _programs():
+def programs():
     the_labs = Path(os.environ.get("NODE_LAB_CACHE") or Path(tempfile.gettempdir(), "node-lab-cache"), "k8s/bin")
     usual = the_labs if (the_labs / "kube-apiserver").exists() else Path(sys.prefix, "kubernetes/bin")
     folder = Path(os.environ.get("KUBERNETES_PROGRAMS") or usual)
