@@ -25,7 +25,7 @@ try:
     from kubernetes.aio.client.exceptions import ApiException
     from kubernetes.aio.watch.watch import Watch
 
-    from deviceapi.internal.cluster.connection import connect
+    from deviceapi.internal.cluster.api_client import connect
     from deviceapi.internal.cluster.reflector import Reflector, WatchEvent
     from deviceapi_client._evictions import Eviction, EvictionOutcome, evict_holders
     from deviceapi_client._kubernetes.informer import KubernetesInformer, select_by_labels

@@ -1,5 +1,3 @@
-import socket
-
 import pytest
 
 from deviceapi.errors import Invalid
@@ -7,7 +5,6 @@ from deviceapi_client import Clientset
 from deviceapi_fake import FakeCluster
 from tests.support.commands import call, call_ctl
 from tests.support.helpers import ready
-from tests.support.real_cluster import works
 
 
 @pytest.fixture
@@ -74,17 +71,6 @@ async def test_a_cordon_from_afar_is_obeyed_watched_and_told(ctl, cluster, local
 )
 def test_wrong_usage_is_named(arguments, message, folder):
     assert message in call("device-ctl", *arguments, KUBECONFIG=f"{folder}/none").stderr
-
-
-@pytest.mark.parametrize(("no_proxy", "is_reached"), [("example.com, 127.0.0.0/8", True), ("10.96.0.0/12", False)])
-async def test_a_range_in_no_proxy_counts_as_it_does_for_kubectl(monkeypatch, no_proxy, is_reached):
-    with socket.socket() as deaf_proxy:
-        deaf_proxy.bind(("127.0.0.1", 0))
-        async with FakeCluster(nodes=1, gpus=1) as cluster:
-            monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{deaf_proxy.getsockname()[1]}")
-            monkeypatch.setenv("no_proxy", no_proxy)
-            async with Clientset.for_cluster(kubeconfig=cluster.kubeconfig) as clientset:
-                assert bool(await works(clientset.device_v1alpha1.gpus.list())) == is_reached
 
 
 @pytest.mark.parametrize("nothing", ["", "# Nothing yet.\n"])

@@ -1,5 +1,6 @@
 """The `device-ctl` command."""
 
+import os
 import re
 
 import click
@@ -83,6 +84,10 @@ def main(
             raise click.UsageError("give --target or --cluster, not both")
         if context.invoked_subcommand not in (subcommand.name for subcommand in (*_CLUSTER_COMMANDS, repair)):
             raise click.UsageError(f"{context.invoked_subcommand} needs the node's own socket; run it there")
+        # Even in a pod, kubectl prefers this file to the service account. The SDK does the reverse, as controllers do.
+        usual = os.path.expanduser("~/.kube/config")  # noqa: PTH111 - pathlib's fails for a user with no home.
+        if not (kubeconfig or os.environ.get("KUBECONFIG")) and os.access(usual, os.F_OK):
+            kubeconfig = usual
     if (
         context.invoked_subcommand == "clear"
         and context.get_parameter_source("request_timeout") is ParameterSource.DEFAULT

@@ -5,7 +5,6 @@ It needs the `kubernetes` extra.
 
 import asyncio
 import contextlib
-import os
 import random
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from datetime import datetime, timedelta
@@ -15,8 +14,6 @@ from typing import Any, Self
 
 import aiohttp
 import msgspec
-import yaml
-from kubernetes import config as blocking_config
 from kubernetes.aio import client, config
 
 from deviceapi.clock import Clock
@@ -26,11 +23,10 @@ from deviceapi.errors import (
     DeadlineExceeded,
     FailedPrecondition,
     Forbidden,
-    Invalid,
     Unavailable,
 )
+from deviceapi.internal.cluster.api_client import connect
 from deviceapi.internal.cluster.http_errors import error_for
-from deviceapi.internal.cluster.kubeconfig import current_context, existing_files, is_in_no_proxy_range
 from deviceapi.internal.runtime.backoff import Backoff
 
 Document = dict[str, Any]
@@ -42,15 +38,6 @@ _MOST_REQUESTS_AT_ONCE = 64
 _PAGE_SIZE = "500"
 # Each watch asks the API server to end it after a time in this range, so that a dead connection is noticed soon after.
 _WATCH_SECONDS = (120, 240)
-_LOGIN_ERRORS = (
-    config.ConfigException,
-    blocking_config.ConfigException,
-    yaml.YAMLError,
-    OSError,
-    TypeError,
-    ValueError,
-    AttributeError,
-)
 
 
 class NamespaceTerminating(Forbidden):
@@ -65,75 +52,12 @@ class NotAuthenticated(Unavailable):
     """The cluster rejects the credentials. It is worth a retry, since tokens are renewed."""
 
 
-class _AbortingResponse(aiohttp.ClientResponse):
-    """A response that aborts its connection if it is closed before its end.
-
-    A graceful TLS shutdown would wait for the server, and would outlive the session.
-    """
-
-    def close(self) -> None:
-        self._abort_if_unfinished()
-        super().close()
-
-    def release(self) -> Any:
-        self._abort_if_unfinished()
-        return super().release()
-
-    def _abort_if_unfinished(self) -> None:
-        if self.connection and self.connection.transport:
-            self.connection.transport.abort()
-
-
-@contextlib.asynccontextmanager
-async def connect(kubeconfig: str | None = None, context: str | None = None) -> AsyncIterator[client.ApiClient]:
-    """Opens a `kubernetes.aio` client for the cluster.
-
-    It logs in with `kubeconfig` or $KUBECONFIG, else as the pod's service account, else with ~/.kube/config.
-    """
-    configuration = client.Configuration()
-    # Python 3.13's strict TLS check would refuse an older cluster's CA, which has no key identifiers. kubectl takes it.
-    configuration.disable_strict_ssl_verification = True
-    configuration.connection_pool_maxsize = 0  # This means no limit, since each watch occupies a connection.
-    await _load_credentials(configuration, kubeconfig, context)
-    configuration.client_session_kwargs = {
-        "response_class": _AbortingResponse,
-        "trust_env": not is_in_no_proxy_range(configuration.host),
-    }
-    try:
-        api = client.ApiClient(configuration)
-    except OSError as error:
-        raise Invalid(f"cannot load the cluster's certificates: {error}") from None
-    async with api:
-        yield api
-
-
-async def _load_credentials(configuration: client.Configuration, kubeconfig: str | None, context: str | None) -> None:
-    paths = kubeconfig or os.environ.get("KUBECONFIG")
-    try:
-        if not (paths or context) and "KUBERNETES_SERVICE_HOST" in os.environ:
-            config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
-        else:
-            paths = existing_files(paths or "~/.kube/config")
-            # The asyncio loader fails on a context with no user, and runs credential plugins unlike kubectl: not from
-            # the file's folder, with no cluster info, and with their prompts hidden.
-            load = blocking_config.load_kube_config
-            await asyncio.to_thread(load, paths, context or current_context(paths), configuration)
-            # This hook would run the plugin on the event loop. `Cluster` reloads the credentials after a 401 instead.
-            configuration.refresh_api_key_hook = None
-    except _LOGIN_ERRORS as error:
-        advice = "set KUBECONFIG, or run in a container that has a service account's token"
-        if kubeconfig:
-            advice = "check --kubeconfig or $KUBECONFIG"
-        raise Invalid(f"cannot tell how to reach the cluster: {str(error).rstrip('.')}; {advice}") from None
-
-
 class Cluster:
     """Makes requests and watches, inside `async with`. Every failure is raised as one of `deviceapi.errors`."""
 
     def __init__(self, kubeconfig: str | None, context: str | None, user_agent: str, clock: Clock) -> None:
         self._kubeconfig = kubeconfig
         self._context = context
-        self._can_reload_credentials = True
         self._user_agent = user_agent
         self.clock = clock
         self._request_semaphore = asyncio.Semaphore(_MOST_REQUESTS_AT_ONCE)
@@ -146,7 +70,6 @@ class Cluster:
         """Wraps a client that the caller has logged in and will close. The result needs no `async with`."""
         cluster = cls(None, None, "", Clock())
         cluster._api = api
-        cluster._can_reload_credentials = False
         return cluster
 
     async def __aenter__(self) -> Self:
@@ -233,12 +156,8 @@ class Cluster:
     async def _send(
         self, method: str, path: str, query: Query | None, body: object = None, content_type: str = "application/json"
     ) -> aiohttp.ClientResponse:
-        """Returns a successful response.
-
-        It reloads the credentials once after a 401, and waits and retries after a 429.
-        """
+        """Returns a successful response. It waits and retries after a 429."""
         backoff = Backoff(2.0, 30.0)
-        may_reload = self._can_reload_credentials
         while True:
             headers = {"Accept": "application/json", "Content-Type": content_type}
             parameters = [(name, value) for name, value in (query or {}).items() if value]
@@ -255,27 +174,13 @@ class Cluster:
                 return response
             async with response:
                 answer = await response.read()
-            if response.status == HTTPStatus.UNAUTHORIZED and may_reload:
-                may_reload = False
-                await self._reload_credentials()
-            elif response.status == HTTPStatus.TOO_MANY_REQUESTS:
+            if response.status == HTTPStatus.TOO_MANY_REQUESTS:
                 if budget := _disruption_budget_in(_status_in(answer)):
                     raise FailedPrecondition(budget)
                 retry_after = response.headers.get("Retry-After", "")
                 await asyncio.sleep((int(retry_after) if retry_after.isdecimal() else 0) + backoff.next_pause() / 2)
             else:
                 raise _error_from(response.status, _status_in(answer), path)
-
-    async def _reload_credentials(self) -> None:
-        fresh = client.Configuration()
-        used = self._api.configuration
-        with contextlib.suppress(Invalid):  # The file may be half written. The caller then reports the 401.
-            await _load_credentials(fresh, self._kubeconfig, self._context)
-            if fresh.host == used.host:
-                used.api_key = fresh.api_key
-                used.refresh_api_key_hook = fresh.refresh_api_key_hook
-                if fresh.cert_file:
-                    self._api.rest_client.ssl_context.load_cert_chain(fresh.cert_file, fresh.key_file)
 
     @contextlib.contextmanager
     def _translating_errors(self, timeout: float | None) -> Iterator[None]:
