@@ -223,4 +223,4 @@ def _warn(warnings: Iterable[str]) -> None:
 
 
 def _print(manifests: list[dict[str, Any]]) -> None:
-    click.echo(to_yaml(manifests, sort_keys=True), nl=False)
+    click.echo(to_yaml(manifests, sort_keys=True).encode(), nl=False)  # YAML is UTF-8 in any locale.

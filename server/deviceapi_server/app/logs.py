@@ -1,10 +1,9 @@
 """Sets up logging, as text or JSON. Every message stays on one line, whatever a client put in it."""
 
-import json
 import logging
 from datetime import UTC, datetime
 
-from deviceapi.internal.runtime.text import printable
+from deviceapi.internal.runtime.text import printable, printable_json
 
 _FIELDS = ("gpu", "ready", "reason")
 
@@ -24,7 +23,7 @@ class _Json(logging.Formatter):
         entry |= {name: getattr(record, name) for name in _FIELDS if hasattr(record, name)}
         if record.exc_info:
             entry["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(entry)
+        return printable_json(entry)
 
 
 def _should_log(record: logging.LogRecord) -> bool:

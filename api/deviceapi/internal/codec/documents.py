@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from deviceapi.errors import Invalid
-from deviceapi.internal.runtime.text import quote
+from deviceapi.internal.runtime.text import is_unsafe, quote
 
 MAX_FILE_BYTES = 4 * 1024 * 1024
 MAX_DEPTH = 64
@@ -49,7 +49,7 @@ def read_documents(source: str, on_duplicate_key: Callable[[str], None] | None =
 
 def to_yaml(documents: Iterable[Any], *, sort_keys: bool = False) -> str:
     """Writes YAML that means the same to Python and to Go, which kubectl and Helm are written in."""
-    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=sort_keys, width=120)
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=sort_keys, width=120, allow_unicode=True)
 
 
 class _Loader(yaml.CSafeLoader):
@@ -65,13 +65,23 @@ class _Dumper(yaml.SafeDumper):
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
         is_doubtful = re.fullmatch(r"[yYnN]|[-+.0-9][-+.,:_ 0-9a-fA-FoOxXtTZ]*", text)
-        return self.represent_scalar("tag:yaml.org,2002:str", text, '"' if is_doubtful else None)
+        return self.represent_scalar("tag:yaml.org,2002:str", text, '"' if is_doubtful or _must_escape(text) else None)
+
+    def write_double_quoted(self, text: str, split: bool = True) -> None:
+        self.allow_unicode = not _must_escape(text)
+        super().write_double_quoted(text, split)
+        self.allow_unicode = True
 
     def ignore_aliases(self, data: Any) -> bool:
         return True  # Shared values would come out as anchors.
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def _must_escape(text: str) -> bool:
+    """Returns whether the text has a character, beyond ASCII, that a terminal should not get. PyYAML lets some by."""
+    return not text.isascii() and any(is_unsafe(char) for char in text if not char.isascii())
 
 
 def _hint(data: bytes, error: yaml.MarkedYAMLError) -> str:

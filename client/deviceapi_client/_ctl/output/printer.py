@@ -1,12 +1,12 @@
 """Prints objects in the format that `-o` selects."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from deviceapi.internal.codec.documents import to_yaml
+from deviceapi.internal.runtime.text import printable_json
 from deviceapi.manifests import to_manifest
 from deviceapi_client._ctl.output.tables import Table, reference, row_of
 
@@ -49,4 +49,5 @@ class Printer:
             self.one(obj)
 
     def _dump(self, manifest: object) -> None:
-        click.echo(json.dumps(manifest, indent=2) if self._output == "json" else to_yaml([manifest]).rstrip())
+        text = printable_json(manifest, indent=2) if self._output == "json" else to_yaml([manifest]).rstrip("\n")
+        click.echo(text.encode())  # JSON and YAML are UTF-8 in any locale.
