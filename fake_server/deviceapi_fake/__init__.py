@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from deviceapi_fake._clientset import FakeClientset
     from deviceapi_fake._clock import FakeClock
     from deviceapi_fake._cluster import FakeCluster
+    from deviceapi_fake._isolation import allow_cluster
     from deviceapi_fake._kubelet import Admission, AdmissionError, FakeKubelet
     from deviceapi_fake._pod import FakePod
     from deviceapi_fake._server import FakeServer
@@ -20,6 +21,7 @@ __all__ = [
     "FakeKubelet",
     "FakePod",
     "FakeServer",
+    "allow_cluster",
 ]
 _MODULES = {
     "Admission": "_kubelet",
@@ -30,6 +32,7 @@ _MODULES = {
     "FakeKubelet": "_kubelet",
     "FakePod": "_pod",
     "FakeServer": "_server",
+    "allow_cluster": "_isolation",
 }
 
 if not TYPE_CHECKING:

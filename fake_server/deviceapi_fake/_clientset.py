@@ -6,7 +6,7 @@ import dataclasses
 import inspect
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from google.protobuf.message import Message
 
@@ -85,6 +85,9 @@ class FakeClientset(Clientset):
 
 class _SocketlessServer(FakeServer):
     """A `FakeServer` that listens on no socket, and belongs to one `FakeClientset`."""
+
+    def as_default(self) -> NoReturn:
+        raise RuntimeError("a FakeClientset has no socket for others to find; use a FakeServer")
 
     def belong_to(self, clientset: Clientset) -> None:
         self._simulation.has_sockets = False

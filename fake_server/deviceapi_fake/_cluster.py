@@ -14,6 +14,7 @@ from deviceapi.internal.runtime.tasks import stop_task
 from deviceapi_client import Clientset, Interceptor
 from deviceapi_client._manager.reusable import StandIn, cluster_stand_ins
 from deviceapi_fake._clock import FakeClock, seconds_to_next_timer, seconds_to_run
+from deviceapi_fake._isolation import choosing_cluster
 from deviceapi_fake._kubelet import Admission, FakeKubelet
 from deviceapi_fake._profiles import DEFAULT_PROFILE
 from deviceapi_fake._server import FakeServer
@@ -149,6 +150,12 @@ class FakeCluster:
         simulation.cluster_kubelet = await self._kubelets.enter_async_context(server.kubelet())
         self._kubelets.callback(setattr, simulation, "cluster_kubelet", None)
         return simulation.cluster_kubelet
+
+    @contextlib.contextmanager
+    def as_default(self) -> Iterator[None]:
+        """Inside the block, a `Manager` and whatever follows $KUBECONFIG find this one of several open clusters."""
+        with choosing_cluster(self.kubeconfig), cluster_stand_ins.choosing(self.kubeconfig):
+            yield
 
     async def settle(self, timeout: float = 10) -> None:
         """Returns once nothing more would happen unless time passed. Raises `DeadlineExceeded`, naming what is busy."""

@@ -16,6 +16,7 @@ from aiohttp import web
 from deviceapi.clock import Clock
 from deviceapi_fake._cluster_store import Change, ClusterStore, Document, Key, Refusal, is_selected
 from deviceapi_fake._disruptions import DisruptionBudgets
+from deviceapi_fake._isolation import serving_cluster
 
 _GRACE_SECONDS = 30
 _PATH = re.compile(
@@ -53,7 +54,8 @@ class ClusterApi:
             await web.TCPSite(runner, "127.0.0.1", 0).start()
             with tempfile.TemporaryDirectory(prefix="cluster-") as folder:
                 self.kubeconfig = _write_kubeconfig(folder, f"http://127.0.0.1:{runner.addresses[0][1]}")
-                yield
+                with serving_cluster(self.kubeconfig):
+                    yield
         finally:
             await runner.cleanup()
 

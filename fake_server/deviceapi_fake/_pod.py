@@ -5,19 +5,25 @@ import contextlib
 import json
 import tempfile
 import threading
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Iterator, Mapping
 from pathlib import Path
 from typing import Self, TypeVar
-from unittest import mock
 
 from deviceapi.internal.runtime.addresses import TARGET_VARIABLE
 from deviceapi.internal.vocabulary import CONTAINER_ROOT_VARIABLE, DEVICES_VARIABLE, VISIBLE_DEVICES
 from deviceapi.v1alpha1 import Condition
 from deviceapi_client import Clientset
+from deviceapi_fake._environment import using_variables
 from deviceapi_fake._kubelet import Admission
 from deviceapi_fake._server import FakeServer
 
 T = TypeVar("T")
+
+# As the target, this makes `this_pod()` fail with these words, in child processes too.
+_SEVERAL_PODS = "several FakePods are open, so choose one with pod.as_default()"
+
+_open_pods: list["FakePod"] = []
+_exported = contextlib.ExitStack()
 
 
 class FakePod:
@@ -54,6 +60,21 @@ class FakePod:
         """Sets a condition on one of the pod's own GPUs, as a monitor or an operator would."""
         self.run(self.clientset.device_v1alpha1.gpus.set_condition(self.gpus[gpu], condition))
 
+    @contextlib.contextmanager
+    def as_default(self) -> Iterator[None]:
+        """Inside the block, `this_pod()` finds this one of several open pods, and a `Manager` finds its node."""
+        with self.server.as_default(), using_variables(self._variables):
+            yield
+
+    @staticmethod
+    def _export_variables() -> None:
+        """Puts the only open pod's variables into the environment, in place of those that an earlier call put there."""
+        _exported.close()
+        if len(_open_pods) == 1:
+            _exported.enter_context(using_variables(_open_pods[0]._variables))  # noqa: SLF001
+        elif _open_pods:
+            _exported.enter_context(using_variables({TARGET_VARIABLE: _SEVERAL_PODS}))
+
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="container-")))
@@ -65,8 +86,11 @@ class FakePod:
             stack.callback(lambda: self.run(self._loop.shutdown_default_executor()))
             opened = contextlib.AsyncExitStack()
             stack.callback(lambda: self.run(opened.aclose()))
-            variables = self.run(self._start(opened, root))
-            stack.enter_context(mock.patch.dict("os.environ", variables))
+            self._variables = self.run(self._start(opened, root))
+            _open_pods.append(self)
+            stack.callback(self._export_variables)
+            stack.callback(_open_pods.remove, self)
+            self._export_variables()
             self._stack = stack.pop_all()
         return self
 

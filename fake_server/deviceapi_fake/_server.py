@@ -8,10 +8,12 @@ from datetime import timedelta
 from typing import Self
 
 from deviceapi.errors import ApiError, Unavailable
+from deviceapi.internal.runtime.addresses import TARGET_VARIABLE
 from deviceapi_client import Clientset, Interceptor
 from deviceapi_client._manager.reusable import StandIn, stand_ins
 from deviceapi_fake._call_faults import CallFault
 from deviceapi_fake._clock import FakeClock, seconds_to_run
+from deviceapi_fake._environment import using_variables
 from deviceapi_fake._kubelet import FakeKubelet
 from deviceapi_fake._plugins import SecondRegister
 from deviceapi_fake._profiles import DEFAULT_PROFILE
@@ -70,6 +72,12 @@ class FakeServer:
         clientset = Clientset(self.target, user_agent=user_agent, interceptors=interceptors, clock=self.clock)
         self._simulation.clientsets.append(clientset)
         return clientset
+
+    @contextlib.contextmanager
+    def as_default(self) -> Iterator[None]:
+        """Inside the block, a `Manager`, a `Clientset` or a child process that is given no target finds this node."""
+        with stand_ins.choosing(self.target), using_variables({TARGET_VARIABLE: self.target}):
+            yield
 
     @contextlib.asynccontextmanager
     async def kubelet(self, *, second_register: SecondRegister = "accept") -> AsyncIterator[FakeKubelet]:

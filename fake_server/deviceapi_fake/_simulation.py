@@ -14,6 +14,7 @@ from deviceapi_client import Clientset
 from deviceapi_fake import _settling
 from deviceapi_fake._call_faults import CallFaults
 from deviceapi_fake._clock import FakeClock, seconds_to_next_timer
+from deviceapi_fake._isolation import isolated
 from deviceapi_fake._kubelet import AttachedKubelet, FakeKubelet
 from deviceapi_fake._machine import SimulatedDisk, simulated_machine
 from deviceapi_fake._node import SimulatedNode
@@ -55,7 +56,7 @@ class Simulation:
         """The fake cluster that --dra uses. A `FakeCluster` sets this to its shared one."""
         self.cluster_kubelet: FakeKubelet | None = None
         """The kubelet that a `FakeCluster` has started for its pods. A node has only one."""
-        self._own_cluster = contextlib.AsyncExitStack()
+        self._while_open = contextlib.AsyncExitStack()
         self.server: Server | None = None
         self._clock = clock
         self._folder: tempfile.TemporaryDirectory[str] | None = None
@@ -82,8 +83,11 @@ class Simulation:
         return Sources(self._flags, {}, defaults)
 
     async def open(self) -> None:
+        if self._folder:
+            raise RuntimeError("the fake server is already open")
         self._folder = tempfile.TemporaryDirectory(prefix="device-api-")
         try:
+            self._while_open.enter_context(isolated())
             if resolve_setting("dra", self.sources()):
                 await self._prepare_for_dra()
             await self.start()
@@ -111,8 +115,8 @@ class Simulation:
 
             self.cluster = ClusterApi(self._clock)
             node = resolve_setting("node_name", self.sources())
-            self._own_cluster.callback(setattr, self, "cluster", None)
-            await self._own_cluster.enter_async_context(self.cluster.serving())
+            self._while_open.callback(setattr, self, "cluster", None)
+            await self._while_open.enter_async_context(self.cluster.serving())
             self.cluster.store.create(Key("nodes", "", node), {"metadata": {"name": node}})
 
     async def close(self) -> None:
@@ -120,7 +124,7 @@ class Simulation:
         try:
             await self.stop()
         finally:
-            await self._own_cluster.aclose()
+            await self._while_open.aclose()
             if self._folder:
                 self._folder.cleanup()
             self._folder = None

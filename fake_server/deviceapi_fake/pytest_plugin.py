@@ -11,6 +11,13 @@ if TYPE_CHECKING:
 
 __all__: list[str] = []
 
+# Each of these fixtures makes nodes of its own. The advice says how to reach them without a second fixture.
+_NODE_FIXTURES = {
+    "device_pod": "use device_pod.server and device_pod.clientset",
+    "device_cluster": "use device_cluster.nodes[NAME], with its clientset() and kubelet()",
+    "device_server": "",
+}
+
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "device_server(*flags, gpus, profile, clock): set up the device_server fixture")
@@ -28,9 +35,21 @@ def device_pod(request: pytest.FixtureRequest) -> Iterator["FakePod"]:
     """For synchronous tests: `this_pod()` finds a container on a fake node of its own. Both markers set it up."""
     from deviceapi_fake import FakePod
 
+    _refuse_unrelated_nodes(request)
     marker = request.node.get_closest_marker("device_pod", pytest.mark.device_pod.mark)
     with FakePod(*marker.args, **marker.kwargs, server=_server_for(request)) as pod:
         yield pod
+
+
+def _refuse_unrelated_nodes(request: pytest.FixtureRequest) -> None:
+    """Fails a test that would inject its faults on one node, and look for them on another."""
+    used = [name for name in _NODE_FIXTURES if name in request.fixturenames]
+    if len(used) > 1:
+        pytest.fail(
+            f"{' and '.join(used)} are unrelated nodes, and device_clientset and device_kubelet are on device_server; "
+            f"{_NODE_FIXTURES[used[0]]}, or open another FakeServer yourself",
+            pytrace=False,
+        )
 
 
 def _server_for(request: pytest.FixtureRequest) -> "FakeServer":
@@ -65,6 +84,7 @@ def _fixtures(fixture: Callable[[Any], Any]) -> object:
             """A running FakeCluster. `@pytest.mark.device_cluster(...)` passes it arguments."""
             from deviceapi_fake import FakeCluster
 
+            _refuse_unrelated_nodes(request)
             marker = request.node.get_closest_marker("device_cluster", pytest.mark.device_cluster.mark)
             async with FakeCluster(*marker.args, **marker.kwargs) as cluster:
                 yield cluster

@@ -9,7 +9,7 @@ from deviceapi.internal.cluster.connection import Cluster
 from deviceapi_agent._agent import Agent
 from deviceapi_client import Clientset
 from deviceapi_deploy import _agent as manifests
-from deviceapi_fake import FakeServer
+from deviceapi_fake import FakeServer, allow_cluster
 from tests.support.helpers import until
 
 NAMESPACE, ACCOUNT = "gpus", "node-device-api"
@@ -100,6 +100,7 @@ class RealCluster:
 
     async def __aenter__(self):
         async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(allow_cluster(self.kubeconfig))
             await stack.enter_async_context(self.admin)
             await self.install()
             for path in (GPUS, GPU_NODES, LEASES, "/api/v1/nodes", "/api/v1/namespaces/default/events"):

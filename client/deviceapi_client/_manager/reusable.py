@@ -1,7 +1,8 @@
 """A clientset and informers that a module builds once, and that may then run many times, on any test's server."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from types import TracebackType
 from typing import NamedTuple
@@ -22,10 +23,41 @@ class StandIn(NamedTuple):
     """The clientsets that the fake's `settle` waits for."""
 
 
-stand_ins: list[StandIn] = []
-"""The fake servers that are open in this process. They add and remove themselves."""
-cluster_stand_ins: list[StandIn] = []
-"""The fake clusters that are open in this process. The target of each is its kubeconfig."""
+class StandIns(list[StandIn]):
+    """The fakes of one sort that are open in this process. They add and remove themselves."""
+
+    def __init__(self, sort: str) -> None:
+        super().__init__()
+        self._sort = sort
+        self._chosen: str | None = None
+
+    @contextlib.contextmanager
+    def choosing(self, target: str) -> Iterator[None]:
+        """Inside the block, a manager with no target of its own finds this fake."""
+        before = self._chosen
+        self._chosen = target
+        try:
+            yield
+        finally:
+            self._chosen = before
+
+    def find(self, target: str | None) -> StandIn | None:
+        """Returns the fake with that target, or else the chosen or the only one. It never guesses."""
+        wanted = self._chosen if target is None else target
+        found = [fake for fake in self if wanted in (None, fake.target)]
+        if wanted != target and not found:
+            raise RuntimeError(f"the fake {self._sort} that as_default() chose is no longer open")
+        if len(found) > 1:
+            raise RuntimeError(
+                f"{len(found)} fake {self._sort}s are open, and the manager could run on any; "
+                f"choose one by starting it inside 'with {self._sort}.as_default():'"
+            )
+        return found[0] if found else None
+
+
+stand_ins = StandIns("server")
+cluster_stand_ins = StandIns("cluster")
+"""The target of each is its kubeconfig."""
 
 
 class _SwitchableClock(Clock):
@@ -59,10 +91,7 @@ class ReusableClientset(Clientset):
             self._use_cluster(None, None)
 
     async def _connect(self) -> Transport:
-        candidates = reversed(cluster_stand_ins if self._cluster else stand_ins)
-        found = next((fake for fake in candidates if self._own_target in (None, fake.target)), None)
-        if self._cluster and stand_ins and not found:
-            raise RuntimeError("a manager with cluster=True would act on a real cluster; test it on a FakeCluster")
+        found = (cluster_stand_ins if self._cluster else stand_ins).find(self._own_target)
         if self._cluster:
             self._use_cluster(found.target if found else None, None)
         if found and not found.target:
