@@ -28,7 +28,7 @@ try:
     from deviceapi.internal.cluster.api_client import connect
     from deviceapi.internal.cluster.reflector import Reflector, WatchEvent
     from deviceapi_client._evictions import Eviction, EvictionOutcome, evict_holders
-    from deviceapi_client._kubernetes.informer import KubernetesInformer, select_by_labels
+    from deviceapi_client._kubernetes.informer import select_by_labels
 except ImportError as error:
     raise ImportError("deviceapi_client.cluster needs an extra: pip install 'node-device-api[kubernetes]'") from error
 
@@ -36,7 +36,6 @@ __all__ = [
     "ClusterInformer",
     "Eviction",
     "EvictionOutcome",
-    "KubernetesInformer",
     "connect",
     "evict_holders",
     "pods_on",

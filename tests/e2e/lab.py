@@ -182,7 +182,7 @@ class Lab:
     def gpu_held_by(self, pod, target=API_TARGET):
         def held():
             gpus = self.gpus(target)
-            return [gpu for gpu in gpus if pod in [each["pod"] for each in gpu["status"].get("allocations", [])]]
+            return [gpu for gpu in gpus if pod in [each.get("pod") for each in gpu["status"].get("allocations", [])]]
 
         eventually(lambda: len(held()), 1)
         return held()[0]

@@ -76,7 +76,7 @@ def test_a_pod_gets_its_devices_and_a_condition_or_a_fault_lowers_allocatable(la
 def test_a_busy_gpu_is_not_released_while_a_restarted_kubelet_waits_for_the_api_server(lab):
     def holders():
         status = next(gpu["status"] for gpu in lab.gpus() if gpu["metadata"]["name"] == name)
-        return [each["pod"] for each in status.get("allocations", [])], status.get("allocationsKnown", False)
+        return [each.get("pod") for each in status.get("allocations", [])], status.get("allocationsKnown", False)
 
     with lab.background(*FAKE_SERVER) as log:
         eventually(lab.offered, (4, 4))

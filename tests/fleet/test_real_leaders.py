@@ -128,7 +128,7 @@ async def test_however_leaders_end_there_is_one_at_a_time_and_the_budget_holds(c
     )
 
 
-async def test_client_go_and_a_manager_respect_each_others_lease(cluster, processes, monkeypatch):
+async def test_client_go_and_a_manager_respect_each_others_lease(cluster, processes):
     async def holder():
         return (await cluster.admin.get(f"{LEASES}/shared"))["spec"].get("holderIdentity")
 
@@ -142,7 +142,6 @@ async def test_client_go_and_a_manager_respect_each_others_lease(cluster, proces
             await until(lambda: len(seen) >= count, timeout=60)
         return set(seen)
 
-    monkeypatch.setenv("KUBECONFIG", cluster.kubeconfig)
     flags = [f"--kubeconfig={cluster.kubeconfig}", "--secure-port=0"]
     election = "resource-namespace=gpu-drainer resource-name=shared lease-duration=4s renew-deadline=3s retry-period=1s"
     flags += [f"--leader-elect-{flag}" for flag in election.split()]
