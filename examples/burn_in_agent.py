@@ -34,7 +34,7 @@ async def burn_in(tested: Gpu) -> None:
         return
     passed = await passes(tested.metadata.name)
     log.info("%s %s", tested.key, "passed" if passed else "failed")
-    verdict = Condition(type=GATE, status=str(passed), reason="Passed" if passed else "Failed")
+    verdict = Condition(type=GATE, status="True" if passed else "False", reason="Passed" if passed else "Failed")
 
     async def record() -> None:
         # Discard a result from before a reset or reboot. That has already queued a new test.

@@ -11,7 +11,8 @@ gpus = manager.clientset.device_v1alpha1.gpus
 async def judge(gpu: Gpu) -> None:
     is_hot = gpu.status.vitals.thermal_slowdown
     if await manager.has_lasted(gpu, "Hot", is_hot, 300):
-        await gpus.set_condition(gpu.key, Condition(type="ThermalReady", status=str(not is_hot), reason="Slowdown"))
+        verdict = Condition(type="ThermalReady", status="False" if is_hot else "True", reason="Slowdown")
+        await gpus.set_condition(gpu.key, verdict)
 
 
 if __name__ == "__main__":

@@ -36,6 +36,8 @@ _SHUTDOWN_REPORT_SECONDS = 5.0
 # How soon an edit of the ConfigMap is noticed, once the kubelet has delivered it.
 _CONFIG_POLL_SECONDS = 10.0
 _REQUEST_WORKERS = 8
+# One step of a repair may wait for the driver several times, and for the eviction of each pod.
+_REPAIR_HUNG_SECONDS = 900.0
 
 
 class Agent:
@@ -169,7 +171,9 @@ class Agent:
             controller.enqueue(self._node_key)
 
         reconcile = self._error_log.with_backoff(activity, repairer)
-        controller = Controller(reconcile, local.gpus, keys=self._to_node_key, name=activity)
+        controller = Controller(
+            reconcile, local.gpus, keys=self._to_node_key, name=activity, hung_after=_REPAIR_HUNG_SECONDS
+        )
         repairer.brake_reflector.add_event_handler(on_add=enqueue, on_update=enqueue, on_delete=enqueue)
         repairer.brake_reflector.on_connection = enqueue
         self.manager.add(controller)

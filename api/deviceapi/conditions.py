@@ -4,6 +4,7 @@ import copy
 from datetime import UTC, datetime
 from typing import Protocol
 
+from deviceapi.internal.runtime.arguments import check_text
 from deviceapi.v1alpha1 import Condition
 
 __all__ = ["find_condition", "is_condition_false", "is_condition_true", "remove_condition", "set_condition"]
@@ -20,6 +21,7 @@ class HasConditions(Protocol):
 
 def find_condition(obj: HasConditions, type: str) -> Condition | None:
     """Returns the object's condition of that type, or None."""
+    check_text("type", type)
     return next((condition for condition in obj.status.conditions if condition.type == type), None)
 
 

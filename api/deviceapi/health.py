@@ -14,7 +14,7 @@ import enum
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar, cast
 
 from deviceapi.internal.vocabulary import (
     BURN_IN_READY,
@@ -33,6 +33,9 @@ from deviceapi.internal.vocabulary import (
 
 __all__ = [
     "Action",
+    "ActionName",
+    "ConditionStatus",
+    "EventSeverity",
     "Finding",
     "Scope",
     "Severity",
@@ -57,6 +60,27 @@ class Action(enum.StrEnum):
     """Reboot the machine."""
     CONTACT_SUPPORT = "CONTACT_SUPPORT"
     """Have a person look at it."""
+
+
+# These let a type checker catch a misspelt word. At run time the fields that have them take any string.
+ActionName: TypeAlias = Literal["", "NONE", "COMPONENT_RESET", "RESTART_VM", "RESTART_BM", "CONTACT_SUPPORT"]
+ConditionStatus: TypeAlias = Literal["True", "False", "Unknown"]
+EventSeverity: TypeAlias = Literal["Info", "Warning", "Critical"]
+
+if TYPE_CHECKING:
+
+    class ActionField:
+        """The type of a generated field that takes an `Action` or its name, and gives the name.
+
+        A plain union of the two would let a comparison with any misspelt string pass.
+        """
+
+        def __get__(self, obj: object, owner: object) -> ActionName: ...
+
+        def __set__(self, obj: object, value: ActionName | Action) -> None: ...
+
+else:
+    ActionField = str
 
 
 class Severity(enum.StrEnum):
@@ -113,7 +137,7 @@ class Finding:
     """One CamelCase word, such as XidError."""
     message: str = ""
     """For people. Decide nothing by it."""
-    action: str = ""
+    action: ActionName = ""
     """Usually an `Action`. Empty if none is recommended."""
     affects_running_pods: bool = False
     """Whether the pods that hold the device should stop. If not, it concerns only new pods."""
@@ -191,12 +215,12 @@ def affected_holders(gpu: _HasAllocations[A]) -> list[A]:
     ]
 
 
-def recommended_action(obj: HasStatus) -> str:
+def recommended_action(obj: HasStatus) -> ActionName:
     """Returns the object's recommended action or, if only warnings call for one, the gravest of theirs."""
     actionable = [finding for finding in findings(obj) if finding.calls_for_action]
     if actionable and not any(finding.is_out_of_service for finding in actionable):
         return gravest_action(actionable)
-    return str(obj.status.recommended_action)
+    return cast(ActionName, obj.status.recommended_action)
 
 
 # Each also cures whatever those before it would.
@@ -214,7 +238,7 @@ def action_rank(action: str, source: Source = Source.CLIENT) -> int:
     return _CURES.index(action)
 
 
-def gravest_action(found: Iterable[Finding]) -> str:
+def gravest_action(found: Iterable[Finding]) -> ActionName:
     """Returns the action of the highest rank, and the first of those on a tie. It is empty if there is none."""
     gravest = max(found, key=_rank_of, default=None)
     return gravest.action if gravest else ""
@@ -348,7 +372,7 @@ def _of_closed_gates(status: Any) -> Iterator[Finding]:
             )
 
 
-def _of_client_action(action: str, others: list[Finding]) -> Finding:
+def _of_client_action(action: ActionName, others: list[Finding]) -> Finding:
     """NVIDIA's clients write their action beside their condition, so it is a fault only while such a condition is."""
     is_fault = any(other.source in _JUDGES and other.severity is Severity.FAULT for other in others)
     return Finding(

@@ -7,15 +7,17 @@ dataclass is converted to and from.
 import dataclasses
 import datetime
 import functools
+import re
 from abc import abstractmethod
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, overload
 
 import betterproto2
 from google.protobuf import duration_pb2, timestamp_pb2
 from google.protobuf.message import Message as WireMessage
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from deviceapi.internal.runtime.arguments import wrong_type
 from deviceapi.keys import ObjectKey, key_of
 from deviceapi.runtime import Kind
 
@@ -24,7 +26,10 @@ if TYPE_CHECKING:
 
 __all__ = ["Object"]
 
+T = TypeVar("T")
+
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+_ENCODING_ERRORS = (AttributeError, OverflowError, TypeError, ValueError)
 
 Enum = betterproto2.Enum
 blank = object.__new__
@@ -83,10 +88,95 @@ class Object(Message):
         return key_of(self)
 
 
+class ObjectList(Message, Generic[T]):
+    """This is the base class of every kind's list, such as `GpuList`. It can be read like the list in its `items`."""
+
+    if TYPE_CHECKING:
+        items: list[T]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __bool__(self) -> bool:
+        # betterproto2 calls a message true if any field is set, and even an empty list has a resource version.
+        return bool(self.items)
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self.items)
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[T]: ...
+
+    def __getitem__(self, index: int | slice) -> T | list[T]:
+        return self.items[index]
+
+
 def to_wire(message: Message) -> Any:
+    """Converts a dataclass. If one of its fields cannot be, the error has that field's path."""
     wire = message._wire_class()
-    message._to_wire(wire)
+    try:
+        message._to_wire(wire)
+    except _ENCODING_ERRORS as error:
+        raise _bad_field(message, type(message).__name__) or error from None
     return wire
+
+
+def _bad_field(message: Message, path: str) -> Exception | None:
+    """Finds the field that cannot be converted, by converting each alone. protobuf's own errors name none."""
+    for field in dataclasses.fields(message):  # type: ignore[arg-type]
+        value = getattr(message, field.name)
+        if not (error := _error_of(message, field.name, value)):
+            continue
+        place = f"{path}.{field.name}"
+        # Generated modules import under private aliases, and each type of `_health` is a string.
+        wanted = re.sub(r"\b_\w+\.", "", re.sub(r"_health\.\w+", "str", str(field.type)))
+        for part_place, part_type, part, alone in _parts(value, place, wanted):
+            if part_error := _error_of(message, field.name, alone):
+                return _explain(part_error, part, part_place, part_type)
+        return _explain(error, value, place, wanted)
+    return None
+
+
+def _parts(value: object, place: str, wanted: str) -> Iterator[tuple[str, str, object, object]]:
+    """Yields each item of a list or dict: its path, its wanted type, itself, and a container that has only it."""
+    if isinstance(value, list | tuple) and wanted.startswith("list["):
+        for index, item in enumerate(value):
+            yield f"{place}[{index}]", wanted[len("list[") : -1], item, [item]
+    elif isinstance(value, Mapping) and wanted.startswith("dict["):
+        key_type, item_type = wanted[len("dict[") : -1].split(", ")
+        for key, item in value.items():
+            if isinstance(key, str) == (key_type == "str"):
+                yield f"{place}[{key!r}]", item_type, item, {key: item}
+            else:
+                yield f"each key of {place}", key_type, key, {key: item}
+
+
+def _error_of(message: Message, field: str, value: object) -> Exception | None:
+    alone = type(message)()
+    setattr(alone, field, value)
+    try:
+        alone._to_wire(alone._wire_class())
+    except _ENCODING_ERRORS as error:
+        return error
+    return None
+
+
+def _explain(error: Exception, value: object, place: str, wanted: str) -> Exception:
+    if isinstance(value, Message) and type(value).__name__ == wanted.removesuffix(" | None"):
+        return _bad_field(value, place) or ValueError(f"{place}: {error}")
+    if isinstance(error, ValueError | OverflowError):
+        return ValueError(f"{place}: {error}")
+    return wrong_type(place, value, f"of the type {wanted}")
+
+
+def strings(values: list[str]) -> list[str]:
+    """Refuses one string in place of a list, which protobuf would split into its characters."""
+    if isinstance(values, str):
+        raise TypeError("a list of strings is needed")
+    return values
 
 
 def message_field(number: int, default_factory: Callable[[], Any]) -> Any:

@@ -13,12 +13,14 @@ from google.protobuf.message import Message
 from deviceapi.errors import Invalid
 from deviceapi.internal.codec.descriptors import is_repeated, is_time
 from deviceapi.internal.codec.names import check_label_value, check_qualified_name
+from deviceapi.internal.runtime.arguments import check_type
 from deviceapi.internal.runtime.text import quote
 from deviceapi.runtime import Kind
 
 __all__ = ["matches_labels"]
 
 MAX_SELECTOR_LENGTH = 4096
+_LABEL_SELECTOR = "a str such as 'pool=a'"
 
 _LABEL_TERM = re.compile(
     r"""\s*+(?:
@@ -47,6 +49,7 @@ _LabelTest = Callable[[Mapping[str, str]], bool]
 
 def matches_labels(selector: str, labels: Mapping[str, str]) -> bool:
     """Returns whether the labels match a selector such as `pool in (a, b),!spare`. A malformed one raises `Invalid`."""
+    check_type("label_selector", selector, str, _LABEL_SELECTOR)
     return all(test(labels) for test in _parse_labels(selector))
 
 
@@ -78,6 +81,8 @@ class Selector:
     """A selector combines the label and field selectors of a list or watch. It tests dataclasses and wire messages."""
 
     def __init__(self, kind: Kind, labels: str = "", fields: str = "") -> None:
+        check_type("label_selector", labels, str, _LABEL_SELECTOR)
+        check_type("field_selector", fields, str, "a str such as 'metadata.name=a'")
         self.labels = labels
         self.fields = fields
         self._label_tests = _parse_labels(labels)

@@ -7,6 +7,8 @@ from typing import ClassVar, Self, TypeVar
 from deviceapi.clock import Clock
 from deviceapi.errors import Invalid
 from deviceapi.internal.runtime.addresses import DEFAULT_TARGET, TARGET_VARIABLE, socket_path
+from deviceapi.internal.runtime.arguments import as_iterable, check_seconds, check_text, check_type
+from deviceapi.internal.runtime.openable import Openable
 from deviceapi.internal.vocabulary import SDK_USER_AGENT
 from deviceapi.objects import Object
 from deviceapi_client._clients.resource import ResourceClient
@@ -22,8 +24,8 @@ DEFAULT_TIMEOUT = 30.0
 _CLUSTER_RETRY_PAUSES = 0.5, 30.0
 
 
-class Clientset(Connected):
-    """A connection to the node's Device API server, open inside `async with`.
+class Clientset(Connected, Openable):
+    """A connection to the node's Device API server, open inside `async with`, or from `open` to `close`.
 
     It may be built anywhere, and entered again after it is left. Entering does not need the server to be up: while it
     is down calls raise `Unavailable`, and informers wait for it.
@@ -47,6 +49,13 @@ class Clientset(Connected):
         interceptors: Sequence[Interceptor] = (),
         clock: Clock | None = None,
     ) -> None:
+        check_type("target", target, (str, os.PathLike, type(None)), "a str such as 'unix:///path'")
+        check_seconds("timeout", timeout)
+        check_text("user_agent", user_agent)
+        check_type("clock", clock, (Clock, type(None)), "a Clock")
+        interceptors = list(as_iterable("interceptors", interceptors, "Interceptors"))
+        for interceptor in interceptors:
+            check_type("each of interceptors", interceptor, Interceptor, "an Interceptor")
         self._target = None if target is None else os.fspath(target)
         self._user_agent = f"{user_agent} {SDK_USER_AGENT}".strip()
         self._cluster: tuple[str | None, str | None] | None = None
@@ -68,6 +77,8 @@ class Clientset(Connected):
         It finds the cluster by `kubeconfig` or `$KUBECONFIG`, else as the pod's service account, else by
         `~/.kube/config`. A write returns once the node has applied it. It needs the `kubernetes` extra.
         """
+        check_type("kubeconfig", kubeconfig, (str, os.PathLike, type(None)), "the path of a file")
+        check_type("context", context, (str, type(None)), "the name of a context")
         clientset = Clientset(timeout=timeout, user_agent=user_agent, interceptors=interceptors, clock=clock)
         clientset._use_cluster(None if kubeconfig is None else os.fspath(kubeconfig), context)
         return clientset
@@ -92,6 +103,7 @@ class Clientset(Connected):
 
     def add_interceptor(self, interceptor: Interceptor) -> None:
         """Runs the interceptor around every later call, outside the existing interceptors."""
+        check_type("interceptor", interceptor, Interceptor, "an Interceptor")
         self._connection.interceptors.insert(0, interceptor)
 
     def statistics(self) -> ClientsetStatistics:

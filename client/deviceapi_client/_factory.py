@@ -4,6 +4,8 @@ import asyncio
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
+from deviceapi.internal.runtime.arguments import check_seconds, check_text, check_type
+from deviceapi.internal.runtime.openable import Openable
 from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.objects import Object
 from deviceapi.selectors import Selector
@@ -22,7 +24,7 @@ T = TypeVar("T", bound=Object)
 K = TypeVar("K", bound=KubernetesObject)
 
 
-class InformerFactory(Connected):
+class InformerFactory(Connected, Openable):
     """A factory shares one informer for each kind and selection. They run inside `async with`, which fails if one dies.
 
     Args:
@@ -34,6 +36,9 @@ class InformerFactory(Connected):
     def __init__(
         self, clientset: Clientset, *, resync_period: float | None = None, stall_timeout: float = STALL_SECONDS
     ) -> None:
+        check_type("clientset", clientset, Clientset, "a Clientset")
+        check_seconds("resync_period", resync_period)
+        check_seconds("stall_timeout", stall_timeout)
         if not (stall_timeout > 0 and (resync_period or 0) >= 0):
             raise ValueError("stall_timeout must be above 0, and resync_period cannot be negative")
         super().__init__(clientset)
@@ -64,6 +69,9 @@ class InformerFactory(Connected):
 
         The kind is a generated one, or a model of the `kubernetes` package such as V1Pod, read from the cluster.
         """
+        check_text("namespace", namespace)
+        check_text("label_selector", label_selector)
+        check_text("field_selector", field_selector)
         is_generated = isinstance(kind, type) and issubclass(kind, Object)
         if is_generated:
             namespace = Collection(self._connection, kind, namespace).namespace
@@ -90,6 +98,7 @@ class InformerFactory(Connected):
 
     async def wait_for_sync(self, timeout: float | None = None) -> None:
         """Returns once every informer asked for so far has synced."""
+        check_seconds("timeout", timeout)
         deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
         for informer in list(self._informers.values()):
             left = None if deadline is None else round(max(deadline - asyncio.get_running_loop().time(), 0), 2)

@@ -52,6 +52,10 @@ class ControllerStatistics:
     reconciles: Mapping[str, int]
     """The number of finished reconciles, by outcome: success, requeue, error or terminal_error."""
     reconcile_seconds: float
+    hung: int = 0
+    """The number of running reconciles that have taken longer than `hung_after`."""
+    self_wakes: int = 0
+    """The number of reconciles that ran only because their key keeps waking itself."""
 
     @property
     def is_idle(self) -> bool:

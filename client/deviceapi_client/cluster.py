@@ -13,6 +13,7 @@ from deviceapi.clock import Clock
 from deviceapi.errors import ApiError, Expired, Forbidden, Invalid, NotFound, Unavailable
 from deviceapi.internal.cluster.http_errors import error_for
 from deviceapi.internal.runtime.backoff import Backoff
+from deviceapi.internal.runtime.openable import Openable
 from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi_client._informers.broadcaster import Broadcaster
 from deviceapi_client._informers.cache import Cache, Form
@@ -56,7 +57,7 @@ class _List(Protocol[T]):
     items: list[T]
 
 
-class ClusterInformer(Broadcaster[T]):
+class ClusterInformer(Broadcaster[T], Openable):
     """Caches what one of `kubernetes.aio`'s list methods returns, inside `async with`.
 
     `ClusterInformer(core.list_pod_for_all_namespaces, field_selector=f"spec.nodeName={node}")` has the handlers,

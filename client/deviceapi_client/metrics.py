@@ -85,6 +85,8 @@ _CONTROLLER_METRICS: list[tuple[_Family, str, str, Callable[[ControllerStatistic
     (GaugeMetricFamily, "queue_delayed", "Keys that wait for a retry or requeue", lambda each: each.queue.delayed),
     (GaugeMetricFamily, "queue_running", "Keys being reconciled", lambda each: each.queue.running),
     (CounterMetricFamily, "reconcile_seconds", "Time spent reconciling", lambda each: each.reconcile_seconds),
+    (GaugeMetricFamily, "reconciles_hung", "Reconciles that have run for too long", lambda each: each.hung),
+    (CounterMetricFamily, "self_wakes", "Reconciles of keys that keep waking themselves", lambda each: each.self_wakes),
 ]
 
 

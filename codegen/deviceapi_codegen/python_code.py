@@ -1,10 +1,27 @@
 """Fragments of Python source for the templates."""
 
+from deviceapi_codegen.kinds import META_PACKAGE
 from deviceapi_codegen.messages import TIMES, Field, Message
 
 _SCALARS = {"string": "str", "bytes": "bytes", "bool": "bool", "float": "float", "double": "float"}
 _ZEROS = {"str": '""', "bytes": 'b""', "bool": "False", "float": "0.0", "int": "0"}
 _TIME_TYPES = {"timestamp": "datetime", "duration": "timedelta"}
+# These fields of the built-in kinds are strings on the wire, and hold one of the words of a type in `deviceapi.health`.
+_VOCABULARIES = {
+    f"{META_PACKAGE}.{field}": f"_health.{vocabulary}"
+    for vocabulary, fields in {
+        "ConditionStatus": ["Condition.status"],
+        "EventSeverity": ["Event.severity", "EventNote.severity"],
+        "ActionField": [
+            "Condition.recommended_action",
+            "Fault.recommended_action",
+            "GpuNodeStatus.recommended_action",
+            "GpuStatus.client_action",
+            "GpuStatus.recommended_action",
+        ],
+    }.items()
+    for field in fields
+}
 
 
 def docstring(lines: list[str], indent: int = 4) -> str:
@@ -23,6 +40,7 @@ class FieldCode:
     def __init__(self, field: Field, holder: Message) -> None:
         self._field = field
         self._time = TIMES.get(field.type_name, "")
+        self._vocabulary = _VOCABULARIES.get(f"{holder.full_name}.{field.name}", "")
         self._sibling_names = {each.name for each in holder.fields}
         held = field.message or field.enum
         self._class = "" if held is None else held.name if held.own else f"_meta.{held.name}"
@@ -41,11 +59,16 @@ class FieldCode:
         field = self._field
         value = f"_datetime.{_TIME_TYPES[self._time]}" if self._time else self._class or self._scalar(field.proto_type)
         return {
-            "single": value,
+            "single": self._vocabulary or value,
             "optional": f"{value} | None",
             "repeated": f"{self._builtin('list')}[{value}]",
             "map": f"{self._builtin('dict')}[{self._scalar(field.key_type)}, {value}]",
         }[field.shape]
+
+    @property
+    def type_ignore(self) -> str:
+        """The comment for a line that puts the wire's string, which may be any, into a field with a vocabulary."""
+        return "  # type: ignore[assignment, unused-ignore]" if self._vocabulary else ""
 
     @property
     def declaration(self) -> str:
@@ -107,7 +130,8 @@ class FieldCode:
         slot = f"wire.{self._field.name}"
         if not field.message and not self._time:
             condition = f"{value} is not None" if field.shape == "optional" else value
-            store = {"repeated": f"{slot}.extend({value})", "map": f"{slot}.update({value})"}
+            items = f"_objects.strings({value})" if field.proto_type == "string" else value
+            store = {"repeated": f"{slot}.extend({items})", "map": f"{slot}.update({value})"}
             return [f"if {condition}:", f"    {store.get(field.shape, f'{slot} = {value}')}"]
         fill = "{0}._to_wire({1})" if field.message else f"_objects.write_{self._time}({{0}}, {{1}})"
         item = f"{field.name}_item"

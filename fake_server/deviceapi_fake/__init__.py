@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from deviceapi_fake._clientset import FakeClientset
     from deviceapi_fake._clock import FakeClock
     from deviceapi_fake._cluster import FakeCluster
+    from deviceapi_fake._crashes import expect_crashes
     from deviceapi_fake._isolation import allow_cluster
     from deviceapi_fake._kubelet import Admission, AdmissionError, FakeKubelet
     from deviceapi_fake._pod import FakePod
@@ -22,6 +23,7 @@ __all__ = [
     "FakePod",
     "FakeServer",
     "allow_cluster",
+    "expect_crashes",
 ]
 _MODULES = {
     "Admission": "_kubelet",
@@ -33,6 +35,7 @@ _MODULES = {
     "FakePod": "_pod",
     "FakeServer": "_server",
     "allow_cluster": "_isolation",
+    "expect_crashes": "_crashes",
 }
 
 if not TYPE_CHECKING:

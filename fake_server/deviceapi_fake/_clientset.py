@@ -10,11 +10,13 @@ from typing import Any, NoReturn, Self
 
 from google.protobuf.message import Message
 
-from deviceapi.errors import DeadlineExceeded
+from deviceapi.errors import ApiError, DeadlineExceeded
+from deviceapi.internal.runtime.arguments import as_iterable, check_function, check_type, wrong_type
 from deviceapi.objects import Object, to_wire
 from deviceapi_client import Call, Clientset, Interceptor
 from deviceapi_client._transport.grpc_transport import Transport, Unreachable
 from deviceapi_fake._clock import FakeClock
+from deviceapi_fake._crashes import recorder
 from deviceapi_fake._profiles import DEFAULT_PROFILE
 from deviceapi_fake._server import FakeServer
 from deviceapi_server.api.service import Service
@@ -48,10 +50,13 @@ class FakeClientset(Clientset):
         """The fake server behind this clientset, for its fault controls and `settle`."""
         self.actions: list[Call] = []
         """Every call so far, oldest first. Clear it when you like."""
-        self._objects = list(objects)
+        self._objects = list(as_iterable("objects", objects, "objects"))
+        for obj in self._objects:
+            check_type("each of objects", obj, Object, "an object such as a Gpu")
         self._reactions = _Reactions(self.actions)
         self._created = 0
-        super().__init__(user_agent=user_agent, interceptors=[*interceptors, self._reactions], clock=self.server.clock)
+        super().__init__(user_agent=user_agent, interceptors=interceptors, clock=self.server.clock)
+        self._connection.interceptors.append(self._reactions)
         self._server.belong_to(self)
 
     def add_reactor(self, verb: str, reactor: Reactor, *, kind: type[Object] | None = None) -> None:
@@ -60,6 +65,10 @@ class FakeClientset(Clientset):
         It may be async. It raises to fail the call, returns an object to answer a get or a write in the server's
         place, or returns None to let the call go on.
         """
+        check_type("verb", verb, str, "a str such as 'set_condition'")
+        check_function("reactor", reactor, "call")
+        if kind is not None and not (isinstance(kind, type) and issubclass(kind, Object)):
+            raise wrong_type("kind", kind, "a class such as Gpu")
         self._reactions.reactors.insert(0, (verb, kind._kind.name if kind else "", reactor))
 
     async def __aenter__(self) -> Self:
@@ -130,8 +139,12 @@ class _Reactions(Interceptor):
         self._actions.append(dataclasses.replace(call))
         for verb, kind, reactor in self.reactors:
             if verb in ("*", call.verb) and kind in ("", call.kind):
-                answer: Any = reactor(call)
-                answer = await answer if inspect.isawaitable(answer) else answer
+                try:
+                    answer: Any = reactor(call)
+                    answer = await answer if inspect.isawaitable(answer) else answer
+                except ApiError as error:
+                    recorder.note_injected(error)
+                    raise
                 if isinstance(answer, Object):
                     if call.verb in ("list", "watch"):
                         raise TypeError(f"a reactor cannot answer a {call.verb}; create the objects instead")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
 from deviceapi.clock import Clock
+from deviceapi.internal.runtime.arguments import check_type
 
 
 class _Timer:
@@ -36,6 +37,7 @@ class FakeClock(Clock):
     """
 
     def __init__(self, now: datetime | None = None, *, frozen: bool = False) -> None:
+        check_type("now", now, (datetime, type(None)), "a datetime")
         self._frozen = frozen
         self._started = time.monotonic()
         self._jumped = 0.0
@@ -55,6 +57,7 @@ class FakeClock(Clock):
 
     def advance(self, by: float | timedelta) -> None:
         """Jumps forward, in seconds, and fires the timers that fall due, in order. Follow it with `settle()`."""
+        check_type("by", by, (float, int, timedelta), "a number of seconds or a timedelta")
         seconds = by.total_seconds() if isinstance(by, timedelta) else by
         if seconds < 0:
             raise ValueError("time cannot advance backwards; to change the time of day, use set()")
@@ -67,6 +70,7 @@ class FakeClock(Clock):
 
     def set(self, now: datetime) -> None:
         """Sets the wall-clock time, as an operator might. Timers are not affected."""
+        check_type("now", now, datetime, "a datetime")
         self._origin += now - self.now()
 
     def _arm(self, timer: _Timer) -> None:
@@ -78,6 +82,7 @@ class FakeClock(Clock):
 
 
 def seconds_to_run(span: float | timedelta) -> float:
+    check_type("seconds", span, (float, int, timedelta), "a number of seconds or a timedelta")
     seconds = span.total_seconds() if isinstance(span, timedelta) else span
     if not 0 <= seconds < math.inf:
         raise ValueError(f"time cannot run for {span}; give a number of seconds")

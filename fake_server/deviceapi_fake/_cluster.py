@@ -10,10 +10,12 @@ from typing import Any, Self
 
 from deviceapi.errors import DeadlineExceeded
 from deviceapi.internal.codec.resource_versions import revision_of
+from deviceapi.internal.runtime.openable import Openable
 from deviceapi.internal.runtime.tasks import stop_task
 from deviceapi_client import Clientset, Interceptor
 from deviceapi_client._manager.reusable import StandIn, cluster_stand_ins
 from deviceapi_fake._clock import FakeClock, seconds_to_next_timer, seconds_to_run
+from deviceapi_fake._crashes import raise_if_crashed
 from deviceapi_fake._isolation import choosing_cluster
 from deviceapi_fake._kubelet import Admission, FakeKubelet
 from deviceapi_fake._profiles import DEFAULT_PROFILE
@@ -33,7 +35,7 @@ _NAMESPACE = "gpus"
 _MIN_STEP_SECONDS = 0.05
 
 
-class FakeCluster:
+class FakeCluster(Openable):
     """Runs on the test's own event loop inside `async with`. A `Manager(cluster=True)` then runs on it.
 
     Args:
@@ -167,6 +169,7 @@ class FakeCluster:
             for agent, _, _ in self._agents.values():
                 agent.poll_now()
             await self._until_agents_idle(deadline)
+            raise_if_crashed()
             if calls == len(self._api.calls) and revisions == self._revisions():
                 return
             if asyncio.get_running_loop().time() > deadline:
@@ -268,8 +271,10 @@ class FakeCluster:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._stack.aclose()
-        self.kubeconfig = ""
+        try:
+            await self._stack.aclose()
+        finally:
+            self.kubeconfig = ""
 
     async def _end_agents(self) -> None:
         while self._agents:

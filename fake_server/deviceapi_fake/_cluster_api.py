@@ -15,6 +15,7 @@ from aiohttp import web
 
 from deviceapi.clock import Clock
 from deviceapi_fake._cluster_store import Change, ClusterStore, Document, Key, Refusal, is_selected
+from deviceapi_fake._crashes import CLUSTER_OUTAGE
 from deviceapi_fake._disruptions import DisruptionBudgets
 from deviceapi_fake._isolation import serving_cluster
 
@@ -110,7 +111,7 @@ class ClusterApi:
         headers = {"Date": format_datetime(self._clock.now(), usegmt=True)}
         try:
             if self.failing_with:
-                raise Refusal(self.failing_with, "", f"the fake cluster answers {self.failing_with}")
+                raise Refusal(self.failing_with, "", f"{CLUSTER_OUTAGE} {self.failing_with}")
             path = _PATH.fullmatch(request.path)
             if not path:
                 raise Refusal(HTTPStatus.NOT_FOUND, "NotFound", "the server could not find the requested resource")

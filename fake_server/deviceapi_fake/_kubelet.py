@@ -13,6 +13,7 @@ from typing import Self, get_args
 import grpc
 
 from deviceapi.errors import ApiError, DeadlineExceeded
+from deviceapi.internal.runtime.arguments import as_iterable, check_int, check_seconds, check_text, check_type
 from deviceapi.wire import device_plugin_v1beta1 as wire
 from deviceapi.wire.pod_resources_v1 import HealthyDevices, Pod, PodList
 from deviceapi_fake._plugins import Plugins, SecondRegister
@@ -83,6 +84,7 @@ class FakeKubelet:
 
         As on a real kubelet, all are Unhealthy while the plugin is down.
         """
+        check_text("resource", resource)
         last = self.device_lists.get(resource, [{}])[-1]
         return dict(self._plugins.lists.get(resource, dict.fromkeys(last, "Unhealthy")))
 
@@ -92,6 +94,8 @@ class FakeKubelet:
 
     async def wait_for_allocatable(self, count: int, resource: str = GPU_RESOURCE, *, timeout: float = 10) -> None:
         """Returns once the resource's plugin is connected, and has that many healthy devices."""
+        check_int("count", count)
+        check_seconds("timeout", timeout)
         try:
             async with asyncio.timeout(timeout):
                 while resource not in self._plugins.lists or self.allocatable(resource) != count:
@@ -120,6 +124,14 @@ class FakeKubelet:
         containers get those devices first. The pod's `uid` is by default that of the pod of this name in a
         `FakeCluster`, or else a new one.
         """
+        for argument, value in (("pod", pod), ("namespace", namespace), ("container", container), ("uid", uid)):
+            check_text(argument, value)
+        check_type("requests", requests, (int, Mapping), "a number of GPUs, or a dict of numbers by resource")
+        for count in () if isinstance(requests, int) else requests.values():
+            check_int("each number in requests", count)
+        device_ids = list(as_iterable("device_ids", device_ids, "device IDs"))
+        for id in device_ids:
+            check_text("each of device_ids", id)
         async with self._admitting:
             record = self._pods.get((namespace, pod)) or _Pod(uid or self._uid_for(namespace, pod))
             if container in record.containers:
@@ -148,6 +160,7 @@ class FakeKubelet:
 
     async def end(self, pod: str, *, namespace: str = "default") -> None:
         """Ends a pod, and frees its devices."""
+        check_text("pod", pod)
         if (namespace, pod) not in self._pods:
             raise KeyError(f"there is no pod {namespace}/{pod}")
         self._ended.append(self._pods.pop((namespace, pod)))

@@ -5,7 +5,9 @@ import threading
 import uuid
 from collections.abc import Mapping, Sequence
 
+from deviceapi.internal.runtime.arguments import check_type
 from deviceapi.internal.runtime.text import quote
+from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import Hardware
 from deviceapi_fake._hardware import set_mig_devices
 from deviceapi_fake._kernel_log import SimulatedLog
@@ -57,6 +59,7 @@ class SimulatedNode:
 
     def find(self, gpu: str | int) -> str:
         """Returns the UUID of a GPU that is named by UUID or by index."""
+        check_type("gpu", gpu, (str, int, ObjectKey), "a GPU's UUID, key or index")
         for name, hardware in self.gpus.items():
             if str(gpu) in (name, str(hardware.index)):
                 return name

@@ -3,16 +3,20 @@
 import asyncio
 import contextlib
 import os
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Self
 
 from deviceapi.errors import ApiError, Unavailable
 from deviceapi.internal.runtime.addresses import TARGET_VARIABLE
+from deviceapi.internal.runtime.arguments import as_iterable, check_int, check_seconds, check_text, check_type
+from deviceapi.internal.runtime.openable import Openable
 from deviceapi_client import Clientset, Interceptor
 from deviceapi_client._manager.reusable import StandIn, stand_ins
 from deviceapi_fake._call_faults import CallFault
 from deviceapi_fake._clock import FakeClock, seconds_to_run
+from deviceapi_fake._crashes import raise_if_crashed, recorder
 from deviceapi_fake._environment import using_variables
 from deviceapi_fake._kubelet import FakeKubelet
 from deviceapi_fake._plugins import SecondRegister
@@ -22,11 +26,12 @@ from deviceapi_fake._simulation import Simulation, as_value_error
 from deviceapi_server.config.load import resolve_setting
 
 
-class FakeServer:
+class FakeServer(Openable):
     """Runs on the test's own event loop inside `async with`, with its sockets in a temporary folder.
 
     The controls take a GPU's index or UUID. Each changes the simulated node, runs the server's next polls at once,
     and returns when their results are stored. `settle` also waits for informers, controllers and the kubelet.
+    If one of those has crashed, `settle` and the end of the block raise `AssertionError`: see `expect_crashes`.
 
     Args:
         flags: Any of `device-apiserver`'s. Environment variables are not read.
@@ -42,6 +47,11 @@ class FakeServer:
         profile: str | os.PathLike[str] = DEFAULT_PROFILE,
         clock: FakeClock | None = None,
     ) -> None:
+        for flag in flags:
+            check_type("each of flags", flag, str, "a str such as '--gds-enabled'")
+        check_type("gpus", gpus, (int, type(None)), "a number of GPUs")
+        check_type("profile", profile, (str, os.PathLike), "the name or the path of a profile")
+        check_type("clock", clock, (FakeClock, type(None)), "a FakeClock")
         self.clock = clock or FakeClock()
         """The clock of the server, and of its clientsets."""
         self._simulation = Simulation(flags, gpus, profile, self.clock)
@@ -98,22 +108,28 @@ class FakeServer:
     async def settle(self, timeout: float = 10) -> None:
         """Returns once nothing more would happen unless time passed: after it, assert that something did or did not.
 
-        Raises `DeadlineExceeded`, naming what is still busy.
+        Raises `DeadlineExceeded`, naming what is still busy, or `AssertionError` if a user's function has crashed.
         """
+        check_seconds("timeout", timeout)
         await self._simulation.settle(timeout)
 
     async def run_for(self, seconds: float | timedelta, *, timeout: float = 10) -> None:
         """Lets that much time pass on `clock`, and settles at every timer on the way, each within `timeout`."""
+        check_seconds("timeout", timeout)
         await self._simulation.run_for(seconds_to_run(seconds), timeout)
 
     # The hardware.
 
     async def inject_xid(self, gpu: str | int, code: int, *, mig: int | None = None, message: str = "") -> None:
         """Raises an Xid on a GPU, or on its MIG device with that index. `message` ends its line in the kernel's log."""
+        check_int("code", code)
+        check_type("mig", mig, (int, type(None)), "the index of a MIG device")
+        check_text("message", message)
         await self._change(self._node.raise_xid, gpu, code, mig, message)
 
     async def write_kernel_log(self, line: str) -> None:
         """Writes a line to the simulated kernel log, such as an SXid, which NVML does not report."""
+        check_text("line", line)
         await self._change(self._node.write_kernel_log, line)
 
     async def set_vitals(self, gpu: str | int, **values: object) -> None:
@@ -146,18 +162,26 @@ class FakeServer:
 
     async def set_mig_devices(self, gpu: str | int, profiles: Sequence[str]) -> None:
         """Repartitions the GPU, as in `["3g.20gb", "3g.20gb"]`. With no profiles it leaves MIG mode."""
+        profiles = list(as_iterable("profiles", profiles, "MIG profiles"))
+        for profile in profiles:
+            check_text("each of profiles", profile)
         await self._change(self._node.split, gpu, profiles)
 
     async def set_processes(self, gpu: str | int, pids: Sequence[int]) -> None:
         """Makes the driver list these processes on the GPU. They block a release that is not forced."""
+        pids = list(as_iterable("pids", pids, "process ids"))
+        for pid in pids:
+            check_int("each of pids", pid)
         await self._change(self._node.set_processes, gpu, pids)
 
     async def reload_driver(self, version: str = "") -> None:
         """Loads the kernel module again, or another version of it. As on a real node, nothing may hold it open."""
+        check_text("version", version)
         await self._change(self._node.reload_driver, version)
 
     async def remove_device_node(self, path: str) -> None:
         """Removes a device node, such as /dev/gdrdrv."""
+        check_text("path", path)
         if path not in self._node.device_nodes:
             raise ValueError(f"there is no {path}; the nodes are {', '.join(sorted(self._node.device_nodes))}")
         self._node.device_nodes -= {path}
@@ -165,6 +189,7 @@ class FakeServer:
 
     async def add_device_node(self, path: str) -> None:
         """Creates a device node."""
+        check_text("path", path)
         self._node.device_nodes |= {path}
         await self._simulation.catch_up()
 
@@ -216,6 +241,11 @@ class FakeServer:
 
     def fail_calls(self, verb: str = "*", error: ApiError | None = None, *, times: int = 1) -> None:
         """Makes the next calls of a verb, such as set_condition, raise `error`, or else `Unavailable`."""
+        check_type("verb", verb, str, "a str such as 'set_condition'")
+        check_type("error", error, (ApiError, type(None)), "an ApiError such as Conflict('stale')")
+        check_int("times", times)
+        if error:
+            recorder.note_injected(error)
         self._simulation.call_faults.active.append(
             CallFault(verb, times, error or Unavailable("the fake server failed this call"))
         )
@@ -223,6 +253,7 @@ class FakeServer:
     @contextlib.contextmanager
     def delaying_calls(self, verb: str = "*") -> Iterator[None]:
         """Holds every call of a verb until the block is left."""
+        check_type("verb", verb, str, "a str such as 'set_condition'")
         left = asyncio.Event()
         fault = CallFault(verb, None, until=left)
         self._simulation.call_faults.active.append(fault)
@@ -248,11 +279,20 @@ class FakeServer:
         await self._simulation.open()
         target = self.target if self._simulation.has_sockets else ""
         stand_ins.append(StandIn(target, self.clock, self._simulation.clientsets))
+        recorder.attach(self)
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        error = sys.exception()  # A FakeClientset or a FakeCluster that closes this passes no arguments.
         stand_ins[:] = [other for other in stand_ins if other.clientsets is not self._simulation.clientsets]
-        await self._simulation.close()
+        try:
+            await self._simulation.close()
+        finally:
+            recorder.detach(self)
+            if error is None or isinstance(error, Exception):
+                raise_if_crashed()
+            else:  # A crash must neither replace a cancellation or an interrupt, nor be left for the next test.
+                recorder.take_crashes()
 
     async def _change(self, change: Callable[..., None], *arguments: object) -> None:
         change(*arguments)

@@ -14,6 +14,7 @@ from deviceapi_client import Clientset
 from deviceapi_fake import _settling
 from deviceapi_fake._call_faults import CallFaults
 from deviceapi_fake._clock import FakeClock, seconds_to_next_timer
+from deviceapi_fake._crashes import raise_if_crashed
 from deviceapi_fake._isolation import isolated
 from deviceapi_fake._kubelet import AttachedKubelet, FakeKubelet
 from deviceapi_fake._machine import SimulatedDisk, simulated_machine
@@ -70,7 +71,7 @@ class Simulation:
 
     def sources(self) -> Sources:
         if self._folder is None:
-            raise RuntimeError("the fake server is not running; use it inside 'async with'")
+            raise RuntimeError("the fake server is not running; use it inside 'async with', or await its open()")
         folder = Path(self._folder.name)
         defaults = {
             "bind_address": f"{folder}/api.sock",
@@ -173,6 +174,14 @@ class Simulation:
             await _settling.catch_up_dra(server, self.cluster, self.kubelets)
 
     async def settle(self, timeout: float) -> None:
+        try:
+            await self._settle(timeout)
+        except DeadlineExceeded:
+            raise_if_crashed()  # A crash is the likelier cause, and says more.
+            raise
+        raise_if_crashed()
+
+    async def _settle(self, timeout: float) -> None:
         deadline = asyncio.get_running_loop().time() + timeout
         await asyncio.sleep(0)
         await self.catch_up(max(timeout, _MIN_CATCH_UP_SECONDS))

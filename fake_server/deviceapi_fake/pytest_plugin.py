@@ -1,5 +1,6 @@
 """The pytest plugin with the `device_*` fixtures. pytest loads it automatically."""
 
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,14 @@ def pytest_configure(config: pytest.Config) -> None:
     # In its strict mode, pytest-asyncio runs only the async fixtures that its own decorator made.
     fixture = getattr(config.pluginmanager.get_plugin("asyncio"), "fixture", pytest.fixture)
     config.pluginmanager.register(_fixtures(fixture), "deviceapi-fixtures")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_call() -> None:
+    """Fails a test that has passed if something crashed after its last `settle`. A fixture could only be an error."""
+    __tracebackhide__ = True
+    if crashes := sys.modules.get("deviceapi_fake._crashes"):  # It is loaded only if some test uses a fake.
+        crashes.raise_if_crashed()
 
 
 @pytest.fixture

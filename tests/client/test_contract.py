@@ -183,8 +183,8 @@ async def test_invalid_objects_are_refused_with_the_field_and_the_rule(gpus):
         (plain_gpu("a", conditions=[condition("A", True)] * 2), "A is given twice"),
         (plain_gpu("a", conditions=[condition("", True)]), "a condition's type"),
         (plain_gpu("a", conditions=[condition("A", True, last_transition_time=naive)]), "no time zone"),
-        (plain_gpu("a", uuid=5), "check its fields' types"),
-        ({"metadata": {"name": "a"}}, "takes a Gpu, not a dict"),
+        (plain_gpu("a", uuid=5), "Gpu.spec.uuid must be of the type str"),
+        ({"metadata": {"name": "a"}}, "obj must be a Gpu, not a dict"),
     ):
         with pytest.raises(errors.Invalid, match=message):
             await gpus.create(gpu)

@@ -19,7 +19,7 @@ from deviceapi_client import (
     predicates,
 )
 from deviceapi_client.cluster import ClusterInformer
-from deviceapi_fake import FakeClientset, FakeClock
+from deviceapi_fake import FakeClientset, FakeClock, expect_crashes
 from deviceapi_fake._cluster_store import Key
 from tests.support.helpers import Recorder, condition, create_in_cluster, plain_gpu, until
 
@@ -110,11 +110,12 @@ async def test_errors_are_retried_and_terminal_ones_are_not(clientset, informer,
     async def fail(key):
         raise ZeroDivisionError if key.name == "a" else TerminalError("hopeless")
 
-    async with Controller(runs := Runs(fail), informer):
-        for _ in range(3):
+    with expect_crashes(ZeroDivisionError):
+        async with Controller(runs := Runs(fail), informer):
+            for _ in range(3):
+                await clientset.server.settle()
+                clientset.clock.advance(60)
             await clientset.server.settle()
-            clientset.clock.advance(60)
-        await clientset.server.settle()
     assert runs == {"a": 4, "b": 1}
     assert "gave up on b: hopeless" in caplog.text
 
@@ -283,11 +284,12 @@ async def test_a_failed_task_group_in_users_code_ends_neither_a_worker_nor_a_han
             group.create_task(fail())
 
     handled = Runs(in_a_group)
-    informer.add_event_handler(on_add=lambda gpu: handled(gpu.key))
-    async with Controller(runs := Runs(in_a_group), informer):
-        await clientset.server.settle()
-        clientset.clock.advance(1)
-        await clientset.server.settle()
+    with expect_crashes(ZeroDivisionError):
+        informer.add_event_handler(on_add=lambda gpu: handled(gpu.key))
+        async with Controller(runs := Runs(in_a_group), informer):
+            await clientset.server.settle()
+            clientset.clock.advance(1)
+            await clientset.server.settle()
     assert runs == {"a": 2, "b": 2}
     assert handled == {"a": 1, "b": 1}
 
@@ -366,13 +368,14 @@ async def test_statistics_say_where_each_key_is(clientset, informer):
             raise ZeroDivisionError
         await may_end.wait()
 
-    async with Controller(fail_a_and_hold_b, informer, rate_limiter=RateLimiter(base_delay=30)) as controller:
-        await until(lambda: controller.statistics().queue == QueueStatistics(ready=0, running=1, delayed=1))
-        controller.enqueue("c")
-        busy = controller.statistics()
-        may_end.set()
-        await clientset.server.settle()
-        rested = controller.statistics()
+    with expect_crashes(ZeroDivisionError):
+        async with Controller(fail_a_and_hold_b, informer, rate_limiter=RateLimiter(base_delay=30)) as controller:
+            await until(lambda: controller.statistics().queue == QueueStatistics(ready=0, running=1, delayed=1))
+            controller.enqueue("c")
+            busy = controller.statistics()
+            may_end.set()
+            await clientset.server.settle()
+            rested = controller.statistics()
     assert busy.queue.ready == 1
     assert busy.is_idle is False
     assert busy.reconciles == {"error": 1}
@@ -389,18 +392,19 @@ async def test_a_key_function_that_raises_is_retried_on_the_first_and_the_latest
             raise OSError("busy")
         return [ObjectKey(f"uuid-{gpu.spec.uuid}")]
 
-    async with Controller(runs := Runs(), informer, predicates=[lambda *_: False]).watch(informer, by_uuid):
-        await clientset.server.settle()
-        runs.clear()
-        is_broken = True
-        for uuid in "123":
-            await gpus.patch("a", {"spec": {"uuid": uuid}})
+    with expect_crashes(OSError):
+        async with Controller(runs := Runs(), informer, predicates=[lambda *_: False]).watch(informer, by_uuid):
             await clientset.server.settle()
-            clientset.clock.advance(60)
-        is_broken = False
-        for _ in range(2):
-            clientset.clock.advance(60)
-            await clientset.server.settle()
+            runs.clear()
+            is_broken = True
+            for uuid in "123":
+                await gpus.patch("a", {"spec": {"uuid": uuid}})
+                await clientset.server.settle()
+                clientset.clock.advance(60)
+            is_broken = False
+            for _ in range(2):
+                clientset.clock.advance(60)
+                await clientset.server.settle()
     assert runs == {"uuid-": 1, "uuid-3": 1}
 
 
@@ -411,9 +415,10 @@ async def test_a_key_function_is_not_retried_once_its_controller_has_stopped(cli
         calls.append(gpu.metadata.name)
         raise OSError("busy")
 
-    async with Controller(Runs(), informer).watch(informer, fail):
-        await clientset.server.settle()
-    clientset.clock.advance(60)
+    with expect_crashes(OSError):
+        async with Controller(Runs(), informer).watch(informer, fail):
+            await clientset.server.settle()
+        clientset.clock.advance(60)
     assert calls == ["a", "b"]
 
 
@@ -421,8 +426,9 @@ async def test_a_predicate_that_raises_has_passed_and_the_others_still_count(cli
     def only_a(_, new):
         return new.metadata.name == "a"
 
-    async with Controller(runs := Runs(), informer, predicates=[lambda *_: 1 / 0, only_a]):
-        await clientset.server.settle()
+    with expect_crashes(ZeroDivisionError):
+        async with Controller(runs := Runs(), informer, predicates=[lambda *_: 1 / 0, only_a]):
+            await clientset.server.settle()
     assert runs == {"a": 1}
     assert "ZeroDivisionError" in caplog.text
 
@@ -438,15 +444,16 @@ async def test_only_what_failed_in_an_outage_is_retried_when_the_server_returns(
         except Unavailable as error:
             raise error if key.name == "plain" else RuntimeError("no ticket") from None
 
-    async with Controller(runs := Runs(reconcile), informer) as controller:
-        await clientset.server.settle()
-        await clientset.server.stop()
-        await until(lambda: informer.statistics().problem)
-        controller.enqueue("plain")
-        controller.enqueue("wrapped")
-        await until(lambda: controller.statistics().reconciles["error"] == 3)
-        await clientset.server.start()
-        await clientset.server.settle()  # The clock is frozen, so no back-off runs out.
+    with expect_crashes(ZeroDivisionError, RuntimeError):
+        async with Controller(runs := Runs(reconcile), informer) as controller:
+            await clientset.server.settle()
+            await clientset.server.stop()
+            await until(lambda: informer.statistics().problem)
+            controller.enqueue("plain")
+            controller.enqueue("wrapped")
+            await until(lambda: controller.statistics().reconciles["error"] == 3)
+            await clientset.server.start()
+            await clientset.server.settle()  # The clock is frozen, so no back-off runs out.
     assert runs == {"a": 1, "b": 1, "plain": 2, "wrapped": 2}
 
 

@@ -11,6 +11,7 @@ from deviceapi.v1alpha1 import Gpu
 from deviceapi_client import Clientset, InformerFactory, Interceptor
 from deviceapi_client._informers.cache import Cache, Form
 from deviceapi_client._informers.handlers import _coalesced
+from deviceapi_fake import expect_crashes
 from tests.support.helpers import Recorder, condition, plain_gpu, statistic, until
 
 pytestmark = [pytest.mark.device_server(gpus=0), pytest.mark.usefixtures("loop_errors")]
@@ -106,16 +107,17 @@ async def test_nobody_can_damage_the_cache(device_server, gpus, informer):
 async def test_listers_select_and_indexes_follow_changes(device_server, gpus, informer):
     await gpus.create(plain_gpu("b", "u", pool="x"))
     await device_server.settle()
-    informer.add_indexer("pool", lambda gpu: [gpu.metadata.labels["pool"]])
-    for gpu in (plain_gpu("a", pool="x"), plain_gpu("c", pool="x"), plain_gpu("no-pool")):
-        await gpus.create(gpu)
-    await gpus.patch("c", {"metadata": {"labels": {"pool": "y"}}})
-    await device_server.settle()
-    lister = informer.lister
-    assert names(lister.by_index("pool", "x")) == names(lister.list(label_selector="pool=x")) == ["a", "b"]
-    assert names(lister.list(field_selector="spec.uuid=u")) == ["b"]
-    await gpus.delete("c")
-    await device_server.settle()
+    with expect_crashes(KeyError):
+        informer.add_indexer("pool", lambda gpu: [gpu.metadata.labels["pool"]])
+        for gpu in (plain_gpu("a", pool="x"), plain_gpu("c", pool="x"), plain_gpu("no-pool")):
+            await gpus.create(gpu)
+        await gpus.patch("c", {"metadata": {"labels": {"pool": "y"}}})
+        await device_server.settle()
+        lister = informer.lister
+        assert names(lister.by_index("pool", "x")) == names(lister.list(label_selector="pool=x")) == ["a", "b"]
+        assert names(lister.list(field_selector="spec.uuid=u")) == ["b"]
+        await gpus.delete("c")
+        await device_server.settle()
     assert lister.by_index("pool", "y") == []
 
 
@@ -134,17 +136,18 @@ async def test_a_stuck_or_failing_handler_hurts_no_other_and_ends_at_the_truth(d
     stuck = informer.add_event_handler(
         on_add=remember, on_update=remember, on_delete=lambda gpu: state.pop(gpu.metadata.name), max_backlog=10
     )
-    informer.add_event_handler(on_add=lambda _: 1 / 0)
-    healthy = Recorder(informer)
-    for name in "abc":
-        await gpus.create(plain_gpu(name))
-    for number in range(100):
-        await gpus.patch("b", {"spec": {"uuid": str(number)}})
-    await gpus.delete("a")
-    await until(lambda: len(healthy) == 104)
-    assert stuck.backlog <= 11
-    unstuck.set()
-    await device_server.settle()
+    with expect_crashes(ZeroDivisionError):
+        informer.add_event_handler(on_add=lambda _: 1 / 0)
+        healthy = Recorder(informer)
+        for name in "abc":
+            await gpus.create(plain_gpu(name))
+        for number in range(100):
+            await gpus.patch("b", {"spec": {"uuid": str(number)}})
+        await gpus.delete("a")
+        await until(lambda: len(healthy) == 104)
+        assert stuck.backlog <= 11
+        unstuck.set()
+        await device_server.settle()
     assert state == {"b": "99", "c": ""}
     assert [record.exc_info[0] for record in caplog.records if record.exc_info] == [ZeroDivisionError] * 3
 

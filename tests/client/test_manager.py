@@ -11,7 +11,7 @@ from deviceapi import errors
 from deviceapi.owners import set_owner
 from deviceapi.v1alpha1 import Gpu, GpuNode
 from deviceapi_client import Manager, Result, TerminalError, predicates, run_command
-from deviceapi_fake import FakeClientset, FakeServer
+from deviceapi_fake import FakeClientset, FakeServer, expect_crashes
 from tests.support.helpers import plain_gpu, ready, statuses, until
 
 pytestmark = [pytest.mark.device_server(gpus=1), pytest.mark.usefixtures("loop_errors")]
@@ -105,19 +105,20 @@ async def test_clean_up_is_not_lost_to_downtime_a_selector_a_predicate_or_an_err
             raise outcome
         return outcome
 
-    async with manager:
-        for name in "ab":
-            await gpus.create(plain_gpu(name, ticket=""))
-        await device_server.settle()
-        await gpus.patch("a", {"metadata": {"labels": {"ticket": None}}})
-        await gpus.delete("a")
-        await device_server.run_for(6)
-    assert calls == [("a", [FINALIZER], False), ("b", [FINALIZER], False), *[("a", [FINALIZER], True)] * 3]
+    with expect_crashes(OSError):
+        async with manager:
+            for name in "ab":
+                await gpus.create(plain_gpu(name, ticket=""))
+            await device_server.settle()
+            await gpus.patch("a", {"metadata": {"labels": {"ticket": None}}})
+            await gpus.delete("a")
+            await device_server.run_for(6)
+        assert calls == [("a", [FINALIZER], False), ("b", [FINALIZER], False), *[("a", [FINALIZER], True)] * 3]
 
-    calls.clear()
-    await gpus.delete("b")
-    async with manager:
-        await device_server.settle()
+        calls.clear()
+        await gpus.delete("b")
+        async with manager:
+            await device_server.settle()
     assert calls == [("b", [FINALIZER], True)]
     assert [gpu.metadata.finalizers for gpu in (await gpus.list()).items] == [[]], "the unselected GPU never got it"
 

@@ -70,6 +70,35 @@ def test_every_construct_survives_every_form(w, widget):
     assert w.Widget().load(io.BytesIO(bytes(widget))) == widget
 
 
+async def test_its_list_has_a_length_and_can_be_iterated(project, widget):
+    async with FakeClientset("--kind=widgets", gpus=0) as clientset:
+        widgets = importlib.import_module("widgets.client").WidgetsV1Client(clientset).widgets()
+        assert not await widgets.list()
+        created = await widgets.create(widget)
+        listed = await widgets.list()
+    assert len(listed) == 1
+    assert list(listed) == [created]
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        ("colour", 1.5, "Widget.spec.colour must be of the type Colour, not the float 1.5"),
+        ("limit", "3", "Widget.spec.limit must be of the type int | None, not the str '3'"),
+        ("list", [1, -1], "Widget.spec.list[1]: Value out of range"),
+        ("by_name", {"a": "fine"}, "Widget.spec.by_name['a'] must be of the type Part, not the str 'fine'"),
+        ("by_number", {"a": 1}, "each key of Widget.spec.by_number must be of the type int, not the str 'a'"),
+        ("life", 5, "Widget.spec.life must be of the type timedelta | None, not the int 5"),
+        ("url", "there", "Widget.spec: url and made_of are both set"),
+    ],
+)
+def test_a_field_that_cannot_be_sent_is_named(widget, field, value, message):
+    setattr(widget.spec, field, value)
+    with pytest.raises((TypeError, ValueError)) as raised:
+        bytes(widget)
+    assert str(raised.value).startswith(message)
+
+
 async def test_our_server_serves_it_with_namespaces_informers_and_a_restart(project, processes, w, widget):
     client = importlib.import_module("widgets.client")
     server = await processes.fake("--kind=widgets", PYTHONPATH=str(project))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from deviceapi.conditions import find_condition
-from deviceapi.health import Finding, Source
+from deviceapi.health import EventSeverity, Finding, Source
 from deviceapi.internal.fleet.needs import Need, Remedy, need_of
 from deviceapi.internal.fleet.repairs import NEEDS_PERSON, PROGRESS
 from deviceapi.internal.runtime.text import cut_to_bytes, printable
@@ -113,7 +113,7 @@ class GpuRepair:
         """Returns the name under which the brake counts an attempt. A reboot serves all GPUs, and so counts once."""
         return f"boot {boot_id}" if remedy is Remedy.REBOOT else f"{self.gpu.status.hardware.index}/{number}"
 
-    async def record_event(self, reason: str, message: str, severity: str = "Info") -> None:
+    async def record_event(self, reason: str, message: str, severity: EventSeverity = "Info") -> None:
         self._log(reason, message)
         await self.gpus.record_event(
             self.uuid, reason=reason, message=cut_to_bytes(message, _MESSAGE_BYTES), severity=severity

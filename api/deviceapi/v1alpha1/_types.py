@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses as _dataclasses
 import datetime as _datetime
 import betterproto2 as _betterproto
+from deviceapi import health as _health
 from deviceapi import objects as _objects
 import deviceapi.wire.device_v1alpha1 as _wire
 
@@ -92,7 +93,7 @@ class ObjectMeta(_objects.Message):
         if self.annotations:
             wire.annotations.update(self.annotations)
         if self.finalizers:
-            wire.finalizers.extend(self.finalizers)
+            wire.finalizers.extend(_objects.strings(self.finalizers))
         if self.deletion_timestamp is not None:
             wire.deletion_timestamp.SetInParent()
             _objects.write_timestamp(self.deletion_timestamp, wire.deletion_timestamp)
@@ -214,7 +215,7 @@ class Condition(_objects.Message):
 
     type: str = _betterproto.field(1, "string")
     """Unique within the object. On a discovered GPU, a False one that ends in "Ready" takes the GPU out of service."""
-    status: str = _betterproto.field(2, "string")
+    status: _health.ConditionStatus = _betterproto.field(2, "string")
     """"True", "False" or "Unknown"."""
     last_transition_time: _datetime.datetime | None = _betterproto.field(3, "message", optional=True, unwrap=lambda: _objects.Timestamp)
     """When the status last changed. The server fills it in."""
@@ -226,7 +227,7 @@ class Condition(_objects.Message):
     """The user agent of the client that last set it. The server fills it in. A label, not a proof."""
     observed_generation: int = _betterproto.field(101, "int64")
     """The object's generation that the writer judged, if it says."""
-    recommended_action: str = _betterproto.field(102, "string")
+    recommended_action: _health.ActionField = _betterproto.field(102, "string")
     """What to do about it. On a False condition that takes a GPU out, it counts towards the GPU's own."""
     expire_time: _datetime.datetime | None = _betterproto.field(103, "message", optional=True, unwrap=lambda: _objects.Timestamp)
     """When a True status turns Unknown, unless the writer renews it. Any other status stays."""
@@ -239,13 +240,13 @@ class Condition(_objects.Message):
     def _empty(cls) -> Condition:
         new = _objects.blank(cls)
         new.type = ""
-        new.status = ""
+        new.status = ""  # type: ignore[assignment, unused-ignore]
         new.last_transition_time = None
         new.reason = ""
         new.message = ""
         new.writer = ""
         new.observed_generation = 0
-        new.recommended_action = ""
+        new.recommended_action = ""  # type: ignore[assignment, unused-ignore]
         new.expire_time = None
         new.detail = ""
         new._unknown_fields = b""
@@ -255,13 +256,13 @@ class Condition(_objects.Message):
     def _from_wire(cls, wire: _wire.Condition) -> Condition:
         new = _objects.blank(cls)
         new.type = wire.type
-        new.status = wire.status
+        new.status = wire.status  # type: ignore[assignment, unused-ignore]
         new.last_transition_time = _objects.read_timestamp(wire.last_transition_time) if wire.HasField("last_transition_time") else None
         new.reason = wire.reason
         new.message = wire.message
         new.writer = wire.writer
         new.observed_generation = wire.observed_generation
-        new.recommended_action = wire.recommended_action
+        new.recommended_action = wire.recommended_action  # type: ignore[assignment, unused-ignore]
         new.expire_time = _objects.read_timestamp(wire.expire_time) if wire.HasField("expire_time") else None
         new.detail = wire.detail
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
@@ -398,7 +399,7 @@ class GpuStatus(_objects.Message):
     """What is known of a GPU. On a discovered one, only the server writes the fields after recommended_action."""
 
     conditions: list[Condition] = _betterproto.field(1, "message", repeated=True)
-    recommended_action: str = _betterproto.field(2, "string")
+    recommended_action: _health.ActionField = _betterproto.field(2, "string")
     """In NVSentinel's vocabulary, such as COMPONENT_RESET or RESTART_BM. Empty when nothing needs doing.
     On a discovered GPU, the gravest that its faults, its False readiness conditions and a client call for.
     """
@@ -424,7 +425,7 @@ class GpuStatus(_objects.Message):
     vitals: Vitals = _objects.message_field(110, lambda: Vitals())
     checks: list[CheckState] = _betterproto.field(111, "message", repeated=True)
     """The checks that fail now, or have not yet passed for long enough."""
-    client_action: str = _betterproto.field(112, "string")
+    client_action: _health.ActionField = _betterproto.field(112, "string")
     """What a client last wrote to recommended_action, which a graver action may hide."""
     kernel_log_position: int = _betterproto.field(113, "uint64")
     """The lines of /dev/kmsg before this number have been counted, in this boot. It is 0 if syslog(2) is read."""
@@ -449,7 +450,7 @@ class GpuStatus(_objects.Message):
     def _empty(cls) -> GpuStatus:
         new = _objects.blank(cls)
         new.conditions = []
-        new.recommended_action = ""
+        new.recommended_action = ""  # type: ignore[assignment, unused-ignore]
         new.discovered = False
         new.hardware = Hardware._empty()
         new.faults = []
@@ -462,7 +463,7 @@ class GpuStatus(_objects.Message):
         new.driver_load_id = ""
         new.vitals = Vitals._empty()
         new.checks = []
-        new.client_action = ""
+        new.client_action = ""  # type: ignore[assignment, unused-ignore]
         new.kernel_log_position = 0
         new.readiness_gates = []
         new.requests = []
@@ -477,7 +478,7 @@ class GpuStatus(_objects.Message):
     def _from_wire(cls, wire: _wire.GpuStatus) -> GpuStatus:
         new = _objects.blank(cls)
         new.conditions = [Condition._from_wire(item) for item in wire.conditions[:]] if wire.conditions else []
-        new.recommended_action = wire.recommended_action
+        new.recommended_action = wire.recommended_action  # type: ignore[assignment, unused-ignore]
         new.discovered = wire.discovered
         new.hardware = Hardware._from_wire(wire.hardware) if wire.HasField("hardware") else Hardware._empty()
         new.faults = [Fault._from_wire(item) for item in wire.faults[:]] if wire.faults else []
@@ -490,7 +491,7 @@ class GpuStatus(_objects.Message):
         new.driver_load_id = wire.driver_load_id
         new.vitals = Vitals._from_wire(wire.vitals) if wire.HasField("vitals") else Vitals._empty()
         new.checks = [CheckState._from_wire(item) for item in wire.checks[:]] if wire.checks else []
-        new.client_action = wire.client_action
+        new.client_action = wire.client_action  # type: ignore[assignment, unused-ignore]
         new.kernel_log_position = wire.kernel_log_position
         new.readiness_gates = [item for item in wire.readiness_gates[:]] if wire.readiness_gates else []
         new.requests = [RequestOutcome._from_wire(item) for item in wire.requests[:]] if wire.requests else []
@@ -534,7 +535,7 @@ class GpuStatus(_objects.Message):
         if self.kernel_log_position:
             wire.kernel_log_position = self.kernel_log_position
         if self.readiness_gates:
-            wire.readiness_gates.extend(self.readiness_gates)
+            wire.readiness_gates.extend(_objects.strings(self.readiness_gates))
         for requests_item in self.requests:
             requests_item._to_wire(wire.requests.add())
         if self.monotonic_unreachable_since is not None:
@@ -790,9 +791,9 @@ class Vitals(_objects.Message):
         if self.fabric_clique is not None:
             wire.fabric_clique = self.fabric_clique
         if self.unreadable:
-            wire.unreadable.extend(self.unreadable)
+            wire.unreadable.extend(_objects.strings(self.unreadable))
         if self.fabric_problems:
-            wire.fabric_problems.extend(self.fabric_problems)
+            wire.fabric_problems.extend(_objects.strings(self.fabric_problems))
         if self.fabric_on_demand is not None:
             wire.fabric_on_demand = self.fabric_on_demand
         if self.sram_threshold_exceeded is not None:
@@ -800,7 +801,7 @@ class Vitals(_objects.Message):
         if self.unrepairable_memory is not None:
             wire.unrepairable_memory = self.unrepairable_memory
         if self.best_nvlink_peers:
-            wire.best_nvlink_peers.extend(self.best_nvlink_peers)
+            wire.best_nvlink_peers.extend(_objects.strings(self.best_nvlink_peers))
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -995,7 +996,7 @@ class Readings(_objects.Message):
         if self.pcie_replays is not None:
             wire.pcie_replays = self.pcie_replays
         if self.clock_reasons:
-            wire.clock_reasons.extend(self.clock_reasons)
+            wire.clock_reasons.extend(_objects.strings(self.clock_reasons))
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -1026,7 +1027,7 @@ class EventNote(_objects.Message):
     """One CamelCase word, of up to 128 characters."""
     message: str = _betterproto.field(2, "string")
     """Up to 1,024 bytes."""
-    severity: str = _betterproto.field(3, "string")
+    severity: _health.EventSeverity = _betterproto.field(3, "string")
     """Info, which is the default, Warning or Critical."""
 
     _wire_class = _wire.EventNote
@@ -1036,7 +1037,7 @@ class EventNote(_objects.Message):
         new = _objects.blank(cls)
         new.reason = ""
         new.message = ""
-        new.severity = ""
+        new.severity = ""  # type: ignore[assignment, unused-ignore]
         new._unknown_fields = b""
         return new
 
@@ -1045,7 +1046,7 @@ class EventNote(_objects.Message):
         new = _objects.blank(cls)
         new.reason = wire.reason
         new.message = wire.message
-        new.severity = wire.severity
+        new.severity = wire.severity  # type: ignore[assignment, unused-ignore]
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -1391,7 +1392,7 @@ class Hardware(_objects.Message):
         if self.pci_class:
             wire.pci_class = self.pci_class
         if self.pci_bridges:
-            wire.pci_bridges.extend(self.pci_bridges)
+            wire.pci_bridges.extend(_objects.strings(self.pci_bridges))
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -1562,7 +1563,7 @@ class MigDevice(_objects.Message):
         if self.memory_bytes:
             wire.memory_bytes = self.memory_bytes
         if self.capability_nodes:
-            wire.capability_nodes.extend(self.capability_nodes)
+            wire.capability_nodes.extend(_objects.strings(self.capability_nodes))
         if self.healthy:
             wire.healthy = self.healthy
         if self.profile_id is not None:
@@ -1622,7 +1623,7 @@ class Fault(_objects.Message):
     """The code, for an XidError or a FatalSxid."""
     mig_uuid: str = _betterproto.field(4, "string")
     """Set if the fault is confined to this MIG device."""
-    recommended_action: str = _betterproto.field(5, "string")
+    recommended_action: _health.ActionField = _betterproto.field(5, "string")
     time: _datetime.datetime | None = _betterproto.field(6, "message", optional=True, unwrap=lambda: _objects.Timestamp)
     """When it was first seen."""
     boot_id: str = _betterproto.field(7, "string")
@@ -1645,7 +1646,7 @@ class Fault(_objects.Message):
         new.message = ""
         new.xid = 0
         new.mig_uuid = ""
-        new.recommended_action = ""
+        new.recommended_action = ""  # type: ignore[assignment, unused-ignore]
         new.time = None
         new.boot_id = ""
         new.source = ""
@@ -1662,7 +1663,7 @@ class Fault(_objects.Message):
         new.message = wire.message
         new.xid = wire.xid
         new.mig_uuid = wire.mig_uuid
-        new.recommended_action = wire.recommended_action
+        new.recommended_action = wire.recommended_action  # type: ignore[assignment, unused-ignore]
         new.time = _objects.read_timestamp(wire.time) if wire.HasField("time") else None
         new.boot_id = wire.boot_id
         new.source = wire.source
@@ -2167,7 +2168,7 @@ class AuxiliaryDeviceStatus(_objects.Message):
         for conditions_item in self.conditions:
             conditions_item._to_wire(wire.conditions.add())
         if self.device_nodes:
-            wire.device_nodes.extend(self.device_nodes)
+            wire.device_nodes.extend(_objects.strings(self.device_nodes))
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -2242,7 +2243,7 @@ class GpuNodeStatus(_objects.Message):
     """In DRA mode, those that the kubelet has had prepared in this boot. They are not mirrored."""
     faults: list[Fault] = _betterproto.field(8, "message", repeated=True)
     """The faults of the node itself, such as those of an NVSwitch, oldest first."""
-    recommended_action: str = _betterproto.field(9, "string")
+    recommended_action: _health.ActionField = _betterproto.field(9, "string")
     """The gravest action that those faults call for, as on a Gpu. Empty when nothing needs doing."""
     boot_id: str = _betterproto.field(10, "string")
     """The boot of the node that the SXids and the mark belong to."""
@@ -2262,7 +2263,7 @@ class GpuNodeStatus(_objects.Message):
         new.labels = {}
         new.claims = []
         new.faults = []
-        new.recommended_action = ""
+        new.recommended_action = ""  # type: ignore[assignment, unused-ignore]
         new.boot_id = ""
         new.kernel_log_mark = None
         new._unknown_fields = b""
@@ -2279,7 +2280,7 @@ class GpuNodeStatus(_objects.Message):
         new.labels = {key: wire.labels[key] for key in wire.labels} if wire.labels else {}
         new.claims = [PreparedClaim._from_wire(item) for item in wire.claims[:]] if wire.claims else []
         new.faults = [Fault._from_wire(item) for item in wire.faults[:]] if wire.faults else []
-        new.recommended_action = wire.recommended_action
+        new.recommended_action = wire.recommended_action  # type: ignore[assignment, unused-ignore]
         new.boot_id = wire.boot_id
         new.kernel_log_mark = KernelLogMark._from_wire(wire.kernel_log_mark) if wire.HasField("kernel_log_mark") else None
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
@@ -2701,7 +2702,7 @@ class Event(_objects.Object):
     """When it first did. That differs only for an event that was repeated."""
     count: int = _betterproto.field(6, "uint64")
     """How often it happened."""
-    severity: str = _betterproto.field(7, "string")
+    severity: _health.EventSeverity = _betterproto.field(7, "string")
     """Info, Warning or Critical."""
     reason: str = _betterproto.field(8, "string")
     """What happened, in one CamelCase word."""
@@ -2732,7 +2733,7 @@ class Event(_objects.Object):
         new.time = None
         new.first_time = None
         new.count = 0
-        new.severity = ""
+        new.severity = ""  # type: ignore[assignment, unused-ignore]
         new.reason = ""
         new.message = ""
         new.writer = ""
@@ -2751,7 +2752,7 @@ class Event(_objects.Object):
         new.time = _objects.read_timestamp(wire.time) if wire.HasField("time") else None
         new.first_time = _objects.read_timestamp(wire.first_time) if wire.HasField("first_time") else None
         new.count = wire.count
-        new.severity = wire.severity
+        new.severity = wire.severity  # type: ignore[assignment, unused-ignore]
         new.reason = wire.reason
         new.message = wire.message
         new.writer = wire.writer
@@ -2812,7 +2813,7 @@ class Event(_objects.Object):
 
 
 @_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class GpuList(_objects.Message):
+class GpuList(_objects.ObjectList["Gpu"]):
     """Gpu objects as of one version of the store, ordered by namespace and name."""
 
     metadata: ListMeta = _objects.message_field(1, lambda: ListMeta())
@@ -2852,7 +2853,7 @@ class GpuList(_objects.Message):
 
 
 @_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class AuxiliaryDeviceList(_objects.Message):
+class AuxiliaryDeviceList(_objects.ObjectList["AuxiliaryDevice"]):
     """AuxiliaryDevice objects as of one version of the store, ordered by namespace and name."""
 
     metadata: ListMeta = _objects.message_field(1, lambda: ListMeta())
@@ -2892,7 +2893,7 @@ class AuxiliaryDeviceList(_objects.Message):
 
 
 @_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class GpuNodeList(_objects.Message):
+class GpuNodeList(_objects.ObjectList["GpuNode"]):
     """GpuNode objects as of one version of the store, ordered by namespace and name."""
 
     metadata: ListMeta = _objects.message_field(1, lambda: ListMeta())
@@ -2932,7 +2933,7 @@ class GpuNodeList(_objects.Message):
 
 
 @_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class EventList(_objects.Message):
+class EventList(_objects.ObjectList["Event"]):
     """Event objects as of one version of the store, ordered by namespace and name."""
 
     metadata: ListMeta = _objects.message_field(1, lambda: ListMeta())

@@ -3,6 +3,7 @@
 from typing import Any, Generic, TypeVar
 
 from deviceapi.errors import Conflict, Invalid
+from deviceapi.internal.runtime.arguments import check_text, wrong_type
 from deviceapi.keys import ObjectKey
 from deviceapi.objects import Message, Object
 from deviceapi_client._transport.collection import Collection
@@ -38,13 +39,14 @@ class Client(Generic[T]):
         collection = self._collection
         namespace = self._collection.namespace
         if not isinstance(obj, collection.cls):
-            raise Invalid(f"{verb} takes a {self._kind.name}, not a {type(obj).__name__}")
+            raise wrong_type("obj", obj, f"a {self._kind.name}")
         request = collection.request(verb, **{self._kind.field: obj})
         metadata = getattr(request, self._kind.field).metadata
         if namespace and metadata.namespace not in ("", namespace):
             raise Invalid(f"the object is in {metadata.namespace!r}, and this client is for {namespace!r}")
         metadata.namespace = metadata.namespace or namespace
         if resource_version is not None:
+            check_text("resource_version", resource_version)
             metadata.resource_version = resource_version
         if verb == "update":
             request.opts.replace_labels_and_annotations = True

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from deviceapi.errors import Unimplemented
 from deviceapi.internal.codec.names import check_qualified_name
+from deviceapi.internal.runtime.arguments import check_text
 from deviceapi.internal.runtime.backoff import retry_on_conflict
 from deviceapi.keys import ObjectKey
 from deviceapi.objects import Object
@@ -29,6 +30,7 @@ class Finalizes(Client[T]):
         timeout: float | None = None,
     ) -> T:
         """Blocks the object's deletion until this finalizer is removed. Raises `Invalid` if it is being deleted."""
+        check_text("finalizer", finalizer)
         check_qualified_name(finalizer, "the finalizer")
         obj = await self._edit_finalizers(
             name, lambda old: list(dict.fromkeys([*old, finalizer])), resource_version, uid, timeout
@@ -47,6 +49,7 @@ class Finalizes(Client[T]):
         timeout: float | None = None,
     ) -> T:
         """Removes the finalizer, if the object has it. Removing the last one completes a pending deletion."""
+        check_text("finalizer", finalizer)
         return await self._edit_finalizers(
             name, lambda old: [each for each in old if each != finalizer], resource_version, uid, timeout
         )
@@ -59,6 +62,9 @@ class Finalizes(Client[T]):
         uid: str,
         timeout: float | None,
     ) -> T:
+        check_text("resource_version", version)
+        check_text("uid", uid)
+
         async def attempt() -> T:
             obj = await self._collection.get(name, timeout)
             if uid and obj.metadata.uid != uid:

@@ -3,7 +3,9 @@
 from datetime import datetime, timedelta
 
 from deviceapi.errors import Invalid
+from deviceapi.health import EventSeverity
 from deviceapi.internal.codec.names import check_name
+from deviceapi.internal.runtime.arguments import check_type
 from deviceapi.keys import ObjectKey
 from deviceapi.selectors import Selector
 from deviceapi.v1alpha1 import Event, EventNote, Gpu
@@ -33,7 +35,7 @@ class GpuHistory(Client[Gpu]):
         *,
         reason: str,
         message: str = "",
-        severity: str = "Info",
+        severity: EventSeverity = "Info",
         timeout: float | None = None,
     ) -> None:
         """Adds an event to a GPU's history. A repeat increases the count of the earlier event instead."""
@@ -45,6 +47,7 @@ async def find_events(
     connection: Connection, field_selector: str, since: datetime | timedelta | float | None, timeout: float | None
 ) -> list[Event]:
     """Returns the events in the order of their last occurrence. It sorts by version, because a clock can jump."""
+    check_type("since", since, (datetime, timedelta, float, int, type(None)), "a datetime, a timedelta or seconds")
     if isinstance(since, datetime) and since.utcoffset() is None:
         raise Invalid(f"since: the time {since} has no time zone; give it one, such as datetime.UTC")
     events = Collection(connection, Event)

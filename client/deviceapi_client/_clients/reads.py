@@ -5,6 +5,8 @@ from typing import Any, Generic, TypeVar
 
 from deviceapi.conditions import find_condition
 from deviceapi.errors import Invalid
+from deviceapi.health import ConditionStatus
+from deviceapi.internal.runtime.arguments import check_plain_function, check_seconds, check_text
 from deviceapi.keys import ObjectKey
 from deviceapi.objects import Object
 from deviceapi.selectors import Selector
@@ -24,7 +26,7 @@ class Gets(Client[T]):
 
 class Lists(Client[T], Generic[T, L]):
     async def list(self, *, label_selector: str = "", field_selector: str = "", timeout: float | None = None) -> L:
-        """Returns the selected objects in `.items`, and the version to watch from in `.metadata.resource_version`."""
+        """Returns a list of the selected objects, with the version to watch from in `.metadata.resource_version`."""
         listed: L = await self._collection.list(Selector(self._kind, label_selector, field_selector), timeout)
         return listed
 
@@ -36,6 +38,7 @@ class Watches(Client[T]):
         An object that enters or leaves the selection arrives as ADDED or DELETED. For a watch that outlives errors,
         use an informer.
         """
+        check_text("resource_version", resource_version)
         return Watch(self._collection, Selector(self._kind, label_selector, field_selector), resource_version)
 
 
@@ -46,7 +49,7 @@ class Waits(Client[T]):
         predicate: Callable[[T], bool] | None = None,
         *,
         condition: str = "",
-        status: str = "True",
+        status: ConditionStatus = "True",
         timeout: float | None = None,
     ) -> T:
         """Returns the object once it exists, has `condition` at `status`, and satisfies `predicate`.
@@ -54,6 +57,11 @@ class Waits(Client[T]):
         It keeps waiting through a restart of the server. Raises `DeadlineExceeded` after `timeout` seconds, if that is
         given, and `NotFound` if the object is deleted meanwhile.
         """
+        if predicate is not None:
+            check_plain_function("predicate", predicate, "obj")
+        check_text("condition", condition)
+        check_text("status", status)
+        check_seconds("timeout", timeout)
         if condition and not (self._kind.has_conditions and status in ("True", "False", "Unknown")):
             raise Invalid(f"a {self._kind.name} has no condition that can be {status!r}")
 

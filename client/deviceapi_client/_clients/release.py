@@ -19,6 +19,7 @@ from deviceapi.errors import (
     Unavailable,
     Unimplemented,
 )
+from deviceapi.internal.runtime.arguments import check_type
 from deviceapi.internal.runtime.backoff import Backoff
 from deviceapi.keys import ObjectKey
 from deviceapi.v1alpha1 import Gpu, ReleaseOutcome, ReleaseTerms
@@ -47,6 +48,7 @@ class ReleasedGpu:
         Args:
             at: When it was reset, by `time.monotonic()`, if not just now. A fault that came later stays.
         """
+        check_type("at", at, (float, int, type(None)), "a reading of time.monotonic()")
         self._outcome.reset = True
         self._outcome.monotonic_reset_time = time.monotonic() if at is None else at
 
@@ -64,6 +66,7 @@ class Releases(Client[Gpu]):
         cancellation ends the release, even on the way in. If this process dies, the server ends it after `timeout`
         seconds.
         """
+        check_type("timeout", timeout, (float, int), "a number of seconds")
         if not 0 < timeout < timedelta.max.total_seconds():
             raise Invalid(f"the release's timeout must be a number of seconds above 0, not {timeout}")
         terms = ReleaseTerms(id=str(uuid.uuid4()), timeout=timedelta(seconds=timeout), force=force)

@@ -1,5 +1,6 @@
 """The generic client, which `Clientset.resource` returns for any kind."""
 
+from collections.abc import Iterator
 from typing import Protocol, TypeVar
 
 from deviceapi.objects import Object
@@ -15,6 +16,12 @@ class ObjectList(Protocol[T]):
 
     metadata: ListMeta
     items: list[T]
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[T]: ...
+
+    def __getitem__(self, index: int, /) -> T: ...
 
 
 class ResourceClient(

@@ -15,6 +15,7 @@ from google.protobuf import duration_pb2, timestamp_pb2
 from deviceapi import conditions
 from deviceapi.errors import ApiError, Invalid, NotFound, Unimplemented
 from deviceapi.internal.codec.json import fields_to_json
+from deviceapi.internal.runtime.arguments import check_seconds, check_text, check_type
 from deviceapi.internal.runtime.backoff import retry_on_conflict
 from deviceapi.keys import ObjectKey
 from deviceapi.objects import Message, Object, to_wire
@@ -87,8 +88,8 @@ class SetsConditions(_ReadModifyWrite[T]):
 
         With `expires_after`, in seconds, a True condition turns Unknown unless it is set again by then.
         """
-        if not isinstance(condition, Condition) or not isinstance(condition.status, str):
-            raise Invalid("set_condition takes a Condition, whose status is the text 'True', 'False' or 'Unknown'")
+        check_type("condition", condition, Condition, "a Condition")
+        check_type("Condition.status", condition.status, str, "the text 'True', 'False' or 'Unknown'")
         if expires_after is not None:
             condition = copy.copy(condition)
             condition.expire_time = self._connection.clock.now() + _lifetime(expires_after)
@@ -104,6 +105,7 @@ class SetsConditions(_ReadModifyWrite[T]):
         self, name: str | ObjectKey, type: str, *, resource_version: str = "", timeout: float | None = None
     ) -> T:
         """Removes one condition, atomically. It is no error if there is none of that type."""
+        check_text("type", type)
 
         async def rewrite(obj: Any) -> T:
             return await self._write_status(obj, conditions.remove_condition(obj, type), timeout)
@@ -124,6 +126,7 @@ class Patches(_ReadModifyWrite[T], Finalizes[T]):
         timeout: float | None = None,
     ) -> T:
         """Applies a merge patch (a dict) or a JSON patch (a list) to the object's manifest, atomically."""
+        check_type("patch", patch, (Mapping, list, tuple), "a dict, or a list of JSON patch operations")
         try:
             text = json.dumps(patch, default=_to_json_value)
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
@@ -155,6 +158,8 @@ class Deletes(Client[T]):
 
         With a `uid`, raises `Conflict` rather than delete a newer object of the same name.
         """
+        check_text("resource_version", resource_version)
+        check_text("uid", uid)
         request = self._collection.named_request("delete", name)
         last = None
         request.opts.resource_version = resource_version
@@ -180,6 +185,7 @@ class Deletes(Client[T]):
 
 
 def _lifetime(given: float | timedelta) -> timedelta:
+    check_seconds("expires_after", given, or_timedelta=True)
     seconds = given.total_seconds() if isinstance(given, timedelta) else given
     if not 0 < seconds <= _LONGEST_LIFETIME.total_seconds():
         raise Invalid(f"expires_after must be a number of seconds above 0, and at most ten years, not {given}")

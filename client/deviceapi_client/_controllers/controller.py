@@ -2,24 +2,42 @@
 
 import asyncio
 import contextlib
+import inspect
 import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from http import HTTPStatus
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from deviceapi.clock import Clock
 from deviceapi.errors import Conflict, Unavailable
+from deviceapi.internal.runtime.arguments import (
+    as_iterable,
+    check_async_function,
+    check_int,
+    check_plain_function,
+    check_seconds,
+    check_text,
+    check_type,
+    not_a_key,
+    wrong_type,
+)
+from deviceapi.internal.runtime.openable import Openable
 from deviceapi.internal.runtime.tasks import TaskScope, is_cancelling, isolated
+from deviceapi.internal.runtime.write_log import Version
 from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey, key_of
 from deviceapi_client._clientset import Clientset
+from deviceapi_client._controllers.hangs import HUNG_SECONDS, HangDetector
 from deviceapi_client._controllers.mapper import Mapper
 from deviceapi_client._controllers.queue import WorkQueue
 from deviceapi_client._controllers.rate_limiter import RateLimiter
+from deviceapi_client._controllers.self_wakes import PAUSE_SECONDS, SelfWakeDetector
 from deviceapi_client._controllers.source import Source
+from deviceapi_client._failures import http_status_of, report_failure
 from deviceapi_client._informers.informer import SharedInformer
 from deviceapi_client._statistics import ControllerStatistics
 from deviceapi_client._transport import own_writes
@@ -43,12 +61,19 @@ class Result:
     requeue_after: float | timedelta | None = None
     """Run again after this long, in seconds, even if nothing changes."""
 
+    def __post_init__(self) -> None:
+        check_seconds("requeue_after", self.requeue_after, or_timedelta=True)
+
 
 class TerminalError(Exception):
     """Raise it from a reconcile for a failure that a retry cannot cure. Any other error is retried."""
 
 
-class Controller(Connected):
+class MisusedReconciler(TerminalError):
+    """The user's function is not async, or has returned something that is not a `Result`."""
+
+
+class Controller(Connected, Openable):
     """Calls `reconcile(key)` for every object at the start, and again whenever it changes or is deleted.
 
     Changes that arrive while a key is queued are merged into one call, and a key never runs twice at once. A
@@ -60,6 +85,7 @@ class Controller(Connected):
         keys: Maps an object of `informer` to the keys to reconcile, as for `watch`. By default, to its own key.
         workers: How many keys may run at once.
         timeout: Seconds after which a reconcile is cancelled, and retried.
+        hung_after: Seconds after which a reconcile is reported as hung. By default a minute more than `timeout`.
         predicates: A change is acted on only if all of these pass it. One that raises counts as passed.
         rate_limiter: Spaces the retries.
         name: Names the controller in logs and metrics. By default it is the function's name.
@@ -75,11 +101,20 @@ class Controller(Connected):
         keys: Callable[[T], Iterable[ObjectKey]] | None = None,
         workers: int = 1,
         timeout: float | None = None,
+        hung_after: float | None = None,
         predicates: Sequence[Predicate[T]] = (),
         rate_limiter: RateLimiter | None = None,
         name: str = "",
         clientset: Clientset | None = None,
     ) -> None:
+        check_async_function("reconcile", reconcile, "key")
+        _check_source("informer", informer)
+        check_int("workers", workers)
+        check_seconds("timeout", timeout)
+        check_seconds("hung_after", hung_after)
+        check_type("rate_limiter", rate_limiter, (RateLimiter, type(None)), "a RateLimiter")
+        check_text("name", name)
+        check_type("clientset", clientset, (Clientset, type(None)), "a Clientset")
         if workers < 1:
             raise ValueError("a controller needs at least one worker")
         self.name = name or getattr(reconcile, "__qualname__", type(reconcile).__name__)
@@ -87,6 +122,7 @@ class Controller(Connected):
         self._informer = informer
         self._workers = workers
         self._timeout = timeout
+        self._hangs = HangDetector(self.name, (timeout or 0) + HUNG_SECONDS if hung_after is None else hung_after)
         if clientset is not None:
             super().__init__(clientset)
         else:
@@ -105,6 +141,7 @@ class Controller(Connected):
         self._failed_in_outage: set[ObjectKey] = set()
         self._outages_ended = 0
         self._own_writes = own_writes.OwnWrites()
+        self._self_wakes = SelfWakeDetector(self.name)
         self._outcomes: Counter[str] = Counter()
         self._busy_seconds = 0.0
         self._stopping = asyncio.Event()
@@ -122,12 +159,17 @@ class Controller(Connected):
         """Adds a source. `keys` says what to reconcile when one of its objects changes, and is retried if it raises."""
         if self._has_started:
             raise RuntimeError("add a controller's sources before it runs")
+        _check_source("source", source)
+        check_plain_function("keys", keys, "obj")
+        predicates = list(as_iterable("predicates", predicates, "functions"))
+        for index, predicate in enumerate(predicates):
+            check_plain_function(f"predicates[{index}]", predicate, "old", "new")
         self._mappers.append(
             Mapper(
                 source,
                 keys,
                 predicates,
-                enqueue=self.enqueue,
+                enqueue=self._enqueue_for_change,
                 limiter=self._limiter,
                 clock=self._connection.clock,
                 name=self.name,
@@ -137,7 +179,21 @@ class Controller(Connected):
 
     def enqueue(self, key: ObjectKey | str) -> None:
         """Queues a reconcile of the key, for a cause that no source knows of."""
-        self._queue.add(key if isinstance(key, ObjectKey) else ObjectKey(key, self._namespace))
+        key = self._as_key("key", key)
+        self._self_wakes.note_request(key)
+        self._queue.add(key)
+
+    def _enqueue_for_change(self, key: ObjectKey | str, version: Version) -> None:
+        key = self._as_key("each result of keys", key)
+        self._self_wakes.note_change(key, version)
+        self._queue.add(key)
+
+    def _as_key(self, argument: str, key: ObjectKey | str) -> ObjectKey:
+        if isinstance(key, ObjectKey):
+            return key
+        if not isinstance(key, str):
+            raise not_a_key(argument, key)
+        return ObjectKey(key, self._namespace)
 
     def statistics(self) -> ControllerStatistics:
         """Returns a snapshot of its state."""
@@ -148,10 +204,13 @@ class Controller(Connected):
             sources=tuple(mapper.source.statistics() for mapper in self._mappers),
             reconciles=dict(self._outcomes),
             reconcile_seconds=self._busy_seconds,
+            hung=len(self._hangs.hung),
+            self_wakes=self._self_wakes.count,
         )
 
     def stop(self, grace: float = GRACE_SECONDS) -> None:
         """Makes `run` return. No reconcile starts after this, and those that are running get `grace` seconds to end."""
+        check_seconds("grace", grace)
         self._grace = grace
         self._queue.shut_down()
         self._stopping.set()
@@ -213,12 +272,17 @@ class Controller(Connected):
     async def _run_worker(self) -> None:
         while (key := await self._queue.get()) is not None:
             try:
+                if self._self_wakes.begin_run(key):
+                    await asyncio.sleep(PAUSE_SECONDS)
+                    if self._stopping.is_set():
+                        return
                 if isinstance(self._informer, SharedInformer):
                     await self._informer.catch_up(key, CATCH_UP_SECONDS)
                 started = time.monotonic()
                 self._outcomes[await self._attempt(key)] += 1
                 self._busy_seconds += time.monotonic() - started
                 self._own_writes.forget_seen()
+                self._self_wakes.end_run(key)
             finally:
                 self._queue.done(key)
             await asyncio.sleep(0)  # A reconcile that never awaits must not starve the informers.
@@ -231,21 +295,21 @@ class Controller(Connected):
         self._failed_in_outage.discard(key)
         try:
             async with limit:
-                result = await isolated(self._reconcile(key))
-            if result is not None and not isinstance(result, Result):
-                raise TerminalError(f"it returned a {type(result).__name__}, not a Result or None")
+                result = await self._call_reconcile(key)
         except TerminalError as error:
             log.error("%s gave up on %s: %s", self.name, key, error)
+            report_failure(f"{self.name}, on {key},", error, is_retried=True)
             queue.forget(key)
             return "terminal_error"
         except (Exception, asyncio.CancelledError) as error:
             if is_cancelling():
                 raise asyncio.CancelledError from None
+            report_failure(f"{self.name}, on {key},", error, is_retried=True)
             if limit.expired():
                 log.error("%s took over %s s on %s, and will try again", self.name, self._timeout, key)
             else:
-                level = logging.DEBUG if isinstance(error, Conflict) else logging.ERROR
-                is_routine = isinstance(error, Conflict | Unavailable)
+                level = logging.DEBUG if _is_a_conflict(error) else logging.ERROR
+                is_routine = _is_a_conflict(error) or isinstance(error, Unavailable)
                 log.log(
                     level, "%s failed on %s, and will try again: %s", self.name, key, error, exc_info=not is_routine
                 )
@@ -259,8 +323,33 @@ class Controller(Connected):
         delay = None if result is None else result.requeue_after
         if delay is None:
             return "success"
-        queue.add_after(key, delay.total_seconds() if isinstance(delay, timedelta) else delay)
+        seconds = delay.total_seconds() if isinstance(delay, timedelta) else delay
+        if seconds <= 0:
+            self._self_wakes.note_request(key)
+        queue.add_after(key, seconds)
         return "requeue"
+
+    async def _call_reconcile(self, key: ObjectKey) -> Result | None:
+        called = self._reconcile(key)
+        if not inspect.isawaitable(called):
+            raise MisusedReconciler("it is a plain function; define it with 'async def'")
+        task = asyncio.ensure_future(called)
+        with self._hangs.watching(key, task):
+            result = await isolated(task)
+        if result is not None and not isinstance(result, Result):
+            raise MisusedReconciler(f"it returned a {type(result).__name__}, not a Result or None")
+        return result
+
+
+def _is_a_conflict(error: BaseException) -> bool:
+    """Kubernetes also answers 409 for an object that exists already, which a retry may never cure."""
+    is_the_clusters = http_status_of(error) == HTTPStatus.CONFLICT and "AlreadyExists" not in str(error)
+    return is_the_clusters or isinstance(error, Conflict)
+
+
+def _check_source(argument: str, source: object) -> None:
+    if not all(hasattr(source, method) for method in ("wait_for_sync", "add_event_handler", "statistics")):
+        raise wrong_type(argument, source, "an informer, such as informers.device_v1alpha1.gpus, or another Source")
 
 
 def _own_key(obj: object) -> list[ObjectKey]:

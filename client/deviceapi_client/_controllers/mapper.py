@@ -7,12 +7,16 @@ from typing import Any, Generic, TypeVar
 
 from deviceapi.clock import Clock, Timer
 from deviceapi.internal.fleet.summaries import is_mirrored
+from deviceapi.internal.runtime.arguments import as_iterable
 from deviceapi.internal.runtime.backoff import doubled
+from deviceapi.internal.runtime.write_log import DELETED, Version
 from deviceapi.keys import ObjectKey, key_of
 from deviceapi.objects import Object
 from deviceapi.v1alpha1 import Gpu
 from deviceapi_client._controllers.rate_limiter import RateLimiter
+from deviceapi_client._controllers.self_wakes import OTHER_CAUSE
 from deviceapi_client._controllers.source import Source, Subscription
+from deviceapi_client._failures import report_failure
 from deviceapi_client.predicates import Predicate
 
 log = logging.getLogger("deviceapi_client")
@@ -37,7 +41,7 @@ class Mapper(Generic[T]):
         keys: Callable[[T], Iterable[ObjectKey]],
         predicates: Sequence[Predicate[T]],
         *,
-        enqueue: Callable[[ObjectKey], None],
+        enqueue: Callable[[ObjectKey, Version], None],
         limiter: RateLimiter,
         clock: Clock,
         name: str,
@@ -73,22 +77,24 @@ class Mapper(Generic[T]):
         if _is_only_renewed(old, new):
             return
         if all(self._passes(predicate, old, new) for predicate in self._predicates):
-            self._map(obj for obj in (old, new) if obj is not None)
+            self._map((obj for obj in (old, new) if obj is not None), _version_after(old, new))
 
     def _passes(self, predicate: Predicate[T], old: T | None, new: T | None) -> bool:
         try:
             return bool(predicate(old, new))
-        except Exception:
+        except Exception as error:
             log.exception("A predicate of %s failed, so the change is acted on", self._name)
+            report_failure(f"a predicate of {self._name}", error, is_retried=False)
             return True
 
-    def _map(self, objects: Iterable[T]) -> None:
+    def _map(self, objects: Iterable[T], cause: Version) -> None:
         has_logged = False
         for obj in objects:
             try:
-                for key in self._keys(obj):
-                    self._enqueue(key)
-            except Exception:
+                for key in as_iterable("the result of keys", self._keys(obj), "keys"):
+                    self._enqueue(key, cause)
+            except Exception as error:
+                report_failure(f"the key function of {self._name}, on {_identity(obj)},", error, is_retried=True)
                 if not has_logged:  # One retry may cover thousands of objects.
                     log.exception("The key function of %s failed on %s, and will try again", self._name, _identity(obj))
                 has_logged = True
@@ -110,7 +116,7 @@ class Mapper(Generic[T]):
 
     def _retry(self) -> None:
         self._retries += 1
-        self._map(self._pop_failed())
+        self._map(self._pop_failed(), OTHER_CAUSE)
 
     def _pop_failed(self) -> list[T]:
         if self._timer:
@@ -119,6 +125,17 @@ class Mapper(Generic[T]):
         self._failed = {}
         self._timer = None
         return [obj for states in failed.values() for obj in states]
+
+
+def _version_after(old: Any, new: Any) -> Version:
+    """Returns the version that the write which made this change has returned."""
+    try:
+        if new is None:
+            return Version(old.metadata.name, DELETED)
+        is_a_resync = old is not None and old.metadata.resource_version == new.metadata.resource_version
+        return OTHER_CAUSE if is_a_resync else Version(new.metadata.name, new.metadata.resource_version)
+    except AttributeError:  # A source may hold anything.
+        return OTHER_CAUSE
 
 
 def _is_only_renewed(old: Any, new: Any) -> bool:

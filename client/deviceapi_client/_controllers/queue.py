@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 from deviceapi.clock import Clock, Timer
+from deviceapi.internal.runtime.arguments import check_seconds
 from deviceapi_client._controllers.rate_limiter import RateLimiter, RetryDelays
 from deviceapi_client._statistics import QueueStatistics
 
@@ -50,6 +51,7 @@ class WorkQueue(Generic[K]):
 
     def add_after(self, key: K, delay: float) -> None:
         """Queues the key after `delay` seconds. Of two delays for one key, the earlier counts."""
+        check_seconds("delay", delay)
         if delay <= 0 or self._is_shut_down:
             self.add(key)
             return

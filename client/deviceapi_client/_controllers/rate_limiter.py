@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from deviceapi.internal.runtime.arguments import check_type
 from deviceapi.internal.runtime.backoff import doubled
 
 
@@ -22,6 +23,8 @@ class RateLimiter:
     """How many retries may run ahead of that rate."""
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            check_type(name, value, (int, float), "a number")
         if min(self.base_delay, self.max_delay) < 0 or self.rate <= 0 or self.burst < 1:
             raise ValueError("the delays cannot be negative, and the rate and burst must be above 0")
 

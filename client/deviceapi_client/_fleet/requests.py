@@ -13,6 +13,7 @@ from deviceapi.internal.codec.json import fields_to_json
 from deviceapi.internal.codec.names import check_qualified_name
 from deviceapi.internal.fleet.mirrors import SERVER_DOWN, path_of
 from deviceapi.internal.runtime.backoff import Backoff, retry_on_conflict
+from deviceapi.internal.runtime.write_log import note_write
 from deviceapi.internal.vocabulary import GPU_MISSING, READY
 from deviceapi.wire.device_v1alpha1 import GPU_KIND, Condition, Gpu, GpuRequest, XidRecord
 from deviceapi_client._fleet.mirror import Mirror
@@ -126,6 +127,8 @@ class Requester:
             try:
                 async with contextlib.aclosing(self._cluster.watch(path_of(GPU_KIND), query, version)) as events:
                     async for type, changed in events:
+                        if _is_answered(changed, submitted) and not _is_answered(document, submitted):
+                            note_write(name, changed["metadata"]["resourceVersion"])  # It is the request's effect.
                         document = document if type == "BOOKMARK" else changed
                         if type == "DELETED":
                             return _after_deletion(document, submitted)
@@ -135,9 +138,13 @@ class Requester:
                 await backoff.sleep()
                 with contextlib.suppress(Unavailable):
                     document = await self._cluster.get(path_of(GPU_KIND, name))
-        if not any(outcome["id"] == submitted["id"] for outcome in document.get("status", {}).get("requests", ())):
+        if not _is_answered(document, submitted):
             raise Conflict(f"the request for {name} was replaced or removed before its node had answered")
         return document
+
+
+def _is_answered(document: Document, submitted: Document) -> bool:
+    return any(outcome["id"] == submitted["id"] for outcome in document.get("status", {}).get("requests", ()))
 
 
 def _after_deletion(document: Document, submitted: Document) -> Document:

@@ -6,6 +6,13 @@ from typing import Any, Generic, TypeVar
 
 from deviceapi.clock import Clock
 from deviceapi.errors import DeadlineExceeded
+from deviceapi.internal.runtime.arguments import (
+    check_function,
+    check_int,
+    check_plain_function,
+    check_seconds,
+    check_text,
+)
 from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi_client._informers.cache import Cache, Change, Form
 from deviceapi_client._informers.handlers import Listener, Registration
@@ -32,8 +39,9 @@ class Broadcaster(Generic[T]):
 
     async def wait_for_sync(self, timeout: float | None = None) -> None:
         """Returns once the cache is filled. Raises `DeadlineExceeded`, with the cause, after `timeout` seconds."""
+        check_seconds("timeout", timeout)
         if self._tasks is None and not self.has_synced:
-            raise RuntimeError(f"the informer of {self._name} is not running; use it inside its 'async with'")
+            raise RuntimeError(f"the informer of {self._name} is not running; enter it with 'async with' or open()")
         try:
             async with asyncio.timeout(timeout):
                 await self._synced_or_stopped.wait()
@@ -56,6 +64,13 @@ class Broadcaster(Generic[T]):
         `on_update` gets the old and the new state, and `on_delete` the last. An error in one is logged, and the next
         change is delivered; for retries, use a `Controller`.
         """
+        if on_add is not None:
+            check_function("on_add", on_add, "obj")
+        if on_update is not None:
+            check_function("on_update", on_update, "old", "new")
+        if on_delete is not None:
+            check_function("on_delete", on_delete, "obj")
+        check_int("max_backlog", max_backlog)
         listener = Listener((on_add, on_update, on_delete), self._cache.form.hand_out, max_backlog)
         for key, obj in self._cache.objects.items():
             listener.offer(Change(key, None, obj))
@@ -68,6 +83,8 @@ class Broadcaster(Generic[T]):
 
     def add_indexer(self, name: str, function: Callable[[T], Iterable[str]]) -> None:
         """Indexes every object under the values that `function` gives, for `lister.by_index`."""
+        check_text("name", name)
+        check_plain_function("function", function, "obj")
         self._cache.add_index(name, function)
 
     def statistics(self) -> InformerStatistics:

@@ -5,7 +5,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from deviceapi.internal.runtime.arguments import as_iterable
 from deviceapi.keys import ObjectKey, key_of
+from deviceapi_client._failures import report_failure
 
 log = logging.getLogger("deviceapi_client")
 
@@ -45,9 +47,10 @@ class Index(Generic[T]):
     def values_of(self, obj: T) -> set[str]:
         try:
             values = self.function(obj)
-            return {values} if isinstance(values, str) else set(values)
-        except Exception:
+            return {values} if isinstance(values, str) else set(as_iterable("its result", values, "strings"))
+        except Exception as error:
             log.exception("The indexer %r failed, and %s is left out of it", self.name, key_of(obj))
+            report_failure(f"the indexer {self.name!r}, on {key_of(obj)},", error, is_retried=False)
             return set()
 
     def update(self, key: ObjectKey, obj: T | None) -> None:

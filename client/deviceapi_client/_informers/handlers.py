@@ -9,6 +9,7 @@ from typing import Any
 
 from deviceapi.internal.runtime.tasks import is_cancelling, isolated
 from deviceapi.keys import ObjectKey
+from deviceapi_client._failures import report_failure
 from deviceapi_client._informers.cache import Change
 
 log = logging.getLogger("deviceapi_client")
@@ -130,10 +131,12 @@ class Listener:
             result = handler(*(self._copy(each) for each in (old, new) if each is not None))
             if inspect.isawaitable(result):
                 await isolated(result)
-        except (Exception, asyncio.CancelledError):
+        except (Exception, asyncio.CancelledError) as error:
             if is_cancelling():
                 raise asyncio.CancelledError from None
             log.exception("The handler %r failed on %s", handler, key)
+            name = getattr(handler, "__qualname__", handler)
+            report_failure(f"the handler {name}, on {key},", error, is_retried=False)
         finally:
             self._is_busy = False
 

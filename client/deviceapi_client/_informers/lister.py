@@ -1,9 +1,10 @@
 """Reads from an informer's cache."""
 
 import builtins
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Generic, TypeVar
 
+from deviceapi.internal.runtime.arguments import check_text, not_a_key, wrong_type
 from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
 from deviceapi_client._informers.cache import Cache
 
@@ -31,12 +32,18 @@ class Lister(Generic[T]):
 
     def get(self, name: str | ObjectKey) -> T | None:
         """Returns the object, or None. A bare name is looked up in the informer's namespace, or else in default."""
-        key = name if isinstance(name, ObjectKey) else ObjectKey(name, self._namespace)
+        if isinstance(name, ObjectKey):
+            key = name
+        elif isinstance(name, str):
+            key = ObjectKey(name, self._namespace)
+        else:
+            raise not_a_key("name", name)
         found = self._overlay().get(key, self._cache.objects.get(key))
         return None if found is None else self._cache.form.hand_out(found)
 
     def list(self, *, label_selector: str = "", field_selector: str = "", namespace: str = "") -> builtins.list[T]:
         """Returns the selected objects, ordered by namespace and name."""
+        check_text("namespace", namespace)
         matches = self._select(label_selector, field_selector)
         objects = {**self._cache.objects, **self._overlay()}
         return self._copies(
@@ -49,9 +56,13 @@ class Lister(Generic[T]):
 
     def by_index(self, name: str, value: str) -> builtins.list[T]:
         """Returns the objects for which the indexer `name` gave `value`."""
+        check_text("name", name)
         index = self._cache.indexes.get(name)
         if index is None:
             raise KeyError(f"there is no indexer called {name!r}; add it with the informer's add_indexer")
+        # An indexer may return any hashable value, such as a key or a number, but never a whole object.
+        if not isinstance(value, Hashable):
+            raise wrong_type("value", value, "a str that the indexer gives")
         overlay = self._overlay()
         found = {key: self._cache.objects[key] for key in index.keys.get(value, ()) if key not in overlay}
         found |= {

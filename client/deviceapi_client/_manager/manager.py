@@ -10,6 +10,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from deviceapi.conditions import find_condition
+from deviceapi.health import ConditionStatus
 from deviceapi.internal.codec.names import check_qualified_name
 from deviceapi.internal.runtime.addresses import host_and_port
 from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
@@ -274,7 +275,7 @@ class Manager(Connected):
             raise TypeError(f"obj must be an object of a generated kind, such as a Gpu, not {obj.__class__.__name__}")
         if type.endswith("Ready") or "set_condition" not in obj._kind.rpcs:
             raise ValueError("has_lasted needs a kind that has set_condition, and a type that does not end in Ready")
-        status = "Unknown" if state is None else str(bool(state))
+        status: ConditionStatus = "Unknown" if state is None else "True" if state else "False"
         stored: Any = obj
         condition = find_condition(stored, type)
         if condition is None or condition.status != status:

@@ -8,7 +8,7 @@ from typing import Generic, Protocol, TypeVar
 from deviceapi.errors import NotFound
 from deviceapi.keys import ObjectKey, key_of
 from deviceapi.objects import Object
-from deviceapi_client._controllers.controller import Result, TerminalError
+from deviceapi_client._controllers.controller import MisusedReconciler, Result
 from deviceapi_client._informers.lister import Lister
 from deviceapi_client._kubernetes.kinds import KubernetesObject
 from deviceapi_client._manager import running
@@ -28,7 +28,7 @@ class FinalizerClient(Protocol[T_co]):
 async def await_user_function(called: Awaitable[R]) -> R:
     """Awaits what a user's function has returned, and raises a clear error if the function was not async."""
     if not inspect.isawaitable(called):
-        raise TerminalError("it is a plain function; define it with 'async def'")
+        raise MisusedReconciler("it is a plain function; define it with 'async def'")
     return await called
 
 

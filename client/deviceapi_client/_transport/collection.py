@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator
 from typing import Any, Generic, TypeVar
 
 from deviceapi.errors import Invalid
+from deviceapi.internal.runtime.arguments import WrongType, check_text, not_a_key, wrong_type
 from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
 from deviceapi.objects import Message, Object, to_wire
 from deviceapi.selectors import Selector
@@ -18,7 +19,8 @@ class Collection(Generic[T]):
 
     def __init__(self, connection: Connection, cls: type[T], namespace: str = "") -> None:
         if not (isinstance(cls, type) and issubclass(cls, Object)):
-            raise TypeError(f"{cls!r} is not a kind; pass a class that device-codegen wrote, such as Gpu")
+            raise wrong_type("kind", cls, "a class that device-codegen wrote, such as Gpu")
+        check_text("namespace", namespace)
         self.connection = connection
         self.cls = cls
         self.kind = cls._kind
@@ -37,8 +39,22 @@ class Collection(Generic[T]):
         try:
             encoded = {name: to_wire(value) if isinstance(value, Message) else value for name, value in fields.items()}
             return find_rpc(self.kind, verb).request(**encoded)
-        except (TypeError, ValueError, AttributeError, OverflowError) as error:
-            raise Invalid(f"cannot send this {verb} of a {self.kind.name}: {error}; check its fields' types") from None
+        except (TypeError, ValueError, OverflowError) as error:
+            self._check_fields(verb, fields)
+            kind = WrongType if isinstance(error, TypeError) else Invalid
+            raise kind(f"cannot send this {verb} of a {self.kind.name}: {error}") from None
+
+    def _check_fields(self, verb: str, fields: dict[str, Any]) -> None:
+        """Names the argument that has the wrong type, which protobuf's own error does not."""
+        declared = find_rpc(self.kind, verb).request.DESCRIPTOR.fields_by_name
+        for name, value in fields.items():
+            held = declared[name].message_type
+            if value is None:  # protobuf leaves such a field unset.
+                continue
+            if held is None:
+                check_text(name, value)
+            elif not (isinstance(value, Message) and value._wire_class.DESCRIPTOR is held):
+                raise wrong_type(name, value, f"of the type {held.name}")
 
     def named_request(self, verb: str, name: str | ObjectKey, **fields: Any) -> Any:
         # Send even an empty namespace. NVIDIA's first API has its options at that field number, and requires them.
@@ -84,4 +100,6 @@ class Collection(Generic[T]):
     def _name_and_namespace(self, name: str | ObjectKey) -> tuple[str, str]:
         if isinstance(name, ObjectKey):
             return name.name, name.namespace if self.kind.namespaced else ""
+        if not isinstance(name, str):
+            raise not_a_key("name", name)
         return name, self.namespace

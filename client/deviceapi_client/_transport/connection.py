@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 
 from deviceapi.clock import Clock
 from deviceapi.errors import ApiError, Invalid, Unimplemented
+from deviceapi.internal.runtime.arguments import check_seconds
 from deviceapi.internal.vocabulary import BUILT_IN_PACKAGE, READ_VERBS, WRITE_VERBS
 from deviceapi.runtime import Kind, Rpc
 from deviceapi_client._statistics import ControllerStatistics, ElectionStatistics, InformerStatistics
@@ -115,7 +116,7 @@ class Connection:
 
     def transport(self) -> Transport:
         if self._transport is None:
-            raise RuntimeError("the clientset is not open; use it inside 'async with'")
+            raise RuntimeError("the clientset is not open; use it inside 'async with', or await its open()")
         if self._pid != os.getpid():
             raise forked_error()
         if self._loop is not asyncio.get_running_loop():
@@ -123,6 +124,7 @@ class Connection:
         return self._transport
 
     async def unary(self, kind: Kind, verb: str, request: Any, name: str, timeout: float | None) -> Any:
+        check_seconds("timeout", timeout)
         transport = self.transport()
         rpc = find_rpc(kind, verb)
 

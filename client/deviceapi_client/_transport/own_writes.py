@@ -13,6 +13,7 @@ from typing import Any
 import cachetools
 
 from deviceapi.internal.codec.resource_versions import revision_of
+from deviceapi.internal.runtime.write_log import DELETED, note_write
 from deviceapi.keys import ObjectKey
 from deviceapi.objects import Object
 from deviceapi_client._transport.connection import Connection
@@ -56,6 +57,7 @@ def record(connection: Connection, obj: Object, *, deleted: bool = False) -> Non
     own = current.get()
     if own is None:
         return
+    note_write(obj.metadata.name, DELETED if deleted else obj.metadata.resource_version)
     slot = connection, type(obj), obj.key
     # The responses to two workers' writes can arrive out of order, so keep the newer version.
     earlier = revision_of(own.writes[slot].obj.metadata.resource_version) if slot in own.writes else 0

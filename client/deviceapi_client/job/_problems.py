@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
-from deviceapi.health import Finding, Severity, Source, findings
+from deviceapi.health import ActionName, Finding, Severity, Source, findings
 from deviceapi.wire.device_v1alpha1 import Gpu
 from deviceapi_client.job._devices import Device
 
@@ -25,7 +25,7 @@ class Problem:
     condition: str = ""
     """The type of the condition that says so. Empty for a hardware fault."""
     xid: int = 0
-    recommended_action: str = ""
+    recommended_action: ActionName = ""
     since: datetime | None = None
 
     def __str__(self) -> str:

@@ -16,6 +16,7 @@ from deviceapi.internal.cluster.authenticator import Authenticator
 from deviceapi.internal.cluster.credentials import load_credentials
 from deviceapi.internal.cluster.kubeconfig import ClusterEntry, Login, LoginError, find_login
 from deviceapi.internal.cluster.proxies import SocksConnector, proxy_for
+from deviceapi.internal.cluster.write_trace import write_trace
 
 
 class _AbortingResponse(aiohttp.ClientResponse):
@@ -84,6 +85,7 @@ def _new_client(cluster: ClusterEntry, session: dict[str, Any]) -> client.ApiCli
         ca_cert_data=_one_system_certificate(),
         connection_pool_maxsize=0,  # This means no limit, since each watch occupies a connection.
         client_session_kwargs=session,
+        trace_configs=[write_trace()],
     )
     return client.ApiClient(configuration)
 

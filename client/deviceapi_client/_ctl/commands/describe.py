@@ -118,7 +118,7 @@ def _describe_gpu(gpu: Gpu) -> None:
 
 
 def _message_with_details(condition: Condition) -> str:
-    details = [condition.recommended_action] if condition.recommended_action else []
+    details: list[str] = [condition.recommended_action] if condition.recommended_action else []
     if condition.expire_time and condition.status == "True":
         details.append(f"expires {condition.expire_time:%Y-%m-%dT%H:%M:%SZ}")
     return f"{condition.message} ({', '.join(details)})".strip() if details else condition.message
