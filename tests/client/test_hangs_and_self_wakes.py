@@ -3,6 +3,7 @@ import itertools
 import logging
 
 import pytest
+from kubernetes.aio.client import CoreV1Api, V1Node
 from prometheus_client import CollectorRegistry
 
 from deviceapi.clock import Clock
@@ -154,6 +155,17 @@ async def test_a_loop_through_the_kubernetes_package_is_noticed(cluster_api, cor
     async with ClusterInformer(core.list_node) as nodes, Controller(guard, nodes) as controller:
         await until(lambda: controller.statistics().self_wakes)
     assert "its own write to n1" in caplog.text
+
+
+async def test_a_loop_through_a_managers_kubernetes_client_is_noticed():
+    manager = Manager("agent", cluster=True)
+
+    @manager.reconciler(V1Node)
+    async def guard(node):
+        await CoreV1Api(await manager.api_client()).patch_node(node.metadata.name, a_new_label())
+
+    async with FakeCluster(nodes=1, gpus=1), manager:
+        await until(lambda: any(each.self_wakes for each in manager.clientset.statistics().controllers))
 
 
 async def test_a_loop_through_a_cluster_clientset_is_noticed():

@@ -6,7 +6,7 @@ import pytest
 
 from deviceapi.errors import Forbidden, Invalid
 from deviceapi.v1alpha1 import Gpu, GpuList
-from deviceapi_client import Clientset, Controller, InformerFactory
+from deviceapi_client import Clientset, Controller, InformerFactory, Manager
 from deviceapi_fake import FakeClientset, FakeCluster, FakeServer
 from tests.support.helpers import until
 
@@ -31,6 +31,15 @@ async def test_what_one_cell_opens_others_use_and_close(make_fake):
     for opened in (controller, informers, clientset, fake):
         await cell(opened.close())
     await until(lambda: asyncio.all_tasks() == before)
+
+
+async def test_a_manager_runs_between_cells(device_server):
+    manager, reconciled = Manager("agent"), asyncio.Queue()
+    manager.reconciler(Gpu)(reconciled.put)
+    await cell(manager.open())
+    await cell(device_server.settle())
+    await cell(manager.close())
+    assert reconciled.qsize() == 8
 
 
 async def test_a_cell_may_be_run_again():

@@ -11,7 +11,16 @@ from deviceapi.conditions import is_condition_true
 from deviceapi.errors import Conflict, Invalid
 from deviceapi.health import Action, ActionName
 from deviceapi.v1alpha1 import Condition, Gpu, GpuStatus, ObjectMeta
-from deviceapi_client import Clientset, Controller, InformerFactory, Interceptor, RateLimiter, Result, predicates
+from deviceapi_client import (
+    Clientset,
+    Controller,
+    InformerFactory,
+    Interceptor,
+    Manager,
+    RateLimiter,
+    Result,
+    predicates,
+)
 from deviceapi_fake import FakeClientset, FakeKubelet, FakeServer
 from tests.support.helpers import condition, plain_gpu, until
 from tests.support.processes import BIN, ROOT, run
@@ -104,6 +113,8 @@ SLIPS = [
     ("predicates must be a list", lambda g: Controller(reconcile, g.informer, predicates=predicates.labels_changed)),
     ("predicates[0] must be a function of (old, new)", lambda g: Controller(reconcile, g.informer, predicates=[plain])),
     ("keys is never awaited", lambda g: Controller(reconcile, g.informer).watch(g.informer, reconcile)),
+    ("each of predicates must", lambda g: Manager("a").reconciler(Gpu, predicates=[plain])(reconcile)),
+    ("each function in watches is never awaited", lambda g: Manager("a").reconciler(Gpu, watches={Gpu: reconcile})),
     ("key must", lambda g: Controller(reconcile, g.informer).enqueue(g.gpu)),
     ("each of types must", lambda g: predicates.condition_changed(["Ready"])),
     ("requeue_after must", lambda g: Result(requeue_after="60")),

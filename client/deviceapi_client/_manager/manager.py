@@ -13,6 +13,8 @@ from deviceapi.conditions import find_condition
 from deviceapi.health import ConditionStatus
 from deviceapi.internal.codec.names import check_qualified_name
 from deviceapi.internal.runtime.addresses import host_and_port
+from deviceapi.internal.runtime.arguments import as_iterable
+from deviceapi.internal.runtime.openable import Openable
 from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
 from deviceapi.objects import Object
 from deviceapi.runtime import Kind
@@ -47,7 +49,7 @@ Lifespan = TypeVar("Lifespan", bound=Callable[[], AsyncIterator[None]])
 Reconcile = Callable[[T], Awaitable[Result | None]]
 
 
-class Manager(Connected):
+class Manager(Connected, Openable):
     """Runs an agent: a clientset, informers, and the reconcilers and timers that work on them.
 
     Build it at import, and start it with `run()` or `async with`, as often as you like. While a `FakeServer` is open
@@ -122,6 +124,7 @@ class Manager(Connected):
         """
         described = kind_of(kind, "kind")
         cls: Any = kind
+        predicates = list(as_iterable("predicates", predicates, "functions"))
         # With a finalizer it watches every object, since one that has left the selection must still be cleaned up.
         labels, fields = ("", "") if finalizer else (label_selector, field_selector)
         informer = self.informers.informer_for(cls, namespace=namespace, label_selector=labels, field_selector=fields)

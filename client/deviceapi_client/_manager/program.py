@@ -27,7 +27,7 @@ class Program:
         if _is_in_an_event_loop():
             raise RuntimeError(
                 "manager.run() starts an event loop, and one is running already, as in a notebook or an async test; "
-                "use 'async with manager:' instead"
+                "use 'async with manager:' instead, or 'await manager.open()' and later 'await manager.close()'"
             )
         logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
         try:

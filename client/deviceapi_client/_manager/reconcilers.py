@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Generic, Protocol, TypeVar
 
 from deviceapi.errors import NotFound
+from deviceapi.internal.runtime.arguments import check_plain_function
 from deviceapi.keys import ObjectKey, key_of
 from deviceapi.objects import Object
 from deviceapi_client._controllers.controller import MisusedReconciler, Result
@@ -92,6 +93,7 @@ class Reconciler(Generic[T]):
 
     def with_finalizer_events(self, predicate: Predicate[T]) -> Predicate[T]:
         """Wraps a predicate, so that it cannot hide a deletion, or a selected object that needs the finalizer."""
+        check_plain_function("each of predicates", predicate, "old", "new")
 
         def passes(old: T | None, new: T | None) -> bool:
             if self._finalizer and new is not None:

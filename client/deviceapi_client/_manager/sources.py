@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from deviceapi.internal.runtime.arguments import check_plain_function
 from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey, key_of
 from deviceapi.objects import Object
 from deviceapi.runtime import Kind
@@ -47,6 +48,7 @@ def _group_of(api_version: str) -> str:
 
 def as_key_function(keys: Keys, namespace: str) -> Callable[[Any], list[ObjectKey]]:
     """Returns a function that gives only keys. A bare name is taken to be in the namespace."""
+    check_plain_function("each function in watches", keys, "obj")
 
     def only_keys(obj: Any) -> list[ObjectKey]:
         found = keys(obj)
