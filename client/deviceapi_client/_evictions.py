@@ -10,6 +10,7 @@ from kubernetes.aio import client
 from deviceapi.errors import ApiError, FailedPrecondition, NotFound
 from deviceapi.internal.cluster.connection import Cluster, Document
 from deviceapi.internal.cluster.evictions import STATIC_POD, evict_pod, find_pod, list_pods, opt_out_of
+from deviceapi.internal.runtime.arguments import check_type
 from deviceapi.internal.runtime.text import printable
 from deviceapi.v1alpha1 import Allocation, Gpu
 from deviceapi_client._manager.running import requeue_after
@@ -85,10 +86,8 @@ async def evict_holders(
         holders: Those of its allocations whose pods are to go, such as `affected_holders(gpu)`. By default, all.
         dry_run: Evicts none, and tells what would happen. The cluster still checks the disruption budgets.
     """
-    if not isinstance(api, client.ApiClient):
-        raise TypeError(f"api must be an ApiClient, such as 'await manager.api_client()', not {type(api).__name__}")
-    if not isinstance(gpu, Gpu):
-        raise TypeError(f"gpu must be a Gpu, not {type(gpu).__name__}")
+    check_type("api", api, client.ApiClient, "an ApiClient, such as 'await manager.api_client()'")
+    check_type("gpu", gpu, Gpu, "a Gpu")
     cluster = Cluster.using(api)
     allocations = gpu.status.allocations if holders is None else holders
     # An allocation with neither a name nor a uid is one that the kubelet is just making.

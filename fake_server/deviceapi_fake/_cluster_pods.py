@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from deviceapi.clock import Clock, Timer
 from deviceapi.internal.codec.names import check_name, check_namespace
+from deviceapi.internal.runtime.arguments import check_text
 from deviceapi.internal.runtime.tasks import stop_task
 from deviceapi.keys import DEFAULT_NAMESPACE
 from deviceapi_fake._cluster_store import Change, ClusterStore, Document, Key
@@ -18,8 +19,7 @@ _GRACE_SECONDS = 30
 
 def key_named(plural: str, name: str) -> Key:
     """Reads NAMESPACE/NAME, or a bare name in default."""
-    if not isinstance(name, str):
-        raise TypeError(f'name must be a string such as "ml/trainer", not {type(name).__name__}')
+    check_text("name", name)
     namespace, _, name = name.rpartition("/")
     check_name(name, "name")
     check_namespace(namespace or DEFAULT_NAMESPACE, "the namespace of name")

@@ -204,7 +204,7 @@ def plain(obj):
     ("slip", "named"),
     [
         (lambda manager: manager.reconciler(Gpu)(plain), "define plain with 'async def'"),
-        (lambda manager: manager.every(5)(plain), "define plain with 'async def'"),
+        (lambda manager: manager.every(5)(plain), "a timer must be"),
         (lambda manager: manager.lifespan(plain), "a lifespan must be"),
         (lambda manager: manager.reconciler(plain), "kind must be a kind"),
         (lambda manager: manager.reconciler("Gpu"), "kind must be a kind"),

@@ -120,7 +120,7 @@ async def test_turns_are_few_and_a_node_that_dies_gives_its_own_back(cluster):
         await server.inject_xid(0, 48)
         await cluster.settle()
     await cluster.let_pass(300, step=60)
-    assert cluster.evicted == ["node-0", "node-1"]
+    assert sorted(cluster.evicted) == ["node-0", "node-1"]
     await cluster.stop_agent("node-0", gracefully=False)
     await cluster.let_pass(240, step=60)
     assert cluster.evicted == ["node-0", "node-1", "node-2"]

@@ -55,7 +55,7 @@ async def test_a_pod_that_has_just_taken_a_holders_name_is_spared(cluster, node,
     cluster.store.create(key, {"metadata": {"name": "web-0"}, "spec": {"nodeName": "node-0"}})
     await cluster.let_pass(2, step=2)  # The server has not heard yet.
     await kubelet.end("web-0")
-    cluster.pods["web-0"] = "node-0", set()
+    cluster.admitted["web-0"] = "node-0", set()
     await cluster.let_pass(12)
     assert cluster.evicted == []
     assert cluster.resets() == [uuid]
@@ -130,7 +130,7 @@ async def test_a_pod_that_joins_a_shared_claim_during_the_drain_ends_the_evictio
         Key("pods", "default", "second"), {"metadata": {"name": "second"}, "spec": {"nodeName": "node-0"}}
     )
     cluster.store.delete(Key("pods", "default", "first"))
-    cluster.pods["second"] = cluster.pods.pop("first")
+    cluster.admitted["second"] = cluster.admitted.pop("first")
     await cluster.let_pass(60)
     assert cluster.evicted == ["first"]
     assert (await cluster.step()).reason == "WaitingForIdle"

@@ -44,7 +44,7 @@ class World:
         return chance.choice([0, 20, 50]), int(chance.random() < 0.1)
 
     def _checked_eviction(self, key, uid):
-        node, (gpu,) = self.cluster.pods[key.name]
+        node, (gpu,) = self.cluster.admitted[key.name]
         if not inside(self.cluster.nodes[node]).running.inventory.records[gpu].faults:
             self.wrongs.append(f"{key.name} was evicted from the good {gpu}")
         return self._evict(key, uid)
@@ -86,7 +86,7 @@ class World:
     async def act_as_kured_and_operator(self):
         cluster = self.cluster
         for node in [node for node in cluster.nodes if cluster.sentinel(node).exists()]:
-            for pod in [pod for pod, (where, _) in cluster.pods.items() if where == node]:
+            for pod in [pod for pod, (where, _) in cluster.admitted.items() if where == node]:
                 await cluster.end(pod)
             self.reboots.update(
                 gpu.spec.uuid for gpu in (await cluster.clients[node].list()).items if _step(gpu) == "RebootRequested"

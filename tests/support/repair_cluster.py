@@ -46,7 +46,7 @@ class Commands:
         cluster, server, now = self._cluster, self._cluster.nodes[self._node], self._cluster.clock.monotonic()
         kind = BURN_IN if command == BURN_IN else "reset"
         seconds, code = cluster.plan(kind, gpu)
-        is_held = any(gpu in held for node, held in cluster.pods.values() if node == self._node)
+        is_held = any(gpu in held for node, held in cluster.admitted.values() if node == self._node)
         self._runs[id] = Run(kind, self._node, gpu, now, now + seconds, code, is_held, server.driver_is_open)
         cluster.runs.append(self._runs[id])
         if (kind, code) == ("reset", 0) and gpu not in cluster.incurable:
@@ -79,10 +79,15 @@ class RepairCluster(FakeCluster):
         self.plan = lambda kind, gpu: (0, 0)
         """How long a command takes, and its exit code."""
         self.interceptors = []
-        self.runs, self.evicted, self.incurable, self.hung_pods = [], [], set(), set()
-        self.pods, self.kubelets, self.clients = {}, {}, {}
+        self.runs, self.incurable, self.hung_pods = [], set(), set()
+        self.admitted, self.kubelets, self.clients = {}, {}, {}
         self.api, self.store = self._api, self._api.store
         self.store.create(Key("namespaces", "", "default"), {"metadata": {"name": "default"}})
+
+    @property
+    def evicted(self):
+        """All of its pods are in one namespace."""
+        return [name.removeprefix("default/") for name in super().evicted]
 
     def _new_agent(self, node):
         policy = dataclasses.replace(self.policy, reboot_sentinel=self.sentinel(node), host_proc=self.folder / "proc")
@@ -120,11 +125,11 @@ class RepairCluster(FakeCluster):
         await self.kubelets[node].admit(pod, {resource: 1}, device_ids=[device], init=init)
         hardware = inside(self.nodes[node]).node.gpus
         parents = {gpu for gpu in hardware if device in (gpu, *(mig.uuid for mig in hardware[gpu].mig_devices))}
-        self.pods[pod] = node, parents
+        self.admitted[pod] = node, parents
 
     async def end(self, pod):
         self.store.delete(Key("pods", "default", pod))
-        await self.kubelets[self.pods.pop(pod)[0]].end(pod)
+        await self.kubelets[self.admitted.pop(pod)[0]].end(pod)
 
     async def let_pass(self, seconds, step=6):
         """Evicted pods end meanwhile."""
@@ -134,10 +139,9 @@ class RepairCluster(FakeCluster):
             await self.settle()
             ending = [
                 pod
-                for pod in self.pods
+                for pod in self.admitted
                 if "deletionTimestamp" in self.store.get(Key("pods", "default", pod))["metadata"]
             ]
-            self.evicted += (pod for pod in ending if pod not in self.evicted)
             for pod in set(ending) - self.hung_pods:
                 await self.end(pod)
                 await self.settle()

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from deviceapi.errors import Invalid
 from deviceapi.internal.codec.names import check_namespace
+from deviceapi.internal.runtime.arguments import check_text
 from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
@@ -20,8 +21,7 @@ def election_lease(text: str) -> ObjectKey:
 
 def budget_key(text: str, election: ObjectKey | None) -> ObjectKey:
     """A bare name is in the namespace of the election, or else in the pod's own, or else in default."""
-    if not isinstance(text, str):
-        raise TypeError(f"name must be a string, not {type(text).__name__}")
+    check_text("name", text)
     namespace, has_namespace, name = text.rpartition("/")
     if not has_namespace:
         namespace = election.namespace if election else _own_namespace()

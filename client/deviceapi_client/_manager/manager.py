@@ -13,7 +13,7 @@ from deviceapi.conditions import find_condition
 from deviceapi.health import ConditionStatus
 from deviceapi.internal.codec.names import check_qualified_name
 from deviceapi.internal.runtime.addresses import host_and_port
-from deviceapi.internal.runtime.arguments import as_iterable
+from deviceapi.internal.runtime.arguments import as_iterable, check_async_function, check_text, check_type
 from deviceapi.internal.runtime.openable import Openable
 from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
 from deviceapi.objects import Object
@@ -77,8 +77,7 @@ class Manager(Connected, Openable):
         metrics_bind_address: str = "",
         grace: float = GRACE_SECONDS,
     ) -> None:
-        if not isinstance(name, str):
-            raise TypeError(f"name must be a string, not {type(name).__name__}")
+        check_text("name", name)
         if not isinstance(lease_duration, int) or lease_duration < 1:
             raise ValueError(f"lease_duration must be a whole number of seconds, not {lease_duration!r}")
         if cluster and target:
@@ -137,7 +136,7 @@ class Manager(Connected, Openable):
             self._register_finalizer(described, finalizer)
 
         def decorate(function: Reconcile[T]) -> Reconcile[T]:
-            _check_is_async(function, "a reconciler")
+            check_async_function("a reconciler", function, "obj")
             reconciler = Reconciler(function, client, informer.lister, is_selected, finalizer)
             controller = Controller(
                 reconciler,
@@ -203,7 +202,7 @@ class Manager(Connected, Openable):
             raise ValueError("every takes a number of seconds above 0, as in @manager.every(15)")
 
         def decorate(function: Tick) -> Tick:
-            _check_is_async(function, "a timer")
+            check_async_function("a timer", function)
             self.add(timer(function, period, timeout, name or _name_of(function), self.clientset, self.informers))
             return function
 
@@ -223,8 +222,7 @@ class Manager(Connected, Openable):
 
     def add(self, controller: Controller) -> None:
         """Runs a controller of your own making, whose informers are the manager's or run in a `lifespan`."""
-        if not isinstance(controller, Controller):
-            raise TypeError(f"controller must be a Controller, not {type(controller).__name__}")
+        check_type("controller", controller, Controller, "a Controller")
         self._runner.add(controller)
 
     async def api_client(self) -> "ApiClient":
@@ -274,8 +272,7 @@ class Manager(Connected, Openable):
         The state is kept on the object as the condition `type`, so the wait outlasts a restart of the agent. If the
         time is not up yet, the calling reconciler is requeued for when it will be.
         """
-        if not isinstance(obj, Object):
-            raise TypeError(f"obj must be an object of a generated kind, such as a Gpu, not {obj.__class__.__name__}")
+        check_type("obj", obj, Object, "an object of a generated kind, such as a Gpu")
         if type.endswith("Ready") or "set_condition" not in obj._kind.rpcs:
             raise ValueError("has_lasted needs a kind that has set_condition, and a type that does not end in Ready")
         status: ConditionStatus = "Unknown" if state is None else "True" if state else "False"
@@ -314,14 +311,6 @@ class Manager(Connected, Openable):
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         await self._run.__aexit__(kind, error, traceback)
-
-
-def _check_is_async(function: object, what: str) -> None:
-    if not callable(function):
-        raise TypeError(f"{what} must be an async function, not {type(function).__name__}")
-    is_a_def = inspect.isroutine(function) and _name_of(function) != "<lambda>"
-    if is_a_def and not any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function)))):
-        raise TypeError(f"{what} must be an async function; define {_name_of(function)} with 'async def'")
 
 
 def _name_of(function: object) -> str:
