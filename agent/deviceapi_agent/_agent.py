@@ -17,16 +17,18 @@ from deviceapi_agent._commands.runner import CommandRunner
 from deviceapi_agent._repair.policy import Mode, Policy
 from deviceapi_agent._repair.repairer import Repairer
 from deviceapi_agent._reporting.events import Events
+from deviceapi_agent._reporting.gpu_mirrors import GpuMirrors
 from deviceapi_agent._reporting.lease import Lease
-from deviceapi_agent._reporting.mirror import Mirror
 from deviceapi_agent._reporting.node_condition import NodeCondition
 from deviceapi_agent._reporting.node_labels import NodeLabels
+from deviceapi_agent._reporting.other_mirrors import OtherMirrors
 from deviceapi_agent._reporting.requests import Requests
 from deviceapi_agent._sources.checks import CONFIG_SWITCH, AgentChecks
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 from deviceapi_agent._sources.error_log import ClusterErrorLog, Reconcile
 from deviceapi_agent._sources.local_informers import LocalInformers
 from deviceapi_agent._sources.reflector import ReflectorSource
+from deviceapi_agent._sources.served_kinds import ServedKinds
 from deviceapi_client import Controller, Informer, Manager, ObjectKey, Result
 
 log = logging.getLogger("device-agent")
@@ -88,9 +90,11 @@ class Agent:
             caches = ClusterCaches(cluster, self._node_name, self._namespace, self._error_log)
             self.caches = caches
             local = LocalInformers(self.manager)
-            mirror = Mirror(local, caches, self._checks)
+            mirror = GpuMirrors(local, caches, self._checks)
+            kinds = ServedKinds(self.manager.clientset, local)
+            others = OtherMirrors(self.manager.clientset, kinds, local, caches, self._checks, tasks)
             condition = NodeCondition(local, caches)
-            lease = Lease(caches, mirror, clock, self._policy.mode)
+            lease = Lease(caches, mirror, others.current_kinds, clock, self._policy.mode)
             events = Events(local, caches, self._checks, lambda: mirror.is_in_sync)
             mirroring = self._add_node_controller(
                 "mirror the node", mirror, caches.reflectors, (local.gpus, local.gpu_nodes)
@@ -102,6 +106,10 @@ class Agent:
             sending = self._add_node_controller("send Events", events, [caches.nodes], (local.gpus, local.events))
             mirror.on_sync += [functools.partial(each.enqueue, self._node_key) for each in (renewing, sending)]
             self._checks.on_change += [functools.partial(each.enqueue, self._node_key) for each in (mirroring, sending)]
+            self._add_node_controller("ask the server for its kinds", kinds, [caches.nodes], [local.gpu_nodes])
+            mirroring_others = self._add_node_controller("mirror other kinds", others, [caches.nodes, caches.gpu_nodes])
+            kinds.on_change = others.on_change = functools.partial(mirroring_others.enqueue, self._node_key)
+            others.on_sync = functools.partial(renewing.enqueue, self._node_key)
             self._add_requests(local, caches)
             if self._keeps_labels:
                 self._add_node_controller(

@@ -73,6 +73,8 @@ class Kind:
     name: str
     plural: str
     namespaced: bool
+    mirrored: bool = False
+    """Whether device-agent mirrors its objects to the cluster."""
     has_conditions: bool
     message: type[Any]
     field: str

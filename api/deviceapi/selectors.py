@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 from deviceapi.errors import Invalid
 from deviceapi.internal.codec.descriptors import is_repeated, is_time
 from deviceapi.internal.codec.names import check_label_value, check_qualified_name
+from deviceapi.internal.fleet.mirror_fields import mirror_fields
 from deviceapi.internal.runtime.arguments import check_type
 from deviceapi.internal.runtime.text import quote
 from deviceapi.runtime import Kind
@@ -77,6 +78,19 @@ class _FieldTest:
         return (str(obj) == self.value) == self.equal
 
 
+@dataclass(frozen=True)
+class _MirrorFieldTest:
+    """This is a term on a field that only the object's mirror in the cluster has, such as status.summary.ready."""
+
+    path: str
+    read: Callable[[Any], str]
+    value: str
+    equal: bool
+
+    def __call__(self, obj: Any) -> bool:
+        return (self.read(obj) == self.value) == self.equal
+
+
 class Selector:
     """A selector combines the label and field selectors of a list or watch. It tests dataclasses and wire messages."""
 
@@ -88,6 +102,11 @@ class Selector:
         self._label_tests = _parse_labels(labels)
         self._field_tests = _parse_fields(kind, fields)
         self.selects_all = not (self._label_tests or self._field_tests)
+
+    @property
+    def paths(self) -> set[str]:
+        """The paths of the fields that it tests."""
+        return {test.path for test in self._field_tests}
 
     @property
     def equalities(self) -> dict[str, str]:
@@ -140,13 +159,17 @@ def _label_test(term: re.Match[str]) -> _LabelTest:
 
 
 @cachetools.cached(cachetools.LRUCache(64), lock=threading.Lock())
-def _parse_fields(kind: Kind, selector: str) -> tuple[_FieldTest, ...]:
+def _parse_fields(kind: Kind, selector: str) -> tuple[_FieldTest | _MirrorFieldTest, ...]:
     terms = _terms(_FIELD_TERM, selector, "field selector", "metadata.name=value or spec.uuid!=value")
     return tuple(_field_test(kind, term) for term in terms)
 
 
-def _field_test(kind: Kind, term: re.Match[str]) -> _FieldTest:
+def _field_test(kind: Kind, term: re.Match[str]) -> _FieldTest | _MirrorFieldTest:
     path = term["path"].strip()
+    value = re.sub(r"\\(.)", r"\1", term["value"])
+    equal = term["operator"] != "!="
+    if read := mirror_fields(kind).get(path):
+        return _MirrorFieldTest(path, read, value, equal)
     holder: Descriptor | None = kind.message.DESCRIPTOR
     attributes = []
     for step in path.split("."):
@@ -160,12 +183,9 @@ def _field_test(kind: Kind, term: re.Match[str]) -> _FieldTest:
         raise Invalid(
             f"the field selector names {quote(path)}, which is not a string, an integer, an enum or a boolean"
         )
-    value = re.sub(r"\\(.)", r"\1", term["value"])
     if field.enum_type and not _INTEGER.fullmatch(value) and (value or not field.has_presence):
         numbers = {each.name: each.number for each in field.enum_type.values}
         if value not in numbers:
             raise Invalid(f"the field selector's {quote(path)} cannot be {quote(value)}; use {', '.join(numbers)}")
         value = str(numbers[value])
-    return _FieldTest(
-        path, tuple(attributes), field.default_value, field.has_presence, value, equal=term["operator"] != "!="
-    )
+    return _FieldTest(path, tuple(attributes), field.default_value, field.has_presence, value, equal)

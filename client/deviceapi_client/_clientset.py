@@ -11,6 +11,7 @@ from deviceapi.internal.runtime.arguments import as_iterable, check_seconds, che
 from deviceapi.internal.runtime.openable import Openable
 from deviceapi.internal.vocabulary import SDK_USER_AGENT
 from deviceapi.objects import Object
+from deviceapi_client._clients.discovery import discover_kinds
 from deviceapi_client._clients.resource import ResourceClient
 from deviceapi_client._generated.device_v1alpha1 import DeviceV1alpha1Client
 from deviceapi_client._statistics import ClientsetStatistics
@@ -72,7 +73,7 @@ class Clientset(Connected, Openable):
         interceptors: Sequence[Interceptor] = (),
         clock: Clock | None = None,
     ) -> "Clientset":
-        """Returns a clientset for the Gpus and GpuNodes of every node that runs `device-agent`.
+        """Returns a clientset for the Gpus, GpuNodes and other mirrored objects of every node that runs `device-agent`.
 
         It finds the cluster by `kubeconfig` or `$KUBECONFIG`, else as the pod's service account, else by
         `~/.kube/config`. A write returns once the node has applied it. It needs the `kubernetes` extra.
@@ -100,6 +101,13 @@ class Clientset(Connected, Openable):
     def resource(self, kind: type[T], namespace: str = "") -> ResourceClient[T]:
         """Returns a client for any generated kind. Without a namespace, lists and watches cover them all."""
         return ResourceClient(self._connection, kind, namespace)
+
+    async def discover_kinds(self, *, timeout: float | None = None) -> list[type[Object]]:
+        """Returns a class for each user's kind that the server serves, or that the cluster has a definition for.
+
+        It is for tools that lack the generated code. The spec and the status of such an object are protobuf messages.
+        """
+        return await discover_kinds(self._connection, timeout)
 
     def add_interceptor(self, interceptor: Interceptor) -> None:
         """Runs the interceptor around every later call, outside the existing interceptors."""

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from deviceapi_codegen.errors import GeneratorError
-from deviceapi_codegen.target import Target, read_targets
+from deviceapi_codegen.target import DEFAULT_AGENT, Target, read_targets
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -20,6 +20,11 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--out", type=Path, metavar="DIR", help="the Python package to write")
     parser.add_argument(
         "-I", "--include", type=Path, action="append", default=[], metavar="DIR", help="a root for proto imports"
+    )
+    parser.add_argument(
+        "--agent",
+        metavar="NAMESPACE/NAME",
+        help=f"device-agent's service account, which gets the rights to mirrored kinds (default: {DEFAULT_AGENT})",
     )
     parser.add_argument("--check", action="store_true", help="write nothing, and fail if a generated file is stale")
     return parser
@@ -48,9 +53,13 @@ def main() -> None:
     options = parser.parse_args()
     if bool(options.protos) != bool(options.out):
         parser.error("PROTO and --out go together")
+    if options.agent and not options.protos:
+        parser.error("--agent goes with PROTO; in pyproject.toml, give the target the key agent")
     try:
         if options.protos:
-            targets = [Target.in_one_package(options.protos, options.include, options.out)]
+            targets = [
+                Target.in_one_package(options.protos, options.include, options.out, options.agent or DEFAULT_AGENT)
+            ]
         else:
             targets = read_targets(Path("pyproject.toml"))
         _run(targets, check=options.check)

@@ -1,13 +1,13 @@
-"""Writes the file from which `--kind-descriptors` serves a package's kinds: a KindSet of discovery.proto, as JSON."""
+"""Describes a package's kinds for programs that lack its code, as the JSON of a KindSet of discovery.proto."""
 
 import base64
-import json
+from typing import Any
 
 from deviceapi_codegen.compiler import SourceFile
 from deviceapi_codegen.kinds import Kind
 
 
-def descriptor_file(header: str, kinds: list[Kind], files: list[SourceFile]) -> str:
+def kind_set(kinds: list[Kind], files: list[SourceFile]) -> dict[str, Any]:
     described = [
         {
             "group": kind.group,
@@ -18,8 +18,8 @@ def descriptor_file(header: str, kinds: list[Kind], files: list[SourceFile]) -> 
             "service": f"{kind.package}.{kind.name}Service",
             "rpcs": {rpc.verb: rpc.name for rpc in kind.rpcs},
             "field": kind.field,
+            **({"mirrored": True} if kind.mirrored else {}),
         }
         for kind in kinds
     ]
-    encoded = [base64.b64encode(file.serialized()).decode() for file in files]
-    return json.dumps({"comment": header, "kinds": described, "files": encoded}, indent=2) + "\n"
+    return {"kinds": described, "files": [base64.b64encode(file.serialized()).decode() for file in files]}

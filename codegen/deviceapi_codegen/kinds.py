@@ -79,6 +79,7 @@ class Kind:
     plural: str
     group: str
     namespaced: bool
+    mirrored: bool
     verbs: frozenset[str]
     has_conditions: bool
     methods: list[Method]
@@ -190,18 +191,42 @@ def _read_kind(
     if "status" not in fields or "genclient:noStatus" in marked:
         verbs.discard("updateStatus")
     status = messages.get(fields["status"].type_name) if "status" in fields else None
-    return Kind(
+    kind = Kind(
         file=file,
         name=message.name,
         plural=_read_plural(message.name, marked.get("resourceName")),
         group=group or ".".join(reversed(domain)).replace("_", "-").lower(),
         namespaced="genclient:nonNamespaced" not in marked,
+        mirrored="genclient:mirrored" in marked,
         verbs=frozenset(verbs),
         has_conditions=status is not None and any(map(_is_conditions, status.field)),
         methods=[_read_method(marker, file) for marker in markers if marker.name == "genclient:method"],
         queries=[_read_query(marker, file) for marker in markers if marker.name == "genclient:query"],
         expansions=[_read_expansion(marker) for marker in markers if marker.name == "genclient:expansion"],
     )
+    if kind.mirrored:
+        _check_mirrored(kind, marked["genclient:mirrored"], message, messages)
+    return kind
+
+
+def _check_mirrored(kind: Kind, marker: Marker, message: DescriptorProto, messages: dict[str, DescriptorProto]) -> None:
+    """Refuses a kind that the agent could not read, or that a cluster could not hold."""
+    if not kind.verbs >= {"get", "list", "watch"}:
+        raise marker.error("a mirrored kind needs the verbs get, list and watch")
+    if "." not in kind.group or kind.group.endswith(("k8s.io", "kubernetes.io")):
+        raise marker.error(
+            f"Kubernetes does not take the group {kind.group!r} for a definition; "
+            "put one of your own above the package, as in // +groupName=widgets.example.com"
+        )
+    if not re.fullmatch(r"[A-Za-z0-9]{1,59}", kind.name):
+        raise marker.error("a mirrored kind's name may have only letters and digits, and up to 59 of them")
+    added = {"metadata": "", "spec": "nodeName", "status": "summary"}
+    for part in message.field:
+        if part.name not in added:
+            raise marker.error(f"a mirrored kind holds only metadata, spec and status; move {part.name} into one")
+        for field in messages[part.type_name].field if part.type_name in messages else ():
+            if field.json_name == added[part.name]:
+                raise marker.error(f"the agent fills in a mirror's {part.name}.{field.json_name}; rename that field")
 
 
 def _repeats(field: FieldDescriptorProto) -> bool:

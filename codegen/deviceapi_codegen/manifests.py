@@ -1,4 +1,9 @@
-"""Writes Kubernetes manifests from YAML in which `$message: FULL.NAME` stands for that message's OpenAPI schema."""
+"""Writes the chart's manifests from YAML that has placeholders for what the .proto files say.
+
+- The key `$message: FULL.NAME` stands for that message's OpenAPI schema.
+- An item of a list that has `$mirrored` in it is repeated with the plural of each mirrored kind.
+- A file of custom resource definitions gains one for each mirrored kind that it does not define itself.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -6,23 +11,21 @@ from typing import Any
 import yaml
 
 from deviceapi_codegen.errors import GeneratorError
-from deviceapi_codegen.messages import Field, Message, Schema
-
-_SCALARS: dict[str, dict[str, Any]] = {
-    "string": {"type": "string"},
-    "bool": {"type": "boolean"},
-    "double": {"type": "number"},
-    "int64": {"type": "integer", "format": "int64"},
-    "uint32": {"type": "integer", "minimum": 0, "maximum": 2**32 - 1},
-    "uint64": {"type": "integer", "format": "int64", "minimum": 0},
-    ".google.protobuf.Timestamp": {"type": "string", "format": "date-time"},
-}
+from deviceapi_codegen.kinds import Kind
+from deviceapi_codegen.messages import Schema
+from deviceapi_codegen.mirrors import DEFINITION, definition_of
+from deviceapi_codegen.openapi import PLAIN_TYPES, schema_of
 
 
-def manifests_from(source: Path, header: str, schema: Schema) -> str:
+def manifests_from(source: Path, header: str, schema: Schema, mirrored: list[Kind]) -> str:
+    def repeated(item: Any) -> list[Any]:
+        if isinstance(item, str) and "$mirrored" in item:
+            return [item.replace("$mirrored", kind.plural.lower()) for kind in mirrored]
+        return [expanded(item)]
+
     def expanded(value: Any) -> Any:
         if isinstance(value, list):
-            return list(map(expanded, value))
+            return [each for item in value for each in repeated(item)]
         if not isinstance(value, dict):
             return value
         given = {key: expanded(each) for key, each in value.items() if key != "$message"}
@@ -31,9 +34,11 @@ def manifests_from(source: Path, header: str, schema: Schema) -> str:
         message = schema.messages.get(f".{value['$message']}")
         if message is None:
             raise GeneratorError(f"{source}: there is no message {value['$message']}")
-        return _merged(_of_message(message), given)
+        return _merged(schema_of(message, PLAIN_TYPES), given)
 
-    documents = map(expanded, yaml.safe_load_all(source.read_bytes()))
+    documents = list(map(expanded, yaml.safe_load_all(source.read_bytes())))
+    if defined := {document["spec"]["names"]["kind"] for document in documents if document["kind"] == DEFINITION}:
+        documents += [definition_of(kind, schema) for kind in mirrored if kind.name not in defined]
     return f"# {header} Its source is {source.as_posix()}.\n{yaml.safe_dump_all(documents, sort_keys=False, width=120)}"
 
 
@@ -41,26 +46,3 @@ def _merged(base: Any, over: Any) -> Any:
     if not (isinstance(base, dict) and isinstance(over, dict)):
         return over
     return base | {key: _merged(base.get(key), value) for key, value in over.items()}
-
-
-def _of_message(message: Message) -> dict[str, Any]:
-    properties = {_camel_case(field.name): _of_field(message, field) for field in message.fields}
-    return _described({"type": "object", "properties": properties}, message.comment)
-
-
-def _of_field(holder: Message, field: Field) -> dict[str, Any]:
-    scalar = _SCALARS.get(field.type_name or field.proto_type)
-    one = _of_message(field.message) if field.message else dict(scalar or {})
-    if not one:
-        raise GeneratorError(f"{holder.name}.{field.name}: a definition cannot hold a field of this type")
-    shapes = {"repeated": {"type": "array", "items": one}, "map": {"type": "object", "additionalProperties": one}}
-    return _described(shapes.get(field.shape, one), field.comment)
-
-
-def _described(schema: dict[str, Any], comment: list[str]) -> dict[str, Any]:
-    return schema | {"description": " ".join(comment)} if comment else schema
-
-
-def _camel_case(name: str) -> str:
-    first, *rest = name.split("_")
-    return first + "".join(word.capitalize() for word in rest)

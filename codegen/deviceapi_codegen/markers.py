@@ -17,6 +17,7 @@ _ON_MESSAGE = (
     "genclient",
     "genclient:nonNamespaced",
     "genclient:noStatus",
+    "genclient:mirrored",
     "genclient:onlyVerbs=",
     "genclient:skipVerbs=",
     "genclient:method=",

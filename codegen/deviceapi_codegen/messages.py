@@ -58,6 +58,7 @@ class Message:
 @dataclass
 class Field:
     name: str
+    json_name: str
     number: int
     shape: Shape
     # For a map, these four describe its values.
@@ -162,6 +163,7 @@ class Schema:
         in_oneof = declared.HasField("oneof_index") and not declared.proto3_optional
         return Field(
             name=declared.name,
+            json_name=declared.json_name,
             number=declared.number,
             shape=shape,
             proto_type=_proto_type(value),

@@ -1,11 +1,15 @@
 """What one run of the generator reads, and where it writes."""
 
+import re
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 from deviceapi_codegen.errors import GeneratorError
+
+DEFAULT_AGENT = "gpus/gpus-node-device-api"
+"""The service account of the chart's release `gpus` in the namespace `gpus`, as the docs install it."""
 
 
 @dataclass(frozen=True)
@@ -19,15 +23,29 @@ class Target:
     client: Path | None = None
     server: Path | None = None
     descriptors: Path | None = None
+    cluster: Path | None = None
+    """The definitions and rights of the mirrored kinds. It is written only if there are any."""
+    agent: str = DEFAULT_AGENT
+    """The service account, as NAMESPACE/NAME, that those rights are for."""
     manifests: dict[Path, Path] = field(default_factory=dict)
     """This maps each manifest to write to its source YAML. See `manifests.py`."""
 
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[a-z0-9-]{1,63}/[a-z0-9.-]{1,253}", self.agent):
+            raise GeneratorError(f"the agent {self.agent!r} must be a service account, as NAMESPACE/NAME")
+
     @classmethod
-    def in_one_package(cls, protos: list[Path], include: list[Path], package: Path) -> Self:
-        client = package / "client.py"
-        server = package / "server.py"
+    def in_one_package(cls, protos: list[Path], include: list[Path], package: Path, agent: str) -> Self:
         return cls(
-            protos, include, package / "wire.py", package, client, server, package / f"{package.name}.kinds.json"
+            protos,
+            include,
+            wire=package / "wire.py",
+            types=package,
+            client=package / "client.py",
+            server=package / "server.py",
+            descriptors=package / f"{package.name}.kinds.json",
+            cluster=package / f"{package.name}.cluster.yaml",
+            agent=agent,
         )
 
     def module_name(self, path: Path) -> str:
@@ -57,14 +75,15 @@ def read_targets(pyproject: Path) -> list[Target]:
             protos = list(map(Path, table.pop("protos", [])))
             include = list(map(Path, table.pop("include", [])))
             manifests = {Path(made): Path(source) for made, source in table.pop("manifests", {}).items()}
+            agent = table.pop("agent", DEFAULT_AGENT)
             outputs = {key: Path(value) for key, value in table.items()}
             if list(outputs) == ["out"]:
-                targets.append(Target.in_one_package(protos, include, outputs["out"]))
+                targets.append(Target.in_one_package(protos, include, outputs["out"], agent))
             else:
-                targets.append(Target(protos, include, **outputs, manifests=manifests))
+                targets.append(Target(protos, include, **outputs, agent=agent, manifests=manifests))
         except (TypeError, AttributeError):
             raise GeneratorError(
                 f"{pyproject}: a target has the lists protos and include, and either out, "
-                "or wire with any of types, client, server and descriptors"
+                "or wire with any of types, client, server, descriptors and cluster"
             ) from None
     return targets

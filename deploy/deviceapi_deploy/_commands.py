@@ -164,7 +164,7 @@ async def _apply(cluster: Cluster, from_file: ClusterPolicy | None, dry_run: boo
 
 @device_deploy.command()
 def crds() -> None:
-    """Print the definitions of Gpu and GpuNode, which device-agent needs."""
+    """Print the definitions of the built-in kinds' mirrors, which device-agent needs."""
     _print(_agent.definitions())
 
 

@@ -1,4 +1,5 @@
 # The custom resources that device-agent mirrors a node to. `make generate` fills in each $message from the schemas.
+# Only the kinds with columns and requests of their own are here. It adds the definition of every other mirrored kind.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:

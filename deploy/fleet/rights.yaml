@@ -1,4 +1,5 @@
 # What device-agent may do, and roles for people. The chart and device-deploy fill in ${NAME} and ${NAMESPACE}.
+# `make generate` repeats each $mirrored for the plural of every mirrored kind.
 # The policy comes first, so that the rights which it confines are never there without it.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -7,7 +8,7 @@ spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
-      - {apiGroups: [device.nvidia.com], apiVersions: ["*"], operations: ["*"], resources: [gpus, gpus/status, gpunodes, gpunodes/status]}
+      - {apiGroups: [device.nvidia.com], apiVersions: ["*"], operations: ["*"], resources: [$mirrored, $mirrored/status]}
       - {apiGroups: [coordination.k8s.io], apiVersions: ["*"], operations: ["*"], resources: [leases]}
       - {apiGroups: [""], apiVersions: ["*"], operations: ["*"], resources: [nodes, nodes/status, events]}
   matchConditions:
@@ -25,11 +26,13 @@ spec:
         ".+[.](product|count|replicas|sharing-strategy|memory|family|multiprocessors|(compute|slices|engines)[.][a-z]+))$"
     - name: isOfRepair
       expression: request.resource.resource == "leases" && variables.name.matches("^gpu-repair(-[0-9]+)?$")
+    # A mirror's definition ties its spec.nodeName to its name, which cannot change.
     - name: owner
       expression: >-
         variables.isOfRepair ? object.?spec.?holderIdentity.orValue(oldObject == null ? variables.node :
           oldObject.?spec.?holderIdentity.orValue(variables.node)) :
-        request.resource.resource == "gpus" ? variables.name.substring(0, variables.name.lastIndexOf(".")) :
+        request.resource.resource == "gpunodes" ? variables.name :
+        request.resource.group == "device.nvidia.com" ? (object == null ? oldObject : object).spec.nodeName :
         request.resource.resource == "leases" ? (variables.name.startsWith("gpus.") ? variables.name.substring(5) : "") :
         request.resource.resource == "events" ? object.?source.?host.orValue("") : variables.name
   validations:
@@ -79,8 +82,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: "${NAME}-agent"}
 rules:
-  - {apiGroups: [device.nvidia.com], resources: [gpus, gpunodes], verbs: [get, list, watch, create, patch, delete]}
-  - {apiGroups: [device.nvidia.com], resources: [gpus/status, gpunodes/status], verbs: [patch]}
+  - {apiGroups: [device.nvidia.com], resources: [$mirrored], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [device.nvidia.com], resources: [$mirrored/status], verbs: [patch]}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   - {apiGroups: [""], resources: [events], verbs: [get, create]}
@@ -108,7 +111,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: "${NAME}-view"}
 rules:
-  - {apiGroups: [device.nvidia.com], resources: [gpus, gpunodes], verbs: [get, list, watch]}
+  - {apiGroups: [device.nvidia.com], resources: [$mirrored], verbs: [get, list, watch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
 ---
@@ -116,7 +119,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: "${NAME}-cordon"}
 rules:
-  - {apiGroups: [device.nvidia.com], resources: [gpus, gpunodes], verbs: [get, list, watch]}
+  - {apiGroups: [device.nvidia.com], resources: [$mirrored], verbs: [get, list, watch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch]}
-  - {apiGroups: [""], resources: [events], verbs: [list]}
+  - {apiGroups: [""], resources: [events], verbs: [list, create, patch]}
   - {apiGroups: [device.nvidia.com], resources: [gpus], verbs: [patch]}

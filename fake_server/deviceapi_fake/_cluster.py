@@ -25,6 +25,7 @@ from deviceapi_fake._settling import POLL_SECONDS, is_busy
 try:
     from deviceapi_agent._agent import Agent
     from deviceapi_fake._cluster_api import ClusterApi
+    from deviceapi_fake._cluster_definitions import define_kinds
     from deviceapi_fake._cluster_pods import RunningPods, key_named, requests_for
     from deviceapi_fake._cluster_store import Key
 except ImportError as error:
@@ -165,6 +166,7 @@ class FakeCluster(Openable):
         while True:
             calls = len(self._api.calls)
             await self._until_done(deadline)
+            self._define_kinds()
             revisions = self._revisions()
             for agent, _, _ in self._agents.values():
                 agent.poll_now()
@@ -174,6 +176,10 @@ class FakeCluster(Openable):
                 return
             if asyncio.get_running_loop().time() > deadline:
                 raise DeadlineExceeded("nothing settled: something keeps calling the cluster")
+
+    def _define_kinds(self) -> None:
+        servers = (node._simulation.server for node in self.nodes.values())  # noqa: SLF001
+        define_kinds(self._api.store, (kind for server in servers if server for kind in server.catalog.kinds.values()))
 
     def _revisions(self) -> list[int | None]:
         servers = (node._simulation.server for node in self.nodes.values())  # noqa: SLF001

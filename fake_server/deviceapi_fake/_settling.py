@@ -103,7 +103,9 @@ def unfinished(
     server: Server | None, clientsets: Iterable[Clientset], kubelets: Iterable[AttachedKubelet]
 ) -> Iterator[str]:
     """Yields a description of each informer, controller and kubelet that has not caught up with the server."""
-    tables = {(kind.api_version, kind.name): table for kind, table in server.store.tables.items()} if server else {}
+    tables = {}
+    if server:  # A kind that is no longer served keeps its table.
+        tables = {(kind.api_version, kind.name): server.store.tables[kind] for kind in server.catalog.kinds.values()}
     for statistics in (clientset.statistics() for clientset in clientsets):
         for informer in statistics.informers:
             table = tables.get((informer.api_version, informer.kind))

@@ -7,9 +7,10 @@ import pytest
 from deviceapi import errors
 from deviceapi.conditions import find_condition
 from deviceapi.v1alpha1 import Gpu, Vitals
-from deviceapi_client import Controller, InformerFactory
+from deviceapi_client import Controller, InformerFactory, Manager
 from deviceapi_fake._node import SimulatedNode
 from deviceapi_fake._profiles import LoadedProfile
+from tests.support.commands import call_ctl
 from tests.support.helpers import condition, inside, plain_gpu, ready, statuses, summary, take, until
 from tests.support.real_cluster import GPUS, LEASES
 
@@ -45,7 +46,6 @@ async def test_every_verb_says_when_there_is_no_such_object_or_it_needs_the_node
         gpus.patch(name, {"metadata": {"labels": {"a": "b"}}}),
         gpus.delete(name),
         gpus.readings(name),
-        gpus.record_event(name, reason="Note"),
         gpus.released(name).__aenter__(),
         fleet.device_v1alpha1.auxiliary_devices.list(),
     ):
@@ -65,6 +65,77 @@ async def test_lists_are_ordered_and_selected(gpus, name, uuid):
     assert await names(field_selector=f"spec.uuid={uuid}") == [name]
     assert await names(field_selector="status.hardware.productName=NVIDIA H100 80GB HBM3") == everything
     assert await names(field_selector=r"status.hardware.productName=a\,b") == []
+
+
+async def test_kubectls_selectors_work_for_every_reader_and_see_through_a_silent_node(cluster, fleet, gpus, node, name):
+    await node.inject_xid(0, 48)
+    await gpus.wait_for(name, condition="Ready", status="False", timeout=30)
+    everything = [gpu.metadata.name for gpu in (await gpus.list()).items]
+    (neighbour,) = set(everything[:2]) - {name}
+    # What each selects while node-0 reports, and once it is silent.
+    cases = {
+        "status.summary.ready!=True": ([name], everything[:2]),
+        "status.summary.ready=True": ([neighbour, *everything[2:]], everything[2:]),
+        "status.summary.ready=False": ([name], []),
+        "status.summary.ready=Unknown": ([], everything[:2]),
+        "status.summary.repair!=NeedsPerson,spec.nodeName=node-0": (everything[:2], everything[:2]),
+        "spec.nodeName!=node-0": (everything[2:], everything[2:]),
+    }
+
+    def names(objects):
+        return [each.metadata.name for each in objects]
+
+    async with InformerFactory(fleet) as informers, gpus.watch(field_selector="status.summary.ready!=True") as events:
+        listers = {selector: informers.informer_for(Gpu, field_selector=selector).lister for selector in cases}
+        whole = informers.informer_for(Gpu).lister
+        await informers.wait_for_sync()
+        assert summary(await take(events, 1)) == [("ADDED", name)]
+        for is_silent in (False, True):
+            if is_silent:
+                await cluster.stop_agent("node-0")
+            for selector, expected in cases.items():
+                await until(lambda s=selector, wanted=expected[is_silent]: names(listers[s].list()) == wanted)
+                await until(
+                    lambda s=selector, wanted=expected[is_silent]: names(whole.list(field_selector=s)) == wanted
+                )
+                assert names((await gpus.list(field_selector=selector)).items) == expected[is_silent]
+        assert set(summary(await take(events, 2))) == {("MODIFIED", name), ("ADDED", neighbour)}
+    nodes = fleet.device_v1alpha1.gpu_nodes
+    assert names((await nodes.list(field_selector="status.summary.ready=Unknown")).items) == ["node-0"]
+
+
+@pytest.mark.parametrize("cluster", ["fake"], indirect=True)
+async def test_a_reconciler_takes_those_selectors_in_a_cluster_and_on_a_node(cluster, node, local, name, uuid):
+    manager = Manager("tester", cluster=True)
+    seen = []
+
+    @manager.reconciler(Gpu, field_selector="status.summary.ready!=True,spec.nodeName=node-0")
+    async def note(gpu):
+        seen.append(gpu.metadata.name)
+
+    async with manager:
+        for each in cluster.nodes.values():
+            await each.inject_xid(0, 48)
+        await cluster.settle()
+    assert set(seen) == {name}
+    found = await local.list(field_selector="status.summary.ready!=True,spec.nodeName=node-0")
+    assert [gpu.metadata.name for gpu in found.items] == [uuid]
+
+
+async def test_a_recorded_event_is_counted_when_repeated_and_needs_no_node(cluster, gpus, name, uuid):
+    await cluster.stop_agent("node-0")
+    await asyncio.gather(
+        *(gpus.record_event(uuid, reason="Drained", message="größe", severity="Warning") for _ in "abc")
+    )
+    await gpus.record_event(name, reason="Noted")
+    found = [(each.reason, each.message, each.severity, each.count, each.writer) for each in await gpus.events(uuid)]
+    assert found == [("Drained", "größe", "Warning", 3, "tester"), ("Noted", "", "Info", 1, "tester")]
+    shown = await call_ctl("--cluster", "events", "--node=node-0", KUBECONFIG=cluster.kubeconfig)
+    assert "Warning   Drained  3      Unknown  tester  größe" in shown.stdout
+    with pytest.raises(errors.Invalid, match="must be one word"):
+        await gpus.record_event(name, reason="two words")
+    with pytest.raises(errors.NotFound):
+        await gpus.record_event("node-0.gpu-x", reason="Noted")
 
 
 async def test_a_write_returns_once_the_node_has_obeyed_and_saying_it_again_is_no_write(gpus, local, name, uuid):
@@ -153,6 +224,20 @@ async def test_a_watch_from_an_earlier_version_is_told_of_a_node_that_has_fallen
     await gpus.list()
     async with gpus.watch(resource_version=version) as events:
         assert [ready(event.object).reason for event in await take(events, 2)] == ["NodeSilent"] * 2
+
+
+async def test_a_watch_from_an_earlier_version_is_told_what_a_nodes_return_takes_out_of_its_selection(cluster, gpus):
+    selector = "status.summary.ready!=True"
+    await cluster.stop_agent("node-0")
+    listed = await gpus.list(field_selector=selector)
+    await cluster.start_agent("node-0")
+
+    async def none_is_selected():
+        return not (await gpus.list(field_selector=selector)).items
+
+    await until(none_is_selected)
+    async with gpus.watch(resource_version=listed.metadata.resource_version, field_selector=selector) as events:
+        assert summary(await take(events, 2)) == [("DELETED", gpu.metadata.name) for gpu in listed.items]
 
 
 async def test_a_dead_nodes_mirror_vouches_for_no_cordon_and_the_last_request_wins(cluster, gpus, local, node):

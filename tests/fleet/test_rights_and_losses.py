@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -77,17 +78,7 @@ async def test_one_nodes_token_is_refused_on_another_nodes_objects(cluster, name
 
 @pytest.mark.parametrize("role", ["view", "cordon"])
 async def test_the_roles_for_people_allow_what_they_say(cluster, name, role):
-    await cluster.add_account(role)
-    await cluster.apply(
-        {
-            "apiVersion": "rbac.authorization.k8s.io/v1",
-            "kind": "ClusterRoleBinding",
-            "metadata": {"name": role},
-            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": f"{ACCOUNT}-{role}"},
-            "subjects": [{"kind": "ServiceAccount", "name": role, "namespace": NAMESPACE}],
-        }
-    )
-    kubeconfig = await cluster.kubeconfig_of(role, role)
+    kubeconfig = await cluster.kubeconfig_with_role(f"{ACCOUNT}-{role}")
     async with (
         Clientset.for_cluster(kubeconfig=kubeconfig) as clientset,
         Cluster(kubeconfig, None, "t", Clock()) as api,
@@ -98,6 +89,10 @@ async def test_the_roles_for_people_allow_what_they_say(cluster, name, role):
         assert await gpus.events(name) == []
         assert await is_forbidden(gpus.set_condition(name, CORDON)) == (role == "view")
         assert await is_forbidden(api.patch(f"{GPUS}/{name}/status", {"status": {"conditions": []}}))
+        for _ in range(2):
+            assert await is_forbidden(gpus.record_event(name, reason="Drained", message="all")) == (role == "view")
+    described = await cluster.kubectl("describe", "gpu", name)
+    assert bool(re.search(r"Normal +Drained .*x2 .* all", described)) == (role == "cordon")
 
 
 async def test_a_deleted_definition_loses_no_cordon_and_its_return_restores_all(cluster, fleet, gpus, name, caplog):

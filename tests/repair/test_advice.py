@@ -61,6 +61,9 @@ async def test_a_node_that_has_stopped_reporting_comes_before_any_other_advice(
     }
     assert (await describe(node.gpus[1]))["Action"] == first
     assert f"{step} ({mark})" in await ctl("repair", "status")
+    async with cluster.clientset() as fleet:
+        (selected,) = (await fleet.device_v1alpha1.gpus.list(field_selector=f"status.summary.repair={step}")).items
+    assert selected.spec.uuid == uuid
 
 
 async def test_silence_may_be_the_reboot_that_repair_asked_for(cluster, node, uuid, describe):

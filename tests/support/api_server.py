@@ -78,8 +78,8 @@ def programs():
     the_labs = Path(os.environ.get("NODE_LAB_CACHE") or Path(tempfile.gettempdir(), "node-lab-cache"), "k8s/bin")
     usual = the_labs if (the_labs / "kube-apiserver").exists() else Path(sys.prefix, "kubernetes/bin")
     folder = Path(os.environ.get("KUBERNETES_PROGRAMS") or usual)
-    if not (folder / "kube-apiserver").exists():
-        packages = ["kubernetes-server=1.34", "etcd"]
+    if not (folder / "kubectl").exists():
+        packages = ["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd"]
         subprocess.run(
             ["micromamba", "create", "-qy", "-p", folder.parent, "-c", "conda-forge", *packages],
             check=True,

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import subprocess
 
 from deviceapi import errors
 from deviceapi.clock import Clock
@@ -10,6 +11,7 @@ from deviceapi_agent._agent import Agent
 from deviceapi_client import Clientset
 from deviceapi_deploy import _agent as manifests
 from deviceapi_fake import FakeServer, allow_cluster
+from tests.support.api_server import programs
 from tests.support.helpers import until
 
 NAMESPACE, ACCOUNT = "gpus", "node-device-api"
@@ -75,6 +77,22 @@ class RealCluster:
     async def kubeconfig_of(self, account, file, **spec):
         path = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/{account}/token"
         return self.server.kubeconfig(file, (await self.admin.request("POST", path, {"spec": spec}))["status"]["token"])
+
+    async def kubeconfig_with_role(self, role):
+        """Returns the kubeconfig of a new account that has only this ClusterRole."""
+        await self.add_account(role)
+        await self.kubectl("delete", "clusterrolebinding", role, "--ignore-not-found")
+        await self.kubectl(
+            "create", "clusterrolebinding", role, f"--clusterrole={role}", f"--serviceaccount={NAMESPACE}:{role}"
+        )
+        return await self.kubeconfig_of(role, role)
+
+    async def kubectl(self, *arguments):
+        """Runs it as the administrator, and returns what it prints."""
+        command = [programs() / "kubectl", f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.server.folder}/cache"]
+        done = await asyncio.to_thread(subprocess.run, [*command, *arguments], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
 
     async def start_agent(self, node):
         kubeconfig, must_stop = str(self.server.folder / f"{node}.kubeconfig"), asyncio.Event()

@@ -1,7 +1,6 @@
 """Sends Kubernetes Events about faults, recoveries and cordons, and to each pod whose GPU has failed."""
 
 import contextlib
-import hashlib
 import json
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -13,7 +12,7 @@ from deviceapi.errors import AlreadyExists, Forbidden, Invalid, NotFound
 from deviceapi.health import Severity, Source, findings
 from deviceapi.internal.cluster.connection import Document, NamespaceTerminating
 from deviceapi.internal.cluster.evictions import is_holder
-from deviceapi.internal.fleet.mirrors import EVENT_DETAILS, EVENT_SOURCE, gpu_name
+from deviceapi.internal.fleet.mirrors import EVENT_DETAILS, EVENT_SOURCE, event_name, gpu_name
 from deviceapi.internal.fleet.repairs import NEEDS_PERSON, PROGRESS, WAITING
 from deviceapi.internal.vocabulary import ADVISORY, DEGRADED, NVML_READY, READY, REPAIR_READY, device_of, is_cordon
 from deviceapi.manifests import to_manifest
@@ -155,7 +154,7 @@ class Events:
             identity = f"{about['uid']} {pending.occurrence}"
             if identity in self._sent:
                 return
-        name = f"{about['name'][:200].rstrip('.-')}.{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+        name = event_name(about["name"], identity)
         path = f"/api/v1/namespaces/{namespace}/events"
         with contextlib.suppress(NotFound):
             await cluster.get(f"{path}/{name}")

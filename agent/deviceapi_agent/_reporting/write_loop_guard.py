@@ -4,11 +4,14 @@ import contextlib
 from collections import deque
 from collections.abc import Iterator
 
+import cachetools
+
 from deviceapi.clock import Clock
 from deviceapi.errors import FailedPrecondition
 
 _MOST_REPEATS = 3
 _SECONDS = 60.0
+_MOST_REMEMBERED = 512
 
 
 class WriteLoopGuard:
@@ -16,7 +19,10 @@ class WriteLoopGuard:
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._written: dict[str, tuple[object, deque[float]]] = {}
+        self._written: cachetools.LRUCache[str, tuple[object, deque[float]]] = cachetools.LRUCache(_MOST_REMEMBERED)
+
+    def forget(self, what: str) -> None:
+        self._written.pop(what, None)
 
     @contextlib.contextmanager
     def writing(self, what: str, content: object) -> Iterator[None]:

@@ -22,6 +22,7 @@ class Check(NamedTuple):
 
 AGENT = Check(AGENT_READY, "AgentFailing")
 CONFIG_SWITCH = Check("device.nvidia.com/ConfigSwitchReady", "ConfigNotSwitched")
+MIRRORS = Check("device.nvidia.com/MirrorsReady", "PastTheLimit")
 LABELS = Check("device.nvidia.com/LabelsReady", "LabelsDiffer", ADVISORY)
 
 

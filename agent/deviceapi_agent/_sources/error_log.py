@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from deviceapi.clock import Clock
 from deviceapi.errors import AlreadyExists, ApiError, Conflict, NotFound, Unavailable
+from deviceapi.internal.cluster.connection import NotDefined
 from deviceapi.internal.runtime.backoff import Backoff
 from deviceapi.internal.runtime.text import printable
 from deviceapi_agent._sources.checks import AGENT, AgentChecks
@@ -61,7 +62,11 @@ class ClusterErrorLog:
             self._failing[activity] = _Failure(error, now, now)
         self._failing[activity].last = now
         # The Lease tells of an outage. Reporting it too would make every node write just as the cluster comes back.
-        unreachable = [failure for failure in self._failing.values() if isinstance(failure.error, Unavailable)]
+        unreachable = [
+            failure
+            for failure in self._failing.values()
+            if isinstance(failure.error, Unavailable) and not isinstance(failure.error, NotDefined)
+        ]
         for failure in unreachable if len(unreachable) > 1 else ():
             failure.since = now
         self._report_lasting()

@@ -33,6 +33,10 @@ class ReflectorSource(JsonReflector):
         """Removes every handler, since the agent's controllers all stop together."""
         self._handlers.clear()
 
+    def forget_errors(self) -> None:
+        """Call it once the reflector has stopped for good, so that its last error does not fail the agent's check."""
+        self._error_log.report_success(self._activity)
+
     def statistics(self) -> InformerStatistics:
         return InformerStatistics(
             kind=self._plural,

@@ -440,7 +440,8 @@ class KindDescription(_message.Message):
     service: str
     rpcs: _containers.ScalarMap[str, str]
     field: str
-    def __init__(self, *, group: str | None = ..., version: str | None = ..., message: str | None = ..., plural: str | None = ..., namespaced: bool | None = ..., service: str | None = ..., rpcs: _abc.Mapping[str, str] | None = ..., field: str | None = ...) -> None: ...
+    mirrored: bool
+    def __init__(self, *, group: str | None = ..., version: str | None = ..., message: str | None = ..., plural: str | None = ..., namespaced: bool | None = ..., service: str | None = ..., rpcs: _abc.Mapping[str, str] | None = ..., field: str | None = ..., mirrored: bool | None = ...) -> None: ...
 
 class GpuList(_message.Message):
     metadata: ListMeta

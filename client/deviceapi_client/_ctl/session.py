@@ -11,19 +11,17 @@ from deviceapi.conditions import is_condition_true
 from deviceapi.errors import (
     Invalid,
     NotFound,
-    Unimplemented,
 )
+from deviceapi.internal.codec.built_in_kinds import BUILT_IN_KINDS
 from deviceapi.internal.codec.kind_packages import loading_kinds
-from deviceapi.internal.codec.kind_sets import load_kinds
 from deviceapi.internal.runtime.text import quote
 from deviceapi.internal.vocabulary import BUILT_IN_PACKAGE
 from deviceapi.objects import Object
 from deviceapi.v1alpha1 import AuxiliaryDevice, Event, Gpu, GpuNode
-from deviceapi.wire.device_v1alpha1 import CheckList, KindSets, ListKindsRequest, RunChecksRequest
+from deviceapi.wire.device_v1alpha1 import CheckList, RunChecksRequest
 from deviceapi_client import Call, Clientset
 from deviceapi_client._clients.history import find_events
 from deviceapi_client._ctl.output.tables import in_display_order
-from deviceapi_client._ctl.reflected import class_of
 from deviceapi_client._transport.collection import Collection
 from deviceapi_client._transport.connection import Connected
 from deviceapi_client._watches.waiting import wait_until
@@ -60,7 +58,7 @@ class Session(Connected):
 
     @functools.cached_property
     def kinds(self) -> list[type[Object]]:
-        kinds: list[type[Object]] = [Gpu, AuxiliaryDevice, GpuNode]
+        kinds = [cls for cls in BUILT_IN_KINDS if cls is not Event]
         for name in self.options.kind_modules:
             with loading_kinds(name):
                 members = vars(importlib.import_module(name)).values()
@@ -88,11 +86,7 @@ class Session(Connected):
         return found[0]
 
     async def _served_kinds(self) -> list[type[Object]]:
-        try:
-            answer = await self._call("kinds", "DiscoveryService/ListKinds", ListKindsRequest())
-        except Unimplemented:
-            return []
-        return [class_of(kind) for kind_set in KindSets.FromString(answer).sets for kind in load_kinds(kind_set)]
+        return await self.clientset.discover_kinds()
 
     async def split(self, words: Sequence[str]) -> tuple[type[Object], list[str]]:
         """Parses `KIND [NAME...]` or `KIND/NAME...` into a kind and names."""
@@ -155,13 +149,10 @@ class Session(Connected):
         await wait_until(Collection(self._connection, type(obj)), obj.key, is_met, goal, timeout, exists=True)
 
     async def run_checks(self) -> CheckList:
-        answer = await self._call("checks", "DiagnosticsService/RunChecks", RunChecksRequest())
-        return CheckList.FromString(answer)
-
-    async def _call(self, verb: str, method: str, request: Any) -> bytes:
-        path = f"/{BUILT_IN_PACKAGE}.{method}"
-        call = Call(kind="the server", verb=verb, name="", method=path, request=request, timeout=self.options.timeout)
-        return await self._connection.transport().unary(call)
+        path = f"/{BUILT_IN_PACKAGE}.DiagnosticsService/RunChecks"
+        timeout = self.options.timeout
+        call = Call(kind="the server", verb="checks", name="", method=path, request=RunChecksRequest(), timeout=timeout)
+        return CheckList.FromString(await self._connection.transport().unary(call))
 
 
 def is_ready(obj: Any) -> bool:

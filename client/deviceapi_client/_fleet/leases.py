@@ -7,7 +7,15 @@ from typing import NamedTuple
 from deviceapi.errors import NotFound
 from deviceapi.internal.cluster.connection import Cluster, Document
 from deviceapi.internal.cluster.leases import expiry_of
-from deviceapi.internal.fleet.mirrors import LEASE_PREFIX, NODE_LABEL, label_value, leases_path
+from deviceapi.internal.fleet.mirrors import (
+    CURRENT_KINDS,
+    GPU_KINDS,
+    LEASE_PREFIX,
+    NODE_LABEL,
+    label_value,
+    leases_path,
+)
+from deviceapi.runtime import Kind
 
 
 class Agent(NamedTuple):
@@ -19,10 +27,11 @@ class Agent(NamedTuple):
 
 
 class Leases:
-    """Caches when each agent's Lease expires."""
+    """Caches until when each agent's Lease vouches for its mirrors of one kind."""
 
-    def __init__(self, cluster: Cluster, node: str = "") -> None:
+    def __init__(self, cluster: Cluster, kind: Kind, node: str = "") -> None:
         self._cluster = cluster
+        self._kind = kind
         self.query = {"labelSelector": f"{NODE_LABEL}={label_value(node)}" if node else NODE_LABEL}
         self.version = ""
         self._expiries: dict[Agent, datetime | None] = {}
@@ -43,7 +52,9 @@ class Leases:
     def update(self, type: str, lease: Document) -> Agent:
         """Applies a watch event, and returns the agent that it concerns."""
         agent = Agent(lease["metadata"]["name"].removeprefix(LEASE_PREFIX), lease["metadata"]["namespace"])
-        self._expiries[agent] = None if type == "DELETED" else expiry_of(lease)
+        current = lease["metadata"].get("annotations", {}).get(CURRENT_KINDS, "").split(",")
+        vouches = type != "DELETED" and (self._kind in GPU_KINDS or self._kind.resource in current)
+        self._expiries[agent] = expiry_of(lease) if vouches else None
         return agent
 
     def is_silent(self, agent: Agent) -> bool:

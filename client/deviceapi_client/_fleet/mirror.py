@@ -1,21 +1,27 @@
-"""Converts a mirror, which is a custom resource in the cluster, back into the Gpu or GpuNode that it copies."""
+"""Converts a mirror, which is a custom resource in the cluster, back into the object that it copies."""
 
+import json
 from dataclasses import dataclass
 from typing import Any, Self
 
 from deviceapi.internal.cluster.connection import Document
-from deviceapi.internal.codec.quick_json import read_message
-from deviceapi.internal.fleet.mirrors import NODE_SILENT, make_unknown, node_of
-from deviceapi.keys import DEFAULT_NAMESPACE
+from deviceapi.internal.fleet.mirrors import (
+    GPU_KINDS,
+    NODE_SILENT,
+    ORIGINAL_METADATA,
+    ORIGINAL_NAME,
+    key_of_mirror,
+    make_unknown,
+    node_of,
+    read_wire,
+)
 from deviceapi.runtime import Kind
 from deviceapi_client._fleet.leases import Agent
-
-_METADATA = ("name", "uid", "resourceVersion", "creationTimestamp", "labels")
 
 
 def agent_of(kind: Kind, document: Document) -> Agent:
     namespace = document.get("status", {}).get("summary", {}).get("leaseNamespace", "")
-    return Agent(node_of(kind, document["metadata"]["name"]), namespace)
+    return Agent(node_of(kind, key_of_mirror(kind, document["metadata"]["name"]).name), namespace)
 
 
 @dataclass(slots=True)
@@ -36,19 +42,33 @@ class Mirror:
         status = document.get("status")
         if not status:
             return None
-        metadata = {key: document["metadata"].get(key) for key in _METADATA}
-        # Each request raises the resource's generation. The node's object has a spec that never changes.
-        parts = {"metadata": metadata | {"namespace": DEFAULT_NAMESPACE, "generation": 1}, "spec": document.get("spec")}
+        metadata = _metadata_of(kind, document["metadata"])
+        parts = {"metadata": metadata, "spec": document.get("spec")}
         try:
-            wire = read_message(kind.message, parts | {"status": status})
-        except (ValueError, TypeError, OverflowError):
-            wire = read_message(kind.message, parts)
-            make_unknown(kind, wire, "Unreadable", "someone has edited its status in the cluster", None)
+            original = json.loads(document["metadata"].get("annotations", {}).get(ORIGINAL_METADATA, "{}"))
+            wire = read_wire(kind, parts | {"metadata": dict(original, **metadata), "status": status})
+        except (ValueError, TypeError):
+            # A Gpu's spec is only its UUID, which the cluster checks.
+            wire = read_wire(kind, parts if kind in GPU_KINDS else {"metadata": metadata})
+            make_unknown(kind, wire, "Unreadable", "its mirror was edited, or does not fit this client's schema", None)
+        summary = status.get("summary", {})
+        if not kind.has_conditions and summary.get("ready") == "Unknown":
+            make_unknown(kind, wire, "", summary.get("reason", ""), None)
         return cls(kind, agent_of(kind, document), wire.SerializeToString())
 
     def to_wire(self, is_silent: bool) -> Any:
         """Returns a new wire message, with its health marked Unknown if the node is silent."""
         wire = self.kind.message.FromString(self.data)
         if is_silent:
-            make_unknown(self.kind, wire, NODE_SILENT, f"the agent of {self.agent.node} is silent", None)
+            about = "" if self.kind in GPU_KINDS else f" about its {self.kind.plural}"
+            make_unknown(self.kind, wire, NODE_SILENT, f"the agent of {self.agent.node} is silent{about}", None)
         return wire
+
+
+def _metadata_of(kind: Kind, mirrored: Document) -> Document:
+    key = key_of_mirror(kind, mirrored["name"])
+    metadata = {name: mirrored.get(name) for name in ("uid", "resourceVersion", "labels")} | key._asdict()
+    if kind in GPU_KINDS:
+        # Each request raises the resource's generation. The node's object has a spec that never changes.
+        return metadata | {"generation": 1, "creationTimestamp": mirrored.get("creationTimestamp")}
+    return metadata | {"annotations": {ORIGINAL_NAME: mirrored.get("annotations", {}).get(ORIGINAL_NAME, "")}}

@@ -1,4 +1,4 @@
-"""Gets, lists and watches Gpus and GpuNodes through their mirrors."""
+"""Gets, lists and watches nodes' objects through their mirrors."""
 
 import contextlib
 from collections.abc import AsyncGenerator
@@ -8,10 +8,12 @@ import cachetools
 
 from deviceapi.errors import Invalid, NotFound
 from deviceapi.internal.cluster.connection import Cluster, Document
-from deviceapi.internal.codec.names import check_name
-from deviceapi.internal.fleet.mirrors import NODE_LABEL, label_value, path_of
+from deviceapi.internal.codec.names import check_name, check_namespace
+from deviceapi.internal.fleet.mirror_fields import SUMMARY_READY, ready_of
+from deviceapi.internal.fleet.mirrors import GPU_KINDS, NODE_LABEL, fleet_name, label_value, mirror_name, path_of
 from deviceapi.internal.runtime.text import quote
-from deviceapi.internal.vocabulary import GPU_MISSING, READY
+from deviceapi.internal.vocabulary import GPU_MISSING
+from deviceapi.keys import DEFAULT_NAMESPACE
 from deviceapi.runtime import Kind
 from deviceapi.selectors import Selector
 from deviceapi.wire.device_v1alpha1 import GPU_KIND, GPU_NODE_KIND
@@ -33,12 +35,17 @@ class Reader:
         self._resumable: cachetools.LRUCache[tuple[Kind, str, str], View] = cachetools.LRUCache(16)
 
     async def full_name(self, kind: Kind, name: str, timeout: float | None) -> str:
-        """Returns the mirror's name for `name`, which may also be a GPU's bare UUID.
+        """Returns the object's name in the cluster. `name` may be a GPU's bare UUID, or NODE.NAME with any NAME.
 
         If the GPU has been on several nodes, its UUID means the mirror of the node that has it now.
         """
         check_name(name, "name")
-        if kind is not GPU_KIND or "." in name:
+        if kind not in GPU_KINDS:
+            node, _, own_name = name.rpartition(".")
+            if not node:
+                raise NotFound(f"{kind.name} {quote(name)} not found; in a cluster, its name is NODE.{name}")
+            return fleet_name(node, own_name)
+        if kind is GPU_NODE_KIND or "." in name:
             return name
         _, found = await self.select(kind, Selector(kind, "", f"spec.uuid={name}"), timeout)
         present = [gpu for gpu in found if all(fault.reason != GPU_MISSING for fault in gpu.status.faults)] or found
@@ -50,16 +57,20 @@ class Reader:
             raise NotFound(f"no node of the cluster has a GPU {quote(name)}")
         return str(present[0].metadata.name)
 
-    async def get(self, kind: Kind, name: str, timeout: float | None) -> tuple[Document, Mirror, bool]:
+    async def get(
+        self, kind: Kind, name: str, timeout: float | None, namespace: str = ""
+    ) -> tuple[Document, Mirror, bool]:
         """Returns the custom resource, the object that it mirrors, and whether its node is silent."""
         name = await self.full_name(kind, name, timeout)
         if not name.strip("."):
             raise NotFound(f"{kind.name} {quote(name)} not found")
-        document = await self._cluster.get(path_of(kind, name), timeout=timeout)
+        namespace = namespace or DEFAULT_NAMESPACE
+        check_namespace(namespace, "namespace")
+        document = await self._cluster.get(path_of(kind, mirror_name(kind, namespace, name)), timeout=timeout)
         mirror = Mirror.read(kind, document)
         if mirror is None:
             raise NotFound(f"{kind.name} {quote(name)} has no status yet")
-        leases = Leases(self._cluster)
+        leases = Leases(self._cluster, kind)
         await leases.get(mirror.agent, timeout)
         return document, mirror, leases.is_silent(mirror.agent)
 
@@ -114,7 +125,7 @@ class Reader:
         def query_with(name: str, term: str) -> dict[str, str]:
             return {name: ",".join(filter(None, (view.query[name], term)))}
 
-        queries = [query_with("fieldSelector", "status.summary.ready!=True")]
+        queries = [query_with("fieldSelector", f"{SUMMARY_READY}!=True")]
         if len(silent) > _MOST_NODES_IN_A_SELECTOR:
             queries = [{}]
         elif silent:
@@ -123,8 +134,4 @@ class Reader:
         for query in queries:
             async for gpu in view.load(query | _FROM_THE_CACHE, timeout):
                 found[gpu.metadata.name] = gpu
-        return [gpu for gpu in found.values() if not _is_ready(gpu)]
-
-
-def _is_ready(gpu: Any) -> bool:
-    return any(condition.type == READY and condition.status == "True" for condition in gpu.status.conditions)
+        return [gpu for gpu in found.values() if ready_of(GPU_KIND, gpu) != "True"]

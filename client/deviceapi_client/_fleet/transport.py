@@ -5,18 +5,21 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from deviceapi.clock import Clock
+from deviceapi.errors import Conflict
 from deviceapi.internal.cluster.connection import Cluster
-from deviceapi.internal.vocabulary import BUILT_IN_PACKAGE, SDK_USER_AGENT
+from deviceapi.internal.codec.event_notes import check_note
+from deviceapi.internal.codec.names import check_namespace
+from deviceapi.internal.vocabulary import SDK_USER_AGENT
 from deviceapi.runtime import Kind
 from deviceapi.selectors import Selector
-from deviceapi.wire.device_v1alpha1 import EVENT_KIND, GPU_KIND, GPU_NODE_KIND, GpuRequest, SeenFaults
-from deviceapi_client._fleet.events import list_events
+from deviceapi.wire.device_v1alpha1 import EVENT_KIND, GPU_KIND, GpuRequest, SeenFaults
+from deviceapi_client._fleet.definitions import list_kinds
+from deviceapi_client._fleet.events import list_events, record_event
 from deviceapi_client._fleet.reading import Reader
 from deviceapi_client._fleet.requests import Requester
-from deviceapi_client._transport.connection import NeedsTheNode
+from deviceapi_client._transport.connection import LIST_KINDS, NeedsTheNode
 from deviceapi_client._transport.interceptors import Call
 
-_MIRRORED = {kind.name: kind for kind in (GPU_KIND, GPU_NODE_KIND)}
 _BOOKMARK_INTERVAL_MS = 5000
 
 
@@ -26,7 +29,8 @@ class FleetTransport:
     def __init__(self, kubeconfig: str | None, context: str | None, user_agent: str, clock: Clock) -> None:
         self.cluster = Cluster(kubeconfig, context, user_agent, clock)
         self.reader = Reader(self.cluster)
-        self._requester = Requester(self.cluster, self.reader, user_agent.removesuffix(f" {SDK_USER_AGENT}"))
+        self._writer = user_agent.removesuffix(f" {SDK_USER_AGENT}")
+        self._requester = Requester(self.cluster, self.reader, self._writer)
 
     async def open(self) -> None:
         await self.cluster.__aenter__()
@@ -49,6 +53,8 @@ class FleetTransport:
                 yield rpc.response(events=events, resource_version=version).SerializeToString()
 
     async def _answer(self, call: Call, request: Any) -> Any:
+        if call.method == LIST_KINDS:
+            return await list_kinds(self.cluster, call.timeout)
         if call.method == EVENT_KIND.rpcs["list"].path:
             return _list_response(
                 EVENT_KIND, *await list_events(self.cluster, _selector(EVENT_KIND, request), call.timeout)
@@ -56,10 +62,24 @@ class FleetTransport:
         kind = _mirrored_kind(call)
         match call.verb:
             case "get":
-                _, mirror, is_silent = await self.reader.get(kind, request.name, call.timeout)
+                _, mirror, is_silent = await self.reader.get(kind, request.name, call.timeout, request.namespace)
                 return kind.rpcs["get"].response(**{kind.field: mirror.to_wire(is_silent)})
             case "list":
                 return _list_response(kind, *await self.reader.select(kind, _selector(kind, request), call.timeout))
+            case _ if kind is GPU_KIND:
+                return await self._write_gpu(call, request)
+        raise _needs_the_node(call)
+
+    async def _write_gpu(self, call: Call, request: Any) -> Any:
+        match call.verb:
+            case "add_event":
+                check_note(request.input)
+                _, mirror, is_silent = await self.reader.get(GPU_KIND, request.name, call.timeout)
+                gpu = mirror.to_wire(is_silent)
+                if request.resource_version not in ("", gpu.metadata.resource_version):
+                    raise Conflict(f"Gpu '{gpu.metadata.name}' has changed since that version; read it again and retry")
+                await record_event(self.cluster, gpu, request.input, self._writer, call.timeout)
+                return gpu
             case "set_condition":
                 gpu_request = GpuRequest(set_condition=request.condition)
             case "remove_condition":
@@ -72,20 +92,25 @@ class FleetTransport:
 
 
 def _mirrored_kind(call: Call) -> Kind:
-    if call.kind not in _MIRRORED or not call.method.startswith(f"/{BUILT_IN_PACKAGE}."):
+    if not (call.schema and call.schema.mirrored):
         raise _needs_the_node(call)
-    return _MIRRORED[call.kind]
+    return call.schema
 
 
 def _needs_the_node(call: Call) -> NeedsTheNode:
     return NeedsTheNode(
-        f"{call.verb} of {call.kind} needs the node's own socket. A cluster has Gpus and GpuNodes to read, "
-        "events to list, and a Gpu's set_condition, remove_condition and clear_fault"
+        f"{call.verb} of {call.kind} needs the node's own socket. A cluster has Gpus, GpuNodes and kinds marked "
+        "+genclient:mirrored to read, events to list, and a Gpu's set_condition, remove_condition, clear_fault and "
+        "record_event"
     )
 
 
 def _selector(kind: Kind, request: Any) -> Selector:
-    return Selector(kind, request.opts.label_selector, request.opts.field_selector)
+    fields = request.opts.field_selector
+    if request.namespace:
+        check_namespace(request.namespace, "namespace")
+        fields = f"metadata.namespace={request.namespace},{fields.strip()}"
+    return Selector(kind, request.opts.label_selector, fields)
 
 
 def _list_response(kind: Kind, version: str, items: list[Any]) -> Any:

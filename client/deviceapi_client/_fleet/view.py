@@ -10,22 +10,29 @@ from typing import Any
 from deviceapi.errors import Expired
 from deviceapi.internal.cluster.connection import Cluster, Document, Query
 from deviceapi.internal.codec.resource_versions import revision_of
-from deviceapi.internal.fleet.mirrors import leases_path, node_of, path_of
+from deviceapi.internal.fleet.mirror_fields import NODE_NAME, SUMMARY_READY, SUMMARY_REPAIR
+from deviceapi.internal.fleet.mirrors import NAMESPACE_LABEL, label_value, leases_path, mirror_name, node_of, path_of
 from deviceapi.runtime import Kind
 from deviceapi.selectors import Selector
-from deviceapi.wire.device_v1alpha1 import GPU_KIND
+from deviceapi.wire.device_v1alpha1 import GPU_KIND, GPU_NODE_KIND
 from deviceapi_client._fleet.leases import Agent, Leases
 from deviceapi_client._fleet.merging import merged
 from deviceapi_client._fleet.mirror import Mirror
 
 Change = tuple[str, Any]
 
-# The fields of a Gpu that the API server can select by, with their paths in the mirror. We filter by the rest here.
-_SELECTABLE = {
-    "spec.uuid": "spec.uuid",
-    "status.hardware.nodeName": "spec.nodeName",
-    "status.hardware.productName": "status.hardware.productName",
-    "status.hardware.driverVersion": "status.hardware.driverVersion",
+# The fields that the API server can select by, with their paths in the mirror. We filter by every field here, too.
+_SELECTABLE = {NODE_NAME: NODE_NAME, SUMMARY_READY: SUMMARY_READY}
+_SELECTABLE_BY_KIND = {
+    GPU_KIND: {
+        **_SELECTABLE,
+        SUMMARY_REPAIR: SUMMARY_REPAIR,
+        "spec.uuid": "spec.uuid",
+        "status.hardware.nodeName": NODE_NAME,
+        "status.hardware.productName": "status.hardware.productName",
+        "status.hardware.driverVersion": "status.hardware.driverVersion",
+    },
+    GPU_NODE_KIND: _SELECTABLE | {NODE_NAME: "metadata.name"},
 }
 _MOST_IN_A_BATCH = 256
 
@@ -38,20 +45,19 @@ class View:
         self._kind = kind
         self._selector = selector
         self._ever_silent = ever_silent
-        selectable = {"metadata.name": "metadata.name"} | (_SELECTABLE if kind is GPU_KIND else {})
-        terms = {path: value for path, value in selector.equalities.items() if path in selectable and value}
-        fields = ",".join(f"{selectable[path]}={_escape_selector_value(value)}" for path, value in terms.items())
-        self.query = {"labelSelector": selector.labels, "fieldSelector": fields}
-        self._node = terms.get("status.hardware.nodeName") or node_of(kind, terms.get("metadata.name", ""))
+        self.query = _query_for(kind, selector)
+        wanted = selector.equalities
+        named = node_of(kind, wanted.get("metadata.name", ""))
+        self._node = wanted.get(NODE_NAME) or (kind is GPU_KIND and wanted.get("status.hardware.nodeName")) or named
         self.version = ""
-        self.leases = Leases(cluster, self._node)
+        self.leases = Leases(cluster, kind, self._node)
         self._mirrors: dict[str, Mirror] = {}
         self._selected: set[str] = set()
         self._names: defaultdict[Agent, set[str]] = defaultdict(set)
         self._silent: set[Agent] = set()
 
     async def list_leases(self, timeout: float | None) -> None:
-        leases = Leases(self._cluster, self._node)
+        leases = Leases(self._cluster, self._kind, self._node)
         await leases.list(timeout)
         self.leases = leases
 
@@ -97,7 +103,11 @@ class View:
             changes = list(self._check_silence(agent))
             if not changes and agent in self._ever_silent:
                 for name in sorted(self._names[agent]):
-                    changes += self._change_for(name, self._mirrors[name])
+                    mirror = self._mirrors[name]
+                    # The watcher may have it as it was before its node fell silent, or came back.
+                    if self._selector.matches(mirror.to_wire(agent not in self._silent)):
+                        self._selected.add(name)
+                    changes += self._change_for(name, mirror)
             yield from changes
 
     def _receive(self, source: int, type: str, document: Document) -> Iterator[Change]:
@@ -145,6 +155,23 @@ class View:
         elif was_selected:
             self._selected.remove(name)
             yield "DELETED", wire
+
+
+def _query_for(kind: Kind, selector: Selector) -> dict[str, str]:
+    """Returns the selectors that the API server can apply without leaving out a mirror that may match."""
+    wanted = {path: value for path, value in selector.equalities.items() if value}
+    if wanted.get(SUMMARY_READY) == "Unknown":  # A silent node's mirrors are Unknown, whatever they say.
+        del wanted[SUMMARY_READY]
+    selectable = _SELECTABLE_BY_KIND.get(kind, _SELECTABLE)
+    terms = {selectable[path]: value for path, value in wanted.items() if path in selectable}
+    namespace = wanted.get("metadata.namespace", "") if kind.namespaced else ""
+    if "metadata.name" in wanted and (namespace or not kind.namespaced):
+        terms["metadata.name"] = mirror_name(kind, namespace, wanted["metadata.name"])
+    labels = (selector.labels.strip(), namespace and f"{NAMESPACE_LABEL}={label_value(namespace)}")
+    return {
+        "labelSelector": ",".join(filter(None, labels)),
+        "fieldSelector": ",".join(f"{path}={_escape_selector_value(value)}" for path, value in terms.items()),
+    }
 
 
 def _escape_selector_value(value: str) -> str:

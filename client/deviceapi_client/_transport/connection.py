@@ -30,6 +30,8 @@ log = logging.getLogger("deviceapi_client")
 # A server that serves a kind implements all of these. Only a custom method can be left undefined by its binding.
 _STANDARD_VERBS = (*READ_VERBS, *WRITE_VERBS)
 
+LIST_KINDS = f"/{BUILT_IN_PACKAGE}.DiscoveryService/ListKinds"
+
 
 class NeedsTheNode(Unimplemented):
     """The call works only on a node's own socket, and never through the cluster."""
@@ -140,7 +142,7 @@ class Connection:
             proceed = functools.partial(_through, interceptor.unary, proceed)
         timeout = self.timeout if timeout is None else timeout
         return await proceed(
-            Call(kind=kind.name, verb=verb, name=name, method=rpc.path, request=request, timeout=timeout)
+            Call(kind=kind.name, verb=verb, name=name, method=rpc.path, request=request, timeout=timeout, schema=kind)
         )
 
     async def stream(self, kind: Kind, verb: str, request: Any) -> AsyncGenerator[Any, None]:
@@ -168,7 +170,9 @@ class Connection:
             proceed = layer(lambda call, _: send(call), None)
             for interceptor in reversed(self.interceptors):
                 proceed = layer(interceptor.stream, proceed)
-            call = Call(kind=kind.name, verb="watch", name="", method=rpc.path, request=request, timeout=None)
+            call = Call(
+                kind=kind.name, verb="watch", name="", method=rpc.path, request=request, timeout=None, schema=kind
+            )
             async for response in proceed(call):
                 yield response
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from google.protobuf.message import Message
 
+from deviceapi.runtime import Kind
+
 
 @dataclass(kw_only=True)
 class Call:
@@ -21,6 +23,8 @@ class Call:
     request: Message
     timeout: float | None
     metadata: list[tuple[str, str]] = field(default_factory=list)
+    schema: Kind | None = field(default=None, repr=False)
+    """The kind's description, for the transport."""
 
 
 class Interceptor:

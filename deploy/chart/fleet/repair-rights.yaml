@@ -93,6 +93,8 @@ rules:
   - events
   verbs:
   - list
+  - create
+  - patch
 - apiGroups:
   - device.nvidia.com
   resources:

@@ -15,8 +15,8 @@ spec:
       - '*'
       resources:
       - gpus
-      - gpus/status
       - gpunodes
+      - gpus/status
       - gpunodes/status
     - apiGroups:
       - coordination.k8s.io
@@ -51,9 +51,10 @@ spec:
     expression: request.resource.resource == "leases" && variables.name.matches("^gpu-repair(-[0-9]+)?$")
   - name: owner
     expression: "variables.isOfRepair ? object.?spec.?holderIdentity.orValue(oldObject == null ? variables.node :\n  oldObject.?spec.?holderIdentity.orValue(variables.node))\
-      \ :\nrequest.resource.resource == \"gpus\" ? variables.name.substring(0, variables.name.lastIndexOf(\".\")) : request.resource.resource\
-      \ == \"leases\" ? (variables.name.startsWith(\"gpus.\") ? variables.name.substring(5) : \"\") : request.resource.resource\
-      \ == \"events\" ? object.?source.?host.orValue(\"\") : variables.name"
+      \ :\nrequest.resource.resource == \"gpunodes\" ? variables.name : request.resource.group == \"device.nvidia.com\" ?\
+      \ (object == null ? oldObject : object).spec.nodeName : request.resource.resource == \"leases\" ? (variables.name.startsWith(\"\
+      gpus.\") ? variables.name.substring(5) : \"\") : request.resource.resource == \"events\" ? object.?source.?host.orValue(\"\
+      \") : variables.name"
   validations:
   - expression: variables.node != "" && variables.owner == variables.node
     reason: Forbidden
@@ -238,6 +239,8 @@ rules:
   - events
   verbs:
   - list
+  - create
+  - patch
 - apiGroups:
   - device.nvidia.com
   resources:

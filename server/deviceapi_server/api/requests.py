@@ -7,6 +7,8 @@ from google.protobuf.message import DecodeError
 
 from deviceapi.errors import Invalid
 from deviceapi.internal.codec.names import check_name, check_namespace
+from deviceapi.internal.fleet.mirror_fields import NODE_NAME
+from deviceapi.internal.fleet.mirrors import GPU_KINDS
 from deviceapi.internal.runtime.text import quote
 from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
 from deviceapi.runtime import Kind
@@ -64,7 +66,10 @@ class Scope(NamedTuple):
         terms = max(labels.count(","), fields.count(",")) + 1
         if terms > MAX_SELECTOR_TERMS:
             raise Invalid(f"a selector has {terms} terms and values; the limit is {MAX_SELECTOR_TERMS}")
-        return cls(kind, request.namespace, Selector(kind, labels, fields))
+        selector = Selector(kind, labels, fields)
+        if kind.mirrored and kind not in GPU_KINDS and NODE_NAME in selector.paths:
+            raise Invalid(f"a {kind.name} has {NODE_NAME} only in a cluster; here, all are of this node")
+        return cls(kind, request.namespace, selector)
 
     def contains(self, key: ObjectKey, data: bytes) -> bool:
         if self.namespace and key.namespace != self.namespace:

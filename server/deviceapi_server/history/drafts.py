@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from deviceapi.health import gpu_findings
+from deviceapi.internal.codec.event_notes import CRITICAL, INFO, WARNING
 from deviceapi.internal.vocabulary import (
     DEGRADED,
     DRIVER_RELEASED,
@@ -20,8 +21,6 @@ from deviceapi_server.api.conditions import find
 from deviceapi_server.history.pruner import Origin
 from deviceapi_server.node.health import xids
 from deviceapi_server.node.health.faults import key_of
-
-INFO, WARNING, CRITICAL = SEVERITIES = ("Info", "Warning", "Critical")
 
 
 class EventDraft(NamedTuple):

@@ -1,15 +1,21 @@
 """Writes the events of each change to the node's objects, in the same commit as the change, and logs them."""
 
 import logging
-import re
 from dataclasses import dataclass
 from typing import Any
 
 import cachetools
 
 from deviceapi.clock import Clock
-from deviceapi.errors import Invalid
-from deviceapi.internal.runtime.text import cut_to_bytes, quote
+from deviceapi.internal.codec.event_notes import (
+    CRITICAL,
+    INFO,
+    MAX_MESSAGE_BYTES,
+    MAX_REASON_LENGTH,
+    REPEAT_SECONDS,
+    check_note,
+)
+from deviceapi.internal.runtime.text import cut_to_bytes
 from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import (
     AUXILIARY_DEVICE_KIND,
@@ -25,7 +31,7 @@ from deviceapi.wire.device_v1alpha1 import (
 from deviceapi_server.api.objects import give_identity
 from deviceapi_server.api.writers import current_writer
 from deviceapi_server.history import drafts
-from deviceapi_server.history.drafts import CRITICAL, INFO, SEVERITIES, EventDraft
+from deviceapi_server.history.drafts import EventDraft
 from deviceapi_server.history.pruner import Origin
 from deviceapi_server.node.model.health_log import health_of
 from deviceapi_server.store import history
@@ -36,10 +42,6 @@ from deviceapi_server.store.transaction import Change, Transaction
 
 log = logging.getLogger(__name__)
 
-MAX_MESSAGE_BYTES = 1024
-MAX_REASON_LENGTH = 128
-REPEAT_SECONDS = 600.0
-"""After so long a pause, a repeat is a new event."""
 KEPT_APART = 5
 """A state that comes back gets this many events of its own, so that the order shows. Further repeats are counted."""
 
@@ -67,15 +69,7 @@ class EventRecorder:
         self._events.subscribe(self._log)
 
     async def add_note(self, gpu: Gpu, note: EventNote) -> None:
-        if not re.fullmatch(rf"[A-Za-z][A-Za-z0-9_.-]{{0,{MAX_REASON_LENGTH - 1}}}", note.reason):
-            raise Invalid(
-                f"reason: {quote(note.reason)} must be one word of up to 128 characters, such as BurnInPassed"
-            )
-        size = len(note.message.encode())
-        if size > MAX_MESSAGE_BYTES:
-            raise Invalid(f"the event's message has {size} bytes; the limit is {MAX_MESSAGE_BYTES}")
-        if note.severity not in ("", *SEVERITIES):
-            raise Invalid(f"severity: {quote(note.severity)} is not one of {', '.join(SEVERITIES)}")
+        check_note(note)
         draft = EventDraft(note.reason, note.message, note.severity or INFO, current_writer.get(), Origin.NOTE)
         key = self._key_for(gpu, draft)
         await self._store.write(EVENT_KIND, key, self._recording(key, gpu, draft), limited=False)

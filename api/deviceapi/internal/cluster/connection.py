@@ -216,10 +216,10 @@ def _error_from(code: int | None, status: Document, path: str) -> ApiError:
     message = status.get("message") or f"the cluster answered {code}"
     if code == HTTPStatus.NOT_FOUND and not status.get("details", {}).get("name"):
         group, _, plural = path.split("/")[2:5] if path.startswith("/apis/") else ("", "", path)
-        return NotDefined(
-            f"the cluster has no {plural}.{group}; install the chart with agent.enabled=true, "
-            "or apply what 'device-deploy crds' prints"
-        )
+        advice = "if it is a mirrored kind, apply the file PACKAGE.cluster.yaml that device-codegen wrote"
+        if group == "device.nvidia.com":
+            advice = "install the chart with agent.enabled=true, or apply what 'device-deploy crds' prints"
+        return NotDefined(f"the cluster has no {plural}.{group}; {advice}")
     if code == HTTPStatus.UNAUTHORIZED:
         return NotAuthenticated("the cluster does not accept these credentials")
     if status.get("reason") == "AlreadyExists":

@@ -43,7 +43,7 @@ async def get(
     no_headers: bool,
     namespace: str,
 ) -> None:
-    """List gpus, gpunodes, auxiliarydevices or events.
+    """List gpus, gpunodes, auxiliarydevices, events, or a kind of your own.
 
     A GPU's NAME may also be its index, or the start of its UUID.
     """

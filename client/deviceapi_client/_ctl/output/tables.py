@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from deviceapi.conditions import find_condition
+from deviceapi.internal.fleet.mirror_fields import ready_of
 from deviceapi.internal.fleet.summaries import failing_checks, holders_of, is_mirrored, reason_of, some
 from deviceapi.internal.runtime.text import printable
 from deviceapi.objects import Object
@@ -88,7 +89,7 @@ def row_of(obj: Any, *, wide: bool) -> dict[str, object]:
             "DETAIL": ready.message or (" ".join(nodes) if wide else some(nodes)),
         }
     return row | {
-        "READY": "<deleting>" if obj.metadata.deletion_timestamp else ready.status,
+        "READY": "<deleting>" if obj.metadata.deletion_timestamp else ready_of(obj._kind, obj),
         "AGE": age(obj.metadata.creation_timestamp),
     }
 

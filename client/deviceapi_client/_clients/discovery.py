@@ -1,11 +1,35 @@
-"""Builds object classes at run time, for kinds that `device-ctl` knows only from the server's descriptors."""
+"""Asks for the descriptors of users' kinds, and builds object classes from them at run time."""
 
+import functools
 from types import SimpleNamespace
 from typing import Any, Self
 
+from deviceapi.errors import Unimplemented
+from deviceapi.internal.codec.kind_sets import load_kinds
 from deviceapi.objects import Object
 from deviceapi.runtime import Kind
 from deviceapi.v1alpha1 import ListMeta, ObjectMeta
+from deviceapi.wire.device_v1alpha1 import KindSet, KindSets, ListKindsRequest
+from deviceapi_client._transport.connection import LIST_KINDS, Connection
+from deviceapi_client._transport.interceptors import Call
+
+
+async def discover_kinds(connection: Connection, timeout: float | None) -> list[type[Object]]:
+    timeout = connection.timeout if timeout is None else timeout
+    call = Call(
+        kind="the server", verb="kinds", name="", method=LIST_KINDS, request=ListKindsRequest(), timeout=timeout
+    )
+    try:
+        answer = KindSets.FromString(await connection.transport().unary(call))
+    except Unimplemented:  # NVIDIA's servers have no kinds of users.
+        return []
+    return [cls for each in answer.sets for cls in _classes_of(each.SerializeToString(deterministic=True))]
+
+
+@functools.lru_cache(128)
+def _classes_of(kind_set: bytes) -> list[type[Object]]:
+    """It is cached, so that a kind keeps its class for as long as its descriptors stay the same."""
+    return list(map(_class_of, load_kinds(KindSet.FromString(kind_set))))
 
 
 class _Reflected(Object):
@@ -34,7 +58,7 @@ class _Reflected(Object):
         return True
 
 
-def class_of(kind: Kind) -> type[Object]:
+def _class_of(kind: Kind) -> type[Object]:
     class Reflected(_Reflected):
         _kind = kind
         _wire_class = kind.message
