@@ -82,7 +82,7 @@ async def test_the_sample_files_are_accepted(tmp_path):
         assert done.returncode == 0, done.stderr
     assert len(FakeServer(profile=tmp_path / "node.yaml").gpus) == 3
     await run_async("device-codegen", "r.proto", "--out", "reservations", cwd=tmp_path)
-    (rules,) = blocks(ROOT / "docs/new-kinds.md", "python notest")
+    *_, rules = blocks(ROOT / "docs/new-kinds.md", "python notest")
     assert (
         await run_async("python", "-c", f"{rules}\nfrom reservations.client import SchedulingV1Client", cwd=tmp_path)
     ).stderr == ""

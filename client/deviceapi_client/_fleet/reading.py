@@ -40,12 +40,12 @@ class Reader:
         If the GPU has been on several nodes, its UUID means the mirror of the node that has it now.
         """
         check_name(name, "name")
-        if kind not in GPU_KINDS:
+        if kind.mirrored and kind not in GPU_KINDS:
             node, _, own_name = name.rpartition(".")
             if not node:
                 raise NotFound(f"{kind.name} {quote(name)} not found; in a cluster, its name is NODE.{name}")
             return fleet_name(node, own_name)
-        if kind is GPU_NODE_KIND or "." in name:
+        if kind is not GPU_KIND or "." in name:
             return name
         _, found = await self.select(kind, Selector(kind, "", f"spec.uuid={name}"), timeout)
         present = [gpu for gpu in found if all(fault.reason != GPU_MISSING for fault in gpu.status.faults)] or found
