@@ -318,7 +318,7 @@ async def test_a_cluster_refuses_a_kind_of_ones_own_and_a_finalizer_at_once(devi
     with pytest.raises(ValueError, match="finalizer= needs the node"):
         Manager("test", cluster=True).reconciler(w.Widget, finalizer="example.com/x")
     async with device_cluster.clientset() as clientset:
-        with pytest.raises(errors.Unimplemented, match=r"needs the node's own socket.*clear_fault$"):
+        with pytest.raises(errors.Unimplemented, match=r"needs the node's own socket.*record_event$"):
             await clientset.resource(w.Widget).wait_for("any", bool, timeout=30)
 
 

@@ -216,8 +216,11 @@ async def test_a_kind_that_the_cluster_refuses_is_unknown_and_the_gpus_are_not(
         return patch(key, *arguments, **options)
 
     await send("one")
+    await cluster.settle()
     with monkeypatch.context() as patched:
         patched.setattr(store_of(cluster), "patch", refusing)
+        patched.setattr(kind_mirrors, "BURST", 1)  # The refused write uses up the limit, which must not hide it.
+        patched.setattr(kind_mirrors, "WRITES_PER_SECOND", 0)
         await mine.set_condition("one", condition("Ready", False))
         await pass_time(cluster, 0, 31, 31)
         assert ready(await parcels.get("node-0.one")).status == "Unknown"

@@ -63,6 +63,7 @@ class KindMirrors:
         self._refilled_at = local.clock.monotonic()
         self._slowed_at = -math.inf
         self._excess = list[str]()
+        self._last_error: Exception | None = None
         self.is_in_sync = False
         """Whether the last round has made every write that was needed."""
 
@@ -108,16 +109,20 @@ class KindMirrors:
     def problems(self) -> Iterator[str]:
         """Says which limits the node is past. It gives no counts, whose every change would be a write."""
         kind = self.cls._kind
-        slowed = self._local.clock.monotonic() - self._slowed_at < _SLOWED_SHOWN_SECONDS
-        lagging = (
-            [f"they need more than {WRITES_PER_SECOND * 60} writes a minute, so their mirrors lag"] if slowed else []
-        )
-        return (f"{kind.plural}.{kind.group}: {problem}" for problem in self._excess + lagging)
+        problems = list(self._excess)
+        if self._local.clock.monotonic() - self._slowed_at < _SLOWED_SHOWN_SECONDS:
+            problems.append(f"they need more than {WRITES_PER_SECOND * 60} writes a minute, so their mirrors lag")
+        return (f"{kind.plural}.{kind.group}: {problem}" for problem in problems)
 
     async def __call__(self, _: ObjectKey) -> None:
         node = self._caches.node()
         is_up = self._local.is_up()
-        if node is None or is_up is None or not self._may_write():
+        if node is None or is_up is None:
+            return
+        if not self._may_write():
+            if self._last_error:  # Refused writes use up the limit too, and waiting for it cures nothing.
+                raise self._last_error.with_traceback(None)
+            self._slowed_at = self._local.clock.monotonic()
             return
         writes = self._writer.writes
         try:
@@ -126,7 +131,9 @@ class KindMirrors:
                 return
             await run_steps(self._steps(node) if is_up else self._writer.steps_with_no_server())
             self.is_in_sync = True
-        except Exception:
+            self._last_error = None
+        except Exception as error:
+            self._last_error = error
             self.is_in_sync = False
             raise
         finally:
@@ -146,8 +153,6 @@ class KindMirrors:
         now = self._local.clock.monotonic()
         self._tokens = min(self._tokens + (now - self._refilled_at) * WRITES_PER_SECOND, BURST)
         self._refilled_at = now
-        if self._tokens < 1:
-            self._slowed_at = now
         return self._tokens >= 1
 
     def _steps(self, node: Document) -> list[Step]:
