@@ -15,7 +15,7 @@ rules:
   # The agents' Leases tell which nodes are silent.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
-  - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   # A namespace can opt out of eviction.
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}
 ---
@@ -36,6 +36,20 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata: {name: gpu-drainer, namespace: gpu-drainer}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpu-drainer}
+subjects:
+  - {kind: ServiceAccount, name: gpu-drainer, namespace: gpu-drainer}
+---
+# Kubernetes keeps the Events of Gpus in the default namespace.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: gpu-drainer, namespace: default}
+rules:
+  - {apiGroups: [""], resources: [events], verbs: [list, create, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: gpu-drainer, namespace: default}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpu-drainer}
 subjects:
   - {kind: ServiceAccount, name: gpu-drainer, namespace: gpu-drainer}

@@ -315,7 +315,7 @@ async def test_an_informer_waits_until_its_kind_is_served_and_names_the_flag(pro
 
 
 async def test_a_cluster_refuses_a_kind_of_ones_own_and_a_finalizer_at_once(device_cluster, w):
-    with pytest.raises(ValueError, match="finalizer= needs the node"):
+    with pytest.raises(ValueError, match="finalizer= on a Widget needs the node"):
         Manager("test", cluster=True).reconciler(w.Widget, finalizer="example.com/x")
     async with device_cluster.clientset() as clientset:
         with pytest.raises(errors.Unimplemented, match=r"needs the node's own socket.*record_event$"):

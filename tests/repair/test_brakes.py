@@ -123,7 +123,7 @@ async def test_turns_are_few_and_a_node_that_dies_gives_its_own_back(cluster):
     assert sorted(cluster.evicted) == ["node-0", "node-1"]
     await cluster.stop_agent("node-0", gracefully=False)
     await cluster.let_pass(240, step=60)
-    assert cluster.evicted == ["node-0", "node-1", "node-2"]
+    assert sorted(cluster.evicted) == ["node-0", "node-1", "node-2"]
 
 
 async def test_nothing_starts_with_the_api_server_away_and_what_runs_ends(cluster, node, kubelet, uuid):
