@@ -10,7 +10,7 @@ from deviceapi import errors
 from deviceapi.v1alpha1 import Gpu, GpuNode
 from deviceapi_client import Manager
 from deviceapi_fake import FakeClock, FakeCluster
-from deviceapi_fake._cluster_store import Key
+from deviceapi_fake._cluster_store import Key, Refusal
 
 
 @pytest.fixture
@@ -107,6 +107,23 @@ async def test_replicas_that_race_never_pass_either_limit(cluster, new_budget, s
     await asyncio.gather(*(work(budget, number) for number, budget in enumerate(budgets)))
     assert max(most) <= 2
     assert 2 < len(begun) <= 9
+
+
+async def test_a_replica_that_dies_between_counting_and_taking_its_slot_wastes_nothing(
+    cluster, new_budget, monkeypatch
+):
+    store = cluster._api.store  # noqa: SLF001
+    patch = store.patch
+
+    def refuse_slots(key, *arguments, **options):
+        if ".slot-" in key.name:
+            raise Refusal(503, "", "gone")
+        return patch(key, *arguments, **options)
+
+    with monkeypatch.context() as patches, pytest.raises(errors.Unavailable):  # noqa: PT012
+        patches.setattr(store, "patch", refuse_slots)
+        await (await new_budget(at_once=3, per_hour=2)).acquire("a")
+    assert await allowed(await new_budget(at_once=3, per_hour=2), "bcd") == "bc"
 
 
 async def test_nothing_is_allowed_without_the_cluster(cluster, new_budget):

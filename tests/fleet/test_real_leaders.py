@@ -46,7 +46,9 @@ async def start_replica(cluster, processes):
         await replica.logs("has started")
         return replica
 
-    return start_replica
+    yield start_replica
+    for log in sorted(processes.folder.glob("*.log")):  # pytest shows this only for a test that failed.
+        print(log.read_text())
 
 
 @contextlib.asynccontextmanager

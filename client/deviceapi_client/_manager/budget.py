@@ -1,7 +1,7 @@
 """A limit on a controller's actions, which outlasts restarts and holds across replicas and nodes."""
 
 import asyncio
-import contextlib
+import functools
 import logging
 import math
 import uuid
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import cachetools
 
-from deviceapi.errors import Conflict, Invalid
+from deviceapi.errors import Invalid
 from deviceapi.internal.cluster.leases import LeaseClient, expiry_of
 from deviceapi.internal.cluster.limits import HOUR, HourlyCount, Slots
 from deviceapi.internal.fleet.mirrors import path_of
@@ -34,6 +34,7 @@ _LABEL = "device.nvidia.com/budget"
 _ACTIONS = HourlyCount("device.nvidia.com/actions")
 # For this long it trusts what it has read, to refuse or to skip a release. It never allows anything without asking.
 _CACHE_SECONDS = 30.0
+_AFTER_A_RACE_SECONDS = 1.0
 _MOST_WAITING = 10_000
 
 Subject = str | ObjectKey | Object | KubernetesObject
@@ -81,7 +82,7 @@ class Budget(Connected):
         self.answers["refused"] += 1
         if reconcile := running.current.get():
             self._waiting.setdefault(name, reconcile)
-            reconcile.delays.append(max(self._refused_until - clock.monotonic(), 0))
+            reconcile.delays.append(max(self._refused_until - clock.monotonic(), _AFTER_A_RACE_SECONDS))
         return False
 
     async def release(self, subject: Subject) -> None:
@@ -96,7 +97,7 @@ class Budget(Connected):
     async def _ask(self, name: str) -> bool:
         leases = LeaseClient(await self._connection.cluster(), self._namespace)
         if self.terms.at_once is None:
-            return await self._count(leases, name) is not None and self._allow(name)
+            return await self._count(leases, uuid.uuid4().hex) and self._allow(name)
         slots = self._slots(leases)
         limit = await self._as_number(self.terms.at_once)
         found = await self._read(slots)
@@ -105,45 +106,33 @@ class Budget(Connected):
             return is_fresh or await slots.take(found, name, limit, self.terms.timeout) is not None
         if len(slots.holders_in(found)) >= limit:
             return self._refuse(f"its limit of {limit} at once is reached", _CACHE_SECONDS)
-        # It counts first, so that a crash in between wastes a count, and does not leave an action uncounted.
-        entry = await self._count(leases, name)
-        if entry is None:
-            return False
         self._holders.add(name)  # The write may land even if its answer is lost.
-        if await slots.take(found, name, limit, self.terms.timeout):
+        # Counting the slot's ticket first leaves no action uncounted, and counts none twice after a crash or a race.
+        if await slots.take(found, name, limit, self.terms.timeout, functools.partial(self._count, leases)):
             return self._allow(name)
-        await self._uncount(leases, entry)
-        return self._refuse("another replica took the last slot", _CACHE_SECONDS)
+        self._holders.discard(name)
+        return False
 
-    async def _count(self, leases: LeaseClient, name: str) -> str | None:
-        """Counts an action against the hourly limit, and returns its entry. Returns None if there is no room."""
+    async def _count(self, leases: LeaseClient, ticket: str) -> bool:
+        """Counts an action against the hourly limit, once for each ticket, and returns whether there was room."""
         if self.terms.per_hour is None:
-            return ""
+            return True
         limit = await self._as_number(self.terms.per_hour)
-        entry = f"{name[:100]}/{uuid.uuid4().hex[:8]}"
+        counted: dict[str, float] = {}
 
-        def with_the_entry(lease: "Document") -> dict[str, str | None]:
-            counted = _ACTIONS.with_one_more(lease, leases.now(), entry)
+        def with_the_ticket(lease: "Document") -> dict[str, str | None]:
+            nonlocal counted
+            counted = _ACTIONS.read(lease, leases.now()) | {ticket: leases.now().timestamp()}
             return _ACTIONS.as_annotations(counted) if len(counted) <= limit else {}
 
         try:
-            counted = _ACTIONS.read(await leases.annotate(self._hourly_lease, with_the_entry), leases.now())
+            await leases.annotate(self._hourly_lease, with_the_ticket)
         except ValueError as error:
             raise Invalid(f"the Lease {self._namespace}/{self._hourly_lease} is damaged: {error}") from None
-        if entry in counted:
-            return entry
-        first_lapses_in = min(counted.values(), default=math.inf) - (leases.now() - HOUR).timestamp()
-        self._refuse(f"its limit of {limit} an hour is reached", min(first_lapses_in, _CACHE_SECONDS))
-        return None
-
-    async def _uncount(self, leases: LeaseClient, entry: str) -> None:
-        def without_the_entry(lease: "Document") -> dict[str, str | None]:
-            counted = _ACTIONS.read(lease, leases.now())
-            return _ACTIONS.as_annotations({other: time for other, time in counted.items() if other != entry})
-
-        if entry:
-            with contextlib.suppress(Conflict):
-                await leases.annotate(self._hourly_lease, without_the_entry)
+        if len(counted) <= limit:
+            return True
+        first_lapses_in = min(counted.values()) - (leases.now() - HOUR).timestamp()
+        return self._refuse(f"its limit of {limit} an hour is reached", min(first_lapses_in, _CACHE_SECONDS))
 
     async def _give_back(self, name: str) -> None:
         slots = self._slots(LeaseClient(await self._connection.cluster(), self._namespace))

@@ -7,7 +7,7 @@ need the `kubernetes` extra.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -41,19 +41,30 @@ class Slots:
         now = self._leases.now()
         return {name: holder for name, lease in leases.items() if (holder := holder_of(lease, now))}
 
-    async def take(self, leases: Mapping[str, Document], holder: str, limit: int, seconds: int) -> Document | None:
-        """Renews the holder's slot or takes a free one, and returns its Lease. `leases` is what `read` has returned."""
+    async def take(
+        self,
+        leases: Mapping[str, Document],
+        holder: str,
+        limit: int,
+        seconds: int,
+        may_take: Callable[[str], Awaitable[bool]] | None = None,
+    ) -> Document | None:
+        """Renews the holder's slot or takes a free one, and returns its Lease. `leases` is what `read` has returned.
+
+        `may_take` is asked before each try for a free slot. It gets a ticket, with which only one try can ever succeed.
+        """
         holders = self.holders_in(leases)
         own = [name for name in holders if holders[name] == holder]
         names = (f"{self._prefix}-{number}" for number in range(limit))
         # Slots that were taken under a higher limit still count.
         free = [name for name in names if name not in holders][: max(limit - len(holders), 0)]
-        spec = self._leases.spec_for(holder, seconds)
         for name in own or free:
             with contextlib.suppress(AlreadyExists, Conflict, NotFound):
-                if name not in leases:
-                    return await self._leases.create(name, {"metadata": {"labels": self._labels}, "spec": spec})
-                return await self._leases.patch(name, {"spec": spec}, leases[name]["metadata"]["resourceVersion"])
+                lease = leases.get(name) or await self._leases.create(name, {"metadata": {"labels": self._labels}})
+                version = lease["metadata"]["resourceVersion"]
+                if may_take and not own and not await may_take(f"{name}@{version}"):
+                    return None
+                return await self._leases.patch(name, {"spec": self._leases.spec_for(holder, seconds)}, version)
         return None
 
     async def give_back(self, lease: Document) -> None:
