@@ -13,7 +13,7 @@ from deviceapi.internal.cluster.evictions import STATIC_POD, evict_pod, find_pod
 from deviceapi.internal.runtime.arguments import check_type
 from deviceapi.internal.runtime.text import printable
 from deviceapi.v1alpha1 import Allocation, Gpu
-from deviceapi_client._manager.running import requeue_after
+from deviceapi_client._manager.running import retry_after
 
 log = logging.getLogger("deviceapi_client")
 
@@ -39,6 +39,8 @@ class EvictionOutcome(enum.StrEnum):
     """It is a static pod, which no eviction ends."""
     UNCONFIRMED = "unconfirmed"
     """The kubelet does not say now who holds the GPU, so this pod may no longer do so."""
+    OVER_BUDGET = "over budget"
+    """`drain` would have evicted it, but its budget has no room yet."""
     FAILED = "failed"
     """The cluster refused a request, or did not answer."""
 
@@ -89,7 +91,9 @@ async def evict_holders(
     check_type("api", api, client.ApiClient, "an ApiClient, such as 'await manager.api_client()'")
     check_type("gpu", gpu, Gpu, "a Gpu")
     cluster = Cluster.using(api)
-    allocations = gpu.status.allocations if holders is None else holders
+    allocations = list(gpu.status.allocations if holders is None else holders)
+    for held in allocations:
+        check_type("each of holders", held, Allocation, "one of the Gpu's allocations")
     # An allocation with neither a name nor a uid is one that the kubelet is just making.
     pods = {held.pod_uid or (held.namespace, held.pod): held for held in allocations if held.pod or held.pod_uid}
     evictions = []
@@ -99,18 +103,16 @@ async def evict_holders(
         log.log(level, "Draining %s: %s", gpu.metadata.name, printable(str(eviction)))
         evictions.append(eviction)
     if any(eviction.outcome in _WORTH_A_RETRY for eviction in evictions):
-        requeue_after(_RETRY_SECONDS)
+        retry_after(_RETRY_SECONDS)
     return evictions
 
 
 async def _evict_holder(cluster: Cluster, gpu: Gpu, held: Allocation, dry_run: bool) -> Eviction:
     pod = {"namespace": held.namespace, "name": held.pod, "uid": held.pod_uid}
     try:
-        if not gpu.status.allocations_known:
-            outcome, message = EvictionOutcome.UNCONFIRMED, "the kubelet does not say who holds the GPU"
-        elif found := await _find_holder(cluster, gpu, held):
+        if found := await find_holder(cluster, gpu, held):
             pod = found
-            outcome, message = await _evict(cluster, found, dry_run)
+            outcome, message = await _evict(cluster, gpu, found, dry_run)
         else:
             outcome, message = EvictionOutcome.GONE, ""
     except FailedPrecondition as error:
@@ -120,19 +122,26 @@ async def _evict_holder(cluster: Cluster, gpu: Gpu, held: Allocation, dry_run: b
     return Eviction(namespace=pod["namespace"], name=pod["name"], uid=pod["uid"], outcome=outcome, message=message)
 
 
-async def _find_holder(cluster: Cluster, gpu: Gpu, held: Allocation) -> Document | None:
+async def find_holder(cluster: Cluster, gpu: Gpu, held: Allocation) -> Document | None:
+    """Returns the metadata of the pod that an allocation refers to, if the cluster still has it."""
+    node = gpu.status.hardware.node_name
     if not held.pod:
         # A server that is not told its Node's name uses the host's, and then no pod may match it.
-        return find_pod(await list_pods(cluster, gpu.status.hardware.node_name) or await list_pods(cluster), held)
+        return find_pod(await list_pods(cluster, node) or await list_pods(cluster), held)
     try:
-        return find_pod([(await cluster.get(f"/api/v1/namespaces/{held.namespace}/pods/{held.pod}"))["metadata"]], held)
+        pod = await cluster.get(f"/api/v1/namespaces/{held.namespace}/pods/{held.pod}")
     except NotFound:
         return None
+    # Only a shared claim's holder has no uid, and under DRA the server does know its Node.
+    is_elsewhere = not held.pod_uid and pod.get("spec", {}).get("nodeName") != node
+    return None if is_elsewhere else find_pod([pod["metadata"]], held)
 
 
-async def _evict(cluster: Cluster, pod: Document, dry_run: bool) -> tuple[EvictionOutcome, str]:
+async def _evict(cluster: Cluster, gpu: Gpu, pod: Document, dry_run: bool) -> tuple[EvictionOutcome, str]:
     if "deletionTimestamp" in pod:
         return EvictionOutcome.TERMINATING, ""
+    if not gpu.status.allocations_known:
+        return EvictionOutcome.UNCONFIRMED, "the kubelet does not say who holds the GPU"
     if STATIC_POD in pod.get("annotations", {}):
         return EvictionOutcome.STATIC, "no eviction ends a static pod"
     if opt_out := await opt_out_of(cluster, pod):

@@ -28,6 +28,7 @@ try:
 
     from deviceapi.internal.cluster.api_client import connect
     from deviceapi.internal.cluster.reflector import Reflector, WatchEvent
+    from deviceapi_client._drain import drain
     from deviceapi_client._evictions import Eviction, EvictionOutcome, evict_holders
     from deviceapi_client._kubernetes.informer import select_by_labels
 except ImportError as error:
@@ -38,6 +39,7 @@ __all__ = [
     "Eviction",
     "EvictionOutcome",
     "connect",
+    "drain",
     "evict_holders",
     "pods_on",
 ]

@@ -131,7 +131,8 @@ class RunningPods:
         self._endings[key] = asyncio.create_task(self._remove(key, pod))
 
     async def _remove(self, key: Key, pod: _RunningPod) -> None:
-        await pod.kubelet.end(key.name, namespace=key.namespace)
+        # The server only polls the kubelet, so on a real node the Pod usually goes before its allocation does.
         metadata = self._store.objects.get(key, {}).get("metadata", {})
         if metadata.get("uid") == pod.uid and "deletionTimestamp" in metadata:
             self._store.request_deletion(key)
+        await pod.kubelet.end(key.name, namespace=key.namespace)

@@ -29,7 +29,8 @@ class DisruptionBudgets:
             status = budget["status"]
             healthy, desired = status["currentHealthy"], status["desiredHealthy"]
             # A pod that is not ready serves nobody, so it may go while there are enough that are.
-            if not (status["disruptionsAllowed"] or (not _is_healthy(pod) and healthy >= desired > 0)):
+            may_go_unready = healthy >= desired > 0 or budget["spec"].get("unhealthyPodEvictionPolicy") == "AlwaysAllow"
+            if not (status["disruptionsAllowed"] or (may_go_unready and not _is_healthy(pod))):
                 refusal = Refusal(HTTPStatus.TOO_MANY_REQUESTS, "TooManyRequests", "a disruption budget forbids it")
                 message = f"The disruption budget {at.name} needs {desired} healthy pods, and has {healthy}"
                 refusal.status["details"] = {"causes": [{"reason": "DisruptionBudget", "message": message}]}

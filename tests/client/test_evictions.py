@@ -115,15 +115,18 @@ async def test_the_affected_holders_are_those_of_the_faulty_mig_device(
     assert terminating(cluster_api) == ["hit"]
 
 
-@pytest.mark.parametrize(("age", "is_evicted"), [(60, True), (-60, False)])
+@pytest.mark.parametrize(("age", "node", "is_evicted"), [(60, "", True), (-60, "", False), (60, "another", False)])
 async def test_a_holder_with_no_uid_is_the_pod_that_existed_when_it_was_confirmed(
-    device_server, device_kubelet, gpus, cluster_api, core, age, is_evicted
+    device_server, device_kubelet, gpus, cluster_api, core, age, node, is_evicted
 ):
     await device_kubelet.admit("trainer", device_ids=[name := device_server.gpus[0]])
     gpu = await gpus.get(name)
     gpu.status.allocations[0].pod_uid = ""
+    spec = {"nodeName": node or gpu.status.hardware.node_name}
     created = device_server.clock.now() - timedelta(seconds=age)
-    create_in_cluster(cluster_api, Key("pods", "default", "trainer"), {"creationTimestamp": created.isoformat()})
+    create_in_cluster(
+        cluster_api, Key("pods", "default", "trainer"), {"creationTimestamp": created.isoformat()}, spec=spec
+    )
     await evict_holders(core.api_client, gpu)
     assert terminating(cluster_api) == ["trainer"] * is_evicted
 

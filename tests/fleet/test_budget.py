@@ -5,6 +5,7 @@ import contextlib
 import random
 
 import pytest
+from kubernetes.aio.client import V1Pod
 
 from deviceapi import errors
 from deviceapi.v1alpha1 import Gpu, GpuNode
@@ -23,8 +24,8 @@ async def cluster(loop_errors):
 async def new_budget(cluster):
     async with contextlib.AsyncExitStack() as stack:
 
-        async def new_budget(name="drains", **limits):
-            manager = Manager("replica", cluster=True)
+        async def new_budget(name="drains", program="replica", leader_election="", **limits):
+            manager = Manager(program, cluster=True, leader_election=leader_election)
             await stack.enter_async_context(manager.clientset)
             return manager.budget(name, **limits)
 
@@ -49,6 +50,22 @@ async def test_asking_again_counts_nothing_but_acting_again_does(new_budget):
         assert await allowed(budget, "aaa") == "aaa"
         await budget.release("a")
     assert not await budget.acquire("a")
+
+
+async def test_another_program_cannot_release_a_slot_and_another_replica_can(new_budget):
+    first, replica, other = [await new_budget(program=name, at_once=1) for name in ("drainer", "drainer", "flasher")]
+    await replica.release("a")
+    assert await first.acquire("a")
+    await other.release("a")
+    assert not await other.acquire("a")
+    await replica.release("a")
+    assert not await first.is_under_way("a")
+
+
+async def test_each_new_attempt_counts_and_keeps_the_one_slot(new_budget):
+    budget = await new_budget(at_once=1, per_hour=2)
+    assert [await budget.acquire("a", attempt=attempt) for attempt in "11223"] == [True] * 4 + [False]
+    assert await budget.is_under_way("a")
 
 
 async def test_the_hour_slides(cluster, new_budget):
@@ -141,7 +158,7 @@ async def test_a_damaged_count_allows_nothing_and_is_named(cluster, new_budget):
 
 
 async def test_a_fleet_of_refusals_and_releases_costs_the_cluster_one_read(cluster, new_budget):
-    budget = await new_budget(at_once=1)
+    budget = await new_budget(at_once=1, leader_election="ops/leader")
     assert await allowed(budget, "a") == "a"
     calls = cluster._api.calls  # noqa: SLF001
     before = len(calls)
@@ -156,7 +173,7 @@ async def test_shares_are_of_the_fleet_and_nodes_agents_share_a_budget():
         first, second = (Manager("agent", target=node.target) for node in cluster.nodes.values())
         async with first, second:
             assert await allowed(first.budget("half", at_once="50%"), "abc") == "abc"
-            assert await allowed(second.budget("half", at_once="50%"), "def") == "d"
+            assert await allowed(second.budget("half", at_once="50%"), "abc") == "a"
             assert await allowed(first.budget("nodes", per_hour="99%", share_of=GpuNode), "ab") == "a"
             assert await allowed(first.budget("tiny", per_hour="0.1%"), "ab") == "a"
             assert await allowed(first.budget("none", per_hour="0%"), "ab") == ""
@@ -181,6 +198,25 @@ async def test_a_refused_reconciler_runs_again_when_there_is_room():
         cluster.clock.advance(3602)
         await cluster.settle()
         assert len(begun) == 3
+
+
+async def test_a_gone_object_frees_its_slot_and_a_refusal_keeps_a_finalizer():
+    manager = Manager("cleaner", cluster=True)
+    budget = manager.budget("cleanups", at_once=1)
+    cleaned = []
+
+    @manager.reconciler(V1Pod, finalizer="example.com/clean")
+    async def clean(pod):
+        if await budget.acquire(pod) and pod.metadata.deletion_timestamp:
+            cleaned.append(pod.metadata.name)
+
+    async with FakeCluster(nodes=1, gpus=2) as cluster, manager:
+        for name in ("first", "second"):
+            await cluster.run_pod(name)
+        await cluster.delete_pod("second")
+        assert cleaned == []
+        await cluster.delete_pod("first")
+        assert list(dict.fromkeys(cleaned)) == ["first", "second"]
 
 
 @pytest.mark.parametrize(

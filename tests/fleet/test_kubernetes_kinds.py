@@ -213,6 +213,9 @@ def plain(obj):
         (lambda manager: manager.reconciler(Gpu, watches=[V1Pod]), "watches must map"),
         (lambda manager: manager.reconciler(Gpu, watches={"pods": plain}), "each key of watches"),
         (lambda manager: manager.reconciler(V1Pod, finalizer="a.com/b", field_selector="a=b"), "field_selector"),
+        (lambda manager: manager.gpus_of("ml/trainer"), "pod must be a V1Pod"),
+        (lambda _: pods_on(ObjectKey("a")), "gpu must be a Gpu"),
+        (lambda _: Manager("a", grace="5s"), "grace must be"),
         (lambda manager: manager.add(plain), "controller must be"),
     ],
 )

@@ -163,6 +163,27 @@ async def test_the_lease_is_kept_until_the_last_reconcile_has_ended(cluster, sta
     assert journal == ["a begins", "its reconcile ends", "a ends", "b begins"]
 
 
+async def test_stop_hands_over_at_once_even_inside_the_block(cluster, start, journal):
+    first = await start("a", lease_duration=3600)
+    await start("b", lease_duration=3600)
+    first.manager.stop()
+    await until(lambda: "b begins" in journal)
+
+
+async def test_a_reconcile_that_had_to_be_cancelled_may_have_left_a_thread_so_the_lease_stays(start, store):
+    replica = await start("a", lease_duration=3600, grace=0.01)
+    is_working = asyncio.Event()
+
+    @replica.manager.every(1000)
+    async def hang():
+        is_working.set()
+        await asyncio.Event().wait()
+
+    await is_working.wait()
+    await replica.stop()
+    assert store.get(LEASE)["spec"]["holderIdentity"]
+
+
 async def test_a_jump_of_the_fake_clock_costs_no_leadership(cluster, start, journal):
     await start("a")
     await cluster.run_for(7200)

@@ -61,22 +61,35 @@ class LeaderElection(Connected):
         self._leads_until = -math.inf
         self._must_look = asyncio.Event()
         self._is_looking = True
-        self.has_won = asyncio.Event()
+        self._is_over = False
+        self._is_decided = asyncio.Event()
+        self.has_won = False
         self.has_begun_work = False
+        self.may_have_left_work = False
+        """If so, the Lease is left to expire, and is not released."""
+        self._connection.election = self.statistics
 
     @property
     def is_leader(self) -> bool:
         return time.monotonic() < self._leads_until
 
+    async def wait_until_won(self) -> bool:
+        """Returns False if it has withdrawn first."""
+        await self._is_decided.wait()
+        return self.has_won
+
+    def withdraw(self) -> None:
+        self._is_decided.set()
+
     def statistics(self) -> ElectionStatistics:
-        is_starting = self.has_won.is_set() and not self.has_begun_work
+        is_starting = self.has_won and not self.has_begun_work
         return ElectionStatistics(
             lease=self._title,
             identity=self._identity,
             leader=self._holder,
             is_leader=self.is_leader,
             problem=self._problems.text,
-            is_busy=self._is_looking or self._must_look.is_set() or is_starting,
+            is_busy=(self._is_looking or self._must_look.is_set() or is_starting) and not self._is_over,
         )
 
     @contextlib.asynccontextmanager
@@ -91,15 +104,15 @@ class LeaderElection(Connected):
         informer.add_event_handler(
             on_update=self._look_if_the_holder_changed, on_delete=lambda _: self._must_look.set()
         )
-        self._connection.election = self.statistics
         try:
             async with TaskScope() as tasks:
                 tasks.spawn(self._take_part(), "leader election")
                 yield
-            await self._give_up()
+            if not self.may_have_left_work:
+                await self._give_up()
         finally:
             self._leads_until = -math.inf
-            self._connection.election = lambda: None
+            self._is_over = True
 
     @property
     def _holder(self) -> str:
@@ -113,7 +126,8 @@ class LeaderElection(Connected):
         while not await self._attempt():
             await self._pause()
         log.info("This replica now leads, as %s in the Lease %s", self._identity, self._title)
-        self.has_won.set()
+        self.has_won = True
+        self._is_decided.set()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._leads_until - time.monotonic()) as deadline:
                 while self._holder == self._identity:

@@ -13,7 +13,13 @@ from deviceapi.conditions import find_condition
 from deviceapi.health import ConditionStatus
 from deviceapi.internal.codec.names import check_qualified_name
 from deviceapi.internal.runtime.addresses import host_and_port
-from deviceapi.internal.runtime.arguments import as_iterable, check_async_function, check_text, check_type
+from deviceapi.internal.runtime.arguments import (
+    as_iterable,
+    check_async_function,
+    check_seconds,
+    check_text,
+    check_type,
+)
 from deviceapi.internal.runtime.openable import Openable
 from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
 from deviceapi.objects import Object
@@ -28,12 +34,12 @@ from deviceapi_client._kubernetes.finalizers import KubernetesFinalizers
 from deviceapi_client._kubernetes.holders import GpusOfPods
 from deviceapi_client._kubernetes.kinds import KubernetesKind, KubernetesObject
 from deviceapi_client._manager import lease_names
-from deviceapi_client._manager.budget import Budget
+from deviceapi_client._manager.budget import Budget, ManagedBudget, Owner
 from deviceapi_client._manager.budget_terms import Terms
 from deviceapi_client._manager.reconcilers import FinalizerClient, Reconciler
 from deviceapi_client._manager.reusable import ReusableClientset, ReusableInformers
 from deviceapi_client._manager.runner import Runner, Settings
-from deviceapi_client._manager.running import in_seconds, requeue_after
+from deviceapi_client._manager.running import RunningReconcile, in_seconds, requeue_after
 from deviceapi_client._manager.sources import Keys, as_key_function, kind_of, owners_among, selection_test
 from deviceapi_client._manager.timers import OnceSynced, timer
 from deviceapi_client._transport.connection import Connected
@@ -78,6 +84,7 @@ class Manager(Connected, Openable):
         grace: float = GRACE_SECONDS,
     ) -> None:
         check_text("name", name)
+        check_seconds("grace", grace)
         if not isinstance(lease_duration, int) or lease_duration < 1:
             raise ValueError(f"lease_duration must be a whole number of seconds, not {lease_duration!r}")
         if cluster and target:
@@ -137,7 +144,7 @@ class Manager(Connected, Openable):
 
         def decorate(function: Reconcile[T]) -> Reconcile[T]:
             check_async_function("a reconciler", function, "obj")
-            reconciler = Reconciler(function, client, informer.lister, is_selected, finalizer)
+            reconciler = Reconciler(function, client, informer.lister, is_selected, finalizer, self._release_budgets)
             controller = Controller(
                 reconciler,
                 informer,
@@ -261,10 +268,22 @@ class Manager(Connected, Openable):
         """
         key = lease_names.budget_key(name, self._lease)
         terms = Terms.checked(at_once, per_hour, share_of, timeout)
-        budget = self._runner.budgets.setdefault(key, Budget(self, key, terms))
+        owner = Owner(self._name_in_budgets, is_alone=bool(self._lease) or not self._uses_cluster)
+        budget = self._runner.budgets.setdefault(key, ManagedBudget(self, key, terms, owner))
         if budget.terms != terms:
             raise ValueError(f"the budget {name} has other limits already")
         return budget
+
+    async def _name_in_budgets(self) -> str:
+        """A fleet controller's replicas share their actions, and each node's agent has its own."""
+        if self._uses_cluster:
+            return self.name
+        (node,) = await self.clientset.device_v1alpha1.gpu_nodes.list()
+        return f"{self.name}@{node.metadata.name}"
+
+    async def _release_budgets(self, reconcile: RunningReconcile) -> None:
+        for budget in list(self._runner.budgets.values()):
+            await budget.release_for_gone_object(reconcile)
 
     async def has_lasted(self, obj: Object, type: str, state: bool | None, seconds: float | timedelta) -> bool:
         """Returns whether `state` has kept its value for that long. A state of None, for "cannot tell", gives False.

@@ -10,7 +10,7 @@ from deviceapi.internal.runtime.probes import ProbeEndpoints, Probes
 from deviceapi.internal.runtime.text import printable
 from deviceapi.keys import ObjectKey
 from deviceapi_client._clientset import Clientset
-from deviceapi_client._manager.budget import Budget
+from deviceapi_client._manager.budget import ManagedBudget
 from deviceapi_client.metrics import instrument
 
 
@@ -21,7 +21,7 @@ class ManagerProbes(ProbeEndpoints):
     or a rolling update could never end.
     """
 
-    def __init__(self, clientset: Clientset, budgets: Mapping[ObjectKey, Budget]) -> None:
+    def __init__(self, clientset: Clientset, budgets: Mapping[ObjectKey, ManagedBudget]) -> None:
         self._clientset = clientset
         self._registry = CollectorRegistry()
         instrument(clientset, self._registry)
@@ -50,7 +50,7 @@ class ManagerProbes(ProbeEndpoints):
 class _ManagerMetrics(Collector):
     """This collector shows who leads, and what the budgets have answered."""
 
-    def __init__(self, clientset: Clientset, budgets: Mapping[ObjectKey, Budget]) -> None:
+    def __init__(self, clientset: Clientset, budgets: Mapping[ObjectKey, ManagedBudget]) -> None:
         self._clientset = clientset
         self._budgets = budgets
 

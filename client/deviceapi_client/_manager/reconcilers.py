@@ -43,7 +43,9 @@ class Reconciler(Generic[T]):
         lister: Lister[T],
         is_selected: Callable[[T], bool],
         finalizer: str,
+        on_gone: Callable[[running.RunningReconcile], Awaitable[None]],
     ) -> None:
+        self._on_gone = on_gone
         self._function = function
         self._client = client
         self._lister = lister
@@ -55,6 +57,7 @@ class Reconciler(Generic[T]):
     async def __call__(self, key: ObjectKey) -> Result | None:
         obj = self._lister.get(key)
         if obj is None:
+            await self._on_gone(running.RunningReconcile(self.enqueue, key))
             return None
         if not self._finalizer:
             return await self._run(obj)
@@ -74,17 +77,18 @@ class Reconciler(Generic[T]):
     async def _clean_up(self, obj: T) -> Result | None:
         key = key_of(obj)
         uid = obj.metadata.uid
-        # Only a returned requeue delays the deletion, not one that `requeue_after` asks for.
-        result = await await_user_function(self._function(obj))
+        result = await self._run(obj, is_cleaning_up=True)
         if result is None or result == Result():
             with contextlib.suppress(NotFound):
                 await self._client.remove_finalizer(key, self._finalizer, uid=uid)
         return result
 
-    async def _run(self, obj: T) -> Result | None:
-        delays: list[float] = []
-        running.current.set(running.RunningReconcile(self.enqueue, key_of(obj), delays))
+    async def _run(self, obj: T, *, is_cleaning_up: bool = False) -> Result | None:
+        reconcile = running.RunningReconcile(self.enqueue, key_of(obj))
+        running.current.set(reconcile)
         result = await await_user_function(self._function(obj))
+        # A wait that `has_lasted` has begun does not delay a deletion.
+        delays = reconcile.delays if reconcile.is_unfinished or not is_cleaning_up else []
         if not delays or not isinstance(result, Result | None):
             return result
         if result and result.requeue_after is not None:

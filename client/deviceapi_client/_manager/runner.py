@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,7 +12,7 @@ from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.keys import ObjectKey
 from deviceapi_client._controllers.controller import Controller
 from deviceapi_client._factory import InformerFactory
-from deviceapi_client._manager.budget import Budget
+from deviceapi_client._manager.budget import ManagedBudget
 from deviceapi_client._manager.program import Program
 from deviceapi_client._manager.reusable import ReusableClientset
 from deviceapi_client._transport.connection import require_kubernetes
@@ -39,7 +40,7 @@ class Runner:
         self._informers = informers
         self._settings = settings
         self.lifespans: list[Callable[[], contextlib.AbstractAsyncContextManager[None]]] = []
-        self.budgets: dict[ObjectKey, Budget] = {}
+        self.budgets: dict[ObjectKey, ManagedBudget] = {}
         self.is_running = False
         self._controllers: list[Controller] = []
         self._election: LeaderElection | None = None
@@ -47,6 +48,7 @@ class Runner:
         self._tasks: TaskScope | None = None
         self._controller_tasks: list[asyncio.Task[None]] = []
         self._stopping = asyncio.Event()
+        self._stopped_at = 0.0
 
     @property
     def is_leader(self) -> bool:
@@ -58,7 +60,11 @@ class Runner:
             self._controller_tasks.append(self._tasks.spawn(controller.run(), controller.name))
 
     def stop(self) -> None:
+        if not self._stopping.is_set():
+            self._stopped_at = time.monotonic()
         self._stopping.set()
+        if self._election:
+            self._election.withdraw()
         if self.is_running:
             for controller in self._controllers:
                 controller.stop(self._settings.grace)
@@ -100,21 +106,23 @@ class Runner:
         election = LeaderElection(self._informers, lease, self._settings.lease_duration, end_within)
         self._election = election
 
-        async def work() -> None:
-            await election.has_won.wait()
-            if not self._stopping.is_set():
-                async with self._working():
-                    election.has_begun_work = True
-                    await self._stopping.wait()
+        async def take_part() -> None:
+            async with election.running():
+                if await election.wait_until_won() and not self._stopping.is_set():
+                    async with self._working():
+                        election.has_begun_work = True
+                        await self._stopping.wait()
+                    # The Lease is renewed until the work has ended. A reconcile that was cancelled may leave a thread.
+                    if program:
+                        await program.wait_for_threads()
+                    else:
+                        election.may_have_left_work = time.monotonic() - self._stopped_at >= self._settings.grace
 
-        async with election.running(), TaskScope() as tasks:
-            working = tasks.spawn(work(), "the leader's work")
+        async with TaskScope() as tasks:
+            taking_part = tasks.spawn(take_part(), "leader election")
             yield
             self.stop()
-            if election.has_won.is_set():  # It goes on renewing the Lease until all of its work has ended.
-                await asyncio.wait([working])
-                if program:
-                    await program.wait_for_threads()
+            await asyncio.wait([taking_part])
 
     @contextlib.asynccontextmanager
     async def _working(self) -> AsyncIterator[None]:
@@ -148,7 +156,7 @@ class Runner:
 
     def _stop_for_a_signal(self) -> bool:
         """Stops gracefully, unless it is stopping already or is still starting. Returns whether it did."""
-        is_a_candidate = self._election is not None and not self._election.has_won.is_set()
+        is_a_candidate = self._election is not None and not self._election.has_won
         if self._stopping.is_set() or not (self._tasks or is_a_candidate):
             return False
         log.info("%s is stopping", self._settings.name)

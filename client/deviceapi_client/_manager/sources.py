@@ -47,7 +47,7 @@ def _group_of(api_version: str) -> str:
 
 
 def as_key_function(keys: Keys, namespace: str) -> Callable[[Any], list[ObjectKey]]:
-    """Returns a function that gives only keys. A bare name is taken to be in the namespace."""
+    """Returns a function that gives only keys. A string is NAMESPACE/NAME, or a bare name in this namespace."""
     check_plain_function("each function in watches", keys, "obj")
 
     def only_keys(obj: Any) -> list[ObjectKey]:
@@ -61,5 +61,6 @@ def as_key_function(keys: Keys, namespace: str) -> Callable[[Any], list[ObjectKe
 
 def as_key(named: ObjectKey | str | Object | KubernetesObject, namespace: str = DEFAULT_NAMESPACE) -> ObjectKey:
     if isinstance(named, str):
-        return ObjectKey(named, namespace)
+        own_namespace, _, name = named.rpartition("/")
+        return ObjectKey(name, own_namespace or namespace)
     return named if isinstance(named, ObjectKey) else key_of(named)

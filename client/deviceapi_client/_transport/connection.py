@@ -96,6 +96,7 @@ class Connection:
         transport = self._transport
         self._transport = None
         self._cluster = None
+        self.election = lambda: None
         if transport and self._pid == os.getpid():
             async with self._own_cluster:
                 await transport.close()

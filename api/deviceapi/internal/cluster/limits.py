@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 HOUR = timedelta(hours=1)
 
+MayTake = Callable[[str], Awaitable[bool]]
+"""Is asked before each try for a slot. It gets a ticket, with which only one try can ever succeed."""
+
 
 class Slots:
     """A semaphore. Each slot is a Lease, so that of a holder which dies becomes free when the Lease expires."""
@@ -47,12 +50,9 @@ class Slots:
         holder: str,
         limit: int,
         seconds: int,
-        may_take: Callable[[str], Awaitable[bool]] | None = None,
+        may_take: MayTake | None = None,
     ) -> Document | None:
-        """Renews the holder's slot or takes a free one, and returns its Lease. `leases` is what `read` has returned.
-
-        `may_take` is asked before each try for a free slot. It gets a ticket, with which only one try can ever succeed.
-        """
+        """Renews the holder's slot or takes a free one, and returns its Lease. `leases` is what `read` has returned."""
         holders = self.holders_in(leases)
         own = [name for name in holders if holders[name] == holder]
         names = (f"{self._prefix}-{number}" for number in range(limit))
@@ -61,11 +61,15 @@ class Slots:
         for name in own or free:
             with contextlib.suppress(AlreadyExists, Conflict, NotFound):
                 lease = leases.get(name) or await self._leases.create(name, {"metadata": {"labels": self._labels}})
-                version = lease["metadata"]["resourceVersion"]
-                if may_take and not own and not await may_take(f"{name}@{version}"):
-                    return None
-                return await self._leases.patch(name, {"spec": self._leases.spec_for(holder, seconds)}, version)
+                return await self.hand_to(lease, holder, seconds, None if own else may_take)
         return None
+
+    async def hand_to(self, lease: Document, holder: str, seconds: int, may_take: MayTake | None) -> Document | None:
+        """Writes one slot's holder, unless `may_take` says no. Raises `Conflict` if the slot has changed."""
+        name, version = lease["metadata"]["name"], lease["metadata"]["resourceVersion"]
+        if may_take and not await may_take(f"{name}@{version}"):
+            return None
+        return await self._leases.patch(name, {"spec": self._leases.spec_for(holder, seconds)}, version)
 
     async def give_back(self, lease: Document) -> None:
         """Frees a slot. Raises `Conflict` if its Lease has changed since it was read."""
