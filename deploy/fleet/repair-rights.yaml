@@ -32,6 +32,6 @@ metadata: {name: "${NAME}-repair"}
 rules:
   - {apiGroups: [device.nvidia.com], resources: [$mirrored], verbs: [get, list, watch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch]}
-  - {apiGroups: [""], resources: [events], verbs: [list, create, patch]}
+  - {apiGroups: [""], resources: [events], verbs: [list]}
   - {apiGroups: [device.nvidia.com], resources: [gpus], verbs: [patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpu-repair], verbs: [patch]}

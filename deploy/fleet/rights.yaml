@@ -121,5 +121,12 @@ metadata: {name: "${NAME}-cordon"}
 rules:
   - {apiGroups: [device.nvidia.com], resources: [$mirrored], verbs: [get, list, watch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch]}
-  - {apiGroups: [""], resources: [events], verbs: [list, create, patch]}
+  - {apiGroups: [""], resources: [events], verbs: [list]}
   - {apiGroups: [device.nvidia.com], resources: [gpus], verbs: [patch]}
+---
+# For record_event. Bind it with a RoleBinding in `default`, where Kubernetes keeps the Events of Gpus.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: "${NAME}-events"}
+rules:
+  - {apiGroups: [""], resources: [events], verbs: [list, create, patch]}

@@ -89,10 +89,21 @@ async def test_the_roles_for_people_allow_what_they_say(cluster, name, role):
         assert await gpus.events(name) == []
         assert await is_forbidden(gpus.set_condition(name, CORDON)) == (role == "view")
         assert await is_forbidden(api.patch(f"{GPUS}/{name}/status", {"status": {"conditions": []}}))
-        for _ in range(2):
-            assert await is_forbidden(gpus.record_event(name, reason="Drained", message="all")) == (role == "view")
-    described = await cluster.kubectl("describe", "gpu", name)
-    assert bool(re.search(r"Normal +Drained .*x2 .* all", described)) == (role == "cordon")
+        assert await is_forbidden(gpus.record_event(name, reason="Drained", message="all"))
+
+
+async def test_the_events_role_bound_in_default_allows_record_event(cluster, name):
+    kubeconfig = await cluster.kubeconfig_with_role(f"{ACCOUNT}-view")
+    binding = f"--clusterrole={ACCOUNT}-events", f"--serviceaccount={NAMESPACE}:{ACCOUNT}-view"
+    await cluster.kubectl("create", "rolebinding", "events", "-n", "default", *binding)
+    try:
+        async with Clientset.for_cluster(kubeconfig=kubeconfig) as clientset:
+            gpus = clientset.device_v1alpha1.gpus
+            await until(lambda: works(gpus.record_event(name, reason="Drained", message="all")))
+            await gpus.record_event(name, reason="Drained", message="all")
+    finally:
+        await cluster.kubectl("delete", "rolebinding", "events", "-n", "default")
+    assert re.search(r"Normal +Drained .*x2 .* all", await cluster.kubectl("describe", "gpu", name))
 
 
 async def test_a_deleted_definition_loses_no_cordon_and_its_return_restores_all(cluster, fleet, gpus, name, caplog):

@@ -93,8 +93,6 @@ rules:
   - events
   verbs:
   - list
-  - create
-  - patch
 - apiGroups:
   - device.nvidia.com
   resources:

@@ -239,11 +239,23 @@ rules:
   - events
   verbs:
   - list
-  - create
-  - patch
 - apiGroups:
   - device.nvidia.com
   resources:
   - gpus
   verbs:
+  - patch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: ${NAME}-events
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - events
+  verbs:
+  - list
+  - create
   - patch
