@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import socket
+import tempfile
 from pathlib import Path
 
 import aiohttp
@@ -13,6 +14,7 @@ from kubernetes.aio.client import ApiClient, CoreV1Api
 
 from deviceapi.clock import Clock
 from deviceapi.errors import Invalid, Unavailable
+from deviceapi.internal.cluster import credentials
 from deviceapi.internal.cluster.connection import Cluster
 from deviceapi.internal.cluster.kubeconfig import ClusterEntry
 from deviceapi.internal.cluster.proxies import proxy_for
@@ -245,3 +247,19 @@ def test_the_environments_proxy_is_chosen_as_in_go(monkeypatch, host, no_proxy, 
     monkeypatch.setattr(os, "environ", {"https_proxy": "127.0.0.1:3128", "NO_PROXY": no_proxy})
     chosen = proxy_for(ClusterEntry(f"https://{host}:6443"))
     assert str(chosen) == ("http://127.0.0.1:3128" if is_proxied else "None")
+
+
+@pytest.mark.parametrize("inline", [(), ("client-key",), tuple(ANN)])
+async def test_a_client_certificate_needs_no_temporary_folder(echo, monkeypatch, inline):
+    credentials._tls_context.cache_clear()  # noqa: SLF001
+    monkeypatch.setattr(tempfile, "tempdir", str(echo.folder / "absent"))
+    user = dict(ANN)
+    for name in inline:
+        user[f"{name}-data"] = base64.b64encode((echo.folder / user.pop(name)).read_bytes()).decode()
+    await get_pods(echo.kubeconfig(user))
+    assert echo.requests[0].login == {"certificate": ["ann"]}
+
+
+async def test_a_file_may_have_colons_in_its_name(echo):
+    await get_pods(echo.kubeconfig({"token": "t"}, file="arn:aws:eks:eu-west-1:1:cluster"))
+    assert echo.tokens == ["t"]

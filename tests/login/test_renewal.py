@@ -177,3 +177,19 @@ async def test_after_a_401_only_a_new_login_of_the_same_context_and_server_is_tr
         echo.kubeconfig({"token": "new"})
         await list_pods(api)
     assert echo.tokens == ["old", "old", "old", "new"]
+
+
+async def test_after_a_401_impersonation_and_the_check_of_the_server_stay_as_they_were(echo):
+    echo.accepts = lambda login: login["authorization"] != ["Bearer old"]
+    async with connect(echo.kubeconfig({"token": "old", "as": "viewer"})) as api:
+        echo.kubeconfig({"token": "for-another", "as": "another"})
+        with pytest.raises(ApiException, match="Unauthorized"):
+            await list_pods(api)
+        echo.kubeconfig({"token": "new"}, {"certificate-authority": None, "insecure-skip-tls-verify": True})
+        await list_pods(api)
+        assert echo.requests[-1].login == {"authorization": ["Bearer new"], "impersonate-user": ["viewer"]}
+
+        shutil.copy(echo.folder / "other-ca.crt", echo.folder / "ca.crt")
+        echo.accepts = lambda _: False
+        with pytest.raises(aiohttp.ClientConnectorCertificateError):
+            await list_pods(api)

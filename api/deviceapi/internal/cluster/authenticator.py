@@ -8,6 +8,7 @@ import time
 from http import HTTPStatus
 
 import aiohttp
+import msgspec
 from yarl import URL
 
 from deviceapi.internal.cluster import credentials, sandbox
@@ -15,6 +16,8 @@ from deviceapi.internal.cluster.credentials import Credentials, load_credentials
 from deviceapi.internal.cluster.kubeconfig import Login, LoginError, find_login
 
 log = logging.getLogger("deviceapi_client")
+
+_IMPERSONATION = ("as_user", "as_uid", "as_groups", "as_user_extra")
 
 
 class Authenticator:
@@ -80,11 +83,16 @@ class Authenticator:
             self._credentials = dataclasses.replace(self._credentials, expires_at=next_try)
 
     async def _reread_kubeconfig(self) -> None:
-        """Picks up a new sign-in that was saved to the same context. It never takes another server's credentials."""
+        """Picks up the credentials of a new sign-in that was saved to the same context, and nothing else.
+
+        It takes none that are meant for another server, or for impersonating someone else.
+        """
+        old = self._login
         with contextlib.suppress(LoginError):  # The file may be half written.
-            login = await asyncio.to_thread(find_login, self._login.kubeconfig, self._login.context)
-            if login.cluster.server == self._login.cluster.server:
-                self._login = login
+            login = await asyncio.to_thread(find_login, old.kubeconfig, old.context)
+            if login.cluster.server == old.cluster.server and login.user.as_user in ("", old.user.as_user):
+                impersonation = {name: getattr(old.user, name) for name in _IMPERSONATION}
+                self._login = old._replace(user=msgspec.structs.replace(login.user, **impersonation))
 
 
 def _address(url: URL) -> tuple[bool, str | None, int | None]:

@@ -2,14 +2,18 @@
 
 import asyncio
 import base64
+import contextlib
+import ctypes
 import functools
 import math
+import os
 import ssl
-import tempfile
 import time
 import urllib.parse
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -19,6 +23,7 @@ from deviceapi.internal.runtime.text import quote
 
 # Token and certificate files are read again after this long, since the kubelet and others rotate them.
 REREAD_SECONDS = 60.0
+_MFD_CLOEXEC = 1
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,13 @@ class Credentials:
     """It stays the same object while the certificates stay the same, so that connections are reused."""
     expires_at: float = field(compare=False)
     """In seconds since the epoch."""
+
+
+class _Pem(NamedTuple):
+    """A certificate or a key. Even that of a file has its content, so that a rotation makes a new TLS context."""
+
+    content: bytes
+    path: str = ""
 
 
 async def load_credentials(login: Login) -> Credentials:
@@ -53,17 +65,18 @@ def _has_certificate(user: UserEntry) -> bool:
 
 def _assemble(login: Login, authority: bytes, status: PluginStatus | None) -> Credentials:
     user = login.user
-    certificate_and_key = b""
+    certificate_and_key = None
     if status:
         authorization = status.token and _bearer("exec's token", status.token)
-        if status.client_certificate_data:
-            certificate_and_key = f"{status.client_certificate_data}\n{status.client_key_data}".encode()
+        if status.client_certificate_data and status.client_key_data:
+            certificate_and_key = _Pem(status.client_certificate_data.encode()), _Pem(status.client_key_data.encode())
         expires_at = status.expiration_timestamp.timestamp() if status.expiration_timestamp else math.inf
     else:
         authorization = _authorization(user)
         if _has_certificate(user):
             certificate = _pem("client-certificate", user.client_certificate, user.client_certificate_data)
-            certificate_and_key = certificate + b"\n" + _pem("client-key", user.client_key, user.client_key_data)
+            key = _pem("client-key", user.client_key, user.client_key_data)
+            certificate_and_key = _Pem(certificate, user.client_certificate), _Pem(key, user.client_key)
         expires_at = time.time() + REREAD_SECONDS
     headers = _impersonation(user)
     if authorization:
@@ -146,7 +159,7 @@ def _read(name: str, path: str) -> bytes:
 
 
 @functools.lru_cache(maxsize=32)
-def _tls_context(verify: bool, authority: bytes, certificate_and_key: bytes) -> ssl.SSLContext:
+def _tls_context(verify: bool, authority: bytes, certificate_and_key: tuple[_Pem, _Pem] | None) -> ssl.SSLContext:
     # Python 3.13's default context would refuse an older cluster's CA, which has no key identifiers. Go takes it.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # Go also trusts an intermediate CA without its root.
@@ -161,12 +174,28 @@ def _tls_context(verify: bool, authority: bytes, certificate_and_key: bytes) -> 
     else:
         context.load_default_certs()
     if certificate_and_key:
+        certificate, key = certificate_and_key
         try:
-            with tempfile.NamedTemporaryFile(buffering=0) as file:  # `ssl` loads a key only from a file.
-                file.write(certificate_and_key)
-                context.load_cert_chain(file.name, password="")  # Without a password, OpenSSL would prompt for one.
+            with _as_file(certificate) as certificate_path, _as_file(key) as key_path:
+                # Without a password, OpenSSL would prompt for one.
+                context.load_cert_chain(certificate_path, key_path, password="")
         except OSError as error:
             raise LoginError(
                 f"client-certificate and client-key, or those of exec, are no unencrypted PEM pair: {error}"
             ) from None
     return context
+
+
+@contextlib.contextmanager
+def _as_file(pem: _Pem) -> Iterator[str]:
+    """Yields a path, since `ssl` loads a key only from one. Inline data goes to a file in memory, never to a disk."""
+    if pem.path:
+        yield pem.path
+        return
+    # conda's builds of Python lack `os.memfd_create`.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"pem", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with os.fdopen(descriptor, "wb", buffering=0) as file:
+        file.write(pem.content)
+        yield f"/proc/self/fd/{descriptor}"

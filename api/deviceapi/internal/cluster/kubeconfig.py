@@ -151,7 +151,9 @@ def _service_account() -> Login | None:
 def _read_files(paths: str) -> dict[Path, _File]:
     """Returns the files in their order, without the missing and empty ones, which kubectl skips."""
     files = {}
-    for name in filter(None, paths.split(os.pathsep)):
+    # A file's own name may have the separator, as one that is named after an EKS cluster's ARN does.
+    is_one_file = os.access(os.path.expanduser(paths), os.F_OK)  # noqa: PTH111
+    for name in [paths] if is_one_file else filter(None, paths.split(os.pathsep)):
         path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 - pathlib's fails for a user with no home.
         try:
             # Given a stream, the parser names the file in its errors, and quotes no line, which could hold a secret.
