@@ -1,6 +1,7 @@
 """The package's public names. `__init__` imports this module only when one of them is first used."""
 
 from deviceapi.internal.runtime.backoff import retry_on_conflict
+from deviceapi.internal.runtime.openable import close_all
 from deviceapi.keys import ObjectKey
 from deviceapi_client._clients.release import ReleasedGpu
 from deviceapi_client._clients.resource import ResourceClient
@@ -81,6 +82,7 @@ __all__ = [
     "Watch",
     "WatchEvent",
     "WorkQueue",
+    "close_all",
     "retry_on_conflict",
     "run_command",
 ]

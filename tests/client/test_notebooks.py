@@ -6,7 +6,7 @@ import pytest
 
 from deviceapi.errors import Forbidden, Invalid
 from deviceapi.v1alpha1 import Gpu, GpuList
-from deviceapi_client import Clientset, Controller, InformerFactory, Manager
+from deviceapi_client import Clientset, Controller, InformerFactory, Manager, close_all
 from deviceapi_fake import FakeClientset, FakeCluster, FakeServer
 from tests.support.helpers import until
 
@@ -53,6 +53,26 @@ async def test_a_cell_may_be_run_again():
         await cell(clientset.close())
         with pytest.raises(RuntimeError, match=r"await its open\(\)"):
             await clientset.device_v1alpha1.gpus.list()
+
+
+async def test_a_manager_replaces_the_one_of_its_name_that_an_earlier_cell_opened(device_server, caplog):
+    async with Manager("agent") as in_a_block:
+        first, other, second = [await cell(Manager(name).open()) for name in ("agent", "other", "agent")]
+        assert [each.is_leader for each in (in_a_block, first, other, second)] == [True, False, True, True]
+        assert caplog.text.count("Closing the earlier manager named 'agent'") == 1
+        with pytest.raises(RuntimeError, match="already open"):
+            await second.open()
+        await cell(close_all())
+        assert [each.is_leader for each in (in_a_block, other, second)] == [True, False, False]
+
+
+async def test_close_all_closes_what_no_variable_names():
+    before = asyncio.all_tasks()
+    for _ in range(2):
+        cluster = await cell(FakeCluster(nodes=1, gpus=1).open())
+        await cell(cluster.clientset().open())
+    await cell(close_all())
+    await until(lambda: asyncio.all_tasks() == before)
 
 
 async def test_open_raises_what_entering_would():

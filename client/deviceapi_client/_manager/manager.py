@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import logging
 import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
@@ -20,7 +21,7 @@ from deviceapi.internal.runtime.arguments import (
     check_text,
     check_type,
 )
-from deviceapi.internal.runtime.openable import Openable
+from deviceapi.internal.runtime.openable import Openable, left_open
 from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
 from deviceapi.objects import Object
 from deviceapi.runtime import Kind
@@ -47,6 +48,8 @@ from deviceapi_client.predicates import Predicate
 
 if TYPE_CHECKING:
     from kubernetes.aio.client import ApiClient
+
+log = logging.getLogger("deviceapi_client")
 
 AnyKind = type[Object] | type[KubernetesObject]
 T = TypeVar("T", bound=Object | KubernetesObject)
@@ -307,6 +310,17 @@ class Manager(Connected, Openable):
         if left > 0:
             requeue_after(left)
         return left <= 0
+
+    async def open(self) -> Self:
+        """Starts it until `close`. It first closes any other manager of this name that `open` has started.
+
+        A notebook's cell that is run again makes a new manager, and would leave the old code at work beside it.
+        """
+        for earlier in left_open():
+            if isinstance(earlier, Manager) and earlier is not self and earlier.name == self.name:
+                log.warning("Closing the earlier manager named %r, which open() had started", self.name)
+                await earlier.close()
+        return await super().open()
 
     def run(self) -> None:
         """Runs as the whole program, with a log on standard error, until SIGTERM, SIGINT or `stop`.

@@ -1,6 +1,7 @@
 """`open` and `close`, for where one `async with` block cannot span the work, as in a notebook."""
 
 import asyncio
+import contextlib
 import logging
 from typing import TYPE_CHECKING, Any, Self
 
@@ -9,7 +10,20 @@ from deviceapi.internal.runtime.tasks import stop_task
 log = logging.getLogger("deviceapi_client")
 
 # The event loop holds tasks only weakly, and a notebook drops an open object whenever its cell is run again.
-_holders: set[asyncio.Task[None]] = set()
+_holders: dict[asyncio.Task[None], "Openable"] = {}
+
+
+def left_open() -> list["Openable"]:
+    """Returns what `open` has opened on this event loop and is still open, the oldest first."""
+    loop = asyncio.get_running_loop()
+    return [opened for holder, opened in list(_holders.items()) if holder.get_loop() is loop]
+
+
+async def close_all() -> None:
+    """Closes everything that `open()` has left open, the newest first, even what no variable names any more."""
+    async with contextlib.AsyncExitStack() as stack:
+        for opened in left_open():
+            stack.push_async_callback(opened.close)
 
 
 class Openable:
@@ -34,8 +48,8 @@ class Openable:
         self._must_close = asyncio.Event()
         holder = asyncio.create_task(self._hold_open(opened), name=f"open {type(self).__name__}")
         self._holder = holder
-        _holders.add(holder)
-        holder.add_done_callback(_holders.discard)
+        _holders[holder] = self
+        holder.add_done_callback(_holders.pop)
         try:
             await asyncio.wait([opened, holder], return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
