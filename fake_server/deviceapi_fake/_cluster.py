@@ -63,6 +63,7 @@ class FakeCluster(Openable):
         self.kubeconfig = ""
         """The path of a kubeconfig for this cluster while it is open, as for `device-ctl --kubeconfig`."""
         self._api = ClusterApi(self.clock)
+        self._api.define_kinds = self._define_kinds
         self._pods = RunningPods(self._api.store, self.clock)
         self._kubelets = contextlib.AsyncExitStack()
         self._agents: dict[str, tuple[Agent, asyncio.Task[None], asyncio.Event]] = {}

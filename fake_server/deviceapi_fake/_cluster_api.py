@@ -14,14 +14,16 @@ from pathlib import Path
 from aiohttp import web
 
 from deviceapi.clock import Clock
-from deviceapi_fake._cluster_store import Change, ClusterStore, Document, Key, Refusal, is_selected
+from deviceapi_client._failures import report_failure
+from deviceapi_fake._cluster_definitions import stored_plural
+from deviceapi_fake._cluster_store import Change, ClusterStore, Document, Key, Refusal, check_selectors, is_selected
 from deviceapi_fake._crashes import CLUSTER_OUTAGE
 from deviceapi_fake._disruptions import DisruptionBudgets
 from deviceapi_fake._isolation import serving_cluster
 
 _GRACE_SECONDS = 30
 _PATH = re.compile(
-    r"/(?:api/v1|apis/[^/]+/[^/]+)(?:/namespaces/(?P<namespace>[^/]+))?/(?P<plural>\w+)"
+    r"/(?:api/v1|apis/(?P<group>[^/]+)/[^/]+)(?:/namespaces/(?P<namespace>[^/]+))?/(?P<plural>\w+)"
     r"(?:/(?P<name>[^/]+)(?:/(?P<part>status|eviction))?)?"
 )
 
@@ -42,6 +44,8 @@ class ClusterApi:
         """The path of a kubeconfig for this server, while it is serving."""
         self.keeps_device_taints = False
         """Whether ResourceSlices keep their taints. Kubernetes 1.34 drops them under its default feature gates."""
+        self.define_kinds: Callable[[], None] = lambda: None
+        """Is called before a kind is refused as unknown, since a node may have just begun to serve it."""
         self.failing_with: int | None = None
         self.watches_began_after = 0
         """A watch ends if it began within this many calls of the start."""
@@ -113,14 +117,26 @@ class ClusterApi:
             if self.failing_with:
                 raise Refusal(self.failing_with, "", f"{CLUSTER_OUTAGE} {self.failing_with}")
             path = _PATH.fullmatch(request.path)
-            if not path:
+            plural = path and self._stored_plural(path["group"] or "", path["plural"])
+            if not (path and plural):
                 raise Refusal(HTTPStatus.NOT_FOUND, "NotFound", "the server could not find the requested resource")
-            key = Key(path["plural"], path["namespace"] or "", path["name"] or "")
+            key = Key(plural, path["namespace"] or "", path["name"] or "")
+            check_selectors(plural, *_selectors_of(request))
             if request.query.get("watch"):
                 return await self._watch(request, key, web.StreamResponse(headers=headers))
             return web.json_response(await self._answer(request, key, path["part"] or ""), headers=headers)
         except Refusal as refusal:
             return web.json_response(refusal.status, status=int(str(refusal.status["code"])), headers=headers)
+        except Exception as error:
+            # The client gets a 500, which it would retry for ever as an outage.
+            if not isinstance(error, ConnectionError):
+                report_failure(f"the fake cluster, on {request.method} {request.path},", error, is_retried=False)
+            raise
+
+    def _stored_plural(self, group: str, plural: str) -> str | None:
+        if not stored_plural(self.store, group, plural):
+            self.define_kinds()
+        return stored_plural(self.store, group, plural)
 
     async def _answer(self, request: web.BaseRequest, key: Key, part: str) -> Document:
         store = self.store
@@ -134,10 +150,13 @@ class ClusterApi:
                 return {"status": {"userInfo": {}}}
             case "POST":
                 body = self._admitted(key, await request.json())
+                metadata = body.get("metadata") or {}
+                if not (metadata.get("name") or metadata.get("generateName")):
+                    message = "metadata.name: Required value: name or generateName is required"
+                    raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, "Invalid", message)
                 if "dryRun" in request.query:
                     return body
-                metadata = body["metadata"]
-                if "name" not in metadata:
+                if not metadata.get("name"):
                     metadata["name"] = f"{metadata['generateName']}{store.version}"
                 return store.create(key._replace(name=metadata["name"]), body)
             case "PUT":
@@ -201,7 +220,11 @@ def _check_uid(metadata: Document, uid: str) -> None:
 def _matches(request: web.BaseRequest, scope: Key, key: Key, document: Document | None) -> bool:
     if key.plural != scope.plural or scope.namespace not in ("", key.namespace):
         return False
-    return is_selected(document, *(request.query.get(name, "") for name in ("labelSelector", "fieldSelector")))
+    return is_selected(document, *_selectors_of(request))
+
+
+def _selectors_of(request: web.BaseRequest) -> tuple[str, str]:
+    return request.query.get("labelSelector", ""), request.query.get("fieldSelector", "")
 
 
 def _write_kubeconfig(folder: str, url: str) -> str:

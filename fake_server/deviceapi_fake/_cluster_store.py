@@ -12,12 +12,22 @@ import jsonpatch
 import jsonpointer
 
 from deviceapi.clock import Clock
+from deviceapi.errors import Invalid
 from deviceapi.internal.codec.patch import merge
 from deviceapi.selectors import matches_labels
 
 Document = dict[str, Any]
 
 _SET_BY_THE_SERVER = ("uid", "namespace", "resourceVersion", "creationTimestamp", "deletionTimestamp")
+_FIELD_TERM = re.compile(r"([\w.]+)(!=|==?)((?:\\.|[^\\,])*)")
+# Field selectors of other kinds may name any field here.
+_SELECTABLE_FIELDS = {
+    "nodes": "metadata.name spec.unschedulable",
+    "pods": (
+        "metadata.name metadata.namespace spec.hostNetwork spec.nodeName spec.restartPolicy spec.schedulerName "
+        "spec.serviceAccountName status.nominatedNodeName status.phase status.podIP status.podIPs"
+    ),
+}
 
 
 class Refusal(Exception):
@@ -30,6 +40,7 @@ class Refusal(Exception):
 
 class Key(NamedTuple):
     plural: str
+    """It is PLURAL.GROUP for a kind that is neither Kubernetes' nor ours."""
     namespace: str
     name: str
 
@@ -156,6 +167,19 @@ def _may_go(metadata: Document) -> bool:
     return not metadata.get("finalizers") and metadata.get("deletionGracePeriodSeconds") == 0
 
 
+def check_selectors(plural: str, labels: str, fields: str) -> None:
+    """Refuses a malformed selector, and a field by which the kind cannot be selected."""
+    try:
+        matches_labels(labels, {})
+    except Invalid as error:
+        raise Refusal(HTTPStatus.BAD_REQUEST, "BadRequest", str(error)) from None
+    if _FIELD_TERM.sub("", fields).strip(","):
+        raise Refusal(HTTPStatus.BAD_REQUEST, "BadRequest", f"invalid field selector: {fields!r}")
+    for path, _, _ in _terms(fields):
+        if plural in _SELECTABLE_FIELDS and path not in _SELECTABLE_FIELDS[plural].split():
+            raise Refusal(HTTPStatus.BAD_REQUEST, "BadRequest", f"field label not supported: {path}")
+
+
 def is_selected(document: Document | None, labels: str, fields: str) -> bool:
     if document is None or not matches_labels(labels, document["metadata"].get("labels", {})):
         return False
@@ -163,8 +187,8 @@ def is_selected(document: Document | None, labels: str, fields: str) -> bool:
 
 
 def _terms(fields: str) -> Iterator[tuple[str, bool, str]]:
-    for path, operator, value in re.findall(r"([\w.]+)(!?=)((?:\\.|[^\\,])*)", fields):
-        yield path, operator == "=", re.sub(r"\\(.)", r"\1", value)
+    for path, operator, value in _FIELD_TERM.findall(fields):
+        yield path, operator != "!=", re.sub(r"\\(.)", r"\1", value)
 
 
 def _field(document: Any, path: str) -> str:

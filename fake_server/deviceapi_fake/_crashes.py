@@ -19,6 +19,8 @@ _MAX_KEPT = 1000
 
 CLUSTER_OUTAGE = "the fake cluster answers"
 """The message of every refusal that `FakeCluster.api_failing` causes begins with this."""
+# The eviction of such a pod is answered with a 500, by a real API server too.
+_SEVERAL_BUDGETS = "more than one PodDisruptionBudget"
 
 _Kinds = tuple[type[BaseException], ...]
 
@@ -62,6 +64,8 @@ class _Recorder:
     def _is_routine(self, error: BaseException) -> bool:
         if isinstance(error, BaseExceptionGroup):
             return all(map(self._is_routine, error.exceptions))
+        if isinstance(error, AssertionError):
+            return False
         if isinstance(error, TerminalError):  # A reconciler that gives up has handled its error.
             return not isinstance(error, MisusedReconciler)
         is_injected = CLUSTER_OUTAGE in str(error) or (
@@ -115,4 +119,6 @@ def _is_one_of(error: BaseException, kinds: _Kinds) -> bool:
 
 def _has_a_transient_status(error: BaseException) -> bool:
     status = http_status_of(error)
-    return status in _TRANSIENT_STATUSES or status >= HTTPStatus.INTERNAL_SERVER_ERROR
+    if status == HTTPStatus.INTERNAL_SERVER_ERROR:
+        return _SEVERAL_BUDGETS in str(error)
+    return status in _TRANSIENT_STATUSES

@@ -2,7 +2,7 @@ import asyncio
 import contextlib
 
 import pytest
-from kubernetes.aio.client import CoreV1Api
+from kubernetes.aio.client import ApiException, CoreV1Api
 
 from deviceapi.errors import Conflict, Forbidden, Invalid, Unavailable
 from deviceapi.v1alpha1 import Gpu
@@ -167,6 +167,32 @@ async def test_the_kubernetes_packages_conflicts_and_outages_are_no_crashes(capl
         for status in (503, 403):
             with cluster.api_failing(status):
                 await until(lambda: status in statuses)  # noqa: B023
+
+
+@pytest.mark.parametrize(
+    ("error", "is_a_crash"),
+    [
+        (ApiException(500, "a bug"), True),
+        (ApiException(503, "no test caused it"), True),
+        (ApiException(500, "the pod has more than one PodDisruptionBudget"), False),
+        (AssertionError("impossible"), True),
+    ],
+)
+async def test_a_failed_assertion_and_a_5xx_that_no_test_caused_are_crashes(clientset, informer, error, is_a_crash):
+    async def fail(_):
+        raise error from (Conflict("stale") if isinstance(error, AssertionError) else None)
+
+    with expect_crashes(type(error)) if is_a_crash else contextlib.nullcontext():
+        async with Controller(fail, informer):
+            await clientset.server.settle()
+
+
+async def test_an_error_in_the_fake_cluster_itself_is_a_crash():
+    async with FakeCluster(nodes=1, gpus=1) as cluster, connect() as api:
+        with pytest.raises(ApiException, match="500"):
+            await CoreV1Api(api).patch_node("node-0", {"metadata": 1})
+        with pytest.raises(AssertionError, match="the fake cluster, on PATCH /api/v1/nodes/node-0, crashed"):
+            await cluster.settle()
 
 
 async def test_an_expected_crash_is_collected_and_any_other_still_fails(clientset, informer):

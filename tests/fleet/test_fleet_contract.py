@@ -364,3 +364,15 @@ async def test_a_gpu_that_moves_has_an_object_for_each_node_and_its_uuid_means_t
     await gpus.wait_for(f"node-1.{uuid.lower()}", timeout=30)
     await gpus.wait_for(f"node-0.{uuid.lower()}", condition="Ready", status="False", timeout=30)
     assert (await gpus.get(uuid)).status.hardware.node_name == "node-1"
+
+
+async def test_the_api_server_refuses_bad_bodies_selectors_and_kinds(admin):
+    with pytest.raises(errors.Invalid, match="name or generateName is required"):
+        await admin.request("POST", "/api/v1/namespaces/default/configmaps", {"data": {"a": "b"}})
+    for query in ({"fieldSelector": "spec.node_name=a"}, {"fieldSelector": "a"}, {"labelSelector": "a in (b"}):
+        with pytest.raises(errors.Invalid):
+            await admin.get("/api/v1/pods", query)
+    for path in ("/api/v1/podz", "/apis/other.example/v1/nodes", "/apis/device.nvidia.com/v1alpha1/gpuz"):
+        with pytest.raises(errors.Unavailable, match="the cluster has no"):
+            await admin.get(path)
+    assert len((await admin.get("/api/v1/nodes", {"fieldSelector": "metadata.name==node-0"}))["items"]) == 1

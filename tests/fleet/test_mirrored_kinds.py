@@ -16,6 +16,7 @@ from deviceapi import errors
 from deviceapi.clock import Clock
 from deviceapi.conditions import find_condition
 from deviceapi.internal.cluster.connection import Cluster
+from deviceapi.internal.fleet.mirrors import DEFINITIONS_PATH
 from deviceapi.v1alpha1 import ObjectMeta
 from deviceapi_agent._reporting import kind_mirrors
 from deviceapi_agent._sources import error_log
@@ -194,7 +195,7 @@ async def test_a_dead_server_makes_them_unknown_even_to_kubectl(post, cluster, f
     await cluster.settle()
     await node.stop()
     await pass_time(cluster, 5, 20)
-    mirrors = [each for key, each in store_of(cluster).objects.items() if key.plural in ("parcels", "depots")]
+    mirrors = [each for key, each in store_of(cluster).objects.items() if key.plural.endswith(".post.example")]
     assert [each["status"]["summary"]["ready"] for each in mirrors] == ["Unknown"] * 2
     assert ready(await parcels.get("node-0.one")).reason == "ServerDown"
     depot = await fleet.resource(post.Depot).get("node-0.north")
@@ -211,7 +212,7 @@ async def test_a_kind_that_the_cluster_refuses_is_unknown_and_the_gpus_are_not(
     patch = store_of(cluster).patch
 
     def refusing(key, *arguments, **options):
-        if key.plural == "parcels":
+        if key.plural == "parcels.post.example":
             raise Refusal(403, "Forbidden", "no right to parcels")
         return patch(key, *arguments, **options)
 
@@ -302,6 +303,40 @@ async def test_a_removed_kinds_mirrors_go_and_come_back_with_it(cluster, descrip
     assert ready(await parcels.get("node-0.one")).status == "True"
 
 
+@only_fake
+async def test_a_broken_descriptor_file_deletes_no_mirror(cluster, descriptors, node, parcels, send):
+    uid = (await send("one")).metadata.uid
+    content = descriptors.read_text()
+    descriptors.write_text("{broken")
+    await node.restart()
+    await pass_time(cluster, 0, 11)
+    (mirror,) = store_of(cluster).all_of("parcels.post.example", "").values()
+    assert mirror["status"]["summary"]["ready"] == "Unknown"
+    await cluster.stop_agent("node-0")
+    await cluster.start_agent("node-0")
+    await cluster.settle()
+    assert ready(await parcels.get("node-0.one")).status == "Unknown"
+    descriptors.write_text(content)
+    await pass_time(cluster, 0, 11)
+    mended = await parcels.get("node-0.one")
+    assert ready(mended).status == "True"
+    assert mended.metadata.uid == uid
+
+
+async def test_the_fake_cluster_lacks_a_kind_that_no_node_serves(post):
+    async with FakeCluster(nodes=1, gpus=1) as cluster, cluster.clientset() as clientset:
+        with pytest.raises(errors.Unavailable, match=r"the cluster has no parcels\.post\.example"):
+            await clientset.resource(post.Parcel).list()
+
+
+async def test_the_fake_cluster_keeps_kinds_of_one_name_in_two_groups_apart(cluster_api):
+    async with Cluster(cluster_api.kubeconfig, None, "tests", Clock()) as api:
+        await api.request("POST", DEFINITIONS_PATH, {"metadata": {"name": "nodes.post.example"}})
+        await api.request("POST", "/apis/post.example/v1/nodes", {"metadata": {"name": "a"}})
+        assert len((await api.get("/apis/post.example/v1/nodes"))["items"]) == 1
+        assert (await api.get("/api/v1/nodes"))["items"] == []
+
+
 async def test_a_fleet_reconciler_gets_the_objects_of_a_package_that_is_served_with_kind(post):
     manager = Manager("tester", cluster=True)
     seen = set()
@@ -324,7 +359,7 @@ async def test_a_fleet_reconciler_gets_the_objects_of_a_package_that_is_served_w
         ):
             with pytest.raises(errors.Unimplemented, match="needs the node's own socket"):
                 await refused
-        assert not any(key.plural == "secrets" for key in store_of(cluster).objects)
+        assert not any(key.plural.startswith("secrets") for key in store_of(cluster).objects)
 
 
 async def test_device_ctl_reads_them_with_no_generated_code(cluster, mine, send):
