@@ -33,6 +33,7 @@ WRITES_PER_SECOND = 1
 
 _SLOWED_SHOWN_SECONDS = 60.0
 _TOO_LARGE = "TooLarge", f"it has grown past {MOST_BYTES // 1024} KiB, and is no longer mirrored"
+_NOT_SERVED = "KindNotServed", "the node's server does not serve this kind, and fails its kinds check"
 
 
 class KindMirrors:
@@ -138,6 +139,10 @@ class KindMirrors:
             raise
         finally:
             self._tokens -= self._writer.writes - writes
+
+    async def mark_not_served(self) -> None:
+        names = list(self.reflector.objects)
+        await run_steps(functools.partial(self._writer.mark_unknown, name, _NOT_SERVED) for name in names)
 
     def _check_informer(self) -> None:
         """Raises if the server is up, and yet does not tell of this kind."""

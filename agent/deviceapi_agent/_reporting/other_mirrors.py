@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from deviceapi.errors import Forbidden, NotFound
+from deviceapi.errors import ApiError, Forbidden, NotFound
 from deviceapi.internal.cluster.connection import NotDefined
 from deviceapi.internal.fleet.mirror_fields import NODE_NAME
 from deviceapi.internal.fleet.mirrors import path_of
@@ -70,26 +70,28 @@ class OtherMirrors:
 
     async def __call__(self, key: ObjectKey) -> Result:
         served = self._kinds.classes
-        is_complete = self._kinds.has_synced
+        is_complete = self._kinds.is_complete
         if self._caches.name not in self._caches.gpu_nodes.objects:
             return Result(requeue_after=POLL_SECONDS)
         current = self.current_kinds()
-        await self._follow(served)
+        await self._follow(served, is_complete)
         running = self._running.values()
         outcomes = await asyncio.gather(*(each.reconcile(key) for each in running), return_exceptions=True)
         self._checks.report(MIRRORS, "; ".join(problem for each in running for problem in each.mirrors.problems()))
         if self.current_kinds() != current:
             self.on_sync()
-        if is_complete:
-            await self._clean_up(served)
+        await self._clean_up(served, is_complete)
         for outcome in outcomes:
             if isinstance(outcome, BaseException):
                 raise outcome
         return Result(requeue_after=POLL_SECONDS)
 
-    async def _follow(self, served: Mapping[str, type[Object]]) -> None:
+    async def _follow(self, served: Mapping[str, type[Object]], is_complete: bool) -> None:
         for resource, running in list(self._running.items()):
             if served.get(resource) is not running.mirrors.cls:  # It is gone, or has a new schema.
+                if resource not in served and not is_complete:
+                    with contextlib.suppress(ApiError):  # This is for kubectl. Our clients go by `current_kinds`.
+                        await running.mirrors.mark_not_served()
                 await self._stop(resource)
         for resource in served.keys() - self._running.keys():
             mirrors = KindMirrors(served[resource], self._local, self._caches, self.on_change)
@@ -105,15 +107,16 @@ class OtherMirrors:
         mirrors.reflector.forget_errors()
         self._caches.error_log.report_success(mirrors.activity)
 
-    async def _clean_up(self, served: Mapping[str, type[Object]]) -> None:
-        """Deletes the mirrors of the kinds that are no longer served, and then notes those that are."""
+    async def _clean_up(self, served: Mapping[str, type[Object]], is_complete: bool) -> None:
+        """Deletes the mirrors of the kinds that are known to be removed, and then notes the other kinds."""
         caches = self._caches
         annotations = caches.gpu_nodes.objects.get(caches.name, {}).get("metadata", {}).get("annotations", {})
         noted = set(_RESOURCE.findall(annotations.get(MIRRORED_KINDS, "")))
-        for resource in noted - served.keys():
+        kept = set(served) if is_complete else noted.union(served)
+        for resource in noted - kept:
             await self._delete_mirrors(resource)
-        if noted != served.keys():
-            patch = {"metadata": {"annotations": {MIRRORED_KINDS: ",".join(sorted(served)) or None}}}
+        if noted != kept:
+            patch = {"metadata": {"annotations": {MIRRORED_KINDS: ",".join(sorted(kept)) or None}}}
             caches.gpu_nodes.take(await caches.cluster.patch(path_of(GpuNode._kind, caches.name), patch))
 
     async def _delete_mirrors(self, resource: str) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable
 
+from deviceapi.conditions import is_condition_false
 from deviceapi.errors import Unavailable
 from deviceapi.internal.codec.built_in_kinds import BUILT_IN_KINDS
 from deviceapi.internal.fleet.mirrors import GPU_KINDS
@@ -11,6 +12,7 @@ from deviceapi_agent._sources.local_informers import LocalInformers
 from deviceapi_client import Clientset, ObjectKey, Result
 
 _POLL_SECONDS = 10.0
+_KINDS_CHECK = "device.nvidia.com/KindsReady"
 
 
 class ServedKinds:
@@ -21,17 +23,20 @@ class ServedKinds:
         self._local = local
         self.classes = _to_mirror(BUILT_IN_KINDS)
         """Each kind's class by `Kind.resource`."""
-        self.has_synced = False
-        """Whether the server has answered, so that `classes` has users' kinds too."""
+        self.is_complete = False
+        """Whether the server has answered and passes its `kinds` check, so that a kind not in `classes` is removed."""
         self.on_change: Callable[[], None] = lambda: None
 
     async def __call__(self, _: ObjectKey) -> Result:
         if self._local.gpu_nodes.connected:
             with contextlib.suppress(Unavailable):  # The GpuNode's mirror tells of a server that is down.
+                # The check is read first. Otherwise a file that is mended between the calls would look removed.
+                nodes = await self._clientset.device_v1alpha1.gpu_nodes.list()
+                is_complete = not any(is_condition_false(node, _KINDS_CHECK) for node in nodes)
                 classes = _to_mirror((*BUILT_IN_KINDS, *await self._clientset.discover_kinds()))
-                if classes != self.classes or not self.has_synced:
+                if classes != self.classes or is_complete != self.is_complete:
                     self.classes = classes
-                    self.has_synced = True
+                    self.is_complete = is_complete
                     self.on_change()
         return Result(requeue_after=_POLL_SECONDS)
 
