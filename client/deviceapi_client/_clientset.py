@@ -25,6 +25,11 @@ DEFAULT_TIMEOUT = 30.0
 _CLUSTER_RETRY_PAUSES = 0.5, 30.0
 
 
+def default_target() -> str:
+    """Returns the target of a clientset that is given none. An open fake replaces this function."""
+    return os.environ.get(TARGET_VARIABLE) or DEFAULT_TARGET
+
+
 class Clientset(Connected, Openable):
     """A connection to the node's Device API server, open inside `async with`, or from `open` to `close`.
 
@@ -33,6 +38,7 @@ class Clientset(Connected, Openable):
 
     Args:
         target: `unix:///path`. By default `$NVIDIA_DEVICE_API_TARGET`, or else the server's default socket.
+            While a `FakeServer` is open in this process, the default is that server.
         timeout: The deadline, in seconds, of calls that are given none. Watches have no deadline.
         user_agent: Names your program to the server, which notes it as the `writer` of conditions and events.
         interceptors: Run around every call, the first outermost.
@@ -147,7 +153,7 @@ class Clientset(Connected, Openable):
         if Clientset._grpc_pid not in (None, os.getpid()):
             raise forked_error()
         try:
-            path = socket_path(self._target or os.environ.get(TARGET_VARIABLE) or DEFAULT_TARGET)
+            path = socket_path(self._target or default_target())
         except ValueError as error:
             raise Invalid(str(error) if self._target else f"{TARGET_VARIABLE}: {error}") from None
         Clientset._grpc_pid = os.getpid()

@@ -1,7 +1,7 @@
 """While any fake is open, every way to a cluster leads to a fake one, or is refused.
 
 Clients in this process are checked at each request. Child processes, and loaders that are given no file, follow
-$KUBECONFIG.
+$KUBECONFIG. A `Clientset` that is given no target is likewise led to the fake node.
 """
 
 import contextlib
@@ -9,13 +9,16 @@ import importlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from unittest import mock
 
 from deviceapi.internal.cluster import sandbox
 from deviceapi.internal.cluster.kubeconfig import find_login
+from deviceapi.internal.runtime.addresses import TARGET_VARIABLE
+from deviceapi_client import _clientset
+from deviceapi_client._manager.reusable import stand_ins
 from deviceapi_fake._environment import using_variables
 
 T = TypeVar("T")
@@ -62,9 +65,11 @@ class _Isolation:
         if sandbox.allowed_servers is None:
             self._folder = Path(self._undo.enter_context(tempfile.TemporaryDirectory(prefix="no-cluster-")))
             self._undo.enter_context(_guarding_the_kubernetes_package())
-            hidden = ("KUBECONFIG", "KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT")
+            self._undo.enter_context(_leading_clientsets_to_the_fake())
+            hidden = ("KUBECONFIG", "KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT", sandbox.SERVERS_VARIABLE)
             self._undo.enter_context(using_variables(dict.fromkeys(hidden)))
         sandbox.allowed_servers = frozenset(each.server for each in (*self.fake_clusters, *self.allowed_clusters))
+        os.environ[sandbox.SERVERS_VARIABLE] = " ".join(sorted(sandbox.allowed_servers))
         kubeconfig = self._default_kubeconfig()
         if kubeconfig != self._kubeconfig:  # Otherwise a value that the test has set stays.
             self._kubeconfig = kubeconfig
@@ -117,24 +122,53 @@ def _cluster_of(kubeconfig: str | os.PathLike[str]) -> _TestCluster:
     return _TestCluster(str(login.kubeconfig), login.cluster.server)
 
 
+def _leading_clientsets_to_the_fake() -> contextlib.AbstractContextManager[object]:
+    inherited = os.environ.get(TARGET_VARIABLE)
+
+    def default_target() -> str:
+        target = os.environ.get(TARGET_VARIABLE)
+        if target and target != inherited:  # The test has set it. An inherited one may be a real node's.
+            return target
+        try:
+            found = stand_ins.find(None)
+        except RuntimeError as error:
+            raise RuntimeError("give the Clientset a target, or choose an open fake with as_default()") from error
+        if not (found and found.target):
+            raise RuntimeError("a fake is open, so the real node is refused; open a FakeServer, or give a target")
+        return found.target
+
+    return mock.patch.object(_clientset, "default_target", default_target)
+
+
 @contextlib.contextmanager
 def _guarding_the_kubernetes_package() -> Iterator[None]:
-    """Checks each call of the package's own clients, however they were set up. Each first asks for `auth_settings`."""
-
-    def checked(auth_settings: Any) -> Any:
-        def check_first(configuration: Any) -> Any:
-            sandbox.check(configuration.host)
-            return auth_settings(configuration)
-
-        return check_first
-
+    """Checks each call of the package's own clients, however they were set up."""
     with contextlib.ExitStack() as patches:
+        for rest in _kubernetes_modules("client.rest"):
+            patches.enter_context(_checking(rest.RESTClientObject, "request", lambda _, method, url, *a, **k: url))
+        # Websockets, such as that of a pod's exec, bypass the REST client.
         for module in _kubernetes_modules("client.configuration"):
-            guarded = checked(module.Configuration.auth_settings)
-            patches.enter_context(mock.patch.object(module.Configuration, "auth_settings", guarded))
+            patches.enter_context(_checking(module.Configuration, "auth_settings", lambda settings: settings.host))
         for loader in _kubernetes_modules("config.kube_config"):
+            # Loading a kubeconfig runs its credential plugin.
+            patches.enter_context(_checking(loader.KubeConfigLoader, "load_and_set", _server_of_loader))
             patches.callback(setattr, loader, "KUBE_CONFIG_DEFAULT_LOCATION", loader.KUBE_CONFIG_DEFAULT_LOCATION)
         yield
+
+
+def _checking(cls: type, name: str, url_of: Callable[..., str]) -> contextlib.AbstractContextManager[object]:
+    """Makes a method first check the URL that `url_of` finds in its arguments."""
+    method = getattr(cls, name)
+
+    def check_first(*arguments: Any, **options: Any) -> Any:
+        sandbox.check(url_of(*arguments, **options))
+        return method(*arguments, **options)
+
+    return mock.patch.object(cls, name, check_first)
+
+
+def _server_of_loader(loader: Any, *_: object, **__: object) -> str:
+    return str(loader._cluster["server"])  # noqa: SLF001
 
 
 def _kubernetes_modules(name: str) -> Iterator[Any]:

@@ -9,6 +9,7 @@ import pytest
 from kubernetes.aio.client import CoreV1Api
 
 from deviceapi.errors import Invalid
+from deviceapi.internal.cluster import sandbox
 from deviceapi_client import Clientset, Manager
 from deviceapi_client.cluster import connect
 from deviceapi_client.job import this_pod
@@ -89,15 +90,64 @@ async def test_the_kubernetes_package_and_child_processes_are_refused(echo, real
             kubernetes.config.load_kube_config()
         with pytest.raises(kubernetes.config.ConfigException, match="host/port is not set"):
             kubernetes.config.load_incluster_config()
-        with kubernetes.config.new_client_from_config(real) as api, pytest.raises(RuntimeError, match=REFUSED):
-            await asyncio.to_thread(kubernetes.client.CoreV1Api(api).list_node)
-        async with await kubernetes.aio.config.new_client_from_config(real) as api:
-            with pytest.raises(RuntimeError, match=REFUSED):
-                await CoreV1Api(api).list_node()
+        with_a_plugin = echo.kubeconfig(echo.plugin(command=str(echo.folder / "plugin")), file="with-a-plugin")
+        with pytest.raises(RuntimeError, match=REFUSED):
+            kubernetes.config.new_client_from_config(with_a_plugin)
+        with pytest.raises(RuntimeError, match=REFUSED):
+            await kubernetes.aio.config.new_client_from_config(with_a_plugin)
+        assert echo.plugin_runs == []
         done = await call_ctl("--cluster", "get", "gpus", **os.environ)
         assert done.returncode == 1
         assert "a-fake-is-open-so-real-clusters-are-refused" in done.stderr
     assert echo.requests == []
+
+
+async def test_the_packages_earlier_clients_are_refused_in_typed_raw_and_websocket_calls(echo):
+    kubeconfig = echo.kubeconfig({"client-certificate": "ann.crt", "client-key": "ann.key"})
+    with kubernetes.config.new_client_from_config(kubeconfig) as blocking:
+        core = kubernetes.client.CoreV1Api(blocking)
+        async with await kubernetes.aio.config.new_client_from_config(kubeconfig) as api, FakeServer(gpus=1):
+            for call in (
+                lambda: CoreV1Api(api).list_node(),
+                lambda: api.call_api("DELETE", f"{echo.url}/api/v1/nodes/a"),
+                lambda: asyncio.to_thread(core.list_node),
+                lambda: asyncio.to_thread(blocking.call_api, "DELETE", f"{echo.url}/api/v1/nodes/a"),
+                lambda: asyncio.to_thread(kubernetes.stream.stream, core.connect_get_namespaced_pod_exec, "a", "b"),
+            ):
+                with pytest.raises(RuntimeError, match=REFUSED):
+                    await call()
+    assert echo.requests == []
+
+
+async def test_a_child_process_may_reach_only_loopback_and_the_allowed_servers(echo, real, monkeypatch):
+    async with FakeServer(gpus=1):
+        with allow_cluster(real):
+            assert os.environ[sandbox.SERVERS_VARIABLE] == echo.url
+        inherited = os.environ[sandbox.SERVERS_VARIABLE]
+    # No fake is open now, as in a child. `check` only compares text, and connects to nothing.
+    sandbox.check("https://real.invalid")
+    monkeypatch.setenv(sandbox.SERVERS_VARIABLE, inherited)
+    with pytest.raises(RuntimeError, match=REFUSED):
+        sandbox.check("https://real.invalid")
+    for relay in (echo.url, "http://localhost:1", "https://[::1]:1"):
+        sandbox.check(relay)
+    monkeypatch.setenv(sandbox.SERVERS_VARIABLE, "https://test.invalid:1")
+    sandbox.check("https://test.invalid:1/api")
+    with pytest.raises(RuntimeError, match=REFUSED):
+        sandbox.check("https://test.invalid:12")
+
+
+async def test_a_clientset_with_no_target_finds_the_one_fake_node_or_is_refused(folder, monkeypatch):
+    monkeypatch.setenv("NVIDIA_DEVICE_API_TARGET", f"unix://{folder}/real.sock")
+    async with FakeServer(gpus=1) as server:
+        async with Clientset() as clientset:
+            assert await gpu_names(clientset) == server.gpus
+        async with FakeServer(gpus=1):
+            with pytest.raises(RuntimeError, match="choose an open fake with as_default"):
+                await enter(Clientset())
+    async with FakeClientset(gpus=1):
+        with pytest.raises(RuntimeError, match="the real node is refused"):
+            await enter(Clientset())
 
 
 async def test_with_a_fake_cluster_open_the_usual_ways_lead_to_it(echo, real):
