@@ -10,16 +10,22 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from email.utils import format_datetime
 from http import HTTPStatus
 from pathlib import Path
+from typing import TypeVar
 
 from aiohttp import web
 
 from deviceapi.clock import Clock
+from deviceapi.errors import Invalid
+from deviceapi.internal.codec.names import check_label_value, check_qualified_name
 from deviceapi_client._failures import report_failure
 from deviceapi_fake._cluster_definitions import stored_plural
 from deviceapi_fake._cluster_store import Change, ClusterStore, Document, Key, Refusal, check_selectors, is_selected
 from deviceapi_fake._crashes import CLUSTER_OUTAGE
 from deviceapi_fake._disruptions import DisruptionBudgets
 from deviceapi_fake._isolation import serving_cluster
+from deviceapi_fake._strategic_merge import as_merge_patch
+
+T = TypeVar("T")
 
 _GRACE_SECONDS = 30
 _PATH = re.compile(
@@ -91,6 +97,8 @@ class ClusterApi:
 
     def delete(self, key: Key, options: Document) -> Document:
         _check_uid(self.store.get(key)["metadata"], options.get("preconditions", {}).get("uid", ""))
+        if options.get("dryRun"):
+            return self.store.get(key)
         return self.store.request_deletion(key, int(options.get("gracePeriodSeconds", self._grace_of(key))))
 
     def _grace_of(self, key: Key) -> int:
@@ -108,7 +116,7 @@ class ClusterApi:
                 document["spec"].pop("devices", None)  # Kubernetes omits an empty list from 1.35 on.
             for device in () if self.keeps_device_taints else devices or ():
                 device.pop("taints", None)
-        return document
+        return _with_valid_labels(document)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         self.calls.append((request.method, request.path))
@@ -159,10 +167,15 @@ class ClusterApi:
                 if not metadata.get("name"):
                     metadata["name"] = f"{metadata['generateName']}{store.version}"
                 return store.create(key._replace(name=metadata["name"]), body)
+            case "PUT" | "PATCH" if "dryRun" in request.query:
+                return store.get(key)
             case "PUT":
                 return store.replace(key, self._admitted(key, await request.json()), of_status=part == "status")
             case "PATCH":
-                return store.patch(key, await request.json(), of_status=part == "status")
+                patch = await request.json()
+                if "strategic-merge" in request.content_type:
+                    patch = as_merge_patch(store.get(key), patch)
+                return store.patch(key, _with_valid_labels(patch), of_status=part == "status")
             case "DELETE":
                 return self.delete(key, {**request.query, **(await request.json() if request.body_exists else {})})
             case "GET" if key.name:
@@ -210,6 +223,18 @@ class ClusterApi:
             elif was and change.old:
                 metadata = change.old["metadata"] | {"resourceVersion": str(change.version)}
                 yield {"type": "DELETED", "object": change.old | {"metadata": metadata}}
+
+
+def _with_valid_labels(body: T) -> T:
+    """Returns the object or the patch, unless a real API server would refuse its labels."""
+    labels = (body.get("metadata") or {}).get("labels") if isinstance(body, dict) else None
+    try:
+        for name, value in (labels or {}).items():
+            check_qualified_name(name, "metadata.labels")
+            check_label_value(value or "", "metadata.labels")
+    except Invalid as error:
+        raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, "Invalid", str(error)) from None
+    return body
 
 
 def _check_uid(metadata: Document, uid: str) -> None:

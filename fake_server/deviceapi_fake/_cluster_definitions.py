@@ -8,12 +8,12 @@ from deviceapi.internal.codec.built_in_kinds import BUILT_IN_KINDS
 from deviceapi.internal.codec.kind_sets import describe_kinds
 from deviceapi.internal.fleet.mirrors import DESCRIPTORS, MIRRORED_LABEL
 from deviceapi.runtime import Kind
-from deviceapi_client._kubernetes.kinds import _GROUPS, KubernetesKind
+from deviceapi_client._kubernetes.kinds import GROUPS, KubernetesKind
 from deviceapi_fake._cluster_store import ClusterStore, Key
 
 _DEFINITIONS = "customresourcedefinitions"
 _BUILT_IN = {
-    *((group, KubernetesKind(name, "", namespaced=False).plural) for name, group in _GROUPS.items()),
+    *((group, KubernetesKind(name, "", namespaced=False).plural) for name, group in GROUPS.items()),
     *((cls._kind.group, cls._kind.plural) for cls in BUILT_IN_KINDS if cls._kind.mirrored),
     ("authentication.k8s.io", "selfsubjectreviews"),
     ("events.k8s.io", "events"),

@@ -43,7 +43,7 @@ _CLUSTER_SCOPED = {
     "scheduling.k8s.io": "PriorityClass",
     "storage.k8s.io": "CSIDriver CSINode StorageClass VolumeAttachment VolumeAttributesClass",
 }
-_GROUPS = {kind: group for table in (_NAMESPACED, _CLUSTER_SCOPED) for group in table for kind in table[group].split()}
+GROUPS = {kind: group for table in (_NAMESPACED, _CLUSTER_SCOPED) for group in table for kind in table[group].split()}
 # A model's name begins with its group only if another group has a model of the same name.
 _MODEL_NAME = re.compile(r"(?P<group>Core|Events|Resource)?(?P<version>V\d+(?:alpha\d+|beta\d+)?)(?P<kind>\w+)")
 
@@ -69,11 +69,11 @@ class KubernetesKind(NamedTuple):
         """Raises TypeError, which names the argument, if the model is not that of a kind which can be watched."""
         is_model = isinstance(model, type) and hasattr(model, "openapi_types")
         match = _MODEL_NAME.fullmatch(getattr(model, "__name__", ""))
-        if not (is_model and match and match["kind"] in _GROUPS and match[0] != "CoreV1ResourceClaim"):
+        if not (is_model and match and match["kind"] in GROUPS and match[0] != "CoreV1ResourceClaim"):
             raise TypeError(f"{argument} must be a kind, such as Gpu or the kubernetes package's V1Pod, not {model!r}")
         name = match["kind"]
-        group = "events.k8s.io" if match["group"] == "Events" else _GROUPS[name]
-        namespaced = name in _NAMESPACED.get(_GROUPS[name], "").split()
+        group = "events.k8s.io" if match["group"] == "Events" else GROUPS[name]
+        namespaced = name in _NAMESPACED.get(GROUPS[name], "").split()
         return cls(name, f"{group}/{match['version'].lower()}".removeprefix("/"), namespaced)
 
     @property
