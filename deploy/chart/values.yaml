@@ -58,10 +58,11 @@ repair:
   resetCommand: "" # For sh, with $GPU_UUID and $GPU_INDEX. If empty, the driver's nvidia-smi --gpu-reset.
   burnInCommand: "" # Likewise. It must succeed before a repaired GPU returns.
   rebootSentinel: /var/run/reboot-required # The host's file that asks kured for a reboot.
-  maxAttempts: 2 # Resets and requests for a reboot, of one GPU in 24 hours.
-  maxConcurrentRepairs: 3 # In the fleet. A node does one at a time.
-  maxRepairsPerHour: 10 # One more of either of these, in the fleet, stops all repair until it is resumed.
-  maxFailuresPerHour: 3
+  maxAttempts: 2 # Resets, requests for a reboot, and drains that led to neither, of one GPU in 24 hours.
+  # These three count nodes. Each is a number, a share of the fleet, or both for the larger of the two.
+  maxConcurrentRepairs: 3 # A node does one GPU at a time.
+  maxRepairsPerHour: 10,1% # One node more for either of these stops all repair until it is resumed.
+  maxFailuresPerHour: 3,0.5%
   drainTimeout: 30m
   resetTimeout: 5m
   burnInTimeout: 30m

@@ -10,30 +10,32 @@ from deviceapi.internal.vocabulary import REPAIR_READY
 from deviceapi_agent._repair.policy import Mode
 from deviceapi_client import Interceptor
 from tests.support.commands import call_ctl
-from tests.support.helpers import ready, statuses, unhealthy, until
+from tests.support.helpers import condition, ready, statuses, unhealthy, until
 from tests.support.repair_cluster import BURN_IN
 
 IN_SERVICE = {"Ready": "True", "NVMLReady": "True"}
 
 
-async def test_a_gpu_gets_two_attempts_at_once_and_then_needs_a_person_until_a_retry(cluster, node, kubelet, uuid):
+async def test_a_gpu_gets_a_reset_then_a_reboot_and_then_needs_a_person_until_a_retry(cluster, node, kubelet, uuid):
     cluster.incurable.add(uuid)
     await node.require_reset(uuid)
     await cluster.settle()
-    assert cluster.resets() == [uuid] * 2
+    assert cluster.resets() == [uuid]
+    assert "since its reset has failed: afterwards, the driver asks" in (await cluster.step()).message
+    await node.reboot()
+    await node.require_reset(uuid)
     await cluster.restart_agent()
     await node.restart()
     await cluster.let_pass(48 * 3600, step=24 * 3600)
-    assert cluster.resets() == [uuid] * 2
+    assert cluster.resets() == [uuid]
+    assert not cluster.sentinel().exists()
     assert unhealthy(kubelet) == [uuid]
-    message = (await cluster.step()).message
-    assert message.startswith("it has had 2 attempts in 24 hours")
-    assert message.count("afterwards, the driver asks for a GPU reset") == 2
+    assert (await cluster.step()).message.startswith("it has had 2 attempts in 24 hours")
 
     cluster.incurable.clear()
     await cluster.retry()
     await cluster.let_pass(6)
-    assert cluster.resets() == [uuid] * 3
+    assert cluster.resets() == [uuid] * 2
     assert statuses(await cluster.gpu()) == IN_SERVICE
 
 
@@ -59,57 +61,86 @@ async def test_resets_and_reboots_share_the_budget_which_a_day_renews(cluster, n
     assert cluster.resets() == [uuid] * 2
 
 
-@pytest.mark.repair(gpus=8)
-async def test_a_bad_driver_trips_the_brake_and_only_a_resume_releases_it(cluster, node, kubelet):
-    for _ in range(3):
-        for gpu in node.gpus:
-            await node.inject_xid(gpu, 119)
-        await cluster.let_pass(30, step=30)
-    assert "in an hour, on node-0" in repairs.stops_of(cluster.brake())["tripped"]
-    assert len(cluster.resets()) == 10
-    assert kubelet.allocatable() == 0
-    await cluster.restart_agent()
-    await cluster.let_pass(7200, step=3600)
-    assert len(cluster.resets()) == 10
+@pytest.mark.repair(nodes=3, gpus=1, max_repairs_per_hour="70%")
+async def test_a_bad_driver_trips_the_brake_and_only_a_resume_releases_it(cluster):
+    for server in cluster.nodes.values():
+        await server.inject_xid(0, 119)
+        await cluster.settle()
+    tripped = repairs.stops_of(cluster.brake())["tripped"]
+    assert tripped.startswith("repairs on more than 2 nodes in an hour: node-0, node-1, node-2")
+    assert cluster.nodes["node-2"].driver_is_open
+    await cluster.restart_agent("node-2")
+    await cluster.let_pass(3 * 3600, step=3 * 3600)
+    assert len(cluster.resets()) == 2
 
     cluster.annotate_brake(repairs.TRIPPED, None)
     await cluster.let_pass(30, step=30)
-    assert kubelet.allocatable() == 6  # The other two have had their attempts.
+    assert len(cluster.resets()) == 3
 
 
-@pytest.mark.repair(gpus=4)
-async def test_failures_trip_it_sooner(cluster, node):
+@pytest.mark.repair(nodes=3, gpus=1, max_failures_per_hour=1)
+async def test_failures_trip_it_sooner_and_withdraw_the_requests_for_reboots(cluster):
     cluster.plan = lambda *_: (0, 3)
-    for gpu in node.gpus:
-        await node.inject_xid(gpu, 48)
+    for server in cluster.nodes.values():
+        await server.inject_xid(0, 48)
         await cluster.settle()
-    assert len(cluster.resets()) == 4
-    assert repairs.stops_of(cluster.brake())["tripped"].startswith("more than 3 failures")
-    assert "its command ended with 3" in (await cluster.step()).message
+    assert len(cluster.resets()) == 2
+    assert repairs.stops_of(cluster.brake())["tripped"].startswith("failures on more than 1 nodes")
+    assert [node for node in cluster.nodes if cluster.sentinel(node).exists()] == []
 
 
-async def test_retrying_one_hopeless_gpu_does_not_stop_the_fleet_and_each_repair_is_told(cluster, node, uuid):
-    cluster.plan = lambda *_: (0, 3)
-    await node.inject_xid(uuid, 48)
-    for _ in range(2):
-        await cluster.let_pass(60, step=60)
-        await cluster.retry()
-    await cluster.let_pass(600, step=120)
+@pytest.mark.repair(gpus=3, max_repairs_per_hour=1, max_failures_per_hour=1)
+async def test_one_bad_node_does_not_stop_the_fleet_and_each_repair_is_told(cluster, node, gpus):
+    for _ in range(3):
+        for gpu in node.gpus:
+            await node.inject_xid(gpu, 119)
+        await cluster.settle()
     assert len(cluster.resets()) == 6
     assert repairs.stops_of(cluster.brake()) == {}
-    failures = [each["message"] for each in cluster.events("Gpu") if each["reason"] == "RepairFailed"]
-    assert [each.partition(",")[0] for each in failures] == [f"repair {number}" for number in range(1, 7)]
+    failures = [each.message for gpu in node.gpus for each in await gpus.events(gpu) if each.reason == "RepairFailed"]
+    assert sorted(each.partition(",")[0] for each in failures) == ["repair 1"] * 3 + ["repair 2"] * 3
 
 
-@pytest.mark.repair(gpus=4, max_repairs_per_hour=4)
-async def test_warnings_leave_half_of_the_rate_to_faults_and_trip_nothing(cluster, node):
-    for gpu in node.gpus:
-        await node.set_vitals(gpu, remap_pending=True)
-    await cluster.let_pass(60, step=60)
-    assert len(cluster.resets()) == 2
+@pytest.mark.repair(nodes=2, gpus=1, max_repairs_per_hour=2)
+async def test_warnings_leave_half_of_the_rate_to_faults_and_trip_nothing(cluster):
+    for server in cluster.nodes.values():
+        await server.set_vitals(0, remap_pending=True)
+        await cluster.settle()
+    assert len(cluster.resets()) == 1
     assert repairs.stops_of(cluster.brake()) == {}
-    await cluster.let_pass(3600, step=3600)
-    assert len(cluster.resets()) == 4
+    await cluster.let_pass(3660, step=3660)
+    assert len(cluster.resets()) == 2
+
+
+@pytest.mark.parametrize("how", ["an opt-out", "a disruption budget", "a process"])
+async def test_a_repair_that_does_nothing_counts_nothing(cluster, node, gpus, uuid, how):
+    if how == "a process":
+        await node.set_processes(uuid, [4242])
+    else:
+        await cluster.admit("stays", uuid, labels={"device.nvidia.com/evict": str(how != "an opt-out")})
+        await cluster.add_disruption_budget("default/all", {}, min_available=1)
+    for _ in range(3):
+        await gpus.set_condition(uuid, condition("MonitorReady", False, recommended_action="COMPONENT_RESET"))
+        await cluster.let_pass(12)
+        assert (await cluster.step()).reason in ("Draining", "WaitingForIdle")
+        await gpus.remove_condition(uuid, "MonitorReady")
+        await cluster.settle()
+    assert "annotations" not in cluster.brake()["metadata"]
+
+
+async def test_a_fault_that_flaps_drains_only_as_often_as_a_gpu_has_attempts(cluster, gpus, uuid):
+    for name in "abc":
+        await cluster.admit(name, uuid)
+        cluster.hung_pods.add(name)
+        await gpus.set_condition(uuid, condition("MonitorReady", False, recommended_action="COMPONENT_RESET"))
+        await cluster.let_pass(12)
+        step = await cluster.step()
+        await gpus.remove_condition(uuid, "MonitorReady")
+        await cluster.settle()
+        await cluster.end(name)
+    assert cluster.evicted == ["a", "b"]
+    assert step.message.startswith("it has had 2 attempts in 24 hours, 2 of them only a drain")
+    assert list(HourlyCount(repairs.REPAIRS).read(cluster.brake(), cluster.clock.now())) == ["node-0"]
 
 
 @pytest.mark.repair(nodes=3, max_concurrent_repairs=2)
@@ -194,15 +225,15 @@ async def test_a_late_reboot_that_does_not_help_is_one_failure_and_a_second_is_a
     assert cluster.sentinel().exists() is True
 
 
-@pytest.mark.repair(max_repairs_per_hour=1)
+@pytest.mark.repair(nodes=2, max_repairs_per_hour=1)
 async def test_a_warning_trips_nothing_although_its_agent_has_not_heard_of_the_fleets_repairs(cluster, node):
-    await node.inject_xid(1, 48)
+    await cluster.nodes["node-1"].inject_xid(1, 48)
     await cluster.settle()
     with cluster.api_failing():
         await node.set_vitals(0, remap_pending=True)
         await cluster.restart_agent()
     await cluster.let_pass(60, step=20)
-    assert cluster.resets() == [node.gpus[1]]
+    assert cluster.resets() == [cluster.nodes["node-1"].gpus[1]]
     assert repairs.stops_of(cluster.brake()) == {}
 
 
@@ -289,19 +320,20 @@ async def test_a_reset_that_ended_with_no_agent_cures_only_what_came_before(
         await node.inject_xid(uuid, 48)
     await cluster.start_agent("node-0")
     await cluster.let_pass(12)
-    assert len(cluster.resets()) == 1 + has_failed_again
-    assert statuses(await cluster.gpu()) == IN_SERVICE
+    assert cluster.resets() == [uuid]
+    assert (await cluster.step()).reason == ("RebootRequested" if has_failed_again else "")
+    assert ready(await cluster.gpu()).status == str(not has_failed_again)
 
 
-@pytest.mark.parametrize(("xid", "resets"), [(119, 2), (154, 1)], ids=["a new fault", "new advice"])
-async def test_a_new_fault_during_the_reset_command_is_not_taken_for_cured(cluster, node, uuid, xid, resets):
+@pytest.mark.parametrize(("xid", "is_cured"), [(119, False), (154, True)], ids=["a new fault", "new advice"])
+async def test_a_new_fault_during_the_reset_command_is_not_taken_for_cured(cluster, node, uuid, xid, is_cured):
     cluster.plan = lambda *_: (10, 0)
     await node.inject_xid(uuid, 48)
     await cluster.let_pass(6)
     await node.inject_xid(uuid, xid)
     await cluster.let_pass(24)
-    assert len(cluster.resets()) == resets
-    assert statuses(await cluster.gpu()) == IN_SERVICE
+    assert cluster.sentinel().exists() is not is_cured
+    assert ready(await cluster.gpu()).status == str(is_cured)
 
 
 async def test_turning_repair_off_lifts_its_hold_and_leaves_the_fault(cluster, node, uuid):
@@ -315,6 +347,7 @@ async def test_turning_repair_off_lifts_its_hold_and_leaves_the_fault(cluster, n
     assert statuses(await cluster.gpu()) == {"Ready": "False", "NVMLReady": "False"}
 
 
+@pytest.mark.repair(max_attempts=1)
 async def test_device_ctl_shows_pauses_resumes_and_retries(cluster, node, uuid):
     async def ctl(*arguments, code=0):
         done = await call_ctl("--cluster", *arguments, KUBECONFIG=cluster.kubeconfig)
@@ -332,8 +365,8 @@ async def test_device_ctl_shows_pauses_resumes_and_retries(cluster, node, uuid):
     assert "warn repair paused: upgrade" in await ctl("doctor", code=1)
     assert "It was paused: upgrade" in await ctl("repair", "resume")
     report = await ctl("repair", "status", code=1)
-    assert "Repair: running Nodes: 1 on Last hour: repairs 2, failures 2 Slots: -" in report
-    assert "node-0 0 NeedsPerson it has had 2 attempts" in report
+    assert "Repair: running Nodes: 1 on Last hour: nodes with repairs 1, with failures 1 Slots: -" in report
+    assert "node-0 0 NeedsPerson it has had 1 attempt" in report
     assert f"instead: device-ctl --cluster --node node-0 repair retry {uuid}" in await ctl("describe", "gpu", uuid)
     cluster.incurable.clear()
     cluster.annotate_brake(repairs.TRIPPED, "too many")

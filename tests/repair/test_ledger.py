@@ -35,6 +35,7 @@ def read(text):
             | SINCE_NOON,
             Draining(remedy=Remedy.REBOOT, timed_out_on="a pod", wait=Wait(NOON, is_passive=True)),
         ),
+        ({"step": "draining"} | SINCE_NOON, Draining(remedy=Remedy.RESET, evicting_since=NOON)),
         ({"step": "resetting", "job": "0f", "faults_at_reset": "ab"}, Resetting(command_id="0f", faults_digest="ab")),
         ({"step": "rebooting"} | SINCE_NOON, Rebooting(wait=Wait(NOON))),
         ({"step": "testing", "job": "0f", "lost_burn_ins": 1}, ledger.Testing(command_id="0f", killed_runs=1)),

@@ -395,10 +395,8 @@ async def test_a_process_in_the_way_is_named_and_costs_no_attempt(cluster, node,
     have_open(cluster, 11, "/usr/bin/other", f"{minor}0")
     descriptor = have_open(cluster, 12, "/usr/bin/dcgm-exporter", minor)
     await node.inject_xid(uuid, 48)
-    await cluster.let_pass(1800, step=1800)
-    assert (await cluster.step()).message.startswith(
-        "its drain has timed out: it is open in dcgm-exporter (process 12)."
-    )
+    await cluster.let_pass(600, step=600)
+    assert (await cluster.step()).message == "it is open in dcgm-exporter (process 12)"
     descriptor.unlink()
     await node.set_processes(uuid, [4242])
     await cluster.let_pass(300, step=300)
@@ -420,14 +418,17 @@ async def test_a_warned_gpu_that_only_a_process_holds_is_not_to_be_cordoned(clus
 
 
 @pytest.mark.repair(profile="cube-mesh", gpus=8)
-async def test_a_gpu_that_resets_only_with_its_peers_is_not_drained(cluster, node, uuid):
+async def test_a_gpu_that_resets_only_with_its_peers_gets_a_reboot_and_a_warning_there_a_person(cluster, node, uuid):
     await cluster.admit("job", uuid)
     await node.inject_xid(uuid, 48)
-    await cluster.let_pass(12)
-    assert cluster.evicted == []
+    await node.set_vitals(1, remap_pending=True)
+    await cluster.let_pass(18)
+    assert cluster.evicted == ["job"]
     assert cluster.runs == []
+    assert cluster.sentinel().exists()
     assert "NVLink peers" in (await cluster.step()).message
-    advice = action_with_advice(await cluster.gpu())
+    assert "NVLink peers, and a warning gets no reboot" in (await cluster.step(1)).message
+    advice = action_with_advice(await cluster.gpu(1))
     assert "NVLink peers, so drain the node and reboot it" in advice
     assert "--gpu-reset" not in advice
 

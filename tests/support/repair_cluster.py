@@ -8,6 +8,8 @@ from datetime import timedelta
 from pathlib import Path
 
 from deviceapi.conditions import find_condition
+from deviceapi.internal.cluster.leases import holder_of
+from deviceapi.internal.cluster.shares import Limit
 from deviceapi.internal.fleet import repairs
 from deviceapi.v1alpha1 import Condition
 from deviceapi_agent._commands.runner import Outcome
@@ -74,6 +76,7 @@ class RepairCluster(FakeCluster):
         super().__init__(
             "--mig-strategy=mixed", *flags, nodes=nodes, gpus=gpus, profile=profile, clock=FakeClock(frozen=True)
         )
+        policy |= {name: Limit.parse(value) for name, value in policy.items() if name.endswith(("_repairs", "_hour"))}
         self.policy = Policy(**{"mode": Mode.ON} | policy)
         self.commands = {node: Commands(self, node) for node in self.nodes}
         self.plan = lambda kind, gpu: (0, 0)
@@ -168,6 +171,12 @@ class RepairCluster(FakeCluster):
 
     def brake(self):
         return self.store.get(Key("leases", "gpus", repairs.BRAKE))
+
+    def slot_holders(self):
+        slots = (
+            each for key, each in self.store.all_of("leases", "gpus").items() if key.name.startswith("gpu-repair-")
+        )
+        return sorted(filter(None, (holder_of(slot, self.clock.now()) for slot in slots)))
 
     def annotate_brake(self, annotation, text):
         self.store.patch(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from deviceapi.conditions import find_condition
-from deviceapi.health import EventSeverity, Finding, Source
+from deviceapi.health import Action, EventSeverity, Finding, Source
 from deviceapi.internal.fleet.needs import Need, Remedy, need_of
 from deviceapi.internal.fleet.repairs import NEEDS_PERSON, PROGRESS
 from deviceapi.internal.runtime.text import cut_to_bytes, printable
@@ -56,6 +56,18 @@ class GpuRepair:
         self.ledger = ledger_of(gpu)
         self.uuid = gpu.spec.uuid
         self.title = f"GPU {gpu.status.hardware.index} ({gpu.spec.uuid})"
+        self.is_replaced = False
+        """Whether another GPU has taken its slot."""
+
+    @property
+    def need(self) -> Need | None:
+        """What its findings call for, or a reboot if that is a reset which has failed or cannot be made."""
+        need = need_of(self.gpu)
+        if need and self.is_replaced:
+            return need._replace(remedy=Remedy.PERSON, action=Action.CONTACT_SUPPORT)
+        if need and need.remedy is Remedy.RESET and need.is_urgent and self.ledger.why_no_reset:
+            return need._replace(remedy=Remedy.REBOOT, why_no_reset=self.ledger.why_no_reset)
+        return need
 
     @property
     def shown_step(self) -> str:
@@ -88,30 +100,40 @@ class GpuRepair:
             await self.update_state(wait=wait)
         return (now - wait.since).total_seconds() >= seconds
 
+    async def has_lasted(self, timer: str, seconds: float, now: datetime) -> bool:
+        """Starts the timer in this field of the state unless it runs, and returns whether it has run out."""
+        if getattr(self.ledger.state, timer) is None:
+            await self.update_state(**{timer: now})
+        return bool((now - getattr(self.ledger.state, timer)).total_seconds() >= seconds)
+
     async def begin_attempt(self, state: State, need: Need, now: datetime, *, owes_burn_in: bool) -> None:
         """Records an attempt before it is made, so that no crash can lose count of it."""
         attempts = (*self.ledger.recent_attempts(now), Attempt(need.remedy, now, self.gpu.status.boot_id))
         answered = tuple(filter(None, map(client_finding_id, need.causes)))
-        await self.go_to(state, attempts=attempts, answered=answered, owes_burn_in=owes_burn_in)
+        drains = self.ledger.fruitless_drains
+        if isinstance(self.ledger.state, Draining) and self.ledger.state.has_evicted:
+            drains = drains[:-1]
+        await self.go_to(
+            state, attempts=attempts, answered=answered, owes_burn_in=owes_burn_in, fruitless_drains=drains
+        )
 
-    async def fail(self, why: str, *, gives_up: bool = False, **changes: Any) -> None:
-        """Ends the repair, and queues its last attempt to be counted among the fleet's failures."""
+    async def fail(self, why: str, *, gives_up: bool = False, escalates: bool = True, **changes: Any) -> None:
+        """Ends the repair, and queues its last attempt to be counted among the fleet's failures.
+
+        With `escalates`, the next attempt after a reset is a reboot.
+        """
         last = self.ledger.attempts[-1]
-        # A person's retry numbers the attempts afresh, so the fleet does not count a retried reset's failure again.
-        name = self.name_for_the_fleet(last.remedy, last.boot_id, len(self.ledger.attempts))
+        is_for_a_reboot = escalates and not gives_up and last.remedy is Remedy.RESET
         await self.go_to(
             Idle(given_up=why if gives_up else ""),
             attempts=self.ledger.with_last_attempt(failure=why),
-            unreported_failures=(*self.ledger.unreported_failures, name),
+            unreported_failures=(*self.ledger.unreported_failures, last.remedy),
+            why_no_reset=f"its reset has failed: {why}"[:300] if is_for_a_reboot else "",
             answered=(),
             **changes,
         )
         message = f"repair {self.ledger.number}, a {last.remedy}, has failed: {why}"
         await self.record_event("RepairFailed", message, "Warning")
-
-    def name_for_the_fleet(self, remedy: Remedy, boot_id: str, number: int) -> str:
-        """Returns the name under which the brake counts an attempt. A reboot serves all GPUs, and so counts once."""
-        return f"boot {boot_id}" if remedy is Remedy.REBOOT else f"{self.gpu.status.hardware.index}/{number}"
 
     async def record_event(self, reason: str, message: str, severity: EventSeverity = "Info") -> None:
         self._log(reason, message)
@@ -123,7 +145,8 @@ class GpuRepair:
         if self._must_stay_out_of_service():
             hold = Condition(type=REPAIR_READY, status="False", reason="UnderRepair", message="it is being repaired")
             state = self.ledger.state
-            if isinstance(state, Rebooting) or (isinstance(state, Draining) and state.remedy is Remedy.REBOOT):
+            need = self.need
+            if isinstance(state, Rebooting) or (isinstance(state, Draining) and need and need.ends_every_pod):
                 hold.detail = REBOOT
             await self.set_condition(hold)
 
@@ -175,7 +198,8 @@ class GpuRepair:
 
     def _log(self, reason: str, message: str) -> None:
         self._step_counts[reason] += 1
-        log.info("%s: %s: %s", self.title, reason, printable(message))
+        level = logging.WARNING if reason in (NEEDS_PERSON, "RepairFailed") else logging.INFO
+        log.log(level, "%s: %s: %s", self.title, reason, printable(message))
 
 
 def client_finding_id(finding: Finding) -> str:

@@ -42,7 +42,13 @@ class Draining(_State, frozen=True):
     remedy: Remedy
     timed_out_on: str = ""
     """What was in the way when the drain timed out. No more pods are evicted after that."""
+    has_evicted: bool = False
+    # Each kind of wait has a timer of its own, so that going back and forth between them restarts none.
     wait: Wait | None = None
+    """For pods that repair may not evict."""
+    evicting_since: _Time | None = None
+    blocked_since: _Time | None = None
+    """Since when the GPU has been free, and yet could not be reset."""
 
 
 class Resetting(_State, frozen=True):
@@ -95,14 +101,20 @@ class Ledger(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="format"
     state: State = msgspec.field(default=Idle(), name="step")
     """Format 1 has a string under this key. So after a rollback, an agent gives up rather than misread the state."""
     number: int = 0
-    """How many repairs have begun. It tells their events apart, and keeps the fleet from counting one twice."""
+    """How many repairs have begun. It tells their events apart."""
     attempts: tuple[Attempt, ...] = ()
+    fruitless_drains: tuple[_Time, ...] = ()
+    """When each drain began to evict that has led to no attempt. They count as attempts, since a fault may flap."""
+    why_no_reset: str = ""
+    """Why the GPU's present fault gets a reboot in place of a reset."""
+    queued_since: _Time | None = None
+    """Since when the repair has waited for its turn, or a warning for an idle GPU."""
     owes_burn_in: bool = False
     """It is set by an attempt, and holds however the GPU's faults then end."""
     answered: tuple[str, ...] = ()
     """The ids of the clients' findings that the last attempt was made for."""
     unreported_failures: tuple[str, ...] = ()
-    """The names of failed attempts that the fleet's brake has yet to count."""
+    """The remedies of failed attempts that the fleet's brake has yet to count."""
 
     @property
     def command_id(self) -> str:
@@ -111,6 +123,9 @@ class Ledger(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="format"
 
     def recent_attempts(self, now: datetime) -> tuple[Attempt, ...]:
         return tuple(attempt for attempt in self.attempts if now - attempt.time < ATTEMPTS_SPAN)
+
+    def recent_fruitless_drains(self, now: datetime) -> tuple[datetime, ...]:
+        return tuple(time for time in self.fruitless_drains if now - time < ATTEMPTS_SPAN)
 
     def with_last_attempt(self, *, returned: datetime | None = None, failure: str = "") -> tuple[Attempt, ...]:
         """Returns the attempts, with this outcome on the last one."""
@@ -146,4 +161,6 @@ def _migrate_format_1(fields: dict[str, Any]) -> dict[str, Any]:
         "faults_digest": fields.get("faults_at_reset", ""),
         "killed_runs": fields.get("lost_burn_ins", 0),
     }
+    if state["name"] == "draining" and not fields.get("is_waiting_passively"):
+        state |= {"wait": None, "evicting_since": since}
     return fields | {"step": state}

@@ -8,11 +8,11 @@ from typing import Any
 import click
 
 from deviceapi.internal.cluster.config_switch import option
+from deviceapi.internal.cluster.shares import Limit
 from deviceapi.internal.codec.durations import seconds
 from deviceapi_agent._repair.policy import Mode, Policy
 
-# The fleet's counts must fit into a Lease's annotations, and a GPU's attempts into the Gpu's.
-_COUNT = click.IntRange(1, 500)
+# A GPU's attempts must fit into its annotations.
 _ATTEMPTS = click.IntRange(1, 20)
 _PATH = click.Path(path_type=Path)
 # With its margin, a reset must fit into the longest release.
@@ -24,6 +24,13 @@ def duration(text: str | float) -> float:
     if span < 1:
         raise ValueError(f"{text} is less than 1s")
     return span
+
+
+def limit(text: str | Limit) -> Limit:
+    parsed = Limit.parse(text)
+    if not parsed.number:
+        raise ValueError("must be above 0; to stop repair, use 'device-ctl --cluster repair pause'")
+    return parsed
 
 
 def reset_duration(text: str | float) -> float:
@@ -40,10 +47,13 @@ _OPTIONS: dict[str, tuple[object, str]] = {
     "host_root": (_PATH, "Where the host's / is mounted. Each command then gets --driver-root at /driver-root."),
     "host_proc": (_PATH, "The host's /proc, which tells who has a GPU open."),
     "reboot_sentinel": (_PATH, "The file that asks for a reboot."),
-    "max_attempts": (_ATTEMPTS, "Resets and requests for a reboot, of one GPU in 24 hours."),
-    "max_concurrent_repairs": (_COUNT, "In the fleet."),
-    "max_repairs_per_hour": (_COUNT, "In the fleet. One more stops all repair."),
-    "max_failures_per_hour": (_COUNT, "In the fleet. One more stops all repair."),
+    "max_attempts": (
+        _ATTEMPTS,
+        "Resets, requests for a reboot, and drains that led to neither, of one GPU in 24 hours.",
+    ),
+    "max_concurrent_repairs": (limit, "Nodes: a number, a share such as 1%, or 3,1% for the larger."),
+    "max_repairs_per_hour": (limit, "Nodes, likewise. One more stops all repair."),
+    "max_failures_per_hour": (limit, "Nodes, likewise. One more stops all repair."),
     "drain_timeout": (duration, "For a GPU's pods to end."),
     "reset_timeout": (reset_duration, "For the reset command."),
     "burn_in_timeout": (duration, "For the burn-in command."),

@@ -2,7 +2,10 @@
 
 import enum
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
+
+from deviceapi.internal.cluster.shares import Limit
 
 
 class Mode(enum.StrEnum):
@@ -24,9 +27,9 @@ class Policy:
     host_proc: Path = Path("/proc")
     reboot_sentinel: Path = Path("/var/run/reboot-required")
     max_attempts: int = 2
-    max_concurrent_repairs: int = 3
-    max_repairs_per_hour: int = 10
-    max_failures_per_hour: int = 3
+    max_concurrent_repairs: Limit = Limit(3)
+    max_repairs_per_hour: Limit = Limit(10, Fraction(1, 100))
+    max_failures_per_hour: Limit = Limit(3, Fraction(1, 200))
     drain_timeout: float = 1800
     reset_timeout: float = 300
     burn_in_timeout: float = 1800

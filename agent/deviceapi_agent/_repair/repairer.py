@@ -5,11 +5,13 @@ import contextlib
 from collections import Counter
 
 from deviceapi.errors import ApiError, NotFound
+from deviceapi.internal.cluster.shares import Fleet
 from deviceapi.internal.fleet.mirrors import EVENT_SOURCE, leases_path
-from deviceapi.internal.fleet.needs import need_of
+from deviceapi.internal.fleet.needs import is_replaced, need_of
 from deviceapi.internal.fleet.repairs import BRAKE, DRAINING, PROGRESS, REBOOT_REQUESTED, RETRY
 from deviceapi.internal.vocabulary import REPAIR_READY
 from deviceapi.v1alpha1 import Gpu
+from deviceapi.wire.device_v1alpha1 import GPU_NODE_KIND
 from deviceapi_agent._commands.runner import CommandRunner
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
 from deviceapi_agent._repair.ledger import Idle, Rebooting, Resetting, ledger_of
@@ -53,8 +55,12 @@ class Repairer:
         )
         if policy.mode is Mode.ON:
             caches.reflectors.append(self.brake_reflector)
-        self.brake = Brake(caches, self.brake_reflector, policy)
-        slot = RepairSlot(caches, policy.max_concurrent_repairs)
+        fleet = Fleet(GPU_NODE_KIND)
+        self.brake = Brake(caches, self.brake_reflector, policy, fleet)
+        slot = RepairSlot(caches, policy.max_concurrent_repairs, fleet)
+        self.brake_reflector.add_event_handler(
+            on_add=self._obey_brake, on_update=self._obey_brake, on_delete=self._obey_brake
+        )
         self._limits = FleetLimits(caches, self.brake, slot, is_on=policy.mode is Mode.ON)
         context = StepContext(caches.cluster, self._limits, runner, policy)
         self._machine = StateMachine(context, PodEvictor(caches), tell_pod)
@@ -62,12 +68,32 @@ class Repairer:
         """How often each step was entered and each event recorded, for the metrics."""
 
     async def __call__(self, _: ObjectKey) -> Result | None:
+        try:
+            return await self._reconcile()
+        except ApiError:
+            # A node whose server or disk keeps failing must not keep other nodes from their repairs.
+            if self._policy.mode is Mode.ON and not self._has_a_running_command():
+                await self._limits.rest()
+            raise
+
+    def _obey_brake(self, *_: object) -> None:
+        """This needs no answer from the node's server, which a reconcile does."""
+        if self.brake.stops:
+            withdraw_reboot_request(self._policy.reboot_sentinel)
+
+    def _has_a_running_command(self) -> bool:
+        ids = (ledger_of(gpu).command_id for gpu in self._local.gpus.lister.list())
+        return any(self._runner.outcome(id).is_running for id in ids if id)
+
+    async def _reconcile(self) -> Result | None:
         statuses = []
         delays = []
         if any(map(self._needs_attention, self._local.gpus.lister.list())):
             # The cache may lag behind the last reconcile or the kubelet, so act only on what the server says.
             listed = await self._gpus.list(field_selector="status.discovered=true")
             repairs = [GpuRepair(gpu, self._gpus, self.step_counts) for gpu in listed.items]
+            for repair in repairs:
+                repair.is_replaced = is_replaced(repair.gpu, listed.items)
             statuses = await self._advance(sorted(repairs, key=_priority, reverse=True))
             delays = [status.requeue_after for status in statuses if status.requeue_after]
             delays += [ASK_AGAIN_SECONDS for repair in repairs if repair.ledger.unreported_failures]

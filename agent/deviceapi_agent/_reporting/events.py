@@ -13,7 +13,7 @@ from deviceapi.health import Severity, Source, findings
 from deviceapi.internal.cluster.connection import Document, NamespaceTerminating
 from deviceapi.internal.cluster.evictions import is_holder
 from deviceapi.internal.fleet.mirrors import EVENT_DETAILS, EVENT_SOURCE, event_name, gpu_name
-from deviceapi.internal.fleet.repairs import NEEDS_PERSON, PROGRESS, WAITING
+from deviceapi.internal.fleet.repairs import PROGRESS, WAITING
 from deviceapi.internal.vocabulary import ADVISORY, DEGRADED, NVML_READY, READY, REPAIR_READY, device_of, is_cordon
 from deviceapi.manifests import to_manifest
 from deviceapi.v1alpha1 import Allocation, Event, Gpu
@@ -127,7 +127,7 @@ class Events:
         chosen = {event.metadata.uid for event in by_worth[-_MOST_WAITING:]}
         for event in (event for event in events if event.metadata.uid in chosen):
             is_uncordon = is_cordon(event.condition) and event.reason == "ConditionRemoved"
-            is_warning = event.severity != "Info" or event.reason == NEEDS_PERSON
+            is_warning = event.severity != "Info"
             reason = "Uncordoned" if is_uncordon else event.reason
             is_about_a_gpu = event.object_kind == Gpu._kind.name
             name = gpu_name(node, event.object_name) if is_about_a_gpu else node

@@ -16,7 +16,7 @@ import cachetools
 from deviceapi.errors import Invalid
 from deviceapi.internal.cluster.leases import LeaseClient, expiry_of
 from deviceapi.internal.cluster.limits import HOUR, HourlyCount, Slots
-from deviceapi.internal.fleet.mirrors import path_of
+from deviceapi.internal.cluster.shares import Fleet, Limit
 from deviceapi.internal.runtime.arguments import check_text, wrong_type
 from deviceapi.internal.runtime.backoff import retry_on_conflict
 from deviceapi.internal.runtime.text import printable
@@ -24,7 +24,7 @@ from deviceapi.keys import ObjectKey
 from deviceapi.objects import Object
 from deviceapi_client._kubernetes.kinds import KubernetesObject
 from deviceapi_client._manager import running
-from deviceapi_client._manager.budget_terms import Limit, Terms, number_for
+from deviceapi_client._manager.budget_terms import Terms
 from deviceapi_client._manager.sources import as_key
 from deviceapi_client._transport.connection import Connected
 
@@ -116,8 +116,7 @@ class Budget(Connected):
         self._prefix = ""
         self._holders: set[str] = set()
         self._holders_read_at = -math.inf
-        self._fleet_size = 0
-        self._fleet_size_read_at = -math.inf
+        self._fleet = Fleet(self._terms.share_of)
         self._refusal = ""
         self._refused_until = -math.inf
         self._waiting: cachetools.FIFOCache[str, running.RunningReconcile] = cachetools.FIFOCache(_MOST_WAITING)
@@ -218,14 +217,7 @@ class Budget(Connected):
         return found
 
     async def _as_number(self, limit: Limit) -> int:
-        if isinstance(limit, int):
-            return limit
-        now = self._connection.clock.monotonic()
-        if now - self._fleet_size_read_at >= _CACHE_SECONDS:
-            page = await (await self._connection.cluster()).get(path_of(self._terms.share_of), {"limit": "1"})
-            self._fleet_size = len(page["items"]) + page["metadata"].get("remainingItemCount", 0)
-            self._fleet_size_read_at = now
-        return number_for(limit, self._fleet_size)
+        return await self._fleet.number_for(limit, await self._connection.cluster())
 
     def _allow(self, name: str) -> bool:
         log.info("The budget %s allows %s", self.name, printable(name))

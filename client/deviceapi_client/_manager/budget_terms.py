@@ -1,21 +1,15 @@
 """The limits of a budget, as its arguments give them."""
 
 import math
-import re
 from datetime import timedelta
-from fractions import Fraction
 from typing import NamedTuple, Self
 
+from deviceapi.internal.cluster.shares import Limit
 from deviceapi.runtime import Kind
 from deviceapi.v1alpha1 import Gpu, GpuNode
 from deviceapi_client._manager.running import in_seconds
 
-LARGEST_LIMIT = 1000
-"""The hour's actions must fit into a Lease's annotation, and the slots into one list."""
 _LONGEST_TIMEOUT = 2**31 - 1  # This is the longest duration of a Lease.
-
-Limit = int | Fraction
-"""A number of actions, or a share of the fleet."""
 
 
 class Terms(NamedTuple):
@@ -43,15 +37,7 @@ class Terms(NamedTuple):
 
 
 def _limit(value: int | str | None, argument: str) -> Limit | None:
-    if value is None or (type(value) is int and 0 <= value <= LARGEST_LIMIT):
-        return value
-    if isinstance(value, str) and (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?%", value)):
-        share = Fraction(match[1]) / 100
-        if share <= 1:
-            return share
-    raise ValueError(f'{argument} must be a number up to {LARGEST_LIMIT}, or a share such as "5%", not {value!r}')
-
-
-def number_for(share: Fraction, fleet_size: int) -> int:
-    """It is rounded down, but any share above zero allows one action."""
-    return min(max(math.floor(share * fleet_size), 1 if share else 0), LARGEST_LIMIT)
+    try:
+        return None if value is None else Limit.parse(value)
+    except ValueError as error:
+        raise ValueError(f"{argument} {error}") from None

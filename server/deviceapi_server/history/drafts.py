@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from deviceapi.health import gpu_findings
 from deviceapi.internal.codec.event_notes import CRITICAL, INFO, WARNING
+from deviceapi.internal.fleet.repairs import NEEDS_PERSON, PROGRESS
 from deviceapi.internal.vocabulary import (
     DEGRADED,
     DRIVER_RELEASED,
@@ -177,6 +178,7 @@ def _of_condition(before: Condition | None, after: Condition | None, writer: str
         was = "".join(f"{each.status} ({each.reason})" if each.reason else each.status for each in both)
         return EventDraft("ConditionRemoved", f"{type} is removed; it was {was}", INFO, writer, origin, type)
     message = f"{type} is {after.status}" + (f": {after.message}" if after.message else "")
+    is_bad |= (type, after.reason) == (PROGRESS, NEEDS_PERSON)
     return EventDraft(after.reason or "ConditionChanged", message, WARNING if is_bad else INFO, writer, origin, type)
 
 

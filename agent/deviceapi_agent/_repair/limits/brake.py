@@ -1,28 +1,51 @@
 """The fleet's brake, which is a circuit breaker for repair.
 
-It is one Lease, in whose annotations every node counts its repairs and failures. Too many stop repair on all nodes.
+It is one Lease, in whose annotations a node notes when it last acted, and when it last failed. Too many nodes in an
+hour stop repair on all of them. One bad node cannot, however often it tries.
 """
 
 import logging
+from datetime import datetime
 
 from deviceapi.internal.cluster.connection import Document
 from deviceapi.internal.cluster.leases import LeaseClient
 from deviceapi.internal.cluster.limits import HourlyCount
-from deviceapi.internal.fleet.repairs import BRAKE, FAILURES, REPAIRS, TRIPPED, stops_of
+from deviceapi.internal.cluster.shares import Fleet
+from deviceapi.internal.fleet.repairs import BRAKE, FAILURES, REPAIRS, TRIPPED, nodes_in, stops_of
 from deviceapi_agent._repair.policy import Policy
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 from deviceapi_agent._sources.reflector import ReflectorSource
 
 log = logging.getLogger("device-agent")
 
+_MOST_NODES_NAMED = 10
+
+
+def after_counting(lease: Document, annotation: str, node: str, now: datetime, limit: int) -> dict[str, str | None]:
+    """Returns the changes of annotations that count the node, or that trip the brake if it is one too many."""
+    count = HourlyCount(annotation)
+    try:
+        counted = count.read(lease, now) | {node: now.timestamp()}
+        nodes = sorted(nodes_in(counted))
+        if len(nodes) <= limit:
+            return count.as_annotations(counted)
+        what = annotation.rpartition("/")[2]
+        why = f"{what} on more than {limit} nodes in an hour: {', '.join(nodes[:_MOST_NODES_NAMED])}"
+    except ValueError as error:
+        why = str(error)
+    # The counts are removed, so that counting starts from zero when repair is resumed.
+    return {TRIPPED: f"{why} ({now:%Y-%m-%d %H:%M} UTC)", REPAIRS: None, FAILURES: None}
+
 
 class Brake:
     """Reads and updates the brake's Lease. Any node can trip the brake, and only a person can release it."""
 
-    def __init__(self, caches: ClusterCaches, reflector: ReflectorSource, policy: Policy) -> None:
+    def __init__(self, caches: ClusterCaches, reflector: ReflectorSource, policy: Policy, fleet: Fleet) -> None:
         self._cluster = caches.cluster
+        self._node = caches.name
         self._leases = LeaseClient(caches.cluster, caches.namespace)
         self._reflector = reflector
+        self._fleet = fleet
         self._limits = {REPAIRS: policy.max_repairs_per_hour, FAILURES: policy.max_failures_per_hour}
 
     @property
@@ -39,28 +62,28 @@ class Brake:
         """Why repair is paused or tripped, according to the cache. It is empty if repair may run."""
         return stops_of(self._lease)
 
-    @property
-    def has_repairs_to_spare(self) -> bool:
-        """Whether a repair for a mere warning may start, according to the cache."""
-        return self._is_below_half_rate(self._lease)
+    async def has_repairs_to_spare(self) -> bool:
+        """Returns whether a repair for a mere warning may start, according to the cached Lease."""
+        return self._has_room_for_a_warning(self._lease, await self._limit_of(REPAIRS))
 
     async def read(self) -> Document:
         """Reads the Lease from the cluster into the cache, and creates it first if it is missing."""
         return self._reflector.take(await self._leases.get_or_create(BRAKE))
 
-    async def count(self, annotation: str, name: str, *, only_if_spare: bool = False) -> bool:
-        """Counts a repair or a failure, once for each name. One that would exceed the limit trips the brake instead.
+    async def count(self, annotation: str, *, only_if_spare: bool = False) -> bool:
+        """Counts this node among those with a repair, or with a failure. One node too many trips the brake instead.
 
         With `only_if_spare`, it counts nothing and returns False unless `has_repairs_to_spare`.
         """
+        limit = await self._limit_of(annotation)
         is_spare = True
         changes: dict[str, str | None] = {}
 
         def changes_for(lease: Document) -> dict[str, str | None]:
             nonlocal is_spare, changes
-            is_stopped = bool(stops_of(lease))
-            is_spare = is_stopped or not only_if_spare or self._is_below_half_rate(lease)
-            changes = self._annotations_after_counting(lease, annotation, name) if is_spare and not is_stopped else {}
+            is_spare = not only_if_spare or self._has_room_for_a_warning(lease, limit)
+            may_count = is_spare and not stops_of(lease)
+            changes = after_counting(lease, annotation, self._node, self._cluster.now(), limit) if may_count else {}
             return changes
 
         self._reflector.take(await self._leases.annotate(BRAKE, changes_for))
@@ -68,27 +91,16 @@ class Brake:
             log.error("Stopped all repair in the fleet: %s", changes[TRIPPED])
         return is_spare
 
-    def _is_below_half_rate(self, lease: Document) -> bool:
-        """Returns whether less than half of the hourly limit is used. The rest is kept for faults, not warnings."""
+    async def _limit_of(self, annotation: str) -> int:
+        return await self._fleet.number_for(self._limits[annotation], self._cluster)
+
+    def _has_room_for_a_warning(self, lease: Document, limit: int) -> bool:
+        """Warnings may use only half of the hourly limit, and the rest is kept for faults."""
         try:
-            return 2 * len(HourlyCount(REPAIRS).read(lease, self._cluster.now())) < self._limits[REPAIRS]
+            nodes = nodes_in(HourlyCount(REPAIRS).read(lease, self._cluster.now()))
         except ValueError:
             return False
-
-    def _annotations_after_counting(self, lease: Document, annotation: str, name: str) -> dict[str, str | None]:
-        now = self._cluster.now()
-        limit = self._limits[annotation]
-        count = HourlyCount(annotation)
-        try:
-            counted = count.with_one_more(lease, now, name)
-            if len(counted) <= limit:
-                return count.as_annotations(counted)
-            nodes = sorted({entry.partition("/")[0] for entry in counted})
-            why = f"more than {limit} {annotation.rpartition('/')[2]} in an hour, on {', '.join(nodes[:10])}"
-        except ValueError as error:
-            why = str(error)
-        # The counts are removed, so that counting starts from zero when repair is resumed.
-        return {TRIPPED: f"{why} ({now:%Y-%m-%d %H:%M} UTC)", REPAIRS: None, FAILURES: None}
+        return 2 * len(nodes - {self._node}) < limit and len(nodes | {self._node}) <= limit
 
     @property
     def _lease(self) -> Document:

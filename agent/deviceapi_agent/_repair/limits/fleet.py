@@ -19,6 +19,10 @@ _ANSWER_SECONDS = 10.0
 _ACTIVITY = "coordinate repair"
 
 
+class HeldBack(Exception):
+    """The fleet's limits forbid, for now, what a step was about to do. The message says why."""
+
+
 def waiting(why: str) -> RepairStatus:
     return RepairStatus(WAITING, why, ASK_AGAIN_SECONDS / 4)
 
@@ -34,7 +38,6 @@ class FleetLimits:
         self.brake = brake
         self._slot = slot
         self._error_log = caches.error_log
-        self._node = caches.name
         self._clock = caches.cluster.clock
         self._refusal = ""
         self._refused_until = -math.inf
@@ -44,28 +47,45 @@ class FleetLimits:
         descriptions = {"paused": "repair is paused", "tripped": "the fleet's brake has tripped"}
         return "; ".join(f"{descriptions[stop]}: {why[:300]}" for stop, why in self.brake.stops.items())
 
-    async def why_not(self, *, new_repair: str = "", is_urgent: bool = True, seconds: float = 0) -> str:
+    async def why_not(self, *, is_urgent: bool = True, seconds: float = 0) -> str:
         """Returns why this node may not go ahead, or an empty string if it may.
 
         It may if the cluster has just answered, the brake is off, and the node holds a slot for `seconds` more than
-        usual. `new_repair` names a repair that must also be counted against the hourly limit.
+        usual.
         """
 
         async def ask() -> str:
             await self.brake.read()
             if not (self.brake.stops or await self._slot.take(seconds)):
                 return "other nodes hold all of the fleet's repair slots"
-            if new_repair and not await self.brake.count(
-                REPAIRS, f"{self._node}/{new_repair}", only_if_spare=not is_urgent
-            ):
-                return NONE_TO_SPARE
             return ""
 
-        return self.why_stopped() or await self._ask_unless_backing_off(ask) or self.why_stopped()
+        return (
+            self.why_stopped()
+            or ("" if is_urgent else await self._why_no_warning())
+            or await self._ask_unless_backing_off(ask)
+            or self.why_stopped()
+        )
 
-    async def has_counted_failure(self, name: str) -> bool:
-        """Counts a failed repair against the hourly limit, and returns whether the cluster took the write."""
-        return not await self._ask(lambda: self.brake.count(FAILURES, f"{self._node}/{name}"))
+    async def count_action(self, *, is_urgent: bool = True) -> None:
+        """Counts an eviction, a reset or a reboot that is about to be made. Raises `HeldBack` if it must not be."""
+
+        async def ask() -> str:
+            return "" if await self.brake.count(REPAIRS, only_if_spare=not is_urgent) else NONE_TO_SPARE
+
+        if why := await self._ask(ask) or self.why_stopped():
+            raise HeldBack(why)
+
+    async def has_counted_failure(self) -> bool:
+        """Counts this node among those whose repair has failed, and returns whether the cluster took the write."""
+        return not await self._ask(lambda: self.brake.count(FAILURES))
+
+    async def _why_no_warning(self) -> str:
+        """This refusal starts no back-off, which would hold up the node's faulty GPUs too."""
+        try:
+            return "" if await self.brake.has_repairs_to_spare() else NONE_TO_SPARE
+        except ApiError as error:
+            return f"no repair starts without the cluster: {error}"
 
     async def renew_slot(self, seconds: float) -> None:
         """Renews the slot while a command runs. A refusal is ignored, since the command goes on regardless."""

@@ -7,6 +7,7 @@ from deviceapi.errors import Conflict
 from deviceapi.internal.cluster.connection import Document
 from deviceapi.internal.cluster.leases import LeaseClient
 from deviceapi.internal.cluster.limits import Slots
+from deviceapi.internal.cluster.shares import Fleet, Limit
 from deviceapi.internal.fleet.repairs import BRAKE, SLOT_LABEL
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 
@@ -17,11 +18,12 @@ _RENEWAL_SECONDS = 30
 class RepairSlot:
     """This node's hold on one of the fleet's slots."""
 
-    def __init__(self, caches: ClusterCaches, count: int) -> None:
+    def __init__(self, caches: ClusterCaches, limit: Limit, fleet: Fleet) -> None:
         self._cluster = caches.cluster
         self._node = caches.name
         self._slots = Slots(LeaseClient(caches.cluster, caches.namespace), BRAKE, SLOT_LABEL, "true")
-        self._count = count
+        self._limit = limit
+        self._fleet = fleet
         self._held: Document | None = None
         self._renewed_at = -math.inf
 
@@ -35,7 +37,8 @@ class RepairSlot:
         is_fresh = now - self._renewed_at < _RENEWAL_SECONDS
         if self._held and is_fresh and self._held["spec"]["leaseDurationSeconds"] == seconds:
             return True
-        self._held = await self._slots.take(await self._slots.read(), self._node, self._count, seconds)
+        count = await self._fleet.number_for(self._limit, self._cluster)
+        self._held = await self._slots.take(await self._slots.read(), self._node, count, seconds)
         self._renewed_at = now
         return self._held is not None
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import msgspec
+
 from deviceapi.internal.cluster.connection import Document
 from deviceapi.internal.fleet.needs import Need, Remedy, awaits_a_probe
 from deviceapi.internal.fleet.repairs import DRAIN_TIMED_OUT, DRAINING, WAITING_FOR_IDLE
@@ -50,7 +52,8 @@ class DrainStep:
             await repair.go_to(Idle())
             return None
         if need.remedy is not state.remedy:
-            await repair.go_to(Draining(remedy=need.remedy))
+            # A reboot need not wait for the pods that kept a reset away, so it gets a drain of its own.
+            await repair.go_to(Draining(remedy=need.remedy, has_evicted=state.has_evicted, wait=state.wait))
             return None
         # Any change of any GPU causes a reconcile, and most of those must not cost the cluster a request.
         why_busy = others.why_not(need.remedy)
@@ -84,25 +87,39 @@ class DrainStep:
         if status.allocations and not victims:
             why = f"it is held by {some(holders_of(repair.gpu))}, whose work is sound"
             return await self._wait_passively(repair, state, need, why)
-        if why := why_busy or await self._limits.why_not():
-            if state.wait and not state.wait.is_passive:  # The time in which it may not evict does not count.
-                await repair.update_state(wait=None)
-            return waiting(why)
+        if why := why_busy or await self._limits.why_not(is_urgent=need.is_urgent):
+            return await self._wait_for_its_turn(repair, state, need, why)
         obstacle = await self._evict(repair, need) if victims else None
+        if obstacle and obstacle.is_lasting:
+            return await self._wait_passively(repair, state, need, obstacle.text)
         if obstacle:
-            wait = self._wait_passively if obstacle.is_lasting else self._keep_evicting
-            return await wait(repair, state, need, obstacle.text)
+            return await self._keep_evicting(repair, need, obstacle.text)
         if need.remedy is Remedy.REBOOT:
             await self._reboot.begin(repair, need)
             return None
         why = await self._reset.begin(repair, need)
-        return await self._wait_passively(repair, state, need, why) if why else None
+        return await self._wait_for_the_reset(repair, need, why) if why else None
 
-    async def _keep_evicting(self, repair: GpuRepair, state: Draining, need: Need, obstacle: str) -> RepairStatus:
-        if not await repair.has_waited(state, self._policy.drain_timeout, self._cluster.now(), passively=False):
+    async def _wait_for_its_turn(self, repair: GpuRepair, state: Draining, need: Need, why: str) -> RepairStatus:
+        if self._limits.why_stopped():  # Only a person ends this wait, so the timers start afresh after it.
+            await repair.update_state(evicting_since=None, blocked_since=None)
+        elif state.evicting_since and need.victims(repair.gpu):
+            status = await self._keep_evicting(repair, need, why)
+            return waiting(why) if status.is_busy else status
+        return waiting(why)
+
+    async def _keep_evicting(self, repair: GpuRepair, need: Need, obstacle: str) -> RepairStatus:
+        if not await repair.has_lasted("evicting_since", self._policy.drain_timeout, self._cluster.now()):
             return RepairStatus(DRAINING, obstacle, CONFIRMATION_SECONDS, is_busy=True)
         await repair.update_state(timed_out_on=obstacle[:400])
         return _timed_out(repair, need, obstacle)
+
+    async def _wait_for_the_reset(self, repair: GpuRepair, need: Need, obstacle: str) -> RepairStatus | None:
+        """Waits while something other than a pod keeps the reset away. A faulty GPU then gets a reboot instead."""
+        if need.is_urgent and await repair.has_lasted("blocked_since", self._policy.drain_timeout, self._cluster.now()):
+            await repair.store(why_no_reset=f"it cannot be reset: {obstacle}"[:300])
+            return None
+        return RepairStatus(WAITING_FOR_IDLE, obstacle, min(_PASSIVE_POLL_SECONDS, self._policy.drain_timeout))
 
     async def _wait_passively(self, repair: GpuRepair, state: Draining, need: Need, obstacle: str) -> RepairStatus:
         """Such a wait may take days, so the node holds no repair slot meanwhile."""
@@ -112,6 +129,15 @@ class DrainStep:
         return RepairStatus(WAITING_FOR_IDLE, obstacle)
 
     async def _evict(self, repair: GpuRepair, need: Need) -> Obstacle | None:
+        async def count() -> None:
+            """It is stored first, so that no crash leaves an eviction uncounted."""
+            state = repair.ledger.state
+            if isinstance(state, Draining) and not state.has_evicted:
+                await self._limits.count_action()
+                now = self._cluster.now()
+                drains = (*repair.ledger.recent_fruitless_drains(now), now)
+                await repair.go_to(msgspec.structs.replace(state, has_evicted=True), fruitless_drains=drains)
+
         async def report(pod: Document) -> None:
             cause = need.describe()
             self._tell_pod(pod, "EvictedForGpuRepair", f"{repair.title} of this pod needs a {need.remedy}: {cause}")
@@ -122,6 +148,7 @@ class DrainStep:
         return await self._evictor.evict(
             repair.gpu,
             need.victims(repair.gpu),
+            count,
             report,
             repair_number=repair.ledger.number,
             ignore_overdue_pods=is_for_a_reboot,

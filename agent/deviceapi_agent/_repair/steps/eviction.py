@@ -44,6 +44,7 @@ class PodEvictor:
         self,
         gpu: Gpu,
         victims: Sequence[Allocation],
+        before_eviction: Callable[[], Awaitable[None]],
         on_eviction: Callable[[Document], Awaitable[None]],
         *,
         repair_number: int,
@@ -64,7 +65,7 @@ class PodEvictor:
                 holder = f"{held.namespace}/{held.pod}" if held.pod else "a pod"
                 obstacles.append(Obstacle(f"the kubelet still lists {holder}"))
             elif not (ignore_overdue_pods and self._is_overdue(pod)):
-                text, is_lasting = await self._evict(gpu, repair_number, pod, held.claim, on_eviction)
+                text, is_lasting = await self._evict(gpu, repair_number, pod, held.claim, before_eviction, on_eviction)
                 obstacles.append(Obstacle(f"{pod['namespace']}/{pod['name']} {text}", is_lasting))
         return _combined(obstacles) if obstacles else None
 
@@ -77,6 +78,7 @@ class PodEvictor:
         repair_number: int,
         pod: Document,
         claim: str,
+        before_eviction: Callable[[], Awaitable[None]],
         on_eviction: Callable[[Document], Awaitable[None]],
     ) -> Obstacle:
         if "deletionTimestamp" in pod:
@@ -96,6 +98,10 @@ class PodEvictor:
                 return Obstacle(opt_out, is_lasting=True)
             if now - self._first_seen.setdefault((gpu.spec.uuid, pod["uid"]), now) < CONFIRMATION_SECONDS:
                 return Obstacle("is about to be evicted")
+            # A dry run comes first, so that an eviction which a disruption budget refuses is not counted.
+            if not await evict_pod(self._cluster, pod, dry_run=True):
+                return Obstacle("has just gone")
+            await before_eviction()
             if not await evict_pod(self._cluster, pod):
                 return Obstacle("has just gone")
         except ApiError as error:

@@ -4,13 +4,13 @@ from datetime import timedelta
 
 from deviceapi.conditions import find_condition
 from deviceapi.internal.cluster.limits import HOUR
-from deviceapi.internal.fleet.needs import Need, Remedy, awaits_a_probe, resets_only_with_its_peers
+from deviceapi.internal.fleet.needs import Need, Remedy, awaits_a_probe, is_missing, resets_only_with_its_peers
 from deviceapi.internal.fleet.repairs import DRY_RUN, WAITING, WAITING_FOR_IDLE
 from deviceapi.internal.fleet.summaries import some
 from deviceapi.internal.vocabulary import BURN_IN_READY
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus, client_finding_id
 from deviceapi_agent._repair.ledger import Draining, Idle, Testing
-from deviceapi_agent._repair.limits.fleet import NONE_TO_SPARE, waiting
+from deviceapi_agent._repair.limits.fleet import waiting
 from deviceapi_agent._repair.policy import Mode
 from deviceapi_agent._repair.steps.context import SLOW_POLL_SECONDS, OtherRepairs, StepContext
 from deviceapi_agent._repair.steps.rebooting import RebootStep
@@ -36,7 +36,7 @@ class IdleStep:
             await repair.go_to(Testing(given_up=state.given_up))
             return None
         if need is None:
-            await repair.go_to(Idle(), answered=())
+            await repair.go_to(Idle(), answered=(), why_no_reset="")
             return None
         if awaits_a_probe(repair.gpu):
             return await self._reboot.wait_for_the_driver(repair, state, need)
@@ -46,11 +46,16 @@ class IdleStep:
             return await self._wait_for_the_monitor(repair, need)
         returned = ledger.attempts[-1].returned if ledger.attempts else None
         if returned and self._cluster.now() - returned < HOUR:
-            await repair.fail(f"the GPU is faulty again within the hour: {need.describe()}")
+            await repair.fail(f"the GPU is faulty again within the hour: {need.describe()}", escalates=False)
             return None
-        if why := state.given_up or self._why_give_up(repair, need):
+        if self._can_only_be_rebooted(repair, need):
+            await repair.store(why_no_reset="before Ampere, a GPU can be reset only together with its NVLink peers")
+            return None
+        if why := state.given_up or self._why_give_up(repair):
             await repair.update_state(given_up=why)
             return repair.needs_person(why, need)
+        if need.remedy is Remedy.RESET and ledger.why_no_reset:
+            return repair.needs_person(f"{ledger.why_no_reset}, and a warning gets no reboot", need)
         if self._policy.mode is Mode.DRY_RUN:
             return RepairStatus(DRY_RUN, f"repair would {_plan(repair, need)}")
         return await self._begin(repair, need, others)
@@ -64,31 +69,35 @@ class IdleStep:
         await repair.fail(f"the client that asked for the {last.remedy} has not lifted its verdict", gives_up=True)
         return None
 
-    def _why_give_up(self, repair: GpuRepair, need: Need) -> str:
-        count = len(repair.ledger.recent_attempts(self._cluster.now()))
+    def _can_only_be_rebooted(self, repair: GpuRepair, need: Need) -> bool:
+        needs_a_reset = need.remedy is Remedy.RESET and not (self._policy.reset_command or repair.ledger.why_no_reset)
+        return needs_a_reset and resets_only_with_its_peers(repair.gpu)
+
+    def _why_give_up(self, repair: GpuRepair) -> str:
+        now = self._cluster.now()
+        drains = len(repair.ledger.recent_fruitless_drains(now))
+        count = len(repair.ledger.recent_attempts(now)) + drains
         if count >= self._policy.max_attempts:
-            return f"it has had {count} attempt{'s' if count > 1 else ''} in 24 hours"
-        if need.remedy is Remedy.RESET and not self._policy.reset_command and resets_only_with_its_peers(repair.gpu):
-            return "before Ampere, a GPU can be reset only together with its NVLink peers"
+            flapping = f", {drains} of them only a drain, after which its fault ended by itself" if drains else ""
+            return f"it has had {count} attempt{'s' if count > 1 else ''} in 24 hours{flapping}"
         return ""
 
     async def _begin(self, repair: GpuRepair, need: Need, others: OtherRepairs) -> RepairStatus | None:
         if not need.is_urgent and repair.is_held:
             return RepairStatus(WAITING_FOR_IDLE, f"it is reset once no pod holds it. Cause: {need.describe()}")
-        if not (need.is_urgent or self._limits.brake.has_repairs_to_spare):
-            return RepairStatus(WAITING, NONE_TO_SPARE, SLOW_POLL_SECONDS)
         if repair.ledger.unreported_failures:
             return waiting("no repair starts until the cluster has counted its last failure")
         number = repair.ledger.number + 1
-        name = repair.name_for_the_fleet(need.remedy, repair.gpu.status.boot_id, number)
-        if why := others.why_not(need.remedy) or await self._limits.why_not(new_repair=name, is_urgent=need.is_urgent):
-            return waiting(why)
+        if why := others.why_not(need.remedy) or await self._limits.why_not(is_urgent=need.is_urgent):
+            return waiting(why) if need.is_urgent else RepairStatus(WAITING, why, SLOW_POLL_SECONDS)
         await repair.go_to(Draining(remedy=need.remedy), number=number)
         await repair.record_event("RepairStarted", f"repair {number} will {_plan(repair, need)}")
         return None
 
 
 def _why_a_person(repair: GpuRepair, need: Need) -> str:
+    if is_missing(repair.gpu):
+        return "the driver no longer lists it, and it may have been taken out of the machine"
     if find_condition(repair.gpu, BURN_IN_READY):
         return "it has failed its burn-in"
     return f"repair does not act on {need.action}{'' if need.is_urgent else ' for a warning'}"
@@ -101,4 +110,6 @@ def _plan(repair: GpuRepair, need: Need) -> str:
         first = f"evict {some(pods)}, and "
     elif repair.is_held:
         first = "wait until it is idle, and "
-    return f"{first}{'reset it' if need.remedy is Remedy.RESET else 'ask for a reboot'}. Cause: {need.describe()}"
+    remedy = "reset it" if need.remedy is Remedy.RESET else "ask for a reboot"
+    since = f", since {need.why_no_reset}" if need.why_no_reset else ""
+    return f"{first}{remedy}{since}. Cause: {need.describe()}"

@@ -5,18 +5,19 @@
 
 A step looks at the GPU as it is now. It then either stores a change to the ledger and returns None, or returns a status
 that says what it waits for. So a restarted agent goes on from where the last one was killed. An attempt is stored
-before it is made, and a repair that fails goes back to idle.
+before it is made, and a repair that fails goes back to idle. If that was a reset, the next one is a reboot.
 """
 
 import dataclasses
+from datetime import timedelta
 
 from deviceapi.conditions import find_condition
 from deviceapi.health import Action
-from deviceapi.internal.fleet.needs import need_of
-from deviceapi.internal.fleet.repairs import NEEDS_PERSON, RETRY
+from deviceapi.internal.fleet.repairs import NEEDS_PERSON, RETRY, STILL_WAITING, WAITING, WAITING_FOR_IDLE
 from deviceapi.internal.vocabulary import BURN_IN_READY
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
 from deviceapi_agent._repair.ledger import Draining, Idle, Rebooting, Resetting, Testing
+from deviceapi_agent._repair.limits.fleet import HeldBack, waiting
 from deviceapi_agent._repair.policy import Mode
 from deviceapi_agent._repair.steps.context import OtherRepairs, StepContext
 from deviceapi_agent._repair.steps.draining import DrainStep, TellPod
@@ -25,6 +26,10 @@ from deviceapi_agent._repair.steps.idle import IdleStep
 from deviceapi_agent._repair.steps.rebooting import RebootStep
 from deviceapi_agent._repair.steps.resetting import ResetStep
 from deviceapi_agent._repair.steps.testing import TestStep
+
+LONGEST_WAIT = timedelta(hours=2)
+LONGEST_WAIT_OF_A_WARNING = timedelta(days=7)
+"""Such a GPU is in service, and is reset only between jobs."""
 
 
 class StateMachine:
@@ -46,14 +51,18 @@ class StateMachine:
             await repair.keep_out_of_service_if_due()
             await self._report_failures(repair)
             before = repair.ledger
-            status = await self._step(repair, others)
+            try:
+                status = await self._step(repair, others)
+            except HeldBack as why:
+                status = waiting(str(why))
             if status or repair.ledger == before:
+                status = await self._with_deadline(repair, status)
                 await repair.keep_out_of_service_if_due()
                 await repair.show(status)
                 return status
 
     async def _step(self, repair: GpuRepair, others: OtherRepairs) -> RepairStatus | None:
-        need = None if self._context.policy.mode is Mode.OFF else need_of(repair.gpu)
+        need = None if self._context.policy.mode is Mode.OFF else repair.need
         match state := repair.ledger.state:
             case Idle():
                 return await self._idle.advance(repair, state, need, others)
@@ -66,6 +75,24 @@ class StateMachine:
             case Testing():
                 return await self._test.advance(repair, state, others)
 
+    async def _with_deadline(self, repair: GpuRepair, status: RepairStatus | None) -> RepairStatus | None:
+        """Tells a person of a wait that has no deadline of its own, once it has lasted long. The wait goes on."""
+        need = repair.need
+        is_for_a_warning = need is not None and not need.is_urgent and isinstance(repair.ledger.state, Idle | Draining)
+        steps = (WAITING, WAITING_FOR_IDLE) if is_for_a_warning else (WAITING,)
+        # Whoever paused repair knows of it, and a tripped brake has called a person already.
+        if status is None or status.reason not in steps or self._context.limits.why_stopped():
+            await repair.store(queued_since=None)
+            return status
+        now = self._context.cluster.now()
+        since = repair.ledger.queued_since or now
+        await repair.store(queued_since=since)
+        left = (since + (LONGEST_WAIT_OF_A_WARNING if is_for_a_warning else LONGEST_WAIT) - now).total_seconds()
+        if left > 0:
+            return status._replace(requeue_after=min(status.requeue_after or left, left))
+        why = f"it has waited since {since:%Y-%m-%d %H:%M} UTC: {status.message}"
+        return repair.needs_person(why, need, status.requeue_after)._replace(detail=STILL_WAITING)
+
     async def _obey_retry_request(self, repair: GpuRepair) -> None:
         request = find_condition(repair.gpu, RETRY)
         if request is None:
@@ -73,13 +100,21 @@ class StateMachine:
         if repair.shown_step == NEEDS_PERSON and isinstance(repair.ledger.state, Idle | Draining | Rebooting):
             if failure := find_condition(repair.gpu, BURN_IN_READY):
                 await repair.set_condition(dataclasses.replace(failure, recommended_action=Action.COMPONENT_RESET))
-            await repair.go_to(Idle(), attempts=(), answered=(), owes_burn_in=False)
+            await repair.go_to(
+                Idle(),
+                attempts=(),
+                fruitless_drains=(),
+                why_no_reset="",
+                queued_since=None,
+                answered=(),
+                owes_burn_in=False,
+            )
             message = f"its attempts are forgotten, at the request of {request.writer}"
             await repair.record_event("RepairRetried", message)
         await repair.remove_condition(RETRY)
 
     async def _report_failures(self, repair: GpuRepair) -> None:
-        for name in repair.ledger.unreported_failures:
-            if self._context.policy.mode is Mode.ON and not await self._context.limits.has_counted_failure(name):
-                return
-            await repair.store(unreported_failures=repair.ledger.unreported_failures[1:])
+        limits = self._context.limits
+        is_on = self._context.policy.mode is Mode.ON
+        if repair.ledger.unreported_failures and (not is_on or await limits.has_counted_failure()):
+            await repair.store(unreported_failures=())

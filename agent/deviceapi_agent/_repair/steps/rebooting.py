@@ -20,6 +20,7 @@ class RebootStep:
         self._policy = context.policy
 
     async def begin(self, repair: GpuRepair, need: Need) -> None:
+        await self._limits.count_action()
         owes_burn_in = bool(self._policy.burn_in_command)
         await repair.begin_attempt(Rebooting(), need, self._cluster.now(), owes_burn_in=owes_burn_in)
 
@@ -28,10 +29,11 @@ class RebootStep:
         if has_rebooted and awaits_a_probe(repair.gpu):
             return await self.wait_for_the_driver(repair, state, need)
         if has_rebooted:
+            await repair.store(why_no_reset="")
             await begin_test_if_cured(repair)
             return None
         if need is None or need.remedy is not Remedy.REBOOT or self._policy.mode is not Mode.ON:
-            await repair.go_to(Idle(), answered=(), owes_burn_in=False)
+            await _call_off(repair)
             return None
         if why := self._limits.why_stopped():
             await repair.go_to(Rebooting())
@@ -53,7 +55,20 @@ class RebootStep:
             request_reboot(sentinel)
         except OSError as error:
             return repair.needs_person(f"it cannot ask for a reboot: {error}", need, SLOW_POLL_SECONDS)
-        status = RepairStatus(REBOOT_REQUESTED, f"{sentinel.name} asks for a reboot. Cause: {need.describe()}")
+        since = f", since {need.why_no_reset}" if need.why_no_reset else ""
+        status = RepairStatus(REBOOT_REQUESTED, f"{sentinel.name} asks for a reboot{since}. Cause: {need.describe()}")
         if await repair.has_waited(state, self._policy.reboot_timeout, self._cluster.now(), passively=False):
             status = repair.needs_person(f"nothing has acted on {sentinel.name}, and rebooted the node", need)
         return status._replace(requeue_after=SLOW_POLL_SECONDS, wants_reboot=True)
+
+
+async def _call_off(repair: GpuRepair) -> None:
+    """The request still counts as an attempt. A burn-in is owed only for a reset that came before it."""
+    ledger = repair.ledger
+    follows_a_reset = len(ledger.attempts) > 1 and ledger.attempts[-2].remedy is Remedy.RESET
+    await repair.go_to(
+        Idle(),
+        attempts=ledger.with_last_attempt(failure="it was called off"),
+        answered=(),
+        owes_burn_in=ledger.owes_burn_in and follows_a_reset,
+    )

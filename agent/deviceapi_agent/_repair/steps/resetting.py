@@ -5,16 +5,17 @@ import contextlib
 import hashlib
 from datetime import datetime, timedelta
 
-from deviceapi.errors import Conflict, FailedPrecondition, Forbidden
+from deviceapi.errors import Conflict, FailedPrecondition, Forbidden, Unavailable
 from deviceapi.internal.fleet.mirrors import EVENT_SOURCE
-from deviceapi.internal.fleet.needs import Need, Remedy
+from deviceapi.internal.fleet.needs import Need, Remedy, is_missing
 from deviceapi.internal.fleet.repairs import RESETTING
-from deviceapi.internal.vocabulary import FATAL_SXID, GPU_MISSING, RECOVERY_XID
+from deviceapi.internal.vocabulary import FATAL_SXID, RECOVERY_XID
 from deviceapi.v1alpha1 import Gpu, ReleaseOutcome, ReleaseTerms
 from deviceapi_agent._commands.reset import processes_using, reset_command
 from deviceapi_agent._commands.runner import POLL_SECONDS, Outcome
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
 from deviceapi_agent._repair.ledger import Draining, Resetting
+from deviceapi_agent._repair.limits.fleet import HeldBack
 from deviceapi_agent._repair.steps.context import StepContext
 from deviceapi_agent._repair.steps.testing import begin_test_if_cured
 
@@ -48,6 +49,7 @@ class ResetStep:
             unless_released.callback(self._runner.forget, command_id)
             if obstacle := await self._begin_release(repair, command_id):
                 return obstacle
+            await self._count(repair, need, command_id)
             unless_released.pop_all()  # From here on, a write that fails may have stored the id all the same.
         state = Resetting(
             command_id=command_id,
@@ -62,6 +64,10 @@ class ResetStep:
     async def advance(self, repair: GpuRepair, state: Resetting) -> RepairStatus | None:
         command_id = state.command_id
         outcome = self._runner.outcome(command_id)
+        seconds_since_attempt = (self._cluster.now() - repair.ledger.attempts[-1].time).total_seconds()
+        if outcome.is_running and seconds_since_attempt > self._release_seconds:
+            await repair.fail("its command is stuck in the driver, and cannot be killed")
+            return None
         if outcome.is_running:
             await self._limits.renew_slot(self._policy.reset_timeout)
             return RepairStatus(RESETTING, "the driver is released, and the reset runs", POLL_SECONDS, is_busy=True)
@@ -73,9 +79,10 @@ class ResetStep:
         elif is_cured:
             await self._clear_faults(repair)
         if any(release.id == command_id for release in repair.gpu.status.releases):
-            seconds_since_attempt = (self._cluster.now() - repair.ledger.attempts[-1].time).total_seconds()
             if seconds_since_attempt > 2 * self._release_seconds:
-                return repair.needs_person("the driver has not answered since the reset", None)
+                await repair.fail("the driver has not answered since")
+                self._runner.forget(command_id)
+                return None
             return RepairStatus(RESETTING, "the GPU has not been probed yet", POLL_SECONDS, is_busy=True)
         await _judge(repair, outcome, users)
         self._runner.forget(command_id)
@@ -91,14 +98,24 @@ class ResetStep:
     async def _begin_release(self, repair: GpuRepair, id: str) -> str:
         """Returns the refusal, if any. The server checks for holders and takes the GPU out of service in one step."""
         if why := await self._limits.why_not(seconds=self._policy.reset_timeout):
-            return why
+            raise HeldBack(why)
         terms = ReleaseTerms(id=id, timeout=timedelta(seconds=self._release_seconds))
         try:
             repair.gpu = await repair.gpus.begin_release(repair.uuid, terms, timeout=_DRIVER_SECONDS)
         except (FailedPrecondition, Forbidden) as error:
             refusal = str(error).replace(repair.uuid, "it")
             return "; ".join(filter(None, (refusal, await self._describe_users(repair))))
+        except Unavailable as error:  # The driver hangs, or cannot be opened.
+            return str(error)
         return ""
+
+    async def _count(self, repair: GpuRepair, need: Need, release_id: str) -> None:
+        """Counts the reset only now that nothing else can keep it away."""
+        try:
+            await self._limits.count_action(is_urgent=need.is_urgent)
+        except HeldBack:
+            await self._end_release(repair, release_id, was_reset=False)
+            raise
 
     async def _end_release(self, repair: GpuRepair, id: str, *, was_reset: bool) -> None:
         outcome = ReleaseOutcome(id=id, reset=was_reset)
@@ -112,9 +129,8 @@ class ResetStep:
         """Ends the faults after a good reset whose release ran out while no agent was there to report it."""
         faults = repair.gpu.status.faults
         version = repair.gpu.metadata.resource_version
-        is_missing = any(fault.reason == GPU_MISSING for fault in faults)  # A clear would remove a missing GPU.
-        if faults and not is_missing:
-            with contextlib.suppress(Conflict, FailedPrecondition):
+        if faults and not is_missing(repair.gpu):  # A clear would remove a missing GPU.
+            with contextlib.suppress(Conflict, FailedPrecondition, Unavailable):
                 repair.gpu = await repair.gpus.clear_fault(
                     repair.uuid, resource_version=version, timeout=_DRIVER_SECONDS
                 )
@@ -131,8 +147,7 @@ async def _judge(repair: GpuRepair, outcome: Outcome, users: str) -> None:
     if not outcome.has_started:
         await repair.go_to(Draining(remedy=Remedy.RESET), attempts=attempts[:-1], answered=(), owes_burn_in=False)
     elif outcome.code is None and repair.gpu.status.boot_id == attempts[-1].boot_id:
-        doubt = "its reset was killed along with the agent, so nobody knows whether it was done"
-        await repair.fail(doubt, gives_up=True)
+        await repair.fail("it was killed along with the agent, so nobody knows whether it was done")
     elif outcome.code:
         await repair.fail("; ".join(filter(None, (users, f"its command {outcome.describe()}"))))
     else:

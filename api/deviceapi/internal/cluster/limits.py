@@ -91,9 +91,5 @@ class HourlyCount(NamedTuple):
             raise ValueError(f"the annotation {self.annotation} cannot be read: {error}") from None
         return {name: time for name, time in counted.items() if time > (now - HOUR).timestamp()}
 
-    def with_one_more(self, lease: Document, now: datetime, name: str) -> dict[str, float]:
-        """Returns the count with this action added. One that it has already keeps its time."""
-        return {name: now.timestamp()} | self.read(lease, now)
-
     def as_annotations(self, counted: Mapping[str, float]) -> dict[str, str | None]:
         return {self.annotation: msgspec.json.encode(counted).decode()}

@@ -4,10 +4,11 @@ The agent acts on this, and `describe` tells it.
 """
 
 import enum
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from deviceapi.health import Action, Finding, Scope, Source, findings, gravest_action, recommended_action
-from deviceapi.internal.vocabulary import device_of
+from deviceapi.internal.vocabulary import GPU_MISSING, device_of
 from deviceapi.v1alpha1 import Allocation, Gpu
 
 _AMPERE = 8
@@ -39,11 +40,18 @@ class Need(NamedTuple):
     remedy: Remedy
     action: str
     causes: list[Finding]
+    why_no_reset: str = ""
+    """It is set if the remedy is a reboot only in place of a reset."""
 
     @property
     def is_urgent(self) -> bool:
         """Whether a device is out of service. If not, all of the causes are warnings."""
         return any(cause.is_out_of_service for cause in self.causes)
+
+    @property
+    def ends_every_pod(self) -> bool:
+        """A reboot in place of a reset waits for sound pods, as the reset would have."""
+        return self.remedy is Remedy.REBOOT and not self.why_no_reset
 
     def describe(self) -> str:
         return "; ".join(dict.fromkeys(str(cause)[:200] for cause in self.causes[:3]))
@@ -51,7 +59,7 @@ class Need(NamedTuple):
     def victims(self, gpu: Gpu) -> list[Allocation]:
         """Returns the holders that must be evicted. The others may finish their work, unless the node reboots."""
         faulty = {cause.mig_uuid for cause in self.causes if cause.affects_running_pods}
-        if self.remedy is Remedy.REBOOT or "" in faulty:
+        if self.ends_every_pod or "" in faulty:
             return gpu.status.allocations
         if faulty:  # A pod that holds the whole GPU also holds its faulty MIG device.
             faulty.add(gpu.spec.uuid)
@@ -68,10 +76,28 @@ def need_of(gpu: Gpu) -> Need | None:
         return None
     urgent = [cause for cause in causes if cause.is_out_of_service]
     action = gravest_action(urgent or causes) if undecided else recommended_action(gpu)
+    if is_missing(gpu) and not _has_fallen_out_of_this_boot(gpu):
+        return Need(Remedy.PERSON, Action.CONTACT_SUPPORT, urgent)
     if urgent:
         return Need(remedy_for(action), action or Action.NONE, urgent)
     # A reboot ends the pods of healthy GPUs, so a warning never gets one.
     return Need(Remedy.RESET if action == Action.COMPONENT_RESET else Remedy.PERSON, action, causes)
+
+
+def is_missing(gpu: Gpu) -> bool:
+    return any(fault.reason == GPU_MISSING for fault in gpu.status.faults)
+
+
+def is_replaced(gpu: Gpu, on_its_node: Iterable[Gpu]) -> bool:
+    """Whether it is missing, and another GPU is at its PCI address."""
+    present = (other.status.hardware.pci_address for other in on_its_node if not is_missing(other))
+    return is_missing(gpu) and gpu.status.hardware.pci_address in filter(None, present)
+
+
+def _has_fallen_out_of_this_boot(gpu: Gpu) -> bool:
+    """Whether the driver has seen this very GPU fail since the boot. If not, a missing one may have been taken out."""
+    own = (fault for fault in gpu.status.faults if fault.boot_id == gpu.status.boot_id and not fault.of_the_node)
+    return any(remedy_for(fault.recommended_action) is Remedy.REBOOT for fault in own)
 
 
 def problems_left_by_a_reset(gpu: Gpu) -> str:

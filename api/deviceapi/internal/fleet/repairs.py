@@ -1,5 +1,6 @@
 """The formats in which the agent shows repair on a Gpu and in the cluster, and in which `device-ctl` reads it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 # Types of a Gpu's conditions.
@@ -18,6 +19,8 @@ REBOOT_REQUESTED = "RebootRequested"
 NEEDS_PERSON = "NeedsPerson"
 DRAIN_TIMED_OUT = "DrainTimedOut"
 """The `detail` of a repair that needs a person, and yet goes on by itself once the GPU is free."""
+STILL_WAITING = "StillWaiting"
+"""The `detail` of a repair that needs a person because it has waited for long, and that goes on by itself if it can."""
 
 MODE_LABEL = "device.nvidia.com/repair"
 """On an agent's own Lease: `on`, `dry-run` or `off`."""
@@ -34,3 +37,8 @@ def stops_of(brake: dict[str, Any]) -> dict[str, str]:
     """Returns why repair is stopped, under the keys `paused` and `tripped`. It is empty while repair runs."""
     annotations = brake.get("metadata", {}).get("annotations", {})
     return {key.rpartition("/")[2]: annotations[key] for key in (PAUSED, TRIPPED) if key in annotations}
+
+
+def nodes_in(counted: Iterable[str]) -> set[str]:
+    """Returns the nodes of the brake's entries. Agents before 0.3.0 add a slash and more to the node's name."""
+    return {entry.partition("/")[0] for entry in counted}

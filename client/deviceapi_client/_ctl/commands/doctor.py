@@ -9,7 +9,7 @@ from deviceapi.conditions import find_condition
 from deviceapi.errors import ApiError, Unimplemented
 from deviceapi.health import Severity, Source, findings
 from deviceapi.internal.fleet.mirrors import AGENT_READY
-from deviceapi.internal.fleet.repairs import PROGRESS
+from deviceapi.internal.fleet.repairs import NEEDS_PERSON, PROGRESS
 from deviceapi.internal.fleet.summaries import reason_of, some
 from deviceapi.internal.vocabulary import ADVISORY
 from deviceapi.v1alpha1 import AuxiliaryDevice, Condition, Gpu, GpuNode
@@ -92,9 +92,7 @@ async def _fleet_rows(session: Session) -> list[Row]:
     unhealthy = [gpu for gpu in gpus if _needs_a_row(gpu)]
     for gpu in unhealthy:
         where = f"{gpu.status.hardware.node_name} gpu {gpu.status.hardware.index}"
-        step = find_condition(gpu, PROGRESS)
-        detail = f"{reason_of(gpu)}; repair: {step.reason}" if step else reason_of(gpu)
-        rows.append((_verdict(gpu), where, detail))
+        rows.append((_verdict(gpu), where, _with_repair(gpu)))
     for stop, why in (await repair_stops(session.cluster())).items():
         rows.append(("FAIL" if stop == "tripped" else "warn", "repair", f"{stop}: {why}; see 'repair status'"))
     healthy = len(gpus) - len(unhealthy)
@@ -144,7 +142,7 @@ def _gpu_rows(gpus: Sequence[Gpu], checks: CheckList) -> Iterator[Row]:
             yield (
                 _verdict(gpu),
                 f"gpu {index}",
-                f"{reason_of(gpu)}; see 'device-ctl describe gpu {index}'",
+                f"{_with_repair(gpu)}; see 'device-ctl describe gpu {index}'",
             )
     elif offered < len(gpus):
         yield "warn", "gpus", f"all {len(gpus)} are in service, but the kubelet can give pods only {offered}"
@@ -160,7 +158,14 @@ def _gpu_rows(gpus: Sequence[Gpu], checks: CheckList) -> Iterator[Row]:
 
 
 def _needs_a_row(gpu: Gpu) -> bool:
-    return bool(reason_of(gpu)) or any(finding.severity is not Severity.WARNING for finding in findings(gpu))
+    needs_a_person = (find_condition(gpu, PROGRESS) or Condition()).reason == NEEDS_PERSON
+    is_out = any(finding.severity is not Severity.WARNING for finding in findings(gpu))
+    return bool(reason_of(gpu)) or is_out or needs_a_person
+
+
+def _with_repair(gpu: Gpu) -> str:
+    step = find_condition(gpu, PROGRESS)
+    return "; ".join(filter(None, (reason_of(gpu), f"repair: {step.reason}" if step else "")))
 
 
 def _verdict(gpu: Gpu) -> str:

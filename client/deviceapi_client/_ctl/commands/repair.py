@@ -88,8 +88,11 @@ def _show_fleet_summary(cluster: "Cluster", namespace: str, leases: dict[str, An
     modes = Counter(labels[name].get(repairs.MODE_LABEL, "off") if holders[name] else "silent" for name in agents)
     stops = "; ".join(f"{stop}: {why}" for stop, why in repairs.stops_of(brake).items())
     try:
-        counts = [len(HourlyCount(counter).read(brake, now)) for counter in (repairs.REPAIRS, repairs.FAILURES)]
-        last_hour = "repairs {}, failures {}".format(*counts)
+        counts = [
+            len(repairs.nodes_in(HourlyCount(counter).read(brake, now)))
+            for counter in (repairs.REPAIRS, repairs.FAILURES)
+        ]
+        last_hour = "nodes with repairs {}, with failures {}".format(*counts)
     except ValueError as error:
         last_hour = str(error)
     idle = "a dry run" if modes["dry-run"] else "not enabled on any node that is reporting"

@@ -14,7 +14,7 @@ import click
 from deviceapi.conditions import find_condition, is_condition_false
 from deviceapi.errors import DeadlineExceeded, FailedPrecondition, Invalid, Unavailable
 from deviceapi.internal.codec.durations import seconds
-from deviceapi.internal.fleet.needs import Remedy, remedy_for
+from deviceapi.internal.fleet.needs import Remedy, is_missing, remedy_for
 from deviceapi.internal.fleet.summaries import holders_of, reason_of
 from deviceapi.internal.runtime.backoff import retry_on_conflict
 from deviceapi.internal.runtime.text import printable, quote
@@ -22,7 +22,6 @@ from deviceapi.internal.vocabulary import CORDON, LINKS_ACCEPTED, cordon_type
 from deviceapi.v1alpha1 import Condition, Gpu, GpuNode
 from deviceapi_client._ctl.arguments import complete_gpus, gpus_argument
 from deviceapi_client._ctl.command import EXIT_CODES, command
-from deviceapi_client._ctl.output.advice import is_missing
 from deviceapi_client._ctl.output.tables import reference
 from deviceapi_client._ctl.session import Session
 

@@ -3,17 +3,18 @@
 from deviceapi.conditions import find_condition, is_condition_false
 from deviceapi.health import Action, Severity, Source, findings, recommended_action
 from deviceapi.internal.fleet.mirrors import NODE_SILENT, SERVER_DOWN
-from deviceapi.internal.fleet.needs import Remedy, need_of, resets_only_with_its_peers
+from deviceapi.internal.fleet.needs import Remedy, is_missing, need_of, resets_only_with_its_peers
 from deviceapi.internal.fleet.repairs import (
     DRAIN_TIMED_OUT,
     DRY_RUN,
     NEEDS_PERSON,
     PROGRESS,
     REBOOT_REQUESTED,
+    STILL_WAITING,
     WAITING_FOR_IDLE,
 )
 from deviceapi.internal.fleet.summaries import is_mirrored
-from deviceapi.internal.vocabulary import BURN_IN_READY, DEGRADED, GPU_MISSING, READY, UNREACHABLE, cordon_type
+from deviceapi.internal.vocabulary import BURN_IN_READY, DEGRADED, READY, UNREACHABLE, cordon_type
 from deviceapi.v1alpha1 import Condition, Gpu
 
 _INSTRUCTIONS: dict[str, str] = {
@@ -51,10 +52,6 @@ def silence_of(gpu: Gpu) -> str:
     return _SILENCES.get((find_condition(gpu, READY) or Condition()).reason, "")
 
 
-def is_missing(gpu: Gpu) -> bool:
-    return any(fault.reason == GPU_MISSING for fault in gpu.status.faults)
-
-
 def _repair_progress(gpu: Gpu) -> Condition:
     return find_condition(gpu, PROGRESS) or Condition()
 
@@ -68,6 +65,8 @@ def _advice(gpu: Gpu, action: str) -> list[str]:
         return _behind_a_cordon(gpu, "leave it to repair, which resets it once no pod holds it")
     if repair.reason not in ("", DRY_RUN, NEEDS_PERSON):
         return [f"leave it to repair, which is at the step {repair.reason}"]
+    if repair.detail == STILL_WAITING:
+        return ["repair goes on by itself once it can, so see to what its message says that it waits for"]
     if repair.detail == DRAIN_TIMED_OUT:
         return [
             "repair goes on once the GPU is free, so end the pod or process that its message names, or let it finish",
