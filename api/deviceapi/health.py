@@ -288,11 +288,13 @@ def _gravest_first(found: list[Finding]) -> list[Finding]:
 def _scope_of(fault: Any, mig_uuids: Container[str]) -> Scope:
     if fault.of_the_node:
         return Scope.NODE
-    # A fault outlives the MIG device that it named, and then counts against the whole GPU.
+    # A fault outlives the MIG device that it named, and then keeps new pods off the whole GPU.
     return Scope.MIG_DEVICE if fault.mig_uuid in mig_uuids else Scope.GPU
 
 
 def _of_fault(fault: Any, scope: Scope) -> Finding:
+    # The destruction of a faulty MIG device does no harm to the work on its neighbours.
+    has_outlived_its_device = bool(fault.mig_uuid) and scope is Scope.GPU
     return Finding(
         source=Source.CHECK if fault.source == Source.CHECK else Source.DRIVER,
         severity=Severity.FAULT,
@@ -300,7 +302,7 @@ def _of_fault(fault: Any, scope: Scope) -> Finding:
         reason=fault.reason,
         message=fault.message,
         action=fault.recommended_action,
-        affects_running_pods=not fault.spares_running_pods,
+        affects_running_pods=not (fault.spares_running_pods or has_outlived_its_device),
         mig_uuid=fault.mig_uuid if scope is Scope.MIG_DEVICE else "",
         xid=fault.xid,
         since=_time_of(fault, "time"),

@@ -5,6 +5,8 @@ import asyncio
 import pytest
 
 from deviceapi_client.job import Unhealthy, this_pod
+from deviceapi_fake._machine import SimulatedDriver
+from deviceapi_server.driver.interface import Discovery
 from tests.support.helpers import condition, inside
 
 SLICE = "nvidia.com/mig-1g.5gb"
@@ -41,6 +43,26 @@ async def test_only_the_job_on_a_faulty_mig_device_is_told_to_stop(cluster, node
     neighbour = await job_on(sound)
     assert not await is_told_to_stop(neighbour)
     assert await is_told_to_stop(neighbour, cordons=True)
+
+
+@pytest.mark.repair(profile="a100-mig", gpus=1)
+@pytest.mark.parametrize("is_described", [True, False])
+async def test_destroying_the_faulty_mig_device_stops_no_job_on_its_neighbours(
+    cluster, node, kubelet, uuid, job_on, monkeypatch, is_described
+):
+    sound = (await cluster.gpu()).status.hardware.mig_devices[0].uuid
+    await cluster.admit("neighbour", sound, resource=SLICE)
+    await node.inject_xid(uuid, 48, mig=6)
+    await cluster.settle()
+    if not is_described:
+        monkeypatch.setattr(SimulatedDriver, "discover", lambda _: Discovery({}, ["GPU 0 cannot be described"]))
+    await node.set_mig_devices(uuid, ["1g.5gb"] * 6)
+    await cluster.let_pass(12)
+    assert len((await cluster.gpu()).status.faults) == (1 if is_described else 2)
+    assert cluster.evicted == []
+    assert cluster.events("Pod") == []
+    assert not await is_told_to_stop(await job_on(sound))
+    assert kubelet.allocatable(SLICE) == 0
 
 
 async def test_a_job_that_the_driver_lets_finish_is_not_told_to_stop(cluster, node, uuid, job_on):

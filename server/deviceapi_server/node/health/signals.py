@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 from deviceapi.health import Action, Severity, Source
 from deviceapi.internal.vocabulary import FATAL_SXID, GPU_MISSING, RECOVERY_XID
 from deviceapi.wire.device_v1alpha1 import Fault, Hardware, SxidRecord
-from deviceapi_server.driver.interface import RECOVER_IMEX, Probe, Xid
+from deviceapi_server.driver.interface import RECOVER_IMEX, MigLayout, Probe, Xid
 from deviceapi_server.driver.kernel_log import Report
 from deviceapi_server.node.health import xids
 
@@ -166,7 +166,10 @@ def _pcie_errors_repeat(seen: Observation) -> Iterator[Symptom]:
 
 def _driver_cannot_describe_it(seen: Observation) -> Iterator[Symptom]:
     if not seen.is_described and not seen.probe.absent:
-        yield Symptom("the driver cannot describe the GPU; see the server's log", Action.CONTACT_SUPPORT)
+        # A description fails if a MIG device is destroyed in its course, and the work on the others goes on.
+        is_being_split = seen.probe.mig_layout not in (None, MigLayout.of(seen.hardware))
+        message = "the driver cannot describe the GPU; see the server's log"
+        yield Symptom(message, Action.CONTACT_SUPPORT, spares_running_pods=is_being_split and seen.hardware.mig_enabled)
 
 
 def _driver_asks_for_recovery(seen: Observation) -> Iterator[Symptom]:
