@@ -47,6 +47,9 @@ UNREACHABLE = "Unreachable"
 RECOVERY_XID = 154
 """This Xid only announces that the driver's recovery advice has changed."""
 
+FABRIC_CHECK = "fabric"
+"""The name of the check that fails while a GPU has a fabric, and is not registered with it."""
+
 FATAL_SXID = "FatalSxid"
 """The reason of the fault that an NVSwitch's fatal error brings."""
 GPU_MISSING = "GpuMissing"

@@ -443,6 +443,10 @@ class GpuStatus(_objects.Message):
     """For each fault, when it was last reported if the driver was closed then, on the node's monotonic clock, or else 0.
     It is empty if all are 0. A reset or a reload that is noticed afterwards may have come before that report.
     """
+    vitals_outdated: bool = _betterproto.field(230, "bool")
+    """The vitals have yet to be read since the last reboot, reset or release, or their reading has hung. Until they are,
+    the checks say how the GPU was before.
+    """
 
     _wire_class = _wire.GpuStatus
 
@@ -471,6 +475,7 @@ class GpuStatus(_objects.Message):
         new.kernel_log_mark = None
         new.corrected_pcie_error_times = []
         new.monotonic_unwatched_times = []
+        new.vitals_outdated = False
         new._unknown_fields = b""
         return new
 
@@ -499,6 +504,7 @@ class GpuStatus(_objects.Message):
         new.kernel_log_mark = KernelLogMark._from_wire(wire.kernel_log_mark) if wire.HasField("kernel_log_mark") else None
         new.corrected_pcie_error_times = [_objects.read_timestamp(item) for item in wire.corrected_pcie_error_times[:]] if wire.corrected_pcie_error_times else []
         new.monotonic_unwatched_times = [item for item in wire.monotonic_unwatched_times[:]] if wire.monotonic_unwatched_times else []
+        new.vitals_outdated = wire.vitals_outdated
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -547,6 +553,8 @@ class GpuStatus(_objects.Message):
             _objects.write_timestamp(corrected_pcie_error_times_item, wire.corrected_pcie_error_times.add())
         if self.monotonic_unwatched_times:
             wire.monotonic_unwatched_times.extend(self.monotonic_unwatched_times)
+        if self.vitals_outdated:
+            wire.vitals_outdated = self.vitals_outdated
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -574,6 +582,7 @@ class GpuStatus(_objects.Message):
         new.kernel_log_mark = None if self.kernel_log_mark is None else self.kernel_log_mark._copy()
         new.corrected_pcie_error_times = self.corrected_pcie_error_times.copy()
         new.monotonic_unwatched_times = self.monotonic_unwatched_times.copy()
+        new.vitals_outdated = self.vitals_outdated
         new._unknown_fields = self._unknown_fields
         return new
 

@@ -845,6 +845,10 @@ spec:
                 description: For each fault, when it was last reported if the driver was closed then, on the node's monotonic
                   clock, or else 0. It is empty if all are 0. A reset or a reload that is noticed afterwards may have come
                   before that report.
+              vitalsOutdated:
+                type: boolean
+                description: The vitals have yet to be read since the last reboot, reset or release, or their reading has
+                  hung. Until they are, the checks say how the GPU was before.
               summary:
                 type: object
                 description: For columns and selectors.

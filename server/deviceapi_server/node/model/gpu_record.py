@@ -95,6 +95,8 @@ class GpuRecord:
     surroundings: Surroundings = field(default_factory=Surroundings)
     vital_warnings: tuple[HealthNote, ...] = ()
     was_reset_since_vitals: bool
+    vitals_outdated: bool
+    """As in the status. Unlike the field above, it is also set where no reset is known to have been made."""
     probed_at_report: int = 0
     """The last report of a fault when the latest probe ended."""
     kernel_log_mark: KernelLogMark
@@ -129,6 +131,7 @@ class GpuRecord:
             checks={state.name: state for state in this_boot.checks},
             vital_warnings=tuple(_stored_warnings(this_boot)),
             was_reset_since_vitals=this_boot is not stored,
+            vitals_outdated=this_boot is not stored or stored.vitals_outdated,
             kernel_log_mark=_stored_mark(this_boot),
             corrected_pcie_errors=tuple(time.ToDatetime(UTC) for time in this_boot.corrected_pcie_error_times),
         )
@@ -227,6 +230,7 @@ class GpuRecord:
             reset_time=_timestamp(now) if may_be_reset else self.reset_time,
             driver_was_reloaded=False,
             was_reset_since_vitals=self.was_reset_since_vitals or may_be_reset,
+            vitals_outdated=self.vitals_outdated or may_be_reset or bool(self.releases),
             probed_at_report=faults.last_report if probe.answered or probe.absent else self.probed_at_report,
         )
 

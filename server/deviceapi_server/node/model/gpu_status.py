@@ -31,6 +31,7 @@ def write_record(gpu: Gpu, record: GpuRecord, gates: Sequence[str]) -> None:
         releases=record.releases.values(),
         driver_load_id=record.driver_load_id,
         vitals=record.vitals,
+        vitals_outdated=record.vitals_outdated,
         checks=record.checks.values(),
         kernel_log_position=record.kernel_log_mark.number + 1 if record.kernel_log_mark.HasField("number") else 0,
         kernel_log_mark=record.kernel_log_mark if record.kernel_log_mark.lines else None,

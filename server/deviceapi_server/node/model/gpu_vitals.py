@@ -50,6 +50,7 @@ def after_vitals(record: GpuRecord, read: Vitals, rules: Mapping[str, CheckRule]
         vital_warnings=warnings_of(states, rules),
         has_read_vitals=True,
         was_reset_since_vitals=record.was_reset_since_vitals and not record.probe.answered,
+        vitals_outdated=record.vitals_outdated and not record.probe.answered,
     )
 
 

@@ -256,7 +256,12 @@ class Inventory(Part):
 
     def mark_vitals_unknown(self, why: HealthNote) -> None:
         self._replace(
-            replace(record, vitals=only_bests(record.vitals), vital_warnings=(*record.vital_warnings, why))
+            replace(
+                record,
+                vitals=only_bests(record.vitals),
+                vitals_outdated=True,
+                vital_warnings=(*record.vital_warnings, why),
+            )
             for record in list(self._records.values())
         )
 

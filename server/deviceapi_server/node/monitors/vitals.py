@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from deviceapi.clock import Clock
 from deviceapi.errors import Unavailable
+from deviceapi.internal.vocabulary import FABRIC_CHECK
 from deviceapi.wire.device_v1alpha1 import Readings, Vitals
 from deviceapi_server.config.checks import DEFAULT_RULES, CheckRule
 from deviceapi_server.config.settings import Settings
@@ -124,8 +125,9 @@ class VitalsMonitor(Part):
         return min([FAST_SECONDS, *(wait for wait in waits if wait > 0)])
 
     async def _do_round(self) -> None:
-        states = {uuid: _state_of(record) for uuid, record in self._inventory.records.items()}
-        in_full = {uuid for uuid in states if self._read_at.get(uuid) != states[uuid]}
+        before = dict(self._inventory.records)
+        states = {uuid: _state_of(record) for uuid, record in before.items()}
+        in_full = {uuid for uuid in states if self._read_at.get(uuid) != states[uuid] or _is_recovering(before[uuid])}
         self._read_at = dict(states)
 
         def read(uuid: str, driver: Driver) -> Vitals:
@@ -141,7 +143,7 @@ class VitalsMonitor(Part):
             return
         for uuid, vitals in reading.result().items():
             record = self._inventory.records.get(uuid)
-            if vitals is None or record is None:
+            if vitals is None or record is None or _may_have_been_reset(before[uuid], record):
                 self._read_at.pop(uuid, None)
                 continue
             now = Moment(self._clock.now(), self._clock.monotonic())
@@ -165,6 +167,18 @@ def _rules_in(settings: Settings) -> dict[str, CheckRule]:
 
 def _state_of(record: GpuRecord) -> object:
     return record.xids, record.reset_time, record.hardware, record.probe.answered, bool(record.releases)
+
+
+def _is_recovering(record: GpuRecord) -> bool:
+    """Whether a repair may be waiting for the GPU's next vitals, so that a minute is too long."""
+    fabric = record.checks.get(FABRIC_CHECK)
+    is_registering = fabric is not None and not fabric.raised
+    return record.probe.answered and (record.vitals_outdated or is_registering)
+
+
+def _may_have_been_reset(before: GpuRecord, after: GpuRecord) -> bool:
+    """A reading that began before a reset must not pass for one of the GPU as it is now."""
+    return before.reset_time != after.reset_time or (after.vitals_outdated and not before.vitals_outdated)
 
 
 def _with_fast_vitals(earlier: Vitals, fast: Vitals) -> Vitals:
