@@ -17,8 +17,10 @@ from deviceapi_agent._repair.policy import Mode, Policy
 from deviceapi_fake import FakeClock, FakeCluster
 from deviceapi_fake._cluster_store import Key
 from tests.support.helpers import inside
+from tests.support.mig_layouts import MigLayouts
 
 BURN_IN = "burn in"
+MAKE_LAYOUT = "make layout"
 
 
 @dataclasses.dataclass
@@ -46,13 +48,17 @@ class Commands:
     def start(self, id, command, target, _seconds):
         gpu = target.spec.uuid
         cluster, server, now = self._cluster, self._cluster.nodes[self._node], self._cluster.clock.monotonic()
-        kind = BURN_IN if command == BURN_IN else "reset"
+        kind = BURN_IN if command == BURN_IN else MAKE_LAYOUT if "mig -cgi" in command else "reset"
         seconds, code = cluster.plan(kind, gpu)
         is_held = any(gpu in held for node, held in cluster.admitted.values() if node == self._node)
         self._runs[id] = Run(kind, self._node, gpu, now, now + seconds, code, is_held, server.driver_is_open)
         cluster.runs.append(self._runs[id])
         if (kind, code) == ("reset", 0) and gpu not in cluster.incurable:
             inside(server).node.reset(gpu)
+        if (kind, code) == ("reset", 0):
+            cluster.layouts[self._node].lose(gpu)
+        if (kind, code) == (MAKE_LAYOUT, 0):
+            cluster.layouts[self._node].make_again(gpu)
 
     def outcome(self, id):
         if (run := self._runs.get(id)) is None:
@@ -79,6 +85,7 @@ class RepairCluster(FakeCluster):
         policy |= {name: Limit.parse(value) for name, value in policy.items() if name.endswith(("_repairs", "_hour"))}
         self.policy = Policy(**{"mode": Mode.ON} | policy)
         self.commands = {node: Commands(self, node) for node in self.nodes}
+        self.layouts = {node: MigLayouts(inside(server).node) for node, server in self.nodes.items()}
         self.plan = lambda kind, gpu: (0, 0)
         """How long a command takes, and its exit code."""
         self.interceptors = []

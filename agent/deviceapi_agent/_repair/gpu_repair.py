@@ -15,6 +15,7 @@ from deviceapi.internal.runtime.text import cut_to_bytes, printable
 from deviceapi.internal.vocabulary import REBOOT, REPAIR_READY
 from deviceapi.v1alpha1 import Condition, Gpu
 from deviceapi_agent._commands.burn_in import may_be_held
+from deviceapi_agent._commands.mig import MigLayout
 from deviceapi_agent._repair.ledger import (
     ANNOTATION,
     Attempt,
@@ -113,8 +114,15 @@ class GpuRepair:
         drains = self.ledger.fruitless_drains
         if isinstance(self.ledger.state, Draining) and self.ledger.state.has_evicted:
             drains = drains[:-1]
+        # An earlier attempt may have lost the layout. A GPU that the driver has never described shows no MIG mode.
+        layout = self.ledger.mig_layout or (MigLayout.of(self.gpu) if self.gpu.status.hardware.mig_capable else None)
         await self.go_to(
-            state, attempts=attempts, answered=answered, owes_burn_in=owes_burn_in, fruitless_drains=drains
+            state,
+            attempts=attempts,
+            answered=answered,
+            owes_burn_in=owes_burn_in,
+            fruitless_drains=drains,
+            mig_layout=layout,
         )
 
     async def fail(self, why: str, *, gives_up: bool = False, escalates: bool = True, **changes: Any) -> None:
@@ -189,7 +197,7 @@ class GpuRepair:
         return RepairStatus(NEEDS_PERSON, ". ".join(parts), requeue_after)
 
     def _must_stay_out_of_service(self) -> bool:
-        if self.ledger.owes_burn_in:
+        if self.ledger.owes_burn_in or self.ledger.owes_mig_devices:
             return True
         if isinstance(self.ledger.state, Draining):
             need = need_of(self.gpu)

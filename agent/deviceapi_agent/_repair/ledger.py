@@ -7,6 +7,7 @@ import msgspec
 
 from deviceapi.internal.fleet.needs import Remedy
 from deviceapi.v1alpha1 import Gpu
+from deviceapi_agent._commands.mig import MigLayout
 
 ANNOTATION = "device.nvidia.com/repair"
 ATTEMPTS_SPAN = timedelta(hours=24)
@@ -68,6 +69,18 @@ class Rebooting(_State, frozen=True):
     wait: Wait | None = None
 
 
+class Recovery(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The timers of a GPU's wait for its vitals, its fabric and its MIG layout. Only another boot starts them anew."""
+
+    boot_id: str
+    since: _Time
+    layout_differs_since: _Time | None = None
+    command_id: _CommandId = ""
+    """Set while the command that makes the layout runs."""
+    has_run_command: bool = False
+    command_failure: str = ""
+
+
 class Testing(_State, frozen=True):
     """The GPU must prove itself before it returns to service."""
 
@@ -77,6 +90,9 @@ class Testing(_State, frozen=True):
     """How many burn-ins were killed along with their agent."""
     given_up: str = ""
     """Carried back to `Idle`, if the test follows an attempt that failed."""
+    earns_credit: bool = True
+    """False if the GPU's return would not show that the last attempt has repaired it."""
+    recovery: Recovery | None = None
     wait: Wait | None = None
 
 
@@ -111,6 +127,8 @@ class Ledger(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="format"
     """Since when the repair has waited for its turn, or a warning for an idle GPU."""
     owes_burn_in: bool = False
     """It is set by an attempt, and holds however the GPU's faults then end."""
+    mig_layout: MigLayout | None = None
+    """What the GPU had before the first attempt. It is kept until the GPU is seen to have it again."""
     answered: tuple[str, ...] = ()
     """The ids of the clients' findings that the last attempt was made for."""
     unreported_failures: tuple[str, ...] = ()
@@ -120,6 +138,11 @@ class Ledger(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="format"
     def command_id(self) -> str:
         """The id of the reset or burn-in that was started, or an empty string."""
         return self.state.command_id if isinstance(self.state, Resetting | Testing) else ""
+
+    @property
+    def owes_mig_devices(self) -> bool:
+        """Whether the GPU was in MIG mode, and may have lost its layout."""
+        return self.mig_layout is not None and self.mig_layout.is_enabled
 
     def recent_attempts(self, now: datetime) -> tuple[Attempt, ...]:
         return tuple(attempt for attempt in self.attempts if now - attempt.time < ATTEMPTS_SPAN)
@@ -144,7 +167,10 @@ def ledger_of(gpu: Gpu) -> Ledger:
         ledger = msgspec.convert(fields if "format" in fields else _migrate_format_1(fields), Ledger)
     except msgspec.DecodeError:
         return unreadable
-    implies_an_attempt = ledger.owes_burn_in or ledger.answered or not isinstance(ledger.state, Idle | Draining)
+    # A lost MIG layout is made again even after a retry has forgotten the attempts.
+    only_restores = isinstance(ledger.state, Testing) and not (ledger.state.earns_credit or ledger.state.command_id)
+    follows_an_attempt = not (isinstance(ledger.state, Idle | Draining) or only_restores)
+    implies_an_attempt = ledger.owes_burn_in or ledger.answered or follows_an_attempt
     return unreadable if implies_an_attempt and not ledger.attempts else ledger
 
 

@@ -8,7 +8,7 @@ from deviceapi.errors import ApiError, NotFound
 from deviceapi.internal.cluster.shares import Fleet
 from deviceapi.internal.fleet.mirrors import EVENT_SOURCE, leases_path
 from deviceapi.internal.fleet.needs import is_replaced, need_of
-from deviceapi.internal.fleet.repairs import BRAKE, DRAINING, PROGRESS, REBOOT_REQUESTED, RETRY
+from deviceapi.internal.fleet.repairs import BRAKE, DRAINING, PROGRESS, REBOOT_REQUESTED, RECOVERING, RETRY
 from deviceapi.internal.vocabulary import REPAIR_READY
 from deviceapi.v1alpha1 import Gpu
 from deviceapi.wire.device_v1alpha1 import GPU_NODE_KIND
@@ -62,7 +62,7 @@ class Repairer:
             on_add=self._obey_brake, on_update=self._obey_brake, on_delete=self._obey_brake
         )
         self._limits = FleetLimits(caches, self.brake, slot, is_on=policy.mode is Mode.ON)
-        context = StepContext(caches.cluster, self._limits, runner, policy)
+        context = StepContext(caches.cluster, self._limits, runner, policy, caches.node)
         self._machine = StateMachine(context, PodEvictor(caches), tell_pod)
         self.step_counts = Counter[str]()
         """How often each step was entered and each event recorded, for the metrics."""
@@ -145,6 +145,7 @@ class Repairer:
             or any(release.writer == EVENT_SOURCE for release in gpu.status.releases)
             or not isinstance(ledger.state, Idle)
             or ledger.owes_burn_in
+            or ledger.mig_layout
             or ledger.unreported_failures
         )
 
@@ -154,7 +155,7 @@ def _priority(repair: GpuRepair) -> tuple[bool, ...]:
     need = need_of(repair.gpu)
     return (
         bool(repair.ledger.command_id),
-        repair.shown_step == DRAINING,
+        repair.shown_step in (DRAINING, RECOVERING),
         isinstance(repair.ledger.state, Rebooting),
         not isinstance(repair.ledger.state, Idle),
         need is not None and need.is_urgent,

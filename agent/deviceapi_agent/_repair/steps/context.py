@@ -1,9 +1,10 @@
 """What the steps of a repair have in common: their collaborators, and their view of the node's other GPUs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from deviceapi.internal.cluster.connection import Cluster
+from deviceapi.internal.cluster.connection import Cluster, Document
 from deviceapi.internal.fleet.needs import Remedy
 from deviceapi_agent._commands.driver_root import DriverRoot
 from deviceapi_agent._commands.runner import CommandRunner
@@ -22,6 +23,8 @@ class StepContext:
     limits: FleetLimits
     runner: CommandRunner
     policy: Policy
+    node: Callable[[], Document | None]
+    """Returns the cached Node."""
 
     @property
     def driver_root(self) -> DriverRoot:

@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from deviceapi.conditions import find_condition
+from deviceapi.health import Action
 from deviceapi.internal.cluster.limits import HOUR
 from deviceapi.internal.fleet.needs import Need, Remedy, awaits_a_probe, is_missing, resets_only_with_its_peers
 from deviceapi.internal.fleet.repairs import DRY_RUN, WAITING, WAITING_FOR_IDLE
@@ -100,6 +101,8 @@ def _why_a_person(repair: GpuRepair, need: Need) -> str:
         return "the driver no longer lists it, and it may have been taken out of the machine"
     if find_condition(repair.gpu, BURN_IN_READY):
         return "it has failed its burn-in"
+    if need.action == Action.COMPONENT_RESET and repair.gpu.status.hardware.mig_enabled:
+        return "repair resets no GPU in MIG mode for a warning, since that destroys its MIG devices"
     return f"repair does not act on {need.action}{'' if need.is_urgent else ' for a warning'}"
 
 

@@ -23,6 +23,7 @@ from deviceapi_agent._repair.steps.context import OtherRepairs, StepContext
 from deviceapi_agent._repair.steps.draining import DrainStep, TellPod
 from deviceapi_agent._repair.steps.eviction import PodEvictor
 from deviceapi_agent._repair.steps.idle import IdleStep
+from deviceapi_agent._repair.steps.mig_layout import accept_mig_layout, settle_mig_layout
 from deviceapi_agent._repair.steps.rebooting import RebootStep
 from deviceapi_agent._repair.steps.resetting import ResetStep
 from deviceapi_agent._repair.steps.testing import TestStep
@@ -64,6 +65,8 @@ class StateMachine:
     async def _step(self, repair: GpuRepair, others: OtherRepairs) -> RepairStatus | None:
         need = None if self._context.policy.mode is Mode.OFF else repair.need
         match state := repair.ledger.state:
+            case Idle() if await settle_mig_layout(repair, state, self._context.policy.mode):
+                return None
             case Idle():
                 return await self._idle.advance(repair, state, need, others)
             case Draining():
@@ -111,6 +114,8 @@ class StateMachine:
             )
             message = f"its attempts are forgotten, at the request of {request.writer}"
             await repair.record_event("RepairRetried", message)
+        elif repair.shown_step == NEEDS_PERSON and isinstance(repair.ledger.state, Testing):
+            await accept_mig_layout(repair, request.writer)
         await repair.remove_condition(RETRY)
 
     async def _report_failures(self, repair: GpuRepair) -> None:

@@ -1,8 +1,10 @@
 """The testing step, which is a repaired GPU's only way back into service."""
 
+from deviceapi.health import Source
 from deviceapi.internal.fleet.needs import Remedy, problems_left_by_a_reset
-from deviceapi.internal.fleet.repairs import RESETTING, WAITING
+from deviceapi.internal.fleet.repairs import RECOVERING, RESETTING, WAITING
 from deviceapi.internal.vocabulary import BURN_IN_READY
+from deviceapi.v1alpha1 import Gpu
 from deviceapi_agent._commands.burn_in import BurnIn, failure_condition, why_not_testable
 from deviceapi_agent._commands.runner import POLL_SECONDS, Outcome
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
@@ -10,26 +12,30 @@ from deviceapi_agent._repair.ledger import Idle, Testing
 from deviceapi_agent._repair.limits.fleet import waiting
 from deviceapi_agent._repair.policy import Mode
 from deviceapi_agent._repair.steps.context import SLOW_POLL_SECONDS, OtherRepairs, StepContext
+from deviceapi_agent._repair.steps.mig_layout import MigLayoutStep, has_another_layout
+from deviceapi_agent._repair.steps.recovery import RecoveryWait, why_not_recovered
 
 _MOST_KILLED_RUNS = 2
 
 
 async def begin_test_if_cured(repair: GpuRepair) -> None:
-    """Follows a reset or a reboot. The repair has failed if the server still finds something wrong."""
-    if problems := problems_left_by_a_reset(repair.gpu):
-        await repair.fail(f"afterwards, {problems}")
+    """Follows a reset or a reboot. What the checks say is judged later, once the GPU's vitals have been read again."""
+    if _has_driver_fault(repair.gpu):
+        await repair.fail(f"afterwards, {problems_left_by_a_reset(repair.gpu)}")
     else:
         await repair.go_to(Testing())
 
 
 class TestStep:
-    """Returns a GPU to service once it has no fault, and has passed the burn-in if one is configured."""
+    """Returns a GPU to service once it has recovered, has no fault, and has passed the burn-in if one is configured."""
 
     def __init__(self, context: StepContext) -> None:
         self._cluster = context.cluster
         self._limits = context.limits
         self._runner = context.runner
         self._policy = context.policy
+        self._recovery = RecoveryWait(context)
+        self._layout = MigLayoutStep(context, self._recovery)
         policy = context.policy
         self._burn_in = BurnIn(context.runner, policy.burn_in_command, context.driver_root, policy.burn_in_timeout)
 
@@ -41,11 +47,30 @@ class TestStep:
                 return RepairStatus("BurningIn", "the burn-in runs", POLL_SECONDS, is_busy=True)
             await self._judge(repair, state, outcome)
             self._runner.forget(state.command_id)
-        elif self._policy.mode is not Mode.ON and repair.gpu.status.faults:
-            await repair.go_to(Idle(), owes_burn_in=False)
+            return None
+        if state.recovery and state.recovery.command_id:
+            return await self._layout.follow_command(repair, state.recovery)
+        gpu = repair.gpu
+        awaited = why_not_recovered(gpu)
+        if self._policy.mode is not Mode.ON and (gpu.status.faults or awaited or has_another_layout(repair)):
+            await repair.go_to(Idle(), owes_burn_in=False, mig_layout=None)
+            return None
+        if not _has_driver_fault(gpu):
+            # The layout comes first, since a GPU that is back in MIG mode needs no fabric.
+            if has_another_layout(repair):
+                return await self._layout.restore(repair, state, others)
+            if awaited:
+                return await self._recovery.wait(repair, state, awaited)
+        return await self._test_recovered_gpu(repair, state, others)
+
+    async def _test_recovered_gpu(self, repair: GpuRepair, state: Testing, others: OtherRepairs) -> RepairStatus | None:
+        judges_attempt = _judges_attempt(repair, state)
+        wants_burn_in = self._policy.burn_in_command and (judges_attempt or repair.ledger.owes_burn_in)
+        if judges_attempt and (problems := problems_left_by_a_reset(repair.gpu)):
+            await repair.fail(f"afterwards, {problems}")
         elif repair.gpu.status.faults:
-            await repair.fail(f"afterwards, {problems_left_by_a_reset(repair.gpu)}")
-        elif self._policy.burn_in_command and self._policy.mode is Mode.ON:
+            await repair.go_to(Idle(given_up=state.given_up))
+        elif wants_burn_in and self._policy.mode is Mode.ON:
             return await self._start_burn_in(repair, state, others)
         else:
             await self._return_to_service(repair, state, "probes well")
@@ -74,7 +99,7 @@ class TestStep:
         """A burn-in straight after its reset reuses the reset's slot, without asking the cluster."""
         last = repair.ledger.attempts[-1]
         is_recent = (self._cluster.now() - last.time).total_seconds() < self._policy.reset_timeout
-        return last.remedy is Remedy.RESET and is_recent and repair.shown_step == RESETTING
+        return last.remedy is Remedy.RESET and is_recent and repair.shown_step in (RESETTING, RECOVERING)
 
     async def _judge(self, repair: GpuRepair, state: Testing, outcome: Outcome) -> None:
         if outcome.code is None and state.killed_runs < _MOST_KILLED_RUNS:
@@ -85,16 +110,28 @@ class TestStep:
             await repair.fail(failure.message, owes_burn_in=False)
         elif repair.gpu.status.faults:
             await repair.fail(f"in its burn-in, {problems_left_by_a_reset(repair.gpu)}")
+        elif has_another_layout(repair):
+            await repair.update_state(command_id="")
         else:
             await repair.remove_condition(BURN_IN_READY)
             await self._return_to_service(repair, state, "has passed its burn-in")
 
     async def _return_to_service(self, repair: GpuRepair, state: Testing, proof: str) -> None:
-        ledger = repair.ledger
-        last = ledger.attempts[-1]
-        if last.failure:  # The attempt gets no credit, since the faults have ended by other means.
-            await repair.go_to(Idle(given_up=state.given_up), owes_burn_in=False)
+        if not _judges_attempt(repair, state):
+            await repair.go_to(Idle(given_up=state.given_up), owes_burn_in=False, mig_layout=None)
             return
+        ledger = repair.ledger
+        attempts = ledger.with_last_attempt(returned=self._cluster.now())
         await repair.remove_condition(BURN_IN_READY)
-        await repair.go_to(Idle(), owes_burn_in=False, attempts=ledger.with_last_attempt(returned=self._cluster.now()))
-        await repair.record_event("Repaired", f"after repair {ledger.number}, a {last.remedy}, it {proof}")
+        await repair.go_to(Idle(), owes_burn_in=False, mig_layout=None, attempts=attempts)
+        await repair.record_event("Repaired", f"after repair {ledger.number}, a {attempts[-1].remedy}, it {proof}")
+
+
+def _judges_attempt(repair: GpuRepair, state: Testing) -> bool:
+    """An attempt that has failed gets no credit if the faults then end by other means."""
+    return state.earns_credit and not repair.ledger.attempts[-1].failure
+
+
+def _has_driver_fault(gpu: Gpu) -> bool:
+    """Such a fault is known from the first probe, and no wait would end it."""
+    return any(fault.source != Source.CHECK for fault in gpu.status.faults)

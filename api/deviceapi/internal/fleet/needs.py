@@ -80,8 +80,9 @@ def need_of(gpu: Gpu) -> Need | None:
         return Need(Remedy.PERSON, Action.CONTACT_SUPPORT, urgent)
     if urgent:
         return Need(remedy_for(action), action or Action.NONE, urgent)
-    # A reboot ends the pods of healthy GPUs, so a warning never gets one.
-    return Need(Remedy.RESET if action == Action.COMPONENT_RESET else Remedy.PERSON, action, causes)
+    # A reboot ends the pods of healthy GPUs, and a reset destroys MIG devices. A warning is worth neither.
+    may_be_reset = action == Action.COMPONENT_RESET and not gpu.status.hardware.mig_enabled
+    return Need(Remedy.RESET if may_be_reset else Remedy.PERSON, action, causes)
 
 
 def is_missing(gpu: Gpu) -> bool:
