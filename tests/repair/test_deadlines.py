@@ -10,6 +10,7 @@ from deviceapi_client._ctl.output.advice import action_with_advice
 from deviceapi_fake._cluster_store import Key
 from tests.support.commands import call_ctl
 from tests.support.helpers import inside, ready, unhealthy
+from tests.support.repair_cluster import BURN_IN
 
 
 async def test_a_driver_that_hangs_before_the_reset_holds_no_slot_and_gets_a_reboot(cluster, node, kubelet, uuid):
@@ -47,6 +48,16 @@ async def test_a_reset_that_cannot_be_killed_gets_a_reboot(cluster, node, uuid):
     assert "its command is stuck in the driver" in (await cluster.step()).message
     assert cluster.sentinel().exists()
     assert cluster.slot_holders() == []
+
+
+@pytest.mark.repair(burn_in_command=BURN_IN)
+async def test_a_burn_in_that_cannot_be_killed_needs_a_person_and_no_slot(cluster, node, kubelet, uuid):
+    cluster.plan = lambda kind, _: (10**6 if kind == BURN_IN else 0, 0)
+    await node.inject_xid(uuid, 119)
+    await cluster.let_pass(1900, step=1900)
+    assert (await cluster.step()).message.startswith("its command is stuck in the driver")
+    assert cluster.slot_holders() == []
+    assert unhealthy(kubelet) == [uuid]
 
 
 async def test_a_reboot_in_place_of_a_reset_waits_for_sound_pods(cluster, node, uuid):

@@ -86,6 +86,8 @@ class Testing(_State, frozen=True):
 
     command_id: _CommandId = ""
     """Set while the burn-in runs."""
+    running_since: _Time | None = None
+    """When its present command was first seen to run."""
     killed_runs: int = 0
     """How many burn-ins were killed along with their agent."""
     given_up: str = ""

@@ -40,6 +40,10 @@ class TestStep:
         self._burn_in = BurnIn(context.runner, policy.burn_in_command, context.driver_root, policy.burn_in_timeout)
 
     async def advance(self, repair: GpuRepair, state: Testing, others: OtherRepairs) -> RepairStatus | None:
+        if await self._is_command_stuck(repair):
+            return repair.needs_person(
+                "its command is stuck in the driver, and cannot be killed", None, SLOW_POLL_SECONDS
+            )
         if state.command_id:
             outcome = self._runner.outcome(state.command_id)
             if outcome.is_running:
@@ -62,6 +66,15 @@ class TestStep:
             if awaited:
                 return await self._recovery.wait(repair, state, awaited)
         return await self._test_recovered_gpu(repair, state, others)
+
+    async def _is_command_stuck(self, repair: GpuRepair) -> bool:
+        """A command is killed when its time is up, but a process that waits for a hung driver does not die."""
+        id = repair.ledger.command_id
+        if not (id and self._runner.outcome(id).is_running):
+            await repair.update_state(running_since=None)
+            return False
+        seconds = max(self._policy.burn_in_timeout, self._policy.reset_timeout) + SLOW_POLL_SECONDS
+        return await repair.has_lasted("running_since", seconds, self._cluster.now())
 
     async def _test_recovered_gpu(self, repair: GpuRepair, state: Testing, others: OtherRepairs) -> RepairStatus | None:
         judges_attempt = _judges_attempt(repair, state)
