@@ -9,7 +9,7 @@ from kubernetes.aio import client
 
 from deviceapi.errors import ApiError, FailedPrecondition, NotFound
 from deviceapi.internal.cluster.connection import Cluster, Document
-from deviceapi.internal.cluster.evictions import STATIC_POD, evict_pod, find_pod, list_pods, opt_out_of
+from deviceapi.internal.cluster.evictions import STATIC_POD, evict_pod_of_any_node, find_pod, list_pods, opt_out_of
 from deviceapi.internal.runtime.arguments import check_type
 from deviceapi.internal.runtime.text import printable
 from deviceapi.v1alpha1 import Allocation, Gpu
@@ -146,6 +146,6 @@ async def _evict(cluster: Cluster, gpu: Gpu, pod: Document, dry_run: bool) -> tu
         return EvictionOutcome.STATIC, "no eviction ends a static pod"
     if opt_out := await opt_out_of(cluster, pod):
         return EvictionOutcome.OPTED_OUT, f"it {opt_out}"
-    if not await evict_pod(cluster, pod, dry_run=dry_run):
+    if not await evict_pod_of_any_node(cluster, pod, dry_run=dry_run):
         return EvictionOutcome.GONE, ""
     return EvictionOutcome.EVICTABLE if dry_run else EvictionOutcome.EVICTED, ""

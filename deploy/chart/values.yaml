@@ -50,8 +50,8 @@ dra:
 labels:
   enabled: false
 
-# The agent's repair of faulty GPUs, which turns the agent on too. It may then evict any pod, and both it and the
-# server are privileged.
+# The agent's repair of faulty GPUs, which turns the agent on too. It may then evict its node's pods, and both it and
+# the server are privileged.
 repair:
   enabled: false
   dryRun: false # With enabled, only records what it would do, and has no further right.

@@ -43,7 +43,7 @@ def _absolute(_: click.Context, __: click.Parameter, path: str) -> str:
 
 def _agent_options(command: Callable[..., None]) -> Callable[..., None]:
     flag_help = "An extra flag for device-agent, as in --agent-flag=--max-attempts=1."
-    repair_help = "Have the agent repair faulty GPUs. It is then privileged, and may evict any pod."
+    repair_help = "Have the agent repair faulty GPUs. It is then privileged, and may evict its node's pods."
     command = click.option("--agent-flag", "agent_flags", metavar="FLAG", multiple=True, help=flag_help)(command)
     command = click.option("--labels", is_flag=True, help="Have the agent label each Node by its GPUs.")(command)
     return click.option("--repair", is_flag=True, help=repair_help)(command)

@@ -64,7 +64,7 @@ spec:
                     oneOf: [{required: [setCondition]}, {required: [removeCondition]}, {required: [clear]}]
                     properties:
                       id: {pattern: "^[A-Za-z0-9_.-]{1,64}$"}
-                      writer: {maxLength: 256}
+                      writer: {maxLength: 512}
                       setCondition:
                         required: [type, status]
                         properties:

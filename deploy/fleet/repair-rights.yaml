@@ -1,5 +1,62 @@
 # What device-agent may also do while repair is on, and a role for people who steer it.
-# An eviction names no node, so no policy can confine it: any node's agent can evict any pod, within its disruption budget.
+#
+# Two policies confine an agent's evictions to its own node. An Eviction does not say where its pod runs, so the second
+# takes the namespace's Pods as its params, and is run once for each. A match condition is also run once for each, but an
+# object selector only once. So the second selects by a label, and the first makes the agent give that label.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: "${NAME}-eviction-label"}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], operations: [CREATE], resources: [pods/eviction]}
+  matchConditions:
+    - name: the-agent
+      expression: request.userInfo.username == "system:serviceaccount:${NAMESPACE}:${NAME}"
+  validations:
+    - expression: object.metadata.?labels[?"device.nvidia.com/own-node"].hasValue()
+      reason: Forbidden
+      message: an eviction by device-agent must have the label device.nvidia.com/own-node; upgrade the agent
+    - expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][0].orValue("") != ""
+      reason: Forbidden
+      message: device-agent may evict only its own node's pods, and this token is bound to no node
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: "${NAME}-eviction-label"}
+spec: {policyName: "${NAME}-eviction-label", validationActions: [Deny]}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: "${NAME}-eviction-node"}
+spec:
+  failurePolicy: Fail
+  paramKind: {apiVersion: v1, kind: Pod}
+  matchConstraints:
+    objectSelector:
+      matchExpressions: [{key: device.nvidia.com/own-node, operator: Exists}]
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], operations: [CREATE], resources: [pods/eviction]}
+  matchConditions:
+    - name: the-agent-and-the-pod
+      expression: >-
+        params.metadata.name == request.name &&
+        request.userInfo.username == "system:serviceaccount:${NAMESPACE}:${NAME}"
+  validations:
+    - expression: params.spec.?nodeName.orValue("") == request.userInfo.extra["authentication.kubernetes.io/node-name"][0]
+      reason: Forbidden
+      message: device-agent may evict only its own node's pods
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: "${NAME}-eviction-node"}
+spec:
+  policyName: "${NAME}-eviction-node"
+  validationActions: [Deny]
+  # With no namespace, the params are those of the eviction's. If that has no pods, the eviction itself finds none.
+  paramRef: {selector: {}, parameterNotFoundAction: Allow}
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: "${NAME}-repairer"}
@@ -33,5 +90,5 @@ rules:
   - {apiGroups: [device.nvidia.com], resources: [$mirrored], verbs: [get, list, watch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
-  - {apiGroups: [device.nvidia.com], resources: [gpus], verbs: [patch]}
+  - {apiGroups: [device.nvidia.com], resources: [gpus], verbs: [patch, edit-health]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpu-repair], verbs: [patch]}

@@ -155,7 +155,7 @@ class ClusterApi:
                 evict(key, options.get("preconditions", {}).get("uid", ""))
                 return {"kind": "Status", "status": "Success"}
             case "POST" if key.plural == "selfsubjectreviews":
-                return {"status": {"userInfo": {}}}
+                return {"status": {"userInfo": {"username": "admin"}}}
             case "POST":
                 body = self._admitted(key, await request.json())
                 metadata = body.get("metadata") or {}

@@ -142,7 +142,7 @@ async def test_a_write_returns_once_the_node_has_obeyed_and_saying_it_again_is_n
     written = await gpus.set_condition(name, CORDON)
     assert ready(written).status == "False"
     assert ready(await local.get(uuid)).status == "False"
-    assert find_condition(written, "OperatorReady").writer == "tester"
+    assert find_condition(written, "OperatorReady").writer == "admin via tester"
     assert await gpus.set_condition(name, CORDON) == await gpus.remove_condition(name, "Absent") == written
     assert await gpus.clear_fault(name) == written
     lifted = await gpus.remove_condition(name, "OperatorReady", resource_version=written.metadata.resource_version)
@@ -285,6 +285,7 @@ async def test_requests_wait_for_an_absent_node_and_lift_only_what_their_author_
 
 async def test_a_replayed_request_does_nothing_even_after_restarts(cluster, gpus, admin, local, node, name, uuid):
     async def as_with_kubectl(**request):
+        request["writer"] = "admin"
         await admin.patch(f"{GPUS}/{name}", [{"op": "add", "path": "/spec/requests/-", "value": request}])
 
         async def is_taken_out():
@@ -332,8 +333,8 @@ async def test_events_tell_of_faults_cordons_and_recoveries(gpus, node, uuid):
 
     assert [(each.reason, each.writer) for each in await until(three)] == [
         ("XidError", "device-apiserver"),
-        ("Cordoned", "tester"),
-        ("Cleared", "tester"),
+        ("Cordoned", "admin via tester"),
+        ("Cleared", "admin via tester"),
     ]
 
 

@@ -16,7 +16,7 @@ from deviceapi_client import Clientset, InformerFactory
 from deviceapi_deploy import _agent as manifests
 from tests.support.commands import call_ctl
 from tests.support.helpers import condition, ready, unhealthy, until
-from tests.support.real_cluster import ACCOUNT, GPU_NODES, GPUS, LEASES, NAMESPACE, path_of, works
+from tests.support.real_cluster import ACCOUNT, GPU_NODES, GPUS, LEASES, NAMESPACE, is_forbidden, path_of, works
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(300)]
 
@@ -26,14 +26,6 @@ CORDON = condition("OperatorReady", False)
 @pytest.fixture
 def cluster(real):
     return real
-
-
-async def is_forbidden(call):
-    try:
-        await call
-    except errors.Forbidden:
-        return True
-    return False
 
 
 async def test_one_nodes_token_is_refused_on_another_nodes_objects(cluster, name):
@@ -46,7 +38,7 @@ async def test_one_nodes_token_is_refused_on_another_nodes_objects(cluster, name
         event = {"metadata": {"name": "e"}, "involvedObject": {"kind": "Node", "name": node}, "source": {"host": node}}
         says = {"status": {"conditions": [{"type": "device.nvidia.com/GpusReady", "status": "False"}]}}
         yield call("POST", GPUS, new | {"spec": {"nodeName": node, "uuid": "GPU-new"}})
-        yield call("PATCH", f"{GPUS}/{gpu}", {"spec": {"requests": [{"id": "a", "removeCondition": "OperatorReady"}]}})
+        yield call("PATCH", f"{GPUS}/{gpu}", {"metadata": {"labels": {"rack": "7"}}})
         yield call("PATCH", f"{GPUS}/{gpu}/status", {"status": {"summary": {"ready": "False"}}})
         yield call("DELETE", f"{GPUS}/{gpu}")
         yield call("PATCH", f"{GPU_NODES}/{node}/status", {"status": {"summary": {"ready": "True"}}})

@@ -33,6 +33,14 @@ async def works(call):
         return False
 
 
+async def is_forbidden(call):
+    try:
+        await call
+    except errors.Forbidden:
+        return True
+    return False
+
+
 class RealCluster:
     """It has the part of `FakeCluster` that does not need to see inside the API server."""
 

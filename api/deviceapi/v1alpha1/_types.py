@@ -1091,7 +1091,9 @@ class GpuRequest(_objects.Message):
     seen: Condition | None = _betterproto.field(5, "message", optional=True)
     """The condition of that type as its author saw it, or an empty one. If given, no other False one is lifted."""
     writer: str = _betterproto.field(6, "string")
-    """Its author, as the GPU's conditions and events will name them."""
+    """Its author, as the GPU's conditions and events will name them. In a cluster it must be their user name, which
+    " via " and a program's name may follow.
+    """
     boot_id: str = _betterproto.field(7, "string")
     """As its author saw them. If given, no readiness gate is opened after a later reboot or reset."""
     last_reset_time: _datetime.datetime | None = _betterproto.field(8, "message", optional=True, unwrap=lambda: _objects.Timestamp)

@@ -21,15 +21,17 @@ from deviceapi_client._fleet.reading import Reader
 from deviceapi_client._transport.grpc_transport import ERRORS_BY_CODE
 
 _ATTEMPTS = 5
+_PROGRAM_LENGTH = 128
+_WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 
 
 class Requester:
     """Answers the write calls: set_condition, remove_condition and clear_fault."""
 
-    def __init__(self, cluster: Cluster, reader: Reader, writer: str) -> None:
+    def __init__(self, cluster: Cluster, reader: Reader, program: str) -> None:
         self._cluster = cluster
         self._reader = reader
-        self._writer = writer
+        self._program = program[:_PROGRAM_LENGTH]
         # The mirror of a node that has just died may be stale. So a write of a False condition is skipped as needless
         # only if the node itself has confirmed that condition to this client.
         self._confirmed_holds: cachetools.LRUCache[tuple[str, str], bool] = cachetools.LRUCache(100_000)
@@ -80,13 +82,14 @@ class Requester:
         is_unreachable = is_silent or any(
             condition.type == READY and condition.reason == SERVER_DOWN for condition in gpu.status.conditions
         )
-        submitted = _with_preconditions(request, gpu, self._writer)
+        submitted = _with_preconditions(request, gpu)
         same_subject = [other for other in _pending(document) if _subject(other) == _subject(submitted)]
         is_unconfirmed = (
             request.set_condition.status == "False" and (name, _subject(submitted)) not in self._confirmed_holds
         )
         if not (is_unreachable or same_subject or is_unconfirmed) and _changes_nothing(request, gpu):
             return document, mirror, None, is_unreachable
+        submitted["writer"] = await self._writer(timeout)
         answered = {outcome.id for outcome in gpu.status.requests}
         if same_subject:
             latest = same_subject[-1]
@@ -94,6 +97,14 @@ class Requester:
                 return document, mirror, latest, is_unreachable
         submitted["id"] = uuid.uuid4().hex[:16]
         return await self._add(document, submitted, same_subject, version), mirror, submitted, is_unreachable
+
+    async def _writer(self, timeout: float | None) -> str:
+        """Returns the user and the program. The cluster refuses a request that names any other user.
+
+        It asks each time, because renewed credentials may have another user name.
+        """
+        review = await self._cluster.request("POST", _WHO_AM_I, {}, timeout=timeout)
+        return f"{review['status']['userInfo']['username']} via {self._program}"
 
     async def _add(self, document: Document, submitted: Document, outdated: list[Document], version: str) -> Document:
         """Appends the request and removes the `outdated` ones, so that none pile up while a node is unreachable."""
@@ -167,12 +178,12 @@ def _current_condition(request: GpuRequest, gpu: Gpu) -> Condition | None:
     return next((condition for condition in gpu.status.conditions if condition.type == type), None)
 
 
-def _with_preconditions(request: GpuRequest, gpu: Gpu, writer: str) -> Document:
+def _with_preconditions(request: GpuRequest, gpu: Gpu) -> Document:
     """Returns the request as JSON, with the state that its author saw.
 
     However late the node gets it, it then cannot lift a newer fault or condition.
     """
-    whole = GpuRequest(writer=writer)
+    whole = GpuRequest()
     whole.MergeFrom(request)
     if request.HasField("clear"):
         whole.clear.faults.extend(gpu.status.faults)

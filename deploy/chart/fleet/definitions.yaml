@@ -262,8 +262,9 @@ spec:
                         one is lifted.
                     writer:
                       type: string
-                      description: Its author, as the GPU's conditions and events will name them.
-                      maxLength: 256
+                      description: Its author, as the GPU's conditions and events will name them. In a cluster it must be
+                        their user name, which " via " and a program's name may follow.
+                      maxLength: 512
                     bootId:
                       type: string
                       description: As its author saw them. If given, no readiness gate is opened after a later reboot or reset.

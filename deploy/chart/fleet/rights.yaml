@@ -90,6 +90,66 @@ spec:
   validationActions:
   - Deny
 ---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: ${NAME}-requests
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - device.nvidia.com
+      apiVersions:
+      - '*'
+      operations:
+      - CREATE
+      - UPDATE
+      resources:
+      - gpus
+  variables:
+  - name: user
+    expression: request.userInfo.username
+  - name: after
+    expression: object.spec.?requests.orValue([])
+  - name: before
+    expression: 'oldObject == null ? [] : oldObject.spec.?requests.orValue([])'
+  - name: added
+    expression: variables.after.filter(each, !(each in variables.before))
+  - name: cordons
+    expression: (variables.before + variables.added).filter(each, [each.?setCondition.?type.or(each.?removeCondition).orValue("")].all(name,
+      name.matches("(^|[.])OperatorReady$") && name != "database.OperatorReady") && each.?setCondition.?status.orValue("False")
+      == "False" && each.?setCondition.?recommendedAction.orValue("") in ["", "NONE"])
+  - name: replaceable
+    expression: variables.cordons.filter(each, variables.added.exists(other, other.?setCondition.?type.or(other.?removeCondition)
+      == each.?setCondition.?type.or(each.?removeCondition)))
+  - name: mayEditHealth
+    expression: authorizer.requestResource.check("edit-health").allowed()
+  validations:
+  - expression: variables.added.all(each, each in variables.cordons) || variables.mayEditHealth
+    reason: Forbidden
+    message: you may only set a cordon, with no action, or lift one. Any other request needs the verb edit-health on gpus,
+      which the role ${NAME}-edit has
+  - expression: oldObject == null || ( variables.after == variables.before.filter(each, each in variables.after || !(each
+      in variables.replaceable)) + variables.added && ["labels", "annotations", "finalizers", "ownerReferences"].all(key,
+      object.metadata[?key] == oldObject.metadata[?key])) || authorizer.requestResource.check("delete").allowed() || variables.mayEditHealth
+    reason: Forbidden
+    message: changing a Gpu's metadata or its waiting requests needs the verb edit-health on gpus, which the role ${NAME}-edit
+      has
+  - expression: variables.added.all(each, (each.?writer.orValue("") + " via ").startsWith(variables.user + " via "))
+    reason: Forbidden
+    messageExpression: '''a request must name who asks: give it "writer": "'' + variables.user + ''", or upgrade device-ctl
+      or the SDK'''
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: ${NAME}-requests
+spec:
+  policyName: ${NAME}-requests
+  validationActions:
+  - Deny
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -181,6 +241,42 @@ subjects:
 - kind: ServiceAccount
   name: ${NAME}
   namespace: ${NAMESPACE}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: ${NAME}-edit
+rules:
+- apiGroups:
+  - device.nvidia.com
+  resources:
+  - gpus
+  - gpunodes
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - ''
+  resources:
+  - events
+  verbs:
+  - list
+- apiGroups:
+  - device.nvidia.com
+  resources:
+  - gpus
+  verbs:
+  - patch
+  - edit-health
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -12,7 +12,12 @@ current_writer: ContextVar[str] = ContextVar("writer", default=SERVER_WRITER)
 
 
 def writer_of(user_agent: str) -> str:
-    """Strips the suffixes of the SDK and gRPC, unless nothing else is there. No client gets the server's own name."""
+    """Strips the suffixes of the SDK and gRPC, unless nothing else is there."""
     own = user_agent.partition(" grpc-")[0].removesuffix(f" {SDK_USER_AGENT}")
-    writer = printable(own)[:MAX_WRITER_LENGTH] or "unknown"
+    return client_named(own, MAX_WRITER_LENGTH)
+
+
+def client_named(name: str, max_length: int) -> str:
+    """Returns the name as it is recorded. No client gets the server's own."""
+    writer = printable(name)[:max_length] or "unknown"
     return f"{writer} (a client)" if writer == SERVER_WRITER else writer

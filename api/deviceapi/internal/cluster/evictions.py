@@ -19,6 +19,8 @@ OPT_OUT = "device.nvidia.com/evict"
 """A pod or a namespace opts out of eviction by setting this label or annotation to false."""
 STATIC_POD = "kubernetes.io/config.mirror"
 """This annotation marks the cluster's copy of a static pod, and holds the uid by which the kubelet knows that pod."""
+_OWN_NODE = "device.nvidia.com/own-node"
+"""This label of an Eviction has an admission policy look up the pod's node. An agent's eviction must have it."""
 
 
 async def list_pods(cluster: Cluster, node: str = "") -> list[Document]:
@@ -61,14 +63,24 @@ def _has_opted_out(metadata: Document) -> bool:
 
 
 async def evict_pod(cluster: Cluster, pod: Document, *, dry_run: bool = False) -> bool:
-    """Requests the pod's eviction. Returns False if the pod is gone, or another pod has taken its name.
+    """Requests the eviction of a pod of the agent's own node. Returns False if it is gone, or another has its name.
 
-    Raises `FailedPrecondition` if a disruption budget forbids the eviction for now.
+    Raises `FailedPrecondition` if a disruption budget forbids the eviction for now, and `Forbidden` if the pod of
+    that name is on another node.
     """
+    return await _evict(cluster, pod, {_OWN_NODE: "true"}, dry_run)
+
+
+async def evict_pod_of_any_node(cluster: Cluster, pod: Document, *, dry_run: bool = False) -> bool:
+    """As `evict_pod`, for programs that no policy confines. It skips the look-up, which is slow among many pods."""
+    return await _evict(cluster, pod, {}, dry_run)
+
+
+async def _evict(cluster: Cluster, pod: Document, labels: dict[str, str], dry_run: bool) -> bool:
     eviction = {
         "apiVersion": "policy/v1",
         "kind": "Eviction",
-        "metadata": {"name": pod["name"]},
+        "metadata": {"name": pod["name"], "labels": labels},
         "deleteOptions": {"preconditions": {"uid": pod["uid"]}},
     }
     path = f"/api/v1/namespaces/{pod['namespace']}/pods/{pod['name']}/eviction"

@@ -12,12 +12,13 @@ from deviceapi.wire.device_v1alpha1 import Condition, Fault, Gpu, GpuRequest, Gp
 from deviceapi_server.api import conditions
 from deviceapi_server.api.binding import Binding
 from deviceapi_server.api.objects import Objects
-from deviceapi_server.api.writers import current_writer, writer_of
+from deviceapi_server.api.writers import client_named, current_writer
 from deviceapi_server.node.kinds.repairs import Repairs
 
 REMEMBERED = 64
 MAX_ID_LENGTH = 64
 _MESSAGE_LENGTH = 300
+_WRITER_LENGTH = 512  # A cluster's user names are long, and may differ only at their ends.
 _TRIES_OF_A_CLEAR = 3
 
 
@@ -37,7 +38,7 @@ class Requests:
         if not self._gpus.get(key, version).status.discovered:
             raise Invalid(f"{key} is plain data, not a GPU discovered on this node, and takes no requests")
         if request.writer:
-            current_writer.set(writer_of(request.writer))
+            current_writer.set(client_named(request.writer, _WRITER_LENGTH))
         async with self._locks[key]:
             gpu: Gpu = self._gpus.get(key)
             if any(outcome.id == request.id for outcome in gpu.status.requests):
