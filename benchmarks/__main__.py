@@ -6,6 +6,7 @@ import sys
 
 from benchmarks.abuse import STORES
 from benchmarks.common import BACKLOG, WATCHERS, WRITERS, Figures
+from benchmarks.evictions import POD_COUNTS
 from benchmarks.kernel_log import SIZES_KIB
 from benchmarks.scaling import SIZES
 
@@ -164,6 +165,18 @@ def the_fleet(fleet: Figures) -> None:
     table("Cost to kube-apiserver and etcd|Measured", [(title, fleet[key]) for title, key in costs.items()])
 
 
+def confined_evictions(evictions: Figures) -> None:
+    setups = {"none": "None", "unselective": "Ours without its object selector", "ours": "Ours"}
+    table(
+        "Pods in the namespace|Policy|Another user's eviction, CPU ms|An agent's, CPU ms",
+        [
+            (f"{count:,}", title, *(evictions[f"{count} {setup} {who} ms"] for who in ("others", "agent")))
+            for count in POD_COUNTS
+            for setup, title in setups.items()
+        ],
+    )
+
+
 def as_a_dra_driver(dra: Figures) -> None:
     table(
         "As a DRA driver|Measured",
@@ -187,6 +200,7 @@ def main() -> None:
     a_job(measure("job"))
     under_abuse(measure("abuse"))
     the_fleet(measure("fleet"))
+    confined_evictions(measure("evictions"))
     as_a_dra_driver(measure("dra"))
 
 
