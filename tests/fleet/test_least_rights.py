@@ -249,7 +249,7 @@ async def test_an_agent_evicts_only_its_own_nodes_pods(cluster, agent):
         assert await is_refused_by("eviction-node", evict_pod(agent, other))
         assert await is_refused_by("eviction-label", evict_pod_of_any_node(agent, other))
     async with Cluster(await cluster.kubeconfig_of(ACCOUNT, "unbound"), None, "tests", Clock()) as unbound:
-        with pytest.raises(errors.Forbidden, match=r"bound to no node|node-name"):
+        with pytest.raises(errors.Forbidden, match="may evict only its own node's pods"):
             await evict_pod(unbound, own)
     assert await evict_pod(agent, own, dry_run=True)
     assert not await evict_pod(agent, own | {"uid": "an earlier pod's"})

@@ -62,7 +62,7 @@ spec:
   - name: the-agent-and-the-pod
     expression: params.metadata.name == request.name && request.userInfo.username == "system:serviceaccount:${NAMESPACE}:${NAME}"
   validations:
-  - expression: params.spec.?nodeName.orValue("") == request.userInfo.extra["authentication.kubernetes.io/node-name"][0]
+  - expression: params.spec.?nodeName.orValue("") in request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([])
     reason: Forbidden
     message: device-agent may evict only its own node's pods
 ---
