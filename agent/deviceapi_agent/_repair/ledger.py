@@ -138,7 +138,9 @@ class Ledger(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="format"
 
     @property
     def command_id(self) -> str:
-        """The id of the reset or burn-in that was started, or an empty string."""
+        """The id of the reset, the burn-in or the remaking of a layout that was started, or an empty string."""
+        if isinstance(self.state, Testing) and self.state.recovery and self.state.recovery.command_id:
+            return self.state.recovery.command_id
         return self.state.command_id if isinstance(self.state, Resetting | Testing) else ""
 
     @property
