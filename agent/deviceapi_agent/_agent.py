@@ -14,6 +14,7 @@ from deviceapi.internal.fleet.mirrors import EVENT_SOURCE, gpu_name
 from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.internal.runtime.text import printable
 from deviceapi_agent._commands.runner import CommandRunner
+from deviceapi_agent._repair.monitors.pause import MonitorPause
 from deviceapi_agent._repair.policy import Mode, Policy
 from deviceapi_agent._repair.repairer import Repairer
 from deviceapi_agent._reporting.events import Events
@@ -118,11 +119,16 @@ class Agent:
             if self._config:
                 self._add_node_controller("switch the config", self._switch_config, [caches.nodes])
             repairer = self._add_repair(local, caches, events)
+            pause = repairer.monitor_pause
+            resuming = self._add_node_controller("resume the monitors", pause, [caches.nodes])
+            pause.on_unneeded = functools.partial(resuming.enqueue, self._node_key)
             for reflector in caches.reflectors:
                 tasks.spawn(reflector.run(), "reflector")
             with self._metrics_of(repairer):
                 yield
+            repairer.suspend_reboot_request()
             await asyncio.gather(_report_shutdown(lease, condition), repairer.wait_for_running_reset())
+            await _report_shutdown(pause)
 
     def _add_node_controller(
         self,
@@ -182,8 +188,14 @@ class Agent:
         controller = Controller(
             reconcile, local.gpus, keys=self._to_node_key, name=activity, hung_after=_REPAIR_HUNG_SECONDS
         )
-        repairer.brake_reflector.add_event_handler(on_add=enqueue, on_update=enqueue, on_delete=enqueue)
-        repairer.brake_reflector.on_connection = enqueue
+
+        def on_brake(*_: object) -> None:
+            enqueue()
+            # A reflector says that it has connected just before its state shows that.
+            asyncio.get_running_loop().call_soon(repairer.resume_reboot_request)
+
+        repairer.brake_reflector.add_event_handler(on_add=on_brake, on_update=on_brake, on_delete=on_brake)
+        repairer.brake_reflector.on_connection = on_brake
         self.manager.add(controller)
         return repairer
 
@@ -204,10 +216,10 @@ class Agent:
         return Result(requeue_after=_CONFIG_POLL_SECONDS)
 
 
-async def _report_shutdown(lease: Lease, condition: NodeCondition) -> None:
-    """Releases the Lease and makes the Node's condition Unknown, so that nobody trusts a stale report."""
+async def _report_shutdown(*parts: Lease | NodeCondition | MonitorPause) -> None:
+    """Has each part give up what it holds in the cluster, so that no stale report or pause outlasts the agent."""
 
-    async def report(part: Lease | NodeCondition) -> None:
+    async def report(part: Lease | NodeCondition | MonitorPause) -> None:
         try:
             async with asyncio.timeout(_SHUTDOWN_REPORT_SECONDS):
                 await part.give_up()
@@ -216,4 +228,4 @@ async def _report_shutdown(lease: Lease, condition: NodeCondition) -> None:
                 "Cannot report the agent's shutdown: %s", printable(str(error)) or "the cluster does not answer"
             )
 
-    await asyncio.gather(report(lease), report(condition))
+    await asyncio.gather(*map(report, parts))

@@ -24,6 +24,12 @@ spec:
       expression: >-
         "^nvidia[.]com/((cuda|vgpu)[.](driver|runtime|present|host-driver).*|(mig|mps)[.]capable|mig[.]strategy|gpu[.](machine|mode|clique)|" +
         ".+[.](product|count|replicas|sharing-strategy|memory|family|multiprocessors|(compute|slices|engines)[.][a-z]+))$"
+    - name: monitorLabels # The GPU Operator's monitors. Not its driver, its toolkit or its device plugin.
+      expression: >-
+        ["dcgm", "dcgm-dra", "dcgm-exporter", "dcgm-exporter-dra", "gpu-feature-discovery", "nvsm"].map(
+        name, "nvidia.com/gpu.deploy." + name)
+    - name: mayPauseMonitors
+      expression: authorizer.group("").resource("nodes").check("pause-gpu-monitors").allowed()
     - name: isOfRepair
       expression: request.resource.resource == "leases" && variables.name.matches("^gpu-repair(-[0-9]+)?$")
     # A mirror's definition ties its spec.nodeName to its name, which cannot change.
@@ -43,7 +49,6 @@ spec:
         (variables.node == "" ? "bound to no node" : "that of " + variables.node)
     - expression: >-
         request.resource.resource != "nodes" || request.?subResource.orValue("") == "" || (
-        object.metadata.?labels == oldObject.metadata.?labels &&
         object.metadata.?annotations == oldObject.metadata.?annotations &&
         object.metadata.?finalizers == oldObject.metadata.?finalizers &&
         object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
@@ -53,6 +58,20 @@ spec:
         oldObject.status.?conditions.orValue([]).filter(each, each.type != "device.nvidia.com/GpusReady"))
       reason: Forbidden
       message: of its Node, device-agent may change only the condition device.nvidia.com/GpusReady
+    # It may always end its own pause of the monitors. It may begin one only while repair is on.
+    - expression: >-
+        request.resource.resource != "nodes" || request.?subResource.orValue("") == "" ||
+        object.metadata.?labels == oldObject.metadata.?labels ||
+        [object, oldObject].all(node, node.metadata.?labels.orValue({}).all(key,
+        object.metadata.?labels[?key] == oldObject.metadata.?labels[?key] ||
+        key == "device.nvidia.com/paused-for-gpu-reset" &&
+        (!object.metadata.?labels[?key].hasValue() || variables.mayPauseMonitors) ||
+        key in variables.monitorLabels &&
+        [[oldObject, object].map(each, each.metadata.?labels[?key].orValue(""))].all(change,
+        change == ["paused-for-gpu-reset", "true"] ||
+        change == ["true", "paused-for-gpu-reset"] && variables.mayPauseMonitors)))
+      reason: Forbidden
+      message: with its Node's status, device-agent may change labels only to pause monitors for a repair, or to resume them
     - expression: >-
         request.resource.resource != "nodes" || request.?subResource.orValue("") != "" || (
         object.spec == oldObject.spec &&

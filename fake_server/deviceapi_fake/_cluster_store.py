@@ -112,7 +112,9 @@ class ClusterStore:
         own = {name: value for name, value in old["metadata"].items() if name in _SET_BY_THE_SERVER}
         new = new | {"metadata": own | new["metadata"]}
         status = (new if of_status else old).get("status")
-        new = {**(old if of_status else new), "status": status}
+        # A write to a Node's status may also change its metadata, as the kubelet's does.
+        metadata = (old if of_status and key.plural != "nodes" else new)["metadata"]
+        new = {**(old if of_status else new), "metadata": metadata, "status": status}
         new = {part: value for part, value in new.items() if value is not None}
         if new == old:
             return old

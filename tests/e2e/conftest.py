@@ -59,7 +59,7 @@ def no_repair_leftovers(lab):
     yield
     lab.run("kubectl", "delete", "leases,poddisruptionbudgets", "-n", "gpus", "--all")
     lab.run("kubectl", "delete", "poddisruptionbudgets", "--all")
-    lab.run("rm", "-f", REBOOT_SENTINEL)
+    lab.run("rm", "-f", REBOOT_SENTINEL, REBOOT_SENTINEL.with_name(f".{REBOOT_SENTINEL.name}.suspended"))
 
 
 @pytest.fixture

@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 
-from tests.e2e.lab import CHART, GPU, NODE, eventually
+from deviceapi_agent._repair.monitors.labels import PAUSED, PAUSED_UNTIL
+from tests.e2e.lab import BUSYBOX, CHART, GPU, NODE, eventually
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600), pytest.mark.usefixtures("image", "no_repair_leftovers")]
 
@@ -95,3 +96,70 @@ test "$1 $2" = "--gpu-reset -i" && echo "stand-in refuses $3" && exit 3
         eventually(lambda: "WaitingForIdle it is open in sleep (process" in lab.repair_status())
     eventually(lambda: "NeedsPerson it has had 2 attempts" in lab.repair_status())
     assert f"ended with 3: stand-in refuses {uuid}" in lab.repair_status()
+
+
+EXPORTER_LABEL = "nvidia.com/gpu.deploy.dcgm-exporter"
+# Like the driver, it refuses while any process has the GPU open. It runs in the agent's container.
+NVIDIA_SMI = """#!/bin/sh
+test "$1" = --gpu-reset || exit 0
+if ls -l /host-proc/[0-9]*/fd/ 2>/dev/null | grep -q "/dev/nvidia$GPU_INDEX$"; then echo "in use"; exit 255; fi
+exec device-fake-server inject --bind-address=unix:///var/run/nvidia-device-api/device-api.sock reset "$GPU_UUID"
+"""
+
+
+@pytest.fixture
+def exporter(lab):
+    """Runs a DaemonSet of dcgm-exporter's shape, which has GPU 0 open. Returns a function that names its ready pod."""
+    container = {
+        "name": "exporter",
+        "image": BUSYBOX,
+        "command": ["sh", "-c", "exec sleep 3600 3>/dev/nvidia0"],
+        "securityContext": {"privileged": True},
+    }
+    pod = {"nodeSelector": {EXPORTER_LABEL: "true"}, "terminationGracePeriodSeconds": 5, "containers": [container]}
+    labels = {"app": "nvidia-dcgm-exporter"}
+    spec = {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}
+    lab.ensure_namespace("gpu-operator")
+    lab.label_node(f"{EXPORTER_LABEL}=true")
+    daemon_set = {"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": "exporter"}, "spec": spec}
+    lab.apply(daemon_set, namespace="gpu-operator")
+    yield lambda: lab.ready_pod("app=nvidia-dcgm-exporter", "gpu-operator")
+    lab.label_node(f"{EXPORTER_LABEL}-", f"{PAUSED_UNTIL}-")
+
+
+def test_one_value_repairs_a_gpu_beside_the_exporter_and_an_uninstall_leaves_nothing_behind(lab, helm, exporter):
+    def labels():
+        return lab.get("node", NODE)["metadata"]["labels"]
+
+    (root := lab.folder / "flat-driver").joinpath("bin").mkdir(parents=True)
+    (root / "bin/nvidia-smi").write_text(NVIDIA_SMI)
+    (root / "bin/nvidia-smi").chmod(0o755)
+    values = VALUES | {"fake": {"enabled": True, "gpus": 1}, "nvidiaDriverRoot": str(root)}
+    helm("install", CHART, "--create-namespace", **values, repair={"enabled": True})
+    eventually(lab.offered, (1, 1))
+    lab.start_pod("victim", {GPU: 1})
+    first = exporter()
+    before = labels()
+
+    inject(lab, "xid", "0", "48")
+    eventually(lambda: len(repaired(lab)), 1)
+    eventually(lab.offered, (1, 1))
+    assert pods(lab) == []
+    assert exporter() != first
+    assert labels() == before
+    assert not lab.get("events", "--field-selector=reason=RepairFailed")["items"]
+
+    inject(lab, "xid", "0", "79")
+    eventually(lab.wants_a_reboot)
+    lab.run("helm", "uninstall", "gpus", "-n", "gpus")
+    assert not lab.wants_a_reboot()
+
+
+def test_an_uninstall_resumes_the_exporter_of_a_node_whose_agent_is_not_running(lab, helm, exporter):
+    helm("install", CHART, "--create-namespace", **VALUES, repair={"enabled": True}, nodeSelector={"no": "node"})
+    lab.label_node(f"{EXPORTER_LABEL}={PAUSED}", f"{PAUSED_UNTIL}=20990101T000000Z")
+    lab.run("helm", "uninstall", "gpus", "-n", "gpus")
+    labels = lab.get("node", NODE)["metadata"]["labels"]
+    assert labels[EXPORTER_LABEL] == "true"
+    assert PAUSED_UNTIL not in labels
+    assert exporter()

@@ -14,7 +14,7 @@ import yaml
 
 from deviceapi.v1alpha1 import Gpu
 from deviceapi_agent._commands.driver_root import DriverRoot
-from deviceapi_agent._commands.reset import processes_using, reset_command
+from deviceapi_agent._commands.reset import describe_users, processes_using, reset_command
 from deviceapi_agent._commands.runner import CommandRunner
 from tests.support.commands import call
 from tests.support.helpers import ready, until
@@ -128,7 +128,7 @@ def test_a_real_process_that_has_the_gpu_open_is_named(folder):
     with (folder / "dev/nvidia917").open("w") as file:
         holder = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=file)
     with holder:
-        assert processes_using(gpu, Path("/proc")) == f"cat (process {holder.pid})"
+        assert describe_users(processes_using(gpu, Path("/proc"))) == f"it is open in cat (process {holder.pid})"
 
 
 @pytest.mark.parametrize(

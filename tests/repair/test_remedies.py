@@ -383,7 +383,7 @@ async def test_no_retry_is_advised_for_a_reboot_that_is_only_a_warning(cluster, 
 
 
 def have_open(cluster, pid, program, minor):
-    (process := cluster.folder / "proc" / str(pid)).joinpath("fd").mkdir(parents=True)
+    (process := cluster.proc() / str(pid)).joinpath("fd").mkdir(parents=True)
     (process / "cmdline").write_text(f"{program}\0--flag\0")
     (process / "fd/7").symlink_to(f"/dev/nvidia{minor}")
     return process / "fd/7"

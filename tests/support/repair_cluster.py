@@ -18,6 +18,7 @@ from deviceapi_fake import FakeClock, FakeCluster
 from deviceapi_fake._cluster_store import Key
 from tests.support.helpers import inside
 from tests.support.mig_layouts import MigLayouts
+from tests.support.simulated_monitor import SimulatedMonitor
 
 BURN_IN = "burn in"
 MAKE_LAYOUT = "make layout"
@@ -50,6 +51,8 @@ class Commands:
         cluster, server, now = self._cluster, self._cluster.nodes[self._node], self._cluster.clock.monotonic()
         kind = BURN_IN if command == BURN_IN else MAKE_LAYOUT if "mig -cgi" in command else "reset"
         seconds, code = cluster.plan(kind, gpu)
+        if kind == "reset" and any(each.is_running for each in cluster.monitors if each.node == self._node):
+            code = 255  # The driver refuses to reset a GPU that is open.
         is_held = any(gpu in held for node, held in cluster.admitted.values() if node == self._node)
         self._runs[id] = Run(kind, self._node, gpu, now, now + seconds, code, is_held, server.driver_is_open)
         cluster.runs.append(self._runs[id])
@@ -89,6 +92,7 @@ class RepairCluster(FakeCluster):
         self.plan = lambda kind, gpu: (0, 0)
         """How long a command takes, and its exit code."""
         self.interceptors = []
+        self.monitors = []
         self.runs, self.incurable, self.hung_pods = [], set(), set()
         self.admitted, self.kubelets, self.clients = {}, {}, {}
         self.api, self.store = self._api, self._api.store
@@ -100,7 +104,7 @@ class RepairCluster(FakeCluster):
         return [name.removeprefix("default/") for name in super().evicted]
 
     def _new_agent(self, node):
-        policy = dataclasses.replace(self.policy, reboot_sentinel=self.sentinel(node), host_proc=self.folder / "proc")
+        policy = dataclasses.replace(self.policy, reboot_sentinel=self.sentinel(node), host_proc=self.proc(node))
         agent = super()._new_agent(node, repair=policy, runner=self.commands[node])
         for interceptor in self.interceptors:
             agent.manager.clientset.add_interceptor(interceptor)
@@ -128,6 +132,22 @@ class RepairCluster(FakeCluster):
     def sentinel(self, node="node-0"):
         return self.folder / f"{node}.reboot-required"
 
+    def proc(self, node="node-0"):
+        return self.folder / f"{node}.proc"
+
+    async def add_monitor(self, node="node-0", name="dcgm-exporter", **options):
+        """Runs a `SimulatedMonitor`, which has all of the node's GPUs open."""
+        minors = [gpu.status.hardware.minor_number for gpu in (await self.clients[node].list()).items]
+        self.monitors.append(monitor := SimulatedMonitor(self, node, name, minors, **options))
+        await self.settle()
+        return monitor
+
+    def node_labels(self, node="node-0"):
+        return self.store.get(Key("nodes", "", node))["metadata"].get("labels", {})
+
+    def label_node(self, labels, node="node-0"):
+        self.store.patch(Key("nodes", "", node), {"metadata": {"labels": labels}}, of_status=False)
+
     async def admit(self, pod, device, node="node-0", *, resource="nvidia.com/gpu", init=False, **metadata):
         self.store.create(
             Key("pods", "default", pod), {"metadata": {"name": pod, **metadata}, "spec": {"nodeName": node}}
@@ -145,6 +165,8 @@ class RepairCluster(FakeCluster):
         """Evicted pods end meanwhile."""
         await self.settle()
         for _ in range(int(seconds // step)):
+            for monitor in self.monitors:
+                monitor.follow_the_labels()
             self.clock.advance(step)
             await self.settle()
             ending = [

@@ -1,7 +1,10 @@
 """The command that resets a GPU, and the search for the processes that would make it fail."""
 
 import contextlib
+import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from deviceapi.v1alpha1 import Gpu
 from deviceapi_agent._commands.driver_root import DriverRoot
@@ -17,8 +20,20 @@ exit $code
 """
 _SERVER_NAMES = frozenset({"device-apiserver", "nvidia-device-plugin"})
 # A reset is tried in spite of these. The first closes the GPU when persistence mode ends, and the second takes part.
-_DRIVER_DAEMONS = frozenset({"nvidia-persistenced", "nv-fabricmanager"})
+# The release stops the third, or is refused.
+_DRIVER_DAEMONS = frozenset({"nvidia-persistenced", "nv-fabricmanager", "nvidia-cuda-mps-server"})
 _MOST_PROCESSES_NAMED = 5
+# The kubelet names a pod's cgroup after its uid. Under systemd, the uid's dashes become underscores.
+_POD_IN_CGROUP = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
+
+
+class Process(NamedTuple):
+    """A process of the host."""
+
+    name: str
+    pid: int
+    pod_uid: str
+    """It is empty if the process is in no pod."""
 
 
 def reset_command(driver_root: DriverRoot, custom: str = "") -> str:
@@ -26,8 +41,8 @@ def reset_command(driver_root: DriverRoot, custom: str = "") -> str:
     return driver_root.mounted_for(custom or f'smi() {{ {driver_root.nvidia_smi()} "$@" -i "$GPU_UUID"; }}{_RESET}')
 
 
-def processes_using(gpu: Gpu, proc: Path, *, with_driver_daemons: bool = False) -> str:
-    """Names the processes, other than the server, that have the GPU's device node open.
+def processes_using(gpu: Gpu, proc: Path, *, with_driver_daemons: bool = False) -> list[Process]:
+    """Returns the processes, other than the server, that have the GPU's device node open.
 
     Any of them stops a reset. NVML would list only those that compute, and so miss a monitoring agent.
     """
@@ -39,8 +54,22 @@ def processes_using(gpu: Gpu, proc: Path, *, with_driver_daemons: bool = False) 
             if any(_target_of(descriptor).endswith(device_node) for descriptor in (process / "fd").iterdir()):
                 words = (process / "cmdline").read_text(errors="replace").split("\0")
                 if ignored.isdisjoint(Path(word).name for word in words[:2]):  # The first word may be python.
-                    found.append(f"{Path(words[0]).name[:40]} (process {process.name})")
-    return ", ".join(found[:_MOST_PROCESSES_NAMED])
+                    found.append(Process(Path(words[0]).name[:40], int(process.name), _pod_uid_of(process)))
+    return found
+
+
+def describe_users(users: Sequence[Process]) -> str:
+    """Says who has a GPU open, or returns an empty string if nobody has."""
+    names = [f"{user.name} (process {user.pid})" for user in users[:_MOST_PROCESSES_NAMED]]
+    return f"it is open in {', '.join(names)}" if names else ""
+
+
+def _pod_uid_of(process: Path) -> str:
+    try:
+        uids: list[str] = _POD_IN_CGROUP.findall((process / "cgroup").read_text(errors="replace"))
+    except FileNotFoundError:
+        return ""
+    return uids[-1].replace("_", "-") if uids else ""
 
 
 def _target_of(descriptor: Path) -> str:

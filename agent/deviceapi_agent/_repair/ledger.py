@@ -25,6 +25,13 @@ class Wait(msgspec.Struct, frozen=True, omit_defaults=True):
     """Whether repair can do nothing to end the wait, as with pods that it may not evict."""
 
 
+class Pause(msgspec.Struct, frozen=True):
+    """The timer of a drain's wait for paused monitors to stop, and how many such waits it has begun."""
+
+    since: _Time
+    number: int
+
+
 class _State(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, tag_field="name", tag=str.lower):
     pass
 
@@ -50,6 +57,7 @@ class Draining(_State, frozen=True):
     evicting_since: _Time | None = None
     blocked_since: _Time | None = None
     """Since when the GPU has been free, and yet could not be reset."""
+    pause: Pause | None = None
 
 
 class Resetting(_State, frozen=True):

@@ -18,8 +18,14 @@ from deviceapi_agent._repair.ledger import Idle, Rebooting, Resetting, ledger_of
 from deviceapi_agent._repair.limits.brake import Brake
 from deviceapi_agent._repair.limits.fleet import ASK_AGAIN_SECONDS, FleetLimits
 from deviceapi_agent._repair.limits.slots import RepairSlot
+from deviceapi_agent._repair.monitors.clearing import Monitors, awaits_monitors
+from deviceapi_agent._repair.monitors.pause import MonitorPause
 from deviceapi_agent._repair.policy import Mode, Policy
-from deviceapi_agent._repair.reboot_request import withdraw_reboot_request
+from deviceapi_agent._repair.reboot_request import (
+    resume_reboot_request,
+    suspend_reboot_request,
+    withdraw_reboot_request,
+)
 from deviceapi_agent._repair.steps.context import OtherRepairs, StepContext
 from deviceapi_agent._repair.steps.draining import TellPod
 from deviceapi_agent._repair.steps.eviction import PodEvictor
@@ -50,6 +56,7 @@ class Repairer:
         self._gpus = gpus
         self._policy = policy
         self._runner = runner
+        self._is_stopping = False
         self.brake_reflector = ReflectorSource(
             caches.cluster, leases_path(caches.namespace), f"metadata.name={BRAKE}", caches.error_log
         )
@@ -62,7 +69,10 @@ class Repairer:
             on_add=self._obey_brake, on_update=self._obey_brake, on_delete=self._obey_brake
         )
         self._limits = FleetLimits(caches, self.brake, slot, is_on=policy.mode is Mode.ON)
-        context = StepContext(caches.cluster, self._limits, runner, policy, caches.node)
+        self._cluster = caches.cluster
+        self.monitor_pause = MonitorPause(caches)
+        monitors = Monitors(caches, self.monitor_pause)
+        context = StepContext(caches.cluster, self._limits, runner, policy, caches.node, monitors)
         self._machine = StateMachine(context, PodEvictor(caches), tell_pod)
         self.step_counts = Counter[str]()
         """How often each step was entered and each event recorded, for the metrics."""
@@ -88,6 +98,7 @@ class Repairer:
     async def _reconcile(self) -> Result | None:
         statuses = []
         delays = []
+        repairs = []
         if any(map(self._needs_attention, self._local.gpus.lister.list())):
             # The cache may lag behind the last reconcile or the kubelet, so act only on what the server says.
             listed = await self._gpus.list(field_selector="status.discovered=true")
@@ -97,11 +108,23 @@ class Repairer:
             statuses = await self._advance(sorted(repairs, key=_priority, reverse=True))
             delays = [status.requeue_after for status in statuses if status.requeue_after]
             delays += [ASK_AGAIN_SECONDS for repair in repairs if repair.ledger.unreported_failures]
+        self.monitor_pause.set_needed(any(map(self._needs_monitors_paused, repairs)))
         if self._policy.mode is not Mode.OFF and not any(status.wants_reboot for status in statuses):
             withdraw_reboot_request(self._policy.reboot_sentinel)
         if self._policy.mode is Mode.ON and not any(status.is_busy for status in statuses):
             await self._limits.rest()
         return Result(requeue_after=min(delays, default=None))
+
+    def resume_reboot_request(self) -> None:
+        """Asks again for the reboot that the last agent suspended. It needs no server, which a hung driver may stop."""
+        if self.brake.is_followed and not (self.brake.stops or self._is_stopping):
+            resume_reboot_request(self._policy.reboot_sentinel)
+
+    def suspend_reboot_request(self) -> None:
+        """Call it as the agent stops, so that no request outlasts an uninstall."""
+        self._is_stopping = True
+        if self._policy.mode is Mode.ON:
+            suspend_reboot_request(self._policy.reboot_sentinel)
 
     async def wait_for_running_reset(self) -> None:
         """Delays the agent's shutdown, since the end of its container would kill the reset."""
@@ -136,6 +159,10 @@ class Repairer:
         if errors:
             raise errors[0]
         return statuses
+
+    def _needs_monitors_paused(self, repair: GpuRepair) -> bool:
+        is_about_to_reset = awaits_monitors(repair, self._cluster.now()) and not self._limits.why_stopped()
+        return is_about_to_reset or isinstance(repair.ledger.state, Resetting)
 
     def _needs_attention(self, gpu: Gpu) -> bool:
         ledger = ledger_of(gpu)

@@ -101,6 +101,12 @@ rules:
   - namespaces
   verbs:
   - get
+- apiGroups:
+  - ''
+  resources:
+  - nodes
+  verbs:
+  - pause-gpu-monitors
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -47,6 +47,11 @@ spec:
   - name: featureLabel
     expression: '"^nvidia[.]com/((cuda|vgpu)[.](driver|runtime|present|host-driver).*|(mig|mps)[.]capable|mig[.]strategy|gpu[.](machine|mode|clique)|"
       + ".+[.](product|count|replicas|sharing-strategy|memory|family|multiprocessors|(compute|slices|engines)[.][a-z]+))$"'
+  - name: monitorLabels
+    expression: '["dcgm", "dcgm-dra", "dcgm-exporter", "dcgm-exporter-dra", "gpu-feature-discovery", "nvsm"].map( name, "nvidia.com/gpu.deploy."
+      + name)'
+  - name: mayPauseMonitors
+    expression: authorizer.group("").resource("nodes").check("pause-gpu-monitors").allowed()
   - name: isOfRepair
     expression: request.resource.resource == "leases" && variables.name.matches("^gpu-repair(-[0-9]+)?$")
   - name: owner
@@ -60,14 +65,20 @@ spec:
     reason: Forbidden
     messageExpression: '"device-agent may write only its own node''s objects, and this token is " + (variables.node == ""
       ? "bound to no node" : "that of " + variables.node)'
-  - expression: request.resource.resource != "nodes" || request.?subResource.orValue("") == "" || ( object.metadata.?labels
-      == oldObject.metadata.?labels && object.metadata.?annotations == oldObject.metadata.?annotations && object.metadata.?finalizers
-      == oldObject.metadata.?finalizers && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences && object.status.all(key,
-      key in oldObject.status || key == "conditions") && oldObject.status.all(key, key == "conditions" || object.status[?key]
-      == oldObject.status[?key]) && object.status.?conditions.orValue([]).filter(each, each.type != "device.nvidia.com/GpusReady")
-      == oldObject.status.?conditions.orValue([]).filter(each, each.type != "device.nvidia.com/GpusReady"))
+  - expression: request.resource.resource != "nodes" || request.?subResource.orValue("") == "" || ( object.metadata.?annotations
+      == oldObject.metadata.?annotations && object.metadata.?finalizers == oldObject.metadata.?finalizers && object.metadata.?ownerReferences
+      == oldObject.metadata.?ownerReferences && object.status.all(key, key in oldObject.status || key == "conditions") &&
+      oldObject.status.all(key, key == "conditions" || object.status[?key] == oldObject.status[?key]) && object.status.?conditions.orValue([]).filter(each,
+      each.type != "device.nvidia.com/GpusReady") == oldObject.status.?conditions.orValue([]).filter(each, each.type != "device.nvidia.com/GpusReady"))
     reason: Forbidden
     message: of its Node, device-agent may change only the condition device.nvidia.com/GpusReady
+  - expression: request.resource.resource != "nodes" || request.?subResource.orValue("") == "" || object.metadata.?labels
+      == oldObject.metadata.?labels || [object, oldObject].all(node, node.metadata.?labels.orValue({}).all(key, object.metadata.?labels[?key]
+      == oldObject.metadata.?labels[?key] || key == "device.nvidia.com/paused-for-gpu-reset" && (!object.metadata.?labels[?key].hasValue()
+      || variables.mayPauseMonitors) || key in variables.monitorLabels && [[oldObject, object].map(each, each.metadata.?labels[?key].orValue(""))].all(change,
+      change == ["paused-for-gpu-reset", "true"] || change == ["true", "paused-for-gpu-reset"] && variables.mayPauseMonitors)))
+    reason: Forbidden
+    message: with its Node's status, device-agent may change labels only to pause monitors for a repair, or to resume them
   - expression: request.resource.resource != "nodes" || request.?subResource.orValue("") != "" || ( object.spec == oldObject.spec
       && object.metadata.?finalizers == oldObject.metadata.?finalizers && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
       && [object, oldObject].all(node, node.metadata.?annotations.orValue({}).all(key, key == "device.nvidia.com/labels" ||

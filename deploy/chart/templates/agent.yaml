@@ -39,6 +39,48 @@ kind: RoleBinding
 metadata: {{ toJson $metadata }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ quote $hook }}}
 subjects: [{kind: ServiceAccount, name: {{ quote $hook }}, namespace: {{ quote $namespace }}}]
+{{- /* The hook also resumes the monitors that a dead agent has left paused. This policy lets it do no more to a Node. */}}
+{{- $clusterMetadata := omit $metadata "namespace" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: {{ quote $hook }}}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], operations: [UPDATE], resources: [nodes/status]}
+  matchConditions:
+    - name: the-hook
+      expression: request.userInfo.username == "system:serviceaccount:{{ $namespace }}:{{ $hook }}"
+  validations:
+    - expression: >-
+        object.status == oldObject.status &&
+        ["annotations", "finalizers", "ownerReferences"].all(key, object.metadata[?key] == oldObject.metadata[?key]) &&
+        [object, oldObject].all(node, node.metadata.?labels.orValue({}).all(key,
+        object.metadata.?labels[?key] == oldObject.metadata.?labels[?key] ||
+        key == "device.nvidia.com/paused-for-gpu-reset" && !object.metadata.?labels[?key].hasValue() ||
+        [oldObject, object].map(each, each.metadata.?labels[?key].orValue("")) == ["paused-for-gpu-reset", "true"]))
+      reason: Forbidden
+      message: the uninstall hook may only resume the monitors that repair has paused
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: {{ quote $hook }}}
+spec: {policyName: {{ quote $hook }}, validationActions: [Deny]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {{ toJson $clusterMetadata }}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list]}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {{ toJson $clusterMetadata }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ quote $hook }}}
+subjects: [{kind: ServiceAccount, name: {{ quote $hook }}, namespace: {{ quote $namespace }}}]
 ---
 apiVersion: batch/v1
 kind: Job

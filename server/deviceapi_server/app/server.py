@@ -48,6 +48,7 @@ from deviceapi_server.node.monitors.vitals import VitalsMonitor
 from deviceapi_server.node.provisioning.competing_plugins import CompetingPlugins
 from deviceapi_server.node.provisioning.provisioner import Provisioner
 from deviceapi_server.plugin.device_plugin import DevicePlugin
+from deviceapi_server.plugin.mps import stop_idle_servers
 from deviceapi_server.plugin.offers import check_fit
 from deviceapi_server.plugin.registrar import Registrar
 from deviceapi_server.store.loading import Upkeep
@@ -216,6 +217,7 @@ class Server(Part):
             clock,
             vitals=self.vitals,
             log_reader=self.log_reader,
+            stop_mps_servers=stop_idle_servers,
         )
         gpu_rules = GpuRules(
             repairs,

@@ -9,6 +9,7 @@ from deviceapi.internal.fleet.needs import Remedy
 from deviceapi_agent._commands.driver_root import DriverRoot
 from deviceapi_agent._commands.runner import CommandRunner
 from deviceapi_agent._repair.limits.fleet import FleetLimits
+from deviceapi_agent._repair.monitors.clearing import Monitors
 from deviceapi_agent._repair.policy import Policy
 
 SLOW_POLL_SECONDS = 60.0
@@ -25,6 +26,7 @@ class StepContext:
     policy: Policy
     node: Callable[[], Document | None]
     """Returns the cached Node."""
+    monitors: Monitors
 
     @property
     def driver_root(self) -> DriverRoot:

@@ -12,6 +12,7 @@ from deviceapi.internal.fleet.summaries import holders_of, some
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
 from deviceapi_agent._repair.ledger import Draining, Idle
 from deviceapi_agent._repair.limits.fleet import waiting
+from deviceapi_agent._repair.monitors.clearing import awaits_monitors
 from deviceapi_agent._repair.policy import Mode
 from deviceapi_agent._repair.steps.context import OtherRepairs, StepContext
 from deviceapi_agent._repair.steps.eviction import CONFIRMATION_SECONDS, Obstacle, PodEvictor
@@ -19,6 +20,7 @@ from deviceapi_agent._repair.steps.rebooting import RebootStep
 from deviceapi_agent._repair.steps.resetting import ResetStep
 
 _PASSIVE_POLL_SECONDS = 30.0
+_MONITORS_POLL_SECONDS = 2.0
 
 TellPod = Callable[[Document, str, str], None]
 """Sends a pod an Event. It takes the pod's metadata, the reason and the message."""
@@ -119,6 +121,8 @@ class DrainStep:
         if need.is_urgent and await repair.has_lasted("blocked_since", self._policy.drain_timeout, self._cluster.now()):
             await repair.store(why_no_reset=f"it cannot be reset: {obstacle}"[:300])
             return None
+        if awaits_monitors(repair, self._cluster.now()):  # The node keeps its slot, so that the pause is short.
+            return RepairStatus(DRAINING, obstacle, _MONITORS_POLL_SECONDS, is_busy=True)
         return RepairStatus(WAITING_FOR_IDLE, obstacle, min(_PASSIVE_POLL_SECONDS, self._policy.drain_timeout))
 
     async def _wait_passively(self, repair: GpuRepair, state: Draining, need: Need, obstacle: str) -> RepairStatus:

@@ -26,6 +26,7 @@ class IdleStep:
     def __init__(self, context: StepContext, reboot: RebootStep) -> None:
         self._cluster = context.cluster
         self._limits = context.limits
+        self._monitors = context.monitors
         self._policy = context.policy
         self._reboot = reboot
 
@@ -58,7 +59,7 @@ class IdleStep:
         if need.remedy is Remedy.RESET and ledger.why_no_reset:
             return repair.needs_person(f"{ledger.why_no_reset}, and a warning gets no reboot", need)
         if self._policy.mode is Mode.DRY_RUN:
-            return RepairStatus(DRY_RUN, f"repair would {_plan(repair, need)}")
+            return RepairStatus(DRY_RUN, f"repair would {_plan(repair, need, self._monitors.names())}")
         return await self._begin(repair, need, others)
 
     async def _wait_for_the_monitor(self, repair: GpuRepair, need: Need) -> RepairStatus | None:
@@ -92,7 +93,9 @@ class IdleStep:
         if why := others.why_not(need.remedy) or await self._limits.why_not(is_urgent=need.is_urgent):
             return waiting(why) if need.is_urgent else RepairStatus(WAITING, why, SLOW_POLL_SECONDS)
         await repair.go_to(Draining(remedy=need.remedy), number=number)
-        await repair.record_event("RepairStarted", f"repair {number} will {_plan(repair, need)}")
+        await repair.record_event(
+            "RepairStarted", f"repair {number} will {_plan(repair, need, self._monitors.names())}"
+        )
         return None
 
 
@@ -106,13 +109,15 @@ def _why_a_person(repair: GpuRepair, need: Need) -> str:
     return f"repair does not act on {need.action}{'' if need.is_urgent else ' for a warning'}"
 
 
-def _plan(repair: GpuRepair, need: Need) -> str:
+def _plan(repair: GpuRepair, need: Need, monitors: list[str]) -> str:
     pods = list(dict.fromkeys(f"{held.namespace}/{held.pod}" for held in need.victims(repair.gpu) if held.pod))
     first = ""
     if pods:
         first = f"evict {some(pods)}, and "
     elif repair.is_held:
         first = "wait until it is idle, and "
+    if monitors and need.remedy is Remedy.RESET:
+        first += f"pause {', '.join(monitors)}, and "
     remedy = "reset it" if need.remedy is Remedy.RESET else "ask for a reboot"
     since = f", since {need.why_no_reset}" if need.why_no_reset else ""
     return f"{first}{remedy}{since}. Cause: {need.describe()}"

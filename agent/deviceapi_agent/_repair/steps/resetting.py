@@ -11,7 +11,7 @@ from deviceapi.internal.fleet.needs import Need, Remedy, is_missing
 from deviceapi.internal.fleet.repairs import RESETTING
 from deviceapi.internal.vocabulary import FATAL_SXID, RECOVERY_XID
 from deviceapi.v1alpha1 import Gpu, ReleaseOutcome, ReleaseTerms
-from deviceapi_agent._commands.reset import processes_using, reset_command
+from deviceapi_agent._commands.reset import describe_users, processes_using, reset_command
 from deviceapi_agent._commands.runner import POLL_SECONDS, Outcome
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
 from deviceapi_agent._repair.ledger import Draining, Resetting
@@ -29,6 +29,7 @@ class ResetStep:
     def __init__(self, context: StepContext) -> None:
         self._cluster = context.cluster
         self._limits = context.limits
+        self._monitors = context.monitors
         self._runner = context.runner
         self._policy = context.policy
         self._driver_root = context.driver_root
@@ -37,10 +38,12 @@ class ResetStep:
     async def begin(self, repair: GpuRepair, need: Need) -> str:
         """Starts the reset, or returns what is in its way. That costs no attempt."""
         # An operator's own command may need no nvidia-smi, and may stop the GPU's other users first.
-        if not self._policy.reset_command:
-            obstacle = self._driver_root.why_no_nvidia_smi() or await self._describe_users(repair)
-            if obstacle:
-                return obstacle
+        is_custom = bool(self._policy.reset_command)
+        if not is_custom and (obstacle := self._driver_root.why_no_nvidia_smi()):
+            return obstacle
+        users = await asyncio.to_thread(processes_using, repair.gpu, self._policy.host_proc)
+        if obstacle := await self._monitors.stop(repair, users, self._release_seconds, despite_other_users=is_custom):
+            return obstacle
         try:
             command_id = self._runner.prepare()
         except OSError as error:
@@ -136,10 +139,10 @@ class ResetStep:
                 )
 
     async def _describe_users(self, repair: GpuRepair, *, with_driver_daemons: bool = False) -> str:
-        names = await asyncio.to_thread(
+        users = await asyncio.to_thread(
             processes_using, repair.gpu, self._policy.host_proc, with_driver_daemons=with_driver_daemons
         )
-        return f"it is open in {names}" if names else ""
+        return describe_users(users)
 
 
 async def _judge(repair: GpuRepair, outcome: Outcome, users: str) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import timedelta
 
 import cachetools
@@ -20,6 +20,7 @@ from deviceapi_server.node.holders.tracker import HolderTracker
 from deviceapi_server.node.model.gpu_record import GpuRecord
 from deviceapi_server.node.model.gpu_vitals import failing_checks
 from deviceapi_server.node.model.inventory import Inventory
+from deviceapi_server.node.model.mps_groups import mps_group_of
 from deviceapi_server.node.model.publisher import Publisher
 from deviceapi_server.node.monitors.kernel_log import KernelLogMonitor
 from deviceapi_server.node.monitors.nvml import NvmlMonitor
@@ -44,6 +45,7 @@ class Repairs:
         *,
         vitals: VitalsMonitor,
         log_reader: KernelLogMonitor | None,
+        stop_mps_servers: Callable[[str], Awaitable[None]],
     ) -> None:
         self._inventory = inventory
         self._publisher = publisher
@@ -52,6 +54,7 @@ class Repairs:
         self._clock = clock
         self._vitals = vitals
         self._log_reader = log_reader
+        self._stop_mps_servers = stop_mps_servers
         # A client whose answer was lost asks again, and must not be told that its time ran out.
         self._ended: cachetools.LRUCache[tuple[ObjectKey, str], None] = cachetools.LRUCache(256)
 
@@ -99,12 +102,14 @@ class Repairs:
         if not timedelta(0) < (timeout := terms.timeout.ToTimedelta()) <= MAX_RELEASE:
             raise Invalid(f"the release's timeout must be above 0 and at most {MAX_RELEASE.total_seconds():g} seconds")
         if not terms.force:
+            await self._have_mps_step_aside(self._record(key, version).uuid)
             processes = await self._monitor.processes_on(self._record(key, version).uuid)
             await self._holders.refresh()
         # Nothing is awaited from here until the GPU is out of service, so no pod can slip in.
         record = self._record(key, version)
         if not terms.force:
             _check_idle(record, processes)
+            self._check_mps_peers_idle(record.uuid)
         if len(record.releases) >= MAX_RELEASES:
             raise Forbidden(f"the limit of {MAX_RELEASES} releases of {key} is reached; end one")
         release = Release(id=terms.id, monotonic_deadline=self._clock.monotonic() + timeout.total_seconds())
@@ -135,6 +140,20 @@ class Repairs:
         await self._monitor.refresh()
         await self._vitals.refresh()
         return await self._once_stored(key)
+
+    async def _have_mps_step_aside(self, uuid: str) -> None:
+        """An MPS server outlives its clients, and keeps its GPUs open. The control daemon starts another on demand."""
+        if group := mps_group_of(self._inventory.view.allocatable, uuid):
+            await self._holders.refresh()
+            _check_idle(self._record(ObjectKey(uuid)), ())
+            self._check_mps_peers_idle(uuid)
+            await self._stop_mps_servers(group[0].resource)
+
+    def _check_mps_peers_idle(self, uuid: str) -> None:
+        peers = {each.gpu.uuid for each in mps_group_of(self._inventory.view.allocatable, uuid)}
+        records = [record for record in self._inventory.records.values() if record.uuid in peers]
+        if holders := sorted({_holder(held) for record in records for held in record.allocations}):
+            raise FailedPrecondition(f"{uuid} is open in the MPS server of {', '.join(holders)}")
 
     async def _catch_up_with_the_log(self) -> None:
         """Counts the Xids logged so far, so that a clear or a reset ends them, and they do not arrive afterwards."""

@@ -42,6 +42,7 @@ from deviceapi_server.node.model.gpu_status import write_record
 from deviceapi_server.node.model.gpu_vitals import after_vitals, surroundings_of
 from deviceapi_server.node.model.health_log import HealthLog
 from deviceapi_server.node.model.lost_state import LostStateHold
+from deviceapi_server.node.model.mps_groups import withheld_for_releases
 from deviceapi_server.node.model.node_record import NodeRecord, stored_node_status
 from deviceapi_server.node.model.publisher import Publisher
 from deviceapi_server.node.model.view import NodeView
@@ -413,6 +414,7 @@ class Inventory(Part):
         view = self._view
         degraded = frozenset(uuid for uuid, each in self._records.items() if each.warnings or each.vital_warnings)
         withheld = {device: why for each in self._records.values() for device, why in each.withheld.items()}
+        withheld |= withheld_for_releases(allocatable or view.allocatable, self._records)
         view = replace(view, withheld=withheld, allocatable=allocatable or view.allocatable)
         self._show(replace(view, verdicts={**view.verdicts, **verdicts}, degraded=degraded))
         for gpu in gpus:
