@@ -1,7 +1,6 @@
 """The command that resets a GPU, and the search for the processes that would make it fail."""
 
 import contextlib
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -23,8 +22,6 @@ _SERVER_NAMES = frozenset({"device-apiserver", "nvidia-device-plugin"})
 # The release stops the third, or is refused.
 _DRIVER_DAEMONS = frozenset({"nvidia-persistenced", "nv-fabricmanager", "nvidia-cuda-mps-server"})
 _MOST_PROCESSES_NAMED = 5
-# The kubelet names a pod's cgroup after its uid. Under systemd, the uid's dashes become underscores.
-_POD_IN_CGROUP = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
 
 
 class Process(NamedTuple):
@@ -32,8 +29,8 @@ class Process(NamedTuple):
 
     name: str
     pid: int
-    pod_uid: str
-    """It is empty if the process is in no pod."""
+    cgroup: str
+    """The paths of its cgroups, which tell its pod."""
 
 
 def reset_command(driver_root: DriverRoot, custom: str = "") -> str:
@@ -54,7 +51,7 @@ def processes_using(gpu: Gpu, proc: Path, *, with_driver_daemons: bool = False) 
             if any(_target_of(descriptor).endswith(device_node) for descriptor in (process / "fd").iterdir()):
                 words = (process / "cmdline").read_text(errors="replace").split("\0")
                 if ignored.isdisjoint(Path(word).name for word in words[:2]):  # The first word may be python.
-                    found.append(Process(Path(words[0]).name[:40], int(process.name), _pod_uid_of(process)))
+                    found.append(Process(Path(words[0]).name[:40], int(process.name), _cgroup_of(process)))
     return found
 
 
@@ -64,12 +61,11 @@ def describe_users(users: Sequence[Process]) -> str:
     return f"it is open in {', '.join(names)}" if names else ""
 
 
-def _pod_uid_of(process: Path) -> str:
+def _cgroup_of(process: Path) -> str:
     try:
-        uids: list[str] = _POD_IN_CGROUP.findall((process / "cgroup").read_text(errors="replace"))
+        return (process / "cgroup").read_text(errors="replace")
     except FileNotFoundError:
         return ""
-    return uids[-1].replace("_", "-") if uids else ""
 
 
 def _target_of(descriptor: Path) -> str:

@@ -30,7 +30,7 @@ _MOST_REMEMBERED = 4096
 # This is less than the hour for which a cluster keeps an Event, so a restarted agent finds those that it has sent.
 _MAX_AGE = timedelta(minutes=50)
 _RECOVERY_REASONS = ("Recovered", "Cleared", "Reset", "Removed")
-_REPAIR_REASONS = ("RepairStarted", "Evicted", "Repaired", "RepairFailed", "RepairRetried")
+_REPAIR_REASONS = ("RepairStarted", "Evicted", "MonitorsPaused", "Repaired", "RepairFailed", "RepairRetried")
 _MESSAGE_LENGTH = 1024
 
 

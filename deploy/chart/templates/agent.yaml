@@ -39,8 +39,10 @@ kind: RoleBinding
 metadata: {{ toJson $metadata }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ quote $hook }}}
 subjects: [{kind: ServiceAccount, name: {{ quote $hook }}, namespace: {{ quote $namespace }}}]
-{{- /* The hook also resumes the monitors that a dead agent has left paused. This policy lets it do no more to a Node. */}}
-{{- $clusterMetadata := omit $metadata "namespace" }}
+{{- /*
+The hook also resumes the monitors that a dead agent has left paused, and this policy lets it do no more to a Node.
+These rights belong to the release, so that a hook which fails cannot leave them behind without their policy.
+*/}}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -71,14 +73,14 @@ spec: {policyName: {{ quote $hook }}, validationActions: [Deny]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-metadata: {{ toJson $clusterMetadata }}
+metadata: {name: {{ quote $hook }}}
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
-metadata: {{ toJson $clusterMetadata }}
+metadata: {name: {{ quote $hook }}}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ quote $hook }}}
 subjects: [{kind: ServiceAccount, name: {{ quote $hook }}, namespace: {{ quote $namespace }}}]
 ---

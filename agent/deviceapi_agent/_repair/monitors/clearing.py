@@ -53,7 +53,7 @@ class Monitors:
         pods = await pods_on(self._cluster, self._node)
         keys = self._labels_to_pause(pods, users)
         monitors = [pod for pod in pods if not pod.node_labels.isdisjoint(keys)]
-        others = [user for user in users if user.pod_uid not in {pod.uid for pod in monitors}]
+        others = [user for user in users if not any(pod.runs(user) for pod in monitors)]
         if others and not despite_other_users:  # A pause would only leave the node unmonitored.
             return describe_users(others)
         is_anything_to_pause = monitors or keys - {PAUSED_UNTIL}
@@ -69,7 +69,7 @@ class Monitors:
             return set()
         labels = self._pause.labels
         keys = set(MONITORS)
-        holders = [pod for pod in pods if pod.uid in {user.pod_uid for user in users}]
+        holders = [pod for pod in pods if any(map(pod.runs, users))]
         if labels.get(FEATURE_DISCOVERY) == PAUSED or any(FEATURE_DISCOVERY in pod.node_labels for pod in holders):
             keys.add(FEATURE_DISCOVERY)
         return pausable(labels, keys - needed_by_us) | {PAUSED_UNTIL}

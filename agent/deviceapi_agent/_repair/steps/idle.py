@@ -93,9 +93,8 @@ class IdleStep:
         if why := others.why_not(need.remedy) or await self._limits.why_not(is_urgent=need.is_urgent):
             return waiting(why) if need.is_urgent else RepairStatus(WAITING, why, SLOW_POLL_SECONDS)
         await repair.go_to(Draining(remedy=need.remedy), number=number)
-        await repair.record_event(
-            "RepairStarted", f"repair {number} will {_plan(repair, need, self._monitors.names())}"
-        )
+        plan = _plan(repair, need, self._monitors.names())
+        await repair.record_event("RepairStarted", f"repair {number} will {plan}")
         return None
 
 
