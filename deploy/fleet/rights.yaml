@@ -71,7 +71,7 @@ spec:
         change == ["paused-for-gpu-reset", "true"] ||
         change == ["true", "paused-for-gpu-reset"] && variables.mayPauseMonitors)))
       reason: Forbidden
-      message: with its Node's status, device-agent may change labels only to pause monitors for a repair, or to resume them
+      message: of its Node's status, device-agent may change only the condition, and the labels that pause monitors for a repair
     - expression: >-
         request.resource.resource != "nodes" || request.?subResource.orValue("") != "" || (
         object.spec == oldObject.spec &&

@@ -1,5 +1,6 @@
 """Repair from the chart, under a real kubelet and API server."""
 
+import json
 import shutil
 
 import pytest
@@ -158,6 +159,16 @@ def test_one_value_repairs_a_gpu_beside_the_exporter_and_an_uninstall_leaves_not
 def test_an_uninstall_resumes_the_exporter_of_a_node_whose_agent_is_not_running(lab, helm, exporter):
     helm("install", CHART, "--create-namespace", **VALUES, repair={"enabled": True}, nodeSelector={"no": "node"})
     lab.label_node(f"{EXPORTER_LABEL}={PAUSED}", f"{PAUSED_UNTIL}=20990101T000000Z")
+
+    def is_refused_to_the_hook(label, value):
+        patch = json.dumps({"metadata": {"labels": {label: value}}})
+        command = "patch", "node", NODE, "--subresource=status", "--dry-run=server", "-p", patch
+        # kubectl reads the Node first, which the hook may not. The group allows that, and the policy still applies.
+        account = "--as=system:serviceaccount:gpus:gpus-node-device-api-uninstall", "--as-group=system:masters"
+        return "may only resume the monitors" in lab.attempt("kubectl", *account, *command).stderr
+
+    eventually(lambda: is_refused_to_the_hook("nvidia.com/gpu.deploy.driver", "true"))
+    eventually(lambda: is_refused_to_the_hook(EXPORTER_LABEL, "false"))
     lab.run("helm", "uninstall", "gpus", "-n", "gpus")
     labels = lab.get("node", NODE)["metadata"]["labels"]
     assert labels[EXPORTER_LABEL] == "true"

@@ -78,7 +78,7 @@ spec:
       || variables.mayPauseMonitors) || key in variables.monitorLabels && [[oldObject, object].map(each, each.metadata.?labels[?key].orValue(""))].all(change,
       change == ["paused-for-gpu-reset", "true"] || change == ["true", "paused-for-gpu-reset"] && variables.mayPauseMonitors)))
     reason: Forbidden
-    message: with its Node's status, device-agent may change labels only to pause monitors for a repair, or to resume them
+    message: of its Node's status, device-agent may change only the condition, and the labels that pause monitors for a repair
   - expression: request.resource.resource != "nodes" || request.?subResource.orValue("") != "" || ( object.spec == oldObject.spec
       && object.metadata.?finalizers == oldObject.metadata.?finalizers && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
       && [object, oldObject].all(node, node.metadata.?annotations.orValue({}).all(key, key == "device.nvidia.com/labels" ||
