@@ -14,7 +14,7 @@ from deviceapi.internal.fleet import repairs
 from deviceapi.v1alpha1 import Condition
 from deviceapi_agent._commands.runner import Outcome
 from deviceapi_agent._repair.policy import Mode, Policy
-from deviceapi_fake import FakeClock, FakeCluster
+from deviceapi_fake import AdmissionError, FakeClock, FakeCluster
 from deviceapi_fake._cluster_store import Key
 from tests.support.helpers import inside
 from tests.support.mig_layouts import MigLayouts
@@ -81,10 +81,12 @@ class Commands:
 
 
 class RepairCluster(FakeCluster):
-    def __init__(self, *flags, nodes=1, gpus=2, profile="h100", **policy):
+    def __init__(self, *flags, nodes=1, gpus=2, profile="h100", other_nodes=lambda clock: {}, **policy):
+        """`other_nodes` makes further servers by name, for nodes that are not like the rest."""
         super().__init__(
             "--mig-strategy=mixed", *flags, nodes=nodes, gpus=gpus, profile=profile, clock=FakeClock(frozen=True)
         )
+        self.nodes |= other_nodes(self.clock)
         policy |= {name: Limit.parse(value) for name, value in policy.items() if name.endswith(("_repairs", "_hour"))}
         self.policy = Policy(**{"mode": Mode.ON} | policy)
         self.commands = {node: Commands(self, node) for node in self.nodes}
@@ -152,7 +154,11 @@ class RepairCluster(FakeCluster):
         self.store.create(
             Key("pods", "default", pod), {"metadata": {"name": pod, **metadata}, "spec": {"nodeName": node}}
         )
-        await self.kubelets[node].admit(pod, {resource: 1}, device_ids=[device], init=init)
+        try:
+            await self.kubelets[node].admit(pod, {resource: 1}, device_ids=[device], init=init)
+        except AdmissionError:
+            self.store.delete(Key("pods", "default", pod))
+            raise
         hardware = inside(self.nodes[node]).node.gpus
         parents = {gpu for gpu in hardware if device in (gpu, *(mig.uuid for mig in hardware[gpu].mig_devices))}
         self.admitted[pod] = node, parents

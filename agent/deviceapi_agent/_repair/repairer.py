@@ -162,7 +162,9 @@ class Repairer:
 
     def _needs_monitors_paused(self, repair: GpuRepair) -> bool:
         is_about_to_reset = awaits_monitors(repair, self._cluster.now()) and not self._limits.why_stopped()
-        return is_about_to_reset or isinstance(repair.ledger.state, Resetting)
+        # A monitor that has the GPU open would keep its MIG mode from changing.
+        is_making_the_layout = repair.ledger.owes_mig_devices and repair.shown_step == RECOVERING
+        return is_about_to_reset or is_making_the_layout or isinstance(repair.ledger.state, Resetting)
 
     def _needs_attention(self, gpu: Gpu) -> bool:
         ledger = ledger_of(gpu)
