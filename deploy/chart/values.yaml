@@ -58,6 +58,7 @@ repair:
   resetCommand: "" # For sh, with $GPU_UUID and $GPU_INDEX. If empty, the driver's nvidia-smi --gpu-reset.
   burnInCommand: "" # Likewise. It must succeed before a repaired GPU returns.
   rebootSentinel: /var/run/reboot-required # The host's file that asks kured for a reboot.
+  noReboots: false # If true, a GPU that needs a reboot needs a person instead.
   maxAttempts: 2 # Resets, requests for a reboot, and drains that led to neither, of one GPU in 24 hours.
   # These three count nodes. Each is a number, a share of the fleet, or both for the larger of the two.
   maxConcurrentRepairs: 3 # A node does one GPU at a time.

@@ -47,7 +47,7 @@ async def test_a_node_that_has_stopped_reporting_comes_before_any_other_advice(
     cluster, node, uuid, ctl, describe, step, seconds, stop, silence, mark
 ):
     await cluster.admit("job", uuid)
-    cluster.hung_pods.add("job")
+    await cluster.add_disruption_budget("default/all", {}, min_available=1)
     await node.inject_xid(uuid, 48)
     await cluster.let_pass(12)
     await cluster.let_pass(seconds, step=seconds)

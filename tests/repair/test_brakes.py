@@ -207,7 +207,7 @@ async def test_a_pause_withdraws_a_request_for_a_reboot_and_holds_back_its_burn_
     assert cluster.runs == []
     cluster.annotate_brake(repairs.PAUSED, None)
     await cluster.let_pass(6)
-    assert [run.kind for run in cluster.runs] == [BURN_IN]
+    assert sorted((run.kind, run.gpu) for run in cluster.runs) == sorted((BURN_IN, gpu) for gpu in node.gpus)
 
 
 @pytest.mark.repair(gpus=4)

@@ -106,7 +106,7 @@ async def test_a_monitor_that_does_not_stop_is_named_and_the_pause_backs_off(clu
     assert step.message == "its paused monitors have not stopped: gpu-operator/dcgm-exporter-node-0"
     await cluster.let_pass(3 * 121, step=121)
     assert_resumed(cluster, paused)
-    assert "it is open in dcgm-exporter" in (await cluster.step()).message
+    assert (await cluster.step()).message == step.message
     paused.is_hung = False
     await cluster.let_pass(500, step=500)
     assert_resumed(cluster, paused)

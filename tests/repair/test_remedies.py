@@ -198,12 +198,13 @@ async def test_anothers_request_for_a_reboot_stays(cluster, node, gpus, uuid, is
 
 async def test_a_drain_that_has_timed_out_does_not_keep_a_later_reboot_away(cluster, node, uuid):
     await cluster.admit("victim", uuid)
-    cluster.hung_pods.add("victim")
+    await cluster.add_disruption_budget("default/all", {}, min_available=1)
     await node.inject_xid(uuid, 48)
     await cluster.let_pass(3600, step=1800)
     assert (await cluster.step()).reason == "NeedsPerson"
+    cluster.store.delete(Key("poddisruptionbudgets", "default", "all"))
     await node.inject_xid(uuid, 79)
-    await cluster.settle()
+    await cluster.let_pass(12)
     assert cluster.sentinel().exists()
 
 

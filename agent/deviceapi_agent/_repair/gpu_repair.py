@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -50,7 +51,8 @@ class RepairStatus(NamedTuple):
 class GpuRepair:
     """A Gpu with its ledger. Each write also brings `gpu` and `ledger` up to date."""
 
-    def __init__(self, gpu: Gpu, gpus: GpuClient, step_counts: Counter[str]) -> None:
+    def __init__(self, gpu: Gpu, gpus: GpuClient, step_counts: Counter[str], now: Callable[[], datetime]) -> None:
+        self._now = now
         self.gpu = gpu
         self.gpus = gpus
         self._step_counts = step_counts
@@ -123,19 +125,22 @@ class GpuRepair:
             owes_burn_in=owes_burn_in,
             fruitless_drains=drains,
             mig_layout=layout,
+            queued_since=None,
+            shared_reboot=None,
         )
 
     async def fail(self, why: str, *, gives_up: bool = False, escalates: bool = True, **changes: Any) -> None:
-        """Ends the repair, and queues its last attempt to be counted among the fleet's failures.
+        """Ends the repair. Unless only a warning is left, its last attempt is counted among the fleet's failures.
 
         With `escalates`, the next attempt after a reset is a reboot.
         """
         last = self.ledger.attempts[-1]
+        is_only_a_warning = self.need is not None and not self.need.is_urgent
         is_for_a_reboot = escalates and not gives_up and last.remedy is Remedy.RESET
         await self.go_to(
             Idle(given_up=why if gives_up else ""),
-            attempts=self.ledger.with_last_attempt(failure=why),
-            unreported_failures=(*self.ledger.unreported_failures, last.remedy),
+            attempts=self.ledger.with_last_attempt(self._now(), failure=why),
+            unreported_failures=self.ledger.unreported_failures + (() if is_only_a_warning else (last.remedy,)),
             why_no_reset=f"its reset has failed: {why}"[:300] if is_for_a_reboot else "",
             answered=(),
             **changes,
@@ -149,8 +154,9 @@ class GpuRepair:
             self.uuid, reason=reason, message=cut_to_bytes(message, _MESSAGE_BYTES), severity=severity
         )
 
-    async def keep_out_of_service_if_due(self) -> None:
-        if self._must_stay_out_of_service():
+    async def keep_out_of_service_if_due(self, *, is_busy: bool = False) -> None:
+        """While the node is busy with it, even a GPU with a mere warning takes no pod, which would undo the work."""
+        if is_busy or self._must_stay_out_of_service():
             hold = Condition(type=REPAIR_READY, status="False", reason="UnderRepair", message="it is being repaired")
             state = self.ledger.state
             need = self.need
@@ -169,7 +175,7 @@ class GpuRepair:
             await self.set_condition(
                 Condition(type=PROGRESS, status="True", reason=status.reason, detail=status.detail, message=message)
             )
-        if not self._must_stay_out_of_service():
+        if not (self._must_stay_out_of_service() or (status and status.is_busy)):
             await self.remove_condition(REPAIR_READY)
 
     async def set_condition(self, new: Condition) -> None:

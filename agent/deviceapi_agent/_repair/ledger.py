@@ -56,7 +56,9 @@ class Draining(_State, frozen=True):
     """For pods that repair may not evict."""
     evicting_since: _Time | None = None
     blocked_since: _Time | None = None
-    """Since when the GPU has been free, and yet could not be reset."""
+    """When something that only a reboot removes was first seen to keep the reset away."""
+    blocked_by: str = ""
+    """What kept the reset away when the monitors were last paused."""
     pause: Pause | None = None
 
 
@@ -119,6 +121,16 @@ class Attempt(msgspec.Struct, frozen=True, omit_defaults=True):
     returned: _Time | None = None
     """When the GPU returned to service, if the attempt worked."""
     failure: str = ""
+    failed: _Time | None = None
+
+
+class SharedReboot(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A GPU as it is while another of its node asks for a reboot, which will be done to it too."""
+
+    boot_id: str
+    mig_layout: MigLayout | None = None
+    answers: tuple[str, ...] | None = None
+    """The ids of its clients' findings, if it needs a repair itself."""
 
 
 class Ledger(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="format", tag=2):
@@ -131,6 +143,7 @@ class Ledger(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="format"
     attempts: tuple[Attempt, ...] = ()
     fruitless_drains: tuple[_Time, ...] = ()
     """When each drain began to evict that has led to no attempt. They count as attempts, since a fault may flap."""
+    shared_reboot: SharedReboot | None = None
     why_no_reset: str = ""
     """Why the GPU's present fault gets a reboot in place of a reset."""
     queued_since: _Time | None = None
@@ -157,15 +170,23 @@ class Ledger(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="format"
         return self.mig_layout is not None and self.mig_layout.is_enabled
 
     def recent_attempts(self, now: datetime) -> tuple[Attempt, ...]:
-        return tuple(attempt for attempt in self.attempts if now - attempt.time < ATTEMPTS_SPAN)
+        """Returns those of the last day, and the failures that led up to them, since a reboot may take a week."""
+        recent: list[Attempt] = []
+        for attempt in reversed(self.attempts):
+            if now - (attempt.failed or attempt.time) >= ATTEMPTS_SPAN:
+                break
+            recent.insert(0, attempt)
+            now = attempt.time if attempt.failure else now
+        return tuple(recent)
 
     def recent_fruitless_drains(self, now: datetime) -> tuple[datetime, ...]:
         return tuple(time for time in self.fruitless_drains if now - time < ATTEMPTS_SPAN)
 
-    def with_last_attempt(self, *, returned: datetime | None = None, failure: str = "") -> tuple[Attempt, ...]:
-        """Returns the attempts, with this outcome on the last one."""
+    def with_last_attempt(self, now: datetime, *, failure: str = "") -> tuple[Attempt, ...]:
+        """Returns the attempts, of which the last has now failed or, with no failure, returned the GPU to service."""
         *earlier, last = self.attempts
-        return (*earlier, msgspec.structs.replace(last, returned=returned, failure=failure[:300]))
+        times = {"returned": None, "failed": now} if failure else {"returned": now, "failed": None}
+        return (*earlier, msgspec.structs.replace(last, failure=failure[:300], **times))
 
     def encoded(self) -> str:
         return msgspec.json.encode(self).decode()

@@ -47,6 +47,7 @@ _OPTIONS: dict[str, tuple[object, str]] = {
     "host_root": (_PATH, "Where the host's / is mounted. Each command then gets --driver-root at /driver-root."),
     "host_proc": (_PATH, "The host's /proc, which tells who has a GPU open."),
     "reboot_sentinel": (_PATH, "The file that asks for a reboot."),
+    "no_reboots": (bool, "If true, a GPU that needs a reboot needs a person instead."),
     "max_attempts": (
         _ATTEMPTS,
         "Resets, requests for a reboot, and drains that led to neither, of one GPU in 24 hours.",

@@ -26,6 +26,7 @@ class Policy:
     host_root: Path | None = None
     host_proc: Path = Path("/proc")
     reboot_sentinel: Path = Path("/var/run/reboot-required")
+    no_reboots: bool = False
     max_attempts: int = 2
     max_concurrent_repairs: Limit = Limit(3)
     max_repairs_per_hour: Limit = Limit(10, Fraction(1, 100))

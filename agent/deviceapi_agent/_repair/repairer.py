@@ -8,7 +8,7 @@ from deviceapi.errors import ApiError, NotFound
 from deviceapi.internal.cluster.shares import Fleet
 from deviceapi.internal.fleet.mirrors import EVENT_SOURCE, leases_path
 from deviceapi.internal.fleet.needs import is_replaced, need_of
-from deviceapi.internal.fleet.repairs import BRAKE, DRAINING, PROGRESS, REBOOT_REQUESTED, RECOVERING, RETRY
+from deviceapi.internal.fleet.repairs import BRAKE, DRAINING, PROGRESS, RECOVERING, RETRY
 from deviceapi.internal.vocabulary import REPAIR_READY
 from deviceapi.v1alpha1 import Gpu
 from deviceapi.wire.device_v1alpha1 import GPU_NODE_KIND
@@ -102,7 +102,7 @@ class Repairer:
         if any(map(self._needs_attention, self._local.gpus.lister.list())):
             # The cache may lag behind the last reconcile or the kubelet, so act only on what the server says.
             listed = await self._gpus.list(field_selector="status.discovered=true")
-            repairs = [GpuRepair(gpu, self._gpus, self.step_counts) for gpu in listed.items]
+            repairs = [GpuRepair(gpu, self._gpus, self.step_counts, self._cluster.now) for gpu in listed.items]
             for repair in repairs:
                 repair.is_replaced = is_replaced(repair.gpu, listed.items)
             statuses = await self._advance(sorted(repairs, key=_priority, reverse=True))
@@ -140,11 +140,12 @@ class Repairer:
         """Advances each in turn. An error on one GPU holds up the others only if its repair is under way."""
         statuses = []
         errors = []
-        others = OtherRepairs()
+        why_busy = ""
         for repair in repairs:
             if any(release.writer != EVENT_SOURCE for release in repair.gpu.status.releases):
-                others = OtherRepairs(f"someone has released the driver for {repair.title}")
+                why_busy = f"someone has released the driver for {repair.title}"
         for repair in repairs:
+            others = OtherRepairs(why_busy, awaits_reboot=any(map(_asks_for_a_reboot, repairs)))
             try:
                 status = await self._machine.advance(repair, others)
                 statuses += [status] if status else []
@@ -154,15 +155,14 @@ class Repairer:
             except ApiError as error:
                 errors.append(error)
                 is_busy = not isinstance(repair.ledger.state, Idle)
-            why_busy = f"the node is busy with {repair.title}" if is_busy else others.why_busy
-            others = OtherRepairs(why_busy, others.awaits_reboot or repair.shown_step == REBOOT_REQUESTED)
+            why_busy = f"the node is busy with {repair.title}" if is_busy else why_busy
         if errors:
             raise errors[0]
         return statuses
 
     def _needs_monitors_paused(self, repair: GpuRepair) -> bool:
         is_about_to_reset = awaits_monitors(repair, self._cluster.now()) and not self._limits.why_stopped()
-        # A monitor that has the GPU open would keep its MIG mode from changing.
+        # A monitor that started before the MIG devices were made would not see them.
         is_making_the_layout = repair.ledger.owes_mig_devices and repair.shown_step == RECOVERING
         return is_about_to_reset or is_making_the_layout or isinstance(repair.ledger.state, Resetting)
 
@@ -175,8 +175,14 @@ class Repairer:
             or not isinstance(ledger.state, Idle)
             or ledger.owes_burn_in
             or ledger.mig_layout
+            or ledger.shared_reboot
             or ledger.unreported_failures
         )
+
+
+def _asks_for_a_reboot(repair: GpuRepair) -> bool:
+    ledger = repair.ledger
+    return isinstance(ledger.state, Rebooting) and ledger.attempts[-1].boot_id == repair.gpu.status.boot_id
 
 
 def _priority(repair: GpuRepair) -> tuple[bool, ...]:

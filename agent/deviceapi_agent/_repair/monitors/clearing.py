@@ -11,10 +11,13 @@ from deviceapi_agent._repair.ledger import Draining, Pause
 from deviceapi_agent._repair.monitors.labels import FEATURE_DISCOVERY, MONITORS, PAUSED, PAUSED_UNTIL, pausable
 from deviceapi_agent._repair.monitors.pause import MonitorPause
 from deviceapi_agent._repair.monitors.pods import PlacedPod, pods_on
+from deviceapi_agent._repair.obstacles import Obstacle, Remover
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 
 # A drain waits for monitors in several short spells, since an outage of the cluster could use up a single long one.
 _WAIT = timedelta(minutes=2)
+_STUCK_AFTER = timedelta(minutes=1)
+"""This is twice the usual grace period of a pod."""
 _WAITS_IN_A_ROW = 3
 _FIRST_BACKOFF = timedelta(minutes=10)
 _MOST_DOUBLINGS = 7
@@ -40,28 +43,32 @@ class Monitors:
 
     async def stop(
         self, repair: GpuRepair, users: Sequence[Process], reset_seconds: float, *, despite_other_users: bool
-    ) -> str:
+    ) -> Obstacle | None:
         """Pauses them, and returns what is still in the way. `users` are the processes that have the GPU open."""
         try:
             return await self._stop(repair, users, reset_seconds, despite_other_users)
         except ApiError as error:
-            return f"the node's monitors cannot be paused: {error}"
+            return Obstacle(f"the node's monitors cannot be paused: {error}", Remover.PERSON)
 
     async def _stop(
         self, repair: GpuRepair, users: Sequence[Process], reset_seconds: float, despite_other_users: bool
-    ) -> str:
+    ) -> Obstacle | None:
         pods = await pods_on(self._cluster, self._node)
         keys = self._labels_to_pause(pods, users)
         monitors = [pod for pod in pods if not pod.node_labels.isdisjoint(keys)]
         others = [user for user in users if not any(pod.runs(user) for pod in monitors)]
         if others and not despite_other_users:  # A pause would only leave the node unmonitored.
-            return describe_users(others)
+            return Obstacle(describe_users(others), Remover.REBOOT)
         is_anything_to_pause = monitors or keys - {PAUSED_UNTIL}
         since = await self._begin_waiting(repair, keys, monitors) if is_anything_to_pause else None
         if since is None:
-            return "" if despite_other_users else describe_users(users)
+            is_in_the_way = users and not despite_other_users
+            return Obstacle(_why_the_last_pause_failed(repair), Remover.PERSON) if is_in_the_way else None
         await self._pause.pause(keys - {PAUSED_UNTIL}, since + _WAIT + timedelta(seconds=reset_seconds))
-        return f"its paused monitors have not stopped: {some([pod.name for pod in monitors])}" if monitors else ""
+        if not monitors:
+            return None
+        remover = Remover.REBOOT if self._cluster.now() - since >= _STUCK_AFTER else Remover.TIME
+        return Obstacle(f"its paused monitors have not stopped: {some([pod.name for pod in monitors])}", remover)
 
     def _labels_to_pause(self, pods: Sequence[PlacedPod], users: Sequence[Process]) -> set[str]:
         needed_by_us = {key for pod in pods if pod.is_ours for key in pod.node_labels}
@@ -90,6 +97,11 @@ class Monitors:
             message = f"repair {repair.ledger.number} pauses {', '.join(names)}"
             await repair.record_event("MonitorsPaused", message, "Warning")
         return now
+
+
+def _why_the_last_pause_failed(repair: GpuRepair) -> str:
+    state = repair.ledger.state
+    return state.blocked_by if isinstance(state, Draining) and state.blocked_by else "its monitors have it open"
 
 
 def _backoff_after(waits: int) -> timedelta:

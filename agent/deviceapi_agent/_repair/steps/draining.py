@@ -13,9 +13,10 @@ from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
 from deviceapi_agent._repair.ledger import Draining, Idle
 from deviceapi_agent._repair.limits.fleet import waiting
 from deviceapi_agent._repair.monitors.clearing import awaits_monitors
+from deviceapi_agent._repair.obstacles import Obstacle, Remover
 from deviceapi_agent._repair.policy import Mode
 from deviceapi_agent._repair.steps.context import OtherRepairs, StepContext
-from deviceapi_agent._repair.steps.eviction import CONFIRMATION_SECONDS, Obstacle, PodEvictor
+from deviceapi_agent._repair.steps.eviction import CONFIRMATION_SECONDS, PodEvictor
 from deviceapi_agent._repair.steps.rebooting import RebootStep
 from deviceapi_agent._repair.steps.resetting import ResetStep
 
@@ -74,6 +75,7 @@ class DrainStep:
     def _is_called_off(self, repair: GpuRepair, need: Need) -> bool:
         return (
             need.remedy is Remedy.PERSON
+            or (need.remedy is Remedy.REBOOT and self._policy.no_reboots)
             or self._policy.mode is not Mode.ON
             or awaits_a_probe(repair.gpu)
             or (repair.is_held and not need.is_urgent)
@@ -92,38 +94,54 @@ class DrainStep:
         if why := why_busy or await self._limits.why_not(is_urgent=need.is_urgent):
             return await self._wait_for_its_turn(repair, state, need, why)
         obstacle = await self._evict(repair, need) if victims else None
-        if obstacle and obstacle.is_lasting:
+        if obstacle and obstacle.remover is Remover.PERSON:
             return await self._wait_passively(repair, state, need, obstacle.text)
         if obstacle:
-            return await self._keep_evicting(repair, need, obstacle.text)
+            return await self._keep_evicting(repair, need, obstacle)
         if need.remedy is Remedy.REBOOT:
             await self._reboot.begin(repair, need)
             return None
-        why = await self._reset.begin(repair, need)
-        return await self._wait_for_the_reset(repair, need, why) if why else None
+        obstacle = await self._reset.begin(repair, need)
+        return await self._wait_for_the_reset(repair, state, need, obstacle) if obstacle else None
 
     async def _wait_for_its_turn(self, repair: GpuRepair, state: Draining, need: Need, why: str) -> RepairStatus:
         if self._limits.why_stopped():  # Only a person ends this wait, so the timers start afresh after it.
             await repair.update_state(evicting_since=None, blocked_since=None)
-        elif state.evicting_since and need.victims(repair.gpu):
-            status = await self._keep_evicting(repair, need, why)
-            return waiting(why) if status.is_busy else status
+            return waiting(why)
+        is_evicting = state.evicting_since is not None and need.victims(repair.gpu)
+        if is_evicting and await repair.has_lasted("evicting_since", self._policy.drain_timeout, self._cluster.now()):
+            return await self._stop_evicting(repair, need, why)
         return waiting(why)
 
-    async def _keep_evicting(self, repair: GpuRepair, need: Need, obstacle: str) -> RepairStatus:
+    async def _keep_evicting(self, repair: GpuRepair, need: Need, obstacle: Obstacle) -> RepairStatus | None:
         if not await repair.has_lasted("evicting_since", self._policy.drain_timeout, self._cluster.now()):
-            return RepairStatus(DRAINING, obstacle, CONFIRMATION_SECONDS, is_busy=True)
+            return RepairStatus(DRAINING, obstacle.text, CONFIRMATION_SECONDS, is_busy=True)
+        if obstacle.remover is Remover.REBOOT and need.remedy is Remedy.RESET:
+            await _escalate(repair, obstacle)
+            return None
+        return await self._stop_evicting(repair, need, obstacle.text)
+
+    async def _stop_evicting(self, repair: GpuRepair, need: Need, obstacle: str) -> RepairStatus:
         await repair.update_state(timed_out_on=obstacle[:400])
         return _timed_out(repair, need, obstacle)
 
-    async def _wait_for_the_reset(self, repair: GpuRepair, need: Need, obstacle: str) -> RepairStatus | None:
-        """Waits while something other than a pod keeps the reset away. A faulty GPU then gets a reboot instead."""
-        if need.is_urgent and await repair.has_lasted("blocked_since", self._policy.drain_timeout, self._cluster.now()):
-            await repair.store(why_no_reset=f"it cannot be reset: {obstacle}"[:300])
+    async def _wait_for_the_reset(
+        self, repair: GpuRepair, state: Draining, need: Need, obstacle: Obstacle
+    ) -> RepairStatus | None:
+        """Waits while the GPU has no pod, and yet cannot be reset. A faulty one then gets a reboot, if that helps."""
+        now = self._cluster.now()
+        timeout = self._policy.drain_timeout
+        may_escalate = obstacle.remover is Remover.REBOOT and need.is_urgent
+        if may_escalate and await repair.has_lasted("blocked_since", timeout, now):
+            await _escalate(repair, obstacle)
             return None
-        if awaits_monitors(repair, self._cluster.now()):  # The node keeps its slot, so that the pause is short.
-            return RepairStatus(DRAINING, obstacle, _MONITORS_POLL_SECONDS, is_busy=True)
-        return RepairStatus(WAITING_FOR_IDLE, obstacle, min(_PASSIVE_POLL_SECONDS, self._policy.drain_timeout))
+        if awaits_monitors(repair, now):  # The node keeps its slot, so that the pause is short.
+            if obstacle.remover is not Remover.TIME or not state.blocked_by:
+                await repair.update_state(blocked_by=obstacle.text[:300])
+            return RepairStatus(DRAINING, obstacle.text, _MONITORS_POLL_SECONDS, is_busy=True)
+        if may_escalate:
+            return RepairStatus(WAITING_FOR_IDLE, obstacle.text, min(_PASSIVE_POLL_SECONDS, timeout))
+        return await self._wait_passively(repair, state, need, obstacle.text)
 
     async def _wait_passively(self, repair: GpuRepair, state: Draining, need: Need, obstacle: str) -> RepairStatus:
         """Such a wait may take days, so the node holds no repair slot meanwhile."""
@@ -157,6 +175,10 @@ class DrainStep:
             repair_number=repair.ledger.number,
             ignore_overdue_pods=is_for_a_reboot,
         )
+
+
+async def _escalate(repair: GpuRepair, obstacle: Obstacle) -> None:
+    await repair.store(why_no_reset=f"it cannot be reset: {obstacle.text}"[:300])
 
 
 def _timed_out(repair: GpuRepair, need: Need, obstacle: str) -> RepairStatus:

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import datetime
-from typing import NamedTuple
 
 import cachetools
 
@@ -11,6 +10,7 @@ from deviceapi.errors import ApiError
 from deviceapi.internal.cluster.connection import Document
 from deviceapi.internal.cluster.evictions import STATIC_POD, evict_pod, find_pod, list_pods, opt_out_of
 from deviceapi.v1alpha1 import Allocation, Gpu
+from deviceapi_agent._repair.obstacles import Obstacle, Remover
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 
 CONFIRMATION_SECONDS = 5.0
@@ -20,14 +20,6 @@ A shared claim's holder has no uid, and the clocks that tell it from a new pod o
 the kubelet every 2 s, so such a pod, on another GPU, does not stay listed for this GPU that long.
 """
 _MOST_OBSTACLES_SHOWN = 4
-
-
-class Obstacle(NamedTuple):
-    """Describes what keeps a GPU from being drained."""
-
-    text: str
-    is_lasting: bool = False
-    """Whether no eviction can remove it."""
 
 
 class PodEvictor:
@@ -65,8 +57,8 @@ class PodEvictor:
                 holder = f"{held.namespace}/{held.pod}" if held.pod else "a pod"
                 obstacles.append(Obstacle(f"the kubelet still lists {holder}"))
             elif not (ignore_overdue_pods and self._is_overdue(pod)):
-                text, is_lasting = await self._evict(gpu, repair_number, pod, held.claim, before_eviction, on_eviction)
-                obstacles.append(Obstacle(f"{pod['namespace']}/{pod['name']} {text}", is_lasting))
+                text, remover = await self._evict(gpu, repair_number, pod, held.claim, before_eviction, on_eviction)
+                obstacles.append(Obstacle(f"{pod['namespace']}/{pod['name']} {text}", remover))
         return _combined(obstacles) if obstacles else None
 
     def _is_overdue(self, pod: Document) -> bool:
@@ -82,20 +74,20 @@ class PodEvictor:
         on_eviction: Callable[[Document], Awaitable[None]],
     ) -> Obstacle:
         if "deletionTimestamp" in pod:
-            return Obstacle("has not ended yet")
+            return Obstacle("has not ended yet", Remover.REBOOT if self._is_overdue(pod) else Remover.TIME)
         if STATIC_POD in pod.get("annotations", {}):
-            return Obstacle("is a static pod, which no eviction ends", is_lasting=True)
+            return Obstacle("is a static pod, which no eviction ends", Remover.PERSON)
         # Nothing keeps a new pod off a claim that is in use, so evicting replacements would never end.
         drain_key = gpu.spec.uuid, repair_number, claim
         first_eviction = self._first_evictions.get(drain_key)
         if first_eviction and datetime.fromisoformat(pod["creationTimestamp"]) >= first_eviction:
             return Obstacle(
-                f"has joined the claim {claim} during the drain; end all of its pods at once", is_lasting=True
+                f"has joined the claim {claim} during the drain; end all of its pods at once", Remover.PERSON
             )
         now = self._cluster.clock.monotonic()
         try:
             if opt_out := await opt_out_of(self._cluster, pod):
-                return Obstacle(opt_out, is_lasting=True)
+                return Obstacle(opt_out, Remover.PERSON)
             if now - self._first_seen.setdefault((gpu.spec.uuid, pod["uid"]), now) < CONFIRMATION_SECONDS:
                 return Obstacle("is about to be evicted")
             # A dry run comes first, so that an eviction which a disruption budget refuses is not counted.
@@ -117,4 +109,5 @@ def _combined(obstacles: list[Obstacle]) -> Obstacle:
     texts = [obstacle.text for obstacle in obstacles[:_MOST_OBSTACLES_SHOWN]]
     if len(obstacles) > len(texts):
         texts.append(f"and {len(obstacles) - len(texts)} more")
-    return Obstacle("; ".join(texts), all(obstacle.is_lasting for obstacle in obstacles))
+    removers = {obstacle.remover for obstacle in obstacles}
+    return Obstacle("; ".join(texts), removers.pop() if len(removers) == 1 else Remover.TIME)

@@ -6,7 +6,7 @@ from deviceapi.conditions import find_condition
 from deviceapi.health import Action
 from deviceapi.internal.cluster.limits import HOUR
 from deviceapi.internal.fleet.needs import Need, Remedy, awaits_a_probe, is_missing, resets_only_with_its_peers
-from deviceapi.internal.fleet.repairs import DRY_RUN, WAITING, WAITING_FOR_IDLE
+from deviceapi.internal.fleet.repairs import AWAITING_MONITOR, DRY_RUN, WAITING, WAITING_FOR_IDLE
 from deviceapi.internal.fleet.summaries import some
 from deviceapi.internal.vocabulary import BURN_IN_READY
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus, client_finding_id
@@ -58,6 +58,9 @@ class IdleStep:
             return repair.needs_person(why, need)
         if need.remedy is Remedy.RESET and ledger.why_no_reset:
             return repair.needs_person(f"{ledger.why_no_reset}, and a warning gets no reboot", need)
+        if need.remedy is Remedy.REBOOT and self._policy.no_reboots:
+            why = "it needs a reboot, which --no-reboots forbids"
+            return repair.needs_person(f"{why}, since {need.why_no_reset}" if need.why_no_reset else why, need)
         if self._policy.mode is Mode.DRY_RUN:
             return RepairStatus(DRY_RUN, f"repair would {_plan(repair, need, self._monitors.names())}")
         return await self._begin(repair, need, others)
@@ -67,7 +70,7 @@ class IdleStep:
         seconds_left = ((last.returned or last.time) + _MONITOR_GRACE - self._cluster.now()).total_seconds()
         if seconds_left > 0:
             message = f"after its {last.remedy}, this has yet to be lifted: {need.describe()}"
-            return RepairStatus("AwaitingMonitor", message, seconds_left)
+            return RepairStatus(AWAITING_MONITOR, message, seconds_left)
         await repair.fail(f"the client that asked for the {last.remedy} has not lifted its verdict", gives_up=True)
         return None
 

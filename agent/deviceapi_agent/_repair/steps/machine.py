@@ -13,7 +13,14 @@ from datetime import timedelta
 
 from deviceapi.conditions import find_condition
 from deviceapi.health import Action
-from deviceapi.internal.fleet.repairs import NEEDS_PERSON, RETRY, STILL_WAITING, WAITING, WAITING_FOR_IDLE
+from deviceapi.internal.fleet.repairs import (
+    NEEDS_PERSON,
+    REBOOT_REQUESTED,
+    RETRY,
+    STILL_WAITING,
+    WAITING,
+    WAITING_FOR_IDLE,
+)
 from deviceapi.internal.vocabulary import BURN_IN_READY
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
 from deviceapi_agent._repair.ledger import Draining, Idle, Rebooting, Resetting, Testing
@@ -48,6 +55,7 @@ class StateMachine:
         """Returns what the repair waits for, or None if the GPU needs none."""
         await self._obey_retry_request(repair)
         await self._reset.end_stray_releases(repair)
+        await self._reboot.share_reboot(repair, is_asked_for=others.awaits_reboot)
         while True:
             await repair.keep_out_of_service_if_due()
             await self._report_failures(repair)
@@ -58,7 +66,7 @@ class StateMachine:
                 status = waiting(str(why))
             if status or repair.ledger == before:
                 status = await self._with_deadline(repair, status)
-                await repair.keep_out_of_service_if_due()
+                await repair.keep_out_of_service_if_due(is_busy=status is not None and status.is_busy)
                 await repair.show(status)
                 return status
 
@@ -84,8 +92,10 @@ class StateMachine:
         is_for_a_warning = need is not None and not need.is_urgent and isinstance(repair.ledger.state, Idle | Draining)
         steps = (WAITING, WAITING_FOR_IDLE) if is_for_a_warning else (WAITING,)
         # Whoever paused repair knows of it, and a tripped brake has called a person already.
-        if status is None or status.reason not in steps or self._context.limits.why_stopped():
+        if status is None or self._context.limits.why_stopped():
             await repair.store(queued_since=None)
+            return status
+        if status.reason not in steps:  # The timer runs on, since only an attempt is progress.
             return status
         now = self._context.cluster.now()
         since = repair.ledger.queued_since or now
@@ -100,7 +110,9 @@ class StateMachine:
         request = find_condition(repair.gpu, RETRY)
         if request is None:
             return
-        if repair.shown_step == NEEDS_PERSON and isinstance(repair.ledger.state, Idle | Draining | Rebooting):
+        if repair.shown_step in (NEEDS_PERSON, REBOOT_REQUESTED) and isinstance(
+            repair.ledger.state, Idle | Draining | Rebooting
+        ):
             if failure := find_condition(repair.gpu, BURN_IN_READY):
                 await repair.set_condition(dataclasses.replace(failure, recommended_action=Action.COMPONENT_RESET))
             await repair.go_to(

@@ -1,13 +1,17 @@
 """The rebooting step, which asks another program to reboot the node, and waits for the driver afterwards."""
 
-from deviceapi.internal.fleet.needs import Need, Remedy, awaits_a_probe
-from deviceapi.internal.fleet.repairs import REBOOT_REQUESTED, WAITING
-from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
-from deviceapi_agent._repair.ledger import Idle, Rebooting
+from datetime import datetime
+
+from deviceapi.internal.fleet.needs import Need, Remedy, awaits_a_probe, is_missing
+from deviceapi.internal.fleet.repairs import AWAITING_MONITOR, REBOOT_REQUESTED, WAITING
+from deviceapi_agent._commands.mig import MigLayout
+from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus, client_finding_id
+from deviceapi_agent._repair.ledger import Attempt, Draining, Idle, Rebooting, SharedReboot
 from deviceapi_agent._repair.limits.fleet import waiting
 from deviceapi_agent._repair.policy import Mode
 from deviceapi_agent._repair.reboot_request import request_reboot
 from deviceapi_agent._repair.steps.context import SLOW_POLL_SECONDS, StepContext
+from deviceapi_agent._repair.steps.recovery import is_current
 from deviceapi_agent._repair.steps.testing import begin_test_if_cured
 
 
@@ -32,13 +36,54 @@ class RebootStep:
             await repair.store(why_no_reset="")
             await begin_test_if_cured(repair)
             return None
-        if need is None or need.remedy is not Remedy.REBOOT or self._policy.mode is not Mode.ON:
-            await _call_off(repair)
+        may_reboot = self._policy.mode is Mode.ON and not self._policy.no_reboots
+        if need is None or need.remedy is not Remedy.REBOOT or not may_reboot:
+            await _call_off(repair, self._cluster.now())
             return None
+        if repair.ledger.mig_layout is None and repair.gpu.status.hardware.mig_enabled:  # Format 1 kept no layout.
+            await repair.store(mig_layout=MigLayout.of(repair.gpu))
         if why := self._limits.why_stopped():
             await repair.go_to(Rebooting())
             return RepairStatus(WAITING, f"its request for a reboot is withdrawn while {why}")
         return await self._request(repair, state, need)
+
+    async def share_reboot(self, repair: GpuRepair, *, is_asked_for: bool) -> None:
+        """Follows a reboot that another GPU asks for. It is this one's attempt too, and destroys its MIG layout."""
+        ledger = repair.ledger
+        status = repair.gpu.status
+        shared = ledger.shared_reboot
+        if not isinstance(ledger.state, Idle | Draining):
+            return
+        if shared and shared.boot_id != status.boot_id:
+            await self._take_over(repair, shared)
+        elif not is_asked_for or is_missing(repair.gpu):
+            await repair.store(shared_reboot=None)
+        elif is_current(repair.gpu):
+            need = repair.need
+            is_due = (
+                need and need.is_urgent and need.remedy is not Remedy.PERSON and repair.shown_step != AWAITING_MONITOR
+            )
+            answers = tuple(filter(None, map(client_finding_id, need.causes))) if need and is_due else None
+            layout = MigLayout.of(repair.gpu) if status.hardware.mig_enabled else None
+            is_touched = layout is not None or answers is not None
+            await repair.store(shared_reboot=SharedReboot(status.boot_id, layout, answers) if is_touched else None)
+
+    async def _take_over(self, repair: GpuRepair, shared: SharedReboot) -> None:
+        ledger = repair.ledger
+        changes = {"shared_reboot": None, "mig_layout": ledger.mig_layout or shared.mig_layout}
+        if shared.answers is None:
+            await repair.store(**changes)
+            return
+        now = self._cluster.now()
+        has_evicted = isinstance(ledger.state, Draining) and ledger.state.has_evicted
+        await repair.go_to(
+            Rebooting(),
+            attempts=(*ledger.recent_attempts(now), Attempt(Remedy.REBOOT, now, shared.boot_id)),
+            fruitless_drains=ledger.fruitless_drains[:-1] if has_evicted else ledger.fruitless_drains,
+            answered=shared.answers,
+            owes_burn_in=bool(self._policy.burn_in_command),
+            **changes,
+        )
 
     async def wait_for_the_driver(self, repair: GpuRepair, state: Idle | Rebooting, need: Need | None) -> RepairStatus:
         """Waits for the first probe after a reboot, whether or not repair asked for that reboot."""
@@ -62,13 +107,13 @@ class RebootStep:
         return status._replace(requeue_after=SLOW_POLL_SECONDS, wants_reboot=True)
 
 
-async def _call_off(repair: GpuRepair) -> None:
+async def _call_off(repair: GpuRepair, now: datetime) -> None:
     """The request still counts as an attempt. A burn-in is owed only for a reset that came before it."""
     ledger = repair.ledger
     follows_a_reset = len(ledger.attempts) > 1 and ledger.attempts[-2].remedy is Remedy.RESET
     await repair.go_to(
         Idle(),
-        attempts=ledger.with_last_attempt(failure="it was called off"),
+        attempts=ledger.with_last_attempt(now, failure="it was called off"),
         answered=(),
         owes_burn_in=ledger.owes_burn_in and follows_a_reset,
     )

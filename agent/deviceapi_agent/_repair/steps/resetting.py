@@ -16,6 +16,7 @@ from deviceapi_agent._commands.runner import POLL_SECONDS, Outcome
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
 from deviceapi_agent._repair.ledger import Draining, Resetting
 from deviceapi_agent._repair.limits.fleet import HeldBack
+from deviceapi_agent._repair.obstacles import Obstacle, Remover
 from deviceapi_agent._repair.steps.context import StepContext
 from deviceapi_agent._repair.steps.testing import begin_test_if_cured
 
@@ -35,19 +36,19 @@ class ResetStep:
         self._driver_root = context.driver_root
         self._release_seconds = context.policy.reset_timeout + _DRIVER_SECONDS
 
-    async def begin(self, repair: GpuRepair, need: Need) -> str:
+    async def begin(self, repair: GpuRepair, need: Need) -> Obstacle | None:
         """Starts the reset, or returns what is in its way. That costs no attempt."""
         # An operator's own command may need no nvidia-smi, and may stop the GPU's other users first.
         is_custom = bool(self._policy.reset_command)
-        if not is_custom and (obstacle := self._driver_root.why_no_nvidia_smi()):
-            return obstacle
+        if not is_custom and (why := self._driver_root.why_no_nvidia_smi()):
+            return Obstacle(why, Remover.PERSON)
         users = await asyncio.to_thread(processes_using, repair.gpu, self._policy.host_proc)
         if obstacle := await self._monitors.stop(repair, users, self._release_seconds, despite_other_users=is_custom):
             return obstacle
         try:
             command_id = self._runner.prepare()
         except OSError as error:
-            return f"no command can be run: {error}"
+            return Obstacle(f"no command can be run: {error}", Remover.PERSON)
         with contextlib.ExitStack() as unless_released:
             unless_released.callback(self._runner.forget, command_id)
             if obstacle := await self._begin_release(repair, command_id):
@@ -62,7 +63,7 @@ class ResetStep:
         await repair.begin_attempt(state, need, self._cluster.now(), owes_burn_in=bool(self._policy.burn_in_command))
         command = reset_command(self._driver_root, self._policy.reset_command)
         self._runner.start(command_id, command, repair.gpu, self._policy.reset_timeout)
-        return ""
+        return None
 
     async def advance(self, repair: GpuRepair, state: Resetting) -> RepairStatus | None:
         command_id = state.command_id
@@ -98,7 +99,7 @@ class ResetStep:
                 await self._end_release(repair, release.id, was_reset=False)
                 self._runner.forget(release.id)
 
-    async def _begin_release(self, repair: GpuRepair, id: str) -> str:
+    async def _begin_release(self, repair: GpuRepair, id: str) -> Obstacle | None:
         """Returns the refusal, if any. The server checks for holders and takes the GPU out of service in one step."""
         if why := await self._limits.why_not(seconds=self._policy.reset_timeout):
             raise HeldBack(why)
@@ -107,10 +108,11 @@ class ResetStep:
             repair.gpu = await repair.gpus.begin_release(repair.uuid, terms, timeout=_DRIVER_SECONDS)
         except (FailedPrecondition, Forbidden) as error:
             refusal = str(error).replace(repair.uuid, "it")
-            return "; ".join(filter(None, (refusal, await self._describe_users(repair))))
+            # Someone's work is in the way, such as that of sound pods which share the GPU's MPS server.
+            return Obstacle("; ".join(filter(None, (refusal, await self._describe_users(repair)))), Remover.PERSON)
         except Unavailable as error:  # The driver hangs, or cannot be opened.
-            return str(error)
-        return ""
+            return Obstacle(str(error), Remover.REBOOT)
+        return None
 
     async def _count(self, repair: GpuRepair, need: Need, release_id: str) -> None:
         """Counts the reset only now that nothing else can keep it away."""

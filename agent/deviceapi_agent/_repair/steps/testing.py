@@ -134,7 +134,7 @@ class TestStep:
             await repair.go_to(Idle(given_up=state.given_up), owes_burn_in=False, mig_layout=None)
             return
         ledger = repair.ledger
-        attempts = ledger.with_last_attempt(returned=self._cluster.now())
+        attempts = ledger.with_last_attempt(self._cluster.now())
         await repair.remove_condition(BURN_IN_READY)
         await repair.go_to(Idle(), owes_burn_in=False, mig_layout=None, attempts=attempts)
         await repair.record_event("Repaired", f"after repair {ledger.number}, a {attempts[-1].remedy}, it {proof}")

@@ -215,7 +215,7 @@ async def retry(session: Session, names: list[str]) -> int:
 
     async def retry_one(gpu: Gpu) -> None:
         step = find_condition(gpu, repairs.PROGRESS)
-        if step is None or step.reason != repairs.NEEDS_PERSON:
+        if step is None or step.reason not in (repairs.NEEDS_PERSON, repairs.REBOOT_REQUESTED):
             where = f"it is at the step {step.reason}" if step else "the GPU is not under repair"
             raise FailedPrecondition(f"repair has not given up on {gpu.key}: {where}")
         await session.gpus.set_condition(gpu.key, Condition(type=repairs.RETRY, status="True", reason="RetryRequested"))
