@@ -107,7 +107,7 @@ def test_the_lowest_versions_allowed_pass_the_tests_of_each_part(wheel, tmp_path
     for name in ("tests", "examples", "docs"):
         shutil.copytree(ROOT / name, tmp_path / name)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    parts = ["api", "codegen", "client/test_contract.py", "client/test_transport.py"]
+    parts = ["api", "codegen", "client/test_contract.py", "client/test_transport.py", "login/test_kubeconfigs.py"]
     parts += [f"server/test_{name}.py" for name in ("cdi", "config", "labels", "nvidia_clients", "nvml", "process")]
     subprocess.run(
         [programs / "pytest", "-q", "-n2", "--tb=short", *(f"tests/{part}" for part in parts)], cwd=tmp_path, check=True
