@@ -50,7 +50,8 @@ def replace(path):
 
 
 LOSSES = {
-    "its folder is removed": lambda path: shutil.rmtree(path.parent),
+    # It is renamed first, since the server may be adding a file to it.
+    "its folder is removed": lambda path: shutil.rmtree(path.parent.rename(path.parent.with_name("gone"))),
     "its folder is moved": lambda path: path.parent.rename(path.parent.with_name("moved")),
     "it is removed": lambda path: path.unlink(),
     "its log is removed": lambda path: path.with_name("state.db-wal").unlink(),
