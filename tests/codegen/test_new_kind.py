@@ -241,7 +241,7 @@ async def test_a_custom_method_cannot_store_what_clients_could_not_read(spinning
 
 @pytest.mark.skipif(not (BIN / "mypy").exists(), reason="needs the lint extra")
 def test_the_generated_code_passes_strict_mypy_and_ruff(project, spinning):
-    done = run("mypy", "--strict", "widgets", "spinning.py", cwd=project)
+    done = run("mypy", "--strict", f"--cache-dir={ROOT}/.mypy_cache", "widgets", "spinning.py", cwd=project)
     assert done.returncode == 0, done.stdout
     done = run("ruff", "check", "--config", ROOT / "pyproject.toml", "widgets", cwd=project)
     assert done.returncode == 0, done.stdout

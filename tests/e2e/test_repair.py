@@ -2,9 +2,11 @@
 
 import json
 import shutil
+import time
 
 import pytest
 
+from deviceapi.internal.fleet.repairs import BRAKE, REPAIRS
 from deviceapi_agent._repair.monitors.labels import PAUSED, PAUSED_UNTIL
 from tests.e2e.lab import BUSYBOX, CHART, GPU, NODE, eventually
 
@@ -51,30 +53,24 @@ def test_one_value_repairs_a_gpu_and_a_bad_driver_stops_it(lab, helm):
     assert uuid in told["message"]
     assert "Xid 48" in told["message"]
 
-    def break_them_all():
-        for gpu in lab.gpus():
-            if not gpu["status"].get("faults"):
-                inject(lab, "xid", gpu["metadata"]["name"], "119")
-        return "Repair: tripped: more than" in lab.repair_status()
-
-    eventually(break_them_all, seconds=180)
-    break_them_all()
+    # The driver has already had as many other nodes repaired in this hour as the brake allows.
+    others = json.dumps({f"other-{number}": time.time() for number in range(10)})
+    lab.run("kubectl", "annotate", "--overwrite", "-n", "gpus", "lease", BRAKE, f"{REPAIRS}={others}")
+    for gpu in lab.gpus():
+        inject(lab, "xid", gpu["metadata"]["name"], "119")
+    eventually(lambda: "Repair: tripped: repairs on more than 10 nodes" in lab.repair_status())
     eventually(lambda: "Slots: -" in lab.repair_status())
-    break_them_all()
     eventually(lab.offered, (0, 4))
-    assert len(repaired(lab)) <= 8
+    assert len(repaired(lab)) == 1
     scrape = f"http://{lab.get('pods', '-n', 'gpus')['items'][0]['status']['podIP']}:9421/metrics"
     samples = lab.run("busybox", "wget", "-qO-", scrape)
     assert f'device_api_repair_stopped{{by="tripped",node="{NODE}"}} 1' in samples
     assert f'device_api_repair_stopped{{by="paused",node="{NODE}"}} 0' in samples
 
     lab.run("device-ctl", "--cluster", "repair", "resume")
-    eventually(lambda: "Waiting" not in lab.repair_status() and "Slots: -" in lab.repair_status())
-    waiting = lab.get("gpus", "--field-selector=status.summary.repair=NeedsPerson")["items"]
-    lab.run("device-ctl", "--cluster", "repair", "retry", *(gpu["metadata"]["name"] for gpu in waiting))
     eventually(lab.offered, (4, 4))
 
-    inject(lab, "xid", uuid, "79")
+    inject(lab, "xid", next(gpu["spec"]["uuid"] for gpu in lab.gpus() if gpu["spec"]["uuid"] != uuid), "79")
     eventually(lab.wants_a_reboot)
 
 
@@ -95,7 +91,7 @@ test "$1 $2" = "--gpu-reset -i" && echo "stand-in refuses $3" && exit 3
     with lab.background("sh", "-c", f"exec sleep 600 3>{node}"):
         inject(lab, "xid", uuid, "48")
         eventually(lambda: "WaitingForIdle it is open in sleep (process" in lab.repair_status())
-    eventually(lambda: "NeedsPerson it has had 2 attempts" in lab.repair_status())
+    eventually(lambda: "RebootRequested" in lab.repair_status())
     assert f"ended with 3: stand-in refuses {uuid}" in lab.repair_status()
 
 
