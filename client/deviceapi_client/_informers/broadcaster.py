@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Generic, TypeVar
 
-from deviceapi.clock import Clock
 from deviceapi.errors import DeadlineExceeded
 from deviceapi.internal.runtime.arguments import (
     check_function,
@@ -121,12 +120,6 @@ class Broadcaster(Generic[T]):
 
     def _spawn(self, run: Callable[[], Coroutine[Any, Any, None]]) -> asyncio.Task[None] | None:
         return self._tasks.spawn(run(), f"informer of {self._name}") if self._tasks else None
-
-    async def _resync(self, period: float, clock: Clock) -> None:
-        while True:
-            await clock.sleep(period)
-            for key, obj in self._cache.objects.items():
-                self._broadcast(Change(key, obj, obj))
 
     def _detach(self, listener: Listener) -> None:
         if task := self._listeners.pop(listener, None):

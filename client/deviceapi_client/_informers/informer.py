@@ -9,20 +9,19 @@ What its readers can rely on:
 """
 
 import asyncio
-import functools
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from deviceapi.clock import Clock
 from deviceapi.internal.codec.resource_versions import revision_of
-from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.keys import ObjectKey
 from deviceapi.objects import Object
 from deviceapi.selectors import Selector
 from deviceapi_client._informers.broadcaster import Broadcaster
 from deviceapi_client._informers.cache import Change, Form
 from deviceapi_client._informers.lister import Lister
+from deviceapi_client._informers.restartable import RestartableInformer
 from deviceapi_client._statistics import InformerStatistics
 from deviceapi_client._transport import own_writes
 from deviceapi_client._transport.collection import Collection
@@ -98,24 +97,10 @@ class Informer(Broadcaster[T], Connected):
         raise NotImplementedError
 
 
-class SharedInformer(Informer[T]):
+class SharedInformer(Informer[T], RestartableInformer[T]):
     """This subclass adds the methods that factories and controllers need, and keeps them out of the public class."""
 
-    def start(self, tasks: TaskScope) -> None:
-        self._start(tasks)
-        self._connection.informers.append(self)
-        self._spawn(self._reflector.run)
-        if self._resync_period:
-            self._spawn(functools.partial(self._resync, self._resync_period, self._connection.clock))
-
-    def stop(self) -> None:
-        self._stop()
-        self._connection.informers.remove(self)
-
-    def rewind(self) -> None:
-        """Resets a stopped informer, so that it can start again, even on another server."""
-        self._rewind()
-        self._reflector = self._new_reflector()
+    _reflector: Reflector[T]
 
     def lacks(self, write: own_writes.Write) -> bool:
         """Returns whether the write is to this informer's kind, and the cache does not reflect it yet."""

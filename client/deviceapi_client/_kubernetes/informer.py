@@ -1,7 +1,6 @@
 """A factory's informer of one of Kubernetes' own kinds. It needs the `kubernetes` extra."""
 
 import contextlib
-import functools
 import logging
 import math
 import time
@@ -14,11 +13,11 @@ from deviceapi.errors import ApiError, Forbidden, Invalid
 from deviceapi.internal.cluster.connection import Document, NotDefined
 from deviceapi.internal.cluster.reflector import Reflector, WatchEvent
 from deviceapi.internal.runtime.backoff import Backoff
-from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.selectors import matches_labels
 from deviceapi_client._informers.broadcaster import Broadcaster
 from deviceapi_client._informers.cache import Cache, Form
 from deviceapi_client._informers.lister import Lister
+from deviceapi_client._informers.restartable import RestartableInformer
 from deviceapi_client._kubernetes.kinds import KubernetesKind
 from deviceapi_client._kubernetes.models import build_model
 from deviceapi_client._statistics import InformerStatistics
@@ -44,7 +43,7 @@ class _Stored(NamedTuple):
     json: bytes
 
 
-class KubernetesInformer(Broadcaster[T], Connected):
+class KubernetesInformer(RestartableInformer[T]):
     """Has the handlers, indexers and lister of any informer. Its objects are the `kubernetes` package's models."""
 
     def __init__(
@@ -59,7 +58,7 @@ class KubernetesInformer(Broadcaster[T], Connected):
         self._labels = labels
         self._fields = fields
         self._resync_period = resync
-        self._reflector = self._new_reflector()
+        self._reflector: _KindReflector = self._new_reflector()
         self.lister: Lister[T] = Lister(self._cache, select_by_labels, dict, self._namespace)
         """Reads the cache. Objects that have no namespace, such as nodes, are found by their name alone."""
 
@@ -80,26 +79,6 @@ class KubernetesInformer(Broadcaster[T], Connected):
             lists=self._reflector.lists,
             is_of_kubernetes=True,
         )
-
-    def start(self, tasks: TaskScope) -> None:
-        self._start(tasks)
-        self._connection.informers.append(self)
-        self._spawn(self._reflector.run)
-        if self._resync_period:
-            self._spawn(functools.partial(self._resync, self._resync_period, self._connection.clock))
-
-    def stop(self) -> None:
-        self._stop()
-        self._connection.informers.remove(self)
-
-    def rewind(self) -> None:
-        """Resets a stopped informer, so that it can start again, even on another cluster."""
-        self._rewind()
-        self._reflector = self._new_reflector()
-
-    def lacks(self, write: Any) -> bool:
-        """Writes through the `kubernetes` package are not tracked."""
-        return False
 
     def _new_reflector(self) -> "_KindReflector":
         query = {"labelSelector": self._labels, "fieldSelector": self._fields}
