@@ -111,23 +111,25 @@ class GpuRepair:
 
     async def begin_attempt(self, state: State, need: Need, now: datetime, *, owes_burn_in: bool) -> None:
         """Records an attempt before it is made, so that no crash can lose count of it."""
-        attempts = (*self.ledger.recent_attempts(now), Attempt(need.remedy, now, self.gpu.status.boot_id))
-        answered = tuple(filter(None, map(client_finding_id, need.causes)))
-        drains = self.ledger.fruitless_drains
-        if isinstance(self.ledger.state, Draining) and self.ledger.state.has_evicted:
-            drains = drains[:-1]
         # An earlier attempt may have lost the layout. A GPU that the driver has never described shows no MIG mode.
         layout = self.ledger.mig_layout or (MigLayout.of(self.gpu) if self.gpu.status.hardware.mig_capable else None)
-        await self.go_to(
+        await self.count_attempt(
             state,
-            attempts=attempts,
-            answered=answered,
+            Attempt(need.remedy, now, self.gpu.status.boot_id),
+            answered=tuple(filter(None, map(client_finding_id, need.causes))),
             owes_burn_in=owes_burn_in,
-            fruitless_drains=drains,
             mig_layout=layout,
             queued_since=None,
             shared_reboot=None,
         )
+
+    async def count_attempt(self, state: State, attempt: Attempt, **changes: Any) -> None:
+        """Goes to the attempt's state. The drain that led to the attempt no longer counts as fruitless."""
+        attempts = (*self.ledger.recent_attempts(attempt.time), attempt)
+        drains = self.ledger.fruitless_drains
+        if isinstance(self.ledger.state, Draining) and self.ledger.state.has_evicted:
+            drains = drains[:-1]
+        await self.go_to(state, attempts=attempts, fruitless_drains=drains, **changes)
 
     async def fail(self, why: str, *, gives_up: bool = False, escalates: bool = True, **changes: Any) -> None:
         """Ends the repair. Unless only a warning is left, its last attempt is counted among the fleet's failures.

@@ -74,12 +74,9 @@ class RebootStep:
         if shared.answers is None:
             await repair.store(**changes)
             return
-        now = self._cluster.now()
-        has_evicted = isinstance(ledger.state, Draining) and ledger.state.has_evicted
-        await repair.go_to(
+        await repair.count_attempt(
             Rebooting(),
-            attempts=(*ledger.recent_attempts(now), Attempt(Remedy.REBOOT, now, shared.boot_id)),
-            fruitless_drains=ledger.fruitless_drains[:-1] if has_evicted else ledger.fruitless_drains,
+            Attempt(Remedy.REBOOT, self._cluster.now(), shared.boot_id),
             answered=shared.answers,
             owes_burn_in=bool(self._policy.burn_in_command),
             **changes,
