@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from deviceapi.errors import Invalid
 from deviceapi.health import EventSeverity
 from deviceapi.internal.codec.names import check_name
-from deviceapi.internal.runtime.arguments import check_type
+from deviceapi.internal.runtime.arguments import check_type, in_seconds
 from deviceapi.keys import ObjectKey
 from deviceapi.selectors import Selector
 from deviceapi.v1alpha1 import Event, EventNote, Gpu
@@ -55,6 +55,6 @@ async def find_events(
     if since is not None:
         now = connection.clock.now()
         span = now - since if isinstance(since, datetime) else since
-        seconds = span.total_seconds() if isinstance(span, timedelta) else span
+        seconds = in_seconds(span)
         found = [event for event in found if event.time and (now - event.time).total_seconds() <= seconds]
     return sorted(found, key=lambda event: int(event.metadata.resource_version))

@@ -15,7 +15,7 @@ from google.protobuf import duration_pb2, timestamp_pb2
 from deviceapi import conditions
 from deviceapi.errors import ApiError, Invalid, NotFound, Unimplemented
 from deviceapi.internal.codec.json import fields_to_json
-from deviceapi.internal.runtime.arguments import check_seconds, check_text, check_type
+from deviceapi.internal.runtime.arguments import check_seconds, check_text, check_type, in_seconds
 from deviceapi.internal.runtime.backoff import retry_on_conflict
 from deviceapi.keys import ObjectKey
 from deviceapi.objects import Message, Object, to_wire
@@ -186,7 +186,7 @@ class Deletes(Client[T]):
 
 def _lifetime(given: float | timedelta) -> timedelta:
     check_seconds("expires_after", given, or_timedelta=True)
-    seconds = given.total_seconds() if isinstance(given, timedelta) else given
+    seconds = in_seconds(given)
     if not 0 < seconds <= _LONGEST_LIFETIME.total_seconds():
         raise Invalid(f"expires_after must be a number of seconds above 0, and at most ten years, not {given}")
     return timedelta(seconds=seconds)

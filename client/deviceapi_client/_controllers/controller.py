@@ -23,6 +23,7 @@ from deviceapi.internal.runtime.arguments import (
     check_seconds,
     check_text,
     check_type,
+    in_seconds,
     not_a_key,
     wrong_type,
 )
@@ -323,7 +324,7 @@ class Controller(Connected, Openable):
         delay = None if result is None else result.requeue_after
         if delay is None:
             return "success"
-        seconds = delay.total_seconds() if isinstance(delay, timedelta) else delay
+        seconds = in_seconds(delay)
         if seconds <= 0:
             self._self_wakes.note_request(key)
         queue.add_after(key, seconds)

@@ -5,9 +5,9 @@ from datetime import timedelta
 from typing import NamedTuple, Self
 
 from deviceapi.internal.cluster.shares import Limit
+from deviceapi.internal.runtime.arguments import in_seconds
 from deviceapi.runtime import Kind
 from deviceapi.v1alpha1 import Gpu, GpuNode
-from deviceapi_client._manager.running import in_seconds
 
 _LONGEST_TIMEOUT = 2**31 - 1  # This is the longest duration of a Lease.
 

@@ -20,6 +20,8 @@ from deviceapi.internal.runtime.arguments import (
     check_seconds,
     check_text,
     check_type,
+    in_seconds,
+    name_of,
 )
 from deviceapi.internal.runtime.openable import Openable, left_open
 from deviceapi.keys import DEFAULT_NAMESPACE, ObjectKey
@@ -40,7 +42,7 @@ from deviceapi_client._manager.budget_terms import Terms
 from deviceapi_client._manager.reconcilers import FinalizerClient, Reconciler
 from deviceapi_client._manager.reusable import ReusableClientset, ReusableInformers
 from deviceapi_client._manager.runner import Runner, Settings
-from deviceapi_client._manager.running import RunningReconcile, in_seconds, requeue_after
+from deviceapi_client._manager.running import RunningReconcile, requeue_after
 from deviceapi_client._manager.sources import Keys, as_key_function, kind_of, owners_among, selection_test
 from deviceapi_client._manager.timers import OnceSynced, timer
 from deviceapi_client._transport.connection import Connected
@@ -155,7 +157,7 @@ class Manager(Connected, Openable):
                 timeout=timeout,
                 predicates=[reconciler.with_finalizer_events(predicate) for predicate in predicates],
                 rate_limiter=rate_limiter,
-                name=name or _name_of(function),
+                name=name or name_of(function),
             )
             reconciler.enqueue = controller.enqueue
             for source, keys in sources:
@@ -213,7 +215,7 @@ class Manager(Connected, Openable):
 
         def decorate(function: Tick) -> Tick:
             check_async_function("a timer", function)
-            self.add(timer(function, period, timeout, name or _name_of(function), self.clientset, self.informers))
+            self.add(timer(function, period, timeout, name or name_of(function), self.clientset, self.informers))
             return function
 
         return decorate
@@ -226,7 +228,7 @@ class Manager(Connected, Openable):
         if self._runner.is_running:
             raise RuntimeError("add a lifespan before the manager starts")
         if inspect.isroutine(function) and not inspect.isasyncgenfunction(inspect.unwrap(function)):
-            raise TypeError(f"a lifespan must be an 'async def' that yields once, and {_name_of(function)} is not")
+            raise TypeError(f"a lifespan must be an 'async def' that yields once, and {name_of(function)} is not")
         self._runner.lifespans.append(contextlib.asynccontextmanager(function))
         return function
 
@@ -344,7 +346,3 @@ class Manager(Connected, Openable):
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         await self._run.__aexit__(kind, error, traceback)
-
-
-def _name_of(function: object) -> str:
-    return getattr(function, "__name__", type(function).__name__)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Generic, Protocol, TypeVar
 
 from deviceapi.errors import NotFound
-from deviceapi.internal.runtime.arguments import check_plain_function
+from deviceapi.internal.runtime.arguments import check_plain_function, in_seconds
 from deviceapi.keys import ObjectKey, key_of
 from deviceapi.objects import Object
 from deviceapi_client._controllers.controller import MisusedReconciler, Result
@@ -92,7 +92,7 @@ class Reconciler(Generic[T]):
         if not delays or not isinstance(result, Result | None):
             return result
         if result and result.requeue_after is not None:
-            delays.append(running.in_seconds(result.requeue_after))
+            delays.append(in_seconds(result.requeue_after))
         return Result(requeue_after=min(delays))
 
     def with_finalizer_events(self, predicate: Predicate[T]) -> Predicate[T]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from datetime import timedelta
 
 from deviceapi.keys import ObjectKey
 
@@ -35,7 +34,3 @@ def retry_after(seconds: float) -> None:
     if running := current.get():
         running.delays.append(seconds)
         running.is_unfinished = True
-
-
-def in_seconds(span: float | timedelta) -> float:
-    return span.total_seconds() if isinstance(span, timedelta) else span

@@ -48,6 +48,10 @@ def check_seconds(argument: str, value: object, *, or_timedelta: bool = False) -
     raise wrong_type(argument, value, "a number of seconds" + " or a timedelta" * or_timedelta)
 
 
+def in_seconds(span: float | timedelta) -> float:
+    return span.total_seconds() if isinstance(span, timedelta) else span
+
+
 def not_a_key(argument: str, value: object) -> WrongType:
     """Returns the error for something that was given in place of an object's name or key."""
     error = wrong_type(argument, value, "a str or an ObjectKey")
@@ -71,14 +75,14 @@ def check_function(argument: str, function: Any, *parameters: str) -> None:
     except ValueError:  # Some built-in functions have no signature.
         pass
     except TypeError as error:
-        raise WrongType(f"{argument} must be {wanted}, but {_name_of(function)} is not: {error}") from None
+        raise WrongType(f"{argument} must be {wanted}, but {name_of(function)} is not: {error}") from None
 
 
 def check_plain_function(argument: str, function: Any, *parameters: str) -> None:
     """Checks a function whose result is not awaited."""
     check_function(argument, function, *parameters)
     if inspect.iscoroutinefunction(function):
-        raise WrongType(f"{argument} is never awaited; define {_name_of(function)} with 'def', not 'async def'")
+        raise WrongType(f"{argument} is never awaited; define {name_of(function)} with 'def', not 'async def'")
 
 
 def check_async_function(argument: str, function: Any, *parameters: str) -> None:
@@ -87,13 +91,13 @@ def check_async_function(argument: str, function: Any, *parameters: str) -> None
     while isinstance(function, functools.partial):
         function = function.func
     if inspect.isasyncgenfunction(function):
-        raise WrongType(f"{argument} must return its result, but {_name_of(function)} has a 'yield'")
+        raise WrongType(f"{argument} must return its result, but {name_of(function)} has a 'yield'")
     is_a_def = (inspect.isfunction(function) or inspect.ismethod(function)) and function.__name__ != "<lambda>"
     if is_a_def and not inspect.iscoroutinefunction(inspect.unwrap(function, stop=inspect.iscoroutinefunction)):
-        raise WrongType(f"{argument} must be an async function; define {_name_of(function)} with 'async def'")
+        raise WrongType(f"{argument} must be an async function; define {name_of(function)} with 'async def'")
 
 
-def _name_of(function: object) -> str:
+def name_of(function: object) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
