@@ -24,6 +24,9 @@ from deviceapi_client._generated.device_v1alpha1 import (
     GpuNodeClient,
     GpuNodeInformer,
     GpuNodeLister,
+    NicClient,
+    NicInformer,
+    NicLister,
 )
 from deviceapi_client._informers.handlers import Registration
 from deviceapi_client._informers.informer import Informer
@@ -69,6 +72,9 @@ __all__ = [
     "Interceptor",
     "Lister",
     "Manager",
+    "NicClient",
+    "NicInformer",
+    "NicLister",
     "ObjectKey",
     "QueueStatistics",
     "RateLimiter",

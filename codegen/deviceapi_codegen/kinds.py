@@ -51,6 +51,8 @@ class Method:
     name: str
     input: str
     description: str
+    proto_file: str
+    """The file that declares the input, if there is one."""
 
     @property
     def verb(self) -> str:
@@ -64,6 +66,7 @@ class Query:
     name: str
     output: str
     description: str
+    proto_file: str
 
     @property
     def verb(self) -> str:
@@ -86,6 +89,8 @@ class Kind:
     queries: list[Query]
     expansions: list[str]
     """Dotted names of hand-written classes that the typed client also inherits."""
+    columns: dict[str, str]
+    """The JSON path of each further column that kubectl shows of a mirror, by its heading."""
 
     @property
     def package(self) -> str:
@@ -110,6 +115,11 @@ class Kind:
     @property
     def service_import_name(self) -> str:
         return Path(self.file.descriptor.name).with_name(f"{self.field}_service.proto").as_posix()
+
+    @property
+    def service_imports(self) -> list[str]:
+        needed = [self.file.descriptor.name, *(each.proto_file for each in self.methods)]
+        return sorted({*needed, *(each.proto_file for each in self.queries)} - {""})
 
     @property
     def service_path(self) -> Path:
@@ -157,14 +167,19 @@ def find_kinds(files: list[SourceFile]) -> list[Kind]:
             raise marker.error(f"the group is already {groups[0].value}, at {groups[0].origin}")
     messages = {f".{file.descriptor.package}.{m.name}": m for file in files for m in file.descriptor.message_type}
     return [
-        _read_kind(file, place, on_message, groups[0].value if groups else "", messages)
+        _read_kind(file, files, place, on_message, groups[0].value if groups else "", messages)
         for file, found in markers
         for place, on_message in found.items()
     ]
 
 
 def _read_kind(
-    file: SourceFile, place: Place, markers: list[Marker], group: str, messages: dict[str, DescriptorProto]
+    file: SourceFile,
+    files: list[SourceFile],
+    place: Place,
+    markers: list[Marker],
+    group: str,
+    messages: dict[str, DescriptorProto],
 ) -> Kind:
     message = file.descriptor.message_type[place[1]]
     marked = {marker.name: marker for marker in markers}
@@ -190,6 +205,7 @@ def _read_kind(
 
     if "status" not in fields or "genclient:noStatus" in marked:
         verbs.discard("updateStatus")
+    homes = {each.name: other.descriptor.name for other in files for each in other.descriptor.message_type}
     status = messages.get(fields["status"].type_name) if "status" in fields else None
     kind = Kind(
         file=file,
@@ -200,10 +216,13 @@ def _read_kind(
         mirrored="genclient:mirrored" in marked,
         verbs=frozenset(verbs),
         has_conditions=status is not None and any(map(_is_conditions, status.field)),
-        methods=[_read_method(marker, file) for marker in markers if marker.name == "genclient:method"],
-        queries=[_read_query(marker, file) for marker in markers if marker.name == "genclient:query"],
+        methods=[_read_method(marker, homes) for marker in markers if marker.name == "genclient:method"],
+        queries=[_read_query(marker, homes) for marker in markers if marker.name == "genclient:query"],
         expansions=[_read_expansion(marker) for marker in markers if marker.name == "genclient:expansion"],
+        columns=dict(_read_column(each, message, messages) for each in markers if each.name == "genclient:column"),
     )
+    if kind.columns and not kind.mirrored:
+        raise marked["genclient:column"].error("only a mirror has columns; add +genclient:mirrored")
     if kind.mirrored:
         _check_mirrored(kind, marked["genclient:mirrored"], message, messages)
     return kind
@@ -257,19 +276,19 @@ def _read_plural(name: str, marker: Marker | None) -> str:
     return marker.value[0].upper() + marker.value[1:]
 
 
-def _read_method(marker: Marker, file: SourceFile) -> Method:
-    name, input_name, description = _read_signature(marker, file, "input")
-    return Method(name, input_name, description)
+def _read_method(marker: Marker, homes: dict[str, str]) -> Method:
+    name, input_name, description = _read_signature(marker, homes, "input")
+    return Method(name, input_name, description, homes.get(input_name, ""))
 
 
-def _read_query(marker: Marker, file: SourceFile) -> Query:
-    name, output, description = _read_signature(marker, file, "output")
+def _read_query(marker: Marker, homes: dict[str, str]) -> Query:
+    name, output, description = _read_signature(marker, homes, "output")
     if not output:
         raise marker.error(f"the query {name} needs an output, as in {name},output=Message")
-    return Query(name, output, description)
+    return Query(name, output, description, homes[output])
 
 
-def _read_signature(marker: Marker, file: SourceFile, role: str) -> tuple[str, str, str]:
+def _read_signature(marker: Marker, homes: dict[str, str], role: str) -> tuple[str, str, str]:
     """Returns the RPC's name, the name of its input or output message (as `role` says), and its description."""
     signature, _, description = marker.value.partition(" ")
     name, _, message_name = signature.partition(f",{role}=")
@@ -277,9 +296,24 @@ def _read_signature(marker: Marker, file: SourceFile, role: str) -> tuple[str, s
         raise marker.error(
             f"the method {name!r} needs a CamelCase name of its own, such as Reset or Reset,{role}=Terms"
         )
-    if message_name and message_name not in [message.name for message in file.descriptor.message_type]:
-        raise marker.error(f"the {role} {message_name!r} is not a top-level message of this file")
+    if message_name and message_name not in homes:
+        raise marker.error(f"the {role} {message_name!r} is not a top-level message of these files")
     return name, message_name, description.strip() or f"Calls {name} on one object."
+
+
+def _read_column(marker: Marker, kind: DescriptorProto, messages: dict[str, DescriptorProto]) -> tuple[str, str]:
+    heading, _, path = (part.strip() for part in marker.value.partition(","))
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9-]*", heading) or not path.startswith(("spec.", "status.")):
+        raise marker.error("a column needs a heading and a field of the spec or the status, as in Gpus,spec.gpus")
+    holder: DescriptorProto | None = kind
+    json_path = ""
+    for name in path.split("."):
+        field = next((each for each in holder.field if name in (each.name, each.json_name)), None) if holder else None
+        if field is None:
+            raise marker.error(f"{kind.name} has no field {path}")
+        json_path += f".{field.json_name}"
+        holder = None if _repeats(field) else messages.get(field.type_name)
+    return heading, json_path
 
 
 def _read_expansion(marker: Marker) -> str:

@@ -18,6 +18,7 @@ _ON_MESSAGE = (
     "genclient:nonNamespaced",
     "genclient:noStatus",
     "genclient:mirrored",
+    "genclient:column=",
     "genclient:onlyVerbs=",
     "genclient:skipVerbs=",
     "genclient:method=",

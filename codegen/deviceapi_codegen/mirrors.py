@@ -24,7 +24,7 @@ def definition_of(kind: Kind, schema: Schema, descriptors: str = "") -> Json:
         "served": True,
         "storage": True,
         "subresources": {"status": {}},
-        "additionalPrinterColumns": _columns(),
+        "additionalPrinterColumns": _columns(kind),
         "selectableFields": [{"jsonPath": path} for path in _SELECTABLE],
         "schema": {"openAPIV3Schema": _schema(kind, schema)},
     }
@@ -34,8 +34,10 @@ def definition_of(kind: Kind, schema: Schema, descriptors: str = "") -> Json:
     return {"apiVersion": "apiextensions.k8s.io/v1", "kind": DEFINITION, "metadata": metadata, "spec": spec}
 
 
-def _columns() -> list[Json]:
-    paths = {"Node": ".spec.nodeName", "Ready": ".status.summary.ready", "Reason": ".status.summary.reason"}
+def _columns(kind: Kind) -> list[Json]:
+    """The API server prints a value of any type in a column of strings."""
+    paths = {"Node": ".spec.nodeName", **kind.columns}
+    paths |= {"Ready": ".status.summary.ready", "Reason": ".status.summary.reason"}
     columns: list[Json] = [{"name": name, "type": "string", "jsonPath": path} for name, path in paths.items()]
     original = r".metadata.annotations.device\.nvidia\.com/name"
     return [*columns, {"name": "Name on node", "type": "string", "jsonPath": original, "priority": 1}]

@@ -21,6 +21,7 @@ spec:
         - {name: Reason, type: string, jsonPath: .status.summary.reason}
         - {name: Action, type: string, jsonPath: .status.recommendedAction}
         - {name: Holders, type: string, jsonPath: .status.summary.holders}
+        - {name: Health, type: string, jsonPath: .status.summary.health, priority: 1}
         - {name: Repair, type: string, jsonPath: .status.summary.repair, priority: 1}
         - {name: Driver, type: string, jsonPath: .status.hardware.driverVersion, priority: 1}
         - {name: Serial, type: string, jsonPath: .status.hardware.serial, priority: 1}
@@ -28,6 +29,7 @@ spec:
         - jsonPath: .spec.nodeName
         - jsonPath: .spec.uuid
         - jsonPath: .status.summary.ready
+        - jsonPath: .status.summary.health
         - jsonPath: .status.summary.repair
         - jsonPath: .status.hardware.productName
         - jsonPath: .status.hardware.driverVersion
@@ -79,6 +81,7 @@ spec:
                   properties:
                     index: {type: integer}
                     ready: {type: string}
+                    health: {type: string}
                     reason: {type: string}
                     holders: {type: string}
                     repair: {type: string}
@@ -99,16 +102,41 @@ spec:
       subresources: {status: {}}
       additionalPrinterColumns:
         - {name: Ready, type: string, jsonPath: .status.summary.ready}
+        - {name: Health, type: string, jsonPath: .status.summary.health}
         - {name: Gpus, type: integer, jsonPath: .status.summary.gpus}
         - {name: Offered, type: integer, jsonPath: .status.summary.offered}
         - {name: Failing, type: string, jsonPath: .status.summary.reason}
       selectableFields:
         - jsonPath: .status.summary.ready
+        - jsonPath: .status.summary.health
       schema:
         openAPIV3Schema:
           type: object
           description: The checks of one node's server, as that node last reported them.
           properties:
+            spec:
+              type: object
+              default: {}
+              properties:
+                requests:
+                  type: array
+                  description: Changes for the node to carry out, in order. Each is taken out once status.requests has its outcome.
+                  default: []
+                  maxItems: 32
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [id]
+                  items:
+                    $message: nvidia.nvsentinel.v1alpha1.GpuRequest
+                    required: [id]
+                    oneOf: [{required: [setCondition]}, {required: [removeCondition]}]
+                    properties:
+                      id: {pattern: "^[A-Za-z0-9_.-]{1,64}$"}
+                      writer: {maxLength: 512}
+                      setCondition:
+                        required: [type, status]
+                        properties:
+                          status: {enum: ["True", "False", Unknown]}
+                          message: {maxLength: 16384}
             status:
               $message: nvidia.nvsentinel.v1alpha1.GpuNodeStatus
               properties:
@@ -117,6 +145,7 @@ spec:
                   description: For columns and selectors.
                   properties:
                     ready: {type: string}
+                    health: {type: string}
                     reason: {type: string}
                     gpus: {type: integer}
                     offered: {type: integer}

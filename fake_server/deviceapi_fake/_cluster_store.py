@@ -148,7 +148,7 @@ class ClusterStore:
 
     def _put(self, key: Key, document: Document) -> Document:
         new = copy.deepcopy(document)
-        if key.plural == "gpus" and len(new["spec"].setdefault("requests", [])) > 32:
+        if key.plural in ("gpus", "gpunodes") and len(new.setdefault("spec", {}).setdefault("requests", [])) > 32:
             raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, "Invalid", "spec.requests: must have at most 32 items")
         new["metadata"]["resourceVersion"] = str(self.version + 1)
         self._record(key, self.objects.get(key), new)

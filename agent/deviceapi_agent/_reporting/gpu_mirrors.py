@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from deviceapi.errors import ApiError, NotFound
 from deviceapi.internal.cluster.connection import Document
+from deviceapi.internal.fleet import mirror_status
 from deviceapi.internal.fleet.mirrors import gpu_name, path_of
 from deviceapi.v1alpha1 import Gpu, GpuNode
 from deviceapi_agent._reporting import documents
@@ -96,7 +97,7 @@ class GpuMirrors:
 
     def _status_of(self, name: str, obj: Gpu | GpuNode, version: object) -> Document:
         if name not in self._statuses or self._statuses[name][0] != version:
-            self._statuses[name] = version, documents.status_of(obj, self._caches.namespace)
+            self._statuses[name] = version, mirror_status.status_of(obj, self._caches.namespace)
         return self._statuses[name][1]
 
     def _are_counts_due(self, name: str, status: Document, found: Document | None) -> bool:

@@ -13,6 +13,7 @@ import msgspec
 
 from deviceapi.errors import ApiError, Unavailable
 from deviceapi.internal.cluster.connection import Document
+from deviceapi.internal.fleet import mirror_status
 from deviceapi.internal.fleet.mirror_fields import NODE_NAME
 from deviceapi.internal.fleet.mirrors import fleet_name, mirror_name, path_of
 from deviceapi.internal.runtime.tasks import TaskScope
@@ -192,7 +193,7 @@ class KindMirrors:
             if key not in self._contents and (obj := self._informer.lister.get(key)) is not None:
                 spec = documents.spec_of(obj, self._caches.name)
                 content = Content(
-                    documents.metadata_of(obj, node), spec, documents.status_of(obj, self._caches.namespace)
+                    documents.metadata_of(obj, node), spec, mirror_status.status_of(obj, self._caches.namespace)
                 )
                 self._contents[key] = content, len(msgspec.json.encode(content))
             if key in self._contents:

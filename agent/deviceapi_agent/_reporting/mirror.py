@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from deviceapi.errors import AlreadyExists, ApiError, Invalid, NotFound, Unavailable
 from deviceapi.internal.cluster.connection import Document
+from deviceapi.internal.fleet import mirror_status
 from deviceapi.internal.fleet.mirrors import path_of
 from deviceapi.objects import Object
 from deviceapi_agent._reporting import documents
@@ -86,7 +87,7 @@ class MirrorWriter:
         if found := self._reflector.objects.get(name):
             written = found.get("status", {})
             now = self._cluster.clock.now()
-            status = documents.unknown_status(self._cls, written, reason_and_message, now, self._lease_namespace)
+            status = mirror_status.unknown_status(self._cls, written, reason_and_message, now, self._lease_namespace)
             if status != written:
                 await self._write_status(found, status)
 

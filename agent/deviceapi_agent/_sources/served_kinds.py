@@ -3,11 +3,13 @@
 import contextlib
 from collections.abc import Callable, Iterable
 
-from deviceapi.conditions import is_condition_false
+from deviceapi.conditions import find_condition, is_condition_false
 from deviceapi.errors import Unavailable
 from deviceapi.internal.codec.built_in_kinds import BUILT_IN_KINDS
 from deviceapi.internal.fleet.mirrors import GPU_KINDS
+from deviceapi.internal.vocabulary import NICS_READY
 from deviceapi.objects import Object
+from deviceapi.v1alpha1 import Nic
 from deviceapi_agent._sources.local_informers import LocalInformers
 from deviceapi_client import Clientset, ObjectKey, Result
 
@@ -21,7 +23,7 @@ class ServedKinds:
     def __init__(self, clientset: Clientset, local: LocalInformers) -> None:
         self._clientset = clientset
         self._local = local
-        self.classes = _to_mirror(BUILT_IN_KINDS)
+        self.classes: dict[str, type[Object]] = {}
         """Each kind's class by `Kind.resource`."""
         self.is_complete = False
         """Whether the server has answered and passes its `kinds` check, so that a kind not in `classes` is removed."""
@@ -34,6 +36,8 @@ class ServedKinds:
                 nodes = await self._clientset.device_v1alpha1.gpu_nodes.list()
                 is_complete = not any(is_condition_false(node, _KINDS_CHECK) for node in nodes)
                 classes = _to_mirror((*BUILT_IN_KINDS, *await self._clientset.discover_kinds()))
+                if not any(find_condition(node, NICS_READY) for node in nodes):
+                    del classes[Nic._kind.resource]  # A node with no ports costs the cluster no watch.
                 if classes != self.classes or is_complete != self.is_complete:
                     self.classes = classes
                     self.is_complete = is_complete

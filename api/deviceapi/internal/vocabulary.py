@@ -15,7 +15,13 @@ CDI_READY = "CDIReady"
 CORDON = "OperatorReady"
 DEGRADED = "device.nvidia.com/Degraded"
 OFFERED = "device.nvidia.com/Offered"
-SERVER_CONDITIONS = (READY, NVML_READY, CDI_READY, DEGRADED, OFFERED)
+NODE_READY = "device.nvidia.com/NodeReady"
+"""It sums up the conditions that clients have set on the GpuNode, and is absent while none counts against its GPUs."""
+CORDONED = "Cordoned"
+"""The `detail` of a False NodeReady whose only causes are cordons."""
+NIC_READY = "device.nvidia.com/NicReady"
+"""It is there, and False, only while a bad network port keeps new pods off the GPU."""
+SERVER_CONDITIONS = (READY, NVML_READY, CDI_READY, DEGRADED, OFFERED, NODE_READY, NIC_READY)
 """The server owns these on a discovered GPU, so no setting may name one."""
 REPAIR_READY = "device.nvidia.com/RepairReady"
 """While False, it keeps the whole GPU out of service until its repair is over."""
@@ -30,7 +36,16 @@ LINKS_ACCEPTED = "device.nvidia.com/LinksAccepted"
 """While an operator has it True, the GPU's links are not compared with its siblings'."""
 
 # Types of a GpuNode's conditions.
+OUR_PREFIX = "device.nvidia.com/"
 GPU_COUNT_READY = "device.nvidia.com/GpuCountReady"
+NICS_READY = "device.nvidia.com/NicsReady"
+HARDWARE_CHECKS = (GPU_COUNT_READY, NICS_READY, "device.nvidia.com/NvSwitchFirmwareReady")
+"""The node is degraded while one of these fails. The other checks are about the server."""
+
+# What the agent keeps on the Node.
+HEALTH_LABEL = "device.nvidia.com/health"
+UNHEALTHY_TAINT = "device.nvidia.com/unhealthy"
+GPUS_READY = "device.nvidia.com/GpusReady"
 
 RELEASED = "Released"
 """The reason why NVMLReady is False during a GPU's own release."""
@@ -88,3 +103,8 @@ def is_cordon(type: str) -> bool:
 def decides_readiness(type: str, gates: Container[str]) -> bool:
     """Whether a condition of this type takes its GPU out of service while it is False."""
     return type.endswith(READY) or type in gates
+
+
+def is_check(type: str) -> bool:
+    """Whether a GpuNode's condition of this type is the server's or the agent's. Clients may set any other."""
+    return type == READY or type.startswith(OUR_PREFIX)

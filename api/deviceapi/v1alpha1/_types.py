@@ -2240,7 +2240,9 @@ class GpuNodeStatus(_objects.Message):
     """The state of the server, and of the hardware that belongs to no one GPU."""
 
     conditions: list[Condition] = _betterproto.field(1, "message", repeated=True)
-    """One for each check, such as device.nvidia.com/DriverReady. Ready is what /readyz answers."""
+    """One for each check, such as device.nvidia.com/DriverReady. Ready is what /readyz answers.
+    Clients' conditions follow. A False one whose type ends in Ready takes every GPU out of service.
+    """
     gpu_count: GpuCount = _objects.message_field(2, lambda: GpuCount())
     resources: list[OfferedResource] = _betterproto.field(3, "message", repeated=True)
     """By name. Empty while nothing is offered, as when another plugin has the GPUs."""
@@ -2255,9 +2257,13 @@ class GpuNodeStatus(_objects.Message):
     faults: list[Fault] = _betterproto.field(8, "message", repeated=True)
     """The faults of the node itself, such as those of an NVSwitch, oldest first."""
     recommended_action: _health.ActionField = _betterproto.field(9, "string")
-    """The gravest action that those faults call for, as on a Gpu. Empty when nothing needs doing."""
+    """The gravest action that those faults and clients' False conditions call for, as on a Gpu. Empty when nothing needs doing."""
     boot_id: str = _betterproto.field(10, "string")
     """The boot of the node that the SXids and the mark belong to."""
+    health: str = _betterproto.field(11, "string")
+    """The node with its GPUs and network ports, in one word: healthy, degraded, unhealthy or unknown."""
+    requests: list[RequestOutcome] = _betterproto.field(12, "message", repeated=True)
+    """What came of the latest requests from the cluster, oldest first."""
     kernel_log_mark: KernelLogMark | None = _betterproto.field(200, "message", optional=True)
     """Reading the kernel's log resumes after this line, or at its start if this is empty. Absent while it is not read."""
 
@@ -2276,6 +2282,8 @@ class GpuNodeStatus(_objects.Message):
         new.faults = []
         new.recommended_action = ""  # type: ignore[assignment, unused-ignore]
         new.boot_id = ""
+        new.health = ""
+        new.requests = []
         new.kernel_log_mark = None
         new._unknown_fields = b""
         return new
@@ -2293,6 +2301,8 @@ class GpuNodeStatus(_objects.Message):
         new.faults = [Fault._from_wire(item) for item in wire.faults[:]] if wire.faults else []
         new.recommended_action = wire.recommended_action  # type: ignore[assignment, unused-ignore]
         new.boot_id = wire.boot_id
+        new.health = wire.health
+        new.requests = [RequestOutcome._from_wire(item) for item in wire.requests[:]] if wire.requests else []
         new.kernel_log_mark = KernelLogMark._from_wire(wire.kernel_log_mark) if wire.HasField("kernel_log_mark") else None
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
@@ -2318,6 +2328,10 @@ class GpuNodeStatus(_objects.Message):
             wire.recommended_action = self.recommended_action
         if self.boot_id:
             wire.boot_id = self.boot_id
+        if self.health:
+            wire.health = self.health
+        for requests_item in self.requests:
+            requests_item._to_wire(wire.requests.add())
         if self.kernel_log_mark is not None:
             wire.kernel_log_mark.SetInParent()
             self.kernel_log_mark._to_wire(wire.kernel_log_mark)
@@ -2336,6 +2350,8 @@ class GpuNodeStatus(_objects.Message):
         new.faults = [item._copy() for item in self.faults]
         new.recommended_action = self.recommended_action
         new.boot_id = self.boot_id
+        new.health = self.health
+        new.requests = [item._copy() for item in self.requests]
         new.kernel_log_mark = None if self.kernel_log_mark is None else self.kernel_log_mark._copy()
         new._unknown_fields = self._unknown_fields
         return new
@@ -2700,6 +2716,373 @@ class OfferedResource(_objects.Message):
 
 
 @_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class Nic(_objects.Object):
+    """One RDMA port: InfiniBand, RoCE or EFA. It is named by its PCI address and number, since a device's name may change."""
+
+    metadata: ObjectMeta = _objects.message_field(1, lambda: ObjectMeta())
+    spec: NicSpec = _objects.message_field(2, lambda: NicSpec())
+    status: NicStatus = _objects.message_field(3, lambda: NicStatus())
+
+    _wire_class = _wire.Nic
+    _kind = _wire.NIC_KIND
+
+    @staticmethod
+    def _list_from_wire(wire: _wire.NicList) -> NicList:
+        return NicList._from_wire(wire)
+
+    @classmethod
+    def _empty(cls) -> Nic:
+        new = _objects.blank(cls)
+        new.metadata = ObjectMeta._empty()
+        new.spec = NicSpec._empty()
+        new.status = NicStatus._empty()
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.Nic) -> Nic:
+        new = _objects.blank(cls)
+        new.metadata = ObjectMeta._from_wire(wire.metadata) if wire.HasField("metadata") else ObjectMeta._empty()
+        new.spec = NicSpec._from_wire(wire.spec) if wire.HasField("spec") else NicSpec._empty()
+        new.status = NicStatus._from_wire(wire.status) if wire.HasField("status") else NicStatus._empty()
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.Nic) -> None:
+        self.metadata._to_wire(wire.metadata)
+        self.spec._to_wire(wire.spec)
+        self.status._to_wire(wire.status)
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> Nic:
+        new = _objects.blank(Nic)
+        new.metadata = self.metadata._copy()
+        new.spec = self.spec._copy()
+        new.status = self.status._copy()
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class NicSpec(_objects.Message):
+    """Which port this is."""
+
+    pci_address: str = _betterproto.field(1, "string")
+    """As sysfs spells it: 0000:19:00.0."""
+    port: int = _betterproto.field(2, "uint32")
+    """Its number on that PCI function, from 1."""
+
+    _wire_class = _wire.NicSpec
+
+    @classmethod
+    def _empty(cls) -> NicSpec:
+        new = _objects.blank(cls)
+        new.pci_address = ""
+        new.port = 0
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.NicSpec) -> NicSpec:
+        new = _objects.blank(cls)
+        new.pci_address = wire.pci_address
+        new.port = wire.port
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.NicSpec) -> None:
+        if self.pci_address:
+            wire.pci_address = self.pci_address
+        if self.port:
+            wire.port = self.port
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> NicSpec:
+        new = _objects.blank(NicSpec)
+        new.pci_address = self.pci_address
+        new.port = self.port
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class NicStatus(_objects.Message):
+    """What the server knows of a port."""
+
+    conditions: list[Condition] = _betterproto.field(1, "message", repeated=True)
+    """Ready is False while the port has a problem. Only a port whose role is Fabric has it."""
+    device: str = _betterproto.field(2, "string")
+    """The kernel's name for the RDMA device, such as mlx5_0."""
+    role: str = _betterproto.field(3, "string")
+    """Fabric if the port is checked. Otherwise Management, Unused if it has never been up, or Hidden while a pod or a
+    virtual machine has it.
+    """
+    link_layer: str = _betterproto.field(4, "string")
+    """InfiniBand, Ethernet or EFA."""
+    state: str = _betterproto.field(5, "string")
+    """Active, Down, Init, Armed or Missing. Empty while it cannot be read."""
+    physical_state: str = _betterproto.field(6, "string")
+    """As the kernel spells it, such as LinkUp, Polling or Disabled."""
+    rate_gbps: float = _betterproto.field(7, "double")
+    """Both are 0 unless the port is active."""
+    pcie_width: int = _betterproto.field(8, "uint32")
+    near_gpus: list[str] = _betterproto.field(9, "string", repeated=True)
+    """The UUIDs of the GPUs that share a PCIe switch with it."""
+    problems: list[NicProblem] = _betterproto.field(10, "message", repeated=True)
+    """The checks that count against it now."""
+    model: str = _betterproto.field(11, "string")
+    """The PCI vendor and device, such as 15b3:1021."""
+    numa_node: int | None = _betterproto.field(12, "uint32", optional=True)
+    history: NicHistory = _objects.message_field(13, lambda: NicHistory())
+    """What the server remembers of the port, to judge it by."""
+
+    _wire_class = _wire.NicStatus
+
+    @classmethod
+    def _empty(cls) -> NicStatus:
+        new = _objects.blank(cls)
+        new.conditions = []
+        new.device = ""
+        new.role = ""
+        new.link_layer = ""
+        new.state = ""
+        new.physical_state = ""
+        new.rate_gbps = 0.0
+        new.pcie_width = 0
+        new.near_gpus = []
+        new.problems = []
+        new.model = ""
+        new.numa_node = None
+        new.history = NicHistory._empty()
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.NicStatus) -> NicStatus:
+        new = _objects.blank(cls)
+        new.conditions = [Condition._from_wire(item) for item in wire.conditions[:]] if wire.conditions else []
+        new.device = wire.device
+        new.role = wire.role
+        new.link_layer = wire.link_layer
+        new.state = wire.state
+        new.physical_state = wire.physical_state
+        new.rate_gbps = wire.rate_gbps
+        new.pcie_width = wire.pcie_width
+        new.near_gpus = [item for item in wire.near_gpus[:]] if wire.near_gpus else []
+        new.problems = [NicProblem._from_wire(item) for item in wire.problems[:]] if wire.problems else []
+        new.model = wire.model
+        new.numa_node = wire.numa_node if wire.HasField("numa_node") else None
+        new.history = NicHistory._from_wire(wire.history) if wire.HasField("history") else NicHistory._empty()
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.NicStatus) -> None:
+        for conditions_item in self.conditions:
+            conditions_item._to_wire(wire.conditions.add())
+        if self.device:
+            wire.device = self.device
+        if self.role:
+            wire.role = self.role
+        if self.link_layer:
+            wire.link_layer = self.link_layer
+        if self.state:
+            wire.state = self.state
+        if self.physical_state:
+            wire.physical_state = self.physical_state
+        if self.rate_gbps:
+            wire.rate_gbps = self.rate_gbps
+        if self.pcie_width:
+            wire.pcie_width = self.pcie_width
+        if self.near_gpus:
+            wire.near_gpus.extend(_objects.strings(self.near_gpus))
+        for problems_item in self.problems:
+            problems_item._to_wire(wire.problems.add())
+        if self.model:
+            wire.model = self.model
+        if self.numa_node is not None:
+            wire.numa_node = self.numa_node
+        self.history._to_wire(wire.history)
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> NicStatus:
+        new = _objects.blank(NicStatus)
+        new.conditions = [item._copy() for item in self.conditions]
+        new.device = self.device
+        new.role = self.role
+        new.link_layer = self.link_layer
+        new.state = self.state
+        new.physical_state = self.physical_state
+        new.rate_gbps = self.rate_gbps
+        new.pcie_width = self.pcie_width
+        new.near_gpus = self.near_gpus.copy()
+        new.problems = [item._copy() for item in self.problems]
+        new.model = self.model
+        new.numa_node = self.numa_node
+        new.history = self.history._copy()
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class NicProblem(_objects.Message):
+    """A check of a port that has failed for long enough to count."""
+
+    reason: str = _betterproto.field(1, "string")
+    """The check's name with a capital, such as NicDown."""
+    message: str = _betterproto.field(2, "string")
+    takes_gpus_out: bool = _betterproto.field(3, "bool")
+    """Whether the check's action is to fail. Otherwise it is a warning."""
+
+    _wire_class = _wire.NicProblem
+
+    @classmethod
+    def _empty(cls) -> NicProblem:
+        new = _objects.blank(cls)
+        new.reason = ""
+        new.message = ""
+        new.takes_gpus_out = False
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.NicProblem) -> NicProblem:
+        new = _objects.blank(cls)
+        new.reason = wire.reason
+        new.message = wire.message
+        new.takes_gpus_out = wire.takes_gpus_out
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.NicProblem) -> None:
+        if self.reason:
+            wire.reason = self.reason
+        if self.message:
+            wire.message = self.message
+        if self.takes_gpus_out:
+            wire.takes_gpus_out = self.takes_gpus_out
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> NicProblem:
+        new = _objects.blank(NicProblem)
+        new.reason = self.reason
+        new.message = self.message
+        new.takes_gpus_out = self.takes_gpus_out
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class NicHistory(_objects.Message):
+    """What a port has been."""
+
+    has_been_up: bool = _betterproto.field(1, "bool")
+    """The first five outlive a reboot."""
+    best_rate_gbps: float = _betterproto.field(2, "double")
+    best_pcie_width: int = _betterproto.field(3, "uint32")
+    accepted: bool = _betterproto.field(4, "bool")
+    """An operator has accepted that it differs from the like cards of its node."""
+    is_fabric: bool = _betterproto.field(5, "bool")
+    """Whether it was meant for jobs' traffic when it was last seen."""
+    boot_id: str = _betterproto.field(6, "string")
+    """The boot that the rest belongs to. Times are on its monotonic clock."""
+    has_been_up_since_boot: bool = _betterproto.field(7, "bool")
+    checks: list[CheckState] = _betterproto.field(8, "message", repeated=True)
+    down_times: list[float] = _betterproto.field(9, "double", repeated=True)
+    """The last few times that its link went down."""
+    firmware_line: str = _betterproto.field(10, "string")
+    """The kernel's lines about its firmware, while that has not recovered, and about its heat."""
+    heat_line: str = _betterproto.field(11, "string")
+    heat_time: float = _betterproto.field(12, "double")
+
+    _wire_class = _wire.NicHistory
+
+    @classmethod
+    def _empty(cls) -> NicHistory:
+        new = _objects.blank(cls)
+        new.has_been_up = False
+        new.best_rate_gbps = 0.0
+        new.best_pcie_width = 0
+        new.accepted = False
+        new.is_fabric = False
+        new.boot_id = ""
+        new.has_been_up_since_boot = False
+        new.checks = []
+        new.down_times = []
+        new.firmware_line = ""
+        new.heat_line = ""
+        new.heat_time = 0.0
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.NicHistory) -> NicHistory:
+        new = _objects.blank(cls)
+        new.has_been_up = wire.has_been_up
+        new.best_rate_gbps = wire.best_rate_gbps
+        new.best_pcie_width = wire.best_pcie_width
+        new.accepted = wire.accepted
+        new.is_fabric = wire.is_fabric
+        new.boot_id = wire.boot_id
+        new.has_been_up_since_boot = wire.has_been_up_since_boot
+        new.checks = [CheckState._from_wire(item) for item in wire.checks[:]] if wire.checks else []
+        new.down_times = [item for item in wire.down_times[:]] if wire.down_times else []
+        new.firmware_line = wire.firmware_line
+        new.heat_line = wire.heat_line
+        new.heat_time = wire.heat_time
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.NicHistory) -> None:
+        if self.has_been_up:
+            wire.has_been_up = self.has_been_up
+        if self.best_rate_gbps:
+            wire.best_rate_gbps = self.best_rate_gbps
+        if self.best_pcie_width:
+            wire.best_pcie_width = self.best_pcie_width
+        if self.accepted:
+            wire.accepted = self.accepted
+        if self.is_fabric:
+            wire.is_fabric = self.is_fabric
+        if self.boot_id:
+            wire.boot_id = self.boot_id
+        if self.has_been_up_since_boot:
+            wire.has_been_up_since_boot = self.has_been_up_since_boot
+        for checks_item in self.checks:
+            checks_item._to_wire(wire.checks.add())
+        if self.down_times:
+            wire.down_times.extend(self.down_times)
+        if self.firmware_line:
+            wire.firmware_line = self.firmware_line
+        if self.heat_line:
+            wire.heat_line = self.heat_line
+        if self.heat_time:
+            wire.heat_time = self.heat_time
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> NicHistory:
+        new = _objects.blank(NicHistory)
+        new.has_been_up = self.has_been_up
+        new.best_rate_gbps = self.best_rate_gbps
+        new.best_pcie_width = self.best_pcie_width
+        new.accepted = self.accepted
+        new.is_fabric = self.is_fabric
+        new.boot_id = self.boot_id
+        new.has_been_up_since_boot = self.has_been_up_since_boot
+        new.checks = [item._copy() for item in self.checks]
+        new.down_times = self.down_times.copy()
+        new.firmware_line = self.firmware_line
+        new.heat_line = self.heat_line
+        new.heat_time = self.heat_time
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class Event(_objects.Object):
     """Something that happened to one of the node's objects. It outlives reboots, and the object itself."""
 
@@ -2937,6 +3320,46 @@ class GpuNodeList(_objects.ObjectList["GpuNode"]):
 
     def _copy(self) -> GpuNodeList:
         new = _objects.blank(GpuNodeList)
+        new.metadata = self.metadata._copy()
+        new.items = [item._copy() for item in self.items]
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class NicList(_objects.ObjectList["Nic"]):
+    """Nic objects as of one version of the store, ordered by namespace and name."""
+
+    metadata: ListMeta = _objects.message_field(1, lambda: ListMeta())
+    items: list[Nic] = _betterproto.field(2, "message", repeated=True)
+
+    _wire_class = _wire.NicList
+
+    @classmethod
+    def _empty(cls) -> NicList:
+        new = _objects.blank(cls)
+        new.metadata = ListMeta._empty()
+        new.items = []
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.NicList) -> NicList:
+        new = _objects.blank(cls)
+        new.metadata = ListMeta._from_wire(wire.metadata) if wire.HasField("metadata") else ListMeta._empty()
+        new.items = [Nic._from_wire(item) for item in wire.items[:]] if wire.items else []
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.NicList) -> None:
+        self.metadata._to_wire(wire.metadata)
+        for items_item in self.items:
+            items_item._to_wire(wire.items.add())
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> NicList:
+        new = _objects.blank(NicList)
         new.metadata = self.metadata._copy()
         new.items = [item._copy() for item in self.items]
         new._unknown_fields = self._unknown_fields

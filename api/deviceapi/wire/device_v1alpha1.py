@@ -252,7 +252,7 @@ _runtime.add_file(  # device/v1alpha1/gpu_node.proto
     b'roto"\x90\x01\n\x07GpuNode\x12B\n\x08metadata\x18\x01 \x01(\x0b2&.nvidia.nvse'
     b'ntinel.v1alpha1.ObjectMetaR\x08metadata\x12A\n\x06status\x18\x03'
     b' \x01(\x0b2).nvidia.nvsentinel.v1alpha1.GpuNodeStatusR'
-    b'\x06status"\xc1\x06\n\rGpuNodeStatus\x12E\n\nconditions\x18\x01 \x03(\x0b2%.'
+    b'\x06status"\xa1\x07\n\rGpuNodeStatus\x12E\n\nconditions\x18\x01 \x03(\x0b2%.'
     b'nvidia.nvsentinel.v1alpha1.ConditionR\nconditions'
     b'\x12A\n\tgpu_count\x18\x02 \x01(\x0b2$.nvidia.nvsentinel.v1alpha1'
     b'.GpuCountR\x08gpuCount\x12I\n\tresources\x18\x03 \x03(\x0b2+.nvidia.'
@@ -265,7 +265,9 @@ _runtime.add_file(  # device/v1alpha1/gpu_node.proto
     b'.nvidia.nvsentinel.v1alpha1.PreparedClaimR\x06claim'
     b's\x129\n\x06faults\x18\x08 \x03(\x0b2!.nvidia.nvsentinel.v1alpha1.F'
     b'aultR\x06faults\x12-\n\x12recommended_action\x18\t \x01(\tR\x11recomm'
-    b'endedAction\x12\x17\n\x07boot_id\x18\n \x01(\tR\x06bootId\x12W\n\x0fkernel_l'
+    b'endedAction\x12\x17\n\x07boot_id\x18\n \x01(\tR\x06bootId\x12\x16\n\x06health\x18\x0b'
+    b' \x01(\tR\x06health\x12F\n\x08requests\x18\x0c \x03(\x0b2*.nvidia.nvsentin'
+    b'el.v1alpha1.RequestOutcomeR\x08requests\x12W\n\x0fkernel_l'
     b'og_mark\x18\xc8\x01 \x01(\x0b2).nvidia.nvsentinel.v1alpha1.Kern'
     b'elLogMarkH\x01R\rkernelLogMark\x88\x01\x01\x1a9\n\x0bLabelsEntry\x12\x10\n\x03'
     b'key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\r\n\x0b_ker'
@@ -291,6 +293,41 @@ _runtime.add_file(  # device/v1alpha1/gpu_node.proto
     b'edResource\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n\x07devices\x18\x02 \x01(\rR'
     b'\x07devices\x12\x18\n\x07healthy\x18\x03 \x01(\rR\x07healthy\x12\x1e\n\nregistered'
     b'\x18\x04 \x01(\x08R\nregisteredb\x06proto3',
+    code_format=1,
+)
+
+_runtime.add_file(  # device/v1alpha1/nic.proto
+    b'\n\x19device/v1alpha1/nic.proto\x12\x1anvidia.nvsentinel.v'
+    b'1alpha1\x1a\x19device/v1alpha1/gpu.proto\x1a\x1adevice/v1alp'
+    b'ha1/meta.proto"\xc1\x01\n\x03Nic\x12B\n\x08metadata\x18\x01 \x01(\x0b2&.nvidi'
+    b'a.nvsentinel.v1alpha1.ObjectMetaR\x08metadata\x127\n\x04sp'
+    b'ec\x18\x02 \x01(\x0b2#.nvidia.nvsentinel.v1alpha1.NicSpecR\x04s'
+    b'pec\x12=\n\x06status\x18\x03 \x01(\x0b2%.nvidia.nvsentinel.v1alpha1'
+    b'.NicStatusR\x06status">\n\x07NicSpec\x12\x1f\n\x0bpci_address\x18\x01 \x01'
+    b'(\tR\npciAddress\x12\x12\n\x04port\x18\x02 \x01(\rR\x04port"\xff\x03\n\tNicStatus'
+    b'\x12E\n\nconditions\x18\x01 \x03(\x0b2%.nvidia.nvsentinel.v1alpha'
+    b'1.ConditionR\nconditions\x12\x16\n\x06device\x18\x02 \x01(\tR\x06device\x12'
+    b'\x12\n\x04role\x18\x03 \x01(\tR\x04role\x12\x1d\n\nlink_layer\x18\x04 \x01(\tR\tlinkLay'
+    b'er\x12\x14\n\x05state\x18\x05 \x01(\tR\x05state\x12%\n\x0ephysical_state\x18\x06 \x01(\t'
+    b'R\rphysicalState\x12\x1b\n\trate_gbps\x18\x07 \x01(\x01R\x08rateGbps\x12\x1d\n\n'
+    b'pcie_width\x18\x08 \x01(\rR\tpcieWidth\x12\x1b\n\tnear_gpus\x18\t \x03(\tR\x08'
+    b'nearGpus\x12B\n\x08problems\x18\n \x03(\x0b2&.nvidia.nvsentinel.v'
+    b'1alpha1.NicProblemR\x08problems\x12\x14\n\x05model\x18\x0b \x01(\tR\x05mod'
+    b'el\x12 \n\tnuma_node\x18\x0c \x01(\rH\x00R\x08numaNode\x88\x01\x01\x12@\n\x07history\x18'
+    b'\r \x01(\x0b2&.nvidia.nvsentinel.v1alpha1.NicHistoryR\x07h'
+    b'istoryB\x0c\n\n_numa_node"d\n\nNicProblem\x12\x16\n\x06reason\x18\x01 \x01'
+    b'(\tR\x06reason\x12\x18\n\x07message\x18\x02 \x01(\tR\x07message\x12$\n\x0etakes_gp'
+    b'us_out\x18\x03 \x01(\x08R\x0ctakesGpusOut"\xbe\x03\n\nNicHistory\x12\x1e\n\x0bhas'
+    b'_been_up\x18\x01 \x01(\x08R\thasBeenUp\x12$\n\x0ebest_rate_gbps\x18\x02 \x01('
+    b'\x01R\x0cbestRateGbps\x12&\n\x0fbest_pcie_width\x18\x03 \x01(\rR\rbestPc'
+    b'ieWidth\x12\x1a\n\x08accepted\x18\x04 \x01(\x08R\x08accepted\x12\x1b\n\tis_fabric'
+    b'\x18\x05 \x01(\x08R\x08isFabric\x12\x17\n\x07boot_id\x18\x06 \x01(\tR\x06bootId\x122\n\x16has'
+    b'_been_up_since_boot\x18\x07 \x01(\x08R\x12hasBeenUpSinceBoot\x12>\n'
+    b'\x06checks\x18\x08 \x03(\x0b2&.nvidia.nvsentinel.v1alpha1.Check'
+    b'StateR\x06checks\x12\x1d\n\ndown_times\x18\t \x03(\x01R\tdownTimes\x12#\n\r'
+    b'firmware_line\x18\n \x01(\tR\x0cfirmwareLine\x12\x1b\n\theat_line\x18\x0b'
+    b' \x01(\tR\x08heatLine\x12\x1b\n\theat_time\x18\x0c \x01(\x01R\x08heatTimeb\x06pro'
+    b'to3',
     code_format=1,
 )
 
@@ -496,39 +533,104 @@ _runtime.add_file(  # device/v1alpha1/auxiliary_device_service.proto
 
 _runtime.add_file(  # device/v1alpha1/gpu_node_service.proto
     b'\n&device/v1alpha1/gpu_node_service.proto\x12\x1anvidia'
-    b'.nvsentinel.v1alpha1\x1a\x1edevice/v1alpha1/gpu_node.p'
-    b'roto\x1a\x1adevice/v1alpha1/meta.proto"\x8a\x01\n\x0bGpuNodeList'
-    b'\x12@\n\x08metadata\x18\x01 \x01(\x0b2$.nvidia.nvsentinel.v1alpha1.'
-    b'ListMetaR\x08metadata\x129\n\x05items\x18\x02 \x03(\x0b2#.nvidia.nvsen'
-    b'tinel.v1alpha1.GpuNodeR\x05items"\x94\x01\n\x11GetGpuNodeRequ'
-    b'est\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12!\n\tnamespace\x18\x02 \x01(\tH\x00R\tna'
-    b'mespace\x88\x01\x01\x12:\n\x04opts\x18\x03 \x01(\x0b2&.nvidia.nvsentinel.v1a'
-    b'lpha1.GetOptionsR\x04optsB\x0c\n\n_namespace"T\n\x12GetGpuNo'
-    b'deResponse\x12>\n\x08gpu_node\x18\x01 \x01(\x0b2#.nvidia.nvsentinel'
-    b'.v1alpha1.GpuNodeR\x07gpuNode"\x83\x01\n\x13ListGpuNodesReque'
-    b'st\x12!\n\tnamespace\x18\x01 \x01(\tH\x00R\tnamespace\x88\x01\x01\x12;\n\x04opts\x18\x02 '
-    b"\x01(\x0b2'.nvidia.nvsentinel.v1alpha1.ListOptionsR\x04op"
-    b'tsB\x0c\n\n_namespace"c\n\x14ListGpuNodesResponse\x12K\n\rgpu_'
-    b"node_list\x18\x01 \x01(\x0b2'.nvidia.nvsentinel.v1alpha1.Gpu"
-    b'NodeListR\x0bgpuNodeList"\x84\x01\n\x14WatchGpuNodesRequest\x12!'
-    b'\n\tnamespace\x18\x01 \x01(\tH\x00R\tnamespace\x88\x01\x01\x12;\n\x04opts\x18\x02 \x01(\x0b2'
-    b"'.nvidia.nvsentinel.v1alpha1.ListOptionsR\x04optsB\x0c"
-    b'\n\n_namespace"h\n\x15WatchGpuNodesResponse\x12\x12\n\x04type\x18\x01 '
-    b'\x01(\tR\x04type\x12;\n\x06object\x18\x02 \x01(\x0b2#.nvidia.nvsentinel.v1'
-    b'alpha1.GpuNodeR\x06object"\x89\x01\n\x11GpuNodeEventBatch\x12I\n\x06'
-    b'events\x18\x01 \x03(\x0b21.nvidia.nvsentinel.v1alpha1.WatchG'
-    b'puNodesResponseR\x06events\x12)\n\x10resource_version\x18\x02 \x01('
-    b'\tR\x0fresourceVersion2\xe2\x03\n\x0eGpuNodeService\x12k\n\nGetGpuN'
-    b'ode\x12-.nvidia.nvsentinel.v1alpha1.GetGpuNodeReque'
-    b'st\x1a..nvidia.nvsentinel.v1alpha1.GetGpuNodeRespon'
-    b'se\x12q\n\x0cListGpuNodes\x12/.nvidia.nvsentinel.v1alpha1.'
-    b'ListGpuNodesRequest\x1a0.nvidia.nvsentinel.v1alpha1'
-    b'.ListGpuNodesResponse\x12v\n\rWatchGpuNodes\x120.nvidia.'
-    b'nvsentinel.v1alpha1.WatchGpuNodesRequest\x1a1.nvidi'
-    b'a.nvsentinel.v1alpha1.WatchGpuNodesResponse0\x01\x12x\n'
-    b'\x13WatchGpuNodeBatches\x120.nvidia.nvsentinel.v1alpha'
-    b'1.WatchGpuNodesRequest\x1a-.nvidia.nvsentinel.v1alp'
-    b'ha1.GpuNodeEventBatch0\x01b\x06proto3',
+    b'.nvsentinel.v1alpha1\x1a\x19device/v1alpha1/gpu.proto\x1a'
+    b'\x1edevice/v1alpha1/gpu_node.proto\x1a\x1adevice/v1alpha1'
+    b'/meta.proto"\x8a\x01\n\x0bGpuNodeList\x12@\n\x08metadata\x18\x01 \x01(\x0b2$.'
+    b'nvidia.nvsentinel.v1alpha1.ListMetaR\x08metadata\x129\n'
+    b'\x05items\x18\x02 \x03(\x0b2#.nvidia.nvsentinel.v1alpha1.GpuNod'
+    b'eR\x05items"\x94\x01\n\x11GetGpuNodeRequest\x12\x12\n\x04name\x18\x01 \x01(\tR\x04na'
+    b'me\x12!\n\tnamespace\x18\x02 \x01(\tH\x00R\tnamespace\x88\x01\x01\x12:\n\x04opts\x18\x03 '
+    b'\x01(\x0b2&.nvidia.nvsentinel.v1alpha1.GetOptionsR\x04opt'
+    b'sB\x0c\n\n_namespace"T\n\x12GetGpuNodeResponse\x12>\n\x08gpu_nod'
+    b'e\x18\x01 \x01(\x0b2#.nvidia.nvsentinel.v1alpha1.GpuNodeR\x07gp'
+    b'uNode"\x83\x01\n\x13ListGpuNodesRequest\x12!\n\tnamespace\x18\x01 \x01(\t'
+    b"H\x00R\tnamespace\x88\x01\x01\x12;\n\x04opts\x18\x02 \x01(\x0b2'.nvidia.nvsentin"
+    b'el.v1alpha1.ListOptionsR\x04optsB\x0c\n\n_namespace"c\n\x14L'
+    b"istGpuNodesResponse\x12K\n\rgpu_node_list\x18\x01 \x01(\x0b2'.nvi"
+    b'dia.nvsentinel.v1alpha1.GpuNodeListR\x0bgpuNodeList'
+    b'"\x84\x01\n\x14WatchGpuNodesRequest\x12!\n\tnamespace\x18\x01 \x01(\tH\x00R\t'
+    b"namespace\x88\x01\x01\x12;\n\x04opts\x18\x02 \x01(\x0b2'.nvidia.nvsentinel.v"
+    b'1alpha1.ListOptionsR\x04optsB\x0c\n\n_namespace"h\n\x15Watch'
+    b'GpuNodesResponse\x12\x12\n\x04type\x18\x01 \x01(\tR\x04type\x12;\n\x06object\x18\x02'
+    b' \x01(\x0b2#.nvidia.nvsentinel.v1alpha1.GpuNodeR\x06objec'
+    b't"\x89\x01\n\x11GpuNodeEventBatch\x12I\n\x06events\x18\x01 \x03(\x0b21.nvidia'
+    b'.nvsentinel.v1alpha1.WatchGpuNodesResponseR\x06even'
+    b'ts\x12)\n\x10resource_version\x18\x02 \x01(\tR\x0fresourceVersion"\x9b\x01'
+    b'\n\x1aUpdateGpuNodeStatusRequest\x12>\n\x08gpu_node\x18\x01 \x01(\x0b2#'
+    b'.nvidia.nvsentinel.v1alpha1.GpuNodeR\x07gpuNode\x12=\n\x04'
+    b'opts\x18\x02 \x01(\x0b2).nvidia.nvsentinel.v1alpha1.UpdateOp'
+    b'tionsR\x04opts"\xd1\x01\n\x1aSetGpuNodeConditionRequest\x12\x12\n\x04na'
+    b'me\x18\x01 \x01(\tR\x04name\x12!\n\tnamespace\x18\x02 \x01(\tH\x00R\tnamespace\x88\x01'
+    b'\x01\x12)\n\x10resource_version\x18\x03 \x01(\tR\x0fresourceVersion\x12C\n\t'
+    b'condition\x18\x04 \x01(\x0b2%.nvidia.nvsentinel.v1alpha1.Con'
+    b'ditionR\tconditionB\x0c\n\n_namespace"\xa3\x01\n\x1dRemoveGpuNod'
+    b'eConditionRequest\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12!\n\tnamespa'
+    b'ce\x18\x02 \x01(\tH\x00R\tnamespace\x88\x01\x01\x12)\n\x10resource_version\x18\x03 \x01'
+    b'(\tR\x0fresourceVersion\x12\x12\n\x04type\x18\x04 \x01(\tR\x04typeB\x0c\n\n_name'
+    b'space"\xc2\x01\n\x12GpuNodeObeyRequest\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name'
+    b'\x12!\n\tnamespace\x18\x02 \x01(\tH\x00R\tnamespace\x88\x01\x01\x12)\n\x10resource_'
+    b'version\x18\x03 \x01(\tR\x0fresourceVersion\x12<\n\x05input\x18\x04 \x01(\x0b2&.'
+    b'nvidia.nvsentinel.v1alpha1.GpuRequestR\x05inputB\x0c\n\n'
+    b'_namespace2\xa1\x07\n\x0eGpuNodeService\x12k\n\nGetGpuNode\x12-.nv'
+    b'idia.nvsentinel.v1alpha1.GetGpuNodeRequest\x1a..nvi'
+    b'dia.nvsentinel.v1alpha1.GetGpuNodeResponse\x12q\n\x0cLi'
+    b'stGpuNodes\x12/.nvidia.nvsentinel.v1alpha1.ListGpuN'
+    b'odesRequest\x1a0.nvidia.nvsentinel.v1alpha1.ListGpu'
+    b'NodesResponse\x12v\n\rWatchGpuNodes\x120.nvidia.nvsentin'
+    b'el.v1alpha1.WatchGpuNodesRequest\x1a1.nvidia.nvsent'
+    b'inel.v1alpha1.WatchGpuNodesResponse0\x01\x12x\n\x13WatchGp'
+    b'uNodeBatches\x120.nvidia.nvsentinel.v1alpha1.WatchG'
+    b'puNodesRequest\x1a-.nvidia.nvsentinel.v1alpha1.GpuN'
+    b'odeEventBatch0\x01\x12r\n\x13UpdateGpuNodeStatus\x126.nvidia.'
+    b'nvsentinel.v1alpha1.UpdateGpuNodeStatusRequest\x1a#'
+    b'.nvidia.nvsentinel.v1alpha1.GpuNode\x12r\n\x13SetGpuNod'
+    b'eCondition\x126.nvidia.nvsentinel.v1alpha1.SetGpuNo'
+    b'deConditionRequest\x1a#.nvidia.nvsentinel.v1alpha1.'
+    b'GpuNode\x12x\n\x16RemoveGpuNodeCondition\x129.nvidia.nvsen'
+    b'tinel.v1alpha1.RemoveGpuNodeConditionRequest\x1a#.n'
+    b'vidia.nvsentinel.v1alpha1.GpuNode\x12[\n\x04Obey\x12..nvid'
+    b'ia.nvsentinel.v1alpha1.GpuNodeObeyRequest\x1a#.nvid'
+    b'ia.nvsentinel.v1alpha1.GpuNodeb\x06proto3',
+    code_format=1,
+)
+
+_runtime.add_file(  # device/v1alpha1/nic_service.proto
+    b'\n!device/v1alpha1/nic_service.proto\x12\x1anvidia.nvse'
+    b'ntinel.v1alpha1\x1a\x19device/v1alpha1/nic.proto\x1a\x1adevi'
+    b'ce/v1alpha1/meta.proto"\x82\x01\n\x07NicList\x12@\n\x08metadata\x18\x01'
+    b' \x01(\x0b2$.nvidia.nvsentinel.v1alpha1.ListMetaR\x08meta'
+    b'data\x125\n\x05items\x18\x02 \x03(\x0b2\x1f.nvidia.nvsentinel.v1alpha1'
+    b'.NicR\x05items"\x90\x01\n\rGetNicRequest\x12\x12\n\x04name\x18\x01 \x01(\tR\x04nam'
+    b'e\x12!\n\tnamespace\x18\x02 \x01(\tH\x00R\tnamespace\x88\x01\x01\x12:\n\x04opts\x18\x03 \x01'
+    b'(\x0b2&.nvidia.nvsentinel.v1alpha1.GetOptionsR\x04opts'
+    b'B\x0c\n\n_namespace"C\n\x0eGetNicResponse\x121\n\x03nic\x18\x01 \x01(\x0b2\x1f.'
+    b'nvidia.nvsentinel.v1alpha1.NicR\x03nic"\x7f\n\x0fListNicsR'
+    b'equest\x12!\n\tnamespace\x18\x01 \x01(\tH\x00R\tnamespace\x88\x01\x01\x12;\n\x04opt'
+    b"s\x18\x02 \x01(\x0b2'.nvidia.nvsentinel.v1alpha1.ListOptions"
+    b'R\x04optsB\x0c\n\n_namespace"R\n\x10ListNicsResponse\x12>\n\x08nic_'
+    b'list\x18\x01 \x01(\x0b2#.nvidia.nvsentinel.v1alpha1.NicListR'
+    b'\x07nicList"\x80\x01\n\x10WatchNicsRequest\x12!\n\tnamespace\x18\x01 \x01(\t'
+    b"H\x00R\tnamespace\x88\x01\x01\x12;\n\x04opts\x18\x02 \x01(\x0b2'.nvidia.nvsentin"
+    b'el.v1alpha1.ListOptionsR\x04optsB\x0c\n\n_namespace"`\n\x11W'
+    b'atchNicsResponse\x12\x12\n\x04type\x18\x01 \x01(\tR\x04type\x127\n\x06object\x18\x02'
+    b' \x01(\x0b2\x1f.nvidia.nvsentinel.v1alpha1.NicR\x06object"\x81\x01'
+    b'\n\rNicEventBatch\x12E\n\x06events\x18\x01 \x03(\x0b2-.nvidia.nvsenti'
+    b'nel.v1alpha1.WatchNicsResponseR\x06events\x12)\n\x10resour'
+    b'ce_version\x18\x02 \x01(\tR\x0fresourceVersion"\x82\x01\n\x10NicAcceptR'
+    b'equest\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12!\n\tnamespace\x18\x02 \x01(\tH\x00R'
+    b'\tnamespace\x88\x01\x01\x12)\n\x10resource_version\x18\x03 \x01(\tR\x0fresourc'
+    b'eVersionB\x0c\n\n_namespace2\x87\x04\n\nNicService\x12_\n\x06GetNic\x12'
+    b').nvidia.nvsentinel.v1alpha1.GetNicRequest\x1a*.nvi'
+    b'dia.nvsentinel.v1alpha1.GetNicResponse\x12e\n\x08ListNi'
+    b'cs\x12+.nvidia.nvsentinel.v1alpha1.ListNicsRequest\x1a'
+    b',.nvidia.nvsentinel.v1alpha1.ListNicsResponse\x12j\n'
+    b'\tWatchNics\x12,.nvidia.nvsentinel.v1alpha1.WatchNic'
+    b'sRequest\x1a-.nvidia.nvsentinel.v1alpha1.WatchNicsR'
+    b'esponse0\x01\x12l\n\x0fWatchNicBatches\x12,.nvidia.nvsentinel'
+    b'.v1alpha1.WatchNicsRequest\x1a).nvidia.nvsentinel.v'
+    b'1alpha1.NicEventBatch0\x01\x12W\n\x06Accept\x12,.nvidia.nvsen'
+    b'tinel.v1alpha1.NicAcceptRequest\x1a\x1f.nvidia.nvsenti'
+    b'nel.v1alpha1.Nicb\x06proto3',
     code_format=1,
 )
 
@@ -610,6 +712,11 @@ SxidRecord = _runtime.message_class("nvidia.nvsentinel.v1alpha1.SxidRecord")
 KernelLogPosition = _runtime.message_class("nvidia.nvsentinel.v1alpha1.KernelLogPosition")
 GpuCount = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GpuCount")
 OfferedResource = _runtime.message_class("nvidia.nvsentinel.v1alpha1.OfferedResource")
+Nic = _runtime.message_class("nvidia.nvsentinel.v1alpha1.Nic")
+NicSpec = _runtime.message_class("nvidia.nvsentinel.v1alpha1.NicSpec")
+NicStatus = _runtime.message_class("nvidia.nvsentinel.v1alpha1.NicStatus")
+NicProblem = _runtime.message_class("nvidia.nvsentinel.v1alpha1.NicProblem")
+NicHistory = _runtime.message_class("nvidia.nvsentinel.v1alpha1.NicHistory")
 Event = _runtime.message_class("nvidia.nvsentinel.v1alpha1.Event")
 RunChecksRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.RunChecksRequest")
 CheckList = _runtime.message_class("nvidia.nvsentinel.v1alpha1.CheckList")
@@ -655,6 +762,19 @@ ListGpuNodesResponse = _runtime.message_class("nvidia.nvsentinel.v1alpha1.ListGp
 WatchGpuNodesRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.WatchGpuNodesRequest")
 WatchGpuNodesResponse = _runtime.message_class("nvidia.nvsentinel.v1alpha1.WatchGpuNodesResponse")
 GpuNodeEventBatch = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GpuNodeEventBatch")
+UpdateGpuNodeStatusRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.UpdateGpuNodeStatusRequest")
+SetGpuNodeConditionRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.SetGpuNodeConditionRequest")
+RemoveGpuNodeConditionRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.RemoveGpuNodeConditionRequest")
+GpuNodeObeyRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GpuNodeObeyRequest")
+NicList = _runtime.message_class("nvidia.nvsentinel.v1alpha1.NicList")
+GetNicRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GetNicRequest")
+GetNicResponse = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GetNicResponse")
+ListNicsRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.ListNicsRequest")
+ListNicsResponse = _runtime.message_class("nvidia.nvsentinel.v1alpha1.ListNicsResponse")
+WatchNicsRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.WatchNicsRequest")
+WatchNicsResponse = _runtime.message_class("nvidia.nvsentinel.v1alpha1.WatchNicsResponse")
+NicEventBatch = _runtime.message_class("nvidia.nvsentinel.v1alpha1.NicEventBatch")
+NicAcceptRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.NicAcceptRequest")
 EventList = _runtime.message_class("nvidia.nvsentinel.v1alpha1.EventList")
 GetEventRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GetEventRequest")
 GetEventResponse = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GetEventResponse")
@@ -730,6 +850,30 @@ GPU_NODE_KIND = _runtime.Kind(
         "list": "ListGpuNodes",
         "watch": "WatchGpuNodes",
         "watch_batches": "WatchGpuNodeBatches",
+        "update_status": "UpdateGpuNodeStatus",
+        "set_condition": "SetGpuNodeCondition",
+        "remove_condition": "RemoveGpuNodeCondition",
+        "obey": "Obey",
+    },
+)
+
+NIC_KIND = _runtime.Kind(
+    group="device.nvidia.com",
+    version="v1alpha1",
+    name="Nic",
+    plural="nics",
+    namespaced=False,
+    mirrored=True,
+    has_conditions=True,
+    message=Nic,
+    field="nic",
+    service="nvidia.nvsentinel.v1alpha1.NicService",
+    rpc_names={
+        "get": "GetNic",
+        "list": "ListNics",
+        "watch": "WatchNics",
+        "watch_batches": "WatchNicBatches",
+        "accept": "Accept",
     },
 )
 

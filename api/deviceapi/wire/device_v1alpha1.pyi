@@ -340,8 +340,10 @@ class GpuNodeStatus(_message.Message):
     faults: _containers.RepeatedCompositeFieldContainer[Fault]
     recommended_action: str
     boot_id: str
+    health: str
+    requests: _containers.RepeatedCompositeFieldContainer[RequestOutcome]
     kernel_log_mark: KernelLogMark
-    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., gpu_count: GpuCount | None = ..., resources: _abc.Iterable[OfferedResource] | None = ..., sxids: _abc.Iterable[SxidRecord] | None = ..., kernel_log: KernelLogPosition | None = ..., labels: _abc.Mapping[str, str] | None = ..., claims: _abc.Iterable[PreparedClaim] | None = ..., faults: _abc.Iterable[Fault] | None = ..., recommended_action: str | None = ..., boot_id: str | None = ..., kernel_log_mark: KernelLogMark | None = ...) -> None: ...
+    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., gpu_count: GpuCount | None = ..., resources: _abc.Iterable[OfferedResource] | None = ..., sxids: _abc.Iterable[SxidRecord] | None = ..., kernel_log: KernelLogPosition | None = ..., labels: _abc.Mapping[str, str] | None = ..., claims: _abc.Iterable[PreparedClaim] | None = ..., faults: _abc.Iterable[Fault] | None = ..., recommended_action: str | None = ..., boot_id: str | None = ..., health: str | None = ..., requests: _abc.Iterable[RequestOutcome] | None = ..., kernel_log_mark: KernelLogMark | None = ...) -> None: ...
 
 class PreparedClaim(_message.Message):
     namespace: str
@@ -388,6 +390,54 @@ class OfferedResource(_message.Message):
     healthy: int
     registered: bool
     def __init__(self, *, name: str | None = ..., devices: int | None = ..., healthy: int | None = ..., registered: bool | None = ...) -> None: ...
+
+class Nic(_message.Message):
+    metadata: ObjectMeta
+    spec: NicSpec
+    status: NicStatus
+    def __init__(self, *, metadata: ObjectMeta | None = ..., spec: NicSpec | None = ..., status: NicStatus | None = ...) -> None: ...
+
+class NicSpec(_message.Message):
+    pci_address: str
+    port: int
+    def __init__(self, *, pci_address: str | None = ..., port: int | None = ...) -> None: ...
+
+class NicStatus(_message.Message):
+    conditions: _containers.RepeatedCompositeFieldContainer[Condition]
+    device: str
+    role: str
+    link_layer: str
+    state: str
+    physical_state: str
+    rate_gbps: float
+    pcie_width: int
+    near_gpus: _containers.RepeatedScalarFieldContainer[str]
+    problems: _containers.RepeatedCompositeFieldContainer[NicProblem]
+    model: str
+    numa_node: int
+    history: NicHistory
+    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., device: str | None = ..., role: str | None = ..., link_layer: str | None = ..., state: str | None = ..., physical_state: str | None = ..., rate_gbps: float | None = ..., pcie_width: int | None = ..., near_gpus: _abc.Iterable[str] | None = ..., problems: _abc.Iterable[NicProblem] | None = ..., model: str | None = ..., numa_node: int | None = ..., history: NicHistory | None = ...) -> None: ...
+
+class NicProblem(_message.Message):
+    reason: str
+    message: str
+    takes_gpus_out: bool
+    def __init__(self, *, reason: str | None = ..., message: str | None = ..., takes_gpus_out: bool | None = ...) -> None: ...
+
+class NicHistory(_message.Message):
+    has_been_up: bool
+    best_rate_gbps: float
+    best_pcie_width: int
+    accepted: bool
+    is_fabric: bool
+    boot_id: str
+    has_been_up_since_boot: bool
+    checks: _containers.RepeatedCompositeFieldContainer[CheckState]
+    down_times: _containers.RepeatedScalarFieldContainer[float]
+    firmware_line: str
+    heat_line: str
+    heat_time: float
+    def __init__(self, *, has_been_up: bool | None = ..., best_rate_gbps: float | None = ..., best_pcie_width: int | None = ..., accepted: bool | None = ..., is_fabric: bool | None = ..., boot_id: str | None = ..., has_been_up_since_boot: bool | None = ..., checks: _abc.Iterable[CheckState] | None = ..., down_times: _abc.Iterable[float] | None = ..., firmware_line: str | None = ..., heat_line: str | None = ..., heat_time: float | None = ...) -> None: ...
 
 class Event(_message.Message):
     metadata: ObjectMeta
@@ -642,6 +692,77 @@ class GpuNodeEventBatch(_message.Message):
     resource_version: str
     def __init__(self, *, events: _abc.Iterable[WatchGpuNodesResponse] | None = ..., resource_version: str | None = ...) -> None: ...
 
+class UpdateGpuNodeStatusRequest(_message.Message):
+    gpu_node: GpuNode
+    opts: UpdateOptions
+    def __init__(self, *, gpu_node: GpuNode | None = ..., opts: UpdateOptions | None = ...) -> None: ...
+
+class SetGpuNodeConditionRequest(_message.Message):
+    name: str
+    namespace: str
+    resource_version: str
+    condition: Condition
+    def __init__(self, *, name: str | None = ..., namespace: str | None = ..., resource_version: str | None = ..., condition: Condition | None = ...) -> None: ...
+
+class RemoveGpuNodeConditionRequest(_message.Message):
+    name: str
+    namespace: str
+    resource_version: str
+    type: str
+    def __init__(self, *, name: str | None = ..., namespace: str | None = ..., resource_version: str | None = ..., type: str | None = ...) -> None: ...
+
+class GpuNodeObeyRequest(_message.Message):
+    name: str
+    namespace: str
+    resource_version: str
+    input: GpuRequest
+    def __init__(self, *, name: str | None = ..., namespace: str | None = ..., resource_version: str | None = ..., input: GpuRequest | None = ...) -> None: ...
+
+class NicList(_message.Message):
+    metadata: ListMeta
+    items: _containers.RepeatedCompositeFieldContainer[Nic]
+    def __init__(self, *, metadata: ListMeta | None = ..., items: _abc.Iterable[Nic] | None = ...) -> None: ...
+
+class GetNicRequest(_message.Message):
+    name: str
+    namespace: str
+    opts: GetOptions
+    def __init__(self, *, name: str | None = ..., namespace: str | None = ..., opts: GetOptions | None = ...) -> None: ...
+
+class GetNicResponse(_message.Message):
+    nic: Nic
+    def __init__(self, *, nic: Nic | None = ...) -> None: ...
+
+class ListNicsRequest(_message.Message):
+    namespace: str
+    opts: ListOptions
+    def __init__(self, *, namespace: str | None = ..., opts: ListOptions | None = ...) -> None: ...
+
+class ListNicsResponse(_message.Message):
+    nic_list: NicList
+    def __init__(self, *, nic_list: NicList | None = ...) -> None: ...
+
+class WatchNicsRequest(_message.Message):
+    namespace: str
+    opts: ListOptions
+    def __init__(self, *, namespace: str | None = ..., opts: ListOptions | None = ...) -> None: ...
+
+class WatchNicsResponse(_message.Message):
+    type: str
+    object: Nic
+    def __init__(self, *, type: str | None = ..., object: Nic | None = ...) -> None: ...
+
+class NicEventBatch(_message.Message):
+    events: _containers.RepeatedCompositeFieldContainer[WatchNicsResponse]
+    resource_version: str
+    def __init__(self, *, events: _abc.Iterable[WatchNicsResponse] | None = ..., resource_version: str | None = ...) -> None: ...
+
+class NicAcceptRequest(_message.Message):
+    name: str
+    namespace: str
+    resource_version: str
+    def __init__(self, *, name: str | None = ..., namespace: str | None = ..., resource_version: str | None = ...) -> None: ...
+
 class EventList(_message.Message):
     metadata: ListMeta
     items: _containers.RepeatedCompositeFieldContainer[Event]
@@ -686,5 +807,7 @@ GPU_KIND: _runtime.Kind
 AUXILIARY_DEVICE_KIND: _runtime.Kind
 
 GPU_NODE_KIND: _runtime.Kind
+
+NIC_KIND: _runtime.Kind
 
 EVENT_KIND: _runtime.Kind

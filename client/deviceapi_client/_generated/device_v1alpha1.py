@@ -19,6 +19,9 @@ __all__ = [
     "GpuNodeClient",
     "GpuNodeInformer",
     "GpuNodeLister",
+    "NicClient",
+    "NicInformer",
+    "NicLister",
     "EventClient",
     "EventInformer",
     "EventLister",
@@ -91,14 +94,38 @@ class GpuNodeClient(
     _runtime.Gets[_types.GpuNode],
     _runtime.Lists[_types.GpuNode, _types.GpuNodeList],
     _runtime.Watches[_types.GpuNode],
+    _runtime.UpdatesStatus[_types.GpuNode],
+    _runtime.SetsConditions[_types.GpuNode],
     _runtime.Waits[_types.GpuNode],
     _runtime.Client[_types.GpuNode],
 ):
     """The verbs of GpuNode."""
 
+    async def obey(self, name: str | _runtime.ObjectKey, input: _types.GpuRequest, *, resource_version: str = "", timeout: float | None = None) -> _types.GpuNode:
+        """Sets or removes a condition once, however often it is sent. Its outcome is in the status."""
+        return await self._write_by_name("obey", name, resource_version, timeout, input=input)
+
 
 GpuNodeInformer = _runtime.Informer[_types.GpuNode]
 GpuNodeLister = _runtime.Lister[_types.GpuNode]
+
+
+class NicClient(
+    _runtime.Gets[_types.Nic],
+    _runtime.Lists[_types.Nic, _types.NicList],
+    _runtime.Watches[_types.Nic],
+    _runtime.Waits[_types.Nic],
+    _runtime.Client[_types.Nic],
+):
+    """The verbs of Nic."""
+
+    async def accept(self, name: str | _runtime.ObjectKey, *, resource_version: str = "", timeout: float | None = None) -> _types.Nic:
+        """Takes the port's present state as its normal one. Removes a port that has vanished."""
+        return await self._write_by_name("accept", name, resource_version, timeout)
+
+
+NicInformer = _runtime.Informer[_types.Nic]
+NicLister = _runtime.Lister[_types.Nic]
 
 
 class EventClient(
@@ -134,6 +161,11 @@ class DeviceV1alpha1Client(_runtime.GroupClient):
         return GpuNodeClient(self._connection, _types.GpuNode)
 
     @property
+    def nics(self) -> NicClient:
+        """The Nic objects."""
+        return NicClient(self._connection, _types.Nic)
+
+    @property
     def events(self) -> EventClient:
         """The Event objects."""
         return EventClient(self._connection, _types.Event)
@@ -156,6 +188,11 @@ class DeviceV1alpha1Informers(_runtime.GroupInformers):
     def gpu_nodes(self) -> GpuNodeInformer:
         """The informer of every GpuNode."""
         return self._factory.informer_for(_types.GpuNode)
+
+    @property
+    def nics(self) -> NicInformer:
+        """The informer of every Nic."""
+        return self._factory.informer_for(_types.Nic)
 
     @property
     def events(self) -> EventInformer:

@@ -38,6 +38,10 @@ spec:
     - name: Holders
       type: string
       jsonPath: .status.summary.holders
+    - name: Health
+      type: string
+      jsonPath: .status.summary.health
+      priority: 1
     - name: Repair
       type: string
       jsonPath: .status.summary.repair
@@ -54,6 +58,7 @@ spec:
     - jsonPath: .spec.nodeName
     - jsonPath: .spec.uuid
     - jsonPath: .status.summary.ready
+    - jsonPath: .status.summary.health
     - jsonPath: .status.summary.repair
     - jsonPath: .status.hardware.productName
     - jsonPath: .status.hardware.driverVersion
@@ -858,6 +863,8 @@ spec:
                     type: integer
                   ready:
                     type: string
+                  health:
+                    type: string
                   reason:
                     type: string
                   holders:
@@ -890,6 +897,9 @@ spec:
     - name: Ready
       type: string
       jsonPath: .status.summary.ready
+    - name: Health
+      type: string
+      jsonPath: .status.summary.health
     - name: Gpus
       type: integer
       jsonPath: .status.summary.gpus
@@ -901,11 +911,213 @@ spec:
       jsonPath: .status.summary.reason
     selectableFields:
     - jsonPath: .status.summary.ready
+    - jsonPath: .status.summary.health
     schema:
       openAPIV3Schema:
         type: object
         description: The checks of one node's server, as that node last reported them.
         properties:
+          spec:
+            type: object
+            default: {}
+            properties:
+              requests:
+                type: array
+                description: Changes for the node to carry out, in order. Each is taken out once status.requests has its outcome.
+                default: []
+                maxItems: 32
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - id
+                items:
+                  type: object
+                  properties:
+                    id:
+                      type: string
+                      description: Chosen by its author, and spelled as a name is, in up to 64 characters.
+                      pattern: ^[A-Za-z0-9_.-]{1,64}$
+                    setCondition:
+                      type: object
+                      properties:
+                        type:
+                          type: string
+                          description: Unique within the object. On a discovered GPU, a False one that ends in "Ready" takes
+                            the GPU out of service.
+                        status:
+                          type: string
+                          description: '"True", "False" or "Unknown".'
+                          enum:
+                          - 'True'
+                          - 'False'
+                          - Unknown
+                        lastTransitionTime:
+                          type: string
+                          format: date-time
+                          description: When the status last changed. The server fills it in.
+                        reason:
+                          type: string
+                          description: The cause in one CamelCase word, for programs.
+                        message:
+                          type: string
+                          description: The cause in a sentence, for people.
+                          maxLength: 16384
+                        writer:
+                          type: string
+                          description: The user agent of the client that last set it. The server fills it in. A label, not
+                            a proof.
+                        observedGeneration:
+                          type: integer
+                          format: int64
+                          description: The object's generation that the writer judged, if it says.
+                        recommendedAction:
+                          type: string
+                          description: What to do about it. On a False condition that takes a GPU out, it counts towards the
+                            GPU's own.
+                        expireTime:
+                          type: string
+                          format: date-time
+                          description: When a True status turns Unknown, unless the writer renews it. Any other status stays.
+                        detail:
+                          type: string
+                          description: A second CamelCase word for programs, where one reason covers several cases.
+                      description: One writer's verdict on one aspect of an object.
+                      required:
+                      - type
+                      - status
+                    removeCondition:
+                      type: string
+                      description: The condition's type.
+                    clear:
+                      type: object
+                      properties:
+                        faults:
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              reason:
+                                type: string
+                                description: XidError, GpuLost, GpuMissing, GpuUnreadable, RecoveryRequired, GpuInitFailed,
+                                  FatalPcieError, FatalSxid, or a check's, such as RemapFailed.
+                              message:
+                                type: string
+                              xid:
+                                type: integer
+                                format: int64
+                                minimum: 0
+                                description: The code, for an XidError or a FatalSxid.
+                              migUuid:
+                                type: string
+                                description: Set if the fault is confined to this MIG device.
+                              recommendedAction:
+                                type: string
+                              time:
+                                type: string
+                                format: date-time
+                                description: When it was first seen.
+                              bootId:
+                                type: string
+                                description: The boot of the node in which it was seen.
+                              source:
+                                type: string
+                                description: '"driver" if the driver reported it, or "check" if one of the server''s checks
+                                  found it.'
+                              sparesRunningPods:
+                                type: boolean
+                                description: The fault keeps new pods away, but the work of those that are running is sound.
+                              pciAddress:
+                                type: string
+                                description: 'The part that has it, if that is no GPU: an NVSwitch or a PCIe port.'
+                              ofTheNode:
+                                type: boolean
+                                description: The fault is the node's, and each of its GPUs has a copy.
+                            description: A hardware fault, which takes a MIG device, a GPU or the node out of service.
+                        xids:
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              code:
+                                type: integer
+                                format: int64
+                                minimum: 0
+                              count:
+                                type: integer
+                                format: int64
+                                minimum: 0
+                              times:
+                                type: array
+                                items:
+                                  type: string
+                                  format: date-time
+                                description: The last 16 times, oldest first.
+                              line:
+                                type: string
+                                description: The kernel's latest line about it, if its log is read.
+                            description: How often one Xid code has been seen since boot.
+                      description: What the author of a clear saw. It is refused if the GPU has another fault, or a fault's
+                        Xid has come again.
+                    seen:
+                      type: object
+                      properties:
+                        type:
+                          type: string
+                          description: Unique within the object. On a discovered GPU, a False one that ends in "Ready" takes
+                            the GPU out of service.
+                        status:
+                          type: string
+                          description: '"True", "False" or "Unknown".'
+                        lastTransitionTime:
+                          type: string
+                          format: date-time
+                          description: When the status last changed. The server fills it in.
+                        reason:
+                          type: string
+                          description: The cause in one CamelCase word, for programs.
+                        message:
+                          type: string
+                          description: The cause in a sentence, for people.
+                        writer:
+                          type: string
+                          description: The user agent of the client that last set it. The server fills it in. A label, not
+                            a proof.
+                        observedGeneration:
+                          type: integer
+                          format: int64
+                          description: The object's generation that the writer judged, if it says.
+                        recommendedAction:
+                          type: string
+                          description: What to do about it. On a False condition that takes a GPU out, it counts towards the
+                            GPU's own.
+                        expireTime:
+                          type: string
+                          format: date-time
+                          description: When a True status turns Unknown, unless the writer renews it. Any other status stays.
+                        detail:
+                          type: string
+                          description: A second CamelCase word for programs, where one reason covers several cases.
+                      description: The condition of that type as its author saw it, or an empty one. If given, no other False
+                        one is lifted.
+                    writer:
+                      type: string
+                      description: Its author, as the GPU's conditions and events will name them. In a cluster it must be
+                        their user name, which " via " and a program's name may follow.
+                      maxLength: 512
+                    bootId:
+                      type: string
+                      description: As its author saw them. If given, no readiness gate is opened after a later reboot or reset.
+                    lastResetTime:
+                      type: string
+                      format: date-time
+                  description: A change that was asked for from afar, and may arrive late or twice. It has one of the three
+                    kinds of change.
+                  required:
+                  - id
+                  oneOf:
+                  - required:
+                    - setCondition
+                  - required:
+                    - removeCondition
           status:
             type: object
             properties:
@@ -950,7 +1162,8 @@ spec:
                       type: string
                       description: A second CamelCase word for programs, where one reason covers several cases.
                   description: One writer's verdict on one aspect of an object.
-                description: One for each check, such as device.nvidia.com/DriverReady. Ready is what /readyz answers.
+                description: One for each check, such as device.nvidia.com/DriverReady. Ready is what /readyz answers. Clients'
+                  conditions follow. A False one whose type ends in Ready takes every GPU out of service.
               gpuCount:
                 type: object
                 properties:
@@ -1127,10 +1340,28 @@ spec:
                 description: The faults of the node itself, such as those of an NVSwitch, oldest first.
               recommendedAction:
                 type: string
-                description: The gravest action that those faults call for, as on a Gpu. Empty when nothing needs doing.
+                description: The gravest action that those faults and clients' False conditions call for, as on a Gpu. Empty
+                  when nothing needs doing.
               bootId:
                 type: string
                 description: The boot of the node that the SXids and the mark belong to.
+              health:
+                type: string
+                description: 'The node with its GPUs and network ports, in one word: healthy, degraded, unhealthy or unknown.'
+              requests:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    id:
+                      type: string
+                    refusal:
+                      type: string
+                      description: Empty if it was carried out. Otherwise the name of a gRPC status, such as FAILED_PRECONDITION.
+                    message:
+                      type: string
+                  description: How a request went.
+                description: What came of the latest requests from the cluster, oldest first.
               kernelLogMark:
                 type: object
                 properties:
@@ -1163,6 +1394,8 @@ spec:
                 properties:
                   ready:
                     type: string
+                  health:
+                    type: string
                   reason:
                     type: string
                   gpus:
@@ -1173,3 +1406,246 @@ spec:
                     type: string
                     description: Where the Lease is that says whether all this is current.
             description: The state of the server, and of the hardware that belongs to no one GPU.
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: nics.device.nvidia.com
+spec:
+  group: device.nvidia.com
+  scope: Cluster
+  names:
+    kind: Nic
+    plural: nics
+    singular: nic
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Node
+      type: string
+      jsonPath: .spec.nodeName
+    - name: Device
+      type: string
+      jsonPath: .status.device
+    - name: Role
+      type: string
+      jsonPath: .status.role
+    - name: State
+      type: string
+      jsonPath: .status.state
+    - name: Gbps
+      type: string
+      jsonPath: .status.rateGbps
+    - name: Ready
+      type: string
+      jsonPath: .status.summary.ready
+    - name: Reason
+      type: string
+      jsonPath: .status.summary.reason
+    - name: Name on node
+      type: string
+      jsonPath: .metadata.annotations.device\.nvidia\.com/name
+      priority: 1
+    selectableFields:
+    - jsonPath: .spec.nodeName
+    - jsonPath: .status.summary.ready
+    schema:
+      openAPIV3Schema:
+        type: object
+        required:
+        - spec
+        x-kubernetes-validations:
+        - rule: self.metadata.name.substring(0, self.metadata.name.lastIndexOf('.')) == self.spec.nodeName
+          message: the name must be NODE.NAME, with no dot in NAME
+        description: 'One RDMA port: InfiniBand, RoCE or EFA. It is named by its PCI address and number, since a device''s
+          name may change.'
+        properties:
+          spec:
+            type: object
+            properties:
+              pciAddress:
+                type: string
+                description: 'As sysfs spells it: 0000:19:00.0.'
+              port:
+                type: integer
+                minimum: 0
+                maximum: 4294967295
+                description: Its number on that PCI function, from 1.
+              nodeName:
+                type: string
+                maxLength: 253
+                description: The node that has it.
+            description: Which port this is.
+            required:
+            - nodeName
+          status:
+            type: object
+            properties:
+              conditions:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    type:
+                      type: string
+                      description: Unique within the object. On a discovered GPU, a False one that ends in "Ready" takes the
+                        GPU out of service.
+                    status:
+                      type: string
+                      description: '"True", "False" or "Unknown".'
+                    lastTransitionTime:
+                      type: string
+                      format: date-time
+                      description: When the status last changed. The server fills it in.
+                    reason:
+                      type: string
+                      description: The cause in one CamelCase word, for programs.
+                    message:
+                      type: string
+                      description: The cause in a sentence, for people.
+                    writer:
+                      type: string
+                      description: The user agent of the client that last set it. The server fills it in. A label, not a proof.
+                    observedGeneration:
+                      type: integer
+                      format: int64
+                      description: The object's generation that the writer judged, if it says.
+                    recommendedAction:
+                      type: string
+                      description: What to do about it. On a False condition that takes a GPU out, it counts towards the GPU's
+                        own.
+                    expireTime:
+                      type: string
+                      format: date-time
+                      description: When a True status turns Unknown, unless the writer renews it. Any other status stays.
+                    detail:
+                      type: string
+                      description: A second CamelCase word for programs, where one reason covers several cases.
+                  description: One writer's verdict on one aspect of an object.
+                description: Ready is False while the port has a problem. Only a port whose role is Fabric has it.
+              device:
+                type: string
+                description: The kernel's name for the RDMA device, such as mlx5_0.
+              role:
+                type: string
+                description: Fabric if the port is checked. Otherwise Management, Unused if it has never been up, or Hidden
+                  while a pod or a virtual machine has it.
+              linkLayer:
+                type: string
+                description: InfiniBand, Ethernet or EFA.
+              state:
+                type: string
+                description: Active, Down, Init, Armed or Missing. Empty while it cannot be read.
+              physicalState:
+                type: string
+                description: As the kernel spells it, such as LinkUp, Polling or Disabled.
+              rateGbps:
+                x-kubernetes-preserve-unknown-fields: true
+                description: Both are 0 unless the port is active.
+              pcieWidth:
+                type: integer
+                minimum: 0
+                maximum: 4294967295
+              nearGpus:
+                type: array
+                items:
+                  type: string
+                description: The UUIDs of the GPUs that share a PCIe switch with it.
+              problems:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    reason:
+                      type: string
+                      description: The check's name with a capital, such as NicDown.
+                    message:
+                      type: string
+                    takesGpusOut:
+                      type: boolean
+                      description: Whether the check's action is to fail. Otherwise it is a warning.
+                  description: A check of a port that has failed for long enough to count.
+                description: The checks that count against it now.
+              model:
+                type: string
+                description: The PCI vendor and device, such as 15b3:1021.
+              numaNode:
+                type: integer
+                minimum: 0
+                maximum: 4294967295
+              history:
+                type: object
+                properties:
+                  hasBeenUp:
+                    type: boolean
+                    description: The first five outlive a reboot.
+                  bestRateGbps:
+                    x-kubernetes-preserve-unknown-fields: true
+                  bestPcieWidth:
+                    type: integer
+                    minimum: 0
+                    maximum: 4294967295
+                  accepted:
+                    type: boolean
+                    description: An operator has accepted that it differs from the like cards of its node.
+                  isFabric:
+                    type: boolean
+                    description: Whether it was meant for jobs' traffic when it was last seen.
+                  bootId:
+                    type: string
+                    description: The boot that the rest belongs to. Times are on its monotonic clock.
+                  hasBeenUpSinceBoot:
+                    type: boolean
+                  checks:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          type: string
+                          description: As in the config file, such as remapFailed.
+                        failing:
+                          type: boolean
+                          description: Whether the vitals fail it now.
+                        since:
+                          type: string
+                          format: date-time
+                          description: Since when that has been so. The monotonic clock's seconds count, so setting the time
+                            changes nothing.
+                        monotonicSince:
+                          x-kubernetes-preserve-unknown-fields: true
+                        raised:
+                          type: boolean
+                          description: Whether it has failed for long enough to be a warning or a fault.
+                        message:
+                          type: string
+                          description: What it found.
+                      description: How one check of a GPU's vitals stands.
+                  downTimes:
+                    type: array
+                    items:
+                      x-kubernetes-preserve-unknown-fields: true
+                    description: The last few times that its link went down.
+                  firmwareLine:
+                    type: string
+                    description: The kernel's lines about its firmware, while that has not recovered, and about its heat.
+                  heatLine:
+                    type: string
+                  heatTime:
+                    x-kubernetes-preserve-unknown-fields: true
+                description: What the server remembers of the port, to judge it by.
+              summary:
+                type: object
+                properties:
+                  ready:
+                    type: string
+                  reason:
+                    type: string
+                  leaseNamespace:
+                    type: string
+                description: For columns and selectors.
+            description: What the server knows of a port.

@@ -160,6 +160,7 @@ rules:
   resources:
   - gpus
   - gpunodes
+  - nics
   verbs:
   - get
   - list

@@ -16,8 +16,10 @@ spec:
       resources:
       - gpus
       - gpunodes
+      - nics
       - gpus/status
       - gpunodes/status
+      - nics/status
     - apiGroups:
       - coordination.k8s.io
       apiVersions:
@@ -171,6 +173,7 @@ rules:
   resources:
   - gpus
   - gpunodes
+  - nics
   verbs:
   - get
   - list
@@ -183,6 +186,7 @@ rules:
   resources:
   - gpus/status
   - gpunodes/status
+  - nics/status
   verbs:
   - patch
 - apiGroups:
@@ -263,6 +267,7 @@ rules:
   resources:
   - gpus
   - gpunodes
+  - nics
   verbs:
   - get
   - list
@@ -299,6 +304,7 @@ rules:
   resources:
   - gpus
   - gpunodes
+  - nics
   verbs:
   - get
   - list
@@ -328,6 +334,7 @@ rules:
   resources:
   - gpus
   - gpunodes
+  - nics
   verbs:
   - get
   - list

@@ -13,7 +13,7 @@ from deviceapi.clock import Clock
 from deviceapi.errors import Unavailable
 from deviceapi.internal.codec.names import name_from
 from deviceapi.internal.runtime.tasks import TaskScope
-from deviceapi.wire.device_v1alpha1 import GPU_KIND, Check, CheckList, PreparedClaim
+from deviceapi.wire.device_v1alpha1 import GPU_KIND, GPU_NODE_KIND, Check, CheckList, PreparedClaim
 from deviceapi_server.api.binding import Binding
 from deviceapi_server.api.catalog import Catalog
 from deviceapi_server.api.objects import Objects
@@ -27,13 +27,14 @@ from deviceapi_server.app.machine import Machine
 from deviceapi_server.app.reloader import Reloader
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.dra.wiring import Wiring
-from deviceapi_server.generated.device_v1alpha1 import BINDINGS, AuxiliaryDeviceBinding, EventBinding, GpuNodeBinding
+from deviceapi_server.generated.device_v1alpha1 import BINDINGS, AuxiliaryDeviceBinding, EventBinding, NicBinding
 from deviceapi_server.history.pruner import EventPruner
 from deviceapi_server.history.recorder import EventRecorder
 from deviceapi_server.labels.labeller import Labeller
 from deviceapi_server.node.holders.init_containers import InitContainers
 from deviceapi_server.node.holders.tracker import HolderTracker
 from deviceapi_server.node.kinds.gpu_node import CHECKS, NodeReport, Offered
+from deviceapi_server.node.kinds.gpu_node_rules import GpuNodeRules
 from deviceapi_server.node.kinds.gpu_rules import GpuRules
 from deviceapi_server.node.kinds.repairs import Repairs
 from deviceapi_server.node.model.inventory import Inventory
@@ -230,9 +231,11 @@ class Server(Part):
         self.service = Service(SocketQuota(read_only=False), recorder, before_call)
         self.read_only_service = Service(SocketQuota(read_only=True), recorder, before_call)
         self.catalog = Catalog(self.store, self.watches, [self.service, self.read_only_service], clock)
-        for binding in (gpu_rules, *more_bindings):
+        node_rules = GpuNodeRules(self.inventory, Objects(GPU_NODE_KIND, self.store, clock))
+        bindings: list[Binding[Any]] = [gpu_rules, node_rules, *more_bindings]
+        for binding in bindings:
             self.catalog.serve(binding)
-        for binding in (AuxiliaryDeviceBinding(), GpuNodeBinding(), EventBinding()):
+        for binding in (AuxiliaryDeviceBinding(), NicBinding(), EventBinding()):
             self.catalog.serve(binding, expires_conditions=False)
         folder = self.settings.kind_descriptors
         self.descriptors = _descriptor_folder(folder, self.catalog, self.store) if folder else None

@@ -10,7 +10,7 @@ import deviceapi.keys as _keys
 import deviceapi_server as _server
 import deviceapi.wire.device_v1alpha1 as _wire
 
-__all__ = ["BINDINGS", "GpuBinding", "AuxiliaryDeviceBinding", "GpuNodeBinding", "EventBinding"]
+__all__ = ["BINDINGS", "GpuBinding", "AuxiliaryDeviceBinding", "GpuNodeBinding", "NicBinding", "EventBinding"]
 
 
 class GpuBinding(_server.Binding[_wire.Gpu]):
@@ -54,6 +54,20 @@ class GpuNodeBinding(_server.Binding[_wire.GpuNode]):
 
     kind = _wire.GPU_NODE_KIND
 
+    async def obey(self, key: _keys.ObjectKey, resource_version: str, input: _wire.GpuRequest) -> _wire.GpuNode:
+        """Sets or removes a condition once, however often it is sent. Its outcome is in the status."""
+        raise _errors.Unimplemented("this server's binding of GpuNode does not define obey")
+
+
+class NicBinding(_server.Binding[_wire.Nic]):
+    """Serves Nic."""
+
+    kind = _wire.NIC_KIND
+
+    async def accept(self, key: _keys.ObjectKey, resource_version: str) -> _wire.Nic:
+        """Takes the port's present state as its normal one. Removes a port that has vanished."""
+        raise _errors.Unimplemented("this server's binding of Nic does not define accept")
+
 
 class EventBinding(_server.Binding[_wire.Event]):
     """Serves Event."""
@@ -61,4 +75,4 @@ class EventBinding(_server.Binding[_wire.Event]):
     kind = _wire.EVENT_KIND
 
 
-BINDINGS: tuple[_server.Binding[_typing.Any], ...] = (GpuBinding(), AuxiliaryDeviceBinding(), GpuNodeBinding(), EventBinding(),)
+BINDINGS: tuple[_server.Binding[_typing.Any], ...] = (GpuBinding(), AuxiliaryDeviceBinding(), GpuNodeBinding(), NicBinding(), EventBinding(),)

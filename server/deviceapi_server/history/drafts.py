@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from deviceapi.health import gpu_findings
+from deviceapi.health import gpu_findings, node_findings
 from deviceapi.internal.codec.event_notes import CRITICAL, INFO, WARNING
 from deviceapi.internal.fleet.repairs import NEEDS_PERSON, PROGRESS
 from deviceapi.internal.vocabulary import (
@@ -15,6 +15,7 @@ from deviceapi.internal.vocabulary import (
     RELEASED,
     SERVER_WRITER,
     UNREACHABLE,
+    is_check,
     is_cordon,
 )
 from deviceapi.wire.device_v1alpha1 import Condition, Fault, GpuNodeStatus, GpuStatus
@@ -63,7 +64,7 @@ def of_gpu(old: GpuStatus, new: GpuStatus, writer: str) -> Iterator[EventDraft]:
             yield EventDraft(UNREACHABLE, f"it takes no new pods until it answers: {after.message}", CRITICAL)
 
 
-def of_node(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[EventDraft]:
+def of_node(old: GpuNodeStatus, new: GpuNodeStatus, writer: str) -> Iterator[EventDraft]:
     known = {(each.pci_address, each.code): each for each in old.sxids}
     is_same_boot = old.boot_id == new.boot_id
     for fault in _lacking_in(new.faults, old.faults):
@@ -74,8 +75,11 @@ def of_node(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[EventDraft]:
         if count > 0:
             yield EventDraft("Sxid", record.line, CRITICAL if record.fatal else WARNING, xid=record.code, times=count)
     for earlier, later in _changed_conditions(old.conditions, new.conditions):
+        if not is_check(_type_of(earlier, later)):
+            is_bad = later is not None and any(finding.condition == later.type for finding in node_findings(new))
+            yield _of_condition(earlier, later, writer, is_bad=is_bad)
         # Ready only sums up the checks. A check that passes appears and vanishes with its subject, which is no event.
-        if (_is_failing(earlier) or _is_failing(later)) and _type_of(earlier, later) != READY:
+        elif (_is_failing(earlier) or _is_failing(later)) and _type_of(earlier, later) != READY:
             yield _of_condition(earlier, later, SERVER_WRITER, is_bad=_is_failing(later))
 
 

@@ -99,9 +99,10 @@ class EventRecorder:
             found = list(drafts.of_gpu(old.status, new.status, writer))
         elif change.previous is None:
             found = []  # The first report is from before the kubelet has been asked, and shows no trouble.
+        elif table.kind is GPU_NODE_KIND:
+            found = list(drafts.of_node(old.status, new.status, writer))
         else:
-            drafts_of = drafts.of_node if table.kind is GPU_NODE_KIND else drafts.of_auxiliary
-            found = list(drafts_of(old.status, new.status))
+            found = list(drafts.of_auxiliary(old.status, new.status))
         for draft in found:
             if draft.reason in ("Recovered", "Cleared", "Rebooted"):
                 self._end_series_of_xids(new)

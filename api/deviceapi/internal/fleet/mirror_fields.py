@@ -7,6 +7,7 @@ still says what it last reported. Each function takes a dataclass or a wire mess
 from collections.abc import Callable
 from typing import Any
 
+from deviceapi.health import health_of
 from deviceapi.internal.fleet.mirrors import GPU_KINDS, UNKNOWN, node_of
 from deviceapi.internal.fleet.repairs import PROGRESS
 from deviceapi.internal.vocabulary import READY
@@ -15,6 +16,7 @@ from deviceapi.wire.device_v1alpha1 import GPU_KIND
 
 NODE_NAME = "spec.nodeName"
 SUMMARY_READY = "status.summary.ready"
+SUMMARY_HEALTH = "status.summary.health"
 SUMMARY_REPAIR = "status.summary.repair"
 
 
@@ -23,6 +25,8 @@ def mirror_fields(kind: Kind) -> dict[str, Callable[[Any], str]]:
     if not kind.mirrored:
         return {}
     fields: dict[str, Callable[[Any], str]] = {SUMMARY_READY: lambda obj: ready_of(kind, obj)}
+    if kind in GPU_KINDS:
+        fields[SUMMARY_HEALTH] = lambda obj: health_of(obj).value
     if kind is GPU_KIND:
         return fields | {NODE_NAME: lambda gpu: gpu.status.hardware.node_name, SUMMARY_REPAIR: repair_step_of}
     return fields | {NODE_NAME: lambda obj: node_of(kind, obj.metadata.name)}

@@ -11,8 +11,9 @@ from typing import Any
 
 from google.protobuf import json_format
 
+from deviceapi.health import Health
 from deviceapi.internal.codec.quick_json import read_message
-from deviceapi.internal.vocabulary import NVML_READY, READY
+from deviceapi.internal.vocabulary import NVML_READY, READY, is_check
 from deviceapi.keys import ObjectKey
 from deviceapi.runtime import Kind
 from deviceapi.wire.device_v1alpha1 import GPU_KIND, GPU_NODE_KIND
@@ -125,7 +126,7 @@ def read_wire(kind: Kind, parts: dict[str, Any]) -> Any:
 
 
 def make_unknown(kind: Kind, wire: Any, reason: str, message: str, since: datetime | None) -> None:
-    """Marks the health that a node has reported as Unknown, in place. A Gpu keeps its clients' conditions."""
+    """Marks the health that a node has reported as Unknown, in place. Clients' conditions on a GPU or node stay."""
     if not kind.has_conditions:
         wire.metadata.annotations[UNKNOWN] = message
         return
@@ -133,7 +134,7 @@ def make_unknown(kind: Kind, wire: Any, reason: str, message: str, since: dateti
     if not any(condition.type == READY for condition in status.conditions):
         status.conditions.add(type=READY)
     for condition in status.conditions:
-        if kind is not GPU_KIND or condition.type in (READY, NVML_READY):
+        if _is_reported_by_the_node(kind, condition.type):
             was = f"; it was last False: {condition.message}" if condition.status == "False" else ""
             condition.status = "Unknown"
             condition.reason = reason
@@ -146,3 +147,11 @@ def make_unknown(kind: Kind, wire: Any, reason: str, message: str, since: dateti
         status.ClearField("vitals")
         for mig in status.hardware.mig_devices:
             mig.healthy = False
+    elif kind is GPU_NODE_KIND:
+        status.health = Health.UNKNOWN
+
+
+def _is_reported_by_the_node(kind: Kind, type: str) -> bool:
+    if kind is GPU_KIND:
+        return type in (READY, NVML_READY)
+    return kind is not GPU_NODE_KIND or is_check(type)

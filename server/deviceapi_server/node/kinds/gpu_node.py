@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from deviceapi.clock import Clock
 from deviceapi.errors import NotFound, Unavailable
+from deviceapi.health import Source, node_findings
 from deviceapi.internal.codec.names import name_from
 from deviceapi.internal.vocabulary import ADVISORY, READY
 from deviceapi.keys import ObjectKey
@@ -20,8 +21,10 @@ from deviceapi.wire.device_v1alpha1 import (
     OfferedResource,
     PreparedClaim,
 )
+from deviceapi_server.api import conditions
 from deviceapi_server.api.objects import Objects
 from deviceapi_server.node.model.inventory import Inventory
+from deviceapi_server.node.model.node_conditions import clients_conditions
 from deviceapi_server.node.model.publisher import Publisher
 from deviceapi_server.store.store import Store
 from deviceapi_server.system.parts import Part, Statistic
@@ -29,6 +32,8 @@ from deviceapi_server.system.triggers import Trigger
 
 # The server's parts do not announce when a problem comes or goes, so they are polled.
 POLL_SECONDS = 1.0
+# A write of the GpuNode takes the Gpus' with it, and a new fault's must first wait for the kernel's line.
+_AFTER_A_VERDICT_SECONDS = 0.1
 
 
 class _Check(NamedTuple):
@@ -55,6 +60,7 @@ CHECKS = {
     "kernel-log": _Check("KernelLogReady", "Unreadable", makes_unready=False),
     "nvswitch": _Check("NvSwitchReady", "FatalSxid", makes_unready=False),
     "nvswitch-firmware": _Check("NvSwitchFirmwareReady", "ProcessorFailed", makes_unready=False),
+    "nics": _Check("NicsReady", "BadPorts", makes_unready=False, is_advisory=True),
     "kinds": _Check("KindsReady", "DescriptorRejected", makes_unready=False),
     "configuration": _Check("ConfigurationReady", "Rejected", makes_unready=False),
     "device-nodes": _Check("DeviceNodesReady", "DeviceNodesMissing", makes_unready=False),
@@ -106,6 +112,7 @@ class NodeReport(Part):
         self._objects = Objects(GPU_NODE_KIND, store, clock, trusted=True)
         self._published: GpuNodeStatus | None = None
         self.trigger = Trigger()
+        inventory.subscribe(lambda *_: self.trigger.timer.start(_AFTER_A_VERDICT_SECONDS))
 
     def status(self) -> GpuNodeStatus:
         problems = self._problems()
@@ -116,7 +123,7 @@ class NodeReport(Part):
             if census.on_the_bus is not None:
                 count.pci_bus = len(census.on_the_bus)
         status = GpuNodeStatus(
-            conditions=_conditions(problems),
+            conditions=[*_conditions(problems), *self._inventory.node_conditions],
             gpu_count=count,
             resources=offered.resources,
             claims=offered.claims,
@@ -127,6 +134,7 @@ class NodeReport(Part):
         if status.kernel_log_mark.HasField("number"):
             next_line = status.kernel_log_mark.number + 1
             status.kernel_log.CopyFrom(KernelLogPosition(boot_id=status.boot_id, next_line=next_line))
+        self._inventory.sum_up_node(status)
         return status
 
     def statistics(self) -> Iterator[Statistic]:
@@ -136,7 +144,15 @@ class NodeReport(Part):
             ("node", "check"),
             {(self._name, check): not problem for check, problem in self._problems().items()},
         )
-        count = self.status().gpu_count
+        status = self.status()
+        yield Statistic("node_health", "1 for the node's health", ("node", "health"), {(self._name, status.health): 1})
+        yield Statistic(
+            "node_cordoned",
+            "Whether the whole node is cordoned, as for maintenance",
+            ("node",),
+            {(self._name,): any(finding.source is Source.CORDON for finding in node_findings(status))},
+        )
+        count = status.gpu_count
         accounts = {"served": count.served, "offered": count.offered}
         accounts |= {field.name: value for field, value in count.ListFields()}
         yield Statistic(
@@ -152,6 +168,7 @@ class NodeReport(Part):
             self.publish()
             for other in self._objects.keys() - {self._key}:  # These are from before the node was renamed.
                 with contextlib.suppress(Unavailable, NotFound):
+                    await self._publisher.flush()  # The new object must have the clients' conditions first.
                     await self._objects.delete(other)
 
     def publish(self) -> None:
@@ -162,7 +179,14 @@ class NodeReport(Part):
 
     def _write_into(self, node: GpuNode) -> None:
         assert self._published is not None
-        node.status.CopyFrom(self._published)
+        status = GpuNodeStatus()
+        status.CopyFrom(self._published)
+        if node.metadata.uid:  # A client may have written since. Otherwise the node is new, or has a new name.
+            conditions.remove(status.conditions, *(each.type for each in clients_conditions(status)))
+            status.conditions.extend(clients_conditions(node.status))
+            status.requests.extend(node.status.requests)
+            self._inventory.sum_up_node(status)
+        node.status.CopyFrom(status)
 
 
 def _conditions(problems: Mapping[str, str]) -> Iterator[Condition]:

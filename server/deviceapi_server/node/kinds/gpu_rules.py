@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from deviceapi.errors import Forbidden, Invalid
-from deviceapi.internal.vocabulary import CORDON, NVML_READY, SERVER_CONDITIONS, decides_readiness, is_cordon
+from deviceapi.internal.vocabulary import NODE_READY, NVML_READY, SERVER_CONDITIONS
 from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import (
     Condition,
@@ -17,17 +17,14 @@ from deviceapi.wire.device_v1alpha1 import (
 )
 from deviceapi_server.api import conditions
 from deviceapi_server.api.objects import Objects
-from deviceapi_server.api.validation import check_condition_count
 from deviceapi_server.generated.device_v1alpha1 import GpuBinding
 from deviceapi_server.node.health import actions
 from deviceapi_server.node.health.readiness import set_conditions
+from deviceapi_server.node.kinds import condition_limits
 from deviceapi_server.node.kinds.repairs import Repairs
 from deviceapi_server.node.kinds.requests import Requests
 
 EXTERNAL_NVML_READY = "ExternalNVMLReady"
-_CORDON_BYTES = 64 * 1024
-MAX_NAMED_CORDONS = 32
-_VERDICT_BYTES = 2 * 1024
 
 
 class GpuRules(GpuBinding):
@@ -46,7 +43,7 @@ class GpuRules(GpuBinding):
         self._gates = gates
         self._take_readings = take_readings
         self._add_note = add_note
-        self._requests = Requests(gpus, self, repairs)
+        self._requests = Requests(gpus, self, repairs.clear_fault)
 
     def admit_create(self, proposed: Gpu) -> None:
         proposed.status.discovered = False
@@ -67,11 +64,13 @@ class GpuRules(GpuBinding):
         servers = [condition for condition in old.conditions if condition.type in SERVER_CONDITIONS]
         set_conditions(new, servers, _merged(old, given) if blind else given.conditions)
         new.recommended_action = actions.recommended_action(new)
-        _check_counts(old, new)
+        condition_limits.check_counts(old.conditions, new.conditions)
         proposed.spec.uuid = current.spec.uuid
         proposed.status.CopyFrom(new)
 
     def admit_condition(self, current: Gpu, type: str) -> None:
+        if current.status.discovered and type == NODE_READY:
+            raise Invalid(f"{type} repeats the GpuNode's conditions, so change those, as with 'uncordon --all'")
         if current.status.discovered and type in SERVER_CONDITIONS:
             raise Invalid(
                 f"{type} belongs to the server. To take the GPU out of service, set a condition of your own whose type "
@@ -80,12 +79,7 @@ class GpuRules(GpuBinding):
 
     def has_room_for(self, current: Gpu, condition: Condition) -> bool:
         """Whether the condition is exempt from the size quotas, so that a full store cannot keep a GPU in service."""
-        if is_cordon(condition.type):
-            most = _CORDON_BYTES if condition.type == CORDON else _VERDICT_BYTES
-            return current.status.discovered and condition.ByteSize() <= most
-        # The limit on the number of conditions still applies, and so bounds these.
-        takes_it_out = condition.status == "False" and decides_readiness(condition.type, self._gates)
-        return current.status.discovered and takes_it_out and condition.ByteSize() <= _VERDICT_BYTES
+        return current.status.discovered and condition_limits.is_reserved(condition, self._gates)
 
     def admit_delete(self, current: Gpu) -> None:
         if current.status.discovered:
@@ -103,6 +97,8 @@ class GpuRules(GpuBinding):
         return gpu
 
     async def obey(self, key: ObjectKey, resource_version: str, input: GpuRequest) -> Gpu:
+        if not self.objects.get(key, resource_version).status.discovered:
+            raise Invalid(f"{key} is plain data, not a GPU discovered on this node, and takes no requests")
         return await self._requests.obey(key, resource_version, input)
 
     async def readings(self, key: ObjectKey) -> Readings:
@@ -115,21 +111,6 @@ class GpuRules(GpuBinding):
 
     async def end_release(self, key: ObjectKey, resource_version: str, input: ReleaseOutcome) -> Gpu:
         return await self._repairs.end_release(key, resource_version, input)
-
-
-def _check_counts(old: GpuStatus, new: GpuStatus) -> None:
-    """Limits the number of conditions. Cordons are counted apart, so that other conditions cannot crowd one out."""
-    check_condition_count(_without_cordons(new), _without_cordons(old))
-    if _named_cordons(new) > max(_named_cordons(old), MAX_NAMED_CORDONS):
-        raise Invalid(f"the limit of {MAX_NAMED_CORDONS} named cordons of one GPU is reached; use a plain one")
-
-
-def _without_cordons(status: GpuStatus) -> list[Condition]:
-    return [condition for condition in status.conditions if not is_cordon(condition.type)]
-
-
-def _named_cordons(status: GpuStatus) -> int:
-    return sum(is_cordon(condition.type) and condition.type != CORDON for condition in status.conditions)
 
 
 def _merged(old: GpuStatus, given: GpuStatus) -> list[Condition]:

@@ -1,17 +1,33 @@
 """Writes a GPU's record into the server's part of its `Gpu` object."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from deviceapi.health import action_rank, gpu_findings
-from deviceapi.internal.vocabulary import CDI_READY, DEGRADED, NVML_READY, OFFERED, RELEASED, UNREACHABLE
+from deviceapi.internal.vocabulary import CDI_READY, DEGRADED, NIC_READY, NVML_READY, OFFERED, RELEASED, UNREACHABLE
 from deviceapi.wire.device_v1alpha1 import Condition, Fault, Gpu, GpuStatus
 from deviceapi_server.node.health import actions
 from deviceapi_server.node.health.readiness import set_conditions
 from deviceapi_server.node.model.allocatable import SPEC_INCOMPLETE
-from deviceapi_server.node.model.gpu_record import GpuRecord
+from deviceapi_server.node.model.gpu_record import GpuRecord, HealthNote
 
 
-def write_record(gpu: Gpu, record: GpuRecord, gates: Sequence[str]) -> None:
+class NicEffects(NamedTuple):
+    """The problems of the network ports that a GPU uses."""
+
+    warnings: tuple[HealthNote, ...] = ()
+    failures: tuple[HealthNote, ...] = ()
+    """Those that keep new pods off it."""
+
+
+class FromTheNode(NamedTuple):
+    """What counts against a GPU that is none of its own doing."""
+
+    node_ready: Condition | None
+    nics: NicEffects
+
+
+def write_record(gpu: Gpu, record: GpuRecord, gates: Sequence[str], around: FromTheNode) -> None:
     """Puts the server's part into the object, and keeps the clients' part."""
     old = gpu.status
     faults = list(record.faults)
@@ -46,15 +62,20 @@ def write_record(gpu: Gpu, record: GpuRecord, gates: Sequence[str]) -> None:
     # A GPU must pass its gates again after a reboot or a reset.
     is_fresh = (old.boot_id, old.last_reset_time) != (new.boot_id, new.last_reset_time)
     clients = [condition for condition in old.conditions if not (is_fresh and condition.type in gates)]
-    set_conditions(new, _servers_conditions(record, whole_gpu_faults), clients)
+    set_conditions(new, _servers_conditions(record, whole_gpu_faults, around), clients)
     new.recommended_action = actions.recommended_action(new)
     gpu.metadata.ClearField("deletion_timestamp")  # A removed GPU may come back before its finalizers let it go.
     gpu.spec.uuid = record.uuid
     gpu.status.CopyFrom(new)
 
 
-def _servers_conditions(record: GpuRecord, faults: Sequence[Fault]) -> Iterator[Condition]:
+def _servers_conditions(record: GpuRecord, faults: Sequence[Fault], around: FromTheNode) -> Iterator[Condition]:
     yield _nvml_ready(record, faults)
+    if around.node_ready:
+        yield around.node_ready
+    if failures := around.nics.failures:
+        message = "; ".join(failure.message for failure in failures)
+        yield Condition(type=NIC_READY, status="False", reason=failures[0].reason, message=message)
     if record.cdi_problem:
         yield Condition(type=CDI_READY, status="False", reason=SPEC_INCOMPLETE, message=record.cdi_problem)
     if record.is_excluded:
@@ -62,7 +83,7 @@ def _servers_conditions(record: GpuRecord, faults: Sequence[Fault]) -> Iterator[
     elif record.withheld:
         message = f"not offered: {min(record.withheld.values())}"
         yield Condition(type=OFFERED, status="False", reason="HeldUnderEarlierSettings", message=message)
-    if warnings := [*record.warnings, *record.vital_warnings]:
+    if warnings := [*record.warnings, *record.vital_warnings, *around.nics.warnings]:
         yield Condition(
             type=DEGRADED,
             status="True",

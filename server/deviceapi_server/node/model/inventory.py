@@ -7,15 +7,27 @@ from dataclasses import replace
 from types import MappingProxyType
 
 from deviceapi.clock import Clock
+from deviceapi.health import (
+    Health,
+    device_health,
+    gpu_findings,
+    gravest_action,
+    is_drained_for_a_reboot,
+    node_findings,
+    node_health,
+)
 from deviceapi.internal.vocabulary import LINKS_ACCEPTED, device_of
 from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import (
     AUXILIARY_DEVICE_KIND,
     GPU_KIND,
+    GPU_NODE_KIND,
     Allocation,
     Condition,
     Fault,
     Gpu,
+    GpuNode,
+    GpuNodeStatus,
     GpuStatus,
     Release,
     Vitals,
@@ -38,11 +50,12 @@ from deviceapi_server.node.model.devices import KnownGpu
 from deviceapi_server.node.model.gpu_count import Census, count_problem
 from deviceapi_server.node.model.gpu_record import UNREACHABLE_SECONDS, GpuRecord, HealthNote, only_bests
 from deviceapi_server.node.model.gpu_statistics import gpu_statistics
-from deviceapi_server.node.model.gpu_status import write_record
+from deviceapi_server.node.model.gpu_status import FromTheNode, NicEffects, write_record
 from deviceapi_server.node.model.gpu_vitals import after_vitals, surroundings_of
 from deviceapi_server.node.model.health_log import HealthLog
 from deviceapi_server.node.model.lost_state import LostStateHold
 from deviceapi_server.node.model.mps_groups import withheld_for_releases
+from deviceapi_server.node.model.node_conditions import clients_conditions, node_ready
 from deviceapi_server.node.model.node_record import NodeRecord, stored_node_status
 from deviceapi_server.node.model.publisher import Publisher
 from deviceapi_server.node.model.view import NodeView
@@ -80,6 +93,11 @@ class Inventory(Part):
         }
         self._node_record = NodeRecord.from_stored(stored_node_status(store), boot_id)
         self._copy_stored_node_faults()
+        self._node_conditions = clients_conditions(stored_node_status(store))
+        self._node_ready = node_ready(self._node_conditions)
+        self._nic_effects: Mapping[str, NicEffects] = {}
+        self._gpu_healths: dict[str, Health] = {}
+        self._drained_for_a_reboot: set[str] = set()
         self._view = NodeView()
         self._census: Census | None = None
         self._possible_holders: Sequence[Allocation] = ()
@@ -88,6 +106,7 @@ class Inventory(Part):
         self.lost_state_hold = LostStateHold(store, clock)
         self._unreachable_timer = Timer(lambda: self._replace_and_time(self._records.values()), clock)
         self._gpus.subscribe(self._stored_changed)
+        store.tables[GPU_NODE_KIND].subscribe(self._stored_node_changed)
 
     def _copy_stored_node_faults(self) -> None:
         """The GpuNode and the Gpus are stored in separate writes, so a fault of the node may have reached no GPU."""
@@ -120,6 +139,18 @@ class Inventory(Part):
     @property
     def node_record(self) -> NodeRecord:
         return self._node_record
+
+    @property
+    def node_conditions(self) -> Sequence[Condition]:
+        """The conditions that clients have set on the GpuNode."""
+        return self._node_conditions
+
+    def sum_up_node(self, status: GpuNodeStatus) -> None:
+        """Fills in the GpuNode's recommended action and health, from the rest of its status and from the GPUs."""
+        status.recommended_action = gravest_action(each for each in node_findings(status) if each.is_out_of_service)
+        healths = [self._gpu_healths.get(uuid, Health.UNKNOWN) for uuid in self._records]
+        awaits_reboot = not self._drained_for_a_reboot.isdisjoint(self._records)
+        status.health = node_health(status, healths, awaits_reboot=awaits_reboot)
 
     @property
     def is_known(self) -> bool:
@@ -310,6 +341,12 @@ class Inventory(Part):
             edit = functools.partial(write_auxiliary, name=name, auxiliary=auxiliary, settings=allocatable.settings)
             self._publisher.publish(self._auxiliaries, name, edit)
 
+    def set_nic_effects(self, effects: Mapping[str, NicEffects]) -> None:
+        """Takes what bad network ports mean for each GPU, by its UUID."""
+        changed = [uuid for uuid in self._records if effects.get(uuid) != self._nic_effects.get(uuid)]
+        self._nic_effects = effects
+        self._judge_again(changed)
+
     # Repairs.
 
     def begin_release(self, uuid: str, release: Release) -> None:
@@ -348,7 +385,7 @@ class Inventory(Part):
 
         def edit(gpu: Gpu) -> None:
             check(self._records[key.name])
-            write_record(gpu, cleared(), self._gates)
+            write_record(gpu, cleared(), self._gates, self._from_the_node(key.name))
 
         async with self._publisher.paused():
             stored = await self._gpus.modify(key, edit)
@@ -404,6 +441,21 @@ class Inventory(Part):
         if event.key.name in self._view.verdicts and not event.deleted:
             self._judge([event.key.name])
 
+    def _stored_node_changed(self, event: Event) -> None:
+        if not event.deleted:
+            self._node_conditions = clients_conditions(GpuNode.FromString(event.data).status)
+            earlier = self._node_ready
+            self._node_ready = node_ready(self._node_conditions)
+            if self._node_ready != earlier:
+                self._judge_again(list(self._records))
+
+    def _judge_again(self, uuids: Sequence[str]) -> None:
+        """Follows a change of the node that concerns these GPUs. Any that has no verdict yet gets it when probed."""
+        if judged := [uuid for uuid in uuids if uuid in self._view.verdicts]:
+            self._judge(judged)
+        for uuid in uuids:
+            self._publish(uuid)
+
     def _judge(self, uuids: Iterable[str], allocatable: Allocatable | None = None) -> None:
         """Shows these GPUs' new verdicts.
 
@@ -411,14 +463,27 @@ class Inventory(Part):
         """
         gpus = [self._as_it_will_be_stored(uuid) for uuid in uuids]
         verdicts = {gpu.spec.uuid: reasons_out_of_service(gpu) for gpu in gpus}
+        for gpu in gpus:
+            self._note_health(gpu)
         view = self._view
-        degraded = frozenset(uuid for uuid, each in self._records.items() if each.warnings or each.vital_warnings)
+        degraded = frozenset(
+            uuid
+            for uuid, each in self._records.items()
+            if each.warnings or each.vital_warnings or uuid in self._nic_effects
+        )
         withheld = {device: why for each in self._records.values() for device, why in each.withheld.items()}
         withheld |= withheld_for_releases(allocatable or view.allocatable, self._records)
         view = replace(view, withheld=withheld, allocatable=allocatable or view.allocatable)
         self._show(replace(view, verdicts={**view.verdicts, **verdicts}, degraded=degraded))
         for gpu in gpus:
             self._health_log.note(gpu)
+
+    def _note_health(self, gpu: Gpu) -> None:
+        found = gpu_findings(gpu.status)
+        self._gpu_healths[gpu.spec.uuid] = device_health(gpu.status, found)
+        self._drained_for_a_reboot.discard(gpu.spec.uuid)
+        if is_drained_for_a_reboot(found):
+            self._drained_for_a_reboot.add(gpu.spec.uuid)
 
     def _show_gpus(self) -> None:
         gpus = (KnownGpu(record.uuid, record.hardware, record.is_present) for record in self._records.values())
@@ -438,7 +503,10 @@ class Inventory(Part):
 
     def _write_into(self, uuid: str, gpu: Gpu) -> None:
         self.lost_state_hold.apply_to(gpu)
-        write_record(gpu, self._records[uuid], self._gates)
+        write_record(gpu, self._records[uuid], self._gates, self._from_the_node(uuid))
+
+    def _from_the_node(self, uuid: str) -> FromTheNode:
+        return FromTheNode(self._node_ready, self._nic_effects.get(uuid, NicEffects()))
 
     def _as_it_will_be_stored(self, uuid: str) -> Gpu:
         gpu = self._gpus.find(ObjectKey(uuid)) or Gpu()

@@ -10,9 +10,9 @@ from google.protobuf.message import DecodeError
 
 from deviceapi.clock import Clock
 from deviceapi.errors import NotFound, Unavailable
-from deviceapi.health import gpu_findings
+from deviceapi.health import gpu_findings, node_findings
 from deviceapi.internal.codec.names import name_from
-from deviceapi.internal.vocabulary import LOST_STATE_CORDON, SERVER_CONDITIONS, SERVER_WRITER, cordon_type
+from deviceapi.internal.vocabulary import LOST_STATE_CORDON, OUR_PREFIX, SERVER_CONDITIONS, SERVER_WRITER, cordon_type
 from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import GPU_KIND, GPU_NODE_KIND, Condition, Gpu, GpuNode, GpuStatus
 from deviceapi_server.api import conditions
@@ -23,8 +23,7 @@ from deviceapi_server.store.store import Store
 from deviceapi_server.system.parts import Part
 from deviceapi_server.system.triggers import Trigger
 
-_OUR_PREFIX = "device.nvidia.com/"
-ANNOTATION = f"{_OUR_PREFIX}state-lost"
+ANNOTATION = f"{OUR_PREFIX}state-lost"
 _TYPE = cordon_type(LOST_STATE_CORDON)
 _RELEASE_ALL = f"device-ctl clear --all --condition {_TYPE}"
 _CAUSE_LENGTH = 200
@@ -37,12 +36,13 @@ def verdict_of(row: Row) -> object | None:
     with contextlib.suppress(DecodeError, ValueError, OverflowError):
         if row.resource == GPU_NODE_KIND.resource:
             node = GpuNode.FromString(row.data or b"")
-            return node.status.boot_id, _encoded_faults(node), ANNOTATION in node.metadata.annotations
+            holds = [finding for finding in node_findings(node.status) if finding.is_out_of_service]
+            return node.status.boot_id, _encoded_faults(node), holds, ANNOTATION in node.metadata.annotations
         if row.resource == GPU_KIND.resource and (gpu := Gpu.FromString(row.data or b"")).status.discovered:
             found = [finding for finding in gpu_findings(gpu.status) if finding.is_out_of_service]
             releases = [release.SerializeToString() for release in gpu.status.releases]
             # Repair counts its attempts in an annotation, and those must stay bounded.
-            ours = {key: value for key, value in gpu.metadata.annotations.items() if key.startswith(_OUR_PREFIX)}
+            ours = {key: value for key, value in gpu.metadata.annotations.items() if key.startswith(OUR_PREFIX)}
             return gpu.status.boot_id, found, releases, list(gpu.status.monotonic_unwatched_times), ours
     return None
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from deviceapi.health import Severity, gravest_action, node_findings
+from deviceapi.health import Severity
 from deviceapi.internal.vocabulary import FATAL_SXID
 from deviceapi.wire.device_v1alpha1 import GPU_NODE_KIND, Fault, GpuNode, GpuNodeStatus, SxidRecord
 from deviceapi_server.node.health import signals
@@ -90,9 +90,7 @@ class NodeRecord:
 
     def status(self) -> GpuNodeStatus:
         """Returns its part of the GpuNode's status."""
-        status = GpuNodeStatus(boot_id=self.boot_id, faults=self.faults, sxids=self.sxids.values())
-        status.recommended_action = gravest_action(node_findings(status))
-        return status
+        return GpuNodeStatus(boot_id=self.boot_id, faults=self.faults, sxids=self.sxids.values())
 
     def problems(self) -> dict[str, str]:
         fatal = [fault.message for fault in self.faults if fault.reason == FATAL_SXID]
