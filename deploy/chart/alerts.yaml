@@ -1,22 +1,23 @@
 groups:
   - name: node-device-api
     rules:
+      # Those about hardware are silent while 'device-ctl cordon --all' holds the node.
       - alert: GpuOutOfService
-        expr: device_api_gpu_condition{type="Ready", status="False"} == 1
+        expr: device_api_gpu_condition{type="Ready", status="False"} == 1 unless on (node) device_api_node_cordoned == 1
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.uuid }} on {{ $labels.node }} is out of service: {{ $labels.reason }}"
           description: "device-ctl describe gpu {{ $labels.uuid }}, on the node or with --cluster, says why and what to do"
       - alert: GpuDegraded
-        expr: device_api_gpu_condition{type="device.nvidia.com/Degraded", status="True"} == 1
+        expr: device_api_gpu_condition{type="device.nvidia.com/Degraded", status="True"} == 1 unless on (node) device_api_node_cordoned == 1
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.uuid }} on {{ $labels.node }} is in service, but degraded: {{ $labels.reason }}"
           description: "device-ctl describe gpu {{ $labels.uuid }}, on the node or with --cluster, says why and what to do"
       - alert: GpuNeedsPerson
-        expr: device_api_gpu_condition{type="device.nvidia.com/Repair", reason="NeedsPerson"} == 1
+        expr: device_api_gpu_condition{type="device.nvidia.com/Repair", reason="NeedsPerson"} == 1 unless on (node) device_api_node_cordoned == 1
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -40,19 +41,28 @@ groups:
         annotations:
           summary: "The agent in {{ $labels.namespace }}/{{ $labels.pod }} does not answer"
       - alert: MigDeviceOutOfService
-        expr: device_api_mig_device_healthy == 0
+        expr: device_api_mig_device_healthy == 0 unless on (node) device_api_node_cordoned == 1
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.mig_uuid }} on {{ $labels.node }} has a fault"
+      - alert: NicDegraded
+        expr: device_api_nic_problem == 1 unless on (node) device_api_node_cordoned == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The network port {{ $labels.device }} on {{ $labels.node }} has a problem: {{ $labels.reason }}"
+          description: "device-ctl get nics -o wide, on the node or with --cluster, says more"
       - alert: AuxiliaryDeviceMissing
-        expr: device_api_auxiliary_device_ready{enabled="true"} == 0
+        expr: device_api_auxiliary_device_ready{enabled="true"} == 0 unless on (node) device_api_node_cordoned == 1
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.name }} is enabled on {{ $labels.node }}, but its device nodes are missing"
       - alert: DeviceApiCheckFailing
-        expr: device_api_check_ok{check!~"holders|settings|fallback"} == 0
+        expr: >-
+          device_api_check_ok{check!~"holders|settings|fallback|nics"} == 0
+          unless (device_api_check_ok{check=~"driver|count|nvswitch.*"} and on (node) device_api_node_cordoned == 1)
         for: 5m
         labels: {severity: critical}
         annotations:

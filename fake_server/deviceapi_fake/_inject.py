@@ -5,6 +5,7 @@ import asyncio
 import json
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import grpc
@@ -18,7 +19,7 @@ from deviceapi_server.app.server import Server
 from deviceapi_server.system import grpc_handlers
 
 _SERVICE = "deviceapi.fake.Faults"
-_FAULTS = {
+_FAULTS: dict[str, tuple[Callable[..., None], str]] = {
     "xid": (SimulatedNode.raise_xid, "raise an Xid"),
     "vitals": (SimulatedNode.set_vitals, "change its vitals or readings"),
     "kernel-log": (SimulatedNode.write_kernel_log, "have the simulated kernel log a line"),
@@ -27,6 +28,9 @@ _FAULTS = {
     "reset": (SimulatedNode.reset, "cure a GPU that is lost or asks for a reset"),
     "unplug": (SimulatedNode.unplug, "make the driver stop listing the GPU"),
     "plug": (SimulatedNode.plug, "bring back an unplugged GPU"),
+    "nic": (lambda node, nic, values: node.network.set(nic, values), "change a port's state, rate or counters"),
+    "unplug-nic": (lambda node, nic: node.network.unplug(nic), "make an RDMA device vanish"),
+    "plug-nic": (lambda node, nic: node.network.plug(nic), "bring back an unplugged RDMA device"),
 }
 
 
@@ -38,7 +42,9 @@ def control_server(server: Server, node: SimulatedNode) -> grpc.aio.Server:
     async def inject(request: bytes) -> bytes:
         try:
             fault, *arguments = json.loads(request)
-            _FAULTS[fault][0](node, *arguments)  # type: ignore[operator]
+            if fault == "nic":  # A counter's rise shows only against an earlier reading.
+                await catch_up(server, node)
+            _FAULTS[fault][0](node, *arguments)
         except (ValueError, TypeError, KeyError) as error:
             raise Invalid(str(error)) from None
         await catch_up(server, node)
@@ -63,17 +69,17 @@ def _assignment(text: str) -> tuple[str, object]:
 def _arguments_in(options: argparse.Namespace) -> list[object]:
     match options.fault:
         case "xid":
-            return [options.gpu, options.code, options.mig, options.message]
-        case "vitals":
-            return [options.gpu, dict(options.values)]
+            return [options.device, options.code, options.mig, options.message]
+        case "vitals" | "nic":
+            return [options.device, dict(options.values)]
         case "kernel-log":
             return [options.line]
-    return [options.gpu]
+    return [options.device]
 
 
 def main(arguments: list[str], default_target: str) -> None:
     parser = argparse.ArgumentParser(
-        prog="device-fake-server inject", description="Breaks or mends a running fake's GPU."
+        prog="device-fake-server inject", description="Breaks or mends a running fake's GPU or NIC."
     )
     parser.add_argument(
         "--bind-address", default=os.environ.get(TARGET_VARIABLE) or default_target, help="the fake's socket"
@@ -84,11 +90,13 @@ def main(arguments: list[str], default_target: str) -> None:
         if name == "kernel-log":
             fault.add_argument("line")
             continue
-        fault.add_argument("gpu", help="its index or UUID")
-        if name == "vitals":
-            fault.add_argument(
-                "values", nargs="+", type=_assignment, metavar="FIELD=VALUE", help="as remap_failed=true"
-            )
+        if name.endswith("nic"):
+            fault.add_argument("device", metavar="nic", help="its device's name, such as mlx5_0")
+        else:
+            fault.add_argument("device", metavar="gpu", help="its index or UUID")
+        if name in ("vitals", "nic"):
+            example = "as state=Down" if name == "nic" else "as remap_failed=true"
+            fault.add_argument("values", nargs="+", type=_assignment, metavar="FIELD=VALUE", help=example)
         if name == "xid":
             fault.add_argument("code", type=int)
             fault.add_argument("--mig", type=int, help="the index of the MIG device that it names")

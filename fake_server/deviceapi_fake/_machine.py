@@ -207,6 +207,7 @@ def simulated_machine(node: SimulatedNode, settings: Settings, disk: Disk | None
         disk=disk or database(settings),
         kernel_log=_kernel_log(node, settings),
         host_labels=lambda: HostLabels(machine_type="Fake Node", vgpu={"vgpu.present": "false"}),
+        network=node.network,
     )
 
 

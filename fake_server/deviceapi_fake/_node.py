@@ -11,6 +11,7 @@ from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import Hardware
 from deviceapi_fake._hardware import set_mig_devices
 from deviceapi_fake._kernel_log import SimulatedLog
+from deviceapi_fake._network import SimulatedNetwork
 from deviceapi_fake._profiles import LoadedProfile
 from deviceapi_fake._vitals import cured_by_a_reset, healthy_vitals, idle_readings, with_values
 from deviceapi_server.driver.files.interface import CONTROL_NODES
@@ -45,6 +46,7 @@ class SimulatedNode:
         self.vitals = {name: healthy_vitals(hardware) for name, hardware in gpus.items()}
         self.readings = {name: idle_readings(hardware) for name, hardware in gpus.items()}
         self.kernel_log = SimulatedLog()
+        self.network = SimulatedNetwork(profile.ports)
         self.driver_loads = 1
         self.device_nodes = frozenset((*CONTROL_NODES, *_AUXILIARY_NODES, "/dev/nvidia-caps-imex-channels/channel0"))
         self.listeners: frozenset[queue.Queue[Xid | None]] = frozenset()
@@ -159,6 +161,7 @@ class SimulatedNode:
         self.recovery_actions = {}
         self.processes = {}
         self.kernel_log = SimulatedLog()
+        self.network.reboot()
         for name, vitals in self.vitals.items():
             self.set_vitals(name, cured_by_a_reset(vitals))
         self.resume()

@@ -1,4 +1,4 @@
-"""The format of a profile: a file that describes a node's GPUs to the fake server."""
+"""The format of a profile: a file that describes a node's GPUs and NICs to the fake server."""
 
 from typing import Annotated, Literal
 
@@ -11,6 +11,9 @@ _Mebibytes = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 _Name = Annotated[str, msgspec.Meta(max_length=96)]
 _MajorMinor = Annotated[str, msgspec.Meta(pattern=r"^([0-9]{1,3}\.[0-9]{1,3})?\Z")]
 _MigName = Annotated[str, msgspec.Meta(pattern=r"^([1-8]c\.)?[1-8]g\.[0-9]{1,4}gb([+-][a-z.]{1,8})?\Z")]
+_PciAddress = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]\Z")]
+_PortState = Literal["Active", "Down", "Init", "Armed"]
+_Gbps = Annotated[float, msgspec.Meta(gt=0, le=100_000)]
 _PcieLevel = Literal["", "Board", "Switch", "Switches", "HostBridge", "NumaNode", "System"]
 
 
@@ -49,7 +52,7 @@ class GpuProfile(_Strict, kw_only=True):
     compute_capability: _MajorMinor | None = None
     addressing_mode: _Name | None = None
     minor_number: _Small | None = None
-    pci_address: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]\Z")] | None = None
+    pci_address: _PciAddress | None = None
     pci_bridges: list[_Name] | None = None
     pci_class: Annotated[int, msgspec.Meta(ge=0, le=0xFFFFFF)] | None = None
     pcie_root: _Name | None = None
@@ -66,9 +69,31 @@ class GpuProfile(_Strict, kw_only=True):
     """Vitals and readings, as `FakeServer.set_vitals` takes them."""
 
 
+class NicProfile(_Strict, kw_only=True):
+    """One RDMA port."""
+
+    device: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_]{1,63}\Z")] | None = None
+    pci_address: _PciAddress | None = None
+    gpu: _Small | None = None
+    """The index of the GPU that it shares a PCIe switch with."""
+    link_layer: Literal["InfiniBand", "Ethernet", "EFA"] = "InfiniBand"
+    state: _PortState = "Active"
+    rate_gbps: _Gbps = 400
+    pcie_width: _Small = 16
+
+
+class NicValues(msgspec.Struct, omit_defaults=True):
+    """What `FakeServer.set_nic` can change, besides the counters."""
+
+    state: _PortState | None = None
+    rate_gbps: _Gbps | None = None
+    pcie_width: _Small | None = None
+
+
 class NodeProfile(_Strict, kw_only=True):
     """The whole file."""
 
     driver_version: Annotated[str, msgspec.Meta(pattern=r"^[0-9.]{1,20}\Z")] = "570.86.15"
     cuda_version: _MajorMinor = "12.8"
     gpus: list[GpuProfile]
+    nics: Annotated[list[NicProfile], msgspec.Meta(max_length=MAX_GPUS + 1)] = []

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +12,10 @@ from deviceapi.errors import Invalid
 from deviceapi.internal.runtime.text import quote
 from deviceapi.wire.device_v1alpha1 import Hardware, Readings, Vitals
 from deviceapi_fake._hardware import hardware_of, made_up_uuid
+from deviceapi_fake._network import ports_of, usual_nics
 from deviceapi_fake._profile_format import MAX_GPUS, GpuProfile, NodeProfile
 from deviceapi_fake._vitals import with_values
+from deviceapi_server.driver.rdma.interface import Port
 from deviceapi_server.system.errors import SetupError
 
 DEFAULT_PROFILE = "h100"
@@ -25,6 +27,7 @@ class LoadedProfile(NamedTuple):
     gpus: dict[str, Hardware]
     vitals: Mapping[str, Mapping[str, object]]
     """The vitals and readings that differ from those of a healthy, idle GPU."""
+    ports: Sequence[Port] = ()
 
 
 def _h100(count: int) -> list[GpuProfile]:
@@ -71,7 +74,8 @@ def load_profile(profile: str, count: int | None, node_name: str) -> LoadedProfi
         raise SetupError(f"--gpus: {count} is not between 0 and the limit of {MAX_GPUS}")
     if profile in BUILT_IN:
         build, usual = BUILT_IN[profile]
-        node = NodeProfile(gpus=build(usual if count is None else count))
+        built = build(usual if count is None else count)
+        node = NodeProfile(gpus=built, nics=usual_nics(len(built)) if build is _h100 else [])
     elif count is not None:
         raise SetupError("--gpus does not go with a profile file, which lists its own GPUs")
     else:
@@ -84,10 +88,11 @@ def load_profile(profile: str, count: int | None, node_name: str) -> LoadedProfi
     hardware = [hardware_of(node, gpus, uuids, index) for index in range(total)]
     try:
         _check(gpus, uuids, hardware)
+        ports = ports_of(node.nics, hardware)
     except ValueError as error:
         raise SetupError(f"{profile}: {error}") from None
     vitals = {uuid: gpu.vitals for uuid, gpu in zip(uuids, gpus, strict=True)}
-    return LoadedProfile(dict(zip(uuids, hardware, strict=True)), vitals)
+    return LoadedProfile(dict(zip(uuids, hardware, strict=True)), vitals, ports)
 
 
 def _check(gpus: list[GpuProfile], uuids: list[str], hardware: list[Hardware]) -> None:

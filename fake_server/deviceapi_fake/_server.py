@@ -63,6 +63,11 @@ class FakeServer(Openable):
         return list(self._node.gpus)
 
     @property
+    def nics(self) -> list[str]:
+        """The names of the RDMA devices, such as mlx5_0. Of the built-in profiles, only h100 has any."""
+        return list(self._node.network.ports)
+
+    @property
     def target(self) -> str:
         """Where the Device API listens, as a `Clientset` or `NVIDIA_DEVICE_API_TARGET` takes it."""
         return f"unix://{resolve_setting('bind_address', self._simulation.sources())}"
@@ -178,6 +183,19 @@ class FakeServer(Openable):
         """Loads the kernel module again, or another version of it. As on a real node, nothing may hold it open."""
         check_text("version", version)
         await self._change(self._node.reload_driver, version)
+
+    async def set_nic(self, nic: str, **values: object) -> None:
+        """Sets a port's `state`, `rate_gbps`, `pcie_width` or counters, as in `state="Down"` or `symbol_error=500`."""
+        await self._simulation.catch_up()  # A counter's rise shows only against an earlier reading.
+        await self._change(self._node.network.set, nic, values)
+
+    async def unplug_nic(self, nic: str) -> None:
+        """Makes an RDMA device vanish, as it does when its card falls off the bus."""
+        await self._change(self._node.network.unplug, nic)
+
+    async def plug_nic(self, nic: str) -> None:
+        """Brings back an unplugged RDMA device."""
+        await self._change(self._node.network.plug, nic)
 
     async def remove_device_node(self, path: str) -> None:
         """Removes a device node, such as /dev/gdrdrv."""

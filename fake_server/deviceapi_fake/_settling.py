@@ -37,6 +37,9 @@ async def catch_up(server: Server, node: SimulatedNode) -> None:
     await _until_idle(server.vitals.trigger)
     server.vitals.slow_timer.expire()
     await _until_idle(server.vitals.trigger)
+    await _until_idle(server.nic_monitor.trigger)
+    server.nic_monitor.counter_timer.expire()
+    await _next_round(server.nic_monitor.trigger)
     for part in (server.reloader, server.provisioner, server.config, server.holders, server.report, server.publisher):
         await _next_round(part.trigger)
     await _until_idle(server.catalog.trigger)

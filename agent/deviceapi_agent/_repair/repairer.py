@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 from collections import Counter
+from collections.abc import Iterable
 
 from deviceapi.errors import ApiError, NotFound
+from deviceapi.health import Scope, Source, findings
 from deviceapi.internal.cluster.shares import Fleet
 from deviceapi.internal.fleet.mirrors import EVENT_SOURCE, leases_path
 from deviceapi.internal.fleet.needs import is_replaced, need_of
@@ -102,6 +104,7 @@ class Repairer:
         if any(map(self._needs_attention, self._local.gpus.lister.list())):
             # The cache may lag behind the last reconcile or the kubelet, so act only on what the server says.
             listed = await self._gpus.list(field_selector="status.discovered=true")
+            self._limits.node_cordon = _node_cordon(listed.items)
             repairs = [GpuRepair(gpu, self._gpus, self.step_counts, self._cluster.now) for gpu in listed.items]
             for repair in repairs:
                 repair.is_replaced = is_replaced(repair.gpu, listed.items)
@@ -117,7 +120,8 @@ class Repairer:
 
     def resume_reboot_request(self) -> None:
         """Asks again for the reboot that the last agent suspended. It needs no server, which a hung driver may stop."""
-        if self.brake.is_followed and not (self.brake.stops or self._is_stopping):
+        is_cordoned = self._local.gpus.has_synced and _node_cordon(self._local.gpus.lister.list())
+        if self.brake.is_followed and not (self.brake.stops or is_cordoned or self._is_stopping):
             resume_reboot_request(self._policy.reboot_sentinel)
 
     def suspend_reboot_request(self) -> None:
@@ -178,6 +182,13 @@ class Repairer:
             or ledger.shared_reboot
             or ledger.unreported_failures
         )
+
+
+def _node_cordon(gpus: Iterable[Gpu]) -> str:
+    cordons = (
+        each for gpu in gpus for each in findings(gpu) if each.source is Source.CORDON and each.scope is Scope.NODE
+    )
+    return next((cordon.message or cordon.reason for cordon in cordons if cordon.is_out_of_service), "")
 
 
 def _asks_for_a_reboot(repair: GpuRepair) -> bool:

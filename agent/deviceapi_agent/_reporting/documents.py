@@ -19,6 +19,7 @@ from deviceapi.manifests import to_manifest
 from deviceapi.objects import Object
 from deviceapi.runtime import Kind
 from deviceapi.v1alpha1 import Gpu
+from deviceapi.wire.device_v1alpha1 import GPU_KIND
 
 MIRRORED_LABELS = "device.nvidia.com/mirrored-labels"
 """This annotation lists the labels that came from the node. The agent leaves any other label alone."""
@@ -30,6 +31,8 @@ _VOLATILE_FIELDS_OF_GPUS = _VOLATILE_FIELDS | {
     "xids": ("count", "times", "line"),
     "sxids": ("count", "time", "line"),
 }
+WAVERING_PARTS = ("vitals", "checks")
+"""These parts of a Gpu's status can change at every poll. Whatever they come to mean is in its conditions."""
 _ORIGINAL_METADATA = ("generation", "creationTimestamp", "deletionTimestamp")
 
 
@@ -39,7 +42,7 @@ def spec_of(obj: Object, node_name: str) -> Document:
 
 def without_volatile_fields(kind: Kind, status: Document) -> Document:
     volatile = _VOLATILE_FIELDS_OF_GPUS if kind in GPU_KINDS else _VOLATILE_FIELDS if kind.has_conditions else {}
-    stable = dict(status)
+    stable = {key: value for key, value in status.items() if kind is not GPU_KIND or key not in WAVERING_PARTS}
     for part in volatile.keys() & status.keys():
         stable[part] = [{key: item[key] for key in item if key not in volatile[part]} for item in status[part]]
     return stable

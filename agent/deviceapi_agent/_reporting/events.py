@@ -14,9 +14,20 @@ from deviceapi.internal.cluster.connection import Document, NamespaceTerminating
 from deviceapi.internal.cluster.evictions import is_holder
 from deviceapi.internal.fleet.mirrors import EVENT_DETAILS, EVENT_SOURCE, event_name, gpu_name
 from deviceapi.internal.fleet.repairs import PROGRESS, WAITING
-from deviceapi.internal.vocabulary import ADVISORY, DEGRADED, NVML_READY, READY, REPAIR_READY, device_of, is_cordon
+from deviceapi.internal.vocabulary import (
+    ADVISORY,
+    DEGRADED,
+    FROM_THE_NODE,
+    NICS_READY,
+    NVML_READY,
+    READY,
+    REPAIR_READY,
+    device_of,
+    is_check,
+    is_cordon,
+)
 from deviceapi.manifests import to_manifest
-from deviceapi.v1alpha1 import Allocation, Event, Gpu
+from deviceapi.v1alpha1 import Allocation, Event, Gpu, GpuNode
 from deviceapi_agent._sources.checks import AgentChecks
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 from deviceapi_agent._sources.local_informers import LocalInformers
@@ -213,6 +224,10 @@ def _is_worth_sending(event: Event) -> bool:
 
     It does not get the Xids that applications cause, or the checks that fail at each restart.
     """
+    if event.object_kind == GpuNode._kind.name and event.condition.endswith(READY):
+        return event.condition == NICS_READY or not is_check(event.condition)
+    if event.condition in FROM_THE_NODE:  # The GpuNode's one event says it for all.
+        return False
     if event.severity == "Critical" or event.object_kind != Gpu._kind.name:
         return event.severity == "Critical" and event.object_kind != "AuxiliaryDevice"
     if event.condition in (REPAIR_READY, PROGRESS):

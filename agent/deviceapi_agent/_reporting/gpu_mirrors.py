@@ -1,24 +1,20 @@
 """Keeps the mirrors of the node's Gpus and GpuNode equal to the originals."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 
 from deviceapi.errors import ApiError, NotFound
 from deviceapi.internal.cluster.connection import Document
 from deviceapi.internal.fleet import mirror_status
-from deviceapi.internal.fleet.mirrors import gpu_name, path_of
+from deviceapi.internal.fleet.mirrors import gpu_name
 from deviceapi.v1alpha1 import Gpu, GpuNode
 from deviceapi_agent._reporting import documents
+from deviceapi_agent._reporting.damping import Damping
 from deviceapi_agent._reporting.mirror import NOT_FOUND, Content, MirrorWriter, Step, run_steps
 from deviceapi_agent._sources.checks import AgentChecks
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 from deviceapi_agent._sources.local_informers import POLL_SECONDS, LocalInformers
 from deviceapi_client import ObjectKey, Result
-
-# A change of Xid counts alone is written once they have stopped changing, and at most once in each interval.
-_COUNTS_QUIET_SECONDS = 60.0
-_COUNTS_INTERVAL_SECONDS = 600.0
 
 
 class GpuMirrors:
@@ -31,8 +27,7 @@ class GpuMirrors:
         self._gpus = MirrorWriter(Gpu, caches.gpus, caches)
         self._gpu_nodes = MirrorWriter(GpuNode, caches.gpu_nodes, caches)
         self._statuses: dict[str, tuple[object, Document]] = {}
-        self._counts: dict[str, tuple[object, float]] = {}
-        self._counts_written_at: dict[str, float] = {}
+        self._damping = Damping(local.clock)
         self.is_in_sync = False
         """Whether the last reconcile has made every write that was needed."""
         self.on_sync: list[Callable[[], None]] = []
@@ -82,47 +77,24 @@ class GpuMirrors:
         status = self._status_of(name, gpu, gpu.metadata.resource_version)
         spec = {"uuid": gpu.metadata.name, "nodeName": self._caches.name}
         content = Content(documents.metadata_of(gpu, node), spec, status)
-        is_due = self._are_counts_due(name, status, self._caches.gpus.objects.get(name))
+        is_due = self._damping.is_due(name, status, self._caches.gpus.objects.get(name))
         # Once it is created, the spec belongs to those who make requests.
         found = await self._gpus.sync(name, content, updates_spec=False, is_due=is_due)
-        await self._remove_requests(found, {outcome["id"] for outcome in status.get("requests", ())})
+        await self._gpus.remove_answered_requests(found)
 
     async def _sync_gpu_node(self, gpu_node: GpuNode, node: Document) -> None:
         name = self._caches.name
         own_checks = self._checks.conditions()
         gpu_node.status.conditions += own_checks
         status = self._status_of(name, gpu_node, (gpu_node.metadata.resource_version, own_checks))
-        is_due = self._are_counts_due(name, status, self._caches.gpu_nodes.objects.get(name))
-        await self._gpu_nodes.sync(name, Content(documents.metadata_of(gpu_node, node), None, status), is_due=is_due)
+        is_due = self._damping.is_due(name, status, self._caches.gpu_nodes.objects.get(name))
+        content = Content(documents.metadata_of(gpu_node, node), None, status)
+        await self._gpu_nodes.remove_answered_requests(await self._gpu_nodes.sync(name, content, is_due=is_due))
 
     def _status_of(self, name: str, obj: Gpu | GpuNode, version: object) -> Document:
         if name not in self._statuses or self._statuses[name][0] != version:
             self._statuses[name] = version, mirror_status.status_of(obj, self._caches.namespace)
         return self._statuses[name][1]
-
-    def _are_counts_due(self, name: str, status: Document, found: Document | None) -> bool:
-        now = self._local.clock.monotonic()
-        written = (found or {}).get("status", {})
-        counts = (status.get("xids"), status.get("sxids"))
-        if name not in self._counts or self._counts[name][0] != counts:
-            self._counts[name] = counts, now
-        _, changed_at = self._counts[name]
-        written_at = self._counts_written_at.get(name, -math.inf)
-        due_at = max(changed_at + _COUNTS_QUIET_SECONDS, written_at + _COUNTS_INTERVAL_SECONDS)
-        is_due = counts != (written.get("xids"), written.get("sxids")) and now >= due_at
-        if is_due:
-            self._counts_written_at[name] = now
-        return is_due
-
-    async def _remove_requests(self, found: Document, answered: set[str]) -> None:
-        patch: list[Document] = []
-        for index, request in reversed(list(enumerate(found["spec"].get("requests", ())))):
-            if request["id"] in answered:
-                patch.append({"op": "test", "path": f"/spec/requests/{index}/id", "value": request["id"]})
-                patch.append({"op": "remove", "path": f"/spec/requests/{index}"})
-        if patch:
-            path = path_of(Gpu._kind, found["metadata"]["name"])
-            self._caches.gpus.take(await self._caches.cluster.patch(path, patch))
 
     async def _remove_gpu(self, name: str, *, server_has_no_gpus: bool) -> None:
         """Deletes the mirror of a GPU that the server does not have.

@@ -69,6 +69,10 @@ class KindMirrors:
         self.is_in_sync = False
         """Whether the last round has made every write that was needed."""
 
+    @property
+    def has_tried(self) -> bool:
+        return bool(self.is_in_sync or self._last_error or self.reflector.problem)
+
     async def run(self, clientset: Clientset) -> None:
         async with TaskScope() as tasks:
             tasks.spawn(self.reflector.run(), "reflector")

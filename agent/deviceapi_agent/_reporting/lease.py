@@ -37,7 +37,7 @@ class Lease:
         self,
         caches: ClusterCaches,
         mirror: GpuMirrors,
-        current_kinds: Callable[[], list[str]],
+        current_kinds: Callable[[], list[str] | None],
         clock: Clock,
         repair: Mode,
     ) -> None:
@@ -55,9 +55,9 @@ class Lease:
 
     async def __call__(self, _: ObjectKey) -> Result:
         node = self._caches.node()
-        if node is None or not self._mirror.is_current:
-            return Result(requeue_after=POLL_SECONDS / 5)
         kinds = self._current_kinds()
+        if node is None or kinds is None or not self._mirror.is_current:
+            return Result(requeue_after=POLL_SECONDS / 5)
         if self._clock.monotonic() >= self._renew_at or (owned_by(node), kinds) != (self._owners, self._kinds):
             await self._renew(owned_by(node), kinds)
         return Result(requeue_after=self._renew_at - self._clock.monotonic())

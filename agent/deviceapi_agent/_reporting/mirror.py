@@ -91,6 +91,16 @@ class MirrorWriter:
             if status != written:
                 await self._write_status(found, status)
 
+    async def remove_answered_requests(self, found: Document) -> None:
+        answered = {outcome["id"] for outcome in found.get("status", {}).get("requests", ())}
+        patch: list[Document] = []
+        for index, request in reversed(list(enumerate(found.get("spec", {}).get("requests", ())))):
+            if request["id"] in answered:
+                patch.append({"op": "test", "path": f"/spec/requests/{index}/id", "value": request["id"]})
+                patch.append({"op": "remove", "path": f"/spec/requests/{index}"})
+        if patch:
+            await self._patch(found, patch)
+
     def steps_with_no_server(self) -> Iterator[Step]:
         for name in list(self._reflector.objects):
             yield functools.partial(self.mark_unknown, name, SERVER_DOWN)

@@ -30,6 +30,7 @@ MIRRORED_KINDS = "device.nvidia.com/mirrored-kinds"
 
 From it, an agent knows what to delete for a kind that was removed before the agent started.
 """
+_START_SECONDS = 3.0
 _RESOURCE = re.compile(r"[a-z0-9]+\.[a-z0-9]+\.[a-z0-9.-]+")
 
 
@@ -59,22 +60,31 @@ class OtherMirrors:
         self._checks = checks
         self._tasks = tasks
         self._running: dict[str, _Running] = {}
+        self._started_at = local.clock.monotonic()
+        self._is_starting = True
+        self._has_followed_the_server = False
         self.on_change: Callable[[], None] = lambda: None
         """Is called when there is something to reconcile."""
         self.on_sync: Callable[[], None] = lambda: None
         """Is called when `current_kinds` may have changed."""
 
-    def current_kinds(self) -> list[str]:
-        """Returns the kinds whose mirrors clients may trust."""
+    def current_kinds(self) -> list[str] | None:
+        """Returns the kinds whose mirrors clients may trust, or None in the moments until each has been tried."""
+        has_tried = self._has_followed_the_server and all(each.mirrors.has_tried for each in self._running.values())
+        self._is_starting &= not has_tried and self._local.clock.monotonic() < self._started_at + _START_SECONDS
+        if self._is_starting:
+            return None
         return sorted(resource for resource, running in self._running.items() if running.mirrors.is_in_sync)
 
     async def __call__(self, key: ObjectKey) -> Result:
         served = self._kinds.classes
         is_complete = self._kinds.is_complete
+        has_answered = self._kinds.has_answered
         if self._caches.name not in self._caches.gpu_nodes.objects:
             return Result(requeue_after=POLL_SECONDS)
         current = self.current_kinds()
         await self._follow(served, is_complete)
+        self._has_followed_the_server = has_answered
         running = self._running.values()
         outcomes = await asyncio.gather(*(each.reconcile(key) for each in running), return_exceptions=True)
         self._checks.report(MIRRORS, "; ".join(problem for each in running for problem in each.mirrors.problems()))

@@ -27,6 +27,7 @@ class ServedKinds:
         """Each kind's class by `Kind.resource`."""
         self.is_complete = False
         """Whether the server has answered and passes its `kinds` check, so that a kind not in `classes` is removed."""
+        self.has_answered = False
         self.on_change: Callable[[], None] = lambda: None
 
     async def __call__(self, _: ObjectKey) -> Result:
@@ -38,7 +39,8 @@ class ServedKinds:
                 classes = _to_mirror((*BUILT_IN_KINDS, *await self._clientset.discover_kinds()))
                 if not any(find_condition(node, NICS_READY) for node in nodes):
                     del classes[Nic._kind.resource]  # A node with no ports costs the cluster no watch.
-                if classes != self.classes or is_complete != self.is_complete:
+                if classes != self.classes or is_complete != self.is_complete or not self.has_answered:
+                    self.has_answered = True
                     self.classes = classes
                     self.is_complete = is_complete
                     self.on_change()

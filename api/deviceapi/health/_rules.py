@@ -10,10 +10,9 @@ from deviceapi.health._ranking import gravest_first
 from deviceapi.internal.vocabulary import (
     BURN_IN_READY,
     CDI_READY,
-    CORDONED,
     DEGRADED,
+    FROM_THE_NODE,
     NIC_READY,
-    NODE_READY,
     NVML_READY,
     READY,
     REBOOT,
@@ -122,7 +121,7 @@ def _of_readiness_conditions(status: Any) -> Iterator[Finding]:
         source = _source_of(condition, is_discovered=status.discovered)
         if condition.status == "True" or source is None:
             continue
-        scope = Scope.NODE if condition.type == NODE_READY else Scope.GPU
+        scope = Scope.NODE if condition.type in FROM_THE_NODE else Scope.GPU
         if condition.status == "False":
             yield _of_condition(condition, source, Severity.FAULT if source in _JUDGES else Severity.HOLD, scope)
         elif condition.type not in gates:
@@ -139,7 +138,7 @@ _SOURCES = {CDI_READY: Source.CDI, REPAIR_READY: Source.REPAIR, BURN_IN_READY: S
 
 def _source_of(condition: Any, *, is_discovered: bool) -> Source | None:
     """Returns None for a condition that only repeats other findings."""
-    if is_cordon(condition.type) or (condition.type, condition.detail) == (NODE_READY, CORDONED):
+    if is_cordon(condition.type):
         return Source.CORDON
     if not is_discovered:  # On such a Gpu, as on NVIDIA's server, every condition is a client's.
         return Source.CLIENT

@@ -16,12 +16,13 @@ CORDON = "OperatorReady"
 DEGRADED = "device.nvidia.com/Degraded"
 OFFERED = "device.nvidia.com/Offered"
 NODE_READY = "device.nvidia.com/NodeReady"
-"""It sums up the conditions that clients have set on the GpuNode, and is absent while none counts against its GPUs."""
-CORDONED = "Cordoned"
-"""The `detail` of a False NodeReady whose only causes are cordons."""
+"""It sums up the conditions that clients have set on the GpuNode, while any counts against its GPUs."""
+NODE_CORDON = f"device.nvidia.com/node.{CORDON}"
+"""It does the same for the GpuNode's cordons."""
+FROM_THE_NODE = (NODE_READY, NODE_CORDON)
 NIC_READY = "device.nvidia.com/NicReady"
 """It is there, and False, only while a bad network port keeps new pods off the GPU."""
-SERVER_CONDITIONS = (READY, NVML_READY, CDI_READY, DEGRADED, OFFERED, NODE_READY, NIC_READY)
+SERVER_CONDITIONS = (READY, NVML_READY, CDI_READY, DEGRADED, OFFERED, NIC_READY, *FROM_THE_NODE)
 """The server owns these on a discovered GPU, so no setting may name one."""
 REPAIR_READY = "device.nvidia.com/RepairReady"
 """While False, it keeps the whole GPU out of service until its repair is over."""

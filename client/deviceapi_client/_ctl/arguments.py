@@ -25,10 +25,11 @@ def complete_objects(context: click.Context, parameter: click.Parameter, incompl
         return complete_gpus(context, parameter, incomplete)
     if given:
         return []
-    return [kind for kind in ("gpus", "gpunodes", "auxiliarydevices", "events") if kind.startswith(incomplete)]
+    return [kind for kind in ("gpus", "gpunodes", "nics", "auxiliarydevices", "events") if kind.startswith(incomplete)]
 
 
 gpus_argument = click.argument("names", metavar="GPU...", nargs=-1, required=True, shell_complete=complete_gpus)
+optional_gpus_argument = click.argument("names", metavar="GPU...", nargs=-1, shell_complete=complete_gpus)
 objects_argument = click.argument(
     "words", metavar="KIND [NAME]...", nargs=-1, required=True, shell_complete=complete_objects
 )

@@ -12,7 +12,7 @@ from deviceapi.internal.fleet.mirrors import GPU_KINDS, fleet_name, node_of
 from deviceapi.internal.runtime.text import quote
 from deviceapi.objects import Object
 from deviceapi.selectors import Selector
-from deviceapi.v1alpha1 import Event, Gpu, GpuNode
+from deviceapi.v1alpha1 import Event, Gpu, GpuNode, Nic
 from deviceapi_client._ctl.output.tables import in_display_order
 from deviceapi_client._ctl.session import Session
 
@@ -47,6 +47,8 @@ class FleetSession(Session):
             return await self._find_by_index_or_prefix(name)
         if kind is Gpu and self.options.node not in ("", node_of(Gpu._kind, name)):
             raise NotFound(f"{quote(name)} is not on the node {self.options.node}")
+        if kind is Nic and self.options.node and (nic := await self._nic_of_device(name)):
+            return nic
         if self.options.node and kind._kind not in GPU_KINDS:
             name = fleet_name(self.options.node, name.removeprefix(f"{self.options.node}."))
         return await super().find(kind, name, namespace)

@@ -14,10 +14,11 @@ from deviceapi.errors import (
 )
 from deviceapi.internal.codec.built_in_kinds import BUILT_IN_KINDS
 from deviceapi.internal.codec.kind_packages import loading_kinds
+from deviceapi.internal.fleet.summaries import some
 from deviceapi.internal.runtime.text import quote
 from deviceapi.internal.vocabulary import BUILT_IN_PACKAGE
 from deviceapi.objects import Object
-from deviceapi.v1alpha1 import AuxiliaryDevice, Event, Gpu, GpuNode
+from deviceapi.v1alpha1 import AuxiliaryDevice, Event, Gpu, GpuNode, Nic
 from deviceapi.wire.device_v1alpha1 import CheckList, RunChecksRequest
 from deviceapi_client import Call, Clientset
 from deviceapi_client._clients.history import find_events
@@ -54,6 +55,7 @@ class Session(Connected):
         self.clientset = clientset
         self.options = options
         self.gpus = clientset.device_v1alpha1.gpus
+        self.gpu_nodes = clientset.device_v1alpha1.gpu_nodes
         self._served: list[type[Object]] | None = None
 
     @functools.cached_property
@@ -115,13 +117,28 @@ class Session(Connected):
         return in_display_order([obj for obj in found if not (not_ready and is_ready(obj))])
 
     async def find(self, kind: type[Object], name: str, namespace: str = "") -> Any:
-        """Gets an object by name. A discovered GPU may also be named by its index, or a unique prefix of its UUID."""
+        """Gets an object by name. A GPU also goes by its index or the start of its UUID, and a NIC by its device."""
+        if kind is Nic and (found := await self._nic_of_device(name)):
+            return found
         try:
             return await self.clientset.resource(kind, namespace).get(name)
         except NotFound:
             if kind is not Gpu:
                 raise
         return await self._find_by_index_or_prefix(name)
+
+    async def _nic_of_device(self, device: str) -> Nic | None:
+        found: list[Nic] = [nic for nic in await self.select(Nic) if nic.status.device == device]
+        if len(found) > 1:
+            raise Invalid(f"{quote(device)} could be {some([nic.metadata.name for nic in found])}; give one's name")
+        return next(iter(found), None)
+
+    async def gpu_node(self) -> GpuNode:
+        """Returns the GpuNode of this node, or of `--node`."""
+        nodes: list[GpuNode] = await self.select(GpuNode)
+        if not nodes:
+            raise NotFound("the server has yet to report its node; try again")
+        return nodes[0]
 
     async def _find_by_index_or_prefix(self, name: str) -> Any:
         discovered = [gpu for gpu in await self.select(Gpu) if gpu.status.discovered]
@@ -156,6 +173,8 @@ class Session(Connected):
 
 
 def is_ready(obj: Any) -> bool:
+    if isinstance(obj, Nic) and not obj.status.conditions:  # A port that is not checked has nothing to be ready for.
+        return True
     return bool(obj._kind.has_conditions) and is_condition_true(obj, "Ready")
 
 

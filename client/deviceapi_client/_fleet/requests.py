@@ -1,4 +1,4 @@
-"""Writes to a Gpu through the cluster: it adds a request to the mirror's spec, and waits for the node's answer."""
+"""Writes to a Gpu or GpuNode through the cluster: it adds a request to the mirror, and waits for the node's answer."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,8 @@ from deviceapi.internal.fleet.mirrors import SERVER_DOWN, path_of
 from deviceapi.internal.runtime.backoff import Backoff, retry_on_conflict
 from deviceapi.internal.runtime.write_log import note_write
 from deviceapi.internal.vocabulary import GPU_MISSING, READY
-from deviceapi.wire.device_v1alpha1 import GPU_KIND, Condition, Gpu, GpuRequest, XidRecord
+from deviceapi.runtime import Kind
+from deviceapi.wire.device_v1alpha1 import Condition, Gpu, GpuRequest, XidRecord
 from deviceapi_client._fleet.mirror import Mirror
 from deviceapi_client._fleet.reading import Reader
 from deviceapi_client._transport.grpc_transport import ERRORS_BY_CODE
@@ -26,9 +27,10 @@ _WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 
 
 class Requester:
-    """Answers the write calls: set_condition, remove_condition and clear_fault."""
+    """Answers one kind's write calls: set_condition, remove_condition and clear_fault."""
 
-    def __init__(self, cluster: Cluster, reader: Reader, program: str) -> None:
+    def __init__(self, cluster: Cluster, reader: Reader, kind: Kind, program: str) -> None:
+        self._kind = kind
         self._cluster = cluster
         self._reader = reader
         self._program = program[:_PROGRAM_LENGTH]
@@ -37,7 +39,7 @@ class Requester:
         self._confirmed_holds: cachetools.LRUCache[tuple[str, str], bool] = cachetools.LRUCache(100_000)
 
     async def send(self, name: str, version: str, request: GpuRequest, timeout: float | None) -> Any:
-        """Returns the Gpu once its node has carried out the request. Raises the node's refusal."""
+        """Returns the object once its node has carried out the request. Raises the node's refusal."""
         began = asyncio.get_running_loop().time()
         if not request.HasField("clear"):
             check_qualified_name(request.set_condition.type or request.remove_condition, "the condition's type")
@@ -64,7 +66,7 @@ class Requester:
             raise ERRORS_BY_CODE.get(outcome["refusal"], ApiError)(outcome.get("message", ""))
         if request.set_condition.status == "False":
             self._confirmed_holds[name, request.set_condition.type] = True
-        return (Mirror.read(GPU_KIND, document) or mirror).to_wire(is_silent=False)
+        return (Mirror.read(self._kind, document) or mirror).to_wire(is_silent=False)
 
     async def _submit(
         self, name: str, version: str, request: GpuRequest, timeout: float | None
@@ -74,23 +76,23 @@ class Requester:
         Returns the custom resource, the object that it mirrors, the pending request if one is needed, and whether the
         node is unreachable.
         """
-        document, mirror, is_silent = await self._reader.get(GPU_KIND, name, timeout)
-        gpu = mirror.to_wire(is_silent=False)
+        document, mirror, is_silent = await self._reader.get(self._kind, name, timeout)
+        obj = mirror.to_wire(is_silent=False)
         name = document["metadata"]["name"]
-        if version and version != gpu.metadata.resource_version:
-            raise Conflict(f"Gpu '{name}' is no longer at version {version!r}; read it again and retry")
+        if version and version != obj.metadata.resource_version:
+            raise Conflict(f"{self._kind.name} '{name}' is no longer at version {version!r}; read it again and retry")
         is_unreachable = is_silent or any(
-            condition.type == READY and condition.reason == SERVER_DOWN for condition in gpu.status.conditions
+            condition.type == READY and condition.reason == SERVER_DOWN for condition in obj.status.conditions
         )
-        submitted = _with_preconditions(request, gpu)
+        submitted = _with_preconditions(request, obj)
         same_subject = [other for other in _pending(document) if _subject(other) == _subject(submitted)]
         is_unconfirmed = (
             request.set_condition.status == "False" and (name, _subject(submitted)) not in self._confirmed_holds
         )
-        if not (is_unreachable or same_subject or is_unconfirmed) and _changes_nothing(request, gpu):
+        if not (is_unreachable or same_subject or is_unconfirmed) and _changes_nothing(request, obj):
             return document, mirror, None, is_unreachable
         submitted["writer"] = await self._writer(timeout)
-        answered = {outcome.id for outcome in gpu.status.requests}
+        answered = {outcome.id for outcome in obj.status.requests}
         if same_subject:
             latest = same_subject[-1]
             if latest == submitted | {"id": latest["id"]} and latest["id"] not in answered:
@@ -117,7 +119,7 @@ class Requester:
             patch.append({"op": "replace", "path": "/spec/requests", "value": kept})
         patch.append({"op": "add", "path": "/spec/requests/-", "value": submitted})
         try:
-            return await self._cluster.patch(path_of(GPU_KIND, name), patch)
+            return await self._cluster.patch(path_of(self._kind, name), patch)
         except Invalid as error:
             raise Invalid(f"the cluster refuses the request: {error}") from None
 
@@ -136,7 +138,7 @@ class Requester:
             query = {"fieldSelector": f"metadata.name={name}"}
             version = document["metadata"]["resourceVersion"]
             try:
-                async with contextlib.aclosing(self._cluster.watch(path_of(GPU_KIND), query, version)) as events:
+                async with contextlib.aclosing(self._cluster.watch(path_of(self._kind), query, version)) as events:
                     async for type, changed in events:
                         if _is_answered(changed, submitted) and not _is_answered(document, submitted):
                             note_write(name, changed["metadata"]["resourceVersion"])  # It is the request's effect.
@@ -148,7 +150,7 @@ class Requester:
             except (Expired, Unavailable):
                 await backoff.sleep()
                 with contextlib.suppress(Unavailable):
-                    document = await self._cluster.get(path_of(GPU_KIND, name))
+                    document = await self._cluster.get(path_of(self._kind, name))
         if not _is_answered(document, submitted):
             raise Conflict(f"the request for {name} was replaced or removed before its node had answered")
         return document
@@ -165,7 +167,7 @@ def _after_deletion(document: Document, submitted: Document) -> Document:
 
 
 def _pending(document: Document) -> list[Document]:
-    return list(document["spec"].get("requests", ()))
+    return list(document.get("spec", {}).get("requests", ()))
 
 
 def _subject(request: Document) -> str:
@@ -173,12 +175,12 @@ def _subject(request: Document) -> str:
     return str(request.get("setCondition", {}).get("type") or request.get("removeCondition", ""))
 
 
-def _current_condition(request: GpuRequest, gpu: Gpu) -> Condition | None:
+def _current_condition(request: GpuRequest, obj: Any) -> Condition | None:
     type = request.set_condition.type or request.remove_condition
-    return next((condition for condition in gpu.status.conditions if condition.type == type), None)
+    return next((condition for condition in obj.status.conditions if condition.type == type), None)
 
 
-def _with_preconditions(request: GpuRequest, gpu: Gpu) -> Document:
+def _with_preconditions(request: GpuRequest, obj: Any) -> Document:
     """Returns the request as JSON, with the state that its author saw.
 
     However late the node gets it, it then cannot lift a newer fault or condition.
@@ -186,18 +188,18 @@ def _with_preconditions(request: GpuRequest, gpu: Gpu) -> Document:
     whole = GpuRequest()
     whole.MergeFrom(request)
     if request.HasField("clear"):
-        whole.clear.faults.extend(gpu.status.faults)
-        whole.clear.xids.extend(XidRecord(code=xid.code, count=xid.count) for xid in gpu.status.xids)
+        whole.clear.faults.extend(obj.status.faults)
+        whole.clear.xids.extend(XidRecord(code=xid.code, count=xid.count) for xid in obj.status.xids)
     elif request.set_condition.status != "False":
-        whole.seen.CopyFrom(_current_condition(request, gpu) or Condition())
-        whole.boot_id = gpu.status.boot_id
-        if gpu.status.HasField("last_reset_time"):
-            whole.last_reset_time.CopyFrom(gpu.status.last_reset_time)
+        whole.seen.CopyFrom(_current_condition(request, obj) or Condition())
+        whole.boot_id = obj.status.boot_id
+        if isinstance(obj, Gpu) and obj.status.HasField("last_reset_time"):
+            whole.last_reset_time.CopyFrom(obj.status.last_reset_time)
     return fields_to_json(whole)
 
 
-def _changes_nothing(request: GpuRequest, gpu: Gpu) -> bool:
-    """Returns whether the Gpu is already as the request wants it.
+def _changes_nothing(request: GpuRequest, obj: Any) -> bool:
+    """Returns whether the object is already as the request wants it.
 
     As on the node, such a request is not written, so that a reconciler which repeats itself comes to rest.
     """
@@ -207,8 +209,8 @@ def _changes_nothing(request: GpuRequest, gpu: Gpu) -> bool:
         return condition.status, condition.reason, condition.detail, condition.message, terms
 
     if request.HasField("clear"):
-        return not gpu.status.faults
-    current = _current_condition(request, gpu)
+        return not obj.status.faults
+    current = _current_condition(request, obj)
     if current is None or request.remove_condition:
         return current is None and bool(request.remove_condition)
     return content(current) == content(request.set_condition)

@@ -9,6 +9,7 @@ from deviceapi.errors import Conflict
 from deviceapi.internal.cluster.connection import Cluster
 from deviceapi.internal.codec.event_notes import check_note
 from deviceapi.internal.codec.names import check_namespace
+from deviceapi.internal.fleet.mirrors import GPU_KINDS
 from deviceapi.internal.vocabulary import SDK_USER_AGENT
 from deviceapi.runtime import Kind
 from deviceapi.selectors import Selector
@@ -30,7 +31,7 @@ class FleetTransport:
         self.cluster = Cluster(kubeconfig, context, user_agent, clock)
         self.reader = Reader(self.cluster)
         self._writer = user_agent.removesuffix(f" {SDK_USER_AGENT}")
-        self._requester = Requester(self.cluster, self.reader, self._writer)
+        self._requesters = {kind: Requester(self.cluster, self.reader, kind, self._writer) for kind in GPU_KINDS}
 
     async def open(self) -> None:
         await self.cluster.__aenter__()
@@ -66,11 +67,11 @@ class FleetTransport:
                 return kind.rpcs["get"].response(**{kind.field: mirror.to_wire(is_silent)})
             case "list":
                 return _list_response(kind, *await self.reader.select(kind, _selector(kind, request), call.timeout))
-            case _ if kind is GPU_KIND:
-                return await self._write_gpu(call, request)
+            case _ if kind in GPU_KINDS:
+                return await self._write(kind, call, request)
         raise _needs_the_node(call)
 
-    async def _write_gpu(self, call: Call, request: Any) -> Any:
+    async def _write(self, kind: Kind, call: Call, request: Any) -> Any:
         match call.verb:
             case "add_event":
                 check_note(request.input)
@@ -88,7 +89,7 @@ class FleetTransport:
                 gpu_request = GpuRequest(clear=SeenFaults())
             case _:
                 raise _needs_the_node(call)
-        return await self._requester.send(request.name, request.resource_version, gpu_request, call.timeout)
+        return await self._requesters[kind].send(request.name, request.resource_version, gpu_request, call.timeout)
 
 
 def _mirrored_kind(call: Call) -> Kind:
@@ -100,8 +101,8 @@ def _mirrored_kind(call: Call) -> Kind:
 def _needs_the_node(call: Call) -> NeedsTheNode:
     return NeedsTheNode(
         f"{call.verb} of {call.kind} needs the node's own socket. A cluster has Gpus, GpuNodes and kinds marked "
-        "+genclient:mirrored to read, events to list, and a Gpu's set_condition, remove_condition, clear_fault and "
-        "record_event"
+        "+genclient:mirrored to read, events to list, set_condition and remove_condition on the first two, and a "
+        "Gpu's clear_fault and record_event"
     )
 
 

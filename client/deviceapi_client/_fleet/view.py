@@ -10,7 +10,7 @@ from typing import Any
 from deviceapi.errors import Expired
 from deviceapi.internal.cluster.connection import Cluster, Document, Query
 from deviceapi.internal.codec.resource_versions import revision_of
-from deviceapi.internal.fleet.mirror_fields import NODE_NAME, SUMMARY_READY, SUMMARY_REPAIR
+from deviceapi.internal.fleet.mirror_fields import NODE_NAME, SUMMARY_HEALTH, SUMMARY_READY, SUMMARY_REPAIR
 from deviceapi.internal.fleet.mirrors import NAMESPACE_LABEL, label_value, leases_path, mirror_name, node_of, path_of
 from deviceapi.runtime import Kind
 from deviceapi.selectors import Selector
@@ -26,13 +26,14 @@ _SELECTABLE = {NODE_NAME: NODE_NAME, SUMMARY_READY: SUMMARY_READY}
 _SELECTABLE_BY_KIND = {
     GPU_KIND: {
         **_SELECTABLE,
+        SUMMARY_HEALTH: SUMMARY_HEALTH,
         SUMMARY_REPAIR: SUMMARY_REPAIR,
         "spec.uuid": "spec.uuid",
         "status.hardware.nodeName": NODE_NAME,
         "status.hardware.productName": "status.hardware.productName",
         "status.hardware.driverVersion": "status.hardware.driverVersion",
     },
-    GPU_NODE_KIND: _SELECTABLE | {NODE_NAME: "metadata.name"},
+    GPU_NODE_KIND: _SELECTABLE | {NODE_NAME: "metadata.name", SUMMARY_HEALTH: SUMMARY_HEALTH},
 }
 _MOST_IN_A_BATCH = 256
 
@@ -160,8 +161,9 @@ class View:
 def _query_for(kind: Kind, selector: Selector) -> dict[str, str]:
     """Returns the selectors that the API server can apply without leaving out a mirror that may match."""
     wanted = {path: value for path, value in selector.equalities.items() if value}
-    if wanted.get(SUMMARY_READY) == "Unknown":  # A silent node's mirrors are Unknown, whatever they say.
-        del wanted[SUMMARY_READY]
+    for path in (SUMMARY_READY, SUMMARY_HEALTH):
+        if wanted.get(path, "").lower() == "unknown":  # A silent node's mirrors are Unknown, whatever they say.
+            del wanted[path]
     selectable = _SELECTABLE_BY_KIND.get(kind, _SELECTABLE)
     terms = {selectable[path]: value for path, value in wanted.items() if path in selectable}
     namespace = wanted.get("metadata.namespace", "") if kind.namespaced else ""

@@ -11,6 +11,8 @@ from deviceapi_server.driver.interface import Driver
 from deviceapi_server.driver.kernel import Kernel
 from deviceapi_server.driver.kernel_log import KernelLog
 from deviceapi_server.driver.kmsg import DEVICE, KmsgReader, device_opens
+from deviceapi_server.driver.rdma.interface import Network
+from deviceapi_server.driver.rdma.sysfs import host_network
 from deviceapi_server.driver.syslog import SyslogReader, read_all
 from deviceapi_server.labels.host import MACHINE_TYPE_FILE, HostLabels, read_host
 from deviceapi_server.node.holders.kubelet import Kubelet
@@ -20,7 +22,7 @@ from deviceapi_server.store.disk import Disk
 
 
 class Machine(NamedTuple):
-    """The server's interfaces to the host: the driver, its files, the kubelet, the disk and the kernel log."""
+    """The server's interfaces to the host: the driver, its files, the kubelet, the disk, the log and the NICs."""
 
     driver: Driver
     files_for: Callable[[Settings], NodeFiles]
@@ -33,6 +35,7 @@ class Machine(NamedTuple):
     disk: Disk | None
     kernel_log: KernelLog | None
     host_labels: Callable[[], HostLabels]
+    network: Network
 
 
 def kernel_boot_id() -> str:
@@ -68,4 +71,5 @@ def this_machine(settings: Settings) -> Machine:
         disk=database(settings),
         kernel_log=kernel_log_reader(settings.kernel_log),
         host_labels=functools.partial(read_host, MACHINE_TYPE_FILE, Kernel()),
+        network=host_network(settings.host_root),
     )

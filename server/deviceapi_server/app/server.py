@@ -27,7 +27,7 @@ from deviceapi_server.app.machine import Machine
 from deviceapi_server.app.reloader import Reloader
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.dra.wiring import Wiring
-from deviceapi_server.generated.device_v1alpha1 import BINDINGS, AuxiliaryDeviceBinding, EventBinding, NicBinding
+from deviceapi_server.generated.device_v1alpha1 import BINDINGS, AuxiliaryDeviceBinding, EventBinding
 from deviceapi_server.history.pruner import EventPruner
 from deviceapi_server.history.recorder import EventRecorder
 from deviceapi_server.labels.labeller import Labeller
@@ -36,13 +36,16 @@ from deviceapi_server.node.holders.tracker import HolderTracker
 from deviceapi_server.node.kinds.gpu_node import CHECKS, NodeReport, Offered
 from deviceapi_server.node.kinds.gpu_node_rules import GpuNodeRules
 from deviceapi_server.node.kinds.gpu_rules import GpuRules
+from deviceapi_server.node.kinds.nic_rules import NicRules
 from deviceapi_server.node.kinds.repairs import Repairs
 from deviceapi_server.node.model.inventory import Inventory
 from deviceapi_server.node.model.lost_state import hold_rows
 from deviceapi_server.node.model.migrations import migrate
+from deviceapi_server.node.model.nics import Nics
 from deviceapi_server.node.model.node_record import stored_node_status
 from deviceapi_server.node.model.publisher import Publisher
 from deviceapi_server.node.monitors.kernel_log import KernelLogMonitor
+from deviceapi_server.node.monitors.nics import NicMonitor
 from deviceapi_server.node.monitors.nvml import NvmlMonitor
 from deviceapi_server.node.monitors.switch_errors import SwitchErrors
 from deviceapi_server.node.monitors.vitals import VitalsMonitor
@@ -121,6 +124,8 @@ class Server(Part):
             self.dra,
             self.log_reader,
             self.switch_errors,
+            self.nics,
+            self.nic_monitor,
             config,
             self.descriptors,
             self.vitals,
@@ -141,6 +146,8 @@ class Server(Part):
         self.monitor = NvmlMonitor(machine.driver, driver_thread, self.inventory, self.settings, clock)
         self.vitals = VitalsMonitor(self.monitor, vitals_thread, self.inventory, self.settings, clock)
         self.switch_errors = SwitchErrors(self.inventory, clock)
+        self.nics = Nics(self.store, self.publisher, self.inventory, lambda: self.settings, machine.boot_id, clock)
+        self.nic_monitor = NicMonitor(machine.network, self.nics, clock)
         self.log_reader: KernelLogMonitor | None = None
         if machine.kernel_log:
             self.log_reader = KernelLogMonitor(
@@ -152,6 +159,7 @@ class Server(Part):
                 self.switch_errors,
                 clock,
                 publish_node=self._publish_node,
+                record_nic_line=self.nics.record_line,
             )
 
     def _publish_node(self) -> None:
@@ -235,7 +243,7 @@ class Server(Part):
         bindings: list[Binding[Any]] = [gpu_rules, node_rules, *more_bindings]
         for binding in bindings:
             self.catalog.serve(binding)
-        for binding in (AuxiliaryDeviceBinding(), NicBinding(), EventBinding()):
+        for binding in (AuxiliaryDeviceBinding(), NicRules(self.nics, self.nic_monitor), EventBinding()):
             self.catalog.serve(binding, expires_conditions=False)
         folder = self.settings.kind_descriptors
         self.descriptors = _descriptor_folder(folder, self.catalog, self.store) if folder else None
@@ -297,8 +305,8 @@ class Server(Part):
                 await self._flush(_LAST_WRITE_SECONDS)
 
     async def _check_gpus(self) -> None:
-        """Reads the vitals and the kernel's log. Neither is waited for more than a few seconds."""
-        await self.vitals.refresh()
+        """Reads the vitals, the network ports and the kernel's log. None is waited for more than a few seconds."""
+        await asyncio.gather(self.vitals.refresh(), self.nic_monitor.refresh())
         if self.log_reader:
             await self.log_reader.catch_up()
 

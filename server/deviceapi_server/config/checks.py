@@ -1,4 +1,4 @@
-"""The rules for the checks on a GPU's vitals: what a failing check does, and after how long."""
+"""The rules for the checks on a GPU's vitals and on network ports: what a failing check does, and after how long."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -33,6 +33,17 @@ DEFAULT_RULES = {
     "fabricHealth": CheckRule(FAIL, for_seconds=60, clear_after_seconds=60),
     "fabricDegraded": CheckRule(for_seconds=60, clear_after_seconds=60),
     "vitalsUnreadable": CheckRule(for_seconds=120, clear_after_seconds=60),
+    "nicFirmware": CheckRule(),
+    "nicFlapping": CheckRule(),
+    "nicMissing": CheckRule(for_seconds=10, clear_after_seconds=60),
+    "nicDown": CheckRule(clear_after_seconds=60),
+    "nicInactive": CheckRule(for_seconds=120, clear_after_seconds=60),
+    "nicRate": CheckRule(clear_after_seconds=60),
+    "nicPcieWidth": CheckRule(clear_after_seconds=60),
+    "nicErrors": CheckRule(clear_after_seconds=600),
+    "nicHot": CheckRule(),
+    "nicBelowSiblings": CheckRule(for_seconds=300),
+    "nicUnreadable": CheckRule(for_seconds=60, clear_after_seconds=60),
 }
 
 

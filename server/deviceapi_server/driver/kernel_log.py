@@ -1,4 +1,4 @@
-"""The interface to the kernel's log, and the parser of its lines about GPUs, NVSwitches and their PCIe links.
+"""The interface to the kernel's log, and the parser of its lines about GPUs, NVSwitches, PCIe links and NICs.
 
 These lines include a process's name, which can be any 15 bytes, and so could imitate an error. Each pattern is
 therefore anchored at the start of the record, where the text is the kernel's own, and spans more than 15 bytes. An
@@ -44,6 +44,16 @@ _PCIE = re.compile(
     r"(?:(?P<corrected>Correct(?:ed|able)),|Uncorrect(?:ed|able) \(Fatal\))|DPC: containment event)",
     re.ASCII,
 )
+# Some kernels misspell the recovery. The driver logs the firmware's version whenever it has started it afresh.
+_NIC = re.compile(
+    rf"mlx5_core {_ADDRESS}: (?:\w+:\d+:\(pid \d+\): )?(?:"
+    r"(?P<hot>High temperature on sensors|Health issue observed, High temperature"
+    r"|Port module event\[error\]: module \d+, Cable error, High Temperature)"
+    r"|(?P<dead>device's health compromised|Fatal error \d+ detected|health recovery (?:failed|flow aborted)"
+    r"|Health issue observed, .*severity\([0-3]\)|\w+\(0x[0-9a-f]+\) timeout\. Will cause a leak)"
+    r"|health recovery succeeded|health revovery succeded|firmware version: )",
+    re.ASCII,
+)
 _NVLINK_MARK = re.compile(r" (Fatal|Nonfatal) +XC\d+ i\d+ Link +-?\d+(?: \([0-9a-fA-Fx ]*\))?(?: |\\x0[ad])*\Z")
 
 
@@ -67,10 +77,17 @@ class Kind(enum.Enum):
     """The driver could not start the GPU."""
     DRIVER_LOAD = enum.auto()
     """The module has been loaded. This is no error, and names no device."""
+    NIC_DEAD = enum.auto()
+    """A network card's firmware has stopped answering, though its port may still show as up."""
+    NIC_HOT = enum.auto()
+    NIC_RECOVERED = enum.auto()
+
+
+NIC_KINDS = (Kind.NIC_DEAD, Kind.NIC_HOT, Kind.NIC_RECOVERED)
 
 
 class Report(NamedTuple):
-    """An error that the log reports for a GPU, an NVSwitch or a PCIe port."""
+    """An error that the log reports for a GPU, an NVSwitch, a PCIe port or a network card."""
 
     slot: str
     """The device's PCI address without the function, such as 0000:3b:00."""
@@ -124,7 +141,7 @@ def parse_report(text: str) -> Report | None:
     """Returns the error that a message reports, if any. The register dumps that follow an SXid give None."""
     if text.startswith(_DRIVER_LOAD):
         return Report("", 0, printable(text)[:_LINE_LENGTH], Kind.DRIVER_LOAD)
-    patterns = (_XID, _OFF_THE_BUS, _INIT_FAILURE, _SXID, _PCIE)
+    patterns = (_XID, _OFF_THE_BUS, _INIT_FAILURE, _SXID, _PCIE, _NIC)
     found = next(filter(None, (pattern.match(text) for pattern in patterns)), None)
     if not found:
         return None
@@ -136,6 +153,9 @@ def parse_report(text: str) -> Report | None:
         return Report(slot, 0, line, Kind.INIT_FAILURE)
     if found.re is _PCIE:
         return Report(slot, 0, line, Kind.PCIE, found["function"] or "0", is_fatal=not found["corrected"])
+    if found.re is _NIC:
+        kind = Kind.NIC_HOT if found["hot"] else Kind.NIC_DEAD if found["dead"] else Kind.NIC_RECOVERED
+        return Report(slot, 0, line, kind, found["function"] or "0")
     code = int(found["code"])
     if found.re is _SXID:
         return Report(slot, code, line, Kind.SXID, is_fatal=found["mark"] == "Fatal", names_a_link=bool(found["link"]))

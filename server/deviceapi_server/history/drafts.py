@@ -10,6 +10,7 @@ from deviceapi.internal.fleet.repairs import NEEDS_PERSON, PROGRESS
 from deviceapi.internal.vocabulary import (
     DEGRADED,
     DRIVER_RELEASED,
+    NICS_READY,
     NVML_READY,
     READY,
     RELEASED,
@@ -18,7 +19,7 @@ from deviceapi.internal.vocabulary import (
     is_check,
     is_cordon,
 )
-from deviceapi.wire.device_v1alpha1 import Condition, Fault, GpuNodeStatus, GpuStatus
+from deviceapi.wire.device_v1alpha1 import Condition, Fault, GpuNodeStatus, GpuStatus, NicStatus
 from deviceapi_server.api.conditions import find
 from deviceapi_server.history.pruner import Origin
 from deviceapi_server.node.health import xids
@@ -81,6 +82,16 @@ def of_node(old: GpuNodeStatus, new: GpuNodeStatus, writer: str) -> Iterator[Eve
         # Ready only sums up the checks. A check that passes appears and vanishes with its subject, which is no event.
         elif (_is_failing(earlier) or _is_failing(later)) and _type_of(earlier, later) != READY:
             yield _of_condition(earlier, later, SERVER_WRITER, is_bad=_is_failing(later))
+
+
+def of_nic(old: NicStatus, new: NicStatus) -> Iterator[EventDraft]:
+    before = {problem.reason: problem for problem in old.problems}
+    after = {problem.reason: problem for problem in new.problems}
+    for reason, problem in (before | after).items():
+        if reason not in before:
+            yield EventDraft(reason, problem.message, WARNING)
+        elif reason not in after:
+            yield EventDraft("Recovered", f"this problem has ended: {problem.message}")
 
 
 def of_auxiliary(old: Any, new: Any) -> Iterator[EventDraft]:
@@ -147,8 +158,8 @@ def _changed_conditions(
 
 def _has_changed(before: Condition, after: Condition) -> bool:
     has_new_writer = before.writer != after.writer
-    # Only these two say in their message what they are about.
-    has_new_cause = (after.type == DEGRADED or is_cordon(after.type)) and before.message != after.message
+    # Only these say in their message what they are about.
+    has_new_cause = (after.type in (DEGRADED, NICS_READY) or is_cordon(after.type)) and before.message != after.message
     has_new_detail = after.type == NVML_READY and before.detail != after.detail
     return (
         (before.status, before.reason) != (after.status, after.reason)

@@ -22,6 +22,7 @@ from deviceapi.wire.device_v1alpha1 import (
     EVENT_KIND,
     GPU_KIND,
     GPU_NODE_KIND,
+    NIC_KIND,
     Event,
     EventNote,
     Gpu,
@@ -86,7 +87,7 @@ class EventRecorder:
         await self._store.write(EVENT_KIND, key, self._recording(key, node, draft), limited=False, is_observation=True)
 
     def _follow_up(self, transaction: Transaction, table: Table, change: history.Event, writer: str) -> None:
-        if table.kind not in (GPU_KIND, GPU_NODE_KIND, AUXILIARY_DEVICE_KIND):
+        if table.kind not in (GPU_KIND, GPU_NODE_KIND, AUXILIARY_DEVICE_KIND, NIC_KIND):
             return
         new = table.kind.message.FromString(change.data)
         old = table.kind.message.FromString(change.previous or b"")
@@ -97,6 +98,8 @@ class EventRecorder:
             found = [EventDraft("Removed", "it is no longer one of the node's", INFO, writer)]
         elif table.kind is GPU_KIND:
             found = list(drafts.of_gpu(old.status, new.status, writer))
+        elif table.kind is NIC_KIND:
+            found = list(drafts.of_nic(old.status, new.status))
         elif change.previous is None:
             found = []  # The first report is from before the kubelet has been asked, and shows no trouble.
         elif table.kind is GPU_NODE_KIND:

@@ -39,13 +39,18 @@ class FleetLimits:
         self._slot = slot
         self._error_log = caches.error_log
         self._clock = caches.cluster.clock
+        self.node_cordon = ""
+        """Why the whole node is cordoned, if it is. Whoever works on a node must not have it reset or rebooted."""
         self._refusal = ""
         self._refused_until = -math.inf
 
     def why_stopped(self) -> str:
-        """Describes why repair is paused or tripped, from the cache. Returns an empty string if it is neither."""
+        """Describes why repair is paused, tripped or cordoned, from caches. Returns an empty string if it is not."""
         descriptions = {"paused": "repair is paused", "tripped": "the fleet's brake has tripped"}
-        return "; ".join(f"{descriptions[stop]}: {why[:300]}" for stop, why in self.brake.stops.items())
+        stops = [f"{descriptions[stop]}: {why[:300]}" for stop, why in self.brake.stops.items()]
+        if self.node_cordon:
+            stops.append(f"the node is cordoned: {self.node_cordon[:300]}")
+        return "; ".join(stops)
 
     async def why_not(self, *, is_urgent: bool = True, seconds: float = 0) -> str:
         """Returns why this node may not go ahead, or an empty string if it may.

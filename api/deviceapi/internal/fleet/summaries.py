@@ -41,7 +41,9 @@ def some(names: Sequence[str]) -> str:
 def failing_checks(node: GpuNode) -> str:
     """Returns the names of the checks that do not pass, or why the node does not report them."""
     found = findings(node)
-    if unknown := [finding for finding in found if finding.severity is Severity.UNKNOWN]:
+    if unknown := [
+        finding for finding in found if finding.severity is Severity.UNKNOWN and finding.source is Source.CHECK
+    ]:
         return unknown[0].message
     return "; ".join(finding.condition.rpartition("/")[2] for finding in found if finding.condition)
 

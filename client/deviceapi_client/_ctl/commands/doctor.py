@@ -7,11 +7,11 @@ import click
 
 from deviceapi.conditions import find_condition
 from deviceapi.errors import ApiError, Unimplemented
-from deviceapi.health import Severity, Source, findings
+from deviceapi.health import Finding, Severity, Source, findings, node_findings
 from deviceapi.internal.fleet.mirrors import AGENT_READY
 from deviceapi.internal.fleet.repairs import NEEDS_PERSON, PROGRESS
 from deviceapi.internal.fleet.summaries import reason_of, some
-from deviceapi.internal.vocabulary import ADVISORY
+from deviceapi.internal.vocabulary import ADVISORY, FROM_THE_NODE
 from deviceapi.v1alpha1 import AuxiliaryDevice, Condition, Gpu, GpuNode
 from deviceapi.wire.device_v1alpha1 import CheckList, GpuCount
 from deviceapi_client._ctl.command import command
@@ -31,6 +31,7 @@ _PASSED = {
     "offers": "every GPU that is in service is in a resource",
     "mig": "the Xids of GPUs in MIG mode can be received",
     "kernel-log": "the server is reading it",
+    "nics": "every network port that jobs use is sound",
     "kinds": "every descriptor file is served",
     "configuration": "the latest configuration is in use",
 }
@@ -51,6 +52,8 @@ async def doctor(session: Session) -> int:
     try:
         checks = await session.run_checks()
         rows += _server_checks(checks, gpus)
+        of_clients = (each for each in node_findings(checks.node) if each.source in (Source.CLIENT, Source.CORDON))
+        rows += (_node_condition_row("node", finding) for finding in of_clients)
         rows += map(_auxiliary_row, (await session.clientset.device_v1alpha1.auxiliary_devices.list()).items)
         rows += _gpu_rows(gpus, checks)
     except Unimplemented:
@@ -74,6 +77,9 @@ async def _fleet_rows(session: Session) -> list[Row]:
         return [("FAIL", "nodes", "no agent has reported; check device-agent's pod and log")]
     for node in nodes:
         for finding in findings(node):
+            if finding.source in (Source.CLIENT, Source.CORDON):
+                rows.append(_node_condition_row(node.metadata.name, finding))
+                continue
             if finding.severity is Severity.UNKNOWN:
                 unknown.add(node.metadata.name)
                 rows.append(("FAIL", node.metadata.name, finding.message))
@@ -90,7 +96,7 @@ async def _fleet_rows(session: Session) -> list[Row]:
     rows += (("warn", some(names), detail) for detail, names in nodes_by_advice.items())
     gpus = [gpu for gpu in await session.select(Gpu) if gpu.status.hardware.node_name not in unknown]
     unhealthy = [gpu for gpu in gpus if _needs_a_row(gpu)]
-    for gpu in unhealthy:
+    for gpu in filter(_has_findings_of_its_own, unhealthy):
         where = f"{gpu.status.hardware.node_name} gpu {gpu.status.hardware.index}"
         rows.append((_verdict(gpu), where, _with_repair(gpu)))
     for stop, why in (await repair_stops(session.cluster())).items():
@@ -137,7 +143,7 @@ def _gpu_rows(gpus: Sequence[Gpu], checks: CheckList) -> Iterator[Row]:
     if not gpus:
         yield "FAIL", "gpus", "none was found; check that nvidia-smi lists them, and read the server's log"
     elif unhealthy:
-        for gpu in in_display_order(unhealthy):
+        for gpu in in_display_order(list(filter(_has_findings_of_its_own, unhealthy))):
             index = gpu.status.hardware.index
             yield (
                 _verdict(gpu),
@@ -155,6 +161,16 @@ def _gpu_rows(gpus: Sequence[Gpu], checks: CheckList) -> Iterator[Row]:
             "holders",
             "unknown; give the server the kubelet's pod-resources socket, with --pod-resources-socket",
         )
+
+
+def _node_condition_row(subject: str, finding: Finding) -> Row:
+    return "FAIL" if finding.severity is Severity.FAULT else "warn", subject, str(finding)
+
+
+def _has_findings_of_its_own(gpu: Gpu) -> bool:
+    """The node's one row speaks for the GPUs that have nothing else against them."""
+    found = findings(gpu)
+    return not found or any(finding.condition not in FROM_THE_NODE for finding in found)
 
 
 def _needs_a_row(gpu: Gpu) -> bool:

@@ -8,7 +8,9 @@ from typing import Any
 import click
 
 from deviceapi.errors import DeadlineExceeded, Invalid, NotFound
+from deviceapi.health import Health, health_of
 from deviceapi.internal.codec.durations import seconds
+from deviceapi.v1alpha1 import Gpu, GpuNode, Nic
 from deviceapi_client import Informer, InformerFactory
 from deviceapi_client._ctl.arguments import (
     namespace_option,
@@ -27,6 +29,7 @@ from deviceapi_client._ctl.session import Session, is_ready
 @selector_option
 @click.option("--field-selector", default="", help="Such as status.hardware.numaNode=0.")
 @click.option("--not-ready", is_flag=True, help="Only those whose Ready is False or Unknown.")
+@click.option("--degraded", is_flag=True, help="Only those that work, but have a warning or a device out of service.")
 @click.option("-w", "--watch", is_flag=True, help="Then print each change, until interrupted.")
 @click.option("--no-headers", is_flag=True, help="Leave out a table's first line.")
 @namespace_option
@@ -39,33 +42,41 @@ async def get(
     selector: str,
     field_selector: str,
     not_ready: bool,
+    degraded: bool,
     watch: bool,
     no_headers: bool,
     namespace: str,
 ) -> None:
-    """List gpus, gpunodes, auxiliarydevices, events, or a kind of your own.
+    """List gpus, gpunodes, nics, auxiliarydevices, events, or a kind of your own.
 
     A GPU's NAME may also be its index, or the start of its UUID.
     """
     kind, names = await session.split(words)
-    if names and (selector or field_selector or not_ready):
+    if names and (selector or field_selector or not_ready or degraded):
         raise click.UsageError("give names or selectors, not both")
     if not_ready and not kind._kind.has_conditions:
         raise Invalid(f"a {kind._kind.name} has no conditions")
+    if degraded and kind not in (Gpu, GpuNode, Nic):
+        raise Invalid("--degraded is for gpus, gpunodes and nics")
+
+    def is_selected(obj: Any) -> bool:
+        if degraded and health_of(obj) is Health.DEGRADED:
+            return True
+        return not is_ready(obj) if not_ready else not degraded
+
     printer = Printer(output or "", not no_headers)
     if names:
         objects = [await session.find(kind, name, namespace) for name in names]
     else:
-        objects = await session.select(kind, namespace, selector, field_selector, not_ready=not_ready)
+        listed = await session.select(kind, namespace, selector, field_selector, not_ready=not_ready and not degraded)
+        objects = list(filter(is_selected, listed))
     if watch:
         async with InformerFactory(session.clientset) as informers:
             informer = informers.informer_for(
                 kind, namespace=namespace, label_selector=selector, field_selector=session.scoped(kind, field_selector)
             )
             keys = {obj.key for obj in objects}
-            await _print_changes(
-                informer, lambda obj: obj.key in keys if names else not (not_ready and is_ready(obj)), printer
-            )
+            await _print_changes(informer, lambda obj: obj.key in keys if names else is_selected(obj), printer)
     elif len(names) == 1:
         printer.one(objects[0])
     else:

@@ -1,9 +1,8 @@
-"""`cordon`, `uncordon`, `clear` and `release`, which take GPUs out of service and put them back."""
+"""`clear`, `release` and the commands that accept hardware as it is, which put GPUs back in service."""
 
 import asyncio
 import contextlib
 import os
-import re
 import signal
 import subprocess
 import time
@@ -12,21 +11,21 @@ from collections.abc import Awaitable, Callable, Sequence
 import click
 
 from deviceapi.conditions import find_condition, is_condition_false
-from deviceapi.errors import DeadlineExceeded, FailedPrecondition, Invalid, Unavailable
+from deviceapi.errors import DeadlineExceeded, FailedPrecondition, Invalid, Unavailable, Unimplemented
 from deviceapi.internal.codec.durations import seconds
 from deviceapi.internal.fleet.needs import Remedy, is_missing, remedy_for
-from deviceapi.internal.fleet.summaries import holders_of, reason_of
+from deviceapi.internal.fleet.summaries import reason_of
 from deviceapi.internal.runtime.backoff import retry_on_conflict
-from deviceapi.internal.runtime.text import printable, quote
-from deviceapi.internal.vocabulary import CORDON, LINKS_ACCEPTED, cordon_type
-from deviceapi.v1alpha1 import Condition, Gpu, GpuNode
-from deviceapi_client._ctl.arguments import complete_gpus, gpus_argument
+from deviceapi.internal.runtime.text import printable
+from deviceapi.internal.vocabulary import LINKS_ACCEPTED, is_check
+from deviceapi.v1alpha1 import Condition, Gpu, GpuNode, Nic
+from deviceapi_client._ctl.arguments import complete_gpus, gpus_argument, optional_gpus_argument
 from deviceapi_client._ctl.command import EXIT_CODES, command
 from deviceapi_client._ctl.output.tables import reference
 from deviceapi_client._ctl.session import Session
 
 
-def _report(gpu: Gpu, done: str) -> None:
+def report(gpu: Gpu, done: str) -> None:
     still = f", but is still out of service: {reason_of(gpu)}" if is_condition_false(gpu, "Ready") else ""
     click.echo(printable(f"{reference(gpu)} {done}{still}"))
 
@@ -48,61 +47,6 @@ async def for_each(session: Session, names: Sequence[str], act: Callable[[Gpu], 
     return code
 
 
-def _cordon_type(_: click.Context, __: click.Parameter, holder: str) -> str:
-    if holder and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}", holder):
-        raise click.BadParameter("give up to 48 letters, digits, '-', '_' and '.', that begin with a letter or digit")
-    return cordon_type(holder)
-
-
-_as_option = click.option(
-    "--as",
-    "type",
-    default="",
-    metavar="NAME",
-    callback=_cordon_type,
-    help="Use a separate cordon called NAME, independent of any other.",
-)
-
-
-@click.command()
-@gpus_argument
-@click.option("--reason", default="", help="The reason, which 'get' and 'describe' show.")
-@_as_option
-@command
-async def cordon(session: Session, names: list[str], reason: str, type: str) -> int:
-    """Take GPUs out of service. Pods that hold them keep running."""
-    condition = Condition(type=type, status="False", reason="Cordoned", message=reason)
-
-    async def cordon_one(gpu: Gpu) -> None:
-        holders = holders_of(await session.gpus.set_condition(gpu.key, condition))
-        remarks = []
-        earlier = find_condition(gpu, type)
-        if earlier and earlier.status == "False" and earlier.message not in ("", reason):
-            advice = "; to keep both, cordon with --as NAME" if type == CORDON else ""
-            remarks.append(f"this replaces the reason {quote(earlier.message)}{advice}")
-        if pods := ", ".join(pod for pod in holders if pod != "<unknown>"):
-            remarks.append(f"still held by {pods}")
-        click.echo(printable("; ".join([f"{reference(gpu)} cordoned", *remarks])))
-
-    return await for_each(session, names, cordon_one)
-
-
-@click.command()
-@gpus_argument
-@_as_option
-@command
-async def uncordon(session: Session, names: list[str], type: str) -> int:
-    """Lift a cordon. Faults, other holds and agents' conditions stay."""
-
-    async def uncordon_one(gpu: Gpu) -> None:
-        has_no_such_hold = type != CORDON and not find_condition(gpu, type)
-        _report(
-            await session.gpus.remove_condition(gpu.key, type), "had no such hold" if has_no_such_hold else "uncordoned"
-        )
-
-    return await for_each(session, names, uncordon_one)
-
-
 @click.command("accept-links")
 @gpus_argument
 @command
@@ -117,9 +61,26 @@ async def accept_links(session: Session, names: list[str]) -> int:
     return await for_each(session, names, accept_one)
 
 
+@click.command("accept-nic")
+@click.argument("names", metavar="NIC...", nargs=-1, required=True)
+@command
+async def accept_nic(session: Session, names: list[str]) -> None:
+    """Accept network ports as they are now: down, slow or gone. A further loss still warns.
+
+    A NIC may be named by its device, such as mlx5_0.
+    """
+    for nic in [await session.find(Nic, name) for name in names]:
+        accepted = await session.clientset.device_v1alpha1.nics.accept(nic.key)
+        status = accepted.status
+        now = f"{status.rate_gbps:g} Gb/s" if status.rate_gbps else status.state.lower() or "gone"
+        click.echo(printable(f"{reference(nic)} ({status.device}) is accepted as it is now: {now}"))
+
+
 @click.command()
-@click.argument("names", metavar="GPU...", nargs=-1, shell_complete=complete_gpus)
-@click.option("--all", "everything", is_flag=True, help="Every GPU that has a fault, or that condition.")
+@optional_gpus_argument
+@click.option(
+    "--all", "everything", is_flag=True, help="Every GPU that has a fault, or that condition, and the node too."
+)
 @click.option(
     "--condition",
     "types",
@@ -150,14 +111,14 @@ async def clear(session: Session, names: list[str], everything: bool, types: lis
 
 async def _clear(session: Session, gpu: Gpu, types: Sequence[str]) -> None:
     for type in types:
-        _report(await session.gpus.remove_condition(gpu.key, type), f"cleared of {type}")
+        report(await session.gpus.remove_condition(gpu.key, type), f"cleared of {type}")
     if types:
         return
     cleared = await session.gpus.clear_fault(gpu.key)
     if is_missing(cleared):
         click.echo(f"{reference(gpu)} removed")
     else:
-        _report(cleared, "cleared" if gpu.status.faults else "had no fault")
+        report(cleared, "cleared" if gpu.status.faults else "had no fault")
         actions = {fault.recommended_action for fault in gpu.status.faults}
         if needed := {action for action in actions if remedy_for(action) is not Remedy.PERSON}:
             warning = f"{reference(gpu)} needed {' and '.join(sorted(needed))}, which clear does not do"
@@ -170,18 +131,30 @@ async def _clear_action(session: Session, name: str) -> None:
         action = gpu.status.client_action if gpu.status.discovered else gpu.status.recommended_action
         if action:
             gpu.status.recommended_action = ""
-            _report(await session.gpus.update_status(gpu), f"cleared of a client's {action}")
+            report(await session.gpus.update_status(gpu), f"cleared of a client's {action}")
         else:
-            _report(gpu, "had no client's action")
+            report(gpu, "had no client's action")
 
     await retry_on_conflict(attempt)
+
+
+async def _clear_the_node(session: Session, types: Sequence[str]) -> bool:
+    """Removes these conditions from the GpuNode, and returns whether it had any."""
+    present = []
+    with contextlib.suppress(Unimplemented):  # NVIDIA's server has no GpuNode.
+        for node in await session.select(GpuNode):
+            present = [type for type in types if find_condition(node, type) and not is_check(type)]
+            for type in present:
+                await session.gpu_nodes.remove_condition(node.key, type)
+                click.echo(printable(f"{reference(node)} cleared of {type}"))
+    return bool(present)
 
 
 async def _clear_all(session: Session, types: Sequence[str]) -> int:
     """Clears every GPU that has something to clear. One that is still faulty does not stop the others."""
     gpus = [gpu for gpu in await session.select(Gpu) if gpu.status.discovered]
     code = 0
-    is_anything_found = False
+    is_anything_found = await _clear_the_node(session, types)
     for gpu in gpus:
         present = [type for type in types if find_condition(gpu, type)]
         if not (present if types else gpu.status.faults):
@@ -221,7 +194,7 @@ async def release(session: Session, name: str, program: list[str], timeout: floa
         if code == 0 and not no_reset:
             released.report_reset(at=started)
     waits = released.gpu.status.releases
-    _report(released.gpu, "awaits the end of another release" if waits else "returned")
+    report(released.gpu, "awaits the end of another release" if waits else "returned")
     if code == 0 and not no_reset and not waits and _has_had_a_faults_xid(released.gpu, since=gpu):
         click.echo("An Xid came while the command ran, perhaps after the reset. Run it again to tell.", err=True)
     return code or (7 if released.gpu.status.faults and not no_reset and not waits else 0)

@@ -11,10 +11,20 @@ from deviceapi.internal.fleet.repairs import (
     PROGRESS,
     REBOOT_REQUESTED,
     STILL_WAITING,
+    WAITING,
     WAITING_FOR_IDLE,
 )
 from deviceapi.internal.fleet.summaries import is_mirrored
-from deviceapi.internal.vocabulary import BURN_IN_READY, DEGRADED, READY, UNREACHABLE, cordon_type
+from deviceapi.internal.vocabulary import (
+    BURN_IN_READY,
+    NIC_READY,
+    NODE_CORDON,
+    NODE_READY,
+    READY,
+    SERVER_CONDITIONS,
+    UNREACHABLE,
+    cordon_type,
+)
 from deviceapi.v1alpha1 import Condition, Gpu
 
 _INSTRUCTIONS: dict[str, str] = {
@@ -59,6 +69,8 @@ def _repair_progress(gpu: Gpu) -> Condition:
 def _advice(gpu: Gpu, action: str) -> list[str]:
     repair = _repair_progress(gpu)
     retry = _command(gpu, "repair retry")
+    if repair.reason == WAITING and is_condition_false(gpu, NODE_CORDON):
+        return [f"repair waits until the node's maintenance ends: {_node_command(gpu, 'uncordon --all')}"]
     if repair.reason == WAITING_FOR_IDLE and not gpu.status.allocations:
         return ["no pod holds it, and repair waits until you have seen to what its message names"]
     if repair.reason == WAITING_FOR_IDLE and not _takes_no_new_pods(gpu):
@@ -79,7 +91,7 @@ def _advice(gpu: Gpu, action: str) -> list[str]:
             "its release has ended, so wait for its probe, which comes after every other release on its node",
             f"If there is none, check the driver{_where(gpu)}: device-ctl doctor",
         ]
-    sentences = _instructions(gpu, action) + _overrides(gpu, action)
+    sentences = _instructions(gpu, action) + _overrides(gpu, action) + _about_the_node(gpu)
     if any(finding.reason == UNREACHABLE for finding in findings(gpu)):
         sentences.append(
             "it returns by itself once the driver answers. Read the kernel's log, and reboot if that lasts"
@@ -116,8 +128,8 @@ def _behind_a_cordon(gpu: Gpu, instruction: str) -> list[str]:
 
 
 def _takes_no_new_pods(gpu: Gpu) -> bool:
-    """Whether the GPU and all of its MIG devices will stay out of service. A release or a gate may end at any time."""
-    passing = (Source.RELEASE, Source.GATE)
+    """Whether the GPU and all of its MIG devices will stay out of service. Some holds may end at any time."""
+    passing = (Source.RELEASE, Source.GATE, Source.NIC)
     return any(each.is_out_of_service and not each.mig_uuid and each.source not in passing for each in findings(gpu))
 
 
@@ -133,12 +145,23 @@ def _overrides(gpu: Gpu, action: str) -> list[str]:
     elif status.faults and action == Action.CONTACT_SUPPORT:
         sentences.append(f"Once it is mended: {clear}")
     types = {each.condition for each in findings(gpu) if each.severity is Severity.FAULT or each.calls_for_action}
-    # The server's own warning cannot be removed, and a gate stays closed without its condition.
-    for type in sorted(types - {"", DEGRADED, *status.readiness_gates}):
+    # The server's own conditions cannot be removed, and a gate stays closed without its condition.
+    for type in sorted(types - {"", *SERVER_CONDITIONS, *status.readiness_gates}):
         sentences.append(f"To overrule {type}: {clear} --condition {type}")
     if action == status.client_action and action not in ("", Action.NONE):
         command = f"device-ctl clear {gpu.spec.uuid} --action"
         sentences.append(f"A client recommends it. If that no longer holds{_where(gpu)}: {command}")
+    return sentences
+
+
+def _about_the_node(gpu: Gpu) -> list[str]:
+    sentences = []
+    if is_condition_false(gpu, NODE_CORDON):
+        sentences.append(f"Its whole node is cordoned. To end that: {_node_command(gpu, 'uncordon --all')}")
+    if is_condition_false(gpu, NODE_READY):
+        sentences.append(f"To overrule a condition of its node: {_node_command(gpu, 'clear --all --condition TYPE')}")
+    if is_condition_false(gpu, NIC_READY):
+        sentences.append(f"It returns by itself once its network port is mended: {_node_command(gpu, 'get nics')}")
     return sentences
 
 
@@ -152,5 +175,9 @@ def _where(gpu: Gpu) -> str:
 
 def _command(gpu: Gpu, verb: str) -> str:
     """Names the GPU by its UUID, since a missing GPU shares its index with the one that has moved up."""
+    return _node_command(gpu, f"{verb} {gpu.spec.uuid}")
+
+
+def _node_command(gpu: Gpu, arguments: str) -> str:
     reach = f" --cluster --node {gpu.status.hardware.node_name}" if is_mirrored(gpu) else ""
-    return f"device-ctl{reach} {verb} {gpu.spec.uuid}"
+    return f"device-ctl{reach} {arguments}"

@@ -8,11 +8,12 @@ from typing import Any
 import click
 
 from deviceapi.conditions import find_condition
+from deviceapi.health import health_of
 from deviceapi.internal.fleet.mirror_fields import ready_of
 from deviceapi.internal.fleet.summaries import failing_checks, holders_of, is_mirrored, reason_of, some
 from deviceapi.internal.runtime.text import printable
 from deviceapi.objects import Object
-from deviceapi.v1alpha1 import AuxiliaryDevice, Condition, Event, Gpu, GpuNode
+from deviceapi.v1alpha1 import AuxiliaryDevice, Condition, Event, Gpu, GpuNode, Nic
 
 _COLOURS = {"True": "green", "ok": "green", "False": "red", "FAIL": "red", "Unknown": "yellow", "warn": "yellow"}
 _REASON_WIDTH = 60
@@ -76,11 +77,14 @@ def row_of(obj: Any, *, wide: bool) -> dict[str, object]:
         resources = [f"{offer.name}={offer.healthy}/{offer.devices}" for offer in obj.status.resources]
         return row | {
             "READY": ready.status,
+            "HEALTH": health_of(obj),
             "GPUS": obj.status.gpu_count.served,
             "OFFERED": obj.status.gpu_count.offered,
             "RESOURCES": ",".join(resources) if wide else some(resources),
             "FAILING": "; ".join(dict.fromkeys(check.message for check in failing)) if wide else failing_checks(obj),
         }
+    if isinstance(obj, Nic):
+        return row | _nic_columns(obj, ready, wide)
     if isinstance(obj, AuxiliaryDevice):
         nodes = obj.status.device_nodes
         return row | {
@@ -134,6 +138,21 @@ def _gpu_row(gpu: Gpu, wide: bool) -> dict[str, object]:
             "XIDS": ",".join(f"{record.code}x{record.count}" for record in status.xids),
         }
     return row | {"REASON": why if wide or len(why) <= _REASON_WIDTH else f"{why[: _REASON_WIDTH - 3]}..."}
+
+
+def _nic_columns(nic: Nic, ready: Condition, wide: bool) -> dict[str, object]:
+    status = nic.status
+    near = status.near_gpus if wide else [uuid[:12] for uuid in status.near_gpus]
+    return {
+        "DEVICE": status.device,
+        "ROLE": status.role,
+        "LINK": status.link_layer,
+        "STATE": status.state,
+        "GBPS": f"{status.rate_gbps:g}" if status.rate_gbps else "",
+        "GPUS": ",".join(near) if wide else some(near),
+        "READY": ready.status,
+        "REASON": ready.message if wide else ",".join(problem.reason for problem in status.problems) or ready.message,
+    }
 
 
 def reference(obj: Object) -> str:

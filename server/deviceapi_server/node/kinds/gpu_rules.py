@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from deviceapi.errors import Forbidden, Invalid
-from deviceapi.internal.vocabulary import NODE_READY, NVML_READY, SERVER_CONDITIONS
+from deviceapi.internal.vocabulary import FROM_THE_NODE, NVML_READY, SERVER_CONDITIONS
 from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import (
     Condition,
@@ -69,7 +69,7 @@ class GpuRules(GpuBinding):
         proposed.status.CopyFrom(new)
 
     def admit_condition(self, current: Gpu, type: str) -> None:
-        if current.status.discovered and type == NODE_READY:
+        if current.status.discovered and type in FROM_THE_NODE:
             raise Invalid(f"{type} repeats the GpuNode's conditions, so change those, as with 'uncordon --all'")
         if current.status.discovered and type in SERVER_CONDITIONS:
             raise Invalid(

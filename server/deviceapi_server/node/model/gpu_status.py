@@ -23,7 +23,7 @@ class NicEffects(NamedTuple):
 class FromTheNode(NamedTuple):
     """What counts against a GPU that is none of its own doing."""
 
-    node_ready: Condition | None
+    conditions: Sequence[Condition]
     nics: NicEffects
 
 
@@ -71,8 +71,7 @@ def write_record(gpu: Gpu, record: GpuRecord, gates: Sequence[str], around: From
 
 def _servers_conditions(record: GpuRecord, faults: Sequence[Fault], around: FromTheNode) -> Iterator[Condition]:
     yield _nvml_ready(record, faults)
-    if around.node_ready:
-        yield around.node_ready
+    yield from around.conditions
     if failures := around.nics.failures:
         message = "; ".join(failure.message for failure in failures)
         yield Condition(type=NIC_READY, status="False", reason=failures[0].reason, message=message)

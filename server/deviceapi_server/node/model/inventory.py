@@ -55,7 +55,7 @@ from deviceapi_server.node.model.gpu_vitals import after_vitals, surroundings_of
 from deviceapi_server.node.model.health_log import HealthLog
 from deviceapi_server.node.model.lost_state import LostStateHold
 from deviceapi_server.node.model.mps_groups import withheld_for_releases
-from deviceapi_server.node.model.node_conditions import clients_conditions, node_ready
+from deviceapi_server.node.model.node_conditions import clients_conditions, conditions_for_gpus
 from deviceapi_server.node.model.node_record import NodeRecord, stored_node_status
 from deviceapi_server.node.model.publisher import Publisher
 from deviceapi_server.node.model.view import NodeView
@@ -94,7 +94,7 @@ class Inventory(Part):
         self._node_record = NodeRecord.from_stored(stored_node_status(store), boot_id)
         self._copy_stored_node_faults()
         self._node_conditions = clients_conditions(stored_node_status(store))
-        self._node_ready = node_ready(self._node_conditions)
+        self._conditions_for_gpus = conditions_for_gpus(self._node_conditions)
         self._nic_effects: Mapping[str, NicEffects] = {}
         self._gpu_healths: dict[str, Health] = {}
         self._drained_for_a_reboot: set[str] = set()
@@ -444,9 +444,9 @@ class Inventory(Part):
     def _stored_node_changed(self, event: Event) -> None:
         if not event.deleted:
             self._node_conditions = clients_conditions(GpuNode.FromString(event.data).status)
-            earlier = self._node_ready
-            self._node_ready = node_ready(self._node_conditions)
-            if self._node_ready != earlier:
+            earlier = self._conditions_for_gpus
+            self._conditions_for_gpus = conditions_for_gpus(self._node_conditions)
+            if self._conditions_for_gpus != earlier:
                 self._judge_again(list(self._records))
 
     def _judge_again(self, uuids: Sequence[str]) -> None:
@@ -506,7 +506,7 @@ class Inventory(Part):
         write_record(gpu, self._records[uuid], self._gates, self._from_the_node(uuid))
 
     def _from_the_node(self, uuid: str) -> FromTheNode:
-        return FromTheNode(self._node_ready, self._nic_effects.get(uuid, NicEffects()))
+        return FromTheNode(self._conditions_for_gpus, self._nic_effects.get(uuid, NicEffects()))
 
     def _as_it_will_be_stored(self, uuid: str) -> Gpu:
         gpu = self._gpus.find(ObjectKey(uuid)) or Gpu()

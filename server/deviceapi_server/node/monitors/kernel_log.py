@@ -1,4 +1,4 @@
-"""Reads the kernel's log for the Xids that NVML does not report, and for the errors of NVSwitches and PCIe links."""
+"""Reads the kernel's log for the Xids that NVML does not report, and for the errors of NVSwitches, PCIe and NICs."""
 
 import logging
 import time
@@ -9,7 +9,7 @@ from deviceapi.clock import Clock
 from deviceapi.wire.device_v1alpha1 import GpuNodeStatus, KernelLogMark
 from deviceapi_server.api.pacer import Pacer
 from deviceapi_server.driver.interface import OTHER_LINE, XID_LINE, Xid
-from deviceapi_server.driver.kernel_log import KernelLog, Kind, Report
+from deviceapi_server.driver.kernel_log import NIC_KINDS, KernelLog, Kind, Report
 from deviceapi_server.node.health import sxids
 from deviceapi_server.node.model import logged_errors
 from deviceapi_server.node.model.gpu_record import GpuRecord
@@ -46,6 +46,7 @@ class KernelLogMonitor(Part):
         clock: Clock,
         *,
         publish_node: Callable[[], None],
+        record_nic_line: Callable[[Report, float], None],
     ) -> None:
         self.mark = _stored_mark(stored, boot_id)
         """Where reading resumes after a restart, or None if it must then begin at the log's end."""
@@ -57,6 +58,7 @@ class KernelLogMonitor(Part):
         self._switch_errors = switch_errors
         self._clock = clock
         self._publish_node = publish_node
+        self._record_nic_line = record_nic_line
         self._pacer = Pacer()
         self._marker = Marker()
         self._is_open = False
@@ -159,6 +161,10 @@ class KernelLogMonitor(Part):
         async for entry in self._pacer.paced(new):
             if entry.report.kind is Kind.DRIVER_LOAD:
                 self._inventory.record_driver_load(self._logged_at(entry.mark) or time.monotonic(), self._xids.policy)
+                continue
+            if entry.report.kind in NIC_KINDS:
+                self._record_nic_line(entry.report, self._age_of(entry.mark))
+                last_of_note = entry
                 continue
             gpus = self._gpus_of(entry.report)
             for uuid in gpus:

@@ -1,0 +1,1 @@
+"""The machine's RDMA ports: InfiniBand, RoCE and EFA."""
