@@ -40,6 +40,15 @@ agent:
   definitions: true # Of Gpu and GpuNode. Only one release in a cluster can have them.
   resources: {} # It requests 20m and 96Mi by default.
 
+# device-controller, which marks silent nodes Unknown for kubectl and the scheduler. It runs only if the agent does.
+controller:
+  enabled: true
+  replicas: 2 # One of them works.
+  requestsPerSecond: null # Its pace when many nodes fall silent. By default 50.
+  resources: {} # It requests 20m and 160Mi by default.
+  nodeSelector: {} # By default any Linux node, and rather one with no GPUs.
+  tolerations: null # If null, those of the server's pod. It always tolerates device.nvidia.com/unhealthy.
+
 # Dynamic Resource Allocation, in place of the device plugin. It needs Kubernetes 1.34 and CDI. Drain a node to change it.
 dra:
   enabled: false

@@ -1,18 +1,11 @@
 """The manifests of `device-agent`: as a container of our pod, or as a DaemonSet of its own."""
 
 import itertools
-import json
 from collections.abc import Mapping
-from importlib.resources import files
-from string import Template
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import yaml
-
-from deviceapi.internal.codec.names import check_namespace
+from deviceapi_deploy._fleet_files import Manifest, filled_in, read
 from deviceapi_deploy._quota import quotas_for
-
-Manifest = dict[str, Any]
 
 _OWN_NAME = "device-agent"
 
@@ -28,29 +21,21 @@ class Options(NamedTuple):
 _DEFAULT_OPTIONS = Options()
 
 
-def _read(file: str) -> list[Manifest]:
-    return list(yaml.safe_load_all(files(__package__).joinpath(file).read_text()))
-
-
 def definitions() -> list[Manifest]:
-    return _read("fleet/definitions.yaml")
+    return read("fleet/definitions.yaml")
 
 
 def rights(service_account: str, namespace: str, options: Options = _DEFAULT_OPTIONS) -> list[Manifest]:
     """Returns the RBAC objects and admission policies that the agent needs for these options."""
-    check_namespace(namespace, "--namespace")
-    # An unquoted namespace of digits would be read as a number, so the values go in after the parsing.
     wanted = {"rights": True, "labels-rights": options.labels, "repair-rights": options.repairs}
-    text = json.dumps([each for name in wanted if wanted[name] for each in _read(f"fleet/{name}.yaml")])
-    manifests: list[Manifest] = json.loads(Template(text).safe_substitute(NAME=service_account, NAMESPACE=namespace))
-    return manifests
+    return [each for stem in wanted if wanted[stem] for each in filled_in(stem, service_account, namespace)]
 
 
 def standalone_manifests(
     namespace: str, image: str, node_selector: Mapping[str, str], socket_folder: str, options: Options, driver_root: str
 ) -> list[Manifest]:
     """Returns the manifests of the agent as a DaemonSet of its own, for a server that runs in the operator's pod."""
-    account, daemon_set, _ = _read("agent.yaml")
+    account, daemon_set, _ = read("agent.yaml")
     account["metadata"]["namespace"] = namespace
     daemon_set["metadata"]["namespace"] = namespace
     pod = daemon_set["spec"]["template"]["spec"]
@@ -66,7 +51,7 @@ def apply_options(pod: Manifest, options: Options, driver_root: str) -> None:
     if options.labels:
         agent["env"].append({"name": "LABELS", "value": "true"})
     if options.repairs:
-        for_repair = _read("agent.yaml")[-1]
+        for_repair = read("agent.yaml")[-1]
         agent["args"] += for_repair["args"]
         agent["securityContext"] = for_repair["securityContext"]
         agent["volumeMounts"] += for_repair["volumeMounts"]
@@ -95,7 +80,7 @@ def _follow_the_metrics_address(agent: Manifest) -> None:
 
 def add_to_pod(pod: Manifest) -> None:
     """Adds the agent to the server's pod. It replaces the config-manager sidecar, if there is one, and does its job."""
-    own = _read("agent.yaml")[1]["spec"]["template"]["spec"]
+    own = read("agent.yaml")[1]["spec"]["template"]["spec"]
     (agent,) = own["containers"]
     (server, *sidecars) = pod["containers"]
     token_mount = agent["volumeMounts"][0]

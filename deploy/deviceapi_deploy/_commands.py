@@ -12,7 +12,7 @@ from deviceapi.internal.cluster.connection import Cluster
 from deviceapi.internal.codec.documents import to_yaml
 from deviceapi.internal.codec.names import check_label_value, check_qualified_name
 from deviceapi.internal.runtime.text import printable, quote
-from deviceapi_deploy import _agent, _cluster
+from deviceapi_deploy import _agent, _cluster, _controller
 from deviceapi_deploy._models import read_object, to_manifest, validate
 from deviceapi_deploy._platform import Known
 from deviceapi_deploy._policy import ClusterPolicy, ignored_settings, parse_policy
@@ -44,6 +44,10 @@ def _absolute(_: click.Context, __: click.Parameter, path: str) -> str:
 def _agent_options(command: Callable[..., None]) -> Callable[..., None]:
     flag_help = "An extra flag for device-agent, as in --agent-flag=--max-attempts=1."
     repair_help = "Have the agent repair faulty GPUs. It is then privileged, and may evict its node's pods."
+    controller_help = "With the agent, add device-controller, which marks silent nodes Unknown. [default: add it]"
+    command = click.option("--controller/--no-controller", "has_controller", default=True, help=controller_help)(
+        command
+    )
     command = click.option("--agent-flag", "agent_flags", metavar="FLAG", multiple=True, help=flag_help)(command)
     command = click.option("--labels", is_flag=True, help="Have the agent label each Node by its GPUs.")(command)
     return click.option("--repair", is_flag=True, help=repair_help)(command)
@@ -202,14 +206,14 @@ def agent(
     repair: bool,
     labels: bool,
     agent_flags: tuple[str, ...],
+    has_controller: bool,
     driver_root: str,
 ) -> None:
     """Print device-agent as a DaemonSet of its own, for a server in the operator's pod."""
-    _print(
-        _agent.standalone_manifests(
-            namespace, image, node_selector, socket_dir, _agent.Options(repair, labels, agent_flags), driver_root
-        )
-    )
+    options = _agent.Options(repair, labels, agent_flags)
+    *rest, daemon_set = _agent.standalone_manifests(namespace, image, node_selector, socket_dir, options, driver_root)
+    controller = _controller.manifests_beside(daemon_set) if has_controller else []
+    _print([*rest, *controller, daemon_set])
 
 
 def _read(source: str, kind: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from kubernetes import client as k8s
 
 from deviceapi.internal.runtime.text import quote
 from deviceapi.internal.vocabulary import VISIBLE_DEVICES
-from deviceapi_deploy import _agent
+from deviceapi_deploy import _agent, _controller
 from deviceapi_deploy._models import to_manifest
 from deviceapi_deploy._platform import CLIENT_LABEL, Known, platform_of
 from deviceapi_deploy._policy import ClusterPolicy, DaemonSets, Spec, Variable, ignored_settings
@@ -53,6 +53,8 @@ class Choices:
     """Whether NVIDIA's runtime gives the server the driver, for nodes on which the server cannot find it."""
     has_agent: bool = False
     agent_options: _agent.Options = field(default_factory=_agent.Options)
+    has_controller: bool = True
+    """Whether device-controller comes with the agent."""
 
 
 @dataclass(frozen=True)
@@ -101,12 +103,15 @@ def render(policy: ClusterPolicy, choices: Choices) -> Rendering:
         )
     manifests = [plain[kind] for kind in kinds]
     workload = to_manifest(daemon_set)
+    controller = []
     if choices.has_agent or any(choices.agent_options):
         _agent.add_to_pod(workload["spec"]["template"]["spec"])
         _agent.apply_options(workload["spec"]["template"]["spec"], choices.agent_options, _driver_root(spec))
         rights = _agent.rights(NAME, platform.namespace, choices.agent_options)
         manifests += [*_agent.definitions(), *rights]
-    return Rendering(platform.namespace, [*manifests, *quotas_for(workload), workload], warnings)
+        if choices.has_controller:
+            controller = _controller.manifests_beside(workload)
+    return Rendering(platform.namespace, [*manifests, *quotas_for(workload), *controller, workload], warnings)
 
 
 def _driver_root(spec: Spec) -> str:

@@ -175,7 +175,8 @@ class ClusterApi:
                 patch = await request.json()
                 if "strategic-merge" in request.content_type:
                     patch = as_merge_patch(store.get(key), patch)
-                return store.patch(key, _with_valid_labels(patch), of_status=part == "status")
+                manager = request.headers.get("User-Agent", "").partition("/")[0]
+                return store.patch(key, _with_valid_labels(patch), of_status=part == "status", manager=manager)
             case "DELETE":
                 return self.delete(key, {**request.query, **(await request.json() if request.body_exists else {})})
             case "GET" if key.name:

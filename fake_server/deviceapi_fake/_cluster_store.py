@@ -97,15 +97,15 @@ class ClusterStore:
         metadata = document["metadata"] | identity | ({"namespace": key.namespace} if key.namespace else {})
         return self._put(key, document | {"metadata": metadata})
 
-    def patch(self, key: Key, patch: Any, *, of_status: bool) -> Document:
+    def patch(self, key: Key, patch: Any, *, of_status: bool, manager: str = "") -> Document:
         old = self.get(key)
         try:
             new = jsonpatch.apply_patch(old, patch) if isinstance(patch, list) else merge(old, patch)
         except (jsonpatch.JsonPatchException, jsonpointer.JsonPointerException) as error:
             raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, "Invalid", str(error)) from None
-        return self.replace(key, new, of_status=of_status)
+        return self.replace(key, new, of_status=of_status, manager=manager)
 
-    def replace(self, key: Key, new: Document, *, of_status: bool = False) -> Document:
+    def replace(self, key: Key, new: Document, *, of_status: bool = False, manager: str = "") -> Document:
         old = self.get(key)
         if new["metadata"].get("resourceVersion") not in (None, old["metadata"]["resourceVersion"]):
             raise Refusal(HTTPStatus.CONFLICT, "Conflict", "the object has been modified", key.name)
@@ -118,10 +118,19 @@ class ClusterStore:
         new = {part: value for part, value in new.items() if value is not None}
         if new == old:
             return old
+        if of_status and manager:
+            new["metadata"] = self._noting_status_writer(new["metadata"], manager)
         stored = self._put(key, new)
         if "deletionTimestamp" in stored["metadata"] and _may_go(stored["metadata"]):
             self.delete(key)
         return stored
+
+    def _noting_status_writer(self, metadata: Document, manager: str) -> Document:
+        """Of `managedFields`, this keeps only who has changed the status, and when."""
+        others = [each for each in metadata.get("managedFields", ()) if each.get("manager") != manager]
+        time = f"{self._clock.now():%Y-%m-%dT%H:%M:%SZ}"
+        entry = {"manager": manager, "operation": "Update", "subresource": "status", "time": time}
+        return metadata | {"managedFields": [*others, entry]}
 
     def request_deletion(self, key: Key, grace_seconds: int = 0) -> Document:
         """Deletes an object or, while it has a finalizer or a grace period, marks it as terminating."""

@@ -1,0 +1,28 @@
+"""Keeps the list of the kinds that nodes mirror."""
+
+from collections.abc import Callable
+
+from deviceapi.errors import Invalid
+from deviceapi.internal.codec.built_in_kinds import BUILT_IN_KINDS
+from deviceapi_client import Clientset, ObjectKey, TerminalError
+
+_BUILT_IN = tuple(cls for cls in BUILT_IN_KINDS if cls._kind.mirrored)
+
+
+class MirroredKinds:
+    """The reconciler that learns users' kinds from their definitions, whenever one of those changes."""
+
+    def __init__(self, clientset: Clientset) -> None:
+        self._clientset = clientset
+        self.classes = _BUILT_IN
+        self.on_change: Callable[[], None] = lambda: None
+
+    async def __call__(self, _: ObjectKey) -> None:
+        try:
+            of_users = await self._clientset.discover_kinds()
+        except Invalid as error:  # The kinds that it knows already are still marked.
+            raise TerminalError(str(error)) from None
+        classes = (*_BUILT_IN, *(cls for cls in of_users if cls._kind.mirrored))
+        if classes != self.classes:
+            self.classes = classes
+            self.on_change()
