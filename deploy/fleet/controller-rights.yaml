@@ -29,7 +29,8 @@ spec:
         !variables.after.?allocationsKnown.orValue(false) && !has(variables.after.vitals) &&
         variables.migs[1].all(mig, !mig.?healthy.orValue(false)) &&
         variables.conditionsAfter.all(each, each.?status.orValue("") == "Unknown" && each.?reason.orValue("") == "NodeSilent" ||
-        each.type != "Ready" && each in variables.conditionsBefore)
+        each.type != "Ready" && each in variables.conditionsBefore) &&
+        (size(variables.conditionsBefore) == 0 || variables.conditionsAfter.exists(each, each.type == "Ready"))
       reason: Forbidden
       message: device-controller may only turn a mirror Unknown
     # A condition keeps its recommended action, by which other controllers may evict pods.

@@ -41,7 +41,8 @@ spec:
       == "unknown" && variables.after.?health.orValue("unknown") == "unknown" && !variables.after.?allocationsKnown.orValue(false)
       && !has(variables.after.vitals) && variables.migs[1].all(mig, !mig.?healthy.orValue(false)) && variables.conditionsAfter.all(each,
       each.?status.orValue("") == "Unknown" && each.?reason.orValue("") == "NodeSilent" || each.type != "Ready" && each in
-      variables.conditionsBefore)
+      variables.conditionsBefore) && (size(variables.conditionsBefore) == 0 || variables.conditionsAfter.exists(each, each.type
+      == "Ready"))
     reason: Forbidden
     message: device-controller may only turn a mirror Unknown
   - expression: '[variables.before, variables.after].all(status, status.all(key, key in ["summary", "conditions", "health",
