@@ -109,7 +109,7 @@ class Lab:
 
     def clear(self):
         """Removes the last test's pods, faults and config label, and waits until the kubelet has missed its plugin."""
-        self.run("kubectl", "delete", "daemonsets,pods,events", "--all", "--all-namespaces")
+        self.run("kubectl", "delete", "daemonsets,deployments,pods,events", "--all", "--all-namespaces")
         eventually(lambda: self.get("pods", "--all-namespaces")["items"], [])
         self.label_node(f"{CONFIG_LABEL}-")
         self.run("rm", "-rf", "/var/lib/nvidia-device-api", "/var/lib/kubelet/device-plugins/device-api-state")
@@ -126,6 +126,10 @@ class Lab:
 
         eventually(count, 1)
         return names[0]
+
+    def daemon_pods(self, namespace="gpus"):
+        """The pods of a namespace, without those of device-controller."""
+        return self.get("pods", "-n", namespace, "-l", "app.kubernetes.io/name!=device-controller")["items"]
 
     def run_beside_the_server(self, *command):
         """Runs a command in the server's container of the chart's pod."""

@@ -323,7 +323,7 @@ def test_wrong_values_are_named(shared_lab, values, message):
 
 def test_alerts_use_metrics_and_labels_that_the_server_has(lab):
     metrics = {"podMonitor": {"enabled": True}, "alerts": {"enabled": True}}
-    objects = template(lab, metrics=metrics, repair={"enabled": True})
+    objects = template(lab, metrics=metrics, repair={"enabled": True}, controller={"enabled": False})
     endpoints = {each["port"] for each in objects["PodMonitor"]["spec"]["podMetricsEndpoints"]}
     containers = by_name(pod_of(objects)["containers"])
     port = by_name(containers["nvidia-device-plugin"]["ports"])["metrics"]["containerPort"]

@@ -15,9 +15,7 @@ UUID = GPUS[0]["uuid"]
 
 
 def running_containers(lab):
-    statuses = [
-        each for pod in lab.get("pods", "-n", "gpus")["items"] for each in pod["status"].get("containerStatuses", [])
-    ]
+    statuses = [each for pod in lab.daemon_pods() for each in pod["status"].get("containerStatuses", [])]
     return {each["name"] for each in statuses if "running" in each["state"]}
 
 

@@ -98,7 +98,7 @@ def test_the_label_brings_the_mps_daemon_which_follows_the_config_and_leaves_wit
         lab.label_node(f"{CONFIG_LABEL}=four")
         eventually(lambda: "set_default_active_thread_percentage 25" in (folder / "calls").read_text())
         lab.label_node(f"{CONFIG_LABEL}=whole")
-        eventually(lambda: len(lab.get("pods", "-n", "gpus")["items"]), 1)
+        eventually(lambda: len(lab.daemon_pods()), 1)
         modes = [line.split()[-1] for line in (folder / "calls").read_text().splitlines() if line.startswith("-i")]
         assert modes == ["EXCLUSIVE_PROCESS", "DEFAULT"] * 2
     finally:

@@ -80,7 +80,7 @@ def test_pods_faults_and_cordons_outlast_an_upgrade_a_rollback_and_a_return(lab,
     assert not lab.wants_a_reboot()
     lab.run("helm", "rollback", "gpus", "1", "-n", "gpus")
     await_rollout(lab)
-    (pod,) = lab.get("pods", "-n", "gpus")["items"]
+    (pod,) = lab.daemon_pods()
     assert {each["image"].rpartition(":")[2] for each in pod["spec"]["containers"]} == {RELEASE}
     nothing_is_lost()
 

@@ -126,6 +126,7 @@ def flag_lines():
         "device-deploy apply",
         "device-deploy agent",
         "device-agent",
+        "device-controller",
         "device-labels",
         "device-mps-daemon",
         "device-ctl repair pause",
