@@ -10,7 +10,7 @@ from typing import Any
 from deviceapi.errors import ApiError
 from deviceapi.internal.cluster.config_switch import Switch
 from deviceapi.internal.cluster.connection import Cluster
-from deviceapi.internal.fleet.mirrors import EVENT_SOURCE, gpu_name
+from deviceapi.internal.fleet.mirrors import EVENT_SOURCE, LEASE_SECONDS, RENEWAL_SECONDS, gpu_name
 from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.internal.runtime.text import printable
 from deviceapi_agent._commands.runner import CommandRunner
@@ -20,8 +20,9 @@ from deviceapi_agent._repair.repairer import Repairer
 from deviceapi_agent._reporting.events import Events
 from deviceapi_agent._reporting.gpu_mirrors import GpuMirrors
 from deviceapi_agent._reporting.lease import Lease
-from deviceapi_agent._reporting.node_condition import NodeCondition
 from deviceapi_agent._reporting.node_labels import NodeLabels
+from deviceapi_agent._reporting.node_status import NodeStatus
+from deviceapi_agent._reporting.node_taint import NodeTaint
 from deviceapi_agent._reporting.other_mirrors import OtherMirrors
 from deviceapi_agent._reporting.requests import Requests
 from deviceapi_agent._sources.checks import CONFIG_SWITCH, AgentChecks
@@ -41,6 +42,8 @@ _CONFIG_POLL_SECONDS = 10.0
 _REQUEST_WORKERS = 8
 # One step of a repair may wait for the driver several times, and for the eviction of each pod.
 _REPAIR_HUNG_SECONDS = 900.0
+
+_Holder = Lease | NodeStatus | NodeTaint | MonitorPause
 
 
 class Agent:
@@ -94,16 +97,17 @@ class Agent:
             mirror = GpuMirrors(local, caches, self._checks)
             kinds = ServedKinds(self.manager.clientset, local)
             others = OtherMirrors(self.manager.clientset, kinds, local, caches, self._checks, tasks)
-            condition = NodeCondition(local, caches)
             lease = Lease(caches, mirror, others.current_kinds, clock, self._policy.mode)
             events = Events(local, caches, self._checks, lambda: mirror.is_in_sync)
+            repairer = self._add_repair(local, caches, events)
+            taint = NodeTaint(local, caches, repairer.brake if self._policy.mode is Mode.ON else None)
+            # It is added first, so that its write is the first after a fault.
+            self._add_node_controller("taint the Node", taint, [caches.nodes], (local.gpus, local.gpu_nodes))
+            status = NodeStatus(local, caches)
             mirroring = self._add_node_controller(
                 "mirror the node", mirror, caches.reflectors, (local.gpus, local.gpu_nodes)
             )
-            self._add_node_controller(
-                "set the Node's condition", condition, [caches.nodes], (local.gpus, local.gpu_nodes)
-            )
-            renewing = self._add_node_controller("renew the Lease", lease, [caches.nodes])
+            renewing = self._add_status_and_lease(local, caches, status, lease, mirror)
             sending = self._add_node_controller("send Events", events, [caches.nodes], (local.gpus, local.events))
             mirror.on_sync += [functools.partial(each.enqueue, self._node_key) for each in (renewing, sending)]
             self._checks.on_change += [functools.partial(each.enqueue, self._node_key) for each in (mirroring, sending)]
@@ -118,7 +122,6 @@ class Agent:
                 )
             if self._config:
                 self._add_node_controller("switch the config", self._switch_config, [caches.nodes])
-            repairer = self._add_repair(local, caches, events)
             pause = repairer.monitor_pause
             resuming = self._add_node_controller("resume the monitors", pause, [caches.nodes])
             pause.on_unneeded = functools.partial(resuming.enqueue, self._node_key)
@@ -127,7 +130,7 @@ class Agent:
             with self._metrics_of(repairer):
                 yield
             repairer.suspend_reboot_request()
-            await asyncio.gather(_report_shutdown(lease, condition), repairer.wait_for_running_reset())
+            await asyncio.gather(_report_shutdown(lease, status, taint), repairer.wait_for_running_reset())
             await _report_shutdown(pause)
 
     def _add_node_controller(
@@ -158,6 +161,24 @@ class Agent:
 
     def _to_node_key(self, _: object) -> list[ObjectKey]:
         return [self._node_key]
+
+    def _add_status_and_lease(
+        self, local: LocalInformers, caches: ClusterCaches, status: NodeStatus, lease: Lease, mirror: GpuMirrors
+    ) -> Controller:
+        """Returns the Lease's controller. The Node's status waits for it, to undo what was written of a silent node."""
+        reporting = self._add_node_controller(
+            "set the Node's condition", status, [caches.nodes], (local.gpus, local.gpu_nodes)
+        )
+
+        async def renew(key: ObjectKey) -> Result:
+            is_renewable = caches.node() and mirror.is_current
+            result = await lease(key)
+            if is_renewable:  # Then it has been renewed now, or within its period.
+                status.lease_holds_until = local.clock.monotonic() + LEASE_SECONDS - RENEWAL_SECONDS
+                reporting.enqueue(key)
+            return result
+
+        return self._add_node_controller("renew the Lease", renew, [caches.nodes])
 
     def _add_requests(self, local: LocalInformers, caches: ClusterCaches) -> None:
         activity = "carry out requests"
@@ -216,10 +237,10 @@ class Agent:
         return Result(requeue_after=_CONFIG_POLL_SECONDS)
 
 
-async def _report_shutdown(*parts: Lease | NodeCondition | MonitorPause) -> None:
+async def _report_shutdown(*parts: _Holder) -> None:
     """Has each part give up what it holds in the cluster, so that no stale report or pause outlasts the agent."""
 
-    async def report(part: Lease | NodeCondition | MonitorPause) -> None:
+    async def report(part: _Holder) -> None:
         try:
             async with asyncio.timeout(_SHUTDOWN_REPORT_SECONDS):
                 await part.give_up()

@@ -1,4 +1,4 @@
-"""The chart's pre-delete hook, which stops the agents while they still have the rights to report their shutdown.
+"""The chart's pre-delete hook, which stops the agents, and then removes what they have written to the Nodes.
 
 An agent that stops resumes the monitors that it has paused. The hook does that for the agents that were not running.
 """
@@ -8,11 +8,16 @@ import contextlib
 import sys
 
 from deviceapi.clock import Clock
-from deviceapi.errors import ApiError, NotFound
-from deviceapi.internal.cluster.connection import Cluster, Document
+from deviceapi.errors import ApiError, Conflict, NotFound
+from deviceapi.internal.cluster.connection import STRATEGIC_MERGE, Cluster, Document
+from deviceapi.internal.vocabulary import GPUS_READY, HEALTH_LABEL
 from deviceapi_agent._repair.monitors.labels import labels_of, resuming_patch
+from deviceapi_agent._reporting.node_health_label import LAST_HEALTH
+from deviceapi_agent._reporting.node_taint import has_taint, taint_patch
 
 _WAIT_SECONDS = 120
+_ATTEMPTS = 5
+_NODES_AT_ONCE = 8
 
 
 async def uninstall(cluster: Cluster, namespace: str, name: str) -> None:
@@ -20,13 +25,22 @@ async def uninstall(cluster: Cluster, namespace: str, name: str) -> None:
     try:
         await _stop_the_pods(cluster, f"/apis/apps/v1/namespaces/{namespace}/daemonsets/{name}")
     except (ApiError, TimeoutError) as error:
-        print(f"Some Nodes may keep their last GpusReady condition: {str(error) or 'not every pod has stopped'}")
+        print(f"Some agents may write to their Nodes again: {str(error) or 'not every pod has stopped'}")
+    semaphore = asyncio.Semaphore(_NODES_AT_ONCE)
+
+    async def clean(node: Document) -> None:
+        async with semaphore:
+            for what, remove in _REMOVALS.items():
+                try:
+                    await remove(cluster, node)
+                except ApiError as error:
+                    print(f"{node['metadata']['name']} may keep {what}: {error}")
+
     try:
         async for page in cluster.pages("/api/v1/nodes", {}):
-            for node in page["items"]:
-                await _resume_monitors(cluster, node)
+            await asyncio.gather(*map(clean, page["items"]))
     except ApiError as error:
-        print(f"Some Nodes may keep their monitors paused: {error}")
+        print(f"Some Nodes may keep {', '.join(_REMOVALS)}: {error}")
 
 
 async def _stop_the_pods(cluster: Cluster, path: str) -> None:
@@ -37,13 +51,42 @@ async def _stop_the_pods(cluster: Cluster, path: str) -> None:
                 await asyncio.sleep(0.5)
 
 
-async def _resume_monitors(cluster: Cluster, node: Document) -> None:
-    name = node["metadata"]["name"]
-    if patch := resuming_patch(labels_of(node)):
+def _path_of(node: Document) -> str:
+    return f"/api/v1/nodes/{node['metadata']['name']}"
+
+
+async def _remove_taint(cluster: Cluster, node: Document) -> None:
+    for attempts_left in reversed(range(_ATTEMPTS)):
         try:
-            await cluster.patch(f"/api/v1/nodes/{name}/status", patch)
-        except ApiError as error:
-            print(f"{name} may keep its monitors paused: {error}")
+            if has_taint(node):
+                await cluster.patch(_path_of(node), taint_patch(node, ""))
+            return
+        except Conflict:
+            if not attempts_left:
+                raise
+            node = await cluster.get(_path_of(node))
+
+
+async def _remove_label_and_condition(cluster: Cluster, node: Document) -> None:
+    conditions = node.get("status", {}).get("conditions", ())
+    if HEALTH_LABEL in labels_of(node) or any(each["type"] == GPUS_READY for each in conditions):
+        patch = {
+            "metadata": {"labels": {HEALTH_LABEL: None}, "annotations": {LAST_HEALTH: None}},
+            "status": {"conditions": [{"type": GPUS_READY, "$patch": "delete"}]},
+        }
+        await cluster.patch(f"{_path_of(node)}/status", patch, STRATEGIC_MERGE)
+
+
+async def _resume_monitors(cluster: Cluster, node: Document) -> None:
+    if patch := resuming_patch(labels_of(node)):
+        await cluster.patch(f"{_path_of(node)}/status", patch)
+
+
+_REMOVALS = {
+    "the taint": _remove_taint,
+    "the health label and the condition": _remove_label_and_condition,
+    "the pause of the monitors": _resume_monitors,
+}
 
 
 async def _main(namespace: str, name: str) -> None:

@@ -16,6 +16,7 @@ from deviceapi_deploy._models import to_manifest
 from deviceapi_deploy._platform import CLIENT_LABEL, Known, platform_of
 from deviceapi_deploy._policy import ClusterPolicy, DaemonSets, Spec, Variable, ignored_settings
 from deviceapi_deploy._quota import quotas_for
+from deviceapi_deploy._tolerations import set_tolerations
 from deviceapi_deploy._toolkit import toolkit_variables
 from deviceapi_deploy._transform import (
     CONFIG_MANAGER,
@@ -91,6 +92,7 @@ def render(policy: ClusterPolicy, choices: Choices) -> Rendering:
     _follow_users_variables(pod)
     _add_default_requests(pod)
     warnings += _apply_daemonsets(daemon_set.spec, spec.daemonsets)
+    warnings += set_tolerations(pod, spec.daemonsets, has_agent=choices.has_agent or any(choices.agent_options))
 
     kinds = ["ServiceAccount"]
     if config_map:
@@ -232,7 +234,6 @@ def _apply_daemonsets(daemon_set: k8s.V1DaemonSetSpec, common: DaemonSets) -> It
         )
         daemon_set.update_strategy = k8s.V1DaemonSetUpdateStrategy(type="RollingUpdate", rolling_update=rolling)
     pod.priority_class_name = common.priority_class_name or pod.priority_class_name
-    pod.tolerations = common.tolerations or pod.tolerations
     pod.security_context = common.pod_security_context
     metadata.annotations = (metadata.annotations or {}) | common.annotations or None
     for key, value in common.labels.items():

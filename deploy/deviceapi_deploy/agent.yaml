@@ -20,6 +20,7 @@ spec:
       tolerations:
         - {key: CriticalAddonsOnly, operator: Exists}
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+        - {key: device.nvidia.com/unhealthy, operator: Exists, effect: NoSchedule}
       containers:
         - name: device-agent
           command: [device-agent]

@@ -14,6 +14,7 @@ spec:
       nodeSelector: {nvidia.com/gpu.present: "true"}
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+        - {key: device.nvidia.com/unhealthy, operator: Exists, effect: NoSchedule}
       securityContext: {runAsNonRoot: true, runAsUser: 65532, runAsGroup: 65532, seccompProfile: {type: RuntimeDefault}}
       terminationGracePeriodSeconds: 2
       containers:

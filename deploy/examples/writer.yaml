@@ -40,6 +40,7 @@ spec:
       nodeSelector: {nvidia.com/gpu.present: "true"}
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+        - {key: device.nvidia.com/unhealthy, operator: Exists, effect: NoSchedule}
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532

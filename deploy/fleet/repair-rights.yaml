@@ -91,5 +91,5 @@ rules:
   - {apiGroups: [device.nvidia.com], resources: [$mirrored], verbs: [get, list, watch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
-  - {apiGroups: [device.nvidia.com], resources: [gpus], verbs: [patch, edit-health]}
+  - {apiGroups: [device.nvidia.com], resources: [gpus, gpunodes], verbs: [patch, edit-health]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpu-repair], verbs: [patch]}

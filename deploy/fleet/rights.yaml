@@ -30,6 +30,8 @@ spec:
         name, "nvidia.com/gpu.deploy." + name)
     - name: mayPauseMonitors
       expression: authorizer.group("").resource("nodes").check("pause-gpu-monitors").allowed()
+    - name: mayLabelGpus
+      expression: authorizer.group("").resource("nodes").check("label-gpus").allowed()
     - name: isOfRepair
       expression: request.resource.resource == "leases" && variables.name.matches("^gpu-repair(-[0-9]+)?$")
     # A mirror's definition ties its spec.nodeName to its name, which cannot change.
@@ -49,7 +51,10 @@ spec:
         (variables.node == "" ? "bound to no node" : "that of " + variables.node)
     - expression: >-
         request.resource.resource != "nodes" || request.?subResource.orValue("") == "" || (
-        object.metadata.?annotations == oldObject.metadata.?annotations &&
+        [object, oldObject].all(node, node.metadata.?annotations.orValue({}).all(key,
+        object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key] ||
+        key == "device.nvidia.com/last-health" &&
+        object.metadata.?annotations[?key].orValue("degraded") in ["degraded", "unhealthy"])) &&
         object.metadata.?finalizers == oldObject.metadata.?finalizers &&
         object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
         object.status.all(key, key in oldObject.status || key == "conditions") &&
@@ -64,6 +69,8 @@ spec:
         object.metadata.?labels == oldObject.metadata.?labels ||
         [object, oldObject].all(node, node.metadata.?labels.orValue({}).all(key,
         object.metadata.?labels[?key] == oldObject.metadata.?labels[?key] ||
+        key == "device.nvidia.com/health" &&
+        object.metadata.?labels[?key].orValue("") in ["healthy", "degraded", "unhealthy", "unknown"] ||
         key == "device.nvidia.com/paused-for-gpu-reset" &&
         (!object.metadata.?labels[?key].hasValue() || variables.mayPauseMonitors) ||
         key in variables.monitorLabels &&
@@ -71,19 +78,29 @@ spec:
         change == ["paused-for-gpu-reset", "true"] ||
         change == ["true", "paused-for-gpu-reset"] && variables.mayPauseMonitors)))
       reason: Forbidden
-      message: of its Node's status, device-agent may change only the condition, and the labels that pause monitors for a repair
+      message: >-
+        of its Node's status, device-agent may change only the condition, the label device.nvidia.com/health,
+        and the labels that pause monitors for a repair
+    # Only the effect NoSchedule is the agent's. NoExecute would evict the node's pods.
     - expression: >-
         request.resource.resource != "nodes" || request.?subResource.orValue("") != "" || (
-        object.spec == oldObject.spec &&
+        [object, oldObject].all(node, node.spec.all(key, key == "taints" || object.spec[?key] == oldObject.spec[?key])) &&
+        object.spec.?taints.orValue([]).filter(each, each.key != "device.nvidia.com/unhealthy" || each.effect != "NoSchedule") ==
+        oldObject.spec.?taints.orValue([]).filter(each, each.key != "device.nvidia.com/unhealthy" || each.effect != "NoSchedule"))
+      reason: Forbidden
+      message: of its Node's spec, device-agent may change only the taint device.nvidia.com/unhealthy:NoSchedule
+    - expression: >-
+        request.resource.resource != "nodes" || request.?subResource.orValue("") != "" || (
         object.metadata.?finalizers == oldObject.metadata.?finalizers &&
         object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
         [object, oldObject].all(node,
-        node.metadata.?annotations.orValue({}).all(key, key == "device.nvidia.com/labels" ||
-        object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key]) &&
+        node.metadata.?annotations.orValue({}).all(key,
+        object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key] ||
+        key == "device.nvidia.com/labels" && variables.mayLabelGpus) &&
         node.metadata.?labels.orValue({}).all(key, object.metadata.?labels[?key] == oldObject.metadata.?labels[?key] ||
-        key.matches(variables.featureLabel))))
+        key.matches(variables.featureLabel) && variables.mayLabelGpus)))
       reason: Forbidden
-      message: of its Node, device-agent may change only the labels that describe its GPUs
+      message: of its Node, device-agent may change only the labels that describe its GPUs, and only with --labels
     - expression: >-
         !variables.isOfRepair || oldObject == null || (
         object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
@@ -97,8 +114,8 @@ kind: ValidatingAdmissionPolicyBinding
 metadata: {name: "${NAME}-agent"}
 spec: {policyName: "${NAME}-agent", validationActions: [Deny]}
 ---
-# RBAC cannot tell one patch of a Gpu from another. So the right to patch allows only cordons, and this policy asks
-# for a verb of our own, edit-health, for the rest: any other request can end a job, or return a bad GPU to service.
+# RBAC cannot tell one patch of a Gpu or a GpuNode from another. So the right to patch allows only cordons, and this
+# policy asks for a verb of our own, edit-health, for the rest: any other request can end a job, or return a bad GPU to service.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata: {name: "${NAME}-requests"}
@@ -106,14 +123,14 @@ spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
-      - {apiGroups: [device.nvidia.com], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [gpus]}
+      - {apiGroups: [device.nvidia.com], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [gpus, gpunodes]}
   variables:
     - name: user
       expression: request.userInfo.username
     - name: after
-      expression: object.spec.?requests.orValue([])
+      expression: object.?spec.?requests.orValue([])
     - name: before
-      expression: "oldObject == null ? [] : oldObject.spec.?requests.orValue([])"
+      expression: "oldObject == null ? [] : oldObject.?spec.?requests.orValue([])"
     - name: added # A request that is changed counts as a new one.
       expression: variables.after.filter(each, !(each in variables.before))
     # The server's cordon named database stands in for faults that it has lost, so lifting it is a clear.
@@ -134,7 +151,7 @@ spec:
     - expression: variables.added.all(each, each in variables.cordons) || variables.mayEditHealth
       reason: Forbidden
       message: >-
-        you may only set a cordon, with no action, or lift one. Any other request needs the verb edit-health on gpus,
+        you may only set a cordon, with no action, or lift one. Any other request needs the verb edit-health on gpus or gpunodes,
         which the role ${NAME}-edit has
     # Whoever may delete the object, as the agent and the garbage collector may, gains nothing by these changes.
     - expression: >-
@@ -144,7 +161,7 @@ spec:
         authorizer.requestResource.check("delete").allowed() || variables.mayEditHealth
       reason: Forbidden
       message: >-
-        changing a Gpu's metadata or its waiting requests needs the verb edit-health on gpus,
+        changing a mirror's metadata or its waiting requests needs the verb edit-health on gpus or gpunodes,
         which the role ${NAME}-edit has
     - expression: variables.added.all(each, (each.?writer.orValue("") + " via ").startsWith(variables.user + " via "))
       reason: Forbidden
@@ -162,7 +179,7 @@ metadata: {name: "${NAME}-agent"}
 rules:
   - {apiGroups: [device.nvidia.com], resources: [$mirrored], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [device.nvidia.com], resources: [$mirrored/status], verbs: [patch]}
-  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   - {apiGroups: [""], resources: [events], verbs: [get, create]}
   - {apiGroups: [""], resources: [pods], verbs: [get]}
@@ -192,7 +209,7 @@ rules:
   - {apiGroups: [device.nvidia.com], resources: [$mirrored], verbs: [get, list, watch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
-  - {apiGroups: [device.nvidia.com], resources: [gpus], verbs: [patch, edit-health]}
+  - {apiGroups: [device.nvidia.com], resources: [gpus, gpunodes], verbs: [patch, edit-health]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -209,7 +226,7 @@ rules:
   - {apiGroups: [device.nvidia.com], resources: [$mirrored], verbs: [get, list, watch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
-  - {apiGroups: [device.nvidia.com], resources: [gpus], verbs: [patch]}
+  - {apiGroups: [device.nvidia.com], resources: [gpus, gpunodes], verbs: [patch]}
 ---
 # For record_event. Bind it with a RoleBinding in `default`, where Kubernetes keeps the Events of Gpus.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -12,6 +12,8 @@ from deviceapi_server.config.load import Sources, load
 from deviceapi_server.config.settings import OPTIONS
 from tests.deploy.helpers import by_name, sample_policy, variables
 
+OUR_TOLERATION = {"key": "device.nvidia.com/unhealthy", "operator": "Exists", "effect": "NoSchedule"}
+
 
 def rendering(choices=None, **sections):
     return render(parse_policy(sample_policy(**sections)), choices or Choices())
@@ -31,10 +33,27 @@ def test_the_sample_needs_no_warning_and_its_common_settings_apply():
         "labels": {"app.kubernetes.io/name": "node-device-api", "team": "platform"},
         "annotations": {"example.com/owner": "Zoë"},
     }
-    assert pod_of(result)["tolerations"] == [{"key": "dedicated", "operator": "Exists"}]
+    assert pod_of(result)["tolerations"] == [{"key": "dedicated", "operator": "Exists"}, OUR_TOLERATION]
     assert rendering(daemonsets={"updateStrategy": "OnDelete"}).manifests[-1]["spec"]["updateStrategy"] == {
         "type": "OnDelete"
     }
+
+
+@pytest.mark.parametrize(
+    ("tolerations", "is_covered"),
+    [
+        ([], False),
+        ([OUR_TOLERATION | {"effect": "NoExecute"}], False),
+        ([OUR_TOLERATION], True),
+        ([{"operator": "Exists"}], True),
+    ],
+)
+def test_our_pod_tolerates_the_agents_taint_and_a_policy_that_does_not_is_named(tolerations, is_covered):
+    result = rendering(Choices(has_agent=True), daemonsets={"tolerations": tolerations})
+
+    assert (pod_of(result)["tolerations"] == tolerations) == is_covered
+    assert is_covered or OUR_TOLERATION in pod_of(result)["tolerations"]
+    assert any("spec.daemonsets.tolerations lacks" in each for each in result.warnings) != is_covered
 
 
 @pytest.mark.parametrize("cdi", [True, False])

@@ -10,6 +10,7 @@ import uuid
 from importlib.metadata import version
 from pathlib import Path
 
+from deviceapi.internal.vocabulary import HEALTH_LABEL, UNHEALTHY_TAINT
 from tests.e2e.configs import CONFIG_LABEL
 
 ROOT = Path(__file__).parents[2]
@@ -104,14 +105,29 @@ class Lab:
         finally:
             self.run("kill", "-CONT", pid)
 
+    @contextlib.contextmanager
+    def default_status_period(self):
+        """Has the kubelet update the Node every ten seconds, as others do. The lab's does it every second."""
+        config = self.folder / "kubelet.yaml"
+        quick = config.read_text()
+        config.write_text(quick.replace("nodeStatusUpdateFrequency: 1s\n", ""))
+        try:
+            self.control("restart-kubelet")
+            yield
+        finally:
+            config.write_text(quick)
+            self.control("restart-kubelet")
+
     def _inside(self, command):
         return [NODE_LAB, "exec", self.folder, "--", *command]
 
     def clear(self):
-        """Removes the last test's pods, faults and config label, and waits until the kubelet has missed its plugin."""
+        """Removes the last test's pods, faults, labels and taint, and waits until the kubelet has missed its plugin."""
         self.run("kubectl", "delete", "daemonsets,deployments,pods,events", "--all", "--all-namespaces")
         eventually(lambda: self.get("pods", "--all-namespaces")["items"], [])
-        self.label_node(f"{CONFIG_LABEL}-")
+        self.label_node(f"{CONFIG_LABEL}-", f"{HEALTH_LABEL}-")
+        if self.taint():
+            self.run("kubectl", "taint", "node", NODE, f"{UNHEALTHY_TAINT}-")
         self.run("rm", "-rf", "/var/lib/nvidia-device-api", "/var/lib/kubelet/device-plugins/device-api-state")
         eventually(lambda: self.offered()[0], 0)
 
@@ -163,6 +179,14 @@ class Lab:
     def node_condition(self, type):
         conditions = self.get("node", NODE)["status"]["conditions"]
         return next((each["status"] for each in conditions if each["type"] == type), None)
+
+    def health_label(self):
+        return self.get("node", NODE)["metadata"]["labels"].get(HEALTH_LABEL)
+
+    def taint(self):
+        """The value of the agent's taint, or None."""
+        taints = self.get("node", NODE)["spec"].get("taints", [])
+        return next((each["value"] for each in taints if each["key"] == UNHEALTHY_TAINT), None)
 
     def start_pod(self, name, limits, **labels):
         container = {"name": "main", "image": BUSYBOX, "resources": {"limits": limits}}

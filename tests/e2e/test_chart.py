@@ -21,6 +21,7 @@ DEFAULT_LIMITS = [
     name for name in yaml.safe_load((CHART / "values.yaml").read_text())["repair"] if re.search("^max|Timeout$", name)
 ]
 LARGE = {"limits": {"cpu": "1", "memory": "1Gi"}}
+OUR_TOLERATION = {"key": "device.nvidia.com/unhealthy", "operator": "Exists", "effect": "NoSchedule"}
 SMALL = {"requests": {"cpu": "5m", "memory": "70Mi"}}
 
 
@@ -216,7 +217,7 @@ def test_values_may_be_null_or_empty_and_the_cluster_accepts_the_result(shared_l
     shared_lab.run("kubectl", "apply", "--dry-run=server", "-f", "-", input="".join(map(json.dumps, objects.values())))
     server, manager = pod_of(objects)["containers"]
 
-    assert not pod_of(objects)["tolerations"]
+    assert pod_of(objects)["tolerations"] == [OUR_TOLERATION]
     assert variables(server) == variables(pod_of(template(shared_lab, config={"name": "mine"}))["containers"][0])
     assert variables(manager)["DEFAULT_CONFIG"] == variables(manager)["FALLBACK_STRATEGIES"] == ""
 
@@ -389,6 +390,15 @@ def test_the_uninstall_job_fits_openshifts_restricted_scc(shared_lab):
         "capabilities": {"drop": ["ALL"]},
         "readOnlyRootFilesystem": True,
     }
+
+
+def test_every_pod_on_a_gpu_node_tolerates_the_agents_taint_beside_what_is_given(shared_lab):
+    given = {"key": "dedicated", "operator": "Exists"}
+    values = {"config": CONFIG, "mps": {"daemon": True}, "agent": {"enabled": True}, "tolerations": [given]}
+    objects = filter(None, yaml.safe_load_all(attempt(shared_lab, values).stdout))
+    pods = [each["spec"]["template"]["spec"] for each in objects if each["kind"] in ("DaemonSet", "Job")]
+
+    assert [pod["tolerations"] for pod in pods] == [[given, OUR_TOLERATION]] * 3
 
 
 def test_every_container_has_requests_and_no_limit(shared_lab):

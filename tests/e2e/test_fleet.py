@@ -12,7 +12,7 @@ from tests.support.releases import RELEASES, unpack_release
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600), pytest.mark.usefixtures("image")]
 
 SERVER = "app.kubernetes.io/name=node-device-api"
-CORDONING, REMOVING = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/fleet.md").read_text(), re.M | re.S)
+CORDONING, *_ = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/fleet.md").read_text(), re.M | re.S)
 
 
 @pytest.fixture
@@ -66,10 +66,8 @@ def test_kubectl_finds_the_gpu_the_cause_and_the_pod_and_cordons_another(lab, he
     lab.run("kubectl", "label", "node", NODE, f"{CONFIG_LABEL}-")
 
     lab.run("helm", "uninstall", "gpus", "-n", "gpus")
-    assert lab.node_condition(GPUS_READY) == "Unknown"
-    eventually(cluster_wide, before)
-    lab.run("env", f"NODE={NODE}", "sh", "-ec", REMOVING)
     assert lab.node_condition(GPUS_READY) is None
+    eventually(cluster_wide, before)
     eventually(lambda: lab.offered()[0], 0)
     helm("install", CHART, **values)
     eventually(lab.offered, (2, 4))

@@ -8,7 +8,7 @@ import pytest
 
 from deviceapi.internal.fleet.repairs import BRAKE, REPAIRS
 from deviceapi_agent._repair.monitors.labels import PAUSED, PAUSED_UNTIL
-from tests.e2e.lab import BUSYBOX, CHART, GPU, NODE, eventually
+from tests.e2e.lab import BUSYBOX, CHART, GPU, HEALTH_LABEL, NODE, eventually
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600), pytest.mark.usefixtures("image", "no_repair_leftovers")]
 
@@ -126,7 +126,7 @@ def exporter(lab):
 
 def test_one_value_repairs_a_gpu_beside_the_exporter_and_an_uninstall_leaves_nothing_behind(lab, helm, exporter):
     def labels():
-        return lab.get("node", NODE)["metadata"]["labels"]
+        return lab.get("node", NODE)["metadata"]["labels"] | {HEALTH_LABEL: "any"}
 
     (root := lab.folder / "flat-driver").joinpath("bin").mkdir(parents=True)
     (root / "bin/nvidia-smi").write_text(NVIDIA_SMI)
@@ -148,8 +148,10 @@ def test_one_value_repairs_a_gpu_beside_the_exporter_and_an_uninstall_leaves_not
 
     inject(lab, "xid", "0", "79")
     eventually(lab.wants_a_reboot)
+    eventually(lab.taint, "RebootRequested")
     lab.run("helm", "uninstall", "gpus", "-n", "gpus")
     assert not lab.wants_a_reboot()
+    assert lab.taint() is None
 
 
 def test_an_uninstall_resumes_the_exporter_of_a_node_whose_agent_is_not_running(lab, helm, exporter):
@@ -159,9 +161,8 @@ def test_an_uninstall_resumes_the_exporter_of_a_node_whose_agent_is_not_running(
     def is_refused_to_the_hook(label, value):
         patch = json.dumps({"metadata": {"labels": {label: value}}})
         command = "patch", "node", NODE, "--subresource=status", "--dry-run=server", "-p", patch
-        # kubectl reads the Node first, which the hook may not. The group allows that, and the policy still applies.
-        account = "--as=system:serviceaccount:gpus:gpus-node-device-api-uninstall", "--as-group=system:masters"
-        return "may only resume the monitors" in lab.attempt("kubectl", *account, *command).stderr
+        account = "--as=system:serviceaccount:gpus:gpus-node-device-api-uninstall"
+        return "the uninstall hook may only" in lab.attempt("kubectl", account, *command).stderr
 
     eventually(lambda: is_refused_to_the_hook("nvidia.com/gpu.deploy.driver", "true"))
     eventually(lambda: is_refused_to_the_hook(EXPORTER_LABEL, "false"))

@@ -99,7 +99,7 @@ async def test_a_dead_server_makes_all_unknown_even_to_kubectl_and_a_quick_resta
     await node.inject_xid(uuid, 48)
     await node.stop()
     await pass_time(cluster, 10, step=5)
-    assert node_condition(cluster) == ("False", "GpuOutOfService")
+    assert node_condition(cluster) == ("False", "ResetRequired")
     await pass_time(cluster, 20, step=5)
     mirrors = [each for key, each in api(cluster).store.objects.items() if key.plural.startswith("gpu")]
     assert [each["status"]["summary"]["ready"] for each in mirrors] == ["Unknown"] * 3
@@ -142,7 +142,7 @@ async def test_only_the_pods_whose_devices_fail_are_told_and_each_once(cluster, 
             await node.inject_xid(uuid, 48, mig=0)
         await cluster.settle()
         assert events_of(cluster, "Pod") == [("first", "GpuFailed")]
-        assert node_condition(cluster) == ("False", "GpuOutOfService")
+        assert node_condition(cluster) == ("False", "ResetRequired")
         await local.set_condition(uuid, condition("ThermalReady", False, reason="Hot"))
         await cluster.settle()
     assert sorted(pod for pod, _ in events_of(cluster, "Pod")) == ["first", "first", "second"]
@@ -253,7 +253,7 @@ async def test_it_backs_off_says_so_once_and_ends_equal_to_the_node(cluster, nod
     assert len(api(cluster).calls) - before < 6 * 14, "three watches and three writers, with pauses of up to 30 s"
     await pass_time(cluster, 80)
     assert (await gpus.get(uuid)).status.conditions == (await local.get(uuid)).status.conditions
-    assert node_condition(cluster) == ("False", "GpuOutOfService")
+    assert node_condition(cluster) == ("False", "ResetRequired")
     said = [record.message for record in caplog.records if record.name == "device-agent"]
     assert [f"answers {status}" in line for line in said if "ended a watch early" not in line] == [True, False]
 

@@ -9,7 +9,7 @@ rules:
   resources:
   - nodes
   verbs:
-  - patch
+  - label-gpus
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

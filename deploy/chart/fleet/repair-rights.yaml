@@ -183,6 +183,7 @@ rules:
   - device.nvidia.com
   resources:
   - gpus
+  - gpunodes
   verbs:
   - patch
   - edit-health

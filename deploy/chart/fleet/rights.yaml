@@ -54,6 +54,8 @@ spec:
       + name)'
   - name: mayPauseMonitors
     expression: authorizer.group("").resource("nodes").check("pause-gpu-monitors").allowed()
+  - name: mayLabelGpus
+    expression: authorizer.group("").resource("nodes").check("label-gpus").allowed()
   - name: isOfRepair
     expression: request.resource.resource == "leases" && variables.name.matches("^gpu-repair(-[0-9]+)?$")
   - name: owner
@@ -67,8 +69,10 @@ spec:
     reason: Forbidden
     messageExpression: '"device-agent may write only its own node''s objects, and this token is " + (variables.node == ""
       ? "bound to no node" : "that of " + variables.node)'
-  - expression: request.resource.resource != "nodes" || request.?subResource.orValue("") == "" || ( object.metadata.?annotations
-      == oldObject.metadata.?annotations && object.metadata.?finalizers == oldObject.metadata.?finalizers && object.metadata.?ownerReferences
+  - expression: request.resource.resource != "nodes" || request.?subResource.orValue("") == "" || ( [object, oldObject].all(node,
+      node.metadata.?annotations.orValue({}).all(key, object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key]
+      || key == "device.nvidia.com/last-health" && object.metadata.?annotations[?key].orValue("degraded") in ["degraded",
+      "unhealthy"])) && object.metadata.?finalizers == oldObject.metadata.?finalizers && object.metadata.?ownerReferences
       == oldObject.metadata.?ownerReferences && object.status.all(key, key in oldObject.status || key == "conditions") &&
       oldObject.status.all(key, key == "conditions" || object.status[?key] == oldObject.status[?key]) && object.status.?conditions.orValue([]).filter(each,
       each.type != "device.nvidia.com/GpusReady") == oldObject.status.?conditions.orValue([]).filter(each, each.type != "device.nvidia.com/GpusReady"))
@@ -76,18 +80,26 @@ spec:
     message: of its Node, device-agent may change only the condition device.nvidia.com/GpusReady
   - expression: request.resource.resource != "nodes" || request.?subResource.orValue("") == "" || object.metadata.?labels
       == oldObject.metadata.?labels || [object, oldObject].all(node, node.metadata.?labels.orValue({}).all(key, object.metadata.?labels[?key]
-      == oldObject.metadata.?labels[?key] || key == "device.nvidia.com/paused-for-gpu-reset" && (!object.metadata.?labels[?key].hasValue()
+      == oldObject.metadata.?labels[?key] || key == "device.nvidia.com/health" && object.metadata.?labels[?key].orValue("")
+      in ["healthy", "degraded", "unhealthy", "unknown"] || key == "device.nvidia.com/paused-for-gpu-reset" && (!object.metadata.?labels[?key].hasValue()
       || variables.mayPauseMonitors) || key in variables.monitorLabels && [[oldObject, object].map(each, each.metadata.?labels[?key].orValue(""))].all(change,
       change == ["paused-for-gpu-reset", "true"] || change == ["true", "paused-for-gpu-reset"] && variables.mayPauseMonitors)))
     reason: Forbidden
-    message: of its Node's status, device-agent may change only the condition, and the labels that pause monitors for a repair
-  - expression: request.resource.resource != "nodes" || request.?subResource.orValue("") != "" || ( object.spec == oldObject.spec
-      && object.metadata.?finalizers == oldObject.metadata.?finalizers && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
-      && [object, oldObject].all(node, node.metadata.?annotations.orValue({}).all(key, key == "device.nvidia.com/labels" ||
-      object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key]) && node.metadata.?labels.orValue({}).all(key,
-      object.metadata.?labels[?key] == oldObject.metadata.?labels[?key] || key.matches(variables.featureLabel))))
+    message: of its Node's status, device-agent may change only the condition, the label device.nvidia.com/health, and the
+      labels that pause monitors for a repair
+  - expression: request.resource.resource != "nodes" || request.?subResource.orValue("") != "" || ( [object, oldObject].all(node,
+      node.spec.all(key, key == "taints" || object.spec[?key] == oldObject.spec[?key])) && object.spec.?taints.orValue([]).filter(each,
+      each.key != "device.nvidia.com/unhealthy" || each.effect != "NoSchedule") == oldObject.spec.?taints.orValue([]).filter(each,
+      each.key != "device.nvidia.com/unhealthy" || each.effect != "NoSchedule"))
     reason: Forbidden
-    message: of its Node, device-agent may change only the labels that describe its GPUs
+    message: of its Node's spec, device-agent may change only the taint device.nvidia.com/unhealthy:NoSchedule
+  - expression: request.resource.resource != "nodes" || request.?subResource.orValue("") != "" || ( object.metadata.?finalizers
+      == oldObject.metadata.?finalizers && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences && [object,
+      oldObject].all(node, node.metadata.?annotations.orValue({}).all(key, object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key]
+      || key == "device.nvidia.com/labels" && variables.mayLabelGpus) && node.metadata.?labels.orValue({}).all(key, object.metadata.?labels[?key]
+      == oldObject.metadata.?labels[?key] || key.matches(variables.featureLabel) && variables.mayLabelGpus)))
+    reason: Forbidden
+    message: of its Node, device-agent may change only the labels that describe its GPUs, and only with --labels
   - expression: '!variables.isOfRepair || oldObject == null || ( object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
       && ["device.nvidia.com/paused", "device.nvidia.com/tripped"].all(key, !oldObject.metadata.?annotations[?key].hasValue()
       || object.metadata.?annotations[?key].hasValue()))'
@@ -120,13 +132,14 @@ spec:
       - UPDATE
       resources:
       - gpus
+      - gpunodes
   variables:
   - name: user
     expression: request.userInfo.username
   - name: after
-    expression: object.spec.?requests.orValue([])
+    expression: object.?spec.?requests.orValue([])
   - name: before
-    expression: 'oldObject == null ? [] : oldObject.spec.?requests.orValue([])'
+    expression: 'oldObject == null ? [] : oldObject.?spec.?requests.orValue([])'
   - name: added
     expression: variables.after.filter(each, !(each in variables.before))
   - name: cordons
@@ -141,14 +154,14 @@ spec:
   validations:
   - expression: variables.added.all(each, each in variables.cordons) || variables.mayEditHealth
     reason: Forbidden
-    message: you may only set a cordon, with no action, or lift one. Any other request needs the verb edit-health on gpus,
-      which the role ${NAME}-edit has
+    message: you may only set a cordon, with no action, or lift one. Any other request needs the verb edit-health on gpus
+      or gpunodes, which the role ${NAME}-edit has
   - expression: oldObject == null || ( variables.after == variables.before.filter(each, each in variables.after || !(each
       in variables.replaceable)) + variables.added && ["labels", "annotations", "finalizers", "ownerReferences"].all(key,
       object.metadata[?key] == oldObject.metadata[?key])) || authorizer.requestResource.check("delete").allowed() || variables.mayEditHealth
     reason: Forbidden
-    message: changing a Gpu's metadata or its waiting requests needs the verb edit-health on gpus, which the role ${NAME}-edit
-      has
+    message: changing a mirror's metadata or its waiting requests needs the verb edit-health on gpus or gpunodes, which the
+      role ${NAME}-edit has
   - expression: variables.added.all(each, (each.?writer.orValue("") + " via ").startsWith(variables.user + " via "))
     reason: Forbidden
     messageExpression: '''a request must name who asks: give it "writer": "'' + variables.user + ''", or upgrade device-ctl
@@ -194,8 +207,10 @@ rules:
   resources:
   - nodes
   verbs:
+  - get
   - list
   - watch
+  - patch
 - apiGroups:
   - ''
   resources:
@@ -290,6 +305,7 @@ rules:
   - device.nvidia.com
   resources:
   - gpus
+  - gpunodes
   verbs:
   - patch
   - edit-health
@@ -357,6 +373,7 @@ rules:
   - device.nvidia.com
   resources:
   - gpus
+  - gpunodes
   verbs:
   - patch
 ---

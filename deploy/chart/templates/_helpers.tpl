@@ -196,6 +196,12 @@ where Helm would merge them with a user's limits: a limit alone is also the requ
 {{ toJson $resources }}
 {{- end }}
 
+{{/* Ours is added to any that are given, since only these pods can end the agent's taint. */}}
+{{- define "node-device-api.tolerations" -}}
+{{- $ours := dict "key" "device.nvidia.com/unhealthy" "operator" "Exists" "effect" "NoSchedule" -}}
+{{ append (.Values.tolerations | default list) $ours | uniq | toJson }}
+{{- end }}
+
 {{- define "node-device-api.nodeName" -}}
 - {name: NODE_NAME, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}}
 {{- end }}

@@ -40,7 +40,8 @@ metadata: {{ toJson $metadata }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ quote $hook }}}
 subjects: [{kind: ServiceAccount, name: {{ quote $hook }}, namespace: {{ quote $namespace }}}]
 {{- /*
-The hook also resumes the monitors that a dead agent has left paused, and this policy lets it do no more to a Node.
+The hook also removes the agents' taint, label and condition, and resumes the monitors that a dead agent has left paused.
+This policy lets it do no more to a Node.
 These rights belong to the release, so that a hook which fails cannot leave them behind without their policy.
 */}}
 ---
@@ -51,20 +52,31 @@ spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
-      - {apiGroups: [""], apiVersions: ["*"], operations: [UPDATE], resources: [nodes/status]}
+      - {apiGroups: [""], apiVersions: ["*"], operations: [UPDATE], resources: [nodes, nodes/status]}
   matchConditions:
     - name: the-hook
       expression: request.userInfo.username == "system:serviceaccount:{{ $namespace }}:{{ $hook }}"
   validations:
     - expression: >-
-        object.status == oldObject.status &&
-        ["annotations", "finalizers", "ownerReferences"].all(key, object.metadata[?key] == oldObject.metadata[?key]) &&
+        [object, oldObject].all(node,
+        node.spec.all(key, key == "taints" || object.spec[?key] == oldObject.spec[?key]) &&
+        node.status.all(key, key == "conditions" || object.status[?key] == oldObject.status[?key])) &&
+        (object.spec.?taints == oldObject.spec.?taints ||
+        object.spec.?taints.orValue([]) == oldObject.spec.?taints.orValue([]).filter(each,
+        each.key != "device.nvidia.com/unhealthy" || each.effect != "NoSchedule")) &&
+        (object.status.?conditions == oldObject.status.?conditions ||
+        object.status.?conditions.orValue([]) == oldObject.status.?conditions.orValue([]).filter(each,
+        each.type != "device.nvidia.com/GpusReady")) &&
+        ["finalizers", "ownerReferences"].all(key, object.metadata[?key] == oldObject.metadata[?key]) &&
+        [object, oldObject].all(node, node.metadata.?annotations.orValue({}).all(key,
+        object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key] ||
+        key == "device.nvidia.com/last-health" && !object.metadata.?annotations[?key].hasValue())) &&
         [object, oldObject].all(node, node.metadata.?labels.orValue({}).all(key,
         object.metadata.?labels[?key] == oldObject.metadata.?labels[?key] ||
-        key == "device.nvidia.com/paused-for-gpu-reset" && !object.metadata.?labels[?key].hasValue() ||
+        key in ["device.nvidia.com/health", "device.nvidia.com/paused-for-gpu-reset"] && !object.metadata.?labels[?key].hasValue() ||
         [oldObject, object].map(each, each.metadata.?labels[?key].orValue("")) == ["paused-for-gpu-reset", "true"]))
       reason: Forbidden
-      message: the uninstall hook may only resume the monitors that repair has paused
+      message: the uninstall hook may only remove the agent's taint, label and condition, and resume the monitors that repair has paused
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -75,7 +87,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: {{ quote $hook }}}
 rules:
-  - {apiGroups: [""], resources: [nodes], verbs: [list]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, patch]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -94,7 +106,7 @@ spec:
       serviceAccountName: {{ quote $hook }}
       restartPolicy: Never
       imagePullSecrets: {{ toJson $v.imagePullSecrets }}
-      tolerations: {{ toJson $v.tolerations }}
+      tolerations: {{ include "node-device-api.tolerations" . }}
       containers:
         - name: stop-the-agents
           {{- include "node-device-api.image" . | nindent 10 }}

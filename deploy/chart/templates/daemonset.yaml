@@ -45,7 +45,7 @@ spec:
       imagePullSecrets: {{ toJson $v.imagePullSecrets }}
       securityContext: {{ toJson $podSecurity }}
       nodeSelector: {{ toJson $v.nodeSelector }}
-      tolerations: {{ toJson $v.tolerations }}
+      tolerations: {{ include "node-device-api.tolerations" . }}
       {{- if hasKey .Values "affinity" }}
       affinity: {{ toJson $v.affinity }}
       {{- else if not $v.fake.enabled }}

@@ -39,7 +39,7 @@ spec:
       {{- end }}
       imagePullSecrets: {{ toJson $v.imagePullSecrets }}
       nodeSelector: {{ merge (dict "nvidia.com/mps.capable" "true") ($v.nodeSelector | default dict) | toJson }}
-      tolerations: {{ toJson $v.tolerations }}
+      tolerations: {{ include "node-device-api.tolerations" . }}
       {{- if hasKey .Values "affinity" }}
       affinity: {{ toJson $v.affinity }}
       {{- else if not $v.fake.enabled }}
