@@ -24,7 +24,7 @@ from deviceapi_agent._reporting.node_labels import NodeLabels
 from deviceapi_agent._reporting.node_status import NodeStatus
 from deviceapi_agent._reporting.node_taint import NodeTaint
 from deviceapi_agent._reporting.other_mirrors import OtherMirrors
-from deviceapi_agent._reporting.requests import Requests
+from deviceapi_agent._reporting.requests import NodeRequests, Requests
 from deviceapi_agent._sources.checks import CONFIG_SWITCH, AgentChecks
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 from deviceapi_agent._sources.error_log import ClusterErrorLog, Reconcile
@@ -194,6 +194,8 @@ class Agent:
         )
         local.gpus.add_event_handler(on_add=lambda gpu: controller.enqueue(gpu_name(caches.name, gpu.metadata.name)))
         self.manager.add(controller)
+        of_the_node = NodeRequests(local, caches, clientset.device_v1alpha1.gpu_nodes)
+        self._add_node_controller("carry out requests for the node", of_the_node, [caches.gpu_nodes], [local.gpu_nodes])
 
     def _add_repair(self, local: LocalInformers, caches: ClusterCaches, events: Events) -> Repairer:
         """Adds the repair controller. It waits only for the server, so a repair goes on while the cluster is down."""

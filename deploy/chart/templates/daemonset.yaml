@@ -5,6 +5,8 @@
 {{- $usesDra := include "node-device-api.usesDra" . }}
 {{- $hostFolder := include "node-device-api.hostFolder" . }}
 {{- $resetsByHand := and $hostFolder (include "node-device-api.isPrivileged" .) }}
+{{- /* For the NICs. Not all of /sys, since a read-only mount leaves its submounts, such as the cgroups, writable. */}}
+{{- $sysFolders := ternary list (list "bus" "class" "devices" "module") (or $v.fake.enabled (eq (clean $hostFolder) "/")) }}
 {{- if and $v.readOnlySocket (eq (clean $v.hostPaths.socket) (clean $v.hostPaths.readOnlySocket)) }}
 {{- fail "hostPaths.readOnlySocket must differ from hostPaths.socket" }}
 {{- end }}
@@ -105,6 +107,9 @@ spec:
             - {name: host-usr, mountPath: /host-usr, readOnly: true}
             - {name: host-run-nvidia, mountPath: /host-run-nvidia, readOnly: true, mountPropagation: HostToContainer}
             {{- end }}
+            {{- range $sysFolders }}
+            - {name: host-sys-{{ . }}, mountPath: /host-sys/sys/{{ . }}, readOnly: true}
+            {{- end }}
             {{- if $resetsByHand }}
             {{- /* A reset writes to /sys, which containerd before 2.0.4 mounts read-only even in a privileged container. */}}
             - {name: sys, mountPath: /sys}
@@ -180,6 +185,9 @@ spec:
         {{- else if not $v.fake.enabled }}
         - {name: host-usr, hostPath: {path: /usr, type: Directory}}
         - {name: host-run-nvidia, hostPath: {path: /run/nvidia, type: DirectoryOrCreate}}
+        {{- end }}
+        {{- range $sysFolders }}
+        - {name: host-sys-{{ . }}, hostPath: {path: /sys/{{ . }}, type: Directory}}
         {{- end }}
         {{- if $resetsByHand }}
         - {name: sys, hostPath: {path: /sys, type: Directory}}
