@@ -212,7 +212,7 @@ async def test_doctor_does_not_count_a_gpu_that_is_not_offered(ctl, device_serve
     assert findings["offers"][1].startswith("in service, but not offered: GPU 1 (--mig-strategy single needs")
     assert findings["count"] == ("ok", "2 are served, NVML lists 2, and the PCI bus has 2")
     assert (await ctl("get", "gpunodes", "--no-headers")).stdout.split() == [
-        *("fake-node", "True", "2", "1", "nvidia.com/gpu=1/2", "OffersReady")
+        *("fake-node", "True", "healthy", "2", "1", "nvidia.com/gpu=1/2", "OffersReady")
     ]
 
 

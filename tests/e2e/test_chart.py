@@ -284,7 +284,8 @@ def test_of_the_kubelets_folders_only_that_of_device_plugins_must_exist(shared_l
     volumes = by_name(pod_of(template(shared_lab, config=CONFIG))["volumes"])
     types = {name: volume["hostPath"]["type"] for name, volume in volumes.items() if "hostPath" in volume}
 
-    assert [name for name, type in types.items() if type != "DirectoryOrCreate"] == ["device-plugins", "host-usr"]
+    of_linux = ["host-usr", *(f"host-sys-{name}" for name in ("bus", "class", "devices", "module"))]
+    assert [name for name, type in types.items() if type != "DirectoryOrCreate"] == ["device-plugins", *of_linux]
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,24 @@ async def test_a_busy_node_writes_once_a_minute_and_twice_more_for_a_storm(clust
     assert (await gpus.get(uuid)).status.xids == (await local.get(uuid)).status.xids
 
 
+@pytest.mark.parametrize("flapping", ["a port", "a slowdown"])
+@pytest.mark.parametrize("cluster", [{"gpus": 4}], indirect=True)
+async def test_what_flaps_costs_a_few_writes_a_minute(cluster, node, flapping):
+    async def flap_for(seconds):
+        for step in range(seconds // 10):
+            if flapping == "a port":
+                await node.set_nic("mlx5_0", state="Active" if step % 2 else "Down")
+            else:
+                for gpu in node.gpus:
+                    await node.set_vitals(gpu, hardware_slowdown=not step % 2)
+            await pass_time(cluster, 10, step=10)
+
+    await flap_for(60)
+    with counting_writes(cluster) as writes:
+        await flap_for(180)
+    assert 3 < len(writes) <= 3 * 3
+
+
 async def test_a_restart_writes_only_the_lease_and_what_its_stop_took_back(cluster, node, uuid):
     async with node.kubelet() as kubelet:
         await admit(cluster, kubelet, "trainer", 2)
@@ -223,7 +241,9 @@ async def test_two_agents_on_a_node_do_not_flood_the_cluster_and_say_so(cluster,
         async with Agent("node-0", "other", target=node.target, kubeconfig=cluster.kubeconfig).manager:
             await until(lambda: "is there a second device-agent on this node?" in caplog.text)
             await pass_time(cluster, 40)
-    assert len(writes) < 40
+    of_nics = [write for write in writes if write[0].endswith("-p1")]
+    assert len(writes) - len(of_nics) < 40
+    assert len(of_nics) <= 8 * len(node.nics)
 
 
 async def test_a_manager_for_a_cluster_never_leaves_a_fake_server_for_the_real_one(device_server, monkeypatch, folder):

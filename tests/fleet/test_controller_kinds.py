@@ -72,11 +72,11 @@ async def test_a_kind_is_marked_once_its_lease_leaves_it_out_and_a_refused_one_h
 
         refused.add(("device-controller", "gpus"))
         await cluster.stop_agent("node-0")
-        assert await unknown_after(GRACE_SECONDS) == {"parcels", "depots", "gpunodes"}
+        assert await unknown_after(GRACE_SECONDS) == {"parcels", "depots", "nics", "gpunodes"}
         assert caplog.text.count("Cannot mark a silent node's Gpu, and will try again: it has no right") == 1
 
         refused.clear()
-        assert await unknown_after(150) == {"parcels", "depots", "gpunodes", "gpus"}
+        assert await unknown_after(150) == {"parcels", "depots", "nics", "gpunodes", "gpus"}
         await cluster.start_agent("node-0")
         assert await unknown_after(0) == set()
 

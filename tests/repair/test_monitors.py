@@ -5,12 +5,17 @@ import pytest
 from deviceapi.conditions import is_condition_true
 from deviceapi.internal.cluster.connection import Cluster
 from deviceapi.internal.fleet import repairs
+from deviceapi.internal.vocabulary import HEALTH_LABEL
 from deviceapi_agent._repair.monitors.labels import FEATURE_DISCOVERY, PAUSED, PAUSED_UNTIL
 from deviceapi_agent._repair.policy import Mode
 from deviceapi_agent._uninstall import uninstall
 from deviceapi_fake._cluster_store import Key
 
 DEPLOY = "nvidia.com/gpu.deploy."
+
+
+def labels(cluster):
+    return {key: value for key, value in cluster.node_labels().items() if key != HEALTH_LABEL}
 
 
 @pytest.fixture
@@ -24,37 +29,37 @@ async def paused(cluster, node, exporter):
     exporter.is_hung = True
     await node.inject_xid(0, 48)
     await cluster.settle()
-    assert cluster.node_labels()[exporter.label] == PAUSED
+    assert labels(cluster)[exporter.label] == PAUSED
     return exporter
 
 
 def assert_resumed(cluster, monitor):
-    assert cluster.node_labels()[monitor.label] == "true"
-    assert PAUSED_UNTIL not in cluster.node_labels()
+    assert labels(cluster)[monitor.label] == "true"
+    assert PAUSED_UNTIL not in labels(cluster)
 
 
 async def test_monitors_are_paused_after_the_drain_and_return_after_the_reset(cluster, node, uuid, exporter):
     others = {"dcgm": "false", "nvsm": "paused-for-mig-change", "driver": "true", "gpu-feature-discovery": "true"}
     cluster.label_node({DEPLOY + name: value for name, value in others.items()})
-    before = cluster.node_labels()
+    before = labels(cluster)
     cluster.plan = lambda kind, gpu: (10, 0)
     await cluster.admit("job", uuid)
     cluster.hung_pods.add("job")
     await node.inject_xid(uuid, 48)
     await cluster.let_pass(12)
     assert cluster.evicted == ["job"]
-    assert cluster.node_labels() == before
+    assert labels(cluster) == before
 
     await cluster.end("job")
     await cluster.let_pass(6)
     assert (await cluster.step()).reason == "Resetting"
-    during = dict(cluster.node_labels())
+    during = dict(labels(cluster))
     assert during.pop(PAUSED_UNTIL)
     assert during == before | {exporter.label: PAUSED}
 
     await cluster.let_pass(18)
     assert is_condition_true(await cluster.gpu(), "Ready")
-    assert cluster.node_labels() == before
+    assert labels(cluster) == before
     assert exporter.starts == 2
     (event,) = [each for each in cluster.events("Gpu") if each["reason"] == "MonitorsPaused"]
     assert "gpu-operator/dcgm-exporter-node-0" in event["message"]
@@ -63,11 +68,11 @@ async def test_monitors_are_paused_after_the_drain_and_return_after_the_reset(cl
 @pytest.mark.parametrize("options", [{"name": "gpu-feature-discovery"}, {"name": "mine", "opts_in": True}])
 async def test_feature_discovery_and_a_daemon_set_that_opts_in_are_stopped_too(cluster, node, options):
     monitor = await cluster.add_monitor(**options)
-    before = cluster.node_labels()
+    before = labels(cluster)
     await node.inject_xid(0, 48)
     await cluster.let_pass(18)
     assert is_condition_true(await cluster.gpu(), "Ready")
-    assert cluster.node_labels() == before
+    assert labels(cluster) == before
     assert monitor.starts == 2
 
 
@@ -78,7 +83,7 @@ async def test_no_label_is_changed_that_our_own_pod_depends_on(cluster, node, ke
     cluster.store.create(Key("pods", "gpus", "ours"), {"metadata": {"name": "ours"}, "spec": spec})
     await node.inject_xid(0, 48)
     await cluster.settle()
-    assert cluster.node_labels() == {FEATURE_DISCOVERY: "true"}
+    assert labels(cluster) == {FEATURE_DISCOVERY: "true"}
     assert "it is open in gpu-feature-discovery" in (await cluster.step()).message
 
 
@@ -117,7 +122,7 @@ async def test_a_monitor_that_does_not_stop_is_named_and_the_pause_backs_off(clu
 
 async def test_a_killed_agents_successor_keeps_the_pause_and_finishes(cluster, uuid, paused):
     await cluster.restart_agent()
-    assert cluster.node_labels()[paused.label] == PAUSED
+    assert labels(cluster)[paused.label] == PAUSED
     paused.is_hung = False
     await cluster.let_pass(12)
     assert is_condition_true(await cluster.gpu(), "Ready")
@@ -175,7 +180,7 @@ async def test_the_driver_managers_pause_on_top_of_ours_stays_until_it_ends_it(c
     cluster.label_node({paused.label: both})
     await gpus.clear_fault(uuid)
     await cluster.settle()
-    assert cluster.node_labels() == {paused.label: both}
+    assert labels(cluster) == {paused.label: both}
     cluster.label_node({paused.label: PAUSED})
     await cluster.settle()
     assert_resumed(cluster, paused)

@@ -10,7 +10,7 @@ from deviceapi_agent._repair.policy import Mode
 from deviceapi_client._ctl.output.advice import action_with_advice
 from deviceapi_fake._cluster_store import Key
 from tests.support.helpers import condition, inside, plain_gpu, ready, statuses, unhealthy
-from tests.support.repair_cluster import BURN_IN
+from tests.support.repair_cluster import BURN_IN, RepairCluster
 
 OPT_OUT = {"device.nvidia.com/evict": "false"}
 SLICE = "nvidia.com/mig-3g.20gb"
@@ -457,9 +457,35 @@ async def test_a_fault_of_the_node_gets_one_reboot_for_all_of_its_gpus(cluster, 
     assert cluster.evicted == ["job"]
     assert cluster.sentinel().exists()
     (gpus_ready,) = cluster.store.get(Key("nodes", "", "node-0"))["status"]["conditions"]
-    assert gpus_ready["reason"] == "FatalSxid"
+    assert gpus_ready["reason"] == "RebootRequired"
+    assert "SXid 22003" in gpus_ready["message"]
 
     await node.reboot()
     await cluster.let_pass(6)
     assert unhealthy(kubelet) == []
     assert len(json.loads(cluster.brake()["metadata"]["annotations"][repairs.REPAIRS])) == 1
+
+
+async def test_nothing_is_repaired_while_the_whole_node_is_cordoned(cluster, node, uuid):
+    await cluster.admit("job", uuid)
+    async with node.clientset() as clientset:
+        nodes = clientset.device_v1alpha1.gpu_nodes
+        await nodes.set_condition("node-0", condition("OperatorReady", False, message="new cables"))
+        await node.inject_xid(uuid, 48)
+        await cluster.let_pass(60, step=30)
+        assert (cluster.evicted, cluster.runs) == ([], [])
+        assert "the node is cordoned: new cables" in (await cluster.step()).message
+        await nodes.remove_condition("node-0", "OperatorReady")
+    await cluster.let_pass(60)
+    assert (cluster.evicted, cluster.resets()) == (["job"], [uuid])
+
+
+async def test_no_gpu_is_reset_for_a_network_port(cluster, tmp_path):
+    (config := tmp_path / "config.yaml").write_text("health: {checks: {nicDown: {action: fail}}}")
+    async with RepairCluster(f"--config-file={config}") as strict:
+        for each in (cluster, strict):
+            await each.admit("job", each.nodes["node-0"].gpus[0])
+            await each.nodes["node-0"].set_nic("mlx5_0", state="Down")
+            await each.let_pass(600, step=200)
+            assert (each.evicted, each.runs) == ([], [])
+        assert len(unhealthy(strict.kubelets["node-0"])) == 1

@@ -25,7 +25,7 @@ def nodes(device_clientset):
 async def test_it_has_the_checks_the_counts_and_the_resources(device_server, device_kubelet, nodes):
     await device_server.inject_xid(0, 79)
     node = await nodes.get("fake-node")
-    names = ("Store", "Driver", "GpuCount", "CDI", "Kubelet", "Offers", "Configuration", "KernelLog")
+    names = ("Store", "Driver", "GpuCount", "CDI", "Kubelet", "Offers", "Configuration", "KernelLog", "Nics")
     assert statuses(node) == dict.fromkeys(["Ready", *(f"device.nvidia.com/{name}Ready" for name in names)], "True")
     assert node.status.gpu_count == GpuCount(served=2, offered=1, nvml=2, pci_bus=2)
     assert node.status.resources == [

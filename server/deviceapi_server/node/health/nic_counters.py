@@ -41,19 +41,17 @@ class CounterHistory:
         self._rises: list[_Rise] = []
         self._has_been_down = False
         self._downs_seen = 0
-        self._downs_counted = 0
+        """The losses of the link that polls have seen since the last reading."""
 
     @property
     def is_quiet(self) -> bool:
         """Whether neither the passing of time nor the same reading again can change anything."""
         return not self._rises and (not self.latest or (self._has_compared and not self._has_been_down))
 
-    def note_state(self, *, is_active: bool, went_down: bool) -> int:
-        """Takes a poll of the state, and returns 1 if it shows a loss of the link that the counters have not."""
+    def note_state(self, *, is_active: bool, went_down: bool) -> None:
+        """Takes a poll of the state."""
         self._has_been_down |= not is_active
-        known = self._downs
         self._downs_seen += went_down
-        return self._downs - known
 
     def note_counters(self, counters: Mapping[str, int], now: float, *, is_active: bool) -> int:
         """Takes a reading, and returns how many losses of the link it shows that the polls of the state have missed."""
@@ -62,16 +60,15 @@ class CounterHistory:
         rises = {name: counters[name] - earlier[name] for name in counters.keys() & earlier.keys()}
         if not earlier or any(rise < 0 for rise in rises.values()):  # A fall means that they were cleared.
             rises = {}
-            self._downs_seen = self._downs_counted = 0
         self._has_compared |= bool(earlier) or not counters
         # A link that goes down or comes up counts a burst of errors, which says nothing of it afterwards.
         if not (self._has_been_down or rises.get(LINK_DOWNED)):
             counted = ((name, limit) for name, limit in _LIMITS.items() if rises.get(name))
             self._rises += (_Rise(name, rises[name], now + limit.seconds) for name, limit in counted)
         self._has_been_down = not is_active
-        known = self._downs
-        self._downs_counted += rises.get(LINK_DOWNED, 0)
-        return self._downs - known
+        missed = max(rises.get(LINK_DOWNED, 0) - self._downs_seen, 0)
+        self._downs_seen = 0
+        return missed
 
     def forget_baseline(self) -> None:
         """Call it when readings pause, since a rise over a long time would pass for a quick one."""
@@ -86,8 +83,3 @@ class CounterHistory:
             totals[rise.counter] += rise.amount
         rising = tuple(name for name, limit in _LIMITS.items() if totals[name] > limit.rise)
         return rising if self._has_compared else None
-
-    @property
-    def _downs(self) -> int:
-        """Polls miss a short loss, and a counter that is stuck misses all. Whichever has seen more is right."""
-        return max(self._downs_seen, self._downs_counted)

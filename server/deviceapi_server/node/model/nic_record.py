@@ -208,7 +208,8 @@ class NicRecord:
         status = self.nic.status
         is_active = state == ACTIVE
         went_down = status.state == ACTIVE and not is_active
-        self._note_downs(self.counters.note_state(is_active=is_active, went_down=went_down), now)
+        self.counters.note_state(is_active=is_active, went_down=went_down)
+        self._note_downs(int(went_down), now)
         self._is_coming_up = is_active and not status.history.has_been_up_since_boot
         status.history.has_been_up |= is_active
         status.history.has_been_up_since_boot |= is_active
