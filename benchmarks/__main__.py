@@ -165,6 +165,19 @@ def the_fleet(fleet: Figures) -> None:
     table("Cost to kube-apiserver and etcd|Measured", [(title, fleet[key]) for title, key in costs.items()])
 
 
+def silent_nodes(controller: Figures) -> None:
+    works = {
+        "The first node is marked after, s": "first node s",
+        "Nodes marked within a minute": "nodes in a minute",
+        "The last is marked after, s": "last node s",
+        "Writes": "writes",
+        "Its CPU time for all that, s": "CPU s",
+        "Its memory at rest, MiB": "idle MiB",
+        "At its peak, MiB": "peak MiB",
+    }
+    table("`device-controller`|Measured", [(title, controller[key]) for title, key in works.items()])
+
+
 def confined_evictions(evictions: Figures) -> None:
     setups = {"none": "None", "unselective": "Ours without its object selector", "ours": "Ours"}
     table(
@@ -200,6 +213,7 @@ def main() -> None:
     a_job(measure("job"))
     under_abuse(measure("abuse"))
     the_fleet(measure("fleet"))
+    silent_nodes(measure("controller"))
     confined_evictions(measure("evictions"))
     as_a_dra_driver(measure("dra"))
 
