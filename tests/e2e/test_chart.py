@@ -323,15 +323,17 @@ def test_wrong_values_are_named(shared_lab, values, message):
     assert message in done.stderr
 
 
-def test_alerts_use_metrics_and_labels_that_the_server_has(lab):
+def test_alerts_use_metrics_and_labels_that_the_server_has(lab, tmp_path):
     metrics = {"podMonitor": {"enabled": True}, "alerts": {"enabled": True}}
     objects = template(lab, metrics=metrics, repair={"enabled": True}, controller={"enabled": False})
     endpoints = {each["port"] for each in objects["PodMonitor"]["spec"]["podMetricsEndpoints"]}
     containers = by_name(pod_of(objects)["containers"])
     port = by_name(containers["nvidia-device-plugin"]["ports"])["metrics"]["containerPort"]
     scrape = ("busybox", "wget", "-qO-", f"http://127.0.0.1:{port}/metrics")
-    with lab.background("device-fake-server", "--profile", "a100-mig", "--metrics-bind-address", f"127.0.0.1:{port}"):
+    (profile := tmp_path / "profile.yaml").write_text("{gpus: [{product: A100, mig: [3g.20gb]}], nics: [{gpu: 0}]}")
+    with lab.background("device-fake-server", "--profile", profile, "--metrics-bind-address", f"127.0.0.1:{port}"):
         eventually(lambda: "device_api_gpu_condition{" in lab.run(*scrape))
+        lab.run("device-fake-server", "inject", "nic", "mlx5_0", "state=Down")
         samples = lab.run(*scrape)
 
     for rule in objects["PrometheusRule"]["spec"]["groups"][0]["rules"]:

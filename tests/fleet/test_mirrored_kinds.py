@@ -499,6 +499,8 @@ message Part {{ string node_name = 1; string summary = 2; }}
         ({"part": "Part spec = 2;"}, "fills in a mirror's spec.nodeName"),
         ({"part": "Part status = 3;"}, "fills in a mirror's status.summary"),
         ({"marker": "// +genclient:onlyVerbs=get,list,watch", "part": "int32 size = 2;"}, "move size into one"),
+        ({"marker": "// +genclient:column=Size,status.size"}, "Thing has no field status.size"),
+        ({"marker": "// +genclient:column=spec.size"}, "a column needs a heading and a field"),
     ],
 )
 def test_the_generator_refuses_what_cannot_be_mirrored(folder, given, message):
@@ -506,7 +508,7 @@ def test_the_generator_refuses_what_cannot_be_mirrored(folder, given, message):
         KIND.format(**{"package": "example.things.v1", "marker": "", "part": ""} | given)
     )
     done = call("device-codegen", "thing.proto", "--out=things", cwd=folder)
-    assert re.search(rf"thing\.proto:5: .*{message}", done.stderr)
+    assert re.search(rf"thing\.proto:{6 if 'column' in str(given) else 5}: .*{message}", done.stderr)
 
 
 def test_a_new_built_in_kind_gets_its_definition_and_rights_in_the_chart(folder):
@@ -515,7 +517,8 @@ def test_a_new_built_in_kind_gets_its_definition_and_rights_in_the_chart(folder)
         shutil.copytree(root / path, folder / path)
     with (folder / "api/deviceapi/proto/device/v1alpha1/gpu_node.proto").open("a") as proto:
         proto.write("\n// +genclient\n// +genclient:nonNamespaced\n// +genclient:mirrored\n")
-        proto.write("message Port { ObjectMeta metadata = 1; }\n")
+        proto.write("// +genclient:column=Bus,status.pci_bus\n")
+        proto.write("message Port { ObjectMeta metadata = 1; GpuCount status = 3; }\n")
     header = "[[tool.device-codegen.targets]]"
     (folder / "pyproject.toml").write_text(header + (root / "pyproject.toml").read_text().split(header)[1])
     assert call("device-codegen", cwd=folder).returncode == 0
@@ -523,7 +526,8 @@ def test_a_new_built_in_kind_gets_its_definition_and_rights_in_the_chart(folder)
         {each["kind"] + each["metadata"]["name"]: each for each in yaml.safe_load_all(path.read_text())}
         for path in (folder / f"deploy/chart/fleet/{name}.yaml" for name in ("definitions", "rights"))
     )
-    assert "CustomResourceDefinitionports.device.nvidia.com" in definitions
+    (version,) = definitions["CustomResourceDefinitionports.device.nvidia.com"]["spec"]["versions"]
+    assert {"name": "Bus", "type": "string", "jsonPath": ".status.pciBus"} in version["additionalPrinterColumns"]
     policy = rights["ValidatingAdmissionPolicy${NAME}-agent"]["spec"]
     assert {"ports", "ports/status"} < set(policy["matchConstraints"]["resourceRules"][0]["resources"])
     for role in ("agent", "view", "cordon"):
