@@ -4,10 +4,12 @@ import pytest
 
 from deviceapi.health import Health
 from deviceapi.internal.cluster.connection import Cluster
+from deviceapi.internal.fleet.repairs import NEEDS_PERSON, PROGRESS
 from deviceapi.internal.vocabulary import GPUS_READY, HEALTH_LABEL, UNHEALTHY_TAINT
 from deviceapi.v1alpha1 import OfferedResource
 from deviceapi_agent._repair.policy import Mode
 from deviceapi_agent._reporting.node_allocatable import AllocatableLag
+from deviceapi_agent._reporting.node_condition import verdict_on
 from deviceapi_agent._reporting.node_health_label import HealthLabel
 from deviceapi_agent._uninstall import uninstall
 from deviceapi_fake import FakeClock
@@ -137,6 +139,27 @@ async def test_a_gpu_that_a_reboot_has_not_brought_back_asks_for_no_other(cluste
     await node.reboot()
     await cluster.settle()
     assert reason(cluster) == "InspectionRequired"
+
+
+@pytest.mark.parametrize("on", ["the GPU", "the node"])
+async def test_a_clients_verdict_that_outlives_a_reboot_asks_for_no_other(cluster, node, local, uuid, set_on_node, on):
+    if on == "the GPU":
+        await local.set_condition(uuid, condition("ThermalReady", False, recommended_action="RESTART_BM"))
+    else:
+        await set_on_node("ThermalReady", False, recommended_action="RESTART_BM")
+    await cluster.run_for(5)
+    assert reason(cluster) == "RebootRequired"
+    await node.reboot()
+    await cluster.run_for(10)
+    assert reason(cluster) == "InspectionRequired"
+
+
+async def test_a_gpu_that_repair_has_given_up_on_asks_for_no_reboot(cluster, node, local, uuid):
+    await node.inject_xid(0, 79)
+    gpu = await local.get(uuid)
+    assert verdict_on(None, [gpu], None).reason == "RebootRequired"
+    gpu.status.conditions.append(condition(PROGRESS, True, reason=NEEDS_PERSON))
+    assert verdict_on(None, [gpu], None).reason == "InspectionRequired"
 
 
 async def test_a_fault_of_the_node_taints_it_except_while_kubernetes_keeps_pods_off(cluster, set_on_node):

@@ -146,3 +146,23 @@ async def test_a_conditions_action_is_not_taken_for_a_clients(device_server, gpu
     await gpus.set_condition(uuid, condition("DiagReady", False, recommended_action="RUN_FIELDDIAG"))
     await restart_after_editing(wire.GPU_KIND, with_the_other_winner_of_a_tie)
     assert (await gpus.get(uuid)).status.client_action == ""
+
+
+async def test_the_nodes_holds_outlive_a_release_that_drops_them(device_server, gpus, restart_after_editing):
+    def as_the_earlier_release_writes_it(status):
+        status.ClearField("health")
+        status.ClearField("conditions")
+
+    async with device_server.clientset() as clientset:
+        nodes = clientset.device_v1alpha1.gpu_nodes
+        await nodes.set_condition("fake-node", condition("OperatorReady", False, message="new fans"))
+        await nodes.set_condition("fake-node", condition("CoolingReady", False, reason="Leak"))
+        await restart_after_editing(wire.GPU_NODE_KIND, as_the_earlier_release_writes_it)
+        held = {each.condition: each for each in findings(await nodes.get("fake-node")) if each.is_out_of_service}
+        assert held["OperatorReady"].message == "new fans"
+        assert held["rollback.OperatorReady"].reason == "Leak"
+        assert findings(await gpus.get(device_server.gpus[0]))
+        for type in held:
+            await nodes.remove_condition("fake-node", type)
+        await device_server.settle()
+        assert findings(await gpus.get(device_server.gpus[0])) == []

@@ -134,6 +134,7 @@ async def test_with_no_port_beside_a_gpu_a_failure_concerns_them_all(with_nics):
 async def test_a_port_is_judged_by_what_it_has_been_even_after_a_reboot(node, bad, good, delay, reason):
     if delay:
         assert await node.after(delay - 10, **bad) == []
+        assert (await node.health())[0] is Health.DEGRADED
     assert await node.after(15, **bad) == [reason]
     await node.server.reboot()
     assert await node.after(delay + 5) == [reason]
@@ -186,6 +187,92 @@ async def test_a_port_that_vanishes_is_missed_until_it_returns_or_is_accepted(no
         await node.api.nics.get(FIRST)
     await node.server.settle()
     assert await node.health() == [Health.HEALTHY] * 3
+
+
+async def test_a_late_driver_does_not_hide_a_card_that_has_died(with_nics):
+    node = await with_nics("{gpu: 0}", "{gpu: 1}", "{gpu: 1, state: Down}", "{linkLayer: Ethernet}")
+    for nic in node.server.nics:
+        await node.server.unplug_nic(nic)
+    await node.server.reboot()
+    await node.after(5)
+    for nic in ("mlx5_1", "mlx5_2", "mlx5_3"):
+        await node.server.plug_nic(nic)
+    await node.after(120)
+    assert await node.problems() == {"mlx5_0": ["NicMissing"]}
+
+
+async def test_ports_that_get_other_addresses_at_a_boot_are_not_missed(with_nics):
+    node = await with_nics("{}", "{}")
+    await node.server.stop()
+    network = inside(node.server).node.network
+    network.ports = {
+        name: port._replace(pci_address=f"7{port.pci_address[1:]}") for name, port in network.ports.items()
+    }
+    await node.server.reboot()
+    await node.after(60)
+    assert [nic.metadata.name[0] for nic in (await node.api.nics.list()).items] == ["7", "7"]
+    assert await node.problems() == {}
+
+
+async def test_dead_firmware_counts_even_if_the_card_seems_to_be_a_pods(node, monkeypatch):
+    monkeypatch.setattr(inside(node.server).node.network, "is_given_away", lambda _: True)
+    await node.server.unplug_nic("mlx5_0")
+    assert await node.after(60) == []
+    assert (await node.api.nics.get(FIRST)).status.role == "Hidden"
+    await node.server.write_kernel_log(DEAD)
+    assert await node.after() == ["NicFirmware"]
+    assert ready(await node.api.nics.get(FIRST)).status == "False"
+
+
+async def test_an_ethernet_port_stays_the_fabric_when_its_gpu_is_lost(with_nics):
+    node = await with_nics("{linkLayer: Ethernet, gpu: 0}", "{linkLayer: Ethernet, gpu: 2}")
+    await node.server.unplug_gpu(0)
+    await node.server.reboot()
+    await node.after(10)
+    assert await node.after(state="Down") == ["NicDown"]
+
+
+async def test_ports_that_no_subnet_manager_has_ever_made_active_are_a_problem(with_nics):
+    node = await with_nics("{gpu: 0, state: Init}", "{gpu: 1, state: Init}")
+    assert (await node.health())[0] is Health.DEGRADED
+    assert await node.after(130) == ["NicInactive"]
+    await node.ctl("accept-nic", "mlx5_0")
+    assert await node.after(130) == []
+
+
+async def test_ethernet_that_was_slow_from_the_start_shows_if_it_is_the_only_port_of_its_gpu(with_nics):
+    slow, fast = "{linkLayer: Ethernet, gpu: %d, rateGbps: 25}", "{linkLayer: Ethernet, gpu: %d}"
+    node = await with_nics(slow % 0, fast % 1, fast % 2, fast % 3, slow % 3)
+    await node.after(310)
+    assert await node.problems() == {"mlx5_0": ["NicBelowSiblings"]}
+
+
+async def test_a_rate_that_flaps_is_written_once_a_minute(node):
+    versions = set()
+    for rate in [200, 400] * 12:
+        assert await node.after(5, rate_gbps=rate) == ["NicRate"]
+        versions.add((await node.api.nics.get(FIRST)).metadata.resource_version)
+    assert len(versions) <= 3
+
+
+async def test_counters_that_cannot_be_read_do_not_end_their_alarm(node):
+    await node.after(130)
+    assert await node.after(60, symbol_error=500) == ["NicErrors"]
+    network = inside(node.server).node.network
+    network.ports["mlx5_0"] = network.ports["mlx5_0"]._replace(has_failing_counters=True)
+    assert await node.after(4500) == ["NicErrors"]
+
+
+async def test_a_damaged_database_does_not_forget_what_a_port_has_been(folder):
+    async with FakeServer(f"--datastore-endpoint=sqlite://{folder}/state.db", gpus=2, profile="h100") as server:
+        await server.set_nic("mlx5_0", rate_gbps=200)
+        await server.stop()
+        (folder / "state.db").write_bytes(b"noise" * 1000)
+        await server.start()
+        await server.settle()
+        async with server.clientset() as clientset:
+            nic = await clientset.device_v1alpha1.nics.get(FIRST)
+        assert [problem.reason for problem in nic.status.problems] == ["NicRate"]
 
 
 async def test_an_accepted_rate_is_the_new_normal(node):

@@ -1,12 +1,16 @@
 """Works out the Node's condition, whose reason says what the node's GPUs need."""
 
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
+from deviceapi.conditions import find_condition
 from deviceapi.health import Action, Finding, Scope, Severity, Source, findings
 from deviceapi.internal.fleet.needs import Remedy, awaits_a_probe, need_of, remedy_for
+from deviceapi.internal.fleet.repairs import NEEDS_PERSON, PROGRESS
 from deviceapi.internal.vocabulary import GPU_COUNT_READY
 from deviceapi.v1alpha1 import Gpu, GpuNode
+from deviceapi_agent._reporting.node_reboot import is_about_to_reboot
 
 # Users' programs act on these words, which docs/nodes.md lists.
 MAINTENANCE = "Maintenance"
@@ -41,11 +45,14 @@ class Verdict(NamedTuple):
     message: str
 
 
-def verdict_on(node: GpuNode | None, gpus: Sequence[Gpu]) -> Verdict:
+def verdict_on(node: GpuNode | None, gpus: Sequence[Gpu], rebooted_at: datetime | None) -> Verdict:
     of_the_node = findings(node) if node else []
     # The server's other checks say nothing of the hardware.
     causes = [each for each in of_the_node if each.is_out_of_service or each.condition == GPU_COUNT_READY]
-    reasons = {*map(_reason_for, causes), *(reason for gpu in gpus for reason in _reasons_for(gpu))}
+    reasons = set(map(_reason_for, causes))
+    if _have_outlived_a_reboot(causes, rebooted_at) or (gpus and all(map(_has_defeated_repair, gpus))):
+        reasons = _without_a_reboot(reasons, INSPECTION_REQUIRED)
+    reasons.update(reason for gpu in gpus for reason in _reasons_for(gpu, rebooted_at))
     if reasons:
         texts = [*map(str, causes), *_describe(gpus, Severity.FAULT, Severity.HOLD)]
         return Verdict("False", min(reasons, key=_PRECEDENCE.index), "; ".join(texts))
@@ -56,14 +63,38 @@ def verdict_on(node: GpuNode | None, gpus: Sequence[Gpu]) -> Verdict:
     return Verdict("True", "AllGpusInService", f"all {len(gpus)} are in service")
 
 
-def _reasons_for(gpu: Gpu) -> set[str]:
-    reasons = {_reason_for(each) for each in findings(gpu) if each.is_out_of_service}
-    # Asking for another reboot in these cases would have a program reboot the node over and over.
+def _reasons_for(gpu: Gpu, rebooted_at: datetime | None) -> set[str]:
+    causes = [each for each in findings(gpu) if each.is_out_of_service]
+    reasons = set(map(_reason_for, causes))
+    if is_about_to_reboot(gpu):
+        return reasons
     if awaits_a_probe(gpu):
-        return {GPU_OUT_OF_SERVICE if each in (REBOOT_REQUIRED, RESET_REQUIRED) else each for each in reasons}
-    if (need := need_of(gpu)) and need.is_urgent and need.remedy is Remedy.PERSON:
-        return {INSPECTION_REQUIRED if each in (REBOOT_REQUIRED, RESET_REQUIRED) else each for each in reasons}
+        return _without_a_reboot(reasons, GPU_OUT_OF_SERVICE)
+    need = need_of(gpu)
+    has_no_remedy = need and need.is_urgent and need.remedy is Remedy.PERSON
+    if has_no_remedy or _has_defeated_repair(gpu) or _have_outlived_a_reboot(causes, rebooted_at):
+        return _without_a_reboot(reasons, INSPECTION_REQUIRED)
     return reasons
+
+
+def _without_a_reboot(reasons: set[str], instead: str) -> set[str]:
+    """To ask for a reboot that cannot help would have a program reboot the node over and over."""
+    return {instead if reason in (REBOOT_REQUIRED, RESET_REQUIRED) else reason for reason in reasons}
+
+
+def _has_defeated_repair(gpu: Gpu) -> bool:
+    """A repair that only waits for too long has a `detail`, and may yet succeed."""
+    progress = find_condition(gpu, PROGRESS)
+    return progress is not None and progress.reason == NEEDS_PERSON and not progress.detail
+
+
+def _have_outlived_a_reboot(causes: Sequence[Finding], rebooted_at: datetime | None) -> bool:
+    """Whether the faults are all clients' from before the last reboot. The server's own do not outlive their cure."""
+    faults = [each for each in causes if each.severity is Severity.FAULT]
+    if not rebooted_at or any(each.is_hardware_fault for each in faults):
+        return False
+    times = [each.since for each in faults if each.since]
+    return bool(times) and max(times) < rebooted_at
 
 
 def _reason_for(finding: Finding) -> str:

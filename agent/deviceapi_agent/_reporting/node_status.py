@@ -5,7 +5,7 @@ import math
 from deviceapi.health import Health, health_of
 from deviceapi.internal.cluster.connection import STRATEGIC_MERGE, Document
 from deviceapi.internal.vocabulary import GPUS_READY, HEALTH_LABEL
-from deviceapi_agent._reporting.node_condition import Verdict, verdict_on
+from deviceapi_agent._reporting.node_condition import REBOOT_REQUIRED, RESET_REQUIRED, Verdict, verdict_on
 from deviceapi_agent._reporting.node_health_label import LAST_HEALTH, HealthLabel, last_health_of
 from deviceapi_agent._reporting.write_loop_guard import WriteLoopGuard
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
@@ -32,11 +32,12 @@ class NodeStatus:
         is_up = self._local.is_up()
         if node and is_up is not None:
             gpu_node = self._local.gpu_node() if is_up else None
-            verdict = (
-                verdict_on(gpu_node, self._local.gpus.lister.list()) if is_up else Verdict("Unknown", *SERVER_DOWN)
-            )
+            gpus = self._local.gpus.lister.list()
+            verdict = verdict_on(gpu_node, gpus, self._local.rebooted_at) if is_up else Verdict("Unknown", *SERVER_DOWN)
             label = self._label.value_for(health_of(gpu_node) if gpu_node else Health.UNKNOWN, node)
-            if not self._may_be_marked_silent(node):
+            # Only the history tells whether a reboot has been tried already.
+            is_premature = verdict.reason in (REBOOT_REQUIRED, RESET_REQUIRED) and not self._local.events.has_synced
+            if not (is_premature or self._may_be_marked_silent(node)):
                 await self._write(node, verdict, label)
         return Result(requeue_after=POLL_SECONDS)
 

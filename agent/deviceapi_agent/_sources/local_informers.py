@@ -1,7 +1,10 @@
 """The agent's informers of its own node's Device API server."""
 
+from datetime import datetime
+
 from deviceapi.internal.fleet import mirrors
-from deviceapi.v1alpha1 import Gpu, GpuNode
+from deviceapi.internal.vocabulary import REBOOTED, SERVER_WRITER
+from deviceapi.v1alpha1 import Event, Gpu, GpuNode
 from deviceapi_client import Manager
 
 SERVER_GRACE_SECONDS = 15.0
@@ -19,7 +22,14 @@ class LocalInformers:
         self.gpus = manager.informers.informer_for(Gpu, field_selector="status.discovered=true")
         self.gpu_nodes = informers.gpu_nodes
         self.events = informers.events
+        self.events.add_event_handler(on_add=self._note_a_reboot, on_update=lambda _, new: self._note_a_reboot(new))
+        self.rebooted_at: datetime | None = None
+        """When the server last found that the node had rebooted."""
         self._disconnected_since: float | None = None
+
+    def _note_a_reboot(self, event: Event) -> None:
+        if event.reason == REBOOTED and event.writer == SERVER_WRITER and event.time:
+            self.rebooted_at = max(event.time, self.rebooted_at or event.time)
 
     def is_up(self) -> bool | None:
         """Returns whether the server is up, or None while it may still be starting.

@@ -20,8 +20,11 @@ NODE_READY = "device.nvidia.com/NodeReady"
 NODE_CORDON = f"device.nvidia.com/node.{CORDON}"
 """It does the same for the GpuNode's cordons."""
 FROM_THE_NODE = (NODE_READY, NODE_CORDON)
-NIC_READY = "device.nvidia.com/NicReady"
-"""It is there, and False, only while a bad network port keeps new pods off the GPU."""
+NIC_READY = f"device.nvidia.com/nic.{CORDON}"
+"""It is there, and False, only while a bad network port keeps new pods off the GPU.
+
+It is no cordon. It is named like one so that, after a rollback, the earlier release evicts nobody for it.
+"""
 SERVER_CONDITIONS = (READY, NVML_READY, CDI_READY, DEGRADED, OFFERED, NIC_READY, *FROM_THE_NODE)
 """The server owns these on a discovered GPU, so no setting may name one."""
 REPAIR_READY = "device.nvidia.com/RepairReady"
@@ -59,6 +62,9 @@ DRIVER_RELEASED = "DriverReleased"
 
 UNREACHABLE = "Unreachable"
 """The `detail` of an Unknown NVMLReady that has lasted for so long that the GPU takes no new pods."""
+
+REBOOTED = "Rebooted"
+"""The reason of the event that the server records when it finds that the node has rebooted."""
 
 RECOVERY_XID = 154
 """This Xid only announces that the driver's recovery advice has changed."""
@@ -98,7 +104,7 @@ def cordon_type(holder: str) -> str:
 
 
 def is_cordon(type: str) -> bool:
-    return type == CORDON or type.endswith(f".{CORDON}")
+    return type == CORDON or (type.endswith(f".{CORDON}") and type != NIC_READY)
 
 
 def decides_readiness(type: str, gates: Container[str]) -> bool:

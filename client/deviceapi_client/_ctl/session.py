@@ -12,6 +12,7 @@ from deviceapi.errors import (
     Invalid,
     NotFound,
 )
+from deviceapi.health import Health
 from deviceapi.internal.codec.built_in_kinds import BUILT_IN_KINDS
 from deviceapi.internal.codec.kind_packages import loading_kinds
 from deviceapi.internal.fleet.summaries import some
@@ -175,6 +176,8 @@ class Session(Connected):
 def is_ready(obj: Any) -> bool:
     if isinstance(obj, Nic) and not obj.status.conditions:  # A port that is not checked has nothing to be ready for.
         return True
+    if isinstance(obj, GpuNode) and obj.status.health == Health.UNHEALTHY:  # Its Ready is only the server's.
+        return False
     return bool(obj._kind.has_conditions) and is_condition_true(obj, "Ready")
 
 

@@ -13,6 +13,7 @@ from deviceapi.internal.vocabulary import (
     NICS_READY,
     NVML_READY,
     READY,
+    REBOOTED,
     RELEASED,
     SERVER_WRITER,
     UNREACHABLE,
@@ -47,7 +48,7 @@ def of_gpu(old: GpuStatus, new: GpuStatus, writer: str) -> Iterator[EventDraft]:
     is_rebooted = old.boot_id not in ("", new.boot_id)
     this_boot = GpuStatus() if is_rebooted else old
     if is_rebooted:
-        yield EventDraft("Rebooted", "the node has rebooted")
+        yield EventDraft(REBOOTED, "the node has rebooted")
     yield from _releases(this_boot, new)
     if new.HasField("last_reset_time") and new.last_reset_time != this_boot.last_reset_time:
         yield EventDraft("Reset", "the GPU has been reset")

@@ -98,20 +98,23 @@ def _unreadable(_: NicStatus, seen: Evidence) -> Verdict:
     return Verdict(seen.read_error and f"cannot be read, and so is not checked: {seen.read_error}")
 
 
-FLAPPING = NicCheck("nicFlapping", _flapping)
+FIRMWARE = NicCheck("nicFirmware", _firmware)
+VANISHED = NicCheck("nicMissing", _missing)
+INACTIVE = NicCheck("nicInactive", _inactive)
+HOT = NicCheck("nicHot", _hot)
 BELOW_SIBLINGS = NicCheck("nicBelowSiblings", _below_siblings)
 UNREADABLE = NicCheck("nicUnreadable", _unreadable)
 # Causes come before their effects, since GPUs and the node name only a port's first problem.
 NIC_CHECKS = (
-    NicCheck("nicFirmware", _firmware),
-    FLAPPING,
-    NicCheck("nicMissing", _missing),
+    FIRMWARE,
+    NicCheck("nicFlapping", _flapping),
+    VANISHED,
     NicCheck("nicDown", _down),
-    NicCheck("nicInactive", _inactive),
+    INACTIVE,
     NicCheck("nicRate", _rate),
     NicCheck("nicPcieWidth", _pcie_width),
     NicCheck("nicErrors", _errors),
-    NicCheck("nicHot", _hot),
+    HOT,
     BELOW_SIBLINGS,
     UNREADABLE,
 )

@@ -73,7 +73,7 @@ class CounterHistory:
     def forget_baseline(self) -> None:
         """Call it when readings pause, since a rise over a long time would pass for a quick one."""
         self.latest = {}
-        self._has_compared = True
+        self._has_compared = False
 
     def rising(self, now: float) -> tuple[str, ...] | None:
         """Returns the counters that have risen past their limits, or None until two readings have been compared."""

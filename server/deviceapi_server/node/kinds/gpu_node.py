@@ -181,7 +181,8 @@ class NodeReport(Part):
         assert self._published is not None
         status = GpuNodeStatus()
         status.CopyFrom(self._published)
-        if node.metadata.uid:  # A client may have written since. Otherwise the node is new, or has a new name.
+        # A client may have written since, unless the object is new or an earlier release wrote it last.
+        if node.status.health:
             conditions.remove(status.conditions, *(each.type for each in clients_conditions(status)))
             status.conditions.extend(clients_conditions(node.status))
             status.requests.extend(node.status.requests)

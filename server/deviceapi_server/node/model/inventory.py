@@ -55,7 +55,7 @@ from deviceapi_server.node.model.gpu_vitals import after_vitals, surroundings_of
 from deviceapi_server.node.model.health_log import HealthLog
 from deviceapi_server.node.model.lost_state import LostStateHold
 from deviceapi_server.node.model.mps_groups import withheld_for_releases
-from deviceapi_server.node.model.node_conditions import clients_conditions, conditions_for_gpus
+from deviceapi_server.node.model.node_conditions import clients_conditions, conditions_for_gpus, restored_from
 from deviceapi_server.node.model.node_record import NodeRecord, stored_node_status
 from deviceapi_server.node.model.publisher import Publisher
 from deviceapi_server.node.model.view import NodeView
@@ -91,9 +91,10 @@ class Inventory(Part):
             for gpu in self._gpus.list()
             if gpu.status.discovered
         }
-        self._node_record = NodeRecord.from_stored(stored_node_status(store), boot_id)
+        stored = stored_node_status(store)
+        self._node_record = NodeRecord.from_stored(stored, boot_id)
         self._copy_stored_node_faults()
-        self._node_conditions = clients_conditions(stored_node_status(store))
+        self._node_conditions = clients_conditions(stored) if stored.health else restored_from(self._gpus.list())
         self._conditions_for_gpus = conditions_for_gpus(self._node_conditions)
         self._nic_effects: Mapping[str, NicEffects] = {}
         self._gpu_healths: dict[str, Health] = {}

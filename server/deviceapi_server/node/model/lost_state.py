@@ -14,7 +14,17 @@ from deviceapi.health import gpu_findings, node_findings
 from deviceapi.internal.codec.names import name_from
 from deviceapi.internal.vocabulary import LOST_STATE_CORDON, OUR_PREFIX, SERVER_CONDITIONS, SERVER_WRITER, cordon_type
 from deviceapi.keys import ObjectKey
-from deviceapi.wire.device_v1alpha1 import GPU_KIND, GPU_NODE_KIND, Condition, Gpu, GpuNode, GpuStatus
+from deviceapi.wire.device_v1alpha1 import (
+    GPU_KIND,
+    GPU_NODE_KIND,
+    NIC_KIND,
+    Condition,
+    Gpu,
+    GpuNode,
+    GpuStatus,
+    Nic,
+    NicHistory,
+)
 from deviceapi_server.api import conditions
 from deviceapi_server.api.objects import Objects, give_identity
 from deviceapi_server.node.health.readiness import set_conditions
@@ -31,7 +41,7 @@ _RETRY_SECONDS = 1.0
 
 
 def verdict_of(row: Row) -> object | None:
-    """Returns what keeps a discovered GPU, or the node, out of service. Any other row gives None."""
+    """Returns what keeps a discovered GPU or the node out of service, or what a port is judged by. Otherwise None."""
     # A salvaged row may not decode, or may hold a time that is out of range.
     with contextlib.suppress(DecodeError, ValueError, OverflowError):
         if row.resource == GPU_NODE_KIND.resource:
@@ -44,7 +54,15 @@ def verdict_of(row: Row) -> object | None:
             # Repair counts its attempts in an annotation, and those must stay bounded.
             ours = {key: value for key, value in gpu.metadata.annotations.items() if key.startswith(OUR_PREFIX)}
             return gpu.status.boot_id, found, releases, list(gpu.status.monotonic_unwatched_times), ours
+        if row.resource == NIC_KIND.resource:
+            return _baseline_of(Nic.FromString(row.data or b"").status.history)
     return None
+
+
+def _baseline_of(history: NicHistory) -> object:
+    """Without these, a port that is down, slow or gone would pass for one that has always been so."""
+    best = history.has_been_up, history.best_rate_gbps, history.best_pcie_width
+    return best, history.is_fabric, history.accepted, history.firmware_line
 
 
 def _encoded_faults(node: GpuNode) -> list[bytes]:

@@ -26,14 +26,24 @@ def is_fabric(nic: Nic, port: Port, others: Collection[Nic]) -> bool:
         return True
     if port.link_layer != ETHERNET:
         return True
-    if port.has_default_route or not _is_fast_ethernet(nic):
+    if port.has_default_route:
         return False
+    if not _is_fast_ethernet(nic):
+        return _fills_a_gap(nic, others)
     if nic.status.near_gpus:
         return True
     if any(_is_plainly_fabric(other) for other in others):
         return False
     # With one card, the node's own traffic must use it too.
     return any(_is_fast_ethernet(other) and _card(other) != _card(nic) for other in others)
+
+
+def _fills_a_gap(slow: Nic, others: Collection[Nic]) -> bool:
+    """Whether a slow port is the only one of its GPU, where like ports of other GPUs are fast."""
+    paired = [other for other in others if _is_fast_ethernet(other) and other.status.near_gpus]
+    served = {uuid for other in paired for uuid in other.status.near_gpus}
+    siblings = sum(other.status.model == slow.status.model for other in paired)
+    return not served.issuperset(slow.status.near_gpus) and siblings >= _LEAST_SIBLINGS
 
 
 def _is_fast_ethernet(nic: Nic) -> bool:

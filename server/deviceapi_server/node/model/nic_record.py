@@ -12,13 +12,16 @@ from deviceapi_server.driver.rdma.interface import ACTIVE, Port, name_of
 from deviceapi_server.node.health.checks import Moment, next_state
 from deviceapi_server.node.health.nic_checks import (
     BELOW_SIBLINGS,
+    FIRMWARE,
     FLAP_SECONDS,
-    FLAPPING,
     FLAPS,
+    HOT,
     HOT_SECONDS,
+    INACTIVE,
     MISSING,
     NIC_CHECKS,
     UNREADABLE,
+    VANISHED,
     Evidence,
     NicCheck,
 )
@@ -27,6 +30,7 @@ from deviceapi_server.node.health.nic_counters import CounterHistory
 FABRIC = "Fabric"
 _HIDDEN = "Hidden"
 _HEAT_LINE_KEPT_SECONDS = 60.0
+_DOUBTS = (VANISHED.name, INACTIVE.name, UNREADABLE.name)
 
 
 class NicRecord:
@@ -72,14 +76,25 @@ class NicRecord:
         return f"{self.nic.status.device}{port} ({self.nic.spec.pci_address})"
 
     @property
-    def is_flapping(self) -> bool:
-        return any(problem.reason == FLAPPING.reason for problem in self.nic.status.problems)
+    def trouble(self) -> str:
+        """Its first problem. A port that is not known to work counts even while its check waits out the delay."""
+        status = self.nic.status
+        if status.problems:
+            return status.problems[0].message
+        waiting = (state for state in status.history.checks if state.name in _DOUBTS)
+        return next((f"{self.title} {state.message}" for state in waiting), "")
 
     @property
     def is_quiet(self) -> bool:
         """Whether the passing of time can change nothing."""
         history = self.nic.status.history
         return self.counters.is_quiet and not (history.checks or history.down_times or history.heat_line)
+
+    def is_like(self, port: Port) -> bool:
+        """Whether the port could be this one at another address."""
+        status = self.nic.status
+        is_same_sort = (status.model, status.link_layer) == (port.model, port.link_layer)
+        return is_same_sort and self.nic.spec.port == port.number and status.history.has_been_up
 
     def take_port(self, port: Port, near_gpus: Sequence[str], now: float) -> None:
         if port.error:
@@ -175,16 +190,18 @@ class NicRecord:
 
     def _checks(self) -> Sequence[NicCheck]:
         history = self.nic.status.history
-        if self.is_hidden:
-            return ()
+        if self.is_hidden:  # A card whose firmware dies loses its RDMA device, and so can look as if a pod had it.
+            return (FIRMWARE, HOT) if history.is_fabric else ()
+        if not self.nic.status.model:
+            return (UNREADABLE,)
         if not history.has_been_up:
-            return (BELOW_SIBLINGS, UNREADABLE) if not self.nic.status.model else (BELOW_SIBLINGS,)
+            return (INACTIVE, BELOW_SIBLINGS) if history.is_fabric and not history.accepted else ()
         return NIC_CHECKS if history.is_fabric else ()
 
     def _role(self) -> str:
         status = self.nic.status
         if self.is_hidden:
-            return _HIDDEN
+            return FABRIC if status.problems else _HIDDEN
         if not status.model:  # It has never been read, so it may be anything.
             return FABRIC
         if not status.history.is_fabric:

@@ -28,7 +28,7 @@ from deviceapi_server.node.model.publisher import Publisher
 from deviceapi_server.store.store import Store
 from deviceapi_server.system.parts import Part, Statistic
 
-_FLAPPING_WRITE_SECONDS = 60.0
+_BAD_PORT_WRITE_SECONDS = 60.0
 _NO_ANSWER = "its firmware does not answer"
 
 
@@ -67,7 +67,7 @@ class Nics(Part):
 
     def problems(self) -> dict[str, str]:
         """A node with no ports has no such check."""
-        problems = [problem.message for record in self._in_order() for problem in record.nic.status.problems[:1]]
+        problems = [trouble for record in self._in_order() if (trouble := record.trouble)]
         problems += (f"{device} has never been read: {_NO_ANSWER}" for device in self._never_read)
         return {"nics": "; ".join(problems)} if self.records or problems else {}
 
@@ -120,12 +120,13 @@ class Nics(Part):
                 await self._objects.delete(key)
 
     def _take_ports(self, ports: Mapping[str, Port]) -> None:
-        gpus = {uuid: record.hardware for uuid, record in self._inventory.records.items() if not record.probe.missing}
         for name, port in ports.items():
             if name not in self.records:
-                self._forget_its_old_address(port, ports)
                 self.records[name] = NicRecord.of(port, self._boot_id)
-            self.records[name].take_port(port, nic_layout.near_gpus(port, gpus), self._clock.monotonic())
+            record = self.records[name]
+            if port.state == ACTIVE and not record.nic.status.history.has_been_up:
+                self._forget_its_old_address(port, ports)
+            record.take_port(port, self._gpus_near(port), self._clock.monotonic())
         nics = [record.nic for record in self.records.values()]
         # Some go last, since their role depends on the others'.
         for name, port in sorted(
@@ -136,19 +137,31 @@ class Nics(Part):
             if port.state == ACTIVE or (port.state and not nic.status.history.has_been_up):
                 nic.status.history.is_fabric = nic_layout.is_fabric(nic, port, nics)
 
+    def _gpus_near(self, port: Port) -> list[str]:
+        """A port whose only GPU is lost still names it, and so keeps its role."""
+        records = self._inventory.records
+        known = {uuid: record.hardware for uuid, record in records.items()}
+        present = {uuid: hardware for uuid, hardware in known.items() if not records[uuid].probe.missing}
+        return nic_layout.near_gpus(port, present) or nic_layout.near_gpus(port, known)
+
     def _forget_its_old_address(self, new: Port, present: Collection[str]) -> None:
-        """A virtual machine may get other PCI addresses at each boot."""
-        for name, record in self.records.items():
-            is_alike = (record.nic.status.model, record.nic.spec.port) == (new.model, new.number)
-            if is_alike and record.is_from_an_earlier_boot and name not in present:
-                self._forget(name)
-                return
+        """A virtual machine may get other PCI addresses at each boot, so a new port stands in for a like old one."""
+        alike = [
+            record.nic
+            for name, record in self.records.items()
+            if name not in present and record.is_from_an_earlier_boot and record.is_like(new)
+        ]
+        if alike:
+            self._forget(min(alike, key=lambda nic: nic.status.device != new.device).metadata.name)
 
     def _take_absence(self, name: str, scan: Scan) -> None:
         record = self.records[name]
+        history = record.nic.status.history
+        # Its driver may be late. If it were forgotten meanwhile, it would return as new, and stand in for a dead port.
+        may_come_late = record.is_from_an_earlier_boot and history.has_been_up
         if record.nic.status.device in scan.silent_devices:
             record.take_no_answer(_NO_ANSWER)
-        elif nic_layout.is_used_fabric(record.nic) or record.nic.status.history.accepted:
+        elif nic_layout.is_used_fabric(record.nic) or history.accepted or may_come_late:
             record.take_absence(self._clock.monotonic(), is_given_away=record.nic.spec.pci_address in scan.given_away)
         else:
             self._forget(name)
@@ -170,11 +183,11 @@ class Nics(Part):
         self._tell_the_gpus()
 
     def _publish(self, name: str, record: NicRecord) -> None:
-        """While a port flaps, a change of its state alone is written once a minute."""
+        """While a port has the same problems, its other changes are written once a minute, since it may be flapping."""
         now = self._clock.monotonic()
         last, written_at = self._published.get(name, (Nic(), -math.inf))
-        can_wait = record.is_flapping and record.nic.status.problems == last.status.problems
-        if record.nic != last and not (can_wait and now - written_at < _FLAPPING_WRITE_SECONDS):
+        can_wait = last.status.problems and record.nic.status.problems == last.status.problems
+        if record.nic != last and not (can_wait and now - written_at < _BAD_PORT_WRITE_SECONDS):
             nic = copy.copy(record.nic)
             self._published[name] = nic, now
             self._publisher.publish(self._objects, name, functools.partial(_write_into, nic))

@@ -3,14 +3,34 @@
 from collections.abc import Sequence
 
 from deviceapi.health import Finding, Severity, Source, gravest_action, node_findings
-from deviceapi.internal.vocabulary import CORDON, NODE_CORDON, NODE_READY, is_check
-from deviceapi.wire.device_v1alpha1 import Condition, GpuNodeStatus
+from deviceapi.internal.vocabulary import CORDON, NODE_CORDON, NODE_READY, SERVER_WRITER, cordon_type, is_check
+from deviceapi.wire.device_v1alpha1 import Condition, Gpu, GpuNodeStatus
 
 _MESSAGE_LENGTH = 1024
 
 
 def clients_conditions(status: GpuNodeStatus) -> list[Condition]:
     return [condition for condition in status.conditions if not is_check(condition.type)]
+
+
+def restored_from(gpus: Sequence[Gpu]) -> list[Condition]:
+    """An earlier release drops clients' conditions from the GpuNode, and keeps the Gpus' copies, which give them back.
+
+    A copy does not say whose condition it was, so it returns as a cordon, which a person lifts.
+    """
+    copies = {each.type: each for gpu in gpus for each in gpu.status.conditions if each.status == "False"}
+    return [
+        Condition(
+            type=type,
+            status="False",
+            reason=copy.reason,
+            message=copy.message,
+            writer=SERVER_WRITER,
+            last_transition_time=copy.last_transition_time,
+        )
+        for copied, type in ((NODE_CORDON, CORDON), (NODE_READY, cordon_type("rollback")))
+        if (copy := copies.get(copied))
+    ]
 
 
 def conditions_for_gpus(clients: Sequence[Condition]) -> list[Condition]:
