@@ -117,10 +117,11 @@ async def test_a_check_that_fails_takes_out_the_near_gpu_alone_and_stops_no_job(
         assert unhealthy(kubelet) == []
 
 
-async def test_with_no_port_beside_a_gpu_a_failure_concerns_them_all(with_nics):
-    node = await with_nics("{}", "{}", checks="nicDown: {action: fail}")
+@pytest.mark.parametrize(("action", "health"), [("warn", Health.DEGRADED), ("fail", Health.UNHEALTHY)])
+async def test_with_no_port_beside_a_gpu_a_bad_one_concerns_them_all(with_nics, action, health):
+    node = await with_nics("{}", "{}", checks=f"nicDown: {{action: {action}}}")
     await node.after(state="Down")
-    assert await node.health() == [Health.UNHEALTHY] * 5
+    assert await node.health() == [health] * 5
 
 
 @pytest.mark.parametrize(

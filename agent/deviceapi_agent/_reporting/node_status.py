@@ -32,7 +32,7 @@ class NodeStatus:
         is_up = self._local.is_up()
         if node and is_up is not None:
             gpu_node = self._local.gpu_node() if is_up else None
-            gpus = self._local.gpus.lister.list()
+            gpus = self._local.gpus.lister.list() if is_up else []
             verdict = verdict_on(gpu_node, gpus, self._local.rebooted_at) if is_up else Verdict("Unknown", *SERVER_DOWN)
             label = self._label.value_for(health_of(gpu_node) if gpu_node else Health.UNKNOWN, node)
             # Only the history tells whether a reboot has been tried already.

@@ -195,13 +195,14 @@ class Nics(Part):
     def _tell_the_gpus(self) -> None:
         warnings = defaultdict[str, list[HealthNote]](list)
         failures = defaultdict[str, list[HealthNote]](list)
+        has_pairs = nic_layout.has_fabric_beside_gpus([record.nic for record in self.records.values()])
         for record in self._in_order():
             status = record.nic.status
             if failure := next((problem for problem in status.problems if problem.takes_gpus_out), None):
                 for uuid in status.near_gpus or self._inventory.records:
                     failures[uuid].append(HealthNote(failure.reason, f"the network port {failure.message}"))
             elif status.problems:
-                for uuid in status.near_gpus:
+                for uuid in status.near_gpus if has_pairs else self._inventory.records:
                     warning = status.problems[0]
                     warnings[uuid].append(HealthNote(warning.reason, f"the network port {warning.message}"))
         concerned = warnings.keys() | failures.keys()
