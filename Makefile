@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: check-gpu demo test test-e2e test-packaging test-simulation test-long lint format generate bench clean
+.PHONY: check-gpu demo test test-e2e test-packaging test-simulation test-torch test-long lint format generate bench clean
 
 demo: $(VENV)/base.done
 	@$(BIN)/python examples/demo.py
@@ -23,7 +23,10 @@ test-packaging: $(VENV)/test.done
 test-simulation: $(VENV)/test.done
 	$(BIN)/pytest -m simulation
 
-test-long: $(VENV)/test.done
+test-torch: $(VENV)/torch.done
+	$(BIN)/pytest -m 'torch and not long'
+
+test-long: $(VENV)/torch.done
 	$(BIN)/pytest -m long
 
 lint: $(VENV)/test.done $(VENV)/lint.done
@@ -52,6 +55,11 @@ $(BIN)/python:
 $(VENV)/base.done: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into $(VENV)"
 	@$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+	@touch $@
+
+# PyTorch is no extra of the package. Its CPU build is enough, and much smaller, where pip's index offers it.
+$(VENV)/torch.done: $(VENV)/test.done
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch lightning numpy
 	@touch $@
 
 $(VENV)/%.done: pyproject.toml constraints.txt | $(BIN)/python

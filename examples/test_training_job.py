@@ -5,13 +5,13 @@ import json
 import pytest
 
 import training_job
-from deviceapi_client.job import Unhealthy
+from deviceapi_client.job import HARDWARE_EXIT_CODE, Unhealthy
 
 
 def test_it_saves_and_stops_when_its_gpu_fails(device_pod, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(training_job, "take_a_step", lambda: device_pod.inject_xid(48))
 
-    assert training_job.train(tmp_path / "checkpoint", steps=10_000) == training_job.TRY_ELSEWHERE
+    assert training_job.train(tmp_path / "checkpoint", steps=10_000) == HARDWARE_EXIT_CODE
     assert json.loads((tmp_path / "checkpoint").read_text())["step"] > 0
     assert "Xid 48" in capsys.readouterr().out
 

@@ -7,9 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from deviceapi_client.job import Problem, this_pod
-
-TRY_ELSEWHERE = 75  # EX_TEMPFAIL, which a Job's podFailurePolicy can distinguish from a crash.
+from deviceapi_client.job import HARDWARE_EXIT_CODE, Problem, this_pod
 
 
 def take_a_step() -> None:
@@ -31,7 +29,7 @@ def train(checkpoint: Path, steps: int) -> int:
     checkpoint.write_text(json.dumps({"step": done}))
     if done < steps:
         print(f"saved step {done}, and stopped: {problems.get()}")
-    return TRY_ELSEWHERE if done < steps else 0
+    return HARDWARE_EXIT_CODE if done < steps else 0
 
 
 if __name__ == "__main__":

@@ -86,7 +86,7 @@ readinessGates: [] # Conditions that must be True before a GPU is in service.
 kernelLog: true # Read the kernel's log for the errors that NVML does not report. It adds the capability SYSLOG.
 socketGroup: null # The number of the group that may write through the main socket. If null, only root's.
 readOnlySocket: true
-shareApiWithPods: false # Mounts the read-only socket into every container that gets a GPU.
+shareApiWithPods: false # Gives every container that gets a GPU a socket that shows only its own devices.
 kindDescriptors:
   configMap: "" # A ConfigMap of the descriptor files that device-codegen writes, whose kinds are then served.
 logLevel: null
@@ -112,6 +112,10 @@ kubelet:
 metrics:
   enabled: true # The probes use the same port, and go with it.
   port: 9420
+  holderNames: null # Names the pods that hold GPUs, to whoever can reach the port. By default, only with podMonitor.
+  networkPolicy:
+    enabled: false
+    from: [] # Who may reach the ports, as in a NetworkPolicy's ingress rule. With none, only the node's kubelet can.
   podMonitor:
     enabled: false
     interval: 30s

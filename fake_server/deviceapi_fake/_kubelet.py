@@ -1,6 +1,7 @@
 """The kubelet's side of the device plugin and pod-resources protocols."""
 
 import asyncio
+import base64
 import contextlib
 import json
 import os
@@ -49,6 +50,8 @@ class _Pod:
     uid: str
     containers: dict[str, Admission] = field(default_factory=dict)
     init_containers: set[str] = field(default_factory=set)
+    grants: dict[tuple[str, str], wire.Grant] = field(default_factory=dict)
+    """The plugin's answers, by container and resource."""
 
 
 class FakeKubelet:
@@ -140,7 +143,8 @@ class FakeKubelet:
             self._ended.clear()
             for resource, count in ({GPU_RESOURCE: requests} if isinstance(requests, int) else requests).items():
                 try:
-                    await self._allocate(record, admission, resource, count, device_ids)
+                    grant = await self._allocate(record, admission, resource, count, device_ids)
+                    record.grants[container, resource] = grant
                 except grpc.aio.AioRpcError as error:
                     raise AdmissionError(f"the plugin refused {resource}: {error.details()}") from None
                 except grpc.aio.UsageError:
@@ -215,7 +219,7 @@ class FakeKubelet:
 
     async def _allocate(
         self, owner: _Pod, admission: Admission, resource: str, count: int, wanted: Sequence[str]
-    ) -> None:
+    ) -> wire.Grant:
         held = set()
         reusable = []
         for pod in self._pods.values():
@@ -243,6 +247,7 @@ class FakeKubelet:
         admission.cdi_devices += [device.name for device in grant.cdi_devices]
         admission.devices |= {device.container_path: device.host_path for device in grant.devices}
         admission.mounts |= {mount.container_path: mount.host_path for mount in grant.mounts}
+        return grant
 
     async def _register(self, data: bytes) -> bytes:
         request = wire.RegisterRequest.FromString(data)
@@ -265,7 +270,13 @@ class FakeKubelet:
         pods = [*self._pods.values(), *self._ended]
         self._uids_in_checkpoint = {pod.uid for pod in pods}
         entries = [
-            {"PodUID": pod.uid, "ContainerName": container, "ResourceName": resource, "DeviceIDs": {"-1": ids}}
+            {
+                "PodUID": pod.uid,
+                "ContainerName": container,
+                "ResourceName": resource,
+                "DeviceIDs": {"-1": ids},
+                "AllocResp": base64.b64encode(pod.grants[container, resource].SerializeToString()).decode(),
+            }
             for pod in pods
             for container, admission in pod.containers.items()
             for resource, ids in admission.device_ids.items()

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import json
+import os
 import tempfile
 import threading
 from collections.abc import Awaitable, Iterator, Mapping
@@ -13,8 +13,8 @@ from deviceapi.internal.runtime.addresses import TARGET_VARIABLE
 from deviceapi.internal.vocabulary import CONTAINER_ROOT_VARIABLE, DEVICES_VARIABLE, VISIBLE_DEVICES
 from deviceapi.v1alpha1 import Condition
 from deviceapi_client import Clientset
+from deviceapi_fake._container import start_container
 from deviceapi_fake._environment import using_variables
-from deviceapi_fake._kubelet import Admission
 from deviceapi_fake._server import FakeServer
 
 T = TypeVar("T")
@@ -29,9 +29,12 @@ _exported = contextlib.ExitStack()
 class FakePod:
     """Inside `with`, `this_pod()` in this process and its children finds a container that a fake kubelet admitted.
 
+    Like a real container, it has only its own socket. `server` and `clientset` are the test's, and have every right.
+
     Args:
         requests: As for `FakeKubelet.admit`.
-        server: One that is not open yet. It runs on a thread. By default, a new `FakeServer`.
+        server: One that is not open yet. It runs on a thread. By default, a new `FakeServer`. It shares the API
+            with pods, unless its flags say otherwise.
     """
 
     clientset: Clientset
@@ -43,6 +46,11 @@ class FakePod:
         self.gpus: list[str] = []
         """The names of the GPUs that the pod holds, in whole or in part."""
         self._requests = requests
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """The variables with which a child process runs in this pod, even while several are open."""
+        return {name: value for name, value in (dict(os.environ) | self._variables).items() if value is not None}
 
     def run(self, awaitable: Awaitable[T]) -> T:
         """Runs an awaitable on the server's thread and returns its result, as in `pod.run(pod.server.restart())`."""
@@ -97,7 +105,8 @@ class FakePod:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    async def _start(self, opened: contextlib.AsyncExitStack, root: Path) -> dict[str, str]:
+    async def _start(self, opened: contextlib.AsyncExitStack, root: Path) -> dict[str, str | None]:
+        self.server._simulation.shares_api_by_default = True  # noqa: SLF001
         await opened.enter_async_context(self.server)
         self.clientset = await opened.enter_async_context(self.server.clientset())
         gpus = self.clientset.device_v1alpha1.gpus
@@ -108,26 +117,8 @@ class FakePod:
         self.gpus = [gpu.metadata.name for gpu in listed if gpu.status.allocations]
         auxiliaries = (await self.clientset.device_v1alpha1.auxiliary_devices.list()).items
         nodes_by_variable = {f"NVIDIA_{aux.metadata.name.upper()}": aux.status.device_nodes for aux in auxiliaries}
-        variables = _start_container(root, admission, Path(self.server.cdi_root), nodes_by_variable)
-        ours = {TARGET_VARIABLE: self.server.target, CONTAINER_ROOT_VARIABLE: str(root)}
-        return {VISIBLE_DEVICES: "", DEVICES_VARIABLE: ""} | variables | ours
-
-
-def _start_container(
-    root: Path, admission: Admission, cdi_root: Path, nodes_by_variable: Mapping[str, list[str]]
-) -> dict[str, str]:
-    """Acts as the container runtime: makes an empty file for each device node and mount, and returns the variables."""
-    variables = dict(admission.envs)
-    paths = [*admission.devices, *admission.mounts]
-    paths += [node for name, nodes in nodes_by_variable.items() if name in variables for node in nodes]
-    names = [*admission.cdi_devices, *(name for value in admission.annotations.values() for name in value.split(","))]
-    for spec in (json.loads(path.read_text()) for path in (*cdi_root.glob("*.json"), *cdi_root.glob("*.yaml"))):
-        chosen = [device for device in spec["devices"] if f"{spec['kind']}={device['name']}" in names]
-        for edits in (section.get("containerEdits", {}) for section in ([spec, *chosen] if chosen else ())):
-            paths += [node["path"] for node in edits.get("deviceNodes", ())]
-            variables |= dict(entry.split("=", 1) for entry in edits.get("env", ()))
-    for container_path in paths:
-        path = root / container_path.lstrip("/")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
-    return variables
+        hardware = {gpu.metadata.name: gpu.status.hardware for gpu in listed}
+        variables = start_container(root, admission, Path(self.server.cdi_root), hardware, nodes_by_variable)
+        # Nothing listens at this target, as in a real container. It keeps the job from a server of this machine.
+        ours = {TARGET_VARIABLE: f"unix://{root}/no-socket", CONTAINER_ROOT_VARIABLE: str(root)}
+        return {VISIBLE_DEVICES: "", DEVICES_VARIABLE: "", "CUDA_VISIBLE_DEVICES": None} | variables | ours

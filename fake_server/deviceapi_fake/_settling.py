@@ -42,6 +42,8 @@ async def catch_up(server: Server, node: SimulatedNode) -> None:
     await _next_round(server.nic_monitor.trigger)
     for part in (server.reloader, server.provisioner, server.config, server.holders, server.report, server.publisher):
         await _next_round(part.trigger)
+    if server.tenants:
+        await _next_round(server.tenants.trigger)
     await _until_idle(server.catalog.trigger)
     for expiry in list(server.catalog.expiries.values()):
         await _until_idle(expiry.trigger)

@@ -53,6 +53,7 @@ class Simulation:
         self.clientsets: list[Clientset] = []
         self.kubelets: list[AttachedKubelet] = []
         self.has_sockets = True
+        self.shares_api_by_default = False
         self.cluster: ClusterApi | None = None
         """The fake cluster that --dra uses. A `FakeCluster` sets this to its shared one."""
         self.cluster_kubelet: FakeKubelet | None = None
@@ -78,6 +79,7 @@ class Simulation:
             "kubelet_socket": f"{folder}/plugins/kubelet.sock" if self.has_sockets else "",
             "cdi_root": f"{folder}/cdi",
             "datastore": "memory",
+            "share_api_with_pods": str(self.shares_api_by_default).lower(),
             "node_name": _NODE_NAME,
             "kubeconfig": self.cluster.kubeconfig if self.cluster else "",
         }

@@ -2,6 +2,7 @@ import asyncio
 import os
 import pickle
 import queue
+import shutil
 import socket
 import textwrap
 from pathlib import Path
@@ -16,6 +17,15 @@ from tests.support.processes import run
 
 MIG = {"profile": "a100-mig"}
 SLICE = "nvidia.com/mig-1g.5gb"
+
+
+WHOLE_NODE = "--share-api-with-pods=false"
+
+
+@pytest.fixture
+def on_the_nodes_socket(device_pod, monkeypatch):
+    """The job has a socket of the whole node, as through a hostPath."""
+    monkeypatch.setenv("NVIDIA_DEVICE_API_TARGET", device_pod.server.target)
 
 
 def pod_on(*flags, requests=1, **options):
@@ -58,14 +68,17 @@ def test_it_tells_whether_it_has_gds_and_gdrcopy(strategy):
             assert this_pod().gdrcopy is True
 
 
-def test_a_container_with_no_gpu_or_a_strange_one_is_told_so(device_pod, monkeypatch):
+@pytest.mark.device_server(WHOLE_NODE, "--device-list-strategy=cdi-cri")
+def test_a_container_with_no_gpu_or_a_strange_one_is_told_so(on_the_nodes_socket, monkeypatch):
+    shutil.rmtree(Path(os.environ["DEVICE_API_CONTAINER_ROOT"], "dev"))
     for value, message in (("void", "request nvidia.com/gpu"), ("GPU-strange", "'GPU-strange', which the server")):
         monkeypatch.setenv("NVIDIA_VISIBLE_DEVICES", value)
         with pytest.raises(NoDevices, match=message):
             this_pod()
 
 
-def test_a_privileged_container_goes_by_the_holders(device_pod, monkeypatch):
+@pytest.mark.device_server(WHOLE_NODE)
+def test_a_privileged_container_goes_by_the_holders(device_pod, on_the_nodes_socket, monkeypatch):
     monkeypatch.setenv("NVIDIA_VISIBLE_DEVICES", "all")
     monkeypatch.setattr(socket, "gethostname", lambda: "job")
     (folder := Path(os.environ["DEVICE_API_CONTAINER_ROOT"], "dev")).mkdir(exist_ok=True)
@@ -74,9 +87,9 @@ def test_a_privileged_container_goes_by_the_holders(device_pod, monkeypatch):
     assert [device.uuid for device in this_pod().devices] == device_pod.gpus
 
 
-@pytest.mark.device_server("--device-id-strategy=index", gpus=2)
+@pytest.mark.device_server(WHOLE_NODE, "--device-id-strategy=index", gpus=2)
 @pytest.mark.parametrize(("is_ours", "uid"), [(True, "a" * 32), (False, "b" * 32)])
-def test_a_holder_is_this_pod_only_by_its_uid(device_pod, monkeypatch, is_ours, uid):
+def test_a_holder_is_this_pod_only_by_its_uid(device_pod, on_the_nodes_socket, monkeypatch, is_ours, uid):
     (kubelet,) = inside(device_pod.server).kubelets
     (other,) = set(device_pod.server.gpus) - set(device_pod.gpus)
     device_pod.run(kubelet.admit("web-0", namespace="ml", uid="a" * 32))
@@ -86,8 +99,8 @@ def test_a_holder_is_this_pod_only_by_its_uid(device_pod, monkeypatch, is_ours, 
     assert [device.uuid for device in this_pod().devices] == ([other] if is_ours else device_pod.gpus)
 
 
-@pytest.mark.device_server("--device-id-strategy=index", gpus=2)
-def test_an_index_that_has_shifted_gives_way_to_the_holders(device_pod, monkeypatch):
+@pytest.mark.device_server(WHOLE_NODE, "--device-id-strategy=index", gpus=2)
+def test_an_index_that_has_shifted_gives_way_to_the_holders(device_pod, on_the_nodes_socket, monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "job")
     monkeypatch.setenv("NVIDIA_VISIBLE_DEVICES", str(1 - int(os.environ["NVIDIA_VISIBLE_DEVICES"])))
     assert [device.uuid for device in this_pod().devices] == device_pod.gpus
@@ -173,7 +186,7 @@ def test_a_pending_gate_counts_on_request_and_a_failed_one_always():
         gpus = fake.clientset.device_v1alpha1.gpus
         gpu = fake.run(gpus.get(fake.server.gpus[0]))
         os.environ["NVIDIA_VISIBLE_DEVICES"] = gpu.status.hardware.mig_devices[0].uuid  # The fake restores it.
-        (pod := this_pod()).require_healthy(unknown=True, cordons=True)
+        (pod := this_pod(fake.server.target)).require_healthy(unknown=True, cordons=True)
         with pytest.raises(Unhealthy, match="BurnInReady"):
             pod.require_healthy(gates=True)
         fake.run(gpus.set_condition(gpu.key, condition("BurnInReady", False)))
@@ -200,15 +213,6 @@ async def test_it_works_inside_a_running_loop_and_refuses_a_callback_that_could_
             pod.on_unhealthy(callback)
 
 
-async def test_a_shared_socket_is_mounted_with_the_names_of_the_devices(folder):
-    flags = f"--read-only-bind-address=unix://{folder}/api.sock", "--share-api-with-pods"
-    async with FakeServer(*flags, "--device-id-strategy=index", gpus=1) as server, server.kubelet() as kubelet:
-        admission = await kubelet.admit("job")
-    assert admission.mounts == {"/var/run/nvidia-device-api-read-only": str(folder)}
-    assert admission.envs["DEVICE_API_DEVICES"] == server.gpus[0]
-    assert "unix:///var/run/nvidia-device-api-read-only/api.sock" in admission.envs.values()
-
-
 FORKING = """
     import os, queue, sys
     before = dict(os.environ)
@@ -219,7 +223,7 @@ FORKING = """
     assert "grpc" not in sys.modules and os.environ == before
     if sys.argv[1] == "with grpc":
         import grpc
-        with grpc.insecure_channel(os.environ["NVIDIA_DEVICE_API_TARGET"]) as channel:
+        with grpc.insecure_channel(os.environ["DEVICE_API_SHARED_TARGET"]) as channel:
             channel.unary_unary("/grpc.health.v1.Health/Check")(b"")
     deaths = 0
     for number in range(1000):

@@ -108,12 +108,6 @@ def test_a_config_maps_symlinks_are_followed(configure, tmp_path):
             {"MIG_STRATEGY": "both"},
             r"--mig-strategy \(from the variable MIG_STRATEGY\): 'both' is not one of none, single, mixed",
         ),
-        (("--share-api-with-pods",), {}, "set --read-only-bind-address too"),
-        (
-            ("--share-api-with-pods", "--read-only-bind-address=unix:///var/run/api.sock"),
-            {},
-            "pods would also get /var/run/.*a folder of its own",
-        ),
         (("--node-name=caf\udce9",), {}, "node-name.*is not UTF-8"),
         (("--gds-enabled=yes",), {}, r"from the command line\): 'yes' is not true or false"),
         (

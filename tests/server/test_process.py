@@ -168,7 +168,7 @@ async def test_metrics_and_probes_tell_the_nodes_state(caplog):
         ("gpu_condition", gpu | {"type": "Ready", "status": "False", "reason": "XidError"}, 1),
         ("gpu_condition", gpu | {"uuid": other, "type": "Odd", "status": "True", "reason": '"}\n\\x1b'}, 1),
         ("gpu_xids_total", gpu | {"xid": "79"}, 1),
-        ("gpu_holder", gpu | {"pod_namespace": "default", "pod_name": "pod", "container_name": "main"}, 1),
+        ("gpu_holder", gpu | {"pod_namespace": "", "pod_name": "", "container_name": ""}, 1),
         ("allocations_total", {"resource": "nvidia.com/gpu", "code": "OK"}, 1),
         ("calls_total", {"kind": "Gpu", "verb": "set_condition", "code": "OK"}, 1),
         ("watchers", {"socket": "main"}, 1),

@@ -1,7 +1,9 @@
 """Sends Kubernetes Events about faults, recoveries and cordons, and to each pod whose GPU has failed."""
 
 import contextlib
+import itertools
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import NamedTuple
@@ -14,6 +16,7 @@ from deviceapi.internal.cluster.connection import Document, NamespaceTerminating
 from deviceapi.internal.cluster.evictions import is_holder
 from deviceapi.internal.fleet.mirrors import EVENT_DETAILS, EVENT_SOURCE, event_name, gpu_name
 from deviceapi.internal.fleet.repairs import PROGRESS, WAITING
+from deviceapi.internal.runtime.text import printable
 from deviceapi.internal.vocabulary import (
     ADVISORY,
     DEGRADED,
@@ -37,6 +40,8 @@ from deviceapi_client import ObjectKey, Result
 _BURST = 64
 _SECONDS_PER_EVENT = 10.0
 _MOST_WAITING = 32
+# Jobs' reports are sent only while the bucket is this full, so that no tenant delays the news of a fault.
+_KEPT_FROM_REPORTS = _BURST * 3 // 4
 _MOST_REMEMBERED = 4096
 # This is less than the hour for which a cluster keeps an Event, so a restarted agent finds those that it has sent.
 _MAX_AGE = timedelta(minutes=50)
@@ -98,9 +103,11 @@ class Events:
 
     async def __call__(self, _: ObjectKey) -> Result | None:
         errors = []
-        for pending in [*self._unsent_to_pods.values(), *self._check_events(), *self._history_events()]:
+        recent = self._recent_history()
+        urgent = [*self._unsent_to_pods.values(), *self._check_events(), *self._history_events(recent)]
+        for pending in [*urgent, *self._reports(recent)]:
             if pending.identity not in self._sent:
-                if not self._may_send():
+                if not self._may_send(_KEPT_FROM_REPORTS if pending.event and pending.event.report else 0):
                     return Result(requeue_after=_SECONDS_PER_EVENT)
                 try:
                     await self._send(pending)
@@ -113,11 +120,11 @@ class Events:
             raise errors[0]
         return None
 
-    def _may_send(self) -> bool:
+    def _may_send(self, kept: int) -> bool:
         now = self._local.clock.monotonic()
         self._tokens = min(self._tokens + (now - self._refilled_at) / _SECONDS_PER_EVENT, _BURST)
         self._refilled_at = now
-        return self._tokens >= 1
+        return self._tokens >= kept + 1
 
     def _check_events(self) -> Iterator[_PendingEvent]:
         """Tells of the agent's failing checks, since the mirror may be the very thing that it cannot write."""
@@ -126,13 +133,16 @@ class Events:
                 identity = f"{check.type} {check.last_transition_time} {check.message}"
                 yield _PendingEvent(identity, _node_reference(self._caches.name), check.reason, check.message, True)
 
-    def _history_events(self) -> Iterator[_PendingEvent]:
+    def _recent_history(self) -> list[Event]:
+        """Returns the node's events that a cluster would still have, oldest first."""
         if not (self._local.events.has_synced and self._has_mirrors()):  # An Event needs its mirror's uid.
-            return
+            return []
         oldest = self._local.clock.now() - _MAX_AGE
-        node = self._caches.name
         recent = [event for event in self._local.events.lister.list() if event.first_time and event.first_time > oldest]
-        events = sorted(filter(_is_worth_sending, recent), key=lambda event: event.first_time or oldest)
+        return sorted(recent, key=lambda event: event.first_time or oldest)
+
+    def _history_events(self, recent: list[Event]) -> Iterator[_PendingEvent]:
+        events = list(filter(_is_worth_sending, recent))
         # Where too many wait, the oldest of those that are not critical are left out first.
         by_worth = sorted(events, key=lambda event: event.severity == "Critical")
         chosen = {event.metadata.uid for event in by_worth[-_MOST_WAITING:]}
@@ -140,15 +150,30 @@ class Events:
             is_uncordon = is_cordon(event.condition) and event.reason == "ConditionRemoved"
             is_warning = event.severity != "Info"
             reason = "Uncordoned" if is_uncordon else event.reason
+            yield _PendingEvent(event.metadata.uid, self._mirror_of(event), reason, event.message, is_warning, event)
             is_about_a_gpu = event.object_kind == Gpu._kind.name
-            name = gpu_name(node, event.object_name) if is_about_a_gpu else node
-            about = {"apiVersion": Gpu._kind.api_version, "kind": event.object_kind, "name": name}
-            mirrors = self._caches.gpus if is_about_a_gpu else self._caches.gpu_nodes
-            if mirror := mirrors.objects.get(name):
-                about["uid"] = mirror["metadata"]["uid"]
-            yield _PendingEvent(event.metadata.uid, about, reason, event.message, is_warning, event)
             message = f"{event.object_name}: {event.message}" if is_about_a_gpu else event.message
-            yield _PendingEvent(f"{event.metadata.uid} node", _node_reference(node), reason, message, is_warning)
+            about = _node_reference(self._caches.name)
+            yield _PendingEvent(f"{event.metadata.uid} node", about, reason, message, is_warning)
+
+    def _reports(self, recent: list[Event]) -> Iterator[_PendingEvent]:
+        """Yields each pod's first report, then each one's second, and so on, so that no pod crowds out another."""
+        by_writer = defaultdict[str, list[Event]](list)
+        for event in recent:
+            if event.report:
+                by_writer[event.writer].append(event)
+        for event in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*by_writer.values()))):
+            message = printable(f"{event.writer} reports {event.message}")
+            yield _PendingEvent(event.metadata.uid, self._mirror_of(event), event.reason, message, True, event)
+
+    def _mirror_of(self, event: Event) -> Document:
+        is_about_a_gpu = event.object_kind == Gpu._kind.name
+        name = gpu_name(self._caches.name, event.object_name) if is_about_a_gpu else self._caches.name
+        about = {"apiVersion": Gpu._kind.api_version, "kind": event.object_kind, "name": name}
+        mirrors = self._caches.gpus if is_about_a_gpu else self._caches.gpu_nodes
+        if mirror := mirrors.objects.get(name):
+            about["uid"] = mirror["metadata"]["uid"]
+        return about
 
     async def _send(self, pending: _PendingEvent) -> None:
         cluster = self._caches.cluster

@@ -63,6 +63,8 @@ DRIVER_RELEASED = "DriverReleased"
 UNREACHABLE = "Unreachable"
 """The `detail` of an Unknown NVMLReady that has lasted for so long that the GPU takes no new pods."""
 
+JOB_REPORT = "JobReport"
+"""The reason of every event that a job reports. It is fixed, so that no tenant can pass for the server."""
 REBOOTED = "Rebooted"
 """The reason of the event that the server records when it finds that the node has rebooted."""
 

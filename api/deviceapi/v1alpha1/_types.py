@@ -3110,6 +3110,8 @@ class Event(_objects.Object):
     """The code of the Xid or SXid, if it was one."""
     ready: str = _betterproto.field(13, "string")
     """The status of the object's Ready condition afterwards."""
+    report: JobReport | None = _betterproto.field(14, "message", optional=True)
+    """Set only if a job has reported the GPU as suspect, through its pod's own socket. The reason is then JobReport."""
 
     _wire_class = _wire.Event
     _kind = _wire.EVENT_KIND
@@ -3134,6 +3136,7 @@ class Event(_objects.Object):
         new.condition = ""
         new.xid = 0
         new.ready = ""
+        new.report = None
         new._unknown_fields = b""
         return new
 
@@ -3153,6 +3156,7 @@ class Event(_objects.Object):
         new.condition = wire.condition
         new.xid = wire.xid
         new.ready = wire.ready
+        new.report = JobReport._from_wire(wire.report) if wire.HasField("report") else None
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -3184,6 +3188,9 @@ class Event(_objects.Object):
             wire.xid = self.xid
         if self.ready:
             wire.ready = self.ready
+        if self.report is not None:
+            wire.report.SetInParent()
+            self.report._to_wire(wire.report)
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -3202,6 +3209,49 @@ class Event(_objects.Object):
         new.condition = self.condition
         new.xid = self.xid
         new.ready = self.ready
+        new.report = None if self.report is None else self.report._copy()
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class JobReport(_objects.Message):
+    """A job's word that a GPU is suspect. It is evidence, and takes nothing out of service."""
+
+    reason: str = _betterproto.field(1, "string")
+    """What the job saw, in one word of its own, such as NanLoss."""
+    holder: Allocation = _objects.message_field(2, lambda: Allocation())
+    """Who said so, as the server knows. Of a DRA claim that several pods share, only the claim is known."""
+
+    _wire_class = _wire.JobReport
+
+    @classmethod
+    def _empty(cls) -> JobReport:
+        new = _objects.blank(cls)
+        new.reason = ""
+        new.holder = Allocation._empty()
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.JobReport) -> JobReport:
+        new = _objects.blank(cls)
+        new.reason = wire.reason
+        new.holder = Allocation._from_wire(wire.holder) if wire.HasField("holder") else Allocation._empty()
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.JobReport) -> None:
+        if self.reason:
+            wire.reason = self.reason
+        self.holder._to_wire(wire.holder)
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> JobReport:
+        new = _objects.blank(JobReport)
+        new.reason = self.reason
+        new.holder = self.holder._copy()
         new._unknown_fields = self._unknown_fields
         return new
 

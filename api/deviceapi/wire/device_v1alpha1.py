@@ -333,17 +333,22 @@ _runtime.add_file(  # device/v1alpha1/nic.proto
 
 _runtime.add_file(  # device/v1alpha1/event.proto
     b'\n\x1bdevice/v1alpha1/event.proto\x12\x1anvidia.nvsentinel'
-    b'.v1alpha1\x1a\x1adevice/v1alpha1/meta.proto\x1a\x1fgoogle/pr'
-    b'otobuf/timestamp.proto"\xba\x03\n\x05Event\x12B\n\x08metadata\x18\x01 \x01'
-    b'(\x0b2&.nvidia.nvsentinel.v1alpha1.ObjectMetaR\x08meta'
-    b'data\x12\x1f\n\x0bobject_kind\x18\x02 \x01(\tR\nobjectKind\x12\x1f\n\x0bobject_'
-    b'name\x18\x03 \x01(\tR\nobjectName\x12.\n\x04time\x18\x04 \x01(\x0b2\x1a.google.pr'
-    b'otobuf.TimestampR\x04time\x129\n\nfirst_time\x18\x05 \x01(\x0b2\x1a.goo'
-    b'gle.protobuf.TimestampR\tfirstTime\x12\x14\n\x05count\x18\x06 \x01(\x04'
-    b'R\x05count\x12\x1a\n\x08severity\x18\x07 \x01(\tR\x08severity\x12\x16\n\x06reason\x18\x08 '
-    b'\x01(\tR\x06reason\x12\x18\n\x07message\x18\t \x01(\tR\x07message\x12\x16\n\x06writer\x18'
-    b'\n \x01(\tR\x06writer\x12\x1c\n\tcondition\x18\x0b \x01(\tR\tcondition\x12\x10\n\x03x'
-    b'id\x18\x0c \x01(\x04R\x03xid\x12\x14\n\x05ready\x18\r \x01(\tR\x05readyb\x06proto3',
+    b'.v1alpha1\x1a\x19device/v1alpha1/gpu.proto\x1a\x1adevice/v1a'
+    b'lpha1/meta.proto\x1a\x1fgoogle/protobuf/timestamp.prot'
+    b'o"\x89\x04\n\x05Event\x12B\n\x08metadata\x18\x01 \x01(\x0b2&.nvidia.nvsentine'
+    b'l.v1alpha1.ObjectMetaR\x08metadata\x12\x1f\n\x0bobject_kind\x18\x02'
+    b' \x01(\tR\nobjectKind\x12\x1f\n\x0bobject_name\x18\x03 \x01(\tR\nobjectNam'
+    b'e\x12.\n\x04time\x18\x04 \x01(\x0b2\x1a.google.protobuf.TimestampR\x04tim'
+    b'e\x129\n\nfirst_time\x18\x05 \x01(\x0b2\x1a.google.protobuf.Timestam'
+    b'pR\tfirstTime\x12\x14\n\x05count\x18\x06 \x01(\x04R\x05count\x12\x1a\n\x08severity\x18\x07'
+    b' \x01(\tR\x08severity\x12\x16\n\x06reason\x18\x08 \x01(\tR\x06reason\x12\x18\n\x07messag'
+    b'e\x18\t \x01(\tR\x07message\x12\x16\n\x06writer\x18\n \x01(\tR\x06writer\x12\x1c\n\tcond'
+    b'ition\x18\x0b \x01(\tR\tcondition\x12\x10\n\x03xid\x18\x0c \x01(\x04R\x03xid\x12\x14\n\x05read'
+    b'y\x18\r \x01(\tR\x05ready\x12B\n\x06report\x18\x0e \x01(\x0b2%.nvidia.nvsentin'
+    b'el.v1alpha1.JobReportH\x00R\x06report\x88\x01\x01B\t\n\x07_report"c\n'
+    b'\tJobReport\x12\x16\n\x06reason\x18\x01 \x01(\tR\x06reason\x12>\n\x06holder\x18\x02 \x01'
+    b'(\x0b2&.nvidia.nvsentinel.v1alpha1.AllocationR\x06hold'
+    b'erb\x06proto3',
     code_format=1,
 )
 
@@ -718,6 +723,7 @@ NicStatus = _runtime.message_class("nvidia.nvsentinel.v1alpha1.NicStatus")
 NicProblem = _runtime.message_class("nvidia.nvsentinel.v1alpha1.NicProblem")
 NicHistory = _runtime.message_class("nvidia.nvsentinel.v1alpha1.NicHistory")
 Event = _runtime.message_class("nvidia.nvsentinel.v1alpha1.Event")
+JobReport = _runtime.message_class("nvidia.nvsentinel.v1alpha1.JobReport")
 RunChecksRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.RunChecksRequest")
 CheckList = _runtime.message_class("nvidia.nvsentinel.v1alpha1.CheckList")
 Check = _runtime.message_class("nvidia.nvsentinel.v1alpha1.Check")

@@ -453,7 +453,13 @@ class Event(_message.Message):
     condition: str
     xid: int
     ready: str
-    def __init__(self, *, metadata: ObjectMeta | None = ..., object_kind: str | None = ..., object_name: str | None = ..., time: _timestamp.Timestamp | None = ..., first_time: _timestamp.Timestamp | None = ..., count: int | None = ..., severity: str | None = ..., reason: str | None = ..., message: str | None = ..., writer: str | None = ..., condition: str | None = ..., xid: int | None = ..., ready: str | None = ...) -> None: ...
+    report: JobReport
+    def __init__(self, *, metadata: ObjectMeta | None = ..., object_kind: str | None = ..., object_name: str | None = ..., time: _timestamp.Timestamp | None = ..., first_time: _timestamp.Timestamp | None = ..., count: int | None = ..., severity: str | None = ..., reason: str | None = ..., message: str | None = ..., writer: str | None = ..., condition: str | None = ..., xid: int | None = ..., ready: str | None = ..., report: JobReport | None = ...) -> None: ...
+
+class JobReport(_message.Message):
+    reason: str
+    holder: Allocation
+    def __init__(self, *, reason: str | None = ..., holder: Allocation | None = ...) -> None: ...
 
 class RunChecksRequest(_message.Message):
     def __init__(self) -> None: ...

@@ -16,13 +16,14 @@ from h2.config import H2Configuration
 from h2.connection import H2Connection
 from h2.exceptions import H2Error
 
-from deviceapi.errors import DeadlineExceeded, Unavailable, Unimplemented
+from deviceapi.errors import ApiError, DeadlineExceeded, Forbidden, Invalid, NotFound, Unavailable, Unimplemented
 from deviceapi.internal.runtime.addresses import obstacle
 from deviceapi.internal.vocabulary import SDK_USER_AGENT
 from deviceapi.runtime import Rpc
 
 _PREFIX = struct.Struct(">?I")  # A message's compression flag and its length.
-_UNIMPLEMENTED = "12"
+_ERRORS: dict[str, type[ApiError]] = {"3": Invalid, "5": NotFound, "7": Forbidden, "12": Unimplemented}
+"""By gRPC's status code. Any other means that the server cannot answer now."""
 _open_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
@@ -93,7 +94,7 @@ class Call:
 
     def _raise_if_ended(self, headers: dict[str, str]) -> None:
         if status := headers.get("grpc-status"):
-            error = Unimplemented if status == _UNIMPLEMENTED else Unavailable
+            error = _ERRORS.get(status, Unavailable)
             raise error(f"the server at {self._path} ended the call: {unquote(headers.get('grpc-message', status))}")
 
 

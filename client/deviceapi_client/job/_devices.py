@@ -5,7 +5,7 @@ import os
 import re
 import socket
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,12 +35,35 @@ class Device:
     numa_node: int | None
 
 
-def find_devices(gpus: Iterable[Gpu], root: Path) -> tuple[Device, ...]:
-    """Returns the container's devices, from its variables or mounts if it has them, or else from its device nodes."""
+def find_devices(shown: Mapping[Path, Sequence[Gpu]], root: Path) -> dict[Device, Path]:
+    """Returns the container's devices, each with the socket that shows it. It takes the GPUs of each socket."""
+    names = list(dict.fromkeys(_names_given(root)))
+    if len(shown) == 1:
+        ((path, gpus),) = shown.items()
+        return dict.fromkeys(_find_among(gpus, names, root), path)
+    # A variable has room for the devices of only one allocation.
+    found: dict[Device, Path] = {}
+    for path, gpus in shown.items():
+        known = {name for gpu in gpus for device in _devices_of(gpu) for name in (device.uuid, device.index)}
+        with contextlib.suppress(NoDevices):
+            found |= dict.fromkeys(_find_among(gpus, [name for name in names if name in known], root), path)
+    if not found:
+        raise NoDevices("the server knows none of this container's devices")
+    return found
+
+
+def reaches_other_gpus(devices: Iterable[Device], root: Path) -> bool:
+    """Whether the container has the device nodes of more GPUs than it was given, as a privileged one has."""
+    nodes = [path for path in root.glob("dev/nvidia*") if re.fullmatch(r"nvidia[0-9]+", path.name)]
+    return len(nodes) > len({device.gpu_uuid for device in devices})
+
+
+def _find_among(gpus: Sequence[Gpu], names: Sequence[str], root: Path) -> tuple[Device, ...]:
+    """Goes by the names that the container was given, or else by its device nodes."""
     gpus = sorted(gpus, key=lambda gpu: (any(each.reason == GPU_MISSING for each in gpu.status.faults), _index(gpu)))
     known = [device for gpu in gpus for device in _devices_of(gpu)]
     holdings = _holdings(gpus, root)
-    if names := list(dict.fromkeys(_names_given(root))):
+    if names:
         # When a GPU goes, the driver renumbers the rest. So the kubelet's list of holders is trusted over an index.
         fitting = [uuids for uuids in holdings if len(uuids) == len(names)]
         if len(fitting) == 1 and all(name[0].isdigit() for name in names):

@@ -1,9 +1,9 @@
-"""Lists and watches the node's discovered GPUs, as wire messages by UUID."""
+"""The calls that a job makes. GPUs come as wire messages, by UUID."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
-from deviceapi.wire.device_v1alpha1 import GPU_KIND, Gpu
+from deviceapi.wire.device_v1alpha1 import GPU_KIND, EventNote, Gpu
 from deviceapi_client.job._calls import Call
 
 _ANSWER_SECONDS = 5.0
@@ -15,6 +15,12 @@ def list_gpus(path: Path) -> dict[str, Gpu]:
     with Call(path, _ANSWER_SECONDS) as call:
         listed = next(call.responses(rpc, rpc.request(opts=_DISCOVERED))).gpu_list.items
     return {gpu.metadata.name: gpu for gpu in listed}
+
+
+def add_event(path: Path, gpu_uuid: str, note: EventNote) -> None:
+    rpc = GPU_KIND.rpcs["add_event"]
+    with Call(path, _ANSWER_SECONDS) as call:
+        next(call.responses(rpc, rpc.request(name=gpu_uuid, input=note)))
 
 
 def watch_gpus(call: Call) -> Iterator[dict[str, Gpu]]:

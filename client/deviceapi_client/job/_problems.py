@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
-from deviceapi.health import ActionName, Finding, Severity, Source, findings
+from deviceapi.health import ActionName, Finding, Scope, Severity, Source, findings
 from deviceapi.wire.device_v1alpha1 import Gpu
 from deviceapi_client.job._devices import Device
 
-Kind = Literal["fault", "monitor", "cordon", "gate", "unknown"]
+Kind = Literal["fault", "monitor", "cordon", "gate", "unknown", "warning"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,11 +17,13 @@ class Problem:
     """One thing that counts against some of a pod's devices."""
 
     kind: Kind
-    """`fault` and `monitor` are reasons to stop. `cordon` and `gate` only keep new pods away."""
+    """`fault` and `monitor` are reasons to stop. `cordon` and `gate` only keep new pods away. A `warning` slows."""
     reason: str
     """One word, such as XidError."""
     message: str
     devices: tuple[Device, ...] = ()
+    scope: Scope = Scope.GPU
+    """Whether it is of a MIG device, a GPU or the whole node."""
     condition: str = ""
     """The type of the condition that says so. Empty for a hardware fault."""
     xid: int = 0
@@ -36,15 +38,23 @@ class Problem:
 def problems_of(devices: Sequence[Device], gpus: Mapping[str, Gpu]) -> dict[Hashable, Problem]:
     """Returns the devices' problems, each under a key that stays the same for as long as that problem lasts.
 
-    A problem of a whole GPU is listed once, however many of its MIG devices the pod has.
+    A problem of a whole GPU, or of the node, is listed once, however many of the pod's devices it concerns.
     """
     found: dict[Hashable, Problem] = {}
     for device in devices:
         for subject, problem in _problems_of_device(device, gpus):
-            key = subject, problem.kind, problem.condition or problem.reason, problem.xid, problem.since
+            key = _key_of(subject, problem)
             earlier_devices = found[key].devices if key in found else ()
             found[key] = replace(problem, devices=(*earlier_devices, device))
     return found
+
+
+def _key_of(subject: str, problem: Problem) -> Hashable:
+    what = problem.kind, problem.condition or problem.reason, problem.xid
+    if problem.scope is Scope.NODE:  # Each GPU has a copy, with a time of its own.
+        return what, problem.message
+    # One condition holds all of a GPU's warnings, so a further one shows only in its message.
+    return subject, what, problem.since, problem.message if problem.kind == "warning" else ""
 
 
 def _problems_of_device(device: Device, gpus: Mapping[str, Gpu]) -> Iterator[tuple[str, Problem]]:
@@ -61,7 +71,7 @@ def _problems_of_device(device: Device, gpus: Mapping[str, Gpu]) -> Iterator[tup
         return
     for finding in findings(gpu, device=device.uuid):
         # A client's action only adds advice to that client's condition, which is a problem of its own.
-        if finding.severity is not Severity.WARNING and finding.source is not Source.CLIENT_ACTION:
+        if finding.source is not Source.CLIENT_ACTION:
             yield finding.mig_uuid or device.gpu_uuid, _as_problem(finding)
 
 
@@ -70,6 +80,7 @@ def _as_problem(finding: Finding) -> Problem:
         kind=_kind_of(finding),
         reason=finding.reason,
         message=finding.message,
+        scope=finding.scope,
         condition=finding.condition,
         xid=finding.xid,
         recommended_action=finding.action,
@@ -80,6 +91,8 @@ def _as_problem(finding: Finding) -> Problem:
 def _kind_of(finding: Finding) -> Kind:
     if finding.severity is Severity.UNKNOWN:
         return "unknown"
+    if finding.severity is Severity.WARNING or finding.source is Source.NIC:
+        return "warning"
     if not finding.affects_running_pods:
         return "gate" if finding.source is Source.GATE else "cordon"
     return "fault" if finding.is_hardware_fault or finding.source is Source.RELEASE else "monitor"

@@ -21,7 +21,27 @@ _RETRY_SECONDS = 0.25
 
 
 class Watcher:
-    """The thread behind `on_unhealthy`. It runs until `stop`, the end of its `with`, or the end of the process."""
+    """The threads behind `on_unhealthy`. They run until `stop`, the end of its `with`, or the end of the process."""
+
+    def __init__(
+        self, devices: Mapping[Path, Sequence[Device]], kinds: Collection[Kind], callback: Callable[[Problem], object]
+    ) -> None:
+        self._watches = [_Watch(path, shown, kinds, callback) for path, shown in devices.items()]
+
+    def stop(self) -> None:
+        """No callback begins after this."""
+        for watch in self._watches:
+            watch.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+
+class _Watch:
+    """The thread that watches one socket."""
 
     def __init__(
         self, path: Path, devices: Sequence[Device], kinds: Collection[Kind], callback: Callable[[Problem], object]
@@ -33,20 +53,12 @@ class Watcher:
         self._reported: set[Hashable] = set()
         self._call: Call | None = None
         self._is_stopped = False  # It is not an Event, since a fork could copy an Event's lock while it is held.
-        self._thread = threading.Thread(target=self._run, name="on_unhealthy", daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._run, name="on_unhealthy", daemon=True).start()
 
     def stop(self) -> None:
-        """No callback begins after this."""
         self._is_stopped = True
         if self._call:
             self._call.interrupt()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.stop()
 
     def _run(self) -> None:
         away_since: float | None = None

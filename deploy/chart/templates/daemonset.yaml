@@ -10,14 +10,6 @@
 {{- if and $v.readOnlySocket (eq (clean $v.hostPaths.socket) (clean $v.hostPaths.readOnlySocket)) }}
 {{- fail "hostPaths.readOnlySocket must differ from hostPaths.socket" }}
 {{- end }}
-{{- if $v.shareApiWithPods }}
-{{- if not $v.readOnlySocket }}{{ fail "shareApiWithPods needs readOnlySocket" }}{{ end }}
-{{- range list $v.hostPaths.socket $v.hostPaths.state $v.kubelet.rootDir $v.kubelet.devicePluginsDir }}
-{{- if hasPrefix (printf "%s/" (clean $v.hostPaths.readOnlySocket | trimSuffix "/")) (printf "%s/" (clean .)) }}
-{{- fail (printf "with shareApiWithPods, pods would also get %s; give hostPaths.readOnlySocket a folder of its own" .) }}
-{{- end }}
-{{- end }}
-{{- end }}
 {{- $kinds := $v.kindDescriptors.configMap }}
 {{- $podSecurity := deepCopy ($v.podSecurityContext | default dict) }}
 {{- if $v.socketGroup }}

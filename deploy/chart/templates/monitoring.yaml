@@ -27,3 +27,24 @@ metadata:
 spec:
   {{- .Files.Get "alerts.yaml" | nindent 2 }}
 {{- end }}
+{{- if $metrics.networkPolicy.enabled }}
+{{- if and $metrics.podMonitor.enabled (not $metrics.networkPolicy.from) }}
+{{- fail "metrics.networkPolicy would keep Prometheus out; name it in metrics.networkPolicy.from" }}
+{{- end }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "node-device-api.metadata" (dict "root" .) | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "node-device-api.selector" . | nindent 6 }}
+  policyTypes: [Ingress]
+  {{- /* A rule with an empty list of peers would admit everyone. A pod's own node is always admitted. */}}
+  {{- with $metrics.networkPolicy.from }}
+  ingress:
+    - from: {{ toJson . }}
+      ports: [{port: metrics}, {port: repair-metrics}]
+  {{- end }}
+{{- end }}

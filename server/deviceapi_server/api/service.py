@@ -34,7 +34,8 @@ class Service(Part):
         yield Statistic("watchers", "Open watches", ("socket",), {(self.quota.limits.socket,): self.watchers})
 
     def check_allowed(self, method: Method) -> None:
-        if self.quota.is_read_only and not method.only_reads:
+        writes = self.quota.limits.writes
+        if not (method.only_reads or writes is None or method.verb in writes):
             with self._reported(method):
                 raise Forbidden("this socket is read-only; write through the server's main socket")
 

@@ -19,6 +19,11 @@ class Limits(NamedTuple):
     """These are one socket's limits. docs/objects.md says what happens past each."""
 
     socket: str
+    writes: frozenset[str] | None
+    """The only verbs that may write, or None for all."""
+    connections: int
+    rest_to_work: int
+    """How much longer a slow read pauses than it has worked."""
     watchers: int
     calls_per_connection: int
     """A client queues further calls on its own side."""
@@ -38,6 +43,9 @@ class Limits(NamedTuple):
 
 MAIN = Limits(
     socket="main",
+    writes=None,
+    connections=1024,
+    rest_to_work=1,
     watchers=1024,
     calls_per_connection=2048,
     calls=10_000,
@@ -51,6 +59,9 @@ MAIN = Limits(
 )
 READ_ONLY = Limits(
     socket="read-only",
+    writes=frozenset(),
+    connections=1024,
+    rest_to_work=3,
     watchers=256,
     calls_per_connection=320,
     calls=512,
@@ -61,6 +72,19 @@ READ_ONLY = Limits(
     other_bytes=4 * _MIB,
     large_bytes_per_second=8 * _MIB,
     window_bytes=1 * _KIB,
+)
+TENANT = READ_ONLY._replace(
+    socket="pod",
+    writes=frozenset({"add_event"}),
+    connections=128,
+    watchers=96,
+    calls_per_connection=32,
+    calls=128,
+    pending_calls=512,
+    call_bytes=1 * _MIB,
+    request_bytes=4 * _KIB,
+    unread_bytes=1 * _MIB,
+    other_bytes=1 * _MIB,
 )
 
 
@@ -76,10 +100,9 @@ class Use(enum.StrEnum):
 class SocketQuota:
     """A quota holds one socket's limits, and the semaphores and the pacer that enforce them on reads."""
 
-    def __init__(self, *, read_only: bool) -> None:
-        self.is_read_only = read_only
-        self.limits = READ_ONLY if read_only else MAIN
-        self.pacer = Pacer(rest_to_work=3 if read_only else 1)
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.pacer = Pacer(rest_to_work=limits.rest_to_work)
         self._semaphores = {
             use: ByteSemaphore(self.limits.unread_bytes if use is Use.LISTS else self.limits.other_bytes, use)
             for use in Use

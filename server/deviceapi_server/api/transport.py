@@ -37,7 +37,7 @@ for _module in (health_pb2, reflection_pb2):
 
 def _options(limits: Limits) -> dict[str, int]:
     return dict(_OPTIONS) | {
-        "grpc.max_allowed_incoming_connections": connections_per_socket(),
+        "grpc.max_allowed_incoming_connections": min(limits.connections, connections_per_socket()),
         "grpc.max_concurrent_streams": limits.calls_per_connection,
         "grpc.max_receive_message_length": limits.request_bytes,
         "grpc.http2.lookahead_bytes": limits.window_bytes,

@@ -18,7 +18,7 @@ from deviceapi_server.api.binding import Binding
 from deviceapi_server.api.catalog import Catalog
 from deviceapi_server.api.objects import Objects
 from deviceapi_server.api.service import BeforeCall, Service
-from deviceapi_server.api.socket_quota import SocketQuota
+from deviceapi_server.api.socket_quota import MAIN, READ_ONLY, SocketQuota
 from deviceapi_server.api.watches import Watches
 from deviceapi_server.app.api_socket import ApiSocket
 from deviceapi_server.app.configuration import ConfigKeeper
@@ -55,6 +55,7 @@ from deviceapi_server.plugin.device_plugin import DevicePlugin
 from deviceapi_server.plugin.mps import stop_idle_servers
 from deviceapi_server.plugin.offers import check_fit
 from deviceapi_server.plugin.registrar import Registrar
+from deviceapi_server.plugin.resource import OnAllocate
 from deviceapi_server.store.loading import Upkeep
 from deviceapi_server.store.store import Store, open_store
 from deviceapi_server.system.descriptors import DescriptorShortage, retry_on_fd_exhaustion
@@ -65,6 +66,7 @@ from deviceapi_server.system.worker import Worker
 if TYPE_CHECKING:
     from deviceapi_server.app.descriptor_folder import DescriptorFolder
     from deviceapi_server.dra.driver import DraDriver
+    from deviceapi_server.tenants.sockets import TenantSockets
 
 log = logging.getLogger(__name__)
 
@@ -99,6 +101,8 @@ class Server(Part):
         self.inventory = Inventory(store, self.publisher, config.settings, machine.boot_id, clock)
         self.inventory.subscribe(lambda _, view: config.save_if_proven(view))
         self._add_monitors(machine, driver_thread, vitals_thread, clock)
+        self._add_holders(machine, clock)
+        self._add_tenants(machine, clock, recorder, before_call)
         self._add_allocation(machine, files_thread, clock, recorder)
         self._add_node_report(machine, files_thread, clock)
         self._add_api(more_bindings, clock, recorder, before_call)
@@ -122,6 +126,7 @@ class Server(Part):
             self.provisioner,
             self.plugin,
             self.dra,
+            self.tenants,
             self.log_reader,
             self.switch_errors,
             self.nics,
@@ -165,6 +170,28 @@ class Server(Part):
     def _publish_node(self) -> None:
         self.report.publish()
 
+    def _add_holders(self, machine: Machine, clock: Clock) -> None:
+        init_containers = InitContainers(
+            machine.kubelet, lambda: bool(self.plugin and self.plugin.resend_devices()), clock
+        )
+        self.holders = HolderTracker(machine.kubelet, init_containers, self.inventory, self.settings, clock)
+
+    def _add_tenants(self, machine: Machine, clock: Clock, recorder: Recorder, before_call: BeforeCall | None) -> None:
+        """Builds the pods' own sockets. The imports are deferred, so that they cost nothing when they are off."""
+        self.tenants: TenantSockets | None = None
+        if self.settings.share_api_with_pods:
+            from deviceapi_server.tenants import private_api, reports, sockets
+
+            taker = reports.Reports(self.inventory, self.holders, self._event_recorder.add_report, clock)
+            backend = private_api.Backend(self.store, taker, self.vitals.readings, recorder, clock, before_call)
+            self.tenants = sockets.TenantSockets(
+                self.settings, backend, self.inventory, machine.kubelet, lambda: self.dra.claims if self.dra else ()
+            )
+
+    async def _open_pods_sockets(self) -> None:
+        if self.tenants:
+            await self.tenants.refresh()
+
     def _add_allocation(self, machine: Machine, files_thread: Worker, clock: Clock, recorder: Recorder) -> None:
         """Builds the parts that give devices to pods, as a device plugin or as a DRA driver."""
         settings = self.settings
@@ -181,20 +208,24 @@ class Server(Part):
             fall_back=self._fall_back,
             check_gpus=self._check_gpus,
         )
-        init_containers = InitContainers(
-            machine.kubelet, lambda: bool(self.plugin and self.plugin.resend_devices()), clock
-        )
-        self.holders = HolderTracker(machine.kubelet, init_containers, inventory, settings, clock)
         self.plugin: DevicePlugin | None = None
         if kubelet_socket:
             # Operators restart the kubelet to have devices found again, since NVIDIA's plugin starts afresh then.
             registrar = Registrar(kubelet_socket, machine.kubelet, on_kubelet_restart=self.monitor.rediscover)
-            self.plugin = DevicePlugin(registrar, inventory, competing_plugins, recorder, self.holders.note_allocation)
+            on_allocate = OnAllocate(self.holders.note_allocation, self.tenants.grant if self.tenants else None)
+            self.plugin = DevicePlugin(registrar, inventory, competing_plugins, recorder, on_allocate)
         self.dra: DraDriver | None = None
         if settings.dra:
             earlier = [claim for claim in stored_node_status(self.store).claims if claim.boot_id == machine.boot_id]
             wiring = Wiring(
-                inventory, self.holders, competing_plugins, recorder, clock, machine.boot_id, self._store_the_report
+                inventory,
+                self.holders,
+                competing_plugins,
+                recorder,
+                clock,
+                machine.boot_id,
+                self._store_the_report,
+                self._open_pods_sockets,
             )
             self.dra = _dra_driver(settings, machine.registry, wiring, earlier)
 
@@ -236,8 +267,8 @@ class Server(Part):
             add_note=self._event_recorder.add_note,
         )
         self.watches = Watches(self.store)
-        self.service = Service(SocketQuota(read_only=False), recorder, before_call)
-        self.read_only_service = Service(SocketQuota(read_only=True), recorder, before_call)
+        self.service = Service(SocketQuota(MAIN), recorder, before_call)
+        self.read_only_service = Service(SocketQuota(READ_ONLY), recorder, before_call)
         self.catalog = Catalog(self.store, self.watches, [self.service, self.read_only_service], clock)
         node_rules = GpuNodeRules(self.inventory, Objects(GPU_NODE_KIND, self.store, clock))
         bindings: list[Binding[Any]] = [gpu_rules, node_rules, *more_bindings]
@@ -300,6 +331,8 @@ class Server(Part):
                         if part is not self.store:
                             tasks.spawn(retry_on_fd_exhaustion(part.run, self._shortage.note), type(part).__name__)
                     await self._take_first_look()
+                    if self.tenants:
+                        self.tenants.may_serve.set()
                     yield
             finally:
                 await self._flush(_LAST_WRITE_SECONDS)
@@ -413,7 +446,9 @@ async def _open_metrics(
         return Recorder(), lambda _: None
     from deviceapi_server.app.http import serving_metrics
 
-    site = await stack.enter_async_context(serving_metrics(settings.metrics_bind_address))
+    site = await stack.enter_async_context(
+        serving_metrics(settings.metrics_bind_address, names_holders=settings.metrics_holder_names)
+    )
     return site.recorder, site.show
 
 

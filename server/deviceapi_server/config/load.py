@@ -131,25 +131,11 @@ def _check_together(configuration: Configuration) -> None:
         )
     if settings.read_only_bind_address == settings.bind_address:
         raise SetupError(f"{name('read_only_bind_address')}: it is the main socket; give it a folder of its own")
-    if settings.share_api_with_pods:
-        _check_shared_folder(configuration)
     if settings.kubelet_socket and settings.kubelet_socket.parent == settings.bind_address.parent:
         raise SetupError(
             f"{name('bind_address')}: the kubelet deletes every socket in {settings.bind_address.parent} "
             "when it starts; use another folder"
         )
-
-
-def _check_shared_folder(configuration: Configuration) -> None:
-    """Raises SetupError if mounting the read-only socket's folder into pods would expose anything private."""
-    settings = configuration.settings
-    flag = configuration.name("share_api_with_pods")
-    if settings.read_only_bind_address is None:
-        raise SetupError(f"{flag}: it shares the read-only socket, so set --read-only-bind-address too")
-    folder = settings.read_only_bind_address.parent.resolve()
-    private = (settings.bind_address, settings.datastore, settings.kubelet_socket, settings.holders_socket)
-    if exposed := next((path for path in private if path and path.resolve().is_relative_to(folder)), None):
-        raise SetupError(f"{flag}: pods would also get {exposed}; give the read-only socket a folder of its own")
 
 
 def _warnings_about(configuration: Configuration) -> Iterator[str]:

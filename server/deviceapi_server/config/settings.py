@@ -101,6 +101,9 @@ class Settings:
     metrics_bind_address: tuple[str, int] | None = setting(
         values.host_and_port, "", "metrics-bind-address", "DEVICE_API_METRICS_BIND_ADDRESS",
         help="HOST:PORT or :PORT for /metrics, /healthz and /readyz")
+    metrics_holder_names: bool = setting(
+        values.boolean, "false", "metrics-holder-names", "DEVICE_API_METRICS_HOLDER_NAMES",
+        help="name the pods that hold GPUs there, to whoever can reach the port")
     log_format: str = setting(
         values.one_of("text", "json"), "text", "log-format", "DEVICE_API_LOG_FORMAT", help="text or json")
     log_level: str = setting(
@@ -139,10 +142,10 @@ class Settings:
         help="honour the config file's resources, and rename and devices under sharing")
     share_api_with_pods: bool = setting(
         values.boolean, "false", "share-api-with-pods", "DEVICE_API_SHARE_API_WITH_PODS",
-        help="mount the read-only socket's folder into every container that gets a GPU")
-    read_only_host_folder: str | None = setting(
-        _unless_empty(values.absolute_path), "", "read-only-host-folder", "DEVICE_API_READ_ONLY_HOST_FOLDER",
-        help="where that folder is on the host, if this process sees it at another path")
+        help="give every container that gets a GPU a socket that shows only its own devices")
+    socket_host_folder: str | None = setting(
+        _unless_empty(values.absolute_path), "", "socket-host-folder", "DEVICE_API_SOCKET_HOST_FOLDER",
+        help="where the main socket's folder is on the host, if this process sees it at another path")
     pod_resources_socket: Path | None = setting(
         values.optional_socket, "", "pod-resources-socket", "DEVICE_API_POD_RESOURCES_SOCKET",
         help="the kubelet socket that lists who holds each GPU, if not its pod-resources/kubelet.sock")

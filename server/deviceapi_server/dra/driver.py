@@ -77,8 +77,12 @@ class DraDriver(Part):
         problems |= failing({"claims": [self._records.problem]})
         return problems | ({"offers": _why_not_all_offered(self._pools)} if self._pools else {})
 
+    @property
+    def claims(self) -> list[PreparedClaim]:
+        return list(self._records.by_uid.values())
+
     def offered(self) -> Offered:
-        claims = list(self._records.by_uid.values())
+        claims = self.claims
         view = self._inventory.view
         if self._pools is None or self._competitor:
             return Offered(claims=claims)

@@ -42,6 +42,7 @@ class Records:
         try:
             if problem := await self._write_spec(claim):
                 raise FailedPrecondition(problem)
+            await self._wiring.open_sockets()
             await self._wiring.save_gpu_node()
         except BaseException:
             if not was_prepared:  # The kubelet calls Unprepare even after a failure, which removes the spec.

@@ -3,14 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
-from deviceapi.internal.runtime.addresses import READ_ONLY_FOLDER
-from deviceapi.internal.vocabulary import SHARED_TARGET_VARIABLE
 from deviceapi.wire.device_v1alpha1 import PreparedClaim, PreparedDevice
-from deviceapi_server.driver.files.edits import Edits, Mount
+from deviceapi_server.driver.files.edits import Edits
 from deviceapi_server.driver.files.specs import spec_text
 from deviceapi_server.node.model.allocatable import Allocatable
 from deviceapi_server.node.provisioning.cdi import NO_LEGACY_INJECTION
 from deviceapi_server.system.folders import replace_file
+from deviceapi_server.tenants.access import Access
 
 _KIND = "k8s.gpu.nvidia.com/claim"
 
@@ -36,6 +35,10 @@ def spec_of(claim: PreparedClaim, allocatable: Allocatable) -> bytes | None:
         return None
     has_a_gpu = any(device.uuid for device in claim.devices)
     common = allocatable.common_edits if has_a_gpu else NO_LEGACY_INJECTION
+    if has_a_gpu and allocatable.settings.share_api_with_pods:
+        access = Access.of_claim(claim)
+        variables = [f"{name}={value}" for name, value in access.variables.items()]
+        common += Edits(env=variables, mounts=[access.mount(allocatable.settings)])
     return spec_text(
         replace(allocatable.settings, cdi_hook_path=allocatable.hook_program.path), _KIND, described, common, {}
     )
@@ -56,10 +59,6 @@ def _edits_of(device: PreparedDevice, allocatable: Allocatable) -> Edits | None:
     for name in settings.bundled_auxiliaries:
         edits += _auxiliary(name, allocatable) or Edits()
     edits += Edits(nodes=list(allocatable.imex_channels.values()))
-    socket = settings.read_only_bind_address
-    if settings.share_api_with_pods and socket:
-        mount = Mount(str(READ_ONLY_FOLDER), settings.read_only_host_folder or str(socket.parent))
-        edits += Edits(env=[f"{SHARED_TARGET_VARIABLE}=unix://{READ_ONLY_FOLDER / socket.name}"], mounts=[mount])
     return edits
 
 

@@ -21,3 +21,5 @@ class Wiring(NamedTuple):
     boot_id: str
     save_gpu_node: Callable[[], Awaitable[None]]
     """Writes the GpuNode, which holds the prepared claims, and returns once it is on disk."""
+    open_sockets: Callable[[], Awaitable[None]]
+    """Returns once each prepared claim has its socket, if pods get any."""

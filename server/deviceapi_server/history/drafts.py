@@ -41,6 +41,8 @@ class EventDraft(NamedTuple):
     """It is 0 for a draft that only adds the kernel's line to an Xid that has been counted."""
     time: datetime | None = None
     """When it happened, if not now. An Xid may have been logged while the server was down."""
+    report: bytes = b""
+    """An encoded JobReport, since a draft must be hashable."""
 
 
 def of_gpu(old: GpuStatus, new: GpuStatus, writer: str) -> Iterator[EventDraft]:

@@ -32,6 +32,8 @@ class Origin(enum.StrEnum):
     """A client, by changing an object."""
     NOTE = "note"
     """A client, with `record_event`."""
+    REPORT = "report"
+    """A job, through its pod's own socket."""
 
 
 class _Worth(enum.IntEnum):
@@ -50,7 +52,7 @@ def _worth_of(event: Event) -> _Worth:
 
 
 # Each limit is for that origin and those listed before it together, so each origin has room for some.
-KEPT_EVENTS = {Origin.NODE: 8000, Origin.WRITE: 9000, Origin.NOTE: 10_000}
+KEPT_EVENTS = {Origin.NODE: 8000, Origin.WRITE: 9000, Origin.NOTE: 10_000, Origin.REPORT: 11_000}
 _XIDS = (Origin.NODE, _Worth.HARMLESS_XID)
 # What goes when an origin's limit is passed, in order. Of the node's own events, a client displaces only harmless Xids.
 _DISPLACED = {
@@ -62,6 +64,7 @@ _DISPLACED = {
         (Origin.WRITE, _Worth.ORDINARY),
         (Origin.NOTE, _Worth.CRITICAL),
     ),
+    Origin.REPORT: ((Origin.REPORT, _Worth.ORDINARY),),
 }
 
 

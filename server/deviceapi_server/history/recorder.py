@@ -13,9 +13,11 @@ from deviceapi.internal.codec.event_notes import (
     MAX_MESSAGE_BYTES,
     MAX_REASON_LENGTH,
     REPEAT_SECONDS,
+    WARNING,
     check_note,
 )
 from deviceapi.internal.runtime.text import cut_to_bytes
+from deviceapi.internal.vocabulary import JOB_REPORT
 from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import (
     AUXILIARY_DEVICE_KIND,
@@ -23,10 +25,12 @@ from deviceapi.wire.device_v1alpha1 import (
     GPU_KIND,
     GPU_NODE_KIND,
     NIC_KIND,
+    Allocation,
     Event,
     EventNote,
     Gpu,
     GpuNode,
+    JobReport,
     ObjectMeta,
 )
 from deviceapi_server.api.objects import give_identity
@@ -72,6 +76,14 @@ class EventRecorder:
     async def add_note(self, gpu: Gpu, note: EventNote) -> None:
         check_note(note)
         draft = EventDraft(note.reason, note.message, note.severity or INFO, current_writer.get(), Origin.NOTE)
+        key = self._key_for(gpu, draft)
+        await self._store.write(EVENT_KIND, key, self._recording(key, gpu, draft), limited=False)
+
+    async def add_report(self, gpu_name: str, report: JobReport, message: str) -> None:
+        gpu = self._store.tables[GPU_KIND].get(ObjectKey(gpu_name)) or Gpu(metadata=ObjectMeta(name=gpu_name))
+        text = ": ".join(filter(None, (report.reason, message)))
+        encoded = report.SerializeToString(deterministic=True)
+        draft = EventDraft(JOB_REPORT, text, WARNING, _signature(report.holder), Origin.REPORT, report=encoded)
         key = self._key_for(gpu, draft)
         await self._store.write(EVENT_KIND, key, self._recording(key, gpu, draft), limited=False)
 
@@ -130,7 +142,7 @@ class EventRecorder:
         series = self._series.get(series_key)
         if series is None or now - series.time > REPEAT_SECONDS:
             series = self._series[series_key] = _Series(self._new_key(draft), now)
-        elif not (draft.xid or draft.origin is Origin.NOTE) and series.length < KEPT_APART:
+        elif not (draft.xid or draft.origin in (Origin.NOTE, Origin.REPORT)) and series.length < KEPT_APART:
             series.key = self._new_key(draft)
             series.length = series.length + 1
         series.time = now
@@ -153,6 +165,7 @@ class EventRecorder:
                     writer=draft.writer,
                     condition=draft.condition,
                     xid=draft.xid,
+                    report=JobReport.FromString(draft.report) if draft.report else None,
                 )
                 give_identity(event, key, now)
                 event.first_time.FromDatetime(draft.time or now)
@@ -177,3 +190,9 @@ class EventRecorder:
                 *(event.object_kind, event.object_name, event.reason, event.writer, event.message),
                 extra=fields | {"ready": event.ready, "reason": event.reason},
             )
+
+
+def _signature(holder: Allocation) -> str:
+    if holder.pod:
+        return f"pod {holder.namespace}/{holder.pod}"
+    return f"claim {holder.claim}" if holder.claim else f"pod {holder.pod_uid or 'that is starting'}"

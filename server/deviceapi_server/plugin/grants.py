@@ -3,8 +3,7 @@
 import uuid
 from collections.abc import Iterable, Sequence
 
-from deviceapi.internal.runtime.addresses import READ_ONLY_FOLDER
-from deviceapi.internal.vocabulary import DEVICE_MOUNTS, DEVICES_VARIABLE, SHARED_TARGET_VARIABLE, VISIBLE_DEVICES
+from deviceapi.internal.vocabulary import DEVICE_MOUNTS, VISIBLE_DEVICES
 from deviceapi.wire.device_plugin_v1beta1 import Grant
 from deviceapi_server.config.settings import CDI_STRATEGIES, Settings
 from deviceapi_server.driver.files.specs import device_name
@@ -22,8 +21,6 @@ def grant_gpus(grant: Grant, allocatable: Allocatable, offer: Offer, devices: Se
     names = list(dict.fromkeys(device.name(settings.device_id_strategy) for device in devices))
     for auxiliary in bundled:
         grant.envs[f"NVIDIA_{auxiliary.upper()}"] = "enabled"
-    if settings.share_api_with_pods:
-        _share_the_api(grant, settings, devices)
     if settings.sharing.mps and offer.shared:
         mps.grant(grant, settings, offer.resource)
     if settings.uses_cdi:
@@ -54,21 +51,6 @@ def grant_auxiliary(grant: Grant, allocatable: Allocatable, name: str) -> None:
     _add_device_specs(grant, allocatable, [node.path for node in edits.nodes])
     for mount in edits.mounts:
         grant.mounts.add(container_path=mount.path, host_path=mount.host_path, read_only=True)
-
-
-def _share_the_api(grant: Grant, settings: Settings, devices: Sequence[Device]) -> None:
-    """Gives the container the read-only API socket.
-
-    It mounts the socket's folder, because a server restart creates a new socket, and mounts it read-only, so that no
-    pod can replace the socket for the others.
-    """
-    socket = settings.read_only_bind_address
-    assert socket is not None
-    host_folder = settings.read_only_host_folder or str(socket.parent)
-    grant.mounts.add(container_path=str(READ_ONLY_FOLDER), host_path=host_folder, read_only=True)
-    # Setting NVIDIA_DEVICE_API_TARGET instead would divert an agent that has a GPU from the main socket.
-    grant.envs[SHARED_TARGET_VARIABLE] = f"unix://{READ_ONLY_FOLDER / socket.name}"
-    grant.envs[DEVICES_VARIABLE] = ",".join(dict.fromkeys(device.uuid for device in devices))
 
 
 def _add_cdi_devices(grant: Grant, settings: Settings, names: list[str]) -> None:

@@ -1,7 +1,8 @@
 """Answers the kubelet's calls for one resource from the node's view, without ever calling the driver."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from deviceapi.errors import FailedPrecondition, Invalid
 from deviceapi.internal.runtime.text import quote
@@ -15,8 +16,14 @@ from deviceapi_server.plugin.offers import Offer
 from deviceapi_server.plugin.replicas import choose_replicas
 from deviceapi_server.plugin.topology import Topology
 
-OnAllocate = Callable[[str, str, Sequence[str]], None]
-"""Called after a grant, with the GPU's UUID, the resource name and the granted device IDs."""
+
+class OnAllocate(NamedTuple):
+    """What the rest of the server does about an allocation."""
+
+    note_holder: Callable[[str, str, Sequence[str]], None]
+    """It takes a GPU's UUID, the resource name and the granted device IDs."""
+    grant_socket: Callable[[wire.Grant, Sequence[str]], Awaitable[None]] | None
+    """It takes one container's grant, which it adds to, and the UUIDs of its devices."""
 
 
 class Resource:
@@ -79,7 +86,8 @@ class Resource:
             answer.containers.add(ids=ids)
         return answer
 
-    def allocate(self, request: wire.Selections) -> wire.Grants:
+    async def allocate(self, request: wire.Selections) -> wire.Grants:
+        """The devices count as held before the first await, so that no release of the driver begins in between."""
         offer = self.offer
         answer = wire.Grants()
         selections = [selection.ids[:] for selection in request.containers]
@@ -94,7 +102,10 @@ class Resource:
             for id in ids:
                 granted.setdefault(offer.devices[id].gpu_uuid, []).append(id)
         for gpu_uuid, ids in granted.items():
-            self._on_allocate(gpu_uuid, offer.resource, ids)
+            self._on_allocate.note_holder(gpu_uuid, offer.resource, ids)
+        if self._on_allocate.grant_socket and not offer.auxiliary:
+            for grant, ids in zip(answer.containers, selections, strict=True):
+                await self._on_allocate.grant_socket(grant, list(dict.fromkeys(offer.devices[id].uuid for id in ids)))
         return answer
 
     def _with_degraded_last(self, available: list[str], required: list[str], size: int) -> tuple[list[str], list[str]]:

@@ -96,7 +96,7 @@ class PluginService:
     async def _allocate(self, request: bytes) -> bytes:
         resource = self._resource()
         try:
-            grants = resource.allocate(decode(wire.Selections, request))
+            grants = await resource.allocate(decode(wire.Selections, request))
         except ApiError as error:
             log.warning("Refused an allocation of %s: %s", resource.offer.resource, error)
             self._recorder.allocation(resource.offer.resource, error.code)

@@ -149,17 +149,25 @@ class Store(Part):
         """Applies `change` atomically. Returns the object, encoded. The server's own writes are not `limited`."""
         if self._closed:
             raise Unavailable("the server is stopping")
-        write = _Write(kind, key, change, limited, writer, is_observation, asyncio.get_running_loop().create_future())
         if self._keeper is None:
-            transaction = Transaction(self._issued)
-            data = self._stage_one(transaction, write)
-            self._publish(transaction)
-            return data
+            return self.write_in_memory(kind, key, change, limited=limited, writer=writer)
         if limited and self.waiting_writes >= MAX_WAITING_WRITES:
             raise Unavailable(f"the limit of {MAX_WAITING_WRITES} writes waiting for the disk is reached; try again")
-        self._waiting.append(write)
+        result: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        self._waiting.append(_Write(kind, key, change, limited, writer, is_observation, result))
         self._has_waiting.set()
-        return await write.result
+        return await result
+
+    def write_in_memory(
+        self, kind: Kind, key: ObjectKey, change: Change, *, limited: bool = False, writer: str = ""
+    ) -> bytes:
+        """As `write`, for a store that has no disk to wait for."""
+        assert self._keeper is None
+        transaction = Transaction(self._issued)
+        unused = asyncio.get_running_loop().create_future()
+        data = self._stage_one(transaction, _Write(kind, key, change, limited, writer, False, unused))
+        self._publish(transaction)
+        return data
 
     def _publish(self, transaction: Transaction) -> None:
         if transaction.events:

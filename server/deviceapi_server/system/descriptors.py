@@ -13,7 +13,6 @@ from deviceapi_server.system.parts import Part
 
 log = logging.getLogger(__name__)
 
-MAX_CONNECTIONS = 1024
 _RETRY_SECONDS = 1.0
 # A part that runs again never says that it has recovered, so a shortage is over once none has failed for this long.
 SHORTAGE_SECONDS = 30.0
@@ -26,7 +25,7 @@ def raise_descriptor_limit() -> None:
 
 def connections_per_socket() -> int:
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return min(MAX_CONNECTIONS, soft // 4)
+    return soft // 4
 
 
 class DescriptorShortage(Part):

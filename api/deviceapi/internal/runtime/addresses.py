@@ -10,6 +10,9 @@ TARGET_VARIABLE = "NVIDIA_DEVICE_API_TARGET"
 DEFAULT_TARGET = "unix:///var/run/nvidia-device-api/device-api.sock"
 READ_ONLY_FOLDER = Path("/var/run/nvidia-device-api-read-only")
 READ_ONLY_TARGET = f"unix://{READ_ONLY_FOLDER}/device-api.sock"
+POD_FOLDER = Path("/var/run/nvidia-device-api-pod")
+"""In a container, it has a folder with a socket for each of that container's allocations."""
+POD_SOCKET_NAME = "api.sock"
 MAX_PATH_BYTES = 107  # This is the size of sockaddr_un.sun_path, without its NUL.
 
 

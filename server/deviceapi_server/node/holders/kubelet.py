@@ -1,6 +1,7 @@
 """A client for the kubelet's pod-resources socket and its device manager's checkpoint file."""
 
 import asyncio
+import base64
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,12 +33,21 @@ class CheckpointEntry(NamedTuple):
     resource: str
 
 
+class CheckpointGrant(NamedTuple):
+    """A plugin's answer to Allocate, which the kubelet keeps for each start of that container."""
+
+    pod_uid: str
+    container: str
+    grant: bytes
+
+
 class Checkpoint(NamedTuple):
     """The NVIDIA devices in one version of the kubelet's checkpoint file."""
 
     entries: frozenset[CheckpointEntry] = frozenset()
     version: Identity | None = None
     """The file's identity, which changes with every write."""
+    grants: tuple[CheckpointGrant, ...] = ()
 
 
 class Kubelet:
@@ -67,8 +77,8 @@ class Kubelet:
         """Returns every container's NVIDIA devices, as of the kubelet's last write of its checkpoint."""
         version = identity(self._checkpoint_path)
         if version != self._checkpoint.version:
-            entries = await asyncio.to_thread(_entries_in, self._checkpoint_path) if version else frozenset()
-            self._checkpoint = Checkpoint(entries, version)
+            path = self._checkpoint_path
+            self._checkpoint = await asyncio.to_thread(_read, path, version) if version else Checkpoint()
         return self._checkpoint
 
     async def _call(self, method: str, answer: Any) -> Any:
@@ -83,14 +93,20 @@ class Kubelet:
             raise ConnectionError(f"{socket} is not the kubelet's pod-resources socket") from None
 
 
-def _entries_in(path: Path) -> frozenset[CheckpointEntry]:
+def _read(path: Path, version: Identity) -> Checkpoint:
     try:
-        return frozenset(
+        stored = json.loads(path.read_bytes())["Data"]["PodDeviceEntries"] or ()
+        ours = [entry for entry in stored if entry["ResourceName"].startswith("nvidia.com/")]
+        entries = frozenset(
             CheckpointEntry(entry["PodUID"], entry["ContainerName"], id, entry["ResourceName"])
-            for entry in json.loads(path.read_bytes())["Data"]["PodDeviceEntries"] or ()
-            if entry["ResourceName"].startswith("nvidia.com/")
+            for entry in ours
             for ids_of_a_numa_node in entry["DeviceIDs"].values()
             for id in ids_of_a_numa_node
         )
+        grants = tuple(
+            CheckpointGrant(entry["PodUID"], entry["ContainerName"], base64.b64decode(entry.get("AllocResp") or ""))
+            for entry in ours
+        )
+        return Checkpoint(entries, version, grants)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise ConnectionError(f"cannot read the kubelet's {path}: {error!r}") from None

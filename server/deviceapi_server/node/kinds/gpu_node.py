@@ -49,6 +49,7 @@ CHECKS = {
     "store": _Check("StoreReady", "DiskFailing", makes_unready=True),
     "database": _Check("DatabaseReady", "DatabaseDamaged", makes_unready=False),
     "sockets": _Check("SocketsReady", "SocketGone", makes_unready=True),
+    "pod-sockets": _Check("PodSocketsReady", "CannotListen", makes_unready=False),
     "driver": _Check("DriverReady", "DriverUnavailable", makes_unready=True),
     "count": _Check("GpuCountReady", "GpusUnaccountedFor", makes_unready=True),
     "cdi": _Check("CDIReady", "SpecUnusable", makes_unready=True),

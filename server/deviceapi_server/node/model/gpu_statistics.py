@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from deviceapi.wire.device_v1alpha1 import Gpu, Readings
 from deviceapi_server.system.parts import Statistic
 
+HOLDER_LABELS = ("pod_namespace", "pod_name", "container_name")
+"""The metrics port empties these, in any metric, unless the operator has asked for them."""
 _GPU = ("node", "uuid")
 # By field: the metric's name, its help, and the factor to Prometheus's base unit.
 _GAUGES = {
@@ -42,7 +44,7 @@ def gpu_statistics(node: str, gpus: Sequence[Gpu]) -> Iterator[Statistic]:
     yield Statistic(
         "gpu_holder",
         "Devices of a GPU that a container holds",
-        (*_GPU, "pod_namespace", "pod_name", "container_name"),
+        (*_GPU, *HOLDER_LABELS),
         Counter(
             (*gpu, held.namespace, held.pod, held.container) for gpu, status in statuses for held in status.allocations
         ),

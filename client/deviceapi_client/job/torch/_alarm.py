@@ -1,0 +1,87 @@
+"""Hears of this rank's problems, and passes the first on to the other pods through the job's store.
+
+That does not wait for the next step. So if this rank crashes or hangs, every pod still knows that the hardware failed.
+"""
+
+import contextlib
+import itertools
+import logging
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+
+from deviceapi.errors import ApiError, Unavailable
+from deviceapi_client.job._exit import blame_the_hardware
+from deviceapi_client.job._pod import Pod, this_pod
+from deviceapi_client.job._problems import Problem
+
+log = logging.getLogger("deviceapi_client")
+
+_POLL_SECONDS = 0.5
+_guards = itertools.count()
+
+
+class Alarm:
+    """Its thread keeps looking for a server that is away, and then polls the store."""
+
+    def __init__(self, kinds: Mapping[str, bool], rank: int | None) -> None:
+        """`kinds` are the arguments of `on_unhealthy`. `rank` is None outside a distributed job."""
+        self.pod: Pod | None = None
+        self.problem: Problem | None = None
+        self._kinds = kinds
+        self._rank = rank
+        # The store can outlive an attempt that torchrun restarts.
+        self._key = f"device-api/alarm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_guards)}"
+        self._store: Any = None if rank is None else dist.distributed_c10d._get_default_store()  # noqa: SLF001
+        self._closed = threading.Event()
+        self._watching = contextlib.ExitStack()
+        self._may_come = False
+        try:
+            self._watch()
+        except ApiError as error:
+            self._may_come = isinstance(error, Unavailable)
+            log.warning("The guard cannot see this process's GPUs, so no fault of theirs stops the job: %s", error)
+        self._thread = threading.Thread(target=self._run, name="guard", daemon=True)
+        self._thread.start()
+
+    def cause(self) -> str:
+        """Returns what the first rank that had a problem said, or an empty text."""
+        with contextlib.suppress(RuntimeError):  # The store goes with the first node.
+            if self._store and self._store.check([self._key]):
+                return str(self._store.get(self._key).decode())
+        return self._describe(self.problem) if self.problem else ""
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join(_POLL_SECONDS)  # A thread that is inside PyTorch when Python ends aborts the process.
+        self._watching.close()
+
+    def _watch(self) -> None:
+        self.pod = this_pod()
+        self._watching.enter_context(self.pod.on_unhealthy(self._raise, **self._kinds))
+
+    def _raise(self, problem: Problem) -> None:
+        if self.problem is None:
+            cause = self._describe(problem)
+            self.problem = problem
+            blame_the_hardware(cause)
+            with contextlib.suppress(RuntimeError):
+                if self._store:
+                    self._store.compare_set(self._key, "", cause)
+
+    def _describe(self, problem: Problem) -> str:
+        return str(problem) if self._rank is None else f"rank {self._rank}: {problem}"
+
+    def _run(self) -> None:
+        # One rank polls for each pod, since a large job's store is busy enough.
+        polls = self._store is not None and os.environ.get("LOCAL_RANK", "0") == "0"
+        while (polls or (self._may_come and not self.pod)) and not self._closed.wait(_POLL_SECONDS):
+            if self._may_come and not self.pod:
+                with contextlib.suppress(ApiError):
+                    self._watch()
+            if polls and (cause := self.cause()):
+                blame_the_hardware(cause)
+                polls = False
