@@ -14,7 +14,7 @@ check-gpu: $(VENV)/base.done
 test: $(VENV)/test.done
 	$(BIN)/pytest -n 4 --dist worksteal
 
-test-e2e: $(VENV)/test.done
+test-e2e: $(VENV)/torch.done
 	$(BIN)/pytest -m e2e
 
 test-packaging: $(VENV)/test.done
@@ -43,7 +43,7 @@ format: $(VENV)/lint.done
 generate: $(VENV)/test.done
 	$(BIN)/device-codegen
 
-bench: $(VENV)/test.done
+bench: $(VENV)/torch.done
 	$(BIN)/python -m benchmarks
 
 clean:

@@ -115,6 +115,15 @@ def a_full_kernel_log(log: Figures) -> None:
     table("Kernel log|Idle server, % of a core|Seconds between reads", [("Not read", log["0 %"], ""), *rows])
 
 
+def the_guard(guard: Figures) -> None:
+    works = {
+        "A step without it, ms": "bare ms",
+        "What it adds to a step, ms": "added ms",
+        "Of that, inside `should_stop()`, ms": "call ms",
+    }
+    table("`Guard`|Measured", [(title, guard[key]) for title, key in works.items()])
+
+
 def a_job(job: Figures) -> None:
     steps = {
         "import": "Importing `deviceapi_client.job`",
@@ -211,6 +220,7 @@ def main() -> None:
         a_full_kernel_log(kernel_log)
     table("HTTP library|Added memory, MiB", list(measure("http_servers").items()))
     a_job(measure("job"))
+    the_guard(measure("guard"))
     under_abuse(measure("abuse"))
     the_fleet(measure("fleet"))
     silent_nodes(measure("controller"))

@@ -241,7 +241,7 @@ class FakeKubelet:
         ids = list(dict.fromkeys([*chosen, *free]))[:count]
         admission.device_ids[resource] = ids
         grants = await plugin.call("Allocate", wire.Selections(containers=[wire.Selection(ids=ids)]), wire.Grants)
-        grant = grants.containers[0]
+        grant: wire.Grant = grants.containers[0]
         admission.envs |= dict(sorted(grant.envs.items()))
         admission.annotations |= grant.annotations
         admission.cdi_devices += [device.name for device in grant.cdi_devices]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.torch, pytest.mark.timeout(300)]
+pytestmark = [pytest.mark.torch, pytest.mark.timeout(180)]
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PLAIN = EXAMPLES / "distributed_job.py"
 RUNNING = "rank 3 is at step 20"

@@ -18,7 +18,7 @@ from deviceapi.internal.vocabulary import (
     is_check,
     is_cordon,
 )
-from deviceapi.wire.device_v1alpha1 import Allocation, Condition, Gpu, GpuNode, GpuStatus, Hardware, ObjectMeta
+from deviceapi.wire.device_v1alpha1 import Allocation, Condition, Gpu, GpuNode, GpuStatus, Hardware, ObjectMeta, Release
 from deviceapi_server.api.conditions import find
 from deviceapi_server.node.health.readiness import ready_of, set_conditions
 from deviceapi_server.tenants.access import Access
@@ -48,7 +48,7 @@ def gpu_view(access: Access, gpu: Gpu) -> Gpu:
         hardware=_own_hardware(access, gpu),
         faults=faults,
         allocations=[_without_time(held) for held in full.allocations if access.is_of(held)],
-        releases=[{}] if full.releases else [],
+        releases=[Release()] if full.releases else [],
         readiness_gates=full.readiness_gates,
         client_action=full.client_action,
     )

@@ -35,7 +35,7 @@ class Alarm:
         self._rank = rank
         # The store can outlive an attempt that torchrun restarts.
         self._key = f"device-api/alarm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_guards)}"
-        self._store: Any = None if rank is None else dist.distributed_c10d._get_default_store()  # noqa: SLF001
+        self._store = None if rank is None else _connect_to_the_store()
         self._closed = threading.Event()
         self._watching = contextlib.ExitStack()
         self._may_come = False
@@ -85,3 +85,9 @@ class Alarm:
             if polls and (cause := self.cause()):
                 blame_the_hardware(cause)
                 polls = False
+
+
+def _connect_to_the_store() -> Any:
+    """A rank that waits for a dead peer can block its own connection. Older versions of PyTorch cannot make another."""
+    store = dist.distributed_c10d._get_default_store()  # noqa: SLF001
+    return store.clone() if hasattr(store, "clone") else store
