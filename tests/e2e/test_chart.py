@@ -322,6 +322,32 @@ def test_wrong_values_are_named(shared_lab, values, message):
     assert message in done.stderr
 
 
+@pytest.mark.parametrize(
+    ("metrics", "is_named"),
+    [
+        ({}, False),
+        ({"holderNames": True}, True),
+        ({"podMonitor": {"enabled": True}}, True),
+        ({"podMonitor": {"enabled": True}, "holderNames": False}, False),
+    ],
+)
+def test_the_metrics_name_holders_only_once_monitoring_is_asked_for(shared_lab, metrics, is_named):
+    server = by_name(pod_of(template(shared_lab, metrics=metrics))["containers"])["nvidia-device-plugin"]
+    assert (variables(server).get("DEVICE_API_METRICS_HOLDER_NAMES") == "true") == is_named
+
+
+def test_the_network_policy_admits_only_those_named_and_never_shuts_prometheus_out(shared_lab):
+    prometheus = [{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}]
+    assert "NetworkPolicy" not in template(shared_lab)
+    closed = template(shared_lab, metrics={"networkPolicy": {"enabled": True}})["NetworkPolicy"]["spec"]
+    assert (closed["policyTypes"], closed.get("ingress")) == (["Ingress"], None)
+    policy = template(shared_lab, metrics={"networkPolicy": {"enabled": True, "from": prometheus}})["NetworkPolicy"]
+    assert [rule["from"] for rule in policy["spec"]["ingress"]] == [prometheus]
+    shared_lab.run("kubectl", "apply", "--dry-run=server", "-f", "-", input=json.dumps(policy))
+    refused = attempt(shared_lab, {"metrics": {"networkPolicy": {"enabled": True}, "podMonitor": {"enabled": True}}})
+    assert "would keep Prometheus out" in refused.stderr
+
+
 def test_alerts_use_metrics_and_labels_that_the_server_has(lab, tmp_path):
     metrics = {"podMonitor": {"enabled": True}, "alerts": {"enabled": True}}
     objects = template(lab, metrics=metrics, repair={"enabled": True}, controller={"enabled": False})

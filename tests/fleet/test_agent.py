@@ -7,7 +7,7 @@ import pytest
 
 from deviceapi import errors
 from deviceapi_agent._agent import Agent
-from deviceapi_client import InformerFactory, Manager
+from deviceapi_client import Clientset, InformerFactory, Manager
 from deviceapi_fake import FakeCluster
 from deviceapi_fake._cluster_store import Key
 from tests.support.commands import call
@@ -259,6 +259,23 @@ async def test_a_flood_of_events_is_bounded(cluster, local, uuid):
         if number % 10 == 9:
             await cluster.settle()
     assert len(events_of(cluster, "Gpu") + events_of(cluster, "Node")) in (64, 65)
+
+
+@pytest.mark.parametrize("cluster", [{"gpus": 4, "flags": ["--share-api-with-pods"]}], indirect=True)
+async def test_jobs_reports_reach_the_cluster_and_leave_room_for_the_news_of_a_fault(cluster, node, uuid):
+    async with node.kubelet() as kubelet:
+        for number in range(4):
+            (folder,) = (await admit(cluster, kubelet, f"job-{number}", 1)).mounts.values()
+            async with Clientset(f"unix://{folder}/api.sock") as clientset:
+                gpus = clientset.device_v1alpha1.gpus
+                (gpu,) = await gpus.list()
+                for report in range(10):
+                    await gpus.record_event(gpu.key, reason=f"Suspect{report}")
+        await cluster.settle()
+        assert [reason for _, reason in events_of(cluster, "Gpu")] in (["JobReport"] * 16, ["JobReport"] * 17)
+        await node.inject_xid(uuid, 48)
+        await cluster.settle()
+        assert ("node-0", "XidError") in events_of(cluster, "Node")
 
 
 @pytest.mark.parametrize("status", [403, 500, 503])

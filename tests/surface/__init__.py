@@ -127,6 +127,7 @@ def flag_lines():
         "device-deploy agent",
         "device-agent",
         "device-controller",
+        "device-job",
         "device-labels",
         "device-mps-daemon",
         "device-ctl repair pause",
