@@ -119,7 +119,7 @@ def the_guard(guard: Figures) -> None:
     works = {
         "A step without it, ms": "bare ms",
         "What it adds to a step, ms": "added ms",
-        "Of that, inside `should_stop()`, ms": "call ms",
+        "Time inside `should_stop()`, ms": "call ms",
     }
     table("`Guard`|Measured", [(title, guard[key]) for title, key in works.items()])
 
