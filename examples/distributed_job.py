@@ -18,6 +18,8 @@ STEPS = int(os.environ.get("STEPS", "100000"))
 
 def train(folder: Path) -> None:
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     guard = Guard()  # 2
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1).to(device))

@@ -191,3 +191,8 @@ def test_device_job_passes_on_signals_and_needs_no_server(monkeypatch, tmp_path)
         job.terminate()
     assert job.returncode == 128 + signal.SIGTERM
     assert subprocess.run([DEVICE_JOB, "--", tmp_path / "no-such", "--help"], check=False).returncode == 127
+
+
+def test_device_job_passes_its_commands_arguments_on_as_they_are():
+    done = subprocess.run([DEVICE_JOB, "echo", "--", "-h"], capture_output=True, text=True, check=True)
+    assert done.stdout == "-- -h\n"

@@ -6,6 +6,8 @@ import time
 
 import pytest
 
+from deviceapi.v1alpha1 import Condition
+
 pytestmark = pytest.mark.torch
 
 
@@ -61,9 +63,9 @@ def test_a_guard_that_is_made_too_early_says_so(new_guard, monkeypatch):
 
 
 def test_only_a_lasting_slowness_is_a_straggler_and_it_is_said_once(torch, caplog):
-    from deviceapi_client.job.torch._stragglers import Straggling
+    from deviceapi_client.job.torch._stragglers import StragglerDetector
 
-    straggling = Straggling(rank=0)
+    straggling = StragglerDetector(rank=0)
     for own in (2, 2, 1, 2, 2, 1.3, 1.3, 1.3):
         straggling.judge([own, 1, 1, 0, 0, 0], None)
     assert not caplog.text
@@ -98,3 +100,24 @@ def test_on_a_gpu_it_times_kernels_and_waits_for_none(torch, monkeypatch):
             pass
         stopwatch.end_step()
     assert stopwatch.take_median() == 0.04
+
+
+def test_a_warning_stops_a_job_that_asks_for_it_and_counts_against_its_retries(device_pod, new_guard):
+    warning = Condition(type="Hot", status="True", recommended_action="CONTACT_SUPPORT")
+    device_pod.run(device_pod.clientset.device_v1alpha1.gpus.set_condition(device_pod.gpus[0], warning))
+    with new_guard(warnings=True) as guard:
+        while not guard.should_stop():
+            time.sleep(0.01)
+        with pytest.raises(SystemExit) as stop:
+            guard.exit()
+    assert (stop.value.code, guard.is_hardware_at_fault) == (1, False)
+
+
+def test_a_sigterm_after_the_last_vote_is_given_back(device_pod, new_guard):
+    heard = []
+    signal.signal(signal.SIGTERM, lambda *_: heard.append("SIGTERM"))
+    with new_guard() as guard:
+        assert not guard.should_stop()
+        signal.raise_signal(signal.SIGTERM)
+        assert not heard
+    assert heard == ["SIGTERM"]

@@ -96,3 +96,30 @@ def test_a_straggler_is_reported_and_every_pod_blames_the_hardware_for_a_rank_th
     for launcher in job.launchers:  # This stands in for NCCL's watchdog, which ends a job that hangs.
         launcher.terminate()
     assert job.codes() == [75, 75], job.log
+
+
+ONE_SAVE_RAISES = """
+import atexit, pathlib, sys, time, torch.distributed as dist
+from datetime import timedelta
+from deviceapi_client.job.torch import Guard
+
+dist.init_process_group("gloo")
+dist.distributed_c10d.default_pg_timeout = timedelta(seconds=3)
+atexit.register(lambda: print(f"rank {rank} ends after {len(list(folder.glob('*.pt')))} saves", flush=True))
+guard, rank, folder = Guard(), dist.get_rank(), pathlib.Path(sys.argv[1])
+time.sleep(5 if rank == 0 else 0)  # An evaluation that takes longer than PyTorch's default timeout.
+while not guard.should_stop():
+    time.sleep(0.01)
+assert rank != 3
+time.sleep(1)
+(folder / f"{rank}.pt").touch()
+guard.exit()
+"""
+
+
+def test_the_ranks_wait_for_a_long_evaluation_and_one_whose_save_raises_waits_for_the_others(job):
+    (script := job.folder / "script.py").write_text(ONE_SAVE_RAISES)
+    job.pods[1].inject_xid(48, gpu=1)
+    job.start(script)
+    assert job.codes() == [75, 75], job.log
+    assert "rank 3 ends after 3 saves" in job.log

@@ -161,6 +161,49 @@ async def test_a_socket_outlasts_restarts_and_ends_with_its_pod(start, flags):
     assert list(folder.parent.iterdir()) == [node.sockets["second"].parent]
 
 
+@either_way
+async def test_a_socket_outlasts_a_lost_database(start, flags, tmp_path):
+    node = await start(*flags, f"--datastore-endpoint=sqlite://{tmp_path}/state/state.db", gpus=1)
+    api = await node.admit("mine")
+    await node.server.stop()
+    shutil.rmtree(tmp_path / "state")
+    await node.server.start()
+    await node.server.run_for(40)
+    assert [gpu.spec.uuid for gpu in await api.gpus.list()] == node.server.gpus
+
+
+@either_way
+async def test_a_job_still_sees_its_gpu_once_its_mig_device_is_destroyed(start, flags):
+    node = await start("--mig-strategy=mixed", *flags, gpus=1, profile="a100-mig")
+    api = await node.admit("mine", SLICE)
+    await node.server.stop()
+    await node.server.set_mig_devices(0, ["7g.40gb"])
+    await node.server.start()
+    await node.server.run_for(40)
+    assert [gpu.status.hardware.mig_devices for gpu in await api.gpus.list()] == [[]]
+
+
+async def test_files_that_are_not_the_servers_stay_in_the_tenants_folder(start):
+    node = await start(gpus=1)
+    await node.admit("mine")
+    strangers = [node.sockets["mine"].parent.with_name(name) / "data" for name in ("pod-uid", "0123456789abcdef")]
+    for path in strangers:
+        path.parent.mkdir()
+        path.touch()
+    await node.kubelet.end("mine")
+    await node.server.run_for(40)
+    assert [path.exists() for path in strangers] == [True, True]
+
+
+async def test_a_tenant_sees_each_condition_once_and_that_its_holders_are_known(start):
+    node = await start(gpus=1)
+    api = await node.admit("mine")
+    await node.api.gpus.set_condition(node.server.gpus[0], condition("ThermalReady", False))
+    (gpu,) = await api.gpus.list()
+    assert [finding.condition for finding in findings(gpu)] == ["ThermalReady"]
+    assert gpu.status.allocations_known
+
+
 async def test_a_socket_returns_after_a_reboot_has_emptied_its_folder(start):
     node = await start(gpus=1)
     api = await node.admit("mine", init=True)
@@ -173,7 +216,7 @@ async def test_a_socket_returns_after_a_reboot_has_emptied_its_folder(start):
 
 async def test_a_pod_starts_even_if_its_socket_cannot_be_made_and_a_check_says_so(start):
     node = await start(gpus=1)
-    obstacle = Path(node.server.target.removeprefix("unix://")).with_name("pods")
+    obstacle = Path(node.server.target.removeprefix("unix://")).with_name("tenants")
     await to_thread(obstacle.touch)
     await node.kubelet.admit("mine")
     await node.server.settle()

@@ -67,7 +67,9 @@ class Call:
             yield from map(rpc.response.FromString, _messages(self._chunks(rpc.path, request.SerializeToString())))
         except TimeoutError:
             raise DeadlineExceeded(f"the server at {self._path} was silent for {self._silence_seconds:g} s") from None
-        except (OSError, H2Error, DecodeError) as error:
+        except H2Error:  # h2 refuses whatever follows the GOAWAY of a server that stops.
+            raise Unavailable(f"the server at {self._path} closed the connection") from None
+        except (OSError, DecodeError) as error:
             raise Unavailable(f"the connection to {self._path} broke: {error}") from None
 
     def _chunks(self, method: str, request: bytes) -> Iterator[bytes]:

@@ -30,8 +30,9 @@ def main() -> None:
     )
     parser.add_argument("command", metavar="COMMAND")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="the command's arguments")
-    options = parser.parse_args()
-    sys.exit(_supervise([options.command, *options.arguments]))
+    command = sys.argv[2:] if sys.argv[1:2] == ["--"] else sys.argv[1:]
+    parser.parse_args(command[:1])  # It would drop a `--` from the command's own arguments.
+    sys.exit(_supervise(command))
 
 
 def _supervise(command: Sequence[str]) -> int:

@@ -105,6 +105,7 @@ class Pod:
         check_text("reason", reason)
         check_text("message", message)
         check_type("device", device, (Device, int, type(None)), "one of pod.devices, or CUDA's number for it")
+        reason, message = (text.encode(errors="backslashreplace").decode() for text in (reason, message))
         note = EventNote(reason=reason, message=message)
         check_report(note)
         suspect = self._suspect(device)

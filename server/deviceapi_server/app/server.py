@@ -182,10 +182,15 @@ class Server(Part):
         if self.settings.share_api_with_pods:
             from deviceapi_server.tenants import private_api, reports, sockets
 
-            taker = reports.Reports(self.inventory, self.holders, self._event_recorder.add_report, clock)
-            backend = private_api.Backend(self.store, taker, self.vitals.readings, recorder, clock, before_call)
+            job_reports = reports.Reports(self.inventory, self.holders, self._event_recorder.add_report, clock)
+            backend = private_api.Backend(self.store, job_reports, self.vitals.readings, recorder, clock, before_call)
             self.tenants = sockets.TenantSockets(
-                self.settings, backend, self.inventory, machine.kubelet, lambda: self.dra.claims if self.dra else ()
+                self.settings,
+                backend,
+                self.inventory,
+                machine.kubelet,
+                holders=self.holders,
+                claims=lambda: self.dra.claims if self.dra else (),
             )
 
     async def _open_pods_sockets(self) -> None:

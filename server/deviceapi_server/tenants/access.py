@@ -1,7 +1,7 @@
 """What one tenant's socket may show, and how its container is given that socket.
 
-The mount is the credential: only that container has the socket's folder. The server stores nothing about it, because
-the kubelet's checkpoint and the prepared claims already say who was given which.
+The mount is the credential: only that container has the socket's folder. The kubelet's checkpoint and the prepared
+claims say who was given which.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ from deviceapi_server.driver.files.edits import Mount
 from deviceapi_server.node.holders.kubelet import CheckpointGrant
 from deviceapi_server.node.model.claims import key_of
 
-_ID_LENGTH = 16  # A socket's whole path must fit into 107 bytes.
+ID_LENGTH = 16  # A socket's whole path must fit into 107 bytes.
 
 
 class Access(NamedTuple):
@@ -34,14 +34,16 @@ class Access(NamedTuple):
     """It is empty for a DRA claim, and until the kubelet has checkpointed an allocation."""
     container: str = ""
     claim: str = ""
+    gpu_uuids: frozenset[str] = frozenset()
+    """The GPUs of those devices. They stay in view, so that a job can tell that its MIG device is gone."""
 
     @classmethod
     def new(cls, device_uuids: Iterable[str]) -> Self:
-        return cls(secrets.token_hex(_ID_LENGTH // 2), frozenset(device_uuids))
+        return cls(secrets.token_hex(ID_LENGTH // 2), frozenset(device_uuids))
 
     @classmethod
     def of_claim(cls, claim: PreparedClaim) -> Self:
-        id = hashlib.sha256(claim.uid.encode()).hexdigest()[:_ID_LENGTH]
+        id = hashlib.sha256(claim.uid.encode()).hexdigest()[:ID_LENGTH]
         return cls(id, frozenset(device.uuid for device in claim.devices if device.uuid), claim=key_of(claim))
 
     @classmethod
@@ -63,7 +65,7 @@ class Access(NamedTuple):
 
     def mount(self, settings: Settings) -> Mount:
         """It is of the folder, because a restart of the server makes a new socket. Mount it read-only."""
-        on_the_host = Path(settings.socket_host_folder or settings.bind_address.parent, folder_of_all(settings).name)
+        on_the_host = Path(settings.socket_host_folder or settings.bind_address.parent, tenants_folder(settings).name)
         return Mount(str(POD_FOLDER / self.id), str(on_the_host / self.id))
 
     @property
@@ -72,6 +74,6 @@ class Access(NamedTuple):
         return {SHARED_TARGET_VARIABLE: f"unix://{POD_FOLDER / self.id / POD_SOCKET_NAME}"}
 
 
-def folder_of_all(settings: Settings) -> Path:
+def tenants_folder(settings: Settings) -> Path:
     """Returns the folder that holds each tenant's folder."""
-    return settings.bind_address.with_name("pods")
+    return settings.bind_address.with_name("tenants")

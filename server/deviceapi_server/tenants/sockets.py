@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import logging
-import shutil
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -18,14 +17,16 @@ from deviceapi.wire.device_v1alpha1 import GPU_KIND, GPU_NODE_KIND, PreparedClai
 from deviceapi_server.api.socket_quota import TENANT
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.node.holders.kubelet import Checkpoint, Kubelet
-from deviceapi_server.node.holders.tracker import PENDING_SECONDS, POLL_SECONDS
+from deviceapi_server.node.holders.tracker import PENDING_SECONDS, POLL_SECONDS, HolderTracker
+from deviceapi_server.node.model.gpu_record import GpuRecord
 from deviceapi_server.node.model.inventory import Inventory
 from deviceapi_server.store.history import Event
 from deviceapi_server.system.errors import SetupError
 from deviceapi_server.system.parts import Part, Statistic
 from deviceapi_server.system.sockets import Identity, identity, listening
 from deviceapi_server.system.triggers import Trigger
-from deviceapi_server.tenants.access import Access, folder_of_all
+from deviceapi_server.tenants.access import Access, tenants_folder
+from deviceapi_server.tenants.folders import TenantFolders
 from deviceapi_server.tenants.private_api import Backend, PrivateApi
 
 log = logging.getLogger(__name__)
@@ -49,9 +50,6 @@ class _Socket:
         if self._bound and identity(self._path) == self._bound:
             return
         await self.close()
-        for folder, mode in ((self._path.parent.parent, 0o700), (self._path.parent, 0o755)):
-            folder.mkdir(parents=True, exist_ok=True)
-            folder.chmod(mode)  # After a reboot the container runtime may have made it first.
         server = await self.api.grpc_server(self._note_overrun)
         self._bound = await self._listening.enter_async_context(listening(server, self._path, 0o666))
 
@@ -75,10 +73,13 @@ class TenantSockets(Part):
         backend: Backend,
         inventory: Inventory,
         kubelet: Kubelet,
+        *,
+        holders: HolderTracker,
         claims: Callable[[], Sequence[PreparedClaim]],
     ) -> None:
         self._settings = settings
-        self._folder = folder_of_all(settings)
+        self._folders = TenantFolders(tenants_folder(settings))
+        self._holders = holders
         self._backend = backend
         self._inventory = inventory
         self._kubelet = kubelet
@@ -114,8 +115,7 @@ class TenantSockets(Part):
         """Returns once the new allocations and claims have their sockets."""
         for access in (*self._just_granted, *self._of_claims()):
             with contextlib.suppress(OSError):  # A CDI mount of a folder that is not there fails the container.
-                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                (self._folder / access.id).mkdir(exist_ok=True)
+                self._folders.make(self._with_its_gpus(access))
         self.trigger.fire()
         await self.trigger.wait_until_idle(_OPENING_SECONDS)
 
@@ -144,9 +144,10 @@ class TenantSockets(Part):
             if access.id not in self._checkpointed and now - time < PENDING_SECONDS
         }
         running = [access for access in self._checkpointed.values() if self._may_be_running(access)]
-        wanted = {access.id: access for access in (*running, *self._just_granted, *self._of_claims())}
+        accesses = (*running, *self._just_granted, *self._of_unrecorded_claims(), *self._of_claims())
+        wanted = {access.id: self._with_its_gpus(access) for access in accesses}
         if is_checkpoint_known:
-            self._remove_folders_except(wanted.keys() | self._checkpointed.keys())
+            self._folders.remove_all_except(wanted.keys() | self._checkpointed.keys())
         problems = {await self._open(access) for access in wanted.values()}
         self._warnings.update(sorted(filter(None, problems)))
         await self._close(self._sockets.keys() - wanted.keys())
@@ -166,11 +167,25 @@ class TenantSockets(Part):
     def _of_claims(self) -> list[Access]:
         return [access for access in map(Access.of_claim, self._claims()) if access.device_uuids]
 
+    def _of_unrecorded_claims(self) -> list[Access]:
+        """The kubelet does not prepare a claim again whose record was lost with the database."""
+        listed = self._holders.listed_claims
+        recorded = {access.claim for access in self._of_claims()}
+        unrecorded = [access for access in self._folders.noted.values() if access.claim not in ("", *recorded)]
+        return [access for access in unrecorded if listed is None or any(access.claim == key for key, _ in listed)]
+
+    def _with_its_gpus(self, access: Access) -> Access:
+        records = self._inventory.records.values()
+        found = {record.uuid for record in records if not access.device_uuids.isdisjoint(_devices_of(record))}
+        return access._replace(gpu_uuids=self._folders.noted.get(access.id, access).gpu_uuids | found)
+
     def _may_be_running(self, access: Access) -> bool:
-        """The checkpoint keeps an ended pod until the next allocation, so the holders must tell."""
+        """The checkpoint keeps an ended pod until the next allocation, so the holders must tell if they can."""
+        existing = {uuid for record in self._inventory.records.values() for uuid in _devices_of(record)}
+        if not access.device_uuids <= existing:
+            return True
         for record in self._inventory.records.values():
-            uuids = (record.uuid, *(mig.uuid for mig in record.hardware.mig_devices))
-            if not record.allocations_known and not access.device_uuids.isdisjoint(uuids):
+            if not record.allocations_known and not access.device_uuids.isdisjoint(_devices_of(record)):
                 return True
             for held in record.allocations:
                 if held.pod_uid == access.pod_uid or (not held.pod_uid and device_of(held) in access.device_uuids):
@@ -181,10 +196,11 @@ class TenantSockets(Part):
         """Returns what went wrong, or an empty text."""
         if access.id not in self._sockets:
             api = PrivateApi(access, self._backend)
-            self._sockets[access.id] = _Socket(api, self._folder / access.id, self.trigger.fire)
+            self._sockets[access.id] = _Socket(api, self._folders.path_of(access), self.trigger.fire)
         socket = self._sockets[access.id]
         socket.api.update(access)
         try:
+            self._folders.make(access)
             await socket.ensure_open()
         except (OSError, SetupError) as error:
             return f"a pod has no socket, so its job hears of no fault: {error}"
@@ -193,9 +209,6 @@ class TenantSockets(Part):
     async def _close(self, ids: Collection[str]) -> None:
         await asyncio.gather(*(self._sockets.pop(id).close() for id in ids))
 
-    def _remove_folders_except(self, ids: Collection[str]) -> None:
-        """A container that has a removed folder can never be served again, so those of doubtful pods stay."""
-        with contextlib.suppress(OSError):
-            for folder in self._folder.iterdir():
-                if folder.name not in ids:
-                    shutil.rmtree(folder, ignore_errors=True)
+
+def _devices_of(record: GpuRecord) -> list[str]:
+    return [record.uuid, *(mig.uuid for mig in record.hardware.mig_devices)]

@@ -29,7 +29,7 @@ _SAFE_MESSAGES = (DEGRADED, NIC_READY)
 
 def is_concerned(access: Access, gpu: Gpu) -> bool:
     uuids = (gpu.spec.uuid, *(mig.uuid for mig in gpu.status.hardware.mig_devices))
-    return gpu.status.discovered and not access.device_uuids.isdisjoint(uuids)
+    return gpu.status.discovered and not (access.device_uuids | access.gpu_uuids).isdisjoint(uuids)
 
 
 def is_exclusive(access: Access, gpu: Gpu) -> bool:
@@ -48,13 +48,14 @@ def gpu_view(access: Access, gpu: Gpu) -> Gpu:
         hardware=_own_hardware(access, gpu),
         faults=faults,
         allocations=[_without_time(held) for held in full.allocations if access.is_of(held)],
+        allocations_known=full.allocations_known,
         releases=[Release()] if full.releases else [],
         readiness_gates=full.readiness_gates,
         client_action=full.client_action,
     )
-    telling = {NVML_READY, *full.readiness_gates, *(finding.condition for finding in gpu_findings(full))}
-    conditions = _redacted(each for each in full.conditions if each.type in telling)
-    set_conditions(status, conditions, conditions)
+    shown_types = {NVML_READY, *full.readiness_gates, *(finding.condition for finding in gpu_findings(full))}
+    conditions = _redacted(each for each in full.conditions if each.type in shown_types)
+    set_conditions(status, conditions, ())
     ready = ready_of(status)
     if ready.status == ready_of(full).status:
         ready.last_transition_time.CopyFrom(ready_of(full).last_transition_time)
@@ -64,7 +65,7 @@ def gpu_view(access: Access, gpu: Gpu) -> Gpu:
 
 def node_view(node: GpuNode) -> GpuNode:
     full = node.status
-    telling = {
+    shown_types = {
         finding.condition
         for finding in node_findings(full)
         if finding.severity is not Severity.WARNING or not is_check(finding.condition)
@@ -73,7 +74,7 @@ def node_view(node: GpuNode) -> GpuNode:
     view.status.health = full.health
     view.status.recommended_action = full.recommended_action
     view.status.faults.extend(full.faults)
-    view.status.conditions.extend(_redacted(each for each in full.conditions if each.type in (READY, *telling)))
+    view.status.conditions.extend(_redacted(each for each in full.conditions if each.type in (READY, *shown_types)))
     return view
 
 

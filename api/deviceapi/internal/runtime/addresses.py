@@ -40,6 +40,8 @@ def obstacle(path: Path, error: OSError) -> str:
     found = (
         "nothing listens on" if isinstance(error, ConnectionRefusedError | BlockingIOError) else "there is no socket at"
     )
+    if path.parent.parent.name == POD_FOLDER.name:
+        return f"no Device API server: {found} {path}; the node's server is down, or fails its check pod-sockets"
     return (
         f"no Device API server: {found} {path}; start device-apiserver or device-fake-server, "
         f"or set {TARGET_VARIABLE} to where one listens"

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from deviceapi.errors import Unimplemented
-from deviceapi.v1alpha1 import Condition, Gpu
+from deviceapi.v1alpha1 import Condition, Event, Gpu
 from deviceapi_client._ctl.arguments import namespace_option, objects_argument, selector_option
 from deviceapi_client._ctl.command import command
 from deviceapi_client._ctl.output.advice import action_with_advice, silence_of
@@ -18,6 +18,7 @@ from deviceapi_client._ctl.output.tables import Table, age, in_display_order
 from deviceapi_client._ctl.session import Session
 
 _RECENT_EVENTS = 10
+_RECENT_REPORTS = 5
 # The abbreviations that `nvidia-smi topo -m` uses.
 _PCIE = {"Board": "BRD", "Switch": "PIX", "Switches": "PXB", "HostBridge": "PHB", "NumaNode": "NODE", "System": "SYS"}
 
@@ -126,12 +127,16 @@ def _message_with_details(condition: Condition) -> str:
 
 async def _show_recent_events(session: Session, gpu: Gpu) -> None:
     with contextlib.suppress(Unimplemented):  # NVIDIA's server has no events.
-        recent = (await session.gpus.events(gpu.key))[-_RECENT_EVENTS:]
-        rows = [
-            (_when(event.time), event.severity, event.reason, event.count, event.writer, event.message)
-            for event in recent
-        ]
-        _section("Events", "TIME SEVERITY REASON COUNT WRITER MESSAGE", rows)
+        events = await session.gpus.events(gpu.key)
+        headers = "TIME SEVERITY REASON COUNT WRITER MESSAGE"
+        _section("Events", headers, [_event_row(event) for event in events if not event.report][-_RECENT_EVENTS:])
+        # Reports have their own section, so that no job can push a fault out of sight.
+        if reports := [_event_row(event) for event in events if event.report]:
+            _section("Jobs' reports", headers, reports[-_RECENT_REPORTS:])
+
+
+def _event_row(event: Event) -> tuple[object, ...]:
+    return _when(event.time), event.severity, event.reason, event.count, event.writer, event.message
 
 
 def _section(title: str, headers: str, rows: Sequence[Sequence[Any]], note: str = "") -> None:

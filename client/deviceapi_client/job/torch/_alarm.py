@@ -21,6 +21,8 @@ from deviceapi_client.job._problems import Problem
 log = logging.getLogger("deviceapi_client")
 
 _POLL_SECONDS = 0.5
+# A GPU with such a problem stays in service. A retry could get it again, so the failure must count against the Job.
+_IN_SERVICE = ("warning", "unknown")
 _guards = itertools.count()
 
 
@@ -31,6 +33,7 @@ class Alarm:
         """`kinds` are the arguments of `on_unhealthy`. `rank` is None outside a distributed job."""
         self.pod: Pod | None = None
         self.problem: Problem | None = None
+        self._own_cause = ""
         self._kinds = kinds
         self._rank = rank
         # The store can outlive an attempt that torchrun restarts.
@@ -38,21 +41,26 @@ class Alarm:
         self._store = None if rank is None else _connect_to_the_store()
         self._closed = threading.Event()
         self._watching = contextlib.ExitStack()
-        self._may_come = False
+        self._expects_a_server = False
         try:
             self._watch()
         except ApiError as error:
-            self._may_come = isinstance(error, Unavailable)
+            self._expects_a_server = isinstance(error, Unavailable)
             log.warning("The guard cannot see this process's GPUs, so no fault of theirs stops the job: %s", error)
         self._thread = threading.Thread(target=self._run, name="guard", daemon=True)
         self._thread.start()
 
+    @property
+    def is_gpu_out(self) -> bool:
+        """Whether this rank has had a problem that takes its GPU out of service."""
+        return bool(self._own_cause)
+
     def cause(self) -> str:
-        """Returns what the first rank that had a problem said, or an empty text."""
+        """Returns what the first rank whose GPU went out of service said, or an empty text."""
         with contextlib.suppress(RuntimeError):  # The store goes with the first node.
             if self._store and self._store.check([self._key]):
                 return str(self._store.get(self._key).decode())
-        return self._describe(self.problem) if self.problem else ""
+        return self._own_cause
 
     def close(self) -> None:
         self._closed.set()
@@ -61,25 +69,24 @@ class Alarm:
 
     def _watch(self) -> None:
         self.pod = this_pod()
-        self._watching.enter_context(self.pod.on_unhealthy(self._raise, **self._kinds))
+        self._watching.enter_context(self.pod.on_unhealthy(self._note_problem, **self._kinds))
 
-    def _raise(self, problem: Problem) -> None:
-        if self.problem is None:
-            cause = self._describe(problem)
-            self.problem = problem
-            blame_the_hardware(cause)
+    def _note_problem(self, problem: Problem) -> None:
+        is_first_cause = problem.kind not in _IN_SERVICE and not self._own_cause
+        if is_first_cause:
+            self._own_cause = str(problem) if self._rank is None else f"rank {self._rank}: {problem}"
+        self.problem = self.problem or problem
+        if is_first_cause:
+            blame_the_hardware(self._own_cause)
             with contextlib.suppress(RuntimeError):
                 if self._store:
-                    self._store.compare_set(self._key, "", cause)
-
-    def _describe(self, problem: Problem) -> str:
-        return str(problem) if self._rank is None else f"rank {self._rank}: {problem}"
+                    self._store.compare_set(self._key, "", self._own_cause)
 
     def _run(self) -> None:
         # One rank polls for each pod, since a large job's store is busy enough.
         polls = self._store is not None and os.environ.get("LOCAL_RANK", "0") == "0"
-        while (polls or (self._may_come and not self.pod)) and not self._closed.wait(_POLL_SECONDS):
-            if self._may_come and not self.pod:
+        while (polls or (self._expects_a_server and not self.pod)) and not self._closed.wait(_POLL_SECONDS):
+            if self._expects_a_server and not self.pod:
                 with contextlib.suppress(ApiError):
                     self._watch()
             if polls and (cause := self.cause()):

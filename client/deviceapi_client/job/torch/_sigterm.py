@@ -22,7 +22,7 @@ class SigtermCatcher:
 
     def __init__(self) -> None:
         self.has_come = False
-        self._is_open = True
+        self.is_open = True
         self._earlier: Any = None
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -34,7 +34,7 @@ class SigtermCatcher:
         return True
 
     def close(self) -> None:
-        self._is_open = False
+        self.is_open = False
         is_ours = signal.getsignal(signal.SIGTERM) == self._note
         if is_ours and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._earlier)
@@ -43,6 +43,6 @@ class SigtermCatcher:
         self.has_come = True
 
     def _after_fork(self) -> None:
-        if self._is_open:
+        if self.is_open:
             shield_worker()
             self.close()

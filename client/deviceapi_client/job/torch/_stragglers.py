@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from deviceapi.errors import ApiError
+from deviceapi_client.job._devices import Device
 from deviceapi_client.job._pod import Pod
 
 log = logging.getLogger("deviceapi_client")
@@ -61,7 +62,7 @@ def _seconds(start: Any, end: Any) -> float:
     return float(end - start if isinstance(start, float) else start.elapsed_time(end) / 1000)
 
 
-class Straggling:
+class StragglerDetector:
     """Judges one rank by every rank's times, window after window."""
 
     def __init__(self, rank: int) -> None:
@@ -81,13 +82,21 @@ class Straggling:
             )
             log.warning("This rank is a straggler: %s", message)
             if pod:
-                ordinal = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-                threading.Thread(target=_report, args=(pod, ordinal, message), name="report").start()
+                threading.Thread(target=_report, args=(pod, _current_device(pod), message), name="report").start()
 
 
-def _report(pod: Pod, ordinal: int | None, message: str) -> None:
+def _current_device(pod: Pod) -> Device | int | None:
+    """PyTorch knows its device's UUID even where CUDA's order cannot be told. Older versions have only its number."""
+    if not torch.cuda.is_initialized():
+        return None
+    ordinal = torch.cuda.current_device()
+    uuid = str(getattr(torch.cuda.get_device_properties(ordinal), "uuid", ""))
+    return next((device for device in pod.devices if device.uuid.partition("-")[2] == uuid), ordinal)
+
+
+def _report(pod: Pod, device: Device | int | None, message: str) -> None:
     try:
-        pod.report("Straggler", device=_ordinal_by_convention(pod) if ordinal is None else ordinal, message=message)
+        pod.report("Straggler", device=_ordinal_by_convention(pod) if device is None else device, message=message)
     except ApiError as error:
         log.warning("The straggler's GPU could not be reported: %s", error)
 
