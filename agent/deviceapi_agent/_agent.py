@@ -13,6 +13,9 @@ from deviceapi.internal.cluster.connection import Cluster
 from deviceapi.internal.fleet.mirrors import EVENT_SOURCE, LEASE_SECONDS, RENEWAL_SECONDS, gpu_name
 from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.internal.runtime.text import printable
+from deviceapi_agent._burn_in.policy import BurnInPolicy
+from deviceapi_agent._burn_in.tester import Tester
+from deviceapi_agent._commands.driver_root import DriverRoot
 from deviceapi_agent._commands.runner import CommandRunner
 from deviceapi_agent._repair.monitors.pause import MonitorPause
 from deviceapi_agent._repair.policy import Mode, Policy
@@ -43,11 +46,11 @@ _REQUEST_WORKERS = 8
 # One step of a repair may wait for the driver several times, and for the eviction of each pod.
 _REPAIR_HUNG_SECONDS = 900.0
 
-_Holder = Lease | NodeStatus | NodeTaint | MonitorPause
+_Holder = Lease | NodeStatus | NodeTaint | MonitorPause | Tester
 
 
 class Agent:
-    """Reports a node's GPUs to the cluster, carries out the cluster's requests, and optionally repairs GPUs.
+    """Reports a node's GPUs to the cluster, carries out the cluster's requests, and may test and repair GPUs.
 
     No controller waits for another one's source. So the config is switched even if the server is down, and a dead
     server is reported.
@@ -64,9 +67,11 @@ class Agent:
         config: tuple[Switch, str] | None = None,
         labels: bool = False,
         repair: Policy | None = None,
+        burn_in: BurnInPolicy | None = None,
         runner: CommandRunner | None = None,
     ) -> None:
         self._policy = repair or Policy()
+        self._burn_in_policy = burn_in or BurnInPolicy()
         self._runner = runner or CommandRunner()
         self._has_metrics = bool(metrics_bind_address)
         self._node_name = node_name
@@ -99,7 +104,8 @@ class Agent:
             others = OtherMirrors(self.manager.clientset, kinds, local, caches, self._checks, tasks)
             lease = Lease(caches, mirror, others.current_kinds, clock, self._policy.mode)
             events = Events(local, caches, self._checks, lambda: mirror.is_in_sync)
-            repairer = self._add_repair(local, caches, events)
+            tester = self._add_burn_in(local, caches)
+            repairer = self._add_repair(local, caches, events, tester)
             taint = NodeTaint(local, caches, repairer.brake if self._policy.mode is Mode.ON else None)
             # It is added first, so that its write is the first after a fault.
             self._add_node_controller("taint the Node", taint, [caches.nodes], (local.gpus, local.gpu_nodes))
@@ -130,7 +136,7 @@ class Agent:
             with self._metrics_of(repairer):
                 yield
             repairer.suspend_reboot_request()
-            await asyncio.gather(_report_shutdown(lease, status, taint), repairer.wait_for_running_reset())
+            await asyncio.gather(_report_shutdown(lease, status, taint, tester), repairer.wait_for_running_reset())
             await _report_shutdown(pause)
 
     def _add_node_controller(
@@ -197,12 +203,31 @@ class Agent:
         of_the_node = NodeRequests(local, caches, clientset.device_v1alpha1.gpu_nodes)
         self._add_node_controller("carry out requests for the node", of_the_node, [caches.gpu_nodes], [local.gpu_nodes])
 
-    def _add_repair(self, local: LocalInformers, caches: ClusterCaches, events: Events) -> Repairer:
+    def _add_burn_in(self, local: LocalInformers, caches: ClusterCaches) -> Tester:
+        """Adds the burn-in controller. Like repair's, it waits only for the server."""
+        tester = Tester(
+            local,
+            caches,
+            self._checks,
+            self.manager.clientset.device_v1alpha1.gpus,
+            self._burn_in_policy,
+            runner=self._runner,
+            driver_root=DriverRoot(self._policy.driver_root, self._policy.host_root),
+            may_run_commands=self._policy.mode is Mode.ON,
+        )
+        controller = Controller(tester, local.gpus, keys=self._to_node_key, name="burn in")
+        tester.on_report = functools.partial(controller.enqueue, self._node_key)
+        self.manager.add(controller)
+        return tester
+
+    def _add_repair(self, local: LocalInformers, caches: ClusterCaches, events: Events, tester: Tester) -> Repairer:
         """Adds the repair controller. It waits only for the server, so a repair goes on while the cluster is down."""
         clientset = self.manager.clientset
         activity = "repair"
         gpus = clientset.device_v1alpha1.gpus
-        repairer = Repairer(local, caches, gpus, self._policy, runner=self._runner, tell_pod=events.tell_pod)
+        repairer = Repairer(
+            local, caches, gpus, self._policy, runner=self._runner, tester=tester, tell_pod=events.tell_pod
+        )
 
         def enqueue(*_: object) -> None:
             controller.enqueue(self._node_key)

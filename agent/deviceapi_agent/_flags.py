@@ -11,6 +11,7 @@ from deviceapi.internal.codec.names import check_namespace
 from deviceapi.internal.runtime.addresses import host_and_port
 from deviceapi.internal.runtime.text import quote
 from deviceapi_agent._agent import Agent
+from deviceapi_agent._burn_in.options import burn_in_options, take_burn_in_policy
 from deviceapi_agent._repair.options import repair_options, take_policy
 
 # A mirror's name is the node's name, a dot and a UUID, and must fit into 253 characters.
@@ -59,6 +60,7 @@ def _check_address(_: click.Context, __: click.Parameter, address: str) -> str:
 )
 @option("--labels", is_flag=True, help="Keep the labels of NVIDIA's GPU feature discovery on the Node.")
 @repair_options
+@burn_in_options
 @switch_options(required=False)
 @click.version_option(package_name="node-device-api", message="%(prog)s %(version)s")
 def device_agent(
@@ -73,9 +75,11 @@ def device_agent(
 ) -> None:
     """Mirror this node's GPUs to the cluster, carry out the cluster's requests, and with --repair fix faulty GPUs.
 
+    With --burn-in it tests free GPUs.
     With --config-file-srcdir and --config-file-dst it also does what config-manager does.
     """
     repair = take_policy(rest)
+    burn_in = take_burn_in_policy(rest)
     if bool(rest["config_file_srcdir"]) != bool(rest["config_file_dst"]):
         raise click.UsageError("--config-file-srcdir and --config-file-dst go together")
     Agent(
@@ -87,4 +91,5 @@ def device_agent(
         config=(Switch(**rest), node_label) if rest["config_file_dst"] else None,
         labels=labels,
         repair=repair,
+        burn_in=burn_in,
     ).manager.run()

@@ -65,7 +65,7 @@ repair:
   enabled: false
   dryRun: false # With enabled, only records what it would do, and has no further right.
   resetCommand: "" # For sh, with $GPU_UUID and $GPU_INDEX. If empty, the driver's nvidia-smi --gpu-reset.
-  burnInCommand: "" # Likewise. It must succeed before a repaired GPU returns.
+  burnInCommand: "" # Likewise. A repaired GPU must pass it. With burnIn.enabled, it replaces the built-in test.
   rebootSentinel: /var/run/reboot-required # The host's file that asks kured for a reboot.
   noReboots: false # If true, a GPU that needs a reboot needs a person instead.
   maxAttempts: 2 # Resets, requests for a reboot, and drains that led to neither, of one GPU in 24 hours.
@@ -78,6 +78,15 @@ repair:
   burnInTimeout: 30m
   rebootTimeout: 6h
   metricsPort: 9421 # For the agent's metrics and probes, with or without repair.
+
+# The agent's tests of free GPUs, which turn the agent on too, and make it privileged. A new GPU takes no pod until it
+# has passed. They use repair.burnInCommand and repair.burnInTimeout, with or without repair.
+burnIn:
+  enabled: false
+  every: 24h # How long a free GPU may go untested. 0 for no such tests.
+  # These two count nodes, as repair's limits do.
+  maxConcurrent: 3,5% # Nodes that run a routine test at once.
+  maxAlikeFailures: 5,1% # If one more fails alike within a day, the test is suspected.
 
 excludeGpus: [] # Indexes, UUIDs or PCI addresses of GPUs to monitor and not offer. A config file can say so for each node.
 perGpuResources: null # True honours the config files' resources, and rename and devices under sharing.

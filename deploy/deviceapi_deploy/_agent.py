@@ -16,6 +16,7 @@ class Options(NamedTuple):
     repairs: bool = False
     labels: bool = False
     flags: tuple[str, ...] = ()
+    burns_in: bool = False
 
 
 _DEFAULT_OPTIONS = Options()
@@ -27,7 +28,12 @@ def definitions() -> list[Manifest]:
 
 def rights(service_account: str, namespace: str, options: Options = _DEFAULT_OPTIONS) -> list[Manifest]:
     """Returns the RBAC objects and admission policies that the agent needs for these options."""
-    wanted = {"rights": True, "labels-rights": options.labels, "repair-rights": options.repairs}
+    wanted = {
+        "rights": True,
+        "labels-rights": options.labels,
+        "repair-rights": options.repairs,
+        "burn-in-rights": options.burns_in,
+    }
     return [each for stem in wanted if wanted[stem] for each in filled_in(stem, service_account, namespace)]
 
 
@@ -35,7 +41,7 @@ def standalone_manifests(
     namespace: str, image: str, node_selector: Mapping[str, str], socket_folder: str, options: Options, driver_root: str
 ) -> list[Manifest]:
     """Returns the manifests of the agent as a DaemonSet of its own, for a server that runs in the operator's pod."""
-    account, daemon_set, _ = read("agent.yaml")
+    account, daemon_set, *_ = read("agent.yaml")
     account["metadata"]["namespace"] = namespace
     daemon_set["metadata"]["namespace"] = namespace
     pod = daemon_set["spec"]["template"]["spec"]
@@ -50,14 +56,19 @@ def apply_options(pod: Manifest, options: Options, driver_root: str) -> None:
     agent = pod["containers"][-1]
     if options.labels:
         agent["env"].append({"name": "LABELS", "value": "true"})
-    if options.repairs:
-        for_repair = read("agent.yaml")[-1]
-        agent["args"] += for_repair["args"]
-        agent["securityContext"] = for_repair["securityContext"]
-        agent["volumeMounts"] += for_repair["volumeMounts"]
-        pod["volumes"] += for_repair["volumes"]
+    *_, for_commands, for_repair = read("agent.yaml")
+    if options.repairs or options.burns_in:
+        agent["securityContext"] = for_commands["securityContext"]
+        for addition in (for_commands, for_repair) if options.repairs else (for_commands,):
+            agent["args"] += addition["args"]
+            agent["volumeMounts"] += addition["volumeMounts"]
+            pod["volumes"] += addition["volumes"]
         if driver_root != "/":
             agent["args"].append(f"--driver-root={driver_root}")
+    if options.burns_in:
+        agent["args"].append("--burn-in")
+        for server in pod["containers"][:-1]:
+            server["env"].append({"name": "DEVICE_API_BURN_IN_GATE", "value": "true"})
     # Escape each $, because the kubelet expands $(NAME) in arguments, and turns $$ into $.
     agent["args"] += [flag.replace("$", "$$") for flag in options.flags]
     _follow_the_metrics_address(agent)

@@ -51,21 +51,26 @@ spec:
               - configMap: {name: kube-root-ca.crt, items: [{key: ca.crt, path: ca.crt}]}
         - {name: socket, hostPath: {path: /var/run/nvidia-device-api, type: DirectoryOrCreate}}
 ---
-# What --repair adds to that pod and container.
-args: [--repair, --host-proc=/host-proc, --reboot-sentinel=/reboot/reboot-required, --host-root=/host]
+# What --repair and --burn-in both add to that pod and container.
+args: [--host-root=/host]
 securityContext: {runAsUser: 0, readOnlyRootFilesystem: true, privileged: true}
 volumeMounts:
   - {name: repair-jobs, mountPath: /tmp}
-  - {name: host-proc, mountPath: /host-proc, readOnly: true}
-  - {name: reboot, mountPath: /reboot}
   - {name: repair-host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
   - {name: repair-root, mountPath: /driver-root}
   - {name: host-sys, mountPath: /sys}
 volumes:
   - {name: repair-jobs, hostPath: {path: /var/run/nvidia-device-api-repair, type: DirectoryOrCreate}}
-  - {name: host-proc, hostPath: {path: /proc, type: Directory}}
-  - {name: reboot, hostPath: {path: /var/run, type: DirectoryOrCreate}}
   - {name: repair-host, hostPath: {path: /, type: Directory}}
   # Each command mounts the driver's current root on this empty folder.
   - {name: repair-root, emptyDir: {}}
   - {name: host-sys, hostPath: {path: /sys, type: Directory}}
+---
+# What --repair alone adds.
+args: [--repair, --host-proc=/host-proc, --reboot-sentinel=/reboot/reboot-required]
+volumeMounts:
+  - {name: host-proc, mountPath: /host-proc, readOnly: true}
+  - {name: reboot, mountPath: /reboot}
+volumes:
+  - {name: host-proc, hostPath: {path: /proc, type: Directory}}
+  - {name: reboot, hostPath: {path: /var/run, type: DirectoryOrCreate}}

@@ -92,4 +92,4 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
   - {apiGroups: [device.nvidia.com], resources: [gpus, gpunodes], verbs: [patch, edit-health]}
-  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpu-repair], verbs: [patch]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpu-repair, gpu-burn-in], verbs: [patch]}

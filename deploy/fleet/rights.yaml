@@ -32,12 +32,12 @@ spec:
       expression: authorizer.group("").resource("nodes").check("pause-gpu-monitors").allowed()
     - name: mayLabelGpus
       expression: authorizer.group("").resource("nodes").check("label-gpus").allowed()
-    - name: isOfRepair
-      expression: request.resource.resource == "leases" && variables.name.matches("^gpu-repair(-[0-9]+)?$")
+    - name: isOfTheFleet
+      expression: request.resource.resource == "leases" && variables.name.matches("^gpu-(repair|burn-in)(-[0-9]+)?$")
     # A mirror's definition ties its spec.nodeName to its name, which cannot change.
     - name: owner
       expression: >-
-        variables.isOfRepair ? object.?spec.?holderIdentity.orValue(oldObject == null ? variables.node :
+        variables.isOfTheFleet ? object.?spec.?holderIdentity.orValue(oldObject == null ? variables.node :
           oldObject.?spec.?holderIdentity.orValue(variables.node)) :
         request.resource.resource == "gpunodes" ? variables.name :
         request.resource.group == "device.nvidia.com" ? (object == null ? oldObject : object).spec.nodeName :
@@ -102,7 +102,7 @@ spec:
       reason: Forbidden
       message: of its Node, device-agent may change only the labels that describe its GPUs, and only with --labels
     - expression: >-
-        !variables.isOfRepair || oldObject == null || (
+        !variables.isOfTheFleet || oldObject == null || (
         object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
         ["device.nvidia.com/paused", "device.nvidia.com/tripped"].all(key,
         !oldObject.metadata.?annotations[?key].hasValue() || object.metadata.?annotations[?key].hasValue()))

@@ -44,6 +44,7 @@ async def catch_up(server: Server, node: SimulatedNode) -> None:
         await _next_round(part.trigger)
     if server.tenants:
         await _next_round(server.tenants.trigger)
+    await _next_round(server.burn_ins.trigger)
     await _until_idle(server.catalog.trigger)
     for expiry in list(server.catalog.expiries.values()):
         await _until_idle(expiry.trigger)

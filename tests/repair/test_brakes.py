@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from deviceapi.internal.cluster.limits import HourlyCount
+from deviceapi.internal.cluster.limits import RecentCount
 from deviceapi.internal.fleet import repairs
 from deviceapi.internal.vocabulary import REPAIR_READY
 from deviceapi_agent._repair.policy import Mode
@@ -140,7 +140,7 @@ async def test_a_fault_that_flaps_drains_only_as_often_as_a_gpu_has_attempts(clu
         await cluster.end(name)
     assert cluster.evicted == ["a", "b"]
     assert step.message.startswith("it has had 2 attempts in 24 hours, 2 of them only a drain")
-    assert list(HourlyCount(repairs.REPAIRS).read(cluster.brake(), cluster.clock.now())) == ["node-0"]
+    assert list(RecentCount(repairs.REPAIRS).read(cluster.brake(), cluster.clock.now())) == ["node-0"]
 
 
 @pytest.mark.repair(nodes=3, max_concurrent_repairs=2)
@@ -220,7 +220,7 @@ async def test_a_late_reboot_that_does_not_help_is_one_failure_and_a_second_is_a
     for gpu in node.gpus:
         await node.inject_xid(gpu, 79)
     await cluster.settle()
-    failures = HourlyCount(repairs.FAILURES).read(cluster.brake(), cluster.clock.now())
+    failures = RecentCount(repairs.FAILURES).read(cluster.brake(), cluster.clock.now())
     assert len(failures) == 1
     assert cluster.sentinel().exists() is True
 

@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from deviceapi.internal.driver_roots import find_driver_root, find_program, path_in
+from deviceapi.internal.driver_roots import find_driver_root, find_library, find_program, path_in
 from deviceapi_agent._commands import mount_driver_root
 
 _CHROOT = "/usr/sbin/chroot"
@@ -22,14 +22,28 @@ class DriverRoot:
     host_root: Path | None = None
     """Where the host's / is mounted, if the agent is in a container. `path` is then a path of the host."""
 
-    def mounted_for(self, command: str) -> str:
-        """Returns a shell command that runs this one with the driver's root at /driver-root."""
+    def mounted_for(self, command: str, *, with_device_nodes: bool = False) -> str:
+        """Returns a shell command that runs this one with the driver's root at /driver-root.
+
+        `with_device_nodes` also gives it the driver's /dev, since a container's own has only those from its start.
+        """
         if self.host_root is None:
             return command
         on_host = find_driver_root(self.host_root, str(self.path))
         variables = [f"DEVICE_API_HOST_ROOT={self.host_root}", f"NVIDIA_DRIVER_ROOT={on_host}"]
-        mounter = [sys.executable, "-m", mount_driver_root.__name__, str(path_in(self.host_root, on_host))]
-        return shlex.join(["exec", "env", *variables, *mounter, command])
+        root = path_in(self.host_root, on_host)
+        mounter = [sys.executable, "-m", mount_driver_root.__name__, str(root), command]
+        if with_device_nodes:
+            mounter.append(str((root if (root / "dev/nvidiactl").exists() else self.host_root) / "dev"))
+        return shlex.join(["exec", "env", *variables, *mounter])
+
+    def library(self, name: str) -> str:
+        """Returns the path of one of the driver's libraries, or else its name, for the loader to find."""
+        if self.host_root is None:
+            root = self.path
+        else:
+            root = path_in(self.host_root, find_driver_root(self.host_root, str(self.path)))
+        return str(find_library(root, name) or name)
 
     def nvidia_smi(self) -> str:
         """Returns the shell words that run the driver's nvidia-smi, inside `mounted_for`."""

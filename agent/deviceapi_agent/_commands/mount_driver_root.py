@@ -1,4 +1,4 @@
-"""Runs a repair command in a mount namespace of its own, with the driver's current root at /driver-root.
+"""Runs a command in a mount namespace of its own, with the driver's current root at /driver-root.
 
 The pod cannot have these mounts itself. Its mount of the root would go stale when a driver container restarts, and the
 runtime refuses to start a container whose /sys would lie in a read-only root that has no such folder.
@@ -21,7 +21,7 @@ _MS_SLAVE = 0x80000
 _CANNOT_RUN = 126
 
 
-def _mount_privately(driver_root: Path) -> None:
+def _mount_privately(driver_root: Path, device_nodes: str) -> None:
     # The image has no mount program, and Python has no os.unshare before 3.12.
     libc = ctypes.CDLL(None, use_errno=True)
 
@@ -34,6 +34,8 @@ def _mount_privately(driver_root: Path) -> None:
 
     check(libc.unshare(_CLONE_NEWNS))
     mount(None, Path("/"), _MS_REC | _MS_SLAVE)  # No mount below may reach the container or the host.
+    if device_nodes:
+        mount(Path(device_nodes), Path("/dev"), _MS_BIND | _MS_REC)
     if not driver_root.is_dir():
         return
     mount(driver_root, MOUNT_POINT, _MS_BIND | _MS_REC)
@@ -42,9 +44,9 @@ def _mount_privately(driver_root: Path) -> None:
         mount(Path("/sys"), MOUNT_POINT / "sys", _MS_BIND | _MS_REC)
 
 
-def main(driver_root: str, command: str) -> None:
+def main(driver_root: str, command: str, device_nodes: str = "") -> None:
     try:
-        _mount_privately(Path(driver_root))
+        _mount_privately(Path(driver_root), device_nodes)
     except OSError as error:
         print(f"cannot mount {driver_root} at {MOUNT_POINT}: {error.strerror}", file=sys.stderr)
         sys.exit(_CANNOT_RUN)

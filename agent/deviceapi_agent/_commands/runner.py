@@ -1,5 +1,6 @@
 """Runs shell commands in the background, and keeps their outcomes in files so that a restarted agent can read them."""
 
+import asyncio
 import contextlib
 import fcntl
 import os
@@ -13,11 +14,17 @@ from typing import NamedTuple
 from deviceapi.v1alpha1 import Gpu
 
 # Only this shell has the state file open, so the file's lock ends with it, whatever the command leaves running.
-_WRAPPER = 'echo started; timeout --signal=KILL "$1" sh -c "$2" >&2; echo $?'
+# `timeout` leads a process group, whose id the inner shell writes first.
+_WRAPPER = """sh -c 'echo "started:$$"; exec timeout --signal=KILL "$1" sh -c "$2" >&2' sh "$1" "$2"; echo $?"""
 POLL_SECONDS = 1.0
 """How often to ask for an outcome. An earlier agent's child sends this one no signal when it ends."""
 _KILLED = 128 + signal.SIGKILL
-_OUTPUT_BYTES = 200
+_OUTPUT_LENGTH = 200
+_TAIL_BYTES = 4096
+# A client such as dcgmi needs a moment to have its server stop the work.
+_TERM_SECONDS = 5.0
+_KILL_SECONDS = 2.0
+_STOP_POLL_SECONDS = 0.02
 
 
 class Outcome(NamedTuple):
@@ -29,6 +36,7 @@ class Outcome(NamedTuple):
     """The exit code. It is None if the command was killed along with its agent."""
     output: str = ""
     ended: datetime | None = None
+    last_line: str = ""
 
     def describe(self) -> str:
         how = "ran out of time, or was killed" if self.code == _KILLED else f"ended with {self.code}"
@@ -77,15 +85,41 @@ class CommandRunner:
                 fcntl.flock(state, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 words = state.read().split()
                 ended = datetime.fromtimestamp(state_path.stat().st_mtime, UTC)
-                output.seek(max(output_path.stat().st_size - _OUTPUT_BYTES, 0))
-                last_output = " ".join(output.read().decode(errors="replace").split())
+                output.seek(max(output_path.stat().st_size - _TAIL_BYTES, 0))
+                tail = output.read().decode(errors="replace").strip()
         except BlockingIOError:
             return Outcome(is_running=True)
         except FileNotFoundError:
             return Outcome()
         return Outcome(
-            has_started=bool(words), code=int(words[1]) if len(words) > 1 else None, output=last_output, ended=ended
+            has_started=bool(words),
+            code=int(words[1]) if len(words) > 1 else None,
+            output=" ".join(tail.split())[-_OUTPUT_LENGTH:],
+            ended=ended,
+            last_line=tail.rpartition("\n")[2],
         )
+
+    async def stop(self, id: str) -> None:
+        """Sends the command's processes SIGTERM, and then SIGKILL. One that is stuck in the driver outlives both."""
+        if not (group := await self._process_group(id)):
+            return
+        for number, seconds in ((signal.SIGTERM, _TERM_SECONDS), (signal.SIGKILL, _KILL_SECONDS)):
+            with contextlib.suppress(ProcessLookupError, TimeoutError):
+                os.killpg(group, number)
+                async with asyncio.timeout(seconds):
+                    while number == signal.SIGTERM or self.outcome(id).is_running:
+                        await asyncio.sleep(_STOP_POLL_SECONDS)
+                        os.killpg(group, 0)
+
+    async def _process_group(self, id: str) -> int:
+        """Waits for a command that has only just been started. Returns 0 for one that has ended."""
+        while self.outcome(id).is_running:
+            with contextlib.suppress(ValueError, ProcessLookupError):
+                leader = int(_files(id)[0].read_text().partition("\n")[0].removeprefix("started:"))
+                if os.getpgid(leader) == leader:
+                    return leader
+            await asyncio.sleep(_STOP_POLL_SECONDS)
+        return 0
 
     def forget(self, id: str) -> None:
         """Reaps a command that has ended, and removes its files."""

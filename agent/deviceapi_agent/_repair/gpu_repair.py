@@ -10,12 +10,14 @@ import msgspec
 
 from deviceapi.conditions import find_condition
 from deviceapi.health import Action, EventSeverity, Finding, Source
+from deviceapi.internal.fleet.mirrors import EVENT_SOURCE
 from deviceapi.internal.fleet.needs import Need, Remedy, need_of
 from deviceapi.internal.fleet.repairs import NEEDS_PERSON, PROGRESS
 from deviceapi.internal.runtime.text import cut_to_bytes, printable
 from deviceapi.internal.vocabulary import REBOOT, REPAIR_READY
 from deviceapi.v1alpha1 import Condition, Gpu
-from deviceapi_agent._commands.burn_in import may_be_held
+from deviceapi_agent._burn_in.conditions import readiness
+from deviceapi_agent._burn_in.obstacles import may_be_held
 from deviceapi_agent._commands.mig import MigLayout
 from deviceapi_agent._repair.ledger import (
     ANNOTATION,
@@ -61,6 +63,8 @@ class GpuRepair:
         self.title = f"GPU {gpu.status.hardware.index} ({gpu.spec.uuid})"
         self.is_replaced = False
         """Whether another GPU has taken its slot."""
+        self.has_a_test = False
+        """Whether a burn-in follows its reset or reboot."""
 
     @property
     def need(self) -> Need | None:
@@ -79,6 +83,23 @@ class GpuRepair:
     @property
     def is_held(self) -> bool:
         return may_be_held(self.gpu)
+
+    @property
+    def has_failed_our_test(self) -> bool:
+        """An agent of the operator's own may set BurnInReady too."""
+        return (readiness(self.gpu).status, readiness(self.gpu).writer) == ("False", EVENT_SOURCE)
+
+    def client_finding_id(self, finding: Finding) -> str:
+        """Identifies a finding that only its client can lift, and tells it from that client's next one.
+
+        It returns an empty string for a finding that a reset or a burn-in ends.
+        """
+        is_ours_to_lift = finding.source is Source.BURN_IN and (self.has_a_test or self.has_failed_our_test)
+        if finding.source in (Source.DRIVER, Source.CHECK) or is_ours_to_lift:
+            return ""
+        if finding.source is Source.CLIENT_ACTION:
+            return finding.action
+        return f"{finding.condition} {finding.action} {finding.since}"
 
     async def store(self, **changes: Any) -> None:
         """Changes these fields of the ledger."""
@@ -109,15 +130,15 @@ class GpuRepair:
             await self.update_state(**{timer: now})
         return bool((now - getattr(self.ledger.state, timer)).total_seconds() >= seconds)
 
-    async def begin_attempt(self, state: State, need: Need, now: datetime, *, owes_burn_in: bool) -> None:
+    async def begin_attempt(self, state: State, need: Need, now: datetime) -> None:
         """Records an attempt before it is made, so that no crash can lose count of it."""
         # An earlier attempt may have lost the layout. A GPU that the driver has never described shows no MIG mode.
         layout = self.ledger.mig_layout or (MigLayout.of(self.gpu) if self.gpu.status.hardware.mig_capable else None)
         await self.count_attempt(
             state,
             Attempt(need.remedy, now, self.gpu.status.boot_id),
-            answered=tuple(filter(None, map(client_finding_id, need.causes))),
-            owes_burn_in=owes_burn_in,
+            answered=tuple(filter(None, map(self.client_finding_id, need.causes))),
+            owes_burn_in=self.has_a_test,
             mig_layout=layout,
             queued_since=None,
             shared_reboot=None,
@@ -216,18 +237,6 @@ class GpuRepair:
         self._step_counts[reason] += 1
         level = logging.WARNING if reason in (NEEDS_PERSON, "RepairFailed") else logging.INFO
         log.log(level, "%s: %s: %s", self.title, reason, printable(message))
-
-
-def client_finding_id(finding: Finding) -> str:
-    """Identifies a finding that only its client can lift, and tells it from that client's next one.
-
-    It returns an empty string for a finding that a reset or a burn-in ends.
-    """
-    if finding.source in (Source.DRIVER, Source.CHECK, Source.BURN_IN):
-        return ""
-    if finding.source is Source.CLIENT_ACTION:
-        return finding.action
-    return f"{finding.condition} {finding.action} {finding.since}"
 
 
 def _describe_attempt(attempt: Attempt) -> str:

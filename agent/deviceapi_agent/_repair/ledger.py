@@ -99,7 +99,7 @@ class Testing(_State, frozen=True):
     running_since: _Time | None = None
     """When its present command was first seen to run."""
     killed_runs: int = 0
-    """How many burn-ins were killed along with their agent."""
+    """How many burn-ins came to no verdict, such as by being killed along with their agent."""
     given_up: str = ""
     """Carried back to `Idle`, if the test follows an attempt that failed."""
     earns_credit: bool = True

@@ -42,8 +42,7 @@ def reset_duration(text: str | float) -> float:
 
 _OPTIONS: dict[str, tuple[object, str]] = {
     "reset_command": (str, "For sh, with $GPU_UUID and $GPU_INDEX, in place of nvidia-smi --gpu-reset."),
-    "burn_in_command": (str, "For sh, with $GPU_UUID and $GPU_INDEX. A repaired GPU must pass it."),
-    "driver_root": (_PATH, "Where nvidia-smi is run, by chroot."),
+    "driver_root": (_PATH, "Where nvidia-smi is run, by chroot, and libcuda is found."),
     "host_root": (_PATH, "Where the host's / is mounted. Each command then gets --driver-root at /driver-root."),
     "host_proc": (_PATH, "The host's /proc, which tells who has a GPU open."),
     "reboot_sentinel": (_PATH, "The file that asks for a reboot."),
@@ -57,7 +56,6 @@ _OPTIONS: dict[str, tuple[object, str]] = {
     "max_failures_per_hour": (limit, "Nodes, likewise. One more stops all repair."),
     "drain_timeout": (duration, "For a GPU's pods to end."),
     "reset_timeout": (reset_duration, "For the reset command."),
-    "burn_in_timeout": (duration, "For the burn-in command."),
     "reboot_timeout": (duration, "For something to reboot the node."),
 }
 
@@ -74,6 +72,5 @@ def take_policy(arguments: dict[str, Any]) -> Policy:
     is_on = arguments.pop("repair")
     is_dry = arguments.pop("repair_dry_run")
     given = {each.name: arguments.pop(each.name) for each in fields(Policy) if each.name in _OPTIONS}
-    # A blank command would succeed, and so pass for a reset or a test.
-    given |= {name: given[name].strip() for name in ("reset_command", "burn_in_command")}
+    given["reset_command"] = given["reset_command"].strip()  # A blank command would succeed, and so pass for a reset.
     return Policy(mode=Mode.DRY_RUN if is_dry else Mode.ON if is_on else Mode.OFF, **given)

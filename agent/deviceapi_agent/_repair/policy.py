@@ -21,7 +21,6 @@ class Policy:
 
     mode: Mode = Mode.OFF
     reset_command: str = ""
-    burn_in_command: str = ""
     driver_root: Path = Path("/")
     host_root: Path | None = None
     host_proc: Path = Path("/proc")
@@ -33,5 +32,4 @@ class Policy:
     max_failures_per_hour: Limit = Limit(3, Fraction(1, 200))
     drain_timeout: float = 1800
     reset_timeout: float = 300
-    burn_in_timeout: float = 1800
     reboot_timeout: float = 21_600

@@ -10,16 +10,17 @@ from deviceapi.health import Scope, Source, findings
 from deviceapi.internal.cluster.shares import Fleet
 from deviceapi.internal.fleet.mirrors import EVENT_SOURCE, leases_path
 from deviceapi.internal.fleet.needs import is_replaced, need_of
-from deviceapi.internal.fleet.repairs import BRAKE, DRAINING, PROGRESS, RECOVERING, RETRY
+from deviceapi.internal.fleet.repairs import BRAKE, DRAINING, PROGRESS, RECOVERING, RETRY, SLOT_LABEL
 from deviceapi.internal.vocabulary import REPAIR_READY
 from deviceapi.v1alpha1 import Gpu
 from deviceapi.wire.device_v1alpha1 import GPU_NODE_KIND
+from deviceapi_agent._burn_in.tester import Tester
 from deviceapi_agent._commands.runner import CommandRunner
+from deviceapi_agent._fleet_slot import FleetSlot
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
 from deviceapi_agent._repair.ledger import Idle, Rebooting, Resetting, ledger_of
 from deviceapi_agent._repair.limits.brake import Brake
 from deviceapi_agent._repair.limits.fleet import ASK_AGAIN_SECONDS, FleetLimits
-from deviceapi_agent._repair.limits.slots import RepairSlot
 from deviceapi_agent._repair.monitors.clearing import Monitors, awaits_monitors
 from deviceapi_agent._repair.monitors.pause import MonitorPause
 from deviceapi_agent._repair.policy import Mode, Policy
@@ -52,12 +53,14 @@ class Repairer:
         policy: Policy,
         *,
         runner: CommandRunner,
+        tester: Tester,
         tell_pod: TellPod,
     ) -> None:
         self._local = local
         self._gpus = gpus
         self._policy = policy
         self._runner = runner
+        self._has_a_test = tester.has_a_test
         self._is_stopping = False
         self.brake_reflector = ReflectorSource(
             caches.cluster, leases_path(caches.namespace), f"metadata.name={BRAKE}", caches.error_log
@@ -66,7 +69,7 @@ class Repairer:
             caches.reflectors.append(self.brake_reflector)
         fleet = Fleet(GPU_NODE_KIND)
         self.brake = Brake(caches, self.brake_reflector, policy, fleet)
-        slot = RepairSlot(caches, policy.max_concurrent_repairs, fleet)
+        slot = FleetSlot(caches, policy.max_concurrent_repairs, fleet, prefix=BRAKE, label=SLOT_LABEL)
         self.brake_reflector.add_event_handler(
             on_add=self._obey_brake, on_update=self._obey_brake, on_delete=self._obey_brake
         )
@@ -74,7 +77,7 @@ class Repairer:
         self._cluster = caches.cluster
         self.monitor_pause = MonitorPause(caches)
         monitors = Monitors(caches, self.monitor_pause)
-        context = StepContext(caches.cluster, self._limits, runner, policy, caches.node, monitors)
+        context = StepContext(caches.cluster, self._limits, runner, policy, caches.node, monitors, tester)
         self._machine = StateMachine(context, PodEvictor(caches), tell_pod)
         self.step_counts = Counter[str]()
         """How often each step was entered and each event recorded, for the metrics."""
@@ -108,6 +111,7 @@ class Repairer:
             repairs = [GpuRepair(gpu, self._gpus, self.step_counts, self._cluster.now) for gpu in listed.items]
             for repair in repairs:
                 repair.is_replaced = is_replaced(repair.gpu, listed.items)
+                repair.has_a_test = self._has_a_test
             statuses = await self._advance(sorted(repairs, key=_priority, reverse=True))
             delays = [status.requeue_after for status in statuses if status.requeue_after]
             delays += [ASK_AGAIN_SECONDS for repair in repairs if repair.ledger.unreported_failures]

@@ -12,6 +12,7 @@ import cachetools
 
 from deviceapi.errors import AlreadyExists, Forbidden, Invalid, NotFound
 from deviceapi.health import Severity, Source, findings
+from deviceapi.internal.burn_ins import TEST_SUSPECTED
 from deviceapi.internal.cluster.connection import Document, NamespaceTerminating
 from deviceapi.internal.cluster.evictions import is_holder
 from deviceapi.internal.fleet.mirrors import EVENT_DETAILS, EVENT_SOURCE, event_name, gpu_name
@@ -19,6 +20,8 @@ from deviceapi.internal.fleet.repairs import PROGRESS, WAITING
 from deviceapi.internal.runtime.text import printable
 from deviceapi.internal.vocabulary import (
     ADVISORY,
+    BURN_IN_READY,
+    BURN_IN_SLOW,
     DEGRADED,
     FROM_THE_NODE,
     NICS_READY,
@@ -257,8 +260,10 @@ def _is_worth_sending(event: Event) -> bool:
         return event.severity == "Critical" and event.object_kind != "AuxiliaryDevice"
     if event.condition in (REPAIR_READY, PROGRESS):
         return event.condition == PROGRESS and event.reason not in ("ConditionRemoved", WAITING)
-    if event.writer == EVENT_SOURCE and event.reason in _REPAIR_REASONS:
+    if event.writer == EVENT_SOURCE and event.reason in (*_REPAIR_REASONS, "BurnInPassed", "BurnInNotRun"):
         return True
+    if event.condition in (BURN_IN_READY, BURN_IN_SLOW, TEST_SUSPECTED):  # A test's own event tells of an open gate.
+        return event.condition != BURN_IN_READY or event.writer != EVENT_SOURCE or event.ready == "False"
     is_a_health_condition = event.condition == DEGRADED or (
         event.condition.endswith(READY) and event.condition != NVML_READY
     )

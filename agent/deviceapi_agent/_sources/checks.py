@@ -23,6 +23,7 @@ class Check(NamedTuple):
 AGENT = Check(AGENT_READY, "AgentFailing")
 CONFIG_SWITCH = Check("device.nvidia.com/ConfigSwitchReady", "ConfigNotSwitched")
 MIRRORS = Check("device.nvidia.com/MirrorsReady", "PastTheLimit")
+BURN_IN = Check("device.nvidia.com/RoutineTestsReady", "TestSuspected")
 LABELS = Check("device.nvidia.com/LabelsReady", "LabelsDiffer", ADVISORY)
 
 

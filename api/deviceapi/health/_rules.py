@@ -9,6 +9,7 @@ from deviceapi.health._finding import Action, ActionName, Finding, Scope, Severi
 from deviceapi.health._ranking import gravest_first
 from deviceapi.internal.vocabulary import (
     BURN_IN_READY,
+    BURN_IN_SLOW,
     CDI_READY,
     DEGRADED,
     FROM_THE_NODE,
@@ -198,7 +199,8 @@ def _of_warning_conditions(status: Any) -> Iterator[Finding]:
         names_an_action = condition.recommended_action not in ("", Action.NONE)
         is_clients = condition.type != DEGRADED and not decides_readiness(condition.type, status.readiness_gates)
         if names_an_action and is_clients:
-            yield _of_condition(condition, Source.CLIENT, Severity.WARNING)
+            source = Source.BURN_IN if condition.type == BURN_IN_SLOW else Source.CLIENT
+            yield _of_condition(condition, source, Severity.WARNING)
     # The server's own warning comes last, so that a client's action wins a tie.
     yield from (_of_condition(each, Source.CHECK, Severity.WARNING) for each in true if each.type == DEGRADED)
 

@@ -65,9 +65,13 @@ def find_driver_root(host_root: Path, configured: str) -> str:
 
 
 def find_nvml(driver_root: Path) -> Path | None:
+    return find_library(driver_root, NVML_LIBRARY)
+
+
+def find_library(driver_root: Path, name: str) -> Path | None:
     folders = (*LIBRARY_FOLDERS, *_PLAIN_LIBRARY_FOLDERS)
-    usual = _first_file(driver_root, (f"{folder}/{NVML_LIBRARY}" for folder in folders))
-    return usual or _first_file(driver_root, _nvml_in_the_loaders_cache(driver_root))
+    usual = _first_file(driver_root, (f"{folder}/{name}" for folder in folders))
+    return usual or _first_file(driver_root, _in_the_loaders_cache(driver_root, name))
 
 
 def find_program(driver_root: Path, name: str) -> Path | None:
@@ -85,9 +89,9 @@ def _reported_by_the_operator(host_root: Path) -> list[str]:
     return []
 
 
-def _nvml_in_the_loaders_cache(root: Path) -> list[str]:
+def _in_the_loaders_cache(root: Path, name: str) -> list[str]:
     """Searches ld.so.cache, as NVIDIA's runtime does, which finds a driver in a distribution's own folder."""
     with contextlib.suppress(OSError):
         strings = os.fsdecode(path_in(root, "/etc/ld.so.cache").read_bytes()).split("\0")
-        return [each for each in strings if each.startswith("/") and each.endswith(f"/{NVML_LIBRARY}")]
+        return [each for each in strings if each.startswith("/") and each.endswith(f"/{name}")]
     return []

@@ -4,7 +4,7 @@
 # fmt: off
 """The objects of device.nvidia.com/v1alpha1."""
 
-from deviceapi.v1alpha1._types import Allocation, AuxiliaryDevice, AuxiliaryDeviceList, AuxiliaryDeviceSpec, AuxiliaryDeviceStatus, CheckState, Condition, Event, EventList, EventNote, Fault, Gpu, GpuCount, GpuList, GpuNode, GpuNodeList, GpuNodeStatus, GpuRequest, GpuSpec, GpuStatus, Hardware, JobReport, KernelLogMark, KernelLogPosition, Link, ListMeta, MigDevice, Nic, NicHistory, NicList, NicProblem, NicSpec, NicStatus, ObjectMeta, OfferedResource, OwnerReference, PreparedClaim, PreparedDevice, Readings, Release, ReleaseOutcome, ReleaseTerms, RequestOutcome, SeenFaults, SxidRecord, Vitals, XidRecord
+from deviceapi.v1alpha1._types import Allocation, AuxiliaryDevice, AuxiliaryDeviceList, AuxiliaryDeviceSpec, AuxiliaryDeviceStatus, BurnIn, BurnInOutcome, BurnInRate, BurnInTerms, CheckState, Condition, Event, EventList, EventNote, Fault, Gpu, GpuCount, GpuList, GpuNode, GpuNodeList, GpuNodeStatus, GpuRequest, GpuSpec, GpuStatus, Hardware, JobReport, KernelLogMark, KernelLogPosition, Link, ListMeta, MigDevice, Nic, NicHistory, NicList, NicProblem, NicSpec, NicStatus, ObjectMeta, OfferedResource, OwnerReference, PreparedClaim, PreparedDevice, Readings, Release, ReleaseOutcome, ReleaseTerms, RequestOutcome, SeenFaults, SxidRecord, Vitals, XidRecord
 
 __all__ = [
     "Allocation",
@@ -12,6 +12,10 @@ __all__ = [
     "AuxiliaryDeviceList",
     "AuxiliaryDeviceSpec",
     "AuxiliaryDeviceStatus",
+    "BurnIn",
+    "BurnInOutcome",
+    "BurnInRate",
+    "BurnInTerms",
     "CheckState",
     "Condition",
     "Event",

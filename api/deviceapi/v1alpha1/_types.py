@@ -447,6 +447,10 @@ class GpuStatus(_objects.Message):
     """The vitals have yet to be read since the last reboot, reset or release, or their reading has hung. Until they are,
     the checks say how the GPU was before.
     """
+    running_burn_in: BurnIn | None = _betterproto.field(240, "message", optional=True)
+    """The test that has this GPU now, as its subject or beside it."""
+    burn_ins: list[BurnIn] = _betterproto.field(241, "message", repeated=True)
+    """Its last two passes, its last two failures, and the last test of each other verdict, oldest first."""
 
     _wire_class = _wire.GpuStatus
 
@@ -476,6 +480,8 @@ class GpuStatus(_objects.Message):
         new.corrected_pcie_error_times = []
         new.monotonic_unwatched_times = []
         new.vitals_outdated = False
+        new.running_burn_in = None
+        new.burn_ins = []
         new._unknown_fields = b""
         return new
 
@@ -505,6 +511,8 @@ class GpuStatus(_objects.Message):
         new.corrected_pcie_error_times = [_objects.read_timestamp(item) for item in wire.corrected_pcie_error_times[:]] if wire.corrected_pcie_error_times else []
         new.monotonic_unwatched_times = [item for item in wire.monotonic_unwatched_times[:]] if wire.monotonic_unwatched_times else []
         new.vitals_outdated = wire.vitals_outdated
+        new.running_burn_in = BurnIn._from_wire(wire.running_burn_in) if wire.HasField("running_burn_in") else None
+        new.burn_ins = [BurnIn._from_wire(item) for item in wire.burn_ins[:]] if wire.burn_ins else []
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -555,6 +563,11 @@ class GpuStatus(_objects.Message):
             wire.monotonic_unwatched_times.extend(self.monotonic_unwatched_times)
         if self.vitals_outdated:
             wire.vitals_outdated = self.vitals_outdated
+        if self.running_burn_in is not None:
+            wire.running_burn_in.SetInParent()
+            self.running_burn_in._to_wire(wire.running_burn_in)
+        for burn_ins_item in self.burn_ins:
+            burn_ins_item._to_wire(wire.burn_ins.add())
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -583,6 +596,353 @@ class GpuStatus(_objects.Message):
         new.corrected_pcie_error_times = self.corrected_pcie_error_times.copy()
         new.monotonic_unwatched_times = self.monotonic_unwatched_times.copy()
         new.vitals_outdated = self.vitals_outdated
+        new.running_burn_in = None if self.running_burn_in is None else self.running_burn_in._copy()
+        new.burn_ins = [item._copy() for item in self.burn_ins]
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class BurnIn(_objects.Message):
+    """One active test of a GPU."""
+
+    id: str = _betterproto.field(1, "string")
+    """As in its terms."""
+    cause: str = _betterproto.field(2, "string")
+    test: str = _betterproto.field(3, "string")
+    peer_uuid: str = _betterproto.field(4, "string")
+    gpu_uuid: str = _betterproto.field(5, "string")
+    """The GPU that is tested."""
+    writer: str = _betterproto.field(6, "string")
+    """The user agent of the client that began it."""
+    begin_time: _datetime.datetime | None = _betterproto.field(7, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    boot_id: str = _betterproto.field(8, "string")
+    """How the GPU was then. The test says nothing of it after a reboot, a reset or a new driver."""
+    last_reset_time: _datetime.datetime | None = _betterproto.field(9, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    driver_version: str = _betterproto.field(10, "string")
+    pci_address: str = _betterproto.field(11, "string")
+    verdict: str = _betterproto.field(20, "string")
+    """As in its outcome."""
+    reason: str = _betterproto.field(21, "string")
+    message: str = _betterproto.field(22, "string")
+    rates: list[BurnInRate] = _betterproto.field(23, "message", repeated=True)
+    end_time: _datetime.datetime | None = _betterproto.field(24, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    must_stop: str = _betterproto.field(30, "string")
+    """The rest are set only while it runs. This one says why its client must stop it now, such as for a pod."""
+    monotonic_deadline: float = _betterproto.field(31, "double")
+    """When it must be over, in seconds of the node's monotonic clock."""
+    idle_memory_bytes: int = _betterproto.field(32, "uint64")
+    """The memory that was in use before it."""
+    stuck: bool = _betterproto.field(33, "bool")
+    """It should be over, but something is left on the GPU, which is not offered meanwhile."""
+
+    _wire_class = _wire.BurnIn
+
+    @classmethod
+    def _empty(cls) -> BurnIn:
+        new = _objects.blank(cls)
+        new.id = ""
+        new.cause = ""
+        new.test = ""
+        new.peer_uuid = ""
+        new.gpu_uuid = ""
+        new.writer = ""
+        new.begin_time = None
+        new.boot_id = ""
+        new.last_reset_time = None
+        new.driver_version = ""
+        new.pci_address = ""
+        new.verdict = ""
+        new.reason = ""
+        new.message = ""
+        new.rates = []
+        new.end_time = None
+        new.must_stop = ""
+        new.monotonic_deadline = 0.0
+        new.idle_memory_bytes = 0
+        new.stuck = False
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.BurnIn) -> BurnIn:
+        new = _objects.blank(cls)
+        new.id = wire.id
+        new.cause = wire.cause
+        new.test = wire.test
+        new.peer_uuid = wire.peer_uuid
+        new.gpu_uuid = wire.gpu_uuid
+        new.writer = wire.writer
+        new.begin_time = _objects.read_timestamp(wire.begin_time) if wire.HasField("begin_time") else None
+        new.boot_id = wire.boot_id
+        new.last_reset_time = _objects.read_timestamp(wire.last_reset_time) if wire.HasField("last_reset_time") else None
+        new.driver_version = wire.driver_version
+        new.pci_address = wire.pci_address
+        new.verdict = wire.verdict
+        new.reason = wire.reason
+        new.message = wire.message
+        new.rates = [BurnInRate._from_wire(item) for item in wire.rates[:]] if wire.rates else []
+        new.end_time = _objects.read_timestamp(wire.end_time) if wire.HasField("end_time") else None
+        new.must_stop = wire.must_stop
+        new.monotonic_deadline = wire.monotonic_deadline
+        new.idle_memory_bytes = wire.idle_memory_bytes
+        new.stuck = wire.stuck
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.BurnIn) -> None:
+        if self.id:
+            wire.id = self.id
+        if self.cause:
+            wire.cause = self.cause
+        if self.test:
+            wire.test = self.test
+        if self.peer_uuid:
+            wire.peer_uuid = self.peer_uuid
+        if self.gpu_uuid:
+            wire.gpu_uuid = self.gpu_uuid
+        if self.writer:
+            wire.writer = self.writer
+        if self.begin_time is not None:
+            wire.begin_time.SetInParent()
+            _objects.write_timestamp(self.begin_time, wire.begin_time)
+        if self.boot_id:
+            wire.boot_id = self.boot_id
+        if self.last_reset_time is not None:
+            wire.last_reset_time.SetInParent()
+            _objects.write_timestamp(self.last_reset_time, wire.last_reset_time)
+        if self.driver_version:
+            wire.driver_version = self.driver_version
+        if self.pci_address:
+            wire.pci_address = self.pci_address
+        if self.verdict:
+            wire.verdict = self.verdict
+        if self.reason:
+            wire.reason = self.reason
+        if self.message:
+            wire.message = self.message
+        for rates_item in self.rates:
+            rates_item._to_wire(wire.rates.add())
+        if self.end_time is not None:
+            wire.end_time.SetInParent()
+            _objects.write_timestamp(self.end_time, wire.end_time)
+        if self.must_stop:
+            wire.must_stop = self.must_stop
+        if self.monotonic_deadline:
+            wire.monotonic_deadline = self.monotonic_deadline
+        if self.idle_memory_bytes:
+            wire.idle_memory_bytes = self.idle_memory_bytes
+        if self.stuck:
+            wire.stuck = self.stuck
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> BurnIn:
+        new = _objects.blank(BurnIn)
+        new.id = self.id
+        new.cause = self.cause
+        new.test = self.test
+        new.peer_uuid = self.peer_uuid
+        new.gpu_uuid = self.gpu_uuid
+        new.writer = self.writer
+        new.begin_time = self.begin_time
+        new.boot_id = self.boot_id
+        new.last_reset_time = self.last_reset_time
+        new.driver_version = self.driver_version
+        new.pci_address = self.pci_address
+        new.verdict = self.verdict
+        new.reason = self.reason
+        new.message = self.message
+        new.rates = [item._copy() for item in self.rates]
+        new.end_time = self.end_time
+        new.must_stop = self.must_stop
+        new.monotonic_deadline = self.monotonic_deadline
+        new.idle_memory_bytes = self.idle_memory_bytes
+        new.stuck = self.stuck
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class BurnInRate(_objects.Message):
+    """One bandwidth that a test has measured."""
+
+    name: str = _betterproto.field(1, "string")
+    """from-host, to-host, within or to-peer."""
+    link: str = _betterproto.field(2, "string")
+    """The kind of link, where it has one, such as x16 or NV18. Only rates over like links are compared."""
+    bytes_per_second: float = _betterproto.field(3, "double")
+    best_bytes_per_second: float = _betterproto.field(4, "double")
+    """The most that this GPU has reached, in this slot and with this driver."""
+
+    _wire_class = _wire.BurnInRate
+
+    @classmethod
+    def _empty(cls) -> BurnInRate:
+        new = _objects.blank(cls)
+        new.name = ""
+        new.link = ""
+        new.bytes_per_second = 0.0
+        new.best_bytes_per_second = 0.0
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.BurnInRate) -> BurnInRate:
+        new = _objects.blank(cls)
+        new.name = wire.name
+        new.link = wire.link
+        new.bytes_per_second = wire.bytes_per_second
+        new.best_bytes_per_second = wire.best_bytes_per_second
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.BurnInRate) -> None:
+        if self.name:
+            wire.name = self.name
+        if self.link:
+            wire.link = self.link
+        if self.bytes_per_second:
+            wire.bytes_per_second = self.bytes_per_second
+        if self.best_bytes_per_second:
+            wire.best_bytes_per_second = self.best_bytes_per_second
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> BurnInRate:
+        new = _objects.blank(BurnInRate)
+        new.name = self.name
+        new.link = self.link
+        new.bytes_per_second = self.bytes_per_second
+        new.best_bytes_per_second = self.best_bytes_per_second
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class BurnInTerms(_objects.Message):
+    """What a client asks of a test."""
+
+    id: str = _betterproto.field(1, "string")
+    """Chosen by the client, and spelled as a name is."""
+    cause: str = _betterproto.field(2, "string")
+    """Why it is run, in one word: Gate, Repair, Request, Comparison, Report, Slow or Routine."""
+    test: str = _betterproto.field(3, "string")
+    """Names the test and its version, in up to 64 bytes. Only results of one test are compared."""
+    peer_uuid: str = _betterproto.field(4, "string")
+    """A second free GPU that it needs, if any."""
+    timeout: _datetime.timedelta | None = _betterproto.field(5, "message", optional=True, unwrap=lambda: _objects.Duration)
+    """How long it may last, up to a day."""
+
+    _wire_class = _wire.BurnInTerms
+
+    @classmethod
+    def _empty(cls) -> BurnInTerms:
+        new = _objects.blank(cls)
+        new.id = ""
+        new.cause = ""
+        new.test = ""
+        new.peer_uuid = ""
+        new.timeout = None
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.BurnInTerms) -> BurnInTerms:
+        new = _objects.blank(cls)
+        new.id = wire.id
+        new.cause = wire.cause
+        new.test = wire.test
+        new.peer_uuid = wire.peer_uuid
+        new.timeout = _objects.read_duration(wire.timeout) if wire.HasField("timeout") else None
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.BurnInTerms) -> None:
+        if self.id:
+            wire.id = self.id
+        if self.cause:
+            wire.cause = self.cause
+        if self.test:
+            wire.test = self.test
+        if self.peer_uuid:
+            wire.peer_uuid = self.peer_uuid
+        if self.timeout is not None:
+            wire.timeout.SetInParent()
+            _objects.write_duration(self.timeout, wire.timeout)
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> BurnInTerms:
+        new = _objects.blank(BurnInTerms)
+        new.id = self.id
+        new.cause = self.cause
+        new.test = self.test
+        new.peer_uuid = self.peer_uuid
+        new.timeout = self.timeout
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class BurnInOutcome(_objects.Message):
+    """How a test went."""
+
+    id: str = _betterproto.field(1, "string")
+    verdict: str = _betterproto.field(2, "string")
+    """Passed or Failed. NotRun and GaveWay say nothing of the GPU."""
+    reason: str = _betterproto.field(3, "string")
+    """One CamelCase word, such as WrongResult."""
+    message: str = _betterproto.field(4, "string")
+    """Up to 1,024 bytes."""
+    rates: list[BurnInRate] = _betterproto.field(5, "message", repeated=True)
+    """Up to 8."""
+
+    _wire_class = _wire.BurnInOutcome
+
+    @classmethod
+    def _empty(cls) -> BurnInOutcome:
+        new = _objects.blank(cls)
+        new.id = ""
+        new.verdict = ""
+        new.reason = ""
+        new.message = ""
+        new.rates = []
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.BurnInOutcome) -> BurnInOutcome:
+        new = _objects.blank(cls)
+        new.id = wire.id
+        new.verdict = wire.verdict
+        new.reason = wire.reason
+        new.message = wire.message
+        new.rates = [BurnInRate._from_wire(item) for item in wire.rates[:]] if wire.rates else []
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.BurnInOutcome) -> None:
+        if self.id:
+            wire.id = self.id
+        if self.verdict:
+            wire.verdict = self.verdict
+        if self.reason:
+            wire.reason = self.reason
+        if self.message:
+            wire.message = self.message
+        for rates_item in self.rates:
+            rates_item._to_wire(wire.rates.add())
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> BurnInOutcome:
+        new = _objects.blank(BurnInOutcome)
+        new.id = self.id
+        new.verdict = self.verdict
+        new.reason = self.reason
+        new.message = self.message
+        new.rates = [item._copy() for item in self.rates]
         new._unknown_fields = self._unknown_fields
         return new
 

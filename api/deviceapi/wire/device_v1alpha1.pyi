@@ -110,7 +110,55 @@ class GpuStatus(_message.Message):
     corrected_pcie_error_times: _containers.RepeatedCompositeFieldContainer[_timestamp.Timestamp]
     monotonic_unwatched_times: _containers.RepeatedScalarFieldContainer[float]
     vitals_outdated: bool
-    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., recommended_action: str | None = ..., discovered: bool | None = ..., hardware: Hardware | None = ..., faults: _abc.Iterable[Fault] | None = ..., xids: _abc.Iterable[XidRecord] | None = ..., allocations: _abc.Iterable[Allocation] | None = ..., allocations_known: bool | None = ..., boot_id: str | None = ..., last_reset_time: _timestamp.Timestamp | None = ..., releases: _abc.Iterable[Release] | None = ..., driver_load_id: str | None = ..., vitals: Vitals | None = ..., checks: _abc.Iterable[CheckState] | None = ..., client_action: str | None = ..., kernel_log_position: int | None = ..., readiness_gates: _abc.Iterable[str] | None = ..., requests: _abc.Iterable[RequestOutcome] | None = ..., monotonic_unreachable_since: float | None = ..., kernel_log_mark: KernelLogMark | None = ..., corrected_pcie_error_times: _abc.Iterable[_timestamp.Timestamp] | None = ..., monotonic_unwatched_times: _abc.Iterable[float] | None = ..., vitals_outdated: bool | None = ...) -> None: ...
+    running_burn_in: BurnIn
+    burn_ins: _containers.RepeatedCompositeFieldContainer[BurnIn]
+    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., recommended_action: str | None = ..., discovered: bool | None = ..., hardware: Hardware | None = ..., faults: _abc.Iterable[Fault] | None = ..., xids: _abc.Iterable[XidRecord] | None = ..., allocations: _abc.Iterable[Allocation] | None = ..., allocations_known: bool | None = ..., boot_id: str | None = ..., last_reset_time: _timestamp.Timestamp | None = ..., releases: _abc.Iterable[Release] | None = ..., driver_load_id: str | None = ..., vitals: Vitals | None = ..., checks: _abc.Iterable[CheckState] | None = ..., client_action: str | None = ..., kernel_log_position: int | None = ..., readiness_gates: _abc.Iterable[str] | None = ..., requests: _abc.Iterable[RequestOutcome] | None = ..., monotonic_unreachable_since: float | None = ..., kernel_log_mark: KernelLogMark | None = ..., corrected_pcie_error_times: _abc.Iterable[_timestamp.Timestamp] | None = ..., monotonic_unwatched_times: _abc.Iterable[float] | None = ..., vitals_outdated: bool | None = ..., running_burn_in: BurnIn | None = ..., burn_ins: _abc.Iterable[BurnIn] | None = ...) -> None: ...
+
+class BurnIn(_message.Message):
+    id: str
+    cause: str
+    test: str
+    peer_uuid: str
+    gpu_uuid: str
+    writer: str
+    begin_time: _timestamp.Timestamp
+    boot_id: str
+    last_reset_time: _timestamp.Timestamp
+    driver_version: str
+    pci_address: str
+    verdict: str
+    reason: str
+    message: str
+    rates: _containers.RepeatedCompositeFieldContainer[BurnInRate]
+    end_time: _timestamp.Timestamp
+    must_stop: str
+    monotonic_deadline: float
+    idle_memory_bytes: int
+    stuck: bool
+    def __init__(self, *, id: str | None = ..., cause: str | None = ..., test: str | None = ..., peer_uuid: str | None = ..., gpu_uuid: str | None = ..., writer: str | None = ..., begin_time: _timestamp.Timestamp | None = ..., boot_id: str | None = ..., last_reset_time: _timestamp.Timestamp | None = ..., driver_version: str | None = ..., pci_address: str | None = ..., verdict: str | None = ..., reason: str | None = ..., message: str | None = ..., rates: _abc.Iterable[BurnInRate] | None = ..., end_time: _timestamp.Timestamp | None = ..., must_stop: str | None = ..., monotonic_deadline: float | None = ..., idle_memory_bytes: int | None = ..., stuck: bool | None = ...) -> None: ...
+
+class BurnInRate(_message.Message):
+    name: str
+    link: str
+    bytes_per_second: float
+    best_bytes_per_second: float
+    def __init__(self, *, name: str | None = ..., link: str | None = ..., bytes_per_second: float | None = ..., best_bytes_per_second: float | None = ...) -> None: ...
+
+class BurnInTerms(_message.Message):
+    id: str
+    cause: str
+    test: str
+    peer_uuid: str
+    timeout: _duration.Duration
+    def __init__(self, *, id: str | None = ..., cause: str | None = ..., test: str | None = ..., peer_uuid: str | None = ..., timeout: _duration.Duration | None = ...) -> None: ...
+
+class BurnInOutcome(_message.Message):
+    id: str
+    verdict: str
+    reason: str
+    message: str
+    rates: _containers.RepeatedCompositeFieldContainer[BurnInRate]
+    def __init__(self, *, id: str | None = ..., verdict: str | None = ..., reason: str | None = ..., message: str | None = ..., rates: _abc.Iterable[BurnInRate] | None = ...) -> None: ...
 
 class KernelLogMark(_message.Message):
     number: int
@@ -600,6 +648,20 @@ class GpuEndReleaseRequest(_message.Message):
     resource_version: str
     input: ReleaseOutcome
     def __init__(self, *, name: str | None = ..., namespace: str | None = ..., resource_version: str | None = ..., input: ReleaseOutcome | None = ...) -> None: ...
+
+class GpuBeginBurnInRequest(_message.Message):
+    name: str
+    namespace: str
+    resource_version: str
+    input: BurnInTerms
+    def __init__(self, *, name: str | None = ..., namespace: str | None = ..., resource_version: str | None = ..., input: BurnInTerms | None = ...) -> None: ...
+
+class GpuEndBurnInRequest(_message.Message):
+    name: str
+    namespace: str
+    resource_version: str
+    input: BurnInOutcome
+    def __init__(self, *, name: str | None = ..., namespace: str | None = ..., resource_version: str | None = ..., input: BurnInOutcome | None = ...) -> None: ...
 
 class GpuAddEventRequest(_message.Message):
     name: str

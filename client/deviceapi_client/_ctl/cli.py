@@ -11,6 +11,7 @@ from deviceapi.internal.codec.durations import seconds
 from deviceapi.internal.runtime.addresses import DEFAULT_TARGET, TARGET_VARIABLE
 from deviceapi.internal.runtime.text import quote
 from deviceapi_client._ctl.commands.apply import apply, delete
+from deviceapi_client._ctl.commands.burn_in import burn_in
 from deviceapi_client._ctl.commands.cordon import cordon, uncordon
 from deviceapi_client._ctl.commands.describe import describe, topology
 from deviceapi_client._ctl.commands.doctor import doctor
@@ -25,7 +26,7 @@ from deviceapi_client._ctl.session import Options
 _CLEAR_SECONDS = 200.0
 
 
-_CLUSTER_COMMANDS = get, describe, events, wait, cordon, uncordon, clear, accept_links, doctor
+_CLUSTER_COMMANDS = get, describe, events, wait, cordon, uncordon, clear, accept_links, burn_in, doctor
 _NODE_HELP = "With --cluster, only this node's objects. Its GPUs can then be named by index."
 
 

@@ -59,6 +59,14 @@ class GpuClient(
         """Ends a release. The last one to end opens the driver again."""
         return await self._write_by_name("end_release", name, resource_version, timeout, input=input)
 
+    async def begin_burn_in(self, name: str | _runtime.ObjectKey, input: _types.BurnInTerms, *, resource_version: str = "", timeout: float | None = None) -> _types.Gpu:
+        """Lends a free GPU to a test. A pod that is given it waits until the test has stopped."""
+        return await self._write_by_name("begin_burn_in", name, resource_version, timeout, input=input)
+
+    async def end_burn_in(self, name: str | _runtime.ObjectKey, input: _types.BurnInOutcome, *, resource_version: str = "", timeout: float | None = None) -> _types.Gpu:
+        """Records how a test went, once its process has ended. It changes no condition."""
+        return await self._write_by_name("end_burn_in", name, resource_version, timeout, input=input)
+
     async def add_event(self, name: str | _runtime.ObjectKey, input: _types.EventNote, *, resource_version: str = "", timeout: float | None = None) -> _types.Gpu:
         """Adds to the GPU's history. Prefer `record_event`."""
         return await self._write_by_name("add_event", name, resource_version, timeout, input=input)

@@ -15,7 +15,7 @@ import cachetools
 
 from deviceapi.errors import Invalid
 from deviceapi.internal.cluster.leases import LeaseClient, expiry_of
-from deviceapi.internal.cluster.limits import HOUR, HourlyCount, Slots
+from deviceapi.internal.cluster.limits import HOUR, RecentCount, Slots
 from deviceapi.internal.cluster.shares import Fleet, Limit
 from deviceapi.internal.runtime.arguments import check_text, wrong_type
 from deviceapi.internal.runtime.backoff import retry_on_conflict
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("deviceapi_client")
 
 _LABEL = "device.nvidia.com/budget"
-_ACTIONS = HourlyCount("device.nvidia.com/actions")
+_ACTIONS = RecentCount("device.nvidia.com/actions")
 # For this long it trusts what it has read, to refuse or to skip a release. It never allows anything without asking.
 _CACHE_SECONDS = 30.0
 _AFTER_A_RACE_SECONDS = 1.0

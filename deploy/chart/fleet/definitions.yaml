@@ -855,6 +855,159 @@ spec:
                 type: boolean
                 description: The vitals have yet to be read since the last reboot, reset or release, or their reading has
                   hung. Until they are, the checks say how the GPU was before.
+              runningBurnIn:
+                type: object
+                properties:
+                  id:
+                    type: string
+                    description: As in its terms.
+                  cause:
+                    type: string
+                  test:
+                    type: string
+                  peerUuid:
+                    type: string
+                  gpuUuid:
+                    type: string
+                    description: The GPU that is tested.
+                  writer:
+                    type: string
+                    description: The user agent of the client that began it.
+                  beginTime:
+                    type: string
+                    format: date-time
+                  bootId:
+                    type: string
+                    description: How the GPU was then. The test says nothing of it after a reboot, a reset or a new driver.
+                  lastResetTime:
+                    type: string
+                    format: date-time
+                  driverVersion:
+                    type: string
+                  pciAddress:
+                    type: string
+                  verdict:
+                    type: string
+                    description: As in its outcome.
+                  reason:
+                    type: string
+                  message:
+                    type: string
+                  rates:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          type: string
+                          description: from-host, to-host, within or to-peer.
+                        link:
+                          type: string
+                          description: The kind of link, where it has one, such as x16 or NV18. Only rates over like links
+                            are compared.
+                        bytesPerSecond:
+                          type: number
+                        bestBytesPerSecond:
+                          type: number
+                          description: The most that this GPU has reached, in this slot and with this driver.
+                      description: One bandwidth that a test has measured.
+                  endTime:
+                    type: string
+                    format: date-time
+                  mustStop:
+                    type: string
+                    description: The rest are set only while it runs. This one says why its client must stop it now, such
+                      as for a pod.
+                  monotonicDeadline:
+                    type: number
+                    description: When it must be over, in seconds of the node's monotonic clock.
+                  idleMemoryBytes:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: The memory that was in use before it.
+                  stuck:
+                    type: boolean
+                    description: It should be over, but something is left on the GPU, which is not offered meanwhile.
+                description: The test that has this GPU now, as its subject or beside it.
+              burnIns:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    id:
+                      type: string
+                      description: As in its terms.
+                    cause:
+                      type: string
+                    test:
+                      type: string
+                    peerUuid:
+                      type: string
+                    gpuUuid:
+                      type: string
+                      description: The GPU that is tested.
+                    writer:
+                      type: string
+                      description: The user agent of the client that began it.
+                    beginTime:
+                      type: string
+                      format: date-time
+                    bootId:
+                      type: string
+                      description: How the GPU was then. The test says nothing of it after a reboot, a reset or a new driver.
+                    lastResetTime:
+                      type: string
+                      format: date-time
+                    driverVersion:
+                      type: string
+                    pciAddress:
+                      type: string
+                    verdict:
+                      type: string
+                      description: As in its outcome.
+                    reason:
+                      type: string
+                    message:
+                      type: string
+                    rates:
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          name:
+                            type: string
+                            description: from-host, to-host, within or to-peer.
+                          link:
+                            type: string
+                            description: The kind of link, where it has one, such as x16 or NV18. Only rates over like links
+                              are compared.
+                          bytesPerSecond:
+                            type: number
+                          bestBytesPerSecond:
+                            type: number
+                            description: The most that this GPU has reached, in this slot and with this driver.
+                        description: One bandwidth that a test has measured.
+                    endTime:
+                      type: string
+                      format: date-time
+                    mustStop:
+                      type: string
+                      description: The rest are set only while it runs. This one says why its client must stop it now, such
+                        as for a pod.
+                    monotonicDeadline:
+                      type: number
+                      description: When it must be over, in seconds of the node's monotonic clock.
+                    idleMemoryBytes:
+                      type: integer
+                      format: int64
+                      minimum: 0
+                      description: The memory that was in use before it.
+                    stuck:
+                      type: boolean
+                      description: It should be over, but something is left on the GPU, which is not offered meanwhile.
+                  description: One active test of a GPU.
+                description: Its last two passes, its last two failures, and the last test of each other verdict, oldest first.
               summary:
                 type: object
                 description: For columns and selectors.

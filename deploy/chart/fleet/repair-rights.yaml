@@ -193,5 +193,6 @@ rules:
   - leases
   resourceNames:
   - gpu-repair
+  - gpu-burn-in
   verbs:
   - patch

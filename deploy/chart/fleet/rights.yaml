@@ -56,10 +56,10 @@ spec:
     expression: authorizer.group("").resource("nodes").check("pause-gpu-monitors").allowed()
   - name: mayLabelGpus
     expression: authorizer.group("").resource("nodes").check("label-gpus").allowed()
-  - name: isOfRepair
-    expression: request.resource.resource == "leases" && variables.name.matches("^gpu-repair(-[0-9]+)?$")
+  - name: isOfTheFleet
+    expression: request.resource.resource == "leases" && variables.name.matches("^gpu-(repair|burn-in)(-[0-9]+)?$")
   - name: owner
-    expression: "variables.isOfRepair ? object.?spec.?holderIdentity.orValue(oldObject == null ? variables.node :\n  oldObject.?spec.?holderIdentity.orValue(variables.node))\
+    expression: "variables.isOfTheFleet ? object.?spec.?holderIdentity.orValue(oldObject == null ? variables.node :\n  oldObject.?spec.?holderIdentity.orValue(variables.node))\
       \ :\nrequest.resource.resource == \"gpunodes\" ? variables.name : request.resource.group == \"device.nvidia.com\" ?\
       \ (object == null ? oldObject : object).spec.nodeName : request.resource.resource == \"leases\" ? (variables.name.startsWith(\"\
       gpus.\") ? variables.name.substring(5) : \"\") : request.resource.resource == \"events\" ? object.?source.?host.orValue(\"\
@@ -100,7 +100,7 @@ spec:
       == oldObject.metadata.?labels[?key] || key.matches(variables.featureLabel) && variables.mayLabelGpus)))
     reason: Forbidden
     message: of its Node, device-agent may change only the labels that describe its GPUs, and only with --labels
-  - expression: '!variables.isOfRepair || oldObject == null || ( object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
+  - expression: '!variables.isOfTheFleet || oldObject == null || ( object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
       && ["device.nvidia.com/paused", "device.nvidia.com/tripped"].all(key, !oldObject.metadata.?annotations[?key].hasValue()
       || object.metadata.?annotations[?key].hasValue()))'
     reason: Forbidden

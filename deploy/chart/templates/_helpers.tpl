@@ -216,6 +216,7 @@ where Helm would merge them with a user's limits: a limit alone is also the requ
   "DEVICE_API_EXCLUDE_GPUS" (join "," $v.excludeGpus)
   "DEVICE_API_PER_GPU_RESOURCES" $v.perGpuResources
   "DEVICE_API_READINESS_GATES" (join "," $v.readinessGates)
+  "DEVICE_API_BURN_IN_GATE" (ternary "true" "" (not (empty $v.burnIn.enabled)))
   "DEVICE_API_KERNEL_LOG" (ternary "false" "" (eq (toString $v.kernelLog) "false"))
   "DEVICE_API_LOG_LEVEL" $v.logLevel
   "DEVICE_API_LOG_FORMAT" $v.logFormat
@@ -284,9 +285,9 @@ where Helm would merge them with a user's limits: a limit alone is also the requ
 - {name: FALLBACK_STRATEGIES, value: {{ join "," .Values.config.fallbackStrategies | toJson }}}
 {{- end }}
 
-{{/* "true" if the pod has the agent, which repair and the labels need too. */}}
+{{/* "true" if the pod has the agent, which repair, burn-in and the labels need too. */}}
 {{- define "node-device-api.hasAgent" -}}
-{{- if or .Values.agent.enabled .Values.repair.enabled .Values.labels.enabled }}true{{ end -}}
+{{- if or .Values.agent.enabled .Values.repair.enabled .Values.burnIn.enabled .Values.labels.enabled }}true{{ end -}}
 {{- end }}
 
 {{- define "node-device-api.usesDra" -}}

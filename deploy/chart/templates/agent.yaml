@@ -19,6 +19,10 @@
 ---
 {{ .Files.Get "fleet/repair-rights.yaml" | replace "${NAMESPACE}" $namespace | replace "${NAME}" $name }}
 {{- end }}
+{{- if $v.burnIn.enabled }}
+---
+{{ .Files.Get "fleet/burn-in-rights.yaml" | replace "${NAMESPACE}" $namespace | replace "${NAME}" $name }}
+{{- end }}
 {{- /* Helm deletes rights without waiting for pods. This hook stops the agents first, so that they can say so. */}}
 {{- $hook := printf "%s-uninstall" ($name | trunc 52 | trimSuffix "-") }}
 {{- $annotations := dict "helm.sh/hook" "pre-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}

@@ -117,6 +117,7 @@ spec:
           command: [device-agent]
           {{- $args := list }}
           {{- if $repair }}{{ $args = include "node-device-api.repairArgs" . | fromJsonArray }}{{ end }}
+          {{- if $v.burnIn.enabled }}{{ $args = concat $args (include "node-device-api.burnInArgs" . | fromJsonArray) | uniq }}{{ end }}
           {{- if $v.metrics.enabled }}
           {{- $port := include "node-device-api.agentPort" . }}
           {{- $args = prepend $args (printf "--metrics-bind-address=:%s" $port) }}
@@ -140,8 +141,8 @@ spec:
             {{- include "node-device-api.tokenMount" . | nindent 12 }}
             - {name: socket, mountPath: /var/run/nvidia-device-api, readOnly: true}
             {{- if $configMap }}{{ include "node-device-api.configMounts" . | nindent 12 }}{{ end }}
-          {{- if eq $repair "on" }}
-            {{- include "node-device-api.repairMounts" . | nindent 12 }}
+          {{- if include "node-device-api.agentRunsCommands" . }}
+            {{- include "node-device-api.commandMounts" . | nindent 12 }}
           securityContext: {runAsUser: 0, readOnlyRootFilesystem: true, privileged: true}
           {{- else }}
           {{- /* To signal the server it needs the server's own, as config-manager does. */}}
@@ -158,7 +159,7 @@ spec:
       volumes:
         - {name: tmp, emptyDir: {}}
         {{- if or $hasAgent (and $usesDra (not $configMap)) }}{{ include "node-device-api.tokenVolume" . | nindent 8 }}{{ end }}
-        {{- if eq $repair "on" }}{{ include "node-device-api.repairVolumes" . | nindent 8 }}{{ end }}
+        {{- if include "node-device-api.agentRunsCommands" . }}{{ include "node-device-api.commandVolumes" . | nindent 8 }}{{ end }}
         - {name: device-plugins, hostPath: {path: {{ toJson $v.kubelet.devicePluginsDir }}, type: Directory}}
         - {name: pod-resources, hostPath: {path: {{ printf "%s/pod-resources" $v.kubelet.rootDir | clean | toJson }}, type: DirectoryOrCreate}}
         - {name: plugins-registry, hostPath: {path: {{ printf "%s/plugins_registry" $v.kubelet.rootDir | clean | toJson }}, type: DirectoryOrCreate}}

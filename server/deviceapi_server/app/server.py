@@ -33,11 +33,15 @@ from deviceapi_server.history.recorder import EventRecorder
 from deviceapi_server.labels.labeller import Labeller
 from deviceapi_server.node.holders.init_containers import InitContainers
 from deviceapi_server.node.holders.tracker import HolderTracker
+from deviceapi_server.node.kinds.burn_ins import BurnIns
+from deviceapi_server.node.kinds.gate_watch import GateWatch
 from deviceapi_server.node.kinds.gpu_node import CHECKS, NodeReport, Offered
 from deviceapi_server.node.kinds.gpu_node_rules import GpuNodeRules
 from deviceapi_server.node.kinds.gpu_rules import GpuRules
+from deviceapi_server.node.kinds.idleness import MpsServers
 from deviceapi_server.node.kinds.nic_rules import NicRules
 from deviceapi_server.node.kinds.repairs import Repairs
+from deviceapi_server.node.model.gates import Gates
 from deviceapi_server.node.model.inventory import Inventory
 from deviceapi_server.node.model.lost_state import hold_rows
 from deviceapi_server.node.model.migrations import migrate
@@ -102,6 +106,7 @@ class Server(Part):
         self.inventory.subscribe(lambda _, view: config.save_if_proven(view))
         self._add_monitors(machine, driver_thread, vitals_thread, clock)
         self._add_holders(machine, clock)
+        self._add_burn_ins(clock)
         self._add_tenants(machine, clock, recorder, before_call)
         self._add_allocation(machine, files_thread, clock, recorder)
         self._add_node_report(machine, files_thread, clock)
@@ -135,6 +140,8 @@ class Server(Part):
             self.descriptors,
             self.vitals,
             self.holders,
+            self.burn_ins,
+            self._gate_watch,
             self.report,
             self.publisher,
             self.event_pruner,
@@ -175,6 +182,19 @@ class Server(Part):
             machine.kubelet, lambda: bool(self.plugin and self.plugin.resend_devices()), clock
         )
         self.holders = HolderTracker(machine.kubelet, init_containers, self.inventory, self.settings, clock)
+
+    def _add_burn_ins(self, clock: Clock) -> None:
+        self._mps_servers = MpsServers(self.inventory, self.holders, stop_idle_servers)
+        self.burn_ins = BurnIns(
+            self.inventory,
+            self.publisher,
+            self.holders,
+            clock,
+            monitor=self.monitor,
+            vitals=self.vitals,
+            mps_servers=self._mps_servers,
+        )
+        self._gate_watch = GateWatch(Objects(GPU_KIND, self.store, clock), self.inventory, clock)
 
     def _add_tenants(self, machine: Machine, clock: Clock, recorder: Recorder, before_call: BeforeCall | None) -> None:
         """Builds the pods' own sockets. The imports are deferred, so that they cost nothing when they are off."""
@@ -217,7 +237,9 @@ class Server(Part):
         if kubelet_socket:
             # Operators restart the kubelet to have devices found again, since NVIDIA's plugin starts afresh then.
             registrar = Registrar(kubelet_socket, machine.kubelet, on_kubelet_restart=self.monitor.rediscover)
-            on_allocate = OnAllocate(self.holders.note_allocation, self.tenants.grant if self.tenants else None)
+            on_allocate = OnAllocate(
+                self.holders.note_allocation, self.burn_ins.make_way, self.tenants.grant if self.tenants else None
+            )
             self.plugin = DevicePlugin(registrar, inventory, competing_plugins, recorder, on_allocate)
         self.dra: DraDriver | None = None
         if settings.dra:
@@ -231,6 +253,7 @@ class Server(Part):
                 machine.boot_id,
                 self._store_the_report,
                 self._open_pods_sockets,
+                self.burn_ins.make_way,
             )
             self.dra = _dra_driver(settings, machine.registry, wiring, earlier)
 
@@ -262,11 +285,13 @@ class Server(Part):
             clock,
             vitals=self.vitals,
             log_reader=self.log_reader,
-            stop_mps_servers=stop_idle_servers,
+            mps_servers=self._mps_servers,
+            burn_ins=self.burn_ins,
         )
         gpu_rules = GpuRules(
             repairs,
-            self.settings.readiness_gates,
+            Gates(self.settings.readiness_gates, self.settings.burn_in_gate),
+            burn_ins=self.burn_ins,
             gpus=Objects(GPU_KIND, self.store, clock),
             take_readings=self.vitals.readings,
             add_note=self._event_recorder.add_note,

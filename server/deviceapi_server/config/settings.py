@@ -116,6 +116,9 @@ class Settings:
     readiness_gates: tuple[str, ...] = setting(
         values.gates, "", "readiness-gates", "DEVICE_API_READINESS_GATES", repeats=True,
         help="conditions that must be True before a GPU is in service")
+    burn_in_gate: bool = setting(
+        values.boolean, "false", "burn-in-gate", "DEVICE_API_BURN_IN_GATE",
+        help="the gate BurnInReady, except for GPUs that are in use or in service when it is turned on")
     expected_gpus: int | None = setting(
         _unless_empty(values.count), "", "expected-gpus", "DEVICE_API_EXPECTED_GPUS",
         help="how many GPUs must be served, if not all that NVML and the PCI bus show")

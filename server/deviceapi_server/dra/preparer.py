@@ -98,10 +98,18 @@ class Preparer:
         self._records.note_unrecorded_admins(admins)
 
     async def _wait_until_free(self, name: ClaimName, claim: ResourceClaim) -> PreparedClaim:
-        """Returns the claim's record once no other claim holds its devices, or raises FailedPrecondition.
+        """Returns the claim's record once no other claim or test holds its devices, or raises FailedPrecondition.
 
         Nothing is awaited between the last check and the return, so the result is still true for the caller.
         """
+        while True:
+            record = await self._wait_for_other_claims(name, claim)
+            gpus = {device.gpu_uuid for device in record.devices if not device.admin_access}
+            if gpus.isdisjoint(self._wiring.inventory.view.under_test):
+                return record
+            await self._wiring.stop_burn_ins(gpus, "a pod needs the GPU")
+
+    async def _wait_for_other_claims(self, name: ClaimName, claim: ResourceClaim) -> PreparedClaim:
         clock = self._wiring.clock
         deadline = clock.monotonic() + UNPREPARE_WAIT_SECONDS
         record = self._checked_record(name, claim)
@@ -143,6 +151,12 @@ class Preparer:
         inventory = self._wiring.inventory
         if listed.device and inventory.records[listed.device.gpu_uuid].releases:
             raise FailedPrecondition(f"{result.device} is out of service: the driver is released for it")
+        if (
+            listed.device
+            and not result.admin_access
+            and (why := inventory.records[listed.device.gpu_uuid].why_stuck_in_a_test)
+        ):
+            raise FailedPrecondition(f"{result.device} is out of service: {why}")
         why = why_out(listed, inventory.view)
         if why and not (result.admin_access and listed.device):
             reason = self._taint_for(listed)

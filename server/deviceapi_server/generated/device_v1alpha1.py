@@ -30,6 +30,14 @@ class GpuBinding(_server.Binding[_wire.Gpu]):
         """Ends a release. The last one to end opens the driver again."""
         raise _errors.Unimplemented("this server's binding of Gpu does not define end_release")
 
+    async def begin_burn_in(self, key: _keys.ObjectKey, resource_version: str, input: _wire.BurnInTerms) -> _wire.Gpu:
+        """Lends a free GPU to a test. A pod that is given it waits until the test has stopped."""
+        raise _errors.Unimplemented("this server's binding of Gpu does not define begin_burn_in")
+
+    async def end_burn_in(self, key: _keys.ObjectKey, resource_version: str, input: _wire.BurnInOutcome) -> _wire.Gpu:
+        """Records how a test went, once its process has ended. It changes no condition."""
+        raise _errors.Unimplemented("this server's binding of Gpu does not define end_burn_in")
+
     async def add_event(self, key: _keys.ObjectKey, resource_version: str, input: _wire.EventNote) -> _wire.Gpu:
         """Adds to the GPU's history. Prefer `record_event`."""
         raise _errors.Unimplemented("this server's binding of Gpu does not define add_event")

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from deviceapi.health import gpu_findings, node_findings
+from deviceapi.internal import burn_ins
 from deviceapi.internal.codec.event_notes import CRITICAL, INFO, WARNING
 from deviceapi.internal.fleet.repairs import NEEDS_PERSON, PROGRESS
 from deviceapi.internal.vocabulary import (
@@ -25,6 +26,8 @@ from deviceapi_server.api.conditions import find
 from deviceapi_server.history.pruner import Origin
 from deviceapi_server.node.health import xids
 from deviceapi_server.node.health.faults import key_of
+
+_BURN_IN_SEVERITIES: dict[str, str] = {burn_ins.Verdict.FAILED: CRITICAL, burn_ins.Verdict.NOT_RUN: WARNING}
 
 
 class EventDraft(NamedTuple):
@@ -60,6 +63,7 @@ def of_gpu(old: GpuStatus, new: GpuStatus, writer: str) -> Iterator[EventDraft]:
         else:
             yield EventDraft("Cleared", f"this fault was cleared: {_describe(fault)}", INFO, writer)
     yield from _faults_and_xids(_lacking_in(old.faults, new.faults), this_boot, new)
+    yield from _burn_ins(old, new)
     for before, after in _changed_conditions(old.conditions, new.conditions):
         if not _follows_from_the_rest(before, after):
             is_bad = after is not None and any(finding.condition == after.type for finding in gpu_findings(new))
@@ -116,6 +120,14 @@ def _releases(old: GpuStatus, new: GpuStatus) -> Iterator[EventDraft]:
             yield EventDraft(RELEASED, "the driver is released for this GPU", INFO, writer, Origin.WRITE)
         if id not in after:
             yield EventDraft("ReleaseEnded", "its release has ended", INFO, writer, Origin.WRITE)
+
+
+def _burn_ins(old: GpuStatus, new: GpuStatus) -> Iterator[EventDraft]:
+    known = {each.id for each in old.burn_ins}
+    for each in (each for each in new.burn_ins if each.id not in known):
+        severity = _BURN_IN_SEVERITIES.get(each.verdict, INFO)
+        message = f"{each.cause}: {burn_ins.describe(each)}" if each.cause else burn_ins.describe(each)
+        yield EventDraft(f"BurnIn{each.verdict}", message, severity, each.writer, Origin.WRITE)
 
 
 def _lacking_in(these: Sequence[Fault], others: Sequence[Fault]) -> list[Fault]:

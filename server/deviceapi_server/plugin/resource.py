@@ -1,6 +1,6 @@
 """Answers the kubelet's calls for one resource from the node's view, without ever calling the driver."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Container, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ class OnAllocate(NamedTuple):
 
     note_holder: Callable[[str, str, Sequence[str]], None]
     """It takes a GPU's UUID, the resource name and the granted device IDs."""
+    stop_burn_ins: Callable[[Collection[str], str], Awaitable[None]]
+    """It takes GPUs' UUIDs and a reason, and returns once each is free of tests or withheld."""
     grant_socket: Callable[[wire.Grant, Sequence[str]], Awaitable[None]] | None
     """It takes one container's grant, which it adds to, and the UUIDs of its devices."""
 
@@ -76,7 +78,10 @@ class Resource:
             required = choice.must_include[:]
             self._check_known([*available, *required])
             if not offer.auxiliary:
-                available, required = self._with_degraded_last(available, required, choice.size)
+                view = self._inventory.view
+                available, required = self._with_last(view.degraded, available, required, choice.size)
+                if choice.size == 1:  # For several, the best-linked set matters more than a test.
+                    available, required = self._with_last(view.under_test, available, required, choice.size)
             if offer.auxiliary:
                 ids = []
             elif offer.shared or any(device.mig_profile for device in offer.devices.values()):
@@ -87,7 +92,7 @@ class Resource:
         return answer
 
     async def allocate(self, request: wire.Selections) -> wire.Grants:
-        """The devices count as held before the first await, so that no release of the driver begins in between."""
+        """The devices count as held before the first await, so that no release or test begins in between."""
         offer = self.offer
         answer = wire.Grants()
         selections = [selection.ids[:] for selection in request.containers]
@@ -103,21 +108,26 @@ class Resource:
                 granted.setdefault(offer.devices[id].gpu_uuid, []).append(id)
         for gpu_uuid, ids in granted.items():
             self._on_allocate.note_holder(gpu_uuid, offer.resource, ids)
+        if not self._inventory.view.under_test.isdisjoint(granted):
+            await self._on_allocate.stop_burn_ins(granted, "a pod needs the GPU")
+            for ids in selections:  # The test may have failed, or be stuck.
+                self._check_allocatable(ids)
         if self._on_allocate.grant_socket and not offer.auxiliary:
             for grant, ids in zip(answer.containers, selections, strict=True):
                 await self._on_allocate.grant_socket(grant, list(dict.fromkeys(offer.devices[id].uuid for id in ids)))
         return answer
 
-    def _with_degraded_last(self, available: list[str], required: list[str], size: int) -> tuple[list[str], list[str]]:
-        """Returns `available` and `required`, adjusted so that degraded GPUs are chosen last.
+    def _with_last(
+        self, gpu_uuids: Container[str], available: list[str], required: list[str], size: int
+    ) -> tuple[list[str], list[str]]:
+        """Returns `available` and `required`, adjusted so that these GPUs are chosen last.
 
-        If there are enough other devices the degraded ones are dropped, and otherwise all the others become required.
+        If there are enough other devices these are dropped, and otherwise all the others become required.
         """
-        degraded = self._inventory.view.degraded
-        undegraded = [id for id in available if self.offer.devices[id].gpu_uuid not in degraded]
-        if len(undegraded) == len(available):
+        others = [id for id in available if self.offer.devices[id].gpu_uuid not in gpu_uuids]
+        if len(others) == len(available):
             return available, required
-        best = list(dict.fromkeys([*required, *undegraded]))
+        best = list(dict.fromkeys([*required, *others]))
         return (best, required) if len(best) >= size else (available, best)
 
     def _why_out(self, id: str) -> str:

@@ -9,7 +9,7 @@ from datetime import datetime
 
 from deviceapi.internal.cluster.connection import Document
 from deviceapi.internal.cluster.leases import LeaseClient
-from deviceapi.internal.cluster.limits import HourlyCount
+from deviceapi.internal.cluster.limits import RecentCount
 from deviceapi.internal.cluster.shares import Fleet
 from deviceapi.internal.fleet.repairs import BRAKE, FAILURES, REPAIRS, TRIPPED, nodes_in, stops_of
 from deviceapi_agent._repair.policy import Policy
@@ -23,7 +23,7 @@ _MOST_NODES_NAMED = 10
 
 def after_counting(lease: Document, annotation: str, node: str, now: datetime, limit: int) -> dict[str, str | None]:
     """Returns the changes of annotations that count the node, or that trip the brake if it is one too many."""
-    count = HourlyCount(annotation)
+    count = RecentCount(annotation)
     try:
         counted = count.read(lease, now) | {node: now.timestamp()}
         nodes = sorted(nodes_in(counted))
@@ -97,7 +97,7 @@ class Brake:
     def _has_room_for_a_warning(self, lease: Document, limit: int) -> bool:
         """Warnings may use only half of the hourly limit, and the rest is kept for faults."""
         try:
-            nodes = nodes_in(HourlyCount(REPAIRS).read(lease, self._cluster.now()))
+            nodes = nodes_in(RecentCount(REPAIRS).read(lease, self._cluster.now()))
         except ValueError:
             return False
         return 2 * len(nodes - {self._node}) < limit and len(nodes | {self._node}) <= limit

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable
 
 from deviceapi.errors import ApiError, DeadlineExceeded
 from deviceapi.internal.fleet.repairs import FAILURES, REPAIRS, WAITING
+from deviceapi_agent._fleet_slot import FleetSlot
 from deviceapi_agent._repair.gpu_repair import RepairStatus
 from deviceapi_agent._repair.limits.brake import Brake
-from deviceapi_agent._repair.limits.slots import RepairSlot
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 
 ASK_AGAIN_SECONDS = 20.0
@@ -33,7 +33,7 @@ class FleetLimits:
     An error from the cluster is never raised, and counts as a refusal.
     """
 
-    def __init__(self, caches: ClusterCaches, brake: Brake, slot: RepairSlot, *, is_on: bool) -> None:
+    def __init__(self, caches: ClusterCaches, brake: Brake, slot: FleetSlot, *, is_on: bool) -> None:
         self._is_on = is_on
         self.brake = brake
         self._slot = slot

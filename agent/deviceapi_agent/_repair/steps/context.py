@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from deviceapi.internal.cluster.connection import Cluster, Document
 from deviceapi.internal.fleet.needs import Remedy
+from deviceapi_agent._burn_in.tester import Tester
 from deviceapi_agent._commands.driver_root import DriverRoot
 from deviceapi_agent._commands.runner import CommandRunner
 from deviceapi_agent._repair.limits.fleet import FleetLimits
@@ -27,6 +28,7 @@ class StepContext:
     node: Callable[[], Document | None]
     """Returns the cached Node."""
     monitors: Monitors
+    tester: Tester
 
     @property
     def driver_root(self) -> DriverRoot:

@@ -2,14 +2,14 @@
 
 from datetime import timedelta
 
-from deviceapi.conditions import find_condition
+from deviceapi.conditions import is_condition_false
 from deviceapi.health import Action
 from deviceapi.internal.cluster.limits import HOUR
 from deviceapi.internal.fleet.needs import Need, Remedy, awaits_a_probe, is_missing, resets_only_with_its_peers
 from deviceapi.internal.fleet.repairs import AWAITING_MONITOR, DRY_RUN, WAITING, WAITING_FOR_IDLE
 from deviceapi.internal.fleet.summaries import some
 from deviceapi.internal.vocabulary import BURN_IN_READY
-from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus, client_finding_id
+from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
 from deviceapi_agent._repair.ledger import Draining, Idle, Testing
 from deviceapi_agent._repair.limits.fleet import waiting
 from deviceapi_agent._repair.policy import Mode
@@ -44,7 +44,7 @@ class IdleStep:
             return await self._reboot.wait_for_the_driver(repair, state, need)
         if need.remedy is Remedy.PERSON:
             return repair.needs_person(_why_a_person(repair, need), need)
-        if all(client_finding_id(cause) in ledger.answered for cause in need.causes):
+        if all(repair.client_finding_id(cause) in ledger.answered for cause in need.causes):
             return await self._wait_for_the_monitor(repair, need)
         returned = ledger.attempts[-1].returned if ledger.attempts else None
         if returned and self._cluster.now() - returned < HOUR:
@@ -104,7 +104,7 @@ class IdleStep:
 def _why_a_person(repair: GpuRepair, need: Need) -> str:
     if is_missing(repair.gpu):
         return "the driver no longer lists it, and it may have been taken out of the machine"
-    if find_condition(repair.gpu, BURN_IN_READY):
+    if is_condition_false(repair.gpu, BURN_IN_READY):
         return "it has failed its burn-in"
     if need.action == Action.COMPONENT_RESET and repair.gpu.status.hardware.mig_enabled:
         return "repair resets no GPU in MIG mode for a warning, since that destroys its MIG devices"

@@ -21,7 +21,7 @@ from deviceapi.internal.fleet.repairs import (
     WAITING,
     WAITING_FOR_IDLE,
 )
-from deviceapi.internal.vocabulary import BURN_IN_READY
+from deviceapi_agent._burn_in.conditions import readiness
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
 from deviceapi_agent._repair.ledger import Draining, Idle, Rebooting, Resetting, Testing
 from deviceapi_agent._repair.limits.fleet import HeldBack, waiting
@@ -113,7 +113,7 @@ class StateMachine:
         if repair.shown_step in (NEEDS_PERSON, REBOOT_REQUESTED) and isinstance(
             repair.ledger.state, Idle | Draining | Rebooting
         ):
-            if failure := find_condition(repair.gpu, BURN_IN_READY):
+            if (failure := readiness(repair.gpu)).status == "False":
                 await repair.set_condition(dataclasses.replace(failure, recommended_action=Action.COMPONENT_RESET))
             await repair.go_to(
                 Idle(),
@@ -128,6 +128,7 @@ class StateMachine:
             await repair.record_event("RepairRetried", message)
         elif repair.shown_step == NEEDS_PERSON and isinstance(repair.ledger.state, Testing):
             await accept_mig_layout(repair, request.writer)
+            await repair.update_state(killed_runs=0)
         await repair.remove_condition(RETRY)
 
     async def _report_failures(self, repair: GpuRepair) -> None:

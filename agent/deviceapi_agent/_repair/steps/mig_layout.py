@@ -7,13 +7,14 @@ node, and acts only when it starts or its label changes. So it makes layouts aft
 from msgspec.structs import replace
 
 from deviceapi.internal.fleet.repairs import RECOVERING
+from deviceapi_agent._burn_in.obstacles import has_answered_since_reset
 from deviceapi_agent._commands.mig import MigLayout, layout_command
 from deviceapi_agent._commands.runner import POLL_SECONDS
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
 from deviceapi_agent._repair.ledger import Idle, Recovery, Testing
 from deviceapi_agent._repair.policy import Mode
 from deviceapi_agent._repair.steps.context import SLOW_POLL_SECONDS, OtherRepairs, StepContext
-from deviceapi_agent._repair.steps.recovery import RecoveryWait, is_current
+from deviceapi_agent._repair.steps.recovery import RecoveryWait
 
 BOOT_GRACE_SECONDS = 300.0
 """How long the MIG manager or a boot script has to make the layout, once the driver answers after a reboot."""
@@ -24,7 +25,11 @@ _MANAGER_AT_WORK = ("pending", "rebooting")
 def has_another_layout(repair: GpuRepair) -> bool:
     """Whether the GPU is known to differ from how it was before the repair."""
     wanted = repair.ledger.mig_layout
-    return wanted is not None and is_current(repair.gpu) and not wanted.offers_the_same_as(MigLayout.of(repair.gpu))
+    return (
+        wanted is not None
+        and has_answered_since_reset(repair.gpu)
+        and not wanted.offers_the_same_as(MigLayout.of(repair.gpu))
+    )
 
 
 async def settle_mig_layout(repair: GpuRepair, state: Idle, mode: Mode) -> bool:
@@ -35,10 +40,10 @@ async def settle_mig_layout(repair: GpuRepair, state: Idle, mode: Mode) -> bool:
     ledger = repair.ledger
     if ledger.mig_layout is None:
         return False
-    is_intact = is_current(repair.gpu) and not has_another_layout(repair)
+    is_intact = has_answered_since_reset(repair.gpu) and not has_another_layout(repair)
     if is_intact or mode is not Mode.ON or not ledger.owes_mig_devices:
         await repair.store(mig_layout=None)
-    elif is_current(repair.gpu) and not repair.gpu.status.faults:
+    elif has_answered_since_reset(repair.gpu) and not repair.gpu.status.faults:
         await repair.go_to(Testing(given_up=state.given_up, earns_credit=False))
     return repair.ledger != ledger
 

@@ -4,14 +4,14 @@ from datetime import datetime
 
 from deviceapi.internal.fleet.needs import Need, Remedy, awaits_a_probe, is_missing
 from deviceapi.internal.fleet.repairs import AWAITING_MONITOR, REBOOT_REQUESTED, WAITING
+from deviceapi_agent._burn_in.obstacles import has_answered_since_reset
 from deviceapi_agent._commands.mig import MigLayout
-from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus, client_finding_id
+from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
 from deviceapi_agent._repair.ledger import Attempt, Draining, Idle, Rebooting, SharedReboot
 from deviceapi_agent._repair.limits.fleet import waiting
 from deviceapi_agent._repair.policy import Mode
 from deviceapi_agent._repair.reboot_request import request_reboot
 from deviceapi_agent._repair.steps.context import SLOW_POLL_SECONDS, StepContext
-from deviceapi_agent._repair.steps.recovery import is_current
 from deviceapi_agent._repair.steps.testing import begin_test_if_cured
 
 
@@ -25,8 +25,7 @@ class RebootStep:
 
     async def begin(self, repair: GpuRepair, need: Need) -> None:
         await self._limits.count_action()
-        owes_burn_in = bool(self._policy.burn_in_command)
-        await repair.begin_attempt(Rebooting(), need, self._cluster.now(), owes_burn_in=owes_burn_in)
+        await repair.begin_attempt(Rebooting(), need, self._cluster.now())
 
     async def advance(self, repair: GpuRepair, state: Rebooting, need: Need | None) -> RepairStatus | None:
         has_rebooted = repair.gpu.status.boot_id != repair.ledger.attempts[-1].boot_id
@@ -58,12 +57,12 @@ class RebootStep:
             await self._take_over(repair, shared)
         elif not is_asked_for or is_missing(repair.gpu):
             await repair.store(shared_reboot=None)
-        elif is_current(repair.gpu):
+        elif has_answered_since_reset(repair.gpu):
             need = repair.need
             is_due = (
                 need and need.is_urgent and need.remedy is not Remedy.PERSON and repair.shown_step != AWAITING_MONITOR
             )
-            answers = tuple(filter(None, map(client_finding_id, need.causes))) if need and is_due else None
+            answers = tuple(filter(None, map(repair.client_finding_id, need.causes))) if need and is_due else None
             layout = MigLayout.of(repair.gpu) if status.hardware.mig_enabled else None
             is_touched = layout is not None or answers is not None
             await repair.store(shared_reboot=SharedReboot(status.boot_id, layout, answers) if is_touched else None)
@@ -78,7 +77,7 @@ class RebootStep:
             Rebooting(),
             Attempt(Remedy.REBOOT, self._cluster.now(), shared.boot_id),
             answered=shared.answers,
-            owes_burn_in=bool(self._policy.burn_in_command),
+            owes_burn_in=repair.has_a_test,
             **changes,
         )
 

@@ -4,35 +4,11 @@ from datetime import datetime
 
 from deviceapi.internal.fleet.needs import Remedy
 from deviceapi.internal.fleet.repairs import RECOVERING
-from deviceapi.internal.vocabulary import FABRIC_CHECK
-from deviceapi.v1alpha1 import Gpu
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
 from deviceapi_agent._repair.ledger import Recovery, Testing
 from deviceapi_agent._repair.steps.context import SLOW_POLL_SECONDS, StepContext
 
 _POLL_SECONDS = 10.0
-
-
-def is_current(gpu: Gpu) -> bool:
-    """Until the GPU has answered after a reset or a reboot, its status shows its old vitals and its old MIG layout."""
-    return not (gpu.status.vitals_outdated or gpu.status.releases)
-
-
-def why_not_recovered(gpu: Gpu) -> str:
-    """Returns what the GPU is still waiting for, or an empty string."""
-    status = gpu.status
-    if not is_current(gpu):
-        return "the driver has not given its vitals since the reset or reboot"
-    # The server's check knows which GPUs need no registration, and whether the operator has turned it off.
-    is_unregistered = any(check.name == FABRIC_CHECK and check.failing for check in status.checks)
-    has_been_refused = status.vitals.fabric_state == "Failed" and status.faults
-    if is_unregistered and not has_been_refused:
-        return "it has not registered with the NVLink fabric; see Fabric Manager"
-    if FABRIC_CHECK in status.vitals.unreadable and status.hardware.nvswitch_links and not status.hardware.mig_enabled:
-        return "the driver does not say whether it has registered with the NVLink fabric"
-    if status.faults and any(check.raised and not check.failing for check in status.checks):
-        return "its checks pass again, but have yet to do so for long enough"
-    return ""
 
 
 class RecoveryWait:

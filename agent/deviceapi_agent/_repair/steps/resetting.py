@@ -60,7 +60,7 @@ class ResetStep:
             faults_digest=_digest_of_faults(repair.gpu),
             known_faults=_names_of_faults(repair.gpu),
         )
-        await repair.begin_attempt(state, need, self._cluster.now(), owes_burn_in=bool(self._policy.burn_in_command))
+        await repair.begin_attempt(state, need, self._cluster.now())
         command = reset_command(self._driver_root, self._policy.reset_command)
         self._runner.start(command_id, command, repair.gpu, self._policy.reset_timeout)
         return None

@@ -1,21 +1,25 @@
 """The testing step, which is a repaired GPU's only way back into service."""
 
+from deviceapi.errors import FailedPrecondition
 from deviceapi.health import Source
+from deviceapi.internal.burn_ins import WAIVED, Verdict, last_with
 from deviceapi.internal.fleet.needs import Remedy, problems_left_by_a_reset
 from deviceapi.internal.fleet.repairs import RECOVERING, RESETTING, WAITING
 from deviceapi.internal.vocabulary import BURN_IN_READY
-from deviceapi.v1alpha1 import Gpu
-from deviceapi_agent._commands.burn_in import BurnIn, failure_condition, why_not_testable
-from deviceapi_agent._commands.runner import POLL_SECONDS, Outcome
+from deviceapi.v1alpha1 import BurnIn, Gpu
+from deviceapi_agent._burn_in.conditions import readiness
+from deviceapi_agent._burn_in.obstacles import why_not_recovered, why_not_testable
+from deviceapi_agent._burn_in.runs import own_test_of
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
 from deviceapi_agent._repair.ledger import Idle, Testing
 from deviceapi_agent._repair.limits.fleet import waiting
 from deviceapi_agent._repair.policy import Mode
 from deviceapi_agent._repair.steps.context import SLOW_POLL_SECONDS, OtherRepairs, StepContext
 from deviceapi_agent._repair.steps.mig_layout import MigLayoutStep, has_another_layout
-from deviceapi_agent._repair.steps.recovery import RecoveryWait, why_not_recovered
+from deviceapi_agent._repair.steps.recovery import RecoveryWait
 
-_MOST_KILLED_RUNS = 2
+_MOST_RUNS_WITHOUT_VERDICT = 3
+_RENEWAL_SECONDS = 10.0
 
 
 async def begin_test_if_cured(repair: GpuRepair) -> None:
@@ -36,21 +40,20 @@ class TestStep:
         self._policy = context.policy
         self._recovery = RecoveryWait(context)
         self._layout = MigLayoutStep(context, self._recovery)
-        policy = context.policy
-        self._burn_in = BurnIn(context.runner, policy.burn_in_command, context.driver_root, policy.burn_in_timeout)
+        self._tester = context.tester
 
     async def advance(self, repair: GpuRepair, state: Testing, others: OtherRepairs) -> RepairStatus | None:
-        if await self._is_command_stuck(repair):
+        if not state.command_id and await self._is_command_stuck(repair):
             return repair.needs_person(
                 "its command is stuck in the driver, and cannot be killed", None, SLOW_POLL_SECONDS
             )
         if state.command_id:
-            outcome = self._runner.outcome(state.command_id)
-            if outcome.is_running:
+            running = own_test_of(repair.gpu)
+            if running and running.id == state.command_id:
                 await self._limits.renew_slot(0)
-                return RepairStatus("BurningIn", "the burn-in runs", POLL_SECONDS, is_busy=True)
-            await self._judge(repair, state, outcome)
-            self._runner.forget(state.command_id)
+                return RepairStatus("BurningIn", "the burn-in runs", _RENEWAL_SECONDS, is_busy=True)
+            results = (each for each in repair.gpu.status.burn_ins if each.id == state.command_id)
+            await self._judge(repair, state, next(results, BurnIn()))
             return None
         if state.recovery and state.recovery.command_id:
             return await self._layout.follow_command(repair, state.recovery)
@@ -73,12 +76,12 @@ class TestStep:
         if not (id and self._runner.outcome(id).is_running):
             await repair.update_state(running_since=None)
             return False
-        seconds = max(self._policy.burn_in_timeout, self._policy.reset_timeout) + SLOW_POLL_SECONDS
+        seconds = self._policy.reset_timeout + SLOW_POLL_SECONDS
         return await repair.has_lasted("running_since", seconds, self._cluster.now())
 
     async def _test_recovered_gpu(self, repair: GpuRepair, state: Testing, others: OtherRepairs) -> RepairStatus | None:
         judges_attempt = _judges_attempt(repair, state)
-        wants_burn_in = self._policy.burn_in_command and (judges_attempt or repair.ledger.owes_burn_in)
+        wants_burn_in = repair.has_a_test and (judges_attempt or repair.ledger.owes_burn_in)
         if judges_attempt and (problems := problems_left_by_a_reset(repair.gpu)):
             await repair.fail(f"afterwards, {problems}")
         elif repair.gpu.status.faults:
@@ -90,16 +93,23 @@ class TestStep:
         return None
 
     async def _start_burn_in(self, repair: GpuRepair, state: Testing, others: OtherRepairs) -> RepairStatus | None:
+        if state.killed_runs >= _MOST_RUNS_WITHOUT_VERDICT:
+            if readiness(repair.gpu).reason == WAIVED:
+                await self._return_to_service(repair, state, "has had its burn-in waived")
+                return None
+            last = last_with(repair.gpu.status, Verdict.NOT_RUN) or BurnIn(message="it keeps being killed")
+            return repair.needs_person(f"its burn-in could not run: {last.message}", None)
         if obstacle := why_not_testable(repair.gpu):
             return await self._wait(repair, state, obstacle)
         if why := others.why_busy or ("" if self._has_just_been_reset(repair) else await self._limits.why_not()):
             return waiting(f"its burn-in cannot start: {why}")
         try:
-            command_id = self._runner.prepare()
-        except OSError as error:
-            return await self._wait(repair, state, f"no command can be run: {error}")
+            command_id = await self._tester.begin_for_repair(repair.gpu)
+        except FailedPrecondition as refusal:
+            return await self._wait(repair, state, str(refusal))
+        if not command_id:
+            return waiting("its burn-in cannot start: another GPU is being tested")
         await repair.update_state(command_id=command_id)
-        self._burn_in.start(command_id, repair.gpu)
         return None
 
     async def _wait(self, repair: GpuRepair, state: Testing, obstacle: str) -> RepairStatus:
@@ -114,19 +124,17 @@ class TestStep:
         is_recent = (self._cluster.now() - last.time).total_seconds() < self._policy.reset_timeout
         return last.remedy is Remedy.RESET and is_recent and repair.shown_step in (RESETTING, RECOVERING)
 
-    async def _judge(self, repair: GpuRepair, state: Testing, outcome: Outcome) -> None:
-        if outcome.code is None and state.killed_runs < _MOST_KILLED_RUNS:
-            await repair.update_state(command_id="", killed_runs=state.killed_runs + 1)
-        elif outcome.code != 0:
-            failure = failure_condition(outcome)
-            await repair.set_condition(failure)
-            await repair.fail(failure.message, owes_burn_in=False)
+    async def _judge(self, repair: GpuRepair, state: Testing, result: BurnIn) -> None:
+        if result.verdict == Verdict.FAILED:
+            await repair.fail(f"it has failed its burn-in: {result.message}", owes_burn_in=False)
+        elif result.verdict != Verdict.PASSED:
+            counts = result.verdict != Verdict.GAVE_WAY
+            await repair.update_state(command_id="", killed_runs=state.killed_runs + counts)
         elif repair.gpu.status.faults:
             await repair.fail(f"in its burn-in, {problems_left_by_a_reset(repair.gpu)}")
         elif has_another_layout(repair):
             await repair.update_state(command_id="")
         else:
-            await repair.remove_condition(BURN_IN_READY)
             await self._return_to_service(repair, state, "has passed its burn-in")
 
     async def _return_to_service(self, repair: GpuRepair, state: Testing, proof: str) -> None:
@@ -135,7 +143,8 @@ class TestStep:
             return
         ledger = repair.ledger
         attempts = ledger.with_last_attempt(self._cluster.now())
-        await repair.remove_condition(BURN_IN_READY)
+        if repair.has_failed_our_test:  # It has had the reset that its failure asked for, and there is no test now.
+            await repair.remove_condition(BURN_IN_READY)
         await repair.go_to(Idle(), owes_burn_in=False, mig_layout=None, attempts=attempts)
         await repair.record_event("Repaired", f"after repair {ledger.number}, a {attempts[-1].remedy}, it {proof}")
 

@@ -77,10 +77,11 @@ class Slots:
             await self._leases.release(lease["metadata"]["name"], lease["metadata"]["resourceVersion"])
 
 
-class HourlyCount(NamedTuple):
-    """The names and Unix times of the last hour's actions, in an annotation of a Lease."""
+class RecentCount(NamedTuple):
+    """The names and Unix times of recent actions, in an annotation of a Lease."""
 
     annotation: str
+    window: timedelta = HOUR
 
     def read(self, lease: Document, now: datetime) -> dict[str, float]:
         """Raises ValueError if the annotation cannot be read."""
@@ -89,7 +90,7 @@ class HourlyCount(NamedTuple):
             counted = msgspec.json.decode(text, type=dict[str, float])
         except msgspec.DecodeError as error:
             raise ValueError(f"the annotation {self.annotation} cannot be read: {error}") from None
-        return {name: time for name, time in counted.items() if time > (now - HOUR).timestamp()}
+        return {name: time for name, time in counted.items() if time > (now - self.window).timestamp()}
 
     def as_annotations(self, counted: Mapping[str, float]) -> dict[str, str | None]:
         return {self.annotation: msgspec.json.encode(counted).decode()}

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from deviceapi.errors import Unimplemented
+from deviceapi.internal import burn_ins
 from deviceapi.v1alpha1 import Condition, Event, Gpu
 from deviceapi_client._ctl.arguments import namespace_option, objects_argument, selector_option
 from deviceapi_client._ctl.command import command
@@ -63,6 +64,7 @@ def _describe_gpu(gpu: Gpu) -> None:
         facts[title] = ", ".join(f"{key}={value}" for key, value in sorted(pairs.items()))
     if status.last_reset_time:
         facts["Last reset"] = _when(status.last_reset_time)
+    facts |= _burn_in_facts(gpu)
     facts["Action"] = action_with_advice(gpu)
     Table().show([(f"{title}:", value) for title, value in facts.items()])
 
@@ -116,6 +118,23 @@ def _describe_gpu(gpu: Gpu) -> None:
     if status.releases:
         releases = [(release.id, release.deadline, _yes_or_no(release.ended)) for release in status.releases]
         _section("Releases", "ID DEADLINE ENDED", releases)
+
+
+def _burn_in_facts(gpu: Gpu) -> dict[str, str]:
+    """A test that came to no verdict is shown beside the last one that did, and never in its place."""
+    status = gpu.status
+    facts = {}
+    if status.burn_ins:
+        facts["Burn-in"] = "never tested"
+    if last := burn_ins.last_with(status, burn_ins.Verdict.PASSED, burn_ins.Verdict.FAILED):
+        outdated = "" if burn_ins.is_current(last, status) else ", before its last reboot, reset or new driver"
+        facts["Burn-in"] = f"{last.verdict} {_when(last.end_time)}{outdated}: {burn_ins.describe(last)}"
+    if status.burn_ins and (tried := status.burn_ins[-1]) is not last:
+        facts["Last try"] = f"{tried.verdict} {_when(tried.end_time)}: {tried.message}"
+    if running := status.running_burn_in:
+        whose = "" if running.gpu_uuid == gpu.spec.uuid else f", beside {running.gpu_uuid}"
+        facts["Under test"] = f"{running.cause}{whose}, since {_when(running.begin_time)}"
+    return facts
 
 
 def _message_with_details(condition: Condition) -> str:

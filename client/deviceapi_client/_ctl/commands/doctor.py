@@ -8,6 +8,7 @@ import click
 from deviceapi.conditions import find_condition
 from deviceapi.errors import ApiError, Unimplemented
 from deviceapi.health import Finding, Severity, Source, findings, node_findings
+from deviceapi.internal.burn_ins import TEST_SUSPECTED, Verdict, is_current, last_with
 from deviceapi.internal.fleet.mirrors import AGENT_READY
 from deviceapi.internal.fleet.repairs import NEEDS_PERSON, PROGRESS
 from deviceapi.internal.fleet.summaries import reason_of, some
@@ -56,6 +57,7 @@ async def doctor(session: Session) -> int:
         rows += (_node_condition_row("node", finding) for finding in of_clients)
         rows += map(_auxiliary_row, (await session.clientset.device_v1alpha1.auxiliary_devices.list()).items)
         rows += _gpu_rows(gpus, checks)
+        rows += _burn_in_rows("burn-in", gpus)
     except Unimplemented:
         rows.append(("warn", "server", "it is not device-apiserver, so nothing more can be checked"))
     return _report(rows)
@@ -99,6 +101,10 @@ async def _fleet_rows(session: Session) -> list[Row]:
     for gpu in filter(_has_findings_of_its_own, unhealthy):
         where = f"{gpu.status.hardware.node_name} gpu {gpu.status.hardware.index}"
         rows.append((_verdict(gpu), where, _with_repair(gpu)))
+    by_node = defaultdict[str, list[Gpu]](list)
+    for gpu in gpus:
+        by_node[gpu.status.hardware.node_name].append(gpu)
+    rows += (row for name, its_gpus in by_node.items() for row in _burn_in_rows(f"{name} burn-in", its_gpus))
     for stop, why in (await repair_stops(session.cluster())).items():
         rows.append(("FAIL" if stop == "tripped" else "warn", "repair", f"{stop}: {why}; see 'repair status'"))
     healthy = len(gpus) - len(unhealthy)
@@ -163,6 +169,19 @@ def _gpu_rows(gpus: Sequence[Gpu], checks: CheckList) -> Iterator[Row]:
         )
 
 
+def _burn_in_rows(subject: str, gpus: Sequence[Gpu]) -> Iterator[Row]:
+    """Tells of one node's tests that are suspected or cannot run, since its GPUs may look healthy meanwhile."""
+    if suspicion := next(filter(None, (find_condition(gpu, TEST_SUSPECTED) for gpu in gpus)), None):
+        yield "FAIL", subject, suspicion.message
+    tries = [(gpu, last_with(gpu.status, Verdict.PASSED, Verdict.FAILED, Verdict.NOT_RUN)) for gpu in gpus]
+    untested = [
+        (gpu, last) for gpu, last in tries if last and last.verdict == Verdict.NOT_RUN and is_current(last, gpu.status)
+    ]
+    if untested:
+        indexes = ", ".join(map(str, sorted(gpu.status.hardware.index for gpu, _ in untested)))
+        yield "warn", subject, f"it could not run on GPU {indexes}: {untested[0][1].message}"
+
+
 def _node_condition_row(subject: str, finding: Finding) -> Row:
     return "FAIL" if finding.severity is Severity.FAULT else "warn", subject, str(finding)
 
@@ -185,5 +204,5 @@ def _with_repair(gpu: Gpu) -> str:
 
 
 def _verdict(gpu: Gpu) -> str:
-    by_the_server = (finding for finding in findings(gpu) if finding.source in (Source.DRIVER, Source.CHECK))
-    return "FAIL" if any(finding.is_out_of_service for finding in by_the_server) else "warn"
+    of_the_hardware = (each for each in findings(gpu) if each.source in (Source.DRIVER, Source.CHECK, Source.BURN_IN))
+    return "FAIL" if any(finding.is_out_of_service for finding in of_the_hardware) else "warn"

@@ -9,7 +9,7 @@ import click
 from deviceapi.conditions import find_condition
 from deviceapi.errors import AlreadyExists, FailedPrecondition, NotFound
 from deviceapi.internal.cluster.leases import LeaseClient, holder_of
-from deviceapi.internal.cluster.limits import HourlyCount
+from deviceapi.internal.cluster.limits import RecentCount
 from deviceapi.internal.fleet import repairs
 from deviceapi.internal.fleet.mirrors import LEASE_PREFIX, SERVER_DOWN, leases_path, path_of
 from deviceapi.internal.runtime.text import printable
@@ -54,7 +54,7 @@ async def status(session: Session) -> int:
     if session.options.cluster:
         cluster = session.cluster()
         live_nodes = set()
-        for namespace in await _namespaces(cluster):
+        for namespace in await agents_namespaces(cluster):
             pages = cluster.pages(leases_path(namespace), {}, session.options.timeout)
             leases = {lease["metadata"]["name"]: lease async for page in pages for lease in page["items"]}
             has_tripped |= "tripped" in repairs.stops_of(leases.get(repairs.BRAKE, {}))
@@ -89,7 +89,7 @@ def _show_fleet_summary(cluster: "Cluster", namespace: str, leases: dict[str, An
     stops = "; ".join(f"{stop}: {why}" for stop, why in repairs.stops_of(brake).items())
     try:
         counts = [
-            len(repairs.nodes_in(HourlyCount(counter).read(brake, now)))
+            len(repairs.nodes_in(RecentCount(counter).read(brake, now)))
             for counter in (repairs.REPAIRS, repairs.FAILURES)
         ]
         last_hour = "nodes with repairs {}, with failures {}".format(*counts)
@@ -136,7 +136,7 @@ def _staleness(gpu: dict[str, Any], live_nodes: set[str]) -> str:
     return "server down" if SERVER_DOWN in reasons else ""
 
 
-async def _namespaces(cluster: "Cluster") -> list[str]:
+async def agents_namespaces(cluster: "Cluster") -> list[str]:
     """Returns the agents' namespaces.
 
     They come from the GpuNode mirrors, so that a tenant cannot fake the brake with a Lease of the same name.
@@ -153,13 +153,13 @@ async def repair_stops(cluster: "Cluster") -> dict[str, str]:
     """Returns why repair is paused or tripped, as `repairs.stops_of` does, across all the agents' namespaces."""
     stops: dict[str, str] = {}
     with contextlib.suppress(NotFound):
-        for namespace in await _namespaces(cluster):
+        for namespace in await agents_namespaces(cluster):
             with contextlib.suppress(NotFound):  # Repair has never been enabled in this namespace.
                 stops |= repairs.stops_of(await LeaseClient(cluster, namespace).get(repairs.BRAKE))
     return stops
 
 
-def _require_whole_fleet(session: Session) -> "Cluster":
+def require_whole_fleet(session: Session) -> "Cluster":
     if not session.options.cluster or session.options.node:
         raise click.UsageError("this is for the whole fleet: give --cluster, and no --node")
     return session.cluster()
@@ -170,11 +170,11 @@ def _require_whole_fleet(session: Session) -> "Cluster":
 @command
 async def pause(session: Session, reason: str) -> None:
     """Stop all repair until it is resumed. A reset or a burn-in that is running goes on."""
-    cluster = _require_whole_fleet(session)
+    cluster = require_whole_fleet(session)
     if len(reason) > _REASON_LENGTH:
         raise click.UsageError(f"--reason has {len(reason)} characters; the limit is {_REASON_LENGTH}")
     why = f"{reason or 'no reason given'} (by {user_agent()}, {cluster.now():%Y-%m-%d %H:%M} UTC)"
-    for namespace in await _namespaces(cluster):
+    for namespace in await agents_namespaces(cluster):
         leases = LeaseClient(cluster, namespace)
         paused = {"metadata": {"annotations": {repairs.PAUSED: why}}}
         try:
@@ -190,8 +190,8 @@ async def pause(session: Session, reason: str) -> None:
 @command
 async def resume(session: Session) -> None:
     """End a pause, and release a brake that has tripped."""
-    cluster = _require_whole_fleet(session)
-    for namespace in await _namespaces(cluster):
+    cluster = require_whole_fleet(session)
+    for namespace in await agents_namespaces(cluster):
         leases = LeaseClient(cluster, namespace)
         stops = {}
         with contextlib.suppress(NotFound):

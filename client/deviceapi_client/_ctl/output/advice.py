@@ -17,6 +17,7 @@ from deviceapi.internal.fleet.repairs import (
 from deviceapi.internal.fleet.summaries import is_mirrored
 from deviceapi.internal.vocabulary import (
     BURN_IN_READY,
+    BURN_IN_SLOW,
     NIC_READY,
     NODE_CORDON,
     NODE_READY,
@@ -98,7 +99,7 @@ def _advice(gpu: Gpu, action: str) -> list[str]:
         )
     need = need_of(gpu)
     repair_can_act = need is not None and need.remedy is not Remedy.PERSON
-    if repair.reason == NEEDS_PERSON and (repair_can_act or find_condition(gpu, BURN_IN_READY)):
+    if repair.reason == NEEDS_PERSON and (repair_can_act or is_condition_false(gpu, BURN_IN_READY)):
         sentences.append(f"To let repair try again instead: {retry}")
     return sentences
 
@@ -146,8 +147,12 @@ def _overrides(gpu: Gpu, action: str) -> list[str]:
         sentences.append(f"Once it is mended: {clear}")
     types = {each.condition for each in findings(gpu) if each.severity is Severity.FAULT or each.calls_for_action}
     # The server's own conditions cannot be removed, and a gate stays closed without its condition.
-    for type in sorted(types - {"", *SERVER_CONDITIONS, *status.readiness_gates}):
+    for type in sorted(types - {"", BURN_IN_READY, BURN_IN_SLOW, *SERVER_CONDITIONS, *status.readiness_gates}):
         sentences.append(f"To overrule {type}: {clear} --condition {type}")
+    if types & {BURN_IN_READY, BURN_IN_SLOW} and status.burn_ins:
+        sentences.append(f"To test it again: {_command(gpu, 'burn-in')}")
+    if BURN_IN_READY in types:
+        sentences.append(f"To overrule its burn-in: {_command(gpu, 'burn-in')} --waive")
     if action == status.client_action and action not in ("", Action.NONE):
         command = f"device-ctl clear {gpu.spec.uuid} --action"
         sentences.append(f"A client recommends it. If that no longer holds{_where(gpu)}: {command}")

@@ -56,6 +56,7 @@ CHECKS = {
     "kubelet": _Check("KubeletReady", "NotRegistered", makes_unready=True),
     "slices": _Check("SlicesReady", "SlicesNotCurrent", makes_unready=False),
     "offers": _Check("OffersReady", "GpusNotOffered", makes_unready=False),
+    "gates": _Check("GatesReady", "GateNotOpened", makes_unready=False),
     "handover": _Check("HandoverReady", "KubeletNeedsRestart", makes_unready=False),
     "mig": _Check("MigMonitorReady", "NoMigRights", makes_unready=False),
     "kernel-log": _Check("KernelLogReady", "Unreadable", makes_unready=False),

@@ -6,6 +6,8 @@ from deviceapi.errors import Forbidden, Invalid
 from deviceapi.internal.vocabulary import FROM_THE_NODE, NVML_READY, SERVER_CONDITIONS
 from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import (
+    BurnInOutcome,
+    BurnInTerms,
     Condition,
     EventNote,
     Gpu,
@@ -21,8 +23,10 @@ from deviceapi_server.generated.device_v1alpha1 import GpuBinding
 from deviceapi_server.node.health import actions
 from deviceapi_server.node.health.readiness import set_conditions
 from deviceapi_server.node.kinds import condition_limits
+from deviceapi_server.node.kinds.burn_ins import BurnIns
 from deviceapi_server.node.kinds.repairs import Repairs
 from deviceapi_server.node.kinds.requests import Requests
+from deviceapi_server.node.model.gates import Gates
 
 EXTERNAL_NVML_READY = "ExternalNVMLReady"
 
@@ -33,14 +37,16 @@ class GpuRules(GpuBinding):
     def __init__(
         self,
         repairs: Repairs,
-        gates: tuple[str, ...],
+        gates: Gates,
         *,
+        burn_ins: BurnIns,
         gpus: Objects,
         take_readings: Callable[[str], Awaitable[Readings]],
         add_note: Callable[[Gpu, EventNote], Awaitable[None]],
     ) -> None:
         self._repairs = repairs
         self._gates = gates
+        self._burn_ins = burn_ins
         self._take_readings = take_readings
         self._add_note = add_note
         self._requests = Requests(gpus, self, repairs.clear_fault)
@@ -58,7 +64,7 @@ class GpuRules(GpuBinding):
         given = proposed.status
         new = GpuStatus()
         new.CopyFrom(old)
-        new.readiness_gates[:] = self._gates
+        new.readiness_gates[:] = self._gates.kept_by(old)
         if given.recommended_action != old.recommended_action and (given.recommended_action or not blind):
             actions.set_client_action(new, given.recommended_action)
         servers = [condition for condition in old.conditions if condition.type in SERVER_CONDITIONS]
@@ -74,12 +80,12 @@ class GpuRules(GpuBinding):
         if current.status.discovered and type in SERVER_CONDITIONS:
             raise Invalid(
                 f"{type} belongs to the server. To take the GPU out of service, set a condition of your own whose type "
-                "ends in Ready, such as BurnInReady, to False. To end a hardware fault, call clear_fault"
+                "ends in Ready, such as ThermalReady, to False. To end a hardware fault, call clear_fault"
             )
 
     def has_room_for(self, current: Gpu, condition: Condition) -> bool:
         """Whether the condition is exempt from the size quotas, so that a full store cannot keep a GPU in service."""
-        return current.status.discovered and condition_limits.is_reserved(condition, self._gates)
+        return current.status.discovered and condition_limits.is_reserved(condition, self._gates.named)
 
     def admit_delete(self, current: Gpu) -> None:
         if current.status.discovered:
@@ -111,6 +117,12 @@ class GpuRules(GpuBinding):
 
     async def end_release(self, key: ObjectKey, resource_version: str, input: ReleaseOutcome) -> Gpu:
         return await self._repairs.end_release(key, resource_version, input)
+
+    async def begin_burn_in(self, key: ObjectKey, resource_version: str, input: BurnInTerms) -> Gpu:
+        return await self._burn_ins.begin(key, resource_version, input)
+
+    async def end_burn_in(self, key: ObjectKey, resource_version: str, input: BurnInOutcome) -> Gpu:
+        return await self._burn_ins.end(key, resource_version, input)
 
 
 def _merged(old: GpuStatus, given: GpuStatus) -> list[Condition]:

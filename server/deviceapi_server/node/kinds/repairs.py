@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Awaitable, Callable, Sequence
 from datetime import timedelta
 
 import cachetools
@@ -12,15 +11,16 @@ from deviceapi.errors import Conflict, FailedPrecondition, Forbidden, Invalid
 from deviceapi.internal.codec.names import check_name
 from deviceapi.internal.runtime.tasks import uninterrupted
 from deviceapi.keys import ObjectKey
-from deviceapi.wire.device_v1alpha1 import Allocation, Gpu, Release, ReleaseOutcome, ReleaseTerms
+from deviceapi.wire.device_v1alpha1 import Gpu, Release, ReleaseOutcome, ReleaseTerms
 from deviceapi_server.api.writers import current_writer
 from deviceapi_server.driver.interface import Probe
 from deviceapi_server.node.health.xids import recovery
 from deviceapi_server.node.holders.tracker import HolderTracker
+from deviceapi_server.node.kinds.burn_ins import BurnIns
+from deviceapi_server.node.kinds.idleness import MpsServers, check_idle
 from deviceapi_server.node.model.gpu_record import GpuRecord
 from deviceapi_server.node.model.gpu_vitals import failing_checks
 from deviceapi_server.node.model.inventory import Inventory
-from deviceapi_server.node.model.mps_groups import mps_group_of
 from deviceapi_server.node.model.publisher import Publisher
 from deviceapi_server.node.monitors.kernel_log import KernelLogMonitor
 from deviceapi_server.node.monitors.nvml import NvmlMonitor
@@ -45,7 +45,8 @@ class Repairs:
         *,
         vitals: VitalsMonitor,
         log_reader: KernelLogMonitor | None,
-        stop_mps_servers: Callable[[str], Awaitable[None]],
+        mps_servers: MpsServers,
+        burn_ins: BurnIns,
     ) -> None:
         self._inventory = inventory
         self._publisher = publisher
@@ -54,7 +55,8 @@ class Repairs:
         self._clock = clock
         self._vitals = vitals
         self._log_reader = log_reader
-        self._stop_mps_servers = stop_mps_servers
+        self._mps_servers = mps_servers
+        self._burn_ins = burn_ins
         # A client whose answer was lost asks again, and must not be told that its time ran out.
         self._ended: cachetools.LRUCache[tuple[ObjectKey, str], None] = cachetools.LRUCache(256)
 
@@ -101,15 +103,19 @@ class Repairs:
         check_name(terms.id, "the release's id")
         if not timedelta(0) < (timeout := terms.timeout.ToTimedelta()) <= MAX_RELEASE:
             raise Invalid(f"the release's timeout must be above 0 and at most {MAX_RELEASE.total_seconds():g} seconds")
+        if self._inventory.view.under_test:
+            self._record(key, version)
+            version = ""  # Stopping the test changes the object.
+            await self._burn_ins.make_way(self._inventory.records, "the driver is to be released")
         if not terms.force:
-            await self._have_mps_step_aside(self._record(key, version).uuid)
+            await self._mps_servers.step_aside(self._record(key, version).uuid)
             processes = await self._monitor.processes_on(self._record(key, version).uuid)
             await self._holders.refresh()
         # Nothing is awaited from here until the GPU is out of service, so no pod can slip in.
         record = self._record(key, version)
         if not terms.force:
-            _check_idle(record, processes)
-            self._check_mps_peers_idle(record.uuid)
+            check_idle(record, processes)
+            self._mps_servers.check_idle(record.uuid)
         if len(record.releases) >= MAX_RELEASES:
             raise Forbidden(f"the limit of {MAX_RELEASES} releases of {key} is reached; end one")
         release = Release(id=terms.id, monotonic_deadline=self._clock.monotonic() + timeout.total_seconds())
@@ -140,20 +146,6 @@ class Repairs:
         await self._monitor.refresh()
         await self._vitals.refresh()
         return await self._once_stored(key)
-
-    async def _have_mps_step_aside(self, uuid: str) -> None:
-        """An MPS server outlives its clients, and keeps its GPUs open. The control daemon starts another on demand."""
-        if group := mps_group_of(self._inventory.view.allocatable, uuid):
-            await self._holders.refresh()
-            _check_idle(self._record(ObjectKey(uuid)), ())
-            self._check_mps_peers_idle(uuid)
-            await self._stop_mps_servers(group[0].resource)
-
-    def _check_mps_peers_idle(self, uuid: str) -> None:
-        peers = {each.gpu.uuid for each in mps_group_of(self._inventory.view.allocatable, uuid)}
-        records = [record for record in self._inventory.records.values() if record.uuid in peers]
-        if holders := sorted({_holder(held) for record in records for held in record.allocations}):
-            raise FailedPrecondition(f"{uuid} is open in the MPS server of {', '.join(holders)}")
 
     async def _catch_up_with_the_log(self) -> None:
         """Counts the Xids logged so far, so that a clear or a reset ends them, and they do not arrive afterwards."""
@@ -206,27 +198,3 @@ def _shows_every_fault(stored: Gpu, record: GpuRecord) -> bool:
 
 def _newer_fault(key: ObjectKey) -> Conflict:
     return Conflict(f"{key} has had a fault since that version; read it again")
-
-
-def _check_idle(record: GpuRecord, processes: Sequence[int] | None) -> None:
-    """Each refusal states only the obstacle. The client adds the advice, since repair never forces one."""
-    if not record.allocations_known:
-        raise FailedPrecondition(f"the kubelet has not said who holds {record.uuid}")
-    if record.allocations:
-        holders = sorted(set(map(_holder, record.allocations)))
-        raise FailedPrecondition(f"{record.uuid} is held by {', '.join(holders)}")
-    # A faulty GPU often cannot answer, and is what a release is for.
-    if processes is None and not record.faults:
-        raise FailedPrecondition(f"the driver has not said what runs on {record.uuid}")
-    if processes:
-        raise FailedPrecondition(f"{record.uuid} is in use by the host's process {', '.join(map(str, processes))}")
-
-
-def _holder(held: Allocation) -> str:
-    if held.pod:
-        return f"{held.namespace}/{held.pod}"
-    if held.claim:
-        return f"the claim {held.claim}"
-    return (
-        f"the init container {held.container} of the pod with UID {held.pod_uid}" if held.pod_uid else "a starting pod"
-    )

@@ -20,6 +20,7 @@ from deviceapi.internal.vocabulary import (
 )
 from deviceapi.wire.device_v1alpha1 import (
     Allocation,
+    BurnIn,
     CheckState,
     Condition,
     Fault,
@@ -106,10 +107,12 @@ class GpuRecord:
     driver_loaded_at: float = 0.0
     """When the kernel's log says that the module was last loaded, on the monotonic clock."""
     has_read_vitals: bool = False
+    running_burn_in: BurnIn | None = None
+    burn_ins: tuple[BurnIn, ...] = ()
 
     @classmethod
     def from_stored(cls, uuid: str, stored: GpuStatus, boot_id: str) -> "GpuRecord":
-        """Resumes from the stored status. Only the facts, the faults and the links' best values outlive a reboot."""
+        """Resumes from the stored status. The facts, the faults, the best links and past tests outlive a reboot."""
         this_boot = stored if stored.boot_id == boot_id else GpuStatus()
         driver = find(this_boot.conditions, NVML_READY) or Condition()
         gave_no_answer = this_boot.HasField("monotonic_unreachable_since")
@@ -134,6 +137,8 @@ class GpuRecord:
             vitals_outdated=this_boot is not stored or stored.vitals_outdated,
             kernel_log_mark=_stored_mark(this_boot),
             corrected_pcie_errors=tuple(time.ToDatetime(UTC) for time in this_boot.corrected_pcie_error_times),
+            running_burn_in=this_boot.running_burn_in if this_boot.HasField("running_burn_in") else None,
+            burn_ins=tuple(stored.burn_ins),
         )
 
     @property
@@ -144,6 +149,11 @@ class GpuRecord:
     def has_new_mig_layout(self, probe: Probe) -> bool:
         """Whether the probe saw another MIG mode or layout than `hardware` has."""
         return probe.mig_layout not in (None, MigLayout.of(self.hardware))
+
+    @property
+    def why_stuck_in_a_test(self) -> str:
+        is_stuck = self.running_burn_in is not None and self.running_burn_in.stuck
+        return "its burn-in should be over, but a process or its memory is still on it" if is_stuck else ""
 
     @property
     def open_releases(self) -> list[Release]:

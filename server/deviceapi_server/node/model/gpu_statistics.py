@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from deviceapi.wire.device_v1alpha1 import Gpu, Readings
+from deviceapi.internal.burn_ins import Verdict, last_with
+from deviceapi.wire.device_v1alpha1 import Gpu, GpuStatus, Readings
 from deviceapi_server.system.parts import Statistic
 
 HOLDER_LABELS = ("pod_namespace", "pod_name", "container_name")
@@ -62,6 +63,7 @@ def gpu_statistics(node: str, gpus: Sequence[Gpu]) -> Iterator[Statistic]:
         {(*gpu, str(record.code)): record.count for gpu, status in statuses for record in status.xids},
         is_counter=True,
     )
+    yield from _burn_in_statistics(statuses)
     yield Statistic(
         "gpu_vital",
         "Each vital of a GPU that is a number, or true or false",
@@ -72,6 +74,23 @@ def gpu_statistics(node: str, gpus: Sequence[Gpu]) -> Iterator[Statistic]:
             for field, value in status.vitals.ListFields()
             if isinstance(value, int)
         },
+    )
+
+
+def _burn_in_statistics(statuses: Sequence[tuple[tuple[str, str], GpuStatus]]) -> Iterator[Statistic]:
+    attempts = {gpu: last_with(status, Verdict.PASSED, Verdict.FAILED, Verdict.NOT_RUN) for gpu, status in statuses}
+    passes = {gpu: last_with(status, Verdict.PASSED) for gpu, status in statuses}
+    yield Statistic(
+        "gpu_burn_in_timestamp_seconds",
+        "When a GPU's last test ended, and how. One that gave way does not count",
+        (*_GPU, "verdict", "reason"),
+        {(*gpu, each.verdict, each.reason): each.end_time.seconds for gpu, each in attempts.items() if each},
+    )
+    yield Statistic(
+        "gpu_burn_in_bytes_per_second",
+        "Each bandwidth of the last test that a GPU passed",
+        (*_GPU, "rate"),
+        {(*gpu, rate.name): rate.bytes_per_second for gpu, each in passes.items() if each for rate in each.rates},
     )
 
 

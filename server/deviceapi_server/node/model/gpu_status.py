@@ -9,6 +9,7 @@ from deviceapi.wire.device_v1alpha1 import Condition, Fault, Gpu, GpuStatus
 from deviceapi_server.node.health import actions
 from deviceapi_server.node.health.readiness import set_conditions
 from deviceapi_server.node.model.allocatable import SPEC_INCOMPLETE
+from deviceapi_server.node.model.gates import Gates, conditions_that_stand
 from deviceapi_server.node.model.gpu_record import GpuRecord, HealthNote
 
 
@@ -27,14 +28,13 @@ class FromTheNode(NamedTuple):
     nics: NicEffects
 
 
-def write_record(gpu: Gpu, record: GpuRecord, gates: Sequence[str], around: FromTheNode) -> None:
+def write_record(gpu: Gpu, record: GpuRecord, gates: Gates, around: FromTheNode) -> None:
     """Puts the server's part into the object, and keeps the clients' part."""
     old = gpu.status
     faults = list(record.faults)
     new = GpuStatus(
         client_action=old.client_action,
         discovered=True,
-        readiness_gates=gates,
         requests=old.requests,
         hardware=record.hardware,
         faults=faults,
@@ -52,17 +52,17 @@ def write_record(gpu: Gpu, record: GpuRecord, gates: Sequence[str], around: From
         kernel_log_position=record.kernel_log_mark.number + 1 if record.kernel_log_mark.HasField("number") else 0,
         kernel_log_mark=record.kernel_log_mark if record.kernel_log_mark.lines else None,
         monotonic_unreachable_since=record.unreachable_since,
+        running_burn_in=record.running_burn_in,
+        burn_ins=record.burn_ins,
     )
+    new.readiness_gates.extend(gates.of(old, new, record))
     for time in record.corrected_pcie_errors:
         new.corrected_pcie_error_times.add().FromDatetime(time)
     faulty_migs = {finding.mig_uuid for finding in gpu_findings(new) if finding.mig_uuid} if faults else set()
     whole_gpu_faults = [fault for fault in faults if fault.mig_uuid not in faulty_migs]
     for mig in new.hardware.mig_devices:
         mig.healthy = not whole_gpu_faults and mig.uuid not in faulty_migs
-    # A GPU must pass its gates again after a reboot or a reset.
-    is_fresh = (old.boot_id, old.last_reset_time) != (new.boot_id, new.last_reset_time)
-    clients = [condition for condition in old.conditions if not (is_fresh and condition.type in gates)]
-    set_conditions(new, _servers_conditions(record, whole_gpu_faults, around), clients)
+    set_conditions(new, _servers_conditions(record, whole_gpu_faults, around), conditions_that_stand(old, new))
     new.recommended_action = actions.recommended_action(new)
     gpu.metadata.ClearField("deletion_timestamp")  # A removed GPU may come back before its finalizers let it go.
     gpu.spec.uuid = record.uuid
@@ -79,6 +79,8 @@ def _servers_conditions(record: GpuRecord, faults: Sequence[Fault], around: From
         yield Condition(type=CDI_READY, status="False", reason=SPEC_INCOMPLETE, message=record.cdi_problem)
     if record.is_excluded:
         yield Condition(type=OFFERED, status="False", reason="Excluded", message="not offered: --exclude-gpus names it")
+    elif why := record.why_stuck_in_a_test:
+        yield Condition(type=OFFERED, status="False", reason="BurnInStuck", message=f"not offered: {why}")
     elif record.withheld:
         message = f"not offered: {min(record.withheld.values())}"
         yield Condition(type=OFFERED, status="False", reason="HeldUnderEarlierSettings", message=message)

@@ -47,6 +47,7 @@ from deviceapi_server.node.model.allocatable import Allocatable
 from deviceapi_server.node.model.assignments import held_otherwise
 from deviceapi_server.node.model.auxiliaries import write_auxiliary
 from deviceapi_server.node.model.devices import KnownGpu
+from deviceapi_server.node.model.gates import Gates
 from deviceapi_server.node.model.gpu_count import Census, count_problem
 from deviceapi_server.node.model.gpu_record import UNREACHABLE_SECONDS, GpuRecord, HealthNote, only_bests
 from deviceapi_server.node.model.gpu_statistics import gpu_statistics
@@ -54,7 +55,7 @@ from deviceapi_server.node.model.gpu_status import FromTheNode, NicEffects, writ
 from deviceapi_server.node.model.gpu_vitals import after_vitals, surroundings_of
 from deviceapi_server.node.model.health_log import HealthLog
 from deviceapi_server.node.model.lost_state import LostStateHold
-from deviceapi_server.node.model.mps_groups import withheld_for_releases
+from deviceapi_server.node.model.mps_groups import withheld_for_burn_ins, withheld_for_releases
 from deviceapi_server.node.model.node_conditions import clients_conditions, conditions_for_gpus, restored_from
 from deviceapi_server.node.model.node_record import NodeRecord, stored_node_status
 from deviceapi_server.node.model.publisher import Publisher
@@ -82,7 +83,7 @@ class Inventory(Part):
         self._boot_id = boot_id
         self._clock = clock
         self._node = settings.node
-        self._gates = settings.readiness_gates
+        self._gates = Gates(settings.readiness_gates, settings.burn_in_gate)
         self._expected_gpus = settings.expected_gpus
         self._gpus = Objects(GPU_KIND, store, clock, trusted=True)
         self._auxiliaries = Objects(AUXILIARY_DEVICE_KIND, store, clock, trusted=True)
@@ -316,7 +317,7 @@ class Inventory(Part):
             return
         allocatable = self._view.allocatable
         updated = self._with_offer_state(allocatable, record) if allocatable else record
-        if updated != record:
+        if updated != record or self._gates.burn_in:  # That gate spares a GPU that turns out to be in use.
             self._replace([updated])
         else:
             self._records[uuid] = record
@@ -370,6 +371,10 @@ class Inventory(Part):
         """Forgets a release that failed to begin."""
         if record := self._records.get(uuid):
             self._set_releases(uuid, {each: release for each, release in record.releases.items() if each != id})
+
+    def record_burn_ins(self, records: Iterable[GpuRecord]) -> None:
+        """Takes the records in which a test has begun, changed or ended."""
+        self._replace(records)
 
     async def clear_faults(self, key: ObjectKey, up_to_report: int, check: Callable[[GpuRecord], None]) -> Gpu:
         """Ends the faults on disk first, so that no GPU returns on a write that then fails.
@@ -474,7 +479,9 @@ class Inventory(Part):
         )
         withheld = {device: why for each in self._records.values() for device, why in each.withheld.items()}
         withheld |= withheld_for_releases(allocatable or view.allocatable, self._records)
-        view = replace(view, withheld=withheld, allocatable=allocatable or view.allocatable)
+        withheld |= withheld_for_burn_ins(allocatable or view.allocatable, self._records)
+        under_test = frozenset(uuid for uuid, each in self._records.items() if each.running_burn_in is not None)
+        view = replace(view, withheld=withheld, under_test=under_test, allocatable=allocatable or view.allocatable)
         self._show(replace(view, verdicts={**view.verdicts, **verdicts}, degraded=degraded))
         for gpu in gpus:
             self._health_log.note(gpu)

@@ -1,6 +1,6 @@
 """Brings the objects that an earlier release stored up to date, as the database is read.
 
-Each step only fills in fields that the earlier release lacked. So the file keeps its format, and survives a rollback.
+Each step only fills in fields or renames a condition. So the file keeps its format, and survives a rollback.
 """
 
 from datetime import UTC
@@ -8,8 +8,9 @@ from typing import Any
 
 from deviceapi.clock import Clock
 from deviceapi.health import Source, gpu_findings
-from deviceapi.internal.vocabulary import RECOVERY_XID, SERVER_CONDITIONS, SERVER_WRITER
+from deviceapi.internal.vocabulary import BURN_IN_READY, OUR_PREFIX, RECOVERY_XID, SERVER_CONDITIONS, SERVER_WRITER
 from deviceapi.wire.device_v1alpha1 import AuxiliaryDevice, Gpu, GpuNode, GpuNodeStatus, GpuStatus
+from deviceapi_server.api import conditions
 from deviceapi_server.driver.kernel_log import parse_report
 from deviceapi_server.node.health import sxids, xids
 from deviceapi_server.node.health.checks import CHECK_REASONS
@@ -25,6 +26,7 @@ def migrate(obj: Any, clock: Clock) -> None:
         _keep_the_clients_action_apart(obj.status)
         _give_releases_monotonic_deadlines(obj.status, clock)
         _name_the_writers(obj.status)
+        _rename_a_failed_burn_in(obj.status)
     elif isinstance(obj, AuxiliaryDevice):
         _name_the_writers(obj.status)
     elif isinstance(obj, GpuNode) and not obj.status.boot_id:
@@ -57,6 +59,13 @@ def _name_the_writers(status: Any) -> None:
     for condition in status.conditions:
         if not condition.writer:
             condition.writer = SERVER_WRITER if condition.type in SERVER_CONDITIONS else UNKNOWN_WRITER
+
+
+def _rename_a_failed_burn_in(status: GpuStatus) -> None:
+    """Version 0.2.0 kept repair's verdict in a second condition. A failure wins over a gate that was open."""
+    if failure := conditions.find(status.conditions, OUR_PREFIX + BURN_IN_READY):
+        conditions.remove(status.conditions, BURN_IN_READY)
+        failure.type = BURN_IN_READY
 
 
 def _make_faults_of_fatal_sxids(status: GpuNodeStatus) -> None:

@@ -19,6 +19,8 @@ class NodeView:
     """Why each device is out of service, or an empty text, by its GPU's UUID and then by its own."""
     degraded: frozenset[str] = frozenset()
     """The GPUs that have a warning."""
+    under_test: frozenset[str] = frozenset()
+    """The GPUs that a burn-in has. They may still be offered, since it gives way to a pod."""
     withheld: Mapping[str, str] = field(default_factory=dict)
     """Why a healthy device cannot be given out under the present settings, by its UUID."""
 

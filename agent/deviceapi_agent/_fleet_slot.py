@@ -1,4 +1,4 @@
-"""Limits how many nodes repair at once."""
+"""Limits how many nodes repair, or run routine tests, at once."""
 
 import contextlib
 import math
@@ -8,20 +8,19 @@ from deviceapi.internal.cluster.connection import Document
 from deviceapi.internal.cluster.leases import LeaseClient
 from deviceapi.internal.cluster.limits import Slots
 from deviceapi.internal.cluster.shares import Fleet, Limit
-from deviceapi.internal.fleet.repairs import BRAKE, SLOT_LABEL
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 
 _SLOT_SECONDS = 120
 _RENEWAL_SECONDS = 30
 
 
-class RepairSlot:
+class FleetSlot:
     """This node's hold on one of the fleet's slots."""
 
-    def __init__(self, caches: ClusterCaches, limit: Limit, fleet: Fleet) -> None:
+    def __init__(self, caches: ClusterCaches, limit: Limit, fleet: Fleet, *, prefix: str, label: str) -> None:
         self._cluster = caches.cluster
         self._node = caches.name
-        self._slots = Slots(LeaseClient(caches.cluster, caches.namespace), BRAKE, SLOT_LABEL, "true")
+        self._slots = Slots(LeaseClient(caches.cluster, caches.namespace), prefix, label, "true")
         self._limit = limit
         self._fleet = fleet
         self._held: Document | None = None

@@ -1,0 +1,1 @@
+"""The built-in test, which is a program of its own and needs only the driver's libcuda."""

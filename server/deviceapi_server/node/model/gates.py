@@ -1,0 +1,56 @@
+"""Decides which readiness gates a GPU has, and when it must pass them again."""
+
+from typing import NamedTuple
+
+from deviceapi.internal.vocabulary import BURN_IN_READY
+from deviceapi.wire.device_v1alpha1 import Condition, GpuStatus
+from deviceapi_server.node.model.gpu_record import GpuRecord
+
+
+class Gates(NamedTuple):
+    """The settings `--readiness-gates` and `--burn-in-gate`."""
+
+    named: tuple[str, ...]
+    burn_in: bool
+
+    def of(self, old: GpuStatus, new: GpuStatus, record: GpuRecord) -> list[str]:
+        """`--burn-in-gate` begins at a GPU's next reboot, reset or new driver, so that turning it on harms no job."""
+        is_due = BURN_IN_READY in old.readiness_gates or _was_reset(old, new) or _has_new_driver(old, new)
+        # On a first install, a pod may have got the GPU from another plugin.
+        was_in_use_before = not record.burn_ins and any(held.container for held in record.allocations)
+        is_spared = record.is_excluded or (was_in_use_before and not _has_condition(old))
+        return self._with_burn_in(is_due and not is_spared)
+
+    def kept_by(self, old: GpuStatus) -> list[str]:
+        """Returns the gates after a client's write, which decides nothing of the above."""
+        return self._with_burn_in(BURN_IN_READY in old.readiness_gates)
+
+    def _with_burn_in(self, applies: bool) -> list[str]:
+        return list(dict.fromkeys([*self.named, *([BURN_IN_READY] if self.burn_in and applies else [])]))
+
+
+def conditions_that_stand(old: GpuStatus, new: GpuStatus) -> list[Condition]:
+    """Returns the old conditions, without those of the gates that the GPU must pass again."""
+    gates = set(new.readiness_gates)
+    lapsed = gates if _was_reset(old, new) else gates & {BURN_IN_READY} if _has_new_driver(old, new) else set()
+    # Once it is no gate, nothing would renew it or end an Unknown. A failure still counts.
+    is_gate_gone = BURN_IN_READY in old.readiness_gates and BURN_IN_READY not in gates
+    return [
+        condition
+        for condition in old.conditions
+        if condition.type not in lapsed
+        and not (is_gate_gone and condition.type == BURN_IN_READY and condition.status != "False")
+    ]
+
+
+def _was_reset(old: GpuStatus, new: GpuStatus) -> bool:
+    """A GPU that is new here counts too."""
+    return (old.boot_id, old.last_reset_time) != (new.boot_id, new.last_reset_time)
+
+
+def _has_new_driver(old: GpuStatus, new: GpuStatus) -> bool:
+    return old.hardware.driver_version not in ("", new.hardware.driver_version)
+
+
+def _has_condition(status: GpuStatus) -> bool:
+    return any(condition.type == BURN_IN_READY for condition in status.conditions)
