@@ -3,7 +3,6 @@
 import runpy
 import shutil
 
-from deviceapi_fake import FakeKubelet
 from deviceapi_fake._cluster_store import Key
 from tests.support.helpers import create_in_cluster, until
 from tests.support.processes import ROOT, refusal, run, run_async
@@ -34,15 +33,6 @@ async def test_the_streaming_daemon(device_server, processes):
     await device_server.inject_xid(0, 79)
     await daemon.logs(f"MODIFIED {device_server.gpus[0]} ready: False")
     assert "list Gpu took" in daemon.log
-
-
-async def test_the_burn_in_agent_as_a_program(processes):
-    server = await processes.fake("--gpus=2", "--readiness-gates=BurnInReady")
-    agent = processes.start("python", EXAMPLES / "burn_in_agent.py", "--", "sh", "-c", 'test "$GPU_UUID"')
-    async with FakeKubelet(processes.kubelet_socket):  # It tests only a GPU that is known to be free.
-        await server.logs("is ready", times=2)
-    agent.terminate()
-    assert await agent.ends() == 0
 
 
 async def test_the_new_kind(processes):

@@ -16,6 +16,17 @@ groups:
         annotations:
           summary: "{{ $labels.uuid }} on {{ $labels.node }} is in service, but degraded: {{ $labels.reason }}"
           description: "device-ctl describe gpu {{ $labels.uuid }}, on the node or with --cluster, says why and what to do"
+      - alert: GpuSlow
+        expr: device_api_gpu_condition{type="device.nvidia.com/BurnInSlow", status="True"} == 1 unless on (node) device_api_node_cordoned == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.uuid }} on {{ $labels.node }} is in service, but was slow in its last two tests"
+      - alert: GpuBurnInSuspected
+        expr: device_api_gpu_condition{type="device.nvidia.com/BurnInSuspected", status="True"} == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "Tests have stopped on {{ $labels.node }}, since many GPUs fail alike; device-ctl --cluster doctor says how"
       - alert: GpuNeedsPerson
         expr: device_api_gpu_condition{type="device.nvidia.com/Repair", reason="NeedsPerson"} == 1 unless on (node) device_api_node_cordoned == 1
         for: 5m

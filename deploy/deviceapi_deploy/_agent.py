@@ -59,7 +59,7 @@ def apply_options(pod: Manifest, options: Options, driver_root: str) -> None:
     *_, for_commands, for_repair = read("agent.yaml")
     if options.repairs or options.burns_in:
         agent["securityContext"] = for_commands["securityContext"]
-        for addition in (for_commands, for_repair) if options.repairs else (for_commands,):
+        for addition in (for_repair, for_commands) if options.repairs else (for_commands,):
             agent["args"] += addition["args"]
             agent["volumeMounts"] += addition["volumeMounts"]
             pod["volumes"] += addition["volumes"]

@@ -50,6 +50,8 @@ def _agent_options(command: Callable[..., None]) -> Callable[..., None]:
     )
     command = click.option("--agent-flag", "agent_flags", metavar="FLAG", multiple=True, help=flag_help)(command)
     command = click.option("--labels", is_flag=True, help="Have the agent label each Node by its GPUs.")(command)
+    burn_in_help = "Have the agent test free GPUs, and new ones before their first pod. It is then privileged."
+    command = click.option("--burn-in", is_flag=True, help=burn_in_help)(command)
     return click.option("--repair", is_flag=True, help=repair_help)(command)
 
 
@@ -94,7 +96,7 @@ def _choice_options(command: Callable[..., None]) -> Callable[..., None]:
 def _choices(
     seen: Known, namespace: str | None, runtime: str | None, is_openshift: bool | None, **rest: Any
 ) -> Choices:
-    options = _agent.Options(rest.pop("repair"), rest.pop("labels"), rest.pop("agent_flags"))
+    options = _agent.Options(rest.pop("repair"), rest.pop("labels"), rest.pop("agent_flags"), rest.pop("burn_in"))
     return Choices(agent_options=options, known=Known(namespace, runtime, is_openshift).over(seen), **rest)
 
 
@@ -196,7 +198,7 @@ def crds() -> None:
     metavar="PATH",
     default="/",
     callback=_absolute,
-    help="With --repair, the driver's root on the host, for nvidia-smi. [default: wherever the driver is found]",
+    help="For --repair and --burn-in, the driver's root on the host. [default: wherever the driver is found]",
 )
 def agent(
     namespace: str,
@@ -204,13 +206,18 @@ def agent(
     node_selector: dict[str, str],
     socket_dir: str,
     repair: bool,
+    burn_in: bool,
     labels: bool,
     agent_flags: tuple[str, ...],
     has_controller: bool,
     driver_root: str,
 ) -> None:
     """Print device-agent as a DaemonSet of its own, for a server in the operator's pod."""
-    options = _agent.Options(repair, labels, agent_flags)
+    options = _agent.Options(repair, labels, agent_flags, burn_in)
+    if burn_in:
+        _warn(
+            ["to keep new GPUs out until they pass, add DEVICE_API_BURN_IN_GATE=true to the policy's devicePlugin.env"]
+        )
     *rest, daemon_set = _agent.standalone_manifests(namespace, image, node_selector, socket_dir, options, driver_root)
     controller = _controller.manifests_beside(daemon_set) if has_controller else []
     _print([*rest, *controller, daemon_set])

@@ -58,7 +58,7 @@ async def test_a_fault_is_one_finding_with_its_xid_action_and_time(device_server
             [(Source.CORDON, Severity.HOLD, False)],
         ),
         (condition("device.nvidia.com/RepairReady", False), [(Source.REPAIR, Severity.HOLD, False)]),
-        (condition("device.nvidia.com/BurnInReady", False), [(Source.BURN_IN, Severity.FAULT, True)]),
+        (condition("BurnInReady", False), [(Source.BURN_IN, Severity.FAULT, True)]),
         (condition("Hot", True, recommended_action="CONTACT_SUPPORT"), [(Source.CLIENT, Severity.WARNING, False)]),
         (condition("Hot", True), []),
         (condition("Hot", False, recommended_action="CONTACT_SUPPORT"), []),

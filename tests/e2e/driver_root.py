@@ -36,8 +36,13 @@ class DriverRoots:
         self._lab = lab
         self._folder = folder
         self._library, self._cuda = build_libraries(folder)
-        node = json.dumps({"driver_version": VERSION, "cuda_version": 12_080, "gpus": GPUS})
-        lab.run("sh", "-c", f"mkdir -p {_SHARED} && cat >{_SHARED}/node.json && touch {_SHARED}/events", input=node)
+        self.describe(GPUS)
+
+    def describe(self, gpus):
+        node = json.dumps({"driver_version": VERSION, "cuda_version": 12_080, "gpus": gpus})
+        self._lab.run(
+            "sh", "-c", f"mkdir -p {_SHARED} && cat >{_SHARED}/node.json && touch {_SHARED}/events", input=node
+        )
 
     def whole_file_system(self, name, *more_nodes, reset_code=3):
         """As a driver container has, with device nodes of its own."""

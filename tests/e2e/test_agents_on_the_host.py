@@ -128,27 +128,23 @@ def test_the_node_keeps_its_gpus_when_another_plugin_takes_over_and_when_it_leav
         eventually(lab.offered, (4, 4))
 
 
-def test_a_faulty_gpu_is_reset_tested_and_returned_by_the_examples(lab, tmp_path):
+def test_a_faulty_gpu_is_reset_and_returned_by_the_example(lab, tmp_path):
     go_ahead = tmp_path / "go-ahead"
     reset = 'until [ -e "$0" ]; do sleep 0.1; done; device-fake-server inject reset "$GPU_UUID"'
     with (
-        lab.background(*FAKE_SERVER, "--readiness-gates", "BurnInReady"),
+        lab.background(*FAKE_SERVER),
         lab.background("python", ROOT / "examples/repair_agent.py", "--", "sh", "-c", reset, go_ahead),
     ):
-        eventually(lambda: len(lab.gpus()), 4)
-        eventually(lab.offered, (0, 4))
-        with lab.background("python", ROOT / "examples/burn_in_agent.py", "--", "true") as burn_in_log:
-            eventually(lab.offered, (4, 4))
-            lab.start_pod("victim", {GPU: 1})
-            lab.start_pod("bystander", {GPU: 1})
-            faulty, bystander = lab.gpu_held_by("victim")["metadata"]["name"], lab.container_of("bystander")
+        eventually(lab.offered, (4, 4))
+        lab.start_pod("victim", {GPU: 1})
+        lab.start_pod("bystander", {GPU: 1})
+        faulty, bystander = lab.gpu_held_by("victim")["metadata"]["name"], lab.container_of("bystander")
 
-            lab.run("device-fake-server", "inject", "require-reset", faulty)
-            lab.run("device-fake-server", "inject", "xid", faulty, "48")
-            eventually(lab.offered, (3, 4))
-            lab.run("kubectl", "delete", "pod", "victim")
+        lab.run("device-fake-server", "inject", "require-reset", faulty)
+        lab.run("device-fake-server", "inject", "xid", faulty, "48")
+        eventually(lab.offered, (3, 4))
+        lab.run("kubectl", "delete", "pod", "victim")
 
-            go_ahead.touch()
-            eventually(lab.offered, (4, 4))
-            assert burn_in_log.read_text().count(f"{faulty} passed") == 2
-            assert lab.container_of("bystander") == bystander
+        go_ahead.touch()
+        eventually(lab.offered, (4, 4))
+        assert lab.container_of("bystander") == bystander

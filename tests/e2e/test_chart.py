@@ -53,7 +53,9 @@ def variables(container):
     return {each["name"]: each.get("value", each.get("valueFrom")) for each in container["env"]}
 
 
-@pytest.mark.parametrize("flags", [(), ("--labels",), ("--repair", "--agent-flag=--reset-command=a $(B) $$")])
+@pytest.mark.parametrize(
+    "flags", [(), ("--labels",), ("--burn-in",), ("--repair", "--agent-flag=--reset-command=a $(B) $$")]
+)
 def test_the_chart_and_render_make_the_same_pod(shared_lab, flags):
     plugin = {"image": f"node-device-api:{VERSION}", "imagePullPolicy": "IfNotPresent", "config": {"name": "configs"}}
     spec = {"devicePlugin": plugin, "cdi": {"enabled": False}, "gds": {"enabled": True}, "mig": {"strategy": "mixed"}}
@@ -63,6 +65,7 @@ def test_the_chart_and_render_make_the_same_pod(shared_lab, flags):
     charted = template(
         shared_lab,
         labels={"enabled": "--labels" in flags},
+        burnIn=dict.fromkeys(["every", "maxConcurrent", "maxAlikeFailures"]) | {"enabled": "--burn-in" in flags},
         repair=dict.fromkeys(DEFAULT_LIMITS) | {"enabled": "--repair" in flags, "resetCommand": "a $(B) $$"},
         config={"name": "configs", "fallbackStrategies": ["empty"]},
         compatWithCPUManager=True,

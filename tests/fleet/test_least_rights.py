@@ -57,7 +57,7 @@ OTHER_REQUESTS = [
     {"removeCondition": "FanReady"},
     {"removeCondition": "database.OperatorReady"},
     {"removeCondition": "device.nvidia.com/RepairReady"},
-    {"removeCondition": "device.nvidia.com/BurnInReady"},
+    {"removeCondition": "BurnInReady"},
     {"clear": {}},
 ]
 

@@ -54,8 +54,9 @@ async def test_a_reset_that_cannot_be_killed_gets_a_reboot(cluster, node, uuid):
 async def test_a_burn_in_that_cannot_be_killed_needs_a_person_and_no_slot(cluster, node, kubelet, uuid):
     cluster.plan = lambda kind, _: (10**6 if kind == BURN_IN else 0, 0)
     await node.inject_xid(uuid, 119)
-    await cluster.let_pass(1900, step=1900)
-    assert (await cluster.step()).message.startswith("its command is stuck in the driver")
+    await cluster.let_pass(1820, step=1820)
+    assert "it did not end within 1800 s" in (await cluster.step()).message
+    assert (await cluster.step()).reason == "NeedsPerson"
     assert cluster.slot_holders() == []
     assert unhealthy(kubelet) == [uuid]
 

@@ -12,6 +12,7 @@ from deviceapi.internal.cluster.leases import holder_of
 from deviceapi.internal.cluster.shares import Limit
 from deviceapi.internal.fleet import repairs
 from deviceapi.v1alpha1 import Condition
+from deviceapi_agent._burn_in.policy import BurnInPolicy
 from deviceapi_agent._commands.runner import Outcome
 from deviceapi_agent._repair.policy import Mode, Policy
 from deviceapi_fake import AdmissionError, FakeClock, FakeCluster
@@ -34,6 +35,8 @@ class Run:
     code: int | None
     was_held: bool
     had_the_driver_open: bool
+    command: str = ""
+    last_line: str = ""
 
 
 class Commands:
@@ -49,12 +52,20 @@ class Commands:
     def start(self, id, command, target, _seconds):
         gpu = target.spec.uuid
         cluster, server, now = self._cluster, self._cluster.nodes[self._node], self._cluster.clock.monotonic()
-        kind = BURN_IN if command == BURN_IN else MAKE_LAYOUT if "mig -cgi" in command else "reset"
+        kind = (
+            BURN_IN
+            if command == BURN_IN or "built_in" in command
+            else MAKE_LAYOUT
+            if "mig -cgi" in command
+            else "reset"
+        )
         seconds, code = cluster.plan(kind, gpu)
         if kind == "reset" and any(each.is_running for each in cluster.monitors if each.node == self._node):
             code = 255  # The driver refuses to reset a GPU that is open.
         is_held = any(gpu in held for node, held in cluster.admitted.values() if node == self._node)
         self._runs[id] = Run(kind, self._node, gpu, now, now + seconds, code, is_held, server.driver_is_open)
+        self._runs[id].command = command
+        self._runs[id].last_line = cluster.report_of(gpu) if kind == BURN_IN else ""
         cluster.runs.append(self._runs[id])
         if (kind, code) == ("reset", 0) and gpu not in cluster.incurable:
             inside(server).node.reset(gpu)
@@ -68,7 +79,11 @@ class Commands:
             return Outcome(has_started=id not in self._runs)
         if (ago := self._cluster.clock.monotonic() - run.ends) < 0:
             return Outcome(is_running=True)
-        return Outcome(code=run.code, ended=self._cluster.clock.now() - timedelta(seconds=ago))
+        return Outcome(code=run.code, ended=self._cluster.clock.now() - timedelta(seconds=ago), last_line=run.last_line)
+
+    async def stop(self, id):
+        if (run := self._runs.get(id)) and run.ends > self._cluster.clock.monotonic():
+            run.ends, run.code = self._cluster.clock.monotonic(), 143
 
     def forget(self, id):
         self._runs.pop(id, None)
@@ -87,8 +102,10 @@ class RepairCluster(FakeCluster):
             "--mig-strategy=mixed", *flags, nodes=nodes, gpus=gpus, profile=profile, clock=FakeClock(frozen=True)
         )
         self.nodes |= other_nodes(self.clock)
-        policy |= {name: Limit.parse(value) for name, value in policy.items() if name.endswith(("_repairs", "_hour"))}
-        self.policy = Policy(**{"mode": Mode.ON} | policy)
+        self.policy, self.burn_in = Policy(mode=Mode.ON), BurnInPolicy()
+        self._change_policies(policy)
+        self.report_of = lambda gpu: ""
+        """What the built-in test prints."""
         self.commands = {node: Commands(self, node) for node in self.nodes}
         self.layouts = {node: MigLayouts(inside(server).node) for node, server in self.nodes.items()}
         self.plan = lambda kind, gpu: (0, 0)
@@ -105,9 +122,16 @@ class RepairCluster(FakeCluster):
         """All of its pods are in one namespace."""
         return [name.removeprefix("default/") for name in super().evicted]
 
+    def _change_policies(self, changes):
+        limits = (name for name in changes if name.endswith(("_repairs", "_hour", "_burn_ins", "_failures")))
+        changes = changes | {name: Limit.parse(changes[name]) for name in limits}
+        of_burn_in = {name: changes.pop(name) for name in list(changes) if hasattr(self.burn_in, name)}
+        self.policy = dataclasses.replace(self.policy, **changes)
+        self.burn_in = dataclasses.replace(self.burn_in, **of_burn_in)
+
     def _new_agent(self, node):
         policy = dataclasses.replace(self.policy, reboot_sentinel=self.sentinel(node), host_proc=self.proc(node))
-        agent = super()._new_agent(node, repair=policy, runner=self.commands[node])
+        agent = super()._new_agent(node, repair=policy, burn_in=self.burn_in, runner=self.commands[node])
         for interceptor in self.interceptors:
             agent.manager.clientset.add_interceptor(interceptor)
         return agent
@@ -185,7 +209,7 @@ class RepairCluster(FakeCluster):
                 await self.settle()
 
     async def restart_agent(self, node="node-0", **policy):
-        self.policy = dataclasses.replace(self.policy, **policy)
+        self._change_policies(policy)
         await self.stop_agent(node, gracefully=False)
         await self.start_agent(node)
         await self.settle()

@@ -8,7 +8,7 @@ from deviceapi.errors import ApiError, FailedPrecondition
 from deviceapi.internal.burn_ins import REQUESTED, TEST_SUSPECTED, Cause
 from deviceapi.internal.fleet.repairs import DRAINING, PROGRESS, RESETTING
 from deviceapi.internal.vocabulary import BURN_IN_SLOW
-from deviceapi.v1alpha1 import Condition, Event, Gpu
+from deviceapi.v1alpha1 import BurnIn, Condition, Event, Gpu
 from deviceapi_agent._burn_in.conditions import Conditions, is_unconfirmed
 from deviceapi_agent._burn_in.failures import Failures
 from deviceapi_agent._burn_in.fleet import FleetBudget
@@ -104,7 +104,9 @@ class Tester:
         gpus = await self._list()
         await self._runs.stop_forgotten(gpus)
         for gpu in filter(own_test_of, gpus):
-            if not await self._runs.follow(gpu, gpus, self._why_no_tests or _why_repair_needs_quiet(gpus)):
+            is_repairs_own = (own_test_of(gpu) or BurnIn()).cause == Cause.REPAIR
+            why_stop = self._why_no_tests or ("" if is_repairs_own else _why_repair_needs_quiet(gpus))
+            if not await self._runs.follow(gpu, gpus, why_stop):
                 return POLL_SECONDS
             gpus = await self._list()
         if not self.has_a_test:

@@ -45,7 +45,7 @@
 {{- end -}}
 {{- $values := dict "burnInCommand" $v.repair.burnInCommand "burnInTimeout" $v.repair.burnInTimeout "maxConcurrentBurnIns" $v.burnIn.maxConcurrent "maxAlikeFailures" $v.burnIn.maxAlikeFailures -}}
 {{- if not (kindIs "invalid" $v.burnIn.every) }}{{ $_ := set $values "burnInEvery" (toString $v.burnIn.every) }}{{ end -}}
-{{ concat (list "--burn-in") (include "node-device-api.driverArgs" . | fromJsonArray) (include "node-device-api.asFlags" $values | fromJsonArray) | toJson }}
+{{ concat (include "node-device-api.driverArgs" . | fromJsonArray) (list "--burn-in") (include "node-device-api.asFlags" $values | fromJsonArray) | toJson }}
 {{- end }}
 
 {{/* The agent's arguments for repair, as JSON. */}}
