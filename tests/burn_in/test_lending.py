@@ -1,6 +1,8 @@
 """The server's side: a GPU is its test's until nothing is left on it, and a pod waits for that."""
 
 import asyncio
+import re
+import urllib.request
 from datetime import timedelta
 
 import pytest
@@ -8,7 +10,8 @@ import pytest
 from deviceapi import errors
 from deviceapi.conditions import find_condition
 from deviceapi.v1alpha1 import BurnInOutcome, BurnInRate, BurnInTerms
-from deviceapi_fake import AdmissionError, FakeClock, FakeServer
+from deviceapi_client import Clientset
+from deviceapi_fake import AdmissionError, FakeClock, FakeKubelet, FakeServer
 from tests.support.helpers import condition, until
 
 either_way = pytest.mark.parametrize("flags", [(), ("--dra",)], ids=["plugin", "dra"])
@@ -158,3 +161,19 @@ async def test_the_gate_spares_a_gpu_that_was_in_service_until_its_next_reboot(n
     await node.gpus.set_condition(node.uuid, condition("BurnInReady", "Unknown"))
     assert (await gates_with("false"), node.kubelet.allocatable()) == ([], 2)
     assert find_condition(await node.gpus.get(node.uuid), "BurnInReady") is None
+
+
+async def test_the_metrics_have_the_last_result(processes):
+    server = await processes.fake("--gpus=1", "--metrics-bind-address=127.0.0.1:0")
+    port = int(server.log.partition("probes on port ")[2].split()[0])
+    async with FakeKubelet(processes.kubelet_socket), Clientset(processes.target) as clientset:
+        gpus = clientset.device_v1alpha1.gpus
+        (gpu,) = await gpus.list()
+        await gpus.wait_for(gpu.key, lambda gpu: gpu.status.allocations_known, timeout=30)
+        await gpus.begin_burn_in(gpu.key, BurnInTerms(id="a", timeout=timedelta(minutes=1)))
+        rates = [BurnInRate(name="within", bytes_per_second=2000)]
+        await gpus.end_burn_in(gpu.key, BurnInOutcome(id="a", verdict="Passed", reason="Passed", rates=rates))
+    with await asyncio.to_thread(urllib.request.urlopen, f"http://127.0.0.1:{port}/metrics") as answer:
+        text = answer.read().decode()
+    assert re.search(r'gpu_burn_in_timestamp_seconds\{.*verdict="Passed".*\} 1\.', text)
+    assert re.search(r'gpu_burn_in_bytes_per_second\{.*rate="within".*\} 2000', text)

@@ -7,6 +7,8 @@ import shutil
 import pytest
 import yaml
 
+from deviceapi_agent._burn_in.options import take_burn_in_policy
+from deviceapi_agent._burn_in.policy import BurnInPolicy
 from deviceapi_agent._flags import device_agent
 from deviceapi_agent._repair.options import take_policy
 from deviceapi_agent._repair.policy import Mode, Policy
@@ -385,6 +387,19 @@ def test_the_charts_limits_of_repair_are_the_agents_own_and_a_dry_run_has_no_fur
     assert take_policy(arguments) == Policy(mode=Mode.DRY_RUN)
     assert agent["securityContext"]["capabilities"] == {"drop": ["ALL"]}
     assert "eviction" not in attempt(shared_lab, {"repair": {"enabled": True, "dryRun": True}}).stdout
+
+
+def test_the_charts_limits_of_burn_in_are_the_agents_own_and_it_may_evict_nobody(shared_lab):
+    def policy(**values):
+        agent = by_name(pod_of(template(shared_lab, burnIn={"enabled": True} | values))["containers"])["device-agent"]
+        context = device_agent.make_context("device-agent", [*agent["args"], "--node-name=a", "--namespace=b"])
+        return take_burn_in_policy(context.params)
+
+    assert policy() == BurnInPolicy(is_on=True)
+    assert policy(every=0).burn_in_every == 0
+    assert "eviction" not in attempt(shared_lab, {"burnIn": {"enabled": True}}).stdout
+    refused = attempt(shared_lab, {"burnIn": {"enabled": True}, "fake": {"enabled": True}})
+    assert "set repair.burnInCommand" in refused.stderr
 
 
 def notes(lab, **values):
