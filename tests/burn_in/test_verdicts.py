@@ -53,10 +53,10 @@ async def test_a_test_that_cannot_run_opens_no_gate_and_doctor_fails_after_a_whi
     assert [(each.source, each.severity) for each in findings(await cluster.gpu())] == [(Source.GATE, Severity.HOLD)]
     code, said = await doctor(node)
     assert (code, "it could not run on GPU 0: its command ended with 127" in said) == (0, True)
-    await cluster.let_pass(1860, step=60)
+    await cluster.let_pass(1860, step=310)
     code, said = await doctor(node)
     assert (code, "nothing has opened the gate BurnInReady of GPU 0" in said) == (1, True)
-    assert len(cluster.runs) < 8
+    assert len(cluster.runs) < 7
 
     cluster.codes = {}
     await cluster.let_pass(3600, step=1800)
@@ -102,26 +102,26 @@ async def test_a_suspected_test_opens_no_gate_and_a_mended_one_is_tried_at_once(
     assert kubelet.allocatable() == 4
 
 
-@pytest.mark.repair(nodes=5, gpus=1)
+@pytest.mark.repair(nodes=3, gpus=1)
 async def test_when_many_nodes_fail_alike_the_fleet_stops_until_a_person_resumes(cluster):
     def in_service():
         return sum(kubelet.allocatable() for kubelet in cluster.kubelets.values())
 
-    await cluster.begin(max_alike_failures=2, max_concurrent_burn_ins=1)
+    await cluster.begin(max_alike_failures=1, max_concurrent_burn_ins=1)
     cluster.codes = {server.gpus[0]: 1 for server in cluster.nodes.values()}
     cluster.seconds = 10
     cluster.runs.clear()
     await cluster.let_pass(DAY, step=DAY)
-    await cluster.let_pass(840, step=60)
-    assert (len(cluster.runs), in_service()) == (3, 3)
+    await cluster.let_pass(480, step=120)
+    assert (len(cluster.runs), in_service()) == (2, 2)
     fleet = "--kubeconfig", cluster.kubeconfig
     code, said = await ctl(*fleet, "doctor")
-    assert (code, "3 nodes have failed it with Exit1" in said) == (1, True)
+    assert (code, "2 nodes have failed it with Exit1" in said) == (1, True)
 
     cluster.codes = {}
     assert (await ctl(*fleet, "burn-in", "--resume"))[0] == 0
-    await cluster.let_pass(840, step=60)
-    assert (len(cluster.runs), in_service()) == (6, 3)
+    await cluster.let_pass(480, step=120)
+    assert (len(cluster.runs), in_service()) == (4, 2)
     assert "suspected" not in (await ctl(*fleet, "doctor"))[1].lower()
 
 

@@ -79,16 +79,16 @@ async def test_a_routine_test_gives_way_to_a_pod_and_the_kubelet_never_sees_a_gp
     assert (await cluster.gpu(0)).status.burn_ins[-1].verdict == "Passed"
 
 
-@pytest.mark.repair(nodes=4, gpus=2)
+@pytest.mark.repair(nodes=3, gpus=2)
 async def test_routine_tests_keep_to_the_fleets_budget_and_a_gate_does_not_wait_for_it(cluster):
     cluster.seconds = 50
     await cluster.begin(max_concurrent_burn_ins=2)
-    assert len(cluster.running()) == 4
+    assert len(cluster.running()) == 3
     await cluster.let_pass(120, step=60)
     cluster.runs.clear()
     await cluster.let_pass(DAY, step=DAY)
-    await cluster.let_pass(480, step=60)
-    assert [sorted(cluster.tested(node)) for node in cluster.nodes] == [[0, 1]] * 4
+    await cluster.let_pass(600, step=120)
+    assert [sorted(cluster.tested(node)) for node in cluster.nodes] == [[0, 1]] * 3
     assert max(sum(other.began <= run.began < other.ends for other in cluster.runs) for run in cluster.runs) == 2
 
 

@@ -168,7 +168,9 @@ async def test_the_nodes_holds_outlive_a_release_that_drops_them(device_server, 
         assert findings(await gpus.get(device_server.gpus[0])) == []
 
 
-async def test_repairs_failed_burn_in_takes_the_one_name_and_wins_over_an_open_gate(gpus, uuid, restart_after_editing):
+async def test_repairs_failed_burn_in_takes_the_one_name_and_wins_over_an_open_gate(
+    device_server, gpus, restart_after_editing
+):
     def with_both(status):
         status.conditions.add(type="BurnInReady", status="True", writer="mine")
         status.conditions.add(
@@ -176,7 +178,7 @@ async def test_repairs_failed_burn_in_takes_the_one_name_and_wins_over_an_open_g
         )
 
     await restart_after_editing(wire.GPU_KIND, with_both)
-    gpu = await gpus.get(uuid)
+    gpu = await gpus.get(device_server.gpus[0])
     assert [(each.type, each.status) for each in gpu.status.conditions if "BurnIn" in each.type] == [
         ("BurnInReady", "False")
     ]

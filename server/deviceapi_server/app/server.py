@@ -14,11 +14,12 @@ from deviceapi.errors import Unavailable
 from deviceapi.internal.codec.names import name_from
 from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.wire.device_v1alpha1 import GPU_KIND, GPU_NODE_KIND, Check, CheckList, PreparedClaim
+from deviceapi_server.api import socket_quota
 from deviceapi_server.api.binding import Binding
 from deviceapi_server.api.catalog import Catalog
 from deviceapi_server.api.objects import Objects
 from deviceapi_server.api.service import BeforeCall, Service
-from deviceapi_server.api.socket_quota import MAIN, READ_ONLY, SocketQuota
+from deviceapi_server.api.socket_quota import SocketQuota
 from deviceapi_server.api.watches import Watches
 from deviceapi_server.app.api_socket import ApiSocket
 from deviceapi_server.app.configuration import ConfigKeeper
@@ -297,8 +298,8 @@ class Server(Part):
             add_note=self._event_recorder.add_note,
         )
         self.watches = Watches(self.store)
-        self.service = Service(SocketQuota(MAIN), recorder, before_call)
-        self.read_only_service = Service(SocketQuota(READ_ONLY), recorder, before_call)
+        self.service = Service(SocketQuota(socket_quota.MAIN), recorder, before_call)
+        self.read_only_service = Service(SocketQuota(socket_quota.READ_ONLY), recorder, before_call)
         self.catalog = Catalog(self.store, self.watches, [self.service, self.read_only_service], clock)
         node_rules = GpuNodeRules(self.inventory, Objects(GPU_NODE_KIND, self.store, clock))
         bindings: list[Binding[Any]] = [gpu_rules, node_rules, *more_bindings]

@@ -151,7 +151,7 @@ def _overrides(gpu: Gpu, action: str) -> list[str]:
         sentences.append(f"To overrule {type}: {clear} --condition {type}")
     if types & {BURN_IN_READY, BURN_IN_SLOW} and status.burn_ins:
         sentences.append(f"To test it again: {_command(gpu, 'burn-in')}")
-    if BURN_IN_READY in types:
+    if BURN_IN_READY in types and (status.burn_ins or BURN_IN_READY not in status.readiness_gates):
         sentences.append(f"To overrule its burn-in: {_command(gpu, 'burn-in')} --waive")
     if action == status.client_action and action not in ("", Action.NONE):
         command = f"device-ctl clear {gpu.spec.uuid} --action"
