@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.driver_root import STUB_VARIABLES
-from tests.e2e.lab import BUSYBOX, CHART, GPU, eventually
+from tests.e2e.lab import BUSYBOX, CHART, GPU, KUBELET_SOCKET, eventually
 from tests.support.gpu_machine import a100
 from tests.support.nvml import LIBRARIES, compile_library
 
@@ -51,6 +51,9 @@ def test_a_new_node_with_one_bad_gpu_comes_up_with_seven(lab, helm, driver_roots
 @pytest.mark.parametrize("dra", [False, True], ids=["plugin", "dra"])
 def test_pods_that_come_and_go_during_routine_tests_are_all_admitted(lab, helm, dra):
     """Each pod fails if the test still has its lock."""
+    # Earlier tests' pods stay in the kubelet's checkpoint for five minutes, unless a plugin has it written again.
+    with lab.background("device-fake-server", "--kubelet-socket", KUBELET_SOCKET):
+        eventually(lambda: [gpu["status"].get("allocationsKnown") for gpu in lab.gpus()][:1], [True])
     values = {"fake": {"enabled": True, "gpus": 1}, "dra": {"enabled": dra}, "deviceListStrategy": "cdi-cri"}
     helm(
         "install",
@@ -81,13 +84,11 @@ def test_pods_that_come_and_go_during_routine_tests_are_all_admitted(lab, helm, 
             {"name": "proc", "hostPath": {"path": "/proc"}},
         ],
     }
-    inode = f"$(stat -c %i {AGENTS_TMP}/{uuid})"
+    is_locked = f"inode=$(stat -c %i {AGENTS_TMP}/{uuid}) && grep -q :$inode' ' /proc/locks"
     try:
         with lab.default_status_period():
             for name in ("first", "second", "third", "fourth"):
-                eventually(
-                    lambda: lab.attempt("sh", "-c", f"grep -q :{inode}' ' /proc/locks").returncode, 0, seconds=90
-                )
+                eventually(lambda: lab.attempt("sh", "-c", is_locked).returncode, 0, seconds=90)
                 lab.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
                 eventually(lambda name=name: lab.get("pod", name)["status"]["phase"] in ("Succeeded", "Failed"))
                 assert lab.get("pod", name)["status"]["phase"] == "Succeeded"
