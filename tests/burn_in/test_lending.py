@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import shutil
 import urllib.request
 from datetime import timedelta
 
@@ -155,6 +156,7 @@ async def test_the_gate_spares_a_gpu_that_was_in_service_until_its_next_reboot(n
         await node.server.settle()
         return (await node.gpus.get(node.uuid)).status.readiness_gates
 
+    await node.kubelet.admit("job", device_ids=[node.uuid])
     assert (await gates_with("true"), node.kubelet.allocatable()) == ([], 2)
     await node.server.reboot()
     assert (await gates_with("true"), node.kubelet.allocatable()) == (["BurnInReady"], 0)
@@ -177,3 +179,15 @@ async def test_the_metrics_have_the_last_result(processes):
         text = answer.read().decode()
     assert re.search(r'gpu_burn_in_timestamp_seconds\{.*verdict="Passed".*\} 1\.', text)
     assert re.search(r'gpu_burn_in_bytes_per_second\{.*rate="within".*\} 2000', text)
+
+
+async def test_on_a_first_install_the_gate_spares_the_gpu_that_a_pod_has(tmp_path):
+    database = f"--datastore-endpoint=sqlite://{tmp_path}/state/state.db"
+    async with FakeServer(database, gpus=2) as server, server.kubelet() as kubelet:
+        await kubelet.admit("job", device_ids=server.gpus[:1])
+        await server.stop()
+        shutil.rmtree(tmp_path / "state")
+        server._simulation._flags["burn_in_gate"] = "true"  # noqa: SLF001
+        await server.start()
+        await server.settle()
+        assert list(kubelet.devices().values()) == ["Healthy", "Unhealthy"]

@@ -29,6 +29,11 @@ async def test_one_bad_gpu_stays_out_and_asks_for_a_reset_and_then_for_a_person(
     assert (await cluster.step(bad)).message.startswith("it has failed its burn-in")
     assert (kubelet.allocatable(), (await cluster.gpu(bad)).status.recommended_action) == (3, "CONTACT_SUPPORT")
 
+    cluster.codes = {}
+    await node.reboot()
+    await cluster.let_pass(60, step=30)
+    assert kubelet.allocatable() == 3
+
 
 @pytest.mark.parametrize("cluster_has_gate", [pytest.param(0, marks=pytest.mark.repair(gate=False)), 1])
 async def test_without_repair_a_reset_by_hand_brings_a_second_test(cluster, node, kubelet, gpus, cluster_has_gate):
@@ -83,9 +88,9 @@ async def test_when_all_fail_alike_none_is_repaired_and_tests_stop_until_one_pas
     cluster.codes = dict.fromkeys(node.gpus, 1)
     cluster.runs.clear()
     await cluster.let_pass(3 * DAY, step=DAY)
-    assert (cluster.tested(), cluster.resets(), kubelet.allocatable()) == ([0, 1, 2, 3], [], 4)
+    assert (cluster.tested(), cluster.resets(), kubelet.allocatable()) == ([0, 1, 2], [], 4)
     code, said = await doctor(node)
-    assert (code, "4 GPUs have failed it alike" in said) == (1, True)
+    assert (code, "3 GPUs have failed it alike" in said) == (1, True)
 
     cluster.codes = {node.gpus[2]: 1}
     assert (await ctl("--target", node.target, "burn-in", "0", "--wait=20s"))[0] == 0
@@ -162,3 +167,33 @@ async def test_repair_with_no_test_does_not_lift_the_verdict_of_an_agent_of_ones
     await cluster.let_pass(60)
     assert (cluster.resets(), (await cluster.step()).reason) == (node.gpus, "AwaitingMonitor")
     assert find_condition(await cluster.gpu(), "BurnInReady").status == "False"
+
+
+async def test_a_broken_test_is_suspected_on_a_busy_node_whose_gpus_come_free_one_by_one(cluster, node, kubelet):
+    await cluster.begin()
+    for index, uuid in enumerate(node.gpus):
+        await cluster.admit(f"job-{index}", uuid)
+    cluster.codes = dict.fromkeys(node.gpus, 255)
+    await cluster.let_pass(DAY, step=DAY)
+    in_service = []
+    for index in range(4):
+        await cluster.end(f"job-{index}")
+        await cluster.let_pass(90, step=90)
+        in_service.append(kubelet.allocatable())
+    assert in_service == [3, 2, 4, 4]
+
+
+@pytest.mark.repair(gpus=2)
+async def test_a_peer_that_hangs_fails_itself_and_not_the_gpu_beside_it(cluster, node, kubelet):
+    await cluster.begin(burn_in_command="")
+    start = cluster.commands["node-0"].start
+
+    def hanging_on_the_second(id, command, *rest):
+        cluster.seconds = 10**6 if node.gpus[1] in command else 0
+        start(id, command, *rest)
+
+    cluster.commands["node-0"].start = hanging_on_the_second
+    await cluster.let_pass(DAY, step=DAY)
+    await cluster.let_pass(320, step=80)
+    assert list(kubelet.devices().values()) == ["Healthy", "Unhealthy"]
+    assert (await cluster.gpu(1)).status.recommended_action == "COMPONENT_RESET"

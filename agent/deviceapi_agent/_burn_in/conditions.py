@@ -2,7 +2,7 @@
 
 from deviceapi.conditions import find_condition
 from deviceapi.health import Action
-from deviceapi.internal.burn_ins import TEST_SUSPECTED, Cause, Verdict, is_current
+from deviceapi.internal.burn_ins import TEST_SUSPECTED, Cause, Verdict, is_current, last_with
 from deviceapi.internal.vocabulary import BURN_IN_READY, BURN_IN_SLOW
 from deviceapi.v1alpha1 import BurnIn, BurnInOutcome, Condition, Gpu
 from deviceapi_client import GpuClient, retry_on_conflict
@@ -10,6 +10,7 @@ from deviceapi_client import GpuClient, retry_on_conflict
 # The `detail` of a False BurnInReady that has no action yet, since the test itself may be at fault.
 _UNCONFIRMED = "Unconfirmed"
 _UNCONFIRMED_AT_GATE = "UnconfirmedAtGate"
+_AT_GATE = "AtGate"
 
 
 def readiness(gpu: Gpu) -> Condition:
@@ -55,6 +56,7 @@ class Conditions:
         )
         failure = readiness(gpu)
         confirmed = Condition(type=BURN_IN_READY, status="False", reason=failure.reason, message=failure.message)
+        confirmed.detail = _AT_GATE if failure.detail == _UNCONFIRMED_AT_GATE else ""
         confirmed.recommended_action = Action.CONTACT_SUPPORT if has_come_back else Action.COMPONENT_RESET
         await self._put(gpu, confirmed)
 
@@ -65,7 +67,8 @@ class Conditions:
             await self.remove(gpu, BURN_IN_READY)
         else:
             as_before = Condition(type=BURN_IN_READY, status="True", reason="TestSuspected", message=message)
-            if readiness(gpu).detail == _UNCONFIRMED_AT_GATE:
+            failure = last_with(gpu.status, Verdict.FAILED) or BurnIn()
+            if readiness(gpu).detail in (_UNCONFIRMED_AT_GATE, _AT_GATE) or failure.cause == Cause.GATE:
                 as_before.status = "Unknown"
             await self._put(gpu, as_before)
 

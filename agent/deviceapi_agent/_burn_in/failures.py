@@ -8,9 +8,10 @@ import logging
 from collections.abc import Sequence
 
 from deviceapi.conditions import find_condition
-from deviceapi.internal.burn_ins import TEST_SUSPECTED, Verdict, is_current, last_with
+from deviceapi.internal.burn_ins import TEST_SUSPECTED, Cause, Verdict, is_current, last_with
+from deviceapi.internal.vocabulary import REPAIR_READY
 from deviceapi.v1alpha1 import BurnIn, Gpu
-from deviceapi_agent._burn_in.conditions import Conditions, is_unconfirmed
+from deviceapi_agent._burn_in.conditions import Conditions, is_at_gate, is_unconfirmed, readiness
 from deviceapi_agent._burn_in.fleet import FleetBudget
 from deviceapi_agent._burn_in.schedule import ALL_FAILED, Schedule, failed_at
 
@@ -31,21 +32,23 @@ class Failures:
         self._test = test
 
     async def decide(self, gpus: Sequence[Gpu]) -> bool:
-        failed = list(filter(is_unconfirmed, gpus))
-        if not failed:
+        unconfirmed = list(filter(is_unconfirmed, gpus))
+        if not unconfirmed:
             return False
-        first = min(failed, key=failed_at)
-        reasons = {_failure_of(gpu).reason for gpu in failed}
-        if len(reasons) > 1 or self._has_a_pass_since(first, gpus):
-            return await self._confirm(failed)
-        if any(self._schedule.can_be_compared(gpu, failed_at(first)) for gpu in gpus):
+        first = min(unconfirmed, key=failed_at)
+        alike = [gpu for gpu in gpus if self._has_failed_like(gpu, _failure_of(first), gpus)]
+        if any(gpu not in alike for gpu in unconfirmed):
+            return await self._confirm(unconfirmed)
+        are_enough = len(alike) >= min(max(len(gpus), 2), _ENOUGH_ALIKE)
+        # Once enough have failed, no further GPU is risked. One at its gate is out of service anyway.
+        untried = (gpu for gpu in gpus if is_at_gate(gpu) or not are_enough)
+        if any(self._schedule.can_be_compared(gpu, failed_at(first)) for gpu in untried):
             return False
-        alike = [gpu for gpu in gpus if gpu in failed or find_condition(gpu, TEST_SUSPECTED)]
-        if len(alike) < min(max(len(gpus), 2), _ENOUGH_ALIKE):
-            return await self._confirm(failed)
+        if not are_enough:
+            return await self._confirm(unconfirmed)
         evidence = f"{len(alike)} GPUs have failed it alike, and none has passed: {_failure_of(first).message}"
         log.warning("The burn-in is suspected, and this node's tests stop: %s", evidence)
-        for gpu in failed:
+        for gpu in filter(_may_be_withdrawn, alike):
             await self._conditions.withdraw_failure(gpu, ALL_FAILED, f"the test is suspected, since {evidence}")
         await self._fleet.count_failure(_failure_of(first).reason)
         return True
@@ -77,6 +80,12 @@ class Failures:
                 await self._conditions.confirm_failure(gpu)
         return True
 
+    def _has_failed_like(self, gpu: Gpu, failure: BurnIn, gpus: Sequence[Gpu]) -> bool:
+        """Earlier failures count too. On a busy node the GPUs come free, and fail, one at a time."""
+        own = last_with(gpu.status, Verdict.PASSED, Verdict.FAILED) or BurnIn()
+        is_alike = (own.verdict, own.test, own.reason) == (Verdict.FAILED, failure.test, failure.reason)
+        return is_alike and not self._has_a_pass_since(gpu, gpus)
+
     def _has_a_pass_since(self, failed: Gpu, gpus: Sequence[Gpu]) -> bool:
         lasts = (last_with(gpu.status, Verdict.PASSED, Verdict.FAILED) for gpu in gpus)
         passes = (each for each in lasts if each and each.verdict == Verdict.PASSED and each.test == self._test)
@@ -85,3 +94,9 @@ class Failures:
 
 def _failure_of(gpu: Gpu) -> BurnIn:
     return last_with(gpu.status, Verdict.FAILED) or BurnIn()
+
+
+def _may_be_withdrawn(gpu: Gpu) -> bool:
+    """A GPU that repair has had a hand in may have a fault of its own."""
+    is_repairs = find_condition(gpu, REPAIR_READY) or _failure_of(gpu).cause == Cause.REPAIR
+    return readiness(gpu).status == "False" and (is_unconfirmed(gpu) or not is_repairs)

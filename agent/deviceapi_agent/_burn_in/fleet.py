@@ -50,13 +50,13 @@ class FleetBudget:
             return not is_stopped and await self._slot.take(seconds)
 
         node = self._caches.node()
-        return node is not None and not node.get("spec", {}).get("unschedulable") and await self._ask_now_and_then(ask)
+        return node is not None and not node.get("spec", {}).get("unschedulable") and await self._ask_with_backoff(ask)
 
     async def trusts_the_test_again(self) -> bool:
         async def ask() -> bool:
             return not await self._read_suspicion()
 
-        return await self._ask_now_and_then(ask)
+        return await self._ask_with_backoff(ask)
 
     async def count_failure(self, reason: str) -> str:
         """Counts this node, and returns why the fleet suspects the test, or an empty string."""
@@ -85,7 +85,7 @@ class FleetBudget:
         await self._ask(count)
         return suspicion
 
-    async def rest(self) -> None:
+    async def release_slot(self) -> None:
         """Gives back the slot of a node that runs no test."""
         with contextlib.suppress(ApiError, TimeoutError):
             async with asyncio.timeout(_ANSWER_SECONDS):
@@ -107,7 +107,7 @@ class FleetBudget:
             return await self._leases.get(name)
         return {}
 
-    async def _ask_now_and_then(self, ask: Callable[[], Awaitable[bool]]) -> bool:
+    async def _ask_with_backoff(self, ask: Callable[[], Awaitable[bool]]) -> bool:
         if self._clock.monotonic() < self._quiet_until:
             return False
         if not (answer := await self._ask(ask)):

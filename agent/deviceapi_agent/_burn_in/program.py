@@ -5,7 +5,6 @@ import shlex
 import signal
 import sys
 from dataclasses import dataclass
-from importlib.metadata import version
 
 import msgspec
 
@@ -19,6 +18,9 @@ from deviceapi_agent._commands.driver_root import DriverRoot
 from deviceapi_agent._commands.runner import Outcome
 
 INTERRUPTED = "Interrupted"
+HUNG_WITH_PEER = "HungWithPeer"
+# Raise its number when the test changes, since that ends any suspicion of it, and starts the best rates afresh.
+_BUILT_IN_NAME = "built-in-1"
 # The built-in test's own work is a few seconds. Starting CUDA without persistence mode can take many more.
 _BUILT_IN_SECONDS = 60.0
 _TRY_AGAIN = 75  # This is EX_TEMPFAIL.
@@ -39,7 +41,7 @@ class TestProgram:
     def name(self) -> str:
         if self.command:
             return f"command-{hashlib.sha256(self.command.encode()).hexdigest()[:12]}"
-        return f"built-in-{version('node-device-api')}"
+        return _BUILT_IN_NAME
 
     def takes_a_peer(self, gpu: Gpu) -> bool:
         return not (self.command or gpu.status.hardware.mig_enabled)
@@ -59,9 +61,11 @@ class TestProgram:
         runs[-1] = f"exec {runs[-1]}"
         return self.driver_root.mounted_for(" && ".join(runs), with_device_nodes=True)
 
-    def judge(self, gpu: Gpu, outcome: Outcome, *, is_overdue: bool) -> BurnInOutcome:
+    def judge(self, gpu: Gpu, outcome: Outcome, *, is_overdue: bool, had_a_peer: bool) -> BurnInOutcome:
         """Takes a command that has ended, or that should have."""
         if is_overdue and (outcome.is_running or outcome.code == _KILLED):
+            if had_a_peer:
+                return _outcome(Verdict.NOT_RUN, HUNG_WITH_PEER, "it or its peer has hung, so it is tested again alone")
             return _outcome(Verdict.FAILED, "Hung", f"it did not end within {self.seconds_for(gpu):g} s")
         if outcome.code is None:
             return _outcome(Verdict.NOT_RUN, INTERRUPTED, "it was killed along with its agent")

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from deviceapi.conditions import is_condition_true
 from deviceapi.internal.burn_ins import Verdict, last_with
@@ -27,18 +28,27 @@ def add_links_and_bests(rates: Sequence[BurnInRate], running: BurnIn, gpu: Gpu, 
         rate.best_bytes_per_second = max([rate.bytes_per_second, *bests])
 
 
-def slowness_of(gpu: Gpu, gpus: Sequence[Gpu]) -> list[dict[str, str]]:
-    """Describes the slow rates of its last two like passes, by their names. The latest comes first."""
+class Slowness(NamedTuple):
+    """Describes the rates that were slow in a GPU's last pass."""
+
+    once: Sequence[str] = ()
+    twice: Sequence[str] = ()
+    """Those that were slow in the pass before it too."""
+
+
+def slowness_of(gpu: Gpu, gpus: Sequence[Gpu]) -> Slowness:
     last = last_with(gpu.status, Verdict.PASSED)
     if last is None:
-        return []
+        return Slowness()
     siblings = [] if is_condition_true(gpu, LINKS_ACCEPTED) else [each for each in gpus if _is_like(each, gpu)]
     theirs = [last_with(sibling.status, Verdict.PASSED) for sibling in siblings]
     others = [rate for each in theirs if each and each.test == last.test for rate in each.rates]
-    return [
-        {rate.name: why for rate in each.rates if (why := _why_slow(rate, others))}
-        for each in reversed(_passes_like(last, gpu))
-    ]
+    slow = {rate.name: why for rate in last.rates if (why := _why_slow(rate, others))}
+    before = {rate.name for each in _passes_like(last, gpu)[:-1] for rate in each.rates if _why_slow(rate, others)}
+    return Slowness(
+        once=[why for name, why in slow.items() if name not in before],
+        twice=[why for name, why in slow.items() if name in before],
+    )
 
 
 def _why_slow(rate: BurnInRate, others: Sequence[BurnInRate]) -> str:

@@ -12,7 +12,7 @@ from deviceapi.internal.fleet.mirrors import EVENT_SOURCE
 from deviceapi.internal.runtime.text import cut_to_bytes, printable
 from deviceapi.v1alpha1 import BurnIn, BurnInOutcome, BurnInTerms, Gpu
 from deviceapi_agent._burn_in.conditions import Conditions
-from deviceapi_agent._burn_in.program import INTERRUPTED, TestProgram
+from deviceapi_agent._burn_in.program import HUNG_WITH_PEER, INTERRUPTED, TestProgram
 from deviceapi_agent._burn_in.rates import add_links_and_bests
 from deviceapi_agent._burn_in.schedule import Schedule
 from deviceapi_agent._commands.runner import CommandRunner
@@ -71,7 +71,7 @@ class Runs:
         elif running.test != self._program.name:
             result = BurnInOutcome(verdict=Verdict.NOT_RUN.value, reason=INTERRUPTED, message="the test has changed")
         else:
-            result = self._program.judge(gpu, outcome, is_overdue=late_by >= 0)
+            result = self._program.judge(gpu, outcome, is_overdue=late_by >= 0, had_a_peer=bool(running.peer_uuid))
         peer = next((each for each in gpus if each.spec.uuid == running.peer_uuid), None)
         add_links_and_bests(result.rates, running, gpu, peer)
         await self._end(gpu, running, result)
@@ -112,7 +112,8 @@ class Runs:
         self._schedule.note_verdict(gpu, result.verdict)
         level = logging.WARNING if result.verdict in (Verdict.FAILED, Verdict.NOT_RUN) else logging.INFO
         log.log(level, "%s: BurnIn%s: %s", _title(gpu), result.verdict, printable(describe(result)))
-        if running.cause == Cause.REQUEST and result.verdict != Verdict.GAVE_WAY and result.reason != INTERRUPTED:
+        is_to_be_repeated = result.verdict == Verdict.GAVE_WAY or result.reason in (INTERRUPTED, HUNG_WITH_PEER)
+        if running.cause == Cause.REQUEST and not is_to_be_repeated:
             await self._conditions.remove(gpu, REQUESTED)
 
     def _forget(self, id: str) -> None:

@@ -7,13 +7,14 @@ from datetime import datetime, timedelta
 
 from deviceapi.clock import Clock
 from deviceapi.conditions import find_condition, is_condition_false
-from deviceapi.health import Source, findings
+from deviceapi.health import Action, Source, findings
 from deviceapi.internal.burn_ins import REQUESTED, TEST_SUSPECTED, WAIVED, Cause, Verdict, is_current, last_with
 from deviceapi.internal.vocabulary import OFFERED, READY, REPAIR_READY
 from deviceapi.v1alpha1 import BurnIn, Condition, Event, Gpu
 from deviceapi_agent._burn_in.conditions import is_at_gate, is_unconfirmed, readiness
 from deviceapi_agent._burn_in.obstacles import may_be_held, why_not_recovered, why_not_testable
 from deviceapi_agent._burn_in.policy import BurnInPolicy
+from deviceapi_agent._burn_in.program import HUNG_WITH_PEER
 from deviceapi_agent._burn_in.rates import slowness_of
 
 ALL_FAILED = "AllFailedAlike"
@@ -74,20 +75,22 @@ class Schedule:
 
     def can_be_compared(self, gpu: Gpu, since: datetime) -> bool:
         """Whether its test could still tell if a sibling's failure at that time was the test's fault."""
-        has_been_tried = any(each.end_time and each.end_time >= since for each in gpu.status.burn_ins)
+        has_been_tried = any(
+            each.end_time and each.end_time >= since and each.reason != HUNG_WITH_PEER for each in gpu.status.burn_ins
+        )
         is_open = not (has_been_tried or readiness(gpu).status == "False")
         return is_open and self._can_be_tested(gpu) and not self._is_left_alone(gpu)
 
     def peer_for(self, gpu: Gpu, gpus: Sequence[Gpu]) -> Gpu | None:
         """It is another than last time if possible, so that one slow peer does not make its siblings look slow."""
-        if gpu.status.burn_ins and gpu.status.burn_ins[-1].verdict == Verdict.GAVE_WAY:
-            return None  # A peer doubles the chance that the test is cut short again.
+        if gpu.status.burn_ins and gpu.status.burn_ins[-1].verdict in (Verdict.GAVE_WAY, Verdict.NOT_RUN):
+            return None  # The peer may be why the last try came to nothing.
         last_peer = (last_with(gpu.status, Verdict.PASSED) or BurnIn()).peer_uuid
         index = gpu.status.hardware.index
         peers = (
             each
             for each in gpus
-            if each.spec.uuid != gpu.spec.uuid and self._can_be_tested(each) and _is_sound_and_whole(each)
+            if each.spec.uuid != gpu.spec.uuid and self._can_be_tested(each) and _can_be_a_peer(each)
         )
         return min(
             peers,
@@ -118,6 +121,8 @@ class Schedule:
         last = last_with(gpu.status, Verdict.PASSED, Verdict.FAILED, Verdict.NOT_RUN)
         if last is None or last.verdict != Verdict.NOT_RUN or not is_current(last, gpu.status):
             return False
+        if last.reason == HUNG_WITH_PEER:
+            return False
         doublings = min(max(self._tries_without_verdict[gpu.spec.uuid] - 1, 0), _MOST_DOUBLINGS)
         return self._is_within(last, _FIRST_RETRY * 2**doublings)
 
@@ -125,7 +130,8 @@ class Schedule:
         last = last_with(gpu.status, Verdict.PASSED, Verdict.FAILED)
         is_outdated = last is not None and not is_current(last, gpu.status)
         if readiness(gpu).status == "False":
-            return Cause.GATE if is_outdated and last.verdict == Verdict.FAILED else None
+            needs_a_person = readiness(gpu).recommended_action == Action.CONTACT_SUPPORT
+            return Cause.GATE if is_outdated and last.verdict == Verdict.FAILED and not needs_a_person else None
         if is_at_gate(gpu):
             return Cause.GATE
         if any(self.can_be_compared(gpu, failed_at(each)) for each in gpus if is_unconfirmed(each)):
@@ -143,13 +149,16 @@ class Schedule:
         free_for = self._clock.monotonic() - self._free_since.get(gpu.spec.uuid, math.inf)
         if free_for < min(_SETTLING_SECONDS, every or math.inf):
             return None
-        if last.verdict == Verdict.PASSED and last.cause != Cause.SLOW and not self._is_within(last, _BEFORE_A_REPEAT):
-            latest, *before = slowness_of(gpu, gpus)
-            if latest.keys() - {name for each in before for name in each}:
-                return Cause.SLOW
+        may_be_repeated = last.verdict == Verdict.PASSED and last.cause != Cause.SLOW
+        if may_be_repeated and not self._is_within(last, _BEFORE_A_REPEAT) and slowness_of(gpu, gpus).once:
+            return Cause.SLOW
         # Its failure was set aside with a suspected test, which is trusted again.
-        is_owed = last.verdict == Verdict.FAILED and readiness(gpu).reason != WAIVED
-        return Cause.ROUTINE if is_owed or (every and not self._is_within(last, timedelta(seconds=every))) else None
+        needs_a_verdict = last.verdict == Verdict.FAILED and readiness(gpu).reason != WAIVED
+        return (
+            Cause.ROUTINE
+            if needs_a_verdict or (every and not self._is_within(last, timedelta(seconds=every)))
+            else None
+        )
 
     def _is_within(self, burn_in: BurnIn, span: timedelta) -> bool:
         return burn_in.end_time is not None and abs(self._clock.now() - burn_in.end_time) < span
@@ -162,6 +171,6 @@ def failed_at(gpu: Gpu) -> datetime:
     return time
 
 
-def _is_sound_and_whole(gpu: Gpu) -> bool:
+def _can_be_a_peer(gpu: Gpu) -> bool:
     is_in_service = (find_condition(gpu, READY) or Condition()).status == "True"
     return is_in_service and not (gpu.status.hardware.mig_enabled or is_condition_false(gpu, OFFERED))

@@ -88,7 +88,7 @@ class Tester:
             for gpu in filter(own_test_of, gpus):
                 await self._runs.follow(gpu, gpus, self._why_no_tests)
             await self._runs.stop_forgotten([])
-        await self._fleet.rest()
+        await self._fleet.release_slot()
 
     def _note_event(self, event: Event) -> None:
         if event.report:
@@ -115,12 +115,12 @@ class Tester:
         while await self._failures.end_suspicion_if_over(gpus) or await self._failures.decide(gpus):
             gpus = await self._list()
         for gpu in gpus:
-            await self._conditions.show_slowness(gpu, _lasting_slowness(gpu, gpus))
+            await self._conditions.show_slowness(gpu, "; ".join(slowness_of(gpu, gpus).twice))
         due = [] if self._why_no_tests or _why_repair_needs_quiet(gpus) else self._schedule.due(gpus)
         for cause, gpu in due:
             if await self._try_to_begin(gpu, gpus, cause):
                 return POLL_SECONDS
-        await self._fleet.rest()
+        await self._fleet.release_slot()
         return REFUSED_SECONDS if due else _IDLE_POLL_SECONDS
 
     async def _try_to_begin(self, gpu: Gpu, gpus: Sequence[Gpu], cause: Cause) -> bool:
@@ -158,9 +158,3 @@ def _why_repair_needs_quiet(gpus: Sequence[Gpu]) -> str:
         if step == RESETTING or (step == DRAINING and not gpu.status.allocations) or gpu.status.releases:
             return f"GPU {gpu.status.hardware.index} is being reset"
     return ""
-
-
-def _lasting_slowness(gpu: Gpu, gpus: Sequence[Gpu]) -> str:
-    """Describes the rates that were slow twice running."""
-    slowness = slowness_of(gpu, gpus)
-    return "; ".join(why for name, why in slowness[0].items() if name in slowness[1]) if len(slowness) > 1 else ""

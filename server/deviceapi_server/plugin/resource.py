@@ -79,9 +79,9 @@ class Resource:
             self._check_known([*available, *required])
             if not offer.auxiliary:
                 view = self._inventory.view
-                available, required = self._with_last(view.degraded, available, required, choice.size)
+                available, required = self._with_avoided_last(view.degraded, available, required, choice.size)
                 if choice.size == 1:  # For several, the best-linked set matters more than a test.
-                    available, required = self._with_last(view.under_test, available, required, choice.size)
+                    available, required = self._with_avoided_last(view.under_test, available, required, choice.size)
             if offer.auxiliary:
                 ids = []
             elif offer.shared or any(device.mig_profile for device in offer.devices.values()):
@@ -117,7 +117,7 @@ class Resource:
                 await self._on_allocate.grant_socket(grant, list(dict.fromkeys(offer.devices[id].uuid for id in ids)))
         return answer
 
-    def _with_last(
+    def _with_avoided_last(
         self, gpu_uuids: Container[str], available: list[str], required: list[str], size: int
     ) -> tuple[list[str], list[str]]:
         """Returns `available` and `required`, adjusted so that these GPUs are chosen last.

@@ -107,6 +107,8 @@ class GpuRecord:
     driver_loaded_at: float = 0.0
     """When the kernel's log says that the module was last loaded, on the monotonic clock."""
     has_read_vitals: bool = False
+    is_new_here: bool = False
+    """Whether this process is the first to have seen the GPU."""
     running_burn_in: BurnIn | None = None
     burn_ins: tuple[BurnIn, ...] = ()
 

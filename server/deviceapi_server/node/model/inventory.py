@@ -47,7 +47,7 @@ from deviceapi_server.node.model.allocatable import Allocatable
 from deviceapi_server.node.model.assignments import held_otherwise
 from deviceapi_server.node.model.auxiliaries import write_auxiliary
 from deviceapi_server.node.model.devices import KnownGpu
-from deviceapi_server.node.model.gates import Gates
+from deviceapi_server.node.model.gates import Gates, awaits_its_first_test
 from deviceapi_server.node.model.gpu_count import Census, count_problem
 from deviceapi_server.node.model.gpu_record import UNREACHABLE_SECONDS, GpuRecord, HealthNote, only_bests
 from deviceapi_server.node.model.gpu_statistics import gpu_statistics
@@ -100,6 +100,7 @@ class Inventory(Part):
         self._nic_effects: Mapping[str, NicEffects] = {}
         self._gpu_healths: dict[str, Health] = {}
         self._drained_for_a_reboot: set[str] = set()
+        self._awaiting_a_test: set[str] = set()
         self._view = NodeView()
         self._census: Census | None = None
         self._possible_holders: Sequence[Allocation] = ()
@@ -233,7 +234,7 @@ class Inventory(Part):
 
     def _new_record(self, uuid: str, status: GpuStatus) -> GpuRecord:
         status.faults.extend(self._node_record.faults)
-        return GpuRecord.from_stored(uuid, status, self._boot_id)
+        return replace(GpuRecord.from_stored(uuid, status, self._boot_id), is_new_here=True)
 
     def record_xid(self, xid: Xid, policy: XidPolicy, *, is_new: bool, expects_line: bool = False) -> bool:
         """Returns whether the Xid brings a new fault.
@@ -479,7 +480,7 @@ class Inventory(Part):
         )
         withheld = {device: why for each in self._records.values() for device, why in each.withheld.items()}
         withheld |= withheld_for_releases(allocatable or view.allocatable, self._records)
-        withheld |= withheld_for_burn_ins(allocatable or view.allocatable, self._records)
+        withheld |= withheld_for_burn_ins(allocatable or view.allocatable, self._records, self._awaiting_a_test)
         under_test = frozenset(uuid for uuid, each in self._records.items() if each.running_burn_in is not None)
         view = replace(view, withheld=withheld, under_test=under_test, allocatable=allocatable or view.allocatable)
         self._show(replace(view, verdicts={**view.verdicts, **verdicts}, degraded=degraded))
@@ -492,6 +493,9 @@ class Inventory(Part):
         self._drained_for_a_reboot.discard(gpu.spec.uuid)
         if is_drained_for_a_reboot(found):
             self._drained_for_a_reboot.add(gpu.spec.uuid)
+        self._awaiting_a_test.discard(gpu.spec.uuid)
+        if self._gates.burn_in and awaits_its_first_test(gpu.status, found):
+            self._awaiting_a_test.add(gpu.spec.uuid)
 
     def _show_gpus(self) -> None:
         gpus = (KnownGpu(record.uuid, record.hardware, record.is_present) for record in self._records.values())

@@ -1,8 +1,7 @@
 """The GPUs that one MPS server has open together. None of them can be reset while that server runs."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
-from deviceapi.internal.burn_ins import Cause
 from deviceapi_server.node.model.allocatable import Allocatable
 from deviceapi_server.node.model.assignments import Assignment
 from deviceapi_server.node.model.gpu_record import GpuRecord
@@ -27,18 +26,18 @@ def withheld_for_releases(allocatable: Allocatable | None, records: Mapping[str,
     }
 
 
-def withheld_for_burn_ins(allocatable: Allocatable | None, records: Mapping[str, GpuRecord]) -> dict[str, str]:
-    """Returns why devices take no pods for a test that is stuck, or for one at the gate of a GPU that MPS shares.
+def withheld_for_burn_ins(
+    allocatable: Allocatable | None, records: Mapping[str, GpuRecord], awaiting_a_test: Container[str]
+) -> dict[str, str]:
+    """Returns why devices take no pods for a test that is stuck, or for a GPU at its gate that MPS shares.
 
     A pod on any GPU of that group would keep the others from being tested, and so at their gates.
     """
     withheld: dict[str, str] = {}
     for record in records.values():
-        if (burn_in := record.running_burn_in) is None:
-            continue
-        if burn_in.cause == Cause.GATE:
-            why = f"it shares an MPS server with {burn_in.gpu_uuid}, which is being tested"
-            withheld |= {each.device.uuid: why for each in mps_group_of(allocatable, burn_in.gpu_uuid)}
+        if record.uuid in awaiting_a_test:
+            why = f"it shares an MPS server with {record.uuid}, which waits for its burn-in"
+            withheld |= {each.device.uuid: why for each in mps_group_of(allocatable, record.uuid)}
         if why := record.why_stuck_in_a_test:
             withheld |= dict.fromkeys((record.uuid, *(mig.uuid for mig in record.hardware.mig_devices)), why)
     return withheld
