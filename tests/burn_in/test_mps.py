@@ -2,13 +2,14 @@
 
 import pytest
 
+from tests.repair.test_reboots import CONTROL
 from tests.support.repair_cluster import BURN_IN, RepairCluster
 
 pytestmark = pytest.mark.usefixtures("loop_errors")
 
 
 async def test_the_group_opens_at_once_and_a_test_gives_way_to_a_pod_on_any_of_its_gpus(folder, monkeypatch):
-    (control := folder / "nvidia-cuda-mps-control").write_text("#!/bin/sh\nread -r command\n")
+    (control := folder / "nvidia-cuda-mps-control").write_text(CONTROL)
     control.chmod(0o755)
     monkeypatch.setenv("PATH", str(folder), prepend=":")
     (folder / "config.yaml").write_text("sharing: {mps: {resources: [{name: nvidia.com/gpu, replicas: 2}]}}")
