@@ -156,6 +156,7 @@ def the_fleet(fleet: Figures) -> None:
         "Xid to a cluster informer's handler, p50, ms": "xid ms",
         "Cordon to the kubelet, p50, ms": "cordon ms",
         "`device-ctl --cluster get gpus --not-ready`, s": "not ready s",
+        "`device-ctl --cluster report -o html`, s": "report s",
         "A typed informer's sync, s": "us sync s",
         "The official client's, s": "peer sync s",
         "That informer's peak memory, MiB": "us sync MiB",

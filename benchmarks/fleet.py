@@ -148,7 +148,12 @@ async def readers(cluster: RealCluster) -> Figures:
         done = await run_async("device-ctl", f"--kubeconfig={cluster.kubeconfig}", "get", "gpus", "--not-ready")
         assert done.stdout.count("Unknown") == SILENT_NODES * GPUS_EACH, done.stderr
 
+    async def fleet_report() -> None:
+        done = await run_async("device-ctl", f"--kubeconfig={cluster.kubeconfig}", "report", "-o", "html")
+        assert f"{NODES * GPUS_EACH:,} GPUs" in done.stdout, done.stderr
+
     figures = {"not ready s": statistics.median(await timed(not_ready, 5))}
+    figures["report s"] = statistics.median(await timed(fleet_report, 3))
     for side in ("us", "peer"):
         arguments = "-m", "benchmarks.fleet_sync", side, cluster.kubeconfig, NODES * GPUS_EACH
         done = await run_async("python", *arguments, PYTHONPATH=str(ROOT))

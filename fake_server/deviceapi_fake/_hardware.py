@@ -60,6 +60,7 @@ def hardware_of(node: NodeProfile, gpus: Sequence[GpuProfile], uuids: Sequence[s
     hardware = Hardware(
         product_name=gpu.product,
         serial=f"16500000000{index:02d}",
+        vbios_version="96.00.00.00.01",
         memory_bytes=gpu.memory_mib * 2**20,
         index=index,
         driver_version=node.driver_version,

@@ -43,6 +43,10 @@ def spec_of(obj: Object, node_name: str) -> Document:
 def without_volatile_fields(kind: Kind, status: Document) -> Document:
     volatile = _VOLATILE_FIELDS_OF_GPUS if kind in GPU_KINDS else _VOLATILE_FIELDS if kind.has_conditions else {}
     stable = {key: value for key, value in status.items() if kind is not GPU_KIND or key not in WAVERING_PARTS}
+    if kind is GPU_KIND and "record" in stable:  # Jobs change these, and they go along with the next write.
+        stable["record"] = {
+            key: value for key, value in stable["record"].items() if key not in ("troubles", "jobReports")
+        }
     for part in volatile.keys() & status.keys():
         stable[part] = [{key: item[key] for key in item if key not in volatile[part]} for item in status[part]]
     return stable

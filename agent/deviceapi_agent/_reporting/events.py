@@ -48,7 +48,7 @@ _KEPT_FROM_REPORTS = _BURST * 3 // 4
 _MOST_REMEMBERED = 4096
 # This is less than the hour for which a cluster keeps an Event, so a restarted agent finds those that it has sent.
 _MAX_AGE = timedelta(minutes=50)
-_RECOVERY_REASONS = ("Recovered", "Cleared", "Reset", "Removed")
+_RECOVERY_REASONS = ("Recovered", "Cleared", "Reset", "Removed", "Replaced")
 _REPAIR_REASONS = ("RepairStarted", "Evicted", "MonitorsPaused", "Repaired", "RepairFailed", "RepairRetried")
 _MESSAGE_LENGTH = 1024
 
@@ -88,9 +88,23 @@ class Events:
         self._unsent_to_pods: cachetools.LRUCache[str, _PendingEvent] = cachetools.LRUCache(_MOST_REMEMBERED)
         self._tokens = float(_BURST)
         self._refilled_at = local.clock.monotonic()
+        self._recent: dict[str, Event] = {}
+        """Those that may have to be sent, so that no reconcile goes over the whole history."""
+        local.events.add_event_handler(
+            on_add=self._note_event,
+            on_update=lambda _, event: self._note_event(event),
+            on_delete=lambda event: self._recent.pop(event.metadata.name, None),
+        )
         local.gpus.add_event_handler(
             on_add=self._queue_pod_events, on_update=lambda _, gpu: self._queue_pod_events(gpu)
         )
+
+    def _note_event(self, event: Event) -> None:
+        if self._is_recent(event) and (event.report or _is_worth_sending(event)):
+            self._recent[event.metadata.name] = event
+
+    def _is_recent(self, event: Event) -> bool:
+        return event.first_time is not None and event.first_time > self._local.clock.now() - _MAX_AGE
 
     def _queue_pod_events(self, gpu: Gpu) -> None:
         """Queues an Event for each holder of a failed GPU at once, since the pod may end before the next reconcile."""
@@ -140,9 +154,8 @@ class Events:
         """Returns the node's events that a cluster would still have, oldest first."""
         if not (self._local.events.has_synced and self._has_mirrors()):  # An Event needs its mirror's uid.
             return []
-        oldest = self._local.clock.now() - _MAX_AGE
-        recent = [event for event in self._local.events.lister.list() if event.first_time and event.first_time > oldest]
-        return sorted(recent, key=lambda event: event.first_time or oldest)
+        self._recent = {name: event for name, event in self._recent.items() if self._is_recent(event)}
+        return sorted(self._recent.values(), key=lambda event: event.first_time or self._local.clock.now())
 
     def _history_events(self, recent: list[Event]) -> Iterator[_PendingEvent]:
         events = list(filter(_is_worth_sending, recent))

@@ -8,7 +8,7 @@ from deviceapi.conditions import find_condition
 from deviceapi.health import Action, Finding, Scope, Severity, Source, findings
 from deviceapi.internal.fleet.needs import Remedy, awaits_a_probe, need_of, remedy_for
 from deviceapi.internal.fleet.repairs import NEEDS_PERSON, PROGRESS
-from deviceapi.internal.vocabulary import GPU_COUNT_READY
+from deviceapi.internal.vocabulary import GPU_COUNT_READY, REPEATED_FAULTS
 from deviceapi.v1alpha1 import Gpu, GpuNode
 from deviceapi_agent._reporting.node_reboot import is_about_to_reboot
 
@@ -114,7 +114,7 @@ def _reason_for(finding: Finding) -> str:
 
 def _is_beyond_repair(fault: Finding) -> bool:
     """From the driver, or for a fault that spares running pods, CONTACT_SUPPORT means only that no cure is known."""
-    is_final = fault.source is not Source.DRIVER and fault.affects_running_pods
+    is_final = fault.source is not Source.DRIVER and fault.affects_running_pods and fault.reason != REPEATED_FAULTS
     return fault.action == _REPLACE_VM or (fault.action == Action.CONTACT_SUPPORT and is_final)
 
 

@@ -78,6 +78,8 @@ FABRIC_CHECK = "fabric"
 
 FATAL_SXID = "FatalSxid"
 """The reason of the fault that an NVSwitch's fatal error brings."""
+REPEATED_FAULTS = "RepeatedFaults"
+"""The reason of the fault of a GPU that keeps failing. Only a person ends it."""
 GPU_MISSING = "GpuMissing"
 """The reason of the fault of a GPU that the driver no longer lists."""
 

@@ -4,7 +4,7 @@
 # fmt: off
 """The objects of device.nvidia.com/v1alpha1."""
 
-from deviceapi.v1alpha1._types import Allocation, AuxiliaryDevice, AuxiliaryDeviceList, AuxiliaryDeviceSpec, AuxiliaryDeviceStatus, BurnIn, BurnInOutcome, BurnInRate, BurnInTerms, CheckState, Condition, Event, EventList, EventNote, Fault, Gpu, GpuCount, GpuList, GpuNode, GpuNodeList, GpuNodeStatus, GpuRequest, GpuSpec, GpuStatus, Hardware, JobReport, KernelLogMark, KernelLogPosition, Link, ListMeta, MigDevice, Nic, NicHistory, NicList, NicProblem, NicSpec, NicStatus, ObjectMeta, OfferedResource, OwnerReference, PreparedClaim, PreparedDevice, Readings, Release, ReleaseOutcome, ReleaseTerms, RequestOutcome, SeenFaults, SxidRecord, Vitals, XidRecord
+from deviceapi.v1alpha1._types import Allocation, AuxiliaryDevice, AuxiliaryDeviceList, AuxiliaryDeviceSpec, AuxiliaryDeviceStatus, BurnIn, BurnInOutcome, BurnInRate, BurnInTerms, CheckState, Condition, Event, EventList, EventNote, Fault, Gpu, GpuCount, GpuList, GpuNode, GpuNodeList, GpuNodeStatus, GpuRequest, GpuSpec, GpuStatus, Hardware, JobReport, JobTrouble, KernelLogMark, KernelLogPosition, Link, ListMeta, MigDevice, Nic, NicHistory, NicList, NicProblem, NicSpec, NicStatus, ObjectMeta, OfferedResource, Outage, OwnerReference, PreparedClaim, PreparedDevice, Readings, Release, ReleaseOutcome, ReleaseTerms, RemovedGpu, RequestOutcome, SeenFaults, ServiceRecord, SxidRecord, Vitals, XidRecord
 
 __all__ = [
     "Allocation",
@@ -33,6 +33,7 @@ __all__ = [
     "GpuStatus",
     "Hardware",
     "JobReport",
+    "JobTrouble",
     "KernelLogMark",
     "KernelLogPosition",
     "Link",
@@ -46,6 +47,7 @@ __all__ = [
     "NicStatus",
     "ObjectMeta",
     "OfferedResource",
+    "Outage",
     "OwnerReference",
     "PreparedClaim",
     "PreparedDevice",
@@ -53,8 +55,10 @@ __all__ = [
     "Release",
     "ReleaseOutcome",
     "ReleaseTerms",
+    "RemovedGpu",
     "RequestOutcome",
     "SeenFaults",
+    "ServiceRecord",
     "SxidRecord",
     "Vitals",
     "XidRecord",

@@ -451,6 +451,9 @@ class GpuStatus(_objects.Message):
     """The test that has this GPU now, as its subject or beside it."""
     burn_ins: list[BurnIn] = _betterproto.field(241, "message", repeated=True)
     """Its last two passes, its last two failures, and the last test of each other verdict, oldest first."""
+    record: ServiceRecord = _objects.message_field(250, lambda: ServiceRecord())
+    vitals_at_fault: Vitals | None = _betterproto.field(251, "message", optional=True)
+    """The last that were read while it had a fault, since a reset erases some. They are not mirrored."""
 
     _wire_class = _wire.GpuStatus
 
@@ -482,6 +485,8 @@ class GpuStatus(_objects.Message):
         new.vitals_outdated = False
         new.running_burn_in = None
         new.burn_ins = []
+        new.record = ServiceRecord._empty()
+        new.vitals_at_fault = None
         new._unknown_fields = b""
         return new
 
@@ -513,6 +518,8 @@ class GpuStatus(_objects.Message):
         new.vitals_outdated = wire.vitals_outdated
         new.running_burn_in = BurnIn._from_wire(wire.running_burn_in) if wire.HasField("running_burn_in") else None
         new.burn_ins = [BurnIn._from_wire(item) for item in wire.burn_ins[:]] if wire.burn_ins else []
+        new.record = ServiceRecord._from_wire(wire.record) if wire.HasField("record") else ServiceRecord._empty()
+        new.vitals_at_fault = Vitals._from_wire(wire.vitals_at_fault) if wire.HasField("vitals_at_fault") else None
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -568,6 +575,10 @@ class GpuStatus(_objects.Message):
             self.running_burn_in._to_wire(wire.running_burn_in)
         for burn_ins_item in self.burn_ins:
             burn_ins_item._to_wire(wire.burn_ins.add())
+        self.record._to_wire(wire.record)
+        if self.vitals_at_fault is not None:
+            wire.vitals_at_fault.SetInParent()
+            self.vitals_at_fault._to_wire(wire.vitals_at_fault)
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -598,6 +609,246 @@ class GpuStatus(_objects.Message):
         new.vitals_outdated = self.vitals_outdated
         new.running_burn_in = None if self.running_burn_in is None else self.running_burn_in._copy()
         new.burn_ins = [item._copy() for item in self.burn_ins]
+        new.record = self.record._copy()
+        new.vitals_at_fault = None if self.vitals_at_fault is None else self.vitals_at_fault._copy()
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class ServiceRecord(_objects.Message):
+    """A GPU's life on this node, in up to 2 KiB of JSON."""
+
+    first_seen: _datetime.datetime | None = _betterproto.field(1, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    """When the totals begin."""
+    since: _datetime.datetime | None = _betterproto.field(2, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    """The outages are complete from this time on, for the last 90 days."""
+    outages: list[Outage] = _betterproto.field(3, "message", repeated=True)
+    """Oldest first."""
+    faults: int = _betterproto.field(4, "uint32")
+    """Totals. A storm is one hardware fault, and planned outages are not among the seconds."""
+    seconds_out: int = _betterproto.field(5, "uint32")
+    failed_tests: int = _betterproto.field(6, "uint32")
+    job_reports: int = _betterproto.field(7, "uint32")
+    fault_times: list[_datetime.datetime] = _betterproto.field(8, "message", repeated=True, unwrap=lambda: _objects.Timestamp)
+    """When its last separate hardware faults began, since a person last cleared RepeatedFaults."""
+    troubles: list[JobTrouble] = _betterproto.field(9, "message", repeated=True)
+    """The last few jobs that had an application's Xid on it, or reported it."""
+
+    _wire_class = _wire.ServiceRecord
+
+    @classmethod
+    def _empty(cls) -> ServiceRecord:
+        new = _objects.blank(cls)
+        new.first_seen = None
+        new.since = None
+        new.outages = []
+        new.faults = 0
+        new.seconds_out = 0
+        new.failed_tests = 0
+        new.job_reports = 0
+        new.fault_times = []
+        new.troubles = []
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.ServiceRecord) -> ServiceRecord:
+        new = _objects.blank(cls)
+        new.first_seen = _objects.read_timestamp(wire.first_seen) if wire.HasField("first_seen") else None
+        new.since = _objects.read_timestamp(wire.since) if wire.HasField("since") else None
+        new.outages = [Outage._from_wire(item) for item in wire.outages[:]] if wire.outages else []
+        new.faults = wire.faults
+        new.seconds_out = wire.seconds_out
+        new.failed_tests = wire.failed_tests
+        new.job_reports = wire.job_reports
+        new.fault_times = [_objects.read_timestamp(item) for item in wire.fault_times[:]] if wire.fault_times else []
+        new.troubles = [JobTrouble._from_wire(item) for item in wire.troubles[:]] if wire.troubles else []
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.ServiceRecord) -> None:
+        if self.first_seen is not None:
+            wire.first_seen.SetInParent()
+            _objects.write_timestamp(self.first_seen, wire.first_seen)
+        if self.since is not None:
+            wire.since.SetInParent()
+            _objects.write_timestamp(self.since, wire.since)
+        for outages_item in self.outages:
+            outages_item._to_wire(wire.outages.add())
+        if self.faults:
+            wire.faults = self.faults
+        if self.seconds_out:
+            wire.seconds_out = self.seconds_out
+        if self.failed_tests:
+            wire.failed_tests = self.failed_tests
+        if self.job_reports:
+            wire.job_reports = self.job_reports
+        for fault_times_item in self.fault_times:
+            _objects.write_timestamp(fault_times_item, wire.fault_times.add())
+        for troubles_item in self.troubles:
+            troubles_item._to_wire(wire.troubles.add())
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> ServiceRecord:
+        new = _objects.blank(ServiceRecord)
+        new.first_seen = self.first_seen
+        new.since = self.since
+        new.outages = [item._copy() for item in self.outages]
+        new.faults = self.faults
+        new.seconds_out = self.seconds_out
+        new.failed_tests = self.failed_tests
+        new.job_reports = self.job_reports
+        new.fault_times = self.fault_times.copy()
+        new.troubles = [item._copy() for item in self.troubles]
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class Outage(_objects.Message):
+    """A time out of service."""
+
+    kind: str = _betterproto.field(1, "string")
+    """Fault, Hold or Planned, which is a cordon or a release. Or Unknown, for a time in which the server did not run."""
+    cause: str = _betterproto.field(2, "string")
+    """The reason of the finding that began it, and that finding's Xid."""
+    xid: int = _betterproto.field(3, "uint32")
+    start: _datetime.datetime | None = _betterproto.field(4, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    end: _datetime.datetime | None = _betterproto.field(5, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    """Absent while it lasts."""
+    pod_count: int = _betterproto.field(6, "uint32")
+    """How many pods a fault hit, and the first of them as NAMESPACE/NAME."""
+    pods: list[str] = _betterproto.field(7, "string", repeated=True)
+    ended_by: str = _betterproto.field(8, "string")
+    """What ended a fault: Repair, Itself or Monitor, or else Reset, Reboot, Person or Removal."""
+    driver: str = _betterproto.field(9, "string")
+    """Set if it had another driver then."""
+    times: int = _betterproto.field(10, "uint32")
+    """Set if several like outages were merged to make room: how many, and their whole length."""
+    seconds: int = _betterproto.field(11, "uint32")
+
+    _wire_class = _wire.Outage
+
+    @classmethod
+    def _empty(cls) -> Outage:
+        new = _objects.blank(cls)
+        new.kind = ""
+        new.cause = ""
+        new.xid = 0
+        new.start = None
+        new.end = None
+        new.pod_count = 0
+        new.pods = []
+        new.ended_by = ""
+        new.driver = ""
+        new.times = 0
+        new.seconds = 0
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.Outage) -> Outage:
+        new = _objects.blank(cls)
+        new.kind = wire.kind
+        new.cause = wire.cause
+        new.xid = wire.xid
+        new.start = _objects.read_timestamp(wire.start) if wire.HasField("start") else None
+        new.end = _objects.read_timestamp(wire.end) if wire.HasField("end") else None
+        new.pod_count = wire.pod_count
+        new.pods = [item for item in wire.pods[:]] if wire.pods else []
+        new.ended_by = wire.ended_by
+        new.driver = wire.driver
+        new.times = wire.times
+        new.seconds = wire.seconds
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.Outage) -> None:
+        if self.kind:
+            wire.kind = self.kind
+        if self.cause:
+            wire.cause = self.cause
+        if self.xid:
+            wire.xid = self.xid
+        if self.start is not None:
+            wire.start.SetInParent()
+            _objects.write_timestamp(self.start, wire.start)
+        if self.end is not None:
+            wire.end.SetInParent()
+            _objects.write_timestamp(self.end, wire.end)
+        if self.pod_count:
+            wire.pod_count = self.pod_count
+        if self.pods:
+            wire.pods.extend(_objects.strings(self.pods))
+        if self.ended_by:
+            wire.ended_by = self.ended_by
+        if self.driver:
+            wire.driver = self.driver
+        if self.times:
+            wire.times = self.times
+        if self.seconds:
+            wire.seconds = self.seconds
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> Outage:
+        new = _objects.blank(Outage)
+        new.kind = self.kind
+        new.cause = self.cause
+        new.xid = self.xid
+        new.start = self.start
+        new.end = self.end
+        new.pod_count = self.pod_count
+        new.pods = self.pods.copy()
+        new.ended_by = self.ended_by
+        new.driver = self.driver
+        new.times = self.times
+        new.seconds = self.seconds
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class JobTrouble(_objects.Message):
+    """The last time that one job had trouble on a GPU."""
+
+    job: str = _betterproto.field(1, "string")
+    """NAMESPACE/NAME, without the suffixes that a controller adds to a pod's name."""
+    time: _datetime.datetime | None = _betterproto.field(2, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+
+    _wire_class = _wire.JobTrouble
+
+    @classmethod
+    def _empty(cls) -> JobTrouble:
+        new = _objects.blank(cls)
+        new.job = ""
+        new.time = None
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.JobTrouble) -> JobTrouble:
+        new = _objects.blank(cls)
+        new.job = wire.job
+        new.time = _objects.read_timestamp(wire.time) if wire.HasField("time") else None
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.JobTrouble) -> None:
+        if self.job:
+            wire.job = self.job
+        if self.time is not None:
+            wire.time.SetInParent()
+            _objects.write_timestamp(self.time, wire.time)
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> JobTrouble:
+        new = _objects.blank(JobTrouble)
+        new.job = self.job
+        new.time = self.time
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -1656,6 +1907,11 @@ class Hardware(_objects.Message):
     """As sysfs has it: 0x030200 for a 3D controller, and 0x030000 for a VGA one. 0 if unknown."""
     pci_bridges: list[str] = _betterproto.field(200, "string", repeated=True)
     """The addresses of the PCIe ports that lead to it, from the root port down."""
+    vbios_version: str = _betterproto.field(250, "string")
+    """What a vendor asks for, beside the serial."""
+    gsp_firmware_version: str = _betterproto.field(251, "string")
+    inforom_version: str = _betterproto.field(252, "string")
+    part_number: str = _betterproto.field(253, "string")
 
     _wire_class = _wire.Hardware
 
@@ -1685,6 +1941,10 @@ class Hardware(_objects.Message):
         new.mig_capable = False
         new.pci_class = 0
         new.pci_bridges = []
+        new.vbios_version = ""
+        new.gsp_firmware_version = ""
+        new.inforom_version = ""
+        new.part_number = ""
         new._unknown_fields = b""
         return new
 
@@ -1714,6 +1974,10 @@ class Hardware(_objects.Message):
         new.mig_capable = wire.mig_capable
         new.pci_class = wire.pci_class
         new.pci_bridges = [item for item in wire.pci_bridges[:]] if wire.pci_bridges else []
+        new.vbios_version = wire.vbios_version
+        new.gsp_firmware_version = wire.gsp_firmware_version
+        new.inforom_version = wire.inforom_version
+        new.part_number = wire.part_number
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -1764,6 +2028,14 @@ class Hardware(_objects.Message):
             wire.pci_class = self.pci_class
         if self.pci_bridges:
             wire.pci_bridges.extend(_objects.strings(self.pci_bridges))
+        if self.vbios_version:
+            wire.vbios_version = self.vbios_version
+        if self.gsp_firmware_version:
+            wire.gsp_firmware_version = self.gsp_firmware_version
+        if self.inforom_version:
+            wire.inforom_version = self.inforom_version
+        if self.part_number:
+            wire.part_number = self.part_number
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -1792,6 +2064,10 @@ class Hardware(_objects.Message):
         new.mig_capable = self.mig_capable
         new.pci_class = self.pci_class
         new.pci_bridges = self.pci_bridges.copy()
+        new.vbios_version = self.vbios_version
+        new.gsp_firmware_version = self.gsp_firmware_version
+        new.inforom_version = self.inforom_version
+        new.part_number = self.part_number
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -2626,6 +2902,8 @@ class GpuNodeStatus(_objects.Message):
     """What came of the latest requests from the cluster, oldest first."""
     kernel_log_mark: KernelLogMark | None = _betterproto.field(200, "message", optional=True)
     """Reading the kernel's log resumes after this line, or at its start if this is empty. Absent while it is not read."""
+    removed_gpus: list[RemovedGpu] = _betterproto.field(250, "message", repeated=True)
+    """The last 8 GPUs that were removed from the node, oldest first."""
 
     _wire_class = _wire.GpuNodeStatus
 
@@ -2645,6 +2923,7 @@ class GpuNodeStatus(_objects.Message):
         new.health = ""
         new.requests = []
         new.kernel_log_mark = None
+        new.removed_gpus = []
         new._unknown_fields = b""
         return new
 
@@ -2664,6 +2943,7 @@ class GpuNodeStatus(_objects.Message):
         new.health = wire.health
         new.requests = [RequestOutcome._from_wire(item) for item in wire.requests[:]] if wire.requests else []
         new.kernel_log_mark = KernelLogMark._from_wire(wire.kernel_log_mark) if wire.HasField("kernel_log_mark") else None
+        new.removed_gpus = [RemovedGpu._from_wire(item) for item in wire.removed_gpus[:]] if wire.removed_gpus else []
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -2695,6 +2975,8 @@ class GpuNodeStatus(_objects.Message):
         if self.kernel_log_mark is not None:
             wire.kernel_log_mark.SetInParent()
             self.kernel_log_mark._to_wire(wire.kernel_log_mark)
+        for removed_gpus_item in self.removed_gpus:
+            removed_gpus_item._to_wire(wire.removed_gpus.add())
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -2713,6 +2995,60 @@ class GpuNodeStatus(_objects.Message):
         new.health = self.health
         new.requests = [item._copy() for item in self.requests]
         new.kernel_log_mark = None if self.kernel_log_mark is None else self.kernel_log_mark._copy()
+        new.removed_gpus = [item._copy() for item in self.removed_gpus]
+        new._unknown_fields = self._unknown_fields
+        return new
+
+
+@_dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class RemovedGpu(_objects.Message):
+    """What is kept of a GPU that has been taken out."""
+
+    uuid: str = _betterproto.field(1, "string")
+    time: _datetime.datetime | None = _betterproto.field(2, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    hardware: Hardware = _objects.message_field(3, lambda: Hardware())
+    """Without its links and MIG devices."""
+    record: ServiceRecord = _objects.message_field(4, lambda: ServiceRecord())
+
+    _wire_class = _wire.RemovedGpu
+
+    @classmethod
+    def _empty(cls) -> RemovedGpu:
+        new = _objects.blank(cls)
+        new.uuid = ""
+        new.time = None
+        new.hardware = Hardware._empty()
+        new.record = ServiceRecord._empty()
+        new._unknown_fields = b""
+        return new
+
+    @classmethod
+    def _from_wire(cls, wire: _wire.RemovedGpu) -> RemovedGpu:
+        new = _objects.blank(cls)
+        new.uuid = wire.uuid
+        new.time = _objects.read_timestamp(wire.time) if wire.HasField("time") else None
+        new.hardware = Hardware._from_wire(wire.hardware) if wire.HasField("hardware") else Hardware._empty()
+        new.record = ServiceRecord._from_wire(wire.record) if wire.HasField("record") else ServiceRecord._empty()
+        new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
+        return new
+
+    def _to_wire(self, wire: _wire.RemovedGpu) -> None:
+        if self.uuid:
+            wire.uuid = self.uuid
+        if self.time is not None:
+            wire.time.SetInParent()
+            _objects.write_timestamp(self.time, wire.time)
+        self.hardware._to_wire(wire.hardware)
+        self.record._to_wire(wire.record)
+        if self._unknown_fields:
+            wire.MergeFromString(self._unknown_fields)
+
+    def _copy(self) -> RemovedGpu:
+        new = _objects.blank(RemovedGpu)
+        new.uuid = self.uuid
+        new.time = self.time
+        new.hardware = self.hardware._copy()
+        new.record = self.record._copy()
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -3472,6 +3808,10 @@ class Event(_objects.Object):
     """The status of the object's Ready condition afterwards."""
     report: JobReport | None = _betterproto.field(14, "message", optional=True)
     """Set only if a job has reported the GPU as suspect, through its pod's own socket. The reason is then JobReport."""
+    serial: str = _betterproto.field(15, "string")
+    """The GPU's serial, which outlasts its object."""
+    pods: list[str] = _betterproto.field(16, "string", repeated=True)
+    """For an Xid or a critical event, the first 8 pods that held the GPU, as NAMESPACE/NAME."""
 
     _wire_class = _wire.Event
     _kind = _wire.EVENT_KIND
@@ -3497,6 +3837,8 @@ class Event(_objects.Object):
         new.xid = 0
         new.ready = ""
         new.report = None
+        new.serial = ""
+        new.pods = []
         new._unknown_fields = b""
         return new
 
@@ -3517,6 +3859,8 @@ class Event(_objects.Object):
         new.xid = wire.xid
         new.ready = wire.ready
         new.report = JobReport._from_wire(wire.report) if wire.HasField("report") else None
+        new.serial = wire.serial
+        new.pods = [item for item in wire.pods[:]] if wire.pods else []
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -3551,6 +3895,10 @@ class Event(_objects.Object):
         if self.report is not None:
             wire.report.SetInParent()
             self.report._to_wire(wire.report)
+        if self.serial:
+            wire.serial = self.serial
+        if self.pods:
+            wire.pods.extend(_objects.strings(self.pods))
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -3570,6 +3918,8 @@ class Event(_objects.Object):
         new.xid = self.xid
         new.ready = self.ready
         new.report = None if self.report is None else self.report._copy()
+        new.serial = self.serial
+        new.pods = self.pods.copy()
         new._unknown_fields = self._unknown_fields
         return new
 

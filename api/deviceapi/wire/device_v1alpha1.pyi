@@ -112,7 +112,40 @@ class GpuStatus(_message.Message):
     vitals_outdated: bool
     running_burn_in: BurnIn
     burn_ins: _containers.RepeatedCompositeFieldContainer[BurnIn]
-    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., recommended_action: str | None = ..., discovered: bool | None = ..., hardware: Hardware | None = ..., faults: _abc.Iterable[Fault] | None = ..., xids: _abc.Iterable[XidRecord] | None = ..., allocations: _abc.Iterable[Allocation] | None = ..., allocations_known: bool | None = ..., boot_id: str | None = ..., last_reset_time: _timestamp.Timestamp | None = ..., releases: _abc.Iterable[Release] | None = ..., driver_load_id: str | None = ..., vitals: Vitals | None = ..., checks: _abc.Iterable[CheckState] | None = ..., client_action: str | None = ..., kernel_log_position: int | None = ..., readiness_gates: _abc.Iterable[str] | None = ..., requests: _abc.Iterable[RequestOutcome] | None = ..., monotonic_unreachable_since: float | None = ..., kernel_log_mark: KernelLogMark | None = ..., corrected_pcie_error_times: _abc.Iterable[_timestamp.Timestamp] | None = ..., monotonic_unwatched_times: _abc.Iterable[float] | None = ..., vitals_outdated: bool | None = ..., running_burn_in: BurnIn | None = ..., burn_ins: _abc.Iterable[BurnIn] | None = ...) -> None: ...
+    record: ServiceRecord
+    vitals_at_fault: Vitals
+    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., recommended_action: str | None = ..., discovered: bool | None = ..., hardware: Hardware | None = ..., faults: _abc.Iterable[Fault] | None = ..., xids: _abc.Iterable[XidRecord] | None = ..., allocations: _abc.Iterable[Allocation] | None = ..., allocations_known: bool | None = ..., boot_id: str | None = ..., last_reset_time: _timestamp.Timestamp | None = ..., releases: _abc.Iterable[Release] | None = ..., driver_load_id: str | None = ..., vitals: Vitals | None = ..., checks: _abc.Iterable[CheckState] | None = ..., client_action: str | None = ..., kernel_log_position: int | None = ..., readiness_gates: _abc.Iterable[str] | None = ..., requests: _abc.Iterable[RequestOutcome] | None = ..., monotonic_unreachable_since: float | None = ..., kernel_log_mark: KernelLogMark | None = ..., corrected_pcie_error_times: _abc.Iterable[_timestamp.Timestamp] | None = ..., monotonic_unwatched_times: _abc.Iterable[float] | None = ..., vitals_outdated: bool | None = ..., running_burn_in: BurnIn | None = ..., burn_ins: _abc.Iterable[BurnIn] | None = ..., record: ServiceRecord | None = ..., vitals_at_fault: Vitals | None = ...) -> None: ...
+
+class ServiceRecord(_message.Message):
+    first_seen: _timestamp.Timestamp
+    since: _timestamp.Timestamp
+    outages: _containers.RepeatedCompositeFieldContainer[Outage]
+    faults: int
+    seconds_out: int
+    failed_tests: int
+    job_reports: int
+    fault_times: _containers.RepeatedCompositeFieldContainer[_timestamp.Timestamp]
+    troubles: _containers.RepeatedCompositeFieldContainer[JobTrouble]
+    def __init__(self, *, first_seen: _timestamp.Timestamp | None = ..., since: _timestamp.Timestamp | None = ..., outages: _abc.Iterable[Outage] | None = ..., faults: int | None = ..., seconds_out: int | None = ..., failed_tests: int | None = ..., job_reports: int | None = ..., fault_times: _abc.Iterable[_timestamp.Timestamp] | None = ..., troubles: _abc.Iterable[JobTrouble] | None = ...) -> None: ...
+
+class Outage(_message.Message):
+    kind: str
+    cause: str
+    xid: int
+    start: _timestamp.Timestamp
+    end: _timestamp.Timestamp
+    pod_count: int
+    pods: _containers.RepeatedScalarFieldContainer[str]
+    ended_by: str
+    driver: str
+    times: int
+    seconds: int
+    def __init__(self, *, kind: str | None = ..., cause: str | None = ..., xid: int | None = ..., start: _timestamp.Timestamp | None = ..., end: _timestamp.Timestamp | None = ..., pod_count: int | None = ..., pods: _abc.Iterable[str] | None = ..., ended_by: str | None = ..., driver: str | None = ..., times: int | None = ..., seconds: int | None = ...) -> None: ...
+
+class JobTrouble(_message.Message):
+    job: str
+    time: _timestamp.Timestamp
+    def __init__(self, *, job: str | None = ..., time: _timestamp.Timestamp | None = ...) -> None: ...
 
 class BurnIn(_message.Message):
     id: str
@@ -273,7 +306,11 @@ class Hardware(_message.Message):
     mig_capable: bool
     pci_class: int
     pci_bridges: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, *, node_name: str | None = ..., product_name: str | None = ..., serial: str | None = ..., memory_bytes: int | None = ..., index: int | None = ..., minor_number: int | None = ..., pci_address: str | None = ..., numa_node: int | None = ..., links: _abc.Iterable[Link] | None = ..., nvswitch_links: int | None = ..., driver_version: str | None = ..., mig_enabled: bool | None = ..., mig_devices: _abc.Iterable[MigDevice] | None = ..., coherent: bool | None = ..., brand: str | None = ..., architecture: str | None = ..., compute_capability: str | None = ..., cuda_version: str | None = ..., pcie_root: str | None = ..., addressing_mode: str | None = ..., mig_capable: bool | None = ..., pci_class: int | None = ..., pci_bridges: _abc.Iterable[str] | None = ...) -> None: ...
+    vbios_version: str
+    gsp_firmware_version: str
+    inforom_version: str
+    part_number: str
+    def __init__(self, *, node_name: str | None = ..., product_name: str | None = ..., serial: str | None = ..., memory_bytes: int | None = ..., index: int | None = ..., minor_number: int | None = ..., pci_address: str | None = ..., numa_node: int | None = ..., links: _abc.Iterable[Link] | None = ..., nvswitch_links: int | None = ..., driver_version: str | None = ..., mig_enabled: bool | None = ..., mig_devices: _abc.Iterable[MigDevice] | None = ..., coherent: bool | None = ..., brand: str | None = ..., architecture: str | None = ..., compute_capability: str | None = ..., cuda_version: str | None = ..., pcie_root: str | None = ..., addressing_mode: str | None = ..., mig_capable: bool | None = ..., pci_class: int | None = ..., pci_bridges: _abc.Iterable[str] | None = ..., vbios_version: str | None = ..., gsp_firmware_version: str | None = ..., inforom_version: str | None = ..., part_number: str | None = ...) -> None: ...
 
 class Link(_message.Message):
     peer_uuid: str
@@ -391,7 +428,15 @@ class GpuNodeStatus(_message.Message):
     health: str
     requests: _containers.RepeatedCompositeFieldContainer[RequestOutcome]
     kernel_log_mark: KernelLogMark
-    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., gpu_count: GpuCount | None = ..., resources: _abc.Iterable[OfferedResource] | None = ..., sxids: _abc.Iterable[SxidRecord] | None = ..., kernel_log: KernelLogPosition | None = ..., labels: _abc.Mapping[str, str] | None = ..., claims: _abc.Iterable[PreparedClaim] | None = ..., faults: _abc.Iterable[Fault] | None = ..., recommended_action: str | None = ..., boot_id: str | None = ..., health: str | None = ..., requests: _abc.Iterable[RequestOutcome] | None = ..., kernel_log_mark: KernelLogMark | None = ...) -> None: ...
+    removed_gpus: _containers.RepeatedCompositeFieldContainer[RemovedGpu]
+    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., gpu_count: GpuCount | None = ..., resources: _abc.Iterable[OfferedResource] | None = ..., sxids: _abc.Iterable[SxidRecord] | None = ..., kernel_log: KernelLogPosition | None = ..., labels: _abc.Mapping[str, str] | None = ..., claims: _abc.Iterable[PreparedClaim] | None = ..., faults: _abc.Iterable[Fault] | None = ..., recommended_action: str | None = ..., boot_id: str | None = ..., health: str | None = ..., requests: _abc.Iterable[RequestOutcome] | None = ..., kernel_log_mark: KernelLogMark | None = ..., removed_gpus: _abc.Iterable[RemovedGpu] | None = ...) -> None: ...
+
+class RemovedGpu(_message.Message):
+    uuid: str
+    time: _timestamp.Timestamp
+    hardware: Hardware
+    record: ServiceRecord
+    def __init__(self, *, uuid: str | None = ..., time: _timestamp.Timestamp | None = ..., hardware: Hardware | None = ..., record: ServiceRecord | None = ...) -> None: ...
 
 class PreparedClaim(_message.Message):
     namespace: str
@@ -502,7 +547,9 @@ class Event(_message.Message):
     xid: int
     ready: str
     report: JobReport
-    def __init__(self, *, metadata: ObjectMeta | None = ..., object_kind: str | None = ..., object_name: str | None = ..., time: _timestamp.Timestamp | None = ..., first_time: _timestamp.Timestamp | None = ..., count: int | None = ..., severity: str | None = ..., reason: str | None = ..., message: str | None = ..., writer: str | None = ..., condition: str | None = ..., xid: int | None = ..., ready: str | None = ..., report: JobReport | None = ...) -> None: ...
+    serial: str
+    pods: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, *, metadata: ObjectMeta | None = ..., object_kind: str | None = ..., object_name: str | None = ..., time: _timestamp.Timestamp | None = ..., first_time: _timestamp.Timestamp | None = ..., count: int | None = ..., severity: str | None = ..., reason: str | None = ..., message: str | None = ..., writer: str | None = ..., condition: str | None = ..., xid: int | None = ..., ready: str | None = ..., report: JobReport | None = ..., serial: str | None = ..., pods: _abc.Iterable[str] | None = ...) -> None: ...
 
 class JobReport(_message.Message):
     reason: str

@@ -11,6 +11,7 @@ from deviceapi.internal.codec.durations import seconds
 from deviceapi.internal.runtime.addresses import DEFAULT_TARGET, TARGET_VARIABLE
 from deviceapi.internal.runtime.text import quote
 from deviceapi_client._ctl.commands.apply import apply, delete
+from deviceapi_client._ctl.commands.bundle import bundle
 from deviceapi_client._ctl.commands.burn_in import burn_in
 from deviceapi_client._ctl.commands.cordon import cordon, uncordon
 from deviceapi_client._ctl.commands.describe import describe, topology
@@ -18,6 +19,7 @@ from deviceapi_client._ctl.commands.doctor import doctor
 from deviceapi_client._ctl.commands.events import events
 from deviceapi_client._ctl.commands.get import get, wait
 from deviceapi_client._ctl.commands.repair import repair, retry, status
+from deviceapi_client._ctl.commands.report import report
 from deviceapi_client._ctl.commands.service import accept_links, accept_nic, clear, release
 from deviceapi_client._ctl.commands.top import top
 from deviceapi_client._ctl.session import Options
@@ -26,7 +28,7 @@ from deviceapi_client._ctl.session import Options
 _CLEAR_SECONDS = 200.0
 
 
-_CLUSTER_COMMANDS = get, describe, events, wait, cordon, uncordon, clear, accept_links, burn_in, doctor
+_CLUSTER_COMMANDS = get, describe, events, wait, cordon, uncordon, clear, accept_links, burn_in, report, doctor
 _NODE_HELP = "With --cluster, only this node's objects. Its GPUs can then be named by index."
 
 
@@ -45,7 +47,7 @@ for _command in (*_CLUSTER_COMMANDS, status, retry):
 
 
 @click.group(
-    commands=[*_CLUSTER_COMMANDS, repair, top, accept_nic, release, topology, apply, delete],
+    commands=[*_CLUSTER_COMMANDS, repair, top, bundle, accept_nic, release, topology, apply, delete],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog="Exit codes: 1 invalid input or a failed check, 2 wrong usage, 3 not found, 4 timed out, 5 no server, "
     "6 conflict, 7 refused.",

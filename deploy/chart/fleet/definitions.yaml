@@ -503,6 +503,15 @@ spec:
                     items:
                       type: string
                     description: The addresses of the PCIe ports that lead to it, from the root port down.
+                  vbiosVersion:
+                    type: string
+                    description: What a vendor asks for, beside the serial.
+                  gspFirmwareVersion:
+                    type: string
+                  inforomVersion:
+                    type: string
+                  partNumber:
+                    type: string
                 description: A GPU as the driver describes it.
               faults:
                 type: array
@@ -1008,6 +1017,206 @@ spec:
                       description: It should be over, but something is left on the GPU, which is not offered meanwhile.
                   description: One active test of a GPU.
                 description: Its last two passes, its last two failures, and the last test of each other verdict, oldest first.
+              record:
+                type: object
+                properties:
+                  firstSeen:
+                    type: string
+                    format: date-time
+                    description: When the totals begin.
+                  since:
+                    type: string
+                    format: date-time
+                    description: The outages are complete from this time on, for the last 90 days.
+                  outages:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        kind:
+                          type: string
+                          description: Fault, Hold or Planned, which is a cordon or a release. Or Unknown, for a time in which
+                            the server did not run.
+                        cause:
+                          type: string
+                          description: The reason of the finding that began it, and that finding's Xid.
+                        xid:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                        start:
+                          type: string
+                          format: date-time
+                        end:
+                          type: string
+                          format: date-time
+                          description: Absent while it lasts.
+                        podCount:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                          description: How many pods a fault hit, and the first of them as NAMESPACE/NAME.
+                        pods:
+                          type: array
+                          items:
+                            type: string
+                        endedBy:
+                          type: string
+                          description: 'What ended a fault: Repair, Itself or Monitor, or else Reset, Reboot, Person or Removal.'
+                        driver:
+                          type: string
+                          description: Set if it had another driver then.
+                        times:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                          description: 'Set if several like outages were merged to make room: how many, and their whole length.'
+                        seconds:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                      description: A time out of service.
+                    description: Oldest first.
+                  faults:
+                    type: integer
+                    minimum: 0
+                    maximum: 4294967295
+                    description: Totals. A storm is one hardware fault, and planned outages are not among the seconds.
+                  secondsOut:
+                    type: integer
+                    minimum: 0
+                    maximum: 4294967295
+                  failedTests:
+                    type: integer
+                    minimum: 0
+                    maximum: 4294967295
+                  jobReports:
+                    type: integer
+                    minimum: 0
+                    maximum: 4294967295
+                  faultTimes:
+                    type: array
+                    items:
+                      type: string
+                      format: date-time
+                    description: When its last separate hardware faults began, since a person last cleared RepeatedFaults.
+                  troubles:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        job:
+                          type: string
+                          description: NAMESPACE/NAME, without the suffixes that a controller adds to a pod's name.
+                        time:
+                          type: string
+                          format: date-time
+                      description: The last time that one job had trouble on a GPU.
+                    description: The last few jobs that had an application's Xid on it, or reported it.
+                description: A GPU's life on this node, in up to 2 KiB of JSON.
+              vitalsAtFault:
+                type: object
+                properties:
+                  eccEnabled:
+                    type: boolean
+                  uncorrectableEccErrors:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: Since the last reset.
+                  remappedRowsCorrectable:
+                    type: integer
+                    minimum: 0
+                    maximum: 4294967295
+                    description: Rows of memory that were replaced by spares, after errors of either kind. From Ampere on.
+                  remappedRowsUncorrectable:
+                    type: integer
+                    minimum: 0
+                    maximum: 4294967295
+                  remapPending:
+                    type: boolean
+                    description: A row waits for a reset to be replaced.
+                  remapFailed:
+                    type: boolean
+                  retiredPages:
+                    type: integer
+                    minimum: 0
+                    maximum: 4294967295
+                    description: Pages of memory that were taken out of use. Before Ampere.
+                  retirementPending:
+                    type: boolean
+                  hardwareSlowdown:
+                    type: boolean
+                    description: The hardware has cut its clocks to half or less, for either of the next two reasons or another.
+                  thermalSlowdown:
+                    type: boolean
+                  powerBrakeSlowdown:
+                    type: boolean
+                  pcieWidth:
+                    type: integer
+                    minimum: 0
+                    maximum: 4294967295
+                    description: 'Lanes: now, the most that the GPU and its slot allow, and the most that it has had in this
+                      slot.'
+                  maxPcieWidth:
+                    type: integer
+                    minimum: 0
+                    maximum: 4294967295
+                  bestPcieWidth:
+                    type: integer
+                    minimum: 0
+                    maximum: 4294967295
+                  nvlinksUp:
+                    type: integer
+                    minimum: 0
+                    maximum: 4294967295
+                    description: How many NVLinks are up, and the most that have been in this slot.
+                  bestNvlinksUp:
+                    type: integer
+                    minimum: 0
+                    maximum: 4294967295
+                  nvlinksDown:
+                    type: array
+                    items:
+                      type: integer
+                      minimum: 0
+                      maximum: 4294967295
+                    description: The numbers of the others. A link that leads nowhere is among them.
+                  fabricState:
+                    type: string
+                    description: 'Its registration with the NVLink fabric: NotStarted, InProgress, Completed or Failed.'
+                  fabricError:
+                    type: string
+                    description: Why it failed.
+                  fabricClique:
+                    type: string
+                    description: CLUSTER.CLIQUE, once it is complete. GPUs with the same one can reach each other.
+                  unreadable:
+                    type: array
+                    items:
+                      type: string
+                    description: The queries that failed, although the GPU should have an answer.
+                  fabricProblems:
+                    type: array
+                    items:
+                      type: string
+                    description: 'What the fabric''s health mask reports: DegradedBandwidth, RouteRecovery, RouteUnhealthy,
+                      AccessTimeoutRecovery or IncorrectConfiguration.'
+                  fabricOnDemand:
+                    type: boolean
+                    description: Fabric Manager registers it only once its partition is activated, as with FABRIC_MODE=1.
+                  sramThresholdExceeded:
+                    type: boolean
+                    description: 'NVIDIA''s grounds for a return: too many uncorrectable errors in its SRAM, and memory that
+                      no spare can replace.'
+                  unrepairableMemory:
+                    type: boolean
+                  bestNvlinkPeers:
+                    type: array
+                    items:
+                      type: string
+                    description: The GPUs that its NVLinks have led to directly while it was in this slot.
+                description: The last that were read while it had a fault, since a reset erases some. They are not mirrored.
               summary:
                 type: object
                 description: For columns and selectors.
@@ -1541,6 +1750,292 @@ spec:
                     description: At most this many lines of the log lead up to it.
                 description: Reading the kernel's log resumes after this line, or at its start if this is empty. Absent while
                   it is not read.
+              removedGpus:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    uuid:
+                      type: string
+                    time:
+                      type: string
+                      format: date-time
+                    hardware:
+                      type: object
+                      properties:
+                        nodeName:
+                          type: string
+                        productName:
+                          type: string
+                        serial:
+                          type: string
+                        memoryBytes:
+                          type: integer
+                          format: int64
+                          minimum: 0
+                        index:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                          description: NVML's index, as nvidia-smi shows it.
+                        minorNumber:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                          description: The N of /dev/nvidiaN.
+                        pciAddress:
+                          type: string
+                          description: 'As sysfs spells it: 0000:3b:00.0.'
+                        numaNode:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                        links:
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              peerUuid:
+                                type: string
+                              pcie:
+                                type: string
+                                description: 'The nearest thing they share: Board, Switch, Switches, HostBridge, NumaNode
+                                  or System. Empty if unknown.'
+                              nvlinks:
+                                type: integer
+                                minimum: 0
+                                maximum: 4294967295
+                                description: How many NVLinks join the two directly.
+                            description: How a GPU reaches another.
+                          description: One for each other GPU of the node.
+                        nvswitchLinks:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                          description: How many of its NVLinks end at an NVSwitch.
+                        driverVersion:
+                          type: string
+                        migEnabled:
+                          type: boolean
+                        migDevices:
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              uuid:
+                                type: string
+                              index:
+                                type: integer
+                                minimum: 0
+                                maximum: 4294967295
+                                description: Its index within the GPU.
+                              profile:
+                                type: string
+                                description: Such as 1g.5gb or 1g.5gb+me.
+                              gpuInstanceId:
+                                type: integer
+                                minimum: 0
+                                maximum: 4294967295
+                              computeInstanceId:
+                                type: integer
+                                minimum: 0
+                                maximum: 4294967295
+                              memoryBytes:
+                                type: integer
+                                format: int64
+                                minimum: 0
+                              capabilityNodes:
+                                type: array
+                                items:
+                                  type: string
+                                description: The nodes under /dev/nvidia-caps that grant access to it.
+                              healthy:
+                                type: boolean
+                                description: False while a fault stands against it or against the whole GPU.
+                              profileId:
+                                type: integer
+                                minimum: 0
+                                maximum: 4294967295
+                                description: Its GPU instance's profile, and the memory slices that it covers. Absent without
+                                  the MIG monitor capability.
+                              placementStart:
+                                type: integer
+                                minimum: 0
+                                maximum: 4294967295
+                              placementSize:
+                                type: integer
+                                minimum: 0
+                                maximum: 4294967295
+                              multiprocessors:
+                                type: integer
+                                minimum: 0
+                                maximum: 4294967295
+                              copyEngines:
+                                type: integer
+                                minimum: 0
+                                maximum: 4294967295
+                              decoders:
+                                type: integer
+                                minimum: 0
+                                maximum: 4294967295
+                              encoders:
+                                type: integer
+                                minimum: 0
+                                maximum: 4294967295
+                              jpegEngines:
+                                type: integer
+                                minimum: 0
+                                maximum: 4294967295
+                              ofaEngines:
+                                type: integer
+                                minimum: 0
+                                maximum: 4294967295
+                            description: One compute instance of a GPU in MIG mode.
+                        coherent:
+                          type: boolean
+                          description: Whether the GPU and the CPU share one coherent memory, as on Grace.
+                        brand:
+                          type: string
+                          description: As NVIDIA's DRA driver spells them, such as Nvidia and Hopper. Each of the rest is
+                            empty if the driver does not say.
+                        architecture:
+                          type: string
+                        computeCapability:
+                          type: string
+                          description: Such as 9.0.
+                        cudaVersion:
+                          type: string
+                          description: The newest that the driver supports, such as 12.8.
+                        pcieRoot:
+                          type: string
+                          description: 'Its root complex, as sysfs spells it: pci0000:00.'
+                        addressingMode:
+                          type: string
+                          description: 'How it reaches the CPU''s memory: ATS, HMM or None.'
+                        migCapable:
+                          type: boolean
+                          description: Whether it has a MIG mode, on or off.
+                        pciClass:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                          description: 'As sysfs has it: 0x030200 for a 3D controller, and 0x030000 for a VGA one. 0 if unknown.'
+                        pciBridges:
+                          type: array
+                          items:
+                            type: string
+                          description: The addresses of the PCIe ports that lead to it, from the root port down.
+                        vbiosVersion:
+                          type: string
+                          description: What a vendor asks for, beside the serial.
+                        gspFirmwareVersion:
+                          type: string
+                        inforomVersion:
+                          type: string
+                        partNumber:
+                          type: string
+                      description: Without its links and MIG devices.
+                    record:
+                      type: object
+                      properties:
+                        firstSeen:
+                          type: string
+                          format: date-time
+                          description: When the totals begin.
+                        since:
+                          type: string
+                          format: date-time
+                          description: The outages are complete from this time on, for the last 90 days.
+                        outages:
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              kind:
+                                type: string
+                                description: Fault, Hold or Planned, which is a cordon or a release. Or Unknown, for a time
+                                  in which the server did not run.
+                              cause:
+                                type: string
+                                description: The reason of the finding that began it, and that finding's Xid.
+                              xid:
+                                type: integer
+                                minimum: 0
+                                maximum: 4294967295
+                              start:
+                                type: string
+                                format: date-time
+                              end:
+                                type: string
+                                format: date-time
+                                description: Absent while it lasts.
+                              podCount:
+                                type: integer
+                                minimum: 0
+                                maximum: 4294967295
+                                description: How many pods a fault hit, and the first of them as NAMESPACE/NAME.
+                              pods:
+                                type: array
+                                items:
+                                  type: string
+                              endedBy:
+                                type: string
+                                description: 'What ended a fault: Repair, Itself or Monitor, or else Reset, Reboot, Person
+                                  or Removal.'
+                              driver:
+                                type: string
+                                description: Set if it had another driver then.
+                              times:
+                                type: integer
+                                minimum: 0
+                                maximum: 4294967295
+                                description: 'Set if several like outages were merged to make room: how many, and their whole
+                                  length.'
+                              seconds:
+                                type: integer
+                                minimum: 0
+                                maximum: 4294967295
+                            description: A time out of service.
+                          description: Oldest first.
+                        faults:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                          description: Totals. A storm is one hardware fault, and planned outages are not among the seconds.
+                        secondsOut:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                        failedTests:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                        jobReports:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                        faultTimes:
+                          type: array
+                          items:
+                            type: string
+                            format: date-time
+                          description: When its last separate hardware faults began, since a person last cleared RepeatedFaults.
+                        troubles:
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              job:
+                                type: string
+                                description: NAMESPACE/NAME, without the suffixes that a controller adds to a pod's name.
+                              time:
+                                type: string
+                                format: date-time
+                            description: The last time that one job had trouble on a GPU.
+                          description: The last few jobs that had an application's Xid on it, or reported it.
+                      description: A GPU's life on this node, in up to 2 KiB of JSON.
+                  description: What is kept of a GPU that has been taken out.
+                description: The last 8 GPUs that were removed from the node, oldest first.
               summary:
                 type: object
                 description: For columns and selectors.

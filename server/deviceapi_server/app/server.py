@@ -49,6 +49,7 @@ from deviceapi_server.node.model.migrations import migrate
 from deviceapi_server.node.model.nics import Nics
 from deviceapi_server.node.model.node_record import stored_node_status
 from deviceapi_server.node.model.publisher import Publisher
+from deviceapi_server.node.model.service.presence import Presence
 from deviceapi_server.node.monitors.kernel_log import KernelLogMonitor
 from deviceapi_server.node.monitors.nics import NicMonitor
 from deviceapi_server.node.monitors.nvml import NvmlMonitor
@@ -103,7 +104,10 @@ class Server(Part):
         self.publisher = Publisher()
         self.event_pruner = EventPruner(store, clock)
         self._event_recorder = EventRecorder(store, clock)
-        self.inventory = Inventory(store, self.publisher, config.settings, machine.boot_id, clock)
+        database = config.settings.datastore
+        presence = Presence(database, clock) if database else None
+        gap = presence.gap if presence else None
+        self.inventory = Inventory(store, self.publisher, config.settings, machine.boot_id, clock, gap=gap)
         self.inventory.subscribe(lambda _, view: config.save_if_proven(view))
         self._add_monitors(machine, driver_thread, vitals_thread, clock)
         self._add_holders(machine, clock)
@@ -151,6 +155,7 @@ class Server(Part):
             self.read_only_service,
             self.reloader,
             self._shortage,
+            presence,
         )
         self._parts: list[Part] = [part for part in parts if part]
 
@@ -288,10 +293,12 @@ class Server(Part):
             log_reader=self.log_reader,
             mps_servers=self._mps_servers,
             burn_ins=self.burn_ins,
+            save_gpu_node=self._store_the_report,
         )
         gpu_rules = GpuRules(
             repairs,
             Gates(self.settings.readiness_gates, self.settings.burn_in_gate),
+            clock=clock,
             burn_ins=self.burn_ins,
             gpus=Objects(GPU_KIND, self.store, clock),
             take_readings=self.vitals.readings,

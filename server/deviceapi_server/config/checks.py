@@ -7,6 +7,10 @@ OFF = "off"
 WARN = "warn"
 FAIL = "fail"
 ACTIONS = (OFF, WARN, FAIL)
+# For these two, `clearAfter` is how long a fault or a job's trouble is remembered.
+REPEATED_FAULTS_CHECK = "repeatedFaults"
+SUSPECTED_BY_JOBS_CHECK = "suspectedByJobs"
+_WEEK = 7 * 86_400
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ DEFAULT_RULES = {
     "fabricHealth": CheckRule(FAIL, for_seconds=60, clear_after_seconds=60),
     "fabricDegraded": CheckRule(for_seconds=60, clear_after_seconds=60),
     "vitalsUnreadable": CheckRule(for_seconds=120, clear_after_seconds=60),
+    REPEATED_FAULTS_CHECK: CheckRule(FAIL, clear_after_seconds=_WEEK),
+    SUSPECTED_BY_JOBS_CHECK: CheckRule(clear_after_seconds=_WEEK),
     "nicFirmware": CheckRule(),
     "nicFlapping": CheckRule(),
     "nicMissing": CheckRule(for_seconds=10, clear_after_seconds=60),

@@ -12,7 +12,15 @@ from deviceapi.internal.codec.documents import read_documents
 from deviceapi.internal.codec.durations import seconds
 from deviceapi.internal.runtime.text import quote
 from deviceapi_server.config import values
-from deviceapi_server.config.checks import ACTIONS, DEFAULT_RULES, CheckRule, CheckRules
+from deviceapi_server.config.checks import (
+    ACTIONS,
+    DEFAULT_RULES,
+    FAIL,
+    REPEATED_FAULTS_CHECK,
+    SUSPECTED_BY_JOBS_CHECK,
+    CheckRule,
+    CheckRules,
+)
 from deviceapi_server.config.settings import OPTIONS
 from deviceapi_server.system.errors import SetupError
 
@@ -132,4 +140,8 @@ def _read_rule(file: ConfigFile, name: str, section: dict[str, object]) -> Check
             given[_RULE_KEYS[key]] = values.one_of(*ACTIONS)(word.lower()) if key == "action" else seconds(word)
         except ValueError as error:
             raise file.error(f"health.checks.{name}.{key}: {error}") from None
+    if name == SUSPECTED_BY_JOBS_CHECK and given.get("action") == FAIL:
+        raise file.error(f"health.checks.{name}.action: it can only warn, or a tenant could take GPUs out")
+    if name in (REPEATED_FAULTS_CHECK, SUSPECTED_BY_JOBS_CHECK) and given.get("for_seconds"):
+        raise file.error(f"health.checks.{name}.for: it has no delay; clearAfter says how far back it counts")
     return replace(DEFAULT_RULES[name], **given)

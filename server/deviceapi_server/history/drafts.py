@@ -1,6 +1,6 @@
 """Works out the events of a write from the object's states before and after it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from deviceapi.internal.vocabulary import (
     is_check,
     is_cordon,
 )
-from deviceapi.wire.device_v1alpha1 import Condition, Fault, GpuNodeStatus, GpuStatus, NicStatus
+from deviceapi.wire.device_v1alpha1 import Condition, Fault, Gpu, GpuNodeStatus, GpuStatus, Hardware, NicStatus
 from deviceapi_server.api.conditions import find
 from deviceapi_server.history.pruner import Origin
 from deviceapi_server.node.health import xids
@@ -54,6 +54,10 @@ def of_gpu(old: GpuStatus, new: GpuStatus, writer: str) -> Iterator[EventDraft]:
     this_boot = GpuStatus() if is_rebooted else old
     if is_rebooted:
         yield EventDraft(REBOOTED, "the node has rebooted")
+    if old.hardware.driver_version not in ("", new.hardware.driver_version):
+        yield EventDraft(
+            "DriverChanged", f"its driver was {old.hardware.driver_version}, and is {new.hardware.driver_version}"
+        )
     yield from _releases(this_boot, new)
     if new.HasField("last_reset_time") and new.last_reset_time != this_boot.last_reset_time:
         yield EventDraft("Reset", "the GPU has been reset")
@@ -70,6 +74,17 @@ def of_gpu(old: GpuStatus, new: GpuStatus, writer: str) -> Iterator[EventDraft]:
             yield _of_condition(before, after, writer, is_bad=is_bad)
         if after and after.detail == UNREACHABLE and not (before and before.detail == UNREACHABLE):
             yield EventDraft(UNREACHABLE, f"it takes no new pods until it answers: {after.message}", CRITICAL)
+
+
+def of_new_gpu(gpu: Gpu, earlier: Mapping[str, Hardware]) -> Iterator[EventDraft]:
+    address = gpu.status.hardware.pci_address
+    in_its_slot = [
+        uuid for uuid in earlier if uuid != gpu.spec.uuid and address and earlier[uuid].pci_address == address
+    ]
+    for uuid in in_its_slot[-1:]:
+        yield EventDraft(
+            "Replaced", f"it has taken the place of {uuid}, serial {earlier[uuid].serial or 'unknown'}, at {address}"
+        )
 
 
 def of_node(old: GpuNodeStatus, new: GpuNodeStatus, writer: str) -> Iterator[EventDraft]:

@@ -10,6 +10,7 @@ from datetime import UTC, timedelta
 
 from deviceapi.clock import Clock
 from deviceapi.errors import NotFound, Unavailable
+from deviceapi.internal.records import KEPT_FOR
 from deviceapi.internal.vocabulary import READY
 from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import EVENT_KIND, GPU_KIND, Event
@@ -19,7 +20,6 @@ from deviceapi_server.store.store import Store
 from deviceapi_server.system.parts import Part
 from deviceapi_server.system.triggers import Trigger
 
-KEPT_FOR = timedelta(days=90)
 _PRUNE_SECONDS = 3600.0
 _DELETED_AT_ONCE = 100
 

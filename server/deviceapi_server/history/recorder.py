@@ -30,6 +30,7 @@ from deviceapi.wire.device_v1alpha1 import (
     EventNote,
     Gpu,
     GpuNode,
+    Hardware,
     JobReport,
     ObjectMeta,
 )
@@ -39,6 +40,8 @@ from deviceapi_server.history import drafts
 from deviceapi_server.history.drafts import EventDraft
 from deviceapi_server.history.pruner import Origin
 from deviceapi_server.node.model.health_log import health_of
+from deviceapi_server.node.model.node_record import stored_node_status
+from deviceapi_server.node.model.service.outages import pods_on
 from deviceapi_server.store import history
 from deviceapi_server.store.loading import Damage
 from deviceapi_server.store.store import Store
@@ -47,6 +50,7 @@ from deviceapi_server.store.transaction import Change, Transaction
 
 log = logging.getLogger(__name__)
 
+_NAMED_PODS = 8
 KEPT_APART = 5
 """A state that comes back gets this many events of its own, so that the order shows. Further repeats are counted."""
 
@@ -109,7 +113,8 @@ class EventRecorder:
         if change.deleted or is_plain_data:
             found = [EventDraft("Removed", "it is no longer one of the node's", INFO, writer)]
         elif table.kind is GPU_KIND:
-            found = list(drafts.of_gpu(old.status, new.status, writer))
+            found = [] if old.status.discovered else list(drafts.of_new_gpu(new, self._earlier_gpus()))
+            found += drafts.of_gpu(old.status, new.status, writer)
         elif table.kind is NIC_KIND:
             found = list(drafts.of_nic(old.status, new.status))
         elif change.previous is None:
@@ -126,6 +131,12 @@ class EventRecorder:
                 transaction.stage(self._events, key, self._recording(key, new, draft), limited=False)
                 if draft is found[-1] and table.kind is GPU_KIND and health_of(old) != health_of(new):
                     self._logged_as_health[key] = None
+
+    def _earlier_gpus(self) -> dict[str, Hardware]:
+        """Returns the GPUs that the node has or had, by UUID, with the most recent last."""
+        removed = {each.uuid: each.hardware for each in stored_node_status(self._store).removed_gpus}
+        stored = map(Gpu.FromString, self._store.tables[GPU_KIND].objects.values())
+        return removed | {gpu.spec.uuid: gpu.status.hardware for gpu in stored if gpu.status.discovered}
 
     def _series_key(self, obj: Any, draft: EventDraft) -> tuple[object, ...]:
         """Returns what makes two drafts repeats. An Xid's message is left out, since its line differs each time."""
@@ -173,6 +184,10 @@ class EventRecorder:
             event.count = max(event.count + draft.times, 1)
             event.message = cut_to_bytes(draft.message, MAX_MESSAGE_BYTES)
             event.ready = drafts.readiness_of(obj)
+            if isinstance(obj, Gpu):
+                event.serial = obj.status.hardware.serial
+                hit = pods_on(obj.status) if draft.xid or draft.severity == CRITICAL else []
+                event.pods[:] = list(dict.fromkeys([*event.pods, *hit]))[:_NAMED_PODS]
             return event
 
         return change

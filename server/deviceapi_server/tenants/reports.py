@@ -1,4 +1,4 @@
-"""Takes tenants' reports of suspect GPUs: limits them, signs them, and has them recorded. They change no verdict."""
+"""Takes tenants' reports of suspect GPUs: limits them, signs them, and has them recorded. They take no GPU out."""
 
 import math
 from collections import deque
@@ -38,7 +38,9 @@ class Reports:
         name = gpu.metadata.name
         if not self._holder(access, name).pod:  # A pod can start before the next poll of the kubelet.
             await self._holders.refresh()
-        await self._add_report(name, JobReport(reason=note.reason, holder=self._holder(access, name)), note.message)
+        holder = self._holder(access, name)
+        await self._add_report(name, JobReport(reason=note.reason, holder=holder), note.message)
+        self._inventory.record_job_report(name, holder)
 
     def _count(self, tenant: str) -> None:
         now = self._clock.monotonic()

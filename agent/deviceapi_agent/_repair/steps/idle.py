@@ -8,7 +8,7 @@ from deviceapi.internal.cluster.limits import HOUR
 from deviceapi.internal.fleet.needs import Need, Remedy, awaits_a_probe, is_missing, resets_only_with_its_peers
 from deviceapi.internal.fleet.repairs import AWAITING_MONITOR, DRY_RUN, WAITING, WAITING_FOR_IDLE
 from deviceapi.internal.fleet.summaries import some
-from deviceapi.internal.vocabulary import BURN_IN_READY
+from deviceapi.internal.vocabulary import BURN_IN_READY, REPEATED_FAULTS
 from deviceapi_agent._repair.gpu_repair import GpuRepair, RepairStatus
 from deviceapi_agent._repair.ledger import Draining, Idle, Testing
 from deviceapi_agent._repair.limits.fleet import waiting
@@ -104,6 +104,8 @@ class IdleStep:
 def _why_a_person(repair: GpuRepair, need: Need) -> str:
     if is_missing(repair.gpu):
         return "the driver no longer lists it, and it may have been taken out of the machine"
+    if any(fault.reason == REPEATED_FAULTS for fault in repair.gpu.status.faults):
+        return "it keeps failing, however often it is repaired"
     if is_condition_false(repair.gpu, BURN_IN_READY):
         return "it has failed its burn-in"
     if need.action == Action.COMPONENT_RESET and repair.gpu.status.hardware.mig_enabled:

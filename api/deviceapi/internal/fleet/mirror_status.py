@@ -15,7 +15,14 @@ from deviceapi.v1alpha1 import Gpu, GpuNode
 Document = dict[str, Any]
 
 _REASON_LENGTH = 120
-_NOT_MIRRORED_OF_GPUS = ("kernelLogPosition", "kernelLog", "kernelLogMark", "correctedPcieErrorTimes", "claims")
+_NOT_MIRRORED_OF_GPUS = (
+    "kernelLogPosition",
+    "kernelLog",
+    "kernelLogMark",
+    "correctedPcieErrorTimes",
+    "claims",
+    "vitalsAtFault",
+)
 
 
 def status_of(obj: Object, lease_namespace: str) -> Document:

@@ -64,6 +64,12 @@ def _describe_gpu(gpu: Gpu) -> None:
         facts[title] = ", ".join(f"{key}={value}" for key, value in sorted(pairs.items()))
     if status.last_reset_time:
         facts["Last reset"] = _when(status.last_reset_time)
+    if (record := status.record).first_seen:
+        totals = record.faults, round(record.seconds_out / 3600, 1), record.failed_tests, record.job_reports
+        facts["Record"] = (
+            "faults {}, hours out {}, failed tests {}, jobs' reports {}".format(*totals)
+            + f", since {record.first_seen:%Y-%m-%d}"
+        )
     facts |= _burn_in_facts(gpu)
     facts["Action"] = action_with_advice(gpu)
     Table().show([(f"{title}:", value) for title, value in facts.items()])
@@ -115,6 +121,21 @@ def _describe_gpu(gpu: Gpu) -> None:
     if hardware.mig_devices:
         migs = [(mig.index, mig.uuid, mig.profile, mig.healthy) for mig in hardware.mig_devices]
         _section("MIG devices", "INDEX UUID PROFILE HEALTHY", migs)
+    if status.record.outages:
+        outages = [
+            (
+                _when(each.start),
+                _when(each.end),
+                each.kind,
+                each.cause,
+                each.xid or "",
+                each.times or 1,
+                each.ended_by,
+                ",".join(each.pods),
+            )
+            for each in status.record.outages
+        ]
+        _section("Outages", "START END KIND CAUSE XID TIMES ENDED-BY PODS", outages)
     if status.releases:
         releases = [(release.id, release.deadline, _yes_or_no(release.ended)) for release in status.releases]
         _section("Releases", "ID DEADLINE ENDED", releases)

@@ -33,3 +33,10 @@ async def events(session: Session, name: str | None, since: float | None, output
     Printer(output or "", not no_headers).many(found)
     if not found and output in (None, "wide"):
         click.echo("No events found.", err=True)
+    if session.options.cluster:
+        oldest = min((event.time for event in found if event.time), default=None)
+        seen = f", and the oldest here is of {oldest:%Y-%m-%d %H:%M} UTC" if oldest else ""
+        click.echo(
+            f"A cluster keeps Events for about an hour{seen}. For more, see 'report', or 'events' on the node.",
+            err=True,
+        )

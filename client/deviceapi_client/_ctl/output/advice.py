@@ -22,6 +22,7 @@ from deviceapi.internal.vocabulary import (
     NODE_CORDON,
     NODE_READY,
     READY,
+    REPEATED_FAULTS,
     SERVER_CONDITIONS,
     UNREACHABLE,
     cordon_type,
@@ -141,6 +142,9 @@ def _overrides(gpu: Gpu, action: str) -> list[str]:
     sentences = []
     if is_missing(gpu):
         sentences.append(f"If it is gone for good, this removes it: {clear}")
+    elif any(fault.reason == REPEATED_FAULTS for fault in status.faults):
+        sentences.append(f"For its vendor{_where(gpu)}: device-ctl bundle {gpu.spec.uuid}")
+        sentences.append(f"To keep it instead, have it reset if another fault stands, and then: {clear}")
     elif status.faults and all(fault.source == Source.CHECK for fault in status.faults):
         sentences.append("It returns by itself once its checks pass")
     elif status.faults and action == Action.CONTACT_SUPPORT:

@@ -109,6 +109,7 @@ def event_row(event: Event, *, wide: bool) -> dict[str, object]:
         "COUNT": event.count,
         "READY": event.ready,
         "WRITER": event.writer,
+        **({"SERIAL": event.serial, "PODS": ",".join(event.pods)} if wide else {}),
         "MESSAGE": event.message,
     }
 

@@ -1,6 +1,7 @@
 """Reads each GPU's hardware description, links and MIG devices from NVML and the kernel."""
 
 import contextlib
+import ctypes
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -39,6 +40,7 @@ _ARCHITECTURES = dict(enumerate((
     "Kepler", "Maxwell", "Pascal", "Volta", "Turing", "Ampere", "Ada Lovelace", "Hopper", "Blackwell",
 ), start=2)) | {13: "Rubin"}
 # fmt: on
+_GSP_VERSION_BYTES = 0x40
 
 
 def describe(handle: Handle, index: int, driver_version: str, kernel: Kernel) -> Hardware:
@@ -66,10 +68,22 @@ def describe(handle: Handle, index: int, driver_version: str, kernel: Kernel) ->
         addressing_mode=addressing,
         mig_capable=optional(nvml.nvmlDeviceGetMigMode, handle) is not None,
         pci_class=kernel.pci_class(address),
+        vbios_version=best_effort(nvml.nvmlDeviceGetVbiosVersion, handle),
+        gsp_firmware_version=best_effort(_gsp_firmware_version, handle),
+        inforom_version=best_effort(nvml.nvmlDeviceGetInforomImageVersion, handle),
+        part_number=best_effort(nvml.nvmlDeviceGetBoardPartNumber, handle),
     )
     if hardware.mig_enabled:
         hardware.mig_devices.extend(_mig_devices(handle, hardware))
     return hardware
+
+
+def _gsp_firmware_version(handle: Handle) -> str:
+    """Calls the library directly, since nvidia-ml-py's wrapper differs between its versions."""
+    version = ctypes.create_string_buffer(_GSP_VERSION_BYTES)
+    if code := nvml._nvmlGetFunctionPointer("nvmlDeviceGetGspFirmwareVersion")(handle, version):  # noqa: SLF001
+        raise nvml.NVMLError(code)
+    return version.value.decode(errors="replace")
 
 
 def _enum_name(names: Mapping[int, str], query: Callable[[Handle], int] | None, handle: Handle) -> str:

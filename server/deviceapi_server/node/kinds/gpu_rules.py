@@ -2,7 +2,9 @@
 
 from collections.abc import Awaitable, Callable
 
+from deviceapi.clock import Clock
 from deviceapi.errors import Forbidden, Invalid
+from deviceapi.internal.records import Ending
 from deviceapi.internal.vocabulary import FROM_THE_NODE, NVML_READY, SERVER_CONDITIONS
 from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import (
@@ -19,6 +21,7 @@ from deviceapi.wire.device_v1alpha1 import (
 )
 from deviceapi_server.api import conditions
 from deviceapi_server.api.objects import Objects
+from deviceapi_server.api.writers import current_writer
 from deviceapi_server.generated.device_v1alpha1 import GpuBinding
 from deviceapi_server.node.health import actions
 from deviceapi_server.node.health.readiness import set_conditions
@@ -27,6 +30,7 @@ from deviceapi_server.node.kinds.burn_ins import BurnIns
 from deviceapi_server.node.kinds.repairs import Repairs
 from deviceapi_server.node.kinds.requests import Requests
 from deviceapi_server.node.model.gates import Gates
+from deviceapi_server.node.model.service import outages
 
 EXTERNAL_NVML_READY = "ExternalNVMLReady"
 
@@ -39,6 +43,7 @@ class GpuRules(GpuBinding):
         repairs: Repairs,
         gates: Gates,
         *,
+        clock: Clock,
         burn_ins: BurnIns,
         gpus: Objects,
         take_readings: Callable[[str], Awaitable[Readings]],
@@ -46,6 +51,7 @@ class GpuRules(GpuBinding):
     ) -> None:
         self._repairs = repairs
         self._gates = gates
+        self._clock = clock
         self._burn_ins = burn_ins
         self._take_readings = take_readings
         self._add_note = add_note
@@ -71,6 +77,10 @@ class GpuRules(GpuBinding):
         set_conditions(new, servers, _merged(old, given) if blind else given.conditions)
         new.recommended_action = actions.recommended_action(new)
         condition_limits.check_counts(old.conditions, new.conditions)
+        if old.record.HasField("since"):  # Otherwise the server has yet to make it from the events.
+            outages.update(
+                old, new, self._clock.now(), Ending.PERSON if "device-ctl" in current_writer.get() else Ending.MONITOR
+            )
         proposed.spec.uuid = current.spec.uuid
         proposed.status.CopyFrom(new)
 

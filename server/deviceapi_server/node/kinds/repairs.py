@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from datetime import timedelta
 
 import cachetools
@@ -47,6 +48,7 @@ class Repairs:
         log_reader: KernelLogMonitor | None,
         mps_servers: MpsServers,
         burn_ins: BurnIns,
+        save_gpu_node: Callable[[], Awaitable[None]],
     ) -> None:
         self._inventory = inventory
         self._publisher = publisher
@@ -57,6 +59,7 @@ class Repairs:
         self._log_reader = log_reader
         self._mps_servers = mps_servers
         self._burn_ins = burn_ins
+        self._save_gpu_node = save_gpu_node
         # A client whose answer was lost asks again, and must not be told that its time ran out.
         self._ended: cachetools.LRUCache[tuple[ObjectKey, str], None] = cachetools.LRUCache(256)
 
@@ -76,6 +79,7 @@ class Repairs:
         if probed.probe.missing:
             last = await uninterrupted(self._inventory.remove(key))
             log.info("A client removed the missing %s", key)
+            await self._save_gpu_node()  # It keeps the GPU's record.
             return last
         if failing := failing_checks(probed):
             await self._publisher.flush()

@@ -38,6 +38,7 @@ from deviceapi_server.node.health.checks import CHECKS, Surroundings
 from deviceapi_server.node.health.faults import Faults
 from deviceapi_server.node.health.signals import Detection, Evidence, Observation
 from deviceapi_server.node.health.xids import XidPolicy
+from deviceapi_server.node.model.service.tally import Tally
 
 UNREACHABLE_SECONDS = 120.0
 """How long a GPU may give no answer before it takes no new pods."""
@@ -111,6 +112,9 @@ class GpuRecord:
     """Whether this process is the first to have seen the GPU."""
     running_burn_in: BurnIn | None = None
     burn_ins: tuple[BurnIn, ...] = ()
+    tally: Tally
+    record_warnings: tuple[HealthNote, ...] = ()
+    """Those of a repeat offender."""
 
     @classmethod
     def from_stored(cls, uuid: str, stored: GpuStatus, boot_id: str) -> "GpuRecord":
@@ -141,6 +145,7 @@ class GpuRecord:
             corrected_pcie_errors=tuple(time.ToDatetime(UTC) for time in this_boot.corrected_pcie_error_times),
             running_burn_in=this_boot.running_burn_in if this_boot.HasField("running_burn_in") else None,
             burn_ins=tuple(stored.burn_ins),
+            tally=Tally.of(stored.record),
         )
 
     @property

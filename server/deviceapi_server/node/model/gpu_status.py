@@ -1,16 +1,28 @@
 """Writes a GPU's record into the server's part of its `Gpu` object."""
 
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 from deviceapi.health import action_rank, gpu_findings
-from deviceapi.internal.vocabulary import CDI_READY, DEGRADED, NIC_READY, NVML_READY, OFFERED, RELEASED, UNREACHABLE
-from deviceapi.wire.device_v1alpha1 import Condition, Fault, Gpu, GpuStatus
+from deviceapi.internal.records import Ending
+from deviceapi.internal.vocabulary import (
+    CDI_READY,
+    DEGRADED,
+    NIC_READY,
+    NVML_READY,
+    OFFERED,
+    RELEASED,
+    REPEATED_FAULTS,
+    UNREACHABLE,
+)
+from deviceapi.wire.device_v1alpha1 import Condition, Fault, Gpu, GpuStatus, Vitals
 from deviceapi_server.node.health import actions
 from deviceapi_server.node.health.readiness import set_conditions
 from deviceapi_server.node.model.allocatable import SPEC_INCOMPLETE
 from deviceapi_server.node.model.gates import Gates, conditions_that_stand
-from deviceapi_server.node.model.gpu_record import GpuRecord, HealthNote
+from deviceapi_server.node.model.gpu_record import GpuRecord, HealthNote, only_bests
+from deviceapi_server.node.model.service import outages
 
 
 class NicEffects(NamedTuple):
@@ -28,7 +40,9 @@ class FromTheNode(NamedTuple):
     nics: NicEffects
 
 
-def write_record(gpu: Gpu, record: GpuRecord, gates: Gates, around: FromTheNode) -> None:
+def write_record(
+    gpu: Gpu, record: GpuRecord, gates: Gates, around: FromTheNode, now: datetime, *, ending: Ending | None = None
+) -> None:
     """Puts the server's part into the object, and keeps the clients' part."""
     old = gpu.status
     faults = list(record.faults)
@@ -54,6 +68,8 @@ def write_record(gpu: Gpu, record: GpuRecord, gates: Gates, around: FromTheNode)
         monotonic_unreachable_since=record.unreachable_since,
         running_burn_in=record.running_burn_in,
         burn_ins=record.burn_ins,
+        record=old.record,
+        vitals_at_fault=_vitals_at_fault(old, record),
     )
     new.readiness_gates.extend(gates.of(old, new, record))
     for time in record.corrected_pcie_errors:
@@ -64,9 +80,20 @@ def write_record(gpu: Gpu, record: GpuRecord, gates: Gates, around: FromTheNode)
         mig.healthy = not whole_gpu_faults and mig.uuid not in faulty_migs
     set_conditions(new, _servers_conditions(record, whole_gpu_faults, around), conditions_that_stand(old, new))
     new.recommended_action = actions.recommended_action(new)
+    record.tally.write_into(new.record)
+    outages.update(old, new, now, ending)
     gpu.metadata.ClearField("deletion_timestamp")  # A removed GPU may come back before its finalizers let it go.
     gpu.spec.uuid = record.uuid
     gpu.status.CopyFrom(new)
+
+
+def _vitals_at_fault(old: GpuStatus, record: GpuRecord) -> Vitals | None:
+    """Vitals follow an Xid by a moment, so they are taken again for as long as the fault stands and they are read."""
+    has_own_fault = any(fault.reason != REPEATED_FAULTS and not fault.of_the_node for fault in record.faults)
+    is_read = record.vitals != only_bests(record.vitals) and not record.vitals.unreadable and not record.vitals_outdated
+    if has_own_fault and (is_read or not old.faults):
+        return record.vitals
+    return old.vitals_at_fault if old.HasField("vitals_at_fault") else None
 
 
 def _servers_conditions(record: GpuRecord, faults: Sequence[Fault], around: FromTheNode) -> Iterator[Condition]:
@@ -84,7 +111,7 @@ def _servers_conditions(record: GpuRecord, faults: Sequence[Fault], around: From
     elif record.withheld:
         message = f"not offered: {min(record.withheld.values())}"
         yield Condition(type=OFFERED, status="False", reason="HeldUnderEarlierSettings", message=message)
-    if warnings := [*record.warnings, *record.vital_warnings, *around.nics.warnings]:
+    if warnings := [*record.warnings, *record.vital_warnings, *record.record_warnings, *around.nics.warnings]:
         yield Condition(
             type=DEGRADED,
             status="True",

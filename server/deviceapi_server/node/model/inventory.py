@@ -16,6 +16,7 @@ from deviceapi.health import (
     node_findings,
     node_health,
 )
+from deviceapi.internal.records import Ending
 from deviceapi.internal.vocabulary import LINKS_ACCEPTED, device_of
 from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import (
@@ -43,6 +44,7 @@ from deviceapi_server.node.health.faults import Faults, key_of
 from deviceapi_server.node.health.readiness import ready_of, reasons_out_of_service
 from deviceapi_server.node.health.signals import MIG_READ_PROBLEM, MIG_RIGHTS_PROBLEM
 from deviceapi_server.node.health.xids import XidPolicy
+from deviceapi_server.node.model import offenders
 from deviceapi_server.node.model.allocatable import Allocatable
 from deviceapi_server.node.model.assignments import held_otherwise
 from deviceapi_server.node.model.auxiliaries import write_auxiliary
@@ -59,6 +61,8 @@ from deviceapi_server.node.model.mps_groups import withheld_for_burn_ins, withhe
 from deviceapi_server.node.model.node_conditions import clients_conditions, conditions_for_gpus, restored_from
 from deviceapi_server.node.model.node_record import NodeRecord, stored_node_status
 from deviceapi_server.node.model.publisher import Publisher
+from deviceapi_server.node.model.resuming import resume_records
+from deviceapi_server.node.model.service.outages import as_removed
 from deviceapi_server.node.model.view import NodeView
 from deviceapi_server.store.history import Event
 from deviceapi_server.store.store import Store
@@ -67,6 +71,8 @@ from deviceapi_server.system.triggers import Timer
 
 # The cluster gets a fault's event only once, so its write waits for the kernel's line. The kubelet does not wait.
 _LINE_WAIT_SECONDS = 0.05
+# An older Xid, as from the log after a restart, may be an earlier holder's.
+_FRESH_XID_SECONDS = 10
 
 
 class Inventory(Part):
@@ -78,7 +84,17 @@ class Inventory(Part):
     counts once it is on disk, and a hardware fault counts at once.
     """
 
-    def __init__(self, store: Store, publisher: Publisher, settings: Settings, boot_id: str, clock: Clock) -> None:
+    def __init__(
+        self,
+        store: Store,
+        publisher: Publisher,
+        settings: Settings,
+        boot_id: str,
+        clock: Clock,
+        *,
+        gap: tuple[int, int] | None,
+    ) -> None:
+        """`gap` has the Unix times between which the server did not run before this start."""
         self._publisher = publisher
         self._boot_id = boot_id
         self._clock = clock
@@ -87,11 +103,8 @@ class Inventory(Part):
         self._expected_gpus = settings.expected_gpus
         self._gpus = Objects(GPU_KIND, store, clock, trusted=True)
         self._auxiliaries = Objects(AUXILIARY_DEVICE_KIND, store, clock, trusted=True)
-        self._records = {
-            gpu.metadata.name: GpuRecord.from_stored(gpu.metadata.name, gpu.status, boot_id)
-            for gpu in self._gpus.list()
-            if gpu.status.discovered
-        }
+        self._records = resume_records(self._gpus, store, boot_id, gap)
+        self._rules: Mapping[str, CheckRule] | None = None
         stored = stored_node_status(store)
         self._node_record = NodeRecord.from_stored(stored, boot_id)
         self._copy_stored_node_faults()
@@ -243,8 +256,11 @@ class Inventory(Part):
         """
         before = self._records[xid.uuid]
         counted = before.after_xid(xid, policy, self._clock.now()) if is_new or xid.code not in before.xids else before
-        after = self._records[xid.uuid] = counted.with_line_of(xid)
-        if is_new_fault := list(after.faults) != list(before.faults):
+        if is_new and xid.code in offenders.APPLICATION_XIDS and xid.seconds_ago < _FRESH_XID_SECONDS:
+            counted = replace(counted, tally=counted.tally.with_trouble(counted.allocations, self._clock.now()))
+        after = self._records[xid.uuid] = self._with_its_past(counted.with_line_of(xid))
+        is_new_fault = list(after.faults) != list(before.faults)
+        if is_new_fault or after.record_warnings != before.record_warnings:
             self._judge([xid.uuid])
         if is_new_fault and expects_line:
             write = functools.partial(self._write_into, xid.uuid)
@@ -256,7 +272,7 @@ class Inventory(Part):
     def record_logged_error(self, record: GpuRecord) -> None:
         """Takes a GPU's record after an error in the kernel's log. As with Xids, only a new fault is urgent."""
         is_new_fault = list(record.faults) != list(self._records[record.uuid].faults)
-        self._records[record.uuid] = record
+        self._records[record.uuid] = self._with_its_past(record)
         if is_new_fault:
             self._judge([record.uuid])
         self._publish(record.uuid, urgent=is_new_fault)
@@ -282,6 +298,7 @@ class Inventory(Part):
         self._replace([record.after_driver_load(monotonic, policy) for record in self._records.values()])
 
     def record_vitals(self, uuid: str, vitals: Vitals, rules: Mapping[str, CheckRule], now: Moment) -> None:
+        self._rules = rules
         record = self._records[uuid]
         stored = self._gpus.find(ObjectKey(uuid)) or Gpu()
         accepted = find(stored.status.conditions, LINKS_ACCEPTED) or Condition()
@@ -323,6 +340,11 @@ class Inventory(Part):
         else:
             self._records[uuid] = record
             self._publish(uuid)
+
+    def record_job_report(self, uuid: str, holder: Allocation) -> None:
+        if record := self._records.get(uuid):
+            tally = record.tally.with_trouble([holder], self._clock.now())
+            self._replace([replace(record, tally=tally._replace(job_reports=tally.job_reports + 1))])
 
     def set_possible_holders(self, allocations: Sequence[Allocation]) -> None:
         """Takes unconfirmed holders of any GPU.
@@ -388,11 +410,13 @@ class Inventory(Part):
             reasons = {fault.reason for fault in record.faults}
             ended = {each.name for each in CHECKS if each.reason in reasons}
             checks = {name: state for name, state in record.checks.items() if name not in ended}
-            return replace(record, faults=record.faults.without(up_to_report), checks=checks)
+            return replace(offenders.forgiven(record), faults=record.faults.without(up_to_report), checks=checks)
 
         def edit(gpu: Gpu) -> None:
             check(self._records[key.name])
-            write_record(gpu, cleared(), self._gates, self._from_the_node(key.name))
+            write_record(
+                gpu, cleared(), self._gates, self._from_the_node(key.name), self._clock.now(), ending=Ending.PERSON
+            )
 
         async with self._publisher.paused():
             stored = await self._gpus.modify(key, edit)
@@ -409,6 +433,7 @@ class Inventory(Part):
         async with self._publisher.paused():
             last = await self._gpus.delete(key, admit=leave_as_plain_data)
             del self._records[key.name]
+            self._node_record = self._node_record.with_removed(as_removed(Gpu.FromString(last), self._clock.now()))
             self._end_cleared_node_faults()
             self._publisher.forget(self._gpus, key.name)
             self._health_log.forget(key.name)
@@ -438,11 +463,18 @@ class Inventory(Part):
                 self._unreachable_timer.start(max(record.unreachable_since + UNREACHABLE_SECONDS - now, 0))
 
     def _replace(self, records: Iterable[GpuRecord], allocatable: Allocatable | None = None) -> None:
-        changed = {record.uuid: record for record in records if record != self._records.get(record.uuid)}
+        with_pasts = map(self._with_its_past, records)
+        changed = {record.uuid: record for record in with_pasts if record != self._records.get(record.uuid)}
         self._records.update(changed)
         self._judge(changed, allocatable)
         for uuid in changed:
             self._publish(uuid)
+
+    def _with_its_past(self, record: GpuRecord) -> GpuRecord:
+        """Counts a new fault, and judges the GPU as a repeat offender, before anything can act on that fault."""
+        now = self._clock.now()
+        record = offenders.with_new_fault_counted(self._records.get(record.uuid), record, now)
+        return offenders.judged(record, self._records.values(), self._rules, now) if self._rules else record
 
     def _stored_changed(self, event: Event) -> None:
         if event.key.name in self._view.verdicts and not event.deleted:
@@ -476,7 +508,7 @@ class Inventory(Part):
         degraded = frozenset(
             uuid
             for uuid, each in self._records.items()
-            if each.warnings or each.vital_warnings or uuid in self._nic_effects
+            if each.warnings or each.vital_warnings or each.record_warnings or uuid in self._nic_effects
         )
         withheld = {device: why for each in self._records.values() for device, why in each.withheld.items()}
         withheld |= withheld_for_releases(allocatable or view.allocatable, self._records)
@@ -515,7 +547,7 @@ class Inventory(Part):
 
     def _write_into(self, uuid: str, gpu: Gpu) -> None:
         self.lost_state_hold.apply_to(gpu)
-        write_record(gpu, self._records[uuid], self._gates, self._from_the_node(uuid))
+        write_record(gpu, self._records[uuid], self._gates, self._from_the_node(uuid), self._clock.now())
 
     def _from_the_node(self, uuid: str) -> FromTheNode:
         return FromTheNode(self._conditions_for_gpus, self._nic_effects.get(uuid, NicEffects()))

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from deviceapi.health import Severity
 from deviceapi.internal.vocabulary import FATAL_SXID
-from deviceapi.wire.device_v1alpha1 import GPU_NODE_KIND, Fault, GpuNode, GpuNodeStatus, SxidRecord
+from deviceapi.wire.device_v1alpha1 import GPU_NODE_KIND, Fault, GpuNode, GpuNodeStatus, RemovedGpu, SxidRecord
 from deviceapi_server.node.health import signals
 from deviceapi_server.node.health.faults import Faults, key_of
 from deviceapi_server.node.health.signals import Detection, Evidence
@@ -15,6 +15,7 @@ from deviceapi_server.store.store import Store
 from deviceapi_server.system.parts import Statistic
 
 MAX_SXID_RECORDS = 128
+_KEPT_REMOVED_GPUS = 8
 # One failure of a switch can log a fatal error for each of its links. The first few say enough.
 MAX_FAULTS_PER_REASON = 8
 
@@ -30,11 +31,14 @@ class NodeRecord:
     faults: Faults
     sxids: Mapping[tuple[str, int], SxidRecord]
     """By the switch's PCI address and the code, with the most recent last."""
+    removed_gpus: tuple[RemovedGpu, ...]
 
     @classmethod
     def from_stored(cls, stored: GpuNodeStatus, boot_id: str) -> "NodeRecord":
         sxids = {(sxid.pci_address, sxid.code): sxid for sxid in stored.sxids if stored.boot_id == boot_id}
-        record = cls(boot_id=boot_id, faults=Faults.stored(stored.faults), sxids=sxids)
+        record = cls(
+            boot_id=boot_id, faults=Faults.stored(stored.faults), sxids=sxids, removed_gpus=tuple(stored.removed_gpus)
+        )
         return record.after_evidence(Evidence.REBOOT, about=lambda fault: fault.boot_id != boot_id)
 
     @property
@@ -88,9 +92,14 @@ class NodeRecord:
             del sxids[min(sxids, key=lambda key: sxids[key].fatal)]
         return replace(self, sxids=sxids)
 
+    def with_removed(self, gpu: RemovedGpu) -> "NodeRecord":
+        return replace(self, removed_gpus=(*self.removed_gpus, gpu)[-_KEPT_REMOVED_GPUS:])
+
     def status(self) -> GpuNodeStatus:
         """Returns its part of the GpuNode's status."""
-        return GpuNodeStatus(boot_id=self.boot_id, faults=self.faults, sxids=self.sxids.values())
+        return GpuNodeStatus(
+            boot_id=self.boot_id, faults=self.faults, sxids=self.sxids.values(), removed_gpus=self.removed_gpus
+        )
 
     def problems(self) -> dict[str, str]:
         fatal = [fault.message for fault in self.faults if fault.reason == FATAL_SXID]
