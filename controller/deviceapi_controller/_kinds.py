@@ -5,6 +5,7 @@ from collections.abc import Callable
 from deviceapi.errors import Invalid
 from deviceapi.internal.codec.built_in_kinds import BUILT_IN_KINDS
 from deviceapi_client import Clientset, ObjectKey, TerminalError
+from deviceapi_controller import _metrics
 
 _BUILT_IN = tuple(cls for cls in BUILT_IN_KINDS if cls._kind.mirrored)
 
@@ -16,6 +17,7 @@ class MirroredKinds:
         self._clientset = clientset
         self.classes = _BUILT_IN
         self.on_change: Callable[[], None] = lambda: None
+        _metrics.start_at_zero(["Node", *(cls._kind.name for cls in _BUILT_IN)])
 
     async def __call__(self, _: ObjectKey) -> None:
         try:
@@ -25,4 +27,5 @@ class MirroredKinds:
         classes = (*_BUILT_IN, *(cls for cls in of_users if cls._kind.mirrored))
         if classes != self.classes:
             self.classes = classes
+            _metrics.start_at_zero(cls._kind.name for cls in classes)
             self.on_change()

@@ -10,6 +10,7 @@ from deviceapi.wire.pod_resources_v1 import PodList
 from deviceapi_fake._kernel_log import SimulatedKmsg
 from deviceapi_fake._kubelet import SYSTEM_POD
 from deviceapi_fake._node import SimulatedNode
+from deviceapi_fake._telemetry import SimulatedTelemetry
 from deviceapi_server.app.machine import Machine, database, kernel_log_reader
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.files.edits import DeviceNode, Edits, Mount
@@ -18,6 +19,7 @@ from deviceapi_server.driver.interface import FAST_VITALS, Discovery, MigLayout,
 from deviceapi_server.driver.kernel_log import KernelLog
 from deviceapi_server.driver.kmsg import DEVICE
 from deviceapi_server.driver.syslog import SyslogReader
+from deviceapi_server.driver.telemetry import Telemetry
 from deviceapi_server.labels.host import HostLabels
 from deviceapi_server.node.holders.kubelet import Checkpoint, Kubelet, Listing
 from deviceapi_server.store.disk import Contents, ContentsLost, Disk, DiskError, Row, Salvage
@@ -31,6 +33,7 @@ class SimulatedDriver:
 
     def __init__(self, node: SimulatedNode) -> None:
         self._node = node
+        self._telemetry: dict[str, SimulatedTelemetry] = {}
         self._xids: queue.Queue[Xid | None] = queue.Queue()
         self._needs_task_done = False
 
@@ -77,6 +80,11 @@ class SimulatedDriver:
 
     def readings(self, uuid: str) -> Readings:
         return Readings.FromString(self._node.readings[uuid].SerializeToString() if self._is_reachable(uuid) else b"")
+
+    def telemetry(self, uuid: str) -> Telemetry:
+        if not self._is_reachable(uuid):
+            return Telemetry()
+        return self._telemetry.setdefault(uuid, SimulatedTelemetry()).read(self._node.gpus[uuid], self.readings(uuid))
 
     def _is_reachable(self, uuid: str) -> bool:
         return uuid in self._node.gpus.keys() - self._node.lost - self._node.unplugged - self._node.failing

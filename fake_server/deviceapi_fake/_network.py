@@ -38,7 +38,7 @@ def ports_of(nics: Sequence[NicProfile], gpus: Sequence[Hardware]) -> list[Port]
             state=nic.state,
             rate_gbps=nic.rate_gbps,
             pcie_width=nic.pcie_width,
-            counters=dict.fromkeys(COUNTERS["counters"], 0),
+            counters=dict.fromkeys(_COUNTERS, 0),
         )
         if any(port.device == other.device or port.pci_address == other.pci_address for other in ports):
             raise ValueError(f"NIC {index} has the device or the pciAddress of another")

@@ -11,6 +11,9 @@ from deviceapi.conditions import find_condition
 from deviceapi.internal.fleet.mirrors import LEASE_SECONDS
 from deviceapi.internal.vocabulary import GPUS_READY, HEALTH_LABEL
 from deviceapi.v1alpha1 import Gpu
+from deviceapi_client import Clientset
+from deviceapi_controller import _metrics
+from deviceapi_controller._kinds import MirroredKinds
 from deviceapi_controller._manager import build_manager
 from deviceapi_controller._marker import GRACE_SECONDS
 from deviceapi_controller._marks import mark_of_mirror, mark_of_node
@@ -65,6 +68,13 @@ def shown(store, node="node-0"):
 
 def marked(kind="Gpu"):
     return REGISTRY.get_sample_value("device_api_controller_marked_total", {"kind": kind}) or 0
+
+
+async def test_the_counters_of_each_built_in_kind_are_there_before_their_first_count():
+    _metrics.REFUSALS.clear()
+    MirroredKinds(Clientset())
+    for kind in ("Gpu", "GpuNode", "Nic", "Node"):
+        assert REGISTRY.get_sample_value("device_api_controller_refusals_total", {"kind": kind}) == 0
 
 
 def refuse_renewals(store, monkeypatch):

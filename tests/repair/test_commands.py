@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import re
 import signal
 import socket
 import subprocess
@@ -18,7 +19,7 @@ from deviceapi_agent._commands.reset import describe_users, processes_using, res
 from deviceapi_agent._commands.runner import CommandRunner
 from tests.support.commands import call
 from tests.support.helpers import ready, until
-from tests.support.processes import environment
+from tests.support.processes import ROOT, environment
 
 
 @pytest.fixture
@@ -60,6 +61,10 @@ async def test_a_reset_outlives_a_killed_agent_and_the_next_one_learns_how_it_we
     with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as answer:  # noqa: ASYNC210
         metrics = answer.read().decode()
     assert 'device_api_repair_steps_total{node="node-0",step="Repaired"} 1' in metrics
+    documented = (ROOT / "docs/automatic-repair.md").read_text().partition("| Step | Means |")[2].partition("\n###")[0]
+    names = [*re.findall(r"^\| (`.*?) \|", documented, re.MULTILINE), re.search(r"events also have.*", documented)[0]]
+    steps = set(re.findall(r"`(\w+)`", " ".join(names)))
+    assert set(re.findall(r'repair_steps_total{node="node-0",step="(\w+)"}', metrics)) == steps  # Each starts at zero.
     assert 'device_api_repair_stopped{by="tripped",node="node-0"} 0' in metrics
 
 

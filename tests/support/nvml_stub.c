@@ -31,6 +31,9 @@
  * The description's "device_node" is held open from nvmlInit to the last nvmlShutdown, or with
  * "leaks" for ever. A GPU with "lost_at_shutdown" is lost from then on.
  *
+ * A GPU or MIG device with "gpm" has those GPM metrics, by id. nvmlGpmSampleAlloc appends "sample",
+ * and nvmlGpmSampleFree "freed". Using a sample that is freed, or from before an nvmlShutdown, aborts.
+ *
  * With -DDRIVER_470 it lacks the calls and events that came later.
  * The functions listed at the end answer NOT_SUPPORTED; any other name is not exported.
  */
@@ -109,7 +112,7 @@ typedef struct dev { json *j, *profile; struct dev *parent; u32 index; _Atomic i
 static json *node;
 static dev gpus[MAX_GPUS], migs[MAX_GPUS][MAX_MIGS];
 static u32 gpu_count;
-static _Atomic int users, upgraded, init_ms, init_error;
+static _Atomic int users, shutdowns, upgraded, init_ms, init_error;
 static int events_fd = -1, device_fd = -1;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -231,6 +234,7 @@ int nvmlShutdown(void) {
     if (--users) return OK;
     if (device_fd >= 0 && !num(node, "leaks")) close(device_fd), device_fd = -1;
     for (dev *d = gpus; d < gpus + gpu_count; d++) d->lost |= num(d->j, "lost_at_shutdown");
+    shutdowns++;
     note("shutdown\n");
     return OK;
 }
@@ -365,10 +369,19 @@ int nvmlDeviceGetMemoryInfo_v2(dev *d, memory_v2 *out) {
 
 typedef struct { u32 id, scope; long long time, latency; u32 type, status; u64 value; } field_value;
 
+static json *vital(dev *d, const char *name) { return get(get(d->j, "vitals"), name); }
+
 int nvmlDeviceGetFieldValues(dev *d, int count, field_value *out) {
     GPU(d);
-    for (field_value *f = out; f < out + count; f++)
+    for (field_value *f = out; f < out + count; f++) {
+        u32 links = f->scope == NO_ID ? MAX_LINKS : 1;
+        json *celsius = f->id == 82 ? vital(d, "memory_celsius") : NULL;
+        json *rate = vital(d, f->id == 138 ? "link_tx_kib_per_ms" : f->id == 139 ? "link_rx_kib_per_ms" : "");
         *f = (field_value){.id = f->id, .type = 1, .status = f->id == 230 ? OK : NOT_SUPPORTED, .value = d->recovery};
+        /* The upper half of a 32-bit value is undefined. */
+        if (celsius) f->status = OK, f->value = 0xBADULL << 32 | value(celsius);
+        if (rate) f->status = OK, f->type = 3, f->value = (1ULL << 40) + links * value(rate) * now_ms();
+    }
     return OK;
 }
 
@@ -385,8 +398,6 @@ int nvmlDeviceGetComputeRunningProcesses_v3(dev *d, u32 *count, process_info *ou
 
 /* ---- Vitals and readings. One that the GPU's description lacks is not supported. ---- */
 
-static json *vital(dev *d, const char *name) { return get(get(d->j, "vitals"), name); }
-
 #define GIVE_VITAL(d, name, out) do { GPU(d); NEED(vital(d, name), NOT_SUPPORTED); GIVE(out, value(vital(d, name))); } while (0)
 #define VITAL(function, type, name) int nvmlDevice##function(dev *d, type *out) { GIVE_VITAL(d, name, out); }
 
@@ -397,6 +408,26 @@ VITAL(GetRetiredPagesPendingStatus, u32, "retirement_pending")
 VITAL(GetPowerUsage, u32, "milliwatts")
 VITAL(GetEnforcedPowerLimit, u32, "limit_milliwatts")
 VITAL(GetCurrentClocksThrottleReasons, u64, "clock_reasons")
+VITAL(GetTotalEnergyConsumption, u64, "millijoules")
+
+int nvmlDeviceGetDecoderUtilization(dev *d, u32 *out, u32 *period) { *period = 167000; GIVE_VITAL(d, "decoder_use", out); }
+
+int nvmlDeviceGetEncoderUtilization(dev *d, u32 *out, u32 *period) {
+    GPU(d);
+    if (value(vital(d, "encoder_stall"))) note("stalling\n");
+    for (; value(vital(d, "encoder_stall")); usleep(1000)) notice_changes();
+    *period = 167000;
+    GIVE_VITAL(d, "encoder_use", out);
+}
+
+typedef struct { u32 code, state; char info[128], product[128]; u32 enabled, expiry[4]; } license;
+typedef struct { int supported; u32 count; license features[3]; } licenses;
+
+int nvmlDeviceGetGridLicensableFeatures_v4(dev *d, licenses *out) {
+    GPU(d);
+    json *state = vital(d, "licensed");
+    GIVE(out, ((licenses){state != NULL, state ? 1 : 0, {{.code = 1, .state = value(state)}}}));
+}
 
 int nvmlDeviceGetTemperature(dev *d, u32 sensor, u32 *out) { NEED(sensor == 0, BAD_ARG); GIVE_VITAL(d, "celsius", out); }
 int nvmlDeviceGetClockInfo(dev *d, u32 clock, u32 *out) { GIVE_VITAL(d, clock == 1 ? "sm_mhz" : clock == 2 ? "memory_mhz" : "", out); }
@@ -636,6 +667,67 @@ int nvmlGpuInstanceGetComputeInstanceProfileInfoV(dev *gi, u32 index, u32 engine
     return OK;
 }
 
+/* ---- GPM ---- */
+
+#ifndef DRIVER_470
+typedef struct { dev *of; long long taken_ms; int shutdowns, freed; } gpm_sample;
+typedef struct { u32 id, status; double value; char *names[3]; } gpm_metric;
+typedef struct { u32 version, count; gpm_sample *earlier, *later; gpm_metric metrics[]; } gpm_request;
+
+static gpm_sample *live(gpm_sample *s) {
+    if (!s || s->freed || s->shutdowns != shutdowns) abort();
+    return s;
+}
+
+int nvmlGpmQueryDeviceSupport(dev *d, u32 version_and_flag[2]) {
+    GPU(d);
+    NEED(version_and_flag[0] == 1, BAD_VERSION);
+    GIVE(version_and_flag + 1, get(d->j, "gpm") != NULL);
+}
+
+int nvmlGpmSampleAlloc(gpm_sample **out) {
+    READY();
+    gpm_sample *s = calloc(1, sizeof *s);
+    s->shutdowns = shutdowns;
+    note("sample\n");
+    GIVE(out, s);
+}
+
+/* The memory is kept, so that a later use of it is noticed. */
+int nvmlGpmSampleFree(gpm_sample *s) { live(s)->freed = 1; note("freed\n"); return OK; }
+
+static int fill_sample(gpm_sample *s, dev *d) {
+    NEED(get(d->j, "gpm"), NOT_SUPPORTED);
+    live(s)->of = d;
+    s->taken_ms = now_ms();
+    return OK;
+}
+
+int nvmlGpmSampleGet(dev *d, gpm_sample *s) { GPU(d); return fill_sample(s, d); }
+
+int nvmlGpmMigSampleGet(dev *d, u32 id, gpm_sample *s) {
+    MIG_ON(d);
+    for (dev *m = migs[d->index]; m < migs[d->index] + MAX_MIGS; m++)
+        if (m->j && num(m->j, "gi") == id) return fill_sample(s, m);
+    return BAD_ARG;
+}
+
+int nvmlGpmMetricsGet(gpm_request *r) {
+    READY();
+    NEED(r->version == 1, BAD_VERSION);
+    dev *d = live(r->earlier)->of;
+    NEED(d && d == live(r->later)->of && r->later->taken_ms - r->earlier->taken_ms > 100, BAD_ARG);
+    for (gpm_metric *m = r->metrics; m < r->metrics + r->count; m++) {
+        char id[16];
+        snprintf(id, sizeof id, "%u", m->id);
+        json *j = get(get(d->j, "gpm"), id);
+        m->status = j ? OK : NOT_SUPPORTED;
+        m->value = value(j);
+    }
+    return OK;
+}
+#endif
+
 /* ---- Events ---- */
 
 typedef struct { u64 wanted[MAX_GPUS]; off_t offset; int notify, announced; } event_set;
@@ -703,14 +795,14 @@ int nvmlEventSetWait_v2(event_set *s, event *out, u32 timeout_ms) {
 
 #define NO(name) int nvmlDevice##name(void) { return NOT_SUPPORTED; }
 NO(GetBAR1MemoryInfo) NO(GetBoardId) NO(GetBoardPartNumber) NO(GetC2cModeInfoV) NO(GetCpuAffinity)
-NO(GetCpuAffinityWithinScope) NO(GetCurrPcieLinkGeneration) NO(GetDecoderUtilization) NO(GetDisplayActive)
-NO(GetDisplayMode) NO(GetEncoderUtilization) NO(GetFanSpeed) NO(GetGpuInstancePossiblePlacements_v2)
+NO(GetCpuAffinityWithinScope) NO(GetCurrPcieLinkGeneration) NO(GetDisplayActive)
+NO(GetDisplayMode) NO(GetFanSpeed) NO(GetGpuInstancePossiblePlacements_v2)
 NO(GetGpuInstanceProfileInfoByIdV) NO(GetGpuInstanceRemainingCapacity) NO(GetGraphicsRunningProcesses_v3)
 NO(GetGspFirmwareMode) NO(GetGspFirmwareVersion) NO(GetHandleBySerial) NO(GetHandleByUUIDV) NO(GetInforomVersion)
 NO(GetMPSComputeRunningProcesses_v3) NO(GetMaxClockInfo) NO(GetMaxPcieLinkGeneration) NO(GetMemoryBusWidth)
 NO(GetMemoryErrorCounter) NO(GetModuleId) NO(GetMultiGpuBoard) NO(GetNumGpuCores) NO(GetNvLinkCapability)
 NO(GetNvLinkErrorCounter) NO(GetNvLinkVersion) NO(GetP2PStatus) NO(GetPciInfoExt) NO(GetPcieThroughput)
 NO(GetPerformanceState) NO(GetPlatformInfo) NO(GetPowerManagementLimit) NO(GetPowerState)
-NO(GetTemperatureThreshold) NO(GetTemperatureV) NO(GetTopologyNearestGpus) NO(GetTotalEnergyConsumption)
+NO(GetTemperatureThreshold) NO(GetTemperatureV) NO(GetTopologyNearestGpus)
 NO(GetVbiosVersion) NO(GetVirtualizationMode) NO(OnSameBoard) NO(SetComputeMode) NO(SetMigMode)
 NO(SetPersistenceMode)

@@ -7,7 +7,23 @@ from prometheus_client import REGISTRY, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from deviceapi.internal.fleet import repairs
 from deviceapi_agent._repair.repairer import Repairer
+
+# Prometheus sees no increase in a counter's first value, so each step and each event starts at zero.
+_STEPS = (
+    repairs.WAITING,
+    repairs.WAITING_FOR_IDLE,
+    repairs.DRAINING,
+    repairs.RESETTING,
+    "BurningIn",
+    repairs.RECOVERING,
+    repairs.REBOOT_REQUESTED,
+    repairs.AWAITING_MONITOR,
+    repairs.NEEDS_PERSON,
+    repairs.DRY_RUN,
+)
+_EVENTS = ("RepairStarted", "Evicted", "MonitorsPaused", "Repaired", "RepairFailed", "RepairRetried")
 
 
 @contextlib.contextmanager
@@ -33,6 +49,6 @@ class _Metrics(Collector):
                 stopped.add_metric([self._node, stop], stop in brake.stops)
         yield stopped
         steps = CounterMetricFamily("device_api_repair_steps", "Steps and events of repairs", labels=["node", "step"])
-        for step, count in self._repairer.step_counts.items():
+        for step, count in (dict.fromkeys((*_STEPS, *_EVENTS), 0) | self._repairer.step_counts).items():
             steps.add_metric([self._node, step], count)
         yield steps

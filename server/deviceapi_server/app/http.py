@@ -9,13 +9,16 @@ from prometheus_client import generate_latest
 
 from deviceapi.internal.runtime.probes import ProbeEndpoints, Probes, serving
 from deviceapi_server.api.pacer import Pacer
-from deviceapi_server.app.metrics import PrometheusRecorder, StateCollector
+from deviceapi_server.app.metrics import PrometheusRecorder, StateCollector, exactly_named_text
 from deviceapi_server.node.kinds.gpu_node import unready_checks
+from deviceapi_server.node.model.dcgm_statistics import DCGM_HOLDER_LABELS
 from deviceapi_server.node.model.gpu_statistics import HOLDER_LABELS
 from deviceapi_server.system.errors import SetupError
 from deviceapi_server.system.parts import Part, Statistic
 
 log = logging.getLogger(__name__)
+
+_TENANTS_LABELS = frozenset((*HOLDER_LABELS, *DCGM_HOLDER_LABELS))
 
 
 class ServerProbes(ProbeEndpoints):
@@ -34,8 +37,10 @@ class ServerProbes(ProbeEndpoints):
         self._server = server
 
     def metrics_text(self) -> bytes:
-        states = StateCollector(self.run_on_loop(self._statistics()))
-        return generate_latest(self.recorder.registry) + generate_latest(states)
+        statistics = self.run_on_loop(self._statistics())
+        states = StateCollector(each for each in statistics if not each.has_exact_name)
+        imitations = exactly_named_text(each for each in statistics if each.has_exact_name)
+        return generate_latest(self.recorder.registry) + generate_latest(states) + imitations
 
     def probes(self) -> Probes:
         problems = self._server.problems() if self._server else {"store": "it is being opened"}
@@ -53,12 +58,12 @@ class ServerProbes(ProbeEndpoints):
 
 def _without_holder_names(statistic: Statistic) -> Statistic:
     """Empties those labels, so that a query of how much is held works as before."""
-    if set(HOLDER_LABELS).isdisjoint(statistic.labels):
+    if _TENANTS_LABELS.isdisjoint(statistic.labels):
         return statistic
     sums = defaultdict[tuple[str, ...], float](float)
     for labels, value in statistic.values.items():
         named = zip(statistic.labels, labels, strict=True)
-        sums[tuple("" if name in HOLDER_LABELS else label for name, label in named)] += value
+        sums[tuple("" if name in _TENANTS_LABELS else label for name, label in named)] += value
     return statistic._replace(values=sums)
 
 

@@ -50,6 +50,7 @@ from deviceapi_server.node.model.nics import Nics
 from deviceapi_server.node.model.node_record import stored_node_status
 from deviceapi_server.node.model.publisher import Publisher
 from deviceapi_server.node.model.service.presence import Presence
+from deviceapi_server.node.monitors.dcgm import DcgmMetrics
 from deviceapi_server.node.monitors.kernel_log import KernelLogMonitor
 from deviceapi_server.node.monitors.nics import NicMonitor
 from deviceapi_server.node.monitors.nvml import NvmlMonitor
@@ -144,6 +145,7 @@ class Server(Part):
             config,
             self.descriptors,
             self.vitals,
+            self._dcgm_metrics if self.settings.dcgm_metrics else None,
             self.holders,
             self.burn_ins,
             self._gate_watch,
@@ -163,7 +165,8 @@ class Server(Part):
         """Builds the parts that watch the hardware, and tell the inventory what they see."""
         self.monitor = NvmlMonitor(machine.driver, driver_thread, self.inventory, self.settings, clock)
         self.vitals = VitalsMonitor(self.monitor, vitals_thread, self.inventory, self.settings, clock)
-        self.switch_errors = SwitchErrors(self.inventory, clock)
+        self._dcgm_metrics = DcgmMetrics(self.settings.node, self.monitor, self.vitals, vitals_thread, self.inventory)
+        self.switch_errors = SwitchErrors(self.settings.node, self.inventory, clock)
         self.nics = Nics(self.store, self.publisher, self.inventory, lambda: self.settings, machine.boot_id, clock)
         self.nic_monitor = NicMonitor(machine.network, self.nics, clock)
         self.log_reader: KernelLogMonitor | None = None
@@ -332,8 +335,7 @@ class Server(Part):
         return problems
 
     async def before_statistics(self) -> None:
-        for part in self._parts:
-            await part.before_statistics()
+        await asyncio.gather(*(part.before_statistics() for part in self._parts))  # Their time limits must not add up.
 
     def statistics(self) -> Iterator[Statistic]:
         for part in self._parts:

@@ -104,6 +104,9 @@ class Settings:
     metrics_holder_names: bool = setting(
         values.boolean, "false", "metrics-holder-names", "DEVICE_API_METRICS_HOLDER_NAMES",
         help="name the pods that hold GPUs there, to whoever can reach the port")
+    dcgm_metrics: bool = setting(
+        values.boolean, "false", "dcgm-metrics", "DEVICE_API_DCGM_METRICS",
+        help="also serve dcgm-exporter's default metrics there")
     log_format: str = setting(
         values.one_of("text", "json"), "text", "log-format", "DEVICE_API_LOG_FORMAT", help="text or json")
     log_level: str = setting(

@@ -38,6 +38,7 @@ class DraService:
         self._unprepare = unprepare
         self._health = health
         self._recorder = recorder
+        recorder.expect_allocations(DRIVER)
         self._clock = clock
         self._streams: set[asyncio.Event] = set()
         self.registration: wire.RegistrationStatus | None = None

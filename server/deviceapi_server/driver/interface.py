@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from deviceapi.wire.device_v1alpha1 import Hardware, KernelLogMark, Readings, Vitals
+from deviceapi_server.driver.telemetry import Telemetry
 
 # NVML's recovery action for a dead IMEX daemon. It is set on every GPU, and clears only when a new daemon runs.
 RECOVER_IMEX = 5
@@ -120,7 +121,7 @@ class Xid(NamedTuple):
 class Driver(Protocol):
     """What the server needs from a GPU driver. Any call may block for ever.
 
-    Three threads call it: one for `wait_for_xid`, one for `vitals` and `readings`, and one for everything else.
+    Three threads call it: one for `wait_for_xid`, one for `vitals`, `readings` and `telemetry`, and one for the rest.
     """
 
     def open(self) -> None: ...
@@ -140,6 +141,8 @@ class Driver(Protocol):
         """Reads a GPU's vitals. As with `readings`, a field that the GPU does not report is left unset."""
 
     def readings(self, uuid: str) -> Readings: ...
+
+    def telemetry(self, uuid: str) -> Telemetry: ...
 
     def wait_for_xid(self, timeout: float) -> Xid | None: ...
 

@@ -47,6 +47,7 @@ class Endpoint:
         self._recorder = recorder
         self.trigger = Trigger()
         self._name = resource.offer.resource
+        recorder.expect_allocations(self._name)
         self._nvidias_socket = resource.offer.socket(registrar.socket)
         self._first_socket_number = int(resource.settings.own_plugin_sockets)
         self._socket_number = self._first_socket_number

@@ -13,6 +13,8 @@ class Statistic(NamedTuple):
     values: Mapping[tuple[str, ...], float]
     """The samples, keyed by their label values."""
     is_counter: bool = False
+    has_exact_name: bool = False
+    """Whether it imitates another exporter's metric, and so gets neither our prefix nor a counter's `_total`."""
 
 
 def failing(problems: Mapping[str, Iterable[str]]) -> dict[str, str]:
@@ -50,6 +52,9 @@ class Recorder:
 
     def commit(self, seconds: float) -> None:
         """Records a group of writes that reached the disk."""
+
+    def expect_allocations(self, resource: str) -> None:
+        """Starts a resource's counts at zero, since Prometheus sees no increase in a counter's first value."""
 
     def allocation(self, resource: str, code: str) -> None:
         """Records an answer to the kubelet's Allocate."""

@@ -17,7 +17,9 @@ from deviceapi_server.driver.nvml.events import XidEvents
 from deviceapi_server.driver.nvml.facts import add_links, describe
 from deviceapi_server.driver.nvml.loading import Loader, unsupported
 from deviceapi_server.driver.nvml.probing import probe_gpu, probe_of_error, processes_on
+from deviceapi_server.driver.nvml.telemetry import TelemetryReader
 from deviceapi_server.driver.nvml.vitals import read_vitals, take_readings
+from deviceapi_server.driver.telemetry import Telemetry
 
 # A DGX Station drives its screens with one of these. NVIDIA's plugin recognizes them by the same names.
 DISPLAY_ADAPTERS = ("DGX Display", "NVIDIA DGX Display")
@@ -32,6 +34,7 @@ class NvmlDriver:
         self._loader = Loader(self._find_root, kernel)
         self._kernel = kernel
         self._handles: dict[str, Handle] = {}
+        self._telemetry_readers: dict[str, TelemetryReader] = {}
         self._events: XidEvents
 
     def open(self) -> None:
@@ -121,11 +124,19 @@ class NvmlDriver:
             return take_readings(self._handle(uuid))
         return Readings()
 
+    def telemetry(self, uuid: str) -> Telemetry:
+        with contextlib.suppress(nvml.NVMLError):
+            return self._telemetry_readers.setdefault(uuid, TelemetryReader()).read(self._handle(uuid))
+        return Telemetry()
+
     def wait_for_xid(self, timeout: float) -> Xid | None:
         return self._events.wait(timeout)
 
     def close(self) -> None:
         self._handles = {}
+        for reader in self._telemetry_readers.values():
+            reader.close()
+        self._telemetry_readers = {}
         self._events.free()
         with translated("shut down"):
             nvml.nvmlShutdown()

@@ -3,13 +3,21 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from deviceapi.health import Action
 from deviceapi.internal.burn_ins import Verdict, last_with
-from deviceapi.wire.device_v1alpha1 import Gpu, GpuStatus, Readings
+from deviceapi.wire.device_v1alpha1 import Gpu, GpuStatus, Hardware, Readings
+from deviceapi_server.node.health.xids import action_for
 from deviceapi_server.system.parts import Statistic
 
 HOLDER_LABELS = ("pod_namespace", "pod_name", "container_name")
 """The metrics port empties these, in any metric, unless the operator has asked for them."""
 _GPU = ("node", "uuid")
+# Prometheus sees no increase in a counter's first value, so these start at zero. A series for every code would cost
+# too much, so they are the codes that call for a reset or a reboot, and the harmless ones that are common.
+_EXPECTED_XIDS = sorted(
+    {13, 31, 43, 45, 63, 94}
+    | {code for code in range(200) if action_for(code) not in (Action.NONE, Action.CONTACT_SUPPORT)}
+)
 # By field: the metric's name, its help, and the factor to Prometheus's base unit.
 _GAUGES = {
     "temperature_celsius": ("temperature_celsius", "The GPU's temperature", 1),
@@ -30,6 +38,12 @@ _COUNTERS = {
 
 def gpu_statistics(node: str, gpus: Sequence[Gpu]) -> Iterator[Statistic]:
     statuses = [((node, gpu.spec.uuid), gpu.status) for gpu in gpus]
+    yield Statistic(
+        "gpu_info",
+        "1 for each GPU, with the facts by which people know it",
+        (*_GPU, "index", "product", "serial", "driver"),
+        {(*gpu, *_facts_of(status.hardware)): 1 for gpu, status in statuses},
+    )
     yield Statistic(
         "gpu_condition",
         "1 for each condition of a GPU",
@@ -56,13 +70,7 @@ def gpu_statistics(node: str, gpus: Sequence[Gpu]) -> Iterator[Statistic]:
         _GPU,
         {gpu: status.allocations_known for gpu, status in statuses},
     )
-    yield Statistic(
-        "gpu_xids",
-        "Xids since boot",
-        (*_GPU, "xid"),
-        {(*gpu, str(record.code)): record.count for gpu, status in statuses for record in status.xids},
-        is_counter=True,
-    )
+    yield from _xid_statistics(statuses)
     yield from _burn_in_statistics(statuses)
     yield Statistic(
         "gpu_vital",
@@ -74,6 +82,23 @@ def gpu_statistics(node: str, gpus: Sequence[Gpu]) -> Iterator[Statistic]:
             for field, value in status.vitals.ListFields()
             if isinstance(value, int)
         },
+    )
+
+
+def _facts_of(hardware: Hardware) -> tuple[str, ...]:
+    return str(hardware.index), hardware.product_name, hardware.serial, hardware.driver_version
+
+
+def _xid_statistics(statuses: Sequence[tuple[tuple[str, str], GpuStatus]]) -> Iterator[Statistic]:
+    counts: dict[tuple[str, ...], float] = {(*gpu, str(code)): 0 for gpu, _ in statuses for code in _EXPECTED_XIDS}
+    counts |= {(*gpu, str(record.code)): record.count for gpu, status in statuses for record in status.xids}
+    yield Statistic("gpu_xids", "Xids since boot", (*_GPU, "xid"), counts, is_counter=True)
+    yield Statistic(
+        "gpu_any_xid",
+        "Xids of any code since boot",
+        _GPU,
+        {gpu: sum(record.count for record in status.xids) for gpu, status in statuses},
+        is_counter=True,
     )
 
 

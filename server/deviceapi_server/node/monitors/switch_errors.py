@@ -1,6 +1,7 @@
 """Decides whether an NVSwitch's fatal error is one GPU's fault or the whole node's."""
 
 import asyncio
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from deviceapi.clock import Clock
@@ -9,7 +10,7 @@ from deviceapi_server.driver.kernel_log import Kind, Report
 from deviceapi_server.node.health import sxids
 from deviceapi_server.node.model import logged_errors
 from deviceapi_server.node.model.inventory import Inventory
-from deviceapi_server.system.parts import Part
+from deviceapi_server.system.parts import Part, Statistic
 from deviceapi_server.system.triggers import Timer
 
 UNDECIDED_SECONDS = 5.0
@@ -23,7 +24,9 @@ class SwitchErrors(Part):
     keeps new pods away and spares the running ones.
     """
 
-    def __init__(self, inventory: Inventory, clock: Clock) -> None:
+    def __init__(self, node: str, inventory: Inventory, clock: Clock) -> None:
+        self._node = node
+        self._counts_by_fatality = {False: 0, True: 0}
         self._inventory = inventory
         self._timer = Timer(self._decide, clock)
 
@@ -34,8 +37,19 @@ class SwitchErrors(Part):
         finally:
             self._timer.cancel()
 
+    def statistics(self) -> Iterator[Statistic]:
+        """A switch and a code are known only from their first SXid, so only these totals can start at zero."""
+        yield Statistic(
+            "nvswitch_any_sxid",
+            "SXids of any switch and code since the server started",
+            ("node", "fatal"),
+            {(self._node, str(is_fatal).lower()): count for is_fatal, count in self._counts_by_fatality.items()},
+            is_counter=True,
+        )
+
     def take(self, report: Report, time: datetime, logged_at: float) -> None:
         is_fatal = sxids.is_fatal(report)
+        self._counts_by_fatality[is_fatal] += 1
         is_of_one_link = is_fatal and sxids.is_of_one_link(report)
         gpus = self._inventory.records.values() if is_of_one_link else ()
         # A reset takes the GPU's links down.

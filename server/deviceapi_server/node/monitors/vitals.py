@@ -54,7 +54,8 @@ class VitalsMonitor(Part):
         # By UUID, what was known of the GPU when all of its vitals were last read. Any change has them read again.
         self._read_at: dict[str, object] = {}
         self._readings: dict[str, _CachedReadings] = {}
-        self._scraped: Mapping[str, Readings] = {}
+        self.scraped: Mapping[str, Readings] = {}
+        """By UUID, the readings that were taken for the latest scrape."""
         self._is_hung = False
         inventory.subscribe(self._follow_view)
 
@@ -102,10 +103,10 @@ class VitalsMonitor(Part):
     async def before_statistics(self) -> None:
         uuids = list(self._inventory.records)
         answers = await asyncio.gather(*map(self.readings, uuids), return_exceptions=True)
-        self._scraped = {uuid: each for uuid, each in zip(uuids, answers, strict=True) if isinstance(each, Readings)}
+        self.scraped = {uuid: each for uuid, each in zip(uuids, answers, strict=True) if isinstance(each, Readings)}
 
     def statistics(self) -> Iterator[Statistic]:
-        return reading_statistics(self._node, self._scraped)
+        return reading_statistics(self._node, self.scraped)
 
     def _take_readings(self, uuid: str) -> Readings | None:
         if readings := self._monitor.session.while_open(lambda driver: driver.readings(uuid)):
