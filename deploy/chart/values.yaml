@@ -121,17 +121,22 @@ kubelet:
 metrics:
   enabled: true # The probes use the same port, and go with it.
   port: 9420
-  holderNames: null # Names the pods that hold GPUs, to whoever can reach the port. By default, only with podMonitor.
+  holderNames: null # Names the pods that hold GPUs, to whoever can reach the port. By default, with podMonitor or dcgm.
+  dcgm: false # Also serves dcgm-exporter's default metrics, under its names.
   networkPolicy:
     enabled: false
     from: [] # Who may reach the ports, as in a NetworkPolicy's ingress rule. With none, only the node's kubelet can.
   podMonitor:
     enabled: false
     interval: 30s
+    honorLabels: false # True stores the holder in dcgm's metrics as pod, and false as exported_pod.
     labels: {}
   alerts:
     enabled: false
     labels: {}
+  dashboard: # A ConfigMap with a Grafana dashboard of the fleet's health, for Grafana's sidecar to load.
+    enabled: false
+    labels: {grafana_dashboard: "1"}
 
 nodeSelector: {} # Set one to move over from NVIDIA's plugin node by node.
 # With no affinity and no nodeSelector: nodes that feature discovery or the operator has marked as having GPUs.

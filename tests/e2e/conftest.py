@@ -24,11 +24,12 @@ def shared_lab():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def image_build(request, shared_lab):
+def image_build(request):
     """Runs beside the tests that need no image, which mostly wait."""
     if not any("image" in test.fixturenames for test in request.session.items):
         yield None
         return
+    shared_lab = request.getfixturevalue("shared_lab")  # Tests that need no lab must not start one.
     command = [NODE_LAB.with_name("build-image"), sys.executable, IMAGE, shared_lab.folder / "image.tar"]
     with (
         (shared_lab.folder / "log/image.log").open("w") as log,

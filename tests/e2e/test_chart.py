@@ -318,6 +318,7 @@ def test_the_config_managers_have_the_servers_resources_unless_given_their_own(s
         ({"config": CONFIG | {"default": "b"}}, '"b" is not a key of config.map'),
         ({"config": CONFIG | {"name": "mine"}}, "keep one"),
         ({"metrics": {"enabled": False, "alerts": {"enabled": True}}}, "need metrics.enabled"),
+        ({"metrics": {"enabled": False, "dcgm": True}}, "metrics.dcgm need metrics.enabled"),
     ],
 )
 def test_wrong_values_are_named(shared_lab, values, message):
@@ -334,11 +335,30 @@ def test_wrong_values_are_named(shared_lab, values, message):
         ({"holderNames": True}, True),
         ({"podMonitor": {"enabled": True}}, True),
         ({"podMonitor": {"enabled": True}, "holderNames": False}, False),
+        ({"dcgm": True}, True),
+        ({"dcgm": True, "holderNames": False}, False),
     ],
 )
 def test_the_metrics_name_holders_only_once_monitoring_is_asked_for(shared_lab, metrics, is_named):
     server = by_name(pod_of(template(shared_lab, metrics=metrics))["containers"])["nvidia-device-plugin"]
     assert (variables(server).get("DEVICE_API_METRICS_HOLDER_NAMES") == "true") == is_named
+
+
+def test_dcgms_metrics_and_the_dashboard_are_off_until_asked_for(shared_lab):
+    plain = template(shared_lab, metrics={"podMonitor": {"enabled": True}})
+    assert "DEVICE_API_DCGM_METRICS" not in variables(pod_of(plain)["containers"][0])
+    assert "honorLabels" not in plain["PodMonitor"]["spec"]["podMetricsEndpoints"][0]
+    assert "ConfigMap" not in plain
+
+    metrics = {"dcgm": True, "dashboard": {"enabled": True}, "podMonitor": {"enabled": True, "honorLabels": True}}
+    objects = template(shared_lab, metrics=metrics)
+    assert variables(pod_of(objects)["containers"][0])["DEVICE_API_DCGM_METRICS"] == "true"
+    assert objects["PodMonitor"]["spec"]["podMetricsEndpoints"][0]["honorLabels"] is True
+    dashboard = objects["ConfigMap"]
+    assert dashboard["metadata"]["name"] == "node-device-api-dashboard"
+    assert dashboard["metadata"]["labels"]["grafana_dashboard"] == "1"
+    assert dashboard["data"] == {"node-device-api.json": (CHART / "dashboard.json").read_text()}
+    shared_lab.run("kubectl", "apply", "--dry-run=server", "-f", "-", input=json.dumps(dashboard))
 
 
 def test_the_network_policy_admits_only_those_named_and_never_shuts_prometheus_out(shared_lab):

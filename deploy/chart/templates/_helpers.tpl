@@ -245,7 +245,8 @@ where Helm would merge them with a user's limits: a limit alone is also the requ
 {{- if $v.kindDescriptors.configMap }}{{ $_ := set $env "DEVICE_API_KIND_DESCRIPTORS" "/kinds" }}{{ end }}
 {{- if $v.socketGroup }}{{ $_ := set $env "DEVICE_API_SOCKET_GROUP" (int64 $v.socketGroup) }}{{ end }}
 {{- if $v.metrics.enabled }}{{ $_ := set $env "DEVICE_API_METRICS_BIND_ADDRESS" (printf ":%d" (int $v.metrics.port)) }}{{ end }}
-{{- $isMonitored := ternary $v.metrics.podMonitor.enabled $v.metrics.holderNames (kindIs "invalid" $v.metrics.holderNames) }}
+{{- if $v.metrics.dcgm }}{{ $_ := set $env "DEVICE_API_DCGM_METRICS" true }}{{ end }}
+{{- $isMonitored := ternary (or $v.metrics.dcgm $v.metrics.podMonitor.enabled) $v.metrics.holderNames (kindIs "invalid" $v.metrics.holderNames) }}
 {{- if $isMonitored }}{{ $_ := set $env "DEVICE_API_METRICS_HOLDER_NAMES" true }}{{ end }}
 {{- if include "node-device-api.configMap" . }}{{ $env = merge $env (dict "CONFIG_FILE" "/config/config.yaml" "MPS_ROOT" $v.mps.root) }}{{ end }}
 {{- if include "node-device-api.hostFolder" . }}{{ $_ := set $env "DEVICE_API_HOST_ROOT" "/host" }}{{ end }}

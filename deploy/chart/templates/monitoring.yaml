@@ -1,6 +1,6 @@
 {{- $metrics := .Values.metrics }}
-{{- if and (or $metrics.podMonitor.enabled $metrics.alerts.enabled) (not $metrics.enabled) }}
-{{- fail "metrics.podMonitor and metrics.alerts need metrics.enabled" }}
+{{- if and (or $metrics.podMonitor.enabled $metrics.alerts.enabled $metrics.dcgm) (not $metrics.enabled) }}
+{{- fail "metrics.podMonitor, metrics.alerts and metrics.dcgm need metrics.enabled" }}
 {{- end }}
 {{- if $metrics.podMonitor.enabled }}
 ---
@@ -13,7 +13,7 @@ spec:
     matchLabels:
       {{- include "node-device-api.selector" . | nindent 6 }}
   podMetricsEndpoints:
-    - {port: metrics, interval: {{ toJson $metrics.podMonitor.interval }}}
+    - {port: metrics, interval: {{ toJson $metrics.podMonitor.interval }}{{ if $metrics.podMonitor.honorLabels }}, honorLabels: true{{ end }}}
     {{- if include "node-device-api.repairMode" . }}
     - {port: repair-metrics, interval: {{ toJson $metrics.podMonitor.interval }}}
     {{- end }}
@@ -26,6 +26,15 @@ metadata:
   {{- include "node-device-api.metadata" (dict "root" . "labels" $metrics.alerts.labels) | nindent 2 }}
 spec:
   {{- .Files.Get "alerts.yaml" | nindent 2 }}
+{{- end }}
+{{- if ($metrics.dashboard).enabled }}
+{{- $metadata := include "node-device-api.metadata" (dict "root" . "labels" $metrics.dashboard.labels) | fromYaml }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {{ set $metadata "name" (printf "%s-dashboard" $metadata.name) | toJson }}
+data:
+  node-device-api.json: {{ .Files.Get "dashboard.json" | toJson }}
 {{- end }}
 {{- if $metrics.networkPolicy.enabled }}
 {{- if and $metrics.podMonitor.enabled (not $metrics.networkPolicy.from) }}
