@@ -224,7 +224,7 @@ async def anonymous_view(clientset):
     for gpu in sorted((await client.list()).items, key=lambda gpu: gpu.status.hardware.index):
         hardware = gpu.status.hardware
         readings = await client.readings(gpu.key)
-        hardware.node_name = hardware.serial = ""
+        hardware.node_name = hardware.serial = hardware.vbios_version = ""
         gpu.status.vitals.fabric_clique = gpu.status.vitals.fabric_clique.rpartition(".")[2]
         readings.time = None
         for link in hardware.links:

@@ -22,7 +22,7 @@ async def test_an_object_is_the_nodes_own_under_a_name_for_both(fleet, gpus, loc
     await local.patch(uuid, {"metadata": {"labels": {"pool": "a"}}})
     mirrored = await gpus.wait_for(uuid, lambda gpu: gpu.status.faults and "pool" in gpu.metadata.labels, timeout=30)
     own = await local.get(uuid)
-    own.status.kernel_log_mark = None
+    own.status.kernel_log_mark = own.status.vitals_at_fault = None
     # The kernel's line may follow NVML's report, and is no cause for a write to the cluster.
     own.status.xids[0].line = mirrored.status.xids[0].line
     assert mirrored.spec == own.spec

@@ -5,6 +5,7 @@ import io
 
 import pytest
 
+from tests.support.burn_in import upgrade_driver
 from tests.support.commands import call_ctl
 from tests.support.helpers import condition
 
@@ -99,3 +100,23 @@ async def test_the_clusters_events_say_how_far_back_they_go(fleet):
     await fleet.fault(0)
     done = await call_ctl("--kubeconfig", fleet.cluster.kubeconfig, "events")
     assert "about an hour, and the oldest here is of" in done.stderr
+
+
+async def test_hours_and_faults_go_to_the_driver_that_the_gpu_had_then(fleet):
+    await fleet.fault(2)
+    await upgrade_driver(fleet.cluster.nodes["node-0"])
+    await fleet.pass_hours(3)
+    old, new = (await fleet.report("5h"))["byDriver"]
+    assert (old["gpus"], old["faults"], old["availability"]) == (4, 1, near(1 - 2 / 14))
+    assert (new["name"], new["gpus"], new["availability"]) == ("999.1", 2, 1)
+
+
+async def test_a_job_that_has_errors_on_many_gpus_is_named_and_no_gpu_is(fleet):
+    for name, server in fleet.cluster.nodes.items():
+        for index, uuid in enumerate(server.gpus):
+            await fleet.kubelets[name].admit(pod := f"buggy-worker-{index}", device_ids=[uuid])
+            await server.inject_xid(uuid, 31)
+            await fleet.kubelets[name].end(pod)
+    await fleet.pass_hours(1)
+    report = await fleet.report("1d")
+    assert (report["faultyJobs"], report["worstGpus"]) == ([{"job": "default/buggy", "gpus": 4}], [])

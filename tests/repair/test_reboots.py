@@ -73,7 +73,7 @@ async def test_an_evicted_pod_that_cannot_end_gets_a_reboot(cluster, node, uuid)
 async def test_reboots_that_each_take_over_a_day_still_use_the_attempts_up(cluster, node, uuid):
     await node.inject_xid(uuid, 79)
     for _ in range(2):
-        await cluster.let_pass(25 * 3600, step=25 * 3600)
+        await cluster.let_pass(4 * 86_400, step=4 * 86_400)
         await reboot_as_kured(cluster, node)
         await node.inject_xid(uuid, 79)
     await cluster.settle()

@@ -220,3 +220,17 @@ def test_wsl_is_refused(folder, monkeypatch):
     monkeypatch.setattr("deviceapi_server.driver.nvml.loading._WSL_DEVICE", folder / "dxg")
     with pytest.raises(SetupError, match="WSL system, which is not supported"):
         NvmlDriver(Root(folder, "/"), Kernel(folder)).open()
+
+
+async def test_a_gpu_in_anothers_slot_is_a_replacement_and_has_its_firmware_read(node, gpus):
+    node.describe([gpu(0, serial="111")])
+    node.install()
+    first = await node.serve()
+    first.terminate()
+    await first.ends()
+    node.describe([gpu(0, uuid=gpu(1)["uuid"], serial="222", vbios="92.00.19", gsp="570.86")])
+    await node.serve()
+    hardware = (await gpus.get(gpu(1)["uuid"])).status.hardware
+    assert (hardware.vbios_version, hardware.gsp_firmware_version, hardware.part_number) == ("92.00.19", "570.86", "")
+    (event,) = await gpus.events(gpu(1)["uuid"])
+    assert (event.reason, event.serial, "serial 111" in event.message) == ("Replaced", "222", True)

@@ -304,6 +304,8 @@ int nvmlDeviceGetName(dev *d, char *out, u32 n) {
     return give_text(out, n, name);
 }
 
+int nvmlDeviceGetVbiosVersion(dev *d, char *out, u32 n) { GPU(d); return give_text(out, n, str(d->j, "vbios")); }
+int nvmlDeviceGetGspFirmwareVersion(dev *d, char *out) { GPU(d); return give_text(out, 0x40, str(d->j, "gsp")); }
 int nvmlDeviceGetSerial(dev *d, char *out, u32 n) { GPU(d); return give_text(out, n, str(d->j, "serial")); }
 int nvmlDeviceGetIndex(dev *d, u32 *out) { ANY(d); GIVE(out, d->index); }
 int nvmlDeviceGetMinorNumber(dev *d, u32 *out) { GPU(d); GIVE(out, num(d->j, "minor")); }
@@ -798,11 +800,11 @@ NO(GetBAR1MemoryInfo) NO(GetBoardId) NO(GetBoardPartNumber) NO(GetC2cModeInfoV) 
 NO(GetCpuAffinityWithinScope) NO(GetCurrPcieLinkGeneration) NO(GetDisplayActive)
 NO(GetDisplayMode) NO(GetFanSpeed) NO(GetGpuInstancePossiblePlacements_v2)
 NO(GetGpuInstanceProfileInfoByIdV) NO(GetGpuInstanceRemainingCapacity) NO(GetGraphicsRunningProcesses_v3)
-NO(GetGspFirmwareMode) NO(GetGspFirmwareVersion) NO(GetHandleBySerial) NO(GetHandleByUUIDV) NO(GetInforomVersion)
+NO(GetGspFirmwareMode) NO(GetHandleBySerial) NO(GetHandleByUUIDV) NO(GetInforomVersion)
 NO(GetMPSComputeRunningProcesses_v3) NO(GetMaxClockInfo) NO(GetMaxPcieLinkGeneration) NO(GetMemoryBusWidth)
 NO(GetMemoryErrorCounter) NO(GetModuleId) NO(GetMultiGpuBoard) NO(GetNumGpuCores) NO(GetNvLinkCapability)
 NO(GetNvLinkErrorCounter) NO(GetNvLinkVersion) NO(GetP2PStatus) NO(GetPciInfoExt) NO(GetPcieThroughput)
 NO(GetPerformanceState) NO(GetPlatformInfo) NO(GetPowerManagementLimit) NO(GetPowerState)
 NO(GetTemperatureThreshold) NO(GetTemperatureV) NO(GetTopologyNearestGpus)
-NO(GetVbiosVersion) NO(GetVirtualizationMode) NO(OnSameBoard) NO(SetComputeMode) NO(SetMigMode)
+NO(GetVirtualizationMode) NO(OnSameBoard) NO(SetComputeMode) NO(SetMigMode)
 NO(SetPersistenceMode)

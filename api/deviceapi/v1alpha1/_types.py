@@ -634,6 +634,9 @@ class ServiceRecord(_objects.Message):
     """When its last separate hardware faults began, since a person last cleared RepeatedFaults."""
     troubles: list[JobTrouble] = _betterproto.field(9, "message", repeated=True)
     """The last few jobs that had an application's Xid on it, or reported it."""
+    driver_change_time: _datetime.datetime | None = _betterproto.field(10, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    """When its driver last changed, and from which version."""
+    earlier_driver: str = _betterproto.field(11, "string")
 
     _wire_class = _wire.ServiceRecord
 
@@ -649,6 +652,8 @@ class ServiceRecord(_objects.Message):
         new.job_reports = 0
         new.fault_times = []
         new.troubles = []
+        new.driver_change_time = None
+        new.earlier_driver = ""
         new._unknown_fields = b""
         return new
 
@@ -664,6 +669,8 @@ class ServiceRecord(_objects.Message):
         new.job_reports = wire.job_reports
         new.fault_times = [_objects.read_timestamp(item) for item in wire.fault_times[:]] if wire.fault_times else []
         new.troubles = [JobTrouble._from_wire(item) for item in wire.troubles[:]] if wire.troubles else []
+        new.driver_change_time = _objects.read_timestamp(wire.driver_change_time) if wire.HasField("driver_change_time") else None
+        new.earlier_driver = wire.earlier_driver
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -688,6 +695,11 @@ class ServiceRecord(_objects.Message):
             _objects.write_timestamp(fault_times_item, wire.fault_times.add())
         for troubles_item in self.troubles:
             troubles_item._to_wire(wire.troubles.add())
+        if self.driver_change_time is not None:
+            wire.driver_change_time.SetInParent()
+            _objects.write_timestamp(self.driver_change_time, wire.driver_change_time)
+        if self.earlier_driver:
+            wire.earlier_driver = self.earlier_driver
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -702,6 +714,8 @@ class ServiceRecord(_objects.Message):
         new.job_reports = self.job_reports
         new.fault_times = self.fault_times.copy()
         new.troubles = [item._copy() for item in self.troubles]
+        new.driver_change_time = self.driver_change_time
+        new.earlier_driver = self.earlier_driver
         new._unknown_fields = self._unknown_fields
         return new
 

@@ -126,7 +126,9 @@ class ServiceRecord(_message.Message):
     job_reports: int
     fault_times: _containers.RepeatedCompositeFieldContainer[_timestamp.Timestamp]
     troubles: _containers.RepeatedCompositeFieldContainer[JobTrouble]
-    def __init__(self, *, first_seen: _timestamp.Timestamp | None = ..., since: _timestamp.Timestamp | None = ..., outages: _abc.Iterable[Outage] | None = ..., faults: int | None = ..., seconds_out: int | None = ..., failed_tests: int | None = ..., job_reports: int | None = ..., fault_times: _abc.Iterable[_timestamp.Timestamp] | None = ..., troubles: _abc.Iterable[JobTrouble] | None = ...) -> None: ...
+    driver_change_time: _timestamp.Timestamp
+    earlier_driver: str
+    def __init__(self, *, first_seen: _timestamp.Timestamp | None = ..., since: _timestamp.Timestamp | None = ..., outages: _abc.Iterable[Outage] | None = ..., faults: int | None = ..., seconds_out: int | None = ..., failed_tests: int | None = ..., job_reports: int | None = ..., fault_times: _abc.Iterable[_timestamp.Timestamp] | None = ..., troubles: _abc.Iterable[JobTrouble] | None = ..., driver_change_time: _timestamp.Timestamp | None = ..., earlier_driver: str | None = ...) -> None: ...
 
 class Outage(_message.Message):
     kind: str

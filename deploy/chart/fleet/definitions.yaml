@@ -1113,6 +1113,12 @@ spec:
                           format: date-time
                       description: The last time that one job had trouble on a GPU.
                     description: The last few jobs that had an application's Xid on it, or reported it.
+                  driverChangeTime:
+                    type: string
+                    format: date-time
+                    description: When its driver last changed, and from which version.
+                  earlierDriver:
+                    type: string
                 description: A GPU's life on this node, in up to 2 KiB of JSON.
               vitalsAtFault:
                 type: object
@@ -2033,6 +2039,12 @@ spec:
                                 format: date-time
                             description: The last time that one job had trouble on a GPU.
                           description: The last few jobs that had an application's Xid on it, or reported it.
+                        driverChangeTime:
+                          type: string
+                          format: date-time
+                          description: When its driver last changed, and from which version.
+                        earlierDriver:
+                          type: string
                       description: A GPU's life on this node, in up to 2 KiB of JSON.
                   description: What is kept of a GPU that has been taken out.
                 description: The last 8 GPUs that were removed from the node, oldest first.

@@ -142,7 +142,7 @@ def report_on(fleet: Fleet, period: timedelta) -> Report:
         is_estimated=any(loss.outage.times and loss.outage.start < start for loss in lost),
         by_cause=_groups_of_losses(lost, lambda loss: loss.cause),
         by_product=_groups_of_gpus(rows, lambda row: row.product),
-        by_driver=_groups_of_losses(lost, lambda loss: loss.outage.driver or loss.gpu.status.hardware.driver_version),
+        by_driver=_by_driver(subjects, start, fleet),
         worst_nodes=[each for each in _groups_of_gpus(rows, lambda row: row.node) if each.faults or each.lost_hours][
             :WORST
         ],
@@ -261,6 +261,33 @@ def _groups_of_losses(losses: Iterable[_Loss], name_of: Callable[[_Loss], str]) 
         for name, its in members.items()
     )
     return sorted(groups, key=lambda group: -group.lost_hours)
+
+
+def _by_driver(gpus: Iterable[Subject], start: datetime, fleet: Fleet) -> list[Group]:
+    """A record knows only its last change of driver, so the hours before that all go to the driver before it."""
+    wanted = defaultdict[str, float](float)
+    members = defaultdict[str, set[str]](set)
+    lost = []
+    for gpu in gpus:
+        record, driver = gpu.status.record, gpu.status.hardware.driver_version
+        begin, end = _covered(gpu, start, fleet)
+        change = min(max(record.driver_change_time or begin, begin), end)
+        for name, span in ((record.earlier_driver, change - begin), (driver, end - change)):
+            if span or name == driver:
+                wanted[name] += span / _HOUR
+                members[name].add(gpu.uuid)
+        for loss in _losses_of(gpu, begin, end):
+            if loss.is_lost:
+                lost.append(loss)
+            else:
+                wanted[loss.outage.driver or driver] -= loss.hours
+    groups = {name: Group(name=name, gpus=0, faults=0, lost_hours=0) for name in members}
+    for group in _groups_of_losses(lost, lambda loss: loss.outage.driver or loss.gpu.status.hardware.driver_version):
+        groups[group.name] = group
+    for name, group in groups.items():
+        group.gpus = max(group.gpus, len(members[name]))
+        group.availability = max(1 - group.lost_hours / wanted[name], 0) if wanted[name] > 0 else None
+    return sorted(groups.values(), key=_badness)
 
 
 def _faulty_jobs(gpus: Iterable[Subject], start: datetime) -> list[FaultyJob]:

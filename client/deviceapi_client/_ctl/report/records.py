@@ -34,8 +34,8 @@ class Record(_Part):
     since: datetime | None = None
     outages: list[Outage] = []
     troubles: list[Trouble] = []
-    failed_tests: int = 0
-    job_reports: int = 0
+    driver_change_time: datetime | None = None
+    earlier_driver: str = ""
 
 
 class Hardware(_Part):

@@ -28,7 +28,9 @@ def update(old: GpuStatus, new: GpuStatus, now: datetime, ending: Ending | None 
         record.first_seen.seconds = record.since.seconds = time
     known = {each.id for each in old.burn_ins}
     record.failed_tests += sum(each.verdict == Verdict.FAILED and each.id not in known for each in new.burn_ins)
-    if old.hardware.driver_version != new.hardware.driver_version:
+    if old.hardware.driver_version not in ("", new.hardware.driver_version):
+        record.driver_change_time.seconds = time
+        record.earlier_driver = old.hardware.driver_version[:NAME_BYTES]
         for outage in record.outages:
             outage.driver = outage.driver or old.hardware.driver_version[:NAME_BYTES]
     causes = [each for each in gpu_findings(new) if each.is_out_of_service]
