@@ -14,11 +14,11 @@ async def broken(device_server, device_kubelet, device_clientset):
     """A GPU that has had a fault under a job, and has been reset."""
     gpus, uuid = device_clientset.device_v1alpha1.gpus, device_server.gpus[0]
     await device_kubelet.admit("secret-pod", namespace="secret-team", device_ids=[uuid])
-    await device_server.inject_xid(0, 48, message="pid=7, name=secret.py, DBE in FB partition 3")
+    await device_server.inject_xid(0, 48, message="pid=7, name=a,secret.py, DBE in FB partition 3")
     await device_server.set_vitals(0, remap_pending=True, uncorrectable_ecc_errors=2)
     await device_server.run_for(40)
     await gpus.record_event(uuid, reason="Evicted", message="secret-team/secret-pod")
-    await gpus.set_condition(uuid, condition("OperatorReady", False, message="for secret-person"))
+    await gpus.set_condition(uuid, condition("OperatorReady", False, reason="Bysecret", message="for secret-person"))
     await device_kubelet.end("secret-pod", namespace="secret-team")
     async with gpus.released(uuid, timeout=60) as release:
         await device_server.reset_gpu(0)
@@ -55,7 +55,9 @@ async def test_a_removed_gpu_is_found_by_its_serial(broken, bundle, device_serve
     await device_server.run_for(10)
     await api.gpus.clear_fault(broken.key)
     await device_server.settle()
-    assert "until it was removed" in (await bundle(broken.status.hardware.serial))["README.txt"]
+    files = await bundle(broken.status.hardware.serial)
+    assert "until it was removed" in files["README.txt"]
+    assert json.loads(files["gpu.json"])["vitalsAtFault"]["remapPending"]
 
 
 async def test_it_overwrites_no_file(device_server, tmp_path):

@@ -162,6 +162,7 @@ async def test_a_database_without_records_gets_them_from_its_events(node, folder
         await node.outages() == before == [("Fault", "XidError", 2 * HOUR, "Reset"), ("Planned", "Cordoned", None, "")]
     )
     assert (await node.record()).faults == 1
+    assert (await node.gpus.get(node.server.gpus[1])).status.record.since == (await node.record()).since
 
 
 async def test_the_third_fault_in_a_week_stays_until_a_person_clears_it(node):
@@ -176,6 +177,7 @@ async def test_the_third_fault_in_a_week_stays_until_a_person_clears_it(node):
     await node.server.reboot()
     await node.wait(30 * DAY)
     assert (await node.reasons(), node.kubelet.allocatable()) == (["RepeatedFaults"], 1)
+    assert (await node.record()).outages[-1].xid == 48
 
     await node.gpus.clear_fault(node.uuid)
     await node.fault()
@@ -223,3 +225,30 @@ async def test_jobs_trouble_cannot_be_made_a_fault(folder):
     with pytest.raises(Exception, match="it can only warn"):
         async with FakeServer(f"--config-file={folder}/config.yaml"):
             pass
+
+
+async def test_a_gpu_whose_faults_follow_its_siblings_is_no_offender(node):
+    for _ in range(3):
+        for index in (0, 1):
+            await node.server.inject_xid(index, 74)
+        await node.server.reboot()
+        await node.wait(DAY)
+    assert (await node.reasons(0), await node.reasons(1)) == (["RepeatedFaults"], [])
+
+
+async def test_a_cordoned_gpu_that_is_taken_out_has_no_fault_on_its_record(node):
+    await node.gpus.set_condition(node.uuid, condition("OperatorReady", False, reason="Cordoned"))
+    await node.server.unplug_gpu(0)
+    await node.wait(DAY)
+    assert await node.outages() == [("Planned", "Cordoned", None, "")]
+
+
+async def test_outages_that_lie_far_apart_are_not_merged(node):
+    for gap, seconds in ((0, HOUR), (60 * DAY, 60)):
+        await node.wait(gap)
+        for _ in range(14):
+            await node.gpus.set_condition(node.uuid, condition("MineReady", False))
+            node.server.clock.advance(seconds)
+            await node.gpus.remove_condition(node.uuid, "MineReady")
+    outages = (await node.record()).outages
+    assert (sum(each.times or 1 for each in outages), max((each.end - each.start).days for each in outages)) == (28, 0)

@@ -9,6 +9,8 @@ from tests.support.burn_in import upgrade_driver
 from tests.support.commands import call_ctl
 from tests.support.helpers import condition
 
+SXID = "nvidia-nvswitch2: SXid (PCI:0000:c4:00.0): 22003, Fatal, unknown"
+
 
 def near(hours):
     return pytest.approx(hours, abs=0.01)
@@ -60,7 +62,9 @@ async def test_a_silent_node_is_named_and_its_time_is_not_healthy(fleet):
 async def test_a_removed_gpu_stays_in_the_report(fleet):
     node = fleet.cluster.nodes["node-0"]
     uuid = node.gpus[0]
-    await node.inject_xid(0, 79)
+    await node.inject_xid(0, 64)
+    await node.set_vitals(0, remap_failed=True)
+    await node.run_for(2)
     await node.unplug_gpu(0)
     await node.run_for(10)
     await fleet.pass_hours(5)
@@ -69,6 +73,19 @@ async def test_a_removed_gpu_stays_in_the_report(fleet):
     await fleet.pass_hours(1)
     (worst,) = (await fleet.report("1d"))["worstGpus"]
     assert (worst["uuid"], worst["state"], worst["lostHours"]) == (uuid, "removed", near(5))
+    assert worst["groundsForReturn"] == "a row remap has failed"
+
+    await node.set_vitals(0, remap_failed=False)
+    await node.plug_gpu(0)
+    await node.restart()
+    await fleet.pass_hours(1)
+    (back,) = (row for row in (await fleet.report("8h"))["gpus"] if row["uuid"] == uuid)
+    assert (back["state"], back["faults"], back["lostHours"], back["coveredHours"]) == (
+        "in service",
+        1,
+        near(5),
+        near(6),
+    )
 
 
 async def test_users_text_stays_text_in_the_page_and_the_spreadsheet(fleet):
@@ -106,7 +123,7 @@ async def test_hours_and_faults_go_to_the_driver_that_the_gpu_had_then(fleet):
     await fleet.fault(2)
     await upgrade_driver(fleet.cluster.nodes["node-0"])
     await fleet.pass_hours(3)
-    old, new = (await fleet.report("5h"))["byDriver"]
+    old, new = (await fleet.report("6h"))["byDriver"]
     assert (old["gpus"], old["faults"], old["availability"]) == (4, 1, near(1 - 2 / 14))
     assert (new["name"], new["gpus"], new["availability"]) == ("999.1", 2, 1)
 
@@ -120,3 +137,10 @@ async def test_a_job_that_has_errors_on_many_gpus_is_named_and_no_gpu_is(fleet):
     await fleet.pass_hours(1)
     report = await fleet.report("1d")
     assert (report["faultyJobs"], report["worstGpus"]) == ([{"job": "default/buggy", "gpus": 4}], [])
+
+
+async def test_a_fault_of_the_node_is_one_fault_and_makes_no_gpu_one_of_the_worst(fleet):
+    await fleet.cluster.nodes["node-0"].write_kernel_log(SXID)
+    await fleet.pass_hours(1)
+    report = await fleet.report("1d")
+    assert (report["faults"], report["lostHours"], report["worstGpus"]) == (1, near(2), [])

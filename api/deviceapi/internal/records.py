@@ -5,6 +5,10 @@ from datetime import timedelta
 
 KEPT_FOR = timedelta(days=90)
 
+# The causes of an outage of the kind Unknown.
+SERVER_WAS_DOWN = "ServerDown"
+WAS_REMOVED = "Removed"
+
 
 class OutageKind(enum.StrEnum):
     FAULT = "Fault"

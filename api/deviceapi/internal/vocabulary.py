@@ -80,6 +80,8 @@ FATAL_SXID = "FatalSxid"
 """The reason of the fault that an NVSwitch's fatal error brings."""
 REPEATED_FAULTS = "RepeatedFaults"
 """The reason of the fault of a GPU that keeps failing. Only a person ends it."""
+SUSPECTED_BY_JOBS = "SuspectedByJobs"
+"""The reason of the warning of a GPU on which unrelated jobs keep having errors."""
 GPU_MISSING = "GpuMissing"
 """The reason of the fault of a GPU that the driver no longer lists."""
 

@@ -725,7 +725,7 @@ class Outage(_objects.Message):
     """A time out of service."""
 
     kind: str = _betterproto.field(1, "string")
-    """Fault, Hold or Planned, which is a cordon or a release. Or Unknown, for a time in which the server did not run."""
+    """Fault, Hold or Planned, which is a cordon or a release. Or Unknown, for a time in which nothing watched it."""
     cause: str = _betterproto.field(2, "string")
     """The reason of the finding that began it, and that finding's Xid."""
     xid: int = _betterproto.field(3, "uint32")
@@ -742,6 +742,8 @@ class Outage(_objects.Message):
     times: int = _betterproto.field(10, "uint32")
     """Set if several like outages were merged to make room: how many, and their whole length."""
     seconds: int = _betterproto.field(11, "uint32")
+    of_the_node: bool = _betterproto.field(12, "bool")
+    """Its cause is the node's, so its siblings have the same outage."""
 
     _wire_class = _wire.Outage
 
@@ -759,6 +761,7 @@ class Outage(_objects.Message):
         new.driver = ""
         new.times = 0
         new.seconds = 0
+        new.of_the_node = False
         new._unknown_fields = b""
         return new
 
@@ -776,6 +779,7 @@ class Outage(_objects.Message):
         new.driver = wire.driver
         new.times = wire.times
         new.seconds = wire.seconds
+        new.of_the_node = wire.of_the_node
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -804,6 +808,8 @@ class Outage(_objects.Message):
             wire.times = self.times
         if self.seconds:
             wire.seconds = self.seconds
+        if self.of_the_node:
+            wire.of_the_node = self.of_the_node
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -820,6 +826,7 @@ class Outage(_objects.Message):
         new.driver = self.driver
         new.times = self.times
         new.seconds = self.seconds
+        new.of_the_node = self.of_the_node
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -3023,6 +3030,10 @@ class RemovedGpu(_objects.Message):
     hardware: Hardware = _objects.message_field(3, lambda: Hardware())
     """Without its links and MIG devices."""
     record: ServiceRecord = _objects.message_field(4, lambda: ServiceRecord())
+    faults: list[Fault] = _betterproto.field(5, "message", repeated=True)
+    """As they last were in its status."""
+    vitals_at_fault: Vitals | None = _betterproto.field(6, "message", optional=True)
+    burn_ins: list[BurnIn] = _betterproto.field(7, "message", repeated=True)
 
     _wire_class = _wire.RemovedGpu
 
@@ -3033,6 +3044,9 @@ class RemovedGpu(_objects.Message):
         new.time = None
         new.hardware = Hardware._empty()
         new.record = ServiceRecord._empty()
+        new.faults = []
+        new.vitals_at_fault = None
+        new.burn_ins = []
         new._unknown_fields = b""
         return new
 
@@ -3043,6 +3057,9 @@ class RemovedGpu(_objects.Message):
         new.time = _objects.read_timestamp(wire.time) if wire.HasField("time") else None
         new.hardware = Hardware._from_wire(wire.hardware) if wire.HasField("hardware") else Hardware._empty()
         new.record = ServiceRecord._from_wire(wire.record) if wire.HasField("record") else ServiceRecord._empty()
+        new.faults = [Fault._from_wire(item) for item in wire.faults[:]] if wire.faults else []
+        new.vitals_at_fault = Vitals._from_wire(wire.vitals_at_fault) if wire.HasField("vitals_at_fault") else None
+        new.burn_ins = [BurnIn._from_wire(item) for item in wire.burn_ins[:]] if wire.burn_ins else []
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -3054,6 +3071,13 @@ class RemovedGpu(_objects.Message):
             _objects.write_timestamp(self.time, wire.time)
         self.hardware._to_wire(wire.hardware)
         self.record._to_wire(wire.record)
+        for faults_item in self.faults:
+            faults_item._to_wire(wire.faults.add())
+        if self.vitals_at_fault is not None:
+            wire.vitals_at_fault.SetInParent()
+            self.vitals_at_fault._to_wire(wire.vitals_at_fault)
+        for burn_ins_item in self.burn_ins:
+            burn_ins_item._to_wire(wire.burn_ins.add())
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -3063,6 +3087,9 @@ class RemovedGpu(_objects.Message):
         new.time = self.time
         new.hardware = self.hardware._copy()
         new.record = self.record._copy()
+        new.faults = [item._copy() for item in self.faults]
+        new.vitals_at_fault = None if self.vitals_at_fault is None else self.vitals_at_fault._copy()
+        new.burn_ins = [item._copy() for item in self.burn_ins]
         new._unknown_fields = self._unknown_fields
         return new
 

@@ -142,7 +142,8 @@ class Outage(_message.Message):
     driver: str
     times: int
     seconds: int
-    def __init__(self, *, kind: str | None = ..., cause: str | None = ..., xid: int | None = ..., start: _timestamp.Timestamp | None = ..., end: _timestamp.Timestamp | None = ..., pod_count: int | None = ..., pods: _abc.Iterable[str] | None = ..., ended_by: str | None = ..., driver: str | None = ..., times: int | None = ..., seconds: int | None = ...) -> None: ...
+    of_the_node: bool
+    def __init__(self, *, kind: str | None = ..., cause: str | None = ..., xid: int | None = ..., start: _timestamp.Timestamp | None = ..., end: _timestamp.Timestamp | None = ..., pod_count: int | None = ..., pods: _abc.Iterable[str] | None = ..., ended_by: str | None = ..., driver: str | None = ..., times: int | None = ..., seconds: int | None = ..., of_the_node: bool | None = ...) -> None: ...
 
 class JobTrouble(_message.Message):
     job: str
@@ -438,7 +439,10 @@ class RemovedGpu(_message.Message):
     time: _timestamp.Timestamp
     hardware: Hardware
     record: ServiceRecord
-    def __init__(self, *, uuid: str | None = ..., time: _timestamp.Timestamp | None = ..., hardware: Hardware | None = ..., record: ServiceRecord | None = ...) -> None: ...
+    faults: _containers.RepeatedCompositeFieldContainer[Fault]
+    vitals_at_fault: Vitals
+    burn_ins: _containers.RepeatedCompositeFieldContainer[BurnIn]
+    def __init__(self, *, uuid: str | None = ..., time: _timestamp.Timestamp | None = ..., hardware: Hardware | None = ..., record: ServiceRecord | None = ..., faults: _abc.Iterable[Fault] | None = ..., vitals_at_fault: Vitals | None = ..., burn_ins: _abc.Iterable[BurnIn] | None = ...) -> None: ...
 
 class PreparedClaim(_message.Message):
     namespace: str

@@ -1036,7 +1036,7 @@ spec:
                         kind:
                           type: string
                           description: Fault, Hold or Planned, which is a cordon or a release. Or Unknown, for a time in which
-                            the server did not run.
+                            nothing watched it.
                         cause:
                           type: string
                           description: The reason of the finding that began it, and that finding's Xid.
@@ -1075,6 +1075,9 @@ spec:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
+                        ofTheNode:
+                          type: boolean
+                          description: Its cause is the node's, so its siblings have the same outage.
                       description: A time out of service.
                     description: Oldest first.
                   faults:
@@ -1960,7 +1963,7 @@ spec:
                               kind:
                                 type: string
                                 description: Fault, Hold or Planned, which is a cordon or a release. Or Unknown, for a time
-                                  in which the server did not run.
+                                  in which nothing watched it.
                               cause:
                                 type: string
                                 description: The reason of the finding that began it, and that finding's Xid.
@@ -2001,6 +2004,9 @@ spec:
                                 type: integer
                                 minimum: 0
                                 maximum: 4294967295
+                              ofTheNode:
+                                type: boolean
+                                description: Its cause is the node's, so its siblings have the same outage.
                             description: A time out of service.
                           description: Oldest first.
                         faults:
@@ -2046,6 +2052,232 @@ spec:
                         earlierDriver:
                           type: string
                       description: A GPU's life on this node, in up to 2 KiB of JSON.
+                    faults:
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          reason:
+                            type: string
+                            description: XidError, GpuLost, GpuMissing, GpuUnreadable, RecoveryRequired, GpuInitFailed, FatalPcieError,
+                              FatalSxid, or a check's, such as RemapFailed.
+                          message:
+                            type: string
+                          xid:
+                            type: integer
+                            format: int64
+                            minimum: 0
+                            description: The code, for an XidError or a FatalSxid.
+                          migUuid:
+                            type: string
+                            description: Set if the fault is confined to this MIG device.
+                          recommendedAction:
+                            type: string
+                          time:
+                            type: string
+                            format: date-time
+                            description: When it was first seen.
+                          bootId:
+                            type: string
+                            description: The boot of the node in which it was seen.
+                          source:
+                            type: string
+                            description: '"driver" if the driver reported it, or "check" if one of the server''s checks found
+                              it.'
+                          sparesRunningPods:
+                            type: boolean
+                            description: The fault keeps new pods away, but the work of those that are running is sound.
+                          pciAddress:
+                            type: string
+                            description: 'The part that has it, if that is no GPU: an NVSwitch or a PCIe port.'
+                          ofTheNode:
+                            type: boolean
+                            description: The fault is the node's, and each of its GPUs has a copy.
+                        description: A hardware fault, which takes a MIG device, a GPU or the node out of service.
+                      description: As they last were in its status.
+                    vitalsAtFault:
+                      type: object
+                      properties:
+                        eccEnabled:
+                          type: boolean
+                        uncorrectableEccErrors:
+                          type: integer
+                          format: int64
+                          minimum: 0
+                          description: Since the last reset.
+                        remappedRowsCorrectable:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                          description: Rows of memory that were replaced by spares, after errors of either kind. From Ampere
+                            on.
+                        remappedRowsUncorrectable:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                        remapPending:
+                          type: boolean
+                          description: A row waits for a reset to be replaced.
+                        remapFailed:
+                          type: boolean
+                        retiredPages:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                          description: Pages of memory that were taken out of use. Before Ampere.
+                        retirementPending:
+                          type: boolean
+                        hardwareSlowdown:
+                          type: boolean
+                          description: The hardware has cut its clocks to half or less, for either of the next two reasons
+                            or another.
+                        thermalSlowdown:
+                          type: boolean
+                        powerBrakeSlowdown:
+                          type: boolean
+                        pcieWidth:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                          description: 'Lanes: now, the most that the GPU and its slot allow, and the most that it has had
+                            in this slot.'
+                        maxPcieWidth:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                        bestPcieWidth:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                        nvlinksUp:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                          description: How many NVLinks are up, and the most that have been in this slot.
+                        bestNvlinksUp:
+                          type: integer
+                          minimum: 0
+                          maximum: 4294967295
+                        nvlinksDown:
+                          type: array
+                          items:
+                            type: integer
+                            minimum: 0
+                            maximum: 4294967295
+                          description: The numbers of the others. A link that leads nowhere is among them.
+                        fabricState:
+                          type: string
+                          description: 'Its registration with the NVLink fabric: NotStarted, InProgress, Completed or Failed.'
+                        fabricError:
+                          type: string
+                          description: Why it failed.
+                        fabricClique:
+                          type: string
+                          description: CLUSTER.CLIQUE, once it is complete. GPUs with the same one can reach each other.
+                        unreadable:
+                          type: array
+                          items:
+                            type: string
+                          description: The queries that failed, although the GPU should have an answer.
+                        fabricProblems:
+                          type: array
+                          items:
+                            type: string
+                          description: 'What the fabric''s health mask reports: DegradedBandwidth, RouteRecovery, RouteUnhealthy,
+                            AccessTimeoutRecovery or IncorrectConfiguration.'
+                        fabricOnDemand:
+                          type: boolean
+                          description: Fabric Manager registers it only once its partition is activated, as with FABRIC_MODE=1.
+                        sramThresholdExceeded:
+                          type: boolean
+                          description: 'NVIDIA''s grounds for a return: too many uncorrectable errors in its SRAM, and memory
+                            that no spare can replace.'
+                        unrepairableMemory:
+                          type: boolean
+                        bestNvlinkPeers:
+                          type: array
+                          items:
+                            type: string
+                          description: The GPUs that its NVLinks have led to directly while it was in this slot.
+                      description: A GPU's states, which change rarely. One that it cannot report is absent.
+                    burnIns:
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          id:
+                            type: string
+                            description: As in its terms.
+                          cause:
+                            type: string
+                          test:
+                            type: string
+                          peerUuid:
+                            type: string
+                          gpuUuid:
+                            type: string
+                            description: The GPU that is tested.
+                          writer:
+                            type: string
+                            description: The user agent of the client that began it.
+                          beginTime:
+                            type: string
+                            format: date-time
+                          bootId:
+                            type: string
+                            description: How the GPU was then. The test says nothing of it after a reboot, a reset or a new
+                              driver.
+                          lastResetTime:
+                            type: string
+                            format: date-time
+                          driverVersion:
+                            type: string
+                          pciAddress:
+                            type: string
+                          verdict:
+                            type: string
+                            description: As in its outcome.
+                          reason:
+                            type: string
+                          message:
+                            type: string
+                          rates:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                                  description: from-host, to-host, within or to-peer.
+                                link:
+                                  type: string
+                                  description: The kind of link, where it has one, such as x16 or NV18. Only rates over like
+                                    links are compared.
+                                bytesPerSecond:
+                                  type: number
+                                bestBytesPerSecond:
+                                  type: number
+                                  description: The most that this GPU has reached, in this slot and with this driver.
+                              description: One bandwidth that a test has measured.
+                          endTime:
+                            type: string
+                            format: date-time
+                          mustStop:
+                            type: string
+                            description: The rest are set only while it runs. This one says why its client must stop it now,
+                              such as for a pod.
+                          monotonicDeadline:
+                            type: number
+                            description: When it must be over, in seconds of the node's monotonic clock.
+                          idleMemoryBytes:
+                            type: integer
+                            format: int64
+                            minimum: 0
+                            description: The memory that was in use before it.
+                          stuck:
+                            type: boolean
+                            description: It should be over, but something is left on the GPU, which is not offered meanwhile.
+                        description: One active test of a GPU.
                   description: What is kept of a GPU that has been taken out.
                 description: The last 8 GPUs that were removed from the node, oldest first.
               summary:

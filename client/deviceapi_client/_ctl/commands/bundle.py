@@ -36,12 +36,13 @@ _STATUS_FIELDS = (
     "record",
     "lastResetTime",
 )
-_EVENT_FIELDS = ("time", "firstTime", "count", "severity", "reason", "xid", "ready")
+_EVENT_FIELDS = ("time", "firstTime", "count", "severity", "xid", "ready")
 # The server and the tests write these about the hardware alone. Any other message may name a pod or a person.
 _ABOUT_THE_HARDWARE = re.compile(
     "Recovered|Cleared|Reset|Rebooted|Removed|Replaced|DriverChanged|BurnIn(Passed|Failed)"
 )
-_PROCESS_NAME = re.compile(r"\bname=[^,]*")
+_PROCESS_NAME = re.compile(r"\bname=.*?(?=, |$)")
+_LEFT_OUT = "(left out)"
 _TENANTS_KEYS = ("pods", "troubles", "writer")
 
 
@@ -62,6 +63,10 @@ async def bundle(session: Session, name: str, output: str | None, with_names: bo
     if is_present:
         status["readings"] = await _readings(session, gpu)
     history = [to_manifest(event) if with_names else _without_names(event) for event in events]
+    if not with_names:
+        known = {event.get("reason") for event in history} | {fault.reason for fault in gpu.status.faults}
+        for outage in status.get("record", {}).get("outages", ()):
+            outage["cause"] = outage["cause"] if outage.get("xid") or outage.get("cause") in known else _LEFT_OUT
     documents = {"gpu.json": {"uuid": gpu.spec.uuid, **status}, "events.json": history}
     texts = {file: json.dumps(each if with_names else _scrubbed(each), indent=2) for file, each in documents.items()}
     lines = [printable(line) for line in _summary(gpu, events, is_present=is_present)]
@@ -79,9 +84,10 @@ async def _find(session: Session, name: str) -> tuple[Gpu, bool]:
         if name in (gone.uuid, gone.hardware.serial) and not await session.select(
             Gpu, fields=f"metadata.name={gone.uuid}"
         ):
-            return Gpu(
-                spec=GpuSpec(uuid=gone.uuid), status=GpuStatus(hardware=gone.hardware, record=gone.record)
-            ), False
+            kept = {
+                name: getattr(gone, name) for name in ("hardware", "record", "faults", "vitals_at_fault", "burn_ins")
+            }
+            return Gpu(spec=GpuSpec(uuid=gone.uuid), status=GpuStatus(**kept)), False
     gpu = await session.find_gpu(name)
     if not gpu.status.discovered:
         raise NotFound(f"{gpu.key} is plain data, and no GPU of this node")
@@ -119,7 +125,7 @@ def _summary(gpu: Gpu, events: Sequence[Event], *, is_present: bool) -> Iterator
     yield from (
         f"  {each.end_time:%Y-%m-%dT%H:%M:%SZ}  {each.verdict}: {burn_ins.describe(each)}" for each in status.burn_ins
     )
-    yield from ("", "gpu.json has its vitals, now and at its last fault, and its outages. events.json has its history.")
+    yield from ("", "gpu.json has its vitals at its last fault, and its outages. events.json has its history.")
     yield from ("NVIDIA also asks for the output of nvidia-bug-report.sh, from before any reset.", "")
 
 
@@ -129,7 +135,8 @@ def _without_names(event: Event) -> Document:
     )
     is_ours = event.writer in (SERVER_WRITER, EVENT_SOURCE) and not event.condition
     keeps_message = is_a_finding or (is_ours and _ABOUT_THE_HARDWARE.fullmatch(event.reason))
-    fields = (*_EVENT_FIELDS, "message") if keeps_message else _EVENT_FIELDS
+    texts = ("reason", "message") if keeps_message else ("reason",) if is_ours else ()
+    fields = (*_EVENT_FIELDS, *texts)
     return {key: value for key, value in to_manifest(event).items() if key in fields}
 
 
@@ -139,7 +146,7 @@ def _scrubbed(value: Any) -> Any:
         return {key: _scrubbed(each) for key, each in value.items() if key not in _TENANTS_KEYS}
     if isinstance(value, list):
         return list(map(_scrubbed, value))
-    return _PROCESS_NAME.sub("name=(left out)", value) if isinstance(value, str) else value
+    return _PROCESS_NAME.sub(f"name={_LEFT_OUT}", value) if isinstance(value, str) else value
 
 
 def _archive(folder: str, texts: dict[str, str], time: int) -> bytes:

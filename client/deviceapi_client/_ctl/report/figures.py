@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from deviceapi.internal.records import WITH_NO_PERSON, Ending, OutageKind
-from deviceapi.internal.vocabulary import READY, REPEATED_FAULTS
+from deviceapi.internal.records import WAS_REMOVED, WITH_NO_PERSON, OutageKind
+from deviceapi.internal.vocabulary import DEGRADED, READY, REPEATED_FAULTS, SUSPECTED_BY_JOBS
 from deviceapi_client._ctl.report.records import Fleet, Outage, Subject
 
 WORST = 10
@@ -118,13 +118,14 @@ def report_on(fleet: Fleet, period: timedelta) -> Report:
     start = fleet.now - period
     subjects = [gpu for gpu in fleet.gpus if gpu.removed is None or gpu.removed > start]
     subjects.sort(key=lambda gpu: (gpu.node, gpu.status.hardware.index, gpu.removed or fleet.now))
-    each_gpus = [list(_losses_of(gpu, *_covered(gpu, start, fleet))) for gpu in subjects]
+    each_gpus = _losses_of_each(subjects, start, fleet)
     rows = [_row(gpu, losses, start, fleet) for gpu, losses in zip(subjects, each_gpus, strict=True)]
     lost = [loss for losses in each_gpus for loss in losses if loss.is_lost]
     ended = [loss for loss in lost if loss.faults and loss.outage.end]
     repairs = [_length(loss.outage) / (loss.outage.times or 1) for loss in ended for _ in range(loss.faults)]
     alone = sum(loss.faults for loss in ended if loss.outage.ended_by in WITH_NO_PERSON)
-    worst = sorted((row for row in rows if row.faults or row.lost_hours), key=_badness)
+    with_own_losses = {(loss.gpu.node, loss.gpu.uuid) for loss in lost if not loss.outage.of_the_node}
+    worst = sorted((row for row in rows if (row.node, row.uuid) in with_own_losses), key=_badness)
     return Report(
         start=start,
         end=fleet.now,
@@ -139,10 +140,14 @@ def report_on(fleet: Fleet, period: timedelta) -> Report:
         median_hours_to_repair=statistics.median(repairs) if repairs else None,
         mean_hours_to_repair=statistics.fmean(repairs) if repairs else None,
         mended_with_no_person=alone / len(repairs) if repairs else None,
-        is_estimated=any(loss.outage.times and loss.outage.start < start for loss in lost),
+        is_estimated=any(
+            loss.outage.times and loss.outage.start < _covered(loss.gpu, start, fleet)[0]
+            for losses in each_gpus
+            for loss in losses
+        ),
         by_cause=_groups_of_losses(lost, lambda loss: loss.cause),
         by_product=_groups_of_gpus(rows, lambda row: row.product),
-        by_driver=_by_driver(subjects, start, fleet),
+        by_driver=_by_driver(subjects, each_gpus, start, fleet),
         worst_nodes=[each for each in _groups_of_gpus(rows, lambda row: row.node) if each.faults or each.lost_hours][
             :WORST
         ],
@@ -161,6 +166,19 @@ def _covered(gpu: Subject, start: datetime, fleet: Fleet) -> tuple[datetime, dat
     begin = max(start, gpu.status.record.since or fleet.now)
     end = gpu.removed or fleet.silent.get(gpu.node, fleet.now) or begin
     return begin, max(begin, min(end, fleet.now))
+
+
+def _losses_of_each(gpus: Sequence[Subject], start: datetime, fleet: Fleet) -> list[list[_Loss]]:
+    """A fault of the node costs each GPU its hours, but is one fault."""
+    counted = set()
+
+    def counted_once(loss: _Loss) -> _Loss:
+        identity = loss.gpu.node, loss.outage.start, loss.outage.cause
+        is_repeat = loss.outage.of_the_node and identity in counted
+        counted.add(identity)
+        return loss._replace(faults=0) if is_repeat else loss
+
+    return [list(map(counted_once, _losses_of(gpu, *_covered(gpu, start, fleet)))) for gpu in gpus]
 
 
 def _losses_of(gpu: Subject, begin: datetime, end: datetime) -> Iterator[_Loss]:
@@ -185,7 +203,7 @@ def _row(gpu: Subject, losses: Sequence[_Loss], start: datetime, fleet: Fleet) -
     begin, end = _covered(gpu, start, fleet)
     covered = (end - begin) / _HOUR - sum(loss.hours for loss in losses if loss.outage.kind == OutageKind.UNKNOWN)
     reasons = {fault.reason for fault in status.faults}
-    reasons |= {outage.cause for outage in status.record.outages if outage.ended_by == Ending.REMOVAL}
+    reasons |= {each.reason for each in status.conditions if each.type == DEGRADED}
     grounds = (
         words
         for reason, (vital, words) in _RETURN_CRITERIA.items()
@@ -203,11 +221,11 @@ def _row(gpu: Subject, losses: Sequence[_Loss], start: datetime, fleet: Fleet) -
         lost_hours=sum(loss.hours for loss in losses if loss.is_lost),
         planned_hours=sum(loss.hours for loss in losses if loss.outage.kind == OutageKind.PLANNED),
         covered_hours=covered,
-        uncovered_hours=((gpu.removed or fleet.now) - start) / _HOUR - covered,
+        uncovered_hours=((gpu.removed or fleet.now) - max(start, gpu.fitted or start)) / _HOUR - covered,
         causes=", ".join(dict.fromkeys(loss.cause for loss in losses if loss.is_lost)),
-        pods_hit=sum(loss.outage.pod_count for loss in losses if loss.faults),
+        pods_hit=sum(loss.outage.pod_count for loss in losses if loss.is_lost and loss.outage.start >= begin),
         grounds_for_return="; ".join(grounds),
-        is_repeat_offender=REPEATED_FAULTS in reasons,
+        is_repeat_offender=not (gpu.removed or reasons.isdisjoint((REPEATED_FAULTS, SUSPECTED_BY_JOBS))),
     )
 
 
@@ -263,12 +281,14 @@ def _groups_of_losses(losses: Iterable[_Loss], name_of: Callable[[_Loss], str]) 
     return sorted(groups, key=lambda group: -group.lost_hours)
 
 
-def _by_driver(gpus: Iterable[Subject], start: datetime, fleet: Fleet) -> list[Group]:
+def _by_driver(
+    gpus: Sequence[Subject], each_gpus: Sequence[Sequence[_Loss]], start: datetime, fleet: Fleet
+) -> list[Group]:
     """A record knows only its last change of driver, so the hours before that all go to the driver before it."""
     wanted = defaultdict[str, float](float)
     members = defaultdict[str, set[str]](set)
     lost = []
-    for gpu in gpus:
+    for gpu, losses in zip(gpus, each_gpus, strict=True):
         record, driver = gpu.status.record, gpu.status.hardware.driver_version
         begin, end = _covered(gpu, start, fleet)
         change = min(max(record.driver_change_time or begin, begin), end)
@@ -276,7 +296,7 @@ def _by_driver(gpus: Iterable[Subject], start: datetime, fleet: Fleet) -> list[G
             if span or name == driver:
                 wanted[name] += span / _HOUR
                 members[name].add(gpu.uuid)
-        for loss in _losses_of(gpu, begin, end):
+        for loss in losses:
             if loss.is_lost:
                 lost.append(loss)
             else:
@@ -308,8 +328,11 @@ def _gaps(gpus: Sequence[Subject], rows: Sequence[GpuRow], start: datetime, flee
                 causes[gpu.node][
                     f"its records begin on {record.since:%Y-%m-%d}" if record.since else "it has no record"
                 ] = None
-            if any(each.kind == OutageKind.UNKNOWN and (each.end or start) > start for each in record.outages):
-                causes[gpu.node]["its server was down"] = None
+            for each in record.outages:
+                if each.kind == OutageKind.UNKNOWN and (each.end or start) > start:
+                    causes[gpu.node]["a GPU was taken out" if each.cause == WAS_REMOVED else "its server was down"] = (
+                        None
+                    )
     return [Gap(node=node, uncovered_hours=total, why="; ".join(causes[node])) for node, total in hours.items()]
 
 

@@ -1,7 +1,7 @@
 """Reads the report's input from a node's server, or from a cluster's mirrors."""
 
 import contextlib
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,12 +15,21 @@ from deviceapi.v1alpha1 import Gpu, GpuNode
 from deviceapi_client._ctl.report.records import Fleet, GpuStatus, NodeStatus, Subject
 from deviceapi_client._ctl.session import Session
 
+_SEEN_TOGETHER = timedelta(hours=1)
+
 Document = dict[str, Any]
 Status = TypeVar("Status", GpuStatus, NodeStatus)
 
 
 async def load(session: Session) -> Fleet:
-    return await (_load_cluster(session) if session.options.cluster else _load_node(session))
+    fleet = await (_load_cluster(session) if session.options.cluster else _load_node(session))
+    seen = [(gpu, time) for gpu in fleet.gpus if (time := gpu.status.record.first_seen)]
+    earliest: dict[str, datetime] = {}
+    for gpu, time in seen:
+        earliest[gpu.node] = min(time, earliest.get(gpu.node, time))
+    for gpu, time in seen:
+        gpu.fitted = time if time - earliest[gpu.node] > _SEEN_TOGETHER else None
+    return fleet
 
 
 async def _load_node(session: Session) -> Fleet:
@@ -75,7 +84,9 @@ def _add_node(fleet: Fleet, document: Document, node: str) -> NodeStatus:
     status = _status_of(document, NodeStatus)
     fleet.nodes.add(node)
     for gone in status.removed_gpus:
-        as_it_was = GpuStatus(discovered=True, hardware=gone.hardware, record=gone.record)
+        as_it_was = GpuStatus(
+            discovered=True, hardware=gone.hardware, record=gone.record, faults=gone.faults, vitals=gone.vitals_at_fault
+        )
         fleet.gpus.append(Subject(uuid=gone.uuid, node=node, status=as_it_was, removed=gone.time))
     return status
 

@@ -23,6 +23,7 @@ class Outage(_Part):
     driver: str = ""
     times: int = 0
     seconds: int = 0
+    of_the_node: bool = False
 
 
 class Trouble(_Part):
@@ -31,6 +32,7 @@ class Trouble(_Part):
 
 
 class Record(_Part):
+    first_seen: datetime | None = None
     since: datetime | None = None
     outages: list[Outage] = []
     troubles: list[Trouble] = []
@@ -82,6 +84,8 @@ class RemovedGpu(_Part):
     time: datetime
     hardware: Hardware = msgspec.field(default_factory=Hardware)
     record: Record = msgspec.field(default_factory=Record)
+    faults: list[Fault] = []
+    vitals_at_fault: Vitals = msgspec.field(default_factory=Vitals)
 
 
 class NodeStatus(_Part):
@@ -97,6 +101,8 @@ class Subject(msgspec.Struct, kw_only=True):
     node: str
     status: GpuStatus
     removed: datetime | None = None
+    fitted: datetime | None = None
+    """Set if it came to the node later than its siblings, so that no time before it is missing."""
 
 
 class Fleet(msgspec.Struct, kw_only=True):

@@ -50,7 +50,7 @@ def sections(report: Report) -> Iterator[Section]:
             [[*_where(row), row.grounds_for_return] for row in report.to_return],
         ),
         Section(
-            "Repeat offenders, which need a person",
+            "Repeat offenders",
             [*where, "Causes"],
             [[*_where(row), row.causes] for row in report.repeat_offenders],
         ),

@@ -79,7 +79,7 @@ class GpuRules(GpuBinding):
         condition_limits.check_counts(old.conditions, new.conditions)
         if old.record.HasField("since"):  # Otherwise the server has yet to make it from the events.
             outages.update(
-                old, new, self._clock.now(), Ending.PERSON if "device-ctl" in current_writer.get() else Ending.MONITOR
+                old, new, self._clock.now(), outages.ending_by(current_writer.get(), otherwise=Ending.MONITOR)
             )
         proposed.spec.uuid = current.spec.uuid
         proposed.status.CopyFrom(new)

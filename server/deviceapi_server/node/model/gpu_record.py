@@ -113,7 +113,7 @@ class GpuRecord:
     running_burn_in: BurnIn | None = None
     burn_ins: tuple[BurnIn, ...] = ()
     tally: Tally
-    record_warnings: tuple[HealthNote, ...] = ()
+    offender_warnings: tuple[HealthNote, ...] = ()
     """Those of a repeat offender."""
 
     @classmethod

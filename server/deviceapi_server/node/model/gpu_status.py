@@ -9,6 +9,7 @@ from deviceapi.internal.records import Ending
 from deviceapi.internal.vocabulary import (
     CDI_READY,
     DEGRADED,
+    GPU_MISSING,
     NIC_READY,
     NVML_READY,
     OFFERED,
@@ -89,7 +90,9 @@ def write_record(
 
 def _vitals_at_fault(old: GpuStatus, record: GpuRecord) -> Vitals | None:
     """Vitals follow an Xid by a moment, so they are taken again for as long as the fault stands and they are read."""
-    has_own_fault = any(fault.reason != REPEATED_FAULTS and not fault.of_the_node for fault in record.faults)
+    has_own_fault = any(
+        fault.reason not in (REPEATED_FAULTS, GPU_MISSING) and not fault.of_the_node for fault in record.faults
+    )
     is_read = record.vitals != only_bests(record.vitals) and not record.vitals.unreadable and not record.vitals_outdated
     if has_own_fault and (is_read or not old.faults):
         return record.vitals
@@ -111,7 +114,7 @@ def _servers_conditions(record: GpuRecord, faults: Sequence[Fault], around: From
     elif record.withheld:
         message = f"not offered: {min(record.withheld.values())}"
         yield Condition(type=OFFERED, status="False", reason="HeldUnderEarlierSettings", message=message)
-    if warnings := [*record.warnings, *record.vital_warnings, *record.record_warnings, *around.nics.warnings]:
+    if warnings := [*record.warnings, *record.vital_warnings, *record.offender_warnings, *around.nics.warnings]:
         yield Condition(
             type=DEGRADED,
             status="True",

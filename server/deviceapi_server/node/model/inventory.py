@@ -35,6 +35,7 @@ from deviceapi.wire.device_v1alpha1 import (
 )
 from deviceapi_server.api.conditions import find
 from deviceapi_server.api.objects import Objects
+from deviceapi_server.api.writers import current_writer
 from deviceapi_server.config.checks import CheckRule
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.interface import Discovery, Probe, Xid
@@ -61,8 +62,8 @@ from deviceapi_server.node.model.mps_groups import withheld_for_burn_ins, withhe
 from deviceapi_server.node.model.node_conditions import clients_conditions, conditions_for_gpus, restored_from
 from deviceapi_server.node.model.node_record import NodeRecord, stored_node_status
 from deviceapi_server.node.model.publisher import Publisher
-from deviceapi_server.node.model.resuming import resume_records
-from deviceapi_server.node.model.service.outages import as_removed
+from deviceapi_server.node.model.resuming import resume_records, tally_of_returned
+from deviceapi_server.node.model.service.outages import as_removed, ending_by
 from deviceapi_server.node.model.view import NodeView
 from deviceapi_server.store.history import Event
 from deviceapi_server.store.store import Store
@@ -247,7 +248,11 @@ class Inventory(Part):
 
     def _new_record(self, uuid: str, status: GpuStatus) -> GpuRecord:
         status.faults.extend(self._node_record.faults)
-        return replace(GpuRecord.from_stored(uuid, status, self._boot_id), is_new_here=True)
+        record = replace(GpuRecord.from_stored(uuid, status, self._boot_id), is_new_here=True)
+        if removed := next((gpu for gpu in self._node_record.removed_gpus if gpu.uuid == uuid), None):
+            self._node_record = self._node_record.without_removed(uuid)
+            return replace(record, tally=tally_of_returned(removed, int(self._clock.now().timestamp())))
+        return record
 
     def record_xid(self, xid: Xid, policy: XidPolicy, *, is_new: bool, expects_line: bool = False) -> bool:
         """Returns whether the Xid brings a new fault.
@@ -258,9 +263,9 @@ class Inventory(Part):
         counted = before.after_xid(xid, policy, self._clock.now()) if is_new or xid.code not in before.xids else before
         if is_new and xid.code in offenders.APPLICATION_XIDS and xid.seconds_ago < _FRESH_XID_SECONDS:
             counted = replace(counted, tally=counted.tally.with_trouble(counted.allocations, self._clock.now()))
-        after = self._records[xid.uuid] = self._with_its_past(counted.with_line_of(xid))
+        after = self._records[xid.uuid] = self._judged_as_offender(counted.with_line_of(xid))
         is_new_fault = list(after.faults) != list(before.faults)
-        if is_new_fault or after.record_warnings != before.record_warnings:
+        if is_new_fault or after.offender_warnings != before.offender_warnings:
             self._judge([xid.uuid])
         if is_new_fault and expects_line:
             write = functools.partial(self._write_into, xid.uuid)
@@ -272,7 +277,7 @@ class Inventory(Part):
     def record_logged_error(self, record: GpuRecord) -> None:
         """Takes a GPU's record after an error in the kernel's log. As with Xids, only a new fault is urgent."""
         is_new_fault = list(record.faults) != list(self._records[record.uuid].faults)
-        self._records[record.uuid] = self._with_its_past(record)
+        self._records[record.uuid] = self._judged_as_offender(record)
         if is_new_fault:
             self._judge([record.uuid])
         self._publish(record.uuid, urgent=is_new_fault)
@@ -405,18 +410,19 @@ class Inventory(Part):
         It must not be cancelled.
         """
 
+        ending = ending_by(current_writer.get(), otherwise=Ending.PERSON)
+
         def cleared() -> GpuRecord:
             record = self._records[key.name]
             reasons = {fault.reason for fault in record.faults}
             ended = {each.name for each in CHECKS if each.reason in reasons}
             checks = {name: state for name, state in record.checks.items() if name not in ended}
-            return replace(offenders.forgiven(record), faults=record.faults.without(up_to_report), checks=checks)
+            record = offenders.forgiven(record) if ending is Ending.PERSON else record
+            return self._judged_as_offender(replace(record, faults=record.faults.without(up_to_report), checks=checks))
 
         def edit(gpu: Gpu) -> None:
             check(self._records[key.name])
-            write_record(
-                gpu, cleared(), self._gates, self._from_the_node(key.name), self._clock.now(), ending=Ending.PERSON
-            )
+            write_record(gpu, cleared(), self._gates, self._from_the_node(key.name), self._clock.now(), ending=ending)
 
         async with self._publisher.paused():
             stored = await self._gpus.modify(key, edit)
@@ -463,17 +469,17 @@ class Inventory(Part):
                 self._unreachable_timer.start(max(record.unreachable_since + UNREACHABLE_SECONDS - now, 0))
 
     def _replace(self, records: Iterable[GpuRecord], allocatable: Allocatable | None = None) -> None:
-        with_pasts = map(self._with_its_past, records)
+        with_pasts = map(self._judged_as_offender, records)
         changed = {record.uuid: record for record in with_pasts if record != self._records.get(record.uuid)}
         self._records.update(changed)
         self._judge(changed, allocatable)
         for uuid in changed:
             self._publish(uuid)
 
-    def _with_its_past(self, record: GpuRecord) -> GpuRecord:
+    def _judged_as_offender(self, record: GpuRecord) -> GpuRecord:
         """Counts a new fault, and judges the GPU as a repeat offender, before anything can act on that fault."""
         now = self._clock.now()
-        record = offenders.with_new_fault_counted(self._records.get(record.uuid), record, now)
+        record = offenders.with_new_fault_counted(record, self._records, now)
         return offenders.judged(record, self._records.values(), self._rules, now) if self._rules else record
 
     def _stored_changed(self, event: Event) -> None:
@@ -508,7 +514,7 @@ class Inventory(Part):
         degraded = frozenset(
             uuid
             for uuid, each in self._records.items()
-            if each.warnings or each.vital_warnings or each.record_warnings or uuid in self._nic_effects
+            if each.warnings or each.vital_warnings or each.offender_warnings or uuid in self._nic_effects
         )
         withheld = {device: why for each in self._records.values() for device, why in each.withheld.items()}
         withheld |= withheld_for_releases(allocatable or view.allocatable, self._records)

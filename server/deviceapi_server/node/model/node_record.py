@@ -95,6 +95,9 @@ class NodeRecord:
     def with_removed(self, gpu: RemovedGpu) -> "NodeRecord":
         return replace(self, removed_gpus=(*self.removed_gpus, gpu)[-_KEPT_REMOVED_GPUS:])
 
+    def without_removed(self, uuid: str) -> "NodeRecord":
+        return replace(self, removed_gpus=tuple(gpu for gpu in self.removed_gpus if gpu.uuid != uuid))
+
     def status(self) -> GpuNodeStatus:
         """Returns its part of the GpuNode's status."""
         return GpuNodeStatus(

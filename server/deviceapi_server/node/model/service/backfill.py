@@ -1,7 +1,7 @@
 """Makes the service records of a database that has none, from its events."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from deviceapi.internal.codec.event_notes import CRITICAL
 from deviceapi.internal.records import Ending, OutageKind
@@ -9,27 +9,34 @@ from deviceapi.internal.runtime.text import cut_to_bytes
 from deviceapi.internal.vocabulary import READY, REBOOTED, RELEASED, REPAIR_READY, UNREACHABLE, is_cordon
 from deviceapi.wire.device_v1alpha1 import GPU_KIND, Event, ServiceRecord
 from deviceapi_server.node.model.service.outages import NAME_BYTES, close, open_outage
-from deviceapi_server.node.model.service.tally import ENOUGH
+from deviceapi_server.node.model.service.tally import REPEAT_THRESHOLD
 
 _ENDINGS = {"Cleared": Ending.PERSON, REPAIR_READY: Ending.REPAIR, REBOOTED: Ending.REBOOT, "Reset": Ending.RESET}
 """By an event's condition or reason. The first that an outage has counts."""
 
 
-def records_from(events: Iterable[Event], storm_seconds: int) -> dict[str, ServiceRecord]:
-    """Returns each GPU's record by its UUID. It begins with the node's first event, since older ones may be gone."""
+def records_from(
+    events: Iterable[Event], first_seen: Mapping[str, int], storm_seconds: int
+) -> dict[str, ServiceRecord]:
+    """Returns these GPUs' records by UUID. None begins before the node's first event, as older ones may be gone."""
     in_order = sorted(events, key=lambda event: (event.first_time.seconds, event.metadata.name.partition("-")[2]))
     by_gpu = defaultdict[str, list[Event]](list)
     for event in in_order:
         if event.object_kind == GPU_KIND.name:
             by_gpu[event.object_name].append(event)
-    return {uuid: _record(own, in_order[0].first_time.seconds, storm_seconds) for uuid, own in by_gpu.items()}
+    if not in_order:
+        return {}
+    oldest = in_order[0].first_time.seconds
+    return {uuid: _record(by_gpu[uuid], max(time, oldest), storm_seconds) for uuid, time in first_seen.items()}
 
 
 def _record(events: Sequence[Event], since: int, storm_seconds: int) -> ServiceRecord:
     record = ServiceRecord()
     record.first_seen.seconds = record.since.seconds = since
-    for event in events:
+    for event in (event for event in events if event.first_time.seconds >= since):
         time = event.first_time.seconds
+        if event.reason == "Cleared":  # A person has looked at it.
+            record.ClearField("fault_times")
         kind = _kind_of(event)
         current = open_outage(record)
         if current is not None and (event.ready != "False" or (kind is OutageKind.FAULT and current.kind != kind)):
@@ -43,7 +50,7 @@ def _record(events: Sequence[Event], since: int, storm_seconds: int) -> ServiceR
                 record.faults += 1
                 record.fault_times.add(seconds=time)
     # Faults from before the rule existed do not take a GPU out by themselves.
-    del record.fault_times[: 1 - ENOUGH]
+    del record.fault_times[: 1 - REPEAT_THRESHOLD]
     return record
 
 

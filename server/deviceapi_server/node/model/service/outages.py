@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from deviceapi.health import Finding, Severity, Source, gpu_findings
+from deviceapi.health import Finding, Scope, Severity, Source, gpu_findings
 from deviceapi.internal.burn_ins import Verdict
+from deviceapi.internal.fleet.mirrors import EVENT_SOURCE
 from deviceapi.internal.fleet.repairs import NEEDS_PERSON, PROGRESS
 from deviceapi.internal.records import Ending, OutageKind
 from deviceapi.internal.runtime.text import cut_to_bytes
-from deviceapi.internal.vocabulary import REPAIR_READY, device_of
+from deviceapi.internal.vocabulary import GPU_MISSING, REPAIR_READY, REPEATED_FAULTS, device_of
 from deviceapi.wire.device_v1alpha1 import Condition, Gpu, GpuStatus, Outage, RemovedGpu, ServiceRecord
 from deviceapi_server.api.conditions import find
 from deviceapi_server.node.model.service.trimming import trim
@@ -17,7 +18,7 @@ NAME_BYTES = 48
 _NAMED_PODS = 2
 _PLANNED = (Source.CORDON, Source.RELEASE)
 # After a fault has ended, these keep the GPU out as a part of its cure.
-_OF_THE_CURE = (Source.REPAIR, Source.GATE, Source.RELEASE)
+_HOLDS_AFTER_A_FAULT = (Source.REPAIR, Source.GATE, Source.RELEASE)
 
 
 def update(old: GpuStatus, new: GpuStatus, now: datetime, ending: Ending | None = None) -> None:
@@ -35,6 +36,12 @@ def update(old: GpuStatus, new: GpuStatus, now: datetime, ending: Ending | None 
             outage.driver = outage.driver or old.hardware.driver_version[:NAME_BYTES]
     causes = [each for each in gpu_findings(new) if each.is_out_of_service]
     current = open_outage(record)
+    if (
+        current is not None
+        and current.kind == OutageKind.PLANNED
+        and any(each.source is Source.CORDON for each in causes)
+    ):
+        causes = [each for each in causes if each.reason != GPU_MISSING]  # It was cordoned to be taken out.
     if current is not None and current.kind == OutageKind.FAULT:
         has_fault = _kind_of(causes) is OutageKind.FAULT
         current.ended_by = "" if has_fault else current.ended_by or _ending(old, new, ending)
@@ -43,6 +50,11 @@ def update(old: GpuStatus, new: GpuStatus, now: datetime, ending: Ending | None 
     if causes and open_outage(record) is None:
         _begin(record, causes, new, time)
     trim(record, time)
+
+
+def ending_by(writer: str, *, otherwise: Ending) -> Ending:
+    """Tells who has ended a fault from the user agent of the write. People use `device-ctl`."""
+    return Ending.REPAIR if writer == EVENT_SOURCE else Ending.PERSON if "device-ctl" in writer else otherwise
 
 
 def open_outage(record: ServiceRecord) -> Outage | None:
@@ -56,17 +68,21 @@ def close(record: ServiceRecord, time: int) -> None:
             record.seconds_out += outage.end.seconds - outage.start.seconds
 
 
-def add_gap(record: ServiceRecord, start: int, end: int) -> None:
-    """Notes once that the server did not run. A GPU that was out of service counts as out all along."""
+def add_gap(record: ServiceRecord, cause: str, start: int, end: int) -> None:
+    """Notes once that nothing watched the GPU. A GPU that was out of service counts as out all along."""
     latest = max([record.since.seconds, *(each.end.seconds for each in record.outages)])
     if record.HasField("since") and open_outage(record) is None and latest < end:
-        gap = record.outages.add(kind=OutageKind.UNKNOWN, cause="ServerDown")
+        gap = record.outages.add(kind=OutageKind.UNKNOWN, cause=cause)
         gap.start.seconds = max(start, latest)
         gap.end.seconds = end
 
 
 def as_removed(gpu: Gpu, now: datetime) -> RemovedGpu:
     removed = RemovedGpu(uuid=gpu.spec.uuid, hardware=gpu.status.hardware, record=gpu.status.record)
+    removed.faults.extend(gpu.status.faults)
+    removed.burn_ins.extend(gpu.status.burn_ins)
+    if gpu.status.HasField("vitals_at_fault"):
+        removed.vitals_at_fault.CopyFrom(gpu.status.vitals_at_fault)
     removed.time.seconds = int(now.timestamp())
     for field in ("links", "mig_devices", "pci_bridges"):
         removed.hardware.ClearField(field)
@@ -94,14 +110,14 @@ def _kind_of(causes: Sequence[Finding]) -> OutageKind | None:
 
 
 def _goes_on(outage: Outage, causes: Sequence[Finding]) -> bool:
-    is_being_cured = outage.kind == OutageKind.FAULT and any(each.source in _OF_THE_CURE for each in causes)
+    is_being_cured = outage.kind == OutageKind.FAULT and any(each.source in _HOLDS_AFTER_A_FAULT for each in causes)
     return is_being_cured or _kind_of(causes) == outage.kind
 
 
 def _begin(record: ServiceRecord, causes: Sequence[Finding], status: GpuStatus, time: int) -> None:
     kind = _kind_of(causes)
     cordons = (each for each in causes if each.source is Source.CORDON and kind is OutageKind.PLANNED)
-    faults = (each for each in causes if each.is_hardware_fault)
+    faults = (each for each in causes if each.is_hardware_fault and each.reason != REPEATED_FAULTS)
     # A fault may be written late, as when the disk has hung, or be read from the kernel's log after a restart.
     first = min(
         faults, key=lambda each: each.since.timestamp() if each.since else time, default=next(cordons, causes[0])
@@ -109,6 +125,7 @@ def _begin(record: ServiceRecord, causes: Sequence[Finding], status: GpuStatus, 
     start = int(first.since.timestamp()) if first.is_hardware_fault and first.since else time
     earliest = max([record.since.seconds, *(each.end.seconds for each in record.outages)])
     outage = record.outages.add(kind=kind, cause=cut_to_bytes(first.reason, NAME_BYTES), xid=min(first.xid, 2**32 - 1))
+    outage.of_the_node = first.scope is Scope.NODE and kind is OutageKind.FAULT
     outage.start.seconds = max(min(start, time), earliest)
     if any(each.affects_running_pods for each in causes):
         pods = pods_on(status, first.mig_uuid)

@@ -9,7 +9,7 @@ from deviceapi.internal.runtime.text import cut_to_bytes
 from deviceapi.wire.device_v1alpha1 import Allocation, ServiceRecord
 from deviceapi_server.node.model.service.outages import NAME_BYTES, add_gap
 
-ENOUGH = 3
+REPEAT_THRESHOLD = 3
 """So many faults, or unrelated jobs, make a repeat offender."""
 _KEPT_JOBS = 4
 # Kubernetes' random suffixes have no vowels. Operators of training jobs add a role and a number.
@@ -24,10 +24,10 @@ class Tally(NamedTuple):
     job_reports: int = 0
     troubles: tuple[tuple[str, int], ...] = ()
     """Each job with its last time, oldest first."""
-    from_events: ServiceRecord | None = None
+    earlier_record: ServiceRecord | None = None
     """What to start from, if the stored Gpu has no record."""
-    gap: tuple[int, int] | None = None
-    """The time before this start in which the server did not run."""
+    gap: tuple[str, int, int] | None = None
+    """Why, from when and until when nothing watched the GPU, before this process did."""
 
     @classmethod
     def of(cls, record: ServiceRecord) -> Self:
@@ -35,7 +35,7 @@ class Tally(NamedTuple):
         return cls(record.faults, tuple(each.seconds for each in record.fault_times), record.job_reports, troubles)
 
     def with_fault(self, time: int) -> "Tally":
-        return self._replace(faults=self.faults + 1, fault_times=(*self.fault_times, time)[-ENOUGH:])
+        return self._replace(faults=self.faults + 1, fault_times=(*self.fault_times, time)[-REPEAT_THRESHOLD:])
 
     def with_trouble(self, holders: Iterable[Allocation], now: datetime) -> "Tally":
         """Where several jobs share the GPU, nothing tells whose the trouble is."""
@@ -47,8 +47,8 @@ class Tally(NamedTuple):
         return self._replace(troubles=(*others, (job, int(now.timestamp())))[-_KEPT_JOBS:])
 
     def write_into(self, record: ServiceRecord) -> None:
-        if self.from_events is not None and not record.HasField("since"):
-            record.CopyFrom(self.from_events)
+        if self.earlier_record is not None and not record.HasField("since"):
+            record.CopyFrom(self.earlier_record)
         record.faults = self.faults
         record.job_reports = self.job_reports
         record.ClearField("fault_times")

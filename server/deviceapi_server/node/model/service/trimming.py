@@ -4,13 +4,15 @@ import itertools
 import json
 from typing import Any
 
-from deviceapi.internal.records import KEPT_FOR
+from deviceapi.internal.records import KEPT_FOR, OutageKind
 from deviceapi.wire.device_v1alpha1 import Outage, ServiceRecord
 
 MOST_BYTES = 2048 - len('"record":,')
 _TIMESTAMP_BYTES = len('"2027-01-01T00:00:00Z"')
 # JSON takes at most this many bytes for each byte on the wire, so a smaller record need not be measured.
 _MOST_GROWTH = 16
+_BRIEF_SECONDS = 3600
+_LONGEST_SPAN_SECONDS = 3 * 86_400
 
 
 def trim(record: ServiceRecord, now: int) -> None:
@@ -20,7 +22,11 @@ def trim(record: ServiceRecord, now: int) -> None:
     while (
         record.ByteSize() * _MOST_GROWTH > MOST_BYTES and _json_bytes(record) > MOST_BYTES and len(record.outages) > 1
     ):
-        if not (_merge_two(record, only_quiet=True) or _forget_pods(record) or _merge_two(record, only_quiet=False)):
+        if not (
+            _merge_two(record, only_brief_holds=True)
+            or _forget_pods(record)
+            or _merge_two(record, only_brief_holds=False)
+        ):
             _drop_oldest(record)
 
 
@@ -31,22 +37,31 @@ def _forget_pods(record: ServiceRecord) -> bool:
     return named is not None
 
 
-def _merge_two(record: ServiceRecord, *, only_quiet: bool) -> bool:
-    """Merges the oldest two like outages. With `only_quiet`, it leaves those of faults."""
+def _merge_two(record: ServiceRecord, *, only_brief_holds: bool) -> bool:
+    """Merges the two like outages that lie closest together, since a report must guess where in their span they lie."""
 
     def likeness(outage: Outage) -> object:
-        return outage.kind, outage.cause, outage.xid, outage.ended_by, outage.driver
+        return outage.kind, outage.cause, outage.xid, outage.ended_by, outage.driver, outage.of_the_node
 
     closed = [(at, each) for at, each in enumerate(record.outages) if each.HasField("end")]
-    for (at, earlier), (_, later) in itertools.combinations(closed, 2):
-        if likeness(earlier) == likeness(later) and not (only_quiet and earlier.ended_by):
-            later.seconds = _seconds_of(earlier) + _seconds_of(later)
-            later.times = (earlier.times or 1) + (later.times or 1)
-            later.pod_count += earlier.pod_count
-            later.start.seconds = earlier.start.seconds
-            del record.outages[at]
-            return True
-    return False
+    pairs = []
+    for (at, earlier), (later_at, later) in itertools.combinations(closed, 2):
+        span = later.end.seconds - min(earlier.start.seconds, later.start.seconds)
+        is_a_fault = later.kind == OutageKind.FAULT
+        is_brief_hold = not is_a_fault and _seconds_of(earlier) + _seconds_of(later) <= _BRIEF_SECONDS
+        may_merge = is_brief_hold or (span <= _LONGEST_SPAN_SECONDS and not only_brief_holds)
+        if may_merge and likeness(earlier) == likeness(later):
+            pairs.append((span, at, later_at))
+    if not pairs:
+        return False
+    _, at, later_at = min(pairs)
+    earlier, later = record.outages[at], record.outages[later_at]
+    later.seconds = _seconds_of(earlier) + _seconds_of(later)
+    later.times = (earlier.times or 1) + (later.times or 1)
+    later.pod_count += earlier.pod_count
+    later.start.seconds = min(earlier.start.seconds, later.start.seconds)
+    del record.outages[at]
+    return True
 
 
 def _drop_oldest(record: ServiceRecord) -> None:
