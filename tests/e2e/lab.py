@@ -152,6 +152,22 @@ class Lab:
         pod = self.ready_pod("app.kubernetes.io/name=node-device-api", "gpus")
         return self.run("kubectl", "exec", "-n", "gpus", pod, "-c", "nvidia-device-plugin", "--", *command)
 
+    def is_refused_to_the_hook(self, patch, *flags):
+        """Whether the policy on the uninstall hook refuses this patch of the Node."""
+        # kubectl reads the status before it patches that, which the hook itself need not.
+        rule = {"apiGroups": [""], "resources": ["nodes/status"], "verbs": ["get"]}
+        common = {"apiVersion": "rbac.authorization.k8s.io/v1", "metadata": {"name": "status-readers"}}
+        binding = {
+            "roleRef": {"kind": "ClusterRole", "name": "status-readers"},
+            "subjects": [{"kind": "Group", "name": "status-readers"}],
+        }
+        self.apply(common | {"kind": "ClusterRole", "rules": [rule]}, common | {"kind": "ClusterRoleBinding"} | binding)
+        account = "--as=system:serviceaccount:gpus:gpus-node-device-api-uninstall", "--as-group=status-readers"
+        done = self.attempt(
+            "kubectl", *account, "patch", "node", NODE, "--dry-run=server", *flags, "-p", json.dumps(patch)
+        )
+        return "the uninstall hook may only" in done.stderr
+
     def repair_status(self):
         """What `repair status` prints, with single spaces."""
         return " ".join(self.attempt("device-ctl", "--cluster", "repair", "status").stdout.split())

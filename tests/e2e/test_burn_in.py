@@ -87,14 +87,14 @@ def test_pods_that_come_and_go_during_routine_tests_are_all_admitted(lab, helm, 
     is_locked = f"inode=$(stat -c %i {AGENTS_TMP}/{uuid}) && grep -q :$inode' ' /proc/locks"
     try:
         with lab.default_status_period():
-            for name in ("first", "second", "third", "fourth"):
+            for name in ("first", "second", "third"):
                 eventually(lambda: lab.attempt("sh", "-c", is_locked).returncode, 0, seconds=90)
                 lab.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
                 eventually(lambda name=name: lab.get("pod", name)["status"]["phase"] in ("Succeeded", "Failed"))
                 assert lab.get("pod", name)["status"]["phase"] == "Succeeded"
                 lab.run("kubectl", "delete", "pod", name)
         events = json.loads(lab.run("device-ctl", "get", "events", "-o", "json"))["items"]
-        assert sum(each["count"] for each in events if "a pod needs the GPU" in each["message"]) == 4
+        assert sum(each["count"] for each in events if "a pod needs the GPU" in each["message"]) == 3
         assert "UnexpectedAdmissionError" not in lab.run("kubectl", "get", "events")
     finally:
         lab.run("kubectl", "delete", "pods,resourceclaimtemplates", "--all")

@@ -49,7 +49,9 @@ def test_kubectl_finds_the_gpu_the_cause_and_the_pod_and_cordons_another(lab, he
     for what in (("gpu", f"{NODE}.{uuid.lower()}"), ("node", NODE)):
         eventually(lambda what=what: bool(re.search("Warning +XidError", lab.run("kubectl", "describe", *what))))
     assert lab.node_condition(GPUS_READY) == "False"
-    eventually(lambda: lab.run("kubectl", "get", "gpunodes", "--no-headers").split(), [NODE, "True", "4", "3"])
+    eventually(
+        lambda: lab.run("kubectl", "get", "gpunodes", "--no-headers").split(), [NODE, "True", "degraded", "4", "3"]
+    )
     eventually(lab.offered, (3, 4))
 
     other = lab.get("gpus", "--field-selector=status.summary.ready=True")["items"][0]["metadata"]["name"]

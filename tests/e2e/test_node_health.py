@@ -93,13 +93,6 @@ def test_our_pod_returns_to_a_tainted_node_and_an_uninstall_leaves_nothing_on_it
     def what_is_left():
         return lab.taint(), lab.health_label(), lab.node_condition(GPUS_READY)
 
-    def is_refused_to_the_hook(patch, *flags):
-        account = "--as=system:serviceaccount:gpus:gpus-node-device-api-uninstall"
-        done = lab.attempt(
-            "kubectl", account, "patch", "node", NODE, "--dry-run=server", *flags, "-p", json.dumps(patch)
-        )
-        return "the uninstall hook may only" in done.stderr
-
     helm("install", CHART, "--create-namespace", **VALUES, tolerations=[])
     eventually(lab.health_label, "healthy")
     lab.run("python", "-c", REPORT_A_LEAK)
@@ -110,10 +103,10 @@ def test_our_pod_returns_to_a_tainted_node_and_an_uninstall_leaves_nothing_on_it
     assert lab.taint() == "Leak"
     eventually(what_is_left, ("Leak", "unhealthy", "False"))
 
-    assert is_refused_to_the_hook({"spec": {"unschedulable": True}})
-    assert is_refused_to_the_hook({"spec": {"taints": [{"key": "another", "effect": "NoExecute"}]}})
-    assert is_refused_to_the_hook({"metadata": {"labels": {HEALTH_LABEL: "healthy"}}})
-    assert is_refused_to_the_hook(
+    assert lab.is_refused_to_the_hook({"spec": {"unschedulable": True}})
+    assert lab.is_refused_to_the_hook({"spec": {"taints": [{"key": "another", "effect": "NoExecute"}]}})
+    assert lab.is_refused_to_the_hook({"metadata": {"labels": {HEALTH_LABEL: "healthy"}}})
+    assert lab.is_refused_to_the_hook(
         {"status": {"conditions": [{"type": GPUS_READY, "status": "True"}]}}, "--subresource=status"
     )
     lab.run("helm", "uninstall", "gpus", "-n", "gpus")

@@ -62,7 +62,7 @@ def test_one_value_repairs_a_gpu_and_a_bad_driver_stops_it(lab, helm):
     eventually(lambda: "Slots: -" in lab.repair_status())
     eventually(lab.offered, (0, 4))
     assert len(repaired(lab)) == 1
-    scrape = f"http://{lab.get('pods', '-n', 'gpus')['items'][0]['status']['podIP']}:9421/metrics"
+    scrape = f"http://{lab.daemon_pods()[0]['status']['podIP']}:9421/metrics"
     samples = lab.run("busybox", "wget", "-qO-", scrape)
     assert f'device_api_repair_stopped{{by="tripped",node="{NODE}"}} 1' in samples
     assert f'device_api_repair_stopped{{by="paused",node="{NODE}"}} 0' in samples
@@ -159,10 +159,7 @@ def test_an_uninstall_resumes_the_exporter_of_a_node_whose_agent_is_not_running(
     lab.label_node(f"{EXPORTER_LABEL}={PAUSED}", f"{PAUSED_UNTIL}=20990101T000000Z")
 
     def is_refused_to_the_hook(label, value):
-        patch = json.dumps({"metadata": {"labels": {label: value}}})
-        command = "patch", "node", NODE, "--subresource=status", "--dry-run=server", "-p", patch
-        account = "--as=system:serviceaccount:gpus:gpus-node-device-api-uninstall"
-        return "the uninstall hook may only" in lab.attempt("kubectl", account, *command).stderr
+        return lab.is_refused_to_the_hook({"metadata": {"labels": {label: value}}}, "--subresource=status")
 
     eventually(lambda: is_refused_to_the_hook("nvidia.com/gpu.deploy.driver", "true"))
     eventually(lambda: is_refused_to_the_hook(EXPORTER_LABEL, "false"))

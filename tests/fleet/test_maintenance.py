@@ -6,7 +6,7 @@ from deviceapi import errors
 from deviceapi.conditions import find_condition
 from deviceapi.health import Health, Scope, findings, health_of
 from tests.support.commands import call_ctl
-from tests.support.helpers import condition, ready, statistic, unhealthy
+from tests.support.helpers import condition, ready, statistic, unhealthy, until
 
 
 @pytest.fixture
@@ -67,7 +67,8 @@ async def test_the_fleet_shows_a_bad_port_and_selects_what_it_degrades(ctl, clus
     api = fleet.device_v1alpha1
     await node.set_nic("mlx5_0", state="Down")
     await api.gpus.wait_for(uuid, condition="device.nvidia.com/Degraded", timeout=30)
-    await cluster.settle()
+    await api.gpu_nodes.wait_for("node-0", lambda node: node.status.health == "degraded", timeout=30)
+    await until(lambda: ctl("get", "nics", "--degraded", "--no-headers"))
     for client, name in ((api.gpus, f"node-0.{uuid.lower()}"), (api.gpu_nodes, "node-0")):
         (found,) = (await client.list(field_selector="status.summary.health=degraded")).items
         assert found.metadata.name == name
