@@ -1,6 +1,7 @@
 """`report`, which says what failed, what it cost, and which GPUs to send back."""
 
 import csv
+import gc
 import io
 from datetime import timedelta
 
@@ -33,7 +34,11 @@ def period(text: str) -> timedelta:
 @command
 async def report(session: Session, since: timedelta, output: str | None) -> None:
     """Show the GPU-hours that were lost, their causes, the worst GPUs, and those to send back."""
-    figures = report_on(await load(session), since)
+    gc.disable()  # A fleet is millions of objects with no cycle, over which the collector would pass again and again.
+    try:
+        figures = report_on(await load(session), since)
+    finally:
+        gc.enable()
     if output == "json":
         click.echo(msgspec.json.format(msgspec.json.encode(figures)))
     elif output:

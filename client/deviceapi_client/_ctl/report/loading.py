@@ -15,6 +15,8 @@ from deviceapi.v1alpha1 import Gpu, GpuNode
 from deviceapi_client._ctl.report.records import Fleet, GpuStatus, NodeStatus, Subject
 from deviceapi_client._ctl.session import Session
 
+# Otherwise an API server on an older etcd decodes every object afresh, which takes most of the time.
+_FROM_THE_CACHE = {"resourceVersion": "0"}
 _SEEN_TOGETHER = timedelta(hours=1)
 
 Document = dict[str, Any]
@@ -48,12 +50,14 @@ async def _load_cluster(session: Session) -> Fleet:
         leases |= {(each["metadata"]["namespace"], each["metadata"]["name"]): each for each in page["items"]}
     fleet = Fleet(now=cluster.now())
     namespaces: dict[str, str] = {}
-    async for page in cluster.pages(path_of(Gpu._kind), {"fieldSelector": only and f"{NODE_NAME}={only}"}, timeout):
+    async for page in cluster.pages(
+        path_of(Gpu._kind), _FROM_THE_CACHE | {"fieldSelector": only and f"{NODE_NAME}={only}"}, timeout
+    ):
         for document in page["items"]:
             node = document["spec"]["nodeName"]
             namespaces[node] = _add_gpu(fleet, document, node).summary.lease_namespace or namespaces.get(node, "")
     async for page in cluster.pages(
-        path_of(GpuNode._kind), {"fieldSelector": only and f"metadata.name={only}"}, timeout
+        path_of(GpuNode._kind), _FROM_THE_CACHE | {"fieldSelector": only and f"metadata.name={only}"}, timeout
     ):
         for document in page["items"]:
             node = document["metadata"]["name"]
