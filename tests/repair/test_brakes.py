@@ -289,7 +289,7 @@ async def test_killed_around_any_write_it_goes_on_with_no_second_reset(cluster, 
         assert BURN_IN in [run.kind for run in cluster.runs]
         if not was_killed:
             break
-        await cluster.let_pass(25 * 3600, step=25 * 3600)
+        await cluster.let_pass(4 * 86_400, step=4 * 86_400)  # Sooner, it would be a repeat offender.
     assert 15 < moment < 99
 
 
