@@ -15,6 +15,7 @@ class Fleet:
         self.kubelets, self.gpus = {}, {}
 
     async def pass_hours(self, hours):
+        await self.cluster.settle()  # A timer that is set after the jump would not be due.
         self.cluster.clock.advance(hours * HOUR)
         await self.cluster.settle()
 

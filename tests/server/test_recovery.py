@@ -70,6 +70,7 @@ async def test_a_lost_database_is_written_again(database, caplog, loss, is_idle)
     async with on(database) as server, server.clientset() as clientset:
         gpus = clientset.device_v1alpha1.gpus
         await gpus.set_condition(server.gpus[0], CORDON)
+        await server.settle()
         LOSSES[loss](database)
         if is_idle:
             await until(lambda: "written again from memory" in caplog.text)
@@ -87,6 +88,7 @@ async def test_a_lost_database_is_written_again(database, caplog, loss, is_idle)
 async def test_writes_fail_while_a_lost_database_cannot_be_written_again(database):
     async with on(database) as server, server.clientset() as clientset:
         gpus = clientset.device_v1alpha1.gpus
+        await server.settle()  # A write that came meanwhile would make the folder again.
         shutil.rmtree(database.parent)
         database.parent.touch()
         with pytest.raises(errors.Unavailable, match="disk is failing"):
