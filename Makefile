@@ -15,7 +15,7 @@ test: $(VENV)/test.done
 	$(BIN)/pytest -n 4 --dist worksteal
 
 test-e2e: $(VENV)/torch.done
-	$(BIN)/pytest -m e2e
+	$(BIN)/pytest -m e2e $(ARGS)
 
 test-packaging: $(VENV)/test.done
 	$(BIN)/pytest -m packaging
