@@ -234,6 +234,9 @@ async def test_a_closed_connection_keeps_no_socket_though_the_api_server_is_froz
     def sockets():
         return {each.readlink() for each in Path("/proc/self/fd").iterdir() if each.is_socket()}
 
+    def is_frozen():
+        return all("T (stopped)" in each.read_text() for each in Path(f"/proc/{pid}/task").glob("*/status"))
+
     before, pid = sockets(), real_api_server.pids[1]
     try:
         async with Cluster(real_api_server.kubeconfig("admin", real_api_server.admin_token), None, "t", Clock()) as api:
@@ -243,6 +246,7 @@ async def test_a_closed_connection_keeps_no_socket_though_the_api_server_is_froz
                 await api.get("/version")
                 assert len(sockets() - before) == 2
                 os.kill(pid, signal.SIGSTOP)
+                await until(is_frozen)
             with pytest.raises(errors.DeadlineExceeded):
                 await api.get("/version", timeout=0.2)
         await asyncio.sleep(0)
