@@ -42,7 +42,6 @@ from deviceapi_server.node.kinds.gpu_rules import GpuRules
 from deviceapi_server.node.kinds.idleness import MpsServers
 from deviceapi_server.node.kinds.nic_rules import NicRules
 from deviceapi_server.node.kinds.repairs import Repairs
-from deviceapi_server.node.model.gates import Gates
 from deviceapi_server.node.model.inventory import Inventory
 from deviceapi_server.node.model.lost_state import hold_rows
 from deviceapi_server.node.model.migrations import migrate
@@ -300,7 +299,7 @@ class Server(Part):
         )
         gpu_rules = GpuRules(
             repairs,
-            Gates(self.settings.readiness_gates, self.settings.burn_in_gate),
+            self.inventory.gates,
             clock=clock,
             burn_ins=self.burn_ins,
             gpus=Objects(GPU_KIND, self.store, clock),

@@ -100,7 +100,7 @@ class Inventory(Part):
         self._boot_id = boot_id
         self._clock = clock
         self._node = settings.node
-        self._gates = Gates(settings.readiness_gates, settings.burn_in_gate)
+        self.gates = Gates(settings.readiness_gates, settings.burn_in_gate)
         self._expected_gpus = settings.expected_gpus
         self._gpus = Objects(GPU_KIND, store, clock, trusted=True)
         self._auxiliaries = Objects(AUXILIARY_DEVICE_KIND, store, clock, trusted=True)
@@ -340,7 +340,7 @@ class Inventory(Part):
             return
         allocatable = self._view.allocatable
         updated = self._with_offer_state(allocatable, record) if allocatable else record
-        if updated != record or self._gates.burn_in:  # That gate spares a GPU that turns out to be in use.
+        if updated != record or self.gates.burn_in:  # That gate spares a GPU that turns out to be in use.
             self._replace([updated])
         else:
             self._records[uuid] = record
@@ -422,7 +422,7 @@ class Inventory(Part):
 
         def edit(gpu: Gpu) -> None:
             check(self._records[key.name])
-            write_record(gpu, cleared(), self._gates, self._from_the_node(key.name), self._clock.now(), ending=ending)
+            write_record(gpu, cleared(), self.gates, self._from_the_node(key.name), self._clock.now(), ending=ending)
 
         async with self._publisher.paused():
             stored = await self._gpus.modify(key, edit)
@@ -532,7 +532,7 @@ class Inventory(Part):
         if is_drained_for_a_reboot(found):
             self._drained_for_a_reboot.add(gpu.spec.uuid)
         self._awaiting_a_test.discard(gpu.spec.uuid)
-        if self._gates.burn_in and awaits_its_first_test(gpu.status, found):
+        if self.gates.burn_in and awaits_its_first_test(gpu.status, found):
             self._awaiting_a_test.add(gpu.spec.uuid)
 
     def _show_gpus(self) -> None:
@@ -553,7 +553,7 @@ class Inventory(Part):
 
     def _write_into(self, uuid: str, gpu: Gpu) -> None:
         self.lost_state_hold.apply_to(gpu)
-        write_record(gpu, self._records[uuid], self._gates, self._from_the_node(uuid), self._clock.now())
+        write_record(gpu, self._records[uuid], self.gates, self._from_the_node(uuid), self._clock.now())
 
     def _from_the_node(self, uuid: str) -> FromTheNode:
         return FromTheNode(self._conditions_for_gpus, self._nic_effects.get(uuid, NicEffects()))
