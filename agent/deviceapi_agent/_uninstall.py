@@ -13,7 +13,8 @@ from deviceapi.internal.cluster.connection import STRATEGIC_MERGE, Cluster, Docu
 from deviceapi.internal.vocabulary import GPUS_READY, HEALTH_LABEL
 from deviceapi_agent._repair.monitors.labels import labels_of, resuming_patch
 from deviceapi_agent._reporting.node_health_label import LAST_HEALTH
-from deviceapi_agent._reporting.node_taint import has_taint, taint_patch
+from deviceapi_agent._reporting.node_taint import taint_patch
+from deviceapi_agent._sources.taints import taint_value
 
 _WAIT_SECONDS = 120
 _ATTEMPTS = 5
@@ -58,7 +59,7 @@ def _path_of(node: Document) -> str:
 async def _remove_taint(cluster: Cluster, node: Document) -> None:
     for attempts_left in reversed(range(_ATTEMPTS)):
         try:
-            if has_taint(node):
+            if taint_value(node):
                 await cluster.patch(_path_of(node), taint_patch(node, ""))
             return
         except Conflict:

@@ -12,19 +12,24 @@ from deviceapi.internal.vocabulary import UNHEALTHY_TAINT
 from deviceapi_agent._repair.limits.brake import Brake
 from deviceapi_agent._reporting.node_allocatable import AllocatableLag
 from deviceapi_agent._reporting.node_reboot import is_about_to_reboot
+from deviceapi_agent._reporting.shared_claims import SharedClaims
 from deviceapi_agent._reporting.write_loop_guard import WriteLoopGuard
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 from deviceapi_agent._sources.local_informers import POLL_SECONDS, LocalInformers
+from deviceapi_agent._sources.taints import is_our_taint, taint_value, takes_no_pods
 from deviceapi_client import ObjectKey, Result
 
 log = logging.getLogger("device-agent")
 
 ALLOCATABLE_OUTDATED = "AllocatableOutdated"
 """The taint's value while the kubelet has yet to tell the cluster that devices are out of service."""
+DRAINING_SHARED_CLAIM = "DrainingSharedClaim"
+"""The taint's value while repair evicts the pods of a DRA claim that new pods could join."""
 NO_SERVER_SECONDS = 120.0
 """How long a taint outlasts the server. It must end, since the server may be waiting for a driver's pod."""
 
-_WINDOW_POLL_SECONDS = 1.0
+_BRIEF_CAUSES = (ALLOCATABLE_OUTDATED, DRAINING_SHARED_CLAIM)
+_BRIEF_POLL_SECONDS = 1.0
 
 
 class NodeTaint:
@@ -36,34 +41,35 @@ class NodeTaint:
         self._caches = caches
         self._brake = brake
         self._lag = AllocatableLag(local.clock)
+        self._shared_claims = SharedClaims(caches.cluster, caches.name)
         self._write_guard = WriteLoopGuard(local.clock)
         self._no_server_since = math.inf
         self._conflicted_at = ""
 
     async def __call__(self, _: ObjectKey) -> Result:
         value = ""
+        gpus = self._local.gpus.lister.list() if self._brake and self._local.is_up() else ()
+        drains_a_claim = await self._shared_claims.is_one_being_drained(gpus)
         if node := self._caches.node():
-            value = self._value_for(node)
-            await self._write(node, "" if _takes_no_pods(node) else value)
-        return Result(requeue_after=_WINDOW_POLL_SECONDS if value == ALLOCATABLE_OUTDATED else POLL_SECONDS)
+            value = self._value_for(node) or (DRAINING_SHARED_CLAIM if drains_a_claim else "")
+            await self._write(node, "" if takes_no_pods(node) else value)
+        return Result(requeue_after=_BRIEF_POLL_SECONDS if value in _BRIEF_CAUSES else POLL_SECONDS)
 
     async def give_up(self) -> None:
-        """Ends a wait for the kubelet, which nobody would end otherwise. Any other cause outlasts the agent."""
-        while (node := self._caches.node()) and _value_on(node) == ALLOCATABLE_OUTDATED:
+        """Ends a wait for the kubelet or a drain, which nobody would end otherwise. Other causes outlast the agent."""
+        while (node := self._caches.node()) and taint_value(node) in _BRIEF_CAUSES:
             if not await self._write(node, ""):
                 await self._refresh()
 
     def _value_for(self, node: Document) -> str:
         """Returns an empty string if the node should have no taint."""
-        found = _value_on(node)
+        found = taint_value(node)
         now = self._local.clock.monotonic()
         is_up = self._local.is_up()
         gpu_node = self._local.gpu_node() if is_up else None
         if gpu_node is None:
             self._no_server_since = min(self._no_server_since, now)
-            is_over = (
-                is_up is False if found == ALLOCATABLE_OUTDATED else now - self._no_server_since >= NO_SERVER_SECONDS
-            )
+            is_over = is_up is False if found in _BRIEF_CAUSES else now - self._no_server_since >= NO_SERVER_SECONDS
             return "" if is_over else found
         self._no_server_since = math.inf
 
@@ -80,7 +86,7 @@ class NodeTaint:
 
     async def _write(self, node: Document, value: str) -> bool:
         """Returns False if the Node has changed meanwhile. Its watch then brings the next attempt, with no back-off."""
-        if value == _value_on(node):
+        if value == taint_value(node):
             return True
         version = node["metadata"]["resourceVersion"]
         try:
@@ -106,30 +112,6 @@ def taint_patch(node: Document, value: str) -> Document:
 
     A patch replaces the whole list. So this one fails if the Node has changed, and never undoes another's taint.
     """
-    taints = [taint for taint in node.get("spec", {}).get("taints", ()) if not _is_ours(taint)]
+    taints = [taint for taint in node.get("spec", {}).get("taints", ()) if not is_our_taint(taint)]
     taints += [{"key": UNHEALTHY_TAINT, "value": value, "effect": "NoSchedule"}] if value else []
     return {"metadata": {"resourceVersion": node["metadata"]["resourceVersion"]}, "spec": {"taints": taints or None}}
-
-
-def has_taint(node: Document) -> bool:
-    return bool(_value_on(node))
-
-
-def _value_on(node: Document) -> str:
-    ours = filter(_is_ours, node.get("spec", {}).get("taints", ()))
-    return next((str(taint.get("value") or "Unspecified") for taint in ours), "")
-
-
-def _is_ours(taint: Document) -> bool:
-    return (taint["key"], taint["effect"]) == (UNHEALTHY_TAINT, "NoSchedule")
-
-
-def _takes_no_pods(node: Document) -> bool:
-    """Whether Kubernetes itself keeps new pods away, as it does during a drain and a graceful shutdown.
-
-    The taint would then stop only DaemonSets. The driver's and the toolkit's must return after the reboot, and may
-    have to do so before the agent can run.
-    """
-    conditions = node.get("status", {}).get("conditions", ())
-    is_not_ready = any((each["type"], each["status"]) == ("Ready", "False") for each in conditions)
-    return is_not_ready or bool(node.get("spec", {}).get("unschedulable"))

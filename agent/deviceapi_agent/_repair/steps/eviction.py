@@ -12,6 +12,7 @@ from deviceapi.internal.cluster.evictions import STATIC_POD, evict_pod, find_pod
 from deviceapi.v1alpha1 import Allocation, Gpu
 from deviceapi_agent._repair.obstacles import Obstacle, Remover
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
+from deviceapi_agent._sources.taints import taint_value, takes_no_pods
 
 CONFIRMATION_SECONDS = 5.0
 """How long a pod must stay listed as a holder before it is evicted.
@@ -27,7 +28,7 @@ class PodEvictor:
 
     def __init__(self, caches: ClusterCaches) -> None:
         self._cluster = caches.cluster
-        self._node = caches.name
+        self._caches = caches
         self._first_seen: cachetools.LRUCache[tuple[str, str], float] = cachetools.LRUCache(4096)
         self._first_evictions: cachetools.LRUCache[object, datetime] = cachetools.LRUCache(4096)
         """When a claim's first pod was evicted, by the GPU, the number of its repair, and the claim."""
@@ -47,7 +48,7 @@ class PodEvictor:
         `ignore_overdue_pods` ignores the pods that have outlived their grace period.
         """
         try:
-            pods = await list_pods(self._cluster, self._node)
+            pods = await list_pods(self._cluster, self._caches.name)
         except ApiError as error:
             return Obstacle(f"its pods cannot be listed: {error}")
         obstacles = []
@@ -57,9 +58,13 @@ class PodEvictor:
                 holder = f"{held.namespace}/{held.pod}" if held.pod else "a pod"
                 obstacles.append(Obstacle(f"the kubelet still lists {holder}"))
             elif not (ignore_overdue_pods and self._is_overdue(pod)):
-                text, remover = await self._evict(gpu, repair_number, pod, held.claim, before_eviction, on_eviction)
+                text, remover = await self._evict(gpu, repair_number, pod, held, before_eviction, on_eviction)
                 obstacles.append(Obstacle(f"{pod['namespace']}/{pod['name']} {text}", remover))
         return _combined(obstacles) if obstacles else None
+
+    def _is_node_closed(self) -> bool:
+        node = self._caches.node()
+        return node is not None and bool(taint_value(node) or takes_no_pods(node))
 
     def _is_overdue(self, pod: Document) -> bool:
         return "deletionTimestamp" in pod and datetime.fromisoformat(pod["deletionTimestamp"]) < self._cluster.now()
@@ -69,7 +74,7 @@ class PodEvictor:
         gpu: Gpu,
         repair_number: int,
         pod: Document,
-        claim: str,
+        held: Allocation,
         before_eviction: Callable[[], Awaitable[None]],
         on_eviction: Callable[[Document], Awaitable[None]],
     ) -> Obstacle:
@@ -77,12 +82,14 @@ class PodEvictor:
             return Obstacle("has not ended yet", Remover.REBOOT if self._is_overdue(pod) else Remover.TIME)
         if STATIC_POD in pod.get("annotations", {}):
             return Obstacle("is a static pod, which no eviction ends", Remover.PERSON)
-        # Nothing keeps a new pod off a claim that is in use, so evicting replacements would never end.
+        # A pod that tolerates the Node's taint can still join a claim, so evicting replacements would never end.
+        claim = held.claim
         drain_key = gpu.spec.uuid, repair_number, claim
         first_eviction = self._first_evictions.get(drain_key)
         if first_eviction and datetime.fromisoformat(pod["creationTimestamp"]) >= first_eviction:
             return Obstacle(
-                f"has joined the claim {claim} during the drain; end all of its pods at once", Remover.PERSON
+                f"has joined the claim {claim} in spite of the Node's taint; end all of its pods at once",
+                Remover.PERSON,
             )
         now = self._cluster.clock.monotonic()
         try:
@@ -90,6 +97,8 @@ class PodEvictor:
                 return Obstacle(opt_out, Remover.PERSON)
             if now - self._first_seen.setdefault((gpu.spec.uuid, pod["uid"]), now) < CONFIRMATION_SECONDS:
                 return Obstacle("is about to be evicted")
+            if is_claim_shared(held) and not self._is_node_closed():
+                return Obstacle(f"is evicted once the Node's taint keeps new pods out of the claim {claim}")
             # A dry run comes first, so that an eviction which a disruption budget refuses is not counted.
             if not await evict_pod(self._cluster, pod, dry_run=True):
                 return Obstacle("has just gone")
@@ -103,6 +112,11 @@ class PodEvictor:
         with contextlib.suppress(ApiError):  # If the node's history cannot record the eviction, the log still has it.
             await on_eviction(pod)
         return Obstacle("has not ended yet")
+
+
+def is_claim_shared(held: Allocation) -> bool:
+    """Whether other pods can join the holder's DRA claim. The server gives a uid only to a pod that owns its claim."""
+    return bool(held.claim and not held.pod_uid)
 
 
 def _combined(obstacles: list[Obstacle]) -> Obstacle:
