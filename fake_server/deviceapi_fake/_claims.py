@@ -183,11 +183,15 @@ class ClaimingKubelet(AttachedKubelet):
 
 
 def _id_of(device: Document) -> str:
-    return str(device["attributes"].get("uuid", {}).get("string", device["name"]))
+    """Returns the ID that the device plugin would give this device."""
+    attributes = device["attributes"]
+    id = str(attributes.get("uuid", {}).get("string", device["name"]))
+    return f"{id}::{attributes['share']['int']}" if "share" in attributes else id
 
 
 def _resource_of(device: Document) -> str:
-    """Returns the resource name that the device plugin would give this device under the MIG strategy `mixed`."""
+    """Returns the resource name that the device plugin would give this device with `mixed` and `renameByDefault`."""
     type = device["attributes"].get("type", {}).get("string", "")
     profile = device["attributes"].get("profile", {}).get("string", "")
-    return f"nvidia.com/mig-{profile.replace('+', '.')}" if profile else f"nvidia.com/{type}"
+    name = f"mig-{profile.replace('+', '.')}" if profile else type.removeprefix("shared-")
+    return f"nvidia.com/{name}.shared" if "share" in device["attributes"] else f"nvidia.com/{name}"

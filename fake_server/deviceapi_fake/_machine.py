@@ -216,6 +216,7 @@ def simulated_machine(node: SimulatedNode, settings: Settings, disk: Disk | None
         kernel_log=_kernel_log(node, settings),
         host_labels=lambda: HostLabels(machine_type="Fake Node", vgpu={"vgpu.present": "false"}),
         network=node.network,
+        set_time_slice=node.set_time_slice,
     )
 
 

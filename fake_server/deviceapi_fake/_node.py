@@ -15,7 +15,7 @@ from deviceapi_fake._network import SimulatedNetwork
 from deviceapi_fake._profiles import LoadedProfile
 from deviceapi_fake._vitals import cured_by_a_reset, healthy_vitals, idle_readings, with_values
 from deviceapi_server.driver.files.interface import CONTROL_NODES
-from deviceapi_server.driver.interface import Xid
+from deviceapi_server.driver.interface import DriverError, Xid
 
 _AUXILIARY_NODES = (
     "/dev/gdrdrv",
@@ -43,6 +43,8 @@ class SimulatedNode:
         """The GPUs whose queries fail with an error that names no cause."""
         self.recovery_actions: dict[str, int] = {}
         self.processes: dict[str, list[int]] = {}
+        self.time_slices: dict[str, str] = {}
+        """The interval of each GPU that has had one set since the boot."""
         self.vitals = {name: healthy_vitals(hardware) for name, hardware in gpus.items()}
         self.readings = {name: idle_readings(hardware) for name, hardware in gpus.items()}
         self.kernel_log = SimulatedLog()
@@ -106,6 +108,11 @@ class SimulatedNode:
         self.require_recovery(gpu, 0)
         self.set_vitals(gpu, cured_by_a_reset(self.vitals[self.find(gpu)]))
 
+    def set_time_slice(self, uuid: str, interval: str) -> None:
+        if uuid in self.lost | self.unplugged | self.failing:
+            raise DriverError(f"nvidia-smi cannot reach {uuid}")
+        self.time_slices = self.time_slices | {uuid: interval}
+
     def unplug(self, gpu: str | int) -> None:
         self.unplugged |= {self.find(gpu)}
 
@@ -160,6 +167,7 @@ class SimulatedNode:
         self.failing = frozenset()
         self.recovery_actions = {}
         self.processes = {}
+        self.time_slices = {}
         self.kernel_log = SimulatedLog()
         self.network.reboot()
         for name, vitals in self.vitals.items():

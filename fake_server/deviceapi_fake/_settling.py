@@ -62,6 +62,7 @@ async def catch_up_dra(server: Server, cluster: "ClusterApi | None", kubelets: I
     while cluster and not _are_slices_synced(server, cluster):
         cluster.wake_watches()
         await asyncio.sleep(POLL_SECONDS)
+    await _next_round(server.dra.time_slices.trigger)
     for trigger in (server.report.trigger, server.publisher.trigger):
         await _next_round(trigger)
 
@@ -70,9 +71,11 @@ def _are_slices_synced(server: Server, cluster: "ClusterApi") -> bool:
     slices = server.dra.slices if server.dra else None
     if slices is None:
         return False
-    reflector = slices.reflector
-    is_current = reflector.connected and revision_of(reflector.version) >= cluster.store.version
-    return slices.trigger.idle.is_set() and bool(is_current or reflector.problem)
+    are_current = all(
+        reflector.problem or (reflector.connected and revision_of(reflector.version) >= cluster.store.version)
+        for reflector in (slices.reflector, slices.node.reflector)
+    )
+    return slices.trigger.idle.is_set() and are_current
 
 
 async def _next_round(trigger: Trigger) -> None:

@@ -1,14 +1,18 @@
+import asyncio
 import contextlib
 
+import grpc
 import pytest
 
 from deviceapi.internal.runtime.sockets import call_once
 from deviceapi.wire import dra_v1 as wire
 from deviceapi_fake import FakeServer
 from deviceapi_fake._cluster_store import Key
-from tests.support.helpers import inside
+from deviceapi_server.system.sockets import listening
+from tests.support.helpers import checks, inside, until
 
 DRIVER = "gpu.nvidia.com"
+GPU_CONFIG = {"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig"}
 
 
 class DraNode:
@@ -63,6 +67,29 @@ class DraNode:
     async def _call(self, method, claims):
         request = wire.ClaimNames(claims=claims).SerializeToString()
         return await call_once(self.socket, f"/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin/{method}", request, 30)
+
+
+async def problems(dra):
+    await dra.server.settle()
+    return {name: each.message for name, each in (await checks(dra.clientset)).items() if each.status != "True"}
+
+
+@contextlib.asynccontextmanager
+async def rival_at(socket, driver=DRIVER):
+    async def info(*_):
+        return wire.PluginInfo(type="DRAPlugin", name=driver).SerializeToString()
+
+    methods = {"GetInfo": grpc.unary_unary_rpc_method_handler(info)}
+    handler = grpc.method_handlers_generic_handler("pluginregistration.Registration", methods)
+    socket.parent.mkdir(exist_ok=True)
+    async with listening(grpc.aio.server(handlers=[handler]), socket, 0o600):
+        yield
+
+
+async def with_time_passing(dra, call):
+    task = asyncio.create_task(call)
+    await until(lambda: dra.server.clock.advance(2) or task.done())
+    return task.result()
 
 
 @pytest.fixture

@@ -24,10 +24,11 @@ from tests.support.helpers import until
 NODE, DRIVER_ROOT, HOOK = "lab-node", "/run/nvidia/driver", "/usr/bin/nvidia-ctk"
 SOCKET = Path("/var/lib/kubelet/plugins_registry/gpu.nvidia.com-device-api-reg.sock")
 CDI_ROOT = Path("/var/run/cdi")
+SMI_CALLS = Path("/var/run/nvidia-smi-calls")
 
 
 def cases_in(recordings):
-    """Not the slice for sharing between claims, which we lack, nor a case whose claims never reach a driver."""
+    """Not the slice with consumable capacity, which we lack, nor a case whose claims never reach a driver."""
     files = {path.stem: json.loads(path.read_text()) for path in sorted(recordings.glob("conformance/dra/**/*.json"))}
 
     def is_ours(name, case):
@@ -70,11 +71,27 @@ def compare_slice(tools, cluster, case):
     )
 
 
+def uses_mps(recorded):
+    configs = (recorded.get("allocation") or {}).get("config", ())
+    return any(each["opaque"]["parameters"].get("sharing", {}).get("strategy") == "MPS" for each in configs)
+
+
+def is_unsupported(case):
+    return "claims" in case and all(map(uses_mps, case["claims"].values()))
+
+
+def compare_smi_calls(case, key):
+    calls = SMI_CALLS.read_text().splitlines()
+    SMI_CALLS.write_text("")
+    wanted = [] if is_unsupported(case) else case.get(key, [])
+    return [] if calls == wanted else [f"{key}: wanted {wanted}, got {calls}"]
+
+
 def compare_claim(tools, recorded, common, uid, answer):
-    sharing = [each["opaque"]["parameters"].get("sharing") for each in recorded["allocation"].get("config", ())]
-    if strategies := [each["strategy"] for each in sharing if each]:
-        is_named = any(f"sharing '{each}' is not supported" in answer.error for each in strategies)
-        return None if is_named else f"its sharing is not refused by name: {answer}"
+    if uses_mps(recorded):
+        return None if "sharing 'MPS' is not supported" in answer.error else f"MPS is not refused by name: {answer}"
+    if "TimeSlicingSettings" in recorded["prepare"].get("error", ""):  # We need no such gate.
+        return None if answer.devices else f"time-slicing is refused: {answer.error}"
     if error := recorded["prepare"].get("error"):
         return None if error.rpartition(" ")[2].strip('"') in answer.error else f"wanted {error}, got {answer}"
 
@@ -117,9 +134,11 @@ async def compare_claims(tools, cluster, case, common):
         answer = await call("NodePrepareResources", names[-1], wire.Preparations)
         if problem := compare_claim(tools, recorded, common, uid, answer):
             problems.append(f"{name}: {problem}")
+    problems += compare_smi_calls(case, "nvidia_smi_calls")
     for name in names:
         await call("NodeUnprepareResources", name, wire.Endings)
         cluster.store.delete(Key("resourceclaims", "default", name.name))
+    problems += compare_smi_calls(case, "nvidia_smi_calls_on_unprepare")
     return "; ".join([*problems, *(f"{path.name} is left" for path in CDI_ROOT.glob("*-claim_*"))])
 
 
@@ -145,7 +164,8 @@ async def replay(tools, cases, common):
                     problem = compare_slice(tools, cluster, case)
                 else:
                     problem = await compare_claims(tools, cluster, case, common)
-                print(f"FAIL {name}: {problem}" if problem else f"ok {name}", flush=True)
+                outcome = f"unsupported {name}: it is refused by name" if is_unsupported(case) else f"ok {name}"
+                print(f"FAIL {name}: {problem}" if problem else outcome, flush=True)
                 failures += bool(problem)
         finally:
             server.terminate()
@@ -164,6 +184,8 @@ def inside(recordings, node_name, scratch):
     (tools["STATE"] / "node.json").write_text(json.dumps(node))
     (tools["STATE"] / "events").touch()
     SOCKET.parent.mkdir()
+    SMI_CALLS.touch()
+    Path(DRIVER_ROOT, "usr/bin/nvidia-smi").write_text(f'#!/bin/sh\necho "$*" >>{SMI_CALLS}\n')
     return asyncio.run(replay(tools, {name: each for name, each in cases.items() if each["node"] == node_name}, common))
 
 

@@ -9,19 +9,13 @@ import pytest
 from deviceapi import errors
 from deviceapi_client.job import this_pod
 from deviceapi_fake import FakeCluster, FakePod, FakeServer
-from tests.support.helpers import until
+from tests.dra.conftest import GPU_CONFIG, with_time_passing
 
-GPU_CONFIG = {"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig"}
+SLICED = {"strategy": "TimeSlicing"}
 
 
 def specs(dra):
     return list(Path(dra.server.cdi_root).glob("*-claim_*"))
-
-
-async def with_time_passing(dra, call):
-    task = asyncio.create_task(call)
-    await until(lambda: dra.server.clock.advance(2) or task.done())
-    return task.result()
 
 
 @pytest.mark.parametrize(
@@ -30,7 +24,9 @@ async def with_time_passing(dra, call):
         ("gpu-9", {}, "no device 'gpu-9'"),
         ("gpu-0", {"pool": "other-node"}, "in the pool 'other-node'"),
         ("gpu-0", {"config": GPU_CONFIG | {"sharing": {"strategy": "MPS"}}}, "sharing 'MPS' is not supported"),
-        ("gpu-0", {"config": GPU_CONFIG | {"kind": "VfioDeviceConfig"}}, "'VfioDeviceConfig' is not supported"),
+        ("gpu-0", {"config": GPU_CONFIG | {"kind": "OtherConfig"}}, "'OtherConfig' is not supported"),
+        ("gpu-0", {"config": GPU_CONFIG | {"sharing": SLICED | {"timeSlicingConfig": {"interval": "1s"}}}}, "'1s'"),
+        ("gpu-0", {"config": GPU_CONFIG | {"sharing": SLICED | {"interval": "Long"}}}, "unknown field `interval`"),
         ("gpu-0", {"config": GPU_CONFIG | {"shareing": {}}}, "unknown field 'shareing'"),
         ("gpu-0", {"config": ["text"]}, "apiVersion"),
     ],

@@ -1,40 +1,20 @@
 """What the scheduler is told."""
 
 import asyncio
-import contextlib
 import sys
 
-import grpc
 import pytest
 
 from deviceapi.internal.runtime.sockets import dial
 from deviceapi.wire import dra_v1 as wire
 from deviceapi.wire.device_v1alpha1 import Hardware, MigDevice
-from deviceapi_fake import FakeServer
 from deviceapi_fake._cluster_store import Key
 from deviceapi_server.node.model.claims import device_name
-from deviceapi_server.system.sockets import listening
-from tests.support.helpers import checks, condition, inside, statistic, until
+from tests.dra.conftest import problems, rival_at
+from tests.support.helpers import condition, inside, statistic, until
 from tests.support.processes import refusal, run
 
 CORDON = condition("OperatorReady", False, reason="Cordoned")
-
-
-async def problems(dra):
-    await dra.server.settle()
-    return {name: each.message for name, each in (await checks(dra.clientset)).items() if each.status != "True"}
-
-
-@contextlib.asynccontextmanager
-async def rival_at(socket):
-    async def info(*_):
-        return wire.PluginInfo(type="DRAPlugin", name="gpu.nvidia.com").SerializeToString()
-
-    methods = {"GetInfo": grpc.unary_unary_rpc_method_handler(info)}
-    handler = grpc.method_handlers_generic_handler("pluginregistration.Registration", methods)
-    socket.parent.mkdir(exist_ok=True)
-    async with listening(grpc.aio.server(handlers=[handler]), socket, 0o600):
-        yield
 
 
 async def test_a_fault_a_cordon_a_gate_and_a_release_each_take_a_gpu_out(start):
@@ -194,13 +174,6 @@ async def test_a_new_kubelet_that_does_not_register_us_is_noticed(dra, monkeypat
 
 def test_the_fake_command_never_takes_the_current_cluster():
     assert "name the one to use with --kubeconfig" in refusal(run("device-fake-server", "--dra"))
-
-
-async def test_sharing_is_refused(folder):
-    (folder / "config").write_text("sharing: {timeSlicing: {resources: [{name: gpu, replicas: 2}]}}")
-    with pytest.raises(ValueError, match="sharing"):
-        async with FakeServer("--dra", f"--config-file={folder}/config"):
-            pass
 
 
 def test_it_costs_no_import_when_it_is_off():

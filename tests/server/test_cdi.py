@@ -220,6 +220,18 @@ def test_the_hook_program_is_looked_for_on_the_host(tmp_path, installed, setting
     assert (f"run {runs}, which the host lacks" in hook.problem) == is_missing
 
 
+@pytest.mark.parametrize("driver_root", ["/", "/run/nvidia/driver", "/home/kubernetes/bin/nvidia"])
+def test_the_hook_is_checked_whatever_the_driver_root_and_is_unverified_if_the_host_is_hidden(tmp_path, driver_root):
+    def hook():
+        return HostFiles(Settings(host_root=str(tmp_path), driver_root=driver_root)).hook_program()
+
+    assert hook().is_unverified or hook().problem
+    touch(tmp_path, "/usr/bin/other")
+    assert "which the host lacks" in hook().problem
+    touch(tmp_path, copied := "/var/lib/kubelet/plugins/compute-domain.nvidia.com/nvidia-cdi-hook")
+    assert hook() == (copied, "", False)
+
+
 def test_the_gpu_operators_hook_program_is_noticed_and_used_until_the_host_has_its_own(tmp_path):
     host = HostFiles(Settings(container_driver_root=str(tmp_path), device_list_strategies=("cdi-cri",)))
     assert host.hook_program().problem

@@ -97,6 +97,9 @@ CONTAINER_ROOT_VARIABLE = "DEVICE_API_CONTAINER_ROOT"
 SERVER_WRITER = "device-apiserver"
 SDK_USER_AGENT = "node-device-api"
 
+SHARE_INFIX = "-share-"
+"""It comes between a shared device's DRA name and the number of one share, as in gpu-0-share-3."""
+
 ADVISORY = "Advisory"
 """The `detail` of a failing check whose cause may be intended, for which `doctor` only warns."""
 
@@ -104,6 +107,11 @@ ADVISORY = "Advisory"
 def device_of(allocation: Any) -> str:
     """Returns the UUID of the GPU or MIG device that is held. It takes a wire message or a dataclass."""
     return str(allocation.device_uuid or allocation.device_id.partition("::")[0])
+
+
+def replica_of(allocation: Any) -> str:
+    """Returns the number of the replica or DRA share that is held, or an empty string if the device is held whole."""
+    return str(allocation.device_id.partition(SHARE_INFIX if allocation.claim else "::")[2])
 
 
 def cordon_type(holder: str) -> str:

@@ -2921,6 +2921,8 @@ class GpuNodeStatus(_objects.Message):
     """The node with its GPUs and network ports, in one word: healthy, degraded, unhealthy or unknown."""
     requests: list[RequestOutcome] = _betterproto.field(12, "message", repeated=True)
     """What came of the latest requests from the cluster, oldest first."""
+    time_slice_intervals: dict[str, str] = _betterproto.field(13, "map", map_meta=_betterproto.map_meta("string", "string"))
+    """In DRA mode, the interval of each GPU that claims have changed and that has yet to be put back, by UUID."""
     kernel_log_mark: KernelLogMark | None = _betterproto.field(200, "message", optional=True)
     """Reading the kernel's log resumes after this line, or at its start if this is empty. Absent while it is not read."""
     removed_gpus: list[RemovedGpu] = _betterproto.field(250, "message", repeated=True)
@@ -2943,6 +2945,7 @@ class GpuNodeStatus(_objects.Message):
         new.boot_id = ""
         new.health = ""
         new.requests = []
+        new.time_slice_intervals = {}
         new.kernel_log_mark = None
         new.removed_gpus = []
         new._unknown_fields = b""
@@ -2963,6 +2966,7 @@ class GpuNodeStatus(_objects.Message):
         new.boot_id = wire.boot_id
         new.health = wire.health
         new.requests = [RequestOutcome._from_wire(item) for item in wire.requests[:]] if wire.requests else []
+        new.time_slice_intervals = {key: wire.time_slice_intervals[key] for key in wire.time_slice_intervals} if wire.time_slice_intervals else {}
         new.kernel_log_mark = KernelLogMark._from_wire(wire.kernel_log_mark) if wire.HasField("kernel_log_mark") else None
         new.removed_gpus = [RemovedGpu._from_wire(item) for item in wire.removed_gpus[:]] if wire.removed_gpus else []
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
@@ -2993,6 +2997,8 @@ class GpuNodeStatus(_objects.Message):
             wire.health = self.health
         for requests_item in self.requests:
             requests_item._to_wire(wire.requests.add())
+        if self.time_slice_intervals:
+            wire.time_slice_intervals.update(self.time_slice_intervals)
         if self.kernel_log_mark is not None:
             wire.kernel_log_mark.SetInParent()
             self.kernel_log_mark._to_wire(wire.kernel_log_mark)
@@ -3015,6 +3021,7 @@ class GpuNodeStatus(_objects.Message):
         new.boot_id = self.boot_id
         new.health = self.health
         new.requests = [item._copy() for item in self.requests]
+        new.time_slice_intervals = self.time_slice_intervals.copy()
         new.kernel_log_mark = None if self.kernel_log_mark is None else self.kernel_log_mark._copy()
         new.removed_gpus = [item._copy() for item in self.removed_gpus]
         new._unknown_fields = self._unknown_fields
@@ -3178,6 +3185,8 @@ class PreparedDevice(_objects.Message):
     gpu_uuid: str = _betterproto.field(4, "string")
     admin_access: bool = _betterproto.field(5, "bool")
     """Such access holds nothing."""
+    time_slice_interval: str = _betterproto.field(6, "string")
+    """What the claim's GpuConfig asks for: Short, Medium or Long. Empty for the default."""
 
     _wire_class = _wire.PreparedDevice
 
@@ -3189,6 +3198,7 @@ class PreparedDevice(_objects.Message):
         new.uuid = ""
         new.gpu_uuid = ""
         new.admin_access = False
+        new.time_slice_interval = ""
         new._unknown_fields = b""
         return new
 
@@ -3200,6 +3210,7 @@ class PreparedDevice(_objects.Message):
         new.uuid = wire.uuid
         new.gpu_uuid = wire.gpu_uuid
         new.admin_access = wire.admin_access
+        new.time_slice_interval = wire.time_slice_interval
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -3214,6 +3225,8 @@ class PreparedDevice(_objects.Message):
             wire.gpu_uuid = self.gpu_uuid
         if self.admin_access:
             wire.admin_access = self.admin_access
+        if self.time_slice_interval:
+            wire.time_slice_interval = self.time_slice_interval
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -3224,6 +3237,7 @@ class PreparedDevice(_objects.Message):
         new.uuid = self.uuid
         new.gpu_uuid = self.gpu_uuid
         new.admin_access = self.admin_access
+        new.time_slice_interval = self.time_slice_interval
         new._unknown_fields = self._unknown_fields
         return new
 

@@ -430,9 +430,10 @@ class GpuNodeStatus(_message.Message):
     boot_id: str
     health: str
     requests: _containers.RepeatedCompositeFieldContainer[RequestOutcome]
+    time_slice_intervals: _containers.ScalarMap[str, str]
     kernel_log_mark: KernelLogMark
     removed_gpus: _containers.RepeatedCompositeFieldContainer[RemovedGpu]
-    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., gpu_count: GpuCount | None = ..., resources: _abc.Iterable[OfferedResource] | None = ..., sxids: _abc.Iterable[SxidRecord] | None = ..., kernel_log: KernelLogPosition | None = ..., labels: _abc.Mapping[str, str] | None = ..., claims: _abc.Iterable[PreparedClaim] | None = ..., faults: _abc.Iterable[Fault] | None = ..., recommended_action: str | None = ..., boot_id: str | None = ..., health: str | None = ..., requests: _abc.Iterable[RequestOutcome] | None = ..., kernel_log_mark: KernelLogMark | None = ..., removed_gpus: _abc.Iterable[RemovedGpu] | None = ...) -> None: ...
+    def __init__(self, *, conditions: _abc.Iterable[Condition] | None = ..., gpu_count: GpuCount | None = ..., resources: _abc.Iterable[OfferedResource] | None = ..., sxids: _abc.Iterable[SxidRecord] | None = ..., kernel_log: KernelLogPosition | None = ..., labels: _abc.Mapping[str, str] | None = ..., claims: _abc.Iterable[PreparedClaim] | None = ..., faults: _abc.Iterable[Fault] | None = ..., recommended_action: str | None = ..., boot_id: str | None = ..., health: str | None = ..., requests: _abc.Iterable[RequestOutcome] | None = ..., time_slice_intervals: _abc.Mapping[str, str] | None = ..., kernel_log_mark: KernelLogMark | None = ..., removed_gpus: _abc.Iterable[RemovedGpu] | None = ...) -> None: ...
 
 class RemovedGpu(_message.Message):
     uuid: str
@@ -460,7 +461,8 @@ class PreparedDevice(_message.Message):
     uuid: str
     gpu_uuid: str
     admin_access: bool
-    def __init__(self, *, pool: str | None = ..., name: str | None = ..., uuid: str | None = ..., gpu_uuid: str | None = ..., admin_access: bool | None = ...) -> None: ...
+    time_slice_interval: str
+    def __init__(self, *, pool: str | None = ..., name: str | None = ..., uuid: str | None = ..., gpu_uuid: str | None = ..., admin_access: bool | None = ..., time_slice_interval: str | None = ...) -> None: ...
 
 class SxidRecord(_message.Message):
     pci_address: str

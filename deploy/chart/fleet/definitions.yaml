@@ -1654,6 +1654,9 @@ spec:
                           adminAccess:
                             type: boolean
                             description: Such access holds nothing.
+                          timeSliceInterval:
+                            type: string
+                            description: 'What the claim''s GpuConfig asks for: Short, Medium or Long. Empty for the default.'
                         description: One of a claim's devices.
                     pods:
                       type: object
@@ -1733,6 +1736,12 @@ spec:
                       type: string
                   description: How a request went.
                 description: What came of the latest requests from the cluster, oldest first.
+              timeSliceIntervals:
+                type: object
+                additionalProperties:
+                  type: string
+                description: In DRA mode, the interval of each GPU that claims have changed and that has yet to be put back,
+                  by UUID.
               kernelLogMark:
                 type: object
                 properties:

@@ -59,6 +59,13 @@ rules:
   - resourceclaims
   verbs:
   - get
+- apiGroups:
+  - ''
+  resources:
+  - nodes
+  verbs:
+  - list
+  - watch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

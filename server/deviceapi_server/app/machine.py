@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.files.interface import NodeFiles
-from deviceapi_server.driver.interface import Driver
+from deviceapi_server.driver.interface import Driver, SetTimeSlice
 from deviceapi_server.driver.kernel import Kernel
 from deviceapi_server.driver.kernel_log import KernelLog
 from deviceapi_server.driver.kmsg import DEVICE, KmsgReader, device_opens
@@ -36,6 +36,7 @@ class Machine(NamedTuple):
     kernel_log: KernelLog | None
     host_labels: Callable[[], HostLabels]
     network: Network
+    set_time_slice: SetTimeSlice
 
 
 def kernel_boot_id() -> str:
@@ -60,6 +61,7 @@ def this_machine(settings: Settings) -> Machine:
 
     # Imported late, so that the fake server never loads nvidia-ml-py.
     from deviceapi_server.driver.nvml.driver import NvmlDriver
+    from deviceapi_server.driver.smi import set_time_slice
 
     return Machine(
         driver=NvmlDriver(lambda: driver_root(settings), Kernel()),
@@ -72,4 +74,5 @@ def this_machine(settings: Settings) -> Machine:
         kernel_log=kernel_log_reader(settings.kernel_log),
         host_labels=functools.partial(read_host, MACHINE_TYPE_FILE, Kernel()),
         network=host_network(settings.host_root),
+        set_time_slice=lambda uuid, interval: set_time_slice(driver_root(settings).mounted_at, uuid, interval),
     )

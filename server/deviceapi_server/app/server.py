@@ -13,7 +13,7 @@ from deviceapi.clock import Clock
 from deviceapi.errors import Unavailable
 from deviceapi.internal.codec.names import name_from
 from deviceapi.internal.runtime.tasks import TaskScope
-from deviceapi.wire.device_v1alpha1 import GPU_KIND, GPU_NODE_KIND, Check, CheckList, PreparedClaim
+from deviceapi.wire.device_v1alpha1 import GPU_KIND, GPU_NODE_KIND, Check, CheckList, GpuNodeStatus
 from deviceapi_server.api import socket_quota
 from deviceapi_server.api.binding import Binding
 from deviceapi_server.api.catalog import Catalog
@@ -66,7 +66,7 @@ from deviceapi_server.store.loading import Upkeep
 from deviceapi_server.store.store import Store, open_store
 from deviceapi_server.system.descriptors import DescriptorShortage, retry_on_fd_exhaustion
 from deviceapi_server.system.errors import SetupError
-from deviceapi_server.system.parts import Part, Recorder, Statistic
+from deviceapi_server.system.parts import Part, Recorder, Statistic, failing
 from deviceapi_server.system.worker import Worker
 
 if TYPE_CHECKING:
@@ -187,7 +187,10 @@ class Server(Part):
 
     def _add_holders(self, machine: Machine, clock: Clock) -> None:
         init_containers = InitContainers(
-            machine.kubelet, lambda: bool(self.plugin and self.plugin.resend_devices()), clock
+            machine.kubelet,
+            lambda: bool(self.plugin and self.plugin.resend_devices()),
+            clock,
+            is_checkpoint_abandoned=self.settings.dra,
         )
         self.holders = HolderTracker(machine.kubelet, init_containers, self.inventory, self.settings, clock)
 
@@ -251,7 +254,6 @@ class Server(Part):
             self.plugin = DevicePlugin(registrar, inventory, competing_plugins, recorder, on_allocate)
         self.dra: DraDriver | None = None
         if settings.dra:
-            earlier = [claim for claim in stored_node_status(self.store).claims if claim.boot_id == machine.boot_id]
             wiring = Wiring(
                 inventory,
                 self.holders,
@@ -262,8 +264,10 @@ class Server(Part):
                 self._store_the_report,
                 self._open_pods_sockets,
                 self.burn_ins.make_way,
+                self.monitor.pause,
+                machine.set_time_slice,
             )
-            self.dra = _dra_driver(settings, machine.registry, wiring, earlier)
+            self.dra = _dra_driver(settings, machine.registry, wiring, stored_node_status(self.store))
 
     def _add_node_report(self, machine: Machine, files_thread: Worker, clock: Clock) -> None:
         """Builds the parts that publish the GpuNode."""
@@ -341,9 +345,10 @@ class Server(Part):
             yield from part.statistics()
 
     def check_list(self) -> CheckList:
+        # A person who asks gets the cause at once. The GpuNode shows it only once it has lasted.
+        problems = self.problems() | failing({"holders": [self.holders.why_unknown]})
         checks = [
-            Check(name=name, problem=problem, advisory=CHECKS[name].is_advisory)
-            for name, problem in self.problems().items()
+            Check(name=name, problem=problem, advisory=CHECKS[name].is_advisory) for name, problem in problems.items()
         ]
         return CheckList(checks=checks, node=self.report.status())
 
@@ -413,9 +418,7 @@ def _descriptor_folder(folder: Path, catalog: Catalog, store: Store) -> "Descrip
     return DescriptorFolder(folder, catalog, store)
 
 
-def _dra_driver(
-    settings: Settings, registry: Path | None, wiring: Wiring, earlier: Sequence[PreparedClaim]
-) -> "DraDriver":
+def _dra_driver(settings: Settings, registry: Path | None, wiring: Wiring, stored: GpuNodeStatus) -> "DraDriver":
     """The import is deferred, so that DRA costs nothing when it is off."""
     if find_spec("kubernetes") is None:
         raise SetupError("--dra needs an extra: pip install 'node-device-api[kubernetes]'")
@@ -423,7 +426,7 @@ def _dra_driver(
         raise SetupError("--dra needs a kubelet; give --plugins-registry or --kubelet-socket")
     from deviceapi_server.dra.driver import DraDriver
 
-    return DraDriver(settings, registry, wiring, earlier)
+    return DraDriver(settings, registry, wiring, stored)
 
 
 @contextlib.asynccontextmanager

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from deviceapi.internal.runtime.text import quote
-from deviceapi_server.config.settings import CDI_FEATURE_FLAGS, CDI_HOOKS, OPTIONS, Option, Settings
+from deviceapi_server.config.settings import CDI_FEATURE_FLAGS, CDI_HOOKS, MAX_DRA_REPLICAS, OPTIONS, Option, Settings
 from deviceapi_server.system.errors import SetupError
 
 
@@ -119,10 +119,8 @@ def _check_together(configuration: Configuration) -> None:
         raise SetupError(f"{name('device_list_strategies')}: name at least one, or no container would get its GPUs")
     if settings.discovery_strategy == "tegra":
         raise SetupError(f"{name('discovery_strategy')}: Tegra is not supported; keep NVIDIA's device plugin there")
-    if settings.dra and (settings.sharing.rules or settings.naming.gpus or settings.naming.mig):
-        raise SetupError(
-            f"{name('dra')}: the config file's sharing and resources are for the device plugin; remove them"
-        )
+    if settings.dra and (problem := _what_dra_lacks(settings)):
+        raise SetupError(f"{name('dra')}: {problem}")
     if settings.sharing.mps and settings.mig_strategy == "mixed":
         raise SetupError(f"{name('mig_strategy')}: mixed cannot be used with MPS sharing; use none")
     if settings.sharing.mps and not settings.mps_root:
@@ -136,6 +134,18 @@ def _check_together(configuration: Configuration) -> None:
             f"{name('bind_address')}: the kubelet deletes every socket in {settings.bind_address.parent} "
             "when it starts; use another folder"
         )
+
+
+def _what_dra_lacks(settings: Settings) -> str:
+    rules = settings.sharing.rules
+    if settings.sharing.mps:
+        return "sharing.mps is for the device plugin; use sharing.timeSlicing"
+    is_renamed = any(rule.offered_as not in (rule.resource, f"{rule.resource}.shared") for rule in rules)
+    if is_renamed or settings.naming.gpus or settings.naming.mig:
+        return "resources and rename are for the device plugin; remove them, and let claims select by attribute"
+    if any(rule.replicas > MAX_DRA_REPLICAS for rule in rules):
+        return f"sharing.timeSlicing may have at most {MAX_DRA_REPLICAS} replicas of a device"
+    return ""
 
 
 def _warnings_about(configuration: Configuration) -> Iterator[str]:

@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 _PLUGINS_FOLDER = Path("/var/lib/kubelet/device-plugins")
 AUXILIARY_NAMES = ("gdrcopy", "gds", "mofed")
+MAX_DRA_REPLICAS = 128
+"""Each replica is a device in a ResourceSlice, and the scheduler reads them all for every pod."""
 CDI_STRATEGIES = {"cdi-annotations", "cdi-cri"}
 CDI_FEATURE_FLAGS = (
     "disable-ipc-discoverer",
@@ -185,7 +187,7 @@ class Settings:
         help="how MIG devices are offered: none, single or mixed")
     fail_on_init_error: bool = setting(
         values.boolean, "true", "fail-on-init-error", "FAIL_ON_INIT_ERROR", "flags.failOnInitError",
-        help="exit if the driver cannot be opened at the start, rather than keep trying")
+        help="exit if the driver cannot be opened at the start, rather than keep trying; a DRA driver always keeps trying")
     driver_root: str = setting(
         values.absolute_path, "/", "driver-root nvidia-driver-root", "NVIDIA_DRIVER_ROOT", "flags.nvidiaDriverRoot",
         help="where the driver is installed on the host")
@@ -255,6 +257,11 @@ class Settings:
     @property
     def uses_cdi(self) -> bool:
         return self.dra or not CDI_STRATEGIES.isdisjoint(self.device_list_strategies)
+
+    @property
+    def exits_without_a_driver(self) -> bool:
+        """A DRA driver never does, since pods that have claims cannot end without it."""
+        return self.fail_on_init_error and not self.dra
 
     @property
     def mig_offering(self) -> str:

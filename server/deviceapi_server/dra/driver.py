@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from deviceapi.errors import FailedPrecondition, Invalid, Unavailable
@@ -12,20 +12,23 @@ from deviceapi.internal.cluster.connection import Cluster
 from deviceapi.internal.runtime.log_once import LogOnce
 from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.internal.vocabulary import SERVER_WRITER
-from deviceapi.wire.device_v1alpha1 import OfferedResource, PreparedClaim
+from deviceapi.wire.device_v1alpha1 import GpuNodeStatus, OfferedResource, PreparedClaim
 from deviceapi.wire.dra_v1 import ClaimName, GrantedDevice, HealthList
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.dra.endpoint import Endpoint
 from deviceapi_server.dra.health import health_of
+from deviceapi_server.dra.node_watch import NodeWatch
 from deviceapi_server.dra.offers import wanted_devices, why_out
-from deviceapi_server.dra.pools import SLOTS, Listed, Pools
+from deviceapi_server.dra.pools import Listed, Pools
 from deviceapi_server.dra.preparer import Preparer
 from deviceapi_server.dra.records import Records
 from deviceapi_server.dra.service import DraService
 from deviceapi_server.dra.slices import Slices, Wanted
+from deviceapi_server.dra.time_slices import TimeSlices
 from deviceapi_server.dra.wiring import Wiring
 from deviceapi_server.node.health.signals import MIG_RIGHTS_REMEDY
 from deviceapi_server.node.kinds.gpu_node import Offered
+from deviceapi_server.node.model.claims import SLICE_SIZE
 from deviceapi_server.node.model.view import NodeView
 from deviceapi_server.node.provisioning.competing_plugins import describe_competitor, is_dra_driver
 from deviceapi_server.system.parts import Part, Statistic, failing
@@ -45,19 +48,25 @@ class DraDriver(Part):
     Only Prepare and the ResourceSlices need the cluster. Everything else keeps working while it is unreachable.
     """
 
-    def __init__(self, settings: Settings, registry: Path, wiring: Wiring, earlier: Sequence[PreparedClaim]) -> None:
+    def __init__(self, settings: Settings, registry: Path, wiring: Wiring, stored: GpuNodeStatus) -> None:
+        """`stored` has the claims and intervals that the server knew before this start."""
         self._settings = settings
         self._wiring = wiring
         self._inventory = wiring.inventory
         self._worker = Worker("claims")
+        earlier = [claim for claim in stored.claims if claim.boot_id == wiring.boot_id]
         self._records = Records(wiring, settings.cdi_root, earlier, self._worker)
-        self._service = DraService(self._prepare, self._records.remove, self._health, wiring.recorder, wiring.clock)
+        intervals = stored.time_slice_intervals if stored.boot_id == wiring.boot_id else {}
+        self.time_slices = TimeSlices(wiring, lambda: self.claims, intervals, lambda: bool(self._why_paused))
+        self._records.on_change = self.time_slices.trigger.fire
+        self._service = DraService(self._prepare, self._unprepare, self._health, wiring.recorder, wiring.clock)
         self.endpoint = Endpoint(
             registry, settings.holders_socket, self._service, wiring.competing_plugins, self._may_serve
         )
         self.slices: Slices | None = None
         self._preparer: Preparer | None = None
         self._pools: Pools | None = None
+        self._why_paused = ""
         self._login_errors = LogOnce(log, level=logging.ERROR)
         self.trigger = Trigger()
         self.sweep = Trigger(wiring.clock)
@@ -74,7 +83,7 @@ class DraDriver(Part):
         }
         if self._settings.dra_taints and self.slices and self.slices.uses_taints is False:
             problems["settings"] = "--dra-taints is ignored, since the cluster lacks the feature gate DRADeviceTaints"
-        problems |= failing({"claims": [self._records.problem]})
+        problems |= failing({"claims": [self._records.problem], "time-slices": [self.time_slices.problem]})
         return problems | ({"offers": _why_not_all_offered(self._pools)} if self._pools else {})
 
     @property
@@ -84,8 +93,9 @@ class DraDriver(Part):
     def offered(self) -> Offered:
         claims = self.claims
         view = self._inventory.view
-        if self._pools is None or self._competitor:
-            return Offered(claims=claims)
+        intervals = dict(self.time_slices.changed)
+        if self._pools is None or self._competitor or self._why_paused:
+            return Offered(claims=claims, time_slice_intervals=intervals)
         listed = list(self._pools.by_name.values())
         is_registered = not self.endpoint.problem
         in_service = [entry for entry in listed if not why_out(entry, view)]
@@ -106,6 +116,7 @@ class DraDriver(Part):
             classes,
             {entry.device.gpu_uuid for entry in in_service if entry.device and (entry.pool, entry.name) in published},
             claims,
+            intervals,
         )
 
     def statistics(self) -> Iterator[Statistic]:
@@ -128,6 +139,7 @@ class DraDriver(Part):
         with self._worker:
             async with TaskScope() as tasks:
                 tasks.spawn(self.endpoint.run(), "DRA socket")
+                tasks.spawn(self.time_slices.run(), "time slices")
                 tasks.spawn(self._run_cluster_tasks(), "DRA cluster")
                 while True:
                     await self.trigger.wait(_SPEC_SECONDS)
@@ -138,13 +150,22 @@ class DraDriver(Part):
         async with contextlib.AsyncExitStack() as stack:
             cluster = await self._connect(stack)
             self._preparer = Preparer(cluster, self._wiring, self._records, self._current_pools, self._taint_for)
-            self.slices = Slices(cluster, self._settings.node, self._wanted, taints=self._settings.dra_taints)
+            node = NodeWatch(cluster, self._settings.node, self._on_node_change)
+            self.slices = Slices(cluster, node, self._wanted, taints=self._settings.dra_taints)
             tasks = await stack.enter_async_context(TaskScope())
+            tasks.spawn(node.reflector.run(), "Node")
             tasks.spawn(self.slices.run(), "slices")
             tasks.spawn(self._track_admin_claims(self._preparer), "listed claims")
             while True:
                 await self.sweep.wait(STALE_SECONDS)
                 await self._preparer.drop_stale_records()
+
+    def _on_node_change(self, node: NodeWatch) -> None:
+        if node.why_paused != self._why_paused:
+            self._why_paused = node.why_paused
+            self._wiring.pause_driver(self._why_paused)
+        if self.slices:
+            self.slices.trigger.fire()
 
     async def _track_admin_claims(self, preparer: Preparer) -> None:
         while True:
@@ -187,7 +208,7 @@ class DraDriver(Part):
         """Returns the devices that the ResourceSlices should list, or None to leave the slices as they are."""
         if competitor := self._competitor:
             return None if is_dra_driver(competitor) else {}
-        if self._pools is None:
+        if self._pools is None or self._why_paused:
             # Slices from before a restart or reboot must not keep offering GPUs that the driver cannot see.
             return {} if self._inventory.view.allocatable else None
         return wanted_devices(self._pools, self._inventory.view, self._taint_for)
@@ -199,7 +220,7 @@ class DraDriver(Part):
         """
         device = listed.device
         view = self._inventory.view
-        if not (self.slices and self.slices.uses_taints and device and view.allocatable):
+        if listed.is_share or not (self.slices and self.slices.uses_taints and device and view.allocatable):
             return ""
         record = self._inventory.records.get(device.gpu_uuid)
         if (
@@ -223,14 +244,20 @@ class DraDriver(Part):
     def _current_pools(self) -> Pools:
         if competitor := self._competitor:
             raise FailedPrecondition(describe_competitor(competitor))
-        if self._pools is None:
-            raise Unavailable("the NVIDIA driver has not answered yet")
+        if self._pools is None or self._why_paused:
+            raise Unavailable(self._why_paused or "the NVIDIA driver has not answered yet")
         return self._pools
 
     async def _prepare(self, claim: ClaimName) -> list[GrantedDevice]:
         if self._preparer is None:
             raise Unavailable(self._cluster_problem)
-        return await self._preparer.prepare(claim)
+        devices = await self._preparer.prepare(claim)
+        await self.time_slices.catch_up()
+        return devices
+
+    async def _unprepare(self, uid: str) -> None:
+        await self._records.remove(uid)
+        await self.time_slices.catch_up()
 
     def _health(self) -> HealthList:
         if self._pools is None:
@@ -241,8 +268,8 @@ class DraDriver(Part):
 def _why_not_all_offered(pools: Pools) -> str:
     if pools.unnamed:
         return f"MIG devices have no DRA name while this process cannot read their placement; {MIG_RIGHTS_REMEDY}"
-    if len(pools.gpus) > SLOTS:
-        return f"a ResourceSlice holds only {SLOTS} of the node's {len(pools.gpus)} devices"
-    offered = {listed.device.gpu_uuid for listed in pools.gpus if listed.device} | pools.allocatable.excluded
+    if len(pools.gpus) > SLICE_SIZE:
+        return f"a ResourceSlice holds only {SLICE_SIZE} of the node's {len(pools.gpus)} devices"
+    offered = {assignment.gpu.uuid for assignment in pools.allocatable.assignments} | pools.allocatable.excluded
     empty = [str(gpu.hardware.index) for gpu in pools.allocatable.gpus or () if gpu.uuid not in offered]
     return f"not offered: GPU {', '.join(empty)} (in MIG mode, a GPU needs MIG devices)" if empty else ""

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from deviceapi.wire.device_v1alpha1 import PreparedClaim
 from deviceapi.wire.dra_v1 import HealthList
-from deviceapi_server.dra.offers import why_out
+from deviceapi_server.dra.offers import why_unusable
 from deviceapi_server.dra.pools import Pools
 from deviceapi_server.node.model.inventory import Inventory
 
@@ -15,7 +15,7 @@ _MESSAGE_LENGTH = 1024
 
 
 def health_of(pools: Pools, inventory: Inventory, claims: Iterable[PreparedClaim], now: datetime) -> HealthList:
-    """Returns the health of every GPU and MIG device, and of the auxiliary slots that are claimed."""
+    """Returns the health of every GPU and MIG device, and of the shares and auxiliary slots that are claimed."""
     names = {(gpu.pool, gpu.name) for gpu in pools.gpus}
     names |= {(device.pool, device.name) for claim in claims for device in claim.devices}
     health = HealthList()
@@ -23,9 +23,9 @@ def health_of(pools: Pools, inventory: Inventory, claims: Iterable[PreparedClaim
         entry = health.devices.add(
             device={"pool_name": pool, "device_name": name}, last_updated_time=int(now.timestamp())
         )
-        listed = pools.by_name.get((pool, name))
+        listed = pools.find(pool, name)
         record = inventory.records.get(listed.device.gpu_uuid) if listed and listed.device else None
-        why = why_out(listed, inventory.view) if listed else "it is no longer offered"
+        why = why_unusable(listed, inventory) if listed else "it is no longer offered"
         if why:
             entry.health = _UNHEALTHY
             entry.message = why[:_MESSAGE_LENGTH]

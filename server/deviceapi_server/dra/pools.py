@@ -1,18 +1,19 @@
-"""Describes the node's devices for DRA, with NVIDIA's names and attributes, and slots for the auxiliary devices."""
+"""Describes the node's devices for DRA, with NVIDIA's names and attributes, their shares, and auxiliary slots."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from deviceapi.internal.runtime.text import cut_to_bytes
+from deviceapi.internal.vocabulary import SHARE_INFIX
 from deviceapi.wire.device_v1alpha1 import Hardware, MigDevice
 from deviceapi_server.node.model.allocatable import Allocatable
-from deviceapi_server.node.model.claims import device_name
+from deviceapi_server.node.model.claims import SLICE_SIZE, device_name
 from deviceapi_server.node.model.devices import Device
 
-SLOTS = 128
-"""The most devices that one ResourceSlice can hold, and so the number of slots for each auxiliary device."""
+_SHARED = "shared-"
 _STRING_BYTES = 64
 _SUFFIXES = ("Ki", "Mi", "Gi", "Ti")
 
@@ -25,10 +26,26 @@ class Listed(NamedTuple):
     pool: str
     name: str
     type: str
-    """"gpu", "mig", or the name of an auxiliary device."""
+    """"gpu", "mig", "shared-gpu", "shared-mig", or the name of an auxiliary device. Each has a DeviceClass."""
     document: Document
     device: Device | None = None
     is_present: bool = True
+
+    @property
+    def is_share(self) -> bool:
+        return self.type.startswith(_SHARED)
+
+    @property
+    def whole_type(self) -> str:
+        return self.type.removeprefix(_SHARED)
+
+    def share(self, number: int, pool: str) -> "Listed":
+        """Returns one share of this device. Its type differs, so that no claim for a whole device matches it."""
+        name = f"{self.name}{SHARE_INFIX}{number}"
+        type = f"{_SHARED}{self.type}"
+        attributes = self.document["attributes"] | {"type": {"string": type}, "share": {"int": number}}
+        document = self.document | {"name": name, "attributes": attributes}
+        return self._replace(pool=pool, name=name, type=type, document=document)
 
 
 class Pools:
@@ -38,19 +55,44 @@ class Pools:
         self.allocatable = allocatable
         self.node = allocatable.settings.node
         self.unnamed: list[Device] = []
-        self.gpus = list(self._gpus())
+        described = list(self._describe_gpus())
+        # If a missing GPU's minor number has been reused, the present GPU keeps the name.
+        self._wholes = {whole.name: whole for whole, _ in sorted(described, key=lambda pair: pair[0].is_present)}
+        named = [(whole, replicas) for whole, replicas in described if self._wholes[whole.name] is whole]
+        self.gpus = [whole for whole, replicas in named if not replicas]
+        """The GPUs and MIG devices that are offered whole."""
+        self.shares = list(self._shares(named))
         self.slots = {name: list(self._slots(name)) for name in allocatable.settings.auxiliary_resources}
 
     @cached_property
     def by_name(self) -> dict[tuple[str, str], Listed]:
-        """The devices by pool and name. If a missing GPU's minor number has been reused, the present GPU wins."""
-        listed = [
-            *sorted(self.gpus, key=lambda entry: entry.is_present),
-            *(entry for slots in self.slots.values() for entry in slots),
-        ]
+        """The devices on offer, by pool and name."""
+        listed = itertools.chain(self.gpus, self.shares, *self.slots.values())
         return {(entry.pool, entry.name): entry for entry in listed}
 
-    def _gpus(self) -> Iterator[Listed]:
+    def find(self, pool: str, name: str) -> Listed | None:
+        """Returns the device that a claim names, even if the claim dates from other sharing settings.
+
+        A pod keeps its claim across a reboot, and could never start again otherwise.
+        """
+        if listed := self.by_name.get((pool, name)):
+            return listed
+        whole_name, _, number = name.partition(SHARE_INFIX)
+        whole = self._wholes.get(whole_name)
+        if whole and number.isdecimal() and pool.startswith(f"{self.node}/shares"):
+            return whole.share(int(number), pool)
+        return whole if whole and (pool, name) == (whole.pool, whole.name) else None
+
+    def _shares(self, devices: list[tuple[Listed, int]]) -> Iterator[Listed]:
+        """Yields the shares in the order in which the scheduler should take them, with one pool for each slice."""
+        shares = [(whole, number) for whole, replicas in devices for number in range(replicas)]
+        if self.allocatable.settings.allocation_policy == "distributed":
+            shares.sort(key=lambda share: share[1])
+        for position, (whole, number) in enumerate(shares):
+            yield whole.share(number, f"{self.node}/shares-{position // SLICE_SIZE}")
+
+    def _describe_gpus(self) -> Iterator[tuple[Listed, int]]:
+        """Yields each GPU or MIG device, with its number of shares."""
         # The scheduler takes the first devices that fit, so sorting by PCI address keeps neighbours together.
         for assignment in sorted(
             self.allocatable.assignments, key=lambda assignment: assignment.gpu.hardware.pci_address
@@ -64,12 +106,13 @@ class Pools:
                     "attributes": _attributes(device, hardware, mig),
                     "capacity": _capacity(hardware, mig),
                 }
-                yield Listed(self.node, name, "mig" if mig else "gpu", document, device, assignment.gpu.is_present)
+                whole = Listed(self.node, name, "mig" if mig else "gpu", document, device, assignment.gpu.is_present)
+                yield whole, assignment.replicas
             else:
                 self.unnamed.append(device)
 
     def _slots(self, type: str) -> Iterator[Listed]:
-        for name in (f"{type}-{slot}" for slot in range(SLOTS)):
+        for name in (f"{type}-{slot}" for slot in range(SLICE_SIZE)):
             yield Listed(f"{self.node}/{type}", name, type, {"name": name, "attributes": {"type": {"string": type}}})
 
 

@@ -12,9 +12,10 @@ from deviceapi.errors import ApiError, FailedPrecondition, NotFound
 from deviceapi.internal.cluster.connection import Cluster
 from deviceapi.internal.fleet.mirrors import label_value
 from deviceapi.internal.runtime.text import quote
+from deviceapi.internal.vocabulary import SHARE_INFIX, replica_of
 from deviceapi.wire.device_v1alpha1 import PreparedClaim, PreparedDevice
 from deviceapi.wire.dra_v1 import ClaimName, GrantedDevice
-from deviceapi_server.dra.offers import why_out
+from deviceapi_server.dra.offers import why_unusable
 from deviceapi_server.dra.pools import Listed, Pools
 from deviceapi_server.dra.records import Records
 from deviceapi_server.dra.resource_claim import ResourceClaim, Result
@@ -133,14 +134,15 @@ class Preparer:
         )
         record.owner_uid = claim.owner_uid
         for result in claim.results:
-            listed = self._pools().by_name.get((result.pool, result.device))
+            listed = self._pools().find(result.pool, result.device)
             if listed is None:
                 raise FailedPrecondition(
                     f"this node has no device {quote(result.device)} in the pool {quote(result.pool)}"
                 )
-            claim.check_config(result, listed.type)
+            interval = claim.time_slice_interval(result, listed.whole_type)
             self._check_in_service(claim, result, listed)
             prepared = PreparedDevice(pool=result.pool, name=result.device, admin_access=result.admin_access)
+            prepared.time_slice_interval = interval
             if listed.device:
                 prepared.uuid = listed.device.uuid
                 prepared.gpu_uuid = listed.device.gpu_uuid
@@ -157,7 +159,7 @@ class Preparer:
             and (why := inventory.records[listed.device.gpu_uuid].why_stuck_in_a_test)
         ):
             raise FailedPrecondition(f"{result.device} is out of service: {why}")
-        why = why_out(listed, inventory.view)
+        why = why_unusable(listed, inventory)
         if why and not (result.admin_access and listed.device):
             reason = self._taint_for(listed)
             if not (reason and claim.tolerates(result, label_value(reason))):
@@ -165,21 +167,20 @@ class Preparer:
 
     def _conflicting_records(self, record: PreparedClaim) -> list[PreparedClaim]:
         others = (other for other in self._records.by_uid.values() if other.uid != record.uid)
-        return [other for other in others if _held_by(other) & _held_by(record)]
+        return [other for other in others if any(_is_in_the_way(*hold, record) for hold in _holds_of(other))]
 
     def _holders_of(self, record: PreparedClaim) -> set[str]:
-        """Returns the other claims that hold this claim's devices.
+        """Returns the other claims that hold this claim's devices, unless both have only a share.
 
         That includes claims that the kubelet lists and we have no record of, such as those that NVIDIA's driver
         prepared.
         """
         gpus = self._wiring.inventory.records
-        wanted = _held_by(record)
         listed = {
             held.claim
             for uuid in {device.gpu_uuid for device in record.devices if device.gpu_uuid}
             for held in gpus[uuid].allocations
-            if held.claim and held.device_uuid in wanted
+            if held.claim and _is_in_the_way(held.device_uuid, bool(replica_of(held)), record)
         }
         return (listed - {key_of(record)}) | set(map(key_of, self._conflicting_records(record)))
 
@@ -211,6 +212,12 @@ class Preparer:
         return ResourceClaim(await self._cluster.get(path, timeout=_REQUEST_SECONDS))
 
 
-def _held_by(record: PreparedClaim) -> set[str]:
-    """Returns the UUIDs of the devices that a claim holds exclusively."""
-    return {device.uuid for device in record.devices if device.uuid and not device.admin_access}
+def _holds_of(record: PreparedClaim) -> set[tuple[str, bool]]:
+    """Returns the UUID of each device that a claim holds, and whether it holds only a share of it."""
+    held = (device for device in record.devices if device.uuid and not device.admin_access)
+    return {(device.uuid, SHARE_INFIX in device.name) for device in held}
+
+
+def _is_in_the_way(uuid: str, is_share: bool, record: PreparedClaim) -> bool:
+    """Returns whether another claim's hold on a device conflicts with this claim."""
+    return any(wanted == uuid and not (is_share and wants_a_share) for wanted, wants_a_share in _holds_of(record))

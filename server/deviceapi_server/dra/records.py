@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from deviceapi.errors import FailedPrecondition, Unavailable
 from deviceapi.internal.runtime.log_once import LogOnce
@@ -23,6 +23,7 @@ class Records:
     """
 
     def __init__(self, wiring: Wiring, cdi_root: str, earlier: Iterable[PreparedClaim], worker: Worker) -> None:
+        self.on_change: Callable[[], None] = lambda: None
         self._wiring = wiring
         self._cdi_root = cdi_root
         self._worker = worker
@@ -93,3 +94,4 @@ class Records:
 
     def _update_holders(self) -> None:
         self._wiring.holders.note_claims(list(self.by_uid.values()), self.unrecorded_admins)
+        self.on_change()

@@ -5,13 +5,10 @@ from typing import Any
 
 import msgspec
 
-from deviceapi.errors import FailedPrecondition, Invalid
-from deviceapi.internal.runtime.text import quote
+from deviceapi.errors import Invalid
+from deviceapi_server.dra.configs import DeviceConfig
 from deviceapi_server.dra.offers import TAINT
 from deviceapi_server.node.model.claims import DRIVER
-
-_CONFIG_VERSION = "resource.nvidia.com/v1beta1"
-_CONFIG_KINDS = {"GpuConfig": "gpu", "MigDeviceConfig": "mig"}
 
 
 class _Struct(msgspec.Struct, rename="camel", frozen=True):
@@ -109,23 +106,23 @@ class ResourceClaim:
             toleration.covers(value) for request in self._requests_for(result) for toleration in request.tolerations
         )
 
-    def check_config(self, result: Result, type: str) -> None:
-        """Raises an error if the config for this device asks for anything that we do not support."""
-        chosen: dict[str, Any] = {}
+    def time_slice_interval(self, result: Result, type: str) -> str:
+        """Returns the interval that the claim's configs choose for this device, or an empty string for the default.
+
+        Raises an error if they ask for anything that we do not support.
+        """
+        chosen = None
         for config in self._configs:
-            parameters = _validated_parameters(config.opaque.parameters)
+            parsed = DeviceConfig.parse(config.opaque.parameters)
             is_named = not {result.request, result.main_request}.isdisjoint(config.requests)
-            fits = _CONFIG_KINDS.get(parameters["kind"]) == type
+            fits = parsed.device_type == type
             if is_named and not fits:
                 raise Invalid(
-                    f"a {parameters['kind']} cannot apply to the request {result.request}, which got {result.device}"
+                    f"a {parsed.kind} cannot apply to the request {result.request}, which got {result.device}"
                 )
             if fits and (is_named or not config.requests):
-                chosen = parameters
-        if sharing := chosen.get("sharing"):
-            strategy = quote(str(sharing.get("strategy", ""))) if isinstance(sharing, dict) else "of any strategy"
-            remedy = f"remove it from the {chosen['kind']}, and let the pods share one claim"
-            raise FailedPrecondition(f"sharing {strategy} is not supported; {remedy}")
+                chosen = parsed
+        return chosen.time_slice_interval() if chosen else ""
 
     def _requests_for(self, result: Result) -> Iterator[_DeviceRequest]:
         for request in self._requests:
@@ -134,14 +131,3 @@ class ResourceClaim:
             yield from (sub for sub in request.first_available if f"{request.name}/{sub.name}" == result.request)
             if request.exactly:
                 yield request.exactly
-
-
-def _validated_parameters(parameters: object) -> dict[str, Any]:
-    if not isinstance(parameters, dict) or parameters.get("apiVersion") != _CONFIG_VERSION:
-        raise Invalid(f"a config for {DRIVER} must have the apiVersion {_CONFIG_VERSION}")
-    kind = str(parameters.get("kind"))
-    if kind not in _CONFIG_KINDS:
-        raise FailedPrecondition(f"the config {quote(kind)} is not supported; there are {' and '.join(_CONFIG_KINDS)}")
-    if unknown := parameters.keys() - {"apiVersion", "kind", "sharing"}:
-        raise Invalid(f"the {kind} has the unknown field {quote(min(unknown))}")
-    return parameters

@@ -11,6 +11,7 @@ from deviceapi.internal.cluster.reflector import JsonReflector
 from deviceapi.internal.runtime.backoff import Backoff
 from deviceapi.internal.runtime.log_once import LogOnce
 from deviceapi.internal.runtime.tasks import TaskScope
+from deviceapi_server.dra.node_watch import NodeWatch
 from deviceapi_server.dra.offers import TAINT
 from deviceapi_server.node.model.claims import DRIVER
 from deviceapi_server.system.triggers import Trigger
@@ -31,14 +32,14 @@ Wanted = dict[str, list[Document]]
 class Slices:
     """Watches the node's ResourceSlices, and rewrites them whenever they differ from the wanted devices."""
 
-    def __init__(self, cluster: Cluster, node: str, wanted: Callable[[], Wanted | None], *, taints: bool) -> None:
+    def __init__(self, cluster: Cluster, node: NodeWatch, wanted: Callable[[], Wanted | None], *, taints: bool) -> None:
         """`wanted` returns None while this server must leave the slices alone."""
         self._cluster = cluster
-        self._node = node
+        self.node = node
         self._wanted = wanted
         self.trigger = Trigger(cluster.clock)
         self.reflector = JsonReflector(
-            cluster, PATH, f"spec.nodeName={node},spec.driver={DRIVER}", Backoff(*_BACKOFF_SECONDS)
+            cluster, PATH, f"spec.nodeName={node.name},spec.driver={DRIVER}", Backoff(*_BACKOFF_SECONDS)
         )
         self.reflector.on_change = lambda _: self.trigger.fire()
         self.reflector.on_connection = self.trigger.fire
@@ -52,7 +53,7 @@ class Slices:
 
     @property
     def problem(self) -> str:
-        return self.reflector.problem or self._problem
+        return self.reflector.problem or self.node.problem or self._problem
 
     def published(self) -> Iterator[tuple[str, Document]]:
         """Yields the pool and the device, for each device that the cluster lists."""
@@ -114,16 +115,19 @@ class Slices:
         is_a_repeat = name in self._written and self._written[name][0] == devices
         # The API server may normalize a spec, so it is also compared with the response to our last write.
         is_as_written = found and is_a_repeat and not others and found["spec"] == self._written[name][1]
-        if is_as_written or (found and found["spec"] | {"devices": _devices_in(found["spec"])} == spec):
+        is_as_wanted = found and found["spec"] | {"devices": _devices_in(found["spec"])} == spec
+        # A Node that was deleted and made again has a new UID, and the garbage collector removes the old one's slices.
+        owners = self.node.owner_references()
+        is_owned = found and (not owners or found["metadata"].get("ownerReferences") == owners)
+        if (is_owned and (is_as_written or is_as_wanted)) or not (found or owners):
             return
         if is_a_repeat:
             self._check_for_write_loop(self._repeats[pool])
         if found:
-            written = await self._write("PUT", f"{PATH}/{name}", found | {"spec": spec})
+            metadata = found["metadata"] | ({"ownerReferences": owners} if owners else {})
+            written = await self._write("PUT", f"{PATH}/{name}", _slice(metadata, spec))
         else:
-            written = await self._write(
-                "POST", PATH, _slice({"name": name, "ownerReferences": [await self._owner()]}, spec)
-            )
+            written = await self._write("POST", PATH, _slice({"name": name, "ownerReferences": owners}, spec))
         self._written[name] = devices, self.reflector.take(written)["spec"]
         if _taints_in(written["spec"]) != _taints_in(spec):
             log.warning("The cluster has dropped a taint, so devices that are out of service are left out from now on")
@@ -132,7 +136,7 @@ class Slices:
 
     def _spec(self, pool: str, devices: list[Document], generation: int = 1) -> Document:
         pool_spec = {"name": pool, "generation": generation, "resourceSliceCount": 1}
-        return {"driver": DRIVER, "nodeName": self._node, "pool": pool_spec, "devices": devices}
+        return {"driver": DRIVER, "nodeName": self.node.name, "pool": pool_spec, "devices": devices}
 
     def _check_for_write_loop(self, repeats: deque[float]) -> None:
         now = self._cluster.clock.monotonic()
@@ -150,32 +154,19 @@ class Slices:
 
         Without the feature gate it drops them silently.
         """
-        spec = self._spec(self._node, [{"name": "trial", "taints": [{"key": TAINT, "effect": "NoSchedule"}]}])
+        spec = self._spec(self.node.name, [{"name": "trial", "taints": [{"key": TAINT, "effect": "NoSchedule"}]}])
         response = await self._cluster.request(
-            "POST", PATH, _slice({"name": f"{_name_of(self._node)}-trial"}, spec), query={"dryRun": "All"}
+            "POST", PATH, _slice({"name": f"{_name_of(self.node.name)}-trial"}, spec), query={"dryRun": "All"}
         )
         keeps = bool(_taints_in(response["spec"]))
         if not keeps:
             log.warning("The cluster drops taints of devices, so those that are out of service are left out")
         return keeps
 
-    async def _owner(self) -> Document:
-        """Returns an owner reference to the Node.
-
-        A pod's token has the Node's uid, which spares the right to read Nodes.
-        """
-        review = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
-        response = await self._cluster.request("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", review)
-        if uids := response["status"]["userInfo"].get("extra", {}).get("authentication.kubernetes.io/node-uid"):
-            uid = uids[0]
-        else:
-            uid = (await self._cluster.get(f"/api/v1/nodes/{self._node}"))["metadata"]["uid"]
-        return {"apiVersion": "v1", "kind": "Node", "name": self._node, "uid": uid, "controller": True}
-
 
 def _name_of(pool: str) -> str:
-    node, _, auxiliary = pool.partition("/")
-    return f"{node}.{auxiliary or 'gpu'}.nvidia.com"
+    node, _, part = pool.partition("/")
+    return f"{node}.{part or 'gpu'}.nvidia.com"
 
 
 def _slice(metadata: Document, spec: Document) -> Document:

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import NamedTuple
 
 from deviceapi.clock import Clock
+from deviceapi_server.driver.interface import SetTimeSlice
 from deviceapi_server.node.holders.tracker import HolderTracker
 from deviceapi_server.node.model.inventory import Inventory
 from deviceapi_server.node.provisioning.competing_plugins import CompetingPlugins
@@ -25,3 +26,6 @@ class Wiring(NamedTuple):
     """Returns once each prepared claim has its socket, if pods get any."""
     stop_burn_ins: Callable[[Collection[str], str], Awaitable[None]]
     """Takes GPUs' UUIDs and a reason, and returns once each is free of tests or withheld."""
+    pause_driver: Callable[[str], None]
+    """Keeps NVIDIA's driver closed for the reason given, until it is called with an empty string."""
+    set_time_slice: SetTimeSlice

@@ -1,7 +1,7 @@
 """The interface between the server and a GPU driver, real or simulated."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -16,6 +16,11 @@ FAST_VITALS = ("hardware_slowdown", "thermal_slowdown", "power_brake_slowdown")
 NVML = "NVML"
 XID_LINE = "its line"
 OTHER_LINE = "a line that describes it"
+# The intervals of time-slicing, in the order of nvidia-smi's numbers for them.
+TIME_SLICE_INTERVALS = ("Default", "Short", "Medium", "Long")
+
+SetTimeSlice = Callable[[str, str], None]
+"""Takes a GPU's UUID and one of those intervals. It blocks, and raises DriverError if it fails."""
 
 
 class DriverError(Exception):

@@ -17,6 +17,7 @@ from deviceapi.internal.vocabulary import (
     UNREACHABLE,
     is_check,
     is_cordon,
+    replica_of,
 )
 from deviceapi.wire.device_v1alpha1 import Allocation, Condition, Gpu, GpuNode, GpuStatus, Hardware, ObjectMeta, Release
 from deviceapi_server.api.conditions import find
@@ -36,7 +37,7 @@ def is_exclusive(access: Access, gpu: Gpu) -> bool:
     """Whether the tenant has the whole GPU to itself, so that what is measured there is of its own work."""
     held = gpu.status.allocations
     is_whole = gpu.spec.uuid in access.device_uuids
-    return is_whole and bool(held) and all(access.is_of(each) and "::" not in each.device_id for each in held)
+    return is_whole and bool(held) and all(access.is_of(each) and not replica_of(each) for each in held)
 
 
 def gpu_view(access: Access, gpu: Gpu) -> Gpu:

@@ -29,9 +29,12 @@ _FALLBACK_HOOK_PROGRAMS = (
     *(f"{folder}/nvidia-ctk" for folder in PROGRAM_FOLDERS),
     f"{_OPERATORS_TOOLKIT}/nvidia-cdi-hook",
     f"{_OPERATORS_TOOLKIT}/nvidia-ctk",  # Toolkits before 1.16 have no nvidia-cdi-hook.
+    # NVIDIA's DRA drivers copy theirs to the node, so their users may have no toolkit.
+    "/var/lib/kubelet/plugins/compute-domain.nvidia.com/nvidia-cdi-hook",
+    "/var/lib/kubelet/plugins/gpu.nvidia.com/nvidia-cdi-hook",
 )
 _OWN_ROOT = Root(Path("/"), "/")
-_OPERATORS_HOST_ROOT = Root(Path("/host"), "/")
+_OPERATORS_HOST_ROOT = "/host"
 _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
 
 
@@ -155,8 +158,10 @@ class HostFiles:
     def hook_program(self) -> HookProgram:
         wanted = self._settings.cdi_hook_path
         host = self.host_root
-        if host is None or "all" in self._settings.cdi_disabled_hooks or host.find(wanted):
+        if "all" in self._settings.cdi_disabled_hooks:
             return HookProgram(wanted)
+        if host is None or host.find(wanted):
+            return HookProgram(wanted, is_unverified=host is None)
         if wanted == OPTIONS["cdi_hook_path"].default:
             for path in _FALLBACK_HOOK_PROGRAMS:
                 if host.find(path):
@@ -173,9 +178,10 @@ class HostFiles:
         is_container = any(map(os.path.exists, _CONTAINER_MARKS)) or "KUBERNETES_SERVICE_HOST" in os.environ
         if self._root.on_host == "/" and self._root.mounted_at != Path("/"):
             return self._root
-        if not is_container:
+        if not (is_container or self._settings.host_root):
             return _OWN_ROOT
-        return _OPERATORS_HOST_ROOT if _OPERATORS_HOST_ROOT.find("/usr/bin") else None
+        mounted = Root(Path(self._settings.host_root or _OPERATORS_HOST_ROOT), "/")
+        return mounted if mounted.find("/usr/bin") else None  # Only a folder of the host may be mounted there.
 
 
 def _firmware_folders() -> list[str]:

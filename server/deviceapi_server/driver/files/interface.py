@@ -19,6 +19,8 @@ class HookProgram(NamedTuple):
     path: str
     problem: str = ""
     """Set if the host is known to lack the program."""
+    is_unverified: bool = False
+    """Whether the host's files cannot be seen, so that the program may be missing."""
 
 
 class NodeFiles(Protocol):

@@ -40,8 +40,14 @@ class _Confirmation(NamedTuple):
 class InitContainers:
     """Compares the kubelet's checkpoint with its pod list, to find the holders that the list omits."""
 
-    def __init__(self, kubelet: Kubelet, resend_devices: Callable[[], bool], clock: Clock) -> None:
-        """`resend_devices` sends the kubelet our device list again, and returns whether the kubelet was watching."""
+    def __init__(
+        self, kubelet: Kubelet, resend_devices: Callable[[], bool], clock: Clock, *, is_checkpoint_abandoned: bool
+    ) -> None:
+        """`resend_devices` sends the kubelet our device list again, and returns whether the kubelet was watching.
+
+        The checkpoint is abandoned in DRA mode, where it keeps what a device plugin gave out before the move.
+        """
+        self._is_checkpoint_abandoned = is_checkpoint_abandoned
         self._kubelet = kubelet
         self._resend_devices = resend_devices
         self._clock = clock
@@ -53,6 +59,8 @@ class InitContainers:
         """Returns the holders that `listed` lacks. `entries` must have been read before the pods were listed."""
         listed_ids = {held.device_id for held in listed}
         unlisted = {each for each in entries if each.device_id not in listed_ids and each.pod_uid not in pairing.ended}
+        if unlisted and self._is_checkpoint_abandoned and (on_the_node := await self._kubelet.pod_uids()):
+            unlisted = {entry for entry in unlisted if entry.pod_uid in on_the_node}
         unproven = {entry for entry in unlisted if entry.pod_uid not in pairing.running}
         confirmed = await self._confirm_still_held(unproven, pods)
 

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 
 from deviceapi.internal.runtime.sockets import call_once
 from deviceapi.wire.pod_resources_v1 import HealthyDevices, PodList
+from deviceapi_server.system.folders import names_in
 from deviceapi_server.system.sockets import Identity, identity
 
 _CALL_SECONDS = 3.0
@@ -80,6 +81,10 @@ class Kubelet:
             path = self._checkpoint_path
             self._checkpoint = await asyncio.to_thread(_read, path, version) if version else Checkpoint()
         return self._checkpoint
+
+    async def pod_uids(self) -> set[str]:
+        """Returns the UIDs of the pods that have a folder on the node. It is empty if those cannot be seen."""
+        return set(await asyncio.to_thread(names_in, self._socket.parent.parent / "pods"))
 
     async def _call(self, method: str, answer: Any) -> Any:
         socket = self._socket

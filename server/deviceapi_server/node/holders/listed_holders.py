@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from deviceapi.internal.vocabulary import SHARE_INFIX
 from deviceapi.wire.device_v1alpha1 import Allocation, Hardware, PreparedClaim
 from deviceapi.wire.pod_resources_v1 import ClaimedDevice, Container, PodList
 from deviceapi_server.config.settings import AUXILIARY_NAMES
@@ -46,7 +47,7 @@ class Owners:
             return {(prepared.gpu_uuid, prepared.uuid)}
         if device.driver == DRIVER and (minor := re.match(r"gpu-(\d+)(-|$)", device.name)):
             gpu = self._gpu_with_minor(int(minor[1]), claim, device)
-            return {(gpu.uuid, _device_named(device.name, gpu))} if gpu else set()
+            return {(gpu.uuid, _device_named(device.name.partition(SHARE_INFIX)[0], gpu))} if gpu else set()
         if device.driver == DRIVER and device.name.partition("-")[0] in AUXILIARY_NAMES:
             return set()
         names = " ".join([device.name, *(cdi.name for cdi in device.cdi_devices)])

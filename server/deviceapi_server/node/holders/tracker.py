@@ -42,7 +42,6 @@ _RECONFIRM_SECONDS = 60.0
 UNKNOWN_SECONDS = 30.0
 # A list of this size has a few hundred devices, and takes a few milliseconds. A longer one is processed on a thread.
 _QUICK_LISTING_BYTES = 16 * 1024
-_DOUBTFUL_ENTRIES = "the kubelet's checkpoint gives a GPU to a pod that may have ended; restart the kubelet if it has"
 
 
 class _Pending(NamedTuple):
@@ -73,6 +72,7 @@ class HolderTracker(Part):
         self._inventory = inventory
         self._clock = clock
         self._is_a_device_plugin = settings.plugin_kubelet is not None
+        self._uses_dra = settings.dra
         sees_allocations = settings.dra or self._is_a_device_plugin
         self._idle_poll_seconds = IDLE_POLL_SECONDS if sees_allocations else POLL_SECONDS
         # A static pod's name ends in the node's, which may have a domain that our host name lacks.
@@ -96,7 +96,12 @@ class HolderTracker(Part):
     def problems(self) -> dict[str, str]:
         if self._unknown_since is None or self._clock.monotonic() - self._unknown_since < UNKNOWN_SECONDS:
             return {}
-        return {"holders": f"they are unknown, so no GPU is drained or reset: {self._warnings.text}"}
+        return {"holders": self.why_unknown}
+
+    @property
+    def why_unknown(self) -> str:
+        cause = self._warnings.text
+        return cause and f"they are unknown, so no GPU is drained or reset: {cause}"
 
     def note_allocation(self, gpu_uuid: str, resource: str, device_ids: Sequence[str]) -> None:
         """Counts the devices as held from now on, before the kubelet has listed their pod."""
@@ -151,7 +156,7 @@ class HolderTracker(Part):
                     await self.assume_checkpoint_holders()
                 self._mark_unknown(str(error))
                 return
-            self._note_problem(_DOUBTFUL_ENTRIES if doubtful else "")
+            self._note_problem(self._describe_doubts(doubtful_entries) if doubtful else "")
             # A new pod stays pending until the checkpoint has its UID, so that its name and UID appear together.
             listed_ids = {held.device_id for allocations in listed.values() for held in allocations if held.pod_uid}
             self._pending = {
@@ -175,6 +180,16 @@ class HolderTracker(Part):
             # Only a device plugin can make the kubelet resolve doubtful entries, which would otherwise block a GPU
             # for as long as the checkpoint file lasts.
             self._set_possible_holders(doubtful_entries if self._is_a_device_plugin else ())
+
+    def _describe_doubts(self, entries: Iterable[CheckpointEntry]) -> str:
+        uids = sorted({entry.pod_uid for entry in entries})
+        pod = f"the pod with the UID {uids[0]}" + (f" and {len(uids) - 1} more" if len(uids) > 1 else "")
+        if self._uses_dra:
+            return (
+                f"the kubelet's checkpoint still has a GPU that a device plugin gave to {pod}; delete that pod, "
+                "or if it is gone, let the server see the kubelet's folder pods, beside pod-resources"
+            )
+        return f"the kubelet's checkpoint gives a GPU to {pod}, which may have ended; restart the kubelet if it has"
 
     def _set_possible_holders(self, entries: Iterable[CheckpointEntry]) -> None:
         possible = [Allocation(device_id=entry.device_id, resource=entry.resource) for entry in sorted(entries)]

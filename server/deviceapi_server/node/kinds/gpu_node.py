@@ -53,6 +53,7 @@ CHECKS = {
     "driver": _Check("DriverReady", "DriverUnavailable", makes_unready=True),
     "count": _Check("GpuCountReady", "GpusUnaccountedFor", makes_unready=True),
     "cdi": _Check("CDIReady", "SpecUnusable", makes_unready=True),
+    "cdi-hook": _Check("CDIHookReady", "HostNotVisible", makes_unready=False),
     "kubelet": _Check("KubeletReady", "NotRegistered", makes_unready=True),
     "slices": _Check("SlicesReady", "SlicesNotCurrent", makes_unready=False),
     "offers": _Check("OffersReady", "GpusNotOffered", makes_unready=False),
@@ -67,6 +68,7 @@ CHECKS = {
     "configuration": _Check("ConfigurationReady", "Rejected", makes_unready=False),
     "device-nodes": _Check("DeviceNodesReady", "DeviceNodesMissing", makes_unready=False),
     "claims": _Check("ClaimsReady", "ClaimSpecUnusable", makes_unready=False),
+    "time-slices": _Check("TimeSlicesReady", "IntervalNotSet", makes_unready=False),
     "objects": _Check("ObjectsReady", "WriteRefused", makes_unready=False),
     "descriptors": _Check("FileDescriptorsReady", "OutOfFileDescriptors", makes_unready=False),
     "holders": _Check("HoldersReady", "HoldersUnknown", makes_unready=False, is_advisory=True),
@@ -85,6 +87,7 @@ class Offered(NamedTuple):
     resources: Sequence[OfferedResource] = ()
     gpu_uuids: Collection[str] = ()
     claims: Sequence[PreparedClaim] = ()
+    time_slice_intervals: Mapping[str, str] = {}
 
 
 class NodeReport(Part):
@@ -129,6 +132,7 @@ class NodeReport(Part):
             gpu_count=count,
             resources=offered.resources,
             claims=offered.claims,
+            time_slice_intervals=offered.time_slice_intervals,
             labels=self._labels(),
             kernel_log_mark=self._kernel_log_mark(),
         )

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from deviceapi.internal.runtime.text import quote
-from deviceapi.internal.vocabulary import device_of
+from deviceapi.internal.vocabulary import device_of, replica_of
 from deviceapi.wire.device_v1alpha1 import Allocation
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.config.sharing import SharingRule
@@ -45,8 +45,9 @@ def assign(gpus: Iterable[KnownGpu], settings: Settings) -> list[Assignment]:
             assigned.append(Assignment(device, gpu, name, DRIVER if settings.dra else name))
     for rule in settings.sharing.rules:
         chosen = {each.device for each in _chosen(rule, [each for each in assigned if not each.replicas])}
+        resource = DRIVER if settings.dra else rule.offered_as
         assigned = [
-            each._replace(resource=rule.offered_as, replicas=rule.replicas) if each.device in chosen else each
+            each._replace(resource=resource, replicas=rule.replicas) if each.device in chosen else each
             for each in assigned
         ]
     return assigned
@@ -88,7 +89,7 @@ def held_otherwise(assigned: Sequence[Assignment], holders: Iterable[Allocation]
     ids = {each.device.uuid: set(each.ids) for each in assigned}
     # A claim on a MIG device that cannot be identified may overlap any of them.
     uuids = ((held, gpu_uuid if held.claim and not held.device_uuid else device_of(held)) for held in holders)
-    forms = {(held.resource, uuid, "::" in held.device_id, _is_among(held, ids.get(uuid, ()))) for held, uuid in uuids}
+    forms = {(held.resource, uuid, bool(replica_of(held)), _is_among(held, ids.get(uuid, ()))) for held, uuid in uuids}
     for resource, uuid, is_replica, is_still_offered in forms:
         for each in assigned:
             overlaps = uuid in (each.device.uuid, gpu_uuid) or (
@@ -103,7 +104,8 @@ def held_otherwise(assigned: Sequence[Assignment], holders: Iterable[Allocation]
 
 
 def _is_among(held: Allocation, ids: Container[str]) -> bool:
-    return (held.device_id if "::" in held.device_id else device_of(held)) in ids
+    replica = replica_of(held)
+    return (f"{device_of(held)}::{replica}" if replica else device_of(held)) in ids
 
 
 def _name_for(device: Device, gpu: KnownGpu, settings: Settings) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Container, Iterable, Iterator
 from deviceapi.wire.device_v1alpha1 import Allocation, Hardware, MigDevice, PreparedClaim
 
 DRIVER = "gpu.nvidia.com"
+SLICE_SIZE = 128
+"""The most devices that one ResourceSlice can hold."""
 
 Claimed = tuple[str, str]
 """A claim's NAMESPACE/NAME, and the name of one of its devices."""

@@ -40,7 +40,7 @@ class NvmlMonitor(Part):
     def __init__(self, driver: Driver, worker: Worker, inventory: Inventory, settings: Settings, clock: Clock) -> None:
         self._inventory = inventory
         self._clock = clock
-        self._fails_on_init_error = settings.fail_on_init_error
+        self._fails_on_init_error = settings.exits_without_a_driver
         self.trigger = Trigger(clock)
         self.watchdog = Timer(self._note_hang)
         self.has_tried = asyncio.Event()
@@ -59,6 +59,7 @@ class NvmlMonitor(Part):
         self._must_discover = self._must_reopen = False
         self._unreadable: Sequence[str] = ()
         self._problem = ""
+        self._why_paused = ""
 
     def problems(self) -> dict[str, str]:
         return {"driver": self._problem or ("" if self._inventory.is_known else "the driver has not answered yet")}
@@ -69,6 +70,11 @@ class NvmlMonitor(Part):
     def rediscover(self) -> None:
         """Begins a new discovery and probe."""
         self._must_discover = True
+        self.trigger.fire()
+
+    def pause(self, why: str) -> None:
+        """Keeps the driver closed, so that its module can be unloaded, until this is called with an empty string."""
+        self._why_paused = why
         self.trigger.fire()
 
     async def refresh(self, *, reopen: bool = False) -> None:
@@ -115,6 +121,10 @@ class NvmlMonitor(Part):
         """Probes the GPUs, or keeps the driver closed during a release. Returns the seconds until the next round."""
         try:
             left = self._end_overdue_releases()
+            if self._why_paused:
+                self._note_problem(DRIVER_RELEASED, self._why_paused)
+                await self.session.close()
+                return PROBE_SECONDS
             if left is not None:
                 await self._keep_closed()
                 return min(left, PROBE_SECONDS)

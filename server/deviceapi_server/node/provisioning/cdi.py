@@ -41,6 +41,8 @@ def write_specs(allocatable: Allocatable, files: NodeFiles) -> Allocatable:
             auxiliaries[name] = replace(auxiliary, reason=SPEC_INCOMPLETE, problem=str(error))
     present = [gpu for gpu in allocatable.gpus or () if gpu.is_present]
     try:
+        if settings.dra and hook_program.problem:  # A pod would be bound to its device, and never start.
+            raise IncompleteSpec(hook_program.problem)
         if settings.imex_channels:
             channels = {channel: Edits(nodes=[node]) for channel, node in allocatable.imex_channels.items()}
             write_spec(settings, "imex-channel", channels, Edits())

@@ -174,6 +174,11 @@ def _problems_of(allocatable: Allocatable) -> dict[str, str]:
     problems = failing(
         {"settings": _unmatched_settings(allocatable), "device-nodes": _missing_device_nodes(allocatable)}
     )
+    if (hook := allocatable.hook_program) and hook.is_unverified:
+        problems["cdi-hook"] = (
+            f"no container starts unless the host has {hook.path}, and the server cannot see whether it has; "
+            "mount the host's / at /host"
+        )
     # With our plugin or DRA driver, the kubelet check tells of a competitor.
     if allocatable.competitor and not (allocatable.settings.plugin_kubelet or allocatable.settings.dra):
         problems["offers"] = f"{describe_competitor(allocatable.competitor)}, so no CDI spec is written"
