@@ -50,9 +50,12 @@ controller:
   tolerations: null # If null, those of the server's pod. It always tolerates device.nvidia.com/unhealthy.
 
 # Dynamic Resource Allocation, in place of the device plugin. It needs Kubernetes 1.34 and CDI. Drain a node to change it.
+# Values for NVIDIA's DRA chart, such as kubeletPlugin, are taken too: see docs/dra.md.
 dra:
   enabled: false
-  classes: [gpu, mig, gds, gdrcopy, mofed] # The DeviceClasses to make, under nvidia.com. Only one release can have each.
+  # The DeviceClasses to make, under nvidia.com. Only one release can have each.
+  classes: [gpu, mig, shared-gpu, shared-mig, gds, gdrcopy, mofed]
+  validateClaims: true # Refuse a claim that the server could not prepare when it is made, anywhere in the cluster.
   taints: false # Taint a device that is out of service, where the cluster keeps taints, rather than leave it out.
 
 # Has the agent keep the labels of NVIDIA's GPU feature discovery on each Node. It turns the agent on too.
@@ -158,7 +161,7 @@ podLabels: {}
 podAnnotations: {}
 podSecurityContext: {}
 # A privileged server takes the driver from the host's files, and not from NVIDIA's runtime. It then starts while a GPU
-# needs a reset, and reads MIG devices with any toolkit. Repair and compatWithCPUManager imply it.
+# needs a reset, and reads MIG devices with any toolkit. Repair, DRA and compatWithCPUManager imply it.
 privileged: false
 securityContext: {} # Replaces the one that the chart works out.
 devicePlugin:

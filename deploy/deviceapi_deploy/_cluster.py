@@ -11,6 +11,7 @@ from deviceapi.clock import Clock
 from deviceapi.errors import ApiError, Forbidden, Invalid, NotFound
 from deviceapi.internal.cluster.connection import Cluster, Document, NotDefined
 from deviceapi.internal.runtime.text import quote
+from deviceapi_deploy._models import GPU_CLUSTER_ADVICE
 from deviceapi_deploy._platform import CLIENT_LABEL, Known
 from deviceapi_deploy._policy import PluginConfig
 
@@ -45,9 +46,17 @@ async def live_policy(cluster: Cluster) -> dict[str, Any]:
     policies: list[Document] = [
         policy for policy in listed["items"] if policy.get("status", {}).get("state") != "ignored"
     ]
+    if not policies and await _has_a_gpu_cluster(cluster):
+        raise Invalid(f"the cluster has a GPUCluster, and no ClusterPolicy; {GPU_CLUSTER_ADVICE}")
     if len(policies) != 1:
         raise Invalid(f"the cluster has {len(policies)} ClusterPolicies; give one as a file with --cluster-policy")
     return policies[0]
+
+
+async def _has_a_gpu_cluster(cluster: Cluster) -> bool:
+    with contextlib.suppress(ApiError):
+        return bool((await cluster.get("/apis/nvidia.com/v1alpha1/gpuclusters"))["items"])
+    return False
 
 
 async def survey(cluster: Cluster) -> Known:

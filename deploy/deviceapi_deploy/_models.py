@@ -11,6 +11,7 @@ from deviceapi.internal.runtime.text import quote
 
 M = TypeVar("M", bound=BaseModel)
 
+GPU_CLUSTER_ADVICE = "the chart takes a GPUCluster as its values: helm install NAME deploy/chart -f FILE"
 _MAX_PROBLEMS = 10
 
 
@@ -21,6 +22,8 @@ def read_object(source: str, kind: str, on_duplicate_key: Callable[[str], None] 
     name = "standard input" if source == "-" else source
     if len(found) > 1:
         raise Invalid(f"{name} holds {len(found)} objects of kind {kind}; keep one")
+    if not found and kind == "ClusterPolicy" and any(each.get("kind") == "GPUCluster" for each in objects):
+        raise Invalid(f"{name} holds a GPUCluster, and no ClusterPolicy; {GPU_CLUSTER_ADVICE}")
     if not found:
         others = ", ".join(sorted({quote(str(each["kind"])) for each in objects if "kind" in each}))
         raise Invalid(

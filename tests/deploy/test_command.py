@@ -34,7 +34,13 @@ def test_a_policy_is_found_however_it_was_saved(tmp_path, data):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("", "no object with"), ("kind: Pod", "only 'Pod'"), ("just words", "no object"), (f"{TEXT}---\n{TEXT}", "2 obj")],
+    [
+        ("", "no object with"),
+        ("kind: Pod", "only 'Pod'"),
+        ("kind: GPUCluster", "the chart takes a GPUCluster as its values"),
+        ("just words", "no object"),
+        (f"{TEXT}---\n{TEXT}", "2 obj"),
+    ],
 )
 def test_a_file_must_hold_one_policy(tmp_path, text, message):
     (tmp_path / "policy").write_text(text, encoding="utf-8")

@@ -28,7 +28,7 @@ labels: {{ merge (include "node-device-api.selector" .root | fromYaml) (.labels 
 {{- end }}
 
 {{- define "node-device-api.image" -}}
-{{- if hasSuffix "/k8s-device-plugin" .Values.image.repository -}}
+{{- if regexMatch "/(k8s-device-plugin|dra-driver-nvidia-gpu|k8s-dra-driver-gpu)$" .Values.image.repository -}}
 {{- fail "image.repository is NVIDIA's plugin; set it to your build of deploy/Dockerfile" -}}
 {{- end -}}
 {{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
@@ -52,16 +52,34 @@ imagePullPolicy: {{ .Values.image.pullPolicy | default "IfNotPresent" }}
 {{- end -}}
 {{- end }}
 
-{{/* The names of the configs that share a GPU through MPS. A ConfigMap of the user's own is read from the cluster. */}}
-{{- define "node-device-api.mpsConfigs" -}}
+{{/* Each config's section `sharing`, by name, as JSON. A ConfigMap of the user's own is read from the cluster. */}}
+{{- define "node-device-api.sharings" -}}
 {{- $configs := .Values.config.map -}}
 {{- with .Values.config.name }}{{ $configs = (lookup "v1" "ConfigMap" (include "node-device-api.namespace" $) .).data }}{{ end -}}
-{{- $names := list -}}
+{{- $sharings := dict -}}
 {{- range $name, $config := $configs -}}
   {{- if kindIs "string" $config }}{{ $config = fromYaml $config }}{{ end -}}
-  {{- if kindIs "map" $config.sharing }}{{ if $config.sharing.mps }}{{ $names = append $names $name }}{{ end }}{{ end -}}
+  {{- if kindIs "map" $config.sharing }}{{ $_ := set $sharings $name $config.sharing }}{{ end -}}
+{{- end -}}
+{{ toJson $sharings }}
+{{- end }}
+
+{{/* The names of the configs that share a GPU through MPS. */}}
+{{- define "node-device-api.mpsConfigs" -}}
+{{- $names := list -}}
+{{- range $name, $sharing := include "node-device-api.sharings" . | fromJson -}}
+  {{- if $sharing.mps }}{{ $names = append $names $name }}{{ end -}}
 {{- end -}}
 {{ join ", " $names }}
+{{- end }}
+
+{{/* "true" if every config that time-slices sets failRequestsGreaterThanOne. A claim is checked before it has a node. */}}
+{{- define "node-device-api.allowsOneShare" -}}
+{{- $answers := list -}}
+{{- range include "node-device-api.sharings" . | fromJson -}}
+  {{- if kindIs "map" .timeSlicing }}{{ $answers = append $answers (toString .timeSlicing.failRequestsGreaterThanOne) }}{{ end -}}
+{{- end -}}
+{{- if eq (uniq $answers | join ",") "true" }}true{{ end -}}
 {{- end }}
 
 {{/* All that may choose a strategy, to be searched for its name. A ConfigMap of the user's own cannot be read. */}}
@@ -76,7 +94,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy | default "IfNotPresent" }}
   {{- if .securityContext.privileged }}true{{ end -}}
 {{- else if or .privileged .compatWithCPUManager -}}
   true
-{{- else if and (eq (include "node-device-api.repairMode" $) "on") (not .fake.enabled) -}}
+{{- else if and (or .dra.enabled (eq (include "node-device-api.repairMode" $) "on")) (not .fake.enabled) -}}
   true
 {{- end -}}
 {{- end -}}
@@ -84,14 +102,15 @@ imagePullPolicy: {{ .Values.image.pullPolicy | default "IfNotPresent" }}
 
 {{/*
 The host folder in which the server looks for the driver's root, or nothing. It is never that root itself, whose mount
-would go stale when a driver container restarts.
+would go stale when a driver container restarts. With CDI it is the host's /, where the hook program is looked for.
 */}}
 {{- define "node-device-api.hostFolder" -}}
 {{- with .Values -}}
 {{- $named := regexMatch "(?i)cdi-(cri|annotations)|(gds|gdrcopy|mofed)[-_]?enabled|auxiliary" (include "node-device-api.strategies" $) -}}
-{{- $needed := or $named (include "node-device-api.usesDra" $) .config.name .gdsEnabled .gdrcopyEnabled .mofedEnabled .auxiliaryResources -}}
+{{- $mayUseCdi := or .dra.enabled (regexMatch "(?i)cdi-(cri|annotations)" (include "node-device-api.strategies" $)) (and .config.name (not .deviceListStrategy)) -}}
+{{- $needed := or $named .config.name .gdsEnabled .gdrcopyEnabled .mofedEnabled .auxiliaryResources -}}
 {{- if .fake.enabled -}}
-{{- else if include "node-device-api.isPrivileged" $ }}/
+{{- else if or $mayUseCdi (include "node-device-api.isPrivileged" $) }}/
 {{- else if .nvidiaDriverRoot }}{{ .nvidiaDriverRoot | clean | dir }}
 {{- else if $needed }}/
 {{- end -}}
@@ -121,7 +140,8 @@ hold libraries alone. The server sees that in a root that is mounted for it, but
 
 {{/*
 For when the value is not given. It takes GPU nodes, unless something else chooses the nodes, and leaves one while the
-GPU Operator has paused its GPU clients there.
+GPU Operator has paused its GPU clients there. A DRA driver stays, since the GPU pods cannot end without it, and closes
+NVIDIA's driver instead.
 */}}
 {{- define "node-device-api.defaultAffinity" -}}
 {{- $gpuLabels := list
@@ -130,10 +150,11 @@ GPU Operator has paused its GPU clients there.
   "feature.node.kubernetes.io/pci-0300_10de.present"
   "feature.node.kubernetes.io/pci-0302_10de.present"
 -}}
+{{- $mayStay := ternary (list `operator: NotIn, values: ["false"]`) (list `operator: DoesNotExist` `operator: In, values: ["true"]`) (not (empty .Values.dra.enabled)) -}}
 nodeAffinity:
   requiredDuringSchedulingIgnoredDuringExecution:
     nodeSelectorTerms:
-      {{- range $isNotPaused := list `operator: DoesNotExist` `operator: In, values: ["true"]` }}
+      {{- range $isNotPaused := $mayStay }}
       {{- if $.Values.nodeSelector }}
       - matchExpressions:
           - {key: nvidia.com/gpu.deploy.client, {{ $isNotPaused }}}

@@ -1,3 +1,4 @@
+{{- include "node-device-api.adoptValues" . }}
 {{- if include "node-device-api.hasAgent" . }}
 {{- $v := .Values }}
 {{- $name := include "node-device-api.fullname" . }}

@@ -1,3 +1,4 @@
+{{- include "node-device-api.adoptValues" . }}
 {{- with .Values.config.map }}
 apiVersion: v1
 kind: ConfigMap

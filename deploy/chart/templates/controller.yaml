@@ -1,3 +1,4 @@
+{{- include "node-device-api.adoptValues" . }}
 {{- $v := .Values }}
 {{- if and (include "node-device-api.hasAgent" .) $v.controller.enabled }}
 {{- $name := include "node-device-api.fullname" . }}

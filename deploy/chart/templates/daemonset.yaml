@@ -1,3 +1,4 @@
+{{- include "node-device-api.adoptValues" . }}
 {{- $v := .Values }}
 {{- $configMap := include "node-device-api.configMap" . }}
 {{- $hasAgent := include "node-device-api.hasAgent" . }}
@@ -81,6 +82,10 @@ spec:
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
             {{- /* The device plugin looks there for a DRA driver of the same GPUs. */}}
             - {name: plugins-registry, mountPath: /var/lib/kubelet/plugins_registry{{ if not $usesDra }}, readOnly: true{{ end }}}
+            {{- if $usesDra }}
+            {{- /* Its names tell whether the pods in a device plugin's old checkpoint are still on the node. */}}
+            - {name: pods, mountPath: /var/lib/kubelet/pods, readOnly: true, mountPropagation: HostToContainer}
+            {{- end }}
             {{- if and $usesDra (or $hasAgent (not $configMap)) }}{{ include "node-device-api.tokenMount" . | nindent 12 }}{{ end }}
             - {name: socket, mountPath: /var/run/nvidia-device-api}
             - {name: state, mountPath: /var/lib/nvidia-device-api}
@@ -163,6 +168,9 @@ spec:
         - {name: device-plugins, hostPath: {path: {{ toJson $v.kubelet.devicePluginsDir }}, type: Directory}}
         - {name: pod-resources, hostPath: {path: {{ printf "%s/pod-resources" $v.kubelet.rootDir | clean | toJson }}, type: DirectoryOrCreate}}
         - {name: plugins-registry, hostPath: {path: {{ printf "%s/plugins_registry" $v.kubelet.rootDir | clean | toJson }}, type: DirectoryOrCreate}}
+        {{- if $usesDra }}
+        - {name: pods, hostPath: {path: {{ printf "%s/pods" $v.kubelet.rootDir | clean | toJson }}, type: Directory}}
+        {{- end }}
         - {name: socket, hostPath: {path: {{ toJson $v.hostPaths.socket }}, type: DirectoryOrCreate}}
         - {name: state, hostPath: {path: {{ toJson $v.hostPaths.state }}, type: DirectoryOrCreate}}
         - {name: cdi-root, hostPath: {path: {{ toJson $v.hostPaths.cdi }}, type: DirectoryOrCreate}}

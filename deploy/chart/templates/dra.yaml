@@ -1,8 +1,12 @@
+{{- include "node-device-api.adoptValues" . }}
 {{- if include "node-device-api.usesDra" . }}
 {{- if semverCompare "<1.34-0" .Capabilities.KubeVersion.Version }}
 {{- fail "dra.enabled needs Kubernetes 1.34 or later; for helm template, give --kube-version" }}
 {{- end }}
 {{- if .Values.mps.daemon }}{{ fail "mps.daemon is for the device plugin, and cannot go with dra.enabled" }}{{ end }}
+{{- with include "node-device-api.mpsConfigs" . }}
+{{- fail (printf "these configs use MPS, which cannot go with dra.enabled: %s; use sharing.timeSlicing" .) }}
+{{- end }}
 {{ .Files.Get "fleet/dra.yaml" | replace "${NAMESPACE}" (include "node-device-api.namespace" .) | replace "${NAME}" (include "node-device-api.fullname" .) }}
 {{- range .Values.dra.classes }}
 ---
@@ -13,8 +17,8 @@ spec:
   selectors:
     - cel:
         expression: "device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == '{{ . }}'"
-  {{- if eq . "gpu" }}
-  extendedResourceName: nvidia.com/gpu
+  {{- with get (dict "gpu" "nvidia.com/gpu" "shared-gpu" "nvidia.com/gpu.shared") . }}
+  extendedResourceName: {{ . }}
   {{- end }}
 {{- end }}
 {{- end }}

@@ -1,3 +1,4 @@
+{{- include "node-device-api.adoptValues" . }}
 {{- $metrics := .Values.metrics }}
 {{- if and (or $metrics.podMonitor.enabled $metrics.alerts.enabled $metrics.dcgm) (not $metrics.enabled) }}
 {{- fail "metrics.podMonitor, metrics.alerts and metrics.dcgm need metrics.enabled" }}

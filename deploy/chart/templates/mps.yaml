@@ -1,3 +1,4 @@
+{{- include "node-device-api.adoptValues" . }}
 {{- $v := .Values }}
 {{- if $v.mps.daemon }}
 {{- $configMap := include "node-device-api.configMap" . }}

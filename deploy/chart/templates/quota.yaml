@@ -1,3 +1,4 @@
+{{- include "node-device-api.adoptValues" . }}
 {{- /*
 GKE admits a pod of a critical priority class only in a namespace that has a quota for that class, as kube-system has.
 This one counts no pod of another class, and is too large to limit any.

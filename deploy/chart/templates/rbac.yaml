@@ -1,3 +1,4 @@
+{{- include "node-device-api.adoptValues" . }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
