@@ -187,7 +187,7 @@ class Settings:
         help="how MIG devices are offered: none, single or mixed")
     fail_on_init_error: bool = setting(
         values.boolean, "true", "fail-on-init-error", "FAIL_ON_INIT_ERROR", "flags.failOnInitError",
-        help="exit if the driver cannot be opened at the start, rather than keep trying; a DRA driver always keeps trying")
+        help="exit if the driver cannot be opened at the start, rather than keep trying as a DRA driver does")
     driver_root: str = setting(
         values.absolute_path, "/", "driver-root nvidia-driver-root", "NVIDIA_DRIVER_ROOT", "flags.nvidiaDriverRoot",
         help="where the driver is installed on the host")
