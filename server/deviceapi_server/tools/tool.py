@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import logging
+import math
 import os
 import queue
 import signal
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 # The server's settings that decide which devices are offered, which these programs must agree on.
 _SHARED_SETTINGS = ("config_file", "mig_strategy", "excluded_gpus", "per_gpu_resources", "container_driver_root")
 _WAIT_STEP_SECONDS = 0.1
+_SIGNAL_POLL_SECONDS = 1.0
 
 Interrupt = Callable[[], None]
 """A callback that raises if a wait must end early, such as `Tool.raise_if_stopped`."""
@@ -61,10 +63,13 @@ class Tool:
 
     def wait(self, seconds: float | None) -> int | None:
         """Waits for a signal, and returns its number, or None on a timeout."""
-        try:
-            return self._signals.get(timeout=seconds)
-        except queue.Empty:
-            return None
+        # Python runs a handler only between bytecodes, so a signal that comes just as a wait begins does not end it.
+        deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._signals.get(timeout=max(0, min(deadline - time.monotonic(), _SIGNAL_POLL_SECONDS)))
+            if time.monotonic() >= deadline:
+                return None
 
     def raise_if_stopped(self) -> None:
         """Raises Stopped after a stop signal.
