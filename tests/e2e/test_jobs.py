@@ -92,7 +92,8 @@ def test_two_restricted_pods_each_see_only_themselves(lab, install, dra):
 
 def documented_job():
     """Its image has no PyTorch, so the container gets this Python and this checkout, read-only."""
-    (text,) = re.findall(r"^```yaml\n(.*?)^```", (ROOT / "docs/distributed-jobs.md").read_text(), re.M | re.S)
+    guide = (ROOT / "docs/guides/guard-a-training-job.md").read_text()
+    (text,) = re.findall(r"^```yaml\n(.*?)^```", guide, re.M | re.S)
     job = yaml.safe_load(text)
     spec = job["spec"]["template"]["spec"]
     (container,) = spec["containers"]

@@ -1,0 +1,41 @@
+"""Saves the files that the programming guides show, as a reader would, and runs them."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from deviceapi_client.job import HARDWARE_EXIT_CODE
+from tests.support.processes import BIN, ROOT, run
+
+
+def save_files_of(guide, folder):
+    text = (ROOT / f"docs/guides/{guide}.md").read_text()
+    for name, code in re.findall(r"^```python (\w+\.py)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        (folder / name).write_text(code)
+
+
+def test_both_controllers_pass_their_tests(tmp_path):
+    save_files_of("write-a-controller", tmp_path)
+    assert "2 passed" in run("pytest", cwd=tmp_path).stdout
+
+
+def test_the_single_process_job_stops_when_its_gpu_fails(device_pod, tmp_path):
+    save_files_of("guard-a-training-job", tmp_path)
+    with subprocess.Popen([sys.executable, "watch.py"], cwd=tmp_path, stdout=subprocess.PIPE, text=True) as job:
+        try:
+            assert job.stdout.readline().startswith("training on NVIDIA")
+            device_pod.inject_xid(48)
+            assert job.wait(timeout=30) == HARDWARE_EXIT_CODE
+        finally:
+            job.kill()
+        assert "Xid 48" in job.stdout.read()
+
+
+@pytest.mark.torch
+@pytest.mark.timeout(180)
+def test_the_distributed_job_passes_its_test(tmp_path):
+    pytest.importorskip("torch")
+    save_files_of("guard-a-training-job", tmp_path)
+    assert "1 passed" in run("pytest", cwd=tmp_path, PATH=str(BIN), GLOO_SOCKET_IFNAME="lo").stdout
