@@ -1,171 +1,329 @@
+# The chart refuses a misspelt value. docs/reference/values.md is generated from these comments, by `make reference`.
+
+## The image
+
 image:
-  repository: node-device-api # Your build of deploy/Dockerfile.
-  tag: "" # The chart's appVersion if empty. A sha256: digest works too.
+  # Where you pushed your build of deploy/Dockerfile. No image is published.
+  repository: node-device-api
+  # A tag, or a sha256: digest. If it is empty, the chart's appVersion is used.
+  tag: ""
+  # The containers' imagePullPolicy.
   pullPolicy: IfNotPresent
+# The pods' imagePullSecrets, for a private registry.
 imagePullSecrets: []
 
-# These have the names and meanings of NVIDIA's chart. A value beats the config file; null leaves it to that file.
-migStrategy: null # none, single or mixed
-deviceListStrategy: null # Any of envvar, volume-mounts, cdi-annotations and cdi-cri.
-deviceIDStrategy: null # uuid or index
+## The device plugin
+# These values have the same names and meanings as in NVIDIA's chart. A value overrides the config file, and null
+# leaves the choice to that file. See docs/configuration.md.
+
+# How MIG devices are offered: none (the server's default), single (as nvidia.com/gpu) or mixed (a resource for each
+# profile).
+migStrategy: null
+# How the container runtime learns a container's devices: any of envvar (the server's default), volume-mounts,
+# cdi-annotations and cdi-cri. Prefer cdi-cri if the runtime has CDI on.
+deviceListStrategy: null
+# How devices are named to the runtime: uuid (the server's default) or index.
+deviceIDStrategy: null
+# How GPUs are found: auto (the server's default) or nvml. The server refuses tegra.
 deviceDiscoveryStrategy: null
+# Whether the server exits if it cannot open the driver at its start (its default), rather than keep trying.
 failOnInitError: null
+# True gives GDRCopy to every container that gets a GPU.
 gdrcopyEnabled: null
+# True gives GPUDirect Storage to every container that gets a GPU.
 gdsEnabled: null
+# True gives every RDMA device to every container that gets a GPU.
 mofedEnabled: null
-nvidiaDriverRoot: null # If null, it is looked for in the usual places whenever the server mounts the host's files.
+# Where the driver is installed on the host, such as /run/nvidia/driver. If it is null and the server mounts the host's
+# files, the server looks in the usual places.
+nvidiaDriverRoot: null
+# The host folder that holds the driver's dev folder, if that is not the driver root.
 nvidiaDevRoot: null
-# Whether device nodes go to the kubelet, so that a reload of systemd cannot take them from a pod. If null they do,
-# unless only a config file moves the driver root. True also makes the server privileged, which protects its own access
-# in the same way.
+# Whether the kubelet is told each container's device nodes, so that a reload of systemd cannot take them from a pod.
+# If it is null, the kubelet is told unless only a config file moves the driver root. True also makes the server
+# privileged, which protects the server's own access in the same way.
 compatWithCPUManager: null
 cdi:
+  # The program on the host that CDI specs run as their hook. The server's default is /usr/bin/nvidia-ctk.
   nvidiaHookPath: null
+  # The server's --cdi-feature-flags, separated by commas.
   featureFlags: null
-mps:
-  root: /run/nvidia/mps
-  daemon: false # Runs the MPS control daemon, privileged, on the nodes that have the label nvidia.com/mps.capable=true.
-  resources: {} # The daemon's. It requests 50m and 128Mi by default.
 
-# Config files, of which the label nvidia.com/device-plugin.config picks one for each node.
+## Config files
+# A config file sets up sharing, health checks and more. The label nvidia.com/device-plugin.config picks one file for
+# each node. See docs/configuration.md.
+
 config:
-  name: "" # A ConfigMap of your own, or
-  map: {} # names and texts, from which the chart makes one.
+  # The name of a ConfigMap of your own, with one config file under each key. Set this or config.map.
+  name: ""
+  # The config files' texts by name, from which the chart makes a ConfigMap.
+  map: {}
+  # The name of the file for nodes that do not have the label.
   default: ""
+  # What a node uses if it has no label and there is no default. The first that fits wins: named (the file called
+  # default), single (the only file) or empty (no file).
   fallbackStrategies: [named, single]
 
-# device-agent, which shows the GPUs to kubectl and takes cordons from the cluster. It needs cluster-wide rights.
+## Sharing by MPS
+# A config file says which GPUs are shared. See docs/mps.md.
+
+mps:
+  # The host folder in which the MPS control daemon keeps its pipes and shared memory.
+  root: /run/nvidia/mps
+  # Runs the MPS control daemon, privileged, on the nodes that have the label nvidia.com/mps.capable=true.
+  daemon: false
+  # The daemon's requests and limits. By default it requests 50m and 128Mi.
+  resources: {}
+
+## The agent and the controller
+
 agent:
+  # Runs device-agent beside each server. It shows the GPUs to kubectl, reports their health on the Node, and takes
+  # cordons from the cluster. It needs cluster-wide rights. See docs/fleet.md.
   enabled: false
-  definitions: true # Of Gpu and GpuNode. Only one release in a cluster can have them.
-  resources: {} # It requests 20m and 96Mi by default.
-
-# device-controller, which marks silent nodes Unknown for kubectl and the scheduler. It runs only if the agent does.
+  # Installs the CustomResourceDefinitions of Gpu, GpuNode and Nic. Only one release in a cluster can have them.
+  definitions: true
+  # The agent's requests and limits. By default it requests 20m and 96Mi.
+  resources: {}
 controller:
+  # Runs device-controller, which marks a node's GPUs Unknown when its agent stops reporting. It runs only if the agent
+  # does. See docs/device-controller.md.
   enabled: true
-  replicas: 2 # One of them works.
-  requestsPerSecond: null # Its pace when many nodes fall silent. By default 50.
-  resources: {} # It requests 20m and 160Mi by default.
-  nodeSelector: {} # By default any Linux node, and rather one with no GPUs.
-  tolerations: null # If null, those of the server's pod. It always tolerates device.nvidia.com/unhealthy.
-
-# Dynamic Resource Allocation, in place of the device plugin. It needs Kubernetes 1.34 and CDI. Drain a node to change it.
-# Values for NVIDIA's DRA chart, such as kubeletPlugin, are taken too: see docs/dra.md.
-dra:
-  enabled: false
-  # The DeviceClasses to make, under nvidia.com. Only one release can have each.
-  classes: [gpu, mig, shared-gpu, shared-mig, gds, gdrcopy, mofed]
-  validateClaims: true # Refuse a claim that the server could not prepare when it is made, anywhere in the cluster.
-  taints: false # Taint a device that is out of service, where the cluster keeps taints, rather than leave it out.
-
-# Has the agent keep the labels of NVIDIA's GPU feature discovery on each Node. It turns the agent on too.
+  # The replicas elect a leader, and the others stand by.
+  replicas: 2
+  # Limits its requests to the API server when many nodes stop reporting at once. The default is 50.
+  requestsPerSecond: null
+  # The controller's requests and limits. By default it requests 20m and 160Mi.
+  resources: {}
+  # Where it runs. By default it takes any Linux node, and prefers one with no GPUs.
+  nodeSelector: {}
+  # If this is null, it has the tolerations of the server's pod. It always tolerates device.nvidia.com/unhealthy.
+  tolerations: null
 labels:
+  # Has the agent put the labels of NVIDIA's GPU feature discovery, such as nvidia.com/gpu.product, on each Node. It
+  # turns the agent on too. See docs/labels.md.
   enabled: false
 
-# The agent's repair of faulty GPUs, which turns the agent on too. It may then evict its node's pods, and both it and
-# the server are privileged.
+## Dynamic Resource Allocation
+# The chart also takes the values of NVIDIA's DRA chart, such as kubeletPlugin. See docs/dra.md.
+
+dra:
+  # Makes the server a DRA driver in place of a device plugin. It needs Kubernetes 1.34 and CDI. Drain a node before
+  # you change this for it.
+  enabled: false
+  # The DeviceClasses to create, each as NAME.nvidia.com. Only one release in a cluster can have each.
+  classes: [gpu, mig, shared-gpu, shared-mig, gds, gdrcopy, mofed]
+  # Refuses a claim at its creation, anywhere in the cluster, if the server would not be able to prepare it.
+  validateClaims: true
+  # Taints a device that is out of service, rather than leave it out of the ResourceSlice. The cluster must keep device
+  # taints.
+  taints: false
+
+## Automatic repair
+# The three limits that count nodes each take a number, a share of the fleet, or both for the larger of the two. See
+# docs/automatic-repair.md.
+
 repair:
+  # Has the agent drain and reset faulty GPUs, or ask for a reboot. It turns the agent on too. The agent may then evict
+  # its node's pods, and both it and the server are privileged.
   enabled: false
-  dryRun: false # With enabled, only records what it would do, and has no further right.
-  resetCommand: "" # For sh, with $GPU_UUID and $GPU_INDEX. If empty, the driver's nvidia-smi --gpu-reset.
-  burnInCommand: "" # Likewise. A repaired GPU must pass it. With burnIn.enabled, it replaces the built-in test.
-  rebootSentinel: /var/run/reboot-required # The host's file that asks kured for a reboot.
-  noReboots: false # If true, a GPU that needs a reboot needs a person instead.
-  maxAttempts: 2 # Resets, requests for a reboot, and drains that led to neither, of one GPU in 24 hours.
-  # These three count nodes. Each is a number, a share of the fleet, or both for the larger of the two.
-  maxConcurrentRepairs: 3 # A node does one GPU at a time.
-  maxRepairsPerHour: 10,1% # One node more for either of these stops all repair until it is resumed.
+  # With repair.enabled, the agent only records what it would do, and gets no further rights.
+  dryRun: false
+  # The shell command that resets a GPU, which gets $GPU_UUID and $GPU_INDEX. If it is empty, the agent runs the
+  # driver's nvidia-smi --gpu-reset.
+  resetCommand: ""
+  # A shell command, with the same variables, that a repaired GPU must pass before it returns to service. With
+  # burnIn.enabled, it replaces the built-in test.
+  burnInCommand: ""
+  # The file on the host that the agent creates to ask kured for a reboot.
+  rebootSentinel: /var/run/reboot-required
+  # If this is true, the agent never asks for a reboot, and leaves a GPU that needs one to a person.
+  noReboots: false
+  # How many attempts one GPU gets in 24 hours before it is left to a person. An attempt is a reset, a request for a
+  # reboot, or a drain that led to neither.
+  maxAttempts: 2
+  # How many nodes may repair at once. Each node repairs one GPU at a time.
+  maxConcurrentRepairs: 3
+  # How many nodes may evict, reset or ask for a reboot in an hour. One more stops all repair until you resume it.
+  maxRepairsPerHour: 10,1%
+  # On how many nodes a repair may fail in an hour. One more stops all repair until you resume it.
   maxFailuresPerHour: 3,0.5%
+  # How long the agent evicts a GPU's pods before it asks for a person.
   drainTimeout: 30m
+  # How long the reset command may run before it is killed.
   resetTimeout: 5m
+  # How long a test may run before it is killed.
   burnInTimeout: 30m
+  # How long the agent waits for a reboot before it asks for a person.
   rebootTimeout: 6h
-  metricsPort: 9421 # For the agent's metrics and probes, with or without repair.
+  # The port of the agent's metrics and probes, with or without repair.
+  metricsPort: 9421
 
-# The agent's tests of free GPUs, which turn the agent on too, and make it privileged. A new GPU takes no pod until it
-# has passed. They use repair.burnInCommand and repair.burnInTimeout, with or without repair.
+## Burn-in
+# Burn-in uses repair.burnInCommand and repair.burnInTimeout, with or without repair. Its two limits count nodes, in
+# the same form as repair's. See docs/burn-in.md.
+
 burnIn:
+  # Has the agent test free GPUs. A new GPU takes no pod until it has passed. It turns the agent on too, and makes it
+  # privileged.
   enabled: false
-  every: 24h # How long a free GPU may go untested. 0 for no such tests.
-  # These two count nodes, as repair's limits do.
-  maxConcurrent: 3,5% # Nodes that run a routine test at once.
-  maxAlikeFailures: 5,1% # If one more fails alike within a day, the test is suspected.
+  # How often a free GPU is tested again. 0 turns these routine tests off.
+  every: 24h
+  # How many nodes may run a routine test at once.
+  maxConcurrent: 3,5%
+  # How many nodes may fail the test for the same reason in a day. After one more, the test itself is suspected, and
+  # routine tests stop.
+  maxAlikeFailures: 5,1%
 
-excludeGpus: [] # Indexes, UUIDs or PCI addresses of GPUs to monitor and not offer. A config file can say so for each node.
-perGpuResources: null # True honours the config files' resources, and rename and devices under sharing.
-auxiliaryResources: [] # Any of gds, gdrcopy and mofed, to give only to pods that request nvidia.com/NAME.
-readinessGates: [] # Conditions that must be True before a GPU is in service.
-kernelLog: true # Read the kernel's log for the errors that NVML does not report. It adds the capability SYSLOG.
-socketGroup: null # The number of the group that may write through the main socket. If null, only root's.
+## The server
+
+# GPUs to monitor and not offer to pods, by index, UUID or PCI address. A config file can set this for each node. See
+# docs/per-gpu.md.
+excludeGpus: []
+# True honours the config files' settings for single GPUs: resources, and rename and devices under sharing.
+perGpuResources: null
+# Any of gds, gdrcopy and mofed. Each is offered as the resource nvidia.com/NAME, and given only to pods that request it.
+auxiliaryResources: []
+# The types of conditions that your own programs must set to True before a GPU is in service. See docs/repair.md.
+readinessGates: []
+# Reads the kernel's log, for the errors that NVML does not report. It adds the capability SYSLOG.
+kernelLog: true
+# The number of the group whose members may use the main socket, and so can take GPUs out of service. If it is null,
+# that is root's group.
+socketGroup: null
+# Serves a second socket, on which any user may get, list and watch.
 readOnlySocket: true
-shareApiWithPods: false # Gives every container that gets a GPU a socket that shows only its own devices.
+# Gives every container that gets a GPU a socket that shows only its own devices. this_pod() needs it. See docs/jobs.md.
+shareApiWithPods: false
 kindDescriptors:
-  configMap: "" # A ConfigMap of the descriptor files that device-codegen writes, whose kinds are then served.
+  # A ConfigMap of the descriptor files that device-codegen writes. The server serves their kinds too. See
+  # docs/new-kinds.md.
+  configMap: ""
+# One of debug, info (the server's default), warning and error.
 logLevel: null
+# Either text (the server's default) or json.
 logFormat: null
+# More flags for the server. See docs/reference/flags.md.
 extraArgs: []
-extraEnv: [] # Each replaces the chart's variable of the same name.
+# More environment variables for the server, as in a container's env. Each replaces the chart's variable of that name.
+extraEnv: []
 
-# Pretend GPUs, for a cluster that has none. The default affinity is then left out.
+## Simulated GPUs
+
 fake:
+  # Serves simulated GPUs, so that you can try the product on a cluster that has none. The default affinity is then
+  # left out. With a CDI strategy, pods get device nodes that are /dev/null.
   enabled: false
+  # How many GPUs each node has.
   gpus: 8
+  # The simulated hardware, as device-fake-server's --profile names it. The default is h100. See docs/testing.md.
   profile: null
 
+## Folders on the host
+
 hostPaths:
+  # The folder of the main socket.
   socket: /var/run/nvidia-device-api
+  # The folder of the read-only socket.
   readOnlySocket: /var/run/nvidia-device-api-read-only
+  # The folder of the server's database.
   state: /var/lib/nvidia-device-api
+  # The folder in which the container runtime looks for CDI specs.
   cdi: /var/run/cdi
 kubelet:
-  rootDir: /var/lib/kubelet # The kubelet's --root-dir, which holds pod-resources.
-  devicePluginsDir: /var/lib/kubelet/device-plugins # --root-dir does not move this one.
+  # The kubelet's --root-dir, which holds pod-resources. If it is wrong, the server does not know who holds each GPU.
+  rootDir: /var/lib/kubelet
+  # The folder of the device plugins' sockets. The kubelet's --root-dir does not move it.
+  devicePluginsDir: /var/lib/kubelet/device-plugins
+
+## Metrics and alerts
+# See docs/reference/metrics.md.
 
 metrics:
-  enabled: true # The probes use the same port, and go with it.
+  # Serves Prometheus metrics. The liveness and readiness probes use the same port, so false removes them too.
+  enabled: true
+  # The port of the server's metrics and probes. It has no authentication.
   port: 9420
-  holderNames: null # Names the pods that hold GPUs, to whoever can reach the port. By default, with podMonitor or dcgm.
-  dcgm: false # Also serves dcgm-exporter's default metrics, under its names.
+  # Whether metrics name the pods that hold GPUs, to whoever can reach the port. If it is null, they do when
+  # metrics.podMonitor or metrics.dcgm is on.
+  holderNames: null
+  # Also serves dcgm-exporter's default metrics, under their own names. See docs/metrics.md.
+  dcgm: false
   networkPolicy:
+    # Creates a NetworkPolicy that restricts who can reach the metrics ports.
     enabled: false
-    from: [] # Who may reach the ports, as in a NetworkPolicy's ingress rule. With none, only the node's kubelet can.
+    # Who may reach them, as in a NetworkPolicy's ingress rule. If it is empty, only the node's kubelet can.
+    from: []
   podMonitor:
+    # Creates a PodMonitor for the Prometheus Operator.
     enabled: false
+    # How often Prometheus scrapes.
     interval: 30s
-    honorLabels: false # True stores the holder in dcgm's metrics as pod, and false as exported_pod.
+    # In dcgm-exporter's metrics, true stores a GPU's holder under the label pod, and false under exported_pod.
+    honorLabels: false
+    # Labels for the PodMonitor, to match your Prometheus's podMonitorSelector.
     labels: {}
   alerts:
+    # Creates a PrometheusRule with the chart's alerts.
     enabled: false
+    # Labels for the PrometheusRule, to match your Prometheus's ruleSelector.
     labels: {}
-  dashboard: # A ConfigMap with a Grafana dashboard of the fleet's health, for Grafana's sidecar to load.
+  dashboard:
+    # Creates a ConfigMap with a Grafana dashboard of the fleet's health.
     enabled: false
+    # The labels by which Grafana's sidecar finds that ConfigMap.
     labels: {grafana_dashboard: "1"}
 
-nodeSelector: {} # Set one to move over from NVIDIA's plugin node by node.
-# With no affinity and no nodeSelector: nodes that feature discovery or the operator has marked as having GPUs.
-# It has no default here, so that the chart can tell when you give null or {}, which both mean any node.
+## The server's pod
+# No container has a default limit. Each gets its default request of CPU or memory unless you give a request or a limit
+# for that resource. See docs/deployment.md.
+
+# The nodes to run on. Set it to move over from NVIDIA's plugin node by node.
+nodeSelector: {}
+# With neither affinity nor nodeSelector, the pod runs on nodes that have the label nvidia.com/gpu.present, or Node
+# Feature Discovery's pci-10de, pci-0300_10de or pci-0302_10de label. Both null and {} mean any node. It is left unset
+# so that the chart can tell when you give one of those.
 # affinity: {}
+
+# Yours replace these defaults. The chart always adds a toleration of the agent's taint, device.nvidia.com/unhealthy.
 tolerations:
   - {key: CriticalAddonsOnly, operator: Exists}
   - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+# The pod's priority class.
 priorityClassName: system-node-critical
-criticalPodQuota: true # A ResourceQuota that limits nothing. Without one, GKE refuses pods of that priority class.
+# Creates a ResourceQuota that limits nothing. Without one, GKE refuses pods of that priority class.
+criticalPodQuota: true
+# Set this to nvidia if NVIDIA's runtime is not the nodes' default, unless the server is privileged.
 runtimeClassName: null
 updateStrategy:
+  # The type of the DaemonSet's updateStrategy. You can give its other fields too.
   type: RollingUpdate
-# Each container gets its default request of CPU or memory unless you give a request or a limit for it.
-resources: {} # The server's. It requests 50m and 128Mi by default.
+# The server's requests and limits. By default it requests 50m and 128Mi.
+resources: {}
 configManager:
-  resources: null # Those of the containers that `config` adds. If null, what you gave the server. By default 10m and 96Mi.
+  # The requests and limits of the containers that pick a config file. If this is null, they get what you gave the
+  # server. By default they request 10m and 96Mi.
+  resources: null
+# More labels for the pod.
 podLabels: {}
+# More annotations for the pod.
 podAnnotations: {}
+# The pod's securityContext.
 podSecurityContext: {}
-# A privileged server takes the driver from the host's files, and not from NVIDIA's runtime. It then starts while a GPU
-# needs a reset, and reads MIG devices with any toolkit. Repair, DRA and compatWithCPUManager imply it.
+# A privileged server takes the driver from the host's files, and not from NVIDIA's runtime. It can then start while a
+# GPU needs a reset, and read MIG devices with any toolkit. Repair, DRA and compatWithCPUManager imply it.
 privileged: false
-securityContext: {} # Replaces the one that the chart works out.
+# Replaces the securityContext that the chart works out for the server's container.
+securityContext: {}
 devicePlugin:
+  # Runs the pod in the host's network namespace.
   enableHostNetwork: false
+
+## Names
+
+# Replaces the chart's name in the objects' names and labels.
 nameOverride: ""
+# Replaces the objects' whole name, which is otherwise RELEASE-node-device-api.
 fullnameOverride: ""
+# Puts the objects in this namespace, in place of the release's.
 namespaceOverride: ""
