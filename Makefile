@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: check-gpu demo test test-e2e test-packaging test-simulation test-torch test-long lint format generate bench clean
+.PHONY: check-gpu demo test test-e2e test-packaging test-simulation test-torch test-long lint format generate docs reference bench clean
 
 demo: $(VENV)/base.done
 	@$(BIN)/python examples/demo.py
@@ -43,11 +43,20 @@ format: $(VENV)/lint.done
 generate: $(VENV)/test.done
 	$(BIN)/device-codegen
 
+# A warning is an error, so a broken link or anchor fails. -E reads every page again, since only that finds them all.
+docs: $(VENV)/docs.done
+	$(BIN)/python docs/generate.py --check
+	$(BIN)/sphinx-build --quiet --fail-on-warning -E --conf-dir docs . build/site
+	@echo "Open build/site/docs/index.html"
+
+reference: $(VENV)/test.done
+	$(BIN)/python docs/generate.py
+
 bench: $(VENV)/torch.done
 	$(BIN)/python -m benchmarks
 
 clean:
-	rm -rf $(VENV) dist
+	rm -rf $(VENV) build dist
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

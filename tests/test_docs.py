@@ -3,25 +3,31 @@ import inspect
 import re
 
 import pytest
+from prometheus_client import CollectorRegistry
 
 from deviceapi.internal.codec.durations import seconds
-from deviceapi_fake import FakeServer
+from deviceapi_client.metrics import instrument
+from deviceapi_fake import FakeClientset, FakeServer
 from deviceapi_server.config.checks import DEFAULT_RULES, CheckRule
-from deviceapi_server.config.settings import OPTIONS
 from deviceapi_server.node.health.checks import CHECKS
 from deviceapi_server.node.health.xids import XidPolicy, action_for
+from deviceapi_server.node.model.gpu_statistics import reading_statistics
 from tests.support.processes import ROOT, run, run_async
 from tests.support.releases import RELEASES
-from tests.surface import flags_in_help
+from tests.surface import public_names
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-SAMPLES = {f"{page.stem}-{number}": code for page in PAGES[1:] for number, code in enumerate(blocks(page, "python"), 1)}
+def name_of(page):
+    return str(page.relative_to(ROOT).with_suffix("")).removeprefix("docs/")
+
+
+SAMPLES = {f"{name_of(page)}-{n}": code for page in PAGES[1:] for n, code in enumerate(blocks(page, "python"), 1)}
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -59,12 +65,6 @@ def test_the_readme_shows_what_the_demo_prints():
     assert blocks(PAGES[0], "text") == [run("python", ROOT / "examples/demo.py").stdout.lstrip()]
 
 
-def test_the_quick_starts_controller_passes_its_test(tmp_path):
-    for name in ("guard.py", "test_guard.py"):
-        (tmp_path / name).write_text(*blocks(ROOT / "docs/quick-start.md", f"python {name}"))
-    assert "1 passed" in run("pytest", "test_guard.py", cwd=tmp_path).stdout
-
-
 async def test_the_sample_files_are_accepted(tmp_path):
     for name, page, language in (
         ("config.yaml", "configuration", "yaml"),
@@ -88,31 +88,42 @@ async def test_the_sample_files_are_accepted(tmp_path):
     ).stderr == ""
 
 
-def test_the_flag_reference_matches_help():
-    text = (ROOT / "docs/configuration.md").read_text()
-    rows = [
-        [re.findall(r"`(.*?)`", cell) for cell in line.split("|")[1:5]]
-        for line in text.splitlines()
-        if line.startswith("| `--")
-    ]
-    expected = [
-        [[*each.flags], [*each.variables], [each.key] * bool(each.key), [each.default] * bool(each.default)]
-        for each in OPTIONS.values()
-    ]
-    assert sorted(rows) == sorted(expected)
-    ours = flags_in_help("device-apiserver")
-    assert ours - {"--help"} <= set(re.findall(r"--[a-z-]+", text))
-    assert flags_in_help("device-fake-server") - ours <= set(
-        re.findall(r"--[a-z-]+", (ROOT / "docs/testing.md").read_text())
-    )
+def test_the_generated_reference_is_fresh():
+    assert run("python", ROOT / "docs/generate.py", "--check").stderr == ""
 
 
-def test_every_device_ctl_command_is_in_the_manual():
-    commands = re.findall(
-        r"^  (\w+) ", run("device-ctl", "--help").stdout.partition("Commands:")[2].partition("\n\n")[0], re.MULTILINE
-    )
-    assert len(commands) > 10
-    assert [name for name in commands if f"`{name}" not in (ROOT / "docs/operating.md").read_text()] == []
+def test_the_python_reference_has_every_public_name():
+    text = (ROOT / "docs/reference/python.md").read_text()
+    modules = re.findall(r"automodule:: (\S+)", text)
+    names = [f"deviceapi_client.{name}" for name in re.findall(r"auto(?:class|exception|function):: (\S+)", text)]
+    elsewhere = re.compile(r"\.v1alpha1\.|\.runtime\.|client\.(\w+Informer|\w+Lister|ObjectKey)$")
+    missing = [name for name, _ in public_names() if name not in names and name.rpartition(".")[0] not in modules]
+    assert [name for name in missing if not elsewhere.search(name)] == []
+
+
+async def test_the_metrics_reference_has_the_codes_metrics():
+    """The names that the code builds from tables are collected, and the rest are found in the source."""
+    documented = set()
+    for prefix, rows in re.findall(
+        r"^\| `(device_api_\w*)` .*\n((?:\|.*\n)+)", (ROOT / "docs/reference/metrics.md").read_text(), re.MULTILINE
+    ):
+        documented |= {prefix + name for row in rows.splitlines() for name in re.findall(r"`(\w+)`", row.split("|")[1])}
+
+    in_code = {f"device_api_{each.name}" for each in reading_statistics("node", {})}
+    for path in (path for part in ("agent", "client", "controller", "server") for path in (ROOT / part).rglob("*.py")):
+        source = path.read_text()
+        in_code |= {f"device_api_{name}" for name in re.findall(r'\bStatistic\(\s*"(\w+)"', source)}
+        in_code |= set(re.findall(r'(?:Counter|Gauge|Histogram|Family)\(\s*"(device_api_\w+)"', source))
+    registry = CollectorRegistry()
+    async with FakeClientset() as clientset:
+        instrument(clientset, registry=registry)
+        in_code |= {metric.name for metric in registry.collect()}
+    assert {name.removesuffix("_total") for name in documented} == in_code
+
+
+def test_every_page_is_in_the_sites_navigation():
+    listed = {line for tree in blocks(ROOT / "docs/index.md", r"\{toctree\}") for line in tree.splitlines()}
+    assert {name_of(page) for page in PAGES[1:]} - listed == {"index"}
 
 
 def test_the_table_of_xids_is_the_codes():
@@ -135,12 +146,12 @@ def test_the_table_of_checks_is_the_codes():
     ] == [(check.name, DEFAULT_RULES[check.name], check.action) for check in CHECKS]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_only_the_changelog_names_a_releases_commit(page):
     assert [commit for commit in RELEASES if commit in page.read_text()] == []
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=name_of)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

@@ -22,7 +22,9 @@ def test_the_image_is_labelled_with_the_packages_version():
     assert f"\nLABEL org.opencontainers.image.version={VERSION}\n" in (ROOT / "deploy/Dockerfile").read_text()
 
 
-@pytest.mark.parametrize("files", ["docs/*.md", "deploy/examples/*.yaml", "deploy/Dockerfile", "examples/*/Dockerfile"])
+@pytest.mark.parametrize(
+    "files", ["docs/**/*.md", "deploy/examples/*.yaml", "deploy/Dockerfile", "examples/*/Dockerfile"]
+)
 def test_every_image_tag_that_users_are_shown_is_the_packages_version(files):
     tag = re.compile(r"(?:node-device-api:|node-device-api, tag: |image\.tag=)(\d+\.\d+\.\d+)")
     assert {found for path in ROOT.glob(files) for found in tag.findall(path.read_text())} == {VERSION}

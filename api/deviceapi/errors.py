@@ -1,16 +1,18 @@
 """Every error that a call can end in.
 
-ApiError
-├── NotFound
-├── AlreadyExists
-├── Conflict
-├── Expired
-├── Invalid
-├── Forbidden
-├── FailedPrecondition
-├── Unimplemented
-└── Unavailable
-    └── DeadlineExceeded (also a TimeoutError)
+They form this hierarchy::
+
+    ApiError
+    ├── NotFound
+    ├── AlreadyExists
+    ├── Conflict
+    ├── Expired
+    ├── Invalid
+    ├── Forbidden
+    ├── FailedPrecondition
+    ├── Unimplemented
+    └── Unavailable
+        └── DeadlineExceeded (also a TimeoutError)
 """
 
 from typing import ClassVar

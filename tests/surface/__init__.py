@@ -153,7 +153,8 @@ def wire_lines():
 
 @functools.cache
 def _words_in_the_docs():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.py")]
+    patterns = ("README.md", "docs/*.md", "docs/guides/*.md", "examples/**/*.py")
+    pages = [page for pattern in patterns for page in ROOT.glob(pattern)]
     return {word for page in pages for word in re.findall(r"\w+", page.read_text())}
 
 

@@ -100,6 +100,7 @@ class Manager(Connected, Openable):
         clientset = ReusableClientset(target, name, cluster=cluster)
         super().__init__(clientset)
         self.clientset: Clientset = clientset
+        """The manager's clientset, which is open while the manager runs."""
         self.informers: InformerFactory = ReusableInformers(clientset)
         """An informer that is requested before the manager starts has synced before any reconciler or timer runs."""
         settings = Settings(name, host_and_port(metrics_bind_address), self._lease, lease_duration, grace)

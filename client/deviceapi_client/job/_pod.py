@@ -24,6 +24,7 @@ class Unhealthy(FailedPrecondition):
 
     def __init__(self, problems: Sequence[Problem]) -> None:
         self.problems = tuple(problems)
+        """The problems that caused this error."""
         super().__init__(self.problems)  # This lets a worker process pickle it.
 
     def __str__(self) -> str:
