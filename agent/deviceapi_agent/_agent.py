@@ -106,9 +106,11 @@ class Agent:
             events = Events(local, caches, self._checks, lambda: mirror.is_in_sync)
             tester = self._add_burn_in(local, caches)
             repairer = self._add_repair(local, caches, events, tester)
-            taint = NodeTaint(local, caches, repairer.brake if self._policy.mode is Mode.ON else None)
+            brake = repairer.brake if self._policy.mode is Mode.ON else None
+            taint = NodeTaint(local, caches, brake, repairer.shared_claims)
             # It is added first, so that its write is the first after a fault.
-            self._add_node_controller("taint the Node", taint, [caches.nodes], (local.gpus, local.gpu_nodes))
+            tainting = self._add_node_controller("taint the Node", taint, [caches.nodes], (local.gpus, local.gpu_nodes))
+            repairer.shared_claims.on_drain = functools.partial(tainting.enqueue, self._node_key)
             status = NodeStatus(local, caches)
             mirroring = self._add_node_controller(
                 "mirror the node", mirror, caches.reflectors, (local.gpus, local.gpu_nodes)

@@ -55,7 +55,7 @@ async def catch_up(server: Server, node: SimulatedNode) -> None:
 async def catch_up_dra(server: Server, cluster: "ClusterApi | None", kubelets: Iterable[AttachedKubelet]) -> None:
     """Waits until the DRA driver has written its ResourceSlices, or is backing off."""
     assert server.dra
-    for trigger in (server.dra.trigger, server.dra.endpoint.trigger):
+    for trigger in (server.dra.pause.trigger, server.dra.trigger, server.dra.endpoint.trigger):
         await _next_round(trigger)
     for kubelet in kubelets:
         await kubelet.register_drivers()

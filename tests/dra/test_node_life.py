@@ -15,6 +15,10 @@ from tests.support.helpers import inside, until
 NODE = Key("nodes", "", "fake-node")
 
 
+def no_driver():
+    raise DriverError("NVML cannot start: Driver Not Loaded")
+
+
 def label(dra, name, value):
     dra.cluster.store.patch(NODE, {"metadata": {"labels": {f"nvidia.com/gpu.deploy.{name}": value}}}, of_status=False)
 
@@ -23,11 +27,8 @@ async def test_with_no_driver_the_server_stays_up_and_pods_can_end(start, monkey
     dra = await start("--fail-on-init-error=true")
     await dra.kubelet.admit("job")
 
-    def fail():
-        raise DriverError("NVML cannot start: Driver Not Loaded")
-
     with monkeypatch.context() as patch:
-        patch.setattr(inside(dra.server).node, "wait_until_responsive", fail)
+        patch.setattr(inside(dra.server).node, "wait_until_responsive", no_driver)
         await dra.server.restart()
         assert "Driver Not Loaded" in (await problems(dra))["DriverReady"]
         assert dra.slices() == {}
@@ -36,8 +37,8 @@ async def test_with_no_driver_the_server_stays_up_and_pods_can_end(start, monkey
     assert len(dra.listed()) == 2
 
 
-@pytest.mark.parametrize("name", ["client", "dra-validator"])
-async def test_in_a_driver_upgrade_pods_can_end_and_the_module_can_be_unloaded(dra, name):
+@pytest.mark.parametrize("name", ["client", "dcgm-exporter-dra"])
+async def test_in_a_driver_upgrade_pods_can_end_and_the_module_can_be_unloaded(dra, name, monkeypatch):
     await dra.kubelet.admit("job")
     late = dra.claim("late", "gpu-1")
     label(dra, name, "paused-for-driver-upgrade")
@@ -52,10 +53,20 @@ async def test_in_a_driver_upgrade_pods_can_end_and_the_module_can_be_unloaded(d
     assert [gpu.status.faults for gpu in (await dra.gpus.list()).items] == [[], []]
     await dra.server.reload_driver("999.1.2")
 
-    label(dra, name, "true")
+    with monkeypatch.context() as patch:  # The operator lifts its label before it has built the new driver.
+        patch.setattr(inside(dra.server).node, "wait_until_responsive", no_driver)
+        label(dra, name, "true")
+        await dra.server.run_for(6)
+        assert dra.slices() == {}
+        assert "has not answered since its upgrade" in (await dra.prepare(late))[0]
     await dra.server.run_for(6)
     assert await problems(dra) == {}
     assert {each["attributes"]["driverVersion"]["version"] for each in dra.listed().values()} == {"999.1.2"}
+
+
+async def test_repairs_own_pause_of_the_monitors_is_no_upgrade(dra):
+    label(dra, "dcgm-exporter-dra", "paused-for-gpu-reset")
+    assert await problems(dra) == {}
 
 
 async def test_no_gpu_is_offered_while_the_host_lacks_the_cdi_hook(dra, monkeypatch):

@@ -141,6 +141,7 @@ async def test_the_shortest_interval_of_a_gpus_claims_wins(start_with):
     )
     assert await dra.prepare(long, short, plain) == ["", "", ""]
     assert intervals(dra) == ["Short"]
+    await dra.prepare(dra.claim("admin", "gpu-0-share-0", pool=SHARES, config=every("Short"), adminAccess=True))
     await dra.unprepare(short)
     assert intervals(dra) == ["Long"]
     await dra.unprepare(long)

@@ -19,6 +19,11 @@ def lab(shared_lab):
     return shared_lab
 
 
+def required_of_nodes(pod):
+    (term,) = pod["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+    return term["matchExpressions"]
+
+
 def test_its_charts_values_are_taken(lab):
     plugin = {
         "nodeSelector": {"pool": "gpus", "nvidia.com/gpu.deploy.client": "true"},
@@ -29,6 +34,7 @@ def test_its_charts_values_are_taken(lab):
     pod = pod_of(template(lab, **THEIRS, **values, kubeletPlugin=plugin, nvidiaCDIHookPath="/opt/hook"))
     (server,) = pod["containers"]
     assert pod["nodeSelector"] == {"pool": "gpus"}
+    assert [each["operator"] for each in required_of_nodes(pod)] == ["NotIn", "Exists"]
     assert server["resources"] == LARGE
     assert server["securityContext"]["privileged"]
     assert (
@@ -38,7 +44,8 @@ def test_its_charts_values_are_taken(lab):
 
 
 def test_its_switches_never_reach_a_containers_resources(lab):
-    pod = pod_of(template(lab, resources={"gpus": {"enabled": True}, **NO_DOMAINS}, config={"map": {"a": "{}"}}))
+    pod = pod_of(template(lab, resources=NO_DOMAINS, config={"map": {"a": "{}"}}))
+    assert variables(pod["containers"][0])["DEVICE_API_DRA"] == "true"
     assert {key for each in pod["containers"] + pod["initContainers"] for key in each["resources"]} == {"requests"}
 
 
@@ -54,7 +61,7 @@ def test_a_gpu_cluster_is_taken(lab):
     (daemon_set,) = (each["spec"] for each in objects if each["kind"] == "DaemonSet")
     pod = daemon_set["template"]["spec"]
     assert daemon_set["updateStrategy"]["rollingUpdate"] == {"maxUnavailable": 2}
-    assert pod["nodeSelector"] == {"nvidia.com/gpu.deploy.dra-driver": "false"}
+    assert required_of_nodes(pod)[0]["values"] == ["node-device-api", "node-device-api_paused-for-driver-upgrade"]
     assert pod["imagePullSecrets"] == [{"name": "registry"}]
     assert pod["priorityClassName"] == "high"
     assert pod["containers"][0]["resources"] == LARGE
@@ -72,6 +79,7 @@ def test_a_gpu_cluster_is_taken(lab):
         (THEIRS | {"image": {"repository": "example/dra-driver-nvidia-gpu"}}, "your build"),
         ({"kubeletPlugin": {"nodeSelector": {"a": "b"}}}, "set dra.enabled=true"),
         (GPU_CLUSTER | {"spec": {"draDriver": {}}}, "--set spec.draDriver.computeDomains.enabled=false"),
+        (THEIRS | {"kubeletPlugin": {"containers": {"gpus": {"resources": {"gpus": 1}}}}}, "remove gpus"),
         ({"draDriver": {"version": "v0.5.0"}}, "kubectl get gpucluster"),
     ],
 )

@@ -187,7 +187,7 @@ def break_and_await_repair(lab, count):
     eventually(lambda: len(gpus_of_running_pods(lab)), count)
     before = gpus_of_running_pods(lab)
     (device,) = set(before.values())
-    eventually(lambda: max(len(gpu["status"].get("allocations", ())) for gpu in lab.gpus()), count)
+    eventually(lambda: max(len(gpu["status"].get("allocations", ())) for gpu in lab.gpus()) >= count)
     uuid = lab.gpu_held_by(min(before))["spec"]["uuid"]
     lab.run_beside_the_server("device-fake-server", "inject", "xid", uuid, "48")
     eventually(lambda: len(gpus_of_running_pods(lab).keys() - before.keys()), count, seconds=90)
@@ -217,11 +217,19 @@ def test_three_pods_in_two_namespaces_share_a_gpu_and_move_when_it_is_repaired(l
 
 @pytest.mark.usefixtures("no_repair_leftovers")
 def test_the_replacements_of_a_shared_claims_pods_do_not_join_it_on_the_faulty_gpu(lab, install):
+    """The last pod joins through an init container, which the kubelet tells no driver of."""
     install(2, {"gpus": 2}, repair={"enabled": True})
     lab.apply(claim("shared"), deployment("web", named("shared"), 2))
+    eventually(lambda: len(gpus_of_running_pods(lab)), 2)
+    late = pod("late", named("shared"))
+    late["spec"] |= {"initContainers": late["spec"]["containers"], "containers": [{"name": "idle", "image": BUSYBOX}]}
+    lab.apply(late)
+    eventually(
+        lambda: "running" in lab.get("pod", "late")["status"].get("initContainerStatuses", [{}])[0].get("state", {})
+    )
     _, after = break_and_await_repair(lab, 2)
     assert len(set(after.values())) == 1
-    assert len(lab.get("events", "--field-selector=reason=EvictedForGpuRepair")["items"]) == 2
+    assert len(lab.get("events", "--field-selector=reason=EvictedForGpuRepair")["items"]) == 3
     assert lab.get("events", "--field-selector=reason=FailedPrepareDynamicResources")["items"] == []
     eventually(lab.taint, None)
 
@@ -251,6 +259,8 @@ def check_the_policy_on_claims(lab):
     for wanted, given, requested in [
         ("unknown field", config(shareing={}), request("gpu")),
         ("unknown field", config(sliced | {"interval": "Long"}), request("gpu")),
+        ("write a config's sharing as", config("TimeSlicing"), request("gpu")),
+        ("write a config's sharing as", config(sliced | {"timeSlicingConfig": "Long"}), request("gpu")),
         ("must be a GpuConfig or", config(kind="Other"), request("gpu")),
         ("must be Default, Short", config(sliced | {"timeSlicingConfig": {"interval": "long"}}), request("gpu")),
         ("only a whole GPU", config(sliced | {"timeSlicingConfig": {}}, "MigDeviceConfig"), request("gpu", "mig")),

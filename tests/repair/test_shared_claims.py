@@ -1,13 +1,15 @@
-"""Repair of a GPU whose DRA claim other pods can join."""
+"""Repair under DRA: of a GPU whose claim other pods can join, and around a driver upgrade."""
 
 import pytest
 
-from deviceapi_agent._reporting.shared_claims import DEALLOCATION_SECONDS
+from deviceapi_agent._repair.shared_claims import LINGER_SECONDS
 from deviceapi_agent._sources.taints import taint_value
 from deviceapi_fake._cluster_store import Key
+from tests.support.repair_cluster import BURN_IN
 
 pytestmark = pytest.mark.repair("--dra")
 
+CLIENT_LABEL = "nvidia.com/gpu.deploy.client"
 CLAIM = Key("resourceclaims", "default", "first-main")
 BLOCKING_BUDGET = {"metadata": {"name": "all"}, "spec": {"selector": {}, "maxUnavailable": 0}}
 
@@ -53,19 +55,40 @@ async def test_the_node_takes_no_pods_from_before_the_first_eviction_until_the_c
 
 async def test_the_taint_ends_though_the_claim_is_never_freed(cluster, node, uuid, shared_claim):
     await node.inject_xid(uuid, 48)
-    await cluster.let_pass(30 + DEALLOCATION_SECONDS)
+    await cluster.let_pass(30 + LINGER_SECONDS)
     assert cluster.resets() == [uuid]
     assert taint(cluster) == ""
 
 
-async def test_the_taint_ends_when_the_drain_times_out(cluster, node, uuid, shared_claim):
+async def test_an_eviction_that_a_budget_refuses_does_not_close_the_node(cluster, node, uuid, shared_claim):
     cluster.store.create(Key("poddisruptionbudgets", "default", "all"), BLOCKING_BUDGET)
     await node.inject_xid(uuid, 48)
     await cluster.let_pass(30)
-    assert taint(cluster) == "DrainingSharedClaim"
-    await cluster.let_pass(cluster.policy.drain_timeout, step=300)
-    assert (await cluster.step()).reason == "NeedsPerson"
+    assert "cannot be evicted" in (await cluster.step()).message
     assert taint(cluster) == ""
+
+
+async def test_a_driver_upgrade_holds_repair_and_is_no_cause_for_a_reboot(cluster, node, uuid):
+    cluster.label_node({CLIENT_LABEL: "paused-for-driver-upgrade"})
+    await cluster.settle()
+    await node.inject_xid(uuid, 48)
+    await cluster.let_pass(2 * cluster.policy.drain_timeout, step=600)
+    assert "the driver is being upgraded" in (await cluster.step()).message
+    cluster.label_node({CLIENT_LABEL: "true"})
+    await cluster.let_pass(30)
+    assert cluster.resets() == [uuid]
+    assert not cluster.sentinel().exists()
+
+
+@pytest.mark.repair("--dra", burn_in_command=BURN_IN)
+async def test_a_driver_upgrade_stops_a_running_burn_in(cluster, node, uuid):
+    cluster.plan = lambda kind, _: (600 if kind == BURN_IN else 0, 0)
+    await node.inject_xid(uuid, 48)
+    await cluster.let_pass(18)
+    assert (await cluster.gpu()).status.running_burn_in
+    cluster.label_node({CLIENT_LABEL: "paused-for-driver-upgrade"})
+    await cluster.let_pass(18)
+    assert cluster.runs[-1].ends <= cluster.clock.monotonic()
 
 
 async def test_a_pods_own_claim_needs_no_taint(cluster, node, uuid):

@@ -29,6 +29,7 @@ from deviceapi_agent._repair.reboot_request import (
     suspend_reboot_request,
     withdraw_reboot_request,
 )
+from deviceapi_agent._repair.shared_claims import SharedClaims
 from deviceapi_agent._repair.steps.context import OtherRepairs, StepContext
 from deviceapi_agent._repair.steps.draining import TellPod
 from deviceapi_agent._repair.steps.eviction import PodEvictor
@@ -78,7 +79,8 @@ class Repairer:
         self.monitor_pause = MonitorPause(caches)
         monitors = Monitors(caches, self.monitor_pause)
         context = StepContext(caches.cluster, self._limits, runner, policy, caches.node, monitors, tester)
-        self._machine = StateMachine(context, PodEvictor(caches), tell_pod)
+        self.shared_claims = SharedClaims(caches)
+        self._machine = StateMachine(context, PodEvictor(caches, self.shared_claims), tell_pod)
         self.step_counts = Counter[str]()
         """How often each step was entered and each event recorded, for the metrics."""
 

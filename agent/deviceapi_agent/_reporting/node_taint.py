@@ -10,9 +10,9 @@ from deviceapi.internal.fleet.mirrors import label_value
 from deviceapi.internal.fleet.repairs import REBOOT_REQUESTED
 from deviceapi.internal.vocabulary import UNHEALTHY_TAINT
 from deviceapi_agent._repair.limits.brake import Brake
+from deviceapi_agent._repair.shared_claims import SharedClaims
 from deviceapi_agent._reporting.node_allocatable import AllocatableLag
 from deviceapi_agent._reporting.node_reboot import is_about_to_reboot
-from deviceapi_agent._reporting.shared_claims import SharedClaims
 from deviceapi_agent._reporting.write_loop_guard import WriteLoopGuard
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 from deviceapi_agent._sources.local_informers import POLL_SECONDS, LocalInformers
@@ -35,21 +35,22 @@ _BRIEF_POLL_SECONDS = 1.0
 class NodeTaint:
     """The reconciler of the taint. It keeps the one that it finds until it knows better, so no restart drops it."""
 
-    def __init__(self, local: LocalInformers, caches: ClusterCaches, brake: Brake | None) -> None:
+    def __init__(
+        self, local: LocalInformers, caches: ClusterCaches, brake: Brake | None, shared_claims: SharedClaims
+    ) -> None:
         """`brake` is None unless repair is on."""
         self._local = local
         self._caches = caches
         self._brake = brake
         self._lag = AllocatableLag(local.clock)
-        self._shared_claims = SharedClaims(caches.cluster, caches.name)
+        self._shared_claims = shared_claims
         self._write_guard = WriteLoopGuard(local.clock)
         self._no_server_since = math.inf
         self._conflicted_at = ""
 
     async def __call__(self, _: ObjectKey) -> Result:
         value = ""
-        gpus = self._local.gpus.lister.list() if self._brake and self._local.is_up() else ()
-        drains_a_claim = await self._shared_claims.is_one_being_drained(gpus)
+        drains_a_claim = await self._shared_claims.is_one_being_drained()
         if node := self._caches.node():
             value = self._value_for(node) or (DRAINING_SHARED_CLAIM if drains_a_claim else "")
             await self._write(node, "" if takes_no_pods(node) else value)

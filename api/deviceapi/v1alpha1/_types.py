@@ -2465,6 +2465,8 @@ class Allocation(_objects.Message):
     that cannot be identified.
     """
     device_uuid: str = _betterproto.field(9, "string")
+    is_claim_shared: bool = _betterproto.field(10, "bool")
+    """Whether other pods may join its DRA claim, as they may unless it was made from a template."""
 
     _wire_class = _wire.Allocation
 
@@ -2480,6 +2482,7 @@ class Allocation(_objects.Message):
         new.resource = ""
         new.claim = ""
         new.device_uuid = ""
+        new.is_claim_shared = False
         new._unknown_fields = b""
         return new
 
@@ -2495,6 +2498,7 @@ class Allocation(_objects.Message):
         new.resource = wire.resource
         new.claim = wire.claim
         new.device_uuid = wire.device_uuid
+        new.is_claim_shared = wire.is_claim_shared
         new._unknown_fields = _objects.unknown_bytes(wire) if _objects.unknown_fields(wire) else b""
         return new
 
@@ -2518,6 +2522,8 @@ class Allocation(_objects.Message):
             wire.claim = self.claim
         if self.device_uuid:
             wire.device_uuid = self.device_uuid
+        if self.is_claim_shared:
+            wire.is_claim_shared = self.is_claim_shared
         if self._unknown_fields:
             wire.MergeFromString(self._unknown_fields)
 
@@ -2532,6 +2538,7 @@ class Allocation(_objects.Message):
         new.resource = self.resource
         new.claim = self.claim
         new.device_uuid = self.device_uuid
+        new.is_claim_shared = self.is_claim_shared
         new._unknown_fields = self._unknown_fields
         return new
 
@@ -3110,7 +3117,7 @@ class PreparedClaim(_objects.Message):
     uid: str = _betterproto.field(3, "string")
     devices: list[PreparedDevice] = _betterproto.field(4, "message", repeated=True)
     pods: dict[str, str] = _betterproto.field(5, "map", map_meta=_betterproto.map_meta("string", "string"))
-    """The UIDs of those that it was reserved for then, by name."""
+    """The UIDs of those that it is reserved for, by name. For a shared claim they may be a minute old."""
     boot_id: str = _betterproto.field(6, "string")
     owner_uid: str = _betterproto.field(240, "string")
     """The UID of the pod that owns it, if it was made from a template."""

@@ -372,7 +372,8 @@ class Allocation(_message.Message):
     resource: str
     claim: str
     device_uuid: str
-    def __init__(self, *, namespace: str | None = ..., pod: str | None = ..., container: str | None = ..., device_id: str | None = ..., confirmed_time: _timestamp.Timestamp | None = ..., pod_uid: str | None = ..., resource: str | None = ..., claim: str | None = ..., device_uuid: str | None = ...) -> None: ...
+    is_claim_shared: bool
+    def __init__(self, *, namespace: str | None = ..., pod: str | None = ..., container: str | None = ..., device_id: str | None = ..., confirmed_time: _timestamp.Timestamp | None = ..., pod_uid: str | None = ..., resource: str | None = ..., claim: str | None = ..., device_uuid: str | None = ..., is_claim_shared: bool | None = ...) -> None: ...
 
 class Release(_message.Message):
     id: str

@@ -614,6 +614,9 @@ spec:
                         empty for a MIG device that cannot be identified.'
                     deviceUuid:
                       type: string
+                    isClaimShared:
+                      type: boolean
+                      description: Whether other pods may join its DRA claim, as they may unless it was made from a template.
                   description: A container's hold on a GPU, a replica of it or one of its MIG devices.
                 description: Who holds the GPU. Empty means idle only if allocations_known is true.
               allocationsKnown:
@@ -1662,7 +1665,8 @@ spec:
                       type: object
                       additionalProperties:
                         type: string
-                      description: The UIDs of those that it was reserved for then, by name.
+                      description: The UIDs of those that it is reserved for, by name. For a shared claim they may be a minute
+                        old.
                     bootId:
                       type: string
                     ownerUid:

@@ -155,9 +155,16 @@ nodeAffinity:
   requiredDuringSchedulingIgnoredDuringExecution:
     nodeSelectorTerms:
       {{- range $isNotPaused := $mayStay }}
-      {{- if $.Values.nodeSelector }}
+      {{- if $.Values.kind }}
+      {{- /* Under a GPUCluster. The operator leaves this value alone, apart from adding to it during an upgrade. */}}
+      - matchExpressions:
+          - {key: nvidia.com/gpu.deploy.dra-driver, operator: In, values: [node-device-api, node-device-api_paused-for-driver-upgrade]}
+      {{- else if or $.Values.nodeSelector $.Values.needsClientLabel }}
       - matchExpressions:
           - {key: nvidia.com/gpu.deploy.client, {{ $isNotPaused }}}
+          {{- if $.Values.needsClientLabel }}
+          - {key: nvidia.com/gpu.deploy.client, operator: Exists}
+          {{- end }}
       {{- else }}
       {{- range $gpuLabels }}
       - matchExpressions:

@@ -12,6 +12,7 @@ Helm has no step before its templates, so each of them includes this first. Only
   {{- include "node-device-api.adoptDraChart" .Values -}}
   {{- if and .Values.dra.enabled (eq (get (.Values.nodeSelector | default dict) "nvidia.com/gpu.deploy.client") "true") -}}
     {{- /* That selector would remove a DRA driver before the GPU pods, which cannot end without it. */ -}}
+    {{- $_ := set .Values "needsClientLabel" true -}}
     {{- $_ := set .Values "nodeSelector" (omit .Values.nodeSelector "nvidia.com/gpu.deploy.client") -}}
   {{- end -}}
 {{- end -}}
@@ -34,7 +35,7 @@ Helm has no step before its templates, so each of them includes this first. Only
 {{- if ($resources.computeDomains | default dict).enabled -}}
   {{- fail "this chart serves no ComputeDomains; keep NVIDIA's chart for them with resources.gpus.enabled=false, as docs/dra.md shows, and set resources.computeDomains.enabled=false here" -}}
 {{- end -}}
-{{- if or $gpus.enabled $v.gpuResourcesEnabledOverride }}{{ $_ := set $v.dra "enabled" true }}{{ end -}}
+{{- if or $gpus.enabled $v.gpuResourcesEnabledOverride (hasKey $resources "computeDomains") }}{{ $_ := set $v.dra "enabled" true }}{{ end -}}
 {{- $_ := set $v "resources" (omit $resources "gpus" "computeDomains") -}}
 {{- if and (or $v.kubeletPlugin $v.featureGates $v.nvidiaCDIHookPath) (not $v.dra.enabled) -}}
   {{- fail "kubeletPlugin, featureGates and nvidiaCDIHookPath are values of NVIDIA's DRA chart; set dra.enabled=true to take them" -}}
@@ -52,6 +53,9 @@ Helm has no step before its templates, so each of them includes this first. Only
 {{- include "node-device-api.copyValues" (list $v $plugin $same) -}}
 {{- $container := dict "env" "extraEnv" "resources" "resources" "securityContext" "securityContext" -}}
 {{- include "node-device-api.copyValues" (list $v ($plugin.containers | default dict).gpus $container) -}}
+{{- with omit $v.resources "limits" "requests" "claims" | keys -}}
+  {{- fail (printf "a container's resources has only limits and requests; remove %s" (join ", " .)) -}}
+{{- end -}}
 {{- with $plugin.kubeletRegistrarDirectoryPath -}}
   {{- if ne (base .) "plugins_registry" -}}
     {{- fail "kubeletPlugin.kubeletRegistrarDirectoryPath must end in plugins_registry; write the kubelet's --root-dir as kubelet.rootDir instead" -}}
@@ -69,9 +73,8 @@ Helm has no step before its templates, so each of them includes this first. Only
 {{- end -}}
 {{- include "node-device-api.checkFeatureGates" $driver.featureGates -}}
 {{- $_ := set $v.dra "enabled" true -}}
-{{- /* The operator keeps these two classes, and its own driver on every node that does not have this label. */ -}}
+{{- /* The operator keeps these two classes. */ -}}
 {{- $_ := set $v.dra "classes" (without $v.dra.classes "gpu" "mig") -}}
-{{- $_ := set $v "nodeSelector" (merge ($v.nodeSelector | default dict) (dict "nvidia.com/gpu.deploy.dra-driver" "false")) -}}
 {{- include "node-device-api.copyValues" (list $v ($driver.gpus | default dict).kubeletPlugin (dict "env" "extraEnv" "resources" "resources")) -}}
 {{- range $driver.imagePullSecrets }}{{ $_ := set $v "imagePullSecrets" (append $v.imagePullSecrets (dict "name" .)) }}{{ end -}}
 {{- $pods := $spec.daemonsets | default dict -}}

@@ -40,6 +40,10 @@ spec:
         "gds.nvidia.com": "", "gdrcopy.nvidia.com": "", "mofed.nvidia.com": ""}
   validations:
     - expression: >-
+        variables.parameters.all(each, type(each) == map) && variables.sharings.all(each, type(each) == map) &&
+        variables.timings.all(each, type(each) == map)
+      message: "write a config's sharing as {strategy: TimeSlicing, timeSlicingConfig: {interval: Long}}"
+    - expression: >-
         variables.parameters.all(each, each.?apiVersion.orValue("") == "resource.nvidia.com/v1beta1" &&
         each.?kind.orValue("") in ["GpuConfig", "MigDeviceConfig", "VfioDeviceConfig"])
       message: a config for gpu.nvidia.com must be a GpuConfig or a MigDeviceConfig of resource.nvidia.com/v1beta1
@@ -52,7 +56,7 @@ spec:
         a config for gpu.nvidia.com has an unknown field; there are sharing.strategy and sharing.timeSlicingConfig.interval
     - expression: variables.sharings.all(each, each.?strategy.orValue("") == "TimeSlicing")
       message: >-
-        gpu.nvidia.com supports only the sharing strategy TimeSlicing here, and not MPS;
+        gpu.nvidia.com needs sharing.strategy to be TimeSlicing here, and not MPS or empty;
         to share a GPU with other claims, ask for the class shared-gpu.nvidia.com
     - expression: >-
         variables.timings.all(each,

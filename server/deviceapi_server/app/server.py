@@ -265,6 +265,7 @@ class Server(Part):
                 self._open_pods_sockets,
                 self.burn_ins.make_way,
                 self.monitor.pause,
+                self._rediscover,
                 machine.set_time_slice,
             )
             self.dra = _dra_driver(settings, machine.registry, wiring, stored_node_status(self.store))
@@ -351,6 +352,11 @@ class Server(Part):
             Check(name=name, problem=problem, advisory=CHECKS[name].is_advisory) for name, problem in problems.items()
         ]
         return CheckList(checks=checks, node=self.report.status())
+
+    async def _rediscover(self) -> None:
+        await self.monitor.refresh()
+        await self._check_gpus()
+        await self.provisioner.refresh()
 
     async def _store_the_report(self) -> None:
         self.report.publish()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from deviceapi.errors import FailedPrecondition, Invalid, Unavailable
 from deviceapi.internal.cluster.connection import Cluster
+from deviceapi.internal.driver_upgrades import pausing_label
 from deviceapi.internal.runtime.log_once import LogOnce
 from deviceapi.internal.runtime.tasks import TaskScope
 from deviceapi.internal.vocabulary import SERVER_WRITER
@@ -19,6 +20,7 @@ from deviceapi_server.dra.endpoint import Endpoint
 from deviceapi_server.dra.health import health_of
 from deviceapi_server.dra.node_watch import NodeWatch
 from deviceapi_server.dra.offers import wanted_devices, why_out
+from deviceapi_server.dra.pause import DriverPause
 from deviceapi_server.dra.pools import Listed, Pools
 from deviceapi_server.dra.preparer import Preparer
 from deviceapi_server.dra.records import Records
@@ -39,6 +41,7 @@ log = logging.getLogger(__name__)
 
 _SPEC_SECONDS = 5.0
 STALE_SECONDS = 60.0
+_URGENT_POLL_SECONDS = 3.0
 _CREDENTIALS_SECONDS = 5.0
 
 
@@ -56,8 +59,9 @@ class DraDriver(Part):
         self._worker = Worker("claims")
         earlier = [claim for claim in stored.claims if claim.boot_id == wiring.boot_id]
         self._records = Records(wiring, settings.cdi_root, earlier, self._worker)
+        self.pause = DriverPause(wiring, self._rewrite_slices)
         intervals = stored.time_slice_intervals if stored.boot_id == wiring.boot_id else {}
-        self.time_slices = TimeSlices(wiring, lambda: self.claims, intervals, lambda: bool(self._why_paused))
+        self.time_slices = TimeSlices(wiring, lambda: self.claims, intervals, lambda: bool(self.pause.why))
         self._records.on_change = self.time_slices.trigger.fire
         self._service = DraService(self._prepare, self._unprepare, self._health, wiring.recorder, wiring.clock)
         self.endpoint = Endpoint(
@@ -66,11 +70,11 @@ class DraDriver(Part):
         self.slices: Slices | None = None
         self._preparer: Preparer | None = None
         self._pools: Pools | None = None
-        self._why_paused = ""
         self._login_errors = LogOnce(log, level=logging.ERROR)
         self.trigger = Trigger()
         self.sweep = Trigger(wiring.clock)
         self.listing = Trigger(wiring.clock)
+        self.shared_claims = Trigger(wiring.clock)
         wiring.holders.on_listed_claims = self.listing.fire
         self._inventory.subscribe(self._on_view_change)
 
@@ -94,7 +98,7 @@ class DraDriver(Part):
         claims = self.claims
         view = self._inventory.view
         intervals = dict(self.time_slices.changed)
-        if self._pools is None or self._competitor or self._why_paused:
+        if self._pools is None or self._competitor or self.pause.why:
             return Offered(claims=claims, time_slice_intervals=intervals)
         listed = list(self._pools.by_name.values())
         is_registered = not self.endpoint.problem
@@ -139,6 +143,7 @@ class DraDriver(Part):
         with self._worker:
             async with TaskScope() as tasks:
                 tasks.spawn(self.endpoint.run(), "DRA socket")
+                tasks.spawn(self.pause.run(), "driver pause")
                 tasks.spawn(self.time_slices.run(), "time slices")
                 tasks.spawn(self._run_cluster_tasks(), "DRA cluster")
                 while True:
@@ -156,14 +161,16 @@ class DraDriver(Part):
             tasks.spawn(node.reflector.run(), "Node")
             tasks.spawn(self.slices.run(), "slices")
             tasks.spawn(self._track_admin_claims(self._preparer), "listed claims")
+            tasks.spawn(self._track_pods_of_shared_claims(self._preparer), "shared claims")
             while True:
                 await self.sweep.wait(STALE_SECONDS)
                 await self._preparer.drop_stale_records()
 
     def _on_node_change(self, node: NodeWatch) -> None:
-        if node.why_paused != self._why_paused:
-            self._why_paused = node.why_paused
-            self._wiring.pause_driver(self._why_paused)
+        self.pause.follow(pausing_label(node.labels))
+        self._rewrite_slices()
+
+    def _rewrite_slices(self) -> None:
         if self.slices:
             self.slices.trigger.fire()
 
@@ -171,6 +178,15 @@ class DraDriver(Part):
         while True:
             await self.listing.wait(STALE_SECONDS)
             await preparer.find_unrecorded_admins()
+
+    async def _track_pods_of_shared_claims(self, preparer: Preparer) -> None:
+        """Polls quickly only for a claim on a GPU that is out of service, whose pods repair may have to evict."""
+        while True:
+            verdicts = self._inventory.view.verdicts
+            shared = (device for claim in self.claims if not claim.owner_uid for device in claim.devices)
+            is_urgent = any(verdicts.get(device.gpu_uuid, {}).get(device.uuid) for device in shared)
+            await self.shared_claims.wait(_URGENT_POLL_SECONDS if is_urgent else STALE_SECONDS)
+            await preparer.refresh_pods()
 
     async def _connect(self, stack: contextlib.AsyncExitStack) -> Cluster:
         while True:
@@ -208,7 +224,7 @@ class DraDriver(Part):
         """Returns the devices that the ResourceSlices should list, or None to leave the slices as they are."""
         if competitor := self._competitor:
             return None if is_dra_driver(competitor) else {}
-        if self._pools is None or self._why_paused:
+        if self._pools is None or self.pause.why:
             # Slices from before a restart or reboot must not keep offering GPUs that the driver cannot see.
             return {} if self._inventory.view.allocatable else None
         return wanted_devices(self._pools, self._inventory.view, self._taint_for)
@@ -237,15 +253,16 @@ class DraDriver(Part):
             self._pools = Pools(new.allocatable) if new.allocatable and new.allocatable.gpus is not None else None
             self.trigger.fire()
             self.endpoint.trigger.fire()
-        if self.slices:
-            self.slices.trigger.fire()
+        self._rewrite_slices()
+        if new.verdicts != old.verdicts:
+            self.shared_claims.fire()
         self._service.health_changed()
 
     def _current_pools(self) -> Pools:
         if competitor := self._competitor:
             raise FailedPrecondition(describe_competitor(competitor))
-        if self._pools is None or self._why_paused:
-            raise Unavailable(self._why_paused or "the NVIDIA driver has not answered yet")
+        if self._pools is None or self.pause.why:
+            raise Unavailable(self.pause.why or "the NVIDIA driver has not answered yet")
         return self._pools
 
     async def _prepare(self, claim: ClaimName) -> list[GrantedDevice]:

@@ -7,11 +7,6 @@ from deviceapi.internal.cluster.reflector import JsonReflector
 from deviceapi.internal.runtime.backoff import Backoff
 
 _BACKOFF_SECONDS = 0.5, 10.0
-# The operator pauses these before it unloads the driver or changes MIG. Which of them a Node has depends on the
-# operator's version, and on whether a ClusterPolicy or a GPUCluster is in charge.
-_PAUSE_LABELS = tuple(
-    f"nvidia.com/gpu.deploy.{name}" for name in ("client", "operator-validator", "dra-driver", "dra-validator")
-)
 
 
 class NodeWatch:
@@ -29,11 +24,8 @@ class NodeWatch:
         return f"the cluster has no Node {self.name}" if self.reflector.lists and not self._metadata else ""
 
     @property
-    def why_paused(self) -> str:
-        """Why the GPU Operator wants the driver's clients to let go of it, or an empty string if it does not."""
-        labels = self._metadata.get("labels", {})
-        label = next((label for label in _PAUSE_LABELS if "paused-for-" in labels.get(label, "")), None)
-        return f"the driver is closed while the Node has the label {label}={labels[label]}" if label else ""
+    def labels(self) -> dict[str, str]:
+        return dict(self._metadata.get("labels", {}))
 
     def owner_references(self) -> list[Document]:
         """Returns a slice's owners, which are none while there is no Node."""

@@ -85,11 +85,12 @@ class Pools:
 
     def _shares(self, devices: list[tuple[Listed, int]]) -> Iterator[Listed]:
         """Yields the shares in the order in which the scheduler should take them, with one pool for each slice."""
-        shares = [(whole, number) for whole, replicas in devices for number in range(replicas)]
-        if self.allocatable.settings.allocation_policy == "distributed":
-            shares.sort(key=lambda share: share[1])
-        for position, (whole, number) in enumerate(shares):
-            yield whole.share(number, f"{self.node}/shares-{position // SLICE_SIZE}")
+        packed = [(index, number) for index, (_, replicas) in enumerate(devices) for number in range(replicas)]
+        distributed = sorted(packed, key=lambda share: share[1])
+        # A share's pool must not depend on the policy, since the scheduler takes one that has moved to be free.
+        pools = {share: position // SLICE_SIZE for position, share in enumerate(distributed)}
+        for index, number in packed if self.allocatable.settings.allocation_policy == "packed" else distributed:
+            yield devices[index][0].share(number, f"{self.node}/shares-{pools[index, number]}")
 
     def _describe_gpus(self) -> Iterator[tuple[Listed, int]]:
         """Yields each GPU or MIG device, with its number of shares."""

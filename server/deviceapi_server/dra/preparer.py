@@ -81,6 +81,15 @@ class Preparer:
             await self._drop(uid)
         self._stale_last_sweep = stale
 
+    async def refresh_pods(self) -> None:
+        """Reads again which pods have each shared claim. The kubelet tells of none that joins by an init container."""
+        for record in list(self._records.by_uid.values()):
+            if not record.owner_uid and _holds_of(record):
+                with contextlib.suppress(ApiError):
+                    claim = await self._get(record.namespace, record.name)
+                    if claim.uid == record.uid and claim.pods:
+                        self._records.set_pods(record.uid, claim.pods)
+
     async def find_unrecorded_admins(self) -> None:
         """Finds the admin-access claims that the kubelet lists but that we have no record of.
 

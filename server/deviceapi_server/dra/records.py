@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from deviceapi.errors import FailedPrecondition, Unavailable
 from deviceapi.internal.runtime.log_once import LogOnce
@@ -68,6 +68,13 @@ class Records:
     def problem(self) -> str:
         """Why a prepared claim's spec cannot be renewed, so that its containers may be unable to restart."""
         return self._warnings.text
+
+    def set_pods(self, uid: str, pods: Mapping[str, str]) -> None:
+        claim = self.by_uid.get(uid)
+        if claim and claim.pods != pods:
+            claim.pods.clear()
+            claim.pods.update(pods)
+            self._update_holders()
 
     def note_unrecorded_admins(self, admins: set[Claimed]) -> None:
         if admins != self.unrecorded_admins:

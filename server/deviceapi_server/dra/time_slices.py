@@ -67,7 +67,8 @@ class TimeSlices:
 
     def _outdated(self) -> dict[str, str]:
         """Returns the wanted interval of each GPU that is not known to have it."""
-        devices = [device for claim in self._claims() for device in claim.devices if device.time_slice_interval]
+        devices = [device for claim in self._claims() for device in claim.devices]
+        devices = [device for device in devices if device.time_slice_interval and not device.admin_access]
         devices.sort(key=lambda device: TIME_SLICE_INTERVALS.index(device.time_slice_interval), reverse=True)
         wanted = dict.fromkeys(self.changed, _DEFAULT) | {each.gpu_uuid: each.time_slice_interval for each in devices}
         return {uuid: interval for uuid, interval in wanted.items() if interval != self._confirmed.get(uuid)}
@@ -80,7 +81,7 @@ class TimeSlices:
             return
         # nvidia-smi opens every GPU, which would make a reset or an unload of the driver fail.
         if self._is_paused() or any(record.releases for record in inventory.records.values()):
-            return
+            raise Unavailable("it is put off while the driver is released or upgraded")
         if interval != _DEFAULT:
             self.changed[uuid] = interval
             await self._wiring.save_gpu_node()

@@ -28,4 +28,6 @@ class Wiring(NamedTuple):
     """Takes GPUs' UUIDs and a reason, and returns once each is free of tests or withheld."""
     pause_driver: Callable[[str], None]
     """Keeps NVIDIA's driver closed for the reason given, until it is called with an empty string."""
+    rediscover: Callable[[], Awaitable[None]]
+    """Returns once the view has the GPUs that the driver lists now. Raises Unavailable if it does not answer."""
     set_time_slice: SetTimeSlice

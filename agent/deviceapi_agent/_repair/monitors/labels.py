@@ -13,8 +13,9 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 
 from deviceapi.internal.cluster.connection import Document
+from deviceapi.internal.driver_upgrades import OUR_PAUSE
 
-PAUSED = "paused-for-gpu-reset"
+PAUSED = OUR_PAUSE
 PAUSED_UNTIL = "device.nvidia.com/paused-for-gpu-reset"
 """This label is there during a pause, and holds its deadline. Any DaemonSet can keep off the nodes that have it."""
 

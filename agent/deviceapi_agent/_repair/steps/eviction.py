@@ -11,6 +11,7 @@ from deviceapi.internal.cluster.connection import Document
 from deviceapi.internal.cluster.evictions import STATIC_POD, evict_pod, find_pod, list_pods, opt_out_of
 from deviceapi.v1alpha1 import Allocation, Gpu
 from deviceapi_agent._repair.obstacles import Obstacle, Remover
+from deviceapi_agent._repair.shared_claims import SharedClaims
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 from deviceapi_agent._sources.taints import taint_value, takes_no_pods
 
@@ -26,7 +27,8 @@ _MOST_OBSTACLES_SHOWN = 4
 class PodEvictor:
     """Evicts a GPU's holders, with respect for opt-outs, static pods and disruption budgets."""
 
-    def __init__(self, caches: ClusterCaches) -> None:
+    def __init__(self, caches: ClusterCaches, shared_claims: SharedClaims) -> None:
+        self._shared_claims = shared_claims
         self._cluster = caches.cluster
         self._caches = caches
         self._first_seen: cachetools.LRUCache[tuple[str, str], float] = cachetools.LRUCache(4096)
@@ -79,16 +81,19 @@ class PodEvictor:
         on_eviction: Callable[[Document], Awaitable[None]],
     ) -> Obstacle:
         if "deletionTimestamp" in pod:
+            if held.is_claim_shared:
+                self._shared_claims.note_progress(held)
             return Obstacle("has not ended yet", Remover.REBOOT if self._is_overdue(pod) else Remover.TIME)
         if STATIC_POD in pod.get("annotations", {}):
             return Obstacle("is a static pod, which no eviction ends", Remover.PERSON)
-        # A pod that tolerates the Node's taint can still join a claim, so evicting replacements would never end.
+        # A pod can still join a claim if it tolerates the Node's taint, or once a stalled drain has lifted that.
+        # Evicting such replacements would never end.
         claim = held.claim
         drain_key = gpu.spec.uuid, repair_number, claim
         first_eviction = self._first_evictions.get(drain_key)
         if first_eviction and datetime.fromisoformat(pod["creationTimestamp"]) >= first_eviction:
             return Obstacle(
-                f"has joined the claim {claim} in spite of the Node's taint; end all of its pods at once",
+                f"has joined the claim {claim} during the drain; end all of its pods at once",
                 Remover.PERSON,
             )
         now = self._cluster.clock.monotonic()
@@ -97,11 +102,13 @@ class PodEvictor:
                 return Obstacle(opt_out, Remover.PERSON)
             if now - self._first_seen.setdefault((gpu.spec.uuid, pod["uid"]), now) < CONFIRMATION_SECONDS:
                 return Obstacle("is about to be evicted")
-            if is_claim_shared(held) and not self._is_node_closed():
-                return Obstacle(f"is evicted once the Node's taint keeps new pods out of the claim {claim}")
             # A dry run comes first, so that an eviction which a disruption budget refuses is not counted.
             if not await evict_pod(self._cluster, pod, dry_run=True):
                 return Obstacle("has just gone")
+            if held.is_claim_shared:
+                self._shared_claims.note_progress(held)
+                if not self._is_node_closed():
+                    return Obstacle(f"is evicted once the Node's taint keeps new pods out of the claim {claim}")
             await before_eviction()
             if not await evict_pod(self._cluster, pod):
                 return Obstacle("has just gone")
@@ -112,11 +119,6 @@ class PodEvictor:
         with contextlib.suppress(ApiError):  # If the node's history cannot record the eviction, the log still has it.
             await on_eviction(pod)
         return Obstacle("has not ended yet")
-
-
-def is_claim_shared(held: Allocation) -> bool:
-    """Whether other pods can join the holder's DRA claim. The server gives a uid only to a pod that owns its claim."""
-    return bool(held.claim and not held.pod_uid)
 
 
 def _combined(obstacles: list[Obstacle]) -> Obstacle:

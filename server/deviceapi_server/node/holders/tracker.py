@@ -87,6 +87,7 @@ class HolderTracker(Part):
         self._claims: Sequence[PreparedClaim] = ()
         # The kubelet lists a claim until its Unprepare has returned, and only the record says whose it was.
         self._unprepared: list[PreparedClaim] = []
+        self._pods: set[tuple[str, str]] = set()
         self._admins: set[Claimed] = set()
         self.listed_claims: frozenset[Claimed] | None = None
         """The claimed devices of our DRA driver that the kubelet lists, or None while its list cannot be trusted."""
@@ -128,7 +129,7 @@ class HolderTracker(Part):
             kept = [
                 held for held in record.allocations if not held.claim or (held.container and held.claim not in gone)
             ]
-            holders = [*without_admins(kept, self._admins), *unlisted_holders(record.uuid, kept, claims)]
+            holders = [*without_admins(kept, self._admins), *unlisted_holders(record.uuid, kept, claims, self._pods)]
             self._inventory.set_holders(record.uuid, holders, known=record.allocations_known)
         if self._inventory.is_known:
             self.trigger.fire()
@@ -175,7 +176,7 @@ class HolderTracker(Part):
                         held for held in listed.get(uuid, []) if held.pod_uid or held.device_id not in self._pending
                     ]
                     named = self._with_confirmation_times(record, without_admins(found, self._admins))
-                    holders = [*named, *unnamed, *unlisted_holders(uuid, named, self._claims)]
+                    holders = [*named, *unnamed, *unlisted_holders(uuid, named, self._claims, self._pods)]
                     self._inventory.set_holders(uuid, holders, known=uuid not in doubtful)
             # Only a device plugin can make the kubelet resolve doubtful entries, which would otherwise block a GPU
             # for as long as the checkpoint file lasts.
@@ -237,6 +238,7 @@ class HolderTracker(Part):
         if listing.kubelet != self._trusted_kubelet:
             self._check_caught_up(listing.pods, listed, on_record)
         self._trusted_kubelet = listing.kubelet
+        self._pods = {(pod.namespace, pod.name) for pod in listing.pods.pods} if self._claims else set()
         claimed = claimed_in(listing.pods)
         listed_keys = {key for key, _ in claimed}
         self._unprepared = [claim for claim in self._unprepared if key_of(claim) in listed_keys]
@@ -280,4 +282,4 @@ class HolderTracker(Part):
 
 def _holder_key(held: Allocation) -> tuple[str, ...]:
     pod = held.namespace, held.pod, held.pod_uid, held.container
-    return *pod, held.device_id, held.device_uuid, held.resource, held.claim
+    return *pod, held.device_id, held.device_uuid, held.resource, held.claim, str(held.is_claim_shared)

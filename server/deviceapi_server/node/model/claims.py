@@ -1,6 +1,7 @@
 """DRA's names for the node's devices, which are those of NVIDIA's driver, and how claims count as holders."""
 
 import re
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 
 from deviceapi.wire.device_v1alpha1 import Allocation, Hardware, MigDevice, PreparedClaim
@@ -41,17 +42,22 @@ def without_admins(listed: Iterable[Allocation], admins: Container[Claimed]) -> 
 
 
 def unlisted_holders(
-    gpu_uuid: str, listed: Iterable[Allocation], claims: Iterable[PreparedClaim]
+    gpu_uuid: str, listed: Iterable[Allocation], claims: Iterable[PreparedClaim], pods: Container[tuple[str, str]]
 ) -> Iterator[Allocation]:
-    """Yields the holders that the kubelet omits.
+    """Yields the holders that the kubelet omits. `pods` has the namespace and name of each pod that it lists.
 
     It lists a claim only after Prepare, and never for an init container.
     """
-    named = {(held.claim, held.device_uuid) for held in listed}
+    named = defaultdict[tuple[str, str], set[str]](set)
+    for held in listed:
+        named[held.claim, held.device_uuid].add(held.pod)
     for claim in claims:
         for device in claim.devices:
-            if device.gpu_uuid == gpu_uuid and not device.admin_access and (key_of(claim), device.uuid) not in named:
-                for pod, uid in sorted(claim.pods.items()) or [("", "")]:
+            if device.gpu_uuid == gpu_uuid and not device.admin_access:
+                users = sorted(claim.pods.items()) or [("", "")]
+                if known := named[key_of(claim), device.uuid]:
+                    users = [(pod, uid) for pod, uid in users if pod not in known and (claim.namespace, pod) in pods]
+                for pod, uid in users:
                     yield Allocation(
                         namespace=claim.namespace if pod else "",
                         pod=pod,
@@ -60,4 +66,5 @@ def unlisted_holders(
                         resource=DRIVER,
                         claim=key_of(claim),
                         device_uuid=device.uuid,
+                        is_claim_shared=not claim.owner_uid,
                     )

@@ -5,19 +5,15 @@ it. So a Deployment's replacement pods would keep the claim, and its faulty GPU,
 stops them. Once the claim's last pod is gone, Kubernetes frees it, and they get another device.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 from deviceapi.errors import ApiError, NotFound
-from deviceapi.internal.cluster.connection import Cluster
-from deviceapi.internal.fleet.mirror_fields import repair_step_of
-from deviceapi.internal.fleet.needs import need_of
-from deviceapi.internal.fleet.repairs import DRAINING
-from deviceapi.v1alpha1 import Gpu
-from deviceapi_agent._repair.steps.eviction import is_claim_shared
+from deviceapi.v1alpha1 import Allocation
+from deviceapi_agent._sources.cluster_caches import ClusterCaches
 
-DEALLOCATION_SECONDS = 60.0
-"""How long Kubernetes is given to free a claim after its last pod has ended."""
+LINGER_SECONDS = 60.0
+"""How long a claim keeps the node closed after its drain has last made progress, unless Kubernetes frees it sooner."""
 _POLL_SECONDS = 0.5
 _REQUEST_SECONDS = 5.0
 
@@ -28,36 +24,34 @@ class _ClaimedDevice(NamedTuple):
 
 
 class SharedClaims:
-    """Follows each such claim from the start of its drain until Kubernetes has taken the device from it.
+    """Follows each such claim from just before its first eviction until Kubernetes has taken the device from it.
 
     A pod that joined it between the kubelet's Unprepare and that moment would be bound to a GPU that is out of service.
     """
 
-    def __init__(self, cluster: Cluster, node: str) -> None:
-        self._cluster = cluster
-        self._node = node
-        self._last_drained: dict[_ClaimedDevice, float] = {}
+    def __init__(self, caches: ClusterCaches) -> None:
+        self._cluster = caches.cluster
+        self._node = caches.name
+        self._deadlines: dict[_ClaimedDevice, float] = {}
         self._next_poll = 0.0
+        self.on_drain: Callable[[], None] = lambda: None
 
-    async def is_one_being_drained(self, gpus: Iterable[Gpu]) -> bool:
+    def note_progress(self, held: Allocation) -> None:
+        """Call it while the claim's pod is about to be evicted or is ending, and not while its eviction is refused."""
+        was_idle = not self._deadlines
+        self._deadlines[_ClaimedDevice(held.claim, held.device_id)] = self._cluster.clock.monotonic() + LINGER_SECONDS
+        if was_idle:
+            self.on_drain()
+
+    async def is_one_being_drained(self) -> bool:
         now = self._cluster.clock.monotonic()
-        held = set[_ClaimedDevice]()
-        drained = set[_ClaimedDevice]()
-        for gpu in gpus:
-            held |= {_ClaimedDevice(each.claim, each.device_id) for each in gpu.status.allocations}
-            if repair_step_of(gpu) == DRAINING and (need := need_of(gpu)):
-                victims = filter(is_claim_shared, need.victims(gpu))
-                drained |= {_ClaimedDevice(each.claim, each.device_id) for each in victims}
-        self._last_drained |= dict.fromkeys(drained, now)
         may_ask = now >= self._next_poll  # Every change of a GPU brings a call, and most must cost no request.
         if may_ask:
             self._next_poll = now + _POLL_SECONDS
-        for claimed in self._last_drained.keys() - drained:
-            # A claim that is still held has had its drain paused, or has outlasted it.
-            is_over = claimed in held or now - self._last_drained[claimed] >= DEALLOCATION_SECONDS
-            if is_over or (may_ask and not await self._is_allocated(claimed)):
-                del self._last_drained[claimed]
-        return bool(self._last_drained)
+        for claimed, deadline in list(self._deadlines.items()):
+            if now >= deadline or (may_ask and not await self._is_allocated(claimed)):
+                del self._deadlines[claimed]
+        return bool(self._deadlines)
 
     async def _is_allocated(self, claimed: _ClaimedDevice) -> bool:
         """The agent shares the server's service account, which may read claims in DRA mode."""
