@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import re
 import resource
 import socket
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -73,6 +75,23 @@ async def test_one_reader_whose_turns_outlast_their_window_still_lets_go(gpus, m
     with calls_in_each_turn(monkeypatch, Scope, "contains") as counts:
         assert len((await gpus.list()).items) == COUNT
     assert max(counts) <= 2
+
+
+@pytest.mark.parametrize("allows_bursts", [False, True])
+async def test_only_a_burst_serves_a_new_queue_with_no_rest_and_it_still_yields(monkeypatch, allows_bursts):
+    monkeypatch.setattr(pacer, "_BURST_SECONDS", 3600)
+    monkeypatch.setattr(pacer, "_WINDOW_SECONDS", 3600)
+    monkeypatch.setattr(pacer, "time", SimpleNamespace(monotonic=lambda: 7200.0))
+    limiter = pacer.Pacer(allows_bursts=allows_bursts)
+    turns = [asyncio.create_task(limiter.turn()) for _ in range(100)]
+    served = []
+    for _ in range(50):
+        await asyncio.sleep(0)
+        served.append(sum(turn.done() for turn in turns))
+    for turn in turns:
+        turn.cancel()
+    assert served[-1] == (100 if allows_bursts else 8)
+    assert max(after - before for before, after in itertools.pairwise(served)) <= 8
 
 
 async def test_a_server_that_can_open_nothing_waits_and_then_registers_again(processes, kubelet):

@@ -10,6 +10,7 @@ T = TypeVar("T")
 
 _TURNS_PER_WINDOW = 8
 _WINDOW_SECONDS = 0.002
+_BURST_SECONDS = 0.015
 TURN_SECONDS = 0.0004
 """A turn is how long one list or watch may run its selector before it yields."""
 
@@ -19,12 +20,17 @@ class Pacer:
 
     A stream message costs about 0.1 ms of the event loop. Waking 200 watchers together would hold the kubelet's calls
     up for tens of milliseconds, and those that wait here make up for it with larger batches.
+
+    With `allows_bursts`, a queue that has just formed, as after one write to a quiet server, is served with no
+    rest for a short while.
     """
 
-    def __init__(self, rest_to_work: float = 1) -> None:
+    def __init__(self, rest_to_work: float = 1, *, allows_bursts: bool = False) -> None:
+        self._burst_seconds = _BURST_SECONDS if allows_bursts else 0.0
         self._rest_to_work = rest_to_work
         self._queue: deque[asyncio.Future[None]] = deque()
         self._opened_at = 0.0
+        self._burst_ends = 0.0
         self._turns_left = 0
         self._is_in_use = False
         """True until this window's callers have yielded to the event loop. Their turns may outlast the window."""
@@ -40,6 +46,7 @@ class Pacer:
             if self._turns_left:
                 self._turns_left -= 1
                 return
+            self._burst_ends = time.monotonic() + self._burst_seconds
             loop.call_soon(self._rest, loop)
         self._queue.append(loop.create_future())
         await self._queue[-1]
@@ -75,5 +82,9 @@ class Pacer:
 
     def _rest(self, loop: asyncio.AbstractEventLoop) -> None:
         """Pauses for at least as long as the callers worked. gRPC's thread needs the gaps for the kubelet's calls."""
-        worked = time.monotonic() - self._opened_at
+        now = time.monotonic()
+        if now < self._burst_ends:
+            self._release(loop)
+            return
+        worked = now - self._opened_at
         loop.call_later(max(_WINDOW_SECONDS - worked, worked * self._rest_to_work), self._release, loop)

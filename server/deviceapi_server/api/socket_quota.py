@@ -24,6 +24,8 @@ class Limits(NamedTuple):
     connections: int
     rest_to_work: int
     """How much longer a slow read pauses than it has worked."""
+    allows_bursts: bool
+    """Whether many watchers are woken with no pause, after a quiet spell. Only trusted peers may cause that."""
     watchers: int
     calls_per_connection: int
     """A client queues further calls on its own side."""
@@ -46,6 +48,7 @@ MAIN = Limits(
     writes=None,
     connections=1024,
     rest_to_work=1,
+    allows_bursts=True,
     watchers=1024,
     calls_per_connection=2048,
     calls=10_000,
@@ -62,6 +65,7 @@ READ_ONLY = Limits(
     writes=frozenset(),
     connections=1024,
     rest_to_work=3,
+    allows_bursts=False,
     watchers=256,
     calls_per_connection=320,
     calls=512,
@@ -102,7 +106,7 @@ class SocketQuota:
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.pacer = Pacer(rest_to_work=limits.rest_to_work)
+        self.pacer = Pacer(rest_to_work=limits.rest_to_work, allows_bursts=limits.allows_bursts)
         self._semaphores = {
             use: ByteSemaphore(self.limits.unread_bytes if use is Use.LISTS else self.limits.other_bytes, use)
             for use in Use
