@@ -93,6 +93,7 @@ class Clientset(Connected, Openable):
     def _use_cluster(self, kubeconfig: str | None, context: str | None) -> None:
         self._cluster = (kubeconfig, context)
         self._connection.retry_pauses = _CLUSTER_RETRY_PAUSES
+        self._connection.any_version = "0"
 
     @property
     def device_v1alpha1(self) -> DeviceV1alpha1Client:

@@ -6,6 +6,7 @@ import pytest
 
 from deviceapi import errors
 from deviceapi.conditions import find_condition
+from deviceapi.internal.cluster.connection import Cluster
 from deviceapi.v1alpha1 import Gpu, Vitals
 from deviceapi_client import Controller, InformerFactory, Manager
 from deviceapi_fake._node import SimulatedNode
@@ -377,3 +378,19 @@ async def test_the_api_server_refuses_bad_bodies_selectors_and_kinds(admin):
         with pytest.raises(errors.Unavailable, match="the cluster has no"):
             await admin.get(path)
     assert len((await admin.get("/api/v1/nodes", {"fieldSelector": "metadata.name==node-0"}))["items"]) == 1
+
+
+async def test_only_an_informers_first_list_may_come_from_the_api_servers_cache(fleet, gpus, monkeypatch):
+    asked = []
+    pages = Cluster.pages
+
+    def noting(self, path, query, *timeout):
+        asked.extend([query.get("resourceVersionMatch")] * (path == GPUS and not query.get("fieldSelector")))
+        return pages(self, path, query, *timeout)
+
+    monkeypatch.setattr(Cluster, "pages", noting)
+    listed = await gpus.list()
+    async with InformerFactory(fleet) as informers:
+        await informers.device_v1alpha1.gpus.wait_for_sync()
+        assert len(informers.device_v1alpha1.gpus.lister.list()) == len(listed)
+    assert asked == [None, "NotOlderThan"]

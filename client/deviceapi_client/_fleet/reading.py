@@ -23,6 +23,8 @@ from deviceapi_client._fleet.view import Change, View
 
 # Without this option, an API server on an older etcd decodes every object of the fleet to select a few.
 _FROM_THE_CACHE = {"resourceVersion": "0"}
+# Version 0 would ignore the size of a page. Before Kubernetes 1.34, this reads etcd, as a plain list does.
+_PAGES_FROM_THE_CACHE = {"resourceVersion": "1", "resourceVersionMatch": "NotOlderThan"}
 _MOST_NODES_IN_A_SELECTOR = 100
 
 
@@ -74,14 +76,20 @@ class Reader:
         await leases.get(mirror.agent, timeout)
         return document, mirror, leases.is_silent(mirror.agent)
 
-    async def select(self, kind: Kind, selector: Selector, timeout: float | None) -> tuple[str, list[Any]]:
+    async def select(
+        self, kind: Kind, selector: Selector, timeout: float | None, *, may_be_stale: bool = False
+    ) -> tuple[str, list[Any]]:
         """Returns the list's resource version and the objects that the selector matches."""
         view = View(self._cluster, kind, selector, self._ever_silent)
         await view.list_leases(timeout)
         # Only a first list may be stale. A repeated one is an informer's, whose cache must not go back in time.
         view_key = (kind, selector.labels, selector.fields)
         is_first = view_key not in self._resumable
-        options = _FROM_THE_CACHE if is_first and any(view.query.values()) else {}
+        options = {}
+        if is_first and any(view.query.values()):
+            options = _FROM_THE_CACHE
+        elif may_be_stale:
+            options = _PAGES_FROM_THE_CACHE
         found = [wire async for wire in view.load(options, timeout)]
         self._resumable[view_key] = view
         return view.version, found

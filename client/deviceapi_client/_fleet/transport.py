@@ -66,7 +66,11 @@ class FleetTransport:
                 _, mirror, is_silent = await self.reader.get(kind, request.name, call.timeout, request.namespace)
                 return kind.rpcs["get"].response(**{kind.field: mirror.to_wire(is_silent)})
             case "list":
-                return _list_response(kind, *await self.reader.select(kind, _selector(kind, request), call.timeout))
+                may_be_stale = request.opts.resource_version == "0"
+                listed = await self.reader.select(
+                    kind, _selector(kind, request), call.timeout, may_be_stale=may_be_stale
+                )
+                return _list_response(kind, *listed)
             case _ if kind in GPU_KINDS:
                 return await self._write(kind, call, request)
         raise _needs_the_node(call)

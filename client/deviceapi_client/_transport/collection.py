@@ -70,8 +70,11 @@ class Collection(Generic[T]):
     async def list(self, selector: Selector, timeout: float | None) -> Any:
         return self.cls._list_from_wire(await self.list_wire(selector, timeout))
 
-    async def list_wire(self, selector: Selector, timeout: float | None) -> Any:
-        response = await self.connection.unary(self.kind, "list", self._list_request("list", selector), "", timeout)
+    async def list_wire(self, selector: Selector, timeout: float | None, *, may_be_stale: bool = False) -> Any:
+        request = self._list_request("list", selector)
+        if may_be_stale:
+            request.opts.resource_version = self.connection.any_version
+        response = await self.connection.unary(self.kind, "list", request, "", timeout)
         listed = getattr(response, f"{self.kind.field}_list")
         if selector.selects_all or all(map(selector.matches, listed.items)):
             return listed

@@ -70,6 +70,8 @@ class Connection:
         """A watch's first and longest back-off, in seconds. They are short, because a local server restarts quickly."""
         self.full_name: Callable[[Kind, str, float | None], Awaitable[str]] = _unchanged_name
         """Expands a short name. In a cluster, a GPU's UUID stands for its full name."""
+        self.any_version = ""
+        """The resource version with which a list may come from a cache. Only a cluster has one."""
         self.election: Callable[[], ElectionStatistics | None] = lambda: None
         self.user_agent = ""
         self._transport: Transport | None = None

@@ -132,7 +132,8 @@ class Reflector(Generic[T]):
     async def _list(self) -> set[str]:
         """Replaces the sink's contents, and returns the uids of the listed objects."""
         asked_at = time.monotonic()
-        listed = await self._collection.list_wire(self._selector, self._stall_timeout)
+        # As in client-go, the watch makes up for a first list that is stale. A later one must not go back in time.
+        listed = await self._collection.list_wire(self._selector, self._stall_timeout, may_be_stale=not self.version)
         self.version = listed.metadata.resource_version
         self._must_list = False
         self.heard_at = self.listed_at = asked_at
