@@ -52,7 +52,7 @@ docs: $(VENV)/docs.done
 reference: $(VENV)/test.done
 	$(BIN)/python docs/generate.py
 
-bench: $(VENV)/torch.done
+bench: $(VENV)/torch.done $(VENV)/bench.done
 	$(BIN)/python -m benchmarks
 
 clean:

@@ -32,7 +32,7 @@ def ratio(figures: Figures, key: str) -> str:
     return f"{number(figures[key])} ({number(figures[f'{key} low'])}-{number(figures[f'{key} high'])})"
 
 
-def beside_the_peer(turns: Figures) -> None:
+def beside_the_peers(turns: Figures) -> None:
     works = {
         "to handler": "Write to the informer's handler, p50, ms",
         "drain": f"Draining {BACKLOG:,} events, a second",
@@ -41,18 +41,25 @@ def beside_the_peer(turns: Figures) -> None:
         "fan-out": f"One write reaching {WATCHERS} watchers, p50, ms",
     }
 
+    def faster_peer(work: str) -> str:
+        is_a_time = work.endswith(("to handler", "fan-out"))
+        return (min if is_a_time else max)(("peer", "lightkube"), key=lambda peer: turns[f"{work}: {peer}"])
+
     def sides(work: str) -> tuple[object, ...]:
-        return turns[f"{work}: us"], turns[f"{work}: peer"], ratio(turns, f"{work}: us/peer")
+        measured = (turns[f"{work}: {side}"] for side in ("us", "peer", "lightkube"))
+        return *measured, ratio(turns, f"{work}: us/{faster_peer(work)}")
 
     def floor(work: str) -> tuple[object, ...]:
-        return (turns[f"{work}: floor"], ratio(turns, f"{work}: floor/peer")) if f"{work}: floor" in turns else ("", "")
+        if f"{work}: floor" not in turns:
+            return "", ""
+        return turns[f"{work}: floor"], ratio(turns, f"{work}: floor/{faster_peer(work)}")
 
     table(
-        f"Work, on {turns['bytes']} bytes|Us|Peer|Us to peer|Floor|Floor to peer",
+        f"Work, on {turns['bytes']} bytes|Us|Official|lightkube|Us to the faster|Floor|Floor to the faster",
         [(title, *sides(work), *floor(work)) for work, title in works.items()],
     )
     table(
-        f"Work, on {turns['full bytes']} bytes|Us|Peer|Us to peer",
+        f"Work, on {turns['full bytes']} bytes|Us|Official|lightkube|Us to the faster",
         [(title, *sides(f"full {work}")) for work, title in works.items()],
     )
 
@@ -84,7 +91,7 @@ def beside_the_floor(turns: Figures, plugin: Figures) -> None:
 def the_rest(turns: Figures, plugin: Figures, scaling: Figures) -> None:
     bare, peer = number(plugin["floor resident MiB"]), number(turns["peer resident MiB"])
     writes, with_a_pod = number(plugin["loaded writes/s"]), number(plugin["idle % with a pod"])
-    decoding = f"{ratio(turns, 'drain: decoding/peer')} times the peer's drain"
+    decoding = f"{ratio(turns, 'drain: decoding/peer')} times the official client's drain"
     table(
         "Work|Us|Beside",
         [
@@ -159,8 +166,10 @@ def the_fleet(fleet: Figures) -> None:
         "`device-ctl --cluster report -o html`, s": "report s",
         "A typed informer's sync, s": "us sync s",
         "The official client's, s": "peer sync s",
+        "lightkube's list, s": "lightkube sync s",
         "That informer's peak memory, MiB": "us sync MiB",
         "The official client's, MiB": "peer sync MiB",
+        "lightkube's, MiB": "lightkube sync MiB",
         "Server and agent together, idle, MiB": "idle MiB",
     }
     table("Across the fleet|Measured", [(title, fleet[key]) for title, key in works.items()])
@@ -214,7 +223,7 @@ def as_a_dra_driver(dra: Figures) -> None:
 
 def main() -> None:
     turns, plugin, scaling = map(measure, ("side_by_side", "plugin", "scaling"))
-    beside_the_peer(turns)
+    beside_the_peers(turns)
     beside_the_floor(turns, plugin)
     the_rest(turns, plugin, scaling)
     if kernel_log := measure("kernel_log"):

@@ -13,10 +13,10 @@ KIND = ("device.nvidia.com", "v1alpha1", "gpus")
 
 
 @contextlib.contextmanager
-def cluster() -> Iterator[tuple[Any, list[int]]]:
-    """Gives a `CustomObjectsApi`, and the ids of the servers' processes."""
+def cluster() -> Iterator[tuple[Any, ApiServer]]:
+    """Gives a `CustomObjectsApi`, and the server."""
     with api_server() as server:
-        yield _define_kind(official_client(server)), server.pids
+        yield _define_kind(official_client(server)), server
 
 
 def official_client(server: ApiServer) -> Any:

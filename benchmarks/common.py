@@ -12,8 +12,9 @@ from collections.abc import Awaitable, Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
-from deviceapi.v1alpha1 import Condition, Gpu, GpuSpec, GpuStatus, ObjectMeta
+from deviceapi.v1alpha1 import Condition, Gpu, GpuSpec, GpuStatus, Hardware, ObjectMeta, Vitals
 from deviceapi_fake._profiles import load_profile
+from deviceapi_fake._vitals import healthy_vitals
 from tests.support.processes import Processes
 
 Figures = dict[str, float]
@@ -26,7 +27,7 @@ _changes = itertools.count()
 
 
 def sample_gpu(number: int, *, full: bool = False) -> Gpu:
-    """About 400 bytes as stored, with three conditions. A `full` one also describes one GPU of eight."""
+    """About 400 bytes as stored, with three conditions. A `full` one also has the hardware and vitals of an H100."""
     name, now = f"gpu-{number:08x}-1111-2222-3333-444444444444", datetime.now(UTC)
     conditions = [
         Condition(
@@ -36,9 +37,9 @@ def sample_gpu(number: int, *, full: bool = False) -> Gpu:
     ]
     gpu = Gpu(metadata=ObjectMeta(name=name), spec=GpuSpec(uuid=name), status=GpuStatus(conditions=conditions))
     if full:
-        gpu.status.hardware = type(gpu.status.hardware)._from_wire(
-            next(iter(load_profile("h100", 8, "node").gpus.values()))
-        )
+        hardware = next(iter(load_profile("h100", 8, "node").gpus.values()))
+        gpu.status.hardware = Hardware.parse(hardware.SerializeToString())
+        gpu.status.vitals = Vitals.parse(healthy_vitals(hardware).SerializeToString())
     return gpu
 
 

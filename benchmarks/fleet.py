@@ -154,7 +154,7 @@ async def readers(cluster: RealCluster) -> Figures:
 
     figures = {"not ready s": statistics.median(await timed(not_ready, 5))}
     figures["report s"] = statistics.median(await timed(fleet_report, 3))
-    for side in ("us", "peer"):
+    for side in ("us", "peer", "lightkube"):
         arguments = "-m", "benchmarks.fleet_sync", side, cluster.kubeconfig, NODES * GPUS_EACH
         done = await run_async("python", *arguments, PYTHONPATH=str(ROOT))
         assert done.returncode == 0, (side, done.returncode, done.stderr)

@@ -1,4 +1,4 @@
-"""One informer's sync of every Gpu of a cluster, in a process of its own: `us` or `peer`, and a kubeconfig."""
+"""One sync of every Gpu of a cluster, in a process of its own: `us`, `peer` or `lightkube`, and a kubeconfig."""
 
 import asyncio
 import functools
@@ -7,11 +7,14 @@ import sys
 import time
 from types import SimpleNamespace
 
+from httpx2 import Timeout
 from kubernetes import client, config
 from kubernetes.informer import SharedInformer
+from lightkube import Client, KubeConfig
 
 from benchmarks.cluster import KIND
 from benchmarks.common import report, resident_mib
+from benchmarks.lightkube_peer import GPU
 from deviceapi_client import Clientset, InformerFactory
 
 
@@ -40,10 +43,19 @@ def the_peers(kubeconfig: str, count: int) -> None:
         time.sleep(0.01)
 
 
+def lightkubes(kubeconfig: str, count: int) -> None:
+    """It has no informer, so this is only the list with which one would begin."""
+    lister = Client(KubeConfig.from_file(kubeconfig), trust_env=False, timeout=Timeout(60))
+    assert len({gpu.metadata.name: gpu for gpu in lister.list(GPU)}) == count
+
+
 if __name__ == "__main__":
     side, kubeconfig, count = sys.argv[1], sys.argv[2], int(sys.argv[3])
     began, before = time.perf_counter(), resident_mib()
-    asyncio.run(ours(kubeconfig, count)) if side == "us" else the_peers(kubeconfig, count)
+    if side == "us":
+        asyncio.run(ours(kubeconfig, count))
+    else:
+        (the_peers if side == "peer" else lightkubes)(kubeconfig, count)
     report({f"{side} sync s": time.perf_counter() - began, f"{side} sync MiB": resident_mib(peak=True) - before})
     sys.stdout.flush()
     os._exit(0)  # The peer's thread is still reading, and may abort an interpreter that shuts down.

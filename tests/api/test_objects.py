@@ -3,6 +3,7 @@ import io
 import pickle
 from datetime import UTC, datetime
 
+import msgspec
 import pytest
 import yaml
 from hypothesis import given
@@ -137,3 +138,8 @@ def test_an_absent_condition_is_neither_true_nor_false():
     assert not conditions.remove_condition(gpu, "Ready")
     assert not conditions.is_condition_true(gpu, "Ready")
     assert not conditions.is_condition_false(gpu, "Ready")
+
+
+def test_a_serializer_of_dataclasses_sees_every_part_of_a_parsed_object():
+    gpu = Gpu(status=GpuStatus(hardware=Hardware(index=3)))
+    assert msgspec.to_builtins(Gpu.parse(bytes(gpu)))["status"]["hardware"]["index"] == 3
