@@ -151,22 +151,4 @@ def wire_lines():
             yield f"{method.full_name}({method.input_type.name}) {response}"
 
 
-@functools.cache
-def _words_in_the_docs():
-    patterns = ("README.md", "docs/*.md", "docs/guides/*.md", "examples/**/*.py")
-    pages = [page for pattern in patterns for page in ROOT.glob(pattern)]
-    return {word for page in pages for word in re.findall(r"\w+", page.read_text())}
-
-
-def _is_shown(line):
-    """Whether a page or an example has the line's last name, and its optional keyword if it has one."""
-    name = line.partition("(")[0].rpartition(".")[2]
-    return {name, *re.findall(r"\(\.\.\., (\w+)", line)} <= _words_in_the_docs()
-
-
-def promised(file, lines):
-    """The lines that belong in that file. A Python name is promised only if users are shown it."""
-    return set(filter(_is_shown, lines) if file == "python.txt" else lines)
-
-
 SURFACES = {"python.txt": python_lines, "flags.txt": flag_lines, "wire.txt": wire_lines}

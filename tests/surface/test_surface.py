@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.surface import SURFACES, promised, public_members, public_names
+from tests.surface import SURFACES, public_members, public_names
 
 
 @pytest.mark.parametrize("name", SURFACES)
@@ -11,7 +11,7 @@ def test_nothing_public_goes_or_comes_unnoticed(name):
     recorded = set(Path(__file__).with_name(name).read_text().splitlines())
     present = set(SURFACES[name]())
     assert recorded - present == set(), "these would break a released program"
-    assert promised(name, present) - recorded == set(), "if these are meant to be public, run: python -m tests.surface"
+    assert present - recorded == set(), "if these are meant to be public, run: python -m tests.surface"
 
 
 def test_every_public_class_function_and_method_has_a_docstring():
