@@ -22,6 +22,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.uuid }} on {{ $labels.node }} is in service, but was slow in its last two tests"
+          description: "device-ctl describe gpu {{ $labels.uuid }}, on the node or with --cluster, says why and what to do"
       - alert: GpuBurnInSuspected
         expr: device_api_gpu_condition{type="device.nvidia.com/BurnInSuspected", status="True"} == 1
         labels: {severity: warning}
@@ -51,12 +52,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The agent in {{ $labels.namespace }}/{{ $labels.pod }} does not answer"
+          description: "See kubectl describe pod and kubectl logs --previous -n {{ $labels.namespace }} {{ $labels.pod }} -c device-agent"
       - alert: MigDeviceOutOfService
         expr: device_api_mig_device_healthy == 0 unless on (node) device_api_node_cordoned == 1
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.mig_uuid }} on {{ $labels.node }} has a fault"
+          description: "device-ctl describe gpu {{ $labels.uuid }}, on the node or with --cluster, says why and what to do"
       - alert: NicDegraded
         expr: device_api_nic_problem == 1 unless on (node) device_api_node_cordoned == 1
         for: 5m
@@ -70,6 +73,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.name }} is enabled on {{ $labels.node }}, but its device nodes are missing"
+          description: "device-ctl doctor, on the node or with --cluster, names them"
       - alert: DeviceApiCheckFailing
         expr: >-
           device_api_check_ok{check!~"holders|settings|fallback|nics"} == 0
@@ -85,6 +89,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The server in {{ $labels.namespace }}/{{ $labels.pod }} does not answer"
+          description: "See kubectl describe pod and kubectl logs --previous -n {{ $labels.namespace }} {{ $labels.pod }} -c nvidia-device-plugin"
       # With no pod there is no `up` either. kube-state-metrics, while it runs, excuses a node that has left the cluster.
       - alert: DeviceApiServerGone
         expr: >-
@@ -98,3 +103,4 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.node }} had a server within the last day, and has none now"
+          description: "See kubectl describe node {{ $labels.node }} for a changed label or a new taint"

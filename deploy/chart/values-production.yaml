@@ -38,7 +38,7 @@ metrics:
     labels: {} # What your Prometheus selects by. kube-prometheus-stack wants {release: ITS_RELEASE_NAME}.
   alerts:
     enabled: true # Alerts for a GPU that is out or degraded, a bad network port, and a server that is down.
-    labels: {} # The same labels again, or Prometheus ignores the rules.
+    labels: {} # If empty, the PodMonitor's.
   dashboard:
     enabled: true # A ConfigMap with a dashboard of the fleet's health, for Grafana's sidecar to load.
   dcgm: false # Opt in when you remove dcgm-exporter. With both, a sum over its metrics counts each GPU twice.

@@ -41,7 +41,7 @@ _OPTIONS: dict[str, tuple[object, str]] = {
         limit,
         "Nodes with a routine test: a number, a share such as 5%, or 3,5% for the larger.",
     ),
-    "max_alike_failures": (limit, "Nodes in a day, likewise. One more, and the test is suspected."),
+    "max_alike_failures": (limit, "Nodes that may fail alike in a day. One more, and the test is suspected."),
 }
 
 

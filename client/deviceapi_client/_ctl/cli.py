@@ -87,7 +87,10 @@ def main(
         if target:
             raise click.UsageError("give --target or --cluster, not both")
         if context.invoked_subcommand not in (subcommand.name for subcommand in (*_CLUSTER_COMMANDS, repair)):
-            raise click.UsageError(f"{context.invoked_subcommand} needs the node's own socket; run it there")
+            raise click.UsageError(
+                f"{context.invoked_subcommand} needs the node's own socket; run it in that node's pod: "
+                f"kubectl exec -n NAMESPACE POD -c nvidia-device-plugin -- device-ctl {context.invoked_subcommand} ..."
+            )
         # Even in a pod, kubectl prefers this file to the service account. The SDK does the reverse, as controllers do.
         usual = os.path.expanduser("~/.kube/config")  # noqa: PTH111 - pathlib's fails for a user with no home.
         if not (kubeconfig or os.environ.get("KUBECONFIG")) and os.access(usual, os.F_OK):

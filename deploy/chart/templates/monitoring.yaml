@@ -24,7 +24,7 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  {{- include "node-device-api.metadata" (dict "root" . "labels" $metrics.alerts.labels) | nindent 2 }}
+  {{- include "node-device-api.metadata" (dict "root" . "labels" ($metrics.alerts.labels | default $metrics.podMonitor.labels)) | nindent 2 }}
 spec:
   {{- .Files.Get "alerts.yaml" | nindent 2 }}
 {{- end }}

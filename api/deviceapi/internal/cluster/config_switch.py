@@ -15,6 +15,7 @@ import click
 
 from deviceapi.errors import Invalid
 from deviceapi.internal.cluster.config_files import FALLBACKS, choose_config, link, signal_processes
+from deviceapi.internal.cluster.shares import Limit
 from deviceapi.internal.runtime.log_once import LogOnce
 from deviceapi.internal.runtime.text import printable, quote
 
@@ -78,6 +79,8 @@ def _fallbacks(_: click.Context, __: click.Parameter, text: str) -> list[str]:
 def option(flag: str, *name: str, **settings: Any) -> Decorator:
     """Returns a click option that also reads the environment variable of the same name, such as NODE_NAME."""
     variable = flag.removeprefix("--").replace("-", "_").upper()
+    if isinstance(settings.get("default"), Limit):  # click would show its two fields, since it is a tuple.
+        settings["default"] = str(settings["default"])
     return click.option(flag, *name, envvar=variable, show_envvar=True, show_default=True, **settings)
 
 
@@ -90,9 +93,22 @@ def switch_options(*, required: bool) -> Decorator:
         option("--config-file-dst", **path, help="The link that the server reads."),
         option("--default-config", default="", help="The config of a node without the label."),
         option("--fallback-strategies", default="", callback=_fallbacks, help="With no default: named, single, empty."),
-        option("--send-signal", type=bool, default=True, is_flag=False, flag_value=True),
-        option("--signal", "signal_number", type=click.IntRange(1, signal.NSIG - 1), default=int(signal.SIGHUP)),
-        option("--process-to-signal", default="nvidia-device-plugin"),
+        option(
+            "--send-signal",
+            type=bool,
+            default=True,
+            is_flag=False,
+            flag_value=True,
+            help="Signal the server after a switch.",
+        ),
+        option(
+            "--signal",
+            "signal_number",
+            type=click.IntRange(1, signal.NSIG - 1),
+            default=int(signal.SIGHUP),
+            help="The number of the signal to send.",
+        ),
+        option("--process-to-signal", default="nvidia-device-plugin", help="The name of the server's process."),
     )
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:

@@ -61,6 +61,8 @@ async def burn_in(session: Session, names: list[str], wait: float | None, waive:
 
 
 def _when(gpu: Gpu) -> str:
+    if not gpu.status.allocations_known:
+        return " once the kubelet has said that no pod holds it"
     if holders := holders_of(gpu):
         return f" once {', '.join(holders)} has ended; cordon it to keep the next pod away"
     return " once its fault has ended" if gpu.status.faults else ""

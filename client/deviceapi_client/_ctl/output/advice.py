@@ -145,10 +145,13 @@ def _overrides(gpu: Gpu, action: str) -> list[str]:
     elif any(fault.reason == REPEATED_FAULTS for fault in status.faults):
         sentences.append(f"For its vendor{_where(gpu)}: device-ctl bundle {gpu.spec.uuid}")
         sentences.append(f"To keep it instead, have it reset if another fault stands, and then: {clear}")
-    elif status.faults and all(fault.source == Source.CHECK for fault in status.faults):
-        sentences.append("It returns by itself once its checks pass")
-    elif status.faults and action == Action.CONTACT_SUPPORT:
-        sentences.append(f"Once it is mended: {clear}")
+    elif status.faults:
+        if action == Action.CONTACT_SUPPORT:
+            sentences.append(f"For its vendor{_where(gpu)}: device-ctl bundle {gpu.spec.uuid}")
+        if all(fault.source == Source.CHECK for fault in status.faults):
+            sentences.append("It returns by itself once its checks pass")
+        elif action == Action.CONTACT_SUPPORT:
+            sentences.append(f"Once it is mended: {clear}")
     types = {each.condition for each in findings(gpu) if each.severity is Severity.FAULT or each.calls_for_action}
     # The server's own conditions cannot be removed, and a gate stays closed without its condition.
     for type in sorted(types - {"", BURN_IN_READY, BURN_IN_SLOW, *SERVER_CONDITIONS, *status.readiness_gates}):

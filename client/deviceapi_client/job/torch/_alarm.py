@@ -74,7 +74,8 @@ class Alarm:
     def _note_problem(self, problem: Problem) -> None:
         is_first_cause = problem.kind not in _IN_SERVICE and not self._own_cause
         if is_first_cause:
-            self._own_cause = str(problem) if self._rank is None else f"rank {self._rank}: {problem}"
+            # Every rank of the pod hears of it, so the first to do so need not be the one that has this GPU.
+            self._own_cause = str(problem) if self._rank is None else f"the pod of rank {self._rank}: {problem}"
         self.problem = self.problem or problem
         if is_first_cause:
             blame_the_hardware(self._own_cause)
