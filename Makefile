@@ -2,7 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: check-gpu demo test test-e2e test-packaging test-simulation test-torch test-long lint format generate docs reference bench clean
+# Without cached bytecode, each of the hundreds of processes that the tests start compiles the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: check-gpu demo test test-slow test-e2e test-packaging test-simulation test-torch test-long lint format generate docs reference bench clean
 
 demo: $(VENV)/base.done
 	@$(BIN)/python examples/demo.py
@@ -13,6 +16,9 @@ check-gpu: $(VENV)/base.done
 # More workers than two cores, since many tests wait for a process.
 test: $(VENV)/test.done
 	$(BIN)/pytest -n 4 --dist worksteal
+
+test-slow: $(VENV)/test.done
+	$(BIN)/pytest -n 4 --dist worksteal -m 'slow and not (e2e or simulation or long or torch)'
 
 test-e2e: $(VENV)/torch.done
 	$(BIN)/pytest -m e2e $(ARGS)

@@ -3,12 +3,20 @@
 import os
 import re
 
+import pytest
 import yaml
 
 from tests.support.processes import BIN, ROOT, run
 
+pytestmark = pytest.mark.slow
+
 RUN_A_FLEET = (ROOT / "docs/guides/run-a-fleet.md").read_text()
 ANSWER_A_PAGE = (ROOT / "docs/guides/answer-a-page.md").read_text()
+
+
+def to_a_tenth_of_a_percent(line):
+    """The outage goes on in real time, which moves the availability's last digit every 36 s."""
+    return re.sub(r"(\.\d)\d+%", r"\1%", line)
 
 
 def test_the_practice_cluster_prints_what_the_guide_shows(tmp_path):
@@ -21,7 +29,8 @@ def test_the_practice_cluster_prints_what_the_guide_shows(tmp_path):
     done = run("python", "practice.py", input="\n".join(commands), cwd=tmp_path, PATH=f"{BIN}:{os.defpath}")
 
     assert done.stderr == ""
-    assert [line for line in shown if line not in done.stdout.splitlines()] == []
+    printed = set(map(to_a_tenth_of_a_percent, done.stdout.splitlines()))
+    assert [line for line in shown if to_a_tenth_of_a_percent(line) not in printed] == []
 
 
 def test_every_alert_leads_to_a_section_with_its_severity():

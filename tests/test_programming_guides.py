@@ -9,6 +9,8 @@ import pytest
 from deviceapi_client.job import HARDWARE_EXIT_CODE
 from tests.support.processes import BIN, ROOT, run
 
+pytestmark = pytest.mark.slow
+
 
 def save_files_of(guide, folder):
     text = (ROOT / f"docs/guides/{guide}.md").read_text()

@@ -10,6 +10,8 @@ from tests.support.burn_in import ctl
 from tests.support.helpers import until
 from tests.support.nvml import LIBRARIES, compile_library
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def driver_root(tmp_path_factory):

@@ -8,6 +8,8 @@ from deviceapi_agent._repair.policy import Mode
 from tests.support.burn_in import ctl, upgrade_driver
 from tests.support.helpers import condition
 
+pytestmark = pytest.mark.slow
+
 DAY = 86_400
 
 

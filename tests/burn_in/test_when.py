@@ -10,6 +10,8 @@ from deviceapi_client import Clientset
 from tests.support.burn_in import ctl, upgrade_driver
 from tests.support.helpers import condition
 
+pytestmark = pytest.mark.slow
+
 DAY = 86_400
 
 

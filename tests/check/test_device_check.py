@@ -19,6 +19,8 @@ from tests.support.helpers import until
 from tests.support.nvml import LIBRARIES, VERSION
 from tests.support.processes import run, run_async
 
+pytestmark = pytest.mark.slow
+
 
 def with_status(results, status):
     return {check for check, each in results.items() if any(result.status == status for result in each)}

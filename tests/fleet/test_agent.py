@@ -14,6 +14,8 @@ from tests.support.commands import call
 from tests.support.helpers import condition, ready, until
 from tests.support.processes import refusal, run
 
+pytestmark = pytest.mark.slow
+
 GPUS_READY = "device.nvidia.com/GpusReady"
 
 

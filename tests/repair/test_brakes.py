@@ -13,6 +13,8 @@ from tests.support.commands import call_ctl
 from tests.support.helpers import condition, ready, statuses, unhealthy, until
 from tests.support.repair_cluster import BURN_IN
 
+pytestmark = pytest.mark.slow
+
 IN_SERVICE = {"Ready": "True", "NVMLReady": "True"}
 
 

@@ -12,6 +12,8 @@ from tests.support.commands import call_ctl
 from tests.support.helpers import inside, ready, unhealthy
 from tests.support.repair_cluster import BURN_IN
 
+pytestmark = pytest.mark.slow
+
 
 async def test_a_driver_that_hangs_before_the_reset_holds_no_slot_and_gets_a_reboot(cluster, node, kubelet, uuid):
     await cluster.admit("job", uuid)

@@ -14,6 +14,8 @@ from tests.support.helpers import ready
 from tests.support.processes import environment
 from tests.support.repair_cluster import BURN_IN, MAKE_LAYOUT
 
+pytestmark = pytest.mark.slow
+
 SLICE = "nvidia.com/mig-3g.40gb"
 
 

@@ -11,6 +11,8 @@ from deviceapi_agent._repair.policy import Mode
 from deviceapi_agent._uninstall import uninstall
 from deviceapi_fake._cluster_store import Key
 
+pytestmark = pytest.mark.slow
+
 DEPLOY = "nvidia.com/gpu.deploy."
 
 

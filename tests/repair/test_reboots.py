@@ -10,6 +10,8 @@ from tests.server.test_mps_release import CONTROL
 from tests.support.helpers import condition, ready, unhealthy
 from tests.support.repair_cluster import MAKE_LAYOUT, RepairCluster
 
+pytestmark = pytest.mark.slow
+
 SLICES = ["3g.40gb"] * 2
 
 

@@ -15,6 +15,8 @@ from deviceapi_server.api import admission, byte_semaphore, socket_quota
 from tests.support.bare_peer import BarePeer
 from tests.support.helpers import condition, plain_gpu, until
 
+pytestmark = pytest.mark.slow
+
 PATHS = {verb: rpc.path for verb, rpc in GPU_KIND.rpcs.items()}
 
 

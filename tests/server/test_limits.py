@@ -15,7 +15,7 @@ from deviceapi_fake import FakeClientset, FakeServer
 from deviceapi_server.api import socket_quota
 from tests.support.helpers import condition, inside, plain_gpu, summary, take, until
 
-pytestmark = pytest.mark.device_server(gpus=0)
+pytestmark = [pytest.mark.slow, pytest.mark.device_server(gpus=0)]
 
 
 def nested(depth):

@@ -18,6 +18,8 @@ from deviceapi_client import Clientset, InformerFactory
 from deviceapi_fake import FakeServer
 from tests.support.helpers import condition, inside, plain_gpu, until
 
+pytestmark = pytest.mark.slow
+
 VERBS = ("create", "create_owned", "delete", "update", "patch", "set_condition", "get", "hold", "let_go")
 FINALIZER = "example.com/hold"
 operation = st.tuples(st.sampled_from(VERBS), st.sampled_from("ab")) | st.sampled_from(

@@ -11,6 +11,7 @@ from tests.support.helpers import inside, until
 from tests.support.rival_plugin import DEVICES, rival_plugin
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.usefixtures("loop_errors"),
     pytest.mark.parametrize("second_register", ["accept", "refuse", "ignore"]),
 ]

@@ -7,6 +7,8 @@ from tests.support.helpers import until
 from tests.support.metrics import ON_ANY_PORT, last_port, scrape
 from tests.support.nvml import StubNode, build_stub, gpu
 
+pytestmark = pytest.mark.slow
+
 UNKNOWN = 999
 # No two numbers are the same, so that a mix-up shows.
 VITALS = {

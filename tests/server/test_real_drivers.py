@@ -17,6 +17,8 @@ from tests.support.helpers import checks, ready, statuses, unhealthy, until
 from tests.support.nvml import LIBRARIES, VERSION, StubNode, build_stub, gpu
 from tests.support.processes import run_async
 
+pytestmark = pytest.mark.slow
+
 NO_PERMISSION, DRIVER_NOT_LOADED, MISMATCH, UNKNOWN = 4, 9, 18, 999
 MIGS = [{"uuid": f"MIG-{gi}", "gi": gi, "ci": 0, "profile_id": id} for gi, id in ((1, 19), (2, 20))]
 needs_root = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("unshare"), reason="needs root")

@@ -13,7 +13,7 @@ from deviceapi_server.store.disk import DiskError
 from deviceapi_server.store.sqlite import SqliteDisk
 from tests.support.helpers import condition, inside, ready
 
-pytestmark = pytest.mark.usefixtures("loop_errors")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("loop_errors")]
 
 FATAL_SXID = "nvidia-nvswitch1: SXid (PCI:0000:c5:00.0): 22003, Fatal, Link 00 NVLW fatal error"
 DATA_SUFFIXES = (".db", ".db-wal", ".verdicts")

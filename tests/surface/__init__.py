@@ -1,7 +1,6 @@
 """The public surface as lines of text: names with their signatures, flags, and the wire."""
 
 import ast
-import functools
 import importlib
 import inspect
 import pkgutil
@@ -15,7 +14,6 @@ from deviceapi_client._ctl.cli import main as device_ctl
 from deviceapi_fake._inject import _FAULTS
 from deviceapi_server.config.settings import OPTIONS
 from tests.support.commands import call
-from tests.support.processes import ROOT
 
 PACKAGES = (
     "deviceapi",
