@@ -7,15 +7,6 @@ from dataclasses import replace
 from types import MappingProxyType
 
 from deviceapi.clock import Clock
-from deviceapi.health import (
-    Health,
-    device_health,
-    gpu_findings,
-    gravest_action,
-    is_drained_for_a_reboot,
-    node_findings,
-    node_health,
-)
 from deviceapi.internal.records import Ending
 from deviceapi.internal.vocabulary import LINKS_ACCEPTED, device_of
 from deviceapi.keys import ObjectKey
@@ -42,29 +33,27 @@ from deviceapi_server.driver.interface import Discovery, Probe, Xid
 from deviceapi_server.driver.session import Survey
 from deviceapi_server.node.health.checks import CHECKS, Moment
 from deviceapi_server.node.health.faults import Faults, key_of
-from deviceapi_server.node.health.readiness import ready_of, reasons_out_of_service
+from deviceapi_server.node.health.readiness import ready_of
 from deviceapi_server.node.health.signals import MIG_READ_PROBLEM, MIG_RIGHTS_PROBLEM
 from deviceapi_server.node.health.xids import XidPolicy
 from deviceapi_server.node.model import offenders
 from deviceapi_server.node.model.allocatable import Allocatable
 from deviceapi_server.node.model.assignments import held_otherwise
 from deviceapi_server.node.model.auxiliaries import write_auxiliary
-from deviceapi_server.node.model.devices import KnownGpu
-from deviceapi_server.node.model.gates import Gates, awaits_its_first_test
+from deviceapi_server.node.model.gates import Gates
 from deviceapi_server.node.model.gpu_count import Census, count_problem
 from deviceapi_server.node.model.gpu_record import UNREACHABLE_SECONDS, GpuRecord, HealthNote, only_bests
 from deviceapi_server.node.model.gpu_statistics import gpu_statistics
 from deviceapi_server.node.model.gpu_status import FromTheNode, NicEffects, write_record
 from deviceapi_server.node.model.gpu_vitals import after_vitals, surroundings_of
-from deviceapi_server.node.model.health_log import HealthLog
 from deviceapi_server.node.model.lost_state import LostStateHold
-from deviceapi_server.node.model.mps_groups import withheld_for_burn_ins, withheld_for_releases
 from deviceapi_server.node.model.node_conditions import clients_conditions, conditions_for_gpus, restored_from
 from deviceapi_server.node.model.node_record import NodeRecord, stored_node_status
 from deviceapi_server.node.model.publisher import Publisher
 from deviceapi_server.node.model.resuming import resume_records, tally_of_returned
 from deviceapi_server.node.model.service.outages import as_removed, ending_by
 from deviceapi_server.node.model.view import NodeView
+from deviceapi_server.node.model.view_builder import ViewBuilder
 from deviceapi_server.store.history import Event
 from deviceapi_server.store.store import Store
 from deviceapi_server.system.parts import Part, Statistic
@@ -112,14 +101,9 @@ class Inventory(Part):
         self._node_conditions = clients_conditions(stored) if stored.health else restored_from(self._gpus.list())
         self._conditions_for_gpus = conditions_for_gpus(self._node_conditions)
         self._nic_effects: Mapping[str, NicEffects] = {}
-        self._gpu_healths: dict[str, Health] = {}
-        self._drained_for_a_reboot: set[str] = set()
-        self._awaiting_a_test: set[str] = set()
-        self._view = NodeView()
+        self._view_builder = ViewBuilder(self._records, self.gates)
         self._census: Census | None = None
         self._possible_holders: Sequence[Allocation] = ()
-        self._subscribers: list[Callable[[NodeView, NodeView], None]] = []
-        self._health_log = HealthLog()
         self.lost_state_hold = LostStateHold(store, clock)
         self._unreachable_timer = Timer(lambda: self._replace_and_time(self._records.values()), clock)
         self._gpus.subscribe(self._stored_changed)
@@ -142,11 +126,11 @@ class Inventory(Part):
 
     @property
     def view(self) -> NodeView:
-        return self._view
+        return self._view_builder.view
 
     def subscribe(self, subscriber: Callable[[NodeView, NodeView], None]) -> None:
         """Calls the subscriber with the old view and the new at each change. It must not change the inventory."""
-        self._subscribers.append(subscriber)
+        self._view_builder.subscribe(subscriber)
 
     @property
     def records(self) -> Mapping[str, GpuRecord]:
@@ -164,15 +148,12 @@ class Inventory(Part):
 
     def sum_up_node(self, status: GpuNodeStatus) -> None:
         """Fills in the GpuNode's recommended action and health, from the rest of its status and from the GPUs."""
-        status.recommended_action = gravest_action(each for each in node_findings(status) if each.is_out_of_service)
-        healths = [self._gpu_healths.get(uuid, Health.UNKNOWN) for uuid in self._records]
-        awaits_reboot = not self._drained_for_a_reboot.isdisjoint(self._records)
-        status.health = node_health(status, healths, awaits_reboot=awaits_reboot)
+        self._view_builder.sum_up_node(status)
 
     @property
     def is_known(self) -> bool:
         """Whether the records are of the GPUs that the node has now, and not only what was stored."""
-        return self._view.gpus is not None
+        return self.view.gpus is not None
 
     def stored(self, key: ObjectKey, version: str = "") -> Gpu:
         """Returns the stored Gpu. Raises NotFound, or Conflict if it is not at the version that is named."""
@@ -226,7 +207,7 @@ class Inventory(Part):
             if record:  # A GPU that was removed during the survey has none.
                 records.append(record.after_probe(probe, began_at_reports.get(uuid, 0), xid_wait_error, policy, now))
         self._replace_and_time(records)
-        self._show_gpus()
+        self._view_builder.show_gpus()
 
     def _after_discovery(self, uuid: str, discovery: Discovery, probe: Probe) -> GpuRecord | None:
         record = self._records.get(uuid)
@@ -330,7 +311,7 @@ class Inventory(Part):
     def trust_stored_gpus(self) -> None:
         """Takes the stored GPUs for the node's, when the server starts during a release and cannot open the driver."""
         self._judge(self._records)
-        self._show_gpus()
+        self._view_builder.show_gpus()
 
     # What the kubelet and the node's files say.
 
@@ -338,7 +319,7 @@ class Inventory(Part):
         record = replace(self._records[uuid], allocations=tuple(allocations), allocations_known=known)
         if record == self._records[uuid]:
             return
-        allocatable = self._view.allocatable
+        allocatable = self.view.allocatable
         updated = self._with_offer_state(allocatable, record) if allocatable else record
         if updated != record or self.gates.burn_in:  # That gate spares a GPU that turns out to be in use.
             self._replace([updated])
@@ -358,11 +339,11 @@ class Inventory(Part):
         """
         if allocations != self._possible_holders:
             self._possible_holders = allocations
-            if allocatable := self._view.allocatable:
+            if allocatable := self.view.allocatable:
                 self._replace([self._with_offer_state(allocatable, record) for record in self._records.values()])
 
     def set_allocatable(self, allocatable: Allocatable) -> None:
-        if allocatable == self._view.allocatable:
+        if allocatable == self.view.allocatable:
             return
         problems = allocatable.cdi_problems
         records = [replace(record, cdi_problem=problems.get(uuid, "")) for uuid, record in self._records.items()]
@@ -442,10 +423,7 @@ class Inventory(Part):
             self._node_record = self._node_record.with_removed(as_removed(Gpu.FromString(last), self._clock.now()))
             self._end_cleared_node_faults()
             self._publisher.forget(self._gpus, key.name)
-            self._health_log.forget(key.name)
-            verdicts = {uuid: each for uuid, each in self._view.verdicts.items() if uuid != key.name}
-            self._show(replace(self._view, verdicts=verdicts))
-            self._show_gpus()
+            self._view_builder.forget(key.name)
         return Gpu.FromString(last)
 
     # Passing changes on.
@@ -483,7 +461,7 @@ class Inventory(Part):
         return offenders.judged(record, self._records.values(), self._rules, now) if self._rules else record
 
     def _stored_changed(self, event: Event) -> None:
-        if event.key.name in self._view.verdicts and not event.deleted:
+        if event.key.name in self.view.verdicts and not event.deleted:
             self._judge([event.key.name])
 
     def _stored_node_changed(self, event: Event) -> None:
@@ -496,57 +474,14 @@ class Inventory(Part):
 
     def _judge_again(self, uuids: Sequence[str]) -> None:
         """Follows a change of the node that concerns these GPUs. Any that has no verdict yet gets it when probed."""
-        if judged := [uuid for uuid in uuids if uuid in self._view.verdicts]:
+        if judged := [uuid for uuid in uuids if uuid in self.view.verdicts]:
             self._judge(judged)
         for uuid in uuids:
             self._publish(uuid)
 
     def _judge(self, uuids: Iterable[str], allocatable: Allocatable | None = None) -> None:
-        """Shows these GPUs' new verdicts.
-
-        A new `allocatable` goes out in the same view as the verdicts that it brings.
-        """
         gpus = [self._as_it_will_be_stored(uuid) for uuid in uuids]
-        verdicts = {gpu.spec.uuid: reasons_out_of_service(gpu) for gpu in gpus}
-        for gpu in gpus:
-            self._note_health(gpu)
-        view = self._view
-        degraded = frozenset(
-            uuid
-            for uuid, each in self._records.items()
-            if each.warnings or each.vital_warnings or each.offender_warnings or uuid in self._nic_effects
-        )
-        withheld = {device: why for each in self._records.values() for device, why in each.withheld.items()}
-        withheld |= withheld_for_releases(allocatable or view.allocatable, self._records)
-        withheld |= withheld_for_burn_ins(allocatable or view.allocatable, self._records, self._awaiting_a_test)
-        under_test = frozenset(uuid for uuid, each in self._records.items() if each.running_burn_in is not None)
-        view = replace(view, withheld=withheld, under_test=under_test, allocatable=allocatable or view.allocatable)
-        self._show(replace(view, verdicts={**view.verdicts, **verdicts}, degraded=degraded))
-        for gpu in gpus:
-            self._health_log.note(gpu)
-
-    def _note_health(self, gpu: Gpu) -> None:
-        found = gpu_findings(gpu.status)
-        self._gpu_healths[gpu.spec.uuid] = device_health(gpu.status, found)
-        self._drained_for_a_reboot.discard(gpu.spec.uuid)
-        if is_drained_for_a_reboot(found):
-            self._drained_for_a_reboot.add(gpu.spec.uuid)
-        self._awaiting_a_test.discard(gpu.spec.uuid)
-        if self.gates.burn_in and awaits_its_first_test(gpu.status, found):
-            self._awaiting_a_test.add(gpu.spec.uuid)
-
-    def _show_gpus(self) -> None:
-        gpus = (KnownGpu(record.uuid, record.hardware, record.is_present) for record in self._records.values())
-        by_index = tuple(sorted(gpus, key=lambda gpu: (gpu.hardware.index, gpu.uuid)))
-        if by_index != self._view.gpus:
-            self._show(replace(self._view, gpus=by_index))
-
-    def _show(self, view: NodeView) -> None:
-        if view != self._view:
-            old = self._view
-            self._view = view
-            for subscriber in self._subscribers:
-                subscriber(old, view)
+        self._view_builder.show_verdicts(gpus, self._nic_effects, allocatable)
 
     def _publish(self, uuid: str, *, urgent: bool = True) -> None:
         self._publisher.publish(self._gpus, uuid, functools.partial(self._write_into, uuid), urgent=urgent)
