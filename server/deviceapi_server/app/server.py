@@ -144,7 +144,7 @@ class Server(Part):
             config,
             self.descriptors,
             self.vitals,
-            self._dcgm_metrics if self.settings.dcgm_metrics else None,
+            self._dcgm_metrics,
             self.holders,
             self.burn_ins,
             self._gate_watch,
@@ -164,7 +164,11 @@ class Server(Part):
         """Builds the parts that watch the hardware, and tell the inventory what they see."""
         self.monitor = NvmlMonitor(machine.driver, driver_thread, self.inventory, self.settings, clock)
         self.vitals = VitalsMonitor(self.monitor, vitals_thread, self.inventory, self.settings, clock)
-        self._dcgm_metrics = DcgmMetrics(self.settings.node, self.monitor, self.vitals, vitals_thread, self.inventory)
+        self._dcgm_metrics: DcgmMetrics | None = None
+        if self.settings.dcgm_metrics:
+            self._dcgm_metrics = DcgmMetrics(
+                self.settings.node, self.monitor, self.vitals, vitals_thread, self.inventory
+            )
         self.switch_errors = SwitchErrors(self.settings.node, self.inventory, clock)
         self.nics = Nics(self.store, self.publisher, self.inventory, lambda: self.settings, machine.boot_id, clock)
         self.nic_monitor = NicMonitor(machine.network, self.nics, clock)
