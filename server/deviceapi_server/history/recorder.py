@@ -80,16 +80,14 @@ class EventRecorder:
     async def add_note(self, gpu: Gpu, note: EventNote) -> None:
         check_note(note)
         draft = EventDraft(note.reason, note.message, note.severity or INFO, current_writer.get(), Origin.NOTE)
-        key = self._key_for(gpu, draft)
-        await self._store.write(EVENT_KIND, key, self._recording(key, gpu, draft), limited=False)
+        await self._add(gpu, draft)
 
     async def add_report(self, gpu_name: str, report: JobReport, message: str) -> None:
         gpu = self._store.tables[GPU_KIND].get(ObjectKey(gpu_name)) or Gpu(metadata=ObjectMeta(name=gpu_name))
         text = ": ".join(filter(None, (report.reason, message)))
         encoded = report.SerializeToString(deterministic=True)
         draft = EventDraft(JOB_REPORT, text, WARNING, _signature(report.holder), Origin.REPORT, report=encoded)
-        key = self._key_for(gpu, draft)
-        await self._store.write(EVENT_KIND, key, self._recording(key, gpu, draft), limited=False)
+        await self._add(gpu, draft)
 
     async def add_damage(self, node_name: str, damage: Damage) -> None:
         outcome = "every fault and cordon was recovered" if damage.has_every_verdict else "its GPUs are held"
@@ -99,8 +97,12 @@ class EventRecorder:
         node = self._store.tables[GPU_NODE_KIND].get(ObjectKey(node_name)) or GpuNode(
             metadata=ObjectMeta(name=node_name)
         )
-        key = self._key_for(node, draft)
-        await self._store.write(EVENT_KIND, key, self._recording(key, node, draft), limited=False, is_observation=True)
+        await self._add(node, draft, is_observation=True)
+
+    async def _add(self, obj: Gpu | GpuNode, draft: EventDraft, *, is_observation: bool = False) -> None:
+        key = self._key_for(obj, draft)
+        change = self._recording(key, obj, draft)
+        await self._store.write(EVENT_KIND, key, change, limited=False, is_observation=is_observation)
 
     def _follow_up(self, transaction: Transaction, table: Table, change: history.Event, writer: str) -> None:
         if table.kind not in (GPU_KIND, GPU_NODE_KIND, AUXILIARY_DEVICE_KIND, NIC_KIND):
