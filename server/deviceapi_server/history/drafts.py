@@ -26,6 +26,7 @@ from deviceapi_server.api.conditions import find
 from deviceapi_server.history.pruner import Origin
 from deviceapi_server.node.health import xids
 from deviceapi_server.node.health.faults import key_of
+from deviceapi_server.node.model.devices import has_new_driver
 
 _BURN_IN_SEVERITIES: dict[str, str] = {burn_ins.Verdict.FAILED: CRITICAL, burn_ins.Verdict.NOT_RUN: WARNING}
 
@@ -54,7 +55,7 @@ def of_gpu(old: GpuStatus, new: GpuStatus, writer: str) -> Iterator[EventDraft]:
     this_boot = GpuStatus() if is_rebooted else old
     if is_rebooted:
         yield EventDraft(REBOOTED, "the node has rebooted")
-    if old.hardware.driver_version not in ("", new.hardware.driver_version):
+    if has_new_driver(old.hardware, new.hardware):
         yield EventDraft(
             "DriverChanged", f"its driver was {old.hardware.driver_version}, and is {new.hardware.driver_version}"
         )

@@ -18,7 +18,6 @@ from deviceapi_server.api.socket_quota import TENANT
 from deviceapi_server.config.settings import Settings
 from deviceapi_server.node.holders.kubelet import Checkpoint, Kubelet
 from deviceapi_server.node.holders.tracker import PENDING_SECONDS, POLL_SECONDS, HolderTracker
-from deviceapi_server.node.model.gpu_record import GpuRecord
 from deviceapi_server.node.model.inventory import Inventory
 from deviceapi_server.store.history import Event
 from deviceapi_server.system.errors import SetupError
@@ -176,16 +175,16 @@ class TenantSockets(Part):
 
     def _with_its_gpus(self, access: Access) -> Access:
         records = self._inventory.records.values()
-        found = {record.uuid for record in records if not access.device_uuids.isdisjoint(_devices_of(record))}
+        found = {record.uuid for record in records if not access.device_uuids.isdisjoint(record.device_uuids)}
         return access._replace(gpu_uuids=self._folders.noted.get(access.id, access).gpu_uuids | found)
 
     def _may_be_running(self, access: Access) -> bool:
         """The checkpoint keeps an ended pod until the next allocation, so the holders must tell if they can."""
-        existing = {uuid for record in self._inventory.records.values() for uuid in _devices_of(record)}
+        existing = {uuid for record in self._inventory.records.values() for uuid in record.device_uuids}
         if not access.device_uuids <= existing:
             return True
         for record in self._inventory.records.values():
-            if not record.allocations_known and not access.device_uuids.isdisjoint(_devices_of(record)):
+            if not record.allocations_known and not access.device_uuids.isdisjoint(record.device_uuids):
                 return True
             for held in record.allocations:
                 if held.pod_uid == access.pod_uid or (not held.pod_uid and device_of(held) in access.device_uuids):
@@ -208,7 +207,3 @@ class TenantSockets(Part):
 
     async def _close(self, ids: Collection[str]) -> None:
         await asyncio.gather(*(self._sockets.pop(id).close() for id in ids))
-
-
-def _devices_of(record: GpuRecord) -> list[str]:
-    return [record.uuid, *(mig.uuid for mig in record.hardware.mig_devices)]

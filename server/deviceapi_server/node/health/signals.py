@@ -122,7 +122,7 @@ def _xid_is_a_fault(seen: Observation) -> Iterator[Symptom]:
     xid = seen.xid
     if xid is None or not seen.policy.is_fault(xid.code):
         return
-    if _only_announces_advice(xid.code, seen.policy) and seen.probe.asks_for_nothing:
+    if only_announces_advice(xid.code, seen.policy) and seen.probe.asks_for_nothing:
         return  # The next probe reads the new advice. If that is about IMEX, every GPU has had this Xid.
     if xid.is_fatal is False and not seen.policy.is_enabled_explicitly(xid.code):
         return
@@ -271,11 +271,11 @@ def ending_of(fault: Fault) -> Evidence:
 
 def is_ended_by(evidence: Evidence, fault: Fault, policy: xids.XidPolicy) -> bool:
     """As `ending_of`, for a GPU. An Xid that only announced the driver's advice ends when that advice does."""
-    only_announced = fault.reason == XID_ERROR and _only_announces_advice(fault.xid, policy)
+    only_announced = fault.reason == XID_ERROR and only_announces_advice(fault.xid, policy)
     return bool(evidence & (_ENDINGS[RECOVERY_REQUIRED] if only_announced else ending_of(fault)))
 
 
-def _only_announces_advice(code: int, policy: xids.XidPolicy) -> bool:
+def only_announces_advice(code: int, policy: xids.XidPolicy) -> bool:
     return code == RECOVERY_XID and not policy.is_enabled_explicitly(code)
 
 

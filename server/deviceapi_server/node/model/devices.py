@@ -64,3 +64,8 @@ def devices_of(gpus: Iterable[KnownGpu], mig_strategy: str) -> list[Device]:
         for gpu in gpus
         for device in ([whole_device(gpu)] if is_given_whole(gpu, mig_strategy) else mig_devices(gpu))
     ]
+
+
+def has_new_driver(old: Hardware, new: Hardware) -> bool:
+    """Whether the driver's version has changed. The first version that is read of a GPU is no change."""
+    return old.driver_version not in ("", new.driver_version)

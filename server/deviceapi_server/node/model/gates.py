@@ -8,6 +8,7 @@ from deviceapi.internal.burn_ins import REQUESTED, TEST_SUSPECTED, Verdict, is_c
 from deviceapi.internal.fleet.mirrors import EVENT_SOURCE
 from deviceapi.internal.vocabulary import BURN_IN_READY, BURN_IN_SLOW
 from deviceapi.wire.device_v1alpha1 import Condition, GpuStatus
+from deviceapi_server.node.model.devices import has_new_driver
 from deviceapi_server.node.model.gpu_record import GpuRecord
 
 
@@ -19,7 +20,9 @@ class Gates(NamedTuple):
 
     def of(self, old: GpuStatus, new: GpuStatus, record: GpuRecord) -> list[str]:
         """`--burn-in-gate` begins at a GPU's next reboot, reset or new driver, so that turning it on harms no job."""
-        is_due = BURN_IN_READY in old.readiness_gates or _was_reset(old, new) or _has_new_driver(old, new)
+        is_due = (
+            BURN_IN_READY in old.readiness_gates or _was_reset(old, new) or has_new_driver(old.hardware, new.hardware)
+        )
         # On a first install, a pod may have got the GPU from another plugin.
         was_in_use_before = (
             record.is_new_here and not record.burn_ins and any(held.container for held in record.allocations)
@@ -38,7 +41,8 @@ class Gates(NamedTuple):
 def conditions_that_stand(old: GpuStatus, new: GpuStatus) -> list[Condition]:
     """Returns the old conditions, without those of the gates that the GPU must pass again."""
     gates = set(new.readiness_gates)
-    lapsed = gates if _was_reset(old, new) else gates & {BURN_IN_READY} if _has_new_driver(old, new) else set()
+    lapsed_with_the_driver = gates & {BURN_IN_READY} if has_new_driver(old.hardware, new.hardware) else set()
+    lapsed = gates if _was_reset(old, new) else lapsed_with_the_driver
     is_gate_gone = BURN_IN_READY in old.readiness_gates and BURN_IN_READY not in gates
     if is_gate_gone:  # The agent may be gone too, and then nothing else would end these.
         lapsed = lapsed | {REQUESTED, BURN_IN_SLOW}
@@ -69,10 +73,6 @@ def _needs_a_person(condition: Condition) -> bool:
 def _was_reset(old: GpuStatus, new: GpuStatus) -> bool:
     """A GPU that is new here counts too."""
     return (old.boot_id, old.last_reset_time) != (new.boot_id, new.last_reset_time)
-
-
-def _has_new_driver(old: GpuStatus, new: GpuStatus) -> bool:
-    return old.hardware.driver_version not in ("", new.hardware.driver_version)
 
 
 def _has_condition(status: GpuStatus) -> bool:

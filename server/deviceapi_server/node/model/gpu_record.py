@@ -38,6 +38,7 @@ from deviceapi_server.node.health.checks import CHECKS, Surroundings
 from deviceapi_server.node.health.faults import Faults
 from deviceapi_server.node.health.signals import Detection, Evidence, Observation
 from deviceapi_server.node.health.xids import XidPolicy
+from deviceapi_server.node.model.devices import has_new_driver
 from deviceapi_server.node.model.service.tally import Tally
 
 UNREACHABLE_SECONDS = 120.0
@@ -153,6 +154,11 @@ class GpuRecord:
         """Whether the driver can reach and describe the GPU, so that its hardware facts are current."""
         return not any(fault.reason in _NOT_PRESENT for fault in self.faults)
 
+    @property
+    def device_uuids(self) -> tuple[str, ...]:
+        """The UUIDs of the GPU and of its MIG devices."""
+        return self.uuid, *(mig.uuid for mig in self.hardware.mig_devices)
+
     def has_new_mig_layout(self, probe: Probe) -> bool:
         """Whether the probe saw another MIG mode or layout than `hardware` has."""
         return probe.mig_layout not in (None, MigLayout.of(self.hardware))
@@ -171,8 +177,7 @@ class GpuRecord:
         earlier = self.xids.get(xid.code) or XidRecord()
         times = [*earlier.times[1 - _KEPT_XID_TIMES :], _timestamp(time)]
         counted = XidRecord(code=xid.code, count=earlier.count + 1, times=times)
-        only_announces = xid.code == RECOVERY_XID and not policy.is_enabled_explicitly(xid.code)
-        awaits_advice = only_announces and self.probe.asks_for_nothing
+        awaits_advice = signals.only_announces_advice(xid.code, policy) and self.probe.asks_for_nothing
         faults = self._with_xid(self.faults, xid, self.probe, policy, time)
         return replace(
             self,
@@ -192,8 +197,7 @@ class GpuRecord:
 
     def after_discovery(self, hardware: Hardware, load_id: str) -> "GpuRecord":
         is_other_load = bool(self.driver_load_id and load_id) and load_id != self.driver_load_id
-        is_other_version = self.hardware.driver_version not in ("", hardware.driver_version)
-        reloaded = is_other_load or is_other_version
+        reloaded = is_other_load or has_new_driver(self.hardware, hardware)
         # Another slot may have fewer lanes or links.
         vitals = self.vitals if self.hardware.pci_address == hardware.pci_address else Vitals()
         return replace(

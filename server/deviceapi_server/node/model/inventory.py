@@ -501,7 +501,7 @@ class Inventory(Part):
     def _with_offer_state(self, allocatable: Allocatable, record: GpuRecord) -> GpuRecord:
         """Returns the record with whatever keeps its devices from being offered under these settings."""
         assigned = [each for each in allocatable.assignments if each.gpu.uuid == record.uuid]
-        its_devices = {record.uuid, *(mig.uuid for mig in record.hardware.mig_devices)}
+        its_devices = set(record.device_uuids)
         possible = (held for held in self._possible_holders if device_of(held) in its_devices)
         # Without the kubelet's list of pods, an Allocate that no pod followed would never expire. So only the holders
         # that the checkpoint confirms count then.

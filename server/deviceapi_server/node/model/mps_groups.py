@@ -39,5 +39,5 @@ def withheld_for_burn_ins(
             why = f"it shares an MPS server with {record.uuid}, which waits for its burn-in"
             withheld |= {each.device.uuid: why for each in mps_group_of(allocatable, record.uuid)}
         if why := record.why_stuck_in_a_test:
-            withheld |= dict.fromkeys((record.uuid, *(mig.uuid for mig in record.hardware.mig_devices)), why)
+            withheld |= dict.fromkeys(record.device_uuids, why)
     return withheld

@@ -12,6 +12,7 @@ from deviceapi.internal.runtime.text import cut_to_bytes
 from deviceapi.internal.vocabulary import GPU_MISSING, REPAIR_READY, REPEATED_FAULTS, device_of
 from deviceapi.wire.device_v1alpha1 import Condition, Gpu, GpuStatus, Outage, RemovedGpu, ServiceRecord
 from deviceapi_server.api.conditions import find
+from deviceapi_server.node.model.devices import has_new_driver
 from deviceapi_server.node.model.service.trimming import trim
 
 NAME_BYTES = 48
@@ -29,7 +30,7 @@ def update(old: GpuStatus, new: GpuStatus, now: datetime, ending: Ending | None 
         record.first_seen.seconds = record.since.seconds = time
     known = {each.id for each in old.burn_ins}
     record.failed_tests += sum(each.verdict == Verdict.FAILED and each.id not in known for each in new.burn_ins)
-    if old.hardware.driver_version not in ("", new.hardware.driver_version):
+    if has_new_driver(old.hardware, new.hardware):
         record.driver_change_time.seconds = time
         record.earlier_driver = old.hardware.driver_version[:NAME_BYTES]
         for outage in record.outages:
@@ -70,7 +71,7 @@ def close(record: ServiceRecord, time: int) -> None:
 
 def add_gap(record: ServiceRecord, cause: str, start: int, end: int) -> None:
     """Notes once that nothing watched the GPU. A GPU that was out of service counts as out all along."""
-    latest = max([record.since.seconds, *(each.end.seconds for each in record.outages)])
+    latest = _accounted_until(record)
     if record.HasField("since") and open_outage(record) is None and latest < end:
         gap = record.outages.add(kind=OutageKind.UNKNOWN, cause=cause)
         gap.start.seconds = max(start, latest)
@@ -99,6 +100,11 @@ def pods_on(status: GpuStatus, mig_uuid: str = "") -> list[str]:
     return list(dict.fromkeys(f"{held.namespace}/{held.pod}" for held in holders))
 
 
+def _accounted_until(record: ServiceRecord) -> int:
+    """Returns the Unix time before which no new outage may begin, so that none overlaps another."""
+    return max([record.since.seconds, *(each.end.seconds for each in record.outages)])
+
+
 def _kind_of(causes: Sequence[Finding]) -> OutageKind | None:
     if any(each.severity is Severity.FAULT for each in causes):
         return OutageKind.FAULT
@@ -123,7 +129,7 @@ def _begin(record: ServiceRecord, causes: Sequence[Finding], status: GpuStatus, 
         faults, key=lambda each: each.since.timestamp() if each.since else time, default=next(cordons, causes[0])
     )
     start = int(first.since.timestamp()) if first.is_hardware_fault and first.since else time
-    earliest = max([record.since.seconds, *(each.end.seconds for each in record.outages)])
+    earliest = _accounted_until(record)
     outage = record.outages.add(kind=kind, cause=cut_to_bytes(first.reason, NAME_BYTES), xid=min(first.xid, 2**32 - 1))
     outage.of_the_node = first.scope is Scope.NODE and kind is OutageKind.FAULT
     outage.start.seconds = max(min(start, time), earliest)
