@@ -13,6 +13,8 @@ from deviceapi.conditions import find_condition
 from deviceapi.v1alpha1 import BurnInOutcome, BurnInRate, BurnInTerms
 from deviceapi_client import Clientset
 from deviceapi_fake import AdmissionError, FakeClock, FakeKubelet, FakeServer
+from deviceapi_fake._machine import SimulatedDriver
+from deviceapi_server.driver.interface import DriverError
 from tests.support.helpers import condition, until
 
 either_way = pytest.mark.parametrize("flags", [(), ("--dra",)], ids=["plugin", "dra"])
@@ -191,3 +193,16 @@ async def test_on_a_first_install_the_gate_spares_the_gpu_that_a_pod_has(tmp_pat
         await server.start()
         await server.settle()
         assert list(kubelet.devices().values()) == ["Healthy", "Unhealthy"]
+
+
+@pytest.mark.parametrize("flags", [("--fail-on-init-error=false",)])
+async def test_no_test_begins_while_the_driver_has_not_opened_since_a_restart(node, monkeypatch):
+    def refuse(_):
+        raise DriverError("the driver is not loaded")
+
+    await node.server.settle()
+    monkeypatch.setattr(SimulatedDriver, "open", refuse)
+    for _ in range(3):  # In the end the stored Gpu already says all that the new server finds.
+        await node.server.restart()
+        with pytest.raises(errors.FailedPrecondition):
+            await node.gpus.begin_burn_in(node.uuid, BurnInTerms(id="a", timeout=timedelta(minutes=5)))

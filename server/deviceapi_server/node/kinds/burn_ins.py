@@ -126,7 +126,8 @@ class BurnIns(Part):
         view = self._inventory.view
         if any(each.releases for each in self._inventory.records.values()):
             raise FailedPrecondition("the driver is released")
-        if view.allocatable is None:
+        # A stored GPU may have no verdict until the driver first answers.
+        if view.allocatable is None or record.uuid not in view.verdicts:
             raise FailedPrecondition("the server is still starting")
         settings = view.allocatable.settings
         is_in_service = not all(view.verdicts[record.uuid].values())
