@@ -5,6 +5,8 @@ import pytest
 from deviceapi_agent._repair.shared_claims import LINGER_SECONDS
 from deviceapi_agent._sources.taints import taint_value
 from deviceapi_fake._cluster_store import Key
+from deviceapi_server.driver.interface import DriverError
+from tests.support.helpers import inside
 from tests.support.repair_cluster import BURN_IN
 
 pytestmark = pytest.mark.repair("--dra")
@@ -68,14 +70,36 @@ async def test_an_eviction_that_a_budget_refuses_does_not_close_the_node(cluster
     assert taint(cluster) == ""
 
 
-async def test_a_driver_upgrade_holds_repair_and_is_no_cause_for_a_reboot(cluster, node, uuid):
+async def test_a_killed_agents_successor_keeps_the_taint(cluster, node, uuid, shared_claim):
+    cluster.hung_pods.add("first")
+    await node.inject_xid(uuid, 48)
+    await cluster.let_pass(24)
+    seen = set()
+    cluster.store.on_change.append(lambda _: seen.add(taint(cluster)))
+    await cluster.stop_agent("node-0", gracefully=False)
+    await cluster.start_agent("node-0")
+    await cluster.let_pass(30)
+    assert seen == {"DrainingSharedClaim"}
+
+
+async def test_a_driver_upgrade_puts_off_a_reset_calls_a_person_in_time_and_causes_no_reboot(
+    cluster, node, uuid, monkeypatch
+):
+    def no_driver():
+        raise DriverError("NVML cannot start: Driver Not Loaded")
+
     cluster.label_node({CLIENT_LABEL: "paused-for-driver-upgrade"})
     await cluster.settle()
     await node.inject_xid(uuid, 48)
     await cluster.let_pass(2 * cluster.policy.drain_timeout, step=600)
     assert "the driver is being upgraded" in (await cluster.step()).message
-    cluster.label_node({CLIENT_LABEL: "true"})
-    await cluster.let_pass(30)
+    assert (await cluster.step()).reason == "NeedsPerson"
+    with monkeypatch.context() as patch:
+        patch.setattr(inside(node).node, "wait_until_responsive", no_driver)
+        cluster.label_node({CLIENT_LABEL: "true"})
+        await cluster.let_pass(120, step=30)
+        assert cluster.resets() == []
+    await cluster.let_pass(120, step=15)
     assert cluster.resets() == [uuid]
     assert not cluster.sentinel().exists()
 

@@ -30,6 +30,7 @@ NO_SERVER_SECONDS = 120.0
 
 _BRIEF_CAUSES = (ALLOCATABLE_OUTDATED, DRAINING_SHARED_CLAIM)
 _BRIEF_POLL_SECONDS = 1.0
+_INHERITED_SECONDS = 20.0
 
 
 class NodeTaint:
@@ -47,12 +48,15 @@ class NodeTaint:
         self._write_guard = WriteLoopGuard(local.clock)
         self._no_server_since = math.inf
         self._conflicted_at = ""
+        self._started_at = local.clock.monotonic()
 
     async def __call__(self, _: ObjectKey) -> Result:
         value = ""
         drains_a_claim = await self._shared_claims.is_one_being_drained()
         if node := self._caches.node():
-            value = self._value_for(node) or (DRAINING_SHARED_CLAIM if drains_a_claim else "")
+            # An agent that was killed in a drain left this taint, and its successor must first learn of the claim.
+            is_inherited = taint_value(node) == DRAINING_SHARED_CLAIM and self._is_just_started()
+            value = self._value_for(node) or (DRAINING_SHARED_CLAIM if drains_a_claim or is_inherited else "")
             await self._write(node, "" if takes_no_pods(node) else value)
         return Result(requeue_after=_BRIEF_POLL_SECONDS if value in _BRIEF_CAUSES else POLL_SECONDS)
 
@@ -61,6 +65,9 @@ class NodeTaint:
         while (node := self._caches.node()) and taint_value(node) in _BRIEF_CAUSES:
             if not await self._write(node, ""):
                 await self._refresh()
+
+    def _is_just_started(self) -> bool:
+        return self._local.clock.monotonic() - self._started_at < _INHERITED_SECONDS
 
     def _value_for(self, node: Document) -> str:
         """Returns an empty string if the node should have no taint."""

@@ -2466,7 +2466,7 @@ class Allocation(_objects.Message):
     """
     device_uuid: str = _betterproto.field(9, "string")
     is_claim_shared: bool = _betterproto.field(10, "bool")
-    """Whether other pods may join its DRA claim, as they may unless it was made from a template."""
+    """Whether it has a DRA claim that it does not own, and that other pods may therefore join."""
 
     _wire_class = _wire.Allocation
 

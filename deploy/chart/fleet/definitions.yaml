@@ -616,7 +616,7 @@ spec:
                       type: string
                     isClaimShared:
                       type: boolean
-                      description: Whether other pods may join its DRA claim, as they may unless it was made from a template.
+                      description: Whether it has a DRA claim that it does not own, and that other pods may therefore join.
                   description: A container's hold on a GPU, a replica of it or one of its MIG devices.
                 description: Who holds the GPU. Empty means idle only if allocations_known is true.
               allocationsKnown:

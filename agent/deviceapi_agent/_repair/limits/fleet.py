@@ -6,7 +6,6 @@ import random
 from collections.abc import Awaitable, Callable
 
 from deviceapi.errors import ApiError, DeadlineExceeded
-from deviceapi.internal.driver_upgrades import pausing_label
 from deviceapi.internal.fleet.repairs import FAILURES, REPAIRS, WAITING
 from deviceapi_agent._fleet_slot import FleetSlot
 from deviceapi_agent._repair.gpu_repair import RepairStatus
@@ -38,7 +37,6 @@ class FleetLimits:
         self._is_on = is_on
         self.brake = brake
         self._slot = slot
-        self._node = caches.node
         self._error_log = caches.error_log
         self._clock = caches.cluster.clock
         self.node_cordon = ""
@@ -47,13 +45,11 @@ class FleetLimits:
         self._refused_until = -math.inf
 
     def why_stopped(self) -> str:
-        """Describes why repair is stopped on this node, from caches. Returns an empty string if it is not."""
+        """Describes why repair is paused, tripped or cordoned, from caches. Returns an empty string if it is not."""
         descriptions = {"paused": "repair is paused", "tripped": "the fleet's brake has tripped"}
         stops = [f"{descriptions[stop]}: {why[:300]}" for stop, why in self.brake.stops.items()]
         if self.node_cordon:
             stops.append(f"the node is cordoned: {self.node_cordon[:300]}")
-        if label := pausing_label((self._node() or {}).get("metadata", {}).get("labels", {})):
-            stops.append(f"the driver is being upgraded: the Node has the label {label}")
         return "; ".join(stops)
 
     async def why_not(self, *, is_urgent: bool = True, seconds: float = 0) -> str:

@@ -105,7 +105,7 @@ class DrainStep:
         return await self._wait_for_the_reset(repair, state, need, obstacle) if obstacle else None
 
     async def _wait_for_its_turn(self, repair: GpuRepair, state: Draining, need: Need, why: str) -> RepairStatus:
-        if self._limits.why_stopped():  # This wait has no limit, so the timers start afresh after it.
+        if self._limits.why_stopped():  # Only a person ends this wait, so the timers start afresh after it.
             await repair.update_state(evicting_since=None, blocked_since=None)
             return waiting(why)
         is_evicting = state.evicting_since is not None and need.victims(repair.gpu)

@@ -54,7 +54,9 @@ class PodEvictor:
         except ApiError as error:
             return Obstacle(f"its pods cannot be listed: {error}")
         obstacles = []
-        for held in {(held.namespace, held.pod, held.pod_uid): held for held in victims}.values():
+        # Of a pod's several allocations, that of a shared claim counts, since it needs the Node's taint.
+        shared_last = sorted(victims, key=lambda held: held.is_claim_shared)
+        for held in {(held.namespace, held.pod, held.pod_uid): held for held in shared_last}.values():
             pod = find_pod(pods, held)
             if pod is None:
                 holder = f"{held.namespace}/{held.pod}" if held.pod else "a pod"

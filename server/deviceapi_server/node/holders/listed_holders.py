@@ -37,10 +37,6 @@ class Owners:
         prepared = self._claims.get(claim, PreparedClaim())
         return prepared.owner_uid if prepared.pods.get(pod) == prepared.owner_uid else ""
 
-    def is_shared(self, claim: str) -> bool:
-        """Returns whether other pods may join a claim. One that we did not prepare may be of either kind."""
-        return not self._claims.get(claim, PreparedClaim()).owner_uid
-
     def of_claimed(self, claim: str, device: ClaimedDevice) -> set[tuple[str, str]]:
         """Returns the (GPU UUID, device UUID) pairs of a DRA device. An unidentified MIG device has an empty UUID.
 
@@ -123,7 +119,7 @@ def listed_holders(pods: PodList, owners: Owners) -> dict[str, list[Allocation]]
         held.resource = hold.resource
         held.claim = hold.claim
         held.pod_uid = owners.pod_uid(hold.claim, pod) if hold.claim else ""
-        held.is_claim_shared = bool(hold.claim) and owners.is_shared(hold.claim)
+        held.is_claim_shared = bool(hold.claim) and not held.pod_uid
         held.device_uuid = hold.device_uuid
         found.setdefault(hold.gpu, []).append(held)
     return found

@@ -107,6 +107,8 @@ class Repairs:
         check_name(terms.id, "the release's id")
         if not timedelta(0) < (timeout := terms.timeout.ToTimedelta()) <= MAX_RELEASE:
             raise Invalid(f"the release's timeout must be above 0 and at most {MAX_RELEASE.total_seconds():g} seconds")
+        if self._monitor.is_upgrading and not terms.force:
+            raise FailedPrecondition("the driver is being upgraded, and the new one has not answered yet")
         if self._inventory.view.under_test:
             self._record(key, version)
             version = ""  # Stopping the test changes the object.

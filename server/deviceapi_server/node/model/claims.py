@@ -66,5 +66,5 @@ def unlisted_holders(
                         resource=DRIVER,
                         claim=key_of(claim),
                         device_uuid=device.uuid,
-                        is_claim_shared=not claim.owner_uid,
+                        is_claim_shared=not uid or uid != claim.owner_uid,
                     )

@@ -60,6 +60,8 @@ class NvmlMonitor(Part):
         self._unreadable: Sequence[str] = ()
         self._problem = ""
         self._why_paused = ""
+        self.is_upgrading = False
+        """Set from a pause until the driver answers again."""
 
     def problems(self) -> dict[str, str]:
         return {"driver": self._problem or ("" if self._inventory.is_known else "the driver has not answered yet")}
@@ -75,6 +77,7 @@ class NvmlMonitor(Part):
     def pause(self, why: str) -> None:
         """Keeps the driver closed, so that its module can be unloaded, until this is called with an empty string."""
         self._why_paused = why
+        self.is_upgrading |= bool(why)
         self.trigger.fire()
 
     async def refresh(self, *, reopen: bool = False) -> None:
@@ -129,6 +132,7 @@ class NvmlMonitor(Part):
                 await self._keep_closed()
                 return min(left, PROBE_SECONDS)
             await self._survey()
+            self.is_upgrading = bool(self._why_paused)
         except DriverBusy as error:
             self._note_problem(DRIVER_HUNG, str(error))
             return 0
