@@ -1,15 +1,15 @@
 """Declares the burn-in flags, and turns their values into a `BurnInPolicy`."""
 
-from collections.abc import Callable
 from typing import Any
 
 from deviceapi.internal.cluster.config_switch import option
-from deviceapi.internal.cluster.shares import Limit
 from deviceapi.internal.codec.durations import seconds
 from deviceapi_agent._burn_in.policy import BurnInPolicy
+from deviceapi_agent._options import Command, positive_limit, with_options
 
 # With its margin, a test must fit into the day for which the server lends a GPU.
 _LONGEST_SECONDS = 23 * 3600
+_LIMIT = positive_limit()
 
 
 def timeout(text: str | float) -> float:
@@ -26,29 +26,20 @@ def interval(text: str | float) -> float:
     return span
 
 
-def limit(text: str | Limit) -> Limit:
-    parsed = Limit.parse(text)
-    if not parsed.number:
-        raise ValueError("must be above 0")
-    return parsed
-
-
 _OPTIONS: dict[str, tuple[object, str]] = {
     "burn_in_command": (str, "For sh, with $GPU_UUID and $GPU_INDEX, in place of the built-in test."),
     "burn_in_timeout": (timeout, "After which a test has hung. The built-in one gets a minute at most."),
     "burn_in_every": (interval, "How long a free GPU may go untested. 0 for no such tests."),
     "max_concurrent_burn_ins": (
-        limit,
+        _LIMIT,
         "Nodes with a routine test: a number, a share such as 5%, or 3,5% for the larger.",
     ),
-    "max_alike_failures": (limit, "Nodes that may fail alike in a day. One more, and the test is suspected."),
+    "max_alike_failures": (_LIMIT, "Nodes that may fail alike in a day. One more, and the test is suspected."),
 }
 
 
-def burn_in_options(command: Callable[..., None]) -> Callable[..., None]:
-    for name, (type, help) in reversed(_OPTIONS.items()):
-        default = getattr(BurnInPolicy, name)
-        command = option(f"--{name.replace('_', '-')}", type=type, default=default, help=help)(command)
+def burn_in_options(command: Command) -> Command:
+    command = with_options(command, _OPTIONS, BurnInPolicy)
     return option("--burn-in", is_flag=True, help="Test GPUs that no pod holds.")(command)
 
 

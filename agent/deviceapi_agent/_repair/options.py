@@ -1,6 +1,5 @@
 """Declares the repair flags, and turns their values into a `Policy`."""
 
-from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -8,13 +7,14 @@ from typing import Any
 import click
 
 from deviceapi.internal.cluster.config_switch import option
-from deviceapi.internal.cluster.shares import Limit
 from deviceapi.internal.codec.durations import seconds
+from deviceapi_agent._options import Command, positive_limit, with_options
 from deviceapi_agent._repair.policy import Mode, Policy
 
 # A GPU's attempts must fit into its annotations.
 _ATTEMPTS = click.IntRange(1, 20)
 _PATH = click.Path(path_type=Path)
+_LIMIT = positive_limit(advice="to stop repair, use 'device-ctl --cluster repair pause'")
 # With its margin, a reset must fit into the longest release.
 _LONGEST_RESET_SECONDS = 23 * 3600
 
@@ -24,13 +24,6 @@ def duration(text: str | float) -> float:
     if span < 1:
         raise ValueError(f"{text} is less than 1s")
     return span
-
-
-def limit(text: str | Limit) -> Limit:
-    parsed = Limit.parse(text)
-    if not parsed.number:
-        raise ValueError("must be above 0; to stop repair, use 'device-ctl --cluster repair pause'")
-    return parsed
 
 
 def reset_duration(text: str | float) -> float:
@@ -51,18 +44,17 @@ _OPTIONS: dict[str, tuple[object, str]] = {
         _ATTEMPTS,
         "Resets, requests for a reboot, and drains that led to neither, of one GPU in 24 hours.",
     ),
-    "max_concurrent_repairs": (limit, "Nodes repaired at once: a number, a share such as 1%, or 3,1% for the larger."),
-    "max_repairs_per_hour": (limit, "Nodes that may be repaired in an hour. One more stops all repair."),
-    "max_failures_per_hour": (limit, "Nodes whose repair may fail in an hour. One more stops all repair."),
+    "max_concurrent_repairs": (_LIMIT, "Nodes repaired at once: a number, a share such as 1%, or 3,1% for the larger."),
+    "max_repairs_per_hour": (_LIMIT, "Nodes that may be repaired in an hour. One more stops all repair."),
+    "max_failures_per_hour": (_LIMIT, "Nodes whose repair may fail in an hour. One more stops all repair."),
     "drain_timeout": (duration, "For a GPU's pods to end."),
     "reset_timeout": (reset_duration, "For the reset command."),
     "reboot_timeout": (duration, "For something to reboot the node."),
 }
 
 
-def repair_options(command: Callable[..., None]) -> Callable[..., None]:
-    for name, (type, help) in reversed(_OPTIONS.items()):
-        command = option(f"--{name.replace('_', '-')}", type=type, default=getattr(Policy, name), help=help)(command)
+def repair_options(command: Command) -> Command:
+    command = with_options(command, _OPTIONS, Policy)
     command = option("--repair-dry-run", is_flag=True, help="Only record what --repair would do.")(command)
     return option("--repair", is_flag=True, help="Drain and reset faulty GPUs, or ask for a reboot.")(command)
 
