@@ -38,7 +38,7 @@ def read(text):
         ({"step": "draining"} | SINCE_NOON, Draining(remedy=Remedy.RESET, evicting_since=NOON)),
         ({"step": "resetting", "job": "0f", "faults_at_reset": "ab"}, Resetting(command_id="0f", faults_digest="ab")),
         ({"step": "rebooting"} | SINCE_NOON, Rebooting(wait=Wait(NOON))),
-        ({"step": "testing", "job": "0f", "lost_burn_ins": 1}, ledger.Testing(command_id="0f", killed_runs=1)),
+        ({"step": "testing", "job": "0f", "lost_burn_ins": 1}, ledger.Testing(command_id="0f", runs_without_verdict=1)),
     ],
 )
 def test_each_state_of_format_1_is_migrated_whole(fields, state):

@@ -98,7 +98,7 @@ class Testing(_State, frozen=True):
     """Set while the burn-in runs."""
     running_since: _Time | None = None
     """When its present command was first seen to run."""
-    killed_runs: int = 0
+    runs_without_verdict: int = 0
     """How many burn-ins came to no verdict, such as by being killed along with their agent."""
     given_up: str = ""
     """Carried back to `Idle`, if the test follows an attempt that failed."""
@@ -218,7 +218,7 @@ def _migrate_format_1(fields: dict[str, Any]) -> dict[str, Any]:
         "remedy": fields.get("drained_for", Remedy.RESET),
         "command_id": fields.get("job", ""),
         "faults_digest": fields.get("faults_at_reset", ""),
-        "killed_runs": fields.get("lost_burn_ins", 0),
+        "runs_without_verdict": fields.get("lost_burn_ins", 0),
     }
     if state["name"] == "draining" and not fields.get("is_waiting_passively"):
         state |= {"wait": None, "evicting_since": since}

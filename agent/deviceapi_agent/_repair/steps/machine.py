@@ -128,7 +128,7 @@ class StateMachine:
             await repair.record_event("RepairRetried", message)
         elif repair.shown_step == NEEDS_PERSON and isinstance(repair.ledger.state, Testing):
             await accept_mig_layout(repair, request.writer)
-            await repair.update_state(killed_runs=0)
+            await repair.update_state(runs_without_verdict=0)
         await repair.remove_condition(RETRY)
 
     async def _report_failures(self, repair: GpuRepair) -> None:

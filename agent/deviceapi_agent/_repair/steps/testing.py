@@ -93,7 +93,7 @@ class TestStep:
         return None
 
     async def _start_burn_in(self, repair: GpuRepair, state: Testing, others: OtherRepairs) -> RepairStatus | None:
-        if state.killed_runs >= _MOST_RUNS_WITHOUT_VERDICT:
+        if state.runs_without_verdict >= _MOST_RUNS_WITHOUT_VERDICT:
             if readiness(repair.gpu).reason == WAIVED:
                 await self._return_to_service(repair, state, "has had its burn-in waived")
                 return None
@@ -129,7 +129,7 @@ class TestStep:
             await repair.fail(f"it has failed its burn-in: {result.message}", owes_burn_in=False)
         elif result.verdict != Verdict.PASSED:
             counts = result.verdict != Verdict.GAVE_WAY
-            await repair.update_state(command_id="", killed_runs=state.killed_runs + counts)
+            await repair.update_state(command_id="", runs_without_verdict=state.runs_without_verdict + counts)
         elif repair.gpu.status.faults:
             await repair.fail(f"in its burn-in, {problems_left_by_a_reset(repair.gpu)}")
         elif has_another_layout(repair):
