@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from deviceapi_check._results import Result, failed, not_checked, passed
+from deviceapi_check._results import Result, counted, failed, not_checked, passed
 from deviceapi_check._server import ScratchServer
 from deviceapi_server.driver.syslog import read_all
 
@@ -29,7 +29,7 @@ def check_kernel_log(server: ScratchServer) -> Result:
         return failed("kernel-log", f"{name}: {problem}")
     if mark is None or not mark.lines:
         return not_checked("kernel-log", f"{name} opens, and has no line")
-    return passed("kernel-log", f"the server read {mark.lines} line{'s' * (mark.lines > 1)} of {name}")
+    return passed("kernel-log", f"the server read {counted(mark.lines, 'line')} of {name}")
 
 
 def _name_of(setting: Path | bool) -> str:

@@ -29,6 +29,15 @@ def is_unconfirmed(gpu: Gpu) -> bool:
     return readiness(gpu).status == "False" and readiness(gpu).detail in (_UNCONFIRMED, _UNCONFIRMED_AT_GATE)
 
 
+def would_change(gpu: Gpu, new: Condition) -> bool:
+    """Whether the condition says something that the GPU does not show already. Times and writers do not count."""
+
+    def content(condition: Condition) -> object:
+        return condition.status, condition.reason, condition.detail, condition.message, condition.recommended_action
+
+    return content(new) != content(find_condition(gpu, new.type) or Condition())
+
+
 class Conditions:
     """Each method writes only what differs."""
 
@@ -96,10 +105,7 @@ class Conditions:
             await self.remove(gpu, BURN_IN_READY)
 
     async def _put(self, gpu: Gpu, new: Condition, version: str = "") -> None:
-        def content(condition: Condition) -> object:
-            return condition.status, condition.reason, condition.detail, condition.message, condition.recommended_action
-
-        if content(new) != content(find_condition(gpu, new.type) or Condition()):
+        if would_change(gpu, new):
             await self._gpus.set_condition(gpu.key, new, resource_version=version)
 
 

@@ -15,7 +15,7 @@ from deviceapi_agent._burn_in import built_in
 from deviceapi_agent._burn_in.built_in.report import Report
 from deviceapi_agent._burn_in.rates import nvlinks_between
 from deviceapi_agent._commands.driver_root import DriverRoot
-from deviceapi_agent._commands.runner import Outcome
+from deviceapi_agent._commands.runner import KILLED, Outcome
 
 INTERRUPTED = "Interrupted"
 HUNG_WITH_PEER = "HungWithPeer"
@@ -26,7 +26,6 @@ _BUILT_IN_SECONDS = 60.0
 _TRY_AGAIN = 75  # This is EX_TEMPFAIL.
 _CANNOT_RUN = (_TRY_AGAIN, 126, 127)
 _ENDED_BY_A_SIGNAL = range(129, 160)
-_KILLED = 128 + signal.SIGKILL
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class TestProgram:
 
     def judge(self, gpu: Gpu, outcome: Outcome, *, is_overdue: bool, had_a_peer: bool) -> BurnInOutcome:
         """Takes a command that has ended, or that should have."""
-        if is_overdue and (outcome.is_running or outcome.code == _KILLED):
+        if is_overdue and (outcome.is_running or outcome.code == KILLED):
             if had_a_peer:
                 return _outcome(Verdict.NOT_RUN, HUNG_WITH_PEER, "it or its peer has hung, so it is tested again alone")
             return _outcome(Verdict.FAILED, "Hung", f"it did not end within {self.seconds_for(gpu):g} s")

@@ -45,8 +45,12 @@ class DriverRoot:
             root = path_in(self.host_root, find_driver_root(self.host_root, str(self.path)))
         return str(find_library(root, name) or name)
 
-    def nvidia_smi(self) -> str:
-        """Returns the shell words that run the driver's nvidia-smi, inside `mounted_for`."""
+    def smi_function(self) -> str:
+        """Returns shell code that defines `smi`, which runs nvidia-smi on $GPU_UUID. It works inside `mounted_for`."""
+        return f'smi() {{ {self._nvidia_smi()} "$@" -i "$GPU_UUID"; }}'
+
+    def _nvidia_smi(self) -> str:
+        """Returns the shell words that run the driver's nvidia-smi."""
         if self.host_root is None:
             return "nvidia-smi" if self.path == Path("/") else f"{_CHROOT} {shlex.quote(str(self.path))} nvidia-smi"
         # A root with no /sys, such as GKE's, cannot be entered. The image's nvidia-smi runs the driver's in place.

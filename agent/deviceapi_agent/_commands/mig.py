@@ -79,5 +79,4 @@ def layout_command(driver_root: DriverRoot, layout: MigLayout, *, is_mig_enabled
             steps.append(shlex.join(["create_divided", instance.profile, ",".join(instance.devices)]))
         else:
             steps.append(shlex.join(["create_whole", instance.profile]))
-    smi = f'smi() {{ {driver_root.nvidia_smi()} "$@" -i "$GPU_UUID"; }}'
-    return driver_root.mounted_for(smi + _FUNCTIONS + " && ".join(steps))
+    return driver_root.mounted_for(driver_root.smi_function() + _FUNCTIONS + " && ".join(steps))

@@ -35,7 +35,7 @@ class Process(NamedTuple):
 
 def reset_command(driver_root: DriverRoot, custom: str = "") -> str:
     """Returns the shell command that resets $GPU_UUID: the operator's own, or else `nvidia-smi --gpu-reset`."""
-    return driver_root.mounted_for(custom or f'smi() {{ {driver_root.nvidia_smi()} "$@" -i "$GPU_UUID"; }}{_RESET}')
+    return driver_root.mounted_for(custom or driver_root.smi_function() + _RESET)
 
 
 def processes_using(gpu: Gpu, proc: Path, *, with_driver_daemons: bool = False) -> list[Process]:

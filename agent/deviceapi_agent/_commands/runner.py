@@ -18,7 +18,8 @@ from deviceapi.v1alpha1 import Gpu
 _WRAPPER = """sh -c 'echo "started:$$"; exec timeout --signal=KILL "$1" sh -c "$2" >&2' sh "$1" "$2"; echo $?"""
 POLL_SECONDS = 1.0
 """How often to ask for an outcome. An earlier agent's child sends this one no signal when it ends."""
-_KILLED = 128 + signal.SIGKILL
+KILLED = 128 + signal.SIGKILL
+"""The exit code of a command that ran out of time, or that something else killed."""
 _OUTPUT_LENGTH = 200
 _TAIL_BYTES = 4096
 # A client such as dcgmi needs a moment to have its server stop the work.
@@ -39,7 +40,7 @@ class Outcome(NamedTuple):
     last_line: str = ""
 
     def describe(self) -> str:
-        how = "ran out of time, or was killed" if self.code == _KILLED else f"ended with {self.code}"
+        how = "ran out of time, or was killed" if self.code == KILLED else f"ended with {self.code}"
         return f"{how}: {self.output}" if self.output else how
 
 

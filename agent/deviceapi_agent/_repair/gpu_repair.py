@@ -16,7 +16,7 @@ from deviceapi.internal.fleet.repairs import NEEDS_PERSON, PROGRESS
 from deviceapi.internal.runtime.text import cut_to_bytes, printable
 from deviceapi.internal.vocabulary import REBOOT, REPAIR_READY
 from deviceapi.v1alpha1 import Condition, Gpu
-from deviceapi_agent._burn_in.conditions import readiness
+from deviceapi_agent._burn_in.conditions import readiness, would_change
 from deviceapi_agent._burn_in.obstacles import may_be_held
 from deviceapi_agent._commands.mig import MigLayout
 from deviceapi_agent._repair.ledger import (
@@ -34,6 +34,8 @@ from deviceapi_client import GpuClient
 
 log = logging.getLogger("device-agent")
 
+REPAIR_EVENT_REASONS = ("RepairStarted", "Evicted", "MonitorsPaused", "Repaired", "RepairFailed", "RepairRetried")
+"""The reasons of the events that a repair records."""
 _MESSAGE_BYTES = 1000
 
 
@@ -202,10 +204,7 @@ class GpuRepair:
             await self.remove_condition(REPAIR_READY)
 
     async def set_condition(self, new: Condition) -> None:
-        def content(condition: Condition) -> object:
-            return condition.status, condition.reason, condition.detail, condition.message, condition.recommended_action
-
-        if content(new) != content(find_condition(self.gpu, new.type) or Condition()):
+        if would_change(self.gpu, new):
             self.gpu = await self.gpus.set_condition(self.uuid, new)
 
     async def remove_condition(self, type: str) -> None:

@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from deviceapi.internal.fleet import repairs
+from deviceapi_agent._repair.gpu_repair import REPAIR_EVENT_REASONS
 from deviceapi_agent._repair.repairer import Repairer
 
 # Prometheus sees no increase in a counter's first value, so each step and each event starts at zero.
@@ -23,7 +24,6 @@ _STEPS = (
     repairs.NEEDS_PERSON,
     repairs.DRY_RUN,
 )
-_EVENTS = ("RepairStarted", "Evicted", "MonitorsPaused", "Repaired", "RepairFailed", "RepairRetried")
 
 
 @contextlib.contextmanager
@@ -49,6 +49,6 @@ class _Metrics(Collector):
                 stopped.add_metric([self._node, stop], stop in brake.stops)
         yield stopped
         steps = CounterMetricFamily("device_api_repair_steps", "Steps and events of repairs", labels=["node", "step"])
-        for step, count in (dict.fromkeys((*_STEPS, *_EVENTS), 0) | self._repairer.step_counts).items():
+        for step, count in (dict.fromkeys((*_STEPS, *REPAIR_EVENT_REASONS), 0) | self._repairer.step_counts).items():
             steps.add_metric([self._node, step], count)
         yield steps

@@ -34,6 +34,7 @@ from deviceapi.internal.vocabulary import (
 )
 from deviceapi.manifests import to_manifest
 from deviceapi.v1alpha1 import Allocation, Event, Gpu, GpuNode
+from deviceapi_agent._repair.gpu_repair import REPAIR_EVENT_REASONS
 from deviceapi_agent._sources.checks import AgentChecks
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 from deviceapi_agent._sources.local_informers import LocalInformers
@@ -49,7 +50,6 @@ _MOST_REMEMBERED = 4096
 # This is less than the hour for which a cluster keeps an Event, so a restarted agent finds those that it has sent.
 _MAX_AGE = timedelta(minutes=50)
 _RECOVERY_REASONS = ("Recovered", "Cleared", "Reset", "Removed", "Replaced")
-_REPAIR_REASONS = ("RepairStarted", "Evicted", "MonitorsPaused", "Repaired", "RepairFailed", "RepairRetried")
 _MESSAGE_LENGTH = 1024
 
 
@@ -273,7 +273,7 @@ def _is_worth_sending(event: Event) -> bool:
         return event.severity == "Critical" and event.object_kind != "AuxiliaryDevice"
     if event.condition in (REPAIR_READY, PROGRESS):
         return event.condition == PROGRESS and event.reason not in ("ConditionRemoved", WAITING)
-    if event.writer == EVENT_SOURCE and event.reason in (*_REPAIR_REASONS, "BurnInPassed", "BurnInNotRun"):
+    if event.writer == EVENT_SOURCE and event.reason in (*REPAIR_EVENT_REASONS, "BurnInPassed", "BurnInNotRun"):
         return True
     if event.condition in (BURN_IN_READY, BURN_IN_SLOW, TEST_SUSPECTED):  # A test's own event tells of an open gate.
         return event.condition != BURN_IN_READY or event.writer != EVENT_SOURCE or event.ready == "False"
