@@ -4,6 +4,9 @@ import pytest
 
 from deviceapi_agent._repair.policy import Mode
 from tests.support.repair_cluster import BURN_IN, RepairCluster
+from tests.support.repair_fixtures import gpus, kubelet, node
+
+__all__ = ["gpus", "kubelet", "node"]  # pytest finds the fixtures that a conftest imports.
 
 
 class BurnInCluster(RepairCluster):
@@ -20,8 +23,8 @@ class BurnInCluster(RepairCluster):
         return json.dumps({"verdict": "Passed", "reason": "Passed", "message": "fine", "rates": rates})
 
     async def begin(self, **policy):
-        for node in self.nodes:
-            await self.restart_agent(node, **{"is_on": True, "burn_in_command": BURN_IN} | policy)
+        for name in self.nodes:
+            await self.restart_agent(name, **{"is_on": True, "burn_in_command": BURN_IN} | policy)
 
     def tested(self, node="node-0"):
         """The indexes of the GPUs of each test so far."""
@@ -40,18 +43,3 @@ async def cluster(request, loop_errors):
     async with BurnInCluster(*mark.args, **mark.kwargs) as cluster:
         yield cluster
     assert not [run for run in cluster.runs if run.was_held]
-
-
-@pytest.fixture
-def node(cluster):
-    return cluster.nodes["node-0"]
-
-
-@pytest.fixture
-def kubelet(cluster):
-    return cluster.kubelets["node-0"]
-
-
-@pytest.fixture
-def gpus(cluster):
-    return cluster.clients["node-0"]

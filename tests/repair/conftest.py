@@ -1,6 +1,9 @@
 import pytest
 
 from tests.support.repair_cluster import RepairCluster
+from tests.support.repair_fixtures import gpus, kubelet, node
+
+__all__ = ["gpus", "kubelet", "node"]  # pytest finds the fixtures that a conftest imports.
 
 
 @pytest.fixture
@@ -10,21 +13,6 @@ async def cluster(request, loop_errors):
     async with RepairCluster(*mark.args, **mark.kwargs) as cluster:
         yield cluster
     assert not [run for run in cluster.runs if run.was_held or (run.kind == "reset" and run.had_the_driver_open)]
-
-
-@pytest.fixture
-def node(cluster):
-    return cluster.nodes["node-0"]
-
-
-@pytest.fixture
-def kubelet(cluster):
-    return cluster.kubelets["node-0"]
-
-
-@pytest.fixture
-def gpus(cluster):
-    return cluster.clients["node-0"]
 
 
 @pytest.fixture
