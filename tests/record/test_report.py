@@ -2,9 +2,14 @@
 
 import csv
 import io
+import re
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from deviceapi_client._ctl.report.figures import report_on
+from deviceapi_client._ctl.report.page import as_html
+from deviceapi_client._ctl.report.records import Fleet, GpuStatus, Hardware, Subject
 from tests.support.burn_in import upgrade_driver
 from tests.support.commands import call_ctl
 from tests.support.helpers import condition
@@ -57,6 +62,20 @@ async def test_a_silent_node_is_named_and_its_time_is_not_healthy(fleet):
         ("unknown", near(3))
     ] * 2
     assert "silent since" in await fleet.output("--since=4h")
+
+
+def test_nodes_are_in_the_order_of_their_numbers():
+    names = ["node-01", "node-1", "node-2", "node-10", "other"]
+    gpus = [
+        Subject(uuid=f"GPU-{name}-{index}", node=name, status=GpuStatus(hardware=Hardware(index=index)))
+        for index in range(2)
+        for name in reversed(names)
+    ]
+    fleet = Fleet(now=datetime(2026, 1, 1, tzinfo=UTC), gpus=gpus, nodes=set(names), silent=dict.fromkeys(names))
+    report = report_on(fleet, timedelta(days=1))
+    assert re.findall(r'<div title="([^"]+)"><span>', as_html(report)) == names
+    assert report.silent_nodes == names
+    assert [gap.node for gap in report.gaps] == names
 
 
 async def test_a_removed_gpu_stays_in_the_report(fleet):

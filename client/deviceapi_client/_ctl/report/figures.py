@@ -1,5 +1,6 @@
 """Works out the report's figures. Hours that no record covers count neither as lost nor as healthy."""
 
+import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -117,7 +118,7 @@ class _Loss(NamedTuple):
 def report_on(fleet: Fleet, period: timedelta) -> Report:
     start = fleet.now - period
     subjects = [gpu for gpu in fleet.gpus if gpu.removed is None or gpu.removed > start]
-    subjects.sort(key=lambda gpu: (gpu.node, gpu.status.hardware.index, gpu.removed or fleet.now))
+    subjects.sort(key=lambda gpu: (_natural_order(gpu.node), gpu.status.hardware.index, gpu.removed or fleet.now))
     each_gpus = _losses_of_each(subjects, start, fleet)
     rows = [_row(gpu, losses, start, fleet) for gpu, losses in zip(subjects, each_gpus, strict=True)]
     lost = [loss for losses in each_gpus for loss in losses if loss.is_lost]
@@ -155,11 +156,16 @@ def report_on(fleet: Fleet, period: timedelta) -> Report:
         to_return=[row for row in rows if row.grounds_for_return],
         repeat_offenders=[row for row in rows if row.is_repeat_offender],
         faulty_jobs=_faulty_jobs(subjects, start),
-        silent_nodes=sorted(fleet.silent),
+        silent_nodes=sorted(fleet.silent, key=_natural_order),
         gaps=_gaps(subjects, rows, start, fleet),
         faults_by_day=_faults_by_day(lost, start, fleet.now),
         gpus=rows,
     )
+
+
+def _natural_order(node: str) -> tuple[str, str]:
+    """Sorts node-2 before node-10. The name itself keeps the GPUs of node-1 and node-01 apart."""
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), node), node
 
 
 def _covered(gpu: Subject, start: datetime, fleet: Fleet) -> tuple[datetime, datetime]:
@@ -316,7 +322,7 @@ def _faulty_jobs(gpus: Iterable[Subject], start: datetime) -> list[FaultyJob]:
 
 
 def _gaps(gpus: Sequence[Subject], rows: Sequence[GpuRow], start: datetime, fleet: Fleet) -> list[Gap]:
-    hours = dict.fromkeys(sorted(fleet.silent), 0.0)
+    hours = dict.fromkeys(sorted(fleet.silent, key=_natural_order), 0.0)
     causes = defaultdict[str, dict[str, None]](dict)
     for node, since in fleet.silent.items():
         causes[node][f"silent since {since:%Y-%m-%d %H:%M} UTC" if since else "silent"] = None
