@@ -72,7 +72,7 @@ def _resident_mib() -> float:
 
 
 async def _added_mib(library: str) -> float:
-    for module in ("deviceapi_server.app.server", "prometheus_client"):
+    for module in ("deviceapi_server.app.startup", "prometheus_client"):
         importlib.import_module(module)
     before = _resident_mib()
     assert not {"h11", "aiohttp"} & sys.modules.keys()

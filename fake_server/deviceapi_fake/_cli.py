@@ -18,7 +18,8 @@ from deviceapi_fake._profiles import BUILT_IN, DEFAULT_PROFILE, load_profile
 from deviceapi_server.app.configuration import ConfigKeeper
 from deviceapi_server.app.machine import kernel_boot_id
 from deviceapi_server.app.program import Program
-from deviceapi_server.app.server import Server, running_server
+from deviceapi_server.app.server import Server
+from deviceapi_server.app.startup import running_server
 from deviceapi_server.config.flags import with_two_dashes
 from deviceapi_server.system.errors import SetupError
 from deviceapi_server.system.sockets import listening

@@ -22,7 +22,8 @@ from deviceapi_fake._node import SimulatedNode
 from deviceapi_fake._plugins import SecondRegister
 from deviceapi_fake._profiles import load_profile
 from deviceapi_server.app.configuration import ConfigKeeper
-from deviceapi_server.app.server import Server, running_server
+from deviceapi_server.app.server import Server
+from deviceapi_server.app.startup import running_server
 from deviceapi_server.config.flags import build_parser
 from deviceapi_server.config.load import Sources, resolve_setting
 from deviceapi_server.system.errors import SetupError

@@ -4,15 +4,15 @@ import asyncio
 import sys
 
 import pytest
+from tests.dra.conftest import problems, rival_at
+from tests.support.helpers import condition, inside, statistic, until
+from tests.support.processes import refusal, run
 
 from deviceapi.internal.runtime.sockets import dial
 from deviceapi.wire import dra_v1 as wire
 from deviceapi.wire.device_v1alpha1 import Hardware, MigDevice
 from deviceapi_fake._cluster_store import Key
 from deviceapi_server.node.model.claims import device_name
-from tests.dra.conftest import problems, rival_at
-from tests.support.helpers import condition, inside, statistic, until
-from tests.support.processes import refusal, run
 
 CORDON = condition("OperatorReady", False, reason="Cordoned")
 
@@ -177,5 +177,5 @@ def test_the_fake_command_never_takes_the_current_cluster():
 
 
 def test_it_costs_no_import_when_it_is_off():
-    code = "import sys, deviceapi_server.app.server; print(sys.modules.keys() & {'aiohttp', 'kubernetes', 'yaml'})"
+    code = "import sys, deviceapi_server.app.startup; print(sys.modules.keys() & {'aiohttp', 'kubernetes', 'yaml'})"
     assert run(sys.executable, "-c", code).stdout == "set()\n"

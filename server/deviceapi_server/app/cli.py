@@ -10,7 +10,7 @@ def main() -> None:
     gc.disable()
     from deviceapi_server.app.machine import this_machine
     from deviceapi_server.app.program import Program
-    from deviceapi_server.app.server import running_server
+    from deviceapi_server.app.startup import running_server
 
     gc.freeze()
     gc.enable()
