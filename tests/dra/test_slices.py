@@ -4,15 +4,15 @@ import asyncio
 import sys
 
 import pytest
-from tests.dra.conftest import problems, rival_at
-from tests.support.helpers import condition, inside, statistic, until
-from tests.support.processes import refusal, run
 
 from deviceapi.internal.runtime.sockets import dial
 from deviceapi.wire import dra_v1 as wire
 from deviceapi.wire.device_v1alpha1 import Hardware, MigDevice
 from deviceapi_fake._cluster_store import Key
 from deviceapi_server.node.model.claims import device_name
+from tests.dra.conftest import problems, rival_at
+from tests.support.helpers import condition, inside, statistic, until
+from tests.support.processes import refusal, run
 
 CORDON = condition("OperatorReady", False, reason="Cordoned")
 
