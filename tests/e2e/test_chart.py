@@ -116,7 +116,8 @@ def test_by_default_the_server_has_one_capability_and_no_token_or_host_root(shar
         ({"config": CONFIG}, ["SYSLOG"], None),
         ({"config": {"name": "mine"}}, ["SYS_ADMIN", "SYSLOG"], "/"),
         ({"config": {"name": "mine"}, "migStrategy": "none"}, ["SYSLOG"], "/"),
-        ({"deviceListStrategy": ["envvar", "cdi-cri"], "nvidiaDriverRoot": "/opt/driver"}, ["SYSLOG"], "/opt"),
+        ({"deviceListStrategy": ["envvar", "cdi-cri"], "nvidiaDriverRoot": "/opt/driver"}, ["SYSLOG"], "/"),
+        ({"gdsEnabled": True, "nvidiaDriverRoot": "/opt/driver"}, ["SYSLOG"], "/opt"),
         ({"fake": {"enabled": True}, "migStrategy": "mixed", "gdsEnabled": True}, None, None),
     ],
 )
