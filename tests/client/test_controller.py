@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from deviceapi.errors import Unavailable
+from deviceapi.errors import Forbidden, Unavailable
 from deviceapi.v1alpha1 import Gpu
 from deviceapi_client import (
     Controller,
@@ -118,6 +118,17 @@ async def test_errors_are_retried_and_terminal_ones_are_not(clientset, informer,
             await clientset.server.settle()
     assert runs == {"a": 4, "b": 1}
     assert "gave up on b: hopeless" in caplog.text
+
+
+async def test_a_missing_right_is_logged_in_one_line(clientset, informer, caplog):
+    async def fail(_):
+        raise Forbidden('cannot patch resource "gpus"')
+
+    with expect_crashes(Forbidden):
+        async with Controller(fail, informer):
+            await clientset.server.settle()
+    assert 'failed on a, and will try again: cannot patch resource "gpus"' in caplog.text
+    assert "Traceback" not in caplog.text
 
 
 async def test_requeue_after_follows_the_clock(clientset, informer):

@@ -137,7 +137,8 @@ async def test_release_cures_no_xid_that_comes_while_its_command_runs(ctl, devic
 
 async def test_release_runs_a_command_and_only_its_success_counts_as_a_reset(ctl, device_server, device_kubelet, gpus):
     await device_server.inject_xid(name := device_server.gpus[0], 48)
-    await ctl("release", "0", "--", "sh", "-c", "exit 42", code=42)
+    failed = await ctl("release", "0", "--", "sh", "-c", "exit 42", code=42)
+    assert "exit code 42, so it does not count as a reset" in failed.stderr
     assert "cannot run" in refusal(await ctl("release", "0", "--", "/no/such", code=1))
     assert ready(await gpus.get(name)).reason == "XidError"
     done = await ctl(

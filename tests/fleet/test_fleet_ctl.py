@@ -65,6 +65,7 @@ async def test_a_cordon_from_afar_is_obeyed_watched_and_told(ctl, cluster, local
     ("arguments", "message"),
     [
         (["--cluster", "top"], "needs the node's own socket"),
+        (["--cluster", "apply"], "exec -i -n NAMESPACE POD -c nvidia-device-plugin -- device-ctl apply -f - < FILE"),
         (["get", "gpus", "--node=a"], "--node takes --cluster"),
         (["--context=a", "get", "gpus"], "cannot tell how to reach the cluster"),
     ],

@@ -10,6 +10,7 @@ import pytest
 from deviceapi_client._ctl.report.figures import report_on
 from deviceapi_client._ctl.report.page import as_html
 from deviceapi_client._ctl.report.records import Fleet, GpuStatus, Hardware, Subject
+from deviceapi_client._ctl.report.sections import _percent
 from tests.support.burn_in import upgrade_driver
 from tests.support.commands import call_ctl
 from tests.support.helpers import condition
@@ -62,6 +63,10 @@ async def test_a_silent_node_is_named_and_its_time_is_not_healthy(fleet):
         ("unknown", near(3))
     ] * 2
     assert "silent since" in await fleet.output("--since=4h")
+
+
+def test_only_the_whole_shows_as_100_percent_and_only_nothing_as_0():
+    assert [_percent(share) for share in (0, 0.004, 0.999, 1)] == ["0%", "<1%", "99%", "100%"]
 
 
 def test_nodes_are_in_the_order_of_their_numbers():

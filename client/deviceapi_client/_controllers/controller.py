@@ -14,7 +14,7 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from deviceapi.clock import Clock
-from deviceapi.errors import Conflict, Unavailable
+from deviceapi.errors import Conflict, Forbidden, Unavailable
 from deviceapi.internal.runtime.arguments import (
     as_iterable,
     check_async_function,
@@ -310,10 +310,8 @@ class Controller(Connected, Openable):
                 log.error("%s took over %s s on %s, and will try again", self.name, self._timeout, key)
             else:
                 level = logging.DEBUG if _is_a_conflict(error) else logging.ERROR
-                is_routine = _is_a_conflict(error) or isinstance(error, Unavailable)
-                log.log(
-                    level, "%s failed on %s, and will try again: %s", self.name, key, error, exc_info=not is_routine
-                )
+                may_be_a_bug = not (_is_a_conflict(error) or isinstance(error, Unavailable | Forbidden))
+                log.log(level, "%s failed on %s, and will try again: %s", self.name, key, error, exc_info=may_be_a_bug)
             if outages_ended != self._outages_ended:  # The server returned while this ran.
                 queue.forget(key)
             elif isinstance(error, Unavailable) or self._connection.is_in_outage:

@@ -87,9 +87,11 @@ def main(
         if target:
             raise click.UsageError("give --target or --cluster, not both")
         if context.invoked_subcommand not in (subcommand.name for subcommand in (*_CLUSTER_COMMANDS, repair)):
+            name = context.invoked_subcommand
+            arguments = "-f - < FILE" if name == "apply" else "..."
             raise click.UsageError(
-                f"{context.invoked_subcommand} needs the node's own socket; run it in that node's pod: "
-                f"kubectl exec -n NAMESPACE POD -c nvidia-device-plugin -- device-ctl {context.invoked_subcommand} ..."
+                f"{name} needs the node's own socket; run it in that node's pod: "
+                f"kubectl exec -i -n NAMESPACE POD -c nvidia-device-plugin -- device-ctl {name} {arguments}"
             )
         # Even in a pod, kubectl prefers this file to the service account. The SDK does the reverse, as controllers do.
         usual = os.path.expanduser("~/.kube/config")  # noqa: PTH111 - pathlib's fails for a user with no home.

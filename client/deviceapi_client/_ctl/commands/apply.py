@@ -38,7 +38,8 @@ async def _read_objects(session: Session, files: Sequence[str]) -> list[_Entry]:
             items = (document.get("items") or []) if is_list else document
             manifests += items if isinstance(items, list) else [items]
         if not manifests:
-            raise Invalid(f"{file}: it holds no objects")
+            hint = "; kubectl exec passes its input on only with -i" if file == "-" else ""
+            raise Invalid(f"{file}: it holds no objects{hint}")
         for number, manifest in enumerate(manifests, 1):
             try:
                 if not isinstance(manifest, dict) or "kind" not in manifest:

@@ -121,7 +121,7 @@ def _summary(gpu: Gpu, events: Sequence[Event], *, is_present: bool) -> Iterator
     for event in events:
         if event.writer == SERVER_WRITER and (event.xid or event.severity == "Critical"):
             yield f"  {event.first_time:%Y-%m-%dT%H:%M:%SZ}  x{event.count}  {event.message}"
-    yield from ("", "Its last tests:")
+    yield from ("", "Its last tests:" if status.burn_ins else "Its last tests: none")
     yield from (
         f"  {each.end_time:%Y-%m-%dT%H:%M:%SZ}  {each.verdict}: {burn_ins.describe(each)}" for each in status.burn_ins
     )

@@ -193,6 +193,8 @@ async def release(session: Session, name: str, program: list[str], timeout: floa
         code = await _run(program, gpu.metadata.name)
         if code == 0 and not no_reset:
             released.report_reset(at=started)
+    if code and not no_reset:
+        click.echo(f"The command failed with the exit code {code}, so it does not count as a reset.", err=True)
     waits = released.gpu.status.releases
     report(released.gpu, "awaits the end of another release" if waits else "returned")
     if code == 0 and not no_reset and not waits and _has_had_a_faults_xid(released.gpu, since=gpu):

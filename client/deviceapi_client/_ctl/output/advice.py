@@ -149,7 +149,8 @@ def _overrides(gpu: Gpu, action: str) -> list[str]:
         if action == Action.CONTACT_SUPPORT:
             sentences.append(f"For its vendor{_where(gpu)}: device-ctl bundle {gpu.spec.uuid}")
         if all(fault.source == Source.CHECK for fault in status.faults):
-            sentences.append("It returns by itself once its checks pass")
+            mended = "is mended and " if action == Action.CONTACT_SUPPORT else ""
+            sentences.append(f"It returns by itself once it {mended}passes its checks")
         elif action == Action.CONTACT_SUPPORT:
             sentences.append(f"Once it is mended: {clear}")
     types = {each.condition for each in findings(gpu) if each.severity is Severity.FAULT or each.calls_for_action}

@@ -112,8 +112,13 @@ def _span(hours: float | None) -> str:
 
 
 def _percent(share: float | None, decimals: int = 0) -> str:
-    """It rounds down, so that only the whole shows as 100%."""
-    return "-" if share is None else f"{int(round(share, 9) * 10 ** (decimals + 2)) / 10**decimals:.{decimals}f}%"
+    """It rounds down, so that only the whole shows as 100%. Only nothing shows as 0%."""
+    if share is None:
+        return "-"
+    steps = int(round(share, 9) * 10 ** (decimals + 2))
+    if share > 0 and steps == 0:
+        return f"<{1 / 10**decimals:.{decimals}f}%"
+    return f"{steps / 10**decimals:.{decimals}f}%"
 
 
 def _count(number: int, noun: str) -> str:
