@@ -100,16 +100,17 @@ def test_the_commands_for_any_pod_and_the_rehearsal_on_pretend_gpus(lab, helm):
         eventually(lambda command=command: "kubelet" in lab.run("sh", "-c", command))
 
     uuid = lab.gpus()[0]["metadata"]["name"]
-    (inject,) = re.findall(r"`(device-fake-server inject \S+) xid 0 48`", RECOVERY)
-    (reset,) = re.findall(r"`\.\.\. (reset 0)`", RECOVERY)
-    lab.run_beside_the_server("sh", "-c", f"{inject} xid 0 48")
+    guide = (ROOT / "docs/guides/answer-a-page.md").read_text()
+    (inject,) = re.findall(r"-- (device-fake-server inject xid .*)", guide)
+    (reset,) = re.findall(r"`on_node (release .*?)`", guide)
+    lab.run_beside_the_server("sh", "-c", inject)
     eventually(lambda: is_ready(lab, uuid), False)
-    lab.run_beside_the_server("sh", "-c", f"device-ctl release {uuid} -- {inject} {reset}")
+    lab.run_beside_the_server("sh", "-c", f"device-ctl {reset}")
     eventually(lambda: is_ready(lab, uuid))
 
     (release,) = re.findall(r"`(release --no-reset .*? sleep) \d+`", RECOVERY)
     (clear,) = re.findall(r'`(clear "\$GPU")`', RECOVERY)
-    lab.run_beside_the_server("sh", "-c", f"{inject} xid 0 48")
+    lab.run_beside_the_server("sh", "-c", inject)
     eventually(lambda: is_ready(lab, uuid), False)
     define_ctl = recovery_script().splitlines()[0]
     run_as_documented(lab, f"{define_ctl}\nctl {release} 0\nctl {clear}", pod, uuid)

@@ -65,8 +65,8 @@ def test_without_the_prometheus_operator_it_fails_and_installs_as_the_guide_says
     (error,) = re.findall(r"Helm stops with `(.*?)`", INSTALL_GUIDE)
 
     assert error in shared_lab.attempt(*install).stderr
-    assert f"--set {WITHOUT_PROMETHEUS}" in INSTALL_GUIDE
     shared_lab.run(*install, "--set", WITHOUT_PROMETHEUS)
+    shared_lab.run(*install, "-f-", input=first_yaml_block(INSTALL_GUIDE.partition(error)[2]))
 
 
 def test_everything_that_the_guide_offers_can_be_opted_into(shared_lab):
