@@ -55,6 +55,19 @@ async def test_the_node_takes_no_pods_from_before_the_first_eviction_until_the_c
     assert taint(cluster) == ""
 
 
+async def test_the_taint_outlasts_the_claims_allocation_while_the_kubelet_has_it_prepared(
+    cluster, node, uuid, shared_claim
+):
+    cluster.hung_pods.add("first")
+    await node.inject_xid(uuid, 48)
+    await cluster.let_pass(24)
+    seen = set()
+    cluster.store.on_change.append(lambda _: seen.add(taint(cluster)))
+    cluster.store.patch(CLAIM, {"status": {"allocation": None, "reservedFor": None}}, of_status=True)
+    await cluster.let_pass(12)
+    assert seen == {"DrainingSharedClaim"}
+
+
 async def test_the_taint_ends_though_the_claim_is_never_freed(cluster, node, uuid, shared_claim):
     await node.inject_xid(uuid, 48)
     await cluster.let_pass(30 + LINGER_SECONDS)

@@ -5,15 +5,15 @@ it. So a Deployment's replacement pods would keep the claim, and its faulty GPU,
 stops them. Once the claim's last pod is gone, Kubernetes frees it, and they get another device.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from deviceapi.errors import ApiError, NotFound
-from deviceapi.v1alpha1 import Allocation
+from deviceapi.v1alpha1 import Allocation, Gpu
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 
 LINGER_SECONDS = 60.0
-"""How long a claim keeps the node closed after its drain has last made progress, unless Kubernetes frees it sooner."""
+"""How long a claim keeps the node closed after its drain has last made progress, unless it is freed sooner."""
 _POLL_SECONDS = 0.5
 _REQUEST_SECONDS = 5.0
 
@@ -24,9 +24,10 @@ class _ClaimedDevice(NamedTuple):
 
 
 class SharedClaims:
-    """Follows each such claim from just before its first eviction until Kubernetes has taken the device from it.
+    """Follows each such claim from just before its first eviction until both the cluster and the kubelet have freed it.
 
-    A pod that joined it between the kubelet's Unprepare and that moment would be bound to a GPU that is out of service.
+    Either can come first. While the claim is allocated, a pod that joins it is bound to the faulty GPU. While it is
+    prepared, the kubelet gives such a pod the faulty GPU even if the claim has been allocated another.
     """
 
     def __init__(self, caches: ClusterCaches) -> None:
@@ -43,13 +44,17 @@ class SharedClaims:
         if was_idle:
             self.on_drain()
 
-    async def is_one_being_drained(self) -> bool:
+    async def is_one_being_drained(self, list_gpus: Callable[[], Iterable[Gpu]]) -> bool:
+        if not self._deadlines:
+            return False
+        holders = (held for gpu in list_gpus() for held in gpu.status.allocations)
+        prepared = {_ClaimedDevice(held.claim, held.device_id) for held in holders}
         now = self._cluster.clock.monotonic()
         may_ask = now >= self._next_poll  # Every change of a GPU brings a call, and most must cost no request.
         if may_ask:
             self._next_poll = now + _POLL_SECONDS
         for claimed, deadline in list(self._deadlines.items()):
-            if now >= deadline or (may_ask and not await self._is_allocated(claimed)):
+            if now >= deadline or (may_ask and claimed not in prepared and not await self._is_allocated(claimed)):
                 del self._deadlines[claimed]
         return bool(self._deadlines)
 

@@ -52,7 +52,7 @@ class NodeTaint:
 
     async def __call__(self, _: ObjectKey) -> Result:
         value = ""
-        drains_a_claim = await self._shared_claims.is_one_being_drained()
+        drains_a_claim = await self._shared_claims.is_one_being_drained(self._local.gpus.lister.list)
         if node := self._caches.node():
             # An agent that was killed in a drain left this taint, and its successor must first learn of the claim.
             is_inherited = taint_value(node) == DRAINING_SHARED_CLAIM and self._is_just_started()
