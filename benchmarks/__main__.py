@@ -98,7 +98,7 @@ def the_rest(turns: Figures, plugin: Figures, scaling: Figures) -> None:
             ("Xid to Unhealthy at the kubelet, p50, ms", plugin["xid ms"], ""),
             ("Allocate under load, p99, ms", plugin["loaded allocate p99 ms"], f"{writes} writes a second"),
             ("The slowest preferred allocation on 16 GPUs, ms", plugin["slowest choice ms"], ""),
-            ("Server memory, 8 GPUs, MiB", plugin["resident MiB"], f"bare grpc.aio {bare}; the peer's servers {peer}"),
+            ("Server memory, 8 GPUs, MiB", plugin["resident MiB"], f"bare grpc.aio {bare}; the peers' servers {peer}"),
             ("Idle server with 10 watchers, % of a core", plugin["idle %"], f"{with_a_pod} while a pod holds a GPU"),
             ("SIGTERM to exit, with a hung driver, ms", plugin["sigterm ms"], ""),
             (
