@@ -20,8 +20,9 @@ test: $(VENV)/test.done
 test-slow: $(VENV)/test.done
 	$(BIN)/pytest -n 4 --dist worksteal -m 'slow and not (e2e or simulation or long or torch)'
 
+# Each worker has a node of its own.
 test-e2e: $(VENV)/torch.done
-	$(BIN)/pytest -m e2e $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile -m e2e $(ARGS)
 
 test-packaging: $(VENV)/test.done
 	$(BIN)/pytest -m packaging

@@ -23,14 +23,21 @@ def shared_lab():
             lab.control("down")
 
 
+@pytest.fixture(scope="session")
+def image_archive(tmp_path_factory, worker_id):
+    """One for all of xdist's workers, though each has a lab of its own."""
+    folder = tmp_path_factory.getbasetemp()
+    return (folder if worker_id == "master" else folder.parent) / "image.tar"
+
+
 @pytest.fixture(scope="session", autouse=True)
-def image_build(request):
+def image_build(request, image_archive):
     """Runs beside the tests that need no image, which mostly wait."""
     if not any("image" in test.fixturenames for test in request.session.items):
         yield None
         return
     shared_lab = request.getfixturevalue("shared_lab")  # Tests that need no lab must not start one.
-    command = [NODE_LAB.with_name("build-image"), sys.executable, IMAGE, shared_lab.folder / "image.tar"]
+    command = [NODE_LAB.with_name("build-image"), sys.executable, IMAGE, image_archive]
     with (
         (shared_lab.folder / "log/image.log").open("w") as log,
         subprocess.Popen(["timeout", "500", *command], stdin=subprocess.DEVNULL, stdout=log, stderr=log) as build,
@@ -40,9 +47,9 @@ def image_build(request):
 
 
 @pytest.fixture(scope="session")
-def image(shared_lab, image_build):
+def image(shared_lab, image_build, image_archive):
     assert image_build.wait() == 0, (shared_lab.folder / "log/image.log").read_text()
-    shared_lab.run("ctr", "-n", "k8s.io", "images", "import", shared_lab.folder / "image.tar")
+    shared_lab.run("ctr", "-n", "k8s.io", "images", "import", image_archive)
     return IMAGE
 
 

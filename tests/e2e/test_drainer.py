@@ -10,8 +10,8 @@ MANIFEST = ROOT / "examples/drainer/manifest.yaml"
 
 
 @pytest.fixture
-def drainer(lab):
-    lab.run("ctr", "-n", "k8s.io", "images", "import", lab.folder / "image.tar.drainer")
+def drainer(lab, image_archive):
+    lab.run("ctr", "-n", "k8s.io", "images", "import", f"{image_archive}.drainer")
     yield
     lab.run("kubectl", "delete", "poddisruptionbudgets", "--all")
     lab.run("kubectl", "delete", "--ignore-not-found", "-f", MANIFEST)
