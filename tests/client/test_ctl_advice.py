@@ -23,8 +23,8 @@ def ctl(device_server):
 
 @pytest.fixture
 def advice(ctl):
-    async def advice(name="0"):
-        lines = (await ctl("describe", "gpu", name)).splitlines()
+    async def advice(name="0", kind="gpu"):
+        lines = (await ctl("describe", kind, name)).splitlines()
         return next(line for line in lines if line.startswith("Action:")).split(maxsplit=1)[1]
 
     return advice
@@ -177,3 +177,29 @@ async def test_a_plain_object_gets_none(ctl, advice, gpus):
     assert await advice("mine") == "COMPONENT_RESET"
     await ctl("clear", "mine", "--action")
     assert await advice("mine") == "-"
+
+
+async def test_the_table_shows_the_action_that_a_warning_calls_for(ctl, device_server):
+    await device_server.set_vitals(0, remap_pending=True)
+    assert "COMPONENT_RESET" in (await ctl("get", "gpus", "--no-headers")).split()
+
+
+async def test_a_warning_is_not_given_as_a_cause_of_being_out_of_service(ctl, device_server):
+    await device_server.set_vitals(0, remap_pending=True)
+    await ctl("cordon", "0", "--as", "other", "--reason", "a new fan")
+    assert (await ctl("uncordon", "0")).endswith("a new fan\n")
+
+
+@pytest.mark.device_server(gpus=2, profile="h100")
+async def test_a_bad_port_is_traced_from_its_gpu_to_the_command_that_accepts_it(ctl, advice, device_server):
+    assert await advice("mlx5_0", kind="nic") == "-"
+    await device_server.set_nic("mlx5_0", state="Down")
+    assert await advice() == "The warning is about a network port: device-ctl get nics --degraded"
+    assert (await advice("mlx5_0", kind="nic")).endswith("device-ctl accept-nic mlx5_0")
+    described = " ".join((await ctl("describe", "nic", "mlx5_0")).split())
+    assert "State: Down (Polling) Rate: 0 Gb/s, and at best 400" in described
+    assert "NicDown no mlx5_0" in described
+
+    await ctl("accept-nic", "mlx5_0")
+    assert await advice("mlx5_0", kind="nic") == "-"
+    assert await advice() == "-"

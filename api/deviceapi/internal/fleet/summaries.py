@@ -8,16 +8,21 @@ from deviceapi.internal.vocabulary import DEGRADED, OFFERED
 from deviceapi.v1alpha1 import Allocation, Condition, Gpu, GpuNode
 
 
+def why_not_ready(gpu: Gpu) -> str:
+    """Returns what keeps the whole GPU out of service, or an empty string. Warnings are not among the causes."""
+    ready = find_condition(gpu, "Ready") or Condition()
+    return "" if ready.status == "True" else (ready.message or ready.reason).removeprefix("NVMLReady: ")
+
+
 def reason_of(gpu: Gpu) -> str:
     """Returns why the GPU, or one of its MIG devices, is out of service, degraded or not offered."""
-    ready = find_condition(gpu, "Ready") or Condition()
-    causes = [] if ready.status == "True" else [(ready.message or ready.reason).removeprefix("NVMLReady: ")]
+    causes = [why_not_ready(gpu)]
     causes += [each.message for each in gpu.status.conditions if each.type in (DEGRADED, OFFERED)]
     found = findings(gpu)
     causes += [str(each) for each in found if each.source is Source.CLIENT and each.severity is Severity.WARNING]
     indexes = {mig.uuid: mig.index for mig in gpu.status.hardware.mig_devices}
     causes += [f"MIG {indexes[finding.mig_uuid]}: {finding.message}" for finding in found if finding.mig_uuid]
-    return "; ".join(causes)
+    return "; ".join(filter(None, causes))
 
 
 def holders_of(gpu: Gpu) -> list[str]:

@@ -10,10 +10,10 @@ import click
 
 from deviceapi.errors import Unimplemented
 from deviceapi.internal import burn_ins
-from deviceapi.v1alpha1 import Condition, Event, Gpu
+from deviceapi.v1alpha1 import Condition, Event, Gpu, Nic
 from deviceapi_client._ctl.arguments import namespace_option, objects_argument, selector_option
 from deviceapi_client._ctl.command import command
-from deviceapi_client._ctl.output.advice import action_with_advice, silence_of
+from deviceapi_client._ctl.output.advice import action_with_advice, nic_advice, silence_of
 from deviceapi_client._ctl.output.printer import Printer
 from deviceapi_client._ctl.output.tables import Table, age, in_display_order
 from deviceapi_client._ctl.session import Session
@@ -39,6 +39,8 @@ async def describe(session: Session, words: list[str], selector: str, namespace:
         if isinstance(obj, Gpu):
             _describe_gpu(obj)
             await _show_recent_events(session, obj)
+        elif isinstance(obj, Nic):
+            _describe_nic(obj)
         else:
             Printer("yaml", headers=False).one(obj)
 
@@ -72,20 +74,8 @@ def _describe_gpu(gpu: Gpu) -> None:
         )
     facts |= _burn_in_facts(gpu)
     facts["Action"] = action_with_advice(gpu)
-    Table().show([(f"{title}:", value) for title, value in facts.items()])
-
-    conditions = [
-        (
-            condition.type,
-            condition.status,
-            _when(condition.last_transition_time),
-            condition.reason,
-            condition.writer,
-            _message_with_details(condition),
-        )
-        for condition in status.conditions
-    ]
-    _section("Conditions", "TYPE STATUS SINCE REASON WRITER MESSAGE", conditions)
+    _show_facts(facts)
+    _show_conditions(status.conditions)
     faults = [
         (fault.reason, _when(fault.time), fault.recommended_action, fault.mig_uuid, fault.message)
         for fault in status.faults
@@ -139,6 +129,49 @@ def _describe_gpu(gpu: Gpu) -> None:
     if status.releases:
         releases = [(release.id, release.deadline, _yes_or_no(release.ended)) for release in status.releases]
         _section("Releases", "ID DEADLINE ENDED", releases)
+
+
+def _describe_nic(nic: Nic) -> None:
+    status = nic.status
+    best = status.history
+    _show_facts(
+        {
+            "Name": nic.metadata.name,
+            "Device": f"{status.device}, port {nic.spec.port}",
+            "PCI address": nic.spec.pci_address,
+            "Model": status.model,
+            "NUMA node": "" if status.numa_node is None else status.numa_node,
+            "Role": status.role,
+            "Link": status.link_layer,
+            "State": status.state + (f" ({status.physical_state})" if status.physical_state else ""),
+            "Rate": f"{status.rate_gbps:g} Gb/s, and at best {best.best_rate_gbps:g}",
+            "PCIe lanes": f"{status.pcie_width}, and at best {best.best_pcie_width}",
+            "GPUs": ", ".join(status.near_gpus),
+            "Action": nic_advice(nic),
+        }
+    )
+    _show_conditions(status.conditions)
+    problems = [(each.reason, _yes_or_no(each.takes_gpus_out), each.message) for each in status.problems]
+    _section("Problems", "REASON TAKES-GPUS-OUT MESSAGE", problems)
+
+
+def _show_facts(facts: dict[str, object]) -> None:
+    Table().show([(f"{title}:", value) for title, value in facts.items()])
+
+
+def _show_conditions(conditions: Sequence[Condition]) -> None:
+    rows = [
+        (
+            each.type,
+            each.status,
+            _when(each.last_transition_time),
+            each.reason,
+            each.writer,
+            _message_with_details(each),
+        )
+        for each in conditions
+    ]
+    _section("Conditions", "TYPE STATUS SINCE REASON WRITER MESSAGE", rows)
 
 
 def _burn_in_facts(gpu: Gpu) -> dict[str, str]:

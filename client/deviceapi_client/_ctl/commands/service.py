@@ -14,7 +14,7 @@ from deviceapi.conditions import find_condition, is_condition_false
 from deviceapi.errors import DeadlineExceeded, FailedPrecondition, Invalid, Unavailable, Unimplemented
 from deviceapi.internal.codec.durations import seconds
 from deviceapi.internal.fleet.needs import Remedy, is_missing, remedy_for
-from deviceapi.internal.fleet.summaries import reason_of
+from deviceapi.internal.fleet.summaries import why_not_ready
 from deviceapi.internal.runtime.backoff import retry_on_conflict
 from deviceapi.internal.runtime.text import printable
 from deviceapi.internal.vocabulary import LINKS_ACCEPTED, is_check
@@ -26,7 +26,7 @@ from deviceapi_client._ctl.session import Session
 
 
 def report(gpu: Gpu, done: str) -> None:
-    still = f", but is still out of service: {reason_of(gpu)}" if is_condition_false(gpu, "Ready") else ""
+    still = f", but is still out of service: {why_not_ready(gpu)}" if is_condition_false(gpu, "Ready") else ""
     click.echo(printable(f"{reference(gpu)} {done}{still}"))
 
 

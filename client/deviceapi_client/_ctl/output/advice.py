@@ -1,4 +1,4 @@
-"""Tells a person what to do about a GPU, for `describe`."""
+"""Tells a person what to do about a GPU or a network port, for `describe`."""
 
 from deviceapi.conditions import find_condition, is_condition_false
 from deviceapi.health import Action, Severity, Source, findings, recommended_action
@@ -18,6 +18,7 @@ from deviceapi.internal.fleet.summaries import is_mirrored
 from deviceapi.internal.vocabulary import (
     BURN_IN_READY,
     BURN_IN_SLOW,
+    DEGRADED,
     NIC_READY,
     NODE_CORDON,
     NODE_READY,
@@ -27,7 +28,7 @@ from deviceapi.internal.vocabulary import (
     UNREACHABLE,
     cordon_type,
 )
-from deviceapi.v1alpha1 import Condition, Gpu
+from deviceapi.v1alpha1 import Condition, Gpu, Nic
 
 _INSTRUCTIONS: dict[str, str] = {
     Action.COMPONENT_RESET: (
@@ -59,9 +60,21 @@ def action_with_advice(gpu: Gpu) -> str:
     return ": ".join(filter(None, (action, advice)))
 
 
-def silence_of(gpu: Gpu) -> str:
+def nic_advice(nic: Nic) -> str:
+    """Returns what to do about a port's problems, or an empty string if it has none."""
+    if silence := silence_of(nic):
+        return f"{silence}, so look at the node first"
+    if not nic.status.problems:
+        return ""
+    return (
+        "have its cable, card and switch port checked. The problem ends by itself once the port is well. "
+        f"If it is this way on purpose, on its node: device-ctl accept-nic {nic.status.device}"
+    )
+
+
+def silence_of(mirror: Gpu | Nic) -> str:
     """Returns why a mirror may be out of date, or an empty string if it is current."""
-    return _SILENCES.get((find_condition(gpu, READY) or Condition()).reason, "")
+    return _SILENCES.get((find_condition(mirror, READY) or Condition()).reason, "")
 
 
 def _repair_progress(gpu: Gpu) -> Condition:
@@ -175,6 +188,8 @@ def _about_the_node(gpu: Gpu) -> list[str]:
         sentences.append(f"To overrule a condition of its node: {_node_command(gpu, 'clear --all --condition TYPE')}")
     if is_condition_false(gpu, NIC_READY):
         sentences.append(f"It returns by itself once its network port is mended: {_node_command(gpu, 'get nics')}")
+    elif any(finding.condition == DEGRADED and finding.reason.startswith("Nic") for finding in findings(gpu)):
+        sentences.append(f"The warning is about a network port: {_node_command(gpu, 'get nics --degraded')}")
     return sentences
 
 
