@@ -188,13 +188,14 @@ def messages_of(file: SourceFile) -> Iterator[str]:
         if message.name not in v1alpha1.__all__:
             continue
         place = (FileDescriptorProto.MESSAGE_TYPE_FIELD_NUMBER, index)
-        comments = (file.comment((*place, DescriptorProto.FIELD_FIELD_NUMBER, n)) for n in itertools.count())
+        rows = []
+        for position, field in enumerate(message.field):
+            if not (comment := file.comment((*place, DescriptorProto.FIELD_FIELD_NUMBER, position))):
+                sys.exit(f"{file.path.name}: {message.name}.{field.name} needs a comment above it")
+            rows.append([code(field.name), type_of(field, message), prose(" ".join(comment))])
         yield f"### {message.name}"
         yield prose(" ".join(file.comment(place)))
-        yield table(
-            ["Field", "Type", "Meaning"],
-            ([code(each.name), type_of(each, message), prose(" ".join(next(comments)))] for each in message.field),
-        )
+        yield table(["Field", "Type", "Meaning"], rows)
 
 
 def objects() -> Iterator[str]:

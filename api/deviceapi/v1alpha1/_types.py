@@ -29,8 +29,11 @@ class ObjectMeta(_objects.Message):
     generation: int = _betterproto.field(5, "int64")
     """Starts at 1, and rises when the spec changes or the object is deleted."""
     creation_timestamp: _datetime.datetime | None = _betterproto.field(6, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    """When the object was created. Only the server sets it."""
     labels: dict[str, str] = _betterproto.field(100, "map", map_meta=_betterproto.map_meta("string", "string"))
+    """Keys and values that a label selector can match."""
     annotations: dict[str, str] = _betterproto.field(101, "map", map_meta=_betterproto.map_meta("string", "string"))
+    """Keys and values for clients' own notes. No selector matches them."""
     finalizers: list[str] = _betterproto.field(102, "string", repeated=True)
     """A deleted object stays until each of these has been removed. They are spelled as labels' keys are."""
     deletion_timestamp: _datetime.datetime | None = _betterproto.field(103, "message", optional=True, unwrap=lambda: _objects.Timestamp)
@@ -126,8 +129,11 @@ class OwnerReference(_objects.Message):
     api_version: str = _betterproto.field(1, "string")
     """Such as device.nvidia.com/v1alpha1."""
     kind: str = _betterproto.field(2, "string")
+    """The owner's kind, such as Gpu."""
     name: str = _betterproto.field(3, "string")
+    """The owner's name."""
     uid: str = _betterproto.field(4, "string")
+    """The owner's UID. A later object of the same name is not the owner."""
 
     _wire_class = _wire.OwnerReference
 
@@ -315,8 +321,11 @@ class Gpu(_objects.Object):
     """One GPU. The server names those it discovers by their UUID; any others are plain data."""
 
     metadata: ObjectMeta = _objects.message_field(1, lambda: ObjectMeta())
+    """Its name, labels and version."""
     spec: GpuSpec = _objects.message_field(2, lambda: GpuSpec())
+    """Which GPU it is."""
     status: GpuStatus = _objects.message_field(3, lambda: GpuStatus())
+    """Its health, its hardware and who holds it."""
 
     _wire_class = _wire.Gpu
     _kind = _wire.GPU_KIND
@@ -364,6 +373,7 @@ class GpuSpec(_objects.Message):
     """Which GPU this is."""
 
     uuid: str = _betterproto.field(1, "string")
+    """The driver's ID for it, which begins with GPU- on a discovered one."""
 
     _wire_class = _wire.GpuSpec
 
@@ -399,6 +409,7 @@ class GpuStatus(_objects.Message):
     """What is known of a GPU. On a discovered one, only the server writes the fields after recommended_action."""
 
     conditions: list[Condition] = _betterproto.field(1, "message", repeated=True)
+    """The server's verdicts and those of clients. Ready says whether the GPU is in service."""
     recommended_action: _health.ActionField = _betterproto.field(2, "string")
     """In NVSentinel's vocabulary, such as COMPONENT_RESET or RESTART_BM. Empty when nothing needs doing.
     On a discovered GPU, the gravest that its faults, its False readiness conditions and a client call for.
@@ -406,6 +417,7 @@ class GpuStatus(_objects.Message):
     discovered: bool = _betterproto.field(100, "bool")
     """Whether the server found this GPU on the node. Only such GPUs are offered to the kubelet."""
     hardware: Hardware = _objects.message_field(101, lambda: Hardware())
+    """Its model, its place in the node and its MIG devices."""
     faults: list[Fault] = _betterproto.field(102, "message", repeated=True)
     """The hardware faults that stand, oldest first."""
     xids: list[XidRecord] = _betterproto.field(103, "message", repeated=True)
@@ -423,6 +435,7 @@ class GpuStatus(_objects.Message):
     driver_load_id: str = _betterproto.field(109, "string")
     """Differs, within a boot, after the kernel module has been loaded again. Empty if that cannot be told."""
     vitals: Vitals = _objects.message_field(110, lambda: Vitals())
+    """What the driver last reported of its memory, clocks and links. The health checks judge these."""
     checks: list[CheckState] = _betterproto.field(111, "message", repeated=True)
     """The checks that fail now, or have not yet passed for long enough."""
     client_action: _health.ActionField = _betterproto.field(112, "string")
@@ -452,6 +465,7 @@ class GpuStatus(_objects.Message):
     burn_ins: list[BurnIn] = _betterproto.field(241, "message", repeated=True)
     """Its last two passes, its last two failures, and the last test of each other verdict, oldest first."""
     record: ServiceRecord = _objects.message_field(250, lambda: ServiceRecord())
+    """Its outages on this node, and totals of its troubles."""
     vitals_at_fault: Vitals | None = _betterproto.field(251, "message", optional=True)
     """The last that were read while it had a fault, since a reset erases some. They are not mirrored."""
 
@@ -626,17 +640,21 @@ class ServiceRecord(_objects.Message):
     outages: list[Outage] = _betterproto.field(3, "message", repeated=True)
     """Oldest first."""
     faults: int = _betterproto.field(4, "uint32")
-    """Totals. A storm is one hardware fault, and planned outages are not among the seconds."""
+    """How many separate hardware faults it has had. A storm of errors counts as one."""
     seconds_out: int = _betterproto.field(5, "uint32")
+    """The total length of its outages that have ended, without the planned ones."""
     failed_tests: int = _betterproto.field(6, "uint32")
+    """How many burn-in tests it has failed."""
     job_reports: int = _betterproto.field(7, "uint32")
+    """How many times a job has reported it as suspect."""
     fault_times: list[_datetime.datetime] = _betterproto.field(8, "message", repeated=True, unwrap=lambda: _objects.Timestamp)
     """When its last separate hardware faults began, since a person last cleared RepeatedFaults."""
     troubles: list[JobTrouble] = _betterproto.field(9, "message", repeated=True)
     """The last few jobs that had an application's Xid on it, or reported it."""
     driver_change_time: _datetime.datetime | None = _betterproto.field(10, "message", optional=True, unwrap=lambda: _objects.Timestamp)
-    """When its driver last changed, and from which version."""
+    """When its driver's version last changed."""
     earlier_driver: str = _betterproto.field(11, "string")
+    """The driver's version before that change."""
 
     _wire_class = _wire.ServiceRecord
 
@@ -727,21 +745,25 @@ class Outage(_objects.Message):
     kind: str = _betterproto.field(1, "string")
     """Fault, Hold or Planned, which is a cordon or a release. Or Unknown, for a time in which nothing watched it."""
     cause: str = _betterproto.field(2, "string")
-    """The reason of the finding that began it, and that finding's Xid."""
+    """The reason of the finding that began it."""
     xid: int = _betterproto.field(3, "uint32")
+    """That finding's Xid, or 0 if it has none."""
     start: _datetime.datetime | None = _betterproto.field(4, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    """When it began. For merged outages, when the first did."""
     end: _datetime.datetime | None = _betterproto.field(5, "message", optional=True, unwrap=lambda: _objects.Timestamp)
     """Absent while it lasts."""
     pod_count: int = _betterproto.field(6, "uint32")
-    """How many pods a fault hit, and the first of them as NAMESPACE/NAME."""
+    """How many pods a fault hit."""
     pods: list[str] = _betterproto.field(7, "string", repeated=True)
+    """Up to two of those pods, as NAMESPACE/NAME. An old outage may lose them, to make room."""
     ended_by: str = _betterproto.field(8, "string")
     """What ended a fault: Repair, Itself or Monitor, or else Reset, Reboot, Person or Removal."""
     driver: str = _betterproto.field(9, "string")
     """Set if it had another driver then."""
     times: int = _betterproto.field(10, "uint32")
-    """Set if several like outages were merged to make room: how many, and their whole length."""
+    """How many like outages were merged into this one, to make room. It is 0 if none were."""
     seconds: int = _betterproto.field(11, "uint32")
+    """The total length of the merged outages, without the time between them."""
     of_the_node: bool = _betterproto.field(12, "bool")
     """Its cause is the node's, so its siblings have the same outage."""
 
@@ -838,6 +860,7 @@ class JobTrouble(_objects.Message):
     job: str = _betterproto.field(1, "string")
     """NAMESPACE/NAME, without the suffixes that a controller adds to a pod's name."""
     time: _datetime.datetime | None = _betterproto.field(2, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    """When the job last had an application's Xid on the GPU, or reported it."""
 
     _wire_class = _wire.JobTrouble
 
@@ -879,26 +902,37 @@ class BurnIn(_objects.Message):
     """One active test of a GPU."""
 
     id: str = _betterproto.field(1, "string")
-    """As in its terms."""
+    """The ID that its client chose."""
     cause: str = _betterproto.field(2, "string")
+    """Why it was run: Gate, Repair, Request, Comparison, Report, Slow or Routine."""
     test: str = _betterproto.field(3, "string")
+    """The name and version of the test."""
     peer_uuid: str = _betterproto.field(4, "string")
+    """The second GPU that it used, if any."""
     gpu_uuid: str = _betterproto.field(5, "string")
     """The GPU that is tested."""
     writer: str = _betterproto.field(6, "string")
     """The user agent of the client that began it."""
     begin_time: _datetime.datetime | None = _betterproto.field(7, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    """When the server lent the GPU to it."""
     boot_id: str = _betterproto.field(8, "string")
-    """How the GPU was then. The test says nothing of it after a reboot, a reset or a new driver."""
+    """The boot of the node in which it ran. The test says nothing of the GPU after a reboot, a reset or a new driver."""
     last_reset_time: _datetime.datetime | None = _betterproto.field(9, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    """The GPU's last_reset_time when the test began."""
     driver_version: str = _betterproto.field(10, "string")
+    """The driver's version when the test began."""
     pci_address: str = _betterproto.field(11, "string")
+    """The GPU's PCI address when the test began."""
     verdict: str = _betterproto.field(20, "string")
-    """As in its outcome."""
+    """Passed, Failed, NotRun or GaveWay, once the test has ended."""
     reason: str = _betterproto.field(21, "string")
+    """The cause of the verdict in one CamelCase word, such as WrongResult."""
     message: str = _betterproto.field(22, "string")
+    """The cause of the verdict in the client's words."""
     rates: list[BurnInRate] = _betterproto.field(23, "message", repeated=True)
+    """The bandwidths that it measured."""
     end_time: _datetime.datetime | None = _betterproto.field(24, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    """When the server recorded the verdict."""
     must_stop: str = _betterproto.field(30, "string")
     """The rest are set only while it runs. This one says why its client must stop it now, such as for a pod."""
     monotonic_deadline: float = _betterproto.field(31, "double")
@@ -1044,6 +1078,7 @@ class BurnInRate(_objects.Message):
     link: str = _betterproto.field(2, "string")
     """The kind of link, where it has one, such as x16 or NV18. Only rates over like links are compared."""
     bytes_per_second: float = _betterproto.field(3, "double")
+    """The bandwidth that this test reached."""
     best_bytes_per_second: float = _betterproto.field(4, "double")
     """The most that this GPU has reached, in this slot and with this driver."""
 
@@ -1161,6 +1196,7 @@ class BurnInOutcome(_objects.Message):
     """How a test went."""
 
     id: str = _betterproto.field(1, "string")
+    """The ID that the test was begun with."""
     verdict: str = _betterproto.field(2, "string")
     """Passed or Failed. NotRun and GaveWay say nothing of the GPU."""
     reason: str = _betterproto.field(3, "string")
@@ -1224,8 +1260,9 @@ class KernelLogMark(_objects.Message):
     """What the server finds a line of the kernel's log by, after a restart."""
 
     number: int | None = _betterproto.field(1, "uint64", optional=True)
-    """Its sequence number and its time since boot, as far as the log tells them."""
+    """The line's sequence number, if the log gives one."""
     microseconds: int | None = _betterproto.field(2, "uint64", optional=True)
+    """The line's time since boot, if the log gives one."""
     checksums: list[int] = _betterproto.field(3, "uint32", repeated=True)
     """The CRC-32 of the few lines before it, and last its own."""
     lines: int = _betterproto.field(4, "uint64")
@@ -1280,30 +1317,39 @@ class Vitals(_objects.Message):
     """A GPU's states, which change rarely. One that it cannot report is absent."""
 
     ecc_enabled: bool | None = _betterproto.field(1, "bool", optional=True)
+    """Whether the memory's error correction is on now."""
     uncorrectable_ecc_errors: int | None = _betterproto.field(2, "uint64", optional=True)
-    """Since the last reset."""
+    """How many memory errors ECC could not correct, since the last reset."""
     remapped_rows_correctable: int | None = _betterproto.field(3, "uint32", optional=True)
-    """Rows of memory that were replaced by spares, after errors of either kind. From Ampere on."""
+    """How many rows of memory were replaced by spares after correctable errors. From Ampere on."""
     remapped_rows_uncorrectable: int | None = _betterproto.field(4, "uint32", optional=True)
+    """How many rows were replaced after uncorrectable errors. From Ampere on."""
     remap_pending: bool | None = _betterproto.field(5, "bool", optional=True)
     """A row waits for a reset to be replaced."""
     remap_failed: bool | None = _betterproto.field(6, "bool", optional=True)
+    """The GPU has failed to replace a row."""
     retired_pages: int | None = _betterproto.field(7, "uint32", optional=True)
     """Pages of memory that were taken out of use. Before Ampere."""
     retirement_pending: bool | None = _betterproto.field(8, "bool", optional=True)
+    """A bad page of memory has yet to be taken out of use. Before Ampere."""
     hardware_slowdown: bool | None = _betterproto.field(9, "bool", optional=True)
     """The hardware has cut its clocks to half or less, for either of the next two reasons or another."""
     thermal_slowdown: bool | None = _betterproto.field(10, "bool", optional=True)
+    """The hardware has cut its clocks because it is too hot."""
     power_brake_slowdown: bool | None = _betterproto.field(11, "bool", optional=True)
+    """The hardware has cut its clocks on a signal from outside the GPU, such as the power supply's."""
     pcie_width: int | None = _betterproto.field(12, "uint32", optional=True)
-    """Lanes: now, the most that the GPU and its slot allow, and the most that it has had in this slot."""
+    """How many lanes its PCIe link has now."""
     max_pcie_width: int | None = _betterproto.field(13, "uint32", optional=True)
+    """The most lanes that the GPU and its slot allow."""
     best_pcie_width: int | None = _betterproto.field(14, "uint32", optional=True)
+    """The most lanes that it has had in this slot."""
     nvlinks_up: int | None = _betterproto.field(15, "uint32", optional=True)
-    """How many NVLinks are up, and the most that have been in this slot."""
+    """How many NVLinks are up."""
     best_nvlinks_up: int | None = _betterproto.field(16, "uint32", optional=True)
+    """The most NVLinks that have been up in this slot."""
     nvlinks_down: list[int] = _betterproto.field(17, "uint32", repeated=True)
-    """The numbers of the others. A link that leads nowhere is among them."""
+    """The numbers of the NVLinks that are not up. A link that leads nowhere is among them."""
     fabric_state: str | None = _betterproto.field(18, "string", optional=True)
     """Its registration with the NVLink fabric: NotStarted, InProgress, Completed or Failed."""
     fabric_error: str | None = _betterproto.field(19, "string", optional=True)
@@ -1319,8 +1365,9 @@ class Vitals(_objects.Message):
     fabric_on_demand: bool | None = _betterproto.field(23, "bool", optional=True)
     """Fabric Manager registers it only once its partition is activated, as with FABRIC_MODE=1."""
     sram_threshold_exceeded: bool | None = _betterproto.field(24, "bool", optional=True)
-    """NVIDIA's grounds for a return: too many uncorrectable errors in its SRAM, and memory that no spare can replace."""
+    """Its SRAM has had too many uncorrectable errors, which NVIDIA takes as grounds for a return."""
     unrepairable_memory: bool | None = _betterproto.field(25, "bool", optional=True)
+    """It has bad memory that no spare can replace, which NVIDIA takes as grounds for a return."""
     best_nvlink_peers: list[str] = _betterproto.field(26, "string", repeated=True)
     """The GPUs that its NVLinks have led to directly while it was in this slot."""
 
@@ -1487,8 +1534,11 @@ class CheckState(_objects.Message):
     failing: bool = _betterproto.field(2, "bool")
     """Whether the vitals fail it now."""
     since: _datetime.datetime | None = _betterproto.field(3, "message", optional=True, unwrap=lambda: _objects.Timestamp)
-    """Since when that has been so. The monotonic clock's seconds count, so setting the time changes nothing."""
+    """Since when `failing` has had its value."""
     monotonic_since: float = _betterproto.field(4, "double")
+    """The same moment in seconds of the node's monotonic clock. Delays count from this, so setting the time changes
+    nothing.
+    """
     raised: bool = _betterproto.field(5, "bool")
     """Whether it has failed for long enough to be a warning or a fault."""
     message: str = _betterproto.field(6, "string")
@@ -1554,19 +1604,29 @@ class Readings(_objects.Message):
     """What a GPU measures at one moment. One that it cannot report is absent."""
 
     time: _datetime.datetime | None = _betterproto.field(1, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    """When the server took the readings."""
     temperature_celsius: int | None = _betterproto.field(2, "uint32", optional=True)
+    """The temperature of the GPU's chip."""
     power_watts: float | None = _betterproto.field(3, "double", optional=True)
+    """The power that it draws."""
     power_limit_watts: float | None = _betterproto.field(4, "double", optional=True)
+    """The most power that the driver lets it draw."""
     sm_clock_mhz: int | None = _betterproto.field(5, "uint32", optional=True)
+    """The clock rate of its multiprocessors."""
     memory_clock_mhz: int | None = _betterproto.field(6, "uint32", optional=True)
+    """The clock rate of its memory."""
     utilization_percent: int | None = _betterproto.field(7, "uint32", optional=True)
-    """The share of the last moment in which a kernel ran, and in which memory was read or written."""
+    """The share of the driver's last sample period in which a kernel ran."""
     memory_utilization_percent: int | None = _betterproto.field(8, "uint32", optional=True)
+    """The share of that period in which memory was read or written."""
     memory_used_bytes: int | None = _betterproto.field(9, "uint64", optional=True)
+    """Its memory that is in use. From driver 510 on, this leaves out what the driver reserves."""
     correctable_ecc_errors: int | None = _betterproto.field(10, "uint64", optional=True)
-    """Since the last reset."""
+    """How many memory errors ECC has corrected, since the last reset."""
     uncorrectable_ecc_errors: int | None = _betterproto.field(11, "uint64", optional=True)
+    """How many memory errors ECC could not correct, since the last reset."""
     pcie_replays: int | None = _betterproto.field(12, "uint64", optional=True)
+    """How many packets its PCIe link has had to send again."""
     clock_reasons: list[str] = _betterproto.field(13, "string", repeated=True)
     """Why its clocks are below their most, such as Idle, PowerCap or SoftwareThermal."""
 
@@ -1717,9 +1777,11 @@ class GpuRequest(_objects.Message):
     id: str = _betterproto.field(1, "string")
     """Chosen by its author, and spelled as a name is, in up to 64 characters."""
     set_condition: Condition | None = _betterproto.field(2, "message", optional=True)
+    """A condition to add, or to put in place of the one of its type."""
     remove_condition: str = _betterproto.field(3, "string")
-    """The condition's type."""
+    """The type of a condition to remove."""
     clear: SeenFaults | None = _betterproto.field(4, "message", optional=True)
+    """Asks to end the GPU's hardware faults, as ClearFault does. A GpuNode refuses it."""
     seen: Condition | None = _betterproto.field(5, "message", optional=True)
     """The condition of that type as its author saw it, or an empty one. If given, no other False one is lifted."""
     writer: str = _betterproto.field(6, "string")
@@ -1727,8 +1789,9 @@ class GpuRequest(_objects.Message):
     " via " and a program's name may follow.
     """
     boot_id: str = _betterproto.field(7, "string")
-    """As its author saw them. If given, no readiness gate is opened after a later reboot or reset."""
+    """The GPU's boot_id as the author saw it. If given, no readiness gate is opened after a later reboot or reset."""
     last_reset_time: _datetime.datetime | None = _betterproto.field(8, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    """The GPU's last_reset_time as the author saw it. It counts only with boot_id."""
 
     _wire_class = _wire.GpuRequest
 
@@ -1803,7 +1866,9 @@ class SeenFaults(_objects.Message):
     """What the author of a clear saw. It is refused if the GPU has another fault, or a fault's Xid has come again."""
 
     faults: list[Fault] = _betterproto.field(1, "message", repeated=True)
+    """The GPU's status.faults, as the author saw them."""
     xids: list[XidRecord] = _betterproto.field(2, "message", repeated=True)
+    """The GPU's status.xids, whose counts show whether an Xid has come again."""
 
     _wire_class = _wire.SeenFaults
 
@@ -1844,9 +1909,11 @@ class RequestOutcome(_objects.Message):
     """How a request went."""
 
     id: str = _betterproto.field(1, "string")
+    """The request's ID."""
     refusal: str = _betterproto.field(2, "string")
     """Empty if it was carried out. Otherwise the name of a gRPC status, such as FAILED_PRECONDITION."""
     message: str = _betterproto.field(3, "string")
+    """Why it was refused, if it was."""
 
     _wire_class = _wire.RequestOutcome
 
@@ -1892,9 +1959,13 @@ class Hardware(_objects.Message):
     """A GPU as the driver describes it."""
 
     node_name: str = _betterproto.field(1, "string")
+    """The node that has the GPU."""
     product_name: str = _betterproto.field(2, "string")
+    """Its model, such as NVIDIA A100-SXM4-40GB."""
     serial: str = _betterproto.field(3, "string")
+    """The board's serial number. Empty if the driver does not say."""
     memory_bytes: int = _betterproto.field(4, "uint64")
+    """Its total memory. 0 if the driver does not say."""
     index: int = _betterproto.field(5, "uint32")
     """NVML's index, as nvidia-smi shows it."""
     minor_number: int = _betterproto.field(6, "uint32")
@@ -1902,18 +1973,23 @@ class Hardware(_objects.Message):
     pci_address: str = _betterproto.field(7, "string")
     """As sysfs spells it: 0000:3b:00.0."""
     numa_node: int | None = _betterproto.field(8, "uint32", optional=True)
+    """The NUMA node of its PCI slot. Absent if the kernel names none."""
     links: list[Link] = _betterproto.field(9, "message", repeated=True)
     """One for each other GPU of the node."""
     nvswitch_links: int = _betterproto.field(10, "uint32")
     """How many of its NVLinks end at an NVSwitch."""
     driver_version: str = _betterproto.field(11, "string")
+    """The version of NVIDIA's driver, such as 570.86.15."""
     mig_enabled: bool = _betterproto.field(12, "bool")
+    """Whether it is in MIG mode now."""
     mig_devices: list[MigDevice] = _betterproto.field(13, "message", repeated=True)
+    """Its MIG devices. Empty outside MIG mode."""
     coherent: bool = _betterproto.field(14, "bool")
     """Whether the GPU and the CPU share one coherent memory, as on Grace."""
     brand: str = _betterproto.field(15, "string")
-    """As NVIDIA's DRA driver spells them, such as Nvidia and Hopper. Each of the rest is empty if the driver does not say."""
+    """As NVIDIA's DRA driver spells it, such as Nvidia. This and the later texts are empty if the driver does not say."""
     architecture: str = _betterproto.field(16, "string")
+    """As NVIDIA's DRA driver spells it, such as Hopper."""
     compute_capability: str = _betterproto.field(17, "string")
     """Such as 9.0."""
     cuda_version: str = _betterproto.field(18, "string")
@@ -1929,10 +2005,13 @@ class Hardware(_objects.Message):
     pci_bridges: list[str] = _betterproto.field(200, "string", repeated=True)
     """The addresses of the PCIe ports that lead to it, from the root port down."""
     vbios_version: str = _betterproto.field(250, "string")
-    """What a vendor asks for, beside the serial."""
+    """The version of its video BIOS."""
     gsp_firmware_version: str = _betterproto.field(251, "string")
+    """The version of the firmware on its system processor, the GSP."""
     inforom_version: str = _betterproto.field(252, "string")
+    """The version of the image in its InfoROM, the board's own persistent memory."""
     part_number: str = _betterproto.field(253, "string")
+    """The board's part number."""
 
     _wire_class = _wire.Hardware
 
@@ -2098,6 +2177,7 @@ class Link(_objects.Message):
     """How a GPU reaches another."""
 
     peer_uuid: str = _betterproto.field(1, "string")
+    """The other GPU."""
     pcie: str = _betterproto.field(2, "string")
     """The nearest thing they share: Board, Switch, Switches, HostBridge, NumaNode or System. Empty if unknown."""
     nvlinks: int = _betterproto.field(3, "uint32")
@@ -2147,27 +2227,41 @@ class MigDevice(_objects.Message):
     """One compute instance of a GPU in MIG mode."""
 
     uuid: str = _betterproto.field(1, "string")
+    """The driver's ID for it, which begins with MIG-."""
     index: int = _betterproto.field(2, "uint32")
     """Its index within the GPU."""
     profile: str = _betterproto.field(3, "string")
     """Such as 1g.5gb or 1g.5gb+me."""
     gpu_instance_id: int = _betterproto.field(4, "uint32")
+    """The ID of its GPU instance, within the GPU."""
     compute_instance_id: int = _betterproto.field(5, "uint32")
+    """Its ID within that GPU instance."""
     memory_bytes: int = _betterproto.field(6, "uint64")
+    """The memory of its GPU instance."""
     capability_nodes: list[str] = _betterproto.field(7, "string", repeated=True)
     """The nodes under /dev/nvidia-caps that grant access to it."""
     healthy: bool = _betterproto.field(8, "bool")
     """False while a fault stands against it or against the whole GPU."""
     profile_id: int | None = _betterproto.field(9, "uint32", optional=True)
-    """Its GPU instance's profile, and the memory slices that it covers. Absent without the MIG monitor capability."""
+    """The driver's number for its GPU instance's profile. This and the placement are absent without the MIG monitor
+    capability.
+    """
     placement_start: int | None = _betterproto.field(10, "uint32", optional=True)
+    """The first memory slice that its GPU instance covers."""
     placement_size: int | None = _betterproto.field(11, "uint32", optional=True)
+    """How many memory slices its GPU instance covers."""
     multiprocessors: int = _betterproto.field(12, "uint32")
+    """How many streaming multiprocessors it has."""
     copy_engines: int = _betterproto.field(13, "uint32")
+    """How many copy engines it can use. It shares all its engines with the rest of its GPU instance."""
     decoders: int = _betterproto.field(14, "uint32")
+    """How many video decoders it can use."""
     encoders: int = _betterproto.field(15, "uint32")
+    """How many video encoders it can use."""
     jpeg_engines: int = _betterproto.field(16, "uint32")
+    """How many JPEG decoders it can use."""
     ofa_engines: int = _betterproto.field(17, "uint32")
+    """How many optical flow accelerators it can use."""
 
     _wire_class = _wire.MigDevice
 
@@ -2287,11 +2381,13 @@ class Fault(_objects.Message):
     check's, such as RemapFailed.
     """
     message: str = _betterproto.field(2, "string")
+    """What happened, for people."""
     xid: int = _betterproto.field(3, "uint64")
     """The code, for an XidError or a FatalSxid."""
     mig_uuid: str = _betterproto.field(4, "string")
     """Set if the fault is confined to this MIG device."""
     recommended_action: _health.ActionField = _betterproto.field(5, "string")
+    """What to do about this fault, such as COMPONENT_RESET or RESTART_BM."""
     time: _datetime.datetime | None = _betterproto.field(6, "message", optional=True, unwrap=lambda: _objects.Timestamp)
     """When it was first seen."""
     boot_id: str = _betterproto.field(7, "string")
@@ -2390,7 +2486,9 @@ class XidRecord(_objects.Message):
     """How often one Xid code has been seen since boot."""
 
     code: int = _betterproto.field(1, "uint64")
+    """The Xid's number, such as 48."""
     count: int = _betterproto.field(2, "uint64")
+    """How many times it has been seen."""
     times: list[_datetime.datetime] = _betterproto.field(3, "message", repeated=True, unwrap=lambda: _objects.Timestamp)
     """The last 16 times, oldest first."""
     line: str = _betterproto.field(4, "string")
@@ -2445,11 +2543,11 @@ class Allocation(_objects.Message):
     """A container's hold on a GPU, a replica of it or one of its MIG devices."""
 
     namespace: str = _betterproto.field(1, "string")
-    """These three are empty from the kubelet's Allocate call until it names the holder. It may never name the pod of
-    an init container.
-    """
+    """The pod's namespace. It and the next two are empty from the kubelet's Allocate call until it names the holder."""
     pod: str = _betterproto.field(2, "string")
+    """The pod's name. The kubelet may never name the pod of an init container."""
     container: str = _betterproto.field(3, "string")
+    """The container's name."""
     device_id: str = _betterproto.field(4, "string")
     """The ID that the kubelet knows the device by. For a DRA claim, DRIVER/DEVICE."""
     confirmed_time: _datetime.datetime | None = _betterproto.field(5, "message", optional=True, unwrap=lambda: _objects.Timestamp)
@@ -2461,10 +2559,9 @@ class Allocation(_objects.Message):
     resource: str = _betterproto.field(7, "string")
     """The resource under which the kubelet gave it, such as nvidia.com/gpu. For a DRA claim, its driver."""
     claim: str = _betterproto.field(8, "string")
-    """For a DRA claim: its NAMESPACE/NAME, and the GPU or MIG device that it has. The UUID is empty for a MIG device
-    that cannot be identified.
-    """
+    """For a DRA claim, its NAMESPACE/NAME."""
     device_uuid: str = _betterproto.field(9, "string")
+    """For a DRA claim, the GPU or MIG device that it has. Empty for a MIG device that cannot be identified."""
     is_claim_shared: bool = _betterproto.field(10, "bool")
     """Whether it has a DRA claim that it does not own, and that other pods may therefore join."""
 
@@ -2548,6 +2645,7 @@ class Release(_objects.Message):
     """A span of time in which the server keeps the driver closed, so that a GPU can be reset."""
 
     id: str = _betterproto.field(1, "string")
+    """The ID that its client chose."""
     deadline: _datetime.datetime | None = _betterproto.field(2, "message", optional=True, unwrap=lambda: _objects.Timestamp)
     """When it ends by itself, by the time of day at its start."""
     ended: bool = _betterproto.field(3, "bool")
@@ -2677,6 +2775,7 @@ class ReleaseOutcome(_objects.Message):
     """How a release went."""
 
     id: str = _betterproto.field(1, "string")
+    """The ID that the release was begun with."""
     reset: bool = _betterproto.field(2, "bool")
     """The GPU was reset, so its earlier faults end if it then probes well."""
     monotonic_reset_time: float = _betterproto.field(220, "double")
@@ -2726,8 +2825,11 @@ class AuxiliaryDevice(_objects.Object):
     """A driver that containers use beside a GPU. There are three: gds, gdrcopy and mofed."""
 
     metadata: ObjectMeta = _objects.message_field(1, lambda: ObjectMeta())
+    """Its name, which is gds, gdrcopy or mofed, and its version."""
     spec: AuxiliaryDeviceSpec = _objects.message_field(2, lambda: AuxiliaryDeviceSpec())
+    """Which containers get it."""
     status: AuxiliaryDeviceStatus = _objects.message_field(3, lambda: AuxiliaryDeviceStatus())
+    """Whether the node has it."""
 
     _wire_class = _wire.AuxiliaryDevice
     _kind = _wire.AUXILIARY_DEVICE_KIND
@@ -2820,6 +2922,7 @@ class AuxiliaryDeviceStatus(_objects.Message):
     conditions: list[Condition] = _betterproto.field(1, "message", repeated=True)
     """Ready is True when the device nodes exist, and otherwise says what is missing."""
     device_nodes: list[str] = _betterproto.field(2, "string", repeated=True)
+    """The paths of the device nodes that were found, such as /dev/gdrdrv."""
 
     _wire_class = _wire.AuxiliaryDeviceStatus
 
@@ -2860,7 +2963,9 @@ class GpuNode(_objects.Object):
     """The node as a whole, named after it. It says what `device-ctl doctor` says."""
 
     metadata: ObjectMeta = _objects.message_field(1, lambda: ObjectMeta())
+    """Its name, which is the node's, and its labels and version."""
     status: GpuNodeStatus = _objects.message_field(3, lambda: GpuNodeStatus())
+    """The server's checks, the node's own faults, and what the node offers."""
 
     _wire_class = _wire.GpuNode
     _kind = _wire.GPU_NODE_KIND
@@ -2908,6 +3013,7 @@ class GpuNodeStatus(_objects.Message):
     Clients' conditions follow. A False one whose type ends in Ready takes every GPU out of service.
     """
     gpu_count: GpuCount = _objects.message_field(2, lambda: GpuCount())
+    """How many GPUs the server, the driver and the PCI bus each count."""
     resources: list[OfferedResource] = _betterproto.field(3, "message", repeated=True)
     """By name. Empty while nothing is offered, as when another plugin has the GPUs."""
     sxids: list[SxidRecord] = _betterproto.field(4, "message", repeated=True)
@@ -3040,14 +3146,19 @@ class RemovedGpu(_objects.Message):
     """What is kept of a GPU that has been taken out."""
 
     uuid: str = _betterproto.field(1, "string")
+    """The GPU's UUID."""
     time: _datetime.datetime | None = _betterproto.field(2, "message", optional=True, unwrap=lambda: _objects.Timestamp)
+    """When the server removed its Gpu object."""
     hardware: Hardware = _objects.message_field(3, lambda: Hardware())
-    """Without its links and MIG devices."""
+    """Its hardware, without its links, PCI bridges and MIG devices."""
     record: ServiceRecord = _objects.message_field(4, lambda: ServiceRecord())
+    """Its service record, in which the removal ends any open outage."""
     faults: list[Fault] = _betterproto.field(5, "message", repeated=True)
-    """As they last were in its status."""
+    """The faults that it had then."""
     vitals_at_fault: Vitals | None = _betterproto.field(6, "message", optional=True)
+    """The last vitals that were read while it had a fault."""
     burn_ins: list[BurnIn] = _betterproto.field(7, "message", repeated=True)
+    """The results of tests that its status held then."""
 
     _wire_class = _wire.RemovedGpu
 
@@ -3113,12 +3224,17 @@ class PreparedClaim(_objects.Message):
     """A ResourceClaim, from the kubelet's Prepare until its Unprepare."""
 
     namespace: str = _betterproto.field(1, "string")
+    """The claim's namespace."""
     name: str = _betterproto.field(2, "string")
+    """The claim's name."""
     uid: str = _betterproto.field(3, "string")
+    """The claim's UID, which tells it from an earlier claim of that name."""
     devices: list[PreparedDevice] = _betterproto.field(4, "message", repeated=True)
+    """The devices of this driver that were allocated to it."""
     pods: dict[str, str] = _betterproto.field(5, "map", map_meta=_betterproto.map_meta("string", "string"))
-    """The UIDs of those that it is reserved for, by name. For a shared claim they may be a minute old."""
+    """The UIDs of the pods that it is reserved for, by name. For a shared claim they may be a minute old."""
     boot_id: str = _betterproto.field(6, "string")
+    """The boot of the node in which it was prepared."""
     owner_uid: str = _betterproto.field(240, "string")
     """The UID of the pod that owns it, if it was made from a template."""
 
@@ -3186,10 +3302,13 @@ class PreparedDevice(_objects.Message):
     """One of a claim's devices."""
 
     pool: str = _betterproto.field(1, "string")
+    """The device's pool, as in the ResourceSlice."""
     name: str = _betterproto.field(2, "string")
+    """The device's name in that pool, such as gpu-0."""
     uuid: str = _betterproto.field(3, "string")
-    """Both are empty for a slot of an auxiliary device."""
+    """The UUID of the GPU or MIG device. Empty for a slot of an auxiliary device."""
     gpu_uuid: str = _betterproto.field(4, "string")
+    """The UUID of the GPU that it is, or is a part of. Empty for a slot of an auxiliary device."""
     admin_access: bool = _betterproto.field(5, "bool")
     """Such access holds nothing."""
     time_slice_interval: str = _betterproto.field(6, "string")
@@ -3254,13 +3373,17 @@ class SxidRecord(_objects.Message):
     """How often one NVSwitch has reported one SXid since boot."""
 
     pci_address: str = _betterproto.field(1, "string")
+    """The NVSwitch's PCI address."""
     code: int = _betterproto.field(2, "uint64")
+    """The SXid's number."""
     fatal: bool = _betterproto.field(3, "bool")
     """Whether the driver has ever called it fatal."""
     count: int = _betterproto.field(4, "uint64")
+    """How many times it has been reported."""
     time: _datetime.datetime | None = _betterproto.field(5, "message", optional=True, unwrap=lambda: _objects.Timestamp)
-    """The last time, and the kernel's line then."""
+    """When it was last reported."""
     line: str = _betterproto.field(6, "string")
+    """The kernel's latest line about it."""
 
     _wire_class = _wire.SxidRecord
 
@@ -3322,6 +3445,7 @@ class KernelLogPosition(_objects.Message):
     """A place in the kernel's log, whose lines are numbered anew in each boot."""
 
     boot_id: str = _betterproto.field(1, "string")
+    """The boot of the node that the number belongs to."""
     next_line: int = _betterproto.field(2, "uint64")
     """The lines before this number have been counted."""
 
@@ -3478,8 +3602,11 @@ class Nic(_objects.Object):
     """One RDMA port: InfiniBand, RoCE or EFA. It is named by its PCI address and number, since a device's name may change."""
 
     metadata: ObjectMeta = _objects.message_field(1, lambda: ObjectMeta())
+    """Its name, labels and version."""
     spec: NicSpec = _objects.message_field(2, lambda: NicSpec())
+    """Which port it is."""
     status: NicStatus = _objects.message_field(3, lambda: NicStatus())
+    """Its link's state, its problems and the GPUs near it."""
 
     _wire_class = _wire.Nic
     _kind = _wire.NIC_KIND
@@ -3584,8 +3711,9 @@ class NicStatus(_objects.Message):
     physical_state: str = _betterproto.field(6, "string")
     """As the kernel spells it, such as LinkUp, Polling or Disabled."""
     rate_gbps: float = _betterproto.field(7, "double")
-    """Both are 0 unless the port is active."""
+    """The link's rate, in gigabits per second. It is 0 unless the port is active."""
     pcie_width: int = _betterproto.field(8, "uint32")
+    """How many lanes the card's PCIe link has. It is 0 unless the port is active."""
     near_gpus: list[str] = _betterproto.field(9, "string", repeated=True)
     """The UUIDs of the GPUs that share a PCIe switch with it."""
     problems: list[NicProblem] = _betterproto.field(10, "message", repeated=True)
@@ -3593,6 +3721,7 @@ class NicStatus(_objects.Message):
     model: str = _betterproto.field(11, "string")
     """The PCI vendor and device, such as 15b3:1021."""
     numa_node: int | None = _betterproto.field(12, "uint32", optional=True)
+    """The NUMA node of the card's PCI slot. Absent if the kernel names none."""
     history: NicHistory = _objects.message_field(13, lambda: NicHistory())
     """What the server remembers of the port, to judge it by."""
 
@@ -3691,6 +3820,7 @@ class NicProblem(_objects.Message):
     reason: str = _betterproto.field(1, "string")
     """The check's name with a capital, such as NicDown."""
     message: str = _betterproto.field(2, "string")
+    """What the check found, for people."""
     takes_gpus_out: bool = _betterproto.field(3, "bool")
     """Whether the check's action is to fail. Otherwise it is a warning."""
 
@@ -3738,9 +3868,11 @@ class NicHistory(_objects.Message):
     """What a port has been."""
 
     has_been_up: bool = _betterproto.field(1, "bool")
-    """The first five outlive a reboot."""
+    """Whether the port has ever been active. This and the next four outlive a reboot."""
     best_rate_gbps: float = _betterproto.field(2, "double")
+    """The highest rate that it has had, in gigabits per second. Accepting the port resets it to the present one."""
     best_pcie_width: int = _betterproto.field(3, "uint32")
+    """The most PCIe lanes that it has had. Accepting the port resets it to the present number."""
     accepted: bool = _betterproto.field(4, "bool")
     """An operator has accepted that it differs from the like cards of its node."""
     is_fabric: bool = _betterproto.field(5, "bool")
@@ -3748,13 +3880,17 @@ class NicHistory(_objects.Message):
     boot_id: str = _betterproto.field(6, "string")
     """The boot that the rest belongs to. Times are on its monotonic clock."""
     has_been_up_since_boot: bool = _betterproto.field(7, "bool")
+    """Whether the port has been active in this boot."""
     checks: list[CheckState] = _betterproto.field(8, "message", repeated=True)
+    """The checks that fail now, or have not yet passed for long enough."""
     down_times: list[float] = _betterproto.field(9, "double", repeated=True)
     """The last few times that its link went down."""
     firmware_line: str = _betterproto.field(10, "string")
-    """The kernel's lines about its firmware, while that has not recovered, and about its heat."""
+    """The kernel's first line about a failure of the card's firmware, until that recovers."""
     heat_line: str = _betterproto.field(11, "string")
+    """The kernel's first line about the card's heat, while such lines are recent."""
     heat_time: float = _betterproto.field(12, "double")
+    """When the kernel last logged such a line, in seconds. It is renewed at most once a minute."""
 
     _wire_class = _wire.NicHistory
 
@@ -3845,9 +3981,11 @@ class Event(_objects.Object):
     """Something that happened to one of the node's objects. It outlives reboots, and the object itself."""
 
     metadata: ObjectMeta = _objects.message_field(1, lambda: ObjectMeta())
+    """Its name, which the server chooses, and its version."""
     object_kind: str = _betterproto.field(2, "string")
-    """Gpu, GpuNode or AuxiliaryDevice."""
+    """The kind of the object that it happened to: Gpu, GpuNode, Nic or AuxiliaryDevice."""
     object_name: str = _betterproto.field(3, "string")
+    """That object's name."""
     time: _datetime.datetime | None = _betterproto.field(4, "message", optional=True, unwrap=lambda: _objects.Timestamp)
     """When it last happened."""
     first_time: _datetime.datetime | None = _betterproto.field(5, "message", optional=True, unwrap=lambda: _objects.Timestamp)

@@ -147,13 +147,13 @@ spec:
                         detail:
                           type: string
                           description: A second CamelCase word for programs, where one reason covers several cases.
-                      description: One writer's verdict on one aspect of an object.
+                      description: A condition to add, or to put in place of the one of its type.
                       required:
                       - type
                       - status
                     removeCondition:
                       type: string
-                      description: The condition's type.
+                      description: The type of a condition to remove.
                     clear:
                       type: object
                       properties:
@@ -168,6 +168,7 @@ spec:
                                   FatalPcieError, FatalSxid, or a check's, such as RemapFailed.
                               message:
                                 type: string
+                                description: What happened, for people.
                               xid:
                                 type: integer
                                 format: int64
@@ -178,6 +179,7 @@ spec:
                                 description: Set if the fault is confined to this MIG device.
                               recommendedAction:
                                 type: string
+                                description: What to do about this fault, such as COMPONENT_RESET or RESTART_BM.
                               time:
                                 type: string
                                 format: date-time
@@ -199,6 +201,7 @@ spec:
                                 type: boolean
                                 description: The fault is the node's, and each of its GPUs has a copy.
                             description: A hardware fault, which takes a MIG device, a GPU or the node out of service.
+                          description: The GPU's status.faults, as the author saw them.
                         xids:
                           type: array
                           items:
@@ -208,10 +211,12 @@ spec:
                                 type: integer
                                 format: int64
                                 minimum: 0
+                                description: The Xid's number, such as 48.
                               count:
                                 type: integer
                                 format: int64
                                 minimum: 0
+                                description: How many times it has been seen.
                               times:
                                 type: array
                                 items:
@@ -222,8 +227,8 @@ spec:
                                 type: string
                                 description: The kernel's latest line about it, if its log is read.
                             description: How often one Xid code has been seen since boot.
-                      description: What the author of a clear saw. It is refused if the GPU has another fault, or a fault's
-                        Xid has come again.
+                          description: The GPU's status.xids, whose counts show whether an Xid has come again.
+                      description: Asks to end the GPU's hardware faults, as ClearFault does. A GpuNode refuses it.
                     seen:
                       type: object
                       properties:
@@ -272,10 +277,12 @@ spec:
                       maxLength: 512
                     bootId:
                       type: string
-                      description: As its author saw them. If given, no readiness gate is opened after a later reboot or reset.
+                      description: The GPU's boot_id as the author saw it. If given, no readiness gate is opened after a later
+                        reboot or reset.
                     lastResetTime:
                       type: string
                       format: date-time
+                      description: The GPU's last_reset_time as the author saw it. It counts only with boot_id.
                   description: A change that was asked for from afar, and may arrive late or twice. It has one of the three
                     kinds of change.
                   required:
@@ -331,6 +338,7 @@ spec:
                       type: string
                       description: A second CamelCase word for programs, where one reason covers several cases.
                   description: One writer's verdict on one aspect of an object.
+                description: The server's verdicts and those of clients. Ready says whether the GPU is in service.
               recommendedAction:
                 type: string
                 description: In NVSentinel's vocabulary, such as COMPONENT_RESET or RESTART_BM. Empty when nothing needs doing.
@@ -343,14 +351,18 @@ spec:
                 properties:
                   nodeName:
                     type: string
+                    description: The node that has the GPU.
                   productName:
                     type: string
+                    description: Its model, such as NVIDIA A100-SXM4-40GB.
                   serial:
                     type: string
+                    description: The board's serial number. Empty if the driver does not say.
                   memoryBytes:
                     type: integer
                     format: int64
                     minimum: 0
+                    description: Its total memory. 0 if the driver does not say.
                   index:
                     type: integer
                     minimum: 0
@@ -368,6 +380,7 @@ spec:
                     type: integer
                     minimum: 0
                     maximum: 4294967295
+                    description: The NUMA node of its PCI slot. Absent if the kernel names none.
                   links:
                     type: array
                     items:
@@ -375,6 +388,7 @@ spec:
                       properties:
                         peerUuid:
                           type: string
+                          description: The other GPU.
                         pcie:
                           type: string
                           description: 'The nearest thing they share: Board, Switch, Switches, HostBridge, NumaNode or System.
@@ -393,8 +407,10 @@ spec:
                     description: How many of its NVLinks end at an NVSwitch.
                   driverVersion:
                     type: string
+                    description: The version of NVIDIA's driver, such as 570.86.15.
                   migEnabled:
                     type: boolean
+                    description: Whether it is in MIG mode now.
                   migDevices:
                     type: array
                     items:
@@ -402,6 +418,7 @@ spec:
                       properties:
                         uuid:
                           type: string
+                          description: The driver's ID for it, which begins with MIG-.
                         index:
                           type: integer
                           minimum: 0
@@ -414,14 +431,17 @@ spec:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
+                          description: The ID of its GPU instance, within the GPU.
                         computeInstanceId:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
+                          description: Its ID within that GPU instance.
                         memoryBytes:
                           type: integer
                           format: int64
                           minimum: 0
+                          description: The memory of its GPU instance.
                         capabilityNodes:
                           type: array
                           items:
@@ -434,50 +454,61 @@ spec:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
-                          description: Its GPU instance's profile, and the memory slices that it covers. Absent without the
-                            MIG monitor capability.
+                          description: The driver's number for its GPU instance's profile. This and the placement are absent
+                            without the MIG monitor capability.
                         placementStart:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
+                          description: The first memory slice that its GPU instance covers.
                         placementSize:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
+                          description: How many memory slices its GPU instance covers.
                         multiprocessors:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
+                          description: How many streaming multiprocessors it has.
                         copyEngines:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
+                          description: How many copy engines it can use. It shares all its engines with the rest of its GPU
+                            instance.
                         decoders:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
+                          description: How many video decoders it can use.
                         encoders:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
+                          description: How many video encoders it can use.
                         jpegEngines:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
+                          description: How many JPEG decoders it can use.
                         ofaEngines:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
+                          description: How many optical flow accelerators it can use.
                       description: One compute instance of a GPU in MIG mode.
+                    description: Its MIG devices. Empty outside MIG mode.
                   coherent:
                     type: boolean
                     description: Whether the GPU and the CPU share one coherent memory, as on Grace.
                   brand:
                     type: string
-                    description: As NVIDIA's DRA driver spells them, such as Nvidia and Hopper. Each of the rest is empty
-                      if the driver does not say.
+                    description: As NVIDIA's DRA driver spells it, such as Nvidia. This and the later texts are empty if the
+                      driver does not say.
                   architecture:
                     type: string
+                    description: As NVIDIA's DRA driver spells it, such as Hopper.
                   computeCapability:
                     type: string
                     description: Such as 9.0.
@@ -505,14 +536,17 @@ spec:
                     description: The addresses of the PCIe ports that lead to it, from the root port down.
                   vbiosVersion:
                     type: string
-                    description: What a vendor asks for, beside the serial.
+                    description: The version of its video BIOS.
                   gspFirmwareVersion:
                     type: string
+                    description: The version of the firmware on its system processor, the GSP.
                   inforomVersion:
                     type: string
+                    description: The version of the image in its InfoROM, the board's own persistent memory.
                   partNumber:
                     type: string
-                description: A GPU as the driver describes it.
+                    description: The board's part number.
+                description: Its model, its place in the node and its MIG devices.
               faults:
                 type: array
                 items:
@@ -524,6 +558,7 @@ spec:
                         FatalSxid, or a check's, such as RemapFailed.
                     message:
                       type: string
+                      description: What happened, for people.
                     xid:
                       type: integer
                       format: int64
@@ -534,6 +569,7 @@ spec:
                       description: Set if the fault is confined to this MIG device.
                     recommendedAction:
                       type: string
+                      description: What to do about this fault, such as COMPONENT_RESET or RESTART_BM.
                     time:
                       type: string
                       format: date-time
@@ -564,10 +600,12 @@ spec:
                       type: integer
                       format: int64
                       minimum: 0
+                      description: The Xid's number, such as 48.
                     count:
                       type: integer
                       format: int64
                       minimum: 0
+                      description: How many times it has been seen.
                     times:
                       type: array
                       items:
@@ -586,12 +624,14 @@ spec:
                   properties:
                     namespace:
                       type: string
-                      description: These three are empty from the kubelet's Allocate call until it names the holder. It may
-                        never name the pod of an init container.
+                      description: The pod's namespace. It and the next two are empty from the kubelet's Allocate call until
+                        it names the holder.
                     pod:
                       type: string
+                      description: The pod's name. The kubelet may never name the pod of an init container.
                     container:
                       type: string
+                      description: The container's name.
                     deviceId:
                       type: string
                       description: The ID that the kubelet knows the device by. For a DRA claim, DRIVER/DEVICE.
@@ -610,10 +650,11 @@ spec:
                         its driver.
                     claim:
                       type: string
-                      description: 'For a DRA claim: its NAMESPACE/NAME, and the GPU or MIG device that it has. The UUID is
-                        empty for a MIG device that cannot be identified.'
+                      description: For a DRA claim, its NAMESPACE/NAME.
                     deviceUuid:
                       type: string
+                      description: For a DRA claim, the GPU or MIG device that it has. Empty for a MIG device that cannot
+                        be identified.
                     isClaimShared:
                       type: boolean
                       description: Whether it has a DRA claim that it does not own, and that other pods may therefore join.
@@ -636,6 +677,7 @@ spec:
                   properties:
                     id:
                       type: string
+                      description: The ID that its client chose.
                     deadline:
                       type: string
                       format: date-time
@@ -669,25 +711,28 @@ spec:
                 properties:
                   eccEnabled:
                     type: boolean
+                    description: Whether the memory's error correction is on now.
                   uncorrectableEccErrors:
                     type: integer
                     format: int64
                     minimum: 0
-                    description: Since the last reset.
+                    description: How many memory errors ECC could not correct, since the last reset.
                   remappedRowsCorrectable:
                     type: integer
                     minimum: 0
                     maximum: 4294967295
-                    description: Rows of memory that were replaced by spares, after errors of either kind. From Ampere on.
+                    description: How many rows of memory were replaced by spares after correctable errors. From Ampere on.
                   remappedRowsUncorrectable:
                     type: integer
                     minimum: 0
                     maximum: 4294967295
+                    description: How many rows were replaced after uncorrectable errors. From Ampere on.
                   remapPending:
                     type: boolean
                     description: A row waits for a reset to be replaced.
                   remapFailed:
                     type: boolean
+                    description: The GPU has failed to replace a row.
                   retiredPages:
                     type: integer
                     minimum: 0
@@ -695,43 +740,48 @@ spec:
                     description: Pages of memory that were taken out of use. Before Ampere.
                   retirementPending:
                     type: boolean
+                    description: A bad page of memory has yet to be taken out of use. Before Ampere.
                   hardwareSlowdown:
                     type: boolean
                     description: The hardware has cut its clocks to half or less, for either of the next two reasons or another.
                   thermalSlowdown:
                     type: boolean
+                    description: The hardware has cut its clocks because it is too hot.
                   powerBrakeSlowdown:
                     type: boolean
+                    description: The hardware has cut its clocks on a signal from outside the GPU, such as the power supply's.
                   pcieWidth:
                     type: integer
                     minimum: 0
                     maximum: 4294967295
-                    description: 'Lanes: now, the most that the GPU and its slot allow, and the most that it has had in this
-                      slot.'
+                    description: How many lanes its PCIe link has now.
                   maxPcieWidth:
                     type: integer
                     minimum: 0
                     maximum: 4294967295
+                    description: The most lanes that the GPU and its slot allow.
                   bestPcieWidth:
                     type: integer
                     minimum: 0
                     maximum: 4294967295
+                    description: The most lanes that it has had in this slot.
                   nvlinksUp:
                     type: integer
                     minimum: 0
                     maximum: 4294967295
-                    description: How many NVLinks are up, and the most that have been in this slot.
+                    description: How many NVLinks are up.
                   bestNvlinksUp:
                     type: integer
                     minimum: 0
                     maximum: 4294967295
+                    description: The most NVLinks that have been up in this slot.
                   nvlinksDown:
                     type: array
                     items:
                       type: integer
                       minimum: 0
                       maximum: 4294967295
-                    description: The numbers of the others. A link that leads nowhere is among them.
+                    description: The numbers of the NVLinks that are not up. A link that leads nowhere is among them.
                   fabricState:
                     type: string
                     description: 'Its registration with the NVLink fabric: NotStarted, InProgress, Completed or Failed.'
@@ -757,16 +807,16 @@ spec:
                     description: Fabric Manager registers it only once its partition is activated, as with FABRIC_MODE=1.
                   sramThresholdExceeded:
                     type: boolean
-                    description: 'NVIDIA''s grounds for a return: too many uncorrectable errors in its SRAM, and memory that
-                      no spare can replace.'
+                    description: Its SRAM has had too many uncorrectable errors, which NVIDIA takes as grounds for a return.
                   unrepairableMemory:
                     type: boolean
+                    description: It has bad memory that no spare can replace, which NVIDIA takes as grounds for a return.
                   bestNvlinkPeers:
                     type: array
                     items:
                       type: string
                     description: The GPUs that its NVLinks have led to directly while it was in this slot.
-                description: A GPU's states, which change rarely. One that it cannot report is absent.
+                description: What the driver last reported of its memory, clocks and links. The health checks judge these.
               checks:
                 type: array
                 items:
@@ -781,10 +831,11 @@ spec:
                     since:
                       type: string
                       format: date-time
-                      description: Since when that has been so. The monotonic clock's seconds count, so setting the time changes
-                        nothing.
+                      description: Since when `failing` has had its value.
                     monotonicSince:
                       type: number
+                      description: The same moment in seconds of the node's monotonic clock. Delays count from this, so setting
+                        the time changes nothing.
                     raised:
                       type: boolean
                       description: Whether it has failed for long enough to be a warning or a fault.
@@ -814,11 +865,13 @@ spec:
                   properties:
                     id:
                       type: string
+                      description: The request's ID.
                     refusal:
                       type: string
                       description: Empty if it was carried out. Otherwise the name of a gRPC status, such as FAILED_PRECONDITION.
                     message:
                       type: string
+                      description: Why it was refused, if it was.
                   description: How a request went.
                 description: How the last 64 requests went, oldest first.
               monotonicUnreachableSince:
@@ -832,11 +885,12 @@ spec:
                     type: integer
                     format: int64
                     minimum: 0
-                    description: Its sequence number and its time since boot, as far as the log tells them.
+                    description: The line's sequence number, if the log gives one.
                   microseconds:
                     type: integer
                     format: int64
                     minimum: 0
+                    description: The line's time since boot, if the log gives one.
                   checksums:
                     type: array
                     items:
@@ -872,13 +926,16 @@ spec:
                 properties:
                   id:
                     type: string
-                    description: As in its terms.
+                    description: The ID that its client chose.
                   cause:
                     type: string
+                    description: 'Why it was run: Gate, Repair, Request, Comparison, Report, Slow or Routine.'
                   test:
                     type: string
+                    description: The name and version of the test.
                   peerUuid:
                     type: string
+                    description: The second GPU that it used, if any.
                   gpuUuid:
                     type: string
                     description: The GPU that is tested.
@@ -888,23 +945,30 @@ spec:
                   beginTime:
                     type: string
                     format: date-time
+                    description: When the server lent the GPU to it.
                   bootId:
                     type: string
-                    description: How the GPU was then. The test says nothing of it after a reboot, a reset or a new driver.
+                    description: The boot of the node in which it ran. The test says nothing of the GPU after a reboot, a
+                      reset or a new driver.
                   lastResetTime:
                     type: string
                     format: date-time
+                    description: The GPU's last_reset_time when the test began.
                   driverVersion:
                     type: string
+                    description: The driver's version when the test began.
                   pciAddress:
                     type: string
+                    description: The GPU's PCI address when the test began.
                   verdict:
                     type: string
-                    description: As in its outcome.
+                    description: Passed, Failed, NotRun or GaveWay, once the test has ended.
                   reason:
                     type: string
+                    description: The cause of the verdict in one CamelCase word, such as WrongResult.
                   message:
                     type: string
+                    description: The cause of the verdict in the client's words.
                   rates:
                     type: array
                     items:
@@ -919,13 +983,16 @@ spec:
                             are compared.
                         bytesPerSecond:
                           type: number
+                          description: The bandwidth that this test reached.
                         bestBytesPerSecond:
                           type: number
                           description: The most that this GPU has reached, in this slot and with this driver.
                       description: One bandwidth that a test has measured.
+                    description: The bandwidths that it measured.
                   endTime:
                     type: string
                     format: date-time
+                    description: When the server recorded the verdict.
                   mustStop:
                     type: string
                     description: The rest are set only while it runs. This one says why its client must stop it now, such
@@ -949,13 +1016,16 @@ spec:
                   properties:
                     id:
                       type: string
-                      description: As in its terms.
+                      description: The ID that its client chose.
                     cause:
                       type: string
+                      description: 'Why it was run: Gate, Repair, Request, Comparison, Report, Slow or Routine.'
                     test:
                       type: string
+                      description: The name and version of the test.
                     peerUuid:
                       type: string
+                      description: The second GPU that it used, if any.
                     gpuUuid:
                       type: string
                       description: The GPU that is tested.
@@ -965,23 +1035,30 @@ spec:
                     beginTime:
                       type: string
                       format: date-time
+                      description: When the server lent the GPU to it.
                     bootId:
                       type: string
-                      description: How the GPU was then. The test says nothing of it after a reboot, a reset or a new driver.
+                      description: The boot of the node in which it ran. The test says nothing of the GPU after a reboot,
+                        a reset or a new driver.
                     lastResetTime:
                       type: string
                       format: date-time
+                      description: The GPU's last_reset_time when the test began.
                     driverVersion:
                       type: string
+                      description: The driver's version when the test began.
                     pciAddress:
                       type: string
+                      description: The GPU's PCI address when the test began.
                     verdict:
                       type: string
-                      description: As in its outcome.
+                      description: Passed, Failed, NotRun or GaveWay, once the test has ended.
                     reason:
                       type: string
+                      description: The cause of the verdict in one CamelCase word, such as WrongResult.
                     message:
                       type: string
+                      description: The cause of the verdict in the client's words.
                     rates:
                       type: array
                       items:
@@ -996,13 +1073,16 @@ spec:
                               are compared.
                           bytesPerSecond:
                             type: number
+                            description: The bandwidth that this test reached.
                           bestBytesPerSecond:
                             type: number
                             description: The most that this GPU has reached, in this slot and with this driver.
                         description: One bandwidth that a test has measured.
+                      description: The bandwidths that it measured.
                     endTime:
                       type: string
                       format: date-time
+                      description: When the server recorded the verdict.
                     mustStop:
                       type: string
                       description: The rest are set only while it runs. This one says why its client must stop it now, such
@@ -1042,14 +1122,16 @@ spec:
                             nothing watched it.
                         cause:
                           type: string
-                          description: The reason of the finding that began it, and that finding's Xid.
+                          description: The reason of the finding that began it.
                         xid:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
+                          description: That finding's Xid, or 0 if it has none.
                         start:
                           type: string
                           format: date-time
+                          description: When it began. For merged outages, when the first did.
                         end:
                           type: string
                           format: date-time
@@ -1058,11 +1140,12 @@ spec:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
-                          description: How many pods a fault hit, and the first of them as NAMESPACE/NAME.
+                          description: How many pods a fault hit.
                         pods:
                           type: array
                           items:
                             type: string
+                          description: Up to two of those pods, as NAMESPACE/NAME. An old outage may lose them, to make room.
                         endedBy:
                           type: string
                           description: 'What ended a fault: Repair, Itself or Monitor, or else Reset, Reboot, Person or Removal.'
@@ -1073,11 +1156,12 @@ spec:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
-                          description: 'Set if several like outages were merged to make room: how many, and their whole length.'
+                          description: How many like outages were merged into this one, to make room. It is 0 if none were.
                         seconds:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
+                          description: The total length of the merged outages, without the time between them.
                         ofTheNode:
                           type: boolean
                           description: Its cause is the node's, so its siblings have the same outage.
@@ -1087,19 +1171,22 @@ spec:
                     type: integer
                     minimum: 0
                     maximum: 4294967295
-                    description: Totals. A storm is one hardware fault, and planned outages are not among the seconds.
+                    description: How many separate hardware faults it has had. A storm of errors counts as one.
                   secondsOut:
                     type: integer
                     minimum: 0
                     maximum: 4294967295
+                    description: The total length of its outages that have ended, without the planned ones.
                   failedTests:
                     type: integer
                     minimum: 0
                     maximum: 4294967295
+                    description: How many burn-in tests it has failed.
                   jobReports:
                     type: integer
                     minimum: 0
                     maximum: 4294967295
+                    description: How many times a job has reported it as suspect.
                   faultTimes:
                     type: array
                     items:
@@ -1117,39 +1204,44 @@ spec:
                         time:
                           type: string
                           format: date-time
+                          description: When the job last had an application's Xid on the GPU, or reported it.
                       description: The last time that one job had trouble on a GPU.
                     description: The last few jobs that had an application's Xid on it, or reported it.
                   driverChangeTime:
                     type: string
                     format: date-time
-                    description: When its driver last changed, and from which version.
+                    description: When its driver's version last changed.
                   earlierDriver:
                     type: string
-                description: A GPU's life on this node, in up to 2 KiB of JSON.
+                    description: The driver's version before that change.
+                description: Its outages on this node, and totals of its troubles.
               vitalsAtFault:
                 type: object
                 properties:
                   eccEnabled:
                     type: boolean
+                    description: Whether the memory's error correction is on now.
                   uncorrectableEccErrors:
                     type: integer
                     format: int64
                     minimum: 0
-                    description: Since the last reset.
+                    description: How many memory errors ECC could not correct, since the last reset.
                   remappedRowsCorrectable:
                     type: integer
                     minimum: 0
                     maximum: 4294967295
-                    description: Rows of memory that were replaced by spares, after errors of either kind. From Ampere on.
+                    description: How many rows of memory were replaced by spares after correctable errors. From Ampere on.
                   remappedRowsUncorrectable:
                     type: integer
                     minimum: 0
                     maximum: 4294967295
+                    description: How many rows were replaced after uncorrectable errors. From Ampere on.
                   remapPending:
                     type: boolean
                     description: A row waits for a reset to be replaced.
                   remapFailed:
                     type: boolean
+                    description: The GPU has failed to replace a row.
                   retiredPages:
                     type: integer
                     minimum: 0
@@ -1157,43 +1249,48 @@ spec:
                     description: Pages of memory that were taken out of use. Before Ampere.
                   retirementPending:
                     type: boolean
+                    description: A bad page of memory has yet to be taken out of use. Before Ampere.
                   hardwareSlowdown:
                     type: boolean
                     description: The hardware has cut its clocks to half or less, for either of the next two reasons or another.
                   thermalSlowdown:
                     type: boolean
+                    description: The hardware has cut its clocks because it is too hot.
                   powerBrakeSlowdown:
                     type: boolean
+                    description: The hardware has cut its clocks on a signal from outside the GPU, such as the power supply's.
                   pcieWidth:
                     type: integer
                     minimum: 0
                     maximum: 4294967295
-                    description: 'Lanes: now, the most that the GPU and its slot allow, and the most that it has had in this
-                      slot.'
+                    description: How many lanes its PCIe link has now.
                   maxPcieWidth:
                     type: integer
                     minimum: 0
                     maximum: 4294967295
+                    description: The most lanes that the GPU and its slot allow.
                   bestPcieWidth:
                     type: integer
                     minimum: 0
                     maximum: 4294967295
+                    description: The most lanes that it has had in this slot.
                   nvlinksUp:
                     type: integer
                     minimum: 0
                     maximum: 4294967295
-                    description: How many NVLinks are up, and the most that have been in this slot.
+                    description: How many NVLinks are up.
                   bestNvlinksUp:
                     type: integer
                     minimum: 0
                     maximum: 4294967295
+                    description: The most NVLinks that have been up in this slot.
                   nvlinksDown:
                     type: array
                     items:
                       type: integer
                       minimum: 0
                       maximum: 4294967295
-                    description: The numbers of the others. A link that leads nowhere is among them.
+                    description: The numbers of the NVLinks that are not up. A link that leads nowhere is among them.
                   fabricState:
                     type: string
                     description: 'Its registration with the NVLink fabric: NotStarted, InProgress, Completed or Failed.'
@@ -1219,10 +1316,10 @@ spec:
                     description: Fabric Manager registers it only once its partition is activated, as with FABRIC_MODE=1.
                   sramThresholdExceeded:
                     type: boolean
-                    description: 'NVIDIA''s grounds for a return: too many uncorrectable errors in its SRAM, and memory that
-                      no spare can replace.'
+                    description: Its SRAM has had too many uncorrectable errors, which NVIDIA takes as grounds for a return.
                   unrepairableMemory:
                     type: boolean
+                    description: It has bad memory that no spare can replace, which NVIDIA takes as grounds for a return.
                   bestNvlinkPeers:
                     type: array
                     items:
@@ -1354,13 +1451,13 @@ spec:
                         detail:
                           type: string
                           description: A second CamelCase word for programs, where one reason covers several cases.
-                      description: One writer's verdict on one aspect of an object.
+                      description: A condition to add, or to put in place of the one of its type.
                       required:
                       - type
                       - status
                     removeCondition:
                       type: string
-                      description: The condition's type.
+                      description: The type of a condition to remove.
                     clear:
                       type: object
                       properties:
@@ -1375,6 +1472,7 @@ spec:
                                   FatalPcieError, FatalSxid, or a check's, such as RemapFailed.
                               message:
                                 type: string
+                                description: What happened, for people.
                               xid:
                                 type: integer
                                 format: int64
@@ -1385,6 +1483,7 @@ spec:
                                 description: Set if the fault is confined to this MIG device.
                               recommendedAction:
                                 type: string
+                                description: What to do about this fault, such as COMPONENT_RESET or RESTART_BM.
                               time:
                                 type: string
                                 format: date-time
@@ -1406,6 +1505,7 @@ spec:
                                 type: boolean
                                 description: The fault is the node's, and each of its GPUs has a copy.
                             description: A hardware fault, which takes a MIG device, a GPU or the node out of service.
+                          description: The GPU's status.faults, as the author saw them.
                         xids:
                           type: array
                           items:
@@ -1415,10 +1515,12 @@ spec:
                                 type: integer
                                 format: int64
                                 minimum: 0
+                                description: The Xid's number, such as 48.
                               count:
                                 type: integer
                                 format: int64
                                 minimum: 0
+                                description: How many times it has been seen.
                               times:
                                 type: array
                                 items:
@@ -1429,8 +1531,8 @@ spec:
                                 type: string
                                 description: The kernel's latest line about it, if its log is read.
                             description: How often one Xid code has been seen since boot.
-                      description: What the author of a clear saw. It is refused if the GPU has another fault, or a fault's
-                        Xid has come again.
+                          description: The GPU's status.xids, whose counts show whether an Xid has come again.
+                      description: Asks to end the GPU's hardware faults, as ClearFault does. A GpuNode refuses it.
                     seen:
                       type: object
                       properties:
@@ -1479,10 +1581,12 @@ spec:
                       maxLength: 512
                     bootId:
                       type: string
-                      description: As its author saw them. If given, no readiness gate is opened after a later reboot or reset.
+                      description: The GPU's boot_id as the author saw it. If given, no readiness gate is opened after a later
+                        reboot or reset.
                     lastResetTime:
                       type: string
                       format: date-time
+                      description: The GPU's last_reset_time as the author saw it. It counts only with boot_id.
                   description: A change that was asked for from afar, and may arrive late or twice. It has one of the three
                     kinds of change.
                   required:
@@ -1562,7 +1666,7 @@ spec:
                     maximum: 4294967295
                     description: Those on the PCI bus that no other driver has. Absent if the server cannot tell, or is shown
                       only some GPUs.
-                description: How many GPUs there are, by each account. A display adapter counts in none.
+                description: How many GPUs the server, the driver and the PCI bus each count.
               resources:
                 type: array
                 items:
@@ -1593,10 +1697,12 @@ spec:
                   properties:
                     pciAddress:
                       type: string
+                      description: The NVSwitch's PCI address.
                     code:
                       type: integer
                       format: int64
                       minimum: 0
+                      description: The SXid's number.
                     fatal:
                       type: boolean
                       description: Whether the driver has ever called it fatal.
@@ -1604,12 +1710,14 @@ spec:
                       type: integer
                       format: int64
                       minimum: 0
+                      description: How many times it has been reported.
                     time:
                       type: string
                       format: date-time
-                      description: The last time, and the kernel's line then.
+                      description: When it was last reported.
                     line:
                       type: string
+                      description: The kernel's latest line about it.
                   description: How often one NVSwitch has reported one SXid since boot.
                 description: The errors of NVSwitches since boot. Only the kernel's log has them.
               kernelLog:
@@ -1617,6 +1725,7 @@ spec:
                 properties:
                   bootId:
                     type: string
+                    description: The boot of the node that the number belongs to.
                   nextLine:
                     type: integer
                     format: int64
@@ -1636,10 +1745,13 @@ spec:
                   properties:
                     namespace:
                       type: string
+                      description: The claim's namespace.
                     name:
                       type: string
+                      description: The claim's name.
                     uid:
                       type: string
+                      description: The claim's UID, which tells it from an earlier claim of that name.
                     devices:
                       type: array
                       items:
@@ -1647,13 +1759,17 @@ spec:
                         properties:
                           pool:
                             type: string
+                            description: The device's pool, as in the ResourceSlice.
                           name:
                             type: string
+                            description: The device's name in that pool, such as gpu-0.
                           uuid:
                             type: string
-                            description: Both are empty for a slot of an auxiliary device.
+                            description: The UUID of the GPU or MIG device. Empty for a slot of an auxiliary device.
                           gpuUuid:
                             type: string
+                            description: The UUID of the GPU that it is, or is a part of. Empty for a slot of an auxiliary
+                              device.
                           adminAccess:
                             type: boolean
                             description: Such access holds nothing.
@@ -1661,14 +1777,16 @@ spec:
                             type: string
                             description: 'What the claim''s GpuConfig asks for: Short, Medium or Long. Empty for the default.'
                         description: One of a claim's devices.
+                      description: The devices of this driver that were allocated to it.
                     pods:
                       type: object
                       additionalProperties:
                         type: string
-                      description: The UIDs of those that it is reserved for, by name. For a shared claim they may be a minute
-                        old.
+                      description: The UIDs of the pods that it is reserved for, by name. For a shared claim they may be a
+                        minute old.
                     bootId:
                       type: string
+                      description: The boot of the node in which it was prepared.
                     ownerUid:
                       type: string
                       description: The UID of the pod that owns it, if it was made from a template.
@@ -1685,6 +1803,7 @@ spec:
                         FatalSxid, or a check's, such as RemapFailed.
                     message:
                       type: string
+                      description: What happened, for people.
                     xid:
                       type: integer
                       format: int64
@@ -1695,6 +1814,7 @@ spec:
                       description: Set if the fault is confined to this MIG device.
                     recommendedAction:
                       type: string
+                      description: What to do about this fault, such as COMPONENT_RESET or RESTART_BM.
                     time:
                       type: string
                       format: date-time
@@ -1733,11 +1853,13 @@ spec:
                   properties:
                     id:
                       type: string
+                      description: The request's ID.
                     refusal:
                       type: string
                       description: Empty if it was carried out. Otherwise the name of a gRPC status, such as FAILED_PRECONDITION.
                     message:
                       type: string
+                      description: Why it was refused, if it was.
                   description: How a request went.
                 description: What came of the latest requests from the cluster, oldest first.
               timeSliceIntervals:
@@ -1753,11 +1875,12 @@ spec:
                     type: integer
                     format: int64
                     minimum: 0
-                    description: Its sequence number and its time since boot, as far as the log tells them.
+                    description: The line's sequence number, if the log gives one.
                   microseconds:
                     type: integer
                     format: int64
                     minimum: 0
+                    description: The line's time since boot, if the log gives one.
                   checksums:
                     type: array
                     items:
@@ -1779,22 +1902,28 @@ spec:
                   properties:
                     uuid:
                       type: string
+                      description: The GPU's UUID.
                     time:
                       type: string
                       format: date-time
+                      description: When the server removed its Gpu object.
                     hardware:
                       type: object
                       properties:
                         nodeName:
                           type: string
+                          description: The node that has the GPU.
                         productName:
                           type: string
+                          description: Its model, such as NVIDIA A100-SXM4-40GB.
                         serial:
                           type: string
+                          description: The board's serial number. Empty if the driver does not say.
                         memoryBytes:
                           type: integer
                           format: int64
                           minimum: 0
+                          description: Its total memory. 0 if the driver does not say.
                         index:
                           type: integer
                           minimum: 0
@@ -1812,6 +1941,7 @@ spec:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
+                          description: The NUMA node of its PCI slot. Absent if the kernel names none.
                         links:
                           type: array
                           items:
@@ -1819,6 +1949,7 @@ spec:
                             properties:
                               peerUuid:
                                 type: string
+                                description: The other GPU.
                               pcie:
                                 type: string
                                 description: 'The nearest thing they share: Board, Switch, Switches, HostBridge, NumaNode
@@ -1837,8 +1968,10 @@ spec:
                           description: How many of its NVLinks end at an NVSwitch.
                         driverVersion:
                           type: string
+                          description: The version of NVIDIA's driver, such as 570.86.15.
                         migEnabled:
                           type: boolean
+                          description: Whether it is in MIG mode now.
                         migDevices:
                           type: array
                           items:
@@ -1846,6 +1979,7 @@ spec:
                             properties:
                               uuid:
                                 type: string
+                                description: The driver's ID for it, which begins with MIG-.
                               index:
                                 type: integer
                                 minimum: 0
@@ -1858,14 +1992,17 @@ spec:
                                 type: integer
                                 minimum: 0
                                 maximum: 4294967295
+                                description: The ID of its GPU instance, within the GPU.
                               computeInstanceId:
                                 type: integer
                                 minimum: 0
                                 maximum: 4294967295
+                                description: Its ID within that GPU instance.
                               memoryBytes:
                                 type: integer
                                 format: int64
                                 minimum: 0
+                                description: The memory of its GPU instance.
                               capabilityNodes:
                                 type: array
                                 items:
@@ -1878,50 +2015,61 @@ spec:
                                 type: integer
                                 minimum: 0
                                 maximum: 4294967295
-                                description: Its GPU instance's profile, and the memory slices that it covers. Absent without
-                                  the MIG monitor capability.
+                                description: The driver's number for its GPU instance's profile. This and the placement are
+                                  absent without the MIG monitor capability.
                               placementStart:
                                 type: integer
                                 minimum: 0
                                 maximum: 4294967295
+                                description: The first memory slice that its GPU instance covers.
                               placementSize:
                                 type: integer
                                 minimum: 0
                                 maximum: 4294967295
+                                description: How many memory slices its GPU instance covers.
                               multiprocessors:
                                 type: integer
                                 minimum: 0
                                 maximum: 4294967295
+                                description: How many streaming multiprocessors it has.
                               copyEngines:
                                 type: integer
                                 minimum: 0
                                 maximum: 4294967295
+                                description: How many copy engines it can use. It shares all its engines with the rest of
+                                  its GPU instance.
                               decoders:
                                 type: integer
                                 minimum: 0
                                 maximum: 4294967295
+                                description: How many video decoders it can use.
                               encoders:
                                 type: integer
                                 minimum: 0
                                 maximum: 4294967295
+                                description: How many video encoders it can use.
                               jpegEngines:
                                 type: integer
                                 minimum: 0
                                 maximum: 4294967295
+                                description: How many JPEG decoders it can use.
                               ofaEngines:
                                 type: integer
                                 minimum: 0
                                 maximum: 4294967295
+                                description: How many optical flow accelerators it can use.
                             description: One compute instance of a GPU in MIG mode.
+                          description: Its MIG devices. Empty outside MIG mode.
                         coherent:
                           type: boolean
                           description: Whether the GPU and the CPU share one coherent memory, as on Grace.
                         brand:
                           type: string
-                          description: As NVIDIA's DRA driver spells them, such as Nvidia and Hopper. Each of the rest is
-                            empty if the driver does not say.
+                          description: As NVIDIA's DRA driver spells it, such as Nvidia. This and the later texts are empty
+                            if the driver does not say.
                         architecture:
                           type: string
+                          description: As NVIDIA's DRA driver spells it, such as Hopper.
                         computeCapability:
                           type: string
                           description: Such as 9.0.
@@ -1949,14 +2097,17 @@ spec:
                           description: The addresses of the PCIe ports that lead to it, from the root port down.
                         vbiosVersion:
                           type: string
-                          description: What a vendor asks for, beside the serial.
+                          description: The version of its video BIOS.
                         gspFirmwareVersion:
                           type: string
+                          description: The version of the firmware on its system processor, the GSP.
                         inforomVersion:
                           type: string
+                          description: The version of the image in its InfoROM, the board's own persistent memory.
                         partNumber:
                           type: string
-                      description: Without its links and MIG devices.
+                          description: The board's part number.
+                      description: Its hardware, without its links, PCI bridges and MIG devices.
                     record:
                       type: object
                       properties:
@@ -1979,14 +2130,16 @@ spec:
                                   in which nothing watched it.
                               cause:
                                 type: string
-                                description: The reason of the finding that began it, and that finding's Xid.
+                                description: The reason of the finding that began it.
                               xid:
                                 type: integer
                                 minimum: 0
                                 maximum: 4294967295
+                                description: That finding's Xid, or 0 if it has none.
                               start:
                                 type: string
                                 format: date-time
+                                description: When it began. For merged outages, when the first did.
                               end:
                                 type: string
                                 format: date-time
@@ -1995,11 +2148,13 @@ spec:
                                 type: integer
                                 minimum: 0
                                 maximum: 4294967295
-                                description: How many pods a fault hit, and the first of them as NAMESPACE/NAME.
+                                description: How many pods a fault hit.
                               pods:
                                 type: array
                                 items:
                                   type: string
+                                description: Up to two of those pods, as NAMESPACE/NAME. An old outage may lose them, to make
+                                  room.
                               endedBy:
                                 type: string
                                 description: 'What ended a fault: Repair, Itself or Monitor, or else Reset, Reboot, Person
@@ -2011,12 +2166,13 @@ spec:
                                 type: integer
                                 minimum: 0
                                 maximum: 4294967295
-                                description: 'Set if several like outages were merged to make room: how many, and their whole
-                                  length.'
+                                description: How many like outages were merged into this one, to make room. It is 0 if none
+                                  were.
                               seconds:
                                 type: integer
                                 minimum: 0
                                 maximum: 4294967295
+                                description: The total length of the merged outages, without the time between them.
                               ofTheNode:
                                 type: boolean
                                 description: Its cause is the node's, so its siblings have the same outage.
@@ -2026,19 +2182,22 @@ spec:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
-                          description: Totals. A storm is one hardware fault, and planned outages are not among the seconds.
+                          description: How many separate hardware faults it has had. A storm of errors counts as one.
                         secondsOut:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
+                          description: The total length of its outages that have ended, without the planned ones.
                         failedTests:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
+                          description: How many burn-in tests it has failed.
                         jobReports:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
+                          description: How many times a job has reported it as suspect.
                         faultTimes:
                           type: array
                           items:
@@ -2056,15 +2215,17 @@ spec:
                               time:
                                 type: string
                                 format: date-time
+                                description: When the job last had an application's Xid on the GPU, or reported it.
                             description: The last time that one job had trouble on a GPU.
                           description: The last few jobs that had an application's Xid on it, or reported it.
                         driverChangeTime:
                           type: string
                           format: date-time
-                          description: When its driver last changed, and from which version.
+                          description: When its driver's version last changed.
                         earlierDriver:
                           type: string
-                      description: A GPU's life on this node, in up to 2 KiB of JSON.
+                          description: The driver's version before that change.
+                      description: Its service record, in which the removal ends any open outage.
                     faults:
                       type: array
                       items:
@@ -2076,6 +2237,7 @@ spec:
                               FatalSxid, or a check's, such as RemapFailed.
                           message:
                             type: string
+                            description: What happened, for people.
                           xid:
                             type: integer
                             format: int64
@@ -2086,6 +2248,7 @@ spec:
                             description: Set if the fault is confined to this MIG device.
                           recommendedAction:
                             type: string
+                            description: What to do about this fault, such as COMPONENT_RESET or RESTART_BM.
                           time:
                             type: string
                             format: date-time
@@ -2107,32 +2270,35 @@ spec:
                             type: boolean
                             description: The fault is the node's, and each of its GPUs has a copy.
                         description: A hardware fault, which takes a MIG device, a GPU or the node out of service.
-                      description: As they last were in its status.
+                      description: The faults that it had then.
                     vitalsAtFault:
                       type: object
                       properties:
                         eccEnabled:
                           type: boolean
+                          description: Whether the memory's error correction is on now.
                         uncorrectableEccErrors:
                           type: integer
                           format: int64
                           minimum: 0
-                          description: Since the last reset.
+                          description: How many memory errors ECC could not correct, since the last reset.
                         remappedRowsCorrectable:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
-                          description: Rows of memory that were replaced by spares, after errors of either kind. From Ampere
+                          description: How many rows of memory were replaced by spares after correctable errors. From Ampere
                             on.
                         remappedRowsUncorrectable:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
+                          description: How many rows were replaced after uncorrectable errors. From Ampere on.
                         remapPending:
                           type: boolean
                           description: A row waits for a reset to be replaced.
                         remapFailed:
                           type: boolean
+                          description: The GPU has failed to replace a row.
                         retiredPages:
                           type: integer
                           minimum: 0
@@ -2140,44 +2306,50 @@ spec:
                           description: Pages of memory that were taken out of use. Before Ampere.
                         retirementPending:
                           type: boolean
+                          description: A bad page of memory has yet to be taken out of use. Before Ampere.
                         hardwareSlowdown:
                           type: boolean
                           description: The hardware has cut its clocks to half or less, for either of the next two reasons
                             or another.
                         thermalSlowdown:
                           type: boolean
+                          description: The hardware has cut its clocks because it is too hot.
                         powerBrakeSlowdown:
                           type: boolean
+                          description: The hardware has cut its clocks on a signal from outside the GPU, such as the power
+                            supply's.
                         pcieWidth:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
-                          description: 'Lanes: now, the most that the GPU and its slot allow, and the most that it has had
-                            in this slot.'
+                          description: How many lanes its PCIe link has now.
                         maxPcieWidth:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
+                          description: The most lanes that the GPU and its slot allow.
                         bestPcieWidth:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
+                          description: The most lanes that it has had in this slot.
                         nvlinksUp:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
-                          description: How many NVLinks are up, and the most that have been in this slot.
+                          description: How many NVLinks are up.
                         bestNvlinksUp:
                           type: integer
                           minimum: 0
                           maximum: 4294967295
+                          description: The most NVLinks that have been up in this slot.
                         nvlinksDown:
                           type: array
                           items:
                             type: integer
                             minimum: 0
                             maximum: 4294967295
-                          description: The numbers of the others. A link that leads nowhere is among them.
+                          description: The numbers of the NVLinks that are not up. A link that leads nowhere is among them.
                         fabricState:
                           type: string
                           description: 'Its registration with the NVLink fabric: NotStarted, InProgress, Completed or Failed.'
@@ -2203,16 +2375,17 @@ spec:
                           description: Fabric Manager registers it only once its partition is activated, as with FABRIC_MODE=1.
                         sramThresholdExceeded:
                           type: boolean
-                          description: 'NVIDIA''s grounds for a return: too many uncorrectable errors in its SRAM, and memory
-                            that no spare can replace.'
+                          description: Its SRAM has had too many uncorrectable errors, which NVIDIA takes as grounds for a
+                            return.
                         unrepairableMemory:
                           type: boolean
+                          description: It has bad memory that no spare can replace, which NVIDIA takes as grounds for a return.
                         bestNvlinkPeers:
                           type: array
                           items:
                             type: string
                           description: The GPUs that its NVLinks have led to directly while it was in this slot.
-                      description: A GPU's states, which change rarely. One that it cannot report is absent.
+                      description: The last vitals that were read while it had a fault.
                     burnIns:
                       type: array
                       items:
@@ -2220,13 +2393,16 @@ spec:
                         properties:
                           id:
                             type: string
-                            description: As in its terms.
+                            description: The ID that its client chose.
                           cause:
                             type: string
+                            description: 'Why it was run: Gate, Repair, Request, Comparison, Report, Slow or Routine.'
                           test:
                             type: string
+                            description: The name and version of the test.
                           peerUuid:
                             type: string
+                            description: The second GPU that it used, if any.
                           gpuUuid:
                             type: string
                             description: The GPU that is tested.
@@ -2236,24 +2412,30 @@ spec:
                           beginTime:
                             type: string
                             format: date-time
+                            description: When the server lent the GPU to it.
                           bootId:
                             type: string
-                            description: How the GPU was then. The test says nothing of it after a reboot, a reset or a new
-                              driver.
+                            description: The boot of the node in which it ran. The test says nothing of the GPU after a reboot,
+                              a reset or a new driver.
                           lastResetTime:
                             type: string
                             format: date-time
+                            description: The GPU's last_reset_time when the test began.
                           driverVersion:
                             type: string
+                            description: The driver's version when the test began.
                           pciAddress:
                             type: string
+                            description: The GPU's PCI address when the test began.
                           verdict:
                             type: string
-                            description: As in its outcome.
+                            description: Passed, Failed, NotRun or GaveWay, once the test has ended.
                           reason:
                             type: string
+                            description: The cause of the verdict in one CamelCase word, such as WrongResult.
                           message:
                             type: string
+                            description: The cause of the verdict in the client's words.
                           rates:
                             type: array
                             items:
@@ -2268,13 +2450,16 @@ spec:
                                     links are compared.
                                 bytesPerSecond:
                                   type: number
+                                  description: The bandwidth that this test reached.
                                 bestBytesPerSecond:
                                   type: number
                                   description: The most that this GPU has reached, in this slot and with this driver.
                               description: One bandwidth that a test has measured.
+                            description: The bandwidths that it measured.
                           endTime:
                             type: string
                             format: date-time
+                            description: When the server recorded the verdict.
                           mustStop:
                             type: string
                             description: The rest are set only while it runs. This one says why its client must stop it now,
@@ -2291,6 +2476,7 @@ spec:
                             type: boolean
                             description: It should be over, but something is left on the GPU, which is not offered meanwhile.
                         description: One active test of a GPU.
+                      description: The results of tests that its status held then.
                   description: What is kept of a GPU that has been taken out.
                 description: The last 8 GPUs that were removed from the node, oldest first.
               summary:
@@ -2384,7 +2570,7 @@ spec:
                 type: string
                 maxLength: 253
                 description: The node that has it.
-            description: Which port this is.
+            description: Which port it is.
             required:
             - nodeName
           status:
@@ -2450,11 +2636,12 @@ spec:
                 description: As the kernel spells it, such as LinkUp, Polling or Disabled.
               rateGbps:
                 x-kubernetes-preserve-unknown-fields: true
-                description: Both are 0 unless the port is active.
+                description: The link's rate, in gigabits per second. It is 0 unless the port is active.
               pcieWidth:
                 type: integer
                 minimum: 0
                 maximum: 4294967295
+                description: How many lanes the card's PCIe link has. It is 0 unless the port is active.
               nearGpus:
                 type: array
                 items:
@@ -2470,6 +2657,7 @@ spec:
                       description: The check's name with a capital, such as NicDown.
                     message:
                       type: string
+                      description: What the check found, for people.
                     takesGpusOut:
                       type: boolean
                       description: Whether the check's action is to fail. Otherwise it is a warning.
@@ -2482,18 +2670,22 @@ spec:
                 type: integer
                 minimum: 0
                 maximum: 4294967295
+                description: The NUMA node of the card's PCI slot. Absent if the kernel names none.
               history:
                 type: object
                 properties:
                   hasBeenUp:
                     type: boolean
-                    description: The first five outlive a reboot.
+                    description: Whether the port has ever been active. This and the next four outlive a reboot.
                   bestRateGbps:
                     x-kubernetes-preserve-unknown-fields: true
+                    description: The highest rate that it has had, in gigabits per second. Accepting the port resets it to
+                      the present one.
                   bestPcieWidth:
                     type: integer
                     minimum: 0
                     maximum: 4294967295
+                    description: The most PCIe lanes that it has had. Accepting the port resets it to the present number.
                   accepted:
                     type: boolean
                     description: An operator has accepted that it differs from the like cards of its node.
@@ -2505,6 +2697,7 @@ spec:
                     description: The boot that the rest belongs to. Times are on its monotonic clock.
                   hasBeenUpSinceBoot:
                     type: boolean
+                    description: Whether the port has been active in this boot.
                   checks:
                     type: array
                     items:
@@ -2519,10 +2712,11 @@ spec:
                         since:
                           type: string
                           format: date-time
-                          description: Since when that has been so. The monotonic clock's seconds count, so setting the time
-                            changes nothing.
+                          description: Since when `failing` has had its value.
                         monotonicSince:
                           x-kubernetes-preserve-unknown-fields: true
+                          description: The same moment in seconds of the node's monotonic clock. Delays count from this, so
+                            setting the time changes nothing.
                         raised:
                           type: boolean
                           description: Whether it has failed for long enough to be a warning or a fault.
@@ -2530,6 +2724,7 @@ spec:
                           type: string
                           description: What it found.
                       description: How one check of a GPU's vitals stands.
+                    description: The checks that fail now, or have not yet passed for long enough.
                   downTimes:
                     type: array
                     items:
@@ -2537,11 +2732,13 @@ spec:
                     description: The last few times that its link went down.
                   firmwareLine:
                     type: string
-                    description: The kernel's lines about its firmware, while that has not recovered, and about its heat.
+                    description: The kernel's first line about a failure of the card's firmware, until that recovers.
                   heatLine:
                     type: string
+                    description: The kernel's first line about the card's heat, while such lines are recent.
                   heatTime:
                     x-kubernetes-preserve-unknown-fields: true
+                    description: When the kernel last logged such a line, in seconds. It is renewed at most once a minute.
                 description: What the server remembers of the port, to judge it by.
               summary:
                 type: object
@@ -2553,4 +2750,4 @@ spec:
                   leaseNamespace:
                     type: string
                 description: For columns and selectors.
-            description: What the server knows of a port.
+            description: Its link's state, its problems and the GPUs near it.
