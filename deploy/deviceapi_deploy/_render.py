@@ -235,7 +235,7 @@ def _apply_daemonsets(daemon_set: k8s.V1DaemonSetSpec, common: DaemonSets) -> It
         daemon_set.update_strategy = k8s.V1DaemonSetUpdateStrategy(type="RollingUpdate", rolling_update=rolling)
     pod.priority_class_name = common.priority_class_name or pod.priority_class_name
     pod.security_context = common.pod_security_context
-    metadata.annotations = (metadata.annotations or {}) | common.annotations or None
+    metadata.annotations = (metadata.annotations or {}) | common.annotations
     for key, value in common.labels.items():
         if key in _RESERVED_LABELS:
             yield f"spec.daemonsets.labels.{key} is ignored: selectors depend on it"

@@ -40,6 +40,7 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: node-device-api}
+      annotations: {kubectl.kubernetes.io/default-container: nvidia-device-plugin}
     spec:
       serviceAccountName: node-device-api
       priorityClassName: system-node-critical

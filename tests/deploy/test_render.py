@@ -12,6 +12,7 @@ from deviceapi_server.config.load import Sources, load
 from deviceapi_server.config.settings import OPTIONS
 from tests.deploy.helpers import by_name, sample_policy, variables
 
+DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 OUR_TOLERATION = {"key": "device.nvidia.com/unhealthy", "operator": "Exists", "effect": "NoSchedule"}
 
 
@@ -31,7 +32,7 @@ def test_the_sample_needs_no_warning_and_its_common_settings_apply():
     assert spec["updateStrategy"] == {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 2}}
     assert spec["template"]["metadata"] == {
         "labels": {"app.kubernetes.io/name": "node-device-api", "team": "platform"},
-        "annotations": {"example.com/owner": "Zoë"},
+        "annotations": {"example.com/owner": "Zoë", DEFAULT_CONTAINER: "nvidia-device-plugin"},
     }
     assert pod_of(result)["tolerations"] == [{"key": "dedicated", "operator": "Exists"}, OUR_TOLERATION]
     assert rendering(daemonsets={"updateStrategy": "OnDelete"}).manifests[-1]["spec"]["updateStrategy"] == {
@@ -142,7 +143,7 @@ def test_no_container_asks_nvidias_runtime_for_a_gpu():
     containers = [*template["spec"]["initContainers"], *template["spec"]["containers"]]
 
     assert {variables(each)["NVIDIA_VISIBLE_DEVICES"] for each in containers} == {"void"}
-    assert template["metadata"]["annotations"].keys() == {"example.com/owner"}
+    assert template["metadata"]["annotations"].keys() == {"example.com/owner", DEFAULT_CONTAINER}
     assert "NVIDIA_VISIBLE_DEVICES in spec.devicePlugin.env is ignored" in result.warnings[0]
 
 
@@ -151,7 +152,20 @@ def test_a_flag_has_nvidias_runtime_supply_the_driver_again():
     template = result.manifests[-1]["spec"]["template"]
 
     assert variables(template["spec"]["containers"][0])["NVIDIA_VISIBLE_DEVICES"] == "all"
-    assert len(template["metadata"]["annotations"]) == 2
+    assert template["metadata"]["annotations"].keys() == {
+        "example.com/owner",
+        DEFAULT_CONTAINER,
+        "nvidia.cdi.k8s.io/container.nvidia-device-plugin",
+    }
+
+
+@pytest.mark.parametrize(
+    ("annotations", "container"), [({}, "nvidia-device-plugin"), ({DEFAULT_CONTAINER: "device-agent"}, "device-agent")]
+)
+def test_kubectl_chooses_the_server_unless_the_policy_names_a_container(annotations, container):
+    result = rendering(Choices(has_agent=True), daemonsets={"annotations": annotations})
+
+    assert result.manifests[-1]["spec"]["template"]["metadata"]["annotations"][DEFAULT_CONTAINER] == container
 
 
 @pytest.mark.parametrize(

@@ -230,6 +230,11 @@ where Helm would merge them with a user's limits: a limit alone is also the requ
 {{ append (.Values.tolerations | default list) $ours | uniq | toJson }}
 {{- end }}
 
+{{/* Takes a list of the root and the container that kubectl exec and kubectl logs choose, unless podAnnotations names one. */}}
+{{- define "node-device-api.podAnnotations" -}}
+{{ merge (dict) ((first .).Values.podAnnotations | default dict) (dict "kubectl.kubernetes.io/default-container" (last .)) | toJson }}
+{{- end }}
+
 {{- define "node-device-api.nodeName" -}}
 - {name: NODE_NAME, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}}
 {{- end }}

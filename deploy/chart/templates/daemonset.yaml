@@ -29,7 +29,7 @@ spec:
   template:
     metadata:
       labels: {{ merge (include "node-device-api.selector" . | fromYaml) ($v.podLabels | default dict) | toJson }}
-      annotations: {{ toJson $v.podAnnotations }}
+      annotations: {{ include "node-device-api.podAnnotations" (list . "nvidia-device-plugin") }}
     spec:
       serviceAccountName: {{ include "node-device-api.fullname" . | quote }}
       automountServiceAccountToken: {{ not (or (empty $configMap) $hasAgent) }}

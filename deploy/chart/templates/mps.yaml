@@ -28,7 +28,7 @@ spec:
   template:
     metadata:
       labels: {{ merge (deepCopy $selector) ($v.podLabels | default dict) | toJson }}
-      annotations: {{ toJson $v.podAnnotations }}
+      annotations: {{ include "node-device-api.podAnnotations" (list . "mps-control-daemon") }}
     spec:
       serviceAccountName: {{ include "node-device-api.fullname" . | quote }}
       automountServiceAccountToken: {{ not $hasAgent }}
