@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600)]
 
 CONFIG = {"map": {"a": {"version": "v1"}}}
 CLIENT_LABEL = "nvidia.com/gpu.deploy.client"
+DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 DEFAULT_LIMITS = [
     name for name in yaml.safe_load((CHART / "values.yaml").read_text())["repair"] if re.search("^max|Timeout$", name)
 ]
@@ -45,6 +46,10 @@ def by_kind(text):
 
 def pod_of(objects):
     return objects["DaemonSet"]["spec"]["template"]["spec"]
+
+
+def annotations_of(workload):
+    return workload["spec"]["template"]["metadata"]["annotations"]
 
 
 def by_name(items):
@@ -89,9 +94,24 @@ def test_the_chart_and_render_make_the_same_pod(shared_lab, flags):
         return value
 
     assert essence(pod_of(charted)) == essence(pod_of(rendered))
+    assert annotations_of(charted["DaemonSet"]) == annotations_of(rendered["DaemonSet"])
     assert charted.keys() - {"Job"} == rendered.keys()
     assert charted["ResourceQuota"]["spec"] == rendered["ResourceQuota"]["spec"]
     assert charted["ClusterRole"]["rules"] == rendered["ClusterRole"]["rules"]
+
+
+def test_kubectl_chooses_each_pods_main_container_unless_the_values_name_one(shared_lab):
+    values = {"config": CONFIG, "mps": {"daemon": True}, "agent": {"enabled": True}, "podAnnotations": {"team": "a"}}
+    objects = filter(None, yaml.safe_load_all(attempt(shared_lab, values).stdout))
+    workloads = [each for each in objects if each["kind"] in ("DaemonSet", "Deployment")]
+    named = {DEFAULT_CONTAINER: "device-agent"}
+
+    assert {each["metadata"]["name"]: annotations_of(each) for each in workloads} == {
+        "node-device-api": {"team": "a", DEFAULT_CONTAINER: "nvidia-device-plugin"},
+        "node-device-api-mps": {"team": "a", DEFAULT_CONTAINER: "mps-control-daemon"},
+        "node-device-api-controller": {"team": "a"},
+    }
+    assert annotations_of(template(shared_lab, podAnnotations=named)["DaemonSet"]) == named
 
 
 def test_by_default_the_server_has_one_capability_and_no_token_or_host_root(shared_lab):
@@ -311,8 +331,12 @@ def test_the_config_managers_have_the_servers_resources_unless_given_their_own(s
         ({"gdsEnable": True}, "gdsEnable"),
         ({"image": {"repository": "nvcr.io/nvidia/k8s-device-plugin"}}, "is NVIDIA's plugin"),
         ({"devicePlugin": {"enabled": False}}, "enabled"),
-        ({"kubelet": None}, "kubelet"),
-        ({"agent": None}, "agent"),
+        ({"kubelet": None}, "the value kubelet is missing"),
+        ({"agent": None}, "the value agent is missing"),
+        ({"burnIn": None}, "the value burnIn is missing"),
+        ({"metrics": {"alerts": None}}, "the value metrics.alerts is missing"),
+        ({"valuesFormat": 2}, "remove its lines 'valuesFormat' and 'kernelLog: false'"),
+        ({"valuesFormat": "three"}, "valuesFormat is a value of an earlier chart"),
         ({"migStrategy": "both"}, "migStrategy"),
         ({"metrics": {"podMonitor": {"enabled": True}, "networkPolicy": {"enabled": True}}}, "keep Prometheus out"),
         ({"deviceListStrategy": "cdi"}, "deviceListStrategy"),
@@ -426,6 +450,30 @@ def test_the_charts_limits_of_burn_in_are_the_agents_own_and_it_may_evict_nobody
 def notes(lab, **values):
     printed = lab.run("helm", "install", "--dry-run=server", "gpus", CHART, "-f", "-", input=json.dumps(values))
     return printed.partition("\nNOTES:\n")[2]
+
+
+def test_the_notes_give_the_command_that_shows_that_no_node_matches(lab, helm):
+    printed = helm("install", CHART, "--create-namespace", nodeSelector={"pool": "none"})
+    (command,) = re.findall(r"(kubectl get daemonset .*)\nIf DESIRED is 0", printed)
+    header, row = (line.split() for line in lab.run(*command.split()).splitlines())
+
+    assert row[header.index("DESIRED")] == "0"
+
+
+@pytest.mark.parametrize("lacked", [{"controller"}, {"controller", "valuesFormat"}])
+def test_reusing_an_earlier_charts_values_is_refused_with_the_flag_that_works(lab, helm, lacked):
+    earlier = lab.folder / f"earlier-{len(lacked)}"
+    earlier.mkdir()
+    shutil.copy(CHART / "Chart.yaml", earlier)
+    defaults = yaml.safe_load((CHART / "values.yaml").read_text()) | {"valuesFormat": 2}
+    del defaults["metrics"]["networkPolicy"]
+    (earlier / "values.yaml").write_text(json.dumps({key: defaults[key] for key in defaults.keys() - lacked}))
+    helm("install", earlier, "--create-namespace")
+
+    refused = lab.attempt("helm", "upgrade", "gpus", CHART, "-n", "gpus", "--reuse-values")
+
+    (flag,) = re.findall(r"give helm upgrade (\S+) in place of --reuse-values", refused.stderr)
+    helm("upgrade", CHART, flag, "--dry-run=server")
 
 
 def test_mig_in_an_unprivileged_server_is_warned_of(shared_lab):

@@ -9,10 +9,11 @@ import yaml
 from deviceapi_agent._flags import device_agent
 from deviceapi_agent._repair.options import take_policy
 from deviceapi_agent._repair.policy import Mode, Policy
-from tests.e2e.lab import CHART, ROOT, VERSION
+from tests.e2e.lab import CHART, ROOT, VERSION, eventually
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600)]
 
+ANY_OBJECT = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
 PRODUCTION = CHART / "values-production.yaml"
 INSTALL_GUIDE = (ROOT / "docs/guides/install.md").read_text()
 MOVE_GUIDE = (ROOT / "docs/guides/move-from-nvidia.md").read_text()
@@ -62,11 +63,35 @@ def test_as_it_stands_it_monitors_and_can_evict_or_reset_nothing(shared_lab):
 
 def test_without_the_prometheus_operator_it_fails_and_installs_as_the_guide_says(shared_lab):
     install = ("helm", "install", "gpus", CHART, "-n", "gpus", "--dry-run=server", "-f", PRODUCTION)
-    (error,) = re.findall(r"Helm stops with `(.*?)`", INSTALL_GUIDE)
+    advice = INSTALL_GUIDE.partition("**Without the Prometheus Operator**")[2]
+    error = shared_lab.attempt(*install).stderr
 
-    assert error in shared_lab.attempt(*install).stderr
+    assert "the cluster has no kind PodMonitor or PrometheusRule" in error
+    assert f"add --set {WITHOUT_PROMETHEUS}" in error
     shared_lab.run(*install, "--set", WITHOUT_PROMETHEUS)
-    shared_lab.run(*install, "-f-", input=first_yaml_block(INSTALL_GUIDE.partition(error)[2]))
+    shared_lab.run(*install, "-f-", input=first_yaml_block(advice))
+
+
+def test_a_template_for_a_cluster_that_has_yet_to_get_the_prometheus_operator_keeps_its_kinds(shared_lab):
+    objects = render(shared_lab, "--api-versions=v1/Namespace")  # Argo CD passes the cluster's kinds like this.
+
+    assert {"PodMonitor", "PrometheusRule"} <= {each["kind"] for each in objects}
+
+
+def test_with_the_prometheus_operators_kinds_it_installs(shared_lab):
+    version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": ANY_OBJECT}}
+    names = {f"{kind.lower()}s.monitoring.coreos.com": kind for kind in ("PodMonitor", "PrometheusRule")}
+    try:
+        for name, kind in names.items():
+            plural, _, group = name.partition(".")
+            spec = {"group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural}}
+            definition = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
+            shared_lab.apply(definition | {"metadata": {"name": name}, "spec": spec | {"versions": [version]}})
+        install = ("helm", "install", "gpus", CHART, "-n", "gpus", "--dry-run=server", "-f", PRODUCTION)
+
+        eventually(lambda: "kind: PrometheusRule" in shared_lab.attempt(*install).stdout)
+    finally:
+        shared_lab.run("kubectl", "delete", "customresourcedefinitions", "--ignore-not-found", *names)
 
 
 def test_everything_that_the_guide_offers_can_be_opted_into(shared_lab):

@@ -5,6 +5,7 @@ Helm has no step before its templates, so each of them includes this first. Only
 {{- define "node-device-api.adoptValues" -}}
 {{- if not (hasKey .Values "adopted") -}}
   {{- $_ := set .Values "adopted" true -}}
+  {{- include "node-device-api.checkValues" . -}}
   {{- if or .Values.draDriver .Values.gpuCluster -}}
     {{- fail "these are values of the GPU Operator's chart; give what 'kubectl get gpucluster gpu-cluster -o yaml' prints instead" -}}
   {{- end -}}

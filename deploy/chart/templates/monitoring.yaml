@@ -3,6 +3,7 @@
 {{- if and (or $metrics.podMonitor.enabled $metrics.alerts.enabled $metrics.dcgm) (not $metrics.enabled) }}
 {{- fail "metrics.podMonitor, metrics.alerts and metrics.dcgm need metrics.enabled" }}
 {{- end }}
+{{- include "node-device-api.checkMonitoringKinds" . }}
 {{- if $metrics.podMonitor.enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
