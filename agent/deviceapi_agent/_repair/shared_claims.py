@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from deviceapi.errors import ApiError, NotFound
+from deviceapi.internal.cluster.resource_claims import allocation_results, get_claim
 from deviceapi.v1alpha1 import Allocation, Gpu
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
 
@@ -45,7 +46,7 @@ class SharedClaims:
             self.on_drain()
 
     async def is_one_being_drained(self, list_gpus: Callable[[], Iterable[Gpu]]) -> bool:
-        if not self._deadlines:
+        if not self._deadlines:  # Before the first drain, the GPUs' informer may not have synced.
             return False
         holders = (held for gpu in list_gpus() for held in gpu.status.allocations)
         prepared = {_ClaimedDevice(held.claim, held.device_id) for held in holders}
@@ -61,13 +62,11 @@ class SharedClaims:
     async def _is_allocated(self, claimed: _ClaimedDevice) -> bool:
         """The agent shares the server's service account, which may read claims in DRA mode."""
         namespace, _, name = claimed.claim.partition("/")
-        path = f"/apis/resource.k8s.io/v1/namespaces/{namespace}/resourceclaims/{name}"
         try:
-            claim = await self._cluster.get(path, timeout=_REQUEST_SECONDS)
+            results = allocation_results(await get_claim(self._cluster, namespace, name, timeout=_REQUEST_SECONDS))
         except ApiError as error:
             return not isinstance(error, NotFound)
-        results = claim.get("status", {}).get("allocation", {}).get("devices", {}).get("results", ())
         return any(
-            f"{each['driver']}/{each['device']}" == claimed.device and each["pool"].partition("/")[0] == self._node
+            f"{each.driver}/{each.device}" == claimed.device and each.pool.partition("/")[0] == self._node
             for each in results
         )

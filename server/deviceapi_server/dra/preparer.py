@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from deviceapi.errors import ApiError, FailedPrecondition, NotFound
 from deviceapi.internal.cluster.connection import Cluster
+from deviceapi.internal.cluster.resource_claims import AllocationResult, get_claim
 from deviceapi.internal.fleet.mirrors import label_value
 from deviceapi.internal.runtime.text import quote
 from deviceapi.internal.vocabulary import SHARE_INFIX, replica_of
@@ -18,7 +19,7 @@ from deviceapi.wire.dra_v1 import ClaimName, GrantedDevice
 from deviceapi_server.dra.offers import why_unusable
 from deviceapi_server.dra.pools import Listed, Pools
 from deviceapi_server.dra.records import Records
-from deviceapi_server.dra.resource_claim import ResourceClaim, Result
+from deviceapi_server.dra.resource_claim import ResourceClaim
 from deviceapi_server.dra.specs import cdi_name
 from deviceapi_server.dra.wiring import Wiring
 from deviceapi_server.node.model.claims import key_of
@@ -158,7 +159,7 @@ class Preparer:
             record.devices.append(prepared)
         return record
 
-    def _check_in_service(self, claim: ResourceClaim, result: Result, listed: Listed) -> None:
+    def _check_in_service(self, claim: ResourceClaim, result: AllocationResult, listed: Listed) -> None:
         inventory = self._wiring.inventory
         if listed.device and inventory.records[listed.device.gpu_uuid].releases:
             raise FailedPrecondition(f"{result.device} is out of service: the driver is released for it")
@@ -217,8 +218,7 @@ class Preparer:
             await self._records.remove(uid)
 
     async def _get(self, namespace: str, name: str) -> ResourceClaim:
-        path = f"/apis/resource.k8s.io/v1/namespaces/{namespace}/resourceclaims/{name}"
-        return ResourceClaim(await self._cluster.get(path, timeout=_REQUEST_SECONDS))
+        return ResourceClaim(await get_claim(self._cluster, namespace, name, timeout=_REQUEST_SECONDS))
 
 
 def _holds_of(record: PreparedClaim) -> set[tuple[str, bool]]:

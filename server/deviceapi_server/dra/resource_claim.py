@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from deviceapi.errors import Invalid
+from deviceapi.internal.cluster.resource_claims import AllocationResult, allocation_results
 from deviceapi_server.dra.configs import DeviceConfig
 from deviceapi_server.dra.offers import TAINT
 from deviceapi_server.node.model.claims import DRIVER
@@ -42,21 +43,6 @@ class _Request(_Struct, frozen=True):
     first_available: tuple[_DeviceRequest, ...] = ()
 
 
-class Result(_Struct, frozen=True):
-    """One device that the scheduler allocated to the claim."""
-
-    request: str
-    driver: str
-    pool: str
-    device: str
-    admin_access: bool = False
-
-    @property
-    def main_request(self) -> str:
-        """The request's name without any subrequest, which the kubelet does not know about."""
-        return self.request.partition("/")[0]
-
-
 class _Opaque(_Struct, frozen=True):
     """A config's parameters, in a format that only the named driver defines."""
 
@@ -80,7 +66,6 @@ class ResourceClaim:
         allocated = status.get("allocation", {}).get("devices", {})
         try:
             self._requests = msgspec.convert(document["spec"].get("devices", {}).get("requests") or [], list[_Request])
-            results = msgspec.convert(allocated.get("results", []), list[Result])
             configs = msgspec.convert(allocated.get("config", []), list[_Config])
         except msgspec.ValidationError as error:
             raise Invalid(f"the claim cannot be read: {error}") from None
@@ -90,14 +75,14 @@ class ResourceClaim:
         self.pods = {user["name"]: user.get("uid", "") for user in users if user.get("resource") == "pods"}
         owners = document["metadata"].get("ownerReferences", ())
         self.owner_uid: str = next((owner["uid"] for owner in owners if owner.get("kind") == "Pod"), "")
-        self.results = [result for result in results if result.driver == DRIVER]
+        self.results = [result for result in allocation_results(document) if result.driver == DRIVER]
         # The last config wins, so sort the claim's own after its class's.
         self._configs = sorted(
             (config for config in configs if config.opaque.driver == DRIVER),
             key=lambda config: config.source == "FromClaim",
         )
 
-    def tolerates(self, result: Result, value: str) -> bool:
+    def tolerates(self, result: AllocationResult, value: str) -> bool:
         """Returns whether the request tolerates our taint with this value.
 
         It reads the spec, because Kubernetes 1.34 does not copy tolerations into the result.
@@ -106,7 +91,7 @@ class ResourceClaim:
             toleration.covers(value) for request in self._requests_for(result) for toleration in request.tolerations
         )
 
-    def time_slice_interval(self, result: Result, type: str) -> str:
+    def time_slice_interval(self, result: AllocationResult, type: str) -> str:
         """Returns the interval that the claim's configs choose for this device, or an empty string for the default.
 
         Raises an error if they ask for anything that we do not support.
@@ -124,7 +109,7 @@ class ResourceClaim:
                 chosen = parsed
         return chosen.time_slice_interval() if chosen else ""
 
-    def _requests_for(self, result: Result) -> Iterator[_DeviceRequest]:
+    def _requests_for(self, result: AllocationResult) -> Iterator[_DeviceRequest]:
         for request in self._requests:
             if request.name != result.main_request:
                 continue
