@@ -61,7 +61,7 @@ class DraDriver(Part):
         self._records = Records(wiring, settings.cdi_root, earlier, self._worker)
         self.pause = DriverPause(wiring, self._rewrite_slices)
         intervals = stored.time_slice_intervals if stored.boot_id == wiring.boot_id else {}
-        self.time_slices = TimeSlices(wiring, lambda: self.claims, intervals, lambda: bool(self.pause.why))
+        self.time_slices = TimeSlices(wiring, lambda: self.claims, intervals, lambda: self.pause.is_active)
         self._records.on_change = self.time_slices.trigger.fire
         self._service = DraService(self._prepare, self._unprepare, self._health, wiring.recorder, wiring.clock)
         self.endpoint = Endpoint(
@@ -98,7 +98,7 @@ class DraDriver(Part):
         claims = self.claims
         view = self._inventory.view
         intervals = dict(self.time_slices.changed)
-        if self._pools is None or self._competitor or self.pause.why:
+        if self._pools is None or self._competitor or self.pause.is_active:
             return Offered(claims=claims, time_slice_intervals=intervals)
         listed = list(self._pools.by_name.values())
         is_registered = not self.endpoint.problem
@@ -224,7 +224,7 @@ class DraDriver(Part):
         """Returns the devices that the ResourceSlices should list, or None to leave the slices as they are."""
         if competitor := self._competitor:
             return None if is_dra_driver(competitor) else {}
-        if self._pools is None or self.pause.why:
+        if self._pools is None or self.pause.is_active:
             # Slices from before a restart or reboot must not keep offering GPUs that the driver cannot see.
             return {} if self._inventory.view.allocatable else None
         return wanted_devices(self._pools, self._inventory.view, self._taint_for)
@@ -261,7 +261,7 @@ class DraDriver(Part):
     def _current_pools(self) -> Pools:
         if competitor := self._competitor:
             raise FailedPrecondition(describe_competitor(competitor))
-        if self._pools is None or self.pause.why:
+        if self._pools is None or self.pause.is_active:
             raise Unavailable(self.pause.why or "the NVIDIA driver has not answered yet")
         return self._pools
 

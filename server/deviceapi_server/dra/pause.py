@@ -9,7 +9,6 @@ from deviceapi_server.dra.wiring import Wiring
 from deviceapi_server.system.triggers import Trigger
 
 _POLL_SECONDS = 1.0
-_NO_DRIVER_YET = "the NVIDIA driver has not answered since its upgrade"
 
 
 class DriverPause:
@@ -22,15 +21,21 @@ class DriverPause:
         self._wiring = wiring
         self._on_change = on_change
         self._label = ""
-        self.why = ""
-        """Why no device may be offered, or an empty string."""
+        self.is_active = False
         self.trigger = Trigger(wiring.clock)
+
+    @property
+    def why(self) -> str:
+        """Says why no device may be offered. It is empty unless the pause is active."""
+        if self._label:
+            return f"the driver is closed while the Node has the label {self._label}"
+        return "the NVIDIA driver has not answered since its upgrade" if self.is_active else ""
 
     def follow(self, label: str) -> None:
         """Takes the Node's label that asks for a pause, or an empty string if it has none."""
         if label != self._label:
             self._label = label
-            self.why = f"the driver is closed while the Node has the label {label}" if label else _NO_DRIVER_YET
+            self.is_active = True
             self._wiring.pause_driver(self.why if label else "")
             self._on_change()
             self.trigger.fire()
@@ -38,19 +43,16 @@ class DriverPause:
     async def run(self) -> None:
         async with TaskScope() as tasks:
             while True:
-                await self.trigger.wait(_POLL_SECONDS if self.why == _NO_DRIVER_YET else None)
+                await self.trigger.wait(_POLL_SECONDS if self.is_active and not self._label else None)
                 if self._label:  # A test would keep the module loaded, and no drain ends it.
                     gpus = self._wiring.inventory.view.under_test
-                    tasks.spawn(self._stop_burn_ins(gpus), "stop burn-ins")
-                elif self.why:
+                    tasks.spawn(self._wiring.stop_burn_ins(gpus, "the driver is being upgraded"), "stop burn-ins")
+                elif self.is_active:
                     await self._end_if_the_driver_answers()
-
-    async def _stop_burn_ins(self, gpus: frozenset[str]) -> None:
-        await self._wiring.stop_burn_ins(gpus, "the driver is being upgraded")
 
     async def _end_if_the_driver_answers(self) -> None:
         with contextlib.suppress(Unavailable):
             await self._wiring.rediscover()
             if not self._label:
-                self.why = ""
+                self.is_active = False
                 self._on_change()

@@ -1,6 +1,6 @@
 """What the DRA driver needs of the rest of the server."""
 
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Coroutine
 from typing import NamedTuple
 
 from deviceapi.clock import Clock
@@ -24,7 +24,7 @@ class Wiring(NamedTuple):
     """Writes the GpuNode, which holds the prepared claims, and returns once it is on disk."""
     open_sockets: Callable[[], Awaitable[None]]
     """Returns once each prepared claim has its socket, if pods get any."""
-    stop_burn_ins: Callable[[Collection[str], str], Awaitable[None]]
+    stop_burn_ins: Callable[[Collection[str], str], Coroutine[None, None, None]]
     """Takes GPUs' UUIDs and a reason, and returns once each is free of tests or withheld."""
     pause_driver: Callable[[str], None]
     """Keeps NVIDIA's driver closed for the reason given, until it is called with an empty string."""
