@@ -44,14 +44,15 @@ from deviceapi_server.node.model.gates import Gates
 from deviceapi_server.node.model.gpu_count import Census, count_problem
 from deviceapi_server.node.model.gpu_record import UNREACHABLE_SECONDS, GpuRecord, HealthNote, only_bests
 from deviceapi_server.node.model.gpu_statistics import gpu_statistics
-from deviceapi_server.node.model.gpu_status import FromTheNode, NicEffects, write_record
+from deviceapi_server.node.model.gpu_status import NicEffects, write_record
 from deviceapi_server.node.model.gpu_vitals import after_vitals, surroundings_of
 from deviceapi_server.node.model.lost_state import LostStateHold
-from deviceapi_server.node.model.node_conditions import clients_conditions, conditions_for_gpus, restored_from
+from deviceapi_server.node.model.node_conditions import clients_conditions, restored_from
 from deviceapi_server.node.model.node_record import NodeRecord, stored_node_status
 from deviceapi_server.node.model.publisher import Publisher
 from deviceapi_server.node.model.resuming import resume_records, tally_of_returned
 from deviceapi_server.node.model.service.outages import as_removed, ending_by
+from deviceapi_server.node.model.status_updater import StatusUpdater
 from deviceapi_server.node.model.view import NodeView
 from deviceapi_server.node.model.view_builder import ViewBuilder
 from deviceapi_server.store.history import Event
@@ -69,9 +70,6 @@ class Inventory(Part):
     """The one owner of what the server knows of the node.
 
     Each method that changes it tells the view's subscribers before it returns, and has the publisher store the change.
-
-    Whether a GPU is in service is judged on the stored object with its record laid over it. So a client's condition
-    counts once it is on disk, and a hardware fault counts at once.
     """
 
     def __init__(
@@ -99,14 +97,21 @@ class Inventory(Part):
         self._node_record = NodeRecord.from_stored(stored, boot_id)
         self._copy_stored_node_faults()
         self._node_conditions = clients_conditions(stored) if stored.health else restored_from(self._gpus.list())
-        self._conditions_for_gpus = conditions_for_gpus(self._node_conditions)
-        self._nic_effects: Mapping[str, NicEffects] = {}
         self._view_builder = ViewBuilder(self._records, self.gates)
         self._census: Census | None = None
         self._possible_holders: Sequence[Allocation] = ()
         self.lost_state_hold = LostStateHold(store, clock)
         self._unreachable_timer = Timer(lambda: self._replace_and_time(self._records.values()), clock)
-        self._gpus.subscribe(self._stored_changed)
+        self._updater = StatusUpdater(
+            self._records,
+            self._node_conditions,
+            gpus=self._gpus,
+            publisher=publisher,
+            view_builder=self._view_builder,
+            gates=self.gates,
+            lost_state_hold=self.lost_state_hold,
+            clock=clock,
+        )
         store.tables[GPU_NODE_KIND].subscribe(self._stored_node_changed)
 
     def _copy_stored_node_faults(self) -> None:
@@ -163,7 +168,7 @@ class Inventory(Part):
     def reason_out(self, uuid: str) -> str:
         """Returns the one-word reason why the GPU, or one of its MIG devices, is out of service."""
         faults = list(self._records[uuid].faults)
-        return faults[0].reason if faults else ready_of(self._as_it_will_be_stored(uuid).status).reason
+        return faults[0].reason if faults else ready_of(self._updater.as_it_will_be_stored(uuid).status).reason
 
     @property
     def census(self) -> Census | None:
@@ -190,7 +195,7 @@ class Inventory(Part):
         yield from gpu_statistics(self._node, [])  # This declares each metric, even on a node with no GPU.
         for uuid in list(self._records):
             if uuid in self._records:  # A scrape lets other work run between two of these.
-                yield from gpu_statistics(self._node, [self._as_it_will_be_stored(uuid)])
+                yield from gpu_statistics(self._node, [self._updater.as_it_will_be_stored(uuid)])
 
     # What the driver says.
 
@@ -247,12 +252,11 @@ class Inventory(Part):
         after = self._records[xid.uuid] = self._judged_as_offender(counted.with_line_of(xid))
         is_new_fault = list(after.faults) != list(before.faults)
         if is_new_fault or after.offender_warnings != before.offender_warnings:
-            self._judge([xid.uuid])
+            self._updater.judge([xid.uuid])
         if is_new_fault and expects_line:
-            write = functools.partial(self._write_into, xid.uuid)
-            self._publisher.publish_within(_LINE_WAIT_SECONDS, self._gpus, xid.uuid, write)
+            self._updater.publish_within(_LINE_WAIT_SECONDS, xid.uuid)
         else:
-            self._publish(xid.uuid, urgent=is_new_fault)
+            self._updater.publish(xid.uuid, urgent=is_new_fault)
         return is_new_fault
 
     def record_logged_error(self, record: GpuRecord) -> None:
@@ -260,8 +264,8 @@ class Inventory(Part):
         is_new_fault = list(record.faults) != list(self._records[record.uuid].faults)
         self._records[record.uuid] = self._judged_as_offender(record)
         if is_new_fault:
-            self._judge([record.uuid])
-        self._publish(record.uuid, urgent=is_new_fault)
+            self._updater.judge([record.uuid])
+        self._updater.publish(record.uuid, urgent=is_new_fault)
 
     def set_node_record(self, node: NodeRecord) -> None:
         """Replaces the node's record, and copies the faults that were just reported to every GPU."""
@@ -310,7 +314,7 @@ class Inventory(Part):
 
     def trust_stored_gpus(self) -> None:
         """Takes the stored GPUs for the node's, when the server starts during a release and cannot open the driver."""
-        self._judge(self._records)
+        self._updater.judge(self._records)
         self._view_builder.show_gpus()
 
     # What the kubelet and the node's files say.
@@ -325,7 +329,7 @@ class Inventory(Part):
             self._replace([updated])
         else:
             self._records[uuid] = record
-            self._publish(uuid)
+            self._updater.publish(uuid)
 
     def record_job_report(self, uuid: str, holder: Allocation) -> None:
         if record := self._records.get(uuid):
@@ -354,9 +358,7 @@ class Inventory(Part):
 
     def set_nic_effects(self, effects: Mapping[str, NicEffects]) -> None:
         """Takes what bad network ports mean for each GPU, by its UUID."""
-        changed = [uuid for uuid in self._records if effects.get(uuid) != self._nic_effects.get(uuid)]
-        self._nic_effects = effects
-        self._judge_again(changed)
+        self._updater.set_nic_effects(effects)
 
     # Repairs.
 
@@ -403,7 +405,8 @@ class Inventory(Part):
 
         def edit(gpu: Gpu) -> None:
             check(self._records[key.name])
-            write_record(gpu, cleared(), self.gates, self._from_the_node(key.name), self._clock.now(), ending=ending)
+            from_the_node = self._updater.from_the_node(key.name)
+            write_record(gpu, cleared(), self.gates, from_the_node, self._clock.now(), ending=ending)
 
         async with self._publisher.paused():
             stored = await self._gpus.modify(key, edit)
@@ -450,9 +453,9 @@ class Inventory(Part):
         with_pasts = map(self._judged_as_offender, records)
         changed = {record.uuid: record for record in with_pasts if record != self._records.get(record.uuid)}
         self._records.update(changed)
-        self._judge(changed, allocatable)
+        self._updater.judge(changed, allocatable)
         for uuid in changed:
-            self._publish(uuid)
+            self._updater.publish(uuid)
 
     def _judged_as_offender(self, record: GpuRecord) -> GpuRecord:
         """Counts a new fault, and judges the GPU as a repeat offender, before anything can act on that fault."""
@@ -460,43 +463,10 @@ class Inventory(Part):
         record = offenders.with_new_fault_counted(record, self._records, now)
         return offenders.judged(record, self._records.values(), self._rules, now) if self._rules else record
 
-    def _stored_changed(self, event: Event) -> None:
-        if event.key.name in self.view.verdicts and not event.deleted:
-            self._judge([event.key.name])
-
     def _stored_node_changed(self, event: Event) -> None:
         if not event.deleted:
             self._node_conditions = clients_conditions(GpuNode.FromString(event.data).status)
-            earlier = self._conditions_for_gpus
-            self._conditions_for_gpus = conditions_for_gpus(self._node_conditions)
-            if self._conditions_for_gpus != earlier:
-                self._judge_again(list(self._records))
-
-    def _judge_again(self, uuids: Sequence[str]) -> None:
-        """Follows a change of the node that concerns these GPUs. Any that has no verdict yet gets it when probed."""
-        if judged := [uuid for uuid in uuids if uuid in self.view.verdicts]:
-            self._judge(judged)
-        for uuid in uuids:
-            self._publish(uuid)
-
-    def _judge(self, uuids: Iterable[str], allocatable: Allocatable | None = None) -> None:
-        gpus = [self._as_it_will_be_stored(uuid) for uuid in uuids]
-        self._view_builder.show_verdicts(gpus, self._nic_effects, allocatable)
-
-    def _publish(self, uuid: str, *, urgent: bool = True) -> None:
-        self._publisher.publish(self._gpus, uuid, functools.partial(self._write_into, uuid), urgent=urgent)
-
-    def _write_into(self, uuid: str, gpu: Gpu) -> None:
-        self.lost_state_hold.apply_to(gpu)
-        write_record(gpu, self._records[uuid], self.gates, self._from_the_node(uuid), self._clock.now())
-
-    def _from_the_node(self, uuid: str) -> FromTheNode:
-        return FromTheNode(self._conditions_for_gpus, self._nic_effects.get(uuid, NicEffects()))
-
-    def _as_it_will_be_stored(self, uuid: str) -> Gpu:
-        gpu = self._gpus.find(ObjectKey(uuid)) or Gpu()
-        self._write_into(uuid, gpu)
-        return gpu
+            self._updater.set_node_conditions(self._node_conditions)
 
     def _with_offer_state(self, allocatable: Allocatable, record: GpuRecord) -> GpuRecord:
         """Returns the record with whatever keeps its devices from being offered under these settings."""
