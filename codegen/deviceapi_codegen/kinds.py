@@ -24,9 +24,11 @@ def plural(name: str) -> str:
     return name + ("es" if re.search(r"(s|x|z|ch|sh)$", name) else "s")
 
 
+# A custom RPC of one of these names would replace a part of the generated client or binding.
 _TAKEN_METHOD_NAMES = {
     *map(snake_case, _VERBS),
     *("watch_batches", "set_condition", "remove_condition", "wait_for", "kind", "namespace", "further"),
+    *("add_finalizer", "remove_finalizer", "objects", "has_room_for"),
     *(f"admit_{hook}" for hook in ("create", "update", "condition", "delete")),
     *keyword.kwlist,
 }
@@ -45,14 +47,13 @@ class Rpc:
 
 
 @dataclass(frozen=True)
-class Method:
-    """This is a custom RPC that acts on one object, from `+genclient:method=Name[,input=Message] What it does.`"""
+class CustomRpc:
+    """This is an RPC on one object that a marker adds."""
 
     name: str
-    input: str
     description: str
     proto_file: str
-    """The file that declares the input, if there is one."""
+    """The file that declares its input or output, if it has one."""
 
     @property
     def verb(self) -> str:
@@ -60,17 +61,17 @@ class Method:
 
 
 @dataclass(frozen=True)
-class Query:
-    """This is a custom RPC that only reads, from `+genclient:query=Name,output=Message What it tells.`"""
+class Method(CustomRpc):
+    """A method may write. It comes from `+genclient:method=Name[,input=Message] What it does.`"""
 
-    name: str
+    input: str
+
+
+@dataclass(frozen=True)
+class Query(CustomRpc):
+    """A query only reads. It comes from `+genclient:query=Name,output=Message What it tells.`"""
+
     output: str
-    description: str
-    proto_file: str
-
-    @property
-    def verb(self) -> str:
-        return snake_case(self.name)
 
 
 @dataclass(frozen=True)
@@ -118,8 +119,8 @@ class Kind:
 
     @property
     def service_imports(self) -> list[str]:
-        needed = [self.file.descriptor.name, *(each.proto_file for each in self.methods)]
-        return sorted({*needed, *(each.proto_file for each in self.queries)} - {""})
+        needed = {self.file.descriptor.name, *(each.proto_file for each in (*self.methods, *self.queries))}
+        return sorted(needed - {""})
 
     @property
     def service_path(self) -> Path:
@@ -232,7 +233,7 @@ def _check_mirrored(kind: Kind, marker: Marker, message: DescriptorProto, messag
     """Refuses a kind that the agent could not read, or that a cluster could not hold."""
     if not kind.verbs >= {"get", "list", "watch"}:
         raise marker.error("a mirrored kind needs the verbs get, list and watch")
-    if "." not in kind.group or kind.group.endswith(("k8s.io", "kubernetes.io")):
+    if "." not in kind.group or f".{kind.group}".endswith((".k8s.io", ".kubernetes.io")):
         raise marker.error(
             f"Kubernetes does not take the group {kind.group!r} for a definition; "
             "put one of your own above the package, as in // +groupName=widgets.example.com"
@@ -278,14 +279,14 @@ def _read_plural(name: str, marker: Marker | None) -> str:
 
 def _read_method(marker: Marker, homes: dict[str, str]) -> Method:
     name, input_name, description = _read_signature(marker, homes, "input")
-    return Method(name, input_name, description, homes.get(input_name, ""))
+    return Method(name, description, homes.get(input_name, ""), input_name)
 
 
 def _read_query(marker: Marker, homes: dict[str, str]) -> Query:
     name, output, description = _read_signature(marker, homes, "output")
     if not output:
         raise marker.error(f"the query {name} needs an output, as in {name},output=Message")
-    return Query(name, output, description, homes[output])
+    return Query(name, description, homes[output], output)
 
 
 def _read_signature(marker: Marker, homes: dict[str, str], role: str) -> tuple[str, str, str]:
@@ -305,6 +306,8 @@ def _read_column(marker: Marker, kind: DescriptorProto, messages: dict[str, Desc
     heading, _, path = (part.strip() for part in marker.value.partition(","))
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9-]*", heading) or not path.startswith(("spec.", "status.")):
         raise marker.error("a column needs a heading and a field of the spec or the status, as in Gpus,spec.gpus")
+    if heading.lower() in ("name", "node", "ready", "reason"):
+        raise marker.error(f"every mirror has the column {heading} already; choose another heading")
     holder: DescriptorProto | None = kind
     json_path = ""
     for name in path.split("."):

@@ -271,6 +271,8 @@ def test_check_fails_on_stale_output_and_a_file_of_ones_own_is_never_overwritten
         ("input=Part", "input=Nothing", "not a top-level message"),
         ("LastPart,output=Part", "LastPart", "needs an output"),
         ("method=Spin,input=Part", "method=AdmitCreate", "needs a CamelCase name of its own"),
+        ("method=Spin,input=Part", "method=AddFinalizer", "needs a CamelCase name of its own"),
+        ("query=LastPart,output=Part", "query=Objects,output=Part", "needs a CamelCase name of its own"),
         ("bytes bytes", "bytes from", "the name 'from' is taken"),
         (
             'google/protobuf/duration.proto";',

@@ -495,12 +495,14 @@ message Part {{ string node_name = 1; string summary = 2; }}
     ("given", "message"),
     [
         ({"package": "things.v1"}, "does not take the group 'things'"),
+        ({"package": "io.k8s.things.v1"}, "does not take the group 'things.k8s.io'"),
         ({"marker": "// +genclient:skipVerbs=watch"}, "needs the verbs get, list and watch"),
         ({"part": "Part spec = 2;"}, "fills in a mirror's spec.nodeName"),
         ({"part": "Part status = 3;"}, "fills in a mirror's status.summary"),
         ({"marker": "// +genclient:onlyVerbs=get,list,watch", "part": "int32 size = 2;"}, "move size into one"),
         ({"marker": "// +genclient:column=Size,status.size"}, "Thing has no field status.size"),
         ({"marker": "// +genclient:column=spec.size"}, "a column needs a heading and a field"),
+        ({"marker": "// +genclient:column=Ready,status.size"}, "has the column Ready already"),
     ],
 )
 def test_the_generator_refuses_what_cannot_be_mirrored(folder, given, message):
@@ -509,6 +511,12 @@ def test_the_generator_refuses_what_cannot_be_mirrored(folder, given, message):
     )
     done = call("device-codegen", "thing.proto", "--out=things", cwd=folder)
     assert re.search(rf"thing\.proto:{6 if 'column' in str(given) else 5}: .*{message}", done.stderr)
+
+
+def test_a_group_that_only_ends_like_one_of_kubernetes_can_be_mirrored(folder):
+    (folder / "thing.proto").write_text(KIND.format(package="io.x_k8s.things.v1", marker="", part=""))
+    assert call("device-codegen", "thing.proto", "--out=things", cwd=folder).returncode == 0
+    assert "name: things.things.x-k8s.io" in (folder / "things/things.cluster.yaml").read_text()
 
 
 def test_a_new_built_in_kind_gets_its_definition_and_rights_in_the_chart(folder):
