@@ -97,7 +97,7 @@ class Clientset(Connected, Openable):
 
     @property
     def device_v1alpha1(self) -> DeviceV1alpha1Client:
-        """The clients of `gpus`, `gpu_nodes`, `auxiliary_devices` and `events`."""
+        """The clients of `gpus`, `gpu_nodes`, `auxiliary_devices`, `nics` and `events`."""
         return DeviceV1alpha1Client(self)
 
     @property

@@ -49,7 +49,7 @@ class InformerFactory(Connected, Openable):
 
     @property
     def device_v1alpha1(self) -> DeviceV1alpha1Informers:
-        """The informers of `gpus`, `gpu_nodes` and `auxiliary_devices`."""
+        """The informers of `gpus`, `gpu_nodes`, `auxiliary_devices`, `nics` and `events`."""
         return DeviceV1alpha1Informers(self)
 
     @overload
