@@ -357,3 +357,10 @@ def test_the_command_says_when_it_cannot_find_the_cluster(folder):
         "device-agent", "--node-name=a", "--namespace=b", f"--kubeconfig={folder}/none", f"--target={folder}/none"
     )
     assert "cannot tell how to reach the cluster" in refusal(done)
+
+
+def test_it_does_not_load_the_blocking_kubernetes_client(tmp_path):
+    done = run("device-agent", "--node-name=node", f"--kubeconfig={tmp_path}/none", PYTHONPROFILEIMPORTTIME="1")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "kubernetes.aio.client" in imported
+    assert not imported & {"kubernetes.client", "requests"}

@@ -48,7 +48,8 @@ async def connect(kubeconfig: str | None = None, context: str | None = None) -> 
     login = await asyncio.to_thread(_find_allowed_login, kubeconfig, context)
     try:
         proxy = proxy_for(login.cluster)
-        authenticator = Authenticator(login, await load_credentials(login))
+        credentials = await load_credentials(login)
+        authenticator = Authenticator(login, credentials)
     except LoginError as error:
         raise Invalid(f"cannot log in to the cluster at {login.cluster.server}: {str(error).strip()}") from None
     async with contextlib.AsyncExitStack() as stack:
@@ -61,7 +62,8 @@ async def connect(kubeconfig: str | None = None, context: str | None = None) -> 
             session["proxy"] = proxy
         if login.cluster.disable_compression:
             session["skip_auto_headers"] = ["Accept-Encoding"]
-        yield await stack.enter_async_context(await asyncio.to_thread(_new_client, login.cluster, session))
+        api = await asyncio.to_thread(_new_client, login.cluster, credentials.tls, session)
+        yield await stack.enter_async_context(api)
 
 
 def _find_allowed_login(kubeconfig: str | None, context: str | None) -> Login:
@@ -78,11 +80,12 @@ def _find_allowed_login(kubeconfig: str | None, context: str | None) -> Login:
     return login
 
 
-def _new_client(cluster: ClusterEntry, session: dict[str, Any]) -> client.ApiClient:
+def _new_client(cluster: ClusterEntry, tls: ssl.SSLContext, session: dict[str, Any]) -> client.ApiClient:
     """Everything is in the configuration, so a client that is made from it, such as a `WsApiClient`, logs in too."""
     configuration = client.Configuration(
         host=cluster.server,
-        ca_cert_data=_one_system_certificate(),
+        # Given no CA, each client would load all the system's, into a TLS context that the `Authenticator` replaces.
+        ca_cert_data=_first_authority(tls) or _first_system_authority(),
         connection_pool_maxsize=0,  # This means no limit, since each watch occupies a connection.
         client_session_kwargs=session,
         trace_configs=[write_trace()],
@@ -90,7 +93,10 @@ def _new_client(cluster: ClusterEntry, session: dict[str, Any]) -> client.ApiCli
     return client.ApiClient(configuration)
 
 
+def _first_authority(tls: ssl.SSLContext) -> bytes:
+    return b"".join(tls.get_ca_certs(binary_form=True)[:1])
+
+
 @functools.cache
-def _one_system_certificate() -> bytes:
-    """Given no CA, each client loads all the system's into a TLS context, which the `Authenticator` replaces anyway."""
-    return b"".join(ssl.create_default_context().get_ca_certs(binary_form=True)[:1])
+def _first_system_authority() -> bytes:
+    return _first_authority(ssl.create_default_context())
