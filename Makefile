@@ -22,6 +22,7 @@ test-slow: $(VENV)/test.done
 
 # Each worker has a node of its own.
 test-e2e: $(VENV)/torch.done
+	tests/e2e/node-lab install
 	$(BIN)/pytest -n 3 --dist loadfile -m e2e $(ARGS)
 
 test-packaging: $(VENV)/test.done
