@@ -248,6 +248,15 @@ def test_values_may_be_null_or_empty_and_the_cluster_accepts_the_result(shared_l
     assert variables(manager)["DEFAULT_CONFIG"] == variables(manager)["FALLBACK_STRATEGIES"] == ""
 
 
+def test_a_namespace_of_digits_stays_text(shared_lab):
+    features = {name: {"enabled": True} for name in ("labels", "repair", "burnIn", "dra")}
+    done = attempt(shared_lab, features | {"namespaceOverride": "123"})
+    objects = list(filter(None, yaml.safe_load_all(done.stdout)))
+    places = [each["metadata"] for each in objects] + [one for each in objects for one in each.get("subjects", ())]
+
+    assert {each["namespace"] for each in places if "namespace" in each} == {"123"}
+
+
 def test_as_a_subchart_it_shares_no_helper_with_its_parent(shared_lab):
     parent = shared_lab.folder / "api"
     shared_lab.run("helm", "create", parent)

@@ -106,7 +106,7 @@ would go stale when a driver container restarts. With CDI it is the host's /, wh
 */}}
 {{- define "node-device-api.hostFolder" -}}
 {{- with .Values -}}
-{{- $named := regexMatch "(?i)cdi-(cri|annotations)|(gds|gdrcopy|mofed)[-_]?enabled|auxiliary" (include "node-device-api.strategies" $) -}}
+{{- $named := regexMatch "(?i)(gds|gdrcopy|mofed)[-_]?enabled|auxiliary" (include "node-device-api.strategies" $) -}}
 {{- $mayUseCdi := or .dra.enabled (regexMatch "(?i)cdi-(cri|annotations)" (include "node-device-api.strategies" $)) (and .config.name (not .deviceListStrategy)) -}}
 {{- $needed := or $named .config.name .gdsEnabled .gdrcopyEnabled .mofedEnabled .auxiliaryResources -}}
 {{- if .fake.enabled -}}
@@ -135,6 +135,15 @@ hold libraries alone. The server sees that in a root that is mounted for it, but
 {{- if kindIs "bool" .compatWithCPUManager }}{{ .compatWithCPUManager }}
 {{- else if or .nvidiaDriverRoot .nvidiaDevRoot (not $isMovedElsewhere) }}true
 {{- end -}}
+{{- end -}}
+{{- end }}
+
+{{- define "node-device-api.affinity" -}}
+{{- if hasKey .Values "affinity" -}}
+affinity: {{ toJson .Values.affinity }}
+{{- else if not .Values.fake.enabled -}}
+affinity:
+  {{- include "node-device-api.defaultAffinity" . | nindent 2 }}
 {{- end -}}
 {{- end }}
 
@@ -267,7 +276,7 @@ where Helm would merge them with a user's limits: a limit alone is also the requ
   "CDI_FEATURE_FLAGS" $v.cdi.featureFlags
   "PASS_DEVICE_SPECS" (include "node-device-api.passDeviceSpecs" .)
 -}}
-{{- if include "node-device-api.usesDra" . }}{{ $env = merge $env (dict "DEVICE_API_DRA" true "DEVICE_API_DRA_TAINTS" (ternary true "" (not (empty $v.dra.taints)))) }}{{ end }}
+{{- if $v.dra.enabled }}{{ $env = merge $env (dict "DEVICE_API_DRA" true "DEVICE_API_DRA_TAINTS" (ternary true "" (not (empty $v.dra.taints)))) }}{{ end }}
 {{- if $v.readOnlySocket }}
   {{- $_ := set $env "DEVICE_API_READ_ONLY_BIND_ADDRESS" "unix:///var/run/nvidia-device-api-read-only/device-api.sock" }}
 {{- end }}
@@ -324,8 +333,18 @@ where Helm would merge them with a user's limits: a limit alone is also the requ
 {{- if or .Values.agent.enabled .Values.repair.enabled .Values.burnIn.enabled .Values.labels.enabled }}true{{ end -}}
 {{- end }}
 
-{{- define "node-device-api.usesDra" -}}
-{{- if .Values.dra.enabled }}true{{ end -}}
+{{/*
+Takes a list of the root and the name of a file in fleet/, and returns its objects with ${NAME} and ${NAMESPACE} filled
+in. The values go in after the parsing, where a name of digits cannot be taken for a number.
+*/}}
+{{- define "node-device-api.fleetFile" -}}
+{{- $root := first . -}}
+{{- $name := include "node-device-api.fullname" $root -}}
+{{- $namespace := include "node-device-api.namespace" $root -}}
+{{- range $root.Files.Get (printf "fleet/%s.yaml" (last .)) | splitList "\n---\n" }}
+---
+{{ fromYaml . | toJson | replace "${NAMESPACE}" $namespace | replace "${NAME}" $name | fromJson | toYaml }}
+{{- end }}
 {{- end }}
 
 {{/* With an agent, the token is mounted only where it is needed. */}}
@@ -354,6 +373,15 @@ env:
   {{- include "node-device-api.nodeName" . | nindent 2 }}
   {{- include "node-device-api.configEnv" . | nindent 2 }}
   {{- include "node-device-api.noGpus" . | nindent 2 }}
+{{- end }}
+
+{{- define "node-device-api.configManagerInit" -}}
+- name: config-manager-init
+  {{- include "node-device-api.configManager" . | nindent 2 }}
+    - {name: ONESHOT, value: "true"}
+    - {name: SEND_SIGNAL, value: "false"}
+  securityContext:
+    {{- include "node-device-api.confined" . | nindent 4 }}
 {{- end }}
 
 {{/* The image asks NVIDIA's runtime for every GPU, as the operator's pods expect of it. */}}

@@ -9,20 +9,16 @@
 {{- /* Not in crds/, which helm upgrade would pass over. */}}
 {{- if $v.agent.definitions }}
 {{ .Files.Get "fleet/definitions.yaml" }}
----
 {{- end }}
-{{ .Files.Get "fleet/rights.yaml" | replace "${NAMESPACE}" $namespace | replace "${NAME}" $name }}
+{{- include "node-device-api.fleetFile" (list . "rights") }}
 {{- if $v.labels.enabled }}
----
-{{ .Files.Get "fleet/labels-rights.yaml" | replace "${NAMESPACE}" $namespace | replace "${NAME}" $name }}
+{{- include "node-device-api.fleetFile" (list . "labels-rights") }}
 {{- end }}
 {{- if eq (include "node-device-api.repairMode" .) "on" }}
----
-{{ .Files.Get "fleet/repair-rights.yaml" | replace "${NAMESPACE}" $namespace | replace "${NAME}" $name }}
+{{- include "node-device-api.fleetFile" (list . "repair-rights") }}
 {{- end }}
 {{- if $v.burnIn.enabled }}
----
-{{ .Files.Get "fleet/burn-in-rights.yaml" | replace "${NAMESPACE}" $namespace | replace "${NAME}" $name }}
+{{- include "node-device-api.fleetFile" (list . "burn-in-rights") }}
 {{- end }}
 {{- /* Helm deletes rights without waiting for pods. This hook stops the agents first, so that they can say so. */}}
 {{- $hook := printf "%s-uninstall" ($name | trunc 52 | trimSuffix "-") }}

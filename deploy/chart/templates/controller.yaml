@@ -1,14 +1,8 @@
 {{- include "node-device-api.adoptValues" . }}
 {{- $v := .Values }}
 {{- if and (include "node-device-api.hasAgent" .) $v.controller.enabled }}
-{{- $name := include "node-device-api.fullname" . }}
-{{- $namespace := include "node-device-api.namespace" . }}
-{{- /* The values go in after the parsing, where a name of digits cannot be taken for a number. */}}
-{{- range .Files.Get "fleet/controller-rights.yaml" | splitList "\n---\n" }}
----
-{{ fromYaml . | toJson | replace "${NAMESPACE}" $namespace | replace "${NAME}" $name | fromJson | toYaml }}
-{{- end }}
-{{- $deployment := .Files.Get "fleet/controller.yaml" | fromYaml | toJson | replace "${NAMESPACE}" $namespace | replace "${NAME}" $name | fromJson }}
+{{- include "node-device-api.fleetFile" (list . "controller-rights") }}
+{{- $deployment := include "node-device-api.fleetFile" (list . "controller") | fromYaml }}
 {{- $_ := set $deployment.spec "replicas" (int $v.controller.replicas) }}
 {{- $metadata := $deployment.spec.template.metadata }}
 {{- $_ := merge $metadata.labels ($v.podLabels | default dict) }}

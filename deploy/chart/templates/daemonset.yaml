@@ -3,7 +3,7 @@
 {{- $configMap := include "node-device-api.configMap" . }}
 {{- $hasAgent := include "node-device-api.hasAgent" . }}
 {{- $repair := include "node-device-api.repairMode" . }}
-{{- $usesDra := include "node-device-api.usesDra" . }}
+{{- $usesDra := $v.dra.enabled }}
 {{- $hostFolder := include "node-device-api.hostFolder" . }}
 {{- $resetsByHand := and $hostFolder (include "node-device-api.isPrivileged" .) }}
 {{- /* For the NICs. Not all of /sys, since a read-only mount leaves its submounts, such as the cgroups, writable. */}}
@@ -41,12 +41,7 @@ spec:
       securityContext: {{ toJson $podSecurity }}
       nodeSelector: {{ toJson $v.nodeSelector }}
       tolerations: {{ include "node-device-api.tolerations" . }}
-      {{- if hasKey .Values "affinity" }}
-      affinity: {{ toJson $v.affinity }}
-      {{- else if not $v.fake.enabled }}
-      affinity:
-        {{- include "node-device-api.defaultAffinity" . | nindent 8 }}
-      {{- end }}
+      {{- include "node-device-api.affinity" . | nindent 6 }}
       {{- if $v.devicePlugin.enableHostNetwork }}
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
@@ -54,12 +49,7 @@ spec:
       {{- if $configMap }}
       shareProcessNamespace: true
       initContainers:
-        - name: config-manager-init
-          {{- include "node-device-api.configManager" . | nindent 10 }}
-            - {name: ONESHOT, value: "true"}
-            - {name: SEND_SIGNAL, value: "false"}
-          securityContext:
-            {{- include "node-device-api.confined" . | nindent 12 }}
+        {{- include "node-device-api.configManagerInit" . | nindent 8 }}
       {{- end }}
       containers:
         - name: nvidia-device-plugin

@@ -1,5 +1,5 @@
 {{- include "node-device-api.adoptValues" . }}
-{{- if and (include "node-device-api.usesDra" .) (ne (toString .Values.dra.validateClaims) "false") }}
+{{- if and .Values.dra.enabled (ne (toString .Values.dra.validateClaims) "false") }}
 {{- /*
 Refuses a claim, a template or a class whose config the server would refuse. The server sees a claim only after its pod
 is bound, and that pod would never start. The same rules are in server/deviceapi_server/dra/configs.py.

@@ -1,5 +1,5 @@
 {{- include "node-device-api.adoptValues" . }}
-{{- if include "node-device-api.usesDra" . }}
+{{- if .Values.dra.enabled }}
 {{- if semverCompare "<1.34-0" .Capabilities.KubeVersion.Version }}
 {{- fail "dra.enabled needs Kubernetes 1.34 or later; for helm template, give --kube-version" }}
 {{- end }}
@@ -7,7 +7,7 @@
 {{- with include "node-device-api.mpsConfigs" . }}
 {{- fail (printf "these configs use MPS, which cannot go with dra.enabled: %s; use sharing.timeSlicing" .) }}
 {{- end }}
-{{ .Files.Get "fleet/dra.yaml" | replace "${NAMESPACE}" (include "node-device-api.namespace" .) | replace "${NAME}" (include "node-device-api.fullname" .) }}
+{{- include "node-device-api.fleetFile" (list . "dra") }}
 {{- range .Values.dra.classes }}
 ---
 apiVersion: resource.k8s.io/v1

@@ -41,12 +41,7 @@ spec:
       imagePullSecrets: {{ toJson $v.imagePullSecrets }}
       nodeSelector: {{ merge (dict "nvidia.com/mps.capable" "true") ($v.nodeSelector | default dict) | toJson }}
       tolerations: {{ include "node-device-api.tolerations" . }}
-      {{- if hasKey .Values "affinity" }}
-      affinity: {{ toJson $v.affinity }}
-      {{- else if not $v.fake.enabled }}
-      affinity:
-        {{- include "node-device-api.defaultAffinity" . | nindent 8 }}
-      {{- end }}
+      {{- include "node-device-api.affinity" . | nindent 6 }}
       {{- /* MPS tells its clients apart by their processes on the host. */}}
       {{- if eq (toString $v.mps.enableHostPID) "false" }}
       shareProcessNamespace: true
@@ -62,12 +57,7 @@ spec:
           resources: {{ include "node-device-api.resources" (list $v.mps.resources "10m" "32Mi") }}
           securityContext: {{ toJson $privileged }}
           volumeMounts: [{name: mps-root, mountPath: /mps, mountPropagation: Bidirectional}]
-        - name: config-manager-init
-          {{- include "node-device-api.configManager" . | nindent 10 }}
-            - {name: ONESHOT, value: "true"}
-            - {name: SEND_SIGNAL, value: "false"}
-          securityContext:
-            {{- include "node-device-api.confined" . | nindent 12 }}
+        {{- include "node-device-api.configManagerInit" . | nindent 8 }}
       containers:
         - name: mps-control-daemon
           {{- include "node-device-api.image" . | nindent 10 }}
