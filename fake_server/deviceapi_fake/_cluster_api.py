@@ -19,7 +19,16 @@ from deviceapi.errors import Invalid
 from deviceapi.internal.codec.names import check_label_value, check_qualified_name
 from deviceapi_client._failures import report_failure
 from deviceapi_fake._cluster_definitions import stored_plural
-from deviceapi_fake._cluster_store import Change, ClusterStore, Document, Key, Refusal, check_selectors, is_selected
+from deviceapi_fake._cluster_store import (
+    GRACE_SECONDS,
+    Change,
+    ClusterStore,
+    Document,
+    Key,
+    Refusal,
+    check_selectors,
+    is_selected,
+)
 from deviceapi_fake._crashes import CLUSTER_OUTAGE
 from deviceapi_fake._disruptions import DisruptionBudgets
 from deviceapi_fake._isolation import serving_cluster
@@ -27,7 +36,6 @@ from deviceapi_fake._strategic_merge import as_merge_patch
 
 T = TypeVar("T")
 
-_GRACE_SECONDS = 30
 _PATH = re.compile(
     r"/(?:api/v1|apis/(?P<group>[^/]+)/[^/]+)(?:/namespaces/(?P<namespace>[^/]+))?/(?P<plural>\w+)"
     r"(?:/(?P<name>[^/]+)(?:/(?P<part>status|eviction))?)?"
@@ -53,8 +61,7 @@ class ClusterApi:
         self.define_kinds: Callable[[], None] = lambda: None
         """Is called before a kind is refused as unknown, since a node may have just begun to serve it."""
         self.failing_with: int | None = None
-        self.watches_began_after = 0
-        """A watch ends if it began within this many calls of the start."""
+        self._calls_when_watches_ended = 0
         self._watches: dict[asyncio.Event, Callable[[Key, Document | None], bool]] = {}
 
     @contextlib.asynccontextmanager
@@ -81,15 +88,17 @@ class ClusterApi:
             woken.set()
 
     def end_watches(self) -> None:
-        self.watches_began_after = len(self.calls)
+        self._calls_when_watches_ended = len(self.calls)
         self.wake_watches()
 
     def evict(self, pod: Key, uid: str) -> None:
         """Marks a pod as terminating, unless a disruption budget forbids it. An empty uid matches any pod."""
         self._check_eviction(pod, uid)
-        if "deletionTimestamp" not in self.store.get(pod)["metadata"]:
+        document = self.store.get(pod)
+        if "deletionTimestamp" not in document["metadata"]:
             self.evicted.append(pod)
-        self.store.request_deletion(pod, self._grace_of(pod) or _GRACE_SECONDS)
+        has_ended = document.get("status", {}).get("phase") in ("Succeeded", "Failed")
+        self.store.request_deletion(pod, 0 if has_ended else self._grace_of(pod) or GRACE_SECONDS)
 
     def _check_eviction(self, pod: Key, uid: str) -> None:
         _check_uid(self.store.get(pod)["metadata"], uid)
@@ -106,7 +115,7 @@ class ClusterApi:
         document = self.store.get(key)
         if key.plural != "pods" or document.get("status", {}).get("phase") != "Running":
             return 0
-        return int(document["spec"].get("terminationGracePeriodSeconds", _GRACE_SECONDS))
+        return int(document["spec"].get("terminationGracePeriodSeconds", GRACE_SECONDS))
 
     def _admitted(self, key: Key, document: Document) -> Document:
         """Drops the fields of a ResourceSlice that a real API server would drop."""
@@ -130,7 +139,7 @@ class ClusterApi:
                 raise Refusal(HTTPStatus.NOT_FOUND, "NotFound", "the server could not find the requested resource")
             key = Key(plural, path["namespace"] or "", path["name"] or "")
             check_selectors(plural, *_selectors_of(request))
-            if request.query.get("watch"):
+            if _is_set(request, "watch"):
                 return await self._watch(request, key, web.StreamResponse(headers=headers))
             return web.json_response(await self._answer(request, key, path["part"] or ""), headers=headers)
         except Refusal as refusal:
@@ -184,32 +193,41 @@ class ClusterApi:
             case "GET":
                 is_exact = request.query.get("resourceVersionMatch") == "Exact"
                 version = int(request.query["resourceVersion"]) if is_exact else store.version
-                found = sorted(store.as_of(version).items())
-                items = [document for at, document in found if _matches(request, key, at, document)]
-                return {"metadata": {"resourceVersion": str(version)}, "items": items}
+                return {"metadata": {"resourceVersion": str(version)}, "items": self._listed(request, key, version)}
         raise Refusal(HTTPStatus.METHOD_NOT_ALLOWED, "", f"the fake cluster has no {request.method}")
 
+    def _listed(self, request: web.BaseRequest, key: Key, version: int) -> list[Document]:
+        found = sorted(self.store.as_of(version).items())
+        return [document for at, document in found if _matches(request, key, at, document)]
+
     async def _watch(self, request: web.BaseRequest, key: Key, response: web.StreamResponse) -> web.StreamResponse:
-        position = int(request.query["resourceVersion"])
+        position = int(request.query.get("resourceVersion") or 0)
+        seconds = int(request.query.get("timeoutSeconds") or 0)
+        deadline = asyncio.get_running_loop().time() + seconds if seconds else None
         number = len(self.calls)
         await response.prepare(request)
         woken = asyncio.Event()
         self._watches[woken] = functools.partial(_matches, request, key)
         try:
+            if not position:  # Without a version, a watch begins with the objects that exist.
+                position = self.store.version
+                existing = self._listed(request, key, position)
+                await _send(response, [{"type": "ADDED", "object": document} for document in existing])
             self.store.check_kept(position)
-            while number > self.watches_began_after:
+            while number > self._calls_when_watches_ended:
                 woken.clear()
                 events = list(self._events(request, key, position))
                 is_behind = position < self.store.version
                 position = self.store.version
                 # A real server sends a bookmark only once a minute. Sending it now lets a test see who has caught up.
-                if is_behind:
+                if is_behind and _is_set(request, "allowWatchBookmarks"):
                     events.append({"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": str(position)}}})
-                await response.write("".join(f"{json.dumps(event)}\n" for event in events).encode())
-                await woken.wait()
+                await _send(response, events)
+                async with asyncio.timeout_at(deadline):
+                    await woken.wait()
         except Refusal as refusal:
-            await response.write(f"{json.dumps({'type': 'ERROR', 'object': refusal.status})}\n".encode())
-        except ConnectionError:
+            await _send(response, [{"type": "ERROR", "object": refusal.status}])
+        except (ConnectionError, TimeoutError):
             pass
         finally:
             del self._watches[woken]
@@ -224,6 +242,14 @@ class ClusterApi:
             elif was and change.old:
                 metadata = change.old["metadata"] | {"resourceVersion": str(change.version)}
                 yield {"type": "DELETED", "object": change.old | {"metadata": metadata}}
+
+
+async def _send(response: web.StreamResponse, events: list[Document]) -> None:
+    await response.write("".join(f"{json.dumps(event)}\n" for event in events).encode())
+
+
+def _is_set(request: web.BaseRequest, option: str) -> bool:
+    return request.query.get(option, "").lower() not in ("", "0", "false")
 
 
 def _with_valid_labels(body: T) -> T:

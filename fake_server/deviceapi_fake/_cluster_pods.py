@@ -10,11 +10,9 @@ from deviceapi.internal.codec.names import check_name, check_namespace
 from deviceapi.internal.runtime.arguments import check_text
 from deviceapi.internal.runtime.tasks import stop_task
 from deviceapi.keys import DEFAULT_NAMESPACE
-from deviceapi_fake._cluster_store import Change, ClusterStore, Document, Key
+from deviceapi_fake._cluster_store import GRACE_SECONDS, Change, ClusterStore, Document, Key
 from deviceapi_fake._kubelet import Admission, FakeKubelet
 from deviceapi_server.node.model.assignments import GPU_RESOURCE
-
-_GRACE_SECONDS = 30
 
 
 def key_named(plural: str, name: str) -> Key:
@@ -78,7 +76,7 @@ class RunningPods:
         spec = {
             "nodeName": node,
             "containers": [{"name": "main", "image": "job", "resources": {"limits": limits, "requests": limits}}],
-            "terminationGracePeriodSeconds": max(_GRACE_SECONDS, round(shutdown_seconds)),
+            "terminationGracePeriodSeconds": max(GRACE_SECONDS, round(shutdown_seconds)),
         }
         document = {"metadata": metadata | {"name": key.name}, "spec": spec, "status": {"phase": "Pending"}}
         uid = self._store.create(key, document)["metadata"]["uid"]

@@ -18,7 +18,12 @@ from deviceapi.selectors import matches_labels
 
 Document = dict[str, Any]
 
+GRACE_SECONDS = 30
+"""A pod's default grace period."""
+
 _SET_BY_THE_SERVER = ("uid", "namespace", "resourceVersion", "creationTimestamp", "deletionTimestamp")
+_WITH_A_GENERATION = ("cronjobs", "daemonsets", "deployments", "jobs", "replicasets", "statefulsets")
+_FALSE_IF_UNSET = ("spec.hostNetwork", "spec.unschedulable")
 _FIELD_TERM = re.compile(r"([\w.]+)(!=|==?)((?:\\.|[^\\,])*)")
 # Field selectors of other kinds may name any field here.
 _SELECTABLE_FIELDS = {
@@ -95,6 +100,8 @@ class ClusterStore:
             raise Refusal(HTTPStatus.CONFLICT, "AlreadyExists", f'{key.plural} "{key.name}" already exists', key.name)
         identity = {"uid": str(uuid.uuid4()), "creationTimestamp": f"{self._clock.now():%Y-%m-%dT%H:%M:%SZ}"}
         metadata = document["metadata"] | identity | ({"namespace": key.namespace} if key.namespace else {})
+        if key.plural in _WITH_A_GENERATION:
+            metadata["generation"] = 1
         return self._put(key, document | {"metadata": metadata})
 
     def patch(self, key: Key, patch: Any, *, of_status: bool, manager: str = "") -> Document:
@@ -116,6 +123,9 @@ class ClusterStore:
         metadata = (old if of_status and key.plural != "nodes" else new)["metadata"]
         new = {**(old if of_status else new), "metadata": metadata, "status": status}
         new = {part: value for part, value in new.items() if value is not None}
+        if key.plural in _WITH_A_GENERATION:
+            generation = old["metadata"]["generation"] + (new.get("spec") != old.get("spec"))
+            new["metadata"] = new["metadata"] | {"generation": generation}
         if new == old:
             return old
         if of_status and manager:
@@ -146,14 +156,17 @@ class ClusterStore:
         return {key: document for key, document in self.objects.items() if key[:2] == (plural, namespace)}
 
     def delete(self, key: Key) -> Document:
-        """Deletes an object and, as the garbage collector would, the objects that it owns."""
+        """Deletes an object and, as the garbage collector would, the objects whose last owner it was."""
         old = self.get(key)
         self._record(key, old, None)
         for other, document in list(self.objects.items()):
             owners = [owner["uid"] for owner in document["metadata"].get("ownerReferences", ())]
-            if old["metadata"]["uid"] in owners and other in self.objects:
+            if old["metadata"]["uid"] in owners and other in self.objects and not self._has_any_of(owners):
                 self.request_deletion(other)
         return old
+
+    def _has_any_of(self, uids: list[str]) -> bool:
+        return any(document["metadata"]["uid"] in uids for document in self.objects.values())
 
     def _put(self, key: Key, document: Document) -> Document:
         new = copy.deepcopy(document)
@@ -205,4 +218,6 @@ def _terms(fields: str) -> Iterator[tuple[str, bool, str]]:
 def _field(document: Any, path: str) -> str:
     for step in ("source.component" if path == "source" else path).split("."):
         document = document.get(step, {})
+    if path in _FALSE_IF_UNSET:
+        return "true" if document else "false"
     return str(document or "")
