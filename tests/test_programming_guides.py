@@ -1,12 +1,15 @@
 """Saves the files that the programming guides show, as a reader would, and runs them."""
 
 import re
+import shutil
 import subprocess
 import sys
 
 import pytest
+import yaml
 
 from deviceapi_client.job import HARDWARE_EXIT_CODE
+from tests.support.api_server import programs
 from tests.support.processes import BIN, ROOT, run
 
 pytestmark = pytest.mark.slow
@@ -14,13 +17,31 @@ pytestmark = pytest.mark.slow
 
 def save_files_of(guide, folder):
     text = (ROOT / f"docs/guides/{guide}.md").read_text()
-    for name, code in re.findall(r"^```python (\w+\.py)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+    for name, code in re.findall(r"^```\w+ (\w+\.\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         (folder / name).write_text(code)
 
 
 def test_both_controllers_pass_their_tests(tmp_path):
     save_files_of("write-a-controller", tmp_path)
     assert "2 passed" in run("pytest", cwd=tmp_path).stdout
+
+
+@pytest.mark.e2e  # It needs kubectl.
+def test_both_controllers_are_deployed_from_config_maps_on_the_projects_image(tmp_path):
+    save_files_of("write-a-controller", tmp_path)
+    for path in re.findall(r"\$REPO/(\S+)", (ROOT / "docs/guides/write-a-controller.md").read_text()):
+        shutil.copy(ROOT / path, tmp_path)
+    rendered = subprocess.check_output([programs() / "kubectl", "kustomize", tmp_path])
+    objects = {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(rendered)}
+    for workload, file in ((("DaemonSet", "gpu-writer"), "guard.py"), (("Deployment", "gpu-drainer"), "drainer.py")):
+        pod = objects[workload]["spec"]["template"]["spec"]
+        (container,) = pod["containers"]
+        (volume,) = [each for each in pod["volumes"] if "configMap" in each]
+        folder, _, name = container["command"][1].rpartition("/")
+        assert container["image"].startswith("registry.example.com/node-device-api:")
+        assert pod["securityContext"]["runAsUser"] == 65532
+        assert {"name": volume["name"], "mountPath": folder} in container["volumeMounts"]
+        assert objects["ConfigMap", volume["configMap"]["name"]]["data"][name] == (tmp_path / file).read_text()
 
 
 def test_the_single_process_job_stops_when_its_gpu_fails(device_pod, tmp_path):

@@ -23,7 +23,8 @@ def test_the_image_is_labelled_with_the_packages_version():
 
 
 @pytest.mark.parametrize(
-    "files", ["docs/**/*.md", "deploy/examples/*.yaml", "deploy/Dockerfile", "examples/*/Dockerfile"]
+    "files",
+    ["docs/**/*.md", "deploy/examples/*.yaml", "deploy/Dockerfile", "examples/*/Dockerfile", "examples/*/*.yaml"],
 )
 def test_every_image_tag_that_users_are_shown_is_the_packages_version(files):
     tag = re.compile(r"(?:node-device-api:|node-device-api, tag: |image\.tag=)(\d+\.\d+\.\d+)")
