@@ -206,6 +206,11 @@ async def test_a_lifespan_surrounds_the_work_and_its_failure_ends_the_manager(ma
     assert steps == ["open", "work", "close"]
 
 
+async def test_a_command_in_one_string_is_refused():
+    with pytest.raises(TypeError, match="a list of words"):
+        await run_command("true --quietly")
+
+
 async def test_a_cancelled_command_takes_its_children_with_it(folder):
     assert await run_command(["sh", "-c", 'exit "$CODE"'], CODE="7") == 7
     running = asyncio.create_task(run_command(["sh", "-c", 'sleep 100 & echo $! > "$OUT"; wait'], OUT=f"{folder}/pid"))

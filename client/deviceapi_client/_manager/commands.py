@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import Sequence
 
+from deviceapi.internal.runtime.arguments import as_iterable
 from deviceapi.internal.runtime.tasks import uninterrupted
 
 
@@ -14,7 +15,8 @@ async def run_command(command: Sequence[str], /, **variables: str) -> int:
 
     A cancellation kills the command and its children, so that a GPU's reset cannot outlast the driver's release.
     """
-    process = await asyncio.create_subprocess_exec(*command, env=os.environ | variables, process_group=0)
+    words = as_iterable("command", command, "words")
+    process = await asyncio.create_subprocess_exec(*words, env=os.environ | variables, process_group=0)
     try:
         return await process.wait()
     except asyncio.CancelledError:
