@@ -21,7 +21,7 @@ _MOST_NODES_SURVEYED = 50
 _RUNTIMES = {"containerd": "containerd", "cri-o": "crio", "docker": "docker"}
 
 
-def connect(kubeconfig: str | None, context: str | None = None) -> Cluster:
+def connect(kubeconfig: str | None, context: str | None) -> Cluster:
     """Returns a connection, to be entered with `async with`."""
     return Cluster(kubeconfig, context, _PROGRAM, Clock())
 

@@ -1,10 +1,11 @@
 """GKE admits a pod of a critical priority class only in a namespace that has a quota for that class."""
 
 import copy
-from typing import Any
+
+from deviceapi_deploy._fleet_files import Manifest
 
 
-def quotas_for(daemon_set: dict[str, Any]) -> list[dict[str, Any]]:
+def quotas_for(daemon_set: Manifest) -> list[Manifest]:
     """Returns the quota that the DaemonSet needs, if any. GKE's kube-system has one already.
 
     The quota counts only pods of this priority class, and is too large to limit them.

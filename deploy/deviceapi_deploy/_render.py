@@ -92,7 +92,8 @@ def render(policy: ClusterPolicy, choices: Choices) -> Rendering:
     _follow_users_variables(pod)
     _add_default_requests(pod)
     warnings += _apply_daemonsets(daemon_set.spec, spec.daemonsets)
-    warnings += set_tolerations(pod, spec.daemonsets, has_agent=choices.has_agent or any(choices.agent_options))
+    has_agent = choices.has_agent or any(choices.agent_options)
+    warnings += set_tolerations(pod, spec.daemonsets, has_agent=has_agent)
 
     kinds = ["ServiceAccount"]
     if config_map:
@@ -106,7 +107,7 @@ def render(policy: ClusterPolicy, choices: Choices) -> Rendering:
     manifests = [plain[kind] for kind in kinds]
     workload = to_manifest(daemon_set)
     controller = []
-    if choices.has_agent or any(choices.agent_options):
+    if has_agent:
         _agent.add_to_pod(workload["spec"]["template"]["spec"])
         _agent.apply_options(workload["spec"]["template"]["spec"], choices.agent_options, _driver_root(spec))
         rights = _agent.rights(NAME, platform.namespace, choices.agent_options)

@@ -84,7 +84,7 @@ def _set_up_validation(pod: k8s.V1PodSpec, spec: Spec) -> None:
 
 def _add_config(pod: k8s.V1PodSpec, spec: Spec, image: str) -> None:
     settings = spec.device_plugin
-    config_map = spec.device_plugin.config.name
+    config_map = settings.config.name
     readers = [each for each in pod.containers if each.name in _CONFIG_READERS]
     first_manager = _find(pod.init_containers, CONFIG_MANAGER_INIT)
     managers = [each for each in (first_manager, _find(pod.containers, CONFIG_MANAGER)) if each]
