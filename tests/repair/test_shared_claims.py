@@ -21,8 +21,8 @@ def taint(cluster):
 
 
 @pytest.fixture
-async def shared_claim(cluster, kubelet, uuid, monkeypatch):
-    """The pod `first` has a claim that it does not own, and that outlives it."""
+def unowned_claim(cluster, monkeypatch):
+    """The pod `first` gets a claim that it does not own, and that outlives it."""
     create, delete = cluster.store.create, cluster.store.delete
 
     def create_unowned(key, document):
@@ -32,6 +32,10 @@ async def shared_claim(cluster, kubelet, uuid, monkeypatch):
 
     monkeypatch.setattr(cluster.store, "create", create_unowned)
     monkeypatch.setattr(cluster.store, "delete", lambda key: key == CLAIM or delete(key))
+
+
+@pytest.fixture
+async def shared_claim(cluster, kubelet, uuid, unowned_claim):
     await cluster.admit("first", uuid)
     await cluster.let_pass(6)
 
@@ -53,6 +57,22 @@ async def test_the_node_takes_no_pods_from_before_the_first_eviction_until_the_c
     cluster.store.patch(CLAIM, {"status": {"allocation": None, "reservedFor": None}}, of_status=True)
     await cluster.let_pass(6)
     assert taint(cluster) == ""
+
+
+@pytest.mark.repair("--dra", profile="a100-mig", gpus=1)
+async def test_a_pod_that_also_has_its_own_claim_waits_for_the_taint(cluster, node, kubelet, gpus, uuid, unowned_claim):
+    shared, own, *_ = (await gpus.get(uuid)).status.hardware.mig_devices
+    await cluster.admit("first", shared.uuid, resource=f"nvidia.com/mig-{shared.profile}")
+    await kubelet.admit("first", {f"nvidia.com/mig-{own.profile}": 1}, container="second")
+    await cluster.let_pass(6)
+    taints_at_evictions = []
+    cluster.store.on_change.append(
+        lambda change: change.key.plural == "pods" and taints_at_evictions.append(taint(cluster))
+    )
+    await node.inject_xid(uuid, 48)
+    await cluster.let_pass(30)
+    assert set(taints_at_evictions) == {"DrainingSharedClaim"}
+    assert cluster.evicted == ["first"]
 
 
 async def test_the_taint_outlasts_the_claims_allocation_while_the_kubelet_has_it_prepared(

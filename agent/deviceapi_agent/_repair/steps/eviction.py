@@ -1,7 +1,7 @@
 """Evicts the pods that hold a faulty device for a repair, but never a new pod that has taken a holder's name."""
 
 import contextlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from datetime import datetime
 
 import cachetools
@@ -54,10 +54,7 @@ class PodEvictor:
         except ApiError as error:
             return Obstacle(f"its pods cannot be listed: {error}")
         obstacles = []
-        # Of a pod's several allocations, that of a shared claim counts, since it needs the Node's taint.
-        shared_last = sorted(victims, key=lambda held: held.is_claim_shared)
-        for held in {(held.namespace, held.pod, held.pod_uid): held for held in shared_last}.values():
-            pod = find_pod(pods, held)
+        for held, pod in _one_for_each_pod(victims, pods):
             if pod is None:
                 holder = f"{held.namespace}/{held.pod}" if held.pod else "a pod"
                 obstacles.append(Obstacle(f"the kubelet still lists {holder}"))
@@ -121,6 +118,21 @@ class PodEvictor:
         with contextlib.suppress(ApiError):  # If the node's history cannot record the eviction, the log still has it.
             await on_eviction(pod)
         return Obstacle("has not ended yet")
+
+
+def _one_for_each_pod(
+    victims: Sequence[Allocation], pods: Sequence[Document]
+) -> Iterable[tuple[Allocation, Document | None]]:
+    """Pairs each holder with its pod, or with None if that is gone.
+
+    Of a pod's several allocations, that of a shared claim counts, since it needs the Node's taint. That one has no uid
+    and the others may, so only the pod itself shows that they belong together.
+    """
+    pairs: dict[object, tuple[Allocation, Document | None]] = {}
+    for held in sorted(victims, key=lambda held: held.is_claim_shared):
+        pod = find_pod(pods, held)
+        pairs[pod["uid"] if pod else (held.namespace, held.pod, held.pod_uid)] = held, pod
+    return pairs.values()
 
 
 def _combined(obstacles: list[Obstacle]) -> Obstacle:
