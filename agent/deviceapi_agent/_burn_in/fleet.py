@@ -7,7 +7,7 @@ import random
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
 
-from deviceapi.errors import ApiError, DeadlineExceeded, NotFound
+from deviceapi.errors import ApiError, NotFound
 from deviceapi.internal import burn_ins
 from deviceapi.internal.cluster.connection import Document
 from deviceapi.internal.cluster.leases import LeaseClient
@@ -19,9 +19,9 @@ from deviceapi_agent._burn_in.policy import BurnInPolicy
 from deviceapi_agent._fleet_slot import FleetSlot
 from deviceapi_agent._sources.checks import BURN_IN, AgentChecks
 from deviceapi_agent._sources.cluster_caches import ClusterCaches
+from deviceapi_agent._sources.error_log import ANSWER_SECONDS
 
 _ASK_AGAIN_SECONDS = 120.0
-_ANSWER_SECONDS = 10.0
 _ACTIVITY = "coordinate burn-in"
 _FAILURES = RecentCount(burn_ins.FAILURES, timedelta(days=1))
 
@@ -88,7 +88,7 @@ class FleetBudget:
     async def release_slot(self) -> None:
         """Gives back the slot of a node that runs no test."""
         with contextlib.suppress(ApiError, TimeoutError):
-            async with asyncio.timeout(_ANSWER_SECONDS):
+            async with asyncio.timeout(ANSWER_SECONDS):
                 await self._slot.give_back()
 
     async def _read_suspicion(self) -> str:
@@ -116,11 +116,6 @@ class FleetBudget:
 
     async def _ask(self, ask: Callable[[], Awaitable[bool]]) -> bool:
         try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
-                answer = await ask()
-        except (ApiError, TimeoutError) as failure:
-            error = failure if isinstance(failure, ApiError) else DeadlineExceeded("the cluster does not answer")
-            self._caches.error_log.report_failure(_ACTIVITY, error)
+            return await self._caches.error_log.call(_ACTIVITY, ask)
+        except ApiError:
             return False
-        self._caches.error_log.report_success(_ACTIVITY)
-        return answer

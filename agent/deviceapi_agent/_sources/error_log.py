@@ -1,12 +1,14 @@
 """Handles the agent's errors from the cluster: each is logged once, and the activity is retried with back-off."""
 
+import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from deviceapi.clock import Clock
-from deviceapi.errors import AlreadyExists, ApiError, Conflict, NotFound, Unavailable
+from deviceapi.errors import AlreadyExists, ApiError, Conflict, DeadlineExceeded, NotFound, Unavailable
 from deviceapi.internal.cluster.connection import NotDefined
 from deviceapi.internal.runtime.backoff import Backoff
 from deviceapi.internal.runtime.text import printable
@@ -19,7 +21,10 @@ BACKOFF_SECONDS = 1.0, 30.0
 """The first and the longest pause. Each has jitter, so that a fleet's agents do not all retry together."""
 LASTING_SECONDS = 30.0
 """How long an activity must keep failing before it fails the agent's check."""
+ANSWER_SECONDS = 10.0
+"""How long repair and burn-in wait for the cluster."""
 
+T = TypeVar("T")
 Reconcile = Callable[[ObjectKey], Awaitable[Result | None]]
 
 
@@ -53,6 +58,18 @@ class ClusterErrorLog:
             if not self._failing:
                 self._logged.clear()
                 log.info("All of the agent's requests succeed again")
+
+    async def call(self, activity: str, ask: Callable[[], Awaitable[T]]) -> T:
+        """Calls `ask` with a deadline, and reports how it went. Raises its `ApiError`, or `DeadlineExceeded`."""
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS):
+                answer = await ask()
+        except (ApiError, TimeoutError) as failure:
+            error = failure if isinstance(failure, ApiError) else DeadlineExceeded("the cluster does not answer")
+            self.report_failure(activity, error)
+            raise error from None
+        self.report_success(activity)
+        return answer
 
     def _note_failure(self, activity: str, error: Exception) -> bool:
         """Returns whether the activity was not yet failing with an error of this type."""

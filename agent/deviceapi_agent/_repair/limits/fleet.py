@@ -1,11 +1,10 @@
 """Decides whether the fleet's limits let this node repair a GPU now."""
 
-import asyncio
 import math
 import random
 from collections.abc import Awaitable, Callable
 
-from deviceapi.errors import ApiError, DeadlineExceeded
+from deviceapi.errors import ApiError
 from deviceapi.internal.fleet.repairs import FAILURES, REPAIRS, WAITING
 from deviceapi_agent._fleet_slot import FleetSlot
 from deviceapi_agent._repair.gpu_repair import RepairStatus
@@ -15,7 +14,6 @@ from deviceapi_agent._sources.cluster_caches import ClusterCaches
 ASK_AGAIN_SECONDS = 20.0
 """The longest back-off after a refusal. Each pause has jitter."""
 NONE_TO_SPARE = "the fleet keeps the rest of this hour's repairs for faults"
-_ANSWER_SECONDS = 10.0
 _ACTIVITY = "coordinate repair"
 
 
@@ -111,15 +109,10 @@ class FleetLimits:
     async def _ask(self, ask: Callable[[], Awaitable[object]]) -> str:
         """Calls `ask`, and returns any refusal, which is an error's message or a string that `ask` returns."""
         try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
-                answer = await ask()
+            answer = await self._error_log.call(_ACTIVITY, ask)
             refusal = answer if isinstance(answer, str) else ""
-        except (ApiError, TimeoutError) as failure:
-            error = failure if isinstance(failure, ApiError) else DeadlineExceeded("the cluster does not answer")
-            self._error_log.report_failure(_ACTIVITY, error)
+        except ApiError as error:
             refusal = f"no repair starts without the cluster: {error}"
-        else:
-            self._error_log.report_success(_ACTIVITY)
         if refusal:
             self._refusal = refusal
             self._refused_until = self._clock.monotonic() + ASK_AGAIN_SECONDS * random.uniform(0.5, 1)
