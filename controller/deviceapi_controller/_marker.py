@@ -10,6 +10,7 @@ import cachetools
 
 from deviceapi.errors import Forbidden, Invalid, NotFound
 from deviceapi.internal.cluster.connection import Cluster, Document, NotDefined
+from deviceapi.internal.codec.resource_versions import FROM_THE_CACHE
 from deviceapi.internal.fleet.mirror_fields import NODE_NAME
 from deviceapi.internal.fleet.mirrors import path_of
 from deviceapi.internal.runtime.text import printable
@@ -104,8 +105,7 @@ class Marker:
         return [mark for mark in marks if mark]
 
     async def _list(self, cls: type[Object], node: str) -> list[Document]:
-        # Version 0 reads the API server's cache. Otherwise it might read the whole fleet's mirrors from etcd.
-        query = {"fieldSelector": f"{NODE_NAME}={node}", "resourceVersion": "0"}
+        query = {"fieldSelector": f"{NODE_NAME}={node}"} | FROM_THE_CACHE
         return list((await self._get(path_of(cls._kind), query))["items"])
 
     async def _get(self, path: str, query: dict[str, str] | None = None) -> Document:

@@ -17,7 +17,7 @@ _STEPS = (
     repairs.WAITING_FOR_IDLE,
     repairs.DRAINING,
     repairs.RESETTING,
-    "BurningIn",
+    repairs.BURNING_IN,
     repairs.RECOVERING,
     repairs.REBOOT_REQUESTED,
     repairs.AWAITING_MONITOR,

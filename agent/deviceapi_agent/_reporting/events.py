@@ -15,6 +15,7 @@ from deviceapi.health import Severity, Source, findings
 from deviceapi.internal.burn_ins import TEST_SUSPECTED
 from deviceapi.internal.cluster.connection import Document, NamespaceTerminating
 from deviceapi.internal.cluster.evictions import is_holder
+from deviceapi.internal.codec.event_notes import CRITICAL, INFO
 from deviceapi.internal.fleet.mirrors import EVENT_DETAILS, EVENT_SOURCE, event_name, gpu_name
 from deviceapi.internal.fleet.repairs import PROGRESS, WAITING
 from deviceapi.internal.runtime.text import printable
@@ -160,11 +161,11 @@ class Events:
     def _history_events(self, recent: list[Event]) -> Iterator[_PendingEvent]:
         events = list(filter(_is_worth_sending, recent))
         # Where too many wait, the oldest of those that are not critical are left out first.
-        by_worth = sorted(events, key=lambda event: event.severity == "Critical")
+        by_worth = sorted(events, key=lambda event: event.severity == CRITICAL)
         chosen = {event.metadata.uid for event in by_worth[-_MOST_WAITING:]}
         for event in (event for event in events if event.metadata.uid in chosen):
             is_uncordon = is_cordon(event.condition) and event.reason == "ConditionRemoved"
-            is_warning = event.severity != "Info"
+            is_warning = event.severity != INFO
             reason = "Uncordoned" if is_uncordon else event.reason
             yield _PendingEvent(event.metadata.uid, self._mirror_of(event), reason, event.message, is_warning, event)
             is_about_a_gpu = event.object_kind == Gpu._kind.name
@@ -269,8 +270,8 @@ def _is_worth_sending(event: Event) -> bool:
         return event.condition == NICS_READY or not is_check(event.condition)
     if event.condition in FROM_THE_NODE:  # The GpuNode's one event says it for all.
         return False
-    if event.severity == "Critical" or event.object_kind != Gpu._kind.name:
-        return event.severity == "Critical" and event.object_kind != "AuxiliaryDevice"
+    if event.severity == CRITICAL or event.object_kind != Gpu._kind.name:
+        return event.severity == CRITICAL and event.object_kind != "AuxiliaryDevice"
     if event.condition in (REPAIR_READY, PROGRESS):
         return event.condition == PROGRESS and event.reason not in ("ConditionRemoved", WAITING)
     if event.writer == EVENT_SOURCE and event.reason in (*REPAIR_EVENT_REASONS, "BurnInPassed", "BurnInNotRun"):

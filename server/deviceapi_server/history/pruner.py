@@ -10,6 +10,7 @@ from datetime import UTC, timedelta
 
 from deviceapi.clock import Clock
 from deviceapi.errors import NotFound, Unavailable
+from deviceapi.internal.codec.event_notes import CRITICAL, WARNING
 from deviceapi.internal.records import KEPT_FOR
 from deviceapi.internal.vocabulary import READY
 from deviceapi.keys import ObjectKey
@@ -46,7 +47,7 @@ class _Worth(enum.IntEnum):
 
 def _worth_of(event: Event) -> _Worth:
     took_a_gpu_out = event.object_kind == GPU_KIND.name and event.condition.endswith(READY) and event.ready == "False"
-    if event.severity == "Critical" or (event.severity == "Warning" and took_a_gpu_out):
+    if event.severity == CRITICAL or (event.severity == WARNING and took_a_gpu_out):
         return _Worth.CRITICAL
     return _Worth.HARMLESS_XID if event.xid else _Worth.ORDINARY
 

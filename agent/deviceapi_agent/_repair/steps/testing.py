@@ -4,7 +4,7 @@ from deviceapi.errors import FailedPrecondition
 from deviceapi.health import Source
 from deviceapi.internal.burn_ins import WAIVED, Verdict, last_with
 from deviceapi.internal.fleet.needs import Remedy, problems_left_by_a_reset
-from deviceapi.internal.fleet.repairs import RECOVERING, RESETTING, WAITING
+from deviceapi.internal.fleet.repairs import BURNING_IN, RECOVERING, RESETTING, WAITING
 from deviceapi.internal.vocabulary import BURN_IN_READY
 from deviceapi.v1alpha1 import BurnIn, Gpu
 from deviceapi_agent._burn_in.conditions import readiness
@@ -51,7 +51,7 @@ class TestStep:
             running = own_test_of(repair.gpu)
             if running and running.id == state.command_id:
                 await self._limits.renew_slot(0)
-                return RepairStatus("BurningIn", "the burn-in runs", _RENEWAL_SECONDS, is_busy=True)
+                return RepairStatus(BURNING_IN, "the burn-in runs", _RENEWAL_SECONDS, is_busy=True)
             results = (each for each in repair.gpu.status.burn_ins if each.id == state.command_id)
             await self._judge(repair, state, next(results, BurnIn()))
             return None

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 from deviceapi.clock import Clock
 from deviceapi.errors import ApiError, Expired
 from deviceapi.internal.cluster.connection import Cluster, Document
-from deviceapi.internal.codec.resource_versions import revision_of
+from deviceapi.internal.codec.resource_versions import FROM_THE_CACHE, revision_of
 from deviceapi.internal.runtime.backoff import Backoff
 from deviceapi.internal.runtime.tasks import stop_task
 
@@ -145,9 +145,7 @@ class JsonReflector(Reflector[Document]):
             self.on_change(name)
 
     async def _list(self) -> str:
-        # Version 0 reads the API server's cache. Otherwise each node's list would make it read every object from etcd.
-        # The watch makes up for any lag.
-        listed = await self._cluster.get(self._path, self._query | {"resourceVersion": "0"})
+        listed = await self._cluster.get(self._path, self._query | FROM_THE_CACHE)  # The watch makes up for any lag.
         earlier = self.objects
         self.objects = {document["metadata"]["name"]: document for document in listed["items"]}
         for name in earlier | self.objects:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from deviceapi.internal.codec.event_notes import CRITICAL
+from deviceapi.internal.codec.event_notes import CRITICAL, INFO
 from deviceapi.internal.records import Ending, OutageKind
 from deviceapi.internal.runtime.text import cut_to_bytes
 from deviceapi.internal.vocabulary import READY, REBOOTED, RELEASED, REPAIR_READY, UNREACHABLE, is_cordon
@@ -62,6 +62,6 @@ def _ending(events: Sequence[Event], start: int, end: int) -> Ending:
 def _kind_of(event: Event) -> OutageKind:
     if is_cordon(event.condition) or event.reason == RELEASED:
         return OutageKind.PLANNED
-    is_a_monitors = event.condition.endswith(READY) and event.severity != "Info" and event.condition != REPAIR_READY
+    is_a_monitors = event.condition.endswith(READY) and event.severity != INFO and event.condition != REPAIR_READY
     is_a_fault = event.severity == CRITICAL and event.reason != UNREACHABLE
     return OutageKind.FAULT if is_a_fault or is_a_monitors else OutageKind.HOLD
