@@ -98,7 +98,8 @@ class ClusterApi:
         if "deletionTimestamp" not in document["metadata"]:
             self.evicted.append(pod)
         has_ended = document.get("status", {}).get("phase") in ("Succeeded", "Failed")
-        self.store.request_deletion(pod, 0 if has_ended else self._grace_of(pod) or GRACE_SECONDS)
+        waits_for_a_kubelet = document.get("spec", {}).get("nodeName") and not has_ended
+        self.store.request_deletion(pod, (self._grace_of(pod) or GRACE_SECONDS) if waits_for_a_kubelet else 0)
 
     def _check_eviction(self, pod: Key, uid: str) -> None:
         _check_uid(self.store.get(pod)["metadata"], uid)
@@ -157,10 +158,11 @@ class ClusterApi:
 
     async def _answer(self, request: web.BaseRequest, key: Key, part: str) -> Document:
         store = self.store
+        dry_run = "dryRun" in request.query
         match request.method:
             case "POST" if part == "eviction":
                 options = (await request.json()).get("deleteOptions", {})
-                evict = self._check_eviction if "dryRun" in request.query or "dryRun" in options else self.evict
+                evict = self._check_eviction if dry_run or "dryRun" in options else self.evict
                 evict(key, options.get("preconditions", {}).get("uid", ""))
                 return {"kind": "Status", "status": "Success"}
             case "POST" if key.plural == "selfsubjectreviews":
@@ -171,21 +173,21 @@ class ClusterApi:
                 if not (metadata.get("name") or metadata.get("generateName")):
                     message = "metadata.name: Required value: name or generateName is required"
                     raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, "Invalid", message)
-                if "dryRun" in request.query:
+                if dry_run:
                     return body
                 if not metadata.get("name"):
                     metadata["name"] = f"{metadata['generateName']}{store.version}"
                 return store.create(key._replace(name=metadata["name"]), body)
-            case "PUT" | "PATCH" if "dryRun" in request.query:
-                return store.get(key)
             case "PUT":
-                return store.replace(key, self._admitted(key, await request.json()), of_status=part == "status")
+                body = self._admitted(key, await request.json())
+                return store.replace(key, body, of_status=part == "status", dry_run=dry_run)
             case "PATCH":
                 patch = await request.json()
                 if "strategic-merge" in request.content_type:
                     patch = as_merge_patch(store.get(key), patch)
                 manager = request.headers.get("User-Agent", "").partition("/")[0]
-                return store.patch(key, _with_valid_labels(patch), of_status=part == "status", manager=manager)
+                patch = _with_valid_labels(patch)
+                return store.patch(key, patch, of_status=part == "status", manager=manager, dry_run=dry_run)
             case "DELETE":
                 return self.delete(key, {**request.query, **(await request.json() if request.body_exists else {})})
             case "GET" if key.name:

@@ -104,15 +104,17 @@ class ClusterStore:
             metadata["generation"] = 1
         return self._put(key, document | {"metadata": metadata})
 
-    def patch(self, key: Key, patch: Any, *, of_status: bool, manager: str = "") -> Document:
+    def patch(self, key: Key, patch: Any, *, of_status: bool, manager: str = "", dry_run: bool = False) -> Document:
         old = self.get(key)
         try:
             new = jsonpatch.apply_patch(old, patch) if isinstance(patch, list) else merge(old, patch)
         except (jsonpatch.JsonPatchException, jsonpointer.JsonPointerException) as error:
             raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, "Invalid", str(error)) from None
-        return self.replace(key, new, of_status=of_status, manager=manager)
+        return self.replace(key, new, of_status=of_status, manager=manager, dry_run=dry_run)
 
-    def replace(self, key: Key, new: Document, *, of_status: bool = False, manager: str = "") -> Document:
+    def replace(
+        self, key: Key, new: Document, *, of_status: bool = False, manager: str = "", dry_run: bool = False
+    ) -> Document:
         old = self.get(key)
         if new["metadata"].get("resourceVersion") not in (None, old["metadata"]["resourceVersion"]):
             raise Refusal(HTTPStatus.CONFLICT, "Conflict", "the object has been modified", key.name)
@@ -130,6 +132,8 @@ class ClusterStore:
             return old
         if of_status and manager:
             new["metadata"] = self._noting_status_writer(new["metadata"], manager)
+        if dry_run:
+            return new
         stored = self._put(key, new)
         if "deletionTimestamp" in stored["metadata"] and _may_go(stored["metadata"]):
             self.delete(key)

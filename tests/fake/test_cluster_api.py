@@ -67,3 +67,18 @@ async def test_evicting_a_pod_that_has_ended_removes_it_at_once(device_cluster, 
     await device_cluster.settle()
     await core.create_namespaced_pod_eviction("done", "ml", {"metadata": {"name": "done"}})
     assert (await core.list_namespaced_pod("ml")).items == []
+
+
+async def test_evicting_a_pod_that_has_no_node_removes_it_at_once(core):
+    pod = {"metadata": {"name": "waiting"}, "spec": {"containers": [{"name": "main"}]}}
+    await core.create_namespaced_pod("ml", pod)
+    await core.create_namespaced_pod_eviction("waiting", "ml", {"metadata": {"name": "waiting"}})
+    assert (await core.list_namespaced_pod("ml")).items == []
+
+
+async def test_a_dry_run_returns_what_it_would_store_and_stores_nothing(core):
+    stored = await core.create_namespaced_config_map("ml", {"metadata": {"name": "a"}, "data": {"size": "1"}})
+    change = {"metadata": {"name": "a"}, "data": {"size": "2"}}
+    assert (await core.patch_namespaced_config_map("a", "ml", change, dry_run="All")).data == {"size": "2"}
+    assert (await core.replace_namespaced_config_map("a", "ml", change, dry_run="All")).data == {"size": "2"}
+    assert await core.read_namespaced_config_map("a", "ml") == stored
