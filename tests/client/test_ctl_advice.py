@@ -1,5 +1,7 @@
 """What `describe` advises, and that following it returns the GPU."""
 
+import re
+
 import pytest
 
 from deviceapi.v1alpha1 import Condition
@@ -203,3 +205,18 @@ async def test_a_bad_port_is_traced_from_its_gpu_to_the_command_that_accepts_it(
     await ctl("accept-nic", "mlx5_0")
     assert await advice("mlx5_0", kind="nic") == "-"
     assert await advice() == "-"
+
+
+async def test_from_the_cluster_it_says_how_to_run_a_command_on_the_node():
+    async with FakeCluster(nodes=1, gpus=2) as cluster:
+        await cluster.nodes["node-0"].inject_xid(1, 48)
+        await cluster.settle()
+        healthy, faulty = [
+            (
+                await call_ctl("--cluster", "describe", "gpu", index, "--node=node-0", KUBECONFIG=cluster.kubeconfig)
+            ).stdout
+            for index in "01"
+        ]
+    assert "Action:" in healthy
+    assert "On the node:" not in healthy
+    assert re.search(r"^On the node: +kubectl exec .* spec.nodeName=node-0$", faulty, re.MULTILINE)

@@ -13,7 +13,7 @@ from deviceapi.internal import burn_ins
 from deviceapi.v1alpha1 import Condition, Event, Gpu, Nic
 from deviceapi_client._ctl.arguments import namespace_option, objects_argument, selector_option
 from deviceapi_client._ctl.command import command
-from deviceapi_client._ctl.output.advice import action_with_advice, nic_advice, silence_of
+from deviceapi_client._ctl.output.advice import action_with_advice, how_to_reach_the_node, nic_advice, silence_of
 from deviceapi_client._ctl.output.printer import Printer
 from deviceapi_client._ctl.output.tables import Table, age, in_display_order
 from deviceapi_client._ctl.session import Session
@@ -73,7 +73,9 @@ def _describe_gpu(gpu: Gpu) -> None:
             + f", since {record.first_seen:%Y-%m-%d}"
         )
     facts |= _burn_in_facts(gpu)
-    facts["Action"] = action_with_advice(gpu)
+    facts["Action"] = advice = action_with_advice(gpu)
+    if how := how_to_reach_the_node(advice, gpu):
+        facts["On the node"] = how
     _show_facts(facts)
     _show_conditions(status.conditions)
     faults = [

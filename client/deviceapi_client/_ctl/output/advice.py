@@ -40,6 +40,7 @@ _INSTRUCTIONS: dict[str, str] = {
     Action.CONTACT_SUPPORT: "read its events and the kernel's log",
 }
 _SILENCES = {NODE_SILENT: "its node's agent has stopped reporting", SERVER_DOWN: "its node's server does not answer"}
+_ON_THE_NODE = ", on the node"
 _RESET_CORDON = "reset"
 """The cordon that is advised for a reset has this name, so that later advice can tell it from one that must stay."""
 
@@ -58,6 +59,16 @@ def action_with_advice(gpu: Gpu) -> str:
         may_reboot = ", unless it is rebooting" if _repair_progress(gpu).reason == REBOOT_REQUESTED else ""
         advice = f"{silence}, so look at the node first{may_reboot}" + (advice and f". Once it is back: {advice}")
     return ": ".join(filter(None, (action, advice)))
+
+
+def how_to_reach_the_node(advice: str, gpu: Gpu) -> str:
+    """Returns how to run the commands that `advice` wants run on the GPU's node, or an empty string if it has none."""
+    if _ON_THE_NODE not in advice:
+        return ""
+    selectors = (
+        f"-l app.kubernetes.io/name=node-device-api --field-selector spec.nodeName={gpu.status.hardware.node_name}"
+    )
+    return f"kubectl exec -n NAMESPACE POD -- COMMAND, with the pod from: kubectl get pods -A {selectors}"
 
 
 def nic_advice(nic: Nic) -> str:
@@ -198,7 +209,7 @@ def _uncordon_command(gpu: Gpu) -> str:
 
 
 def _where(gpu: Gpu) -> str:
-    return ", on the node" if is_mirrored(gpu) else ""
+    return _ON_THE_NODE if is_mirrored(gpu) else ""
 
 
 def _command(gpu: Gpu, verb: str) -> str:
