@@ -75,6 +75,8 @@ class Kind:
     namespaced: bool
     mirrored: bool = False
     """Whether device-agent mirrors its objects to the cluster."""
+    columns: tuple[tuple[str, str], ...] = ()
+    """The heading and the JSON path of each further column in a table of its objects."""
     has_conditions: bool
     message: type[Any]
     field: str

@@ -19,7 +19,12 @@ def kind_set(kinds: list[Kind], files: list[SourceFile]) -> dict[str, Any]:
             "rpcs": {rpc.verb: rpc.name for rpc in kind.rpcs},
             "field": kind.field,
             **({"mirrored": True} if kind.mirrored else {}),
+            **({"columns": _columns(kind)} if kind.columns else {}),
         }
         for kind in kinds
     ]
     return {"kinds": described, "files": [base64.b64encode(file.serialized()).decode() for file in files]}
+
+
+def _columns(kind: Kind) -> list[dict[str, str]]:
+    return [{"heading": heading, "jsonPath": path} for heading, path in kind.columns.items()]

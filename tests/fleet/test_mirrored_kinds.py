@@ -368,7 +368,7 @@ async def test_device_ctl_reads_them_with_no_generated_code(cluster, mine, send)
         return done.stdout + done.stderr
 
     name = (await send("Big_One", seal=b"a")).metadata.name
-    assert (await ctl("get", "parcels", "--no-headers")).split()[:3] == ["team-a", name, "True"]
+    assert (await ctl("get", "parcels", "--no-headers")).split()[:5] == ["team-a", name, "-", "-", "True"]
     assert json.loads(await ctl("get", "parcel", "Big_One", "-nteam-a", "--node=node-0", "-ojson"))["spec"] == {
         "seal": "YQ=="
     }
@@ -379,6 +379,17 @@ async def test_device_ctl_reads_them_with_no_generated_code(cluster, mine, send)
         await mine.list(field_selector="spec.nodeName=node-0")
 
 
+@only_fake
+async def test_device_ctl_shows_the_marked_columns_on_the_node_and_in_the_cluster(post, cluster, node, send):
+    await send("one", note="wet\x1b", speeds=[post.Speed.FAST])
+    in_the_cluster = await call_ctl("--cluster", "get", "parcels", KUBECONFIG=cluster.kubeconfig)
+    on_the_node = await call_ctl("get", "parcels", NVIDIA_DEVICE_API_TARGET=node.target)
+    for done in (in_the_cluster, on_the_node):
+        headings, row = (line.split() for line in done.stdout.splitlines())
+        assert headings == ["NAMESPACE", "NAME", "NOTE", "SPEEDS", "READY", "AGE"]
+        assert row[2:5] == ["wet\\x1b", '["FAST"]', "True"]
+
+
 @only_real
 async def test_kubectl_and_the_view_role_read_them(post, cluster, mine, parcels, send):
     await send("one", note="hello")
@@ -387,7 +398,8 @@ async def test_kubectl_and_the_view_role_read_them(post, cluster, mine, parcels,
     await parcels.wait_for("node-0.two", condition="Ready", status="False", timeout=30)
     table = await cluster.kubectl("get", "parcels", "-owide", "--field-selector=status.summary.ready!=True")
     assert re.fullmatch(
-        r"NAME +NODE +READY +REASON +NAME ON NODE\nteam-a.node-0.two +node-0 +False +it is wet +two\n", table
+        r"NAME +NODE +NOTE +SPEEDS +READY +REASON +NAME ON NODE\nteam-a.node-0.two +node-0 +False +it is wet +two\n",
+        table,
     )
     assert await cluster.kubectl("get", "parcel", "team-a.node-0.one", "-ojsonpath={.spec.note}") == "hello"
 

@@ -445,17 +445,20 @@ _runtime.add_file(  # device/v1alpha1/discovery.proto
     b'\x04sets\x18\x01 \x03(\x0b2#.nvidia.nvsentinel.v1alpha1.KindSet'
     b'R\x04sets"|\n\x07KindSet\x12\x18\n\x07comment\x18\x01 \x01(\tR\x07comment\x12A\n\x05k'
     b'inds\x18\x02 \x03(\x0b2+.nvidia.nvsentinel.v1alpha1.KindDesc'
-    b'riptionR\x05kinds\x12\x14\n\x05files\x18\x03 \x03(\x0cR\x05files"\xe3\x02\n\x0fKindDes'
+    b'riptionR\x05kinds\x12\x14\n\x05files\x18\x03 \x03(\x0cR\x05files"\xa5\x03\n\x0fKindDes'
     b'cription\x12\x14\n\x05group\x18\x01 \x01(\tR\x05group\x12\x18\n\x07version\x18\x02 \x01(\tR'
     b'\x07version\x12\x18\n\x07message\x18\x03 \x01(\tR\x07message\x12\x16\n\x06plural\x18\x04 \x01'
     b'(\tR\x06plural\x12\x1e\n\nnamespaced\x18\x05 \x01(\x08R\nnamespaced\x12\x18\n\x07se'
     b'rvice\x18\x06 \x01(\tR\x07service\x12I\n\x04rpcs\x18\x07 \x03(\x0b25.nvidia.nvse'
     b'ntinel.v1alpha1.KindDescription.RpcsEntryR\x04rpcs\x12'
     b'\x14\n\x05field\x18\x08 \x01(\tR\x05field\x12\x1a\n\x08mirrored\x18\t \x01(\x08R\x08mirrore'
-    b'd\x1a7\n\tRpcsEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR'
-    b'\x05value:\x028\x012s\n\x10DiscoveryService\x12_\n\tListKinds\x12,.nv'
-    b'idia.nvsentinel.v1alpha1.ListKindsRequest\x1a$.nvid'
-    b'ia.nvsentinel.v1alpha1.KindSetsb\x06proto3',
+    b'd\x12@\n\x07columns\x18\n \x03(\x0b2&.nvidia.nvsentinel.v1alpha1.'
+    b'KindColumnR\x07columns\x1a7\n\tRpcsEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03k'
+    b'ey\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x028\x01"C\n\nKindColumn\x12\x18\n\x07he'
+    b'ading\x18\x01 \x01(\tR\x07heading\x12\x1b\n\tjson_path\x18\x02 \x01(\tR\x08jsonPat'
+    b'h2s\n\x10DiscoveryService\x12_\n\tListKinds\x12,.nvidia.nvse'
+    b'ntinel.v1alpha1.ListKindsRequest\x1a$.nvidia.nvsent'
+    b'inel.v1alpha1.KindSetsb\x06proto3',
     code_format=1,
 )
 
@@ -824,6 +827,7 @@ ListKindsRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.ListKindsR
 KindSets = _runtime.message_class("nvidia.nvsentinel.v1alpha1.KindSets")
 KindSet = _runtime.message_class("nvidia.nvsentinel.v1alpha1.KindSet")
 KindDescription = _runtime.message_class("nvidia.nvsentinel.v1alpha1.KindDescription")
+KindColumn = _runtime.message_class("nvidia.nvsentinel.v1alpha1.KindColumn")
 GpuList = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GpuList")
 GetGpuRequest = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GetGpuRequest")
 GetGpuResponse = _runtime.message_class("nvidia.nvsentinel.v1alpha1.GetGpuResponse")
@@ -967,6 +971,12 @@ NIC_KIND = _runtime.Kind(
     plural="nics",
     namespaced=False,
     mirrored=True,
+    columns=(
+        ("Device", ".status.device"),
+        ("Role", ".status.role"),
+        ("State", ".status.state"),
+        ("Gbps", ".status.rateGbps"),
+    ),
     has_conditions=True,
     message=Nic,
     field="nic",

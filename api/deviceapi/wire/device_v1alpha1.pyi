@@ -602,7 +602,13 @@ class KindDescription(_message.Message):
     rpcs: _containers.ScalarMap[str, str]
     field: str
     mirrored: bool
-    def __init__(self, *, group: str | None = ..., version: str | None = ..., message: str | None = ..., plural: str | None = ..., namespaced: bool | None = ..., service: str | None = ..., rpcs: _abc.Mapping[str, str] | None = ..., field: str | None = ..., mirrored: bool | None = ...) -> None: ...
+    columns: _containers.RepeatedCompositeFieldContainer[KindColumn]
+    def __init__(self, *, group: str | None = ..., version: str | None = ..., message: str | None = ..., plural: str | None = ..., namespaced: bool | None = ..., service: str | None = ..., rpcs: _abc.Mapping[str, str] | None = ..., field: str | None = ..., mirrored: bool | None = ..., columns: _abc.Iterable[KindColumn] | None = ...) -> None: ...
+
+class KindColumn(_message.Message):
+    heading: str
+    json_path: str
+    def __init__(self, *, heading: str | None = ..., json_path: str | None = ...) -> None: ...
 
 class GpuList(_message.Message):
     metadata: ListMeta

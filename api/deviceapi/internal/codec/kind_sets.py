@@ -14,7 +14,7 @@ from deviceapi.internal.codec.descriptors import is_repeated
 from deviceapi.internal.runtime.text import quote
 from deviceapi.internal.vocabulary import BUILT_IN_PACKAGE
 from deviceapi.runtime import POOL, Kind
-from deviceapi.wire.device_v1alpha1 import KindDescription, KindSet, KindSets
+from deviceapi.wire.device_v1alpha1 import KindColumn, KindDescription, KindSet, KindSets
 
 # A kind's .proto files may import only these, and each other.
 _SHARED_FILES = (
@@ -52,6 +52,7 @@ def _describe(kinds: Iterable[Kind]) -> KindSet:
             plural=kind.plural,
             namespaced=kind.namespaced,
             mirrored=kind.mirrored,
+            columns=[KindColumn(heading=heading, json_path=path) for heading, path in kind.columns],
             service=kind.service,
             rpcs=kind.rpc_names,
             field=kind.field,
@@ -89,6 +90,7 @@ def _kind(described: KindDescription, pool: descriptor_pool.DescriptorPool) -> K
         plural=described.plural,
         namespaced=described.namespaced,
         mirrored=described.mirrored,
+        columns=tuple((column.heading, column.json_path) for column in described.columns),
         has_conditions=status is not None and _field_type(status, "conditions", repeated=True) == condition,
         message=GetMessageClass(message),
         field=described.field,

@@ -11,7 +11,8 @@ from deviceapi.conditions import find_condition
 from deviceapi.health import health_of, recommended_action
 from deviceapi.internal.fleet.mirror_fields import ready_of
 from deviceapi.internal.fleet.summaries import failing_checks, holders_of, is_mirrored, reason_of, some
-from deviceapi.internal.runtime.text import printable
+from deviceapi.internal.runtime.text import printable, printable_json
+from deviceapi.manifests import to_manifest
 from deviceapi.objects import Object
 from deviceapi.v1alpha1 import AuxiliaryDevice, Condition, Event, Gpu, GpuNode, Nic
 
@@ -92,10 +93,23 @@ def row_of(obj: Any, *, wide: bool) -> dict[str, object]:
             "READY": ready.status,
             "DETAIL": ready.message or (" ".join(nodes) if wide else some(nodes)),
         }
+    row |= _marked_columns(obj)
     return row | {
         "READY": "<deleting>" if obj.metadata.deletion_timestamp else ready_of(obj._kind, obj),
         "AGE": age(obj.metadata.creation_timestamp),
     }
+
+
+def _marked_columns(obj: Object) -> dict[str, object]:
+    """Returns the columns that `+genclient:column` asks for, as kubectl shows them."""
+    manifest = to_manifest(obj)
+    columns: dict[str, object] = {}
+    for heading, path in obj._kind.columns:
+        value: Any = manifest
+        for name in path.removeprefix(".").split("."):
+            value = value.get(name, "") if isinstance(value, dict) else ""
+        columns[heading.upper()] = value if isinstance(value, str) else printable_json(value)
+    return columns
 
 
 def event_row(event: Event, *, wide: bool) -> dict[str, object]:
