@@ -7,6 +7,7 @@ from typing import NamedTuple
 from deviceapi.errors import NotFound
 from deviceapi.internal.cluster.connection import Cluster, Document
 from deviceapi.internal.cluster.leases import expiry_of
+from deviceapi.internal.codec.resource_versions import FROM_THE_CACHE
 from deviceapi.internal.fleet.mirrors import (
     CURRENT_KINDS,
     GPU_KINDS,
@@ -38,7 +39,7 @@ class Leases:
 
     async def list(self, timeout: float | None) -> None:
         """Loads the Leases from the API server's cache. If that lags, a node at worst seems silent for a moment."""
-        async for page in self._cluster.pages(leases_path(), {**self.query, "resourceVersion": "0"}, timeout):
+        async for page in self._cluster.pages(leases_path(), {**self.query, **FROM_THE_CACHE}, timeout):
             self.version = page["metadata"]["resourceVersion"]
             for lease in page["items"]:
                 self.update("ADDED", lease)

@@ -9,6 +9,7 @@ import cachetools
 from deviceapi.errors import Invalid, NotFound
 from deviceapi.internal.cluster.connection import Cluster, Document
 from deviceapi.internal.codec.names import check_name, check_namespace
+from deviceapi.internal.codec.resource_versions import FROM_THE_CACHE
 from deviceapi.internal.fleet.mirror_fields import SUMMARY_READY, ready_of
 from deviceapi.internal.fleet.mirrors import GPU_KINDS, NODE_LABEL, fleet_name, label_value, mirror_name, path_of
 from deviceapi.internal.runtime.text import quote
@@ -21,8 +22,6 @@ from deviceapi_client._fleet.leases import Agent, Leases
 from deviceapi_client._fleet.mirror import Mirror, agent_of
 from deviceapi_client._fleet.view import Change, View
 
-# Without this option, an API server on an older etcd decodes every object of the fleet to select a few.
-_FROM_THE_CACHE = {"resourceVersion": "0"}
 # Version 0 would ignore the size of a page. Before Kubernetes 1.34, this reads etcd, as a plain list does.
 _PAGES_FROM_THE_CACHE = {"resourceVersion": "1", "resourceVersionMatch": "NotOlderThan"}
 _MOST_NODES_IN_A_SELECTOR = 100
@@ -87,7 +86,7 @@ class Reader:
         is_first = view_key not in self._resumable
         options = {}
         if is_first and any(view.query.values()):
-            options = _FROM_THE_CACHE
+            options = FROM_THE_CACHE
         elif may_be_stale:
             options = _PAGES_FROM_THE_CACHE
         found = [wire async for wire in view.load(options, timeout)]
@@ -126,7 +125,7 @@ class Reader:
         """
         view = View(self._cluster, GPU_KIND, selector, self._ever_silent)
         await view.list_leases(timeout)
-        nodes = await self._cluster.get(path_of(GPU_NODE_KIND), _FROM_THE_CACHE, timeout)
+        nodes = await self._cluster.get(path_of(GPU_NODE_KIND), FROM_THE_CACHE, timeout)
         agents = (agent_of(GPU_NODE_KIND, document) for document in nodes["items"])
         silent = [agent.node for agent in agents if view.leases.is_silent(agent)]
 
@@ -140,6 +139,6 @@ class Reader:
             queries.append(query_with("labelSelector", f"{NODE_LABEL} in ({','.join(map(label_value, silent))})"))
         found = {}
         for query in queries:
-            async for gpu in view.load(query | _FROM_THE_CACHE, timeout):
+            async for gpu in view.load(query | FROM_THE_CACHE, timeout):
                 found[gpu.metadata.name] = gpu
         return [gpu for gpu in found.values() if ready_of(GPU_KIND, gpu) != "True"]

@@ -10,6 +10,7 @@ from deviceapi.conditions import find_condition
 from deviceapi.errors import AlreadyExists, FailedPrecondition, NotFound
 from deviceapi.internal.cluster.leases import LeaseClient, holder_of
 from deviceapi.internal.cluster.limits import RecentCount
+from deviceapi.internal.codec.resource_versions import FROM_THE_CACHE
 from deviceapi.internal.fleet import repairs
 from deviceapi.internal.fleet.mirrors import LEASE_PREFIX, SERVER_DOWN, leases_path, path_of
 from deviceapi.internal.runtime.text import printable
@@ -141,7 +142,7 @@ async def agents_namespaces(cluster: "Cluster") -> list[str]:
 
     They come from the GpuNode mirrors, so that a tenant cannot fake the brake with a Lease of the same name.
     """
-    pages = cluster.pages(path_of(GpuNode._kind), {"resourceVersion": "0"})
+    pages = cluster.pages(path_of(GpuNode._kind), FROM_THE_CACHE)
     summaries = [node.get("status", {}).get("summary", {}) async for page in pages for node in page["items"]]
     found = sorted({summary["leaseNamespace"] for summary in summaries if "leaseNamespace" in summary})
     if not found:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from deviceapi.internal.cluster.leases import expiry_of
+from deviceapi.internal.codec.resource_versions import FROM_THE_CACHE
 from deviceapi.internal.fleet.mirror_fields import NODE_NAME
 from deviceapi.internal.fleet.mirrors import LEASE_PREFIX, NODE_LABEL, NODE_SILENT, SERVER_DOWN, leases_path, path_of
 from deviceapi.internal.vocabulary import READY
@@ -15,8 +16,6 @@ from deviceapi.v1alpha1 import Gpu, GpuNode
 from deviceapi_client._ctl.report.records import Fleet, GpuStatus, NodeStatus, Subject
 from deviceapi_client._ctl.session import Session
 
-# Otherwise an API server on an older etcd decodes every object afresh, which takes most of the time.
-_FROM_THE_CACHE = {"resourceVersion": "0"}
 _SEEN_TOGETHER = timedelta(hours=1)
 
 Document = dict[str, Any]
@@ -51,13 +50,13 @@ async def _load_cluster(session: Session) -> Fleet:
     fleet = Fleet(now=cluster.now())
     namespaces: dict[str, str] = {}
     async for page in cluster.pages(
-        path_of(Gpu._kind), _FROM_THE_CACHE | {"fieldSelector": only and f"{NODE_NAME}={only}"}, timeout
+        path_of(Gpu._kind), FROM_THE_CACHE | {"fieldSelector": only and f"{NODE_NAME}={only}"}, timeout
     ):
         for document in page["items"]:
             node = document["spec"]["nodeName"]
             namespaces[node] = _add_gpu(fleet, document, node).summary.lease_namespace or namespaces.get(node, "")
     async for page in cluster.pages(
-        path_of(GpuNode._kind), _FROM_THE_CACHE | {"fieldSelector": only and f"metadata.name={only}"}, timeout
+        path_of(GpuNode._kind), FROM_THE_CACHE | {"fieldSelector": only and f"metadata.name={only}"}, timeout
     ):
         for document in page["items"]:
             node = document["metadata"]["name"]
