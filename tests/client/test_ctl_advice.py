@@ -197,7 +197,7 @@ async def test_a_bad_port_is_traced_from_its_gpu_to_the_command_that_accepts_it(
     assert await advice("mlx5_0", kind="nic") == "-"
     await device_server.set_nic("mlx5_0", state="Down")
     assert await advice() == "The warning is about a network port: device-ctl get nics --degraded"
-    assert (await advice("mlx5_0", kind="nic")).endswith("device-ctl accept-nic mlx5_0")
+    assert (await advice("mlx5_0", kind="nic")).endswith("on purpose: device-ctl accept-nic mlx5_0")
     described = " ".join((await ctl("describe", "nic", "mlx5_0")).split())
     assert "State: Down (Polling) Rate: 0 Gb/s, and at best 400" in described
     assert "NicDown no mlx5_0" in described
@@ -220,3 +220,12 @@ async def test_from_the_cluster_it_says_how_to_run_a_command_on_the_node():
     assert "Action:" in healthy
     assert "On the node:" not in healthy
     assert re.search(r"^On the node: +kubectl exec .* spec.nodeName=node-0$", faulty, re.MULTILINE)
+
+
+async def test_from_the_cluster_it_says_how_to_accept_a_port_on_the_node():
+    async with FakeCluster(nodes=1, gpus=1, profile="h100") as cluster:
+        await cluster.nodes["node-0"].set_nic("mlx5_0", state="Down")
+        await cluster.settle()
+        done = await call_ctl("--cluster", "describe", "nic", "mlx5_0", "--node=node-0", KUBECONFIG=cluster.kubeconfig)
+    assert "on the node: device-ctl accept-nic mlx5_0\n" in done.stdout
+    assert re.search(r"^On the node: +kubectl exec .* spec.nodeName=node-0$", done.stdout, re.MULTILINE)

@@ -73,10 +73,7 @@ def _describe_gpu(gpu: Gpu) -> None:
             + f", since {record.first_seen:%Y-%m-%d}"
         )
     facts |= _burn_in_facts(gpu)
-    facts["Action"] = advice = action_with_advice(gpu)
-    if how := how_to_reach_the_node(advice, gpu):
-        facts["On the node"] = how
-    _show_facts(facts)
+    _show_facts(facts | _advice_facts(action_with_advice(gpu), gpu))
     _show_conditions(status.conditions)
     faults = [
         (fault.reason, _when(fault.time), fault.recommended_action, fault.mig_uuid, fault.message)
@@ -149,12 +146,17 @@ def _describe_nic(nic: Nic) -> None:
             "Rate": f"{status.rate_gbps:g} Gb/s, and at best {best.best_rate_gbps:g}",
             "PCIe lanes": f"{status.pcie_width}, and at best {best.best_pcie_width}",
             "GPUs": ", ".join(status.near_gpus),
-            "Action": nic_advice(nic),
+            **_advice_facts(nic_advice(nic), nic),
         }
     )
     _show_conditions(status.conditions)
     problems = [(each.reason, _yes_or_no(each.takes_gpus_out), each.message) for each in status.problems]
     _section("Problems", "REASON TAKES-GPUS-OUT MESSAGE", problems)
+
+
+def _advice_facts(advice: str, obj: Gpu | Nic) -> dict[str, object]:
+    how = how_to_reach_the_node(advice, obj)
+    return {"Action": advice, "On the node": how} if how else {"Action": advice}
 
 
 def _show_facts(facts: dict[str, object]) -> None:

@@ -2,7 +2,7 @@
 
 from deviceapi.conditions import find_condition, is_condition_false
 from deviceapi.health import Action, Severity, Source, findings, recommended_action
-from deviceapi.internal.fleet.mirrors import NODE_SILENT, SERVER_DOWN
+from deviceapi.internal.fleet.mirrors import NODE_SILENT, SERVER_DOWN, node_of
 from deviceapi.internal.fleet.needs import Remedy, is_missing, need_of, resets_only_with_its_peers
 from deviceapi.internal.fleet.repairs import (
     DRAIN_TIMED_OUT,
@@ -61,13 +61,11 @@ def action_with_advice(gpu: Gpu) -> str:
     return ": ".join(filter(None, (action, advice)))
 
 
-def how_to_reach_the_node(advice: str, gpu: Gpu) -> str:
-    """Returns how to run the commands that `advice` wants run on the GPU's node, or an empty string if it has none."""
+def how_to_reach_the_node(advice: str, mirror: Gpu | Nic) -> str:
+    """Returns how to run the commands that `advice` wants run on the mirror's node, or an empty string if none."""
     if _ON_THE_NODE not in advice:
         return ""
-    selectors = (
-        f"-l app.kubernetes.io/name=node-device-api --field-selector spec.nodeName={gpu.status.hardware.node_name}"
-    )
+    selectors = f"-l app.kubernetes.io/name=node-device-api --field-selector spec.nodeName={_node_of(mirror)}"
     return f"kubectl exec -n NAMESPACE POD -- COMMAND, with the pod from: kubectl get pods -A {selectors}"
 
 
@@ -77,15 +75,21 @@ def nic_advice(nic: Nic) -> str:
         return f"{silence}, so look at the node first"
     if not nic.status.problems:
         return ""
+    where = _ON_THE_NODE if _node_of(nic) else ""
     return (
         "have its cable, card and switch port checked. The problem ends by itself once the port is well. "
-        f"If it is this way on purpose, on its node: device-ctl accept-nic {nic.status.device}"
+        f"If it is this way on purpose{where}: device-ctl accept-nic {nic.status.device}"
     )
 
 
 def silence_of(mirror: Gpu | Nic) -> str:
     """Returns why a mirror may be out of date, or an empty string if it is current."""
     return _SILENCES.get((find_condition(mirror, READY) or Condition()).reason, "")
+
+
+def _node_of(obj: Gpu | Nic) -> str:
+    """Returns a mirror's node. An object that was read on its own node has none in its name."""
+    return node_of(obj._kind, obj.metadata.name)
 
 
 def _repair_progress(gpu: Gpu) -> Condition:
