@@ -32,6 +32,7 @@ _TAKEN_METHOD_NAMES = {
     *(f"admit_{hook}" for hook in ("create", "update", "condition", "delete")),
     *keyword.kwlist,
 }
+_TAKEN_HEADINGS = ("namespace", "name", "node", "ready", "reason", "age")
 
 
 @dataclass(frozen=True)
@@ -306,8 +307,8 @@ def _read_column(marker: Marker, kind: DescriptorProto, messages: dict[str, Desc
     heading, _, path = (part.strip() for part in marker.value.partition(","))
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9-]*", heading) or not path.startswith(("spec.", "status.")):
         raise marker.error("a column needs a heading and a field of the spec or the status, as in Gpus,spec.gpus")
-    if heading.lower() in ("name", "node", "ready", "reason"):
-        raise marker.error(f"every mirror has the column {heading} already; choose another heading")
+    if heading.lower() in _TAKEN_HEADINGS:
+        raise marker.error(f"kubectl or device-ctl has the column {heading} already; choose another heading")
     holder: DescriptorProto | None = kind
     json_path = ""
     for name in path.split("."):

@@ -515,6 +515,8 @@ message Part {{ string node_name = 1; string summary = 2; }}
         ({"marker": "// +genclient:column=Size,status.size"}, "Thing has no field status.size"),
         ({"marker": "// +genclient:column=spec.size"}, "a column needs a heading and a field"),
         ({"marker": "// +genclient:column=Ready,status.size"}, "has the column Ready already"),
+        ({"marker": "// +genclient:column=Age,status.size"}, "has the column Age already"),
+        ({"marker": "// +genclient:column=Namespace,status.size"}, "has the column Namespace already"),
     ],
 )
 def test_the_generator_refuses_what_cannot_be_mirrored(folder, given, message):

@@ -93,7 +93,8 @@ def row_of(obj: Any, *, wide: bool) -> dict[str, object]:
             "READY": ready.status,
             "DETAIL": ready.message or (" ".join(nodes) if wide else some(nodes)),
         }
-    row |= _marked_columns(obj)
+    if obj._kind.columns:
+        row |= _marked_columns(obj)
     return row | {
         "READY": "<deleting>" if obj.metadata.deletion_timestamp else ready_of(obj._kind, obj),
         "AGE": age(obj.metadata.creation_timestamp),
