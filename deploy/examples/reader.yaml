@@ -11,7 +11,7 @@ spec:
       labels: {app.kubernetes.io/name: gpu-reader}
     spec:
       automountServiceAccountToken: false
-      nodeSelector: {nvidia.com/gpu.present: "true"}
+      nodeSelector: {nvidia.com/gpu.present: "true"} # The GPU Operator sets this. Without it, use a label of your own.
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
         - {key: device.nvidia.com/unhealthy, operator: Exists, effect: NoSchedule}

@@ -37,7 +37,7 @@ spec:
       labels: {app.kubernetes.io/name: gpu-writer}
     spec:
       serviceAccountName: gpu-writer
-      nodeSelector: {nvidia.com/gpu.present: "true"}
+      nodeSelector: {nvidia.com/gpu.present: "true"} # The GPU Operator sets this. Without it, use a label of your own.
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
         - {key: device.nvidia.com/unhealthy, operator: Exists, effect: NoSchedule}
