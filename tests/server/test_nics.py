@@ -183,7 +183,7 @@ async def test_a_port_that_vanishes_is_missed_until_it_returns_or_is_accepted(no
     assert await node.after(10) == ["NicMissing"]
     await node.server.reboot()
     assert await node.after(15) == ["NicMissing"]
-    assert "is accepted as it is now" in await node.ctl("accept-nic", "mlx5_0")
+    assert "is gone, and is now forgotten" in await node.ctl("accept-nic", "mlx5_0")
     with pytest.raises(errors.NotFound):
         await node.api.nics.get(FIRST)
     await node.server.settle()

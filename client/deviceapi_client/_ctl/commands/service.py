@@ -72,8 +72,9 @@ async def accept_nic(session: Session, names: list[str]) -> None:
     for nic in [await session.find(Nic, name) for name in names]:
         accepted = await session.clientset.device_v1alpha1.nics.accept(nic.key)
         status = accepted.status
-        now = f"{status.rate_gbps:g} Gb/s" if status.rate_gbps else status.state.lower() or "gone"
-        click.echo(printable(f"{reference(nic)} ({status.device}) is accepted as it is now: {now}"))
+        now = f"{status.rate_gbps:g} Gb/s" if status.rate_gbps else status.state.lower()
+        done = "is gone, and is now forgotten" if now in ("", "missing") else f"is accepted as it is now: {now}"
+        click.echo(printable(f"{reference(nic)} ({status.device}) {done}"))
 
 
 @click.command()
