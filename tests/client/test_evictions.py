@@ -11,6 +11,8 @@ from deviceapi_client.cluster import evict_holders
 from deviceapi_fake._cluster_store import Key, Refusal
 from tests.support.helpers import create_in_cluster
 
+ON_A_NODE = {"nodeName": "fake-node"}
+
 
 @pytest.fixture
 def evict_all(core, gpus):
@@ -45,7 +47,7 @@ async def test_an_eviction_names_the_pods_uid_and_spares_a_namesake(
 ):
     for name, index, uid in (("holder", 0, "uid-of-holder"), ("namesake", 1, "uid-of-its-forerunner")):
         await device_kubelet.admit(name, device_ids=[device_server.gpus[index]], uid=uid)
-        create_in_cluster(cluster_api, Key("pods", "default", name), {"uid": f"uid-of-{name}"})
+        create_in_cluster(cluster_api, Key("pods", "default", name), {"uid": f"uid-of-{name}"}, spec=ON_A_NODE)
 
     assert await evict_all() == {"holder": "evicted", "namesake": "gone"}
     assert requested == [("holder", "uid-of-holder")]
@@ -73,7 +75,7 @@ async def test_each_pod_has_its_outcome_and_none_holds_up_another(
     for name, metadata in pods.items():
         namespace = "spared" if name == "in-a-namespace" else "default"
         await device_kubelet.admit(name, namespace=namespace, uid=name)
-        create_in_cluster(cluster_api, Key("pods", namespace, name), {"uid": name, **metadata})
+        create_in_cluster(cluster_api, Key("pods", namespace, name), {"uid": name, **metadata}, spec=ON_A_NODE)
 
     with caplog.at_level(logging.INFO, "deviceapi_client"):
         assert await evict_all(dry_run=dry_run) == {
@@ -93,7 +95,7 @@ async def test_nobody_is_evicted_while_the_kubelet_does_not_say_who_holds_the_gp
     device_server, device_kubelet, gpus, cluster_api, core
 ):
     await device_kubelet.admit("trainer", device_ids=[name := device_server.gpus[0]], uid="u")
-    create_in_cluster(cluster_api, Key("pods", "default", "trainer"), {"uid": "u"})
+    create_in_cluster(cluster_api, Key("pods", "default", "trainer"), {"uid": "u"}, spec=ON_A_NODE)
     gpu = await gpus.get(name)
     gpu.status.allocations_known = False
     assert [each.outcome for each in await evict_holders(core.api_client, gpu)] == ["unconfirmed"]
@@ -107,7 +109,7 @@ async def test_the_affected_holders_are_those_of_the_faulty_mig_device(
     devices = (await gpus.get(name := device_server.gpus[0])).status.hardware.mig_devices
     for pod, mig in zip(("hit", "neighbour"), devices, strict=False):
         await device_kubelet.admit(pod, {f"nvidia.com/mig-{mig.profile}": 1}, device_ids=[mig.uuid], uid=pod)
-        create_in_cluster(cluster_api, Key("pods", "default", pod), {"uid": pod})
+        create_in_cluster(cluster_api, Key("pods", "default", pod), {"uid": pod}, spec=ON_A_NODE)
     assert affected_holders(await gpus.get(name)) == []
     await device_server.inject_xid(0, 48, mig=0)
     gpu = await gpus.get(name)
@@ -164,7 +166,7 @@ async def test_without_the_right_to_list_pods_the_named_holders_go_and_the_log_s
     def forbid(_):
         raise Refusal(HTTPStatus.FORBIDDEN, "Forbidden", "pods is forbidden")
 
-    create_in_cluster(cluster_api, Key("pods", "default", "holder"), {"uid": "uid-of-holder"})
+    create_in_cluster(cluster_api, Key("pods", "default", "holder"), {"uid": "uid-of-holder"}, spec=ON_A_NODE)
     gpu = await admit_loader(device_server, device_kubelet, gpus)
     await device_kubelet.admit("holder", device_ids=[device_server.gpus[1]], uid="uid-of-holder")
     monkeypatch.setattr(cluster_api.store, "as_of", forbid)  # Only lists call it.
