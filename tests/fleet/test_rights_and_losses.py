@@ -147,7 +147,8 @@ async def test_the_node_works_on_while_the_api_server_is_frozen(cluster, gpus, n
 
 async def test_a_missing_right_is_one_clear_line(cluster, gpus, node, name, caplog):
     role = next(each for each in manifests.rights(ACCOUNT, NAMESPACE) if each["kind"] == "ClusterRole")
-    await cluster.apply(role | {"rules": [rule for rule in role["rules"] if "gpus/status" not in rule["resources"]]})
+    rules = [rule | {"resources": sorted({*rule["resources"]} - {"gpus/status"})} for rule in role["rules"]]
+    await cluster.apply(role | {"rules": [rule for rule in rules if rule["resources"]]})
     async with Cluster(str(cluster.server.folder / "node-0.kubeconfig"), None, "tests", Clock()) as api:
         await until(lambda: is_forbidden(api.patch(f"{GPUS}/{name}/status", {})))
     for gpu in node.gpus:
