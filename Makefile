@@ -20,16 +20,16 @@ test: $(VENV)/test.done
 test-slow: $(VENV)/test.done
 	$(BIN)/pytest -n 4 --dist worksteal -m 'slow and not (e2e or simulation or long or torch)'
 
-# Each worker has a node of its own.
+# Each worker has a node of its own. Sorted by their number of tests, the longest files would start last.
 test-e2e: $(VENV)/torch.done
 	tests/e2e/node-lab install
-	$(BIN)/pytest -n 3 --dist loadfile -m e2e $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder -m e2e $(ARGS)
 
 test-packaging: $(VENV)/test.done
 	$(BIN)/pytest -m packaging
 
 test-simulation: $(VENV)/test.done
-	$(BIN)/pytest -m simulation
+	$(BIN)/pytest -m simulation $(ARGS)
 
 test-torch: $(VENV)/torch.done
 	$(BIN)/pytest -m 'torch and not long'

@@ -30,6 +30,7 @@ API_TARGET = "unix:///var/run/nvidia-device-api/device-api.sock"
 def eventually(read, wanted=True, seconds=60):
     """Waits until `read()` gives `wanted`. A command that fails meanwhile is tried again."""
     deadline = time.monotonic() + seconds
+    pause = 0.2
     while True:
         try:
             seen = read()
@@ -38,7 +39,8 @@ def eventually(read, wanted=True, seconds=60):
         if seen == wanted:
             return
         assert time.monotonic() < deadline, f"wanted {wanted!r}, and last saw {seen!r}"
-        time.sleep(0.3)
+        time.sleep(pause)
+        pause = min(pause * 1.3, 0.8)  # Each read starts a program, which takes the cores from what it waits for.
 
 
 def _is_ready(pod):
