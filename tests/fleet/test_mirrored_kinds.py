@@ -27,6 +27,8 @@ from tests.support.commands import call, call_ctl
 from tests.support.helpers import condition, ready, summary, take, until
 from tests.support.real_cluster import ACCOUNT, NAMESPACE, RealCluster, works
 
+pytestmark = pytest.mark.slow
+
 PARCELS = "/apis/post.example/v1/parcels"
 only_fake = pytest.mark.parametrize("cluster", ["fake"], indirect=True)
 only_real = pytest.mark.parametrize("cluster", [pytest.param("real", marks=pytest.mark.e2e)], indirect=True)

@@ -17,6 +17,8 @@ from deviceapi_fake._cluster_store import Key, Refusal
 from tests.support.helpers import condition
 from tests.support.repair_cluster import RepairCluster
 
+pytestmark = pytest.mark.slow
+
 NODE = Key("nodes", "", "node-0")
 GPU = "nvidia.com/gpu"
 THEIRS = {"key": "dedicated", "value": "ml", "effect": "NoSchedule"}

@@ -15,6 +15,8 @@ from tests.support.burn_in import upgrade_driver
 from tests.support.commands import call_ctl
 from tests.support.helpers import condition
 
+pytestmark = pytest.mark.slow
+
 SXID = "nvidia-nvswitch2: SXid (PCI:0000:c4:00.0): 22003, Fatal, unknown"
 
 

@@ -12,6 +12,8 @@ from deviceapi_fake._cluster_store import Key
 from tests.support.helpers import condition, inside, plain_gpu, ready, statuses, unhealthy
 from tests.support.repair_cluster import BURN_IN, RepairCluster
 
+pytestmark = pytest.mark.slow
+
 OPT_OUT = {"device.nvidia.com/evict": "false"}
 SLICE = "nvidia.com/mig-3g.20gb"
 RESET = {"recommended_action": "COMPONENT_RESET"}

@@ -9,7 +9,7 @@ from deviceapi_server.driver.interface import DriverError
 from tests.support.helpers import inside
 from tests.support.repair_cluster import BURN_IN
 
-pytestmark = pytest.mark.repair("--dra")
+pytestmark = [pytest.mark.slow, pytest.mark.repair("--dra")]
 
 CLIENT_LABEL = "nvidia.com/gpu.deploy.client"
 CLAIM = Key("resourceclaims", "default", "first-main")
