@@ -21,21 +21,23 @@ def taint(cluster):
 
 
 @pytest.fixture
-def unowned_claim(cluster, monkeypatch):
-    """The pod `first` gets a claim that it does not own, and that outlives it."""
+def unowned_claims(cluster, monkeypatch):
+    """The pod `first` does not own the claims in this list, and they outlive it."""
+    keys = [CLAIM]
     create, delete = cluster.store.create, cluster.store.delete
 
     def create_unowned(key, document):
-        if key == CLAIM:
+        if key in keys:
             del document["metadata"]["ownerReferences"]
         return create(key, document)
 
     monkeypatch.setattr(cluster.store, "create", create_unowned)
-    monkeypatch.setattr(cluster.store, "delete", lambda key: key == CLAIM or delete(key))
+    monkeypatch.setattr(cluster.store, "delete", lambda key: key in keys or delete(key))
+    return keys
 
 
 @pytest.fixture
-async def shared_claim(cluster, kubelet, uuid, unowned_claim):
+async def shared_claim(cluster, kubelet, uuid, unowned_claims):
     await cluster.admit("first", uuid)
     await cluster.let_pass(6)
 
@@ -60,7 +62,9 @@ async def test_the_node_takes_no_pods_from_before_the_first_eviction_until_the_c
 
 
 @pytest.mark.repair("--dra", profile="a100-mig", gpus=1)
-async def test_a_pod_that_also_has_its_own_claim_waits_for_the_taint(cluster, node, kubelet, gpus, uuid, unowned_claim):
+async def test_a_pod_that_also_has_its_own_claim_waits_for_the_taint(
+    cluster, node, kubelet, gpus, uuid, unowned_claims
+):
     shared, own, *_ = (await gpus.get(uuid)).status.hardware.mig_devices
     await cluster.admit("first", shared.uuid, resource=f"nvidia.com/mig-{shared.profile}")
     await kubelet.admit("first", {f"nvidia.com/mig-{own.profile}": 1}, container="second")
@@ -73,6 +77,25 @@ async def test_a_pod_that_also_has_its_own_claim_waits_for_the_taint(cluster, no
     await cluster.let_pass(30)
     assert set(taints_at_evictions) == {"DrainingSharedClaim"}
     assert cluster.evicted == ["first"]
+
+
+@pytest.mark.repair("--dra", profile="a100-mig", gpus=1)
+@pytest.mark.parametrize("order", [1, -1])
+async def test_the_taint_lasts_until_both_of_a_pods_shared_claims_are_freed(
+    cluster, node, kubelet, gpus, uuid, unowned_claims, order
+):
+    unowned_claims.append(Key("resourceclaims", "default", "first-second"))
+    one, other, *_ = (await gpus.get(uuid)).status.hardware.mig_devices
+    await cluster.admit("first", one.uuid, resource=f"nvidia.com/mig-{one.profile}")
+    await kubelet.admit("first", {f"nvidia.com/mig-{other.profile}": 1}, container="second")
+    await cluster.let_pass(6)
+    await node.inject_xid(uuid, 48)
+    await cluster.let_pass(30)
+    for claim in unowned_claims[::order]:
+        assert taint(cluster) == "DrainingSharedClaim"
+        cluster.store.patch(claim, {"status": {"allocation": None, "reservedFor": None}}, of_status=True)
+        await cluster.let_pass(6)
+    assert taint(cluster) == ""
 
 
 async def test_the_taint_outlasts_the_claims_allocation_while_the_kubelet_has_it_prepared(

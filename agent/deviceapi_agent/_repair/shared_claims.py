@@ -38,11 +38,12 @@ class SharedClaims:
         self._next_poll = 0.0
         self.on_drain: Callable[[], None] = lambda: None
 
-    def note_progress(self, held: Allocation) -> None:
-        """Call it while the claim's pod is about to be evicted or is ending, and not while its eviction is refused."""
+    def note_progress(self, shared: Iterable[Allocation]) -> None:
+        """Call it while the claims' pod is about to be evicted or is ending, and not while its eviction is refused."""
         was_idle = not self._deadlines
-        self._deadlines[_ClaimedDevice(held.claim, held.device_id)] = self._cluster.clock.monotonic() + LINGER_SECONDS
-        if was_idle:
+        deadline = self._cluster.clock.monotonic() + LINGER_SECONDS
+        self._deadlines |= {_ClaimedDevice(held.claim, held.device_id): deadline for held in shared}
+        if was_idle and self._deadlines:
             self.on_drain()
 
     async def is_one_being_drained(self, list_gpus: Callable[[], Iterable[Gpu]]) -> bool:

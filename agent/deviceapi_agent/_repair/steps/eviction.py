@@ -54,9 +54,9 @@ class PodEvictor:
         except ApiError as error:
             return Obstacle(f"its pods cannot be listed: {error}")
         obstacles = []
-        for held, pod in _one_for_each_pod(victims, pods):
+        for pod, held in _group_by_pod(victims, pods):
             if pod is None:
-                holder = f"{held.namespace}/{held.pod}" if held.pod else "a pod"
+                holder = f"{held[0].namespace}/{held[0].pod}" if held[0].pod else "a pod"
                 obstacles.append(Obstacle(f"the kubelet still lists {holder}"))
             elif not (ignore_overdue_pods and self._is_overdue(pod)):
                 text, remover = await self._evict(gpu, repair_number, pod, held, before_eviction, on_eviction)
@@ -75,26 +75,24 @@ class PodEvictor:
         gpu: Gpu,
         repair_number: int,
         pod: Document,
-        held: Allocation,
+        held: Sequence[Allocation],
         before_eviction: Callable[[], Awaitable[None]],
         on_eviction: Callable[[Document], Awaitable[None]],
     ) -> Obstacle:
+        shared = [each for each in held if each.is_claim_shared]
         if "deletionTimestamp" in pod:
-            if held.is_claim_shared:
-                self._shared_claims.note_progress(held)
+            self._shared_claims.note_progress(shared)
             return Obstacle("has not ended yet", Remover.REBOOT if self._is_overdue(pod) else Remover.TIME)
         if STATIC_POD in pod.get("annotations", {}):
             return Obstacle("is a static pod, which no eviction ends", Remover.PERSON)
         # A pod can still join a claim if it tolerates the Node's taint, or once a stalled drain has lifted that.
         # Evicting such replacements would never end.
-        claim = held.claim
-        drain_key = gpu.spec.uuid, repair_number, claim
-        first_eviction = self._first_evictions.get(drain_key)
-        if first_eviction and datetime.fromisoformat(pod["creationTimestamp"]) >= first_eviction:
-            return Obstacle(
-                f"has joined the claim {claim} during the drain; end all of its pods at once",
-                Remover.PERSON,
-            )
+        drain_keys = {each.claim: (gpu.spec.uuid, repair_number, each.claim) for each in held if each.claim}
+        for claim, drain_key in drain_keys.items():
+            first_eviction = self._first_evictions.get(drain_key)
+            if first_eviction and datetime.fromisoformat(pod["creationTimestamp"]) >= first_eviction:
+                advice = "end all of its pods at once"
+                return Obstacle(f"has joined the claim {claim} during the drain; {advice}", Remover.PERSON)
         now = self._cluster.clock.monotonic()
         try:
             if opt_out := await opt_out_of(self._cluster, pod):
@@ -104,35 +102,34 @@ class PodEvictor:
             # A dry run comes first, so that an eviction which a disruption budget refuses is not counted.
             if not await evict_pod(self._cluster, pod, dry_run=True):
                 return Obstacle("has just gone")
-            if held.is_claim_shared:
-                self._shared_claims.note_progress(held)
-                if not self._is_node_closed():
-                    return Obstacle(f"is evicted once the Node's taint keeps new pods out of the claim {claim}")
+            self._shared_claims.note_progress(shared)
+            if shared and not self._is_node_closed():
+                return Obstacle(f"is evicted once the Node's taint keeps new pods out of the claim {shared[0].claim}")
             await before_eviction()
             if not await evict_pod(self._cluster, pod):
                 return Obstacle("has just gone")
         except ApiError as error:
             return Obstacle(f"cannot be evicted: {error}")
-        if claim:
+        for drain_key in drain_keys.values():
             self._first_evictions.setdefault(drain_key, self._cluster.now().replace(microsecond=0))
         with contextlib.suppress(ApiError):  # If the node's history cannot record the eviction, the log still has it.
             await on_eviction(pod)
         return Obstacle("has not ended yet")
 
 
-def _one_for_each_pod(
+def _group_by_pod(
     victims: Sequence[Allocation], pods: Sequence[Document]
-) -> Iterable[tuple[Allocation, Document | None]]:
-    """Pairs each holder with its pod, or with None if that is gone.
+) -> Iterable[tuple[Document | None, list[Allocation]]]:
+    """Returns each holding pod, or None if it is gone, with its allocations.
 
-    Of a pod's several allocations, that of a shared claim counts, since it needs the Node's taint. That one has no uid
-    and the others may, so only the pod itself shows that they belong together.
+    A shared claim's allocation has no uid and the others may, so only the pod itself shows that they belong together.
     """
-    pairs: dict[object, tuple[Allocation, Document | None]] = {}
-    for held in sorted(victims, key=lambda held: held.is_claim_shared):
+    groups: dict[object, tuple[Document | None, list[Allocation]]] = {}
+    for held in victims:
         pod = find_pod(pods, held)
-        pairs[pod["uid"] if pod else (held.namespace, held.pod, held.pod_uid)] = held, pod
-    return pairs.values()
+        key = pod["uid"] if pod else (held.namespace, held.pod, held.pod_uid)
+        groups.setdefault(key, (pod, []))[1].append(held)
+    return groups.values()
 
 
 def _combined(obstacles: list[Obstacle]) -> Obstacle:
