@@ -535,6 +535,18 @@ def test_a_group_that_only_ends_like_one_of_kubernetes_can_be_mirrored(folder):
     assert "name: things.things.x-k8s.io" in (folder / "things/things.cluster.yaml").read_text()
 
 
+def test_the_manifests_of_a_kind_that_is_no_longer_mirrored_are_not_left_behind_unnoticed(folder):
+    kind = KIND.format(package="example.things.v1", marker="", part="")
+    command = "device-codegen", "thing.proto", "--out=things"
+    (folder / "thing.proto").write_text(kind)
+    assert call(*command, cwd=folder).returncode == 0
+
+    (folder / "thing.proto").write_text(kind.replace("// +genclient:mirrored\n", ""))
+    assert "remove things/things.cluster.yaml" in call(*command, "--check", cwd=folder).stderr
+    (folder / "things/things.cluster.yaml").unlink()
+    assert call(*command, cwd=folder).returncode == 0
+
+
 def test_a_new_built_in_kind_gets_its_definition_and_rights_in_the_chart(folder):
     root = Path(__file__).parents[2]
     for path in ("api/deviceapi/proto", "deploy/fleet"):
