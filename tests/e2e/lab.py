@@ -1,14 +1,17 @@
 """Drives a node-lab: a real kubelet, containerd and control plane in namespaces of their own."""
 
 import contextlib
+import http.client
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
 import uuid
 from importlib.metadata import version
 from pathlib import Path
+from urllib.parse import urlencode
 
 from deviceapi.internal.vocabulary import HEALTH_LABEL, UNHEALTHY_TAINT
 from tests.e2e.configs import CONFIG_LABEL
@@ -40,7 +43,7 @@ def eventually(read, wanted=True, seconds=60):
             return
         assert time.monotonic() < deadline, f"wanted {wanted!r}, and last saw {seen!r}"
         time.sleep(pause)
-        pause = min(pause * 1.3, 0.8)  # Each read starts a program, which takes the cores from what it waits for.
+        pause = min(pause * 1.3, 0.8)  # A read may start a program, which takes the cores from what it waits for.
 
 
 def _is_ready(pod):
@@ -126,7 +129,7 @@ class Lab:
     def clear(self):
         """Removes the last test's pods, faults, labels and taint, and waits until the kubelet has missed its plugin."""
         self.run("kubectl", "delete", "daemonsets,deployments,pods,events", "--all", "--all-namespaces")
-        eventually(lambda: self.get("pods", "--all-namespaces")["items"], [])
+        eventually(lambda: self._read("pods")["items"], [])
         self.label_node(f"{CONFIG_LABEL}-", f"{HEALTH_LABEL}-")
         if self.taint():
             self.run("kubectl", "taint", "node", NODE, f"{UNHEALTHY_TAINT}-")
@@ -138,7 +141,7 @@ class Lab:
         names = []
 
         def count():
-            pods = self.get("pods", "-n", namespace, "-l", selector)["items"]
+            pods = self.pods(namespace, selector)
             names[:] = [pod["metadata"]["name"] for pod in pods if _is_ready(pod)]
             return len(names)
 
@@ -147,7 +150,7 @@ class Lab:
 
     def daemon_pods(self, namespace="gpus"):
         """The pods of a namespace, without those of device-controller."""
-        return self.get("pods", "-n", namespace, "-l", "app.kubernetes.io/name!=device-controller")["items"]
+        return self.pods(namespace, "app.kubernetes.io/name!=device-controller")
 
     def run_beside_the_server(self, *command):
         """Runs a command in the server's container of the chart's pod."""
@@ -183,6 +186,26 @@ class Lab:
     def get(self, *what):
         return json.loads(self.run("kubectl", "get", "-o", "json", *what))
 
+    def node(self):
+        return self._read(f"nodes/{NODE}")
+
+    def pod(self, name, namespace="default"):
+        return self._read(f"namespaces/{namespace}/pods/{name}")
+
+    def pods(self, namespace="default", selector=""):
+        return self._read(f"namespaces/{namespace}/pods?{urlencode({'labelSelector': selector})}")["items"]
+
+    def _read(self, path):
+        """Nodes and pods are polled all the time, and starting kubectl costs a tenth of a second of CPU."""
+        with contextlib.closing(http.client.HTTPConnection("localhost")) as connection:
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.connect(str(self.folder / "api.sock"))
+            connection.request("GET", f"/api/v1/{path}")
+            answer = connection.getresponse()
+            if answer.status != 200:
+                raise CommandFailed(f"GET {path} ended with {answer.status}:\n{answer.read().decode()}")
+            return json.load(answer)
+
     def apply(self, *objects, namespace="default"):
         self.run("kubectl", "apply", "-n", namespace, "-f", "-", input="\n".join(map(json.dumps, objects)))
 
@@ -191,30 +214,30 @@ class Lab:
 
     def offered(self, resource=GPU):
         """The Node's allocatable and capacity."""
-        status = self.get("node", NODE)["status"]
+        status = self.node()["status"]
         return int(status["allocatable"].get(resource, 0)), int(status["capacity"].get(resource, 0))
 
     def node_condition(self, type):
-        conditions = self.get("node", NODE)["status"]["conditions"]
+        conditions = self.node()["status"]["conditions"]
         return next((each["status"] for each in conditions if each["type"] == type), None)
 
     def health_label(self):
-        return self.get("node", NODE)["metadata"]["labels"].get(HEALTH_LABEL)
+        return self.node()["metadata"]["labels"].get(HEALTH_LABEL)
 
     def taint(self):
         """The value of the agent's taint, or None."""
-        taints = self.get("node", NODE)["spec"].get("taints", [])
+        taints = self.node()["spec"].get("taints", [])
         return next((each["value"] for each in taints if each["key"] == UNHEALTHY_TAINT), None)
 
     def start_pod(self, name, limits, **labels):
         container = {"name": "main", "image": BUSYBOX, "resources": {"limits": limits}}
         spec = {"containers": [container], "terminationGracePeriodSeconds": 0}
         self.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": labels}, "spec": spec})
-        eventually(lambda: self.get("pod", name)["status"]["phase"], "Running")
+        eventually(lambda: self.pod(name)["status"]["phase"], "Running")
 
     def container_of(self, pod):
         """The ID of a pod's running container, which changes if it is restarted. None if it does not run."""
-        status = self.get("pod", pod)["status"]["containerStatuses"][0]
+        status = self.pod(pod)["status"]["containerStatuses"][0]
         return status["containerID"] if "running" in status["state"] else None
 
     def devices_in(self, pod):

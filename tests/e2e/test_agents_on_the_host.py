@@ -108,7 +108,7 @@ def test_a_gpu_that_only_an_init_container_has_is_held_until_its_pod_ends(lab):
     with lab.background(*FAKE_SERVER):
         eventually(lab.offered, (4, 4))
         lab.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "loader"}, "spec": spec})
-        eventually(lambda: list(holders().values()), [[(lab.get("pod", "loader")["metadata"]["uid"], "warm-up")]])
+        eventually(lambda: list(holders().values()), [[(lab.pod("loader")["metadata"]["uid"], "warm-up")]])
         (name,) = holders()
         assert "the init container warm-up" in lab.attempt("device-ctl", "release", name, "--", "true").stderr
 

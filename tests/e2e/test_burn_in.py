@@ -90,8 +90,8 @@ def test_pods_that_come_and_go_during_routine_tests_are_all_admitted(lab, helm, 
             for name in ("first", "second", "third"):
                 eventually(lambda: lab.attempt("sh", "-c", is_locked).returncode, 0, seconds=90)
                 lab.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
-                eventually(lambda name=name: lab.get("pod", name)["status"]["phase"] in ("Succeeded", "Failed"))
-                assert lab.get("pod", name)["status"]["phase"] == "Succeeded"
+                eventually(lambda name=name: lab.pod(name)["status"]["phase"] in ("Succeeded", "Failed"))
+                assert lab.pod(name)["status"]["phase"] == "Succeeded"
                 lab.run("kubectl", "delete", "pod", name)
         events = json.loads(lab.run("device-ctl", "get", "events", "-o", "json"))["items"]
         assert sum(each["count"] for each in events if "a pod needs the GPU" in each["message"]) == 3

@@ -503,7 +503,7 @@ def test_a_cluster_that_limits_critical_pods_as_gke_does_admits_ours(lab, helm):
     eventually(lambda: "insufficient quota" in lab.run("kubectl", "get", "events", "-n", "gpus"))
 
     helm("upgrade", CHART, **values)
-    eventually(lambda: len(lab.get("pods", "-n", "gpus")["items"]), 1)
+    eventually(lambda: len(lab.pods("gpus")), 1)
 
 
 def test_the_uninstall_job_fits_openshifts_restricted_scc(shared_lab):

@@ -99,7 +99,7 @@ def test_faults_reach_the_node_and_outlive_restarts(lab, install):
         eventually(verdicts, ["False", "True"])
 
     assert lab.container_of("trainer") == trainer
-    (writer,) = lab.get("pods", "-n", "gpu-agents")["items"]
+    (writer,) = lab.pods("gpu-agents")
     assert writer["status"]["containerStatuses"][0]["restartCount"] == 0
 
     def reasons():
@@ -128,7 +128,7 @@ def test_auxiliary_devices_go_to_pods_that_ask_and_the_label_switches_time_slici
 
     lab.label_node(f"{CONFIG_LABEL}-")
     eventually(lab.offered, (4, 4))
-    containers = lab.get("pod", "-n", "gpus", server)["status"]["containerStatuses"]
+    containers = lab.pod(server, "gpus")["status"]["containerStatuses"]
     assert [each["restartCount"] for each in containers] == [0, 0]
 
 
@@ -177,8 +177,6 @@ def test_a_restricted_pod_saves_and_exits_when_its_gpu_fails_and_a_configmap_add
     lab.run("kubectl", "delete", "pod", "-n", "gpus", "-l", SERVER)
     server = lab.ready_pod(SERVER, "gpus")
     lab.run("kubectl", "exec", "-n", "gpus", server, "--", "device-fake-server", "inject", "xid", name, "48")
-    eventually(lambda: lab.get("pod", "job", "-n", "tenant")["status"]["phase"], "Failed")
-    assert (
-        lab.get("pod", "job", "-n", "tenant")["status"]["containerStatuses"][0]["state"]["terminated"]["exitCode"] == 75
-    )
+    eventually(lambda: lab.pod("job", "tenant")["status"]["phase"], "Failed")
+    assert lab.pod("job", "tenant")["status"]["containerStatuses"][0]["state"]["terminated"]["exitCode"] == 75
     assert f"and stopped: {name}: Xid 48" in lab.run("kubectl", "logs", "-n", "tenant", "job")

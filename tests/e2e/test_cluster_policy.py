@@ -80,7 +80,7 @@ def test_the_live_policy_is_applied_and_a_label_moves_the_node_over(lab):
 
     # This DaemonSet was made before the node had the label, and still obeys it.
     lab.label_node(f"{CLIENT_LABEL}=paused-for-driver-upgrade")
-    eventually(lambda: lab.get("pods", "-n", NAMESPACE)["items"], [])
+    eventually(lambda: lab.pods(NAMESPACE), [])
     lab.label_node(f"{CLIENT_LABEL}=true")
     lab.ready_pod("team=platform", NAMESPACE)
 

@@ -76,12 +76,12 @@ def test_on_a_cluster_of_one_tainted_node_kubectl_shows_a_silent_agent_and_its_r
     lab.label_node("runs-")
     eventually(readiness, {"Unknown"})
     assert "the agent of lab-node is silent" in lab.run("kubectl", "get", "gpus")
-    (condition,) = [each for each in lab.get("node", NODE)["status"]["conditions"] if each["type"] == GPUS_READY]
+    (condition,) = [each for each in lab.node()["status"]["conditions"] if each["type"] == GPUS_READY]
     assert (condition["status"], condition["reason"]) == ("Unknown", "NodeSilent")
     logs = lab.run("kubectl", "logs", "-n", "gpus", "-l", CONTROLLER, "--tail=-1")
     assert logs.count("now leads") == 1
     assert "WARNING" not in logs
-    pods = lab.get("pods", "-n", "gpus", "-l", CONTROLLER)["items"]
+    pods = lab.pods("gpus", CONTROLLER)
     scrapes = (lab.run("busybox", "wget", "-qO-", f"http://{pod['status']['podIP']}:9422/metrics") for pod in pods)
     assert 'device_api_controller_marked_total{kind="Gpu"} 2.0' in "".join(scrapes)
 

@@ -59,7 +59,7 @@ def named(claim):
 
 
 def until_running(lab, *names):
-    eventually(lambda: {lab.get("pod", name)["status"]["phase"] for name in names}, {"Running"})
+    eventually(lambda: {lab.pod(name)["status"]["phase"] for name in names}, {"Running"})
 
 
 def nodes_in(lab, name, pattern=r"/dev/nvidia\d+", container="main"):
@@ -128,7 +128,7 @@ def test_a_pod_waits_for_a_faulty_gpu_and_restarts_lose_no_pod_claim_or_fault(la
     lab.run("kubectl", "exec", "-n", "gpus", server, "--", "device-fake-server", "inject", "xid", free, "48")
     eventually(lambda: len(listed(lab)), 1)
     lab.apply(claim("second"), pod("second", named("second")))
-    eventually(lambda: "cannot allocate all claims" in json.dumps(lab.get("pod", "second")["status"]))
+    eventually(lambda: "cannot allocate all claims" in json.dumps(lab.pod("second")["status"]))
 
     lab.run("kubectl", "delete", "pod", "-n", "gpus", server)
     lab.ready_pod(SERVER, "gpus")
@@ -137,7 +137,7 @@ def test_a_pod_waits_for_a_faulty_gpu_and_restarts_lose_no_pod_claim_or_fault(la
     eventually(lambda: lab.get("resourceslice", f"{NODE}.gpu.nvidia.com")["metadata"]["uid"] != before)
     eventually(lambda: is_all_well(lab))
     assert len(listed(lab)) == 1
-    assert lab.get("pod", "second")["status"]["phase"] == "Pending"
+    assert lab.pod("second")["status"]["phase"] == "Pending"
     assert lab.container_of("first") == container
     assert lab.gpu_held_by("first")["metadata"]["name"] == held
 
@@ -208,7 +208,7 @@ def test_three_pods_in_two_namespaces_share_a_gpu_and_move_when_it_is_repaired(l
     faulty, after = break_and_await_repair(lab, 3)
     assert faulty not in after.values()
     eventually(lambda: len(listed(lab, "/shares-0")), 6)
-    assert lab.get("pod", "whole")["status"]["phase"] == "Pending"
+    assert lab.pod("whole")["status"]["phase"] == "Pending"
     in_use = lab.gpu_held_by(min(after))["spec"]["uuid"]
     eventually(lambda: lab.get("gpunode", NODE)["status"].get("timeSliceIntervals"), {in_use: "Long"})
     two = claim("two", {"name": "gpu", "exactly": {"deviceClassName": "shared-gpu.nvidia.com", "count": 2}})
@@ -224,9 +224,7 @@ def test_the_replacements_of_a_shared_claims_pods_do_not_join_it_on_the_faulty_g
     late = pod("late", named("shared"))
     late["spec"] |= {"initContainers": late["spec"]["containers"], "containers": [{"name": "idle", "image": BUSYBOX}]}
     lab.apply(late)
-    eventually(
-        lambda: "running" in lab.get("pod", "late")["status"].get("initContainerStatuses", [{}])[0].get("state", {})
-    )
+    eventually(lambda: "running" in lab.pod("late")["status"].get("initContainerStatuses", [{}])[0].get("state", {}))
     _, after = break_and_await_repair(lab, 2)
     assert len(set(after.values())) == 1
     assert len(lab.get("events", "--field-selector=reason=EvictedForGpuRepair")["items"]) == 3
@@ -285,7 +283,7 @@ def check_admin_access(lab):
         "exactly": {"deviceClassName": "gpu.nvidia.com", "allocationMode": "All", "adminAccess": True},
     }
     lab.apply(claim("all", every), pod("monitor", named("all")), namespace="monitors")
-    eventually(lambda: lab.get("pod", "-n", "monitors", "monitor")["status"]["phase"], "Running")
+    eventually(lambda: lab.pod("monitor", "monitors")["status"]["phase"], "Running")
     results = lab.get("resourceclaim", "-n", "monitors", "all")["status"]["allocation"]["devices"]["results"]
     assert [each["device"] for each in results] == listed(lab)
     assert {each["pod"] for gpu in lab.gpus() for each in gpu["status"].get("allocations", ())} == {"job"}

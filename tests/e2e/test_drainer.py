@@ -20,7 +20,7 @@ def drainer(lab, image_archive):
 @pytest.mark.usefixtures("drainer")
 def test_it_drains_a_failed_gpu_once_its_disruption_budget_allows_and_across_a_rollout(lab, helm):
     def pods():
-        return sorted(pod["metadata"]["name"] for pod in lab.get("pods")["items"])
+        return sorted(pod["metadata"]["name"] for pod in lab.pods())
 
     def logs():
         return lab.run("kubectl", "logs", "-n", "gpu-drainer", "-l", "app.kubernetes.io/name=gpu-drainer", "--tail=-1")

@@ -34,7 +34,7 @@ def test_kubectl_finds_the_gpu_the_cause_and_the_pod_and_cordons_another(lab, he
     helm("upgrade", CHART, "--reset-then-reuse-values", agent={"enabled": True})
     eventually(lambda: lab.node_condition(GPUS_READY), "True")
     server = lab.ready_pod(SERVER, "gpus")
-    containers = lab.get("pod", "-n", "gpus", server)["spec"]["containers"]
+    containers = lab.pod(server, "gpus")["spec"]["containers"]
     has_a_token = {each["name"]: "serviceaccount" in json.dumps(each["volumeMounts"]) for each in containers}
     assert has_a_token == {"nvidia-device-plugin": False, "device-agent": True}
     eventually(lab.offered, (4, 4))

@@ -125,7 +125,7 @@ def test_a_hardware_fault_under_torchrun_uses_up_no_retry_and_another_failure_do
     faulty = next(gpu["metadata"]["name"] for gpu in lab.gpus() if first in json.dumps(gpu))
     lab.run_beside_the_server("device-fake-server", "inject", "xid", faulty, "48")
     eventually(lambda: pods("Failed"), [first])
-    assert lab.get("pod", first)["status"]["containerStatuses"][0]["state"]["terminated"]["exitCode"] == 75
+    assert lab.pod(first)["status"]["containerStatuses"][0]["state"]["terminated"]["exitCode"] == 75
 
     second = training()
     assert lab.get("job", "train")["status"].get("failed", 0) == 0

@@ -27,7 +27,7 @@ def no_leftovers(lab):
 
 
 def label(lab, key):
-    return lab.get("node", NODE)["metadata"]["labels"].get(key)
+    return lab.node()["metadata"]["labels"].get(key)
 
 
 def test_a_pod_is_scheduled_by_its_gpus_product_and_keeps_it_when_the_config_changes(lab, helm):
@@ -41,7 +41,7 @@ def test_a_pod_is_scheduled_by_its_gpus_product_and_keeps_it_when_the_config_cha
     named = "flags: {perGpuResources: true}\nresources: {gpus: [{pattern: '*H100*', name: h100}]}"
     config = {"map": CONFIGS | {"named": named}, "default": "whole"}
     helm("install", CHART, "--create-namespace", **VALUES, config=config, excludeGpus=[3])
-    eventually(lambda: lab.get("pod", "choosy")["status"]["phase"], "Running")
+    eventually(lambda: lab.pod("choosy")["status"]["phase"], "Running")
     assert label(lab, "nvidia.com/gpu.count") == "3"
     assert lab.offered() == (3, 3)
 

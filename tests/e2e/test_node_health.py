@@ -35,7 +35,7 @@ def pod_spec(gpus, **more):
 def states(lab):
     """Each pod's phase, or why it has failed or is not scheduled."""
     found = []
-    for status in (pod["status"] for pod in lab.get("pods")["items"]):
+    for status in (pod["status"] for pod in lab.pods()):
         unmet = [each["message"] for each in status.get("conditions", []) if each.get("reason") == "Unschedulable"]
         found.append(status.get("reason") or "".join(unmet) or status["phase"])
     return found

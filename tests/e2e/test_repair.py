@@ -20,7 +20,7 @@ def inject(lab, *fault):
 
 
 def pods(lab):
-    return sorted(pod["metadata"]["name"] for pod in lab.get("pods")["items"])
+    return sorted(pod["metadata"]["name"] for pod in lab.pods())
 
 
 def repaired(lab):
@@ -126,7 +126,7 @@ def exporter(lab):
 
 def test_one_value_repairs_a_gpu_beside_the_exporter_and_an_uninstall_leaves_nothing_behind(lab, helm, exporter):
     def labels():
-        return lab.get("node", NODE)["metadata"]["labels"] | {HEALTH_LABEL: "any"}
+        return lab.node()["metadata"]["labels"] | {HEALTH_LABEL: "any"}
 
     (root := lab.folder / "flat-driver").joinpath("bin").mkdir(parents=True)
     (root / "bin/nvidia-smi").write_text(NVIDIA_SMI)
@@ -164,7 +164,7 @@ def test_an_uninstall_resumes_the_exporter_of_a_node_whose_agent_is_not_running(
     eventually(lambda: is_refused_to_the_hook("nvidia.com/gpu.deploy.driver", "true"))
     eventually(lambda: is_refused_to_the_hook(EXPORTER_LABEL, "false"))
     lab.run("helm", "uninstall", "gpus", "-n", "gpus")
-    labels = lab.get("node", NODE)["metadata"]["labels"]
+    labels = lab.node()["metadata"]["labels"]
     assert labels[EXPORTER_LABEL] == "true"
     assert PAUSED_UNTIL not in labels
     assert exporter()
