@@ -23,7 +23,7 @@ test-slow: $(VENV)/test.done
 # Each worker has a node of its own. Sorted by their number of tests, the longest files would start last.
 test-e2e: $(VENV)/torch.done
 	tests/e2e/node-lab install
-	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder -m e2e $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder -m e2e $(ARGS)
 
 test-packaging: $(VENV)/test.done
 	$(BIN)/pytest -m packaging
