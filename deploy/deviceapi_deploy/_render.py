@@ -39,7 +39,7 @@ _DEFAULT_REQUESTS = {
     CONFIG_MANAGER_INIT: {"cpu": "10m", "memory": "96Mi"},
     "toolkit-validation": {"cpu": "10m", "memory": "16Mi"},
 }
-_RESERVED_LABELS = ("app", "app.kubernetes.io/part-of", "app.kubernetes.io/name")
+_RESERVED_LABELS = ("app", "app.kubernetes.io/part-of", "app.kubernetes.io/name", "device.nvidia.com/component")
 
 
 @dataclass(frozen=True)

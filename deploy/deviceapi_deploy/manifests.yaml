@@ -39,7 +39,7 @@ spec:
   updateStrategy: {type: RollingUpdate}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: node-device-api}
+      labels: {app.kubernetes.io/name: node-device-api, device.nvidia.com/component: server}
       annotations: {kubectl.kubernetes.io/default-container: nvidia-device-plugin}
     spec:
       serviceAccountName: node-device-api

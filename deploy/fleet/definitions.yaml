@@ -19,7 +19,7 @@ spec:
         - {name: Product, type: string, jsonPath: .status.hardware.productName}
         - {name: Ready, type: string, jsonPath: .status.summary.ready}
         - {name: Reason, type: string, jsonPath: .status.summary.reason}
-        - {name: Action, type: string, jsonPath: .status.recommendedAction}
+        - {name: Action, type: string, jsonPath: .status.summary.action}
         - {name: Holders, type: string, jsonPath: .status.summary.holders}
         - {name: Health, type: string, jsonPath: .status.summary.health, priority: 1}
         - {name: Repair, type: string, jsonPath: .status.summary.repair, priority: 1}
@@ -83,6 +83,7 @@ spec:
                     ready: {type: string}
                     health: {type: string}
                     reason: {type: string}
+                    action: {type: string}
                     holders: {type: string}
                     repair: {type: string}
                     leaseNamespace: {type: string, description: Where the Lease is that says whether all this is current.}

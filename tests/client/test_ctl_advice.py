@@ -196,7 +196,7 @@ async def test_a_warning_is_not_given_as_a_cause_of_being_out_of_service(ctl, de
 async def test_a_bad_port_is_traced_from_its_gpu_to_the_command_that_accepts_it(ctl, advice, device_server):
     assert await advice("mlx5_0", kind="nic") == "-"
     await device_server.set_nic("mlx5_0", state="Down")
-    assert await advice() == "The warning is about a network port: device-ctl get nics --degraded"
+    assert await advice() == "A warning is about a network port: device-ctl get nics --degraded"
     assert (await advice("mlx5_0", kind="nic")).endswith("on purpose: device-ctl accept-nic mlx5_0")
     described = " ".join((await ctl("describe", "nic", "mlx5_0")).split())
     assert "State: Down (Polling) Rate: 0 Gb/s, and at best 400" in described
@@ -205,6 +205,14 @@ async def test_a_bad_port_is_traced_from_its_gpu_to_the_command_that_accepts_it(
     await ctl("accept-nic", "mlx5_0")
     assert await advice("mlx5_0", kind="nic") == "-"
     assert await advice() == "-"
+
+
+@pytest.mark.device_server(gpus=2, profile="h100")
+async def test_a_bad_port_is_named_though_another_warning_comes_first(advice, device_server):
+    await device_server.set_vitals(0, remap_pending=True)
+    assert "network port" not in await advice()
+    await device_server.set_nic("mlx5_0", state="Down")
+    assert "A warning is about a network port: device-ctl get nics --degraded" in await advice()
 
 
 async def test_from_the_cluster_it_says_how_to_run_a_command_on_the_node():

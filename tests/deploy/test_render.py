@@ -31,7 +31,11 @@ def test_the_sample_needs_no_warning_and_its_common_settings_apply():
     assert result.warnings == []
     assert spec["updateStrategy"] == {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 2}}
     assert spec["template"]["metadata"] == {
-        "labels": {"app.kubernetes.io/name": "node-device-api", "team": "platform"},
+        "labels": {
+            "app.kubernetes.io/name": "node-device-api",
+            "device.nvidia.com/component": "server",
+            "team": "platform",
+        },
         "annotations": {"example.com/owner": "Zoë", DEFAULT_CONTAINER: "nvidia-device-plugin"},
     }
     assert pod_of(result)["tolerations"] == [{"key": "dedicated", "operator": "Exists"}, OUR_TOLERATION]

@@ -35,6 +35,14 @@ async def test_not_ready_and_doctor_show_faults_and_silent_nodes(ctl, cluster, n
     assert "no agent has reported a node typo" in await ctl("get", "gpus", "--not-ready", "--node=typo", code=3)
 
 
+async def test_kubectls_column_has_a_warnings_action_as_device_ctl_does(ctl, cluster, admin, node, gpus, uuid):
+    await node.set_vitals(uuid, remap_pending=True)
+    await gpus.wait_for(uuid, condition="device.nvidia.com/Degraded", status="True", timeout=30)
+    mirror = await admin.get(f"/apis/device.nvidia.com/v1alpha1/gpus/node-0.{uuid.lower()}")
+    assert (mirror["status"]["summary"]["ready"], mirror["status"]["summary"]["action"]) == ("True", "COMPONENT_RESET")
+    assert "COMPONENT_RESET" in await ctl("get", "gpus")
+
+
 @pytest.mark.parametrize("cluster", ["fake"], indirect=True)
 async def test_the_cluster_shows_a_fault_and_the_failing_disk_that_cannot_store_it(
     ctl, cluster, admin, node, gpus, uuid

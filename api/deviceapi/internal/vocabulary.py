@@ -84,6 +84,10 @@ SUSPECTED_BY_JOBS = "SuspectedByJobs"
 """The reason of the warning of a GPU on which unrelated jobs keep having errors."""
 GPU_MISSING = "GpuMissing"
 """The reason of the fault of a GPU that the driver no longer lists."""
+NIC_WARNING = "NicWarning"
+"""The detail of a GPU's Degraded condition while one of its warnings is about a network port."""
+NIC_MISSING = "Missing"
+"""The state of a network port that has vanished."""
 
 # How a container learns its devices: NVIDIA's two ways, and what --share-api-with-pods adds.
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"

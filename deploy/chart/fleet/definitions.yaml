@@ -34,7 +34,7 @@ spec:
       jsonPath: .status.summary.reason
     - name: Action
       type: string
-      jsonPath: .status.recommendedAction
+      jsonPath: .status.summary.action
     - name: Holders
       type: string
       jsonPath: .status.summary.holders
@@ -1337,6 +1337,8 @@ spec:
                   health:
                     type: string
                   reason:
+                    type: string
+                  action:
                     type: string
                   holders:
                     type: string

@@ -28,7 +28,7 @@ spec:
   updateStrategy: {{ toJson $v.updateStrategy }}
   template:
     metadata:
-      labels: {{ merge (include "node-device-api.selector" . | fromYaml) ($v.podLabels | default dict) | toJson }}
+      labels: {{ merge (include "node-device-api.selector" . | fromYaml) (dict "device.nvidia.com/component" "server") ($v.podLabels | default dict) | toJson }}
       annotations: {{ include "node-device-api.podAnnotations" (list . "nvidia-device-plugin") }}
     spec:
       serviceAccountName: {{ include "node-device-api.fullname" . | quote }}

@@ -6,7 +6,7 @@ from typing import Any
 from deviceapi.health import health_of
 from deviceapi.internal.fleet.mirror_fields import ready_of, repair_step_of
 from deviceapi.internal.fleet.mirrors import GPU_KINDS, UNKNOWN, make_unknown, read_wire
-from deviceapi.internal.fleet.summaries import failing_checks, holders_of, reason_of, some
+from deviceapi.internal.fleet.summaries import action_of, failing_checks, holders_of, reason_of, some
 from deviceapi.internal.vocabulary import READY
 from deviceapi.manifests import to_manifest
 from deviceapi.objects import Object
@@ -45,6 +45,7 @@ def _columns_of(obj: Any) -> Document:
             "index": index,
             "health": health_of(obj).value,
             "reason": reason_of(obj),
+            "action": action_of(obj),
             "holders": some(holders_of(obj)),
             "repair": repair_step_of(obj),
         }

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from deviceapi.conditions import find_condition
-from deviceapi.health import Severity, Source, findings
+from deviceapi.health import Severity, Source, findings, recommended_action
 from deviceapi.internal.vocabulary import DEGRADED, OFFERED
 from deviceapi.v1alpha1 import Allocation, Condition, Gpu, GpuNode
 
@@ -23,6 +23,11 @@ def reason_of(gpu: Gpu) -> str:
     indexes = {mig.uuid: mig.index for mig in gpu.status.hardware.mig_devices}
     causes += [f"MIG {indexes[finding.mig_uuid]}: {finding.message}" for finding in found if finding.mig_uuid]
     return "; ".join(filter(None, causes))
+
+
+def action_of(gpu: Gpu) -> str:
+    """Returns the action to show, which may be a warning's. A Gpu that a client created shows what was written."""
+    return recommended_action(gpu) if gpu.status.discovered else gpu.status.recommended_action
 
 
 def holders_of(gpu: Gpu) -> list[str]:

@@ -17,7 +17,7 @@ from deviceapi.internal.fleet.needs import Remedy, is_missing, remedy_for
 from deviceapi.internal.fleet.summaries import why_not_ready
 from deviceapi.internal.runtime.backoff import retry_on_conflict
 from deviceapi.internal.runtime.text import printable
-from deviceapi.internal.vocabulary import LINKS_ACCEPTED, is_check
+from deviceapi.internal.vocabulary import LINKS_ACCEPTED, NIC_MISSING, is_check
 from deviceapi.v1alpha1 import Condition, Gpu, GpuNode, Nic
 from deviceapi_client._ctl.arguments import complete_gpus, gpus_argument, optional_gpus_argument
 from deviceapi_client._ctl.command import EXIT_CODES, command
@@ -73,7 +73,8 @@ async def accept_nic(session: Session, names: list[str]) -> None:
         accepted = await session.clientset.device_v1alpha1.nics.accept(nic.key)
         status = accepted.status
         now = f"{status.rate_gbps:g} Gb/s" if status.rate_gbps else status.state.lower()
-        done = "is gone, and is now forgotten" if now in ("", "missing") else f"is accepted as it is now: {now}"
+        is_gone = status.state in ("", NIC_MISSING)
+        done = "is gone, and is now forgotten" if is_gone else f"is accepted as it is now: {now}"
         click.echo(printable(f"{reference(nic)} ({status.device}) {done}"))
 
 

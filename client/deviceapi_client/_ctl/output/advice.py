@@ -1,7 +1,7 @@
 """Tells a person what to do about a GPU or a network port, for `describe`."""
 
 from deviceapi.conditions import find_condition, is_condition_false
-from deviceapi.health import Action, Severity, Source, findings, recommended_action
+from deviceapi.health import Action, Severity, Source, findings
 from deviceapi.internal.fleet.mirrors import NODE_SILENT, SERVER_DOWN, node_of
 from deviceapi.internal.fleet.needs import Remedy, is_missing, need_of, resets_only_with_its_peers
 from deviceapi.internal.fleet.repairs import (
@@ -14,12 +14,13 @@ from deviceapi.internal.fleet.repairs import (
     WAITING,
     WAITING_FOR_IDLE,
 )
-from deviceapi.internal.fleet.summaries import is_mirrored
+from deviceapi.internal.fleet.summaries import action_of
 from deviceapi.internal.vocabulary import (
     BURN_IN_READY,
     BURN_IN_SLOW,
     DEGRADED,
     NIC_READY,
+    NIC_WARNING,
     NODE_CORDON,
     NODE_READY,
     READY,
@@ -47,9 +48,9 @@ _RESET_CORDON = "reset"
 
 def action_with_advice(gpu: Gpu) -> str:
     """Returns the GPU's recommended action, followed by the commands that carry it out."""
+    action = action_of(gpu)
     if not gpu.status.discovered:
-        return gpu.status.recommended_action
-    action = recommended_action(gpu)
+        return action
     sentences = _advice(gpu, action)
     if is_condition_false(gpu, cordon_type(_RESET_CORDON)):
         when = "Last" if sentences else "it needs no reset any more, so lift its cordon"
@@ -65,7 +66,7 @@ def how_to_reach_the_node(advice: str, mirror: Gpu | Nic) -> str:
     """Returns how to run the commands that `advice` wants run on the mirror's node, or an empty string if none."""
     if _ON_THE_NODE not in advice:
         return ""
-    selectors = f"-l app.kubernetes.io/name=node-device-api --field-selector spec.nodeName={_node_of(mirror)}"
+    selectors = f"-l device.nvidia.com/component=server --field-selector spec.nodeName={_node_of(mirror)}"
     return f"kubectl exec -n NAMESPACE POD -- COMMAND, with the pod from: kubectl get pods -A {selectors}"
 
 
@@ -75,10 +76,9 @@ def nic_advice(nic: Nic) -> str:
         return f"{silence}, so look at the node first"
     if not nic.status.problems:
         return ""
-    where = _ON_THE_NODE if _node_of(nic) else ""
     return (
         "have its cable, card and switch port checked. The problem ends by itself once the port is well. "
-        f"If it is this way on purpose{where}: device-ctl accept-nic {nic.status.device}"
+        f"If it is this way on purpose{_where(nic)}: device-ctl accept-nic {nic.status.device}"
     )
 
 
@@ -203,8 +203,8 @@ def _about_the_node(gpu: Gpu) -> list[str]:
         sentences.append(f"To overrule a condition of its node: {_node_command(gpu, 'clear --all --condition TYPE')}")
     if is_condition_false(gpu, NIC_READY):
         sentences.append(f"It returns by itself once its network port is mended: {_node_command(gpu, 'get nics')}")
-    elif any(finding.condition == DEGRADED and finding.reason.startswith("Nic") for finding in findings(gpu)):
-        sentences.append(f"The warning is about a network port: {_node_command(gpu, 'get nics --degraded')}")
+    elif (find_condition(gpu, DEGRADED) or Condition()).detail == NIC_WARNING:
+        sentences.append(f"A warning is about a network port: {_node_command(gpu, 'get nics --degraded')}")
     return sentences
 
 
@@ -212,8 +212,8 @@ def _uncordon_command(gpu: Gpu) -> str:
     return f"{_command(gpu, 'uncordon')} --as {_RESET_CORDON}"
 
 
-def _where(gpu: Gpu) -> str:
-    return _ON_THE_NODE if is_mirrored(gpu) else ""
+def _where(obj: Gpu | Nic) -> str:
+    return _ON_THE_NODE if _node_of(obj) else ""
 
 
 def _command(gpu: Gpu, verb: str) -> str:
@@ -222,5 +222,5 @@ def _command(gpu: Gpu, verb: str) -> str:
 
 
 def _node_command(gpu: Gpu, arguments: str) -> str:
-    reach = f" --cluster --node {gpu.status.hardware.node_name}" if is_mirrored(gpu) else ""
+    reach = f" --cluster --node {node}" if (node := _node_of(gpu)) else ""
     return f"device-ctl{reach} {arguments}"

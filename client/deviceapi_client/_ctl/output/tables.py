@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from deviceapi.conditions import find_condition
-from deviceapi.health import health_of, recommended_action
+from deviceapi.health import health_of
 from deviceapi.internal.fleet.mirror_fields import ready_of
-from deviceapi.internal.fleet.summaries import failing_checks, holders_of, is_mirrored, reason_of, some
+from deviceapi.internal.fleet.summaries import action_of, failing_checks, holders_of, is_mirrored, reason_of, some
 from deviceapi.internal.runtime.text import printable, printable_json
 from deviceapi.manifests import to_manifest
 from deviceapi.objects import Object
@@ -142,7 +142,7 @@ def _gpu_row(gpu: Gpu, wide: bool) -> dict[str, object]:
         "READY": ready.status,
         "SINCE": age(ready.last_transition_time),
         "HOLDERS": ",".join(pods) if wide else some(pods),
-        "ACTION": recommended_action(gpu) if status.discovered else status.recommended_action,
+        "ACTION": action_of(gpu),
     }
     if wide:
         row |= {

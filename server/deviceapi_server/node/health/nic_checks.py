@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from deviceapi.internal.vocabulary import NIC_MISSING
 from deviceapi.wire.device_v1alpha1 import NicStatus
 from deviceapi_server.driver.rdma.interface import ACTIVE, DOWN
 from deviceapi_server.node.health.checks import Verdict
 
-MISSING = "Missing"
 FLAPS = 3
 FLAP_SECONDS = 600.0
 HOT_SECONDS = 1800.0
@@ -50,7 +50,7 @@ def _flapping(status: NicStatus, _: Evidence) -> Verdict:
 
 
 def _missing(status: NicStatus, _: Evidence) -> Verdict:
-    return Verdict(f"has vanished; {_IF_BY_DESIGN}") if status.state == MISSING else _PASS
+    return Verdict(f"has vanished; {_IF_BY_DESIGN}") if status.state == NIC_MISSING else _PASS
 
 
 def _down(status: NicStatus, _: Evidence) -> Verdict | None:

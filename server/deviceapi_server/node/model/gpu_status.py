@@ -11,6 +11,7 @@ from deviceapi.internal.vocabulary import (
     DEGRADED,
     GPU_MISSING,
     NIC_READY,
+    NIC_WARNING,
     NVML_READY,
     OFFERED,
     RELEASED,
@@ -119,6 +120,7 @@ def _servers_conditions(record: GpuRecord, faults: Sequence[Fault], around: From
             type=DEGRADED,
             status="True",
             reason=warnings[0].reason,
+            detail=NIC_WARNING if around.nics.warnings else "",
             message="; ".join(warning.message for warning in warnings),
             recommended_action=max((warning.action for warning in warnings), key=action_rank),
         )

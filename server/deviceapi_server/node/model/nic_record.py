@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
-from deviceapi.internal.vocabulary import READY
+from deviceapi.internal.vocabulary import NIC_MISSING, READY
 from deviceapi.wire.device_v1alpha1 import Condition, Nic, NicHistory, NicProblem
 from deviceapi_server.config.checks import FAIL, OFF, CheckRules
 from deviceapi_server.driver.kernel_log import Kind, Report
@@ -18,7 +18,6 @@ from deviceapi_server.node.health.nic_checks import (
     HOT,
     HOT_SECONDS,
     INACTIVE,
-    MISSING,
     NIC_CHECKS,
     UNREADABLE,
     VANISHED,
@@ -129,8 +128,8 @@ class NicRecord:
 
     def take_absence(self, now: float, *, is_given_away: bool) -> None:
         if not is_given_away:
-            self._take_state(MISSING, now)
-        self._show_no_link("" if is_given_away else MISSING)
+            self._take_state(NIC_MISSING, now)
+        self._show_no_link("" if is_given_away else NIC_MISSING)
         self.is_hidden = is_given_away
 
     def take_line(self, report: Report, time: float) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from deviceapi.clock import Clock
 from deviceapi.errors import FailedPrecondition, NotFound
+from deviceapi.internal.vocabulary import NIC_MISSING
 from deviceapi.keys import ObjectKey
 from deviceapi.wire.device_v1alpha1 import NIC_KIND, Nic
 from deviceapi_server.api.objects import Objects
@@ -17,7 +18,6 @@ from deviceapi_server.config.settings import Settings
 from deviceapi_server.driver.kernel_log import Report
 from deviceapi_server.driver.rdma.interface import ACTIVE, Port, name_of
 from deviceapi_server.node.health.checks import Moment
-from deviceapi_server.node.health.nic_checks import MISSING
 from deviceapi_server.node.model import nic_layout
 from deviceapi_server.node.model.gpu_record import HealthNote
 from deviceapi_server.node.model.gpu_status import NicEffects
@@ -105,7 +105,7 @@ class Nics(Part):
         record = self.records.get(key.name)
         if record and record.read_error:
             raise FailedPrecondition(f"{record.title} cannot be read, so its present state is not known")
-        if record and record.nic.status.state not in ("", MISSING):
+        if record and record.nic.status.state not in ("", NIC_MISSING):
             record.accept()
         else:
             self._forget(key.name)
