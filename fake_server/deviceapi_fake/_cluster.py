@@ -290,11 +290,13 @@ class FakeCluster(Openable):
 
     def _unfinished(self) -> Iterator[str]:
         """Yields a description of each watch and controller that still has work to do."""
-        watchers = [each for clientset in self._clientsets for each in clientset.statistics().informers]
-        on_nodes = [each for node in self.nodes.values() for each in node._simulation.clientsets]  # noqa: SLF001
-        for statistics in (clientset.statistics() for clientset in on_nodes):
-            watchers += (each for each in statistics.informers if each.is_of_kubernetes)
-        for election in (clientset.statistics().election for clientset in (*self._clientsets, *on_nodes)):
+        of_cluster = [each.statistics() for each in self._clientsets]
+        simulations = (node._simulation for node in self.nodes.values())  # noqa: SLF001
+        on_nodes = [each.statistics() for simulation in simulations for each in simulation.clientsets]
+        of_agents = [agent.manager.clientset.statistics() for agent, _, _ in self._agents.values()]
+        watchers = [each for statistics in of_cluster for each in statistics.informers]
+        watchers += (each for statistics in on_nodes for each in statistics.informers if each.is_of_kubernetes)
+        for election in (statistics.election for statistics in (*of_cluster, *on_nodes)):
             if election and election.is_busy:
                 yield f"the election for {election.lease} is under way"
         yield from self._pods.unfinished()
@@ -307,5 +309,5 @@ class FakeCluster(Openable):
         for each in () if self._api.failing_with else watchers:
             if not each.connected or revision_of(each.resource_version) < self._api.store.version or each.backlog:
                 yield f"a watch of {each.kind} is behind the cluster"
-        for clientset in (*self._clientsets, *(agent.manager.clientset for agent, _, _ in self._agents.values())):
-            yield from (f"{each.name} is still busy" for each in clientset.statistics().controllers if is_busy(each))
+        for statistics in (*of_cluster, *on_nodes, *of_agents):
+            yield from (f"{each.name} is still busy" for each in statistics.controllers if is_busy(each))

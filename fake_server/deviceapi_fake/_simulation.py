@@ -191,7 +191,7 @@ class Simulation:
         while True:
             revision = self.server and self.server.store.revision
             left = deadline - asyncio.get_running_loop().time()
-            await self.until_done(lambda: _settling.unfinished(self.server, self.clientsets, self.kubelets), left)
+            await self.until_done(self._unfinished, left)
             await self.catch_up(max(timeout, _MIN_CATCH_UP_SECONDS))
             if revision == (self.server and self.server.store.revision):
                 return
@@ -202,8 +202,13 @@ class Simulation:
         await self.settle(timeout)
         end = self._clock.monotonic() + seconds
         while (left := end - self._clock.monotonic()) > 0:
-            self._clock.advance(min(max(seconds_to_next_timer(self._clock), _MIN_STEP_SECONDS), left))
+            # Real time passes too, and may just have fired a timer. A jump would make its work late.
+            step = 0 if any(self._unfinished()) else seconds_to_next_timer(self._clock)
+            self._clock.advance(min(max(step, _MIN_STEP_SECONDS), left))
             await self.settle(timeout)
+
+    def _unfinished(self) -> Iterator[str]:
+        return _settling.unfinished(self.server, self.clientsets, self.kubelets)
 
     async def until_done(self, unfinished: Callable[[], Iterator[str]], timeout: float) -> None:
         deadline = asyncio.get_running_loop().time() + timeout

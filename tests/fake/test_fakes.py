@@ -7,14 +7,38 @@ import pytest
 
 from deviceapi import errors
 from deviceapi.v1alpha1 import Gpu
-from deviceapi_client import Clientset, InformerFactory
+from deviceapi_client import Clientset, InformerFactory, Manager, Result
 from deviceapi_fake import AdmissionError, FakeClientset, FakeClock, FakeServer
 from deviceapi_fake._churn import churn
 from deviceapi_fake._node import SimulatedNode
 from deviceapi_fake._profiles import load_profile
+from deviceapi_fake._simulation import Simulation
 from deviceapi_server.system.errors import SetupError
 from tests.support.helpers import condition, inside, plain_gpu, until
 from tests.support.processes import refusal, run, run_async
+
+
+async def test_run_for_does_not_jump_over_work_that_falls_due_as_it_settles(monkeypatch):
+    clock, times, delays = FakeClock(frozen=True), [], [None, 5, 0.01]
+    settle = Simulation.settle
+
+    async def settle_as_real_time_passes(simulation, timeout):
+        await settle(simulation, timeout)
+        if clock.monotonic() == 0:
+            clock.advance(0.01)
+
+    async with FakeServer(gpus=1, clock=clock) as server:
+        manager = Manager("retrier")
+
+        @manager.reconciler(Gpu, predicates=[lambda old, new: old is None])
+        async def work(gpu):
+            times.append(clock.monotonic())
+            return Result(requeue_after=delays.pop())
+
+        async with manager:
+            monkeypatch.setattr(Simulation, "settle", settle_as_real_time_passes)
+            await server.run_for(6)
+    assert times == pytest.approx([0, 0.01, 5.01], abs=0.005)
 
 
 async def test_a_fake_clientset_records_actions_and_obeys_reactors():
