@@ -29,7 +29,7 @@ test-packaging: $(VENV)/test.done
 	$(BIN)/pytest -m packaging
 
 test-simulation: $(VENV)/test.done
-	$(BIN)/pytest -m simulation $(ARGS)
+	$(BIN)/pytest -m simulation
 
 test-torch: $(VENV)/torch.done
 	$(BIN)/pytest -m 'torch and not long'

@@ -10,8 +10,9 @@ from tests.e2e.driver_root import DriverRoots
 from tests.e2e.lab import IMAGE, NODE_LAB, REBOOT_SENTINEL, Lab
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def shared_lab():
+    """It ends with this folder's tests, since even an idle lab takes CPU from the tests that follow."""
     subprocess.run([NODE_LAB, "install"], check=True, timeout=400)
     # Not pytest's own folder, whose name may be too long for the sockets below it.
     with tempfile.TemporaryDirectory(prefix="lab-") as folder:
@@ -30,7 +31,7 @@ def image_archive(tmp_path_factory, worker_id):
     return (folder if worker_id == "master" else folder.parent) / "image.tar"
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="package", autouse=True)
 def image_build(request, image_archive):
     """Runs beside the tests that need no image, which mostly wait."""
     if not any("image" in test.fixturenames for test in request.session.items):
@@ -46,7 +47,7 @@ def image_build(request, image_archive):
         build.terminate()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def image(shared_lab, image_build, image_archive):
     assert image_build.wait() == 0, (shared_lab.folder / "log/image.log").read_text()
     shared_lab.run("ctr", "-n", "k8s.io", "images", "import", image_archive)
