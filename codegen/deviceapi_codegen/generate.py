@@ -71,8 +71,8 @@ def generate(target: Target) -> dict[Path, str]:
     elif target.cluster and is_generated(target.cluster):
         # It is not removed here, since it is what takes the definitions and rights out of a cluster.
         raise GeneratorError(
-            f"no kind is mirrored any more, so remove {target.cluster}. "
-            "If it was applied, run kubectl delete -f on it first"
+            f"no kind is mirrored any more, so {target.cluster} is stale. "
+            "If it was applied, run kubectl delete -f on it. Then remove it"
         )
     outputs |= {path: manifests_from(source, HEADER, schema, mirrored) for path, source in target.manifests.items()}
     return outputs | {kind.service_path: services[kind.service_import_name] for kind in kinds}

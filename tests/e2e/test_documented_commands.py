@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from tests.e2e.driver_root import DRIVER_CONTAINER_ROOT, GPUS, STUB_VARIABLES, write_program
-from tests.e2e.lab import CHART, ROOT, eventually
+from tests.e2e.lab import CHART, NODE, ROOT, eventually
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600), pytest.mark.usefixtures("image", "no_repair_leftovers")]
 
@@ -105,7 +105,8 @@ def test_the_commands_for_any_pod_and_the_rehearsal_on_pretend_gpus(lab, helm):
     (reset,) = re.findall(r"`on_node (release .*?)`", guide)
     lab.run_beside_the_server("sh", "-c", inject)
     eventually(lambda: is_ready(lab, uuid), False)
-    lab.run_beside_the_server("sh", "-c", f"device-ctl {reset}")
+    (shorthands,) = (block for block in code_blocks("sh") if "on_node()" in block)
+    lab.run("env", f"NODE={NODE}", "sh", "-ec", f"{shorthands}on_node {reset}")
     eventually(lambda: is_ready(lab, uuid))
 
     (release,) = re.findall(r"`(release --no-reset .*? sleep) \d+`", RECOVERY)

@@ -542,7 +542,7 @@ def test_the_manifests_of_a_kind_that_is_no_longer_mirrored_are_not_left_behind_
     assert call(*command, cwd=folder).returncode == 0
 
     (folder / "thing.proto").write_text(kind.replace("// +genclient:mirrored\n", ""))
-    assert "remove things/things.cluster.yaml" in call(*command, "--check", cwd=folder).stderr
+    assert "things/things.cluster.yaml is stale" in call(*command, "--check", cwd=folder).stderr
     (folder / "things/things.cluster.yaml").unlink()
     assert call(*command, cwd=folder).returncode == 0
 
